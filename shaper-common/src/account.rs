@@ -1,0 +1,90 @@
+//! What the kernel keeps for each rule and subscriber: its counters, and a bucket of its own.
+
+use bytemuck::Zeroable;
+
+use crate::{bucket::Bucket, frame::Packet, word::Word};
+
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Tally {
+    pub packets: Word,
+    pub bytes: Word,
+}
+
+impl Tally {
+    #[inline(always)]
+    pub fn add(&self, packet: &Packet) {
+        self.packets.add(packet.segments.into());
+        self.bytes.add(packet.bytes.into());
+    }
+
+    #[inline(always)]
+    pub fn add_unshared(&self, packet: &Packet) {
+        self.packets.add_unshared(packet.segments.into());
+        self.bytes.add_unshared(packet.bytes.into());
+    }
+
+    #[inline(always)]
+    pub fn clear(&self) {
+        self.packets.set(0);
+        self.bytes.set(0);
+    }
+}
+
+/// What became of a packet: it passed, or the one reason why it did not.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Pass,
+    /// Its bucket was full.
+    Overflow,
+    /// Its rule drops everything.
+    Denied,
+    /// It found no slot, and the bucket that such packets share was full.
+    TableFull,
+}
+
+impl Verdict {
+    pub const DROPS: [Self; 3] = [Self::Overflow, Self::Denied, Self::TableFull];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::Overflow => "overflow",
+            Self::Denied => "denied",
+            Self::TableFull => "table_full",
+        }
+    }
+}
+
+/// One side of a rule on one CPU, or one side of a subscriber on all of them.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Account {
+    /// Used in a side's first account only. It is the bucket of a `per = "all"` rule or a
+    /// subscriber; for other rules, the one shared by flows that are crowded out of the table.
+    pub bucket: Bucket,
+    /// By [`Verdict`], or by [`Remark`] in the host's accounts.
+    pub tallies: [Tally; 10],
+    /// Passed only because the rule observes.
+    pub would_drop: Tally,
+    /// Found no slot in the flow table.
+    pub untracked: Tally,
+}
+
+const _: () = assert!(size_of::<Account>() == 256);
+
+/// Accounts come in pages, which the daemon adds as the policy grows. They never move.
+pub const ACCOUNTS_PER_PAGE: u32 = 8192;
+pub const MAX_PAGES: u32 = 4096;
+
+/// What the host counts apart from any rule. Its accounts come first, one for each CPU.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug)]
+pub enum Remark {
+    Unmatched,
+    Exempt,
+    Malformed,
+    /// Took the slot of a bucket that was not empty.
+    Evicted,
+}

@@ -1,0 +1,180 @@
+//! A compiled policy, as it lies in the kernel: one array of blocks that is never written again.
+//!
+//! A change builds a new image and swaps one pointer, so a packet sees one whole policy. Block 0
+//! is the [`Header`], and the rest are [`Table`]s.
+
+use core::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    bucket::Limits,
+    key::{Address, Mask, Secret},
+};
+
+pub type Block = [u64; 32];
+
+pub trait Image: Copy {
+    fn block(&self, index: u32) -> Option<&Block>;
+
+    /// Calls `step` with 0, 1, … until it gives `false`, at most `times` times. The verifier could
+    /// not follow a plain loop of that length.
+    fn repeat(times: u32, step: impl FnMut(u32) -> bool);
+
+    #[inline(always)]
+    fn header(&self) -> Option<&Header> {
+        self.block(0).map(bytemuck::cast_ref)
+    }
+}
+
+impl Image for &[Block] {
+    #[inline]
+    fn block(&self, index: u32) -> Option<&Block> {
+        self.get(index as usize)
+    }
+
+    #[inline]
+    fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
+        (0..times).all(step);
+    }
+}
+
+/// An array of `T` that starts at a block.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Table<T> {
+    first_block: u32,
+    items: PhantomData<T>,
+}
+
+impl<T: Pod> Table<T> {
+    const PER_BLOCK: u32 = {
+        assert!(size_of::<Block>().is_multiple_of(size_of::<T>()));
+        (size_of::<Block>() / size_of::<T>()) as u32
+    };
+
+    pub const fn at(first_block: u32) -> Self {
+        Self { first_block, items: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn get(self, image: &impl Image, index: u32) -> Option<&T> {
+        let block = image.block(self.first_block + index / Self::PER_BLOCK)?;
+        bytemuck::try_cast_slice(block).ok()?.get((index % Self::PER_BLOCK) as usize)
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Header {
+    /// The size of the flow table.
+    pub sets: u32,
+    pub cpus: u32,
+    pub plans: Table<Plan>,
+    /// The subscribers, then the rules.
+    pub entries: Table<Entry>,
+    /// For ingress and egress: the rule that takes every packet, if there is one.
+    pub catch_all: [Entry; 2],
+    pub secret: Secret,
+
+    /// All that any condition looks at.
+    pub tested: Mask,
+    /// New for each image, so that what was remembered under another is not found.
+    pub memo_salt: u64,
+    /// The number of [`Memo`](crate::classify::Memo)s, less one.
+    pub memo_mask: u32,
+
+    /// By [`axis`].
+    pub axes: Table<Axis>,
+    /// Each row is `chunks_per_row` indices into `chunks`.
+    pub rows: Table<u32>,
+    pub chunks: Table<Chunk>,
+    pub chunks_per_row: u32,
+    /// The entry of each term.
+    pub terms: Table<u32>,
+    pub subscribers: u32,
+    pub reserved: [u32; 5],
+}
+
+/// A rule or a subscriber.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Entry {
+    /// Follows from its name, never from its position. Zero for none.
+    pub id: u64,
+    /// Its first account.
+    pub account: u32,
+    /// The plan of its side 0 (ingress, or download); that of side 1 comes next.
+    pub plan: u32,
+}
+
+/// What happens to the packets on one side of an [`Entry`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Plan {
+    /// Any of the constants below. With neither `DROP` nor `POLICE`, everything passes.
+    pub flags: u64,
+    pub limits: Limits,
+    /// What tells one flow from another.
+    pub scope: Mask,
+    /// Tells `scope` from the rule's earlier ones, whose flows may still be in the table.
+    pub scope_salt: u64,
+}
+
+impl Plan {
+    pub const DROP: u64 = 1;
+    pub const POLICE: u64 = 1 << 1;
+    pub const OBSERVE: u64 = 1 << 2;
+    /// Buckets come from the flow table, not from the account.
+    pub const PER_FLOW: u64 = 1 << 3;
+    /// One account serves every CPU: there are too many subscribers for more.
+    pub const SUBSCRIBER: u64 = 1 << 4;
+
+    #[inline(always)]
+    pub const fn has(&self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// A step function: `values[i]` holds from `starts[i]` up to the next start. The first start is 0.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Axis {
+    pub starts: Table<Address>,
+    pub values: Table<u32>,
+    /// Zero where the policy does not ask.
+    pub steps: u32,
+    pub reserved: u32,
+}
+
+/// The order of [`Header::axes`]. An address has an axis for each [`family`](crate::key::family).
+pub mod axis {
+    use crate::key::Field;
+
+    pub const SRC: u32 = 0;
+    pub const DST: u32 = 3;
+    pub const FIRST_FIELD: u32 = 6;
+    pub const FIELDS: [Field; 7] = [
+        Field::SPORT,
+        Field::DPORT,
+        Field::PROTO,
+        Field::VLAN,
+        Field::DSCP,
+        Field::INTERFACE,
+        Field::TRAITS,
+    ];
+    /// The axes before this one lead to rows.
+    pub const OF_RULES: u32 = FIRST_FIELD + FIELDS.len() as u32;
+    /// From an address to its subscriber: the entry, below the number of the subscriber's file.
+    pub const OWNER: u32 = OF_RULES;
+    pub const OWNER_FILE_SHIFT: u32 = 24;
+    /// From an interface to a bit for each file of subscribers that applies on it.
+    pub const FILES: u32 = OWNER + 3;
+}
+
+/// A bit for each of 512 terms.
+pub type Chunk = [u64; 8];
+pub const TERMS_PER_CHUNK: u32 = 512;
+
+/// No row, no entry, no owner.
+pub const NONE: u32 = u32::MAX;

@@ -1,0 +1,144 @@
+//! Turns what a hook hands over into a [`Packet`].
+
+use core::{arch::asm, ffi::c_void, mem::MaybeUninit};
+
+use aya_ebpf::{
+    bindings::{__sk_buff, xdp_md},
+    helpers::generated::{bpf_skb_load_bytes, bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
+};
+use shaper_common::frame::{Bytes, Envelope, Packet, Plain};
+
+/// A hook's view of one frame.
+pub trait Context: Copy {
+    /// The part of the frame that can be read in place.
+    fn linear(self) -> Linear;
+    fn envelope(self) -> Envelope;
+    /// Copies from anywhere in the frame, and tells whether it could.
+    ///
+    /// # Safety
+    /// `to` must have room for `len` bytes.
+    unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool;
+
+    #[inline(always)]
+    fn headers(self, packet: &mut Packet) {
+        *packet = Packet::parse(&self.linear(), &self.envelope());
+        // Headers that seem missing or cut short may only lie outside the linear part.
+        if packet.notes != 0 {
+            parse_paged(self, packet);
+        }
+    }
+}
+
+#[inline(never)]
+fn parse_paged(context: impl Context, packet: &mut Packet) {
+    *packet = Packet::parse(&Paged(context), &context.envelope());
+}
+
+pub struct Linear {
+    start: usize,
+    end: usize,
+}
+
+impl Bytes for Linear {
+    #[inline(always)]
+    fn at<T: Plain>(&self, offset: u32) -> Option<T> {
+        let mut header = self.start + offset as usize;
+        // SAFETY: the block is empty. It keeps LLVM from checking one register and reading through
+        // another, which the verifier could not connect.
+        unsafe { asm!("/* {0} */", inout(reg) header, options(pure, nomem, nostack)) };
+        let mut header_end = header + size_of::<T>();
+        // SAFETY: as above; it keeps a one-byte check from becoming `header >= end`.
+        unsafe { asm!("/* {0} */", inout(reg) header_end, options(pure, nomem, nostack)) };
+        // SAFETY: the bytes lie in the frame and any are a valid `T`. BPF may load them unaligned.
+        (header_end <= self.end).then(|| unsafe { (header as *const T).read() })
+    }
+}
+
+struct Paged<C>(C);
+
+impl<C: Context> Bytes for Paged<C> {
+    #[inline(always)]
+    fn at<T: Plain>(&self, offset: u32) -> Option<T> {
+        let mut header = MaybeUninit::<T>::uninit();
+        // SAFETY: `header` has room for a `T`, and a copy that succeeds fills it.
+        unsafe {
+            let copied = self.0.copy(offset, header.as_mut_ptr().cast(), size_of::<T>() as u32);
+            copied.then(|| header.assume_init())
+        }
+    }
+}
+
+/// Reads a field of the context. The verifier accepts only a plain load of the whole field.
+macro_rules! field {
+    ($context:expr, $field:ident) => {
+        // SAFETY: the kernel's context is valid for as long as the program runs.
+        unsafe { (&raw const (*$context.0).$field).read_volatile() }
+    };
+}
+
+#[derive(Clone, Copy)]
+pub struct Xdp(pub *mut xdp_md);
+
+impl Context for Xdp {
+    #[inline(always)]
+    fn linear(self) -> Linear {
+        Linear { start: field!(self, data) as usize, end: field!(self, data_end) as usize }
+    }
+
+    #[inline(always)]
+    fn envelope(self) -> Envelope {
+        Envelope {
+            // SAFETY: the pointer is the program's context.
+            len: unsafe { bpf_xdp_get_buff_len(self.0) } as u32,
+            interface: field!(self, ingress_ifindex),
+            ..Envelope::default()
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool {
+        // SAFETY: the caller vouches for `to`.
+        unsafe { bpf_xdp_load_bytes(self.0, offset, to, len) == 0 }
+    }
+}
+
+/// TC tells a program neither its direction nor whether the device has link headers.
+#[cfg_attr(feature = "yardsticks", expect(dead_code))]
+#[derive(Clone, Copy)]
+pub struct Tc<const EGRESS: bool, const BARE: bool>(pub *mut __sk_buff);
+
+impl<const EGRESS: bool, const BARE: bool> Context for Tc<EGRESS, BARE> {
+    #[inline(always)]
+    fn linear(self) -> Linear {
+        Linear { start: field!(self, data) as usize, end: field!(self, data_end) as usize }
+    }
+
+    #[inline(always)]
+    fn envelope(self) -> Envelope {
+        Envelope {
+            len: field!(self, len),
+            interface: field!(self, ifindex),
+            egress: EGRESS,
+            bare: BARE.then(|| u16::from_be(field!(self, protocol) as u16)),
+            stripped_tag: (field!(self, vlan_present) != 0).then(|| field!(self, vlan_tci) as u16),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool {
+        // SAFETY: the caller vouches for `to`.
+        unsafe { bpf_skb_load_bytes(self.0.cast(), offset, to, len) == 0 }
+    }
+}
+
+#[cfg(not(feature = "yardsticks"))]
+impl<const EGRESS: bool, const BARE: bool> Tc<EGRESS, BARE> {
+    /// Makes an aggregate count as its segments.
+    #[inline(always)]
+    pub fn split(self, packet: &mut Packet) {
+        let segment_size = field!(self, gso_size);
+        if segment_size != 0 {
+            packet.split(&self.envelope(), segment_size, field!(self, gso_segs));
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! A sample of dropped and malformed packets, for `shaper -v run`.
+
+use aya_ebpf::{Global, btf_maps::Array, macros::btf_map};
+use aya_log_ebpf::debug;
+use shaper_common::{
+    account::Verdict, bucket::TICKS_PER_SECOND, decide::Machine, frame::Packet, key::Field,
+};
+
+use crate::kernel::Kernel;
+
+const REPORTS_PER_SECOND: u64 = 10;
+
+/// While this is zero the verifier removes the rest of the module.
+#[unsafe(no_mangle)]
+static DIAGNOSE: Global<u8> = Global::new(0);
+
+#[btf_map]
+static QUIET_UNTIL: Array<u64, 1> = Array::new();
+
+#[inline(always)]
+pub fn report(packet: &Packet, verdict: u32) {
+    if DIAGNOSE.load() != 0 {
+        shaper_report(packet, verdict);
+    }
+}
+
+/// Global for the same reason as `shaper_decide`, and so it must return something.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_report(packet: *const Packet, verdict: u32) -> u32 {
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
+    let malformed = packet.notes & Packet::MALFORMED != 0;
+    if (verdict == Verdict::Pass as u32 && !malformed) || !is_due() {
+        return 0;
+    }
+    let key = &packet.key;
+    debug!(
+        &(),
+        "{} {} of {} bytes on interface {}: protocol {}, ports {} > {}",
+        if verdict == Verdict::Pass as u32 { "passes" } else { "dropped" },
+        if malformed { "a broken packet" } else { "a proper packet" },
+        packet.bytes,
+        key.get(Field::INTERFACE),
+        key.get(Field::PROTO) as u8,
+        key.get(Field::SPORT) as u16,
+        key.get(Field::DPORT) as u16,
+    );
+    1
+}
+
+#[inline(always)]
+fn is_due() -> bool {
+    let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
+    let now = Kernel.now();
+    // SAFETY: the pointer is a map value. A race costs at worst one more report for each CPU.
+    unsafe {
+        let due = quiet_until.read_volatile() <= now;
+        if due {
+            quiet_until.write_volatile(now + TICKS_PER_SECOND / REPORTS_PER_SECOND);
+        }
+        due
+    }
+}

@@ -1,0 +1,136 @@
+//! The maps, and the decision's clock and memory backed by them.
+//!
+//! Values are declared as plain words: the layouts belong to `shaper-common`, and BTF for atomics
+//! would only give the kernel something to reject.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{
+    Global,
+    bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    btf_maps::{Array, ArrayOfMaps, HashMap},
+    helpers::generated::{bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_loop},
+    macros::btf_map,
+};
+use shaper_common::{
+    account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
+    bucket::{TICKS_PER_NS, Ticks},
+    classify::Memo,
+    decide::Machine,
+    flows::Set,
+    image::{Block, Image},
+};
+
+const MAPPED: usize = BPF_F_MMAPABLE as usize;
+const ANY_LENGTH: usize = BPF_F_INNER_MAP as usize;
+const SIZED_BY_LOADER: usize = 1;
+const MAX_INTERFACES: usize = 1 << 16;
+
+type ImageMap = Array<Block, 1, { MAPPED | ANY_LENGTH }>;
+type Page = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
+
+#[btf_map]
+static POLICY: ArrayOfMaps<ImageMap, 1> = ArrayOfMaps::new();
+#[btf_map]
+static ACCOUNTS: ArrayOfMaps<Page, { MAX_PAGES as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static FLOWS: Array<[u64; size_of::<Set>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
+#[btf_map]
+static MEMOS: Array<[u64; size_of::<Memo>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
+#[btf_map]
+static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+
+/// Tests set the time here. Unless the loader asks for that, the verifier removes the branch.
+#[btf_map]
+static CLOCK_NS: Array<u64, 1> = Array::new();
+#[unsafe(no_mangle)]
+static USE_TEST_CLOCK: Global<u8> = Global::new(0);
+
+pub struct Kernel;
+
+impl Kernel {
+    /// Stays valid until the program returns, even if the daemon swaps in another.
+    #[inline(always)]
+    pub fn image() -> Option<KernelImage> {
+        POLICY.get(0).map(KernelImage)
+    }
+}
+
+/// # Safety
+/// `T` must consist of atomic words only.
+#[inline(always)]
+unsafe fn shared<T, const WORDS: usize>(value: Option<*mut [u64; WORDS]>) -> Option<&'static T> {
+    const { assert!(size_of::<T>() == WORDS * 8) };
+    // SAFETY: the sizes agree, and a map value outlives the program's run.
+    value.map(|words| unsafe { &*words.cast() })
+}
+
+impl Machine for Kernel {
+    #[inline(always)]
+    fn now(&self) -> Ticks {
+        let ns = match USE_TEST_CLOCK.load() {
+            // SAFETY: the helper takes no arguments.
+            0 => unsafe { bpf_ktime_get_ns() },
+            _ => CLOCK_NS.get(0).map_or(0, |ns| *ns),
+        };
+        ns * TICKS_PER_NS
+    }
+
+    #[inline(always)]
+    fn cpu(&self) -> u32 {
+        // SAFETY: the helper takes no arguments.
+        unsafe { bpf_get_smp_processor_id() }
+    }
+
+    #[inline(always)]
+    fn set(&self, index: u32) -> Option<&Set> {
+        // SAFETY: a set is atomic words.
+        unsafe { shared(FLOWS.get_ptr_mut(index)) }
+    }
+
+    #[inline(always)]
+    fn account(&self, index: u32) -> Option<&Account> {
+        let page = ACCOUNTS.get(index / ACCOUNTS_PER_PAGE)?;
+        // SAFETY: an account is atomic words.
+        unsafe { shared(page.get_ptr_mut(index % ACCOUNTS_PER_PAGE)) }
+    }
+
+    #[inline(always)]
+    fn memo(&self, index: u32) -> Option<&Memo> {
+        // SAFETY: a memo is atomic words.
+        unsafe { shared(MEMOS.get_ptr_mut(index)) }
+    }
+
+    #[inline(always)]
+    fn interface_id(&self, index: u32) -> u32 {
+        // SAFETY: the value is copied at once, and RCU keeps it alive until then.
+        unsafe { INTERFACES.get(index) }.map_or(0, |id| *id)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct KernelImage(&'static ImageMap);
+
+impl Image for KernelImage {
+    #[inline(always)]
+    fn block(&self, index: u32) -> Option<&Block> {
+        self.0.get(index)
+    }
+
+    #[inline(always)]
+    fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
+        bounded_loop(times, step);
+    }
+}
+
+#[inline(always)]
+fn bounded_loop<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
+    extern "C" fn callback<F: FnMut(u32) -> bool>(index: u32, step: &mut F) -> i64 {
+        const GO_ON: i64 = 0;
+        const STOP: i64 = 1;
+        if step(index) { GO_ON } else { STOP }
+    }
+    // SAFETY: the kernel calls `callback` with the pointer to `step`, and only during this call.
+    unsafe { bpf_loop(times, callback::<F> as *mut c_void, (&raw mut step).cast(), 0) };
+}

@@ -1,0 +1,28 @@
+//! The kernel's side of shaper: maps and entry points around the decision in `shaper-common`.
+//!
+//! `cargo xtask build-ebpf` compiles this into `shaper-user/bpf/shaper.o`. For any other target the
+//! crate is empty.
+
+#![no_std]
+#![cfg(target_arch = "bpf")]
+#![feature(asm_experimental_arch)]
+
+mod context;
+#[cfg(not(feature = "yardsticks"))]
+mod diagnostics;
+#[cfg(not(feature = "yardsticks"))]
+mod kernel;
+#[cfg(not(feature = "yardsticks"))]
+mod programs;
+#[cfg(feature = "yardsticks")]
+mod yardsticks;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// The verifier rejects a program that can reach this loop.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,286 @@
+//! Reads a policy file, and reports everything that is wrong with it in one go.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::{
+    Interface, MAX_RULES, MAX_SUBSCRIBER_FILES, MaxFlows, Policy,
+    fields::{Fields, anchored},
+    files::{File, Files, LineIndex, Missing},
+    hidden,
+    problems::{Place, Problems, suggest},
+    rule::Rule,
+    subscribers::{Roster, Table, misplaced},
+    values::{FileName, Glob, Hook, Value},
+};
+
+/// The version of the file format, which a file may state.
+const FORMAT_VERSION: u64 = 1;
+
+/// A policy's text, with that of the files it names.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// Where relative paths start, and what messages call the policy.
+    #[serde(default = "Source::unnamed")]
+    pub path: PathBuf,
+    pub text: Arc<File>,
+    #[serde(default)]
+    pub files: Files,
+}
+
+impl Source {
+    fn unnamed() -> PathBuf {
+        "policy.toml".into()
+    }
+
+    pub fn open(path: &Path) -> Result<Self, Problems> {
+        let text = File::read(path).map_err(Problems::of)?;
+        let path = std::path::absolute(path).map_err(|error| Problems::of(error.to_string()))?;
+        Ok(Self { path, text, files: Files::default() })
+    }
+
+    /// Gives the policy with its warnings, or its errors and warnings.
+    pub fn check(&self, missing: Missing) -> Result<(Policy, Problems), Problems> {
+        let mut reader = Reader {
+            path: &self.path,
+            lines: LineIndex::new(&self.text.text),
+            missing,
+            policy: Policy { files: self.files.clone(), ..Policy::default() },
+            problems: Problems::default(),
+            rule_lines: HashMap::new(),
+        };
+        let (root, errors) = DeTable::parse_recoverable(&self.text.text);
+        for error in &errors {
+            let place = reader.place(error.span().map_or(0, |span| span.start));
+            let unquoted = error.message().contains("number") || error.message().contains("quoted");
+            let cure = if unquoted { r#"; text goes in quotes, as in rate = "10mbit""# } else { "" };
+            if reader.problems.0.last().is_none_or(|last| last.place != place) {
+                reader.problems.error(place, format!("{}{cure}", error.message()));
+            }
+        }
+        // What follows a slip in the syntax may be misread, and its errors would mislead.
+        if errors.is_empty() {
+            reader.read(root.get_ref());
+        }
+        reader.problems.finish(reader.policy)
+    }
+}
+
+/// A table of the file.
+struct Section {
+    place: Place,
+    /// Key, line and value.
+    entries: Vec<(String, usize, Json)>,
+}
+
+impl Section {
+    fn place_of(&self, key: &str) -> Place {
+        let line = self.entries.iter().find(|entry| entry.0 == key).map(|entry| entry.1);
+        Place { line: line.or(self.place.line), ..self.place.clone() }
+    }
+
+    fn get<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
+        let (_, _, json) = self.entries.iter().find(|entry| entry.0 == key)?;
+        T::read(json).map_err(|why| problems.error(self.place_of(key), format!("{key}: {why}"))).ok()
+    }
+
+    fn require<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
+        if !self.entries.iter().any(|entry| entry.0 == key) {
+            problems.error(self.place.clone(), format!("this section needs `{key}`"));
+        }
+        self.get(key, problems)
+    }
+
+    fn name(&self, problems: &mut Problems) -> Option<String> {
+        self.require("name", problems).map(|FileName(name)| name.to_string_lossy().into())
+    }
+
+    fn allow_only(&self, keys: &[&str], problems: &mut Problems) {
+        for (key, ..) in self.entries.iter().filter(|entry| !keys.contains(&entry.0.as_str())) {
+            problems.error(self.place_of(key), format!("unknown key `{key}`; {}", suggest(key, keys.iter().copied())));
+        }
+    }
+
+    /// Every key but `own` as a rule field, and whether all of them could be read.
+    fn fields(&self, own: &str, problems: &mut Problems) -> (Fields, bool) {
+        let (mut fields, before) = (Fields::default(), problems.0.len());
+        for (key, _, json) in self.entries.iter().filter(|entry| entry.0 != own) {
+            if let Err(why) = fields.set(key, json) {
+                problems.error(self.place_of(key), why);
+            }
+        }
+        (fields, problems.0.len() == before)
+    }
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    lines: LineIndex,
+    missing: Missing,
+    policy: Policy,
+    problems: Problems,
+    rule_lines: HashMap<String, Option<usize>>,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, root: &DeTable) {
+        let top = self.section(0, root, false);
+        let keys = ["version", "daemon", "interface", "rule", "subscribers", "subscriber"];
+        top.allow_only(&keys, &mut self.problems);
+        if let Some((_, _, version)) = top.entries.iter().find(|it| it.0 == "version" && it.2 != FORMAT_VERSION) {
+            let message = format!("this shaper reads policies of version {FORMAT_VERSION}, not {version}: upgrade it");
+            return self.problems.error(top.place_of("version"), message);
+        }
+        for section in self.sections(root, "daemon") {
+            self.daemon(&section);
+        }
+        let interfaces = self.sections(root, "interface");
+        if interfaces.is_empty() {
+            let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
+            self.problems.error(Place::new(self.path, None), cure);
+        }
+        interfaces.iter().for_each(|section| self.interface(section));
+
+        let (rules, tables) = (self.sections(root, "rule"), self.sections(root, "subscribers"));
+        for (sections, limit, what) in [(&rules, MAX_RULES, "rules"), (&tables, MAX_SUBSCRIBER_FILES, "subscriber files")] {
+            if let Some(excess) = sections.get(limit) {
+                let message = format!("there are {} {what}, over the limit of {limit}", sections.len());
+                return self.problems.error(excess.place.clone(), message);
+            }
+        }
+        let tables = tables.iter().filter_map(|section| self.table(section)).collect();
+        self.policy.roster = Arc::new(Roster::read(tables, &mut self.problems));
+        rules.iter().for_each(|section| self.rule(section));
+        for section in self.sections(root, "subscriber") {
+            self.exception(&section);
+        }
+        self.policy.forget_unused_files();
+        let place_of = |rule: &Rule| Place::new(self.path, self.rule_lines[&rule.name]);
+        hidden::warn(&self.policy, place_of, &mut self.problems);
+    }
+
+    fn place(&self, offset: usize) -> Place {
+        Place::new(self.path, Some(self.lines.line_of(offset)))
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(self.path)
+    }
+
+    fn section(&self, offset: usize, table: &DeTable, deep: bool) -> Section {
+        let entries = table.iter().map(|(key, value)| {
+            let is_scalar = !value.get_ref().is_array() && !value.get_ref().is_table();
+            let json = if deep || is_scalar { json(value) } else { Json::Null };
+            (key.get_ref().to_string(), self.lines.line_of(key.span().start), json)
+        });
+        Section { place: self.place(offset), entries: entries.collect() }
+    }
+
+    /// The tables under `key`, whether it was written with single or double brackets.
+    fn sections(&mut self, root: &DeTable, key: &str) -> Vec<Section> {
+        let Some(value) = root.get(key) else { return Vec::new() };
+        let values = value.get_ref().as_array().map_or(std::slice::from_ref(value), |array| array);
+        let mut sections = Vec::new();
+        for value in values {
+            match value.get_ref().as_table() {
+                Some(table) => sections.push(self.section(value.span().start, table, true)),
+                None => self.problems.error(self.place(value.span().start), format!("`{key}` is a section: start it with [[{key}]]")),
+            }
+        }
+        sections
+    }
+
+    fn daemon(&mut self, section: &Section) {
+        let (settings, problems) = (&mut self.policy.settings, &mut self.problems);
+        section.allow_only(&["max_flows", "on_exit"], problems);
+        settings.max_flows = section.get::<MaxFlows>("max_flows", problems).map_or(settings.max_flows, |it| it.0);
+        settings.on_exit = section.get("on_exit", problems).unwrap_or(settings.on_exit);
+    }
+
+    fn interface(&mut self, section: &Section) {
+        section.allow_only(&["name", "hook"], &mut self.problems);
+        let hook = section.get("hook", &mut self.problems).unwrap_or(Hook::Auto);
+        let Some(name) = section.require::<Glob>("name", &mut self.problems) else { return };
+        if let Some(earlier) = self.policy.interfaces.iter().find(|earlier| earlier.name.covers(&name)) {
+            let message = format!("interface `{name}` has no effect: `{}` above it comes first", earlier.name);
+            self.problems.warn(section.place_of("name"), message);
+        }
+        self.policy.interfaces.push(Interface { name, hook });
+    }
+
+    fn rule(&mut self, section: &Section) {
+        let name = section.name(&mut self.problems);
+        let (mut fields, all_read) = section.fields("name", &mut self.problems);
+        fields.anchor(self.folder());
+        let Some(name) = name else { return };
+        let namesake = self.rule_lines.insert(name.clone(), section.place.line).map(|line| Place::new(self.path, line));
+        let roster = &self.policy.roster;
+        if let Some(other) = namesake.or_else(|| Some(roster.place_of(roster.index_of(&name)?))) {
+            self.problems.error(section.place_of("name"), format!("the name `{name}` is taken, at {other}: choose another"));
+        }
+        let mut found = Problems::default();
+        let files = (&mut self.policy.files, self.missing);
+        let rule = Rule::check(&name, fields, files, |field| section.place_of(field), &mut found);
+        // A field that could not be read is not missing as well.
+        found.0.retain(|problem| all_read || !problem.message.contains("needs `"));
+        self.problems.0.extend(found.0);
+        self.policy.rules.extend(rule.filter(|_| all_read).map(Arc::new));
+    }
+
+    fn table(&mut self, section: &Section) -> Option<Table> {
+        let name = section.require::<FileName>("file", &mut self.problems);
+        let (defaults, all_read) = section.fields("file", &mut self.problems);
+        for (field, why) in misplaced(&defaults).filter(|(field, _)| *field != "interface") {
+            self.problems.error(section.place_of(field), why);
+        }
+        let path = anchored(self.folder(), &name?.0);
+        let file = self.policy.files.fetch(&path, self.missing);
+        let file = file.map_err(|why| self.problems.error(section.place_of("file"), why)).ok()?;
+        let interfaces = &self.policy.interfaces;
+        if all_read && defaults.interface.is_none() && interfaces.len() > 1 {
+            let risk = "a packet that crosses two of the interfaces is charged twice: name one with `interface`";
+            self.problems.warn(section.place.clone(), risk);
+        }
+        Some(Table { path, file, defaults })
+    }
+
+    fn exception(&mut self, section: &Section) {
+        let name = section.name(&mut self.problems);
+        let (fields, _) = section.fields("name", &mut self.problems);
+        let Some(name) = name else { return };
+        let Some(index) = self.policy.roster.index_of(&name) else {
+            let message = format!("no subscriber file has a row named `{name}`: add one, or remove this section");
+            return self.problems.error(section.place_of("name"), message);
+        };
+        if self.policy.exceptions.contains_key(&index) {
+            self.problems.error(section.place_of("name"), format!("subscriber `{name}` has two sections: merge them"));
+        } else if let Err((field, why)) = self.policy.make_exception(index, fields) {
+            self.problems.error(section.place_of(field), format!("subscriber `{name}`: {why}"));
+        }
+    }
+}
+
+fn json(value: &Spanned<DeValue>) -> Json {
+    match value.get_ref() {
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Integer(integer) => {
+            i64::from_str_radix(integer.as_str(), integer.radix()).map_or_else(|_| integer.as_str().into(), Json::from)
+        }
+        DeValue::Float(float) => float.as_str().into(),
+        DeValue::Boolean(switch) => (*switch).into(),
+        DeValue::Datetime(time) => time.to_string().into(),
+        DeValue::Array(values) => values.iter().map(json).collect(),
+        DeValue::Table(table) => table.iter().map(|(key, value)| (key.get_ref().as_ref(), json(value))).collect(),
+    }
+}

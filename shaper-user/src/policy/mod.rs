@@ -1,0 +1,153 @@
+//! Text → checked policy → the contents of the kernel's maps. Nothing here needs privileges.
+
+pub mod changes;
+mod classifier;
+pub mod compile;
+pub mod conditions;
+mod document;
+pub mod edit;
+pub mod fields;
+pub mod files;
+mod hidden;
+mod print;
+pub mod problems;
+pub mod quantity;
+pub mod ranges;
+pub mod rule;
+pub mod subscribers;
+#[cfg(test)]
+mod tests;
+pub mod treatment;
+pub mod values;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use document::Source;
+use fields::Fields;
+use files::Files;
+use problems::{Problems, suggest};
+use rule::{Id, Rule};
+use subscribers::{Roster, Service};
+use treatment::Treatment;
+use values::{Direction, Glob, Hook, Number, OnExit};
+
+pub const MAX_RULES: usize = 16_384;
+pub const MAX_SUBSCRIBERS: usize = 500_000;
+pub const MAX_SUBSCRIBER_FILES: usize = 31;
+
+/// The upper bound keeps the table under the 4 GiB that older kernels allow an array.
+pub type MaxFlows = Number<4, { 1 << 25 }>;
+
+/// A policy with no errors. Cloning it copies no rule and no subscriber.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub settings: Settings,
+    pub interfaces: Vec<Interface>,
+    pub rules: Vec<Arc<Rule>>,
+    pub roster: Arc<Roster>,
+    /// By the subscriber's place in the roster.
+    pub exceptions: BTreeMap<usize, Arc<Exception>>,
+    pub files: Files,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub max_flows: u32,
+    pub on_exit: OnExit,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { max_flows: 262_144, on_exit: OnExit::Detach }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: Glob,
+    pub hook: Hook,
+}
+
+/// Fields of one subscriber that differ from its row.
+#[derive(Debug)]
+pub struct Exception {
+    pub own: Fields,
+    pub service: Service,
+}
+
+/// A rule or a subscriber.
+#[derive(Clone, Copy)]
+pub struct Party<'a> {
+    pub name: &'a str,
+    pub id: Id,
+    pub fields: &'a Fields,
+    pub treatment: &'a Treatment,
+    pub direction: Direction,
+}
+
+impl Party<'_> {
+    /// The sides that can see packets.
+    pub fn sides(self) -> impl Iterator<Item = usize> {
+        (0..2).filter(move |side| self.direction.includes(*side == 1))
+    }
+
+    pub fn side_name(self, side: usize) -> &'static str {
+        let names = if self.id.is_subscriber() { ["download", "upload"] } else { ["ingress", "egress"] };
+        names[side]
+    }
+}
+
+impl Rule {
+    pub fn party(&self) -> Party<'_> {
+        let Self { name, id, fields, treatment, conditions } = self;
+        Party { name, id: *id, fields, treatment, direction: conditions.direction }
+    }
+}
+
+impl Policy {
+    pub fn subscriber(&self, index: usize) -> Party<'_> {
+        let subscriber = &self.roster.subscribers[index];
+        let Service { fields, treatment } = match self.exceptions.get(&index) {
+            Some(exception) => &exception.service,
+            None => &self.roster.services[subscriber.service],
+        };
+        Party { name: &subscriber.name, id: subscriber.id, fields, treatment, direction: Direction::Both }
+    }
+
+    /// The rules in order, then the subscribers.
+    pub fn parties(&self) -> impl Iterator<Item = Party<'_>> {
+        let subscribers = (0..self.roster.subscribers.len()).map(|index| self.subscriber(index));
+        self.rules.iter().map(|rule| rule.party()).chain(subscribers)
+    }
+
+    pub fn rule_index(&self, name: &str) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.name == name)
+    }
+
+    pub fn party(&self, name: &str) -> Result<Party<'_>, Problems> {
+        let subscriber = self.roster.index_of(name).map(|index| self.subscriber(index));
+        subscriber.or_else(|| Some(self.rules[self.rule_index(name)?].party())).ok_or_else(|| {
+            let hint = suggest(name, self.parties().map(|party| party.name));
+            Problems::of(format!("no rule or subscriber is named `{name}`; {hint}"))
+        })
+    }
+
+    /// The first entry that an interface's name matches.
+    pub fn interface(&self, name: &str) -> Option<&Interface> {
+        self.interfaces.iter().find(|interface| interface.name.matches(name))
+    }
+
+    /// Whether any rule or subscriber can match a packet that goes this way on the interface.
+    pub fn looks_at(&self, interface: &str, egress: bool) -> bool {
+        self.roster.tables.iter().any(|table| table.interfaces().include(interface))
+            || self.rules.iter().any(|rule| {
+                rule.conditions.direction.includes(egress) && rule.conditions.interfaces.include(interface)
+            })
+    }
+
+    pub fn reads_vlans(&self) -> bool {
+        self.rules.iter().any(|rule| {
+            rule.fields.vlan.is_some() || rule.treatment.scope.parts.contains(&values::Per::Vlan)
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! A checked rule.
+
+use std::sync::Arc;
+
+use super::{
+    conditions::Conditions,
+    fields::{Fields, Role, is_on},
+    files::{Files, Missing},
+    problems::{Place, Problems},
+    treatment::Treatment,
+    values::{Action, Direction},
+};
+
+const LONGEST_NAME: usize = 255;
+
+#[derive(Debug)]
+pub struct Rule {
+    pub name: String,
+    pub id: Id,
+    pub fields: Fields,
+    pub conditions: Arc<Conditions>,
+    pub treatment: Treatment,
+}
+
+/// What the kernel knows a rule or subscriber by. It follows from the name, so buckets and counters
+/// stay with the name through edits, restarts and upgrades.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Id(pub u64);
+
+impl Id {
+    pub fn of_rule(name: &str) -> Self {
+        Self(Self::of_subscriber(name).0 & !1)
+    }
+
+    pub fn of_subscriber(name: &str) -> Self {
+        Self(xxhash_rust::xxh3::xxh3_64(name.as_bytes()) | 0b11)
+    }
+
+    pub fn is_subscriber(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
+
+pub fn check_name(name: &str) -> Result<(), String> {
+    match name.len() {
+        _ if name.trim().is_empty() => Err("the name is empty".into()),
+        ..=LONGEST_NAME => Ok(()),
+        len => Err(format!("a name of {len} bytes is over the limit of {LONGEST_NAME}")),
+    }
+}
+
+impl Rule {
+    /// `place_of` tells where a field was written.
+    pub fn check(
+        name: &str,
+        fields: Fields,
+        (files, missing): (&mut Files, Missing),
+        place_of: impl Fn(&str) -> Place,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let said = |message: &str| format!("rule `{name}`: {message}");
+        let errors_before = problems.0.len();
+        if let Err(why) = check_name(name) {
+            problems.error(place_of("name"), why);
+        }
+        if fields.download.is_some() || fields.upload.is_some() {
+            for field in fields.names_in(Role::Subscriber) {
+                let cure = format!("only subscribers have `{field}`; a rule has `rate` and `egress_rate`");
+                problems.error(place_of(field), said(&cure));
+            }
+        }
+        let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)].map(|(field, file)| {
+            let path = &file.as_ref()?.0;
+            let file = files.fetch(path, missing).map_err(|why| Problems::at(place_of(field), said(&why)));
+            let list = file.and_then(|file| file.addresses(path).cloned());
+            list.map_err(|found| problems.0.extend(found.0)).ok()
+        });
+        let conditions = Conditions::new(&fields, src_list.as_ref(), dst_list.as_ref());
+        if fields.egress_rate.is_some() && conditions.direction != Direction::Both {
+            let cure = "`egress_rate` needs direction `both`; for one direction, `rate` is enough";
+            problems.error(place_of("egress_rate"), said(cure));
+        }
+        let treatment = Treatment::of_rule(&fields).map_err(|(field, why)| problems.error(place_of(field), said(&why)));
+        if problems.0.len() > errors_before {
+            return None;
+        }
+        let treatment = treatment.ok()?;
+
+        // A list may well be empty for now; written conditions that exclude each other are a slip.
+        if conditions.terms.is_empty() && fields.lists().next().is_none() {
+            problems.warn(place_of("name"), said(&format!("matches nothing: {}", contradiction(&fields))));
+        }
+        if treatment.action != Action::Police && fields.rate.is_some() {
+            problems.warn(place_of("rate"), said(&format!("`rate` has no effect under action `{}`", treatment.action)));
+        }
+        Some(Self { name: name.into(), id: Id::of_rule(name), fields, conditions: Arc::new(conditions), treatment })
+    }
+}
+
+fn contradiction(fields: &Fields) -> &'static str {
+    let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
+    if is_on(fields.fragment) && has_ports {
+        "later fragments have no ports"
+    } else if fields.proto.is_some() && (has_ports || is_on(fields.tcp_syn)) {
+        "only TCP and UDP have ports, and only TCP has SYNs"
+    } else {
+        "its conditions exclude each other, or one is an empty list"
+    }
+}

@@ -1,0 +1,81 @@
+//! Compiles the eBPF crate. The shipped object is committed, so that users need only stable Rust.
+
+use std::{env, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell};
+
+use crate::toolchain::Toolchain;
+
+const COMMITTED: &str = "shaper-user/bpf/shaper.o";
+
+#[derive(Clone, Copy)]
+pub enum Object {
+    Shaper,
+    Yardsticks,
+}
+
+impl Object {
+    fn features(self) -> &'static str {
+        match self {
+            Self::Shaper => "--features=",
+            Self::Yardsticks => "--features=yardsticks",
+        }
+    }
+}
+
+pub fn update(sh: &Shell) -> Result<()> {
+    Ok(sh.copy_file(build(sh, Object::Shaper)?, COMMITTED)?)
+}
+
+pub fn check_committed(sh: &Shell) -> Result<()> {
+    let rebuilt = sh.read_binary_file(build(sh, Object::Shaper)?)?;
+    ensure!(
+        rebuilt == sh.read_binary_file(COMMITTED)?,
+        "{COMMITTED} differs from its source: run `cargo xtask build-ebpf` and commit the result"
+    );
+    Ok(())
+}
+
+pub fn build(sh: &Shell, object: Object) -> Result<PathBuf> {
+    let toolchain = Toolchain::ensure(sh)?;
+    cargo(sh, &toolchain, "rustc", object)?.arg("--crate-type=cdylib").run()?;
+    let linked = sh.current_dir().join("target/bpf/bpfel-unknown-none/bpf/libshaper_ebpf.so");
+    let stripped = linked.with_file_name(match object {
+        Object::Shaper => "shaper.o",
+        Object::Yardsticks => "yardsticks.o",
+    });
+    toolchain.llvm_tool(sh, "rust-objcopy")?.arg("--strip-debug").args([&linked, &stripped]).run()?;
+    Ok(stripped)
+}
+
+pub fn clippy(sh: &Shell) -> Result<()> {
+    let toolchain = Toolchain::ensure(sh)?;
+    for object in [Object::Shaper, Object::Yardsticks] {
+        cargo(sh, &toolchain, "clippy", object)?.args(["--", "-Dwarnings"]).run()?;
+    }
+    Ok(())
+}
+
+fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -> Result<Cmd<'a>> {
+    let cargo_home = PathBuf::from(env::var_os("CARGO_HOME").context("run this through cargo")?);
+    // BTF records source paths, which must not depend on who builds.
+    let mut paths = vec![(sh.current_dir(), "."), (toolchain.library.clone(), "library")];
+    let registries = sh.read_dir(cargo_home.join("registry/src")).unwrap_or_default();
+    paths.extend(registries.into_iter().map(|registry| (registry, "crates")));
+    let mut flags = vec![
+        // The programs use nothing that depends on it, but aya-ebpf must be told one.
+        r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
+        "-Ctarget-cpu=v3".to_owned(),
+        "-Clink-arg=--btf".to_owned(),
+        format!("-Clinker={}", toolchain.linker.display()),
+    ];
+    flags.extend(paths.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
+    Ok(toolchain
+        .cargo(sh)
+        .args([verb, "--locked", "--package=shaper-ebpf", object.features(), "--profile=bpf"])
+        .args(["--target=bpfel-unknown-none", "--target-dir=target/bpf", "-Zbuild-std=core"])
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", &toolchain.library)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
+}
