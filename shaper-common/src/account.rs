@@ -75,8 +75,8 @@ pub struct Account {
 const _: () = assert!(size_of::<Account>() == 256);
 
 /// Accounts come in pages, which the daemon adds as the policy grows. They never move.
-pub const ACCOUNTS_PER_PAGE: u32 = 8192;
-pub const MAX_PAGES: u32 = 4096;
+pub const ACCOUNTS_PER_PAGE: u32 = 2048;
+pub const MAX_PAGES: u32 = 16_384;
 
 /// What the host counts apart from any rule. Its accounts come first, one for each CPU.
 #[repr(u32)]

@@ -10,11 +10,13 @@
 //!
 //! **Limits.** A flood that varies a tested field pays for a search with every packet.
 
+use core::hint::black_box;
+
 use bytemuck::Zeroable;
 
 use crate::{
     image::{Chunk, Header, Image, NONE, TERMS_PER_CHUNK, axis},
-    key::{Address, Field, Key},
+    key::{Field, Key},
     word::Word,
 };
 
@@ -43,8 +45,24 @@ impl Match {
     }
 }
 
-/// The two latest answers for one value of the hash's low bits. Each word holds the other bits of
-/// the hash above a [`Match`], so it is read and written whole.
+/// A [`Match`] below the upper bits of the hash that it is for, so it is read and written whole.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Answer(pub u64);
+
+impl Answer {
+    #[inline(always)]
+    pub fn new(hash: u64, found: Match) -> Self {
+        Self(hash >> Match::BITS << Match::BITS | u64::from(found.0))
+    }
+
+    #[inline(always)]
+    pub fn to(self, hash: u64) -> Option<Match> {
+        ((self.0 ^ hash) >> Match::BITS == 0).then_some(Match(self.0 as u32 & Match::NOTHING.0))
+    }
+}
+
+/// The two latest [`Answer`]s for one value of the hash's low bits.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct Memo([Word; 2]);
@@ -52,23 +70,30 @@ pub struct Memo([Word; 2]);
 impl Memo {
     pub const MAX_COUNT: u32 = 1 << Match::BITS;
 
+    /// `count` is a power of two.
     #[inline(always)]
-    pub fn recall(&self, hash: u64, search: impl FnOnce() -> Match) -> Match {
-        let check = hash >> Match::BITS << Match::BITS;
-        for word in &self.0 {
-            let found = word.get() ^ check;
-            if found >> Match::BITS == 0 {
-                return Match(found as u32);
-            }
-        }
-        let found = search();
-        self.0[1].set(self.0[0].get());
-        self.0[0].set(check | u64::from(found.0));
-        found
+    pub fn index(hash: u64, count: u32) -> u32 {
+        hash as u32 & count.wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    pub fn recall(&self, hash: u64, search: impl FnOnce() -> Option<Match>) -> Option<Match> {
+        self.0.iter().find_map(|word| Answer(word.get()).to(hash)).or_else(|| {
+            let found = search()?;
+            self.0[1].set(self.0[0].get());
+            self.0[0].set(Answer::new(hash, found).0);
+            Some(found)
+        })
     }
 }
 
-#[inline(never)]
+/// Packets with the same question get the same answer, under one image.
+#[inline(always)]
+pub fn question(header: &Header, key: &Key) -> u64 {
+    header.secret.hash(key, &header.tested, header.memo_salt)
+}
+
+#[inline(always)]
 pub fn search<I: Image>(image: I, header: &Header, key: &Key) -> Match {
     match first_rule(image, header, key) {
         NONE if header.subscribers == 0 => Match::NOTHING,
@@ -80,24 +105,17 @@ pub fn search<I: Image>(image: I, header: &Header, key: &Key) -> Match {
 #[inline(always)]
 fn first_rule<I: Image>(image: I, header: &Header, key: &Key) -> u32 {
     let family = key.get(Field::FAMILY) as u32;
-    let address = |first: u32, [high, low]: Address| value(image, header, first + family, high, low);
-    let field = |index: usize| {
-        value(image, header, axis::FIRST_FIELD + index as u32, 0, key.get(axis::FIELDS[index]))
-    };
-    let rows = [
-        address(axis::SRC, key.src),
-        address(axis::DST, key.dst),
-        field(0),
-        field(1),
-        field(2),
-        field(3),
-        field(4),
-        field(5),
-        field(6),
-    ];
+    // Hidden from the optimiser, which would hold each row twice on a stack of 512 bytes.
+    let mut rows = [NONE; 2 + axis::FIELDS.len()];
+    let (rows, key) = black_box((&mut rows, key));
+    rows[0] = value(image, header, axis::SRC + family, key.src[0], key.src[1]);
+    rows[1] = value(image, header, axis::DST + family, key.dst[0], key.dst[1]);
+    for ((row, field), axis) in rows[2..].iter_mut().zip(axis::FIELDS).zip(axis::FIRST_FIELD..) {
+        *row = value(image, header, axis, 0, key.get(field));
+    }
 
     let mut term = NONE;
-    let (found, rows) = (&mut term, &rows);
+    let (found, rows) = (&mut term, &*rows);
     I::repeat(header.chunks_per_row, move |column| {
         let mut shared: Chunk = [u64::MAX; 8];
         for &row in rows {

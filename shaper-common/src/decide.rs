@@ -14,25 +14,48 @@ use crate::{
 pub trait Machine {
     fn now(&self) -> Ticks;
     fn cpu(&self) -> u32;
-    fn set(&self, index: u32) -> Option<&Set>;
+    fn set(&self, tag: Tag) -> Option<&Set>;
     fn account(&self, index: u32) -> Option<&Account>;
-    fn memo(&self, index: u32) -> Option<&Memo>;
+    fn memo(&self, hash: u64) -> Option<&Memo>;
     /// An id that follows an interface's name when the interface is made again.
     fn interface_id(&self, index: u32) -> u32;
+
+    /// Answers a question that no memo remembers. A machine may put that off by giving `None`.
+    #[inline(always)]
+    fn search(&self, image: impl Image, header: &Header, key: &Key, _question: u64) -> Option<Match> {
+        Some(classify::search(image, header, key))
+    }
 }
 
-/// Decides about a packet, charges it and counts it. `None` means that the maps do not fit the
-/// image, which the daemon never lets happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ruling {
+    pub verdict: Verdict,
+    /// The rule only observes, so the packet passes whatever the verdict.
+    pub observed: bool,
+}
+
+impl Ruling {
+    const PASS: Self = Self { verdict: Verdict::Pass, observed: false };
+
+    #[inline(always)]
+    pub fn passes(&self) -> bool {
+        self.verdict == Verdict::Pass || self.observed
+    }
+}
+
+/// Decides about a packet, charges it and counts it. `None` means that it has done none of that,
+/// because the machine put the search off.
 #[inline(always)]
-pub fn decide(machine: &impl Machine, image: impl Image, packet: &Packet) -> Option<Verdict> {
+pub fn decide(machine: &impl Machine, image: impl Image, packet: &Packet) -> Option<Ruling> {
     let header = image.header()?;
     if packet.notes & Packet::EXEMPT != 0 {
         return remark(machine, Remark::Exempt, packet);
     }
+    let side = Side::of(machine, &image, header, &packet.key)?;
     if packet.notes & Packet::MALFORMED != 0 {
         remark(machine, Remark::Malformed, packet);
     }
-    let Some(side) = Side::of(machine, &image, header, &packet.key) else {
+    let Some(side) = side else {
         return remark(machine, Remark::Unmatched, packet);
     };
 
@@ -40,19 +63,19 @@ pub fn decide(machine: &impl Machine, image: impl Image, packet: &Packet) -> Opt
     let account = machine.account(side.first_account + if shared { 0 } else { machine.cpu() })?;
     let count = |tally: &Tally| if shared { tally.add(packet) } else { tally.add_unshared(packet) };
 
-    let mut verdict = if side.plan.has(Plan::POLICE) {
-        police(machine, header, &side, account, packet)?
+    let verdict = if side.plan.has(Plan::POLICE) {
+        Case { machine, header, side, account, packet }.police()?
     } else if side.plan.has(Plan::DROP) {
         Verdict::Denied
     } else {
         Verdict::Pass
     };
-    if verdict != Verdict::Pass && side.plan.has(Plan::OBSERVE) {
+    let observed = verdict != Verdict::Pass && side.plan.has(Plan::OBSERVE);
+    if observed {
         count(&account.would_drop);
-        verdict = Verdict::Pass;
     }
-    count(&account.tallies[verdict as usize]);
-    Some(verdict)
+    count(&account.tallies[if observed { Verdict::Pass } else { verdict } as usize]);
+    Some(Ruling { verdict, observed })
 }
 
 /// One direction of a rule, or a subscriber's download or upload.
@@ -65,26 +88,26 @@ pub struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    /// The side that a packet matches.
+    /// The side that a packet matches, if any, unless the machine puts the search off.
     #[inline(always)]
     pub fn of(
         machine: &impl Machine,
         image: &'a impl Image,
         header: &'a Header,
         key: &Key,
-    ) -> Option<Self> {
+    ) -> Option<Option<Self>> {
         let mut index = u32::from(key.is_egress());
         let mut entry = &header.catch_all[index as usize];
         if entry.id == 0 {
-            let hash = header.secret.hash(key, &header.tested, header.memo_salt);
-            let memo = machine.memo(hash as u32 & header.memo_mask)?;
-            let found = memo.recall(hash, || classify::search(*image, header, key));
+            let question = classify::question(header, key);
+            let search = || machine.search(*image, header, key, question);
+            let found = machine.memo(question)?.recall(question, search)?;
             if found == Match::NOTHING {
-                return None;
+                return Some(None);
             }
             (entry, index) = (header.entries.get(image, found.entry())?, found.side());
         }
-        Self::new(image, header, entry, index)
+        Self::new(image, header, entry, index).map(Some)
     }
 
     #[inline(always)]
@@ -112,68 +135,65 @@ impl<'a> Side<'a> {
     }
 }
 
-#[inline(always)]
-fn police(
-    machine: &impl Machine,
-    header: &Header,
-    side: &Side,
-    account: &Account,
-    packet: &Packet,
-) -> Option<Verdict> {
-    let own_bucket = || {
-        let bucket = &machine.account(side.first_account)?.bucket;
-        Some((bucket, bucket.tag.get()))
-    };
-    let now;
-    let ((bucket, tag), refusal) = if side.plan.has(Plan::PER_FLOW) {
-        let flow = side.flow_of(machine, &packet.key);
-        let tag = side.tag(header, &flow);
-        let set = machine.set(tag.set_among(header.sets))?;
-        let known = set.find(tag);
-        now = machine.now();
-        match known.ok_or(()).or_else(|()| enrol(machine, set, tag, side, &flow, account, packet, now)) {
-            Ok(bucket) => ((bucket, tag.0), Verdict::Overflow),
-            Err(Vacancy::Crowded) => (own_bucket()?, Verdict::TableFull),
-            Err(_) => return Some(Verdict::Pass),
-        }
-    } else {
-        now = machine.now();
-        (own_bucket()?, Verdict::Overflow)
-    };
-    Some(if bucket.offer(tag, &side.plan.limits, packet, now) { Verdict::Pass } else { refusal })
+/// A packet that has found its rule.
+struct Case<'a, M> {
+    machine: &'a M,
+    header: &'a Header,
+    side: Side<'a>,
+    /// This CPU's account of that side.
+    account: &'a Account,
+    packet: &'a Packet,
 }
 
-/// Finds a slot for a new flow, or counts its packet as untracked.
-#[inline(always)]
-#[expect(clippy::too_many_arguments)]
-fn enrol<'a>(
-    machine: &impl Machine,
-    set: &'a Set,
-    tag: Tag,
-    side: &Side,
-    flow: &Key,
-    account: &Account,
-    packet: &Packet,
-    now: Ticks,
-) -> Result<&'a Bucket, Vacancy> {
-    let vacancy = set.vacancy(tag, now, account.untracked.packets.get());
-    if let Vacancy::Free(way) | Vacancy::Evict(way) = vacancy {
-        if vacancy == Vacancy::Evict(way) {
-            remark(machine, Remark::Evicted, packet);
-        }
-        let mut label = side.plan.scope.apply(flow);
-        label.mark(Field::OWNER, side.entry.account.into());
-        if let Some(bucket) = set.claim(way, tag, &label) {
-            return Ok(bucket);
-        }
+impl<'a, M: Machine> Case<'a, M> {
+    #[inline(always)]
+    fn police(&self) -> Option<Verdict> {
+        let Self { machine, side, packet, .. } = *self;
+        let own_bucket = || {
+            let bucket = &machine.account(side.first_account)?.bucket;
+            Some((bucket, bucket.tag.get()))
+        };
+        let now;
+        let ((bucket, tag), refusal) = if side.plan.has(Plan::PER_FLOW) {
+            let flow = side.flow_of(machine, &packet.key);
+            let tag = side.tag(self.header, &flow);
+            let set = machine.set(tag)?;
+            let known = set.find(tag);
+            now = machine.now();
+            match known.ok_or(()).or_else(|()| self.enrol(set, tag, &flow, now)) {
+                Ok(bucket) => ((bucket, tag.0), Verdict::Overflow),
+                Err(Vacancy::Crowded) => (own_bucket()?, Verdict::TableFull),
+                Err(_) => return Some(Verdict::Pass),
+            }
+        } else {
+            now = machine.now();
+            (own_bucket()?, Verdict::Overflow)
+        };
+        Some(if bucket.offer(tag, &side.plan.limits, packet, now) { Verdict::Pass } else { refusal })
     }
-    account.untracked.add_unshared(packet);
-    Err(vacancy)
+
+    /// Finds a slot for a new flow, or counts its packet as untracked.
+    #[inline(always)]
+    fn enrol(&self, set: &'a Set, tag: Tag, flow: &Key, now: Ticks) -> Result<&'a Bucket, Vacancy> {
+        let vacancy = set.vacancy(tag, now, self.account.untracked.packets.get());
+        if let Vacancy::Free(way) | Vacancy::Evict(way) = vacancy {
+            if vacancy == Vacancy::Evict(way) {
+                remark(self.machine, Remark::Evicted, self.packet);
+            }
+            let mut label = self.side.plan.scope.apply(flow);
+            label.mark(Field::OWNER, self.side.entry.id & Field::OWNER.all_ones());
+            if let Some(bucket) = set.claim(way, tag, &label) {
+                return Ok(bucket);
+            }
+        }
+        self.account.untracked.add_unshared(self.packet);
+        Err(vacancy)
+    }
 }
 
 /// Counts a packet for the host. None of this is a reason to drop it.
 #[inline(always)]
-fn remark(machine: &impl Machine, remark: Remark, packet: &Packet) -> Option<Verdict> {
+fn remark(machine: &impl Machine, remark: Remark, packet: &Packet) -> Option<Ruling> {
     machine.account(machine.cpu())?.tallies[remark as usize].add_unshared(packet);
-    Some(Verdict::Pass)
+    Some(Ruling::PASS)
 }

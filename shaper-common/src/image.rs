@@ -67,12 +67,11 @@ impl<T: Pod> Table<T> {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Header {
-    /// The size of the flow table.
-    pub sets: u32,
     pub cpus: u32,
     pub plans: Table<Plan>,
     /// The subscribers, then the rules.
     pub entries: Table<Entry>,
+    pub subscribers: u32,
     /// For ingress and egress: the rule that takes every packet, if there is one.
     pub catch_all: [Entry; 2],
     pub secret: Secret,
@@ -81,8 +80,6 @@ pub struct Header {
     pub tested: Mask,
     /// New for each image, so that what was remembered under another is not found.
     pub memo_salt: u64,
-    /// The number of [`Memo`](crate::classify::Memo)s, less one.
-    pub memo_mask: u32,
 
     /// By [`axis`].
     pub axes: Table<Axis>,
@@ -92,8 +89,7 @@ pub struct Header {
     pub chunks_per_row: u32,
     /// The entry of each term.
     pub terms: Table<u32>,
-    pub subscribers: u32,
-    pub reserved: [u32; 5],
+    pub reserved: [u32; 7],
 }
 
 /// A rule or a subscriber.
@@ -117,7 +113,7 @@ pub struct Plan {
     pub limits: Limits,
     /// What tells one flow from another.
     pub scope: Mask,
-    /// Tells `scope` from the rule's earlier ones, whose flows may still be in the table.
+    /// Tells this side from the other, and `scope` from earlier ones whose flows are still there.
     pub scope_salt: u64,
 }
 

@@ -38,7 +38,7 @@ impl Field {
     /// The interface's index in a packet, and the id of its name in a flow's key.
     pub const INTERFACE: Self = Self::new(1, 0, 32);
     pub const DSCP: Self = Self::new(1, 32, 7);
-    /// In the flow table only: the first account of the flow's rule.
+    /// In the flow table only: some bits of the id of the flow's rule.
     pub const OWNER: Self = Self::new(1, 39, 25);
 
     const fn new(word: usize, shift: u32, bits: u32) -> Self {

@@ -1,6 +1,8 @@
 //! A 64-bit word that CPUs, and the daemon through `mmap`, share without a lock.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::AtomicU64;
+#[cfg(not(target_arch = "bpf"))]
+use core::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 
@@ -12,16 +14,6 @@ pub struct Word(AtomicU64);
 unsafe impl Zeroable for Word {}
 
 impl Word {
-    #[inline(always)]
-    pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub fn set(&self, value: u64) {
-        self.0.store(value, Relaxed);
-    }
-
     /// Adds without a bus lock, which is exact only for a word that one CPU owns.
     #[inline(always)]
     pub fn add_unshared(&self, amount: u64) {
@@ -31,6 +23,16 @@ impl Word {
 
 #[cfg(not(target_arch = "bpf"))]
 impl Word {
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
     #[inline]
     pub fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
@@ -44,9 +46,21 @@ impl Word {
     }
 }
 
-// BPF has these instructions, but `AtomicU64` offers only load and store on that target.
+// BPF has the instructions for all of these, but `AtomicU64` does not reach them on that target.
 #[cfg(target_arch = "bpf")]
 impl Word {
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        // SAFETY: the pointer comes from an atomic, and an aligned BPF load is never torn.
+        unsafe { self.0.as_ptr().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: u64) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.as_ptr().write_volatile(value) }
+    }
+
     #[inline(always)]
     pub fn add(&self, amount: u64) {
         use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};

@@ -42,13 +42,24 @@ pub struct Linear {
 impl Bytes for Linear {
     #[inline(always)]
     fn at<T: Plain>(&self, offset: u32) -> Option<T> {
-        let mut header = self.start + offset as usize;
-        // SAFETY: the block is empty. It keeps LLVM from checking one register and reading through
-        // another, which the verifier could not connect.
-        unsafe { asm!("/* {0} */", inout(reg) header, options(pure, nomem, nostack)) };
-        let mut header_end = header + size_of::<T>();
-        // SAFETY: as above; it keeps a one-byte check from becoming `header >= end`.
-        unsafe { asm!("/* {0} */", inout(reg) header_end, options(pure, nomem, nostack)) };
+        let (header, header_end): (usize, usize);
+        // SAFETY: it only adds. Left to itself, LLVM checks one register and reads through another,
+        // or turns a one-byte check into `header >= end`, and the verifier follows neither. The mask
+        // changes no offset that the parser can reach, but older verifiers lose track of that.
+        unsafe {
+            asm!(
+                "{offset} &= {FARTHEST}",
+                "{header} += {offset}",
+                "{end} = {header}",
+                "{end} += {len}",
+                header = inout(reg) self.start => header,
+                end = lateout(reg) header_end,
+                offset = inout(reg) offset as usize => _,
+                FARTHEST = const 0x7fff,
+                len = const size_of::<T>(),
+                options(pure, nomem, nostack),
+            );
+        }
         // SAFETY: the bytes lie in the frame and any are a valid `T`. BPF may load them unaligned.
         (header_end <= self.end).then(|| unsafe { (header as *const T).read() })
     }

@@ -3,7 +3,7 @@
 use aya_ebpf::{Global, btf_maps::Array, macros::btf_map};
 use aya_log_ebpf::debug;
 use shaper_common::{
-    account::Verdict, bucket::TICKS_PER_SECOND, decide::Machine, frame::Packet, key::Field,
+    bucket::TICKS_PER_SECOND, decide::Machine, frame::Packet, key::Field,
 };
 
 use crate::kernel::Kernel;
@@ -18,33 +18,31 @@ static DIAGNOSE: Global<u8> = Global::new(0);
 static QUIET_UNTIL: Array<u64, 1> = Array::new();
 
 #[inline(always)]
-pub fn report(packet: &Packet, verdict: u32) {
+pub fn report(packet: &Packet, passes: bool) {
     if DIAGNOSE.load() != 0 {
-        shaper_report(packet, verdict);
+        shaper_report(packet, passes);
     }
 }
 
 /// Global for the same reason as `shaper_decide`, and so it must return something.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_report(packet: *const Packet, verdict: u32) -> u32 {
+extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
     let malformed = packet.notes & Packet::MALFORMED != 0;
-    if (verdict == Verdict::Pass as u32 && !malformed) || !is_due() {
+    if (passes && !malformed) || !is_due() {
         return 0;
     }
-    let key = &packet.key;
+    let [interface, protocol, sport, dport] =
+        [Field::INTERFACE, Field::PROTO, Field::SPORT, Field::DPORT].map(|field| packet.key.get(field));
     debug!(
         &(),
         "{} {} of {} bytes on interface {}: protocol {}, ports {} > {}",
-        if verdict == Verdict::Pass as u32 { "passes" } else { "dropped" },
+        if passes { "passes" } else { "dropped" },
         if malformed { "a broken packet" } else { "a proper packet" },
         packet.bytes,
-        key.get(Field::INTERFACE),
-        key.get(Field::PROTO) as u8,
-        key.get(Field::SPORT) as u16,
-        key.get(Field::DPORT) as u16,
+        interface, protocol as u8, sport as u16, dport as u16,
     );
     1
 }
@@ -52,7 +50,7 @@ extern "C" fn shaper_report(packet: *const Packet, verdict: u32) -> u32 {
 #[inline(always)]
 fn is_due() -> bool {
     let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
-    let now = Kernel.now();
+    let now = Kernel::default().now();
     // SAFETY: the pointer is a map value. A race costs at worst one more report for each CPU.
     unsafe {
         let due = quiet_until.read_volatile() <= now;

@@ -15,16 +15,17 @@ use aya_ebpf::{
 use shaper_common::{
     account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
     bucket::{TICKS_PER_NS, Ticks},
-    classify::Memo,
+    classify::{Answer, Match, Memo},
     decide::Machine,
-    flows::Set,
-    image::{Block, Image},
+    flows::{Set, Tag},
+    image::{Block, Header, Image},
+    key::Key,
 };
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 const ANY_LENGTH: usize = BPF_F_INNER_MAP as usize;
 const SIZED_BY_LOADER: usize = 1;
-const MAX_INTERFACES: usize = 1 << 16;
+const MAX_INTERFACES: usize = 1 << 14;
 
 type ImageMap = Array<Block, 1, { MAPPED | ANY_LENGTH }>;
 type Page = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
@@ -41,13 +42,24 @@ static MEMOS: Array<[u64; size_of::<Memo>() / 8], SIZED_BY_LOADER, MAPPED> = Arr
 static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
+/// The lengths of `FLOWS` and `MEMOS`. They belong to the programs and not to the policy, so that a
+/// take-over can change them while old and new programs run side by side.
+#[unsafe(no_mangle)]
+static SET_COUNT: Global<u32> = Global::new(1);
+#[unsafe(no_mangle)]
+static MEMO_COUNT: Global<u32> = Global::new(1);
+
 /// Tests set the time here. Unless the loader asks for that, the verifier removes the branch.
 #[btf_map]
 static CLOCK_NS: Array<u64, 1> = Array::new();
 #[unsafe(no_mangle)]
 static USE_TEST_CLOCK: Global<u8> = Global::new(0);
 
-pub struct Kernel;
+#[derive(Default)]
+pub struct Kernel {
+    /// From a search that was made beforehand.
+    pub answer: Answer,
+}
 
 impl Kernel {
     /// Stays valid until the program returns, even if the daemon swaps in another.
@@ -84,9 +96,9 @@ impl Machine for Kernel {
     }
 
     #[inline(always)]
-    fn set(&self, index: u32) -> Option<&Set> {
+    fn set(&self, tag: Tag) -> Option<&Set> {
         // SAFETY: a set is atomic words.
-        unsafe { shared(FLOWS.get_ptr_mut(index)) }
+        unsafe { shared(FLOWS.get_ptr_mut(tag.set_among(SET_COUNT.load()))) }
     }
 
     #[inline(always)]
@@ -97,15 +109,20 @@ impl Machine for Kernel {
     }
 
     #[inline(always)]
-    fn memo(&self, index: u32) -> Option<&Memo> {
+    fn memo(&self, hash: u64) -> Option<&Memo> {
         // SAFETY: a memo is atomic words.
-        unsafe { shared(MEMOS.get_ptr_mut(index)) }
+        unsafe { shared(MEMOS.get_ptr_mut(Memo::index(hash, MEMO_COUNT.load()))) }
     }
 
     #[inline(always)]
     fn interface_id(&self, index: u32) -> u32 {
         // SAFETY: the value is copied at once, and RCU keeps it alive until then.
         unsafe { INTERFACES.get(index) }.map_or(0, |id| *id)
+    }
+
+    #[inline(always)]
+    fn search(&self, _: impl Image, _: &Header, _: &Key, question: u64) -> Option<Match> {
+        self.answer.to(question)
     }
 }
 

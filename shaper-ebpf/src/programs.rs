@@ -5,7 +5,7 @@ use aya_ebpf::{
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
-use shaper_common::{account::Verdict, decide::decide, frame::Packet};
+use shaper_common::{classify::{self, Answer}, decide::decide, frame::Packet, image::Image};
 
 use crate::{
     context::{Context, Tc, Xdp},
@@ -50,20 +50,47 @@ fn tc<const EGRESS: bool, const BARE: bool>(context: &TcContext) -> i32 {
     if passes(&packet) { TC_ACT_UNSPEC } else { TC_ACT_SHOT }
 }
 
+const DROP: u32 = 0;
+const PASS: u32 = 1;
+const UNDECIDED: u32 = 2;
+
+/// The stack has no room for a search inside a decision, so a decision that needs one gives up and
+/// is made again with the answer. If the policy changes in between, the answer does not fit. That
+/// can happen only once, since the daemon waits for running programs after each change.
 #[inline(always)]
 fn passes(packet: &Packet) -> bool {
-    let verdict = shaper_decide(packet);
-    diagnostics::report(packet, verdict);
-    verdict == Verdict::Pass as u32
+    let mut verdict = shaper_decide(packet, Answer::default().0);
+    for _ in 0..2 {
+        if verdict == UNDECIDED {
+            verdict = shaper_decide(packet, shaper_search(packet));
+        }
+    }
+    let passes = verdict != DROP;
+    diagnostics::report(packet, passes);
+    passes
 }
 
 /// A global function, so that the verifier walks it once and not once for each path through the
 /// parser. In return it assumes that the pointer may be null.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_decide(packet: *const Packet) -> u32 {
+extern "C" fn shaper_decide(packet: *const Packet, answer: u64) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_ref() };
-    let verdict = || decide(&Kernel, Kernel::image()?, packet?);
-    verdict().unwrap_or(Verdict::Pass) as u32
+    let ruling = || decide(&Kernel { answer: Answer(answer) }, Kernel::image()?, packet?);
+    ruling().map_or(UNDECIDED, |ruling| if ruling.passes() { PASS } else { DROP })
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_search(packet: *const Packet) -> u64 {
+    // SAFETY: as above.
+    let packet = unsafe { packet.as_ref() };
+    let answer = || {
+        let (image, key) = (Kernel::image()?, &packet?.key);
+        let header = image.header()?;
+        let found = classify::search(image, header, key);
+        Some(Answer::new(classify::question(header, key), found))
+    };
+    answer().unwrap_or_default().0
 }

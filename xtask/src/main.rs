@@ -1,2 +1,90 @@
-mod ebpf; mod toolchain;
-fn main()->anyhow::Result<()>{ let sh=xshell::Shell::new()?; ebpf::update(&sh) }
+//! `cargo xtask`: builds, tests, measures and packages shaper, and installs what that takes.
+
+mod build;
+mod dist;
+mod ebpf;
+mod fuzz;
+mod system;
+mod test;
+mod toolchain;
+mod vm;
+
+use std::{path::Path, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install all that the other tasks need
+    Setup,
+    /// Compile the eBPF programs into the committed object
+    BuildEbpf,
+    /// Build shaper and run its demo
+    Demo,
+    /// Run the linters and all tests, on this kernel and on Debian's
+    Test {
+        /// Only these stages
+        stages: Vec<test::Stage>,
+        /// Only tests with this in their name
+        #[arg(long)]
+        filter: Option<String>,
+    },
+    /// Run the kernel and namespace tests, or a command, on one of Debian's kernels under QEMU
+    Vm {
+        /// [default: both for the tests, 6.12 for a command]
+        #[arg(long)]
+        kernel: Option<vm::Kernel>,
+        /// Runs as root with `shaper` on its path. What it writes is gone afterwards
+        #[arg(last = true)]
+        command: Vec<String>,
+    },
+    /// Measure speed and memory
+    Bench {
+        /// Only these parts; `cargo xtask bench list` names them
+        parts: Vec<String>,
+    },
+    /// Build a .deb and a tarball in target/dist
+    Dist,
+    /// Fuzz each reader of foreign input
+    Fuzz {
+        #[arg(long, default_value_t = 180)]
+        seconds: u32,
+    },
+}
+
+fn run(task: Task) -> Result<()> {
+    let sh = &Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in a workspace"));
+    match task {
+        Task::Setup => {
+            system::install(sh, &[test::PACKAGES, vm::PACKAGES, build::BENCH_PACKAGES].concat())?;
+            toolchain::Toolchain::ensure(sh).map(drop)
+        }
+        Task::BuildEbpf => ebpf::update(sh),
+        Task::Demo => Ok(system::as_root(sh, build::release(sh, "shaper")?)?.arg("demo").run()?),
+        Task::Test { stages, filter } => test::run(sh, &stages, filter.as_deref()),
+        Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
+        Task::Vm { kernel, command } => {
+            let shaper = if std::env::var_os("TMPDEV").is_some() { "/work/main/target/debug/shaper".into() } else { build::release(sh, "shaper")? };
+            let path = format!("PATH={}:$PATH", vm::quote(&shaper.with_file_name("").to_string_lossy()));
+            let words = Vec::from_iter(command.iter().map(|word| vm::quote(word)));
+            vm::run(sh, kernel.unwrap_or(vm::Kernel::V6_12), &format!("{path} {}", words.join(" ")))
+        }
+        Task::Bench { parts } => build::bench(sh, &parts),
+        Task::Dist => dist::build(sh).map(|files| files.iter().for_each(|it| println!("{}", it.display()))),
+        Task::Fuzz { seconds } => fuzz::run(sh, seconds),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

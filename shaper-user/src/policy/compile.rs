@@ -1,6 +1,6 @@
 //! Turns a policy into the image that the decision runs on.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, hash::{BuildHasher, RandomState}, sync::Arc};
 
 use bytemuck::{Pod, Zeroable};
 use shaper_common::{
@@ -34,10 +34,6 @@ impl Dimensions {
         Self { sets: max_flows.div_ceil(WAYS as u32), memos, cpus }
     }
 
-    pub fn slots(self) -> u64 {
-        u64::from(self.sets) * WAYS as u64
-    }
-
     /// How many accounts each side of a rule or subscriber has.
     pub fn accounts_per_side(self, id: Id) -> u32 {
         if id.is_subscriber() { 1 } else { self.cpus }
@@ -54,8 +50,10 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(dimensions: Dimensions, secret: Secret, seed: u64) -> Self {
-        Self { dimensions, secret, images: seed, built_for: Default::default(), classifier: Classifier::default() }
+    pub fn new(dimensions: Dimensions, secret: Secret) -> Self {
+        // An earlier daemon's programs may still remember answers under the salts that it used.
+        let images = RandomState::new().hash_one(());
+        Self { dimensions, secret, images, built_for: Default::default(), classifier: Classifier::default() }
     }
 
     /// `interfaces` are those that packets can come from, by index and name. `accounts` has the
@@ -94,7 +92,6 @@ impl Compiler {
         });
         let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
         draft.header = Header {
-            sets: self.dimensions.sets,
             cpus: self.dimensions.cpus,
             catch_all: [false, true].map(|egress| catch_all(policy, egress).map_or(Entry::zeroed(), |rule| entries[first_rule + rule])),
             plans: draft.own(plans.items.as_flattened()),
@@ -102,7 +99,6 @@ impl Compiler {
             secret: self.secret,
             tested: tested(classifier, policy, &files),
             memo_salt: scramble(self.images),
-            memo_mask: self.dimensions.memos - 1,
             axes: draft.own(&axes),
             rows: draft.borrow(&classifier.rows),
             chunks: draft.borrow(&classifier.chunks),

@@ -50,6 +50,12 @@ impl Source {
         Ok(Self { path, text, files: Files::default() })
     }
 
+    /// A sound policy, with all that it takes to check it again without a disk.
+    pub fn with_its_files(path: &Path) -> Result<Self, Problems> {
+        let source = Self::open(path)?;
+        Ok(Self { files: source.check(Missing::ReadFromDisk)?.0.files, ..source })
+    }
+
     /// Gives the policy with its warnings, or its errors and warnings.
     pub fn check(&self, missing: Missing) -> Result<(Policy, Problems), Problems> {
         let mut reader = Reader {

@@ -95,7 +95,7 @@ impl fmt::Display for Rate {
             Unit::Bits => (" bit", "bit/s"),
             Unit::Packets => ("", "pps"),
         };
-        let is_whole_per = |seconds| (per_hour * seconds).is_multiple_of(Self::ONE_PER_SECOND);
+        let is_whole_per = |seconds: u128| (per_hour * seconds).is_multiple_of(Self::ONE_PER_SECOND);
         if per_hour >= Self::ONE_PER_SECOND && per_hour.is_multiple_of(SECONDS_PER_HOUR) {
             write_prefixed(f, per_hour / SECONDS_PER_HOUR, 1000, each_second)
         } else if is_whole_per(60) {

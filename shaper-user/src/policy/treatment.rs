@@ -4,7 +4,7 @@
 use std::{fmt, time::Duration};
 
 use shaper_common::{
-    bucket::{Limit, Limits, TICKS_PER_NS, TICKS_PER_SECOND},
+    bucket::{Limit, Limits, TICKS_PER_SECOND, Ticks},
     image::Plan,
     key::{Field, Mask},
 };
@@ -79,7 +79,9 @@ impl Treatment {
             let size = BucketSize::new(rate.ok_or_else(missing)?, fields.capacity)?;
             Ok((size, Plan { limits: limits(size, fields)?, ..plan }))
         });
-        let (first, second) = (first?, second?);
+        let (first, mut second) = (first?, second?);
+        // Each direction has buckets of its own.
+        second.1.scope_salt = !plan.scope_salt;
         Ok(Self { action, observe, scope, buckets: Some([first.0, second.0]), plans: [first.1, second.1] })
     }
 }
@@ -132,15 +134,19 @@ impl BucketSize {
         if self.rate.unit == Unit::Bits { Capacity::Bytes(units) } else { Capacity::Packets(units) }
     }
 
-    /// The bytes or packets that leak in so many ticks.
-    pub fn units_in(self, ticks: u64) -> f64 {
+    /// The smallest capacity that is more than a level.
+    pub fn capacity_above(self, level: Ticks) -> u64 {
+        (((u128::from(level) + 1) << 32).div_ceil(self.unit_cost())) as u64
+    }
+
+    /// In 2⁻³² ticks.
+    fn unit_cost(self) -> u128 {
         let (seconds, units) = self.rate.seconds_per_unit();
-        ticks as f64 / TICKS_PER_NS as f64 / 1e9 * units as f64 / seconds as f64
+        ((seconds * u128::from(TICKS_PER_SECOND)) << 32) / units
     }
 
     fn limit(self, overhead: u16) -> Limit {
-        let (seconds, units) = self.rate.seconds_per_unit();
-        let fixed_point = ((seconds * u128::from(TICKS_PER_SECOND)) << 32) / units;
+        let fixed_point = self.unit_cost();
         let counts_bytes = self.rate.unit == Unit::Bits;
         Limit {
             // From the rounded cost, so that a burst of exactly the capacity fills it exactly.

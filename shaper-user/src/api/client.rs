@@ -1,0 +1,97 @@
+//! The other end of the socket.
+
+use std::{fmt, io::ErrorKind, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use axum::body::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{Method, Response, body::Incoming, client::conn::http1, header::HOST};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::net::UnixStream;
+
+use super::Failure;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Client {
+    pub socket: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, serde::Deserialize)]
+pub struct Request {
+    pub method: String,
+    /// The path and the query.
+    pub target: String,
+    pub body: String,
+}
+
+#[derive(Debug)]
+pub struct NoDaemon(PathBuf);
+
+impl fmt::Display for NoDaemon {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "no daemon is running at {}: start one with `shaper run`", self.0.display())
+    }
+}
+
+impl std::error::Error for NoDaemon {}
+
+impl Request {
+    pub fn get(route: &str) -> Self {
+        Self::new(Method::GET, route)
+    }
+
+    pub fn new(method: Method, route: &str) -> Self {
+        Self { method: method.to_string(), target: format!("/v1/{route}"), body: String::new() }
+    }
+
+    /// Adds a user's text to the path.
+    pub fn named(self, name: &str) -> Self {
+        Self { target: format!("{}/{}", self.target, utf8_percent_encode(name, NON_ALPHANUMERIC)), ..self }
+    }
+
+    pub fn query(self, query: &impl Serialize) -> Result<Self> {
+        Ok(Self { target: format!("{}?{}", self.target, serde_urlencoded::to_string(query)?), ..self })
+    }
+
+    pub fn body(self, body: &impl Serialize) -> Result<Self> {
+        Ok(Self { body: serde_json::to_string(body)?, ..self })
+    }
+}
+
+pub fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+}
+
+impl Client {
+    pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        let body = block_on(self.fetch(request))?;
+        serde_json::from_slice(&body).context("cannot read the daemon's answer; is it another version of shaper?")
+    }
+
+    pub async fn fetch(&self, request: Request) -> Result<Bytes> {
+        let whole = async { Ok(self.open(request).await?.collect().await?.to_bytes()) };
+        tokio::time::timeout(PATIENCE, whole).await.map_err(|_| anyhow!("the daemon has not answered in {PATIENCE:?}"))?
+    }
+
+    /// Gives the body of a successful answer as it comes.
+    pub async fn open(&self, request: Request) -> Result<Response<Incoming>> {
+        let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoDaemon(self.socket.clone()).into(),
+            ErrorKind::PermissionDenied => anyhow!("only its owner may open {}: run this with sudo", self.socket.display()),
+            _ => anyhow!("cannot reach the daemon at {}: {error}", self.socket.display()),
+        })?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let head = hyper::Request::builder().method(request.method.as_str()).uri(request.target).header(HOST, "shaper");
+        let response = sender.send_request(head.body(Full::new(Bytes::from(request.body)))?).await;
+        let response = response.context("the daemon went away before it answered")?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        Err(serde_json::from_slice::<Failure>(&response.collect().await?.to_bytes())?.into())
+    }
+}

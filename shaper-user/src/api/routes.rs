@@ -1,0 +1,143 @@
+//! What each route does.
+
+use axum::{
+    Extension, Json, Router,
+    body::Bytes,
+    extract::{Path, Query, State},
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::{get, post, put},
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{ChangeQuery, Config, Failure, ReportQuery, RuleBody};
+use crate::{
+    daemon::{
+        handle::{Change, Handle, Snapshot},
+        intent::Edit,
+    },
+    datapath::{host, view::now},
+    policy::{fields::Fields, problems::Problems},
+    report::{explain::Question, flows::Flows, stats::Stats},
+};
+
+const DEFAULT_TOP: usize = 20;
+
+/// The user at the other end of the socket.
+#[derive(Clone, Copy)]
+pub struct Peer(pub Option<u32>);
+
+pub fn router(daemon: Handle) -> Router {
+    Router::new()
+        .route("/v1/status", get(status))
+        .route("/v1/stats", get(stats))
+        .route("/v1/flows", get(flows))
+        .route("/v1/explain", get(explain))
+        .route("/v1/policy", get(config).put(apply))
+        .route("/v1/rules/{name}", put(add).patch(set).delete(remove))
+        .route("/v1/confirm", post(confirm))
+        .with_state(daemon)
+}
+
+struct Refusal(anyhow::Error);
+
+impl<E: Into<anyhow::Error>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let failure = Failure::from(&self.0);
+        let status = if failure.problems.is_some() { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR };
+        (status, Json(failure)).into_response()
+    }
+}
+
+type Reply = Result<Response, Refusal>;
+
+/// A large report is built and written out on another thread, and holds up no other request.
+async fn report<T: Serialize>(daemon: Handle, read: impl FnOnce(&Snapshot) -> anyhow::Result<T> + Send + 'static) -> Reply {
+    let json = tokio::task::spawn_blocking(move || {
+        let json = serde_json::to_vec(&read(&daemon.snapshot())?)?;
+        host::trim_heap();
+        anyhow::Ok(json)
+    });
+    Ok(([(CONTENT_TYPE, "application/json")], json.await??).into_response())
+}
+
+async fn status(State(daemon): State<Handle>) -> Reply {
+    report(daemon, |snapshot| Ok(snapshot.status())).await
+}
+
+async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery>) -> Reply {
+    report(daemon, move |snapshot| Ok(Stats::read(&snapshot.view, query.rule.as_deref())?)).await
+}
+
+async fn flows(State(daemon): State<Handle>, Query(ReportQuery { rule, top }): Query<ReportQuery>) -> Reply {
+    report(daemon, move |it| Ok(Flows::read(&it.view, top.unwrap_or(DEFAULT_TOP), rule.as_deref(), now())?)).await
+}
+
+async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {
+    report(daemon, move |snapshot| Ok(question.answer(&snapshot.view, now())?)).await
+}
+
+async fn config(State(daemon): State<Handle>) -> Reply {
+    report(daemon, |snapshot| {
+        let policy = serde_json::to_value(&*snapshot.view.policy)?;
+        Ok(Config { toml: toml::to_string(&policy)?, policy })
+    })
+    .await
+}
+
+/// What all requests for a change have in common.
+#[derive(axum::extract::FromRequestParts)]
+#[from_request(state(Handle))]
+struct Changer {
+    daemon: State<Handle>,
+    peer: Extension<Peer>,
+    query: Query<ChangeQuery>,
+}
+
+impl Changer {
+    async fn make(self, edit: Edit) -> Reply {
+        let ChangeQuery { dry_run, confirm_within, lasts, before } = self.query.0;
+        if lasts.is_some() && !matches!(edit, Edit::Set { .. }) {
+            return Err(Problems::of("only a change to a rule's fields can be made `for` a time").into());
+        }
+        if before.is_some() && !matches!(edit, Edit::Add { .. }) {
+            return Err(Problems::of("only a new rule can be put `before` another").into());
+        }
+        Ok(Json(self.daemon.change(Change { edit, dry_run, confirm_within, user: self.peer.0.0 }).await?).into_response())
+    }
+}
+
+/// Whatever the content type says: curl's default is not JSON.
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problems> {
+    serde_json::from_slice(body).map_err(|error| Problems::of(format!("the body is not the JSON that this route takes: {error}")))
+}
+
+async fn set(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
+    let (RuleBody { files, fields }, lasts) = (parse(&body)?, changer.query.lasts);
+    changer.make(Edit::Set { name, patch: fields, files, lasts }).await
+}
+
+async fn add(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
+    let (RuleBody { files, fields }, before) = (parse(&body)?, changer.query.before.clone());
+    let fields = Box::new(fields.applied_to(&Fields::default()).map_err(Problems::of)?);
+    changer.make(Edit::Add { name, fields, files, before }).await
+}
+
+async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
+    changer.make(Edit::Remove { name }).await
+}
+
+async fn apply(changer: Changer, body: Bytes) -> Reply {
+    let source = tokio::task::spawn_blocking(move || parse(&body)).await??;
+    changer.make(Edit::Apply(source)).await
+}
+
+async fn confirm(changer: Changer) -> Reply {
+    changer.make(Edit::Confirm).await
+}

@@ -1,0 +1,101 @@
+//! Serves routes so that no client, however slow or greedy, can stall the daemon.
+
+use std::{os::unix::net::UnixListener, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use axum::{
+    Extension, Json, Router,
+    body::{Body, to_bytes},
+    extract::{DefaultBodyLimit, Request},
+    http::{StatusCode, header::CONTENT_TYPE},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+};
+use hyper::{body::Body as _, server::conn::http1};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+use super::{
+    Failure,
+    routes::{self, Peer},
+};
+use crate::daemon::handle::Handle;
+
+const MAX_CONNECTIONS: usize = 512;
+const LARGEST_BODY: usize = 128_000_000;
+/// For the head of a request, and again for its body.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Needs a tokio runtime to have been entered.
+pub fn serve(listener: UnixListener, daemon: Handle) -> Result<()> {
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::UnixListener::from_std(listener)?;
+    let router = routes::router(daemon);
+    tokio::spawn(accept(async move || {
+        let (stream, _) = listener.accept().await?;
+        let peer = Peer(stream.peer_cred().ok().map(|peer| peer.uid()));
+        Ok((stream, router.clone().layer(Extension(peer))))
+    }));
+    Ok(())
+}
+
+async fn accept<S>(mut next: impl AsyncFnMut() -> std::io::Result<(S, Router)>)
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let Ok((stream, router)) = next().await else {
+            // Most likely out of descriptors, until some connection ends.
+            sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let seat = seats.clone().try_acquire_owned().ok();
+        let (router, patience) = match seat {
+            Some(_) => (router.layer(middleware::from_fn(guard)).layer(DefaultBodyLimit::disable()), PATIENCE),
+            None => (Router::new().fallback(async || busy()), Duration::from_millis(100)),
+        };
+        tokio::spawn(async move {
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(seat.is_some()).half_close(true);
+            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await.ok();
+            drop(seat);
+        });
+    }
+}
+
+fn refuse(status: StatusCode, error: String) -> Response {
+    (status, Json(Failure { error, problems: None })).into_response()
+}
+
+fn busy() -> Response {
+    refuse(StatusCode::SERVICE_UNAVAILABLE, format!("the daemon has {MAX_CONNECTIONS} connections open: try again"))
+}
+
+/// Reads the body within bounds, and gives axum's own refusals the shape of ours.
+async fn guard(request: Request, next: Next) -> Response {
+    let too_large = || refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is cut short, or over the limit of {LARGEST_BODY} bytes"));
+    let (head, body) = request.into_parts();
+    if body.size_hint().lower() > LARGEST_BODY as u64 {
+        return too_large();
+    }
+    let route = format!("{} {}", head.method, head.uri.path());
+    let response = match timeout(PATIENCE, to_bytes(body, LARGEST_BODY)).await {
+        Ok(Ok(body)) => next.run(Request::from_parts(head, Body::from(body))).await,
+        Ok(Err(_)) => return too_large(),
+        Err(_) => return refuse(StatusCode::REQUEST_TIMEOUT, format!("the body took over {PATIENCE:?} to arrive")),
+    };
+    let status = response.status();
+    if status.is_success() || response.headers().get(CONTENT_TYPE).is_some_and(|it| it == "application/json") {
+        return response;
+    }
+    let text = to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
+    refuse(status, if text.is_empty() { format!("there is no route {route}") } else { String::from_utf8_lossy(&text).into() })
+}

@@ -1,0 +1,139 @@
+//! The commands that change the running policy, check one or print it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use hyper::Method;
+use serde_json::json;
+
+use super::{
+    Global,
+    flags::RuleFlags,
+    output::{lines, print, say_all},
+};
+use crate::{
+    api::{ChangeQuery, Config, client::Request},
+    daemon::intent::Outcome,
+    policy::{Source, files::Missing, problems::Problems, quantity::Time},
+    text::{counted, duration},
+};
+
+const MOST_CHANGES_SHOWN: usize = 50;
+
+#[derive(clap::Subcommand)]
+pub enum Change {
+    /// Change a rule or a subscriber, live
+    Set {
+        /// The name of a rule or a subscriber; the rule of `shaper run IFACE` is `default`
+        rule: String,
+        /// Undo the change after this time
+        #[arg(long = "for", value_name = "TIME")]
+        lasts: Option<Time>,
+        #[command(flatten)]
+        care: Care,
+        #[command(flatten)]
+        flags: RuleFlags,
+    },
+    /// Add a rule: last, but ahead of any that would hide it
+    Add {
+        /// A name for it
+        rule: String,
+        /// Put it ahead of this rule
+        #[arg(long, value_name = "RULE")]
+        before: Option<String>,
+        #[command(flatten)]
+        care: Care,
+        #[command(flatten)]
+        flags: RuleFlags,
+    },
+    /// Remove a rule
+    Remove {
+        rule: String,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Replace the running policy with a file's
+    Apply {
+        file: PathBuf,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Keep the changes that were made with --confirm-within
+    Confirm,
+}
+
+#[derive(clap::Args)]
+pub struct Care {
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Undo the change unless `shaper confirm` follows within this time
+    #[arg(long, value_name = "TIME")]
+    confirm_within: Option<Time>,
+}
+
+impl Care {
+    fn query(self) -> ChangeQuery {
+        ChangeQuery { dry_run: self.dry_run, confirm_within: self.confirm_within, ..ChangeQuery::default() }
+    }
+}
+
+impl Change {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let outcome: Outcome = global.client()?.ask(self.request()?)?;
+        say_all(&outcome.warnings);
+        global.output().report(&outcome, describe)
+    }
+
+    pub fn request(self) -> Result<Request> {
+        let rule = |method, name: &str| {
+            crate::policy::rule::check_name(name).map_err(Problems::of)?;
+            anyhow::Ok(Request::new(method, "rules").named(name))
+        };
+        match self {
+            Self::Set { flags, .. } if flags.is_empty() => {
+                Err(Problems::of("nothing to set: give a flag, such as --rate 10mbit").into())
+            }
+            Self::Set { rule: name, lasts, care, flags } => {
+                rule(Method::PATCH, &name)?.query(&ChangeQuery { lasts, ..care.query() })?.body(&flags.body()?)
+            }
+            Self::Add { rule: name, before, care, flags } => {
+                rule(Method::PUT, &name)?.query(&ChangeQuery { before, ..care.query() })?.body(&flags.body()?)
+            }
+            Self::Remove { rule: name, care } => rule(Method::DELETE, &name)?.query(&care.query()),
+            Self::Apply { file, care } => {
+                Request::new(Method::PUT, "policy").query(&care.query())?.body(&Source::with_its_files(&file)?)
+            }
+            Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
+        }
+    }
+}
+
+pub fn describe(outcome: &Outcome) -> String {
+    let mut said = Vec::from_iter(outcome.changes.iter().take(MOST_CHANGES_SHOWN).cloned());
+    if let Some(more @ 1..) = outcome.changes.len().checked_sub(MOST_CHANGES_SHOWN) {
+        said.push(format!("and {more} more, which --json lists"));
+    }
+    match (outcome.changed, outcome.dry_run) {
+        (false, _) => said.push("no change".into()),
+        (true, true) => said.push("(a dry run: nothing has changed)".into()),
+        (true, false) => {}
+    }
+    let warning = |seconds| format!("run `shaper confirm` within {}, or the policy goes back", duration(seconds));
+    lines(said.into_iter().chain(outcome.confirm_within_seconds.map(warning)))
+}
+
+pub fn check(file: &Path, global: &Global) -> Result<()> {
+    let (policy, warnings) = Source::open(file)?.check(Missing::ReadFromDisk)?;
+    say_all(&warnings);
+    let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.subscribers.len() as u64);
+    let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});
+    global.output().report(&report, |_| {
+        lines([format!("{} is valid: {}, {}", file.display(), counted(rules, "rule"), counted(subscribers, "subscriber"))])
+    })
+}
+
+pub fn config(global: &Global) -> Result<()> {
+    let config: Config = global.client()?.ask(Request::get("policy"))?;
+    if global.json { print(config.policy) } else { print(config.toml.trim_end()) }
+}

@@ -1,0 +1,151 @@
+//! `shaper demo`: real packets through the real datapath, drawn as they go and checked afterwards.
+
+mod stage;
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+
+use self::stage::Stage;
+use super::{Global, output::print};
+use crate::text::{grouped, scaled};
+
+const FRAME_BYTES: usize = 1250;
+const HEADER_BYTES: usize = 42;
+const ROW: Duration = Duration::from_millis(500);
+/// At [`FRAME_BYTES`].
+const PACKETS_PER_MBIT: f64 = 100.0;
+const CHARACTERS_PER_MBIT: f64 = 2.0;
+/// Wide enough for a busy machine, where the sender is sometimes late.
+const TOLERANCE: f64 = 0.1;
+
+struct Scene {
+    title: &'static str,
+    rules: &'static str,
+    rows: u32,
+    /// Each has a port of its own.
+    senders: &'static [Sender],
+}
+
+struct Sender {
+    name: &'static str,
+    offered_mbit: f64,
+    /// What is to arrive once the buckets have filled.
+    expected_mbit: f64,
+}
+
+const fn sender(name: &'static str, offered_mbit: f64, expected_mbit: f64) -> Sender {
+    Sender { name, offered_mbit, expected_mbit }
+}
+
+const SCENES: &[Scene] = &[
+    Scene {
+        title: "shaper run receiver --rate 4mbit      each flow has a bucket of its own",
+        rules: "[[rule]]\nname = 'default'\nrate = '4mbit'",
+        rows: 5,
+        senders: &[sender("polite", 2.0, 2.0), sender("flood", 16.0, 4.0)],
+    },
+    Scene {
+        title: "shaper set default --rate 10mbit      a live change loses no packet",
+        rules: "[[rule]]\nname = 'default'\nrate = '10mbit'",
+        rows: 5,
+        senders: &[sender("polite", 2.0, 2.0), sender("flood", 16.0, 10.0)],
+    },
+];
+
+/// Packets of one sender.
+#[derive(Clone, Copy, Default, Serialize)]
+struct Tally {
+    sent: u64,
+    received: u64,
+}
+
+pub fn run(global: &Global) -> Result<()> {
+    let tell = |line: String| if global.json { Ok(()) } else { print(line) };
+    let mut stage = Stage::new()?;
+    tell("UDP crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into())?;
+    let mut results = Vec::new();
+    for scene in SCENES {
+        tell(format!("\n{}", scene.title))?;
+        stage.enforce(scene.rules)?;
+        let tallies = scene.play(&stage, &tell)?;
+        results.extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
+    }
+    let sent = results.iter().map(|(_, tally)| tally.sent).sum();
+    let senders = results.iter().map(|(name, it)| json!({"name": name, "sent": it.sent, "received": it.received}));
+    global.output().report(&json!({"ok": true, "senders": Vec::from_iter(senders)}), |_| {
+        format!("\nChecked {} packets: each flow got its limit, and those under it lost nothing.", grouped(sent))
+    })
+}
+
+impl Scene {
+    fn play(&self, stage: &Stage, tell: &impl Fn(String) -> Result<()>) -> Result<Vec<Tally>> {
+        let (start, mut tallies) = (Instant::now(), vec![Tally::default(); self.senders.len()]);
+        let mut marks = vec![(Duration::ZERO, tallies.clone())];
+        for row in 1..=self.rows {
+            while start.elapsed() < ROW * row {
+                sleep(Duration::from_millis(2));
+                self.exchange(stage, start.elapsed(), &mut tallies)?;
+            }
+            let (now, (then, before)) = (start.elapsed(), &marks[marks.len() - 1]);
+            let bars = self.senders.iter().zip(tallies.iter().zip(before));
+            let bars = bars.map(|(sender, (after, before))| sender.bar(after.since(*before), now - *then));
+            tell(format!("  {}", Vec::from_iter(bars).join("  ").trim_end()))?;
+            marks.push((now, tallies.clone()));
+        }
+        // The buckets fill during the first two rows.
+        let ((then, before), (now, after)) = (&marks[2], &marks[marks.len() - 1]);
+        for (sender, (after, before)) in self.senders.iter().zip(after.iter().zip(before)) {
+            sender.check(*after, mbit(after.since(*before).received, *now - *then))?;
+        }
+        Ok(tallies)
+    }
+
+    /// Sends what is due by `elapsed`, and counts what has arrived.
+    fn exchange(&self, stage: &Stage, elapsed: Duration, tallies: &mut [Tally]) -> Result<()> {
+        let mut payload = [0; FRAME_BYTES - HEADER_BYTES];
+        for ((sender, (from, to)), tally) in self.senders.iter().zip(&stage.sockets).zip(tallies) {
+            while (tally.sent as f64) < elapsed.as_secs_f64() * sender.offered_mbit * PACKETS_PER_MBIT {
+                from.send(&payload)?;
+                tally.sent += 1;
+                while to.recv(&mut payload).is_ok() {
+                    tally.received += 1;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Tally {
+    fn since(self, before: Self) -> Self {
+        Self { sent: self.sent - before.sent, received: self.received - before.received }
+    }
+}
+
+fn mbit(packets: u64, time: Duration) -> f64 {
+    packets as f64 / PACKETS_PER_MBIT / time.as_secs_f64()
+}
+
+impl Sender {
+    fn bar(&self, tally: Tally, time: Duration) -> String {
+        let (offered, passed) = (mbit(tally.sent, time), mbit(tally.received, time));
+        let share = if offered > 0.0 { passed / offered } else { 0.0 };
+        let bar = crate::text::gauge(share, (self.offered_mbit * CHARACTERS_PER_MBIT) as usize);
+        format!("{} {bar} {passed:4.1} of {:.0} Mbit/s", self.name, self.offered_mbit)
+    }
+
+    fn check(&self, tally: Tally, got_mbit: f64) -> Result<()> {
+        let (name, lost) = (self.name, tally.sent - tally.received);
+        ensure!(self.expected_mbit < self.offered_mbit || lost == 0, "the demo failed: `{name}` lost {lost} packets");
+        let [got, expected] = [got_mbit, self.expected_mbit].map(|mbit| scaled(mbit * 1e6, "bit/s"));
+        let is_close = (got_mbit - self.expected_mbit).abs() <= TOLERANCE * self.expected_mbit;
+        ensure!(is_close, "the demo failed: `{name}` got {got}, not {expected}");
+        Ok(())
+    }
+}

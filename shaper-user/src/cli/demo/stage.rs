@@ -1,0 +1,74 @@
+//! Two network namespaces and a veth between them, with the datapath on the receiving side.
+//!
+//! Nothing here has a name or a pin, so all of it goes with the process, however that ends.
+
+use std::{
+    net::{Ipv4Addr, UdpSocket},
+    os::fd::AsRawFd,
+    sync::Arc,
+    thread,
+};
+
+use anyhow::{Context, Result};
+use rtnetlink::{LinkUnspec, LinkVeth};
+
+use crate::{
+    datapath::{Datapath, OnFailure, Options, host, netlink::Netlink, view::View},
+    policy::{Source, files::Missing},
+};
+
+const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+pub const PORTS: [u16; 3] = [5001, 5002, 5003];
+
+pub struct Stage {
+    pub datapath: Datapath,
+    /// For each of [`PORTS`]: a socket that sends to it, and one that receives there.
+    pub sockets: Vec<(UdpSocket, UdpSocket)>,
+}
+
+impl Stage {
+    /// Moves the calling thread into the receiver's namespace.
+    pub fn new() -> Result<Self> {
+        host::check_kernel()?;
+        host::check_capabilities()?;
+        let receiver = host::enter_new_namespace()?;
+        let senders = thread::spawn(move || {
+            let _sender = host::enter_new_namespace()?;
+            let netlink = Netlink::open()?;
+            netlink.with(async |handle| {
+                handle.link().add(LinkVeth::new("sender", "receiver").build()).execute().await?;
+                let moved = LinkUnspec::new_with_name("receiver").setns_by_fd(receiver.as_raw_fd());
+                handle.link().set(moved.build()).execute().await
+            })?;
+            bring_up(&netlink, "sender", SENDER)?;
+            PORTS.iter().map(|port| Ok(UdpSocket::bind((SENDER, *port))?)).collect::<Result<Vec<_>>>()
+        });
+        let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
+        bring_up(&Netlink::open()?, "receiver", RECEIVER)?;
+        let sockets = senders.into_iter().zip(PORTS).map(|(sender, port)| {
+            let receiver = UdpSocket::bind((RECEIVER, port))?;
+            sender.connect((RECEIVER, port))?;
+            receiver.set_nonblocking(true)?;
+            Ok((sender, receiver))
+        });
+        let datapath = Datapath::open(None, None, 1024, Options::default())?;
+        Ok(Self { sockets: sockets.collect::<Result<_>>()?, datapath })
+    }
+
+    pub fn enforce(&mut self, rules: &str) -> Result<Arc<View>> {
+        let text = Arc::new(format!("[[interface]]\nname = 'receiver'\n{rules}").into());
+        let (policy, _) = Source { path: "demo".into(), text, files: Default::default() }.check(Missing::Refuse)?;
+        let view = self.datapath.enforce(&Arc::new(policy), OnFailure::Refuse)?;
+        self.datapath.settle()?;
+        Ok(view)
+    }
+}
+
+fn bring_up(netlink: &Netlink, name: &str, address: Ipv4Addr) -> Result<()> {
+    let index = netlink.devices()?.into_iter().find(|device| device.name == name).context("the veth is gone")?.index;
+    Ok(netlink.with(async |handle| {
+        handle.address().add(index, address.into(), 24).execute().await?;
+        handle.link().set(LinkUnspec::new_with_index(index).up().build()).execute().await
+    })?)
+}

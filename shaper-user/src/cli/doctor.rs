@@ -1,0 +1,162 @@
+//! `shaper doctor`. It attaches nothing, since even a try at XDP can reset a real link.
+
+use std::fs;
+
+use anyhow::{Result, anyhow};
+use nix::sys::utsname::uname;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Global, Reported, output::Table, run::find_device};
+use crate::{
+    daemon::run_dir::RunDir,
+    datapath::{
+        self, choice, host,
+        netlink::{Device, Netlink},
+        pins::{self, Pins},
+    },
+    policy::Policy,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The interfaces to look at [default: all but the loopback]
+    #[arg(value_name = "IFACE")]
+    interfaces: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Grade {
+    Ok,
+    Warning,
+    Error,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    status: Grade,
+    detail: String,
+    cure: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &str, detail: impl Into<String>) -> Self {
+        Self { check: check.into(), status: Grade::Ok, detail: detail.into(), cure: None }
+    }
+
+    fn warning(check: &str, detail: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { status: Grade::Warning, cure: Some(cure.into()), ..Self::ok(check, detail) }
+    }
+
+    fn required(check: &str, outcome: Result<String>, cure: &str) -> Self {
+        match outcome {
+            Ok(detail) => Self::ok(check, detail),
+            Err(error) => Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), cure) },
+        }
+    }
+}
+
+impl Arguments {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let netlink = Netlink::open()?;
+        let devices = match self.interfaces.as_slice() {
+            [] => netlink.devices()?.into_iter().filter(|device| device.name != "lo").collect(),
+            names => names.iter().map(|name| find_device(name)).collect::<Result<Vec<_>>>()?,
+        };
+        let mut findings = kernel();
+        findings.push(pinning(&global.run_dir()?));
+        findings.push(fq());
+        findings.extend(devices.iter().flat_map(|device| interface(device, &netlink)));
+
+        let is_fit = findings.iter().all(|finding| finding.status != Grade::Error);
+        global.output().report(&json!({"ok": is_fit, "findings": findings}), |_| describe(&findings))?;
+        if is_fit { Ok(()) } else { Err(Reported.into()) }
+    }
+}
+
+fn kernel() -> Vec<Finding> {
+    let release = uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default();
+    let tc = if host::kernel_is_at_least(6, 6) { "TCX links" } else { "clsact filters" };
+    let version = host::check_kernel().map(|()| format!("Linux {release}; TC programs attach as {tc}"));
+    let names = host::CAPABILITIES.map(|capability| capability.to_string()).join(", ");
+    let capabilities = host::check_capabilities().map(|()| names.clone());
+    let loading = match &capabilities {
+        Ok(_) => datapath::try_loading().map(|()| "the verifier accepts them".into()),
+        Err(_) => Err(anyhow!("not tried without the capabilities")),
+    };
+    let jit = match fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").as_deref().map(str::trim) {
+        Ok("0") => Some(Finding::warning("jit", "eBPF is interpreted, which is slow", "sysctl net.core.bpf_jit_enable=1")),
+        Ok(_) => Some(Finding::ok("jit", "eBPF is compiled")),
+        // Only the first network namespace shows the setting.
+        Err(_) => None,
+    };
+    let required = [
+        Finding::required("kernel", version, "boot a newer kernel"),
+        Finding::required("capabilities", capabilities, &format!("use sudo, or AmbientCapabilities with {names}")),
+        Finding::required("programs", loading, "with the capabilities, `shaper -v doctor` shows the verifier's log"),
+    ];
+    required.into_iter().chain(jit).collect()
+}
+
+fn pinning(run_dir: &RunDir) -> Finding {
+    let mortal = |why: &str, cure| Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), cure);
+    let can_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN).unwrap_or(false);
+    if let Some(pins) = Pins::find(run_dir.path()) {
+        Finding::ok("bpffs", format!("mounted on {}", pins.root().display()))
+    } else if !fs::read_to_string("/proc/filesystems").is_ok_and(|it| it.contains("\tbpf\n")) {
+        mortal("the kernel has no BPF file system", "boot a kernel with CONFIG_BPF_SYSCALL")
+    } else if !can_mount {
+        mortal("this user cannot mount one", "run `shaper prepare --user USER` as root")
+    } else if pins::has_private_mounts() {
+        mortal("this process has mounts of its own", "use `shaper --netns NAME` in place of `ip netns exec`")
+    } else {
+        Finding::ok("bpffs", format!("will be mounted under {}", run_dir.path().display()))
+    }
+}
+
+fn fq() -> Finding {
+    match host::lack_of_fq() {
+        None => Finding::ok("fq", "available, so rules can delay"),
+        Some(lack) => Finding::warning("fq", lack, "install the kernel's modules, or use action `police`"),
+    }
+}
+
+fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
+    let name = &device.name;
+    let check = format!("{name} hook");
+    let hook = match choice::objection_to_xdp(device, &Policy::default(), netlink) {
+        _ if device.has_xdp_program => Finding::warning(
+            &check,
+            "an XDP program is attached; unless it is shaper's, `auto` takes TC",
+            format!("for XDP, remove that program; `bpftool net show dev {name}` names it"),
+        ),
+        Some(why) if device.bare => Finding::ok(&check, format!("offers only TC: {why}")),
+        Some(why) => Finding::ok(&check, format!("offers TC and XDP; `auto` takes TC: {why}")),
+        None => Finding::ok(&check, "offers TC and generic XDP; `auto` takes native XDP if the driver has it"),
+    };
+
+    let check = format!("{name} offloads");
+    let relevant = [("rx-gro", "GRO"), ("rx-lro", "LRO"), ("tx-generic-segmentation", "GSO"), ("tx-tcp-segmentation", "TSO")];
+    let active = netlink.offloads(name).unwrap_or_default();
+    let on = Vec::from_iter(relevant.iter().filter(|it| active.iter().any(|on| on == it.0)).map(|it| it.1)).join(", ");
+    let offloads = if device.virtual_kind.is_none() && choice::strips_vlan_tags(device, netlink) {
+        let detail = "it strips VLAN tags, so a policy that reads them gets TC, not XDP";
+        Finding::warning(&check, detail, format!("ethtool -K {name} rxvlan off"))
+    } else if on.is_empty() {
+        Finding::ok(&check, "none that matter")
+    } else {
+        Finding::ok(&check, format!("{on}; TC charges an aggregate as its segments"))
+    };
+    [hook, offloads]
+}
+
+fn describe(findings: &[Finding]) -> String {
+    let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
+    for Finding { check, status, detail, cure } in findings {
+        table.row([check.clone(), crate::policy::changes::plain(&json!(status)), detail.clone()]);
+        cure.iter().for_each(|cure| table.row([String::new(), String::new(), format!("cure: {cure}")]));
+    }
+    table.to_string()
+}

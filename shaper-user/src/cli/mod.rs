@@ -1,0 +1,183 @@
+//! The command line. Data goes to stdout and messages to stderr.
+
+mod change;
+mod demo;
+mod doctor;
+mod explain;
+mod flags;
+mod flows;
+mod logging;
+mod output;
+mod run;
+mod simulate;
+mod stats;
+mod status;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::output::Output;
+use crate::{
+    api::client::Client,
+    daemon::run_dir::RunDir,
+    datapath::host,
+    policy::problems::Problems,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  shaper run eth0 --rate 10mbit    limit each incoming flow, until Ctrl-C
+  shaper set default --rate 5mbit  change that while it runs
+  shaper stats --watch             see what passes and what is dropped
+
+Exit status: 0 done, 1 failed, 2 bad usage or policy.";
+
+/// Limits traffic inside the kernel, with a leaky bucket for each flow
+#[derive(Parser)]
+#[command(name = "shaper", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "Global options")]
+    global: Global,
+}
+
+#[derive(clap::Args)]
+struct Global {
+    /// Report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// Work in this namespace of `ip netns`
+    #[arg(long, global = true, value_name = "NAME")]
+    netns: Option<String>,
+    /// For the socket, pins and running policy [default: under /run/shaper, for each namespace]
+    #[arg(long, global = true, env = "SHAPER_RUN_DIR", value_name = "DIR")]
+    run_dir: Option<PathBuf>,
+    /// For what outlives a reboot [default: under /var/lib/shaper]
+    #[arg(long, global = true, env = "SHAPER_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Also log a sample of dropped packets, and the verifier's reasons
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start limiting, with one rule from flags or with a policy file
+    Run(run::Run),
+    #[command(flatten)]
+    Change(change::Change),
+    /// Find all that is wrong with a policy file
+    Check { file: PathBuf },
+    /// Print the running policy as TOML
+    Config,
+    /// Show what is in force, and where
+    Status,
+    /// Show what was passed and dropped
+    Stats(stats::Arguments),
+    /// Show the heaviest flows and their buckets
+    Flows(flows::Arguments),
+    /// Show what would become of a packet, without charging it
+    Explain(explain::Arguments),
+    /// Show what a policy would do to a capture
+    Simulate(simulate::Arguments),
+    /// Watch it work on real traffic, in namespaces of its own
+    Demo,
+    /// Check that this host has all that shaper needs
+    Doctor(doctor::Arguments),
+    /// Lift the limits that a daemon has left in force
+    Detach,
+    /// Make the run directory ready for a daemon that is not root
+    Prepare {
+        /// The user that the daemon runs as
+        #[arg(long)]
+        user: String,
+    },
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manuals { folder: PathBuf },
+}
+
+impl Global {
+    fn run_dir(&self) -> Result<RunDir> {
+        RunDir::new(self.run_dir.as_deref())
+    }
+
+    fn client(&self) -> Result<Client> {
+        Ok(Client { socket: self.run_dir()?.socket() })
+    }
+
+    fn output(&self) -> Output {
+        Output { json: self.json }
+    }
+}
+
+/// A failure that the command has reported in full.
+#[derive(Debug)]
+struct Reported;
+
+impl std::fmt::Display for Reported {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("the command failed")
+    }
+}
+
+impl std::error::Error for Reported {}
+
+fn dispatch(command: Command, global: &Global) -> Result<()> {
+    // Before any thread starts, so that all of them are in the namespace.
+    global.netns.as_deref().map(host::enter_namespace).transpose()?;
+    match command {
+        Command::Run(arguments) => arguments.run(global),
+        Command::Change(change) => change.run(global),
+        Command::Check { file } => change::check(&file, global),
+        Command::Config => change::config(global),
+        Command::Status => status::run(global),
+        Command::Stats(arguments) => arguments.run(global),
+        Command::Flows(arguments) => arguments.run(global),
+        Command::Explain(arguments) => arguments.run(global),
+        Command::Simulate(arguments) => arguments.run(global),
+        Command::Demo => demo::run(global),
+        Command::Doctor(arguments) => arguments.run(global),
+        Command::Detach => run::detach(global),
+        Command::Prepare { user } => run::prepare(&user, global),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "shaper", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
+        Command::Manuals { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+    }
+}
+
+pub fn main() -> ExitCode {
+    const BAD_USAGE: u8 = 2;
+    let Cli { command, global } = Cli::parse();
+    logging::start(global.verbose, global.json);
+    let Err(error) = dispatch(command, &global) else { return ExitCode::SUCCESS };
+    if error.is::<output::ReaderGone>() {
+        return ExitCode::SUCCESS;
+    }
+    if !error.is::<Reported>() {
+        global.output().failure(&error);
+    }
+    if error.is::<Problems>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
+}
+
+fn is_terminal() -> bool {
+    io::IsTerminal::is_terminal(&io::stdout())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,111 @@
+//! Prints reports as tables or as JSON, and failures as messages.
+
+use std::{
+    fmt::{self, Display},
+    io::{self, Write},
+};
+
+use anyhow::Result;
+use comfy_table::{CellAlignment, presets};
+use serde::Serialize;
+
+use crate::{
+    api::Failure,
+    policy::problems::Problems,
+    report::Count,
+    text::{Printable, grouped, scaled},
+};
+
+const MOST_PROBLEMS_SHOWN: usize = 200;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+/// Whoever read stdout has seen enough, as `head` does.
+#[derive(Debug)]
+pub struct ReaderGone;
+
+impl Display for ReaderGone {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("stdout is closed")
+    }
+}
+
+pub fn print(text: impl Display) -> Result<()> {
+    match io::stdout().write_all(format!("{text}\n").as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ReaderGone)),
+        written => anyhow::Context::context(written, "cannot write to stdout"),
+    }
+}
+
+pub fn say(message: impl Display) {
+    writeln!(io::stderr(), "{}", Printable(&message.to_string())).ok();
+}
+
+pub fn say_all(problems: &Problems) {
+    let mut problems = Vec::from_iter(&problems.0);
+    if problems.len() > MOST_PROBLEMS_SHOWN {
+        problems.sort_by_key(|problem| problem.severity as u8);
+    }
+    problems.iter().take(MOST_PROBLEMS_SHOWN).for_each(say);
+    if let Some(more @ 1..) = problems.len().checked_sub(MOST_PROBLEMS_SHOWN) {
+        say(format!("and {more} more, which --json lists"));
+    }
+}
+
+impl Output {
+    pub fn report<T: Serialize>(self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        print(if self.json { serde_json::to_string(report)? } else { text(report).trim_end().into() })
+    }
+
+    pub fn failure(self, error: &anyhow::Error) {
+        match error.downcast_ref() {
+            Some(problems) => say_all(problems),
+            None => say(format!("error: {error:#}")),
+        }
+        if self.json {
+            self.report(&Failure::from(error), |_| String::new()).ok();
+        }
+    }
+}
+
+/// Columns with no rules between them.
+pub struct Table(comfy_table::Table);
+
+impl Table {
+    /// A heading that starts with `>` is that of a column of numbers.
+    pub fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
+        let headings = Vec::from_iter(headings);
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(headings.iter().map(|it| it.trim_start_matches('>')));
+        for (column, heading) in table.column_iter_mut().zip(headings) {
+            column.set_padding((0, 2));
+            if heading.starts_with('>') {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        Self(table)
+    }
+
+    pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
+        self.0.add_row(cells.into_iter().map(|cell| Printable(&cell).to_string()));
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{}", self.0.trim_fmt())
+    }
+}
+
+/// The cells under a pair of headings for packets and bytes.
+pub fn cells(count: Count) -> [String; 2] {
+    [grouped(count.packets), scaled(count.bytes as f64, "B")]
+}
+
+/// One line for each, safe for a terminal.
+pub fn lines(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|line| format!("{}\n", Printable(&line))).collect()
+}

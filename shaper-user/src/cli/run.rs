@@ -1,0 +1,99 @@
+//! Starts the daemon, and looks after its run directory when there is none.
+
+use std::{os::unix::fs::chown, path::PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::User;
+use serde_json::json;
+
+use super::{
+    Global,
+    flags::{RuleFlags, policy_from, refuse_beside_config},
+};
+use crate::{
+    api,
+    daemon::{self, Start},
+    datapath::{self, host, netlink::Netlink, pins::Pins},
+    policy::{
+        Interface, MaxFlows, Policy, Settings,
+        problems::suggest,
+        values::{Glob, Hook, OnExit},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// The interfaces to limit; * and ? are wildcards
+    #[arg(value_name = "IFACE", required_unless_present = "config")]
+    interfaces: Vec<Glob>,
+    /// A policy file in place of interfaces and flags; SIGHUP reads it again
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit"])]
+    config: Option<PathBuf>,
+    /// Where packets are met on their way in: auto, xdp, xdp-generic or tc [default: auto]
+    #[arg(long)]
+    hook: Option<Hook>,
+    /// How many buckets are tracked at once [default: 262144]
+    #[arg(long, value_name = "N")]
+    max_flows: Option<MaxFlows>,
+    /// Whether the limits go with the daemon: detach or keep [default: detach]
+    #[arg(long, value_name = "CHOICE")]
+    on_exit: Option<OnExit>,
+    #[command(flatten)]
+    rule: RuleFlags,
+}
+
+impl Run {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let policy = match &self.config {
+            Some(file) => refuse_beside_config(&self.rule).map_err(Into::into).and_then(|()| policy_from(file))?,
+            None => self.policy_of_flags()?,
+        };
+        let file = self.config.map(std::path::absolute).transpose()?;
+        daemon::run(Start { run_dir: global.run_dir()?, policy, file, diagnose: global.verbose }, api::server::serve)
+    }
+
+    fn policy_of_flags(&self) -> Result<Policy> {
+        let defaults = Settings::default();
+        let settings = Settings {
+            max_flows: self.max_flows.map_or(defaults.max_flows, |it| it.0),
+            on_exit: self.on_exit.unwrap_or(defaults.on_exit),
+        };
+        let hook = self.hook.unwrap_or(Hook::Auto);
+        let interfaces = self.interfaces.iter().map(|name| Interface { name: name.clone(), hook });
+        let policy = self.rule.policy(interfaces.collect(), settings)?;
+        self.interfaces.iter().filter(|name| name.is_literal()).try_for_each(|name| find_device(&name.0).map(drop))?;
+        Ok(policy)
+    }
+}
+
+pub fn find_device(name: &str) -> Result<datapath::netlink::Device> {
+    let devices = Netlink::open()?.devices()?;
+    match devices.iter().find(|device| device.name == name) {
+        Some(device) => Ok(device.clone()),
+        None => bail!("there is no interface `{name}`; {}", suggest(name, devices.iter().map(|it| it.name.as_str()))),
+    }
+}
+
+pub fn detach(global: &Global) -> Result<()> {
+    host::check_capabilities()?;
+    let run_dir = global.run_dir()?;
+    let _lock = run_dir.lock()?;
+    let mut interfaces = Vec::from_iter(datapath::leftovers(run_dir.path())?.into_iter().map(|(name, _)| name));
+    interfaces.dedup();
+    daemon::remove(&run_dir)?;
+    global.output().report(&json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}), |_| {
+        if interfaces.is_empty() { "nothing was attached".into() } else { format!("detached from {}", interfaces.join(", ")) }
+    })
+}
+
+pub fn prepare(user: &str, global: &Global) -> Result<()> {
+    let user = User::from_name(user)?.with_context(|| format!("there is no user `{user}`"))?;
+    let run_dir = global.run_dir()?;
+    run_dir.make()?;
+    let pins = Pins::find_or_mount(run_dir.path())?;
+    for folder in [run_dir.path(), pins.root()] {
+        let given = chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
+        given.with_context(|| format!("cannot hand {} over; run this with sudo", folder.display()))?;
+    }
+    global.output().report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
+}

@@ -1,0 +1,88 @@
+//! `shaper simulate`.
+
+use std::{fs::File, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{
+    Global,
+    flags::{RuleFlags, policy_from, refuse_beside_config},
+    flows,
+    output::{Table, say},
+    stats,
+};
+use crate::{
+    policy::{
+        Interface, Settings,
+        values::{Glob, Hook, Net},
+    },
+    simulate::{Report, Simulation, offline_view},
+    text::{counted, grouped},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A pcap or pcapng file; /dev/stdin reads a pipe
+    capture: PathBuf,
+    /// A policy file in place of rule flags
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The interface that the capture stands for [default: the policy's first]
+    #[arg(long, value_name = "IFACE")]
+    on: Option<String>,
+    /// Packets from these addresses are egress [default: as the capture says, or else all ingress]
+    #[arg(long, value_name = "NETS", value_delimiter = ',')]
+    local: Vec<Net>,
+    /// How many flows to show
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    top: usize,
+    #[command(flatten)]
+    rule: RuleFlags,
+}
+
+impl Arguments {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let policy = match &self.config {
+            Some(file) => refuse_beside_config(&self.rule).map_err(Into::into).and_then(|()| policy_from(file))?,
+            None => self.rule.policy(vec![Interface { name: Glob("*".into()), hook: Hook::Auto }], Settings::default())?,
+        };
+        let view = offline_view(Arc::new(policy), self.on.as_deref())?;
+        let failure = || format!("cannot read {}", self.capture.display());
+        let file = File::open(&self.capture).with_context(failure)?;
+        let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left")?;
+        let bar = ProgressBar::new(file.metadata()?.len()).with_style(style).with_finish(ProgressFinish::AndClear);
+
+        let mut simulation = Simulation::new(&view, &self.local)?;
+        let cut_short = simulation.replay(bar.wrap_read(file)).with_context(failure)?;
+        drop(bar);
+        let report = simulation.report(self.top);
+        if cut_short {
+            say(format!("warning: the capture ends in the middle of a packet; this is for the {} before it", grouped(report.packets)));
+        }
+        if report.headers_cut > 0 {
+            let frames = counted(report.headers_cut, "frame");
+            say(format!("warning: the capture has cut the headers of {frames} short; capture more of each, as with -s 128"));
+        }
+        global.output().report(&report, describe)
+    }
+}
+
+fn describe(report: &Report) -> String {
+    let mut text = format!("{} over {:.3} s\n\n", counted(report.packets, "frame"), report.seconds);
+    text += &stats::describe(&report.stats, None);
+    let mut needs = Table::new(["RULE", ">RATE", ">CAPACITY", ">DROPS NOTHING FROM"]);
+    let mut worst = Vec::from_iter(report.stats.rules.iter().filter_map(|rule| Some((rule, rule.need.as_ref()?))));
+    if worst.is_empty() {
+        return text;
+    }
+    worst.sort_by_key(|(rule, _)| rule.subscriber.then_some(std::cmp::Reverse(rule.total.dropped.bytes)));
+    for (rule, need) in worst.iter().take(worst.partition_point(|it| !it.0.subscriber) + report.flows.len()) {
+        needs.row([&rule.name, &need.limit.rate, &need.limit.capacity, &need.smallest_capacity].map(String::clone));
+    }
+    let mut heaviest = Table::new(flows::HEADINGS.into_iter().chain([">DROPS NOTHING FROM"]));
+    for flow in &report.flows {
+        heaviest.row(flows::row(&flow.flow).chain([flow.smallest_capacity.clone()]));
+    }
+    format!("{text}\n\n{needs}\n{heaviest}")
+}

@@ -1,0 +1,87 @@
+//! `shaper status`.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    Global, Reported,
+    output::{Table, lines},
+};
+use crate::{
+    api::client::{NoDaemon, Request},
+    datapath::{self, Attachment},
+    policy::{
+        changes::plain,
+        fields::{Fields, Role},
+    },
+    report::status::Status,
+    text::{counted, duration, grouped},
+};
+
+pub fn run(global: &Global) -> Result<()> {
+    match global.client()?.ask::<Status>(Request::get("status")) {
+        Err(error) if error.is::<NoDaemon>() => without_daemon(global),
+        status => global.output().report(&status?, describe),
+    }
+}
+
+fn without_daemon(global: &Global) -> Result<()> {
+    let hooks = datapath::leftovers(global.run_dir()?.path())?;
+    let interfaces = hooks.chunk_by(|a, b| a.0 == b.0);
+    let names = Vec::from_iter(interfaces.clone().map(|hooks| hooks[0].0.as_str())).join(", ");
+    let interfaces = interfaces.map(|it| json!({"name": it[0].0, "attached": Vec::from_iter(it.iter().map(|it| it.1))}));
+    let state = if hooks.is_empty() { "detached" } else { "orphaned" };
+    global.output().report(&json!({"state": state, "interfaces": Vec::from_iter(interfaces)}), |_| {
+        match hooks.is_empty() {
+            true => "no daemon is running, and nothing is attached: start one with `shaper run`".into(),
+            false => format!("limits are in force on {names}, with no daemon: take them over with `shaper run`, or lift them with `shaper detach`"),
+        }
+    })?;
+    Err(Reported.into())
+}
+
+fn describe(status: &Status) -> String {
+    let Status { version, pid, max_flows, .. } = status;
+    let heading = format!(
+        "shaper {version}, process {pid}, up {}; room for {} flows; the limits {} a crash",
+        duration(status.uptime_seconds as f64),
+        grouped((*max_flows).into()),
+        if status.pinned { "outlive" } else { "do not outlive" },
+    );
+    let mut interfaces = Table::new(["INTERFACE", "HOOK", "ATTACHED AT", "WHY"]);
+    for Attachment { name, hook, why, attached, error, .. } in &status.interfaces {
+        let points = Vec::from_iter(attached.iter().map(|point| point.name())).join(", ");
+        let why = error.as_ref().map_or(why.clone(), |error| format!("FAILED: {error}"));
+        interfaces.row([name.clone(), hook.to_string(), points, why]);
+    }
+    for name in &status.waiting_for {
+        interfaces.row([name, "-", "-", "no such interface yet"].map(String::from));
+    }
+    let mut rules = Table::new(["RULE", "MATCHES", "DOES"]);
+    for rule in &status.rules {
+        rules.row([rule.name.clone(), conditions(&rule.fields), rule.to_string()]);
+    }
+
+    let mut notes = Vec::from_iter((status.subscribers > 0).then(|| counted(status.subscribers as u64, "subscriber")));
+    for change in &status.temporary {
+        let fields = Vec::from_iter(change.fields.0.keys().map(String::as_str)).join(", ");
+        notes.push(format!("`{}`: the change of {fields} ends in {}", change.rule, duration(change.seconds_left)));
+    }
+    let warning = |seconds| format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds));
+    notes.extend(status.confirm_within_seconds.map(warning));
+    let rules = if status.rules.is_empty() { String::new() } else { format!("{rules}\n") };
+    format!("{heading}\n\n{interfaces}\n{rules}{}", lines(notes))
+}
+
+fn conditions(fields: &Fields) -> String {
+    const WIDEST: usize = 60;
+    let names = Vec::from_iter(fields.names_in(Role::Condition).filter(|name| *name != "direction"));
+    let shown = fields.entries().into_iter().filter(|(name, value)| names.contains(name) && *value != false);
+    let words = shown.map(|(name, value)| if value == true { name.into() } else { format!("{name} {}", plain(&value)) });
+    let text = Vec::from_iter(words).join(", ");
+    match text.char_indices().nth(WIDEST) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None if text.is_empty() => "everything".into(),
+        None => text,
+    }
+}

@@ -1,0 +1,105 @@
+//! How the rest of the process talks to the one thread that owns the daemon's state.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc::Sender,
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tokio::sync::{oneshot, watch};
+
+use super::intent::{Edit, Intent, Outcome, seconds_until};
+use crate::{
+    datapath::{Attachment, host, view::View},
+    policy::{quantity::Time, values::OnExit},
+    report::status::{Status, TemporaryStatus, waiting_for},
+};
+
+pub struct Change {
+    pub edit: Edit,
+    pub dry_run: bool,
+    pub confirm_within: Option<Time>,
+    /// The id of the user who asks.
+    pub user: Option<u32>,
+}
+
+pub(super) enum Order {
+    Change(Box<Change>, oneshot::Sender<Result<Outcome>>),
+    Rescan,
+    Reload,
+    /// With no choice, the policy makes it.
+    Stop(Option<OnExit>),
+}
+
+/// All that readers need, so that they never wait for a change nor hold one up.
+pub struct Snapshot {
+    pub view: Arc<View>,
+    pub attachments: Vec<Attachment>,
+    pub(super) intent: Intent,
+    pub(super) started: Duration,
+    pub(super) pinned: bool,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) orders: Sender<Order>,
+    pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
+}
+
+impl Handle {
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshots.borrow().clone()
+    }
+
+    /// Returns once the change is in force.
+    pub async fn change(&self, change: Change) -> Result<Outcome> {
+        let (reply, outcome) = oneshot::channel();
+        self.orders.send(Order::Change(Box::new(change), reply)).ok();
+        outcome.await.context("the daemon is stopping")?
+    }
+}
+
+/// Turns a storm of device events into one order at a time.
+#[derive(Clone, Default)]
+pub(super) struct RescanFlag(Arc<AtomicBool>);
+
+impl RescanFlag {
+    pub fn raise(&self, orders: &Sender<Order>) {
+        if !self.0.swap(true, Ordering::AcqRel) {
+            orders.send(Order::Rescan).ok();
+        }
+    }
+
+    pub fn lower(&self) {
+        self.0.swap(false, Ordering::AcqRel);
+    }
+}
+
+impl Snapshot {
+    pub fn status(&self) -> Status {
+        let (policy, now) = (&self.view.policy, host::uptime());
+        let temporary = self.intent.layers.temporary.iter().map(|change| TemporaryStatus {
+            rule: change.name.clone(),
+            fields: change.patch.clone(),
+            seconds_left: seconds_until(change.until, now),
+        });
+        Status {
+            state: "running".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: (now - self.started).as_secs(),
+            pinned: self.pinned,
+            max_flows: policy.settings.max_flows,
+            interfaces: self.attachments.clone(),
+            waiting_for: waiting_for(policy, &self.attachments),
+            rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
+            subscribers: policy.roster.subscribers.len(),
+            temporary: temporary.collect(),
+            confirm_within_seconds: self.intent.seconds_to_confirm(now),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What the daemon has been asked to enforce, now and after its deadlines. Nothing here has effects.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::{
+    Policy, Source, changes,
+    fields::{Fields, Patch},
+    files::{Files, Missing},
+    problems::{Place, Problems},
+    quantity::Time,
+};
+
+/// Enough for a script that is working; a bound for one that has run away.
+const MAX_TEMPORARY: usize = 1000;
+
+pub enum Edit {
+    Set { name: String, patch: Patch, files: Files, lasts: Option<Time> },
+    Add { name: String, fields: Box<Fields>, files: Files, before: Option<String> },
+    Remove { name: String },
+    Apply(Source),
+    Confirm,
+}
+
+/// What a change has done, or would do.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub changed: bool,
+    pub changes: Vec<String>,
+    pub warnings: Problems,
+    pub dry_run: bool,
+    /// The time left to confirm this or an earlier change.
+    pub confirm_within_seconds: Option<f64>,
+}
+
+#[derive(Clone)]
+pub struct Temporary {
+    pub name: String,
+    pub patch: Patch,
+    pub files: Files,
+    /// On the clock of [`crate::datapath::host::uptime`], like every deadline.
+    pub until: Duration,
+}
+
+/// A lasting policy under temporary changes.
+#[derive(Clone)]
+pub struct Layers {
+    pub lasting: Arc<Policy>,
+    pub temporary: Vec<Temporary>,
+    pub effective: Arc<Policy>,
+}
+
+#[derive(Clone)]
+pub struct Intent {
+    pub layers: Layers,
+    /// What comes back, and when, unless the changes since are confirmed.
+    pub fallback: Option<(Layers, Duration)>,
+}
+
+impl Layers {
+    /// A temporary change that no longer fits what lies under it ends.
+    pub fn new(lasting: Arc<Policy>, mut temporary: Vec<Temporary>) -> Self {
+        let mut effective = lasting.clone();
+        temporary.retain(|change| {
+            let policy = effective.set(&change.name, &change.patch, &change.files);
+            !change.patch.0.is_empty() && policy.map(|(policy, _)| effective = Arc::new(policy)).is_ok()
+        });
+        Self { lasting, temporary, effective }
+    }
+
+    fn edited(&self, edit: &Edit, now: Duration) -> Result<(Self, Problems), Problems> {
+        let mut temporary = self.temporary.clone();
+        let (lasting, warnings) = match edit {
+            Edit::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
+                let (_, warnings) = self.effective.set(name, patch, files)?;
+                // One that the new change outlasts and overrides can never show again.
+                let is_overridden = |old: &Temporary| old.patch.0.keys().all(|key| patch.0.contains_key(key));
+                temporary.retain(|old| old.name != *name || old.until > now + *lasts || !is_overridden(old));
+                if temporary.len() >= MAX_TEMPORARY {
+                    return Err(Problems::of(format!("there are {MAX_TEMPORARY} temporary changes, which is the limit")));
+                }
+                let (name, patch, files) = (name.clone(), patch.clone(), files.clone());
+                temporary.push(Temporary { name, patch, files, until: now + *lasts });
+                let layers = Self::new(self.lasting.clone(), temporary);
+                let is_idle = changes::between(&self.lasting, &layers.effective).is_empty()
+                    && changes::between(&self.effective, &layers.effective).is_empty();
+                return Ok((if is_idle { self.clone() } else { layers }, warnings));
+            }
+            Edit::Set { name, patch, files, lasts: None } => {
+                for change in temporary.iter_mut().filter(|change| change.name == *name) {
+                    change.patch.0.retain(|key, _| !patch.0.contains_key(key));
+                }
+                self.lasting.set(name, patch, files)?
+            }
+            Edit::Add { name, fields, files, before } => {
+                self.lasting.add(name, Fields::clone(fields), before.as_deref(), files)?
+            }
+            Edit::Remove { name } => self.lasting.remove(name)?,
+            Edit::Apply(source) => {
+                temporary.clear();
+                source.check(Missing::Refuse)?
+            }
+            Edit::Confirm => return Ok((self.clone(), Problems::default())),
+        };
+        Ok((Self::new(Arc::new(lasting), temporary), warnings))
+    }
+
+    fn deadlines(&self) -> impl Iterator<Item = Duration> {
+        self.temporary.iter().map(|change| change.until)
+    }
+}
+
+impl Intent {
+    pub fn new(policy: Policy) -> Self {
+        Self { layers: Layers::new(Arc::new(policy), Vec::new()), fallback: None }
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.layers.effective
+    }
+
+    pub fn edited(&self, edit: &Edit, confirm_within: Option<Time>, now: Duration) -> Result<(Self, Outcome), Problems> {
+        let (layers, mut warnings) = self.layers.edited(edit, now)?;
+        let (old, new) = (&self.layers, &layers);
+        if old.effective.settings.max_flows != new.effective.settings.max_flows {
+            let current = old.effective.settings.max_flows;
+            return Err(Problems::of(format!("max_flows is {current} until the daemon restarts: restart it with this policy")));
+        }
+        let mut changes = changes::between(&old.effective, &new.effective);
+        if !old.deadlines().eq(new.deadlines()) {
+            match edit {
+                Edit::Set { lasts: Some(lasts), .. } => changes.push(format!("this lasts for {lasts}")),
+                _ => changes.push("a temporary change has ended".into()),
+            }
+        } else if changes.is_empty() && !old.temporary.is_empty() {
+            changes = changes::between(&old.lasting, &new.lasting);
+        }
+
+        let mut fallback = self.fallback.clone();
+        if let Edit::Confirm = edit {
+            changes.extend(fallback.take().map(|_| "confirmed".into()));
+        } else if let Some(Time(within)) = confirm_within.filter(|_| !changes.is_empty()) {
+            fallback = Some((fallback.map_or_else(|| old.clone(), |(earliest, _)| earliest), now + within));
+        } else if fallback.is_some() && !changes.is_empty() {
+            warnings.warn(Place::NOWHERE, "an earlier change awaits `shaper confirm`; without it, this is undone too");
+        }
+        let intent = Self { layers, fallback };
+        let confirm_within_seconds = intent.seconds_to_confirm(now);
+        Ok((intent, Outcome { changed: !changes.is_empty(), changes, warnings, dry_run: false, confirm_within_seconds }))
+    }
+
+    pub fn seconds_to_confirm(&self, now: Duration) -> Option<f64> {
+        self.fallback.as_ref().map(|(_, deadline)| seconds_until(*deadline, now))
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.layers.deadlines().chain(self.fallback.as_ref().map(|(_, deadline)| *deadline)).min()
+    }
+
+    /// What is left once all deadlines up to `now` have passed.
+    pub fn at(&self, now: Duration) -> Self {
+        let (layers, fallback) = match &self.fallback {
+            Some((layers, deadline)) if *deadline <= now => (layers, None),
+            pending => (&self.layers, pending.clone()),
+        };
+        let temporary = layers.temporary.iter().filter(|change| change.until > now).cloned().collect();
+        Self { layers: Layers::new(layers.lasting.clone(), temporary), fallback }
+    }
+}
+
+pub fn seconds_until(deadline: Duration, now: Duration) -> f64 {
+    deadline.saturating_sub(now).as_millis() as f64 / 1000.0
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::policy::tests::policy;
+
+    fn start() -> Intent {
+        Intent::new(policy("[[rule]]\nname = 'a'\nrate = '1mbit'"))
+    }
+
+    fn set(intent: &Intent, fields: serde_json::Value, lasts: Option<u64>, confirm: Option<u64>) -> (Intent, bool) {
+        let time = |seconds: Option<u64>| seconds.map(|seconds| Time(Duration::from_secs(seconds)));
+        let patch = serde_json::from_value(fields).unwrap();
+        let edit = Edit::Set { name: "a".into(), patch, files: Files::default(), lasts: time(lasts) };
+        let (intent, outcome) = intent.edited(&edit, time(confirm), Duration::ZERO).unwrap();
+        (intent, outcome.changed)
+    }
+
+    fn fields_at(intent: &Intent, seconds: u64) -> serde_json::Value {
+        json!(intent.at(Duration::from_secs(seconds)).policy().rules[0].fields)
+    }
+
+    #[test]
+    fn temporary_changes_end_one_by_one_and_leave_lasting_ones() {
+        let (intent, _) = set(&start(), json!({"rate": "2mbit"}), Some(60), None);
+        let (intent, _) = set(&intent, json!({"rate": "3mbit"}), Some(10), None);
+        let (intent, _) = set(&intent, json!({"overhead": 24}), None, None);
+        for (seconds, rate) in [(9, "3 Mbit/s"), (10, "2 Mbit/s"), (60, "1 Mbit/s")] {
+            assert_eq!(fields_at(&intent, seconds), json!({"rate": rate, "overhead": 24}));
+        }
+    }
+
+    #[test]
+    fn setting_a_temporary_value_for_good_is_a_change_and_a_repeat_is_none() {
+        let (intent, _) = set(&start(), json!({"rate": "2mbit"}), Some(60), None);
+        let (intent, changed) = set(&intent, json!({"rate": "2mbit"}), None, None);
+        assert!(changed && intent.next_deadline().is_none());
+        for (lasts, confirm) in [(None, None), (Some(5), None), (None, Some(5))] {
+            let (repeated, changed) = set(&intent, json!({"rate": "2000kbit"}), lasts, confirm);
+            assert!(!changed && repeated.next_deadline().is_none());
+        }
+    }
+
+    #[test]
+    fn unconfirmed_changes_go_back_to_before_the_first() {
+        let (intent, _) = set(&start(), json!({"rate": "2mbit"}), None, Some(10));
+        let (intent, _) = set(&intent, json!({"rate": "3mbit"}), None, Some(20));
+        assert_eq!(fields_at(&intent, 19), json!({"rate": "3 Mbit/s"}));
+        assert_eq!(fields_at(&intent, 20), json!({"rate": "1 Mbit/s"}));
+        let (confirmed, _) = intent.edited(&Edit::Confirm, None, Duration::ZERO).unwrap();
+        assert_eq!(fields_at(&confirmed, 20), json!({"rate": "3 Mbit/s"}));
+    }
+}

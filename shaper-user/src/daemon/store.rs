@@ -1,0 +1,178 @@
+//! The running policy and its deadlines, as the next daemon finds them in the run directory.
+//!
+//! One file is replaced whole at each change. The texts of lists and CSV files lie beside it under
+//! their digests, so a change that leaves them alone does not write them again.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::intent::{Intent, Layers, Temporary};
+use crate::{
+    datapath::pins::names,
+    policy::{
+        Policy, Source,
+        fields::Patch,
+        files::{Files, Missing},
+    },
+};
+
+const FORMAT_VERSION: u32 = 1;
+const STATE: &str = "policy.json";
+const PENDING: &str = "pending";
+
+#[derive(Serialize, Deserialize)]
+struct State<P> {
+    version: u32,
+    /// Deadlines, like pins, mean nothing after a reboot.
+    boot: String,
+    /// The digest of the flags or files that the daemon was started with.
+    origin: String,
+    layers: StoredLayers<P>,
+    fallback: Option<(StoredLayers<P>, Duration)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredLayers<P> {
+    policy: P,
+    files: Digests,
+    temporary: Vec<StoredTemporary>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTemporary {
+    name: String,
+    patch: Patch,
+    files: Digests,
+    until: Duration,
+}
+
+type Digests = BTreeMap<PathBuf, String>;
+
+pub struct Store {
+    folder: PathBuf,
+}
+
+/// A state that is on disk, and not yet the one that counts.
+pub struct Pending<'a> {
+    store: &'a Store,
+    texts: HashSet<String>,
+}
+
+pub fn digest(policy: &Policy) -> String {
+    let texts = Vec::from_iter(policy.files.0.values().map(|file| file.digest.to_string()));
+    let json = serde_json::to_vec(&(policy, texts)).expect("a policy is plain data");
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&json))
+}
+
+fn boot() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}
+
+impl Store {
+    pub fn new(run_dir: &Path) -> Self {
+        Self { folder: run_dir.join("state") }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.folder.join(STATE).exists()
+    }
+
+    /// What the last daemon enforced, if it was started from the same `origin`.
+    pub fn restore(&self, origin: &str) -> Result<Option<Intent>> {
+        let path = self.folder.join(STATE);
+        let restored = || {
+            let json: Json = serde_json::from_slice(&fs::read(&path)?)?;
+            ensure!(json["version"] == FORMAT_VERSION, "it has version {}, which a newer shaper wrote", json["version"]);
+            let state: State<Json> = serde_json::from_value(json)?;
+            if state.boot != boot()? || state.origin != origin {
+                return Ok(None);
+            }
+            let fallback = state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
+            Ok(Some(Intent { layers: self.read(state.layers)?, fallback: fallback.transpose()? }))
+        };
+        let failure = || format!("cannot take over from {} (remove that file to start from the flags or policy given)", path.display());
+        if path.exists() { restored().with_context(failure) } else { Ok(None) }
+    }
+
+    fn read(&self, layers: StoredLayers<Json>) -> Result<Layers> {
+        let files = |digests: Digests| {
+            let text = |digest| anyhow::Ok(Arc::new(fs::read_to_string(self.folder.join(digest))?.into()));
+            digests.into_iter().map(|(path, digest)| Ok((path, text(digest)?))).collect::<Result<_>>().map(Files)
+        };
+        let text = Arc::new(toml::to_string(&layers.policy)?.into());
+        let source = Source { path: self.folder.join(STATE), text, files: files(layers.files)? };
+        let temporary = layers.temporary.into_iter().map(|it| {
+            Ok(Temporary { name: it.name, patch: it.patch, files: files(it.files)?, until: it.until })
+        });
+        Ok(Layers::new(Arc::new(source.check(Missing::Refuse)?.0), temporary.collect::<Result<_>>()?))
+    }
+
+    /// Does all that can fail for want of space.
+    pub fn prepare(&self, intent: &Intent, origin: &str) -> Result<Pending<'_>> {
+        let mut pending = Pending { store: self, texts: HashSet::new() };
+        let mut write = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            let fallback = intent.fallback.as_ref().map(|(layers, deadline)| io::Result::Ok((pending.layers(layers)?, *deadline)));
+            let (fallback, layers) = (fallback.transpose()?, pending.layers(&intent.layers)?);
+            let state = State { version: FORMAT_VERSION, boot: boot()?, origin: origin.into(), layers, fallback };
+            fs::write(self.folder.join(PENDING), serde_json::to_vec(&state)?)
+        };
+        write().with_context(|| format!("nothing has changed: cannot save the policy in {}", self.folder.display()))?;
+        Ok(pending)
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        match fs::remove_dir_all(&self.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(|| format!("cannot remove {}", self.folder.display())),
+        }
+    }
+}
+
+impl Pending<'_> {
+    fn layers<'a>(&mut self, layers: &'a Layers) -> io::Result<StoredLayers<&'a Policy>> {
+        let files = self.files(&layers.lasting.files)?;
+        let temporary = layers.temporary.iter().map(|it| {
+            Ok(StoredTemporary { name: it.name.clone(), patch: it.patch.clone(), files: self.files(&it.files)?, until: it.until })
+        });
+        Ok(StoredLayers { policy: &layers.lasting, files, temporary: temporary.collect::<io::Result<_>>()? })
+    }
+
+    fn files(&mut self, files: &Files) -> io::Result<Digests> {
+        let folder = &self.store.folder;
+        let digests = files.0.iter().map(|(path, file)| {
+            let digest = format!("{:032x}", file.digest);
+            if !folder.join(&digest).exists() {
+                fs::write(folder.join(PENDING), &file.text)?;
+                fs::rename(folder.join(PENDING), folder.join(&digest))?;
+            }
+            self.texts.insert(digest.clone());
+            Ok((path.clone(), digest))
+        });
+        digests.collect()
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let folder = &self.store.folder;
+        fs::rename(folder.join(PENDING), folder.join(STATE)).context("cannot save the policy")?;
+        let mut unused = names(folder).filter(|name| name != STATE && !self.texts.contains(name));
+        Ok(unused.try_for_each(|name| fs::remove_file(folder.join(name)))?)
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        fs::remove_file(self.store.folder.join(PENDING)).ok();
+    }
+}

@@ -1,0 +1,95 @@
+//! Which accounts belong to which rule or subscriber.
+//!
+//! The first account of each carries its owner's id, so a daemon that takes over rebuilds the
+//! ledger from the accounts themselves, at whatever moment the last one died.
+
+use bytemuck::Zeroable;
+use foldhash::{HashMap, HashSet};
+use shaper_common::account::Account;
+
+use super::{region::Words, view::Memory};
+use crate::policy::{Policy, compile::Dimensions, rule::Id};
+
+pub struct Ledger {
+    dimensions: Dimensions,
+    first_accounts: HashMap<Id, u32>,
+    taken: Vec<bool>,
+}
+
+/// Where a policy's accounts are, or are going to be.
+pub struct Allotment {
+    /// In the order of [`Policy::parties`].
+    pub accounts: Vec<u32>,
+    /// How many accounts there must be.
+    pub end: u32,
+    newcomers: Vec<(Id, u32)>,
+}
+
+impl Ledger {
+    pub fn read(memory: &Memory, dimensions: Dimensions) -> Self {
+        // The host's own accounts come first.
+        let taken = vec![true; dimensions.cpus as usize];
+        let mut ledger = Self { dimensions, first_accounts: HashMap::default(), taken };
+        for (index, account) in (0..).zip(memory.pages.iter().flat_map(|page| page.iter())) {
+            if let id @ 1.. = account.bucket.tag.get() {
+                ledger.enter(Id(id), index);
+            }
+        }
+        ledger
+    }
+
+    pub fn allot(&self, policy: &Policy) -> Allotment {
+        let mut newcomers = Vec::new();
+        let (mut cursor, mut end) = (0, self.taken.len());
+        let accounts = policy.parties().map(|party| {
+            self.first_accounts.get(&party.id).copied().unwrap_or_else(|| {
+                let len = self.len_of(party.id);
+                while self.taken.iter().skip(cursor).take(len).any(|taken| *taken) {
+                    cursor += 1;
+                }
+                let first = cursor as u32;
+                newcomers.push((party.id, first));
+                cursor += len;
+                end = end.max(cursor);
+                first
+            })
+        });
+        Allotment { accounts: accounts.collect(), end: end as u32, newcomers }
+    }
+
+    pub fn open_accounts(&mut self, allotment: &Allotment, memory: &Memory) {
+        let blank = Account::zeroed();
+        for &(id, first) in &allotment.newcomers {
+            (first..).take(self.len_of(id)).for_each(|index| memory[index].copy_from(&blank));
+            memory[first].bucket.tag.set(id.0);
+            self.enter(id, first);
+        }
+    }
+
+    /// No packet may be able to reach the others any more.
+    pub fn keep_only(&mut self, policy: &Policy, memory: &Memory) {
+        if self.first_accounts.len() == policy.parties().count() {
+            return;
+        }
+        let kept: HashSet<_> = policy.parties().map(|party| party.id).collect();
+        for (id, first) in Vec::from_iter(self.first_accounts.extract_if(|id, _| !kept.contains(id))) {
+            memory[first].bucket.tag.set(0);
+            self.mark(id, first, false);
+        }
+    }
+
+    fn enter(&mut self, id: Id, first: u32) {
+        self.first_accounts.insert(id, first);
+        self.mark(id, first, true);
+    }
+
+    fn mark(&mut self, id: Id, first: u32, taken: bool) {
+        let end = first as usize + self.len_of(id);
+        self.taken.resize(self.taken.len().max(end), false);
+        self.taken[first as usize..end].fill(taken);
+    }
+
+    fn len_of(&self, id: Id) -> usize {
+        2 * self.dimensions.accounts_per_side(id) as usize
+    }
+}

@@ -1,0 +1,221 @@
+//! The maps that hold the policy and its state, and what a take-over finds of them.
+
+use std::{
+    fs,
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapInfo, MapType};
+use bytemuck::Zeroable;
+use shaper_common::{
+    account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
+    flows::{Set, Tag, Vacancy},
+    image::Block,
+    key::Secret,
+};
+
+use super::{
+    pins::{Pins, names},
+    programs::Programs,
+    region::{Frozen, Region, Words},
+    sys,
+    view::{Memory, interface_id, now},
+};
+use crate::policy::compile::{Dimensions, Draft};
+
+const MAPPABLE: u32 = 1 << 10;
+const ANY_LENGTH: u32 = 1 << 12;
+const LARGEST_IMAGE: usize = 256 << 20;
+
+type Page = Array<MapData, [u64; size_of::<Account>() / 8]>;
+type SecretMap = Array<MapData, [[u64; 2]; 6]>;
+
+pub struct Maps {
+    pub memory: Memory,
+    pub secret: Secret,
+    policy: OwnedFd,
+    pages: OwnedFd,
+    folder: Option<PathBuf>,
+    /// Flow tables of other sizes, which the programs of an earlier daemon may still be using.
+    outgrown: Vec<PathBuf>,
+}
+
+/// An image that the programs do not see yet.
+pub struct Staged {
+    map: Array<MapData, Block>,
+    pub image: Region<Frozen>,
+}
+
+/// The pin of each map of the object that has one.
+pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, PathBuf)>> {
+    let flows = format!("flows-{}", dimensions.sets);
+    let maps = [
+        ("POLICY", "policy", MapType::ArrayOfMaps, size_of::<u32>(), Some(1)),
+        ("ACCOUNTS", "accounts", MapType::ArrayOfMaps, size_of::<u32>(), Some(MAX_PAGES)),
+        ("FLOWS", &flows, MapType::Array, size_of::<Set>(), Some(dimensions.sets)),
+        ("INTERFACES", "interfaces", MapType::Hash, size_of::<u32>(), None),
+    ];
+    let checked = maps.into_iter().map(|(map, name, kind, value_size, entries)| {
+        let pin = pins.maps().join(name);
+        open(&pin, kind, value_size, entries).map(|_| (map, pin))
+    });
+    checked.collect()
+}
+
+/// Opens a pinned map if there is one. aya would take any map for the one that it expects.
+fn open(pin: &Path, kind: MapType, value_size: usize, entries: Option<u32>) -> Result<Option<MapData>> {
+    if !pin.exists() {
+        return Ok(None);
+    }
+    let info = MapInfo::from_pin(pin).with_context(|| format!("cannot open {}", pin.display()))?;
+    let fits = info.map_type()? == kind
+        && info.value_size() as usize == value_size
+        && entries.is_none_or(|entries| info.max_entries() == entries);
+    ensure!(fits, "{} is not the map that its name says: start afresh with `shaper detach`", pin.display());
+    Ok(Some(MapData::from_pin(pin)?))
+}
+
+fn data<'a>(programs: &'a mut Programs, name: &str) -> Result<&'a MapData> {
+    match programs.map(name)? {
+        Map::Array(data) | Map::ArrayOfMaps(data) => Ok(data),
+        _ => bail!("map {name} is no array"),
+    }
+}
+
+impl Maps {
+    pub fn new(programs: &mut Programs, dimensions: Dimensions, pins: Option<&Pins>) -> Result<Self> {
+        let folder = pins.map(Pins::maps);
+        let sets = Arc::new(Region::of_map(data(programs, "FLOWS")?, dimensions.sets as usize)?);
+        let mut maps = Self {
+            memory: Memory { sets, pages: Vec::new() },
+            secret: secret(folder.as_deref())?,
+            policy: data(programs, "POLICY")?.fd().as_fd().try_clone_to_owned()?,
+            pages: data(programs, "ACCOUNTS")?.fd().as_fd().try_clone_to_owned()?,
+            folder: folder.clone(),
+            outgrown: Vec::new(),
+        };
+        if let Some(folder) = folder {
+            maps.inherit(&folder, dimensions)?;
+        }
+        maps.grow_to(dimensions.cpus)?;
+        Ok(maps)
+    }
+
+    fn inherit(&mut self, folder: &Path, dimensions: Dimensions) -> Result<()> {
+        let page = |number: usize| folder.join(format!("page-{number}"));
+        while let Some(map) = open(&page(self.memory.pages.len()), MapType::Array, size_of::<Account>(), Some(ACCOUNTS_PER_PAGE))? {
+            self.memory.pages.push(Arc::new(Region::of_map(&map, ACCOUNTS_PER_PAGE as usize)?));
+        }
+        for name in names(folder) {
+            let sets = name.strip_prefix("flows-").and_then(|sets| sets.parse().ok());
+            let pin = folder.join(name);
+            if let Some(sets) = sets.filter(|sets| *sets != dimensions.sets)
+                && let Some(map) = open(&pin, MapType::Array, size_of::<Set>(), Some(sets))?
+            {
+                carry_over(&Region::of_map(&map, sets as usize)?, &self.memory.sets);
+                self.outgrown.push(pin);
+            }
+        }
+        Ok(())
+    }
+
+    /// Call this once no program of an earlier daemon is left.
+    pub fn drop_outgrown(&mut self) -> Result<()> {
+        Ok(self.outgrown.drain(..).try_for_each(fs::remove_file)?)
+    }
+
+    /// Adds pages until there are so many accounts.
+    pub fn grow_to(&mut self, accounts: u32) -> Result<()> {
+        const AT_ONCE: usize = 64;
+        let wanted = Vec::from_iter(self.memory.pages.len() as u32..accounts.div_ceil(ACCOUNTS_PER_PAGE));
+        for numbers in wanted.chunks(AT_ONCE) {
+            // Each insertion waits for an RCU grace period. Side by side, they wait for the same one.
+            let pages = thread::scope(|scope| {
+                let threads = Vec::from_iter(numbers.iter().map(|number| scope.spawn(|| self.add_page(*number))));
+                threads.into_iter().map(|thread| thread.join().expect("it does not panic")).collect::<Result<Vec<_>>>()
+            });
+            for (number, page) in numbers.iter().zip(pages.context("the kernel has no room for more counters")?) {
+                let region = Region::of_map(page.map(), ACCOUNTS_PER_PAGE as usize)?;
+                if let Some(folder) = &self.folder {
+                    page.pin(folder.join(format!("page-{number}")))?;
+                }
+                self.memory.pages.push(Arc::new(region));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_page(&self, number: u32) -> Result<Page> {
+        let page = Page::create(ACCOUNTS_PER_PAGE, MAPPABLE)?;
+        sys::set_inner_map(self.pages.as_fd(), number, page.map().fd().as_fd())?;
+        Ok(page)
+    }
+
+    /// Returns once no packet can see the image before.
+    pub fn publish(&self, staged: &Staged) -> Result<()> {
+        sys::set_inner_map(self.policy.as_fd(), 0, staged.map.map().fd().as_fd()).context("the kernel refused the policy")
+    }
+}
+
+impl Staged {
+    pub fn new(draft: &Draft) -> Result<Self> {
+        ensure!(
+            draft.blocks() * size_of::<Block>() <= LARGEST_IMAGE,
+            "the policy compiles to more than the limit of {} MiB: shorten its address lists",
+            LARGEST_IMAGE >> 20
+        );
+        let map = Array::create(draft.blocks() as u32, MAPPABLE | ANY_LENGTH).context("the kernel has no room for the policy")?;
+        let mut image = Region::of_map(map.map(), draft.blocks())?;
+        draft.write(image.blocks_mut());
+        Ok(Self { map, image })
+    }
+}
+
+/// Tells the programs the name behind each interface's index.
+pub fn name_interfaces(programs: &mut Programs, interfaces: &[(u32, String)]) -> Result<()> {
+    let mut map = HashMap::<_, u32, u32>::try_from(programs.map("INTERFACES")?)?;
+    let known = Vec::from_iter(map.keys().flatten());
+    for gone in known.iter().filter(|index| interfaces.binary_search_by_key(*index, |it| it.0).is_err()) {
+        map.remove(gone)?;
+    }
+    interfaces.iter().try_for_each(|(index, name)| map.insert(index, interface_id(name), 0))?;
+    Ok(())
+}
+
+pub fn random_secret() -> Result<Secret> {
+    let mut secret = Secret::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
+    Ok(secret)
+}
+
+/// Flows can be found again only under the secret that they were hashed with.
+fn secret(folder: Option<&Path>) -> Result<Secret> {
+    let Some(pin) = folder.map(|folder| folder.join("secret")) else { return random_secret() };
+    if let Some(map) = open(&pin, MapType::Array, size_of::<Secret>(), Some(1))? {
+        return Ok(Secret(SecretMap::try_from(Map::Array(map))?.get(&0, 0)?));
+    }
+    let (secret, mut map) = (random_secret()?, SecretMap::create(1, 0)?);
+    map.set(0, secret.0, 0)?;
+    map.pin(pin)?;
+    Ok(secret)
+}
+
+/// Copies flows into a table of another size, as far as there is room.
+fn carry_over(old: &Region<Set>, new: &[Set]) {
+    let now = now();
+    for (bucket, label) in old.iter().flat_map(|set| set.buckets.iter().zip(&set.labels)) {
+        let tag = Tag(bucket.tag.get());
+        let set = &new[tag.set_among(new.len() as u32) as usize];
+        if tag.0 != 0
+            && set.find(tag).is_none()
+            && let Vacancy::Free(way) = set.vacancy(tag, now, 0)
+            && let Some(slot) = set.claim(way, tag, &label.get())
+        {
+            slot.copy_from(bucket);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The eBPF object. Each of its programs is verified when a hook first needs it.
+
+use anyhow::{Context, Result, anyhow};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::Map,
+    programs::{ProgramError, SchedClassifier, Xdp},
+};
+use aya_log::EbpfLogger;
+use tracing::debug;
+
+use super::{Options, maps, pins::Pins};
+use crate::policy::compile::Dimensions;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/shaper.o");
+
+pub type Diagnostics = EbpfLogger<&'static dyn log::Log>;
+
+pub struct Programs {
+    object: Ebpf,
+    pub diagnostics: Option<Diagnostics>,
+}
+
+impl Programs {
+    /// Makes the maps, or opens those that are pinned.
+    pub fn new(dimensions: Dimensions, pins: Option<&Pins>, options: Options) -> Result<Self> {
+        let [diagnose, test_clock] = [options.diagnose, options.test_clock].map(u8::from);
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .override_global("DIAGNOSE", &diagnose, true)
+            .override_global("USE_TEST_CLOCK", &test_clock, true)
+            .override_global("SET_COUNT", &dimensions.sets, true)
+            .override_global("MEMO_COUNT", &dimensions.memos, true)
+            .map_max_entries("FLOWS", dimensions.sets)
+            .map_max_entries("MEMOS", dimensions.memos);
+        if let Some(pins) = pins {
+            for (map, pin) in maps::pinned(pins, dimensions)? {
+                loader.map_pin_path(map, pin);
+            }
+        }
+        let mut object = loader.load(OBJECT).context("the kernel refused shaper's maps; try a smaller max_flows")?;
+        let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
+        Ok(Self { object, diagnostics })
+    }
+
+    /// The map stays with the object too, since programs that are loaded later refer to it.
+    pub fn map(&mut self, name: &str) -> Result<&mut Map> {
+        self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
+    }
+
+    pub fn xdp(&mut self) -> Result<&mut Xdp> {
+        let program: &mut Xdp = self.program("shaper_xdp")?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    pub fn tc(&mut self, egress: bool, bare: bool) -> Result<&mut SchedClassifier> {
+        let name = format!("shaper_{}{}", if egress { "out" } else { "in" }, if bare { "_bare" } else { "" });
+        let program: &mut SchedClassifier = self.program(&name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
+        self.object.program_mut(name).with_context(|| format!("the eBPF object has no program {name}"))
+    }
+}
+
+fn refusal(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    debug!("the verifier says:\n{verifier_log}");
+    anyhow!("the kernel refused shaper's program: {io_error}; run `shaper doctor`, or add -v for the verifier's log")
+}

@@ -1,0 +1,159 @@
+//! What would become of one packet, if it came now.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use shaper_common::{
+    account::Verdict,
+    bucket::Ticks,
+    decide::{Side, decide},
+    frame::{Packet, protocol},
+    key::{Field, Key, traits},
+};
+
+use super::{
+    flows::{FlowKey, fill},
+    status::Limit,
+};
+use crate::{
+    datapath::view::{Rehearsal, View},
+    policy::{
+        problems::{Problems, suggest},
+        ranges::{halves, locate},
+        values::{Action, Direction, Dscp, Proto},
+    },
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub struct Question {
+    /// The source address
+    #[arg(long)]
+    pub src: IpAddr,
+    /// The destination address
+    #[arg(long)]
+    pub dst: IpAddr,
+    /// The IP protocol [default: tcp]
+    #[arg(long)]
+    pub proto: Option<Proto>,
+    /// The source port [default: one that no rule names]
+    #[arg(long)]
+    pub sport: Option<u16>,
+    /// The destination port [default: one that no rule names]
+    #[arg(long)]
+    pub dport: Option<u16>,
+    /// The outer VLAN id
+    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096))]
+    pub vlan: Option<u16>,
+    /// The DSCP value [default: 0]
+    #[arg(long)]
+    pub dscp: Option<Dscp>,
+    /// It is a SYN that opens a connection
+    #[arg(long)]
+    #[serde(default)]
+    pub tcp_syn: bool,
+    /// It is a fragment after the first
+    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"])]
+    #[serde(default)]
+    pub fragment: bool,
+    /// The interface that it crosses [default: the first]
+    #[arg(long)]
+    pub interface: Option<String>,
+    /// ingress or egress [default: ingress]
+    #[arg(long)]
+    pub direction: Option<Direction>,
+    /// The length of the frame [default: 1514]
+    #[arg(long, value_name = "BYTES")]
+    pub size: Option<u16>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub interface: Option<String>,
+    pub rule: Option<String>,
+    pub action: Action,
+    pub observe: bool,
+    pub direction: String,
+    pub key: Option<FlowKey>,
+    #[serde(flatten)]
+    pub limit: Option<Limit>,
+    pub level: Option<f64>,
+    /// `pass` or `drop`.
+    pub verdict: String,
+    /// Why it is dropped, or would be if the rule did not just observe.
+    pub reason: Option<String>,
+}
+
+impl Question {
+    pub fn answer(&self, view: &View, now: Ticks) -> Result<Explanation, Problems> {
+        let interface = self.interface(view)?;
+        let packet = self.packet(interface.map_or(0, |it| it.0))?;
+        let mut explanation = Explanation {
+            interface: interface.map(|it| it.1.clone()),
+            rule: None,
+            action: Action::Pass,
+            observe: false,
+            direction: self.direction.unwrap_or(Direction::Ingress).to_string(),
+            key: None,
+            limit: None,
+            level: None,
+            verdict: "pass".into(),
+            reason: None,
+        };
+        let (machine, image, header) = (Rehearsal::new(view, now), view.image(), view.header());
+        let Some(side) = Side::of(&machine, &image, header, &packet.key).flatten() else { return Ok(explanation) };
+        let (party, _) = view.parties().find(|it| it.1 == *side.entry).expect("an entry has a party");
+        let (index, treatment) = (side.index as usize, party.treatment);
+        explanation.rule = Some(party.name.into());
+        explanation.direction = party.side_name(index).into();
+        (explanation.action, explanation.observe) = (treatment.action, treatment.observe);
+        if let Some(sizes) = treatment.buckets {
+            let flow = side.flow_of(&machine, &packet.key);
+            let bucket = view.bucket_of(party, index, side.tag(header, &flow).0);
+            explanation.key = Some(FlowKey::new(view, party, &flow));
+            explanation.limit = Some(sizes[index].into());
+            explanation.level = Some(bucket.map_or(0.0, |bucket| fill(bucket, &side.plan.limits, now)));
+        }
+        let ruling = decide(&machine, image, &packet).expect("a rehearsal puts nothing off");
+        explanation.reason = (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
+        explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
+        Ok(explanation)
+    }
+
+    fn interface<'a>(&self, view: &'a View) -> Result<Option<&'a (u32, String)>, Problems> {
+        let Some(name) = &self.interface else { return Ok(view.interfaces.first()) };
+        view.interfaces.iter().find(|it| it.1 == *name).map(Some).ok_or_else(|| {
+            let hint = suggest(name, view.interfaces.iter().map(|it| it.1.as_str()));
+            Problems::of(format!("no interface named `{name}` is limited; {hint}"))
+        })
+    }
+
+    fn packet(&self, interface: u32) -> Result<Packet, Problems> {
+        let ((family, src), (dst_family, dst)) = (locate(self.src), locate(self.dst));
+        let proto = self.proto.map_or(protocol::TCP, |proto| proto.0);
+        let has_ports = self.sport.is_some() || self.dport.is_some();
+        let faults = [
+            (family != dst_family, "src and dst must both be IPv4 or both IPv6"),
+            (self.direction == Some(Direction::Both), "one packet has one direction: ingress or egress"),
+            (has_ports && ![protocol::TCP, protocol::UDP].contains(&proto), "only TCP and UDP have ports"),
+            (self.tcp_syn && proto != protocol::TCP, "only TCP has SYNs"),
+            (self.vlan.is_some_and(|id| id >= 4096), "VLAN ids go up to 4095"),
+        ];
+        if let Some((_, fault)) = faults.iter().find(|(found, _)| *found) {
+            return Err(Problems::of(*fault));
+        }
+        let mut key = Key { src: halves(src), dst: halves(dst), ..Key::default() };
+        key.mark(Field::FAMILY, family as u64);
+        key.mark(Field::INTERFACE, interface.into());
+        key.fill(Field::PROTO, proto.into());
+        key.fill(Field::DSCP, self.dscp.map_or(0, |dscp| dscp.0).into());
+        for (field, value) in [(Field::SPORT, self.sport), (Field::DPORT, self.dport), (Field::VLAN, self.vlan)] {
+            value.inspect(|value| key.fill(field, (*value).into()));
+        }
+        let egress = self.direction == Some(Direction::Egress);
+        for (has, bit) in [(self.tcp_syn, traits::OPENING_SYN), (self.fragment, traits::LATER_FRAGMENT), (egress, traits::EGRESS)] {
+            key.mark(Field::TRAITS, if has { bit } else { 0 });
+        }
+        Ok(Packet { key, bytes: self.size.unwrap_or(1514).into(), segments: 1, ..Packet::default() })
+    }
+}

@@ -1,0 +1,97 @@
+//! What is in force, and where.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    datapath::Attachment,
+    policy::{
+        Policy,
+        fields::{Fields, Patch},
+        rule::Rule,
+        treatment::BucketSize,
+        values::{Action, Direction},
+    },
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// `running`. With no daemon the command line reports `orphaned` or `detached`.
+    pub state: String,
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    /// Whether the limits would outlast a crash.
+    pub pinned: bool,
+    pub max_flows: u32,
+    pub interfaces: Vec<Attachment>,
+    /// Names and globs that no interface matches now.
+    pub waiting_for: Vec<String>,
+    pub rules: Vec<RuleStatus>,
+    pub subscribers: usize,
+    pub temporary: Vec<TemporaryStatus>,
+    /// The time left to confirm a change.
+    pub confirm_within_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleStatus {
+    pub name: String,
+    pub action: Action,
+    pub observe: bool,
+    pub direction: Direction,
+    pub scope: Option<String>,
+    #[serde(flatten)]
+    pub limit: Option<Limit>,
+    /// As they were written.
+    pub fields: Fields,
+}
+
+/// The size of a bucket, with the defaults worked out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Limit {
+    pub rate: String,
+    pub capacity: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TemporaryStatus {
+    pub rule: String,
+    pub fields: Patch,
+    pub seconds_left: f64,
+}
+
+impl From<BucketSize> for Limit {
+    fn from(size: BucketSize) -> Self {
+        Self { rate: size.rate.to_string(), capacity: size.capacity().to_string() }
+    }
+}
+
+impl From<&Rule> for RuleStatus {
+    fn from(rule: &Rule) -> Self {
+        let treatment = &rule.treatment;
+        Self {
+            name: rule.name.clone(),
+            action: treatment.action,
+            observe: treatment.observe,
+            direction: rule.conditions.direction,
+            scope: treatment.buckets.map(|_| treatment.scope.to_string()),
+            limit: treatment.buckets.map(|[first, _]| first.into()),
+            fields: rule.fields.clone(),
+        }
+    }
+}
+
+impl std::fmt::Display for RuleStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} {}", self.action, self.direction)?;
+        if let (Some(Limit { rate, capacity }), Some(scope)) = (&self.limit, &self.scope) {
+            write!(f, " at {rate}, capacity {capacity}, {scope}")?;
+        }
+        write!(f, "{}", if self.observe { ", only observing" } else { "" })
+    }
+}
+
+pub fn waiting_for(policy: &Policy, attachments: &[Attachment]) -> Vec<String> {
+    let globs = policy.interfaces.iter().map(|interface| &interface.name);
+    globs.filter(|glob| !attachments.iter().any(|it| glob.matches(&it.name))).map(ToString::to_string).collect()
+}

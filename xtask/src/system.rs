@@ -1,0 +1,37 @@
+//! Root, and Debian's packages.
+
+use std::{ffi::OsStr, fs, os::unix::fs::MetadataExt};
+
+use anyhow::{Context, Result};
+use xshell::{Cmd, Shell, cmd};
+
+/// Where the system's tools are, which a user's own path may lack.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub fn as_root(sh: &Shell, program: impl AsRef<OsStr>) -> Result<Cmd<'_>> {
+    let is_root = fs::metadata("/proc/self")?.uid() == 0;
+    let command = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
+    Ok(command.arg(format!("PATH={SYSTEM_PATH}")).arg("DEBIAN_FRONTEND=noninteractive").arg(program).quiet())
+}
+
+pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
+    let is_missing = |package: &&str| {
+        let format = "${db:Status-Status}";
+        let status = cmd!(sh, "dpkg-query --show --showformat={format} {package}").ignore_stderr().read();
+        !status.is_ok_and(|status| status == "installed")
+    };
+    let missing = Vec::from_iter(packages.iter().copied().filter(is_missing));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let list = missing.join(" ");
+    eprintln!("These packages are missing; installing them: {list}");
+    update_package_lists(sh)?;
+    let options = ["install", "-qq", "--yes", "--no-install-recommends"];
+    let installed = as_root(sh, "apt-get")?.args(options).args(missing).ignore_stdout().run();
+    installed.with_context(|| format!("cannot install {list}"))
+}
+
+pub fn update_package_lists(sh: &Shell) -> Result<()> {
+    as_root(sh, "apt-get")?.args(["update", "-qq"]).run().context("this task needs Debian's package manager")
+}
