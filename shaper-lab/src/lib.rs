@@ -1,0 +1,23 @@
+//! What tests and the benchmark share. All traffic stays in namespaces that have no route out, and
+//! everything here cleans up when it is dropped. Functions panic where they fail, as tests do.
+
+pub mod capture;
+pub mod frame;
+pub mod net;
+pub mod shaper;
+pub mod traffic;
+
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// Polls until `condition` holds. The limit is there for an emulator on a busy machine.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        sleep(Duration::from_millis(5));
+    }
+}

@@ -53,7 +53,7 @@ impl Arguments {
         let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left")?;
         let bar = ProgressBar::new(file.metadata()?.len()).with_style(style).with_finish(ProgressFinish::AndClear);
 
-        let mut simulation = Simulation::new(&view, &self.local)?;
+        let mut simulation = Simulation::new(&view, &self.local);
         let cut_short = simulation.replay(bar.wrap_read(file)).with_context(failure)?;
         drop(bar);
         let report = simulation.report(self.top);

@@ -3,14 +3,11 @@
 use std::sync::mpsc::Sender;
 
 use anyhow::Result;
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    signal::unix::{SignalKind, signal},
-};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::handle::{Order, RescanFlag};
 use crate::{
-    datapath::{Diagnostics, netlink},
+    datapath::{Diagnostics, netlink, watch_readable},
     policy::values::OnExit,
 };
 
@@ -31,7 +28,7 @@ pub fn watch(orders: &Sender<Order>, rescan: RescanFlag) -> Result<()> {
 }
 
 pub fn forward(diagnostics: Diagnostics) -> Result<()> {
-    let mut diagnostics = AsyncFd::with_interest(diagnostics, Interest::READABLE)?;
+    let mut diagnostics = watch_readable(diagnostics)?;
     tokio::spawn(async move {
         while let Ok(mut ready) = diagnostics.readable_mut().await {
             ready.get_inner_mut().flush();

@@ -22,7 +22,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-pub use programs::Diagnostics;
+pub use programs::{Diagnostics, watch_readable};
 use serde::{Deserialize, Serialize};
 
 use self::{

@@ -7,6 +7,7 @@ use aya::{
     programs::{ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
+use tokio::io::{Interest, unix::AsyncFd};
 use tracing::debug;
 
 use super::{Options, maps, pins::Pins};
@@ -75,4 +76,10 @@ fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     debug!("the verifier says:\n{verifier_log}");
     anyhow!("the kernel refused shaper's program: {io_error}; run `shaper doctor`, or add -v for the verifier's log")
+}
+
+/// Lets tokio wait for a ring buffer.
+pub fn watch_readable(ring: Diagnostics) -> Result<AsyncFd<Diagnostics>> {
+    // SAFETY: the ring owns its descriptor, and neither closes nor changes it.
+    Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?)
 }

@@ -5,7 +5,7 @@ use std::{io, marker::PhantomData, ops::Deref, os::fd::AsFd, slice};
 use aya::maps::MapData;
 use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
-use shaper_common::{account::Account, classify::Memo, flows::Set, image::Block, word::Word};
+use shaper_common::{account::Account, flows::Set, image::Block, word::Word};
 
 /// # Safety
 /// The type must consist of [`Word`]s and nothing else.
@@ -32,8 +32,6 @@ unsafe impl Words for Account {}
 unsafe impl Words for shaper_common::bucket::Bucket {}
 // SAFETY: see above.
 unsafe impl Words for Set {}
-// SAFETY: see above.
-unsafe impl Words for Memo {}
 
 /// # Safety
 /// Any bits must be a valid value, and the kernel may write only to atomic parts of it.

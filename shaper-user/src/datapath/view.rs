@@ -129,13 +129,14 @@ impl View {
 /// Runs decisions on a view's own memory.
 pub struct Replay<'a> {
     view: &'a View,
-    memos: Region<Memo>,
+    memos: Vec<Memo>,
     pub now: Cell<Ticks>,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(view: &'a View) -> Result<Self> {
-        Ok(Self { view, memos: Region::anonymous(view.dimensions.memos as usize)?, now: Cell::new(0) })
+    /// `memos` is a power of two.
+    pub fn new(view: &'a View, memos: u32) -> Self {
+        Self { view, memos: bytemuck::zeroed_vec(memos as usize), now: Cell::new(0) }
     }
 }
 

@@ -156,6 +156,16 @@ impl Conditions {
         Self { direction, interfaces: Interfaces(fields.interface.clone()), terms }
     }
 
+    /// These conditions, split into one set for each of their directions.
+    pub fn each_way(&self) -> impl Iterator<Item = Self> {
+        let directions = [Direction::Ingress, Direction::Egress].into_iter();
+        directions.filter(|it| self.direction.includes(*it == Direction::Egress)).map(|direction| {
+            let traits = accepted_traits(&Fields::default(), direction);
+            let terms = self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
+            Self { direction, interfaces: self.interfaces.clone(), terms }
+        })
+    }
+
     /// Whether it is plain that every packet that matches `other` matches these too.
     pub fn cover(&self, other: &Self) -> bool {
         !other.terms.is_empty()

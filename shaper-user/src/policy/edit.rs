@@ -4,12 +4,15 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::{
     Exception, MAX_RULES, Policy,
+    conditions::Conditions,
     fields::{Fields, Patch},
     files::{Files, Missing},
+    hidden,
     problems::{Place, Problems},
     rule::Rule,
     subscribers::{Service, misplaced},
     treatment::Fault,
+    values::Direction,
 };
 
 /// A changed policy, with warnings about the change.
@@ -58,7 +61,7 @@ impl Policy {
             return Err(Problems::of(format!("the policy is at the limit of {MAX_RULES} rules")));
         }
         let rule = policy.check_rule(name, fields, &mut problems)?;
-        let hider = || policy.rules.iter().position(|other| other.conditions.cover(&rule.conditions));
+        let hider = || hiders(&policy.rules, &rule).map(|(_, hider)| hider).min();
         let index = position.or_else(hider).unwrap_or(policy.rules.len());
         policy.rules.insert(index, rule);
         policy.warn_if_hidden(index, &mut problems);
@@ -86,9 +89,7 @@ impl Policy {
 
     fn warn_if_hidden(&self, index: usize, problems: &mut Problems) {
         let rule = &self.rules[index];
-        if let Some(hider) = self.rules[..index].iter().find(|other| other.conditions.cover(&rule.conditions)) {
-            problems.warn(Place::NOWHERE, super::hidden::message("rule", &rule.name, hider));
-        }
+        hidden::report(rule, hiders(&self.rules[..index], rule), &self.rules, Place::NOWHERE, problems);
     }
 
     /// A list has one text for all the rules that name it, so a new text reaches them all.
@@ -127,4 +128,10 @@ impl Policy {
         let used: HashSet<_> = lists.chain(self.roster.tables.iter().map(|table| &table.path)).collect();
         self.files.0.retain(|path, _| used.contains(path));
     }
+}
+
+/// For each direction in which `rule` is hidden, the first of `rules` that hides it.
+fn hiders(rules: &[Arc<Rule>], rule: &Rule) -> impl Iterator<Item = (Direction, usize)> {
+    let first = |way: Conditions| Some((way.direction, rules.iter().position(|it| it.conditions.cover(&way))?));
+    rule.conditions.each_way().filter_map(first)
 }

@@ -1,5 +1,7 @@
 //! Warns of rules and subscribers that no packet can reach.
 
+use std::sync::Arc;
+
 use shaper_common::image::axis;
 
 use super::{
@@ -9,24 +11,35 @@ use super::{
     ranges::{FAMILIES, Ranges, extent},
     rule::Rule,
     subscribers::{Subscriber, Table},
+    values::Direction,
 };
 
 /// A rule that hides one subscriber tends to hide thousands.
 const MOST_SUBSCRIBERS_NAMED: usize = 10;
 
-pub fn message(kind: &str, name: &str, hider: &Rule) -> String {
+fn message(kind: &str, name: &str, hider: &Rule) -> String {
     format!("{kind} `{name}` is hidden: rule `{}` comes first and takes its packets; move or narrow that rule", hider.name)
+}
+
+/// `hiders` has the first of `rules` that hides `rule`, for each direction in which one does.
+pub fn report(rule: &Rule, hiders: impl Iterator<Item = (Direction, usize)>, rules: &[Arc<Rule>], place: Place, problems: &mut Problems) {
+    let (kind, hider) = match Vec::from_iter(hiders)[..] {
+        [] => return,
+        [(direction, hider)] if rule.conditions.direction == Direction::Both => (format!("the {direction} of rule"), hider),
+        [(_, hider), ..] => ("rule".into(), hider),
+    };
+    problems.warn(place, message(&kind, &rule.name, &rules[hider]));
 }
 
 pub fn warn(policy: &Policy, place_of: impl Fn(&Rule) -> Place, problems: &mut Problems) {
     let conditions: Vec<_> = policy.rules.iter().map(|rule| rule.conditions.clone()).collect();
     let classifier = Classifier::build(&conditions, None);
     for (index, rule) in policy.rules.iter().enumerate() {
-        let candidates = rule.conditions.terms.first().into_iter().flat_map(|term| classifier.candidates(term));
-        let mut earlier = candidates.take_while(|other| *other < index).map(|other| &policy.rules[other]);
-        if let Some(hider) = earlier.find(|other| other.conditions.cover(&rule.conditions)) {
-            problems.warn(place_of(rule), message("rule", &rule.name, hider));
-        }
+        let hiders = rule.conditions.each_way().filter_map(|way| {
+            let mut earlier = classifier.candidates(way.terms.first()?).take_while(|other| *other < index);
+            Some((way.direction, earlier.find(|other| conditions[*other].cover(&way))?))
+        });
+        report(rule, hiders, &policy.rules, place_of(rule), problems);
         let named = rule.conditions.interfaces.0.iter().flat_map(|globs| &globs.0);
         for glob in named.filter(|glob| glob.is_literal() && policy.interface(&glob.0).is_none()) {
             let name = &rule.name;

@@ -16,7 +16,7 @@ pub mod ranges;
 pub mod rule;
 pub mod subscribers;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 pub mod treatment;
 pub mod values;
 

@@ -1,0 +1,157 @@
+//! Policy files, subscriber files and edits, as people write them.
+
+use std::{path::PathBuf, sync::Arc};
+
+use serde_json::json;
+
+use super::{
+    Policy, Source, changes,
+    files::{Files, Missing},
+    problems::Problems,
+};
+
+fn check(sections: &str, files: &[(&str, &str)]) -> Result<(Policy, Problems), Problems> {
+    let file = |text: &str| Arc::new(text.to_owned().into());
+    let files = Files(files.iter().map(|(name, text)| (PathBuf::from("/").join(name), file(text))).collect());
+    let text = file(&format!("interface = [{{ name = 'eth0' }}]\n{sections}"));
+    Source { path: "/policy".into(), text, files }.check(Missing::Refuse)
+}
+
+/// A policy for `eth0`.
+pub fn policy(sections: &str) -> Policy {
+    policy_with(sections, &[])
+}
+
+pub fn policy_with(sections: &str, files: &[(&str, &str)]) -> Policy {
+    check(sections, files).unwrap().0
+}
+
+/// Asserts that there is exactly one problem for each of `expected`, which holds all of its words.
+#[track_caller]
+fn assert_problems(sections: &str, files: &[(&str, &str)], expected: &[&[&str]]) {
+    let (Ok((_, problems)) | Err(problems)) = check(sections, files);
+    let said = Vec::from_iter(problems.0.iter().map(ToString::to_string));
+    assert_eq!(said.len(), expected.len(), "{said:#?}");
+    for (message, words) in said.iter().zip(expected) {
+        assert!(words.iter().all(|word| message.contains(word)), "{message}");
+    }
+}
+
+const TABLE: &str = "[[subscribers]]\nfile = 'rows'";
+
+fn subscribers(rows: &str) -> Vec<String> {
+    let policy = policy_with(TABLE, &[("rows", rows)]);
+    let described = policy.roster.subscribers.iter().enumerate().map(|(index, it)| {
+        let [download, upload] = policy.subscriber(index).treatment.buckets.unwrap().map(|size| size.rate);
+        let addresses = Vec::from_iter(it.addresses.iter().map(ToString::to_string)).join(" ");
+        format!("{}: {addresses}: {download}, {upload}", it.name)
+    });
+    described.collect()
+}
+
+#[test]
+fn every_error_is_reported_with_its_line_and_a_cure() {
+    let sections = "[daemon]\nmaxflows = 9
+[[rule]]\nname = 'a'\nrat = '1mbit'
+[[rule]]\nname = 'b'\nrate = '10mbps'
+[[rule]]\nname = 'c'\nrate = '1mbit'\ncapacity = 100
+[[rule]]\nname = 'c'\nproto = 'tpc'\naction = 'drop'";
+    let expected: &[&[&str]] = &[
+        &["/policy:3: error", "`max_flows`"],
+        &[":6:", "`rate`?"],
+        &[":9:", "10mbit", "10MB/s"],
+        &[":13:", "100 packets", "64kB"],
+        &[":15:", "taken, at /policy:10"],
+        &[":16:", "`tpc`", "tcp"],
+    ];
+    assert_problems(sections, &[], expected);
+    assert_problems("[[rule]]\nname = 'a'\nrate = 10mbit", &[], &[&[":4:", "quotes"]]);
+    assert_problems("version = 2", &[], &[&["version 1, not 2"]]);
+}
+
+#[test]
+fn hidden_rules_and_subscribers_are_warned_of() {
+    let sections = "[[rule]]\nname = 'wide'\naddr = '10.0.0.0/8'\nrate = '1mbit'
+[[rule]]\nname = 'narrow'\nsrc = '10.1.0.0/16'\ndport = 53\naction = 'drop'
+[[rule]]\nname = 'half'\nsrc = '10.2.0.0/16'\naction = 'pass'
+[[rule]]\nname = 'free'\nsrc = '10.0.0.0/7'\naction = 'drop'
+[[subscribers]]\nfile = 'rows'\nrate = '1mbit'";
+    let expected: &[&[&str]] = &[
+        &[":6: warning: rule `narrow` is hidden", "`wide`"],
+        &["the ingress of rule `half` is hidden"],
+        &["/rows:2: warning", "`ann` is hidden"],
+    ];
+    assert_problems(sections, &[("rows", "name,addresses\nann,10.9.9.9\nbob,192.0.2.1")], expected);
+}
+
+#[test]
+fn subscriber_files_read_the_same_however_they_were_saved() {
+    let expected = ["Zoë: 192.0.2.1 2001:db8::/56: 2.5 Mbit/s, 1 Mbit/s", "007: 192.0.2.8/29: 100 Mbit/s, 20 Mbit/s"];
+    for rows in [
+        "name,addresses,download,upload\nZoë,192.0.2.1 2001:db8::/56,2.5mbit,1mbit\n007,192.0.2.8/29,100mbit,20mbit\n",
+        "Plans, May\r\n\r\nUPLOAD;Name;Town;Download;Addresses\r\n1 Mbit/s;Zoë;X;2,5 Mbit/s;192.0.2.1, 2001:db8::/56\r\n;;;;\r\n20mbit; 007 ;;100 Mbps;192.0.2.8/29",
+        "Name\tIP\tDownload (Mbps)\tUpload (Mbps)\rZoë\t\"192.0.2.1,2001:db8::/56\"\t2.5\t1\r007\t192.0.2.8/29\t100\t20\r",
+    ] {
+        assert_eq!(subscribers(rows), expected);
+    }
+}
+
+#[test]
+fn libreqos_files_are_read_as_they_are() {
+    let rows = "# exported\nCircuit ID,Circuit Name,Device ID,MAC,IPv4,IPv6,Download Min Mbps,Upload Min Mbps,Download Max Mbps,Upload Max Mbps,Comment
+1,\"1 Main St., Flat 2\",1,,\"100.64.0.1, 100.64.0.14\",fdd7:b724:0:100::/56,1,1,155.5,20,
+#2,Gone,2,,100.64.0.2,,1,1,5,5,
+1,\"1 Main St., Flat 2\",3,,100.64.0.3,,1,1,155.5,20,";
+    assert_eq!(subscribers(rows), ["1: 100.64.0.1 100.64.0.14 fdd7:b724:0:100::/56 100.64.0.3: 155.5 Mbit/s, 20 Mbit/s"]);
+    assert_problems(TABLE, &[("rows", rows)], &[&["note: columns not used: Circuit Name, Device ID, MAC, Download Min Mbps"]]);
+}
+
+#[test]
+fn faults_in_subscriber_files_name_their_rows() {
+    let rows = "name,addresses,download,upload\na,10.0.0.0/24,1mbit,1mbit\nb,10.0.0.7,1mbit,1mbit
+c,10.0.1.300,1mbit,1mbit\nd,10.0.2.1,\"1,500kbit\",1mbit\ne,10.0.3.1,50,1mbit\na,10.0.4.1,2mbit,1mbit\nf,10.0.5.1,1mbit,";
+    let expected: &[&[&str]] = &[
+        &["/rows:3:", "overlaps 10.0.0.0/24 of `a`", "/rows:2"],
+        &[":4:", "10.0.1.300"],
+        &[":5:", "ambiguous"],
+        &[":6:", "no unit"],
+        &[":7:", "other rates"],
+        &[":8:", "needs `upload`"],
+    ];
+    assert_problems(TABLE, &[("rows", rows)], expected);
+}
+
+#[test]
+fn what_is_printed_reads_back_as_no_change() {
+    let files = [("rows", "name,addresses\n\"a\"\"\\\",10.0.0.1"), ("list", "10.1.0.0/16")];
+    let sections = "[[rule]]\nname = \"'\\\"\\n1e3\"\nsrc_file = 'list'\nport = [1, '5-9']\ndscp = 46\nrate = '2MiB/s'\ncapacity = '1.5s'
+                    [[subscribers]]\nfile = 'rows'\nrate = '30/min'";
+    let patch = serde_json::from_value(json!({"download": "5pps"})).unwrap();
+    let (before, _) = policy_with(sections, &files).set("a\"\\", &patch, &Files::default()).unwrap();
+    let text = Arc::new(toml::to_string(&json!(before)).unwrap().into());
+    let (after, _) = Source { path: "/elsewhere/x".into(), text, files: before.files.clone() }.check(Missing::Refuse).unwrap();
+    assert_eq!(changes::between(&before, &after), [""; 0]);
+    assert_eq!(after.subscriber(0).treatment.buckets.unwrap()[0].rate.to_string(), "5 pps");
+}
+
+#[test]
+fn a_new_rule_goes_last_but_ahead_of_what_would_hide_it() {
+    let mut policy = policy("[[rule]]\nname = 'default'\nrate = '1mbit'");
+    for (name, fields) in [
+        ("ssh", json!({"port": 22, "action": "pass"})),
+        ("out", json!({"direction": "egress", "rate": "1mbit"})),
+        ("dns", json!({"dport": 53, "action": "drop"})),
+    ] {
+        (policy, _) = policy.add(name, serde_json::from_value(fields).unwrap(), None, &Files::default()).unwrap();
+    }
+    assert_eq!(Vec::from_iter(policy.parties().map(|it| it.name)), ["ssh", "dns", "default", "out"]);
+}
+
+#[test]
+fn sizes_past_the_limits_are_refused() {
+    let rules = "[[rule]]\n".repeat(super::MAX_RULES + 1);
+    assert_problems(&rules, &[], &[&["over the limit of 16384"]]);
+    let rows: String = (0..=super::MAX_SUBSCRIBERS).map(|number| format!("{number},\n")).collect();
+    let files = [("rows", &*format!("name,addresses\n{rows}"))];
+    assert_problems(&format!("{TABLE}\nrate = '1mbit'"), &files, &[&["limit of 500000"]]);
+}

@@ -4,7 +4,7 @@ mod capture;
 
 use std::{cmp::Reverse, io::Read, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 use shaper_common::{
@@ -92,11 +92,11 @@ pub struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    pub fn new(view: &'a View, local: &[Net]) -> Result<Self> {
+    pub fn new(view: &'a View, local: &[Net]) -> Self {
         let of = |family| local.iter().map(|net| extent(net.0)).filter(|it| it.0 == family).map(|it| it.1).collect();
-        Ok(Self {
+        Self {
             view,
-            machine: Replay::new(view).context("cannot make the tables")?,
+            machine: Replay::new(view, view.dimensions.memos),
             local: std::array::from_fn(of),
             shadows: HashMap::default(),
             sweep_at: FLOWS_REMEMBERED,
@@ -104,7 +104,7 @@ impl<'a> Simulation<'a> {
             first_ns: None,
             packets: 0,
             headers_cut: 0,
-        })
+        }
     }
 
     /// Tells whether the capture ends in the middle of a frame.

@@ -51,7 +51,7 @@ const SCENES: &[Scene] = &[
         senders: &[sender("polite", 2.0, 2.0), sender("flood", 16.0, 4.0)],
     },
     Scene {
-        title: "shaper set default --rate 10mbit      a live change loses no packet",
+        title: "shaper set default --rate 10mbit      the rate changes live",
         rules: "[[rule]]\nname = 'default'\nrate = '10mbit'",
         rows: 5,
         senders: &[sender("polite", 2.0, 2.0), sender("flood", 16.0, 10.0)],

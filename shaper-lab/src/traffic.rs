@@ -1,0 +1,163 @@
+//! Senders and receivers. Every loop is bounded in packets and in time.
+
+use std::{
+    io::IoSlice,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    os::fd::{AsRawFd, OwnedFd},
+    process::Stdio,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    libc,
+    net::if_::if_nametoindex,
+    sched::{CpuSet, sched_setaffinity},
+    sys::socket::{
+        AddressFamily, ControlMessage, LinkAddr, MsgFlags, MultiHeaders, SockFlag, SockType, SockaddrLike, bind, sendmmsg,
+        setsockopt, socket, sockopt,
+    },
+    unistd::Pid,
+};
+use serde_json::Value as Json;
+
+use crate::{
+    frame::Frame,
+    net::{Namespace, Process, stdout_of},
+    wait_until,
+};
+
+/// Sends frames as they are. On a veth the far end's TC hook has run when a call returns.
+pub struct Wire(pub OwnedFd);
+
+impl Wire {
+    pub fn open(host: &Namespace, device: &str) -> Self {
+        host.within(|| {
+            let wire = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None).unwrap();
+            let (sll_family, sll_ifindex) = (libc::AF_PACKET as u16, if_nametoindex(device).unwrap() as i32);
+            let raw = libc::sockaddr_ll { sll_family, sll_ifindex, sll_protocol: 0, sll_hatype: 0, sll_pkttype: 0, sll_halen: 0, sll_addr: [0; 8] };
+            // SAFETY: the pointer is to a whole `sockaddr_ll`.
+            let address = unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) };
+            bind(wire.as_raw_fd(), &address.unwrap()).unwrap();
+            Self(wire)
+        })
+    }
+
+    /// A frame that a hook on the way out drops counts as sent.
+    pub fn send(&self, frame: &[u8]) {
+        let sent = nix::unistd::write(&self.0, frame);
+        assert!(matches!(sent, Ok(_) | Err(nix::Error::ENOBUFS)), "{sent:?}");
+    }
+
+    pub fn repeat(&self, frame: &Frame, times: u64) {
+        let bytes = frame.bytes();
+        (0..times).for_each(|_| self.send(&bytes));
+    }
+
+    pub fn send_all(&self, frames: &[Vec<u8>]) {
+        const BATCH: usize = 64;
+        let mut headers = MultiHeaders::<LinkAddr>::preallocate(BATCH, None);
+        for batch in frames.chunks(BATCH) {
+            let slices = Vec::from_iter(batch.iter().map(|frame| [IoSlice::new(frame)]));
+            let none: [ControlMessage; 0] = [];
+            let sent = sendmmsg(self.0.as_raw_fd(), &mut headers, &slices, [None; BATCH], none, MsgFlags::empty());
+            assert_eq!(sent.unwrap().count(), batch.len());
+        }
+    }
+}
+
+/// What a sender has done. The time from its first packet to its last lies between two bounds.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    pub packets: u64,
+    pub at_least: Duration,
+    pub at_most: Duration,
+}
+
+impl Sent {
+    /// Asserts that `passed` is within 1% of `capacity + rate * time`, all in packets.
+    #[track_caller]
+    pub fn assert_limited(&self, passed: u64, capacity: f64, rate: f64) {
+        let [least, most] = [self.at_least, self.at_most].map(|time| capacity + rate * time.as_secs_f64());
+        assert!((least * 0.99..=most * 1.01).contains(&(passed as f64)), "{passed} is not {least:.0} to {most:.0}: {self:?}");
+    }
+}
+
+/// Calls `send` with 0, 1, … at `rate` a second, as far as the machine can.
+pub fn pace(rate: f64, time: Duration, mut send: impl FnMut(u64)) -> Sent {
+    let before = Instant::now();
+    send(0);
+    let start = Instant::now();
+    let mut sent = Sent { packets: 1, at_least: Duration::ZERO, at_most: Duration::ZERO };
+    while start.elapsed() < time && (sent.packets as f64) < rate * time.as_secs_f64() {
+        if sent.packets as f64 > start.elapsed().as_secs_f64() * rate {
+            sleep(Duration::from_micros(200));
+            continue;
+        }
+        sent.at_least = start.elapsed();
+        send(sent.packets);
+        sent.packets += 1;
+    }
+    Sent { at_most: before.elapsed(), ..sent }
+}
+
+pub fn pin_to_cpu(cpu: usize) {
+    let mut cpus = CpuSet::new();
+    cpus.set(cpu).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &cpus).unwrap();
+}
+
+/// A UDP socket in each of two namespaces.
+pub struct Udp {
+    pub from: UdpSocket,
+    pub to: UdpSocket,
+}
+
+impl Udp {
+    pub fn new(from: &Namespace, to: &Namespace, address: &str) -> Self {
+        let address: SocketAddr = address.parse().unwrap();
+        let any: IpAddr = if address.is_ipv4() { [0u8; 4].into() } else { [0u8; 16].into() };
+        let to = to.within(|| UdpSocket::bind(address).unwrap());
+        let from = from.within(|| UdpSocket::bind((any, 0)).unwrap());
+        from.connect(address).unwrap();
+        to.set_nonblocking(true).unwrap();
+        setsockopt(&to, sockopt::RcvBufForce, &(256 << 20)).unwrap();
+        setsockopt(&from, sockopt::SndBufForce, &(256 << 20)).unwrap();
+        Self { from, to }
+    }
+
+    /// Sends a frame of `len` bytes, whose payload starts with `number`.
+    pub fn send(&self, number: u64, len: usize) {
+        let headers = if self.to.local_addr().unwrap().is_ipv4() { 42 } else { 62 };
+        let mut payload = number.to_be_bytes().to_vec();
+        payload.resize(len - headers, 0);
+        self.from.send(&payload).unwrap();
+    }
+
+    /// The numbers of the packets that have come since the last call.
+    pub fn received(&self) -> Vec<u64> {
+        let mut number = [0; 8];
+        std::iter::from_fn(|| self.to.recv(&mut number).ok().map(|_| u64::from_be_bytes(number))).collect()
+    }
+
+    /// Waits for exactly so many packets.
+    #[track_caller]
+    pub fn expect(&self, count: u64) -> Vec<u64> {
+        let mut numbers = Vec::new();
+        wait_until("the packets arrive", || {
+            numbers.extend(self.received());
+            numbers.len() as u64 >= count
+        });
+        assert_eq!(numbers.len() as u64, count);
+        numbers
+    }
+}
+
+/// Runs iperf3 from `client` to 192.0.2.2 in `server`, and gives its report.
+pub fn iperf(client: &Namespace, server: &Namespace, arguments: &str) -> Json {
+    let _server = Process::spawn(server.command("iperf3").args(["--server", "--one-off", "--json"]).stdout(Stdio::null()));
+    wait_until("iperf3 listens", || server.run("ss -Hltn sport = :5201").contains("5201"));
+    let mut iperf = client.command("timeout");
+    iperf.args(["120", "iperf3", "--client", "192.0.2.2", "--json", "--get-server-output"]).args(arguments.split_whitespace());
+    serde_json::from_str(&stdout_of(iperf.output().unwrap())).unwrap()
+}

@@ -1,0 +1,28 @@
+//! The decision, frame by frame on a test clock: in the core, and in the loaded bytecode.
+
+/// Makes tests of functions that take a [`rig::Engine`]: one for the core and one for both hooks.
+macro_rules! on_every_engine {
+    ($kernel:ident: $($test:ident),* $(,)?) => {
+        mod core {$(
+            #[test]
+            fn $test() {
+                super::$test(super::Engine::Core);
+            }
+        )*}
+        mod $kernel {$(
+            #[test]
+            #[ignore = "needs root"]
+            fn $test() {
+                super::$test(super::Engine::Xdp);
+                super::$test(super::Engine::Tc);
+            }
+        )*}
+    };
+}
+
+mod bucket;
+mod bytecode;
+mod matching;
+mod model;
+mod rig;
+mod table;

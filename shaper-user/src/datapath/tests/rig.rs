@@ -1,0 +1,135 @@
+//! Offers frames to a policy.
+
+use std::sync::{Arc, Mutex};
+
+use aya::{
+    maps::Array,
+    programs::{TestRun, TestRunOptions},
+};
+use bytemuck::Zeroable;
+use shaper_common::{
+    bucket::TICKS_PER_NS,
+    decide::decide,
+    flows::Set,
+    frame::{Envelope, Packet},
+};
+use shaper_lab::frame::Frame;
+
+use crate::{
+    datapath::{
+        Datapath, Options, maps,
+        region::Words,
+        view::{Replay, View},
+    },
+    policy::{Policy, tests::policy},
+    report::stats::{Counters, Stats},
+};
+
+pub const SECOND: u64 = 1_000_000_000;
+/// Test runs come in on the loopback.
+const INTERFACE: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Engine {
+    Core,
+    Xdp,
+    Tc,
+}
+
+/// Verifying takes an emulator seconds, so tests pass the programs on.
+static SPARE: Mutex<Vec<Datapath>> = Mutex::new(Vec::new());
+
+pub struct Rig {
+    pub engine: Engine,
+    pub view: Arc<View>,
+    pub datapath: Option<Datapath>,
+    pub ns: u64,
+    pub egress: bool,
+}
+
+fn interfaces() -> Vec<(u32, String)> {
+    vec![(INTERFACE, "eth0".into())]
+}
+
+fn enforce(datapath: &mut Datapath, policy: Policy) -> Arc<View> {
+    let view = datapath.publish(&Arc::new(policy), interfaces()).unwrap();
+    datapath.ledger.keep_only(&view.policy, &view.memory);
+    view
+}
+
+impl Rig {
+    pub fn new(engine: Engine, sections: &str) -> Self {
+        Self::with(engine, policy(&format!("[daemon]\nmax_flows = 16384\n{sections}")))
+    }
+
+    /// With one rule, `a`, whose fields are parted by semicolons.
+    pub fn rule(engine: Engine, fields: &str) -> Self {
+        Self::new(engine, &format!("[[rule]]\nname = 'a'\n{}", fields.replace(';', "\n")))
+    }
+
+    pub fn with(engine: Engine, policy: Policy) -> Self {
+        if engine == Engine::Core {
+            let view = Arc::new(View::offline(Arc::new(policy), interfaces()).unwrap());
+            return Self { engine, view, datapath: None, ns: 0, egress: false };
+        }
+        let max_flows = policy.settings.max_flows;
+        let spare = SPARE.lock().unwrap().extract_if(.., |it| it.dimensions.sets * 4 == max_flows).next();
+        let options = Options { test_clock: true, ..Options::default() };
+        let mut datapath = spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
+        maps::name_interfaces(&mut datapath.programs, &interfaces()).unwrap();
+        datapath.ledger.keep_only(&Policy::default(), &datapath.maps.memory);
+        let view = enforce(&mut datapath, policy);
+        let blank = Set::zeroed();
+        view.memory.sets.iter().filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0)).for_each(|set| set.copy_from(&blank));
+        view.host_accounts().for_each(|account| account.copy_from(&Zeroable::zeroed()));
+        Self { engine, view, datapath: Some(datapath), ns: 0, egress: false }
+    }
+
+    /// Changes fields of a rule, live. Only the kernel has changes.
+    pub fn set(&mut self, name: &str, fields: serde_json::Value) {
+        let patch = serde_json::from_value(fields).unwrap();
+        let (policy, _) = self.view.policy.set(name, &patch, &Default::default()).unwrap();
+        self.view = enforce(self.datapath.as_mut().unwrap(), policy);
+    }
+
+    pub fn passes(&mut self, frame: &[u8]) -> bool {
+        const XDP_PASS: u32 = 2;
+        const TC_ACT_UNSPEC: u32 = -1i32 as u32;
+        let Some(Datapath { programs, .. }) = &mut self.datapath else {
+            let machine = Replay::new(&self.view, 1);
+            machine.now.set(self.ns * TICKS_PER_NS);
+            let envelope = Envelope { len: frame.len() as u32, interface: INTERFACE, egress: self.egress, ..Envelope::default() };
+            return decide(&machine, self.view.image(), &Packet::parse(frame, &envelope)).unwrap().passes();
+        };
+        Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, self.ns, 0).unwrap();
+        let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() };
+        if self.engine == Engine::Xdp && !self.egress {
+            return programs.xdp().unwrap().test_run(options).unwrap().return_value == XDP_PASS;
+        }
+        programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value == TC_ACT_UNSPEC
+    }
+
+    /// Offers a frame so many times, `gap_ns` apart, and gives how many passed.
+    pub fn offer(&mut self, frame: &Frame, times: u64, gap_ns: u64) -> u64 {
+        let (bytes, mut passed) = (frame.bytes(), 0);
+        for _ in 0..times {
+            passed += u64::from(self.passes(&bytes));
+            self.ns += gap_ns;
+        }
+        passed
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats::of(&self.view, |_| true)
+    }
+
+    pub fn counters(&self, name: &str) -> Counters {
+        Stats::read(&self.view, Some(name)).unwrap().rules.remove(0).total
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        SPARE.lock().unwrap().extend(self.datapath.take());
+    }
+}
