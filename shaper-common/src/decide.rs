@@ -22,7 +22,13 @@ pub trait Machine {
 
     /// Answers a question that no memo remembers. A machine may put that off by giving `None`.
     #[inline(always)]
-    fn search(&self, image: impl Image, header: &Header, key: &Key, _question: u64) -> Option<Match> {
+    fn search(
+        &self,
+        image: impl Image,
+        header: &Header,
+        key: &Key,
+        _question: u64,
+    ) -> Option<Match> {
         Some(classify::search(image, header, key))
     }
 }
@@ -111,7 +117,12 @@ impl<'a> Side<'a> {
     }
 
     #[inline(always)]
-    pub fn new(image: &'a impl Image, header: &Header, entry: &'a Entry, index: u32) -> Option<Self> {
+    pub fn new(
+        image: &'a impl Image,
+        header: &Header,
+        entry: &'a Entry,
+        index: u32,
+    ) -> Option<Self> {
         let plan = header.plans.get(image, entry.plan + index)?;
         let stride = if plan.has(Plan::SUBSCRIBER) { 1 } else { header.cpus };
         Some(Self { entry, index, plan, first_account: entry.account + index * stride })
@@ -169,7 +180,11 @@ impl<'a, M: Machine> Case<'a, M> {
             now = machine.now();
             (own_bucket()?, Verdict::Overflow)
         };
-        Some(if bucket.offer(tag, &side.plan.limits, packet, now) { Verdict::Pass } else { refusal })
+        Some(if bucket.offer(tag, &side.plan.limits, packet, now) {
+            Verdict::Pass
+        } else {
+            refusal
+        })
     }
 
     /// Finds a slot for a new flow, or counts its packet as untracked.

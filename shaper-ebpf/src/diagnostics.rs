@@ -2,9 +2,7 @@
 
 use aya_ebpf::{Global, btf_maps::Array, macros::btf_map};
 use aya_log_ebpf::debug;
-use shaper_common::{
-    bucket::TICKS_PER_SECOND, decide::Machine, frame::Packet, key::Field,
-};
+use shaper_common::{bucket::TICKS_PER_SECOND, decide::Machine, frame::Packet, key::Field};
 
 use crate::kernel::Kernel;
 
@@ -35,14 +33,18 @@ extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
         return 0;
     }
     let [interface, protocol, sport, dport] =
-        [Field::INTERFACE, Field::PROTO, Field::SPORT, Field::DPORT].map(|field| packet.key.get(field));
+        [Field::INTERFACE, Field::PROTO, Field::SPORT, Field::DPORT]
+            .map(|field| packet.key.get(field));
     debug!(
         &(),
         "{} {} of {} bytes on interface {}: protocol {}, ports {} > {}",
         if passes { "passes" } else { "dropped" },
         if malformed { "a broken packet" } else { "a proper packet" },
         packet.bytes,
-        interface, protocol as u8, sport as u16, dport as u16,
+        interface,
+        protocol as u8,
+        sport as u16,
+        dport as u16,
     );
     1
 }

@@ -5,7 +5,12 @@ use aya_ebpf::{
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
-use shaper_common::{classify::{self, Answer}, decide::decide, frame::Packet, image::Image};
+use shaper_common::{
+    classify::{self, Answer},
+    decide::decide,
+    frame::Packet,
+    image::Image,
+};
 
 use crate::{
     context::{Context, Tc, Xdp},

@@ -76,7 +76,12 @@ impl Frame {
 
     pub fn transport_offset(&self) -> usize {
         let options = usize::from(self.options);
-        self.ip_offset() + if self.src.is_ipv4() { 20 + 4 * options } else { 40 + 8 * (options + usize::from(self.later_fragment)) }
+        self.ip_offset()
+            + if self.src.is_ipv4() {
+                20 + 4 * options
+            } else {
+                40 + 8 * (options + usize::from(self.later_fragment))
+            }
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -87,13 +92,19 @@ impl Frame {
             put(&mut bytes, &[if depth + 1 < self.tags.len() { 0x88a8 } else { 0x8100 }, *control]);
         }
         match (self.pppoe, self.src.is_ipv4()) {
-            (true, v4) => put(&mut bytes, &[0x8864, 0x1100, 1, ip_len + 2, if v4 { 0x21 } else { 0x57 }]),
+            (true, v4) => {
+                put(&mut bytes, &[0x8864, 0x1100, 1, ip_len + 2, if v4 { 0x21 } else { 0x57 }])
+            }
             (false, v4) => put(&mut bytes, &[if v4 { 0x0800 } else { 0x86dd }]),
         }
         let class = u16::from(self.dscp << 2 | self.ecn);
         match (self.src, self.dst) {
-            (IpAddr::V4(src), IpAddr::V4(dst)) => self.ipv4(&mut bytes, class, ip_len, [src.octets(), dst.octets()]),
-            (IpAddr::V6(src), IpAddr::V6(dst)) => self.ipv6(&mut bytes, class, ip_len, [src.octets(), dst.octets()]),
+            (IpAddr::V4(src), IpAddr::V4(dst)) => {
+                self.ipv4(&mut bytes, class, ip_len, [src.octets(), dst.octets()])
+            }
+            (IpAddr::V6(src), IpAddr::V6(dst)) => {
+                self.ipv6(&mut bytes, class, ip_len, [src.octets(), dst.octets()])
+            }
             _ => panic!("the addresses are of two families"),
         }
         // Whatever the protocol, and in later fragments too, bytes that look like ports follow.
@@ -110,7 +121,10 @@ impl Frame {
         const NO_OPERATION: u8 = 1;
         let (start, words) = (bytes.len(), 5 + u16::from(self.options));
         let fragment = if self.later_fragment { 185 } else { 0 };
-        put(bytes, &[0x4000 | words << 8 | class, len, 0, fragment, 64 << 8 | u16::from(self.proto), 0]);
+        put(
+            bytes,
+            &[0x4000 | words << 8 | class, len, 0, fragment, 64 << 8 | u16::from(self.proto), 0],
+        );
         bytes.extend(addresses.as_flattened());
         bytes.resize(self.transport_offset(), NO_OPERATION);
         let sum = checksum(&bytes[start..]);
@@ -126,7 +140,15 @@ impl Frame {
         put(bytes, &[0x6000 | class << 4, 0, len - 40, u16::from(chain[0]) << 8 | 64]);
         bytes.extend(addresses.as_flattened());
         for pair in chain.windows(2) {
-            put(bytes, &[u16::from(pair[1]) << 8, if pair[0] == FRAGMENT { 185 << 3 } else { 0x0104 }, 0, 0]);
+            put(
+                bytes,
+                &[
+                    u16::from(pair[1]) << 8,
+                    if pair[0] == FRAGMENT { 185 << 3 } else { 0x0104 },
+                    0,
+                    0,
+                ],
+            );
         }
     }
 }

@@ -4,6 +4,7 @@
 pub mod capture;
 pub mod frame;
 pub mod net;
+pub mod raw;
 pub mod shaper;
 pub mod traffic;
 

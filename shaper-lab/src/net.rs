@@ -44,7 +44,8 @@ impl Drop for Process {
 
 #[track_caller]
 pub fn stdout_of(output: Output) -> String {
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
     assert!(output.status.success(), "{}: {stderr}{stdout}", output.status);
     stdout
 }
@@ -75,7 +76,13 @@ impl Namespace {
     /// Runs commands of `ip` that are parted by semicolons.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
-        let mut ip = self.command("ip").args(["-batch", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut ip = self
+            .command("ip")
+            .args(["-batch", "-"])
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         ip.stdin.take().unwrap().write_all(commands.replace(';', "\n").as_bytes()).unwrap();
         stdout_of(ip.wait_with_output().unwrap());
     }
@@ -90,7 +97,9 @@ impl Namespace {
     }
 
     pub fn sysctl(&self, name: &str, value: &str) {
-        self.within(|| std::fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value).unwrap());
+        self.within(|| {
+            std::fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value).unwrap()
+        });
     }
 }
 
@@ -116,7 +125,10 @@ impl Pair {
 
     /// Makes the veth. `options` are for both ends.
     pub fn connect(&self, options: &str) {
-        self.sender.ip(&format!("link add eth0 {options} type veth peer name eth0 {options} netns {}", self.receiver.name));
+        self.sender.ip(&format!(
+            "link add eth0 {options} type veth peer name eth0 {options} netns {}",
+            self.receiver.name
+        ));
         for (host, own, other) in [(&self.sender, 1, 2), (&self.receiver, 2, 1)] {
             host.ip(&format!(
                 "link set lo up; link set eth0 address 02:00:00:00:00:0{own} addrgenmode none; link set eth0 up;
@@ -129,7 +141,9 @@ impl Pair {
         }
         // The kernel gives a device its queue a moment after its carrier comes up.
         for host in [&self.sender, &self.receiver] {
-            crate::wait_until("the veth is up", || host.run("ip -brief link show eth0").contains(" UP "));
+            crate::wait_until("the veth is up", || {
+                host.run("ip -brief link show eth0").contains(" UP ")
+            });
         }
     }
 }

@@ -27,7 +27,12 @@ pub struct Shaper<'a> {
 
 impl<'a> Shaper<'a> {
     pub fn new(program: impl AsRef<Path>, namespace: &'a Namespace) -> Self {
-        Self { program: program.as_ref().into(), namespace, daemon: None, folder: TempDir::new().unwrap() }
+        Self {
+            program: program.as_ref().into(),
+            namespace,
+            daemon: None,
+            folder: TempDir::new().unwrap(),
+        }
     }
 
     /// In the folder that commands start from.

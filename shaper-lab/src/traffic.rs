@@ -14,8 +14,8 @@ use nix::{
     net::if_::if_nametoindex,
     sched::{CpuSet, sched_setaffinity},
     sys::socket::{
-        AddressFamily, ControlMessage, LinkAddr, MsgFlags, MultiHeaders, SockFlag, SockType, SockaddrLike, bind, sendmmsg,
-        setsockopt, socket, sockopt,
+        AddressFamily, ControlMessage, LinkAddr, MsgFlags, MultiHeaders, SockFlag, SockType,
+        SockaddrLike, bind, sendmmsg, setsockopt, socket, sockopt,
     },
     unistd::Pid,
 };
@@ -33,9 +33,19 @@ pub struct Wire(pub OwnedFd);
 impl Wire {
     pub fn open(host: &Namespace, device: &str) -> Self {
         host.within(|| {
-            let wire = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None).unwrap();
-            let (sll_family, sll_ifindex) = (libc::AF_PACKET as u16, if_nametoindex(device).unwrap() as i32);
-            let raw = libc::sockaddr_ll { sll_family, sll_ifindex, sll_protocol: 0, sll_hatype: 0, sll_pkttype: 0, sll_halen: 0, sll_addr: [0; 8] };
+            let wire =
+                socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None).unwrap();
+            let (sll_family, sll_ifindex) =
+                (libc::AF_PACKET as u16, if_nametoindex(device).unwrap() as i32);
+            let raw = libc::sockaddr_ll {
+                sll_family,
+                sll_ifindex,
+                sll_protocol: 0,
+                sll_hatype: 0,
+                sll_pkttype: 0,
+                sll_halen: 0,
+                sll_addr: [0; 8],
+            };
             // SAFETY: the pointer is to a whole `sockaddr_ll`.
             let address = unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) };
             bind(wire.as_raw_fd(), &address.unwrap()).unwrap();
@@ -60,7 +70,14 @@ impl Wire {
         for batch in frames.chunks(BATCH) {
             let slices = Vec::from_iter(batch.iter().map(|frame| [IoSlice::new(frame)]));
             let none: [ControlMessage; 0] = [];
-            let sent = sendmmsg(self.0.as_raw_fd(), &mut headers, &slices, [None; BATCH], none, MsgFlags::empty());
+            let sent = sendmmsg(
+                self.0.as_raw_fd(),
+                &mut headers,
+                &slices,
+                [None; BATCH],
+                none,
+                MsgFlags::empty(),
+            );
             assert_eq!(sent.unwrap().count(), batch.len());
         }
     }
@@ -78,8 +95,12 @@ impl Sent {
     /// Asserts that `passed` is within 1% of `capacity + rate * time`, all in packets.
     #[track_caller]
     pub fn assert_limited(&self, passed: u64, capacity: f64, rate: f64) {
-        let [least, most] = [self.at_least, self.at_most].map(|time| capacity + rate * time.as_secs_f64());
-        assert!((least * 0.99..=most * 1.01).contains(&(passed as f64)), "{passed} is not {least:.0} to {most:.0}: {self:?}");
+        let [least, most] =
+            [self.at_least, self.at_most].map(|time| capacity + rate * time.as_secs_f64());
+        assert!(
+            (least * 0.99..=most * 1.01).contains(&(passed as f64)),
+            "{passed} is not {least:.0} to {most:.0}: {self:?}"
+        );
     }
 }
 
@@ -137,7 +158,8 @@ impl Udp {
     /// The numbers of the packets that have come since the last call.
     pub fn received(&self) -> Vec<u64> {
         let mut number = [0; 8];
-        std::iter::from_fn(|| self.to.recv(&mut number).ok().map(|_| u64::from_be_bytes(number))).collect()
+        std::iter::from_fn(|| self.to.recv(&mut number).ok().map(|_| u64::from_be_bytes(number)))
+            .collect()
     }
 
     /// Waits for exactly so many packets.
@@ -155,9 +177,13 @@ impl Udp {
 
 /// Runs iperf3 from `client` to 192.0.2.2 in `server`, and gives its report.
 pub fn iperf(client: &Namespace, server: &Namespace, arguments: &str) -> Json {
-    let _server = Process::spawn(server.command("iperf3").args(["--server", "--one-off", "--json"]).stdout(Stdio::null()));
+    let _server = Process::spawn(
+        server.command("iperf3").args(["--server", "--one-off", "--json"]).stdout(Stdio::null()),
+    );
     wait_until("iperf3 listens", || server.run("ss -Hltn sport = :5201").contains("5201"));
     let mut iperf = client.command("timeout");
-    iperf.args(["120", "iperf3", "--client", "192.0.2.2", "--json", "--get-server-output"]).args(arguments.split_whitespace());
+    iperf
+        .args(["120", "iperf3", "--client", "192.0.2.2", "--json", "--get-server-output"])
+        .args(arguments.split_whitespace());
     serde_json::from_str(&stdout_of(iperf.output().unwrap())).unwrap()
 }

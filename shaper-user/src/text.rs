@@ -8,7 +8,10 @@ pub struct Printable<'a>(pub &'a str);
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.0.chars().try_for_each(|c| match c {
-            '\0'..='\x1f' | '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+            '\0'..='\x1f'
+            | '\x7f'..='\u{9f}'
+            | '\u{202a}'..='\u{202e}'
+            | '\u{2066}'..='\u{2069}' => {
                 write!(f, "{}", c.escape_default())
             }
             _ => f.write_char(c),
@@ -20,7 +23,9 @@ impl fmt::Display for Printable<'_> {
 pub fn scaled(mut value: f64, unit: &str) -> String {
     let mut prefixes = ["k", "M", "G", "T", "P", "E"].into_iter();
     let mut prefix = "";
-    while value >= 999.5 && let Some(next) = prefixes.next() {
+    while value >= 999.5
+        && let Some(next) = prefixes.next()
+    {
         (value, prefix) = (value / 1000.0, next);
     }
     let decimals = match value {

@@ -8,10 +8,11 @@ use xshell::{Shell, cmd};
 
 use crate::{ebpf, system};
 
-pub const BENCH_PACKAGES: &[&str] = &["iperf3", "iproute2", "iptables", "nftables"];
+pub const BENCH_PACKAGES: &[&str] = &["bpftool", "iperf3", "iproute2", "iptables", "nftables"];
 
 pub fn release(sh: &Shell, program: &str) -> Result<PathBuf> {
-    let mut built = executables(sh, &["build", "--release", "--workspace", "--bin", program], false)?;
+    let mut built =
+        executables(sh, &["build", "--release", "--workspace", "--bin", program], false)?;
     built.pop().with_context(|| format!("cargo built no {program}"))
 }
 

@@ -26,8 +26,14 @@ const COMPLETIONS: [(&str, &str); 3] = [
 
 /// What systemd has to be told as the package comes and goes, where it runs at all.
 const MAINTAINER_SCRIPTS: [(&str, &str); 3] = [
-    ("postinst", "systemd-sysusers shaper.conf\n[ ! -d /run/systemd/system ] || { systemctl daemon-reload; systemctl try-restart shaper; }"),
-    ("prerm", "[ \"$1\" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now shaper"),
+    (
+        "postinst",
+        "systemd-sysusers shaper.conf\n[ ! -d /run/systemd/system ] || { systemctl daemon-reload; systemctl try-restart shaper; }",
+    ),
+    (
+        "prerm",
+        "[ \"$1\" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now shaper",
+    ),
     ("postrm", "[ ! -d /run/systemd/system ] || systemctl daemon-reload"),
 ];
 
@@ -41,7 +47,9 @@ pub fn build(sh: &Shell) -> Result<[PathBuf; 2]> {
     stage(sh, &shaper, &root)?;
 
     let tarball = dist.join(format!("{name}.tar.gz"));
-    cmd!(sh, "tar --create --gzip --owner=0 --group=0 --file {tarball} --directory {dist} {name}").quiet().run()?;
+    cmd!(sh, "tar --create --gzip --owner=0 --group=0 --file {tarball} --directory {dist} {name}")
+        .quiet()
+        .run()?;
 
     let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
     let libc = cmd!(sh, "getconf GNU_LIBC_VERSION").read()?.replace("glibc ", "");
@@ -73,7 +81,8 @@ fn stage(sh: &Shell, shaper: &Path, root: &Path) -> Result<()> {
     for (shell, target) in COMPLETIONS {
         sh.write_file(root.join(target), cmd!(sh, "{shaper} completions {shell}").read()? + "\n")?;
     }
-    let (docs, manuals) = (root.join("usr/share/doc/shaper"), sh.create_dir(root.join("usr/share/man/man1"))?);
+    let (docs, manuals) =
+        (root.join("usr/share/doc/shaper"), sh.create_dir(root.join("usr/share/man/man1"))?);
     cmd!(sh, "cp --recursive docs examples LICENSE-APACHE {docs}").quiet().run()?;
     cmd!(sh, "{shaper} manuals {manuals}").quiet().run()?;
     Ok(cmd!(sh, "gzip --no-name --recursive {manuals}").quiet().run()?)
@@ -92,13 +101,20 @@ pub fn check(sh: &Shell) -> Result<()> {
     sh.write_file(&unit, text.replace("/usr/bin/shaper", &shaper.to_string_lossy()))?;
     let complaints = cmd!(sh, "systemd-analyze verify --man=no {unit}").read_stderr()?;
     let mut complaints = complaints.lines().filter(|line| line.contains("shaper.service"));
-    ensure!(complaints.next().is_none(), "systemd finds fault with the unit: run systemd-analyze verify on it");
+    ensure!(
+        complaints.next().is_none(),
+        "systemd finds fault with the unit: run systemd-analyze verify on it"
+    );
 
     // Both share the workspace's build of the dependencies.
     let _target = sh.push_env("CARGO_TARGET_DIR", sh.current_dir().join("target"));
     let url = format!("file://{}", sh.current_dir().display());
     cmd!(sh, "cargo install --quiet --locked --git {url} --root {installed} shaper-user").run()?;
-    cmd!(sh, "cargo package --quiet --workspace --allow-dirty --exclude xtask --exclude shaper-lab").run()?;
+    cmd!(
+        sh,
+        "cargo package --quiet --workspace --allow-dirty --exclude xtask --exclude shaper-lab"
+    )
+    .run()?;
 
     let _outside = sh.push_dir(scratch.path());
     for program in [shaper, installed.join("bin/shaper")] {

@@ -45,7 +45,11 @@ pub fn build(sh: &Shell, object: Object) -> Result<PathBuf> {
         Object::Shaper => "shaper.o",
         Object::Yardsticks => "yardsticks.o",
     });
-    toolchain.llvm_tool(sh, "rust-objcopy")?.arg("--strip-debug").args([&linked, &stripped]).run()?;
+    toolchain
+        .llvm_tool(sh, "rust-objcopy")?
+        .arg("--strip-debug")
+        .args([&linked, &stripped])
+        .run()?;
     Ok(stripped)
 }
 
@@ -70,7 +74,9 @@ fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -
         "-Clink-arg=--btf".to_owned(),
         format!("-Clinker={}", toolchain.linker.display()),
     ];
-    flags.extend(paths.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
+    flags.extend(
+        paths.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())),
+    );
     Ok(toolchain
         .cargo(sh)
         .args([verb, "--locked", "--package=shaper-ebpf", object.features(), "--profile=bpf"])

@@ -16,7 +16,8 @@ pub fn run(sh: &Shell, seconds: u32) -> Result<()> {
     for target in cmd!(sh, "{fuzz} list").read()?.lines() {
         let corpus = sh.create_dir(format!("fuzz/corpus/{target}"))?;
         // The readers have no unsafe code, so what there is to find is a panic.
-        cmd!(sh, "{fuzz} run --sanitizer=none {target} {corpus} examples -- {limit} -max_len=2000").run()?;
+        cmd!(sh, "{fuzz} run --sanitizer=none {target} {corpus} examples -- {limit} -max_len=2000")
+            .run()?;
     }
     Ok(())
 }

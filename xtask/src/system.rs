@@ -11,13 +11,18 @@ pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 pub fn as_root(sh: &Shell, program: impl AsRef<OsStr>) -> Result<Cmd<'_>> {
     let is_root = fs::metadata("/proc/self")?.uid() == 0;
     let command = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
-    Ok(command.arg(format!("PATH={SYSTEM_PATH}")).arg("DEBIAN_FRONTEND=noninteractive").arg(program).quiet())
+    Ok(command
+        .arg(format!("PATH={SYSTEM_PATH}"))
+        .arg("DEBIAN_FRONTEND=noninteractive")
+        .arg(program)
+        .quiet())
 }
 
 pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
     let is_missing = |package: &&str| {
         let format = "${db:Status-Status}";
-        let status = cmd!(sh, "dpkg-query --show --showformat={format} {package}").ignore_stderr().read();
+        let status =
+            cmd!(sh, "dpkg-query --show --showformat={format} {package}").ignore_stderr().read();
         !status.is_ok_and(|status| status == "installed")
     };
     let missing = Vec::from_iter(packages.iter().copied().filter(is_missing));
@@ -33,5 +38,8 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
 }
 
 pub fn update_package_lists(sh: &Shell) -> Result<()> {
-    as_root(sh, "apt-get")?.args(["update", "-qq"]).run().context("this task needs Debian's package manager")
+    as_root(sh, "apt-get")?
+        .args(["update", "-qq"])
+        .run()
+        .context("this task needs Debian's package manager")
 }

@@ -8,8 +8,17 @@ use xshell::{Shell, cmd};
 
 use crate::{build, dist, ebpf, system, vm};
 
-pub const PACKAGES: &[&str] =
-    &["bpftool", "curl", "git", "iperf3", "iproute2", "iputils-ping", "systemd", "util-linux", "wireguard-tools"];
+pub const PACKAGES: &[&str] = &[
+    "bpftool",
+    "curl",
+    "git",
+    "iperf3",
+    "iproute2",
+    "iputils-ping",
+    "systemd",
+    "util-linux",
+    "wireguard-tools",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Stage {
@@ -27,7 +36,9 @@ pub enum Stage {
 
 pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
     system::install(sh, PACKAGES)?;
-    for stage in Stage::value_variants().iter().filter(|it| stages.is_empty() || stages.contains(it)) {
+    for stage in
+        Stage::value_variants().iter().filter(|it| stages.is_empty() || stages.contains(it))
+    {
         let start = Instant::now();
         match stage {
             Stage::Lint => lint(sh)?,
@@ -49,8 +60,11 @@ pub fn in_vms(sh: &Shell, only: Option<vm::Kernel>, filter: Option<&str>) -> Res
     system::install(sh, PACKAGES)?;
     let arguments = Vec::from_iter(selection("native::", filter).map(vm::quote)).join(" ");
     let programs = build::tests(sh)?;
-    let commands = Vec::from_iter(programs.iter().map(|it| format!("{} {arguments}", vm::quote(&it.to_string_lossy()))));
-    let mut kernels = vm::Kernel::value_variants().iter().filter(|it| only.is_none_or(|only| only == **it));
+    let commands = Vec::from_iter(
+        programs.iter().map(|it| format!("{} {arguments}", vm::quote(&it.to_string_lossy()))),
+    );
+    let mut kernels =
+        vm::Kernel::value_variants().iter().filter(|it| only.is_none_or(|only| only == **it));
     kernels.try_for_each(|kernel| vm::run(sh, *kernel, &commands.join(" && ")))
 }
 

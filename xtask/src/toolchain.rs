@@ -59,9 +59,12 @@ impl Toolchain {
             eprintln!("The source of Rust's core library is missing; installing rust-src.");
             let name = self.sysroot.file_name().context("the sysroot has no name")?;
             if cmd!(sh, "rustup component add rust-src --toolchain {name}").run().is_err() {
-                cmd!(sh, "micromamba create -qy -p {prefix} -c conda-forge --no-deps rust-src={RUST}")
-                    .run()
-                    .context("neither rustup nor micromamba could install rust-src")?;
+                cmd!(
+                    sh,
+                    "micromamba create -qy -p {prefix} -c conda-forge --no-deps rust-src={RUST}"
+                )
+                .run()
+                .context("neither rustup nor micromamba could install rust-src")?;
             }
         }
         if !self.library.exists() {
@@ -102,7 +105,8 @@ fn sysroot(sh: &Shell) -> Result<PathBuf> {
     let installed = cmd!(sh, "rustup run {RUST} rustc --print sysroot").ignore_stderr();
     if installed.read().is_err() {
         eprintln!("The eBPF object is built with Rust {RUST}, which is missing; installing it.");
-        cmd!(sh, "rustup toolchain install {RUST} --profile minimal -c clippy -c rust-src").run()?;
+        cmd!(sh, "rustup toolchain install {RUST} --profile minimal -c clippy -c rust-src")
+            .run()?;
     }
     Ok(installed.read()?.into())
 }

@@ -56,7 +56,8 @@ impl Kernel {
             std::fs::rename(scratch.join("root"), &folder)?;
             sh.remove_path(&scratch)?;
         }
-        let modules = sh.read_dir(folder.join("lib/modules"))?.pop().context("the kernel has no modules")?;
+        let modules =
+            sh.read_dir(folder.join("lib/modules"))?.pop().context("the kernel has no modules")?;
         Ok((folder, modules.file_name().unwrap_or_default().to_string_lossy().into()))
     }
 
@@ -64,9 +65,12 @@ impl Kernel {
         let series = self.series();
         let metapackages = ["linux-image-amd64".into(), format!("linux-image-{series}-amd64")];
         let dependencies = cmd!(sh, "apt-cache depends {metapackages...}").read()?;
-        let mut images = dependencies.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+        let mut images =
+            dependencies.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
         let image = images.find(|name| name.starts_with(&format!("linux-image-{series}.")));
-        image.map(String::from).with_context(|| format!("apt offers no Linux {series}; Debian 12 has both kernels"))
+        image
+            .map(String::from)
+            .with_context(|| format!("apt offers no Linux {series}; Debian 12 has both kernels"))
     }
 }
 
@@ -81,7 +85,10 @@ pub fn run(sh: &Shell, kernel: Kernel, command: &str) -> Result<()> {
     let scratch = sh.create_temp_dir()?;
     let initramfs = initramfs(sh, scratch.path(), &folder, &release, command)?;
     let share = |tag: &str, path: &Path, options: &str| {
-        format!("local,mount_tag={tag},path={},security_model=none,multidevs=remap{options}", path.display())
+        format!(
+            "local,mount_tag={tag},path={},security_model=none,multidevs=remap{options}",
+            path.display()
+        )
     };
     eprintln!("Booting Linux {release}");
     Command::new("qemu-system-x86_64")
@@ -90,27 +97,50 @@ pub fn run(sh: &Shell, kernel: Kernel, command: &str) -> Result<()> {
         .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"])
         .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
         .args(["-virtfs", &share("result", scratch.path(), "")])
-        .args(["-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off nokaslr tsc=reliable"])
+        .args([
+            "-append",
+            "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off nokaslr tsc=reliable",
+        ])
         .arg("-kernel")
         .arg(folder.join(format!("boot/vmlinuz-{release}")))
         .arg("-initrd")
         .arg(initramfs)
         .status()?;
-    let status = sh.read_file(scratch.path().join("status")).context("the VM ended before its command did")?;
-    ensure!(status.trim() == "0", "the command failed on Linux {release}, with status {}", status.trim());
+    let status = sh
+        .read_file(scratch.path().join("status"))
+        .context("the VM ended before its command did")?;
+    ensure!(
+        status.trim() == "0",
+        "the command failed on Linux {release}, with status {}",
+        status.trim()
+    );
     Ok(())
 }
 
-fn initramfs(sh: &Shell, scratch: &Path, kernel: &Path, release: &str, command: &str) -> Result<PathBuf> {
+fn initramfs(
+    sh: &Shell,
+    scratch: &Path,
+    kernel: &Path,
+    release: &str,
+    command: &str,
+) -> Result<PathBuf> {
     let checkout = quote(&sh.current_dir().to_string_lossy());
     let _in_root = sh.push_dir(sh.create_dir(scratch.join("root"))?);
     sh.copy_file("/bin/busybox", "busybox")?;
-    let query = cmd!(sh, "/sbin/modprobe --dirname {kernel} --set-version {release} --show-depends --all {BOOT_MODULES...}");
+    let query = cmd!(
+        sh,
+        "/sbin/modprobe --dirname {kernel} --set-version {release} --show-depends --all {BOOT_MODULES...}"
+    );
     let mut loading = String::new();
-    for module in query.read()?.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim) {
+    for module in
+        query.read()?.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim)
+    {
         let name = module.rsplit('/').next().unwrap_or(module).trim_end_matches(".xz");
         if !sh.path_exists(name) {
-            sh.write_file(name, cmd!(sh, "xz --decompress --force --stdout {module}").output()?.stdout)?;
+            sh.write_file(
+                name,
+                cmd!(sh, "xz --decompress --force --stdout {module}").output()?.stdout,
+            )?;
             loading += &format!("/busybox insmod /{name}\n");
         }
     }
@@ -144,6 +174,9 @@ busybox poweroff -f
     set_permissions(sh.current_dir().join("init"), Permissions::from_mode(0o755))?;
     let archive = scratch.join("initramfs");
     let files = cmd!(sh, "find .").read()?;
-    sh.write_file(&archive, cmd!(sh, "cpio --quiet --create --format=newc").stdin(files).output()?.stdout)?;
+    sh.write_file(
+        &archive,
+        cmd!(sh, "cpio --quiet --create --format=newc").stdin(files).output()?.stdout,
+    )?;
     Ok(archive)
 }

@@ -50,11 +50,17 @@ impl Request {
 
     /// Adds a user's text to the path.
     pub fn named(self, name: &str) -> Self {
-        Self { target: format!("{}/{}", self.target, utf8_percent_encode(name, NON_ALPHANUMERIC)), ..self }
+        Self {
+            target: format!("{}/{}", self.target, utf8_percent_encode(name, NON_ALPHANUMERIC)),
+            ..self
+        }
     }
 
     pub fn query(self, query: &impl Serialize) -> Result<Self> {
-        Ok(Self { target: format!("{}?{}", self.target, serde_urlencoded::to_string(query)?), ..self })
+        Ok(Self {
+            target: format!("{}?{}", self.target, serde_urlencoded::to_string(query)?),
+            ..self
+        })
     }
 
     pub fn body(self, body: &impl Serialize) -> Result<Self> {
@@ -69,24 +75,35 @@ pub fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
 impl Client {
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let body = block_on(self.fetch(request))?;
-        serde_json::from_slice(&body).context("cannot read the daemon's answer; is it another version of shaper?")
+        serde_json::from_slice(&body)
+            .context("cannot read the daemon's answer; is it another version of shaper?")
     }
 
     pub async fn fetch(&self, request: Request) -> Result<Bytes> {
         let whole = async { Ok(self.open(request).await?.collect().await?.to_bytes()) };
-        tokio::time::timeout(PATIENCE, whole).await.map_err(|_| anyhow!("the daemon has not answered in {PATIENCE:?}"))?
+        tokio::time::timeout(PATIENCE, whole)
+            .await
+            .map_err(|_| anyhow!("the daemon has not answered in {PATIENCE:?}"))?
     }
 
     /// Gives the body of a successful answer as it comes.
     pub async fn open(&self, request: Request) -> Result<Response<Incoming>> {
-        let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoDaemon(self.socket.clone()).into(),
-            ErrorKind::PermissionDenied => anyhow!("only its owner may open {}: run this with sudo", self.socket.display()),
-            _ => anyhow!("cannot reach the daemon at {}: {error}", self.socket.display()),
-        })?;
+        let stream =
+            UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                    NoDaemon(self.socket.clone()).into()
+                }
+                ErrorKind::PermissionDenied => {
+                    anyhow!("only its owner may open {}: run this with sudo", self.socket.display())
+                }
+                _ => anyhow!("cannot reach the daemon at {}: {error}", self.socket.display()),
+            })?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let head = hyper::Request::builder().method(request.method.as_str()).uri(request.target).header(HOST, "shaper");
+        let head = hyper::Request::builder()
+            .method(request.method.as_str())
+            .uri(request.target)
+            .header(HOST, "shaper");
         let response = sender.send_request(head.body(Full::new(Bytes::from(request.body)))?).await;
         let response = response.context("the daemon went away before it answered")?;
         if response.status().is_success() {

@@ -6,12 +6,7 @@ pub mod server;
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{
-    fields::Patch,
-    files::Files,
-    problems::Problems,
-    quantity::Time,
-};
+use crate::policy::{fields::Patch, files::Files, problems::Problems, quantity::Time};
 
 /// The query of a request that changes something.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

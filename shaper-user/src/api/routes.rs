@@ -50,7 +50,11 @@ impl<E: Into<anyhow::Error>> From<E> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let failure = Failure::from(&self.0);
-        let status = if failure.problems.is_some() { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR };
+        let status = if failure.problems.is_some() {
+            StatusCode::BAD_REQUEST
+        } else {
+            StatusCode::INTERNAL_SERVER_ERROR
+        };
         (status, Json(failure)).into_response()
     }
 }
@@ -58,7 +62,10 @@ impl IntoResponse for Refusal {
 type Reply = Result<Response, Refusal>;
 
 /// A large report is built and written out on another thread, and holds up no other request.
-async fn report<T: Serialize>(daemon: Handle, read: impl FnOnce(&Snapshot) -> anyhow::Result<T> + Send + 'static) -> Reply {
+async fn report<T: Serialize>(
+    daemon: Handle,
+    read: impl FnOnce(&Snapshot) -> anyhow::Result<T> + Send + 'static,
+) -> Reply {
     let json = tokio::task::spawn_blocking(move || {
         let json = serde_json::to_vec(&read(&daemon.snapshot())?)?;
         host::trim_heap();
@@ -75,8 +82,14 @@ async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery>) -
     report(daemon, move |snapshot| Ok(Stats::read(&snapshot.view, query.rule.as_deref())?)).await
 }
 
-async fn flows(State(daemon): State<Handle>, Query(ReportQuery { rule, top }): Query<ReportQuery>) -> Reply {
-    report(daemon, move |it| Ok(Flows::read(&it.view, top.unwrap_or(DEFAULT_TOP), rule.as_deref(), now())?)).await
+async fn flows(
+    State(daemon): State<Handle>,
+    Query(ReportQuery { rule, top }): Query<ReportQuery>,
+) -> Reply {
+    report(daemon, move |it| {
+        Ok(Flows::read(&it.view, top.unwrap_or(DEFAULT_TOP), rule.as_deref(), now())?)
+    })
+    .await
 }
 
 async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {
@@ -104,18 +117,27 @@ impl Changer {
     async fn make(self, edit: Edit) -> Reply {
         let ChangeQuery { dry_run, confirm_within, lasts, before } = self.query.0;
         if lasts.is_some() && !matches!(edit, Edit::Set { .. }) {
-            return Err(Problems::of("only a change to a rule's fields can be made `for` a time").into());
+            return Err(
+                Problems::of("only a change to a rule's fields can be made `for` a time").into()
+            );
         }
         if before.is_some() && !matches!(edit, Edit::Add { .. }) {
             return Err(Problems::of("only a new rule can be put `before` another").into());
         }
-        Ok(Json(self.daemon.change(Change { edit, dry_run, confirm_within, user: self.peer.0.0 }).await?).into_response())
+        Ok(Json(
+            self.daemon
+                .change(Change { edit, dry_run, confirm_within, user: self.peer.0.0 })
+                .await?,
+        )
+        .into_response())
     }
 }
 
 /// Whatever the content type says: curl's default is not JSON.
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problems> {
-    serde_json::from_slice(body).map_err(|error| Problems::of(format!("the body is not the JSON that this route takes: {error}")))
+    serde_json::from_slice(body).map_err(|error| {
+        Problems::of(format!("the body is not the JSON that this route takes: {error}"))
+    })
 }
 
 async fn set(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {

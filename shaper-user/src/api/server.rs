@@ -59,13 +59,21 @@ where
         };
         let seat = seats.clone().try_acquire_owned().ok();
         let (router, patience) = match seat {
-            Some(_) => (router.layer(middleware::from_fn(guard)).layer(DefaultBodyLimit::disable()), PATIENCE),
+            Some(_) => (
+                router.layer(middleware::from_fn(guard)).layer(DefaultBodyLimit::disable()),
+                PATIENCE,
+            ),
             None => (Router::new().fallback(async || busy()), Duration::from_millis(100)),
         };
         tokio::spawn(async move {
             let mut http = http1::Builder::new();
-            http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(seat.is_some()).half_close(true);
-            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await.ok();
+            http.timer(TokioTimer::new())
+                .header_read_timeout(patience)
+                .keep_alive(seat.is_some())
+                .half_close(true);
+            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+                .await
+                .ok();
             drop(seat);
         });
     }
@@ -76,12 +84,20 @@ fn refuse(status: StatusCode, error: String) -> Response {
 }
 
 fn busy() -> Response {
-    refuse(StatusCode::SERVICE_UNAVAILABLE, format!("the daemon has {MAX_CONNECTIONS} connections open: try again"))
+    refuse(
+        StatusCode::SERVICE_UNAVAILABLE,
+        format!("the daemon has {MAX_CONNECTIONS} connections open: try again"),
+    )
 }
 
 /// Reads the body within bounds, and gives axum's own refusals the shape of ours.
 async fn guard(request: Request, next: Next) -> Response {
-    let too_large = || refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is cut short, or over the limit of {LARGEST_BODY} bytes"));
+    let too_large = || {
+        refuse(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is cut short, or over the limit of {LARGEST_BODY} bytes"),
+        )
+    };
     let (head, body) = request.into_parts();
     if body.size_hint().lower() > LARGEST_BODY as u64 {
         return too_large();
@@ -90,12 +106,26 @@ async fn guard(request: Request, next: Next) -> Response {
     let response = match timeout(PATIENCE, to_bytes(body, LARGEST_BODY)).await {
         Ok(Ok(body)) => next.run(Request::from_parts(head, Body::from(body))).await,
         Ok(Err(_)) => return too_large(),
-        Err(_) => return refuse(StatusCode::REQUEST_TIMEOUT, format!("the body took over {PATIENCE:?} to arrive")),
+        Err(_) => {
+            return refuse(
+                StatusCode::REQUEST_TIMEOUT,
+                format!("the body took over {PATIENCE:?} to arrive"),
+            );
+        }
     };
     let status = response.status();
-    if status.is_success() || response.headers().get(CONTENT_TYPE).is_some_and(|it| it == "application/json") {
+    if status.is_success()
+        || response.headers().get(CONTENT_TYPE).is_some_and(|it| it == "application/json")
+    {
         return response;
     }
     let text = to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
-    refuse(status, if text.is_empty() { format!("there is no route {route}") } else { String::from_utf8_lossy(&text).into() })
+    refuse(
+        status,
+        if text.is_empty() {
+            format!("there is no route {route}")
+        } else {
+            String::from_utf8_lossy(&text).into()
+        },
+    )
 }

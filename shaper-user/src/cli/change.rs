@@ -74,7 +74,11 @@ pub struct Care {
 
 impl Care {
     fn query(self) -> ChangeQuery {
-        ChangeQuery { dry_run: self.dry_run, confirm_within: self.confirm_within, ..ChangeQuery::default() }
+        ChangeQuery {
+            dry_run: self.dry_run,
+            confirm_within: self.confirm_within,
+            ..ChangeQuery::default()
+        }
     }
 }
 
@@ -94,16 +98,16 @@ impl Change {
             Self::Set { flags, .. } if flags.is_empty() => {
                 Err(Problems::of("nothing to set: give a flag, such as --rate 10mbit").into())
             }
-            Self::Set { rule: name, lasts, care, flags } => {
-                rule(Method::PATCH, &name)?.query(&ChangeQuery { lasts, ..care.query() })?.body(&flags.body()?)
-            }
-            Self::Add { rule: name, before, care, flags } => {
-                rule(Method::PUT, &name)?.query(&ChangeQuery { before, ..care.query() })?.body(&flags.body()?)
-            }
+            Self::Set { rule: name, lasts, care, flags } => rule(Method::PATCH, &name)?
+                .query(&ChangeQuery { lasts, ..care.query() })?
+                .body(&flags.body()?),
+            Self::Add { rule: name, before, care, flags } => rule(Method::PUT, &name)?
+                .query(&ChangeQuery { before, ..care.query() })?
+                .body(&flags.body()?),
             Self::Remove { rule: name, care } => rule(Method::DELETE, &name)?.query(&care.query()),
-            Self::Apply { file, care } => {
-                Request::new(Method::PUT, "policy").query(&care.query())?.body(&Source::with_its_files(&file)?)
-            }
+            Self::Apply { file, care } => Request::new(Method::PUT, "policy")
+                .query(&care.query())?
+                .body(&Source::with_its_files(&file)?),
             Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
         }
     }
@@ -119,7 +123,9 @@ pub fn describe(outcome: &Outcome) -> String {
         (true, true) => said.push("(a dry run: nothing has changed)".into()),
         (true, false) => {}
     }
-    let warning = |seconds| format!("run `shaper confirm` within {}, or the policy goes back", duration(seconds));
+    let warning = |seconds| {
+        format!("run `shaper confirm` within {}, or the policy goes back", duration(seconds))
+    };
     lines(said.into_iter().chain(outcome.confirm_within_seconds.map(warning)))
 }
 
@@ -129,7 +135,12 @@ pub fn check(file: &Path, global: &Global) -> Result<()> {
     let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.subscribers.len() as u64);
     let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});
     global.output().report(&report, |_| {
-        lines([format!("{} is valid: {}, {}", file.display(), counted(rules, "rule"), counted(subscribers, "subscriber"))])
+        lines([format!(
+            "{} is valid: {}, {}",
+            file.display(),
+            counted(rules, "rule"),
+            counted(subscribers, "subscriber")
+        )])
     })
 }
 

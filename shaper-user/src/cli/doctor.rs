@@ -53,7 +53,9 @@ impl Finding {
     fn required(check: &str, outcome: Result<String>, cure: &str) -> Self {
         match outcome {
             Ok(detail) => Self::ok(check, detail),
-            Err(error) => Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), cure) },
+            Err(error) => {
+                Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), cure) }
+            }
         }
     }
 }
@@ -71,7 +73,9 @@ impl Arguments {
         findings.extend(devices.iter().flat_map(|device| interface(device, &netlink)));
 
         let is_fit = findings.iter().all(|finding| finding.status != Grade::Error);
-        global.output().report(&json!({"ok": is_fit, "findings": findings}), |_| describe(&findings))?;
+        global
+            .output()
+            .report(&json!({"ok": is_fit, "findings": findings}), |_| describe(&findings))?;
         if is_fit { Ok(()) } else { Err(Reported.into()) }
     }
 }
@@ -79,30 +83,47 @@ impl Arguments {
 fn kernel() -> Vec<Finding> {
     let release = uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default();
     let tc = if host::kernel_is_at_least(6, 6) { "TCX links" } else { "clsact filters" };
-    let version = host::check_kernel().map(|()| format!("Linux {release}; TC programs attach as {tc}"));
+    let version =
+        host::check_kernel().map(|()| format!("Linux {release}; TC programs attach as {tc}"));
     let names = host::CAPABILITIES.map(|capability| capability.to_string()).join(", ");
     let capabilities = host::check_capabilities().map(|()| names.clone());
     let loading = match &capabilities {
         Ok(_) => datapath::try_loading().map(|()| "the verifier accepts them".into()),
         Err(_) => Err(anyhow!("not tried without the capabilities")),
     };
-    let jit = match fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").as_deref().map(str::trim) {
-        Ok("0") => Some(Finding::warning("jit", "eBPF is interpreted, which is slow", "sysctl net.core.bpf_jit_enable=1")),
-        Ok(_) => Some(Finding::ok("jit", "eBPF is compiled")),
-        // Only the first network namespace shows the setting.
-        Err(_) => None,
-    };
+    let jit =
+        match fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").as_deref().map(str::trim) {
+            Ok("0") => Some(Finding::warning(
+                "jit",
+                "eBPF is interpreted, which is slow",
+                "sysctl net.core.bpf_jit_enable=1",
+            )),
+            Ok(_) => Some(Finding::ok("jit", "eBPF is compiled")),
+            // Only the first network namespace shows the setting.
+            Err(_) => None,
+        };
     let required = [
         Finding::required("kernel", version, "boot a newer kernel"),
-        Finding::required("capabilities", capabilities, &format!("use sudo, or AmbientCapabilities with {names}")),
-        Finding::required("programs", loading, "with the capabilities, `shaper -v doctor` shows the verifier's log"),
+        Finding::required(
+            "capabilities",
+            capabilities,
+            &format!("use sudo, or AmbientCapabilities with {names}"),
+        ),
+        Finding::required(
+            "programs",
+            loading,
+            "with the capabilities, `shaper -v doctor` shows the verifier's log",
+        ),
     ];
     required.into_iter().chain(jit).collect()
 }
 
 fn pinning(run_dir: &RunDir) -> Finding {
-    let mortal = |why: &str, cure| Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), cure);
-    let can_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN).unwrap_or(false);
+    let mortal = |why: &str, cure| {
+        Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), cure)
+    };
+    let can_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN)
+        .unwrap_or(false);
     if let Some(pins) = Pins::find(run_dir.path()) {
         Finding::ok("bpffs", format!("mounted on {}", pins.root().display()))
     } else if !fs::read_to_string("/proc/filesystems").is_ok_and(|it| it.contains("\tbpf\n")) {
@@ -110,7 +131,10 @@ fn pinning(run_dir: &RunDir) -> Finding {
     } else if !can_mount {
         mortal("this user cannot mount one", "run `shaper prepare --user USER` as root")
     } else if pins::has_private_mounts() {
-        mortal("this process has mounts of its own", "use `shaper --netns NAME` in place of `ip netns exec`")
+        mortal(
+            "this process has mounts of its own",
+            "use `shaper --netns NAME` in place of `ip netns exec`",
+        )
     } else {
         Finding::ok("bpffs", format!("will be mounted under {}", run_dir.path().display()))
     }
@@ -119,7 +143,9 @@ fn pinning(run_dir: &RunDir) -> Finding {
 fn fq() -> Finding {
     match host::lack_of_fq() {
         None => Finding::ok("fq", "available, so rules can delay"),
-        Some(lack) => Finding::warning("fq", lack, "install the kernel's modules, or use action `police`"),
+        Some(lack) => {
+            Finding::warning("fq", lack, "install the kernel's modules, or use action `police`")
+        }
     }
 }
 
@@ -134,13 +160,24 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
         ),
         Some(why) if device.bare => Finding::ok(&check, format!("offers only TC: {why}")),
         Some(why) => Finding::ok(&check, format!("offers TC and XDP; `auto` takes TC: {why}")),
-        None => Finding::ok(&check, "offers TC and generic XDP; `auto` takes native XDP if the driver has it"),
+        None => Finding::ok(
+            &check,
+            "offers TC and generic XDP; `auto` takes native XDP if the driver has it",
+        ),
     };
 
     let check = format!("{name} offloads");
-    let relevant = [("rx-gro", "GRO"), ("rx-lro", "LRO"), ("tx-generic-segmentation", "GSO"), ("tx-tcp-segmentation", "TSO")];
+    let relevant = [
+        ("rx-gro", "GRO"),
+        ("rx-lro", "LRO"),
+        ("tx-generic-segmentation", "GSO"),
+        ("tx-tcp-segmentation", "TSO"),
+    ];
     let active = netlink.offloads(name).unwrap_or_default();
-    let on = Vec::from_iter(relevant.iter().filter(|it| active.iter().any(|on| on == it.0)).map(|it| it.1)).join(", ");
+    let on = Vec::from_iter(
+        relevant.iter().filter(|it| active.iter().any(|on| on == it.0)).map(|it| it.1),
+    )
+    .join(", ");
     let offloads = if device.virtual_kind.is_none() && choice::strips_vlan_tags(device, netlink) {
         let detail = "it strips VLAN tags, so a policy that reads them gets TC, not XDP";
         Finding::warning(&check, detail, format!("ethtool -K {name} rxvlan off"))
@@ -156,7 +193,8 @@ fn describe(findings: &[Finding]) -> String {
     let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
     for Finding { check, status, detail, cure } in findings {
         table.row([check.clone(), crate::policy::changes::plain(&json!(status)), detail.clone()]);
-        cure.iter().for_each(|cure| table.row([String::new(), String::new(), format!("cure: {cure}")]));
+        cure.iter()
+            .for_each(|cure| table.row([String::new(), String::new(), format!("cure: {cure}")]));
     }
     table.to_string()
 }

@@ -38,8 +38,13 @@ fn arguments(field: &Definition) -> Vec<Arg> {
         Role::Treatment => "What happens to them",
         Role::Subscriber => "For a subscriber",
     };
-    let aliases = ALIASES.iter().filter(|(_, meant)| *meant == field.name).map(|(alias, _)| flag(alias));
-    let argument = Arg::new(field.name).long(flag(field.name)).visible_aliases(aliases).help(field.help).help_heading(heading);
+    let aliases =
+        ALIASES.iter().filter(|(_, meant)| *meant == field.name).map(|(alias, _)| flag(alias));
+    let argument = Arg::new(field.name)
+        .long(flag(field.name))
+        .visible_aliases(aliases)
+        .help(field.help)
+        .help_heading(heading);
     // A negative quantity gets its own error, not one about an unknown flag.
     let valued = argument.clone().value_name(field.placeholder).allow_hyphen_values(true);
     match field.shape {
@@ -47,7 +52,10 @@ fn arguments(field: &Definition) -> Vec<Arg> {
         Shape::List => vec![valued.action(ArgAction::Append)],
         Shape::Path => vec![valued.value_hint(ValueHint::FilePath)],
         Shape::Switch => {
-            let off = Arg::new(negation(field.name)).long(negation(field.name)).conflicts_with(field.name).hide(true);
+            let off = Arg::new(negation(field.name))
+                .long(negation(field.name))
+                .conflicts_with(field.name)
+                .hide(true);
             let help = format!("{} [off: --{}]", field.help, negation(field.name));
             vec![argument.help(help).action(ArgAction::SetTrue), off.action(ArgAction::SetTrue)]
         }
@@ -56,7 +64,11 @@ fn arguments(field: &Definition) -> Vec<Arg> {
 
 impl Args for RuleFlags {
     fn augment_args(command: Command) -> Command {
-        let unset = Arg::new("unset").long("unset").value_name("FIELD").action(ArgAction::Append).value_delimiter(',');
+        let unset = Arg::new("unset")
+            .long("unset")
+            .value_name("FIELD")
+            .action(ArgAction::Append)
+            .value_delimiter(',');
         command.args(DEFINITIONS.iter().flat_map(arguments)).arg(unset.help("Clear a field"))
     }
 
@@ -101,10 +113,13 @@ impl RuleFlags {
         }
         let mut patch = Patch(fields.into());
         for name in self.unset.iter().map(|name| name.replace('-', "_")) {
-            let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, meant)| meant);
+            let name =
+                ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, meant)| meant);
             Fields::default().set(name, &Json::Null).map_err(Problems::of)?;
             if patch.0.insert(name.into(), Json::Null).is_some_and(|value| !value.is_null()) {
-                return Err(Problems::of(format!("`{name}` is both set and unset: choose one")).into());
+                return Err(
+                    Problems::of(format!("`{name}` is both set and unset: choose one")).into()
+                );
             }
         }
         Ok(RuleBody { files, fields: patch })
@@ -114,7 +129,8 @@ impl RuleFlags {
     pub fn policy(&self, interfaces: Vec<Interface>, settings: Settings) -> Result<Policy> {
         let RuleBody { files, fields } = self.body()?;
         let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;
-        let (policy, warnings) = Policy { interfaces, settings, ..Policy::default() }.add("default", fields, None, &files)?;
+        let (policy, warnings) = Policy { interfaces, settings, ..Policy::default() }
+            .add("default", fields, None, &files)?;
         super::output::say_all(&warnings);
         Ok(policy)
     }
@@ -128,5 +144,9 @@ pub fn policy_from(file: &Path) -> Result<Policy> {
 }
 
 pub fn refuse_beside_config(flags: &RuleFlags) -> Result<(), Problems> {
-    if flags.is_empty() { Ok(()) } else { Err(Problems::of("rule flags do not go with --config: put them in the file")) }
+    if flags.is_empty() {
+        Ok(())
+    } else {
+        Err(Problems::of("rule flags do not go with --config: put them in the file"))
+    }
 }

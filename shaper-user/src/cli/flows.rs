@@ -23,23 +23,32 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let request = Request::get("flows").query(&ReportQuery { rule: self.rule, top: Some(self.top) })?;
+        let request =
+            Request::get("flows").query(&ReportQuery { rule: self.rule, top: Some(self.top) })?;
         global.output().report(&global.client()?.ask(request)?, |Flows { flows }| {
             let mut table = Table::new(HEADINGS.into_iter().chain(["LEVEL"]));
             flows.iter().for_each(|flow| table.row(row(flow).chain([level(flow.level)])));
-            if flows.is_empty() { "no flow has used a bucket yet".into() } else { table.to_string() }
+            if flows.is_empty() {
+                "no flow has used a bucket yet".into()
+            } else {
+                table.to_string()
+            }
         })
     }
 }
 
-pub const HEADINGS: [&str; 7] = ["RULE", "DIRECTION", "FLOW", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
+pub const HEADINGS: [&str; 7] =
+    ["RULE", "DIRECTION", "FLOW", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
 
 pub fn row(flow: &Flow) -> impl Iterator<Item = String> {
     let dropped = match flow.would_drop {
         Some(count) => [format!("would {}", grouped(count.packets)), cells(count)[1].clone()],
         None => cells(flow.dropped),
     };
-    [flow.rule.clone(), flow.direction.clone(), flow.key.to_string()].into_iter().chain(cells(flow.passed)).chain(dropped)
+    [flow.rule.clone(), flow.direction.clone(), flow.key.to_string()]
+        .into_iter()
+        .chain(cells(flow.passed))
+        .chain(dropped)
 }
 
 pub fn level(share: f64) -> String {

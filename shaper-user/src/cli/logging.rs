@@ -6,8 +6,14 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 pub fn start(verbose: bool, json: bool) {
     let level = if verbose { Level::DEBUG } else { Level::INFO };
     // The eBPF crate's name starts the same way. Libraries warn of things that do no harm.
-    let targets = Targets::new().with_target("shaper", level).with_default(if verbose { Level::WARN } else { Level::ERROR });
-    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    let lines = if json { lines.json().flatten_event(true).boxed() } else { lines.without_time().boxed() };
+    let targets = Targets::new().with_target("shaper", level).with_default(if verbose {
+        Level::WARN
+    } else {
+        Level::ERROR
+    });
+    let lines =
+        fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let lines =
+        if json { lines.json().flatten_event(true).boxed() } else { lines.without_time().boxed() };
     tracing_subscriber::registry().with(lines).with(targets).init();
 }

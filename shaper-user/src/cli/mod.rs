@@ -20,10 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::{
-    api::client::Client,
-    daemon::run_dir::RunDir,
-    datapath::host,
-    policy::problems::Problems,
+    api::client::Client, daemon::run_dir::RunDir, datapath::host, policy::problems::Problems,
 };
 
 const EXAMPLES: &str = "\

@@ -35,7 +35,9 @@ impl Display for ReaderGone {
 
 pub fn print(text: impl Display) -> Result<()> {
     match io::stdout().write_all(format!("{text}\n").as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ReaderGone)),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::msg(ReaderGone))
+        }
         written => anyhow::Context::context(written, "cannot write to stdout"),
     }
 }
@@ -57,7 +59,11 @@ pub fn say_all(problems: &Problems) {
 
 impl Output {
     pub fn report<T: Serialize>(self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
-        print(if self.json { serde_json::to_string(report)? } else { text(report).trim_end().into() })
+        print(if self.json {
+            serde_json::to_string(report)?
+        } else {
+            text(report).trim_end().into()
+        })
     }
 
     pub fn failure(self, error: &anyhow::Error) {
@@ -79,7 +85,9 @@ impl Table {
     pub fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
         let headings = Vec::from_iter(headings);
         let mut table = comfy_table::Table::new();
-        table.load_style(presets::NOTHING).set_header(headings.iter().map(|it| it.trim_start_matches('>')));
+        table
+            .load_style(presets::NOTHING)
+            .set_header(headings.iter().map(|it| it.trim_start_matches('>')));
         for (column, heading) in table.column_iter_mut().zip(headings) {
             column.set_padding((0, 2));
             if heading.starts_with('>') {

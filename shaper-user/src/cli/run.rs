@@ -45,11 +45,16 @@ pub struct Run {
 impl Run {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => refuse_beside_config(&self.rule).map_err(Into::into).and_then(|()| policy_from(file))?,
+            Some(file) => refuse_beside_config(&self.rule)
+                .map_err(Into::into)
+                .and_then(|()| policy_from(file))?,
             None => self.policy_of_flags()?,
         };
         let file = self.config.map(std::path::absolute).transpose()?;
-        daemon::run(Start { run_dir: global.run_dir()?, policy, file, diagnose: global.verbose }, api::server::serve)
+        daemon::run(
+            Start { run_dir: global.run_dir()?, policy, file, diagnose: global.verbose },
+            api::server::serve,
+        )
     }
 
     fn policy_of_flags(&self) -> Result<Policy> {
@@ -61,7 +66,10 @@ impl Run {
         let hook = self.hook.unwrap_or(Hook::Auto);
         let interfaces = self.interfaces.iter().map(|name| Interface { name: name.clone(), hook });
         let policy = self.rule.policy(interfaces.collect(), settings)?;
-        self.interfaces.iter().filter(|name| name.is_literal()).try_for_each(|name| find_device(&name.0).map(drop))?;
+        self.interfaces
+            .iter()
+            .filter(|name| name.is_literal())
+            .try_for_each(|name| find_device(&name.0).map(drop))?;
         Ok(policy)
     }
 }
@@ -70,7 +78,10 @@ pub fn find_device(name: &str) -> Result<datapath::netlink::Device> {
     let devices = Netlink::open()?.devices()?;
     match devices.iter().find(|device| device.name == name) {
         Some(device) => Ok(device.clone()),
-        None => bail!("there is no interface `{name}`; {}", suggest(name, devices.iter().map(|it| it.name.as_str()))),
+        None => bail!(
+            "there is no interface `{name}`; {}",
+            suggest(name, devices.iter().map(|it| it.name.as_str()))
+        ),
     }
 }
 
@@ -78,12 +89,20 @@ pub fn detach(global: &Global) -> Result<()> {
     host::check_capabilities()?;
     let run_dir = global.run_dir()?;
     let _lock = run_dir.lock()?;
-    let mut interfaces = Vec::from_iter(datapath::leftovers(run_dir.path())?.into_iter().map(|(name, _)| name));
+    let mut interfaces =
+        Vec::from_iter(datapath::leftovers(run_dir.path())?.into_iter().map(|(name, _)| name));
     interfaces.dedup();
     daemon::remove(&run_dir)?;
-    global.output().report(&json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}), |_| {
-        if interfaces.is_empty() { "nothing was attached".into() } else { format!("detached from {}", interfaces.join(", ")) }
-    })
+    global.output().report(
+        &json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}),
+        |_| {
+            if interfaces.is_empty() {
+                "nothing was attached".into()
+            } else {
+                format!("detached from {}", interfaces.join(", "))
+            }
+        },
+    )
 }
 
 pub fn prepare(user: &str, global: &Global) -> Result<()> {
@@ -93,7 +112,11 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
     let pins = Pins::find_or_mount(run_dir.path())?;
     for folder in [run_dir.path(), pins.root()] {
         let given = chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
-        given.with_context(|| format!("cannot hand {} over; run this with sudo", folder.display()))?;
+        given.with_context(|| {
+            format!("cannot hand {} over; run this with sudo", folder.display())
+        })?;
     }
-    global.output().report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
+    global
+        .output()
+        .report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
 }

@@ -44,25 +44,39 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => refuse_beside_config(&self.rule).map_err(Into::into).and_then(|()| policy_from(file))?,
-            None => self.rule.policy(vec![Interface { name: Glob("*".into()), hook: Hook::Auto }], Settings::default())?,
+            Some(file) => refuse_beside_config(&self.rule)
+                .map_err(Into::into)
+                .and_then(|()| policy_from(file))?,
+            None => self.rule.policy(
+                vec![Interface { name: Glob("*".into()), hook: Hook::Auto }],
+                Settings::default(),
+            )?,
         };
         let view = offline_view(Arc::new(policy), self.on.as_deref())?;
         let failure = || format!("cannot read {}", self.capture.display());
         let file = File::open(&self.capture).with_context(failure)?;
-        let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left")?;
-        let bar = ProgressBar::new(file.metadata()?.len()).with_style(style).with_finish(ProgressFinish::AndClear);
+        let style = ProgressStyle::with_template(
+            "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left",
+        )?;
+        let bar = ProgressBar::new(file.metadata()?.len())
+            .with_style(style)
+            .with_finish(ProgressFinish::AndClear);
 
         let mut simulation = Simulation::new(&view, &self.local);
         let cut_short = simulation.replay(bar.wrap_read(file)).with_context(failure)?;
         drop(bar);
         let report = simulation.report(self.top);
         if cut_short {
-            say(format!("warning: the capture ends in the middle of a packet; this is for the {} before it", grouped(report.packets)));
+            say(format!(
+                "warning: the capture ends in the middle of a packet; this is for the {} before it",
+                grouped(report.packets)
+            ));
         }
         if report.headers_cut > 0 {
             let frames = counted(report.headers_cut, "frame");
-            say(format!("warning: the capture has cut the headers of {frames} short; capture more of each, as with -s 128"));
+            say(format!(
+                "warning: the capture has cut the headers of {frames} short; capture more of each, as with -s 128"
+            ));
         }
         global.output().report(&report, describe)
     }
@@ -72,13 +86,22 @@ fn describe(report: &Report) -> String {
     let mut text = format!("{} over {:.3} s\n\n", counted(report.packets, "frame"), report.seconds);
     text += &stats::describe(&report.stats, None);
     let mut needs = Table::new(["RULE", ">RATE", ">CAPACITY", ">DROPS NOTHING FROM"]);
-    let mut worst = Vec::from_iter(report.stats.rules.iter().filter_map(|rule| Some((rule, rule.need.as_ref()?))));
+    let mut worst = Vec::from_iter(
+        report.stats.rules.iter().filter_map(|rule| Some((rule, rule.need.as_ref()?))),
+    );
     if worst.is_empty() {
         return text;
     }
-    worst.sort_by_key(|(rule, _)| rule.subscriber.then_some(std::cmp::Reverse(rule.total.dropped.bytes)));
-    for (rule, need) in worst.iter().take(worst.partition_point(|it| !it.0.subscriber) + report.flows.len()) {
-        needs.row([&rule.name, &need.limit.rate, &need.limit.capacity, &need.smallest_capacity].map(String::clone));
+    worst.sort_by_key(|(rule, _)| {
+        rule.subscriber.then_some(std::cmp::Reverse(rule.total.dropped.bytes))
+    });
+    for (rule, need) in
+        worst.iter().take(worst.partition_point(|it| !it.0.subscriber) + report.flows.len())
+    {
+        needs.row(
+            [&rule.name, &need.limit.rate, &need.limit.capacity, &need.smallest_capacity]
+                .map(String::clone),
+        );
     }
     let mut heaviest = Table::new(flows::HEADINGS.into_iter().chain([">DROPS NOTHING FROM"]));
     for flow in &report.flows {

@@ -46,7 +46,9 @@ impl Arguments {
         loop {
             let (stats, now) = (client.ask::<Stats>(request.clone())?, Instant::now());
             let earlier = last.as_ref().map(|(stats, then)| (stats, now - *then));
-            global.output().report(&stats, |stats| format!("{clear}{}", describe(stats, earlier)))?;
+            global
+                .output()
+                .report(&stats, |stats| format!("{clear}{}", describe(stats, earlier)))?;
             if !self.watch {
                 return Ok(());
             }
@@ -58,7 +60,8 @@ impl Arguments {
 
 /// With `earlier` counters, and their age, it shows rates too.
 pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
-    let (mut subscribers, rules): (Vec<_>, Vec<_>) = stats.rules.iter().partition(|rule| rule.subscriber);
+    let (mut subscribers, rules): (Vec<_>, Vec<_>) =
+        stats.rules.iter().partition(|rule| rule.subscriber);
     subscribers.sort_by_key(|it| Reverse(it.total.passed.bytes + it.total.dropped.bytes));
     let not_shown = subscribers.len().saturating_sub(MOST_SUBSCRIBERS_SHOWN);
     subscribers.truncate(MOST_SUBSCRIBERS_SHOWN);
@@ -66,41 +69,69 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     let rate_headings = earlier.map(|_| [">PASSING", ">DROPPING"]).into_iter().flatten();
     let headings = ["RULE", "DIRECTION", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
     let mut table = Table::new(headings.into_iter().chain(rate_headings).chain(["WHY"]));
-    let before: HashMap<_, _> = earlier.iter().flat_map(|it| &it.0.rules).map(|rule| (&rule.name, rule)).collect();
+    let before: HashMap<_, _> =
+        earlier.iter().flat_map(|it| &it.0.rules).map(|rule| (&rule.name, rule)).collect();
     for RuleStats { name, directions, .. } in rules.into_iter().chain(subscribers) {
         for DirectionStats { direction, counters } in directions {
-            let old = before.get(name).and_then(|rule| rule.directions.iter().find(|it| it.direction == *direction));
+            let old = before
+                .get(name)
+                .and_then(|rule| rule.directions.iter().find(|it| it.direction == *direction));
             let old = old.map(|it| it.counters.clone()).unwrap_or_default();
             let changes = [counters.passed.since(old.passed), counters.dropped.since(old.dropped)];
-            let rates = earlier.map(|(_, age)| changes.map(|count| rates(count, age))).into_iter().flatten();
+            let rates = earlier
+                .map(|(_, age)| changes.map(|count| rates(count, age)))
+                .into_iter()
+                .flatten();
             let counts = [counters.passed, counters.dropped].into_iter().flat_map(cells);
-            table.row([name.clone(), direction.to_string()].into_iter().chain(counts).chain(rates).chain([remarks(counters)]));
+            table.row(
+                [name.clone(), direction.to_string()]
+                    .into_iter()
+                    .chain(counts)
+                    .chain(rates)
+                    .chain([remarks(counters)]),
+            );
         }
     }
 
     let mut text = format!("{table}\n");
     if not_shown > 0 {
-        text += &format!("{} not shown: name one, or use --json\n", counted(not_shown as u64, "lighter subscriber"));
+        text += &format!(
+            "{} not shown: name one, or use --json\n",
+            counted(not_shown as u64, "lighter subscriber")
+        );
     }
-    let amount = |count: Count| format!("{} ({})", counted(count.packets, "packet"), scaled(count.bytes as f64, "B"));
+    let amount = |count: Count| {
+        format!("{} ({})", counted(count.packets, "packet"), scaled(count.bytes as f64, "B"))
+    };
     text += &format!("unmatched: {}", amount(stats.unmatched));
-    for (what, count) in [("exempt", stats.exempt), ("malformed", stats.malformed)].iter().filter(|it| it.1.packets > 0) {
+    for (what, count) in [("exempt", stats.exempt), ("malformed", stats.malformed)]
+        .iter()
+        .filter(|it| it.1.packets > 0)
+    {
         text += &format!(", {what}: {}", amount(*count));
     }
     if stats.evictions > 0 {
-        text += &format!("\n{} from a full flow table; a larger max_flows makes room", counted(stats.evictions, "eviction"));
+        text += &format!(
+            "\n{} from a full flow table; a larger max_flows makes room",
+            counted(stats.evictions, "eviction")
+        );
     }
     text
 }
 
 fn rates(count: Count, time: Duration) -> String {
     let per_second = |amount: u64| (amount as f64 / time.as_secs_f64()).round();
-    format!("{}, {}", scaled(per_second(count.bytes * 8), "bit/s"), scaled(per_second(count.packets), "pps"))
+    format!(
+        "{}, {}",
+        scaled(per_second(count.bytes * 8), "bit/s"),
+        scaled(per_second(count.packets), "pps")
+    )
 }
 
 fn remarks(counters: &Counters) -> String {
     let reasons = counters.reasons.iter().map(|(reason, packets)| (reason.as_ref(), *packets));
-    let others = [("would drop", counters.would_drop.packets), ("untracked", counters.untracked.packets)];
+    let others =
+        [("would drop", counters.would_drop.packets), ("untracked", counters.untracked.packets)];
     let all = reasons.chain(others).filter(|(_, packets)| *packets > 0);
     Vec::from_iter(all.map(|(what, packets)| format!("{what} {}", grouped(packets)))).join(", ")
 }

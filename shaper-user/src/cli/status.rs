@@ -29,7 +29,8 @@ fn without_daemon(global: &Global) -> Result<()> {
     let hooks = datapath::leftovers(global.run_dir()?.path())?;
     let interfaces = hooks.chunk_by(|a, b| a.0 == b.0);
     let names = Vec::from_iter(interfaces.clone().map(|hooks| hooks[0].0.as_str())).join(", ");
-    let interfaces = interfaces.map(|it| json!({"name": it[0].0, "attached": Vec::from_iter(it.iter().map(|it| it.1))}));
+    let interfaces = interfaces
+        .map(|it| json!({"name": it[0].0, "attached": Vec::from_iter(it.iter().map(|it| it.1))}));
     let state = if hooks.is_empty() { "detached" } else { "orphaned" };
     global.output().report(&json!({"state": state, "interfaces": Vec::from_iter(interfaces)}), |_| {
         match hooks.is_empty() {
@@ -62,12 +63,20 @@ fn describe(status: &Status) -> String {
         rules.row([rule.name.clone(), conditions(&rule.fields), rule.to_string()]);
     }
 
-    let mut notes = Vec::from_iter((status.subscribers > 0).then(|| counted(status.subscribers as u64, "subscriber")));
+    let mut notes = Vec::from_iter(
+        (status.subscribers > 0).then(|| counted(status.subscribers as u64, "subscriber")),
+    );
     for change in &status.temporary {
         let fields = Vec::from_iter(change.fields.0.keys().map(String::as_str)).join(", ");
-        notes.push(format!("`{}`: the change of {fields} ends in {}", change.rule, duration(change.seconds_left)));
+        notes.push(format!(
+            "`{}`: the change of {fields} ends in {}",
+            change.rule,
+            duration(change.seconds_left)
+        ));
     }
-    let warning = |seconds| format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds));
+    let warning = |seconds| {
+        format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds))
+    };
     notes.extend(status.confirm_within_seconds.map(warning));
     let rules = if status.rules.is_empty() { String::new() } else { format!("{rules}\n") };
     format!("{heading}\n\n{interfaces}\n{rules}{}", lines(notes))
@@ -75,9 +84,18 @@ fn describe(status: &Status) -> String {
 
 fn conditions(fields: &Fields) -> String {
     const WIDEST: usize = 60;
-    let names = Vec::from_iter(fields.names_in(Role::Condition).filter(|name| *name != "direction"));
-    let shown = fields.entries().into_iter().filter(|(name, value)| names.contains(name) && *value != false);
-    let words = shown.map(|(name, value)| if value == true { name.into() } else { format!("{name} {}", plain(&value)) });
+    let names =
+        Vec::from_iter(fields.names_in(Role::Condition).filter(|name| *name != "direction"));
+    let shown = fields
+        .entries()
+        .into_iter()
+        .filter(|(name, value)| names.contains(name) && *value != false);
+    let words =
+        shown.map(
+            |(name, value)| {
+                if value == true { name.into() } else { format!("{name} {}", plain(&value)) }
+            },
+        );
     let text = Vec::from_iter(words).join(", ");
     match text.char_indices().nth(WIDEST) {
         Some((end, _)) => format!("{}…", &text[..end]),

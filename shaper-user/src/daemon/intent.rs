@@ -64,7 +64,8 @@ impl Layers {
         let mut effective = lasting.clone();
         temporary.retain(|change| {
             let policy = effective.set(&change.name, &change.patch, &change.files);
-            !change.patch.0.is_empty() && policy.map(|(policy, _)| effective = Arc::new(policy)).is_ok()
+            !change.patch.0.is_empty()
+                && policy.map(|(policy, _)| effective = Arc::new(policy)).is_ok()
         });
         Self { lasting, temporary, effective }
     }
@@ -75,10 +76,15 @@ impl Layers {
             Edit::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
                 let (_, warnings) = self.effective.set(name, patch, files)?;
                 // One that the new change outlasts and overrides can never show again.
-                let is_overridden = |old: &Temporary| old.patch.0.keys().all(|key| patch.0.contains_key(key));
-                temporary.retain(|old| old.name != *name || old.until > now + *lasts || !is_overridden(old));
+                let is_overridden =
+                    |old: &Temporary| old.patch.0.keys().all(|key| patch.0.contains_key(key));
+                temporary.retain(|old| {
+                    old.name != *name || old.until > now + *lasts || !is_overridden(old)
+                });
                 if temporary.len() >= MAX_TEMPORARY {
-                    return Err(Problems::of(format!("there are {MAX_TEMPORARY} temporary changes, which is the limit")));
+                    return Err(Problems::of(format!(
+                        "there are {MAX_TEMPORARY} temporary changes, which is the limit"
+                    )));
                 }
                 let (name, patch, files) = (name.clone(), patch.clone(), files.clone());
                 temporary.push(Temporary { name, patch, files, until: now + *lasts });
@@ -120,17 +126,26 @@ impl Intent {
         &self.layers.effective
     }
 
-    pub fn edited(&self, edit: &Edit, confirm_within: Option<Time>, now: Duration) -> Result<(Self, Outcome), Problems> {
+    pub fn edited(
+        &self,
+        edit: &Edit,
+        confirm_within: Option<Time>,
+        now: Duration,
+    ) -> Result<(Self, Outcome), Problems> {
         let (layers, mut warnings) = self.layers.edited(edit, now)?;
         let (old, new) = (&self.layers, &layers);
         if old.effective.settings.max_flows != new.effective.settings.max_flows {
             let current = old.effective.settings.max_flows;
-            return Err(Problems::of(format!("max_flows is {current} until the daemon restarts: restart it with this policy")));
+            return Err(Problems::of(format!(
+                "max_flows is {current} until the daemon restarts: restart it with this policy"
+            )));
         }
         let mut changes = changes::between(&old.effective, &new.effective);
         if !old.deadlines().eq(new.deadlines()) {
             match edit {
-                Edit::Set { lasts: Some(lasts), .. } => changes.push(format!("this lasts for {lasts}")),
+                Edit::Set { lasts: Some(lasts), .. } => {
+                    changes.push(format!("this lasts for {lasts}"))
+                }
                 _ => changes.push("a temporary change has ended".into()),
             }
         } else if changes.is_empty() && !old.temporary.is_empty() {
@@ -141,13 +156,28 @@ impl Intent {
         if let Edit::Confirm = edit {
             changes.extend(fallback.take().map(|_| "confirmed".into()));
         } else if let Some(Time(within)) = confirm_within.filter(|_| !changes.is_empty()) {
-            fallback = Some((fallback.map_or_else(|| old.clone(), |(earliest, _)| earliest), now + within));
+            fallback = Some((
+                fallback.map_or_else(|| old.clone(), |(earliest, _)| earliest),
+                now + within,
+            ));
         } else if fallback.is_some() && !changes.is_empty() {
-            warnings.warn(Place::NOWHERE, "an earlier change awaits `shaper confirm`; without it, this is undone too");
+            warnings.warn(
+                Place::NOWHERE,
+                "an earlier change awaits `shaper confirm`; without it, this is undone too",
+            );
         }
         let intent = Self { layers, fallback };
         let confirm_within_seconds = intent.seconds_to_confirm(now);
-        Ok((intent, Outcome { changed: !changes.is_empty(), changes, warnings, dry_run: false, confirm_within_seconds }))
+        Ok((
+            intent,
+            Outcome {
+                changed: !changes.is_empty(),
+                changes,
+                warnings,
+                dry_run: false,
+                confirm_within_seconds,
+            },
+        ))
     }
 
     pub fn seconds_to_confirm(&self, now: Duration) -> Option<f64> {
@@ -164,7 +194,8 @@ impl Intent {
             Some((layers, deadline)) if *deadline <= now => (layers, None),
             pending => (&self.layers, pending.clone()),
         };
-        let temporary = layers.temporary.iter().filter(|change| change.until > now).cloned().collect();
+        let temporary =
+            layers.temporary.iter().filter(|change| change.until > now).cloned().collect();
         Self { layers: Layers::new(layers.lasting.clone(), temporary), fallback }
     }
 }
@@ -184,10 +215,16 @@ mod tests {
         Intent::new(policy("[[rule]]\nname = 'a'\nrate = '1mbit'"))
     }
 
-    fn set(intent: &Intent, fields: serde_json::Value, lasts: Option<u64>, confirm: Option<u64>) -> (Intent, bool) {
+    fn set(
+        intent: &Intent,
+        fields: serde_json::Value,
+        lasts: Option<u64>,
+        confirm: Option<u64>,
+    ) -> (Intent, bool) {
         let time = |seconds: Option<u64>| seconds.map(|seconds| Time(Duration::from_secs(seconds)));
         let patch = serde_json::from_value(fields).unwrap();
-        let edit = Edit::Set { name: "a".into(), patch, files: Files::default(), lasts: time(lasts) };
+        let edit =
+            Edit::Set { name: "a".into(), patch, files: Files::default(), lasts: time(lasts) };
         let (intent, outcome) = intent.edited(&edit, time(confirm), Duration::ZERO).unwrap();
         (intent, outcome.changed)
     }

@@ -30,7 +30,9 @@ use self::{
     store::Store,
 };
 use crate::{
-    datapath::{self, Attachment, Datapath, OnFailure, Options, choice, host, pins::Pins, view::View},
+    datapath::{
+        self, Attachment, Datapath, OnFailure, Options, choice, host, pins::Pins, view::View,
+    },
     policy::{Policy, Source, changes, problems::Problems, values::OnExit},
     report::status::{RuleStatus, waiting_for},
     text::Printable,
@@ -62,7 +64,10 @@ pub fn run(start: Start, serve: impl FnOnce(UnixListener, Handle) -> Result<()>)
     let run_dir = start.run_dir.clone();
     let lock = run_dir.lock()?;
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(4).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(4)
+        .build()?;
     let tasks = runtime.handle().clone();
     thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
     let (sender, orders) = mpsc::channel();
@@ -71,7 +76,8 @@ pub fn run(start: Start, serve: impl FnOnce(UnixListener, Handle) -> Result<()>)
     surroundings::watch(&sender, rescan.clone())?;
     drop(within_runtime);
 
-    let inherits = Store::new(run_dir.path()).exists() || !datapath::leftovers(run_dir.path())?.is_empty();
+    let inherits =
+        Store::new(run_dir.path()).exists() || !datapath::leftovers(run_dir.path())?.is_empty();
     let started = Daemon::start(start).and_then(|mut daemon| {
         let _within_runtime = tasks.enter();
         daemon.datapath.take_diagnostics().map(surroundings::forward).transpose()?;
@@ -115,15 +121,23 @@ impl Daemon {
                  use `shaper --netns NAME run` in place of `ip netns exec`"
             ),
             Ok(_) => {}
-            Err(error) => warn!("the limits will not outlive this process: {error:#}; run `shaper prepare` as root first"),
+            Err(error) => warn!(
+                "the limits will not outlive this process: {error:#}; run `shaper prepare` as root first"
+            ),
         }
         let pins = pins.ok();
         let (store, origin) = (Store::new(run_dir.path()), store::digest(&policy));
         let restored = store.restore(&origin)?.map(|intent| intent.at(host::uptime()));
         let options = Options { diagnose, ..Options::default() };
-        let mut datapath = Datapath::open(Some(run_dir.path()), pins.as_ref(), policy.settings.max_flows, options)?;
+        let mut datapath = Datapath::open(
+            Some(run_dir.path()),
+            pins.as_ref(),
+            policy.settings.max_flows,
+            options,
+        )?;
         if datapath.is_attached() {
-            let policy = if restored.is_some() { "with their live changes" } else { "with a new policy" };
+            let policy =
+                if restored.is_some() { "with their live changes" } else { "with a new policy" };
             info!("taking over the limits in force, {policy}");
         }
         let intent = restored.unwrap_or_else(|| Intent::new(policy));
@@ -134,13 +148,24 @@ impl Daemon {
         for name in waiting_for(&view.policy, &attachments) {
             warn!("no interface matches `{name}` yet; it is limited as soon as it appears");
         }
-        log_lines(view.policy.rules.iter().map(|rule| format!("rule `{}`: {}", rule.name, RuleStatus::from(&**rule))));
+        log_lines(
+            view.policy
+                .rules
+                .iter()
+                .map(|rule| format!("rule `{}`: {}", rule.name, RuleStatus::from(&**rule))),
+        );
         if let subscribers @ 1.. = view.policy.roster.subscribers.len() {
             info!("{subscribers} subscribers, with a bucket each way");
         }
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, intent, started: host::uptime(), pinned };
-        Ok(Self { datapath, store, file, origin, snapshots: watch::Sender::new(Arc::new(snapshot)) })
+        Ok(Self {
+            datapath,
+            store,
+            file,
+            origin,
+            snapshots: watch::Sender::new(Arc::new(snapshot)),
+        })
     }
 
     fn snapshot(&self) -> Arc<Snapshot> {
@@ -151,7 +176,8 @@ impl Daemon {
         let mut not_before = Duration::ZERO;
         loop {
             host::trim_heap();
-            let deadline = self.snapshot().intent.next_deadline().map(|deadline| deadline.max(not_before));
+            let deadline =
+                self.snapshot().intent.next_deadline().map(|deadline| deadline.max(not_before));
             // Looking at the clock first keeps a stream of orders from holding a deadline off.
             let order = match deadline.map(|deadline| deadline.checked_sub(host::uptime())) {
                 Some(None) => Err(RecvTimeoutError::Timeout),
@@ -167,7 +193,9 @@ impl Daemon {
                     self.rescan().context("cannot follow the interfaces")
                 }
                 Ok(Order::Reload) => self.reload().context("the policy stays as it was"),
-                Ok(Order::Stop(choice)) => return choice.unwrap_or(self.snapshot().view.policy.settings.on_exit),
+                Ok(Order::Stop(choice)) => {
+                    return choice.unwrap_or(self.snapshot().view.policy.settings.on_exit);
+                }
                 Err(_) => self.expire().inspect_err(|_| not_before = host::uptime() + RETRY_AFTER),
             };
             if let Err(error) = done {
@@ -176,14 +204,20 @@ impl Daemon {
         }
     }
 
-    fn change(&mut self, Change { edit, dry_run, confirm_within, user }: Change) -> Result<Outcome> {
-        let (intent, outcome) = self.snapshot().intent.edited(&edit, confirm_within, host::uptime())?;
+    fn change(
+        &mut self,
+        Change { edit, dry_run, confirm_within, user }: Change,
+    ) -> Result<Outcome> {
+        let (intent, outcome) =
+            self.snapshot().intent.edited(&edit, confirm_within, host::uptime())?;
         if dry_run {
             return Ok(Outcome { dry_run, confirm_within_seconds: None, ..outcome });
         }
         // Once its own file is applied, a restart with that file counts as unchanged.
         let origin = match &edit {
-            Edit::Apply(source) if self.file.as_ref() == Some(&source.path) => store::digest(&intent.layers.lasting),
+            Edit::Apply(source) if self.file.as_ref() == Some(&source.path) => {
+                store::digest(&intent.layers.lasting)
+            }
             _ => self.origin.clone(),
         };
         if outcome.changed {
@@ -199,12 +233,29 @@ impl Daemon {
     }
 
     fn reload(&mut self) -> Result<()> {
-        let file = self.file.as_ref().context("there is no file to read again, since the policy came from flags")?;
-        let log = |problems: &Problems| problems.0.iter().take(MOST_LINES_LOGGED).for_each(|it| warn!("{}", Printable(&it.to_string())));
+        let file = self
+            .file
+            .as_ref()
+            .context("there is no file to read again, since the policy came from flags")?;
+        let log = |problems: &Problems| {
+            problems
+                .0
+                .iter()
+                .take(MOST_LINES_LOGGED)
+                .for_each(|it| warn!("{}", Printable(&it.to_string())))
+        };
         let source = Source::with_its_files(file).inspect_err(log)?;
-        let outcome = self.change(Change { edit: Edit::Apply(source), dry_run: false, confirm_within: None, user: None })?;
+        let outcome = self.change(Change {
+            edit: Edit::Apply(source),
+            dry_run: false,
+            confirm_within: None,
+            user: None,
+        })?;
         log(&outcome.warnings);
-        info!("read the policy again{}", if outcome.changed { "" } else { "; nothing has changed" });
+        info!(
+            "read the policy again{}",
+            if outcome.changed { "" } else { "; nothing has changed" }
+        );
         Ok(())
     }
 
@@ -213,9 +264,16 @@ impl Daemon {
         let intent = before.intent.at(host::uptime());
         let is_rollback = before.intent.fallback.is_some() && intent.fallback.is_none();
         // A full disk must not keep a bad policy in force. The saved state has these deadlines too.
-        let view = self.datapath.enforce(intent.policy(), OnFailure::Report).context("cannot undo a change")?;
+        let view = self
+            .datapath
+            .enforce(intent.policy(), OnFailure::Report)
+            .context("cannot undo a change")?;
         let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
-        log_lines(changes::between(&before.view.policy, &view.policy).iter().map(|it| format!("{it} ({why})")));
+        log_lines(
+            changes::between(&before.view.policy, &view.policy)
+                .iter()
+                .map(|it| format!("{it} ({why})")),
+        );
         self.publish(view, intent);
         self.datapath.settle()
     }
@@ -237,7 +295,12 @@ impl Daemon {
 
 /// The order matters: whatever fails or kills us, the kernel and the store each hold a whole
 /// policy, and the store holds every change that was acknowledged.
-fn put_in_force(datapath: &mut Datapath, store: &Store, intent: &Intent, origin: &str) -> Result<Arc<View>> {
+fn put_in_force(
+    datapath: &mut Datapath,
+    store: &Store,
+    intent: &Intent,
+    origin: &str,
+) -> Result<Arc<View>> {
     let pending = store.prepare(intent, origin)?;
     let view = datapath.enforce(intent.policy(), OnFailure::Refuse)?;
     if let Err(error) = pending.commit().and_then(|()| datapath.settle()) {
@@ -250,7 +313,9 @@ fn log_attachments(before: &[Attachment], after: &[Attachment]) {
     for gone in before.iter().filter(|old| after.iter().all(|new| new.name != old.name)) {
         info!("{}: no longer limited", gone.name);
     }
-    for Attachment { name, hook, why, attached, error, .. } in after.iter().filter(|new| !before.contains(new)) {
+    for Attachment { name, hook, why, attached, error, .. } in
+        after.iter().filter(|new| !before.contains(new))
+    {
         let points = Vec::from_iter(attached.iter().map(|point| point.name())).join(" and ");
         match error {
             Some(error) => error!("{name}: not limited as it should be: {error}"),

@@ -44,7 +44,9 @@ impl RunDir {
     pub fn make(&self) -> Result<()> {
         // Others may see whether a daemon is there. The socket and the state are closed to them.
         let made = DirBuilder::new().recursive(true).mode(0o755).create(&self.0);
-        made.with_context(|| format!("cannot make {} (choose another folder with --run-dir)", self.0.display()))
+        made.with_context(|| {
+            format!("cannot make {} (choose another folder with --run-dir)", self.0.display())
+        })
     }
 
     pub fn lock(&self) -> Result<Lock> {
@@ -90,7 +92,10 @@ impl Drop for Lock {
     /// A folder that still holds pins or a policy stays.
     fn drop(&mut self) {
         fs::remove_file(self.run_dir.socket()).ok();
-        if self.is_ours && fs::remove_dir(&self.run_dir.0).is_ok() && self.run_dir.0.starts_with(DEFAULT_PARENT) {
+        if self.is_ours
+            && fs::remove_dir(&self.run_dir.0).is_ok()
+            && self.run_dir.0.starts_with(DEFAULT_PARENT)
+        {
             fs::remove_dir(DEFAULT_PARENT).ok();
         }
     }

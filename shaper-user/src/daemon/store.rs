@@ -93,29 +93,52 @@ impl Store {
         let path = self.folder.join(STATE);
         let restored = || {
             let json: Json = serde_json::from_slice(&fs::read(&path)?)?;
-            ensure!(json["version"] == FORMAT_VERSION, "it has version {}, which a newer shaper wrote", json["version"]);
+            ensure!(
+                json["version"] == FORMAT_VERSION,
+                "it has version {}, which a newer shaper wrote",
+                json["version"]
+            );
             let state: State<Json> = serde_json::from_value(json)?;
             if state.boot != boot()? || state.origin != origin {
                 return Ok(None);
             }
-            let fallback = state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
+            let fallback =
+                state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
             Ok(Some(Intent { layers: self.read(state.layers)?, fallback: fallback.transpose()? }))
         };
-        let failure = || format!("cannot take over from {} (remove that file to start from the flags or policy given)", path.display());
+        let failure = || {
+            format!(
+                "cannot take over from {} (remove that file to start from the flags or policy given)",
+                path.display()
+            )
+        };
         if path.exists() { restored().with_context(failure) } else { Ok(None) }
     }
 
     fn read(&self, layers: StoredLayers<Json>) -> Result<Layers> {
         let files = |digests: Digests| {
-            let text = |digest| anyhow::Ok(Arc::new(fs::read_to_string(self.folder.join(digest))?.into()));
-            digests.into_iter().map(|(path, digest)| Ok((path, text(digest)?))).collect::<Result<_>>().map(Files)
+            let text =
+                |digest| anyhow::Ok(Arc::new(fs::read_to_string(self.folder.join(digest))?.into()));
+            digests
+                .into_iter()
+                .map(|(path, digest)| Ok((path, text(digest)?)))
+                .collect::<Result<_>>()
+                .map(Files)
         };
         let text = Arc::new(toml::to_string(&layers.policy)?.into());
         let source = Source { path: self.folder.join(STATE), text, files: files(layers.files)? };
         let temporary = layers.temporary.into_iter().map(|it| {
-            Ok(Temporary { name: it.name, patch: it.patch, files: files(it.files)?, until: it.until })
+            Ok(Temporary {
+                name: it.name,
+                patch: it.patch,
+                files: files(it.files)?,
+                until: it.until,
+            })
         });
-        Ok(Layers::new(Arc::new(source.check(Missing::Refuse)?.0), temporary.collect::<Result<_>>()?))
+        Ok(Layers::new(
+            Arc::new(source.check(Missing::Refuse)?.0),
+            temporary.collect::<Result<_>>()?,
+        ))
     }
 
     /// Does all that can fail for want of space.
@@ -123,12 +146,23 @@ impl Store {
         let mut pending = Pending { store: self, texts: HashSet::new() };
         let mut write = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-            let fallback = intent.fallback.as_ref().map(|(layers, deadline)| io::Result::Ok((pending.layers(layers)?, *deadline)));
+            let fallback = intent
+                .fallback
+                .as_ref()
+                .map(|(layers, deadline)| io::Result::Ok((pending.layers(layers)?, *deadline)));
             let (fallback, layers) = (fallback.transpose()?, pending.layers(&intent.layers)?);
-            let state = State { version: FORMAT_VERSION, boot: boot()?, origin: origin.into(), layers, fallback };
+            let state = State {
+                version: FORMAT_VERSION,
+                boot: boot()?,
+                origin: origin.into(),
+                layers,
+                fallback,
+            };
             fs::write(self.folder.join(PENDING), serde_json::to_vec(&state)?)
         };
-        write().with_context(|| format!("nothing has changed: cannot save the policy in {}", self.folder.display()))?;
+        write().with_context(|| {
+            format!("nothing has changed: cannot save the policy in {}", self.folder.display())
+        })?;
         Ok(pending)
     }
 
@@ -144,9 +178,18 @@ impl Pending<'_> {
     fn layers<'a>(&mut self, layers: &'a Layers) -> io::Result<StoredLayers<&'a Policy>> {
         let files = self.files(&layers.lasting.files)?;
         let temporary = layers.temporary.iter().map(|it| {
-            Ok(StoredTemporary { name: it.name.clone(), patch: it.patch.clone(), files: self.files(&it.files)?, until: it.until })
+            Ok(StoredTemporary {
+                name: it.name.clone(),
+                patch: it.patch.clone(),
+                files: self.files(&it.files)?,
+                until: it.until,
+            })
         });
-        Ok(StoredLayers { policy: &layers.lasting, files, temporary: temporary.collect::<io::Result<_>>()? })
+        Ok(StoredLayers {
+            policy: &layers.lasting,
+            files,
+            temporary: temporary.collect::<io::Result<_>>()?,
+        })
     }
 
     fn files(&mut self, files: &Files) -> io::Result<Digests> {

@@ -21,7 +21,9 @@ pub fn watch(orders: &Sender<Order>, rescan: RescanFlag) -> Result<()> {
     ];
     for (kind, order) in signals {
         let (mut signal, orders) = (signal(kind)?, orders.clone());
-        tokio::spawn(async move { while signal.recv().await.is_some() && orders.send(order()).is_ok() {} });
+        tokio::spawn(async move {
+            while signal.recv().await.is_some() && orders.send(order()).is_ok() {}
+        });
     }
     let orders = orders.clone();
     Ok(netlink::watch(move || rescan.raise(&orders))?)

@@ -13,7 +13,11 @@ pub fn strips_vlan_tags(device: &Device, netlink: &Netlink) -> bool {
     netlink.offloads(&device.name).map_or(true, |on| on.iter().any(|it| it == "rx-vlan-hw-parse"))
 }
 
-fn objection(device: &Device, reads_vlans: bool, strips_tags: impl FnOnce() -> bool) -> Option<String> {
+fn objection(
+    device: &Device,
+    reads_vlans: bool,
+    strips_tags: impl FnOnce() -> bool,
+) -> Option<String> {
     if let Some(kind) = &device.virtual_kind {
         Some(format!("it is a virtual device ({kind}), where XDP would cost its offloads"))
     } else if device.bare {

@@ -50,16 +50,22 @@ pub fn qdiscs(netlink: &Netlink, device: u32) -> io::Result<Vec<TcMessage>> {
 }
 
 fn parent(egress: bool) -> TcHandle {
-    TcHandle { major: u16::MAX, minor: if egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS } }
+    TcHandle {
+        major: u16::MAX,
+        minor: if egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS },
+    }
 }
 
 fn filters(netlink: &Netlink, device: u32, egress: bool) -> io::Result<Vec<TcMessage>> {
     let mut query = TcMessage::with_index(device as i32);
     query.header.parent = parent(egress);
-    let filters = netlink.dump(Message::GetTrafficFilter(query))?.into_iter().filter_map(|message| match message {
-        Message::NewTrafficFilter(filter) => Some(filter),
-        _ => None,
-    });
+    let filters =
+        netlink.dump(Message::GetTrafficFilter(query))?.into_iter().filter_map(|message| {
+            match message {
+                Message::NewTrafficFilter(filter) => Some(filter),
+                _ => None,
+            }
+        });
     Ok(filters.collect())
 }
 
@@ -69,8 +75,13 @@ fn priority_of(filter: &TcMessage) -> u16 {
 
 impl Clsact {
     pub fn new(run_dir: Option<&Path>) -> Self {
-        let minor = xxhash_rust::xxh3::xxh3_64(run_dir.map_or(&[], |it| it.as_os_str().as_encoded_bytes())) as u16;
-        Self { run_dir: run_dir.map(Into::into), handle: TcHandle { major: u16::from_be_bytes(*b"sh"), minor } }
+        let minor =
+            xxhash_rust::xxh3::xxh3_64(run_dir.map_or(&[], |it| it.as_os_str().as_encoded_bytes()))
+                as u16;
+        Self {
+            run_dir: run_dir.map(Into::into),
+            handle: TcHandle { major: u16::from_be_bytes(*b"sh"), minor },
+        }
     }
 
     fn is_ours(&self, filter: &TcMessage) -> bool {
@@ -82,12 +93,20 @@ impl Clsact {
     }
 
     /// Adds our filter as early as there is room, or swaps the program of the one that is there.
-    pub fn attach(&self, netlink: &Netlink, device: u32, egress: bool, program: BorrowedFd) -> Result<()> {
+    pub fn attach(
+        &self,
+        netlink: &Netlink,
+        device: u32,
+        egress: bool,
+        program: BorrowedFd,
+    ) -> Result<()> {
         self.ensure_qdisc(netlink, device, egress)?;
         let others = filters(netlink, device, egress)?;
         let is_free = |priority: &u16| others.iter().all(|other| priority_of(other) != *priority);
         let ours = others.iter().find(|filter| self.is_ours(filter)).map(priority_of);
-        let priority = ours.or_else(|| (1..=u16::MAX).find(is_free)).context("every filter priority is taken")?;
+        let priority = ours
+            .or_else(|| (1..=u16::MAX).find(is_free))
+            .context("every filter priority is taken")?;
 
         let mut filter = tc_message(device, parent(egress), self.handle, "bpf");
         filter.header.info = u32::from(priority) << 16 | u32::from((ETH_P_ALL as u16).to_be());
@@ -102,10 +121,16 @@ impl Clsact {
     }
 
     pub fn detach(&self, netlink: &Netlink, device: u32, egress: bool) -> Result<()> {
-        for filter in filters(netlink, device, egress)?.into_iter().filter(|filter| self.is_ours(filter)) {
-            netlink.change(Message::DelTrafficFilter(TcMessage::from_parts(filter.header, Vec::new())), 0)?;
+        for filter in
+            filters(netlink, device, egress)?.into_iter().filter(|filter| self.is_ours(filter))
+        {
+            netlink.change(
+                Message::DelTrafficFilter(TcMessage::from_parts(filter.header, Vec::new())),
+                0,
+            )?;
         }
-        let is_unused = filters(netlink, device, false)?.is_empty() && filters(netlink, device, true)?.is_empty();
+        let is_unused = filters(netlink, device, false)?.is_empty()
+            && filters(netlink, device, true)?.is_empty();
         if is_unused && self.marker(device).is_some_and(|marker| marker.exists()) {
             // It may have gone with its device.
             netlink.change(Message::DelQueueDiscipline(qdisc(device)), 0).ok();
@@ -116,7 +141,10 @@ impl Clsact {
 
     /// The devices whose qdisc we made.
     pub fn marked(&self) -> impl Iterator<Item = u32> {
-        self.run_dir.iter().flat_map(|folder| super::pins::names(folder)).filter_map(|name| name.strip_prefix("clsact-")?.parse().ok())
+        self.run_dir
+            .iter()
+            .flat_map(|folder| super::pins::names(folder))
+            .filter_map(|name| name.strip_prefix("clsact-")?.parse().ok())
     }
 
     /// Leaves a qdisc to the filters that others have added to it.
@@ -129,14 +157,21 @@ impl Clsact {
     }
 
     fn ensure_qdisc(&self, netlink: &Netlink, device: u32, egress: bool) -> Result<()> {
-        match qdiscs(netlink, device)?.iter().find(|qdisc| qdisc.header.parent == TcHandle::CLSACT) {
+        match qdiscs(netlink, device)?.iter().find(|qdisc| qdisc.header.parent == TcHandle::CLSACT)
+        {
             Some(qdisc) if egress && kind_of(qdisc) != "clsact" => {
-                bail!("its `ingress` qdisc leaves no room for a filter on egress: replace that with `clsact`")
+                bail!(
+                    "its `ingress` qdisc leaves no room for a filter on egress: replace that with `clsact`"
+                )
             }
             Some(_) => Ok(()),
             None => {
-                self.marker(device).map(|marker| fs::write(marker, "")).transpose().context("cannot write to the run directory")?;
-                let added = netlink.change(Message::NewQueueDiscipline(qdisc(device)), NLM_F_CREATE | NLM_F_EXCL);
+                self.marker(device)
+                    .map(|marker| fs::write(marker, ""))
+                    .transpose()
+                    .context("cannot write to the run directory")?;
+                let added = netlink
+                    .change(Message::NewQueueDiscipline(qdisc(device)), NLM_F_CREATE | NLM_F_EXCL);
                 added.context("cannot add a clsact qdisc (it needs the module sch_ingress)")
             }
         }

@@ -91,7 +91,13 @@ impl Hooks {
 
     /// Makes sure that this daemon's program runs at the hook, with no moment in between where an
     /// earlier one has gone or both run.
-    pub fn attach(&mut self, programs: &mut Programs, netlink: &Netlink, device: &Device, point: Point) -> Result<()> {
+    pub fn attach(
+        &mut self,
+        programs: &mut Programs,
+        netlink: &Netlink,
+        device: &Device,
+        point: Point,
+    ) -> Result<()> {
         let site = (device.index, point);
         if self.is_filter(point) {
             let program = programs.tc(point == Point::TcEgress, device.bare)?.fd()?;
@@ -112,7 +118,8 @@ impl Hooks {
         if self.is_filter(site.1) {
             self.clsact.detach(netlink, site.0, site.1 == Point::TcEgress)?;
         } else if let Some(pin) = self.pin(site).filter(|pin| pin.exists()) {
-            sys::detach_pinned_link(&pin).with_context(|| format!("cannot detach {}", pin.display()))?;
+            sys::detach_pinned_link(&pin)
+                .with_context(|| format!("cannot detach {}", pin.display()))?;
             fs::remove_file(pin)?;
         }
         self.held.remove(&site);
@@ -140,14 +147,23 @@ impl Hooks {
     /// Gives an existing link our program. `false` if there is none, or its device has gone.
     fn swap(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<bool> {
         let site = (device.index, point);
-        let pinned = self.pin(site).filter(|pin| pin.exists()).map(PinnedLink::from_pin).transpose()?;
-        let Some(link) = pinned.map(FdLink::from).or_else(|| self.held.remove(&site)) else { return Ok(false) };
+        let pinned =
+            self.pin(site).filter(|pin| pin.exists()).map(PinnedLink::from_pin).transpose()?;
+        let Some(link) = pinned.map(FdLink::from).or_else(|| self.held.remove(&site)) else {
+            return Ok(false);
+        };
         let swapped = if point.xdp_mode().is_some() {
             let program = programs.xdp()?;
-            program.attach_to_link(link.try_into()?).and_then(|id| program.take_link(id)).map(FdLink::try_from)
+            program
+                .attach_to_link(link.try_into()?)
+                .and_then(|id| program.take_link(id))
+                .map(FdLink::try_from)
         } else {
             let program = programs.tc(point == Point::TcEgress, device.bare)?;
-            program.attach_to_link(link.try_into()?).and_then(|id| program.take_link(id)).map(FdLink::try_from)
+            program
+                .attach_to_link(link.try_into()?)
+                .and_then(|id| program.take_link(id))
+                .map(FdLink::try_from)
         };
         match swapped {
             Err(error) if errno(&error) == Some(Errno::ENOLINK) => return Ok(false),
@@ -157,12 +173,22 @@ impl Hooks {
         Ok(true)
     }
 
-    fn link(&mut self, programs: &mut Programs, netlink: &Netlink, device: &Device, point: Point) -> Result<FdLink> {
+    fn link(
+        &mut self,
+        programs: &mut Programs,
+        netlink: &Netlink,
+        device: &Device,
+        point: Point,
+    ) -> Result<FdLink> {
         let Some(mode) = point.xdp_mode() else {
             let egress = point == Point::TcEgress;
             let program = programs.tc(egress, device.bare)?;
             let direction = if egress { TcAttachType::Egress } else { TcAttachType::Ingress };
-            let id = program.attach_with_options(&device.name, direction, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
+            let id = program.attach_with_options(
+                &device.name,
+                direction,
+                TcAttachOptions::TcxOrder(LinkOrder::first()),
+            )?;
             return Ok(program.take_link(id)?.try_into()?);
         };
         ensure!(!device.bare, "its frames have no Ethernet header");
@@ -170,11 +196,17 @@ impl Hooks {
         // A device has room for only one of the two kinds of XDP.
         let rival = if point == Point::Xdp { Point::XdpGeneric } else { Point::Xdp };
         self.detach(netlink, (device.index, rival))?;
-        let id = program.attach_to_if_index(device.index, mode).map_err(|error| match errno(&error) {
-            Some(Errno::EBUSY | Errno::EEXIST) => anyhow!("another program holds its XDP hook"),
-            Some(Errno::EOPNOTSUPP) => anyhow!("its driver has no XDP"),
-            Some(errno) => anyhow!("its driver refuses XDP as it is set up, with MTU {}: {}", device.mtu, errno.desc()),
-            None => error.into(),
+        let id = program.attach_to_if_index(device.index, mode).map_err(|error| {
+            match errno(&error) {
+                Some(Errno::EBUSY | Errno::EEXIST) => anyhow!("another program holds its XDP hook"),
+                Some(Errno::EOPNOTSUPP) => anyhow!("its driver has no XDP"),
+                Some(errno) => anyhow!(
+                    "its driver refuses XDP as it is set up, with MTU {}: {}",
+                    device.mtu,
+                    errno.desc()
+                ),
+                None => error.into(),
+            }
         })?;
         Ok(program.take_link(id)?.try_into()?)
     }

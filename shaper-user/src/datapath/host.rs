@@ -1,6 +1,11 @@
 //! What the datapath needs of the process and the kernel that it runs in.
 
-use std::{fs::{self, File}, io, path::Path, time::Duration};
+use std::{
+    fs::{self, File},
+    io,
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::util::KernelVersion;
@@ -12,7 +17,8 @@ use nix::{
 
 pub use super::sys::{namespace_cookie, trim_heap};
 
-pub const CAPABILITIES: [Capability; 3] = [Capability::CAP_BPF, Capability::CAP_NET_ADMIN, Capability::CAP_PERFMON];
+pub const CAPABILITIES: [Capability; 3] =
+    [Capability::CAP_BPF, Capability::CAP_NET_ADMIN, Capability::CAP_PERFMON];
 
 /// The clock of the buckets and of all deadlines. It is the same for every process until a reboot.
 pub fn uptime() -> Duration {
@@ -20,7 +26,8 @@ pub fn uptime() -> Duration {
 }
 
 pub fn cpus() -> Result<u32> {
-    let count = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+    let count =
+        aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
     Ok(count as u32)
 }
 
@@ -37,9 +44,14 @@ pub fn check_capabilities() -> Result<()> {
     let held = caps::read(None, CapSet::Effective)?;
     // CAP_BPF and CAP_PERFMON were carved out of CAP_SYS_ADMIN, which still includes them.
     let is_admin = held.contains(&Capability::CAP_SYS_ADMIN);
-    let lacks = |it: &&Capability| !(held.contains(it) || (is_admin && **it != Capability::CAP_NET_ADMIN));
+    let lacks =
+        |it: &&Capability| !(held.contains(it) || (is_admin && **it != Capability::CAP_NET_ADMIN));
     let missing = Vec::from_iter(CAPABILITIES.iter().filter(lacks).map(Capability::to_string));
-    ensure!(missing.is_empty(), "missing privileges: run this with sudo, or grant it {}", missing.join(" and "));
+    ensure!(
+        missing.is_empty(),
+        "missing privileges: run this with sudo, or grant it {}",
+        missing.join(" and ")
+    );
     Ok(())
 }
 
@@ -51,22 +63,26 @@ pub fn enter_namespace(name: &str) -> Result<()> {
         }
         opened => opened.with_context(|| format!("cannot open namespace `{name}`"))?,
     };
-    setns(namespace, CloneFlags::CLONE_NEWNET)
-        .with_context(|| format!("cannot enter namespace `{name}`: run this with sudo, or grant it CAP_SYS_ADMIN"))
+    setns(namespace, CloneFlags::CLONE_NEWNET).with_context(|| {
+        format!("cannot enter namespace `{name}`: run this with sudo, or grant it CAP_SYS_ADMIN")
+    })
 }
 
 /// Moves this thread into a new network namespace, which goes when nothing refers to it any more.
 pub fn enter_new_namespace() -> Result<File> {
-    unshare(CloneFlags::CLONE_NEWNET)
-        .context("cannot make a network namespace: run this with sudo, or grant it CAP_SYS_ADMIN")?;
+    unshare(CloneFlags::CLONE_NEWNET).context(
+        "cannot make a network namespace: run this with sudo, or grant it CAP_SYS_ADMIN",
+    )?;
     Ok(File::open("/proc/thread-self/ns/net")?)
 }
 
 /// Says so if the kernel plainly has no `fq` qdisc. This needs no privileges and loads no module.
 pub fn lack_of_fq() -> Option<&'static str> {
-    let mentions = |path: String, word: &str| fs::read_to_string(path).map(|text| text.contains(word)).ok();
+    let mentions =
+        |path: String, word: &str| fs::read_to_string(path).map(|text| text.contains(word)).ok();
     let release = nix::sys::utsname::uname().ok()?.release().to_string_lossy().into_owned();
-    let is_module = mentions(format!("/lib/modules/{release}/modules.dep"), "/sch_fq.ko") == Some(true);
+    let is_module =
+        mentions(format!("/lib/modules/{release}/modules.dep"), "/sch_fq.ko") == Some(true);
     let is_lacking = !is_module && !mentions("/proc/kallsyms".into(), " fq_enqueue")?;
     is_lacking.then_some("this kernel has no fq qdisc (module sch_fq), which `delay` needs")
 }

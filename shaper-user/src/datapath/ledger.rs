@@ -72,7 +72,9 @@ impl Ledger {
             return;
         }
         let kept: HashSet<_> = policy.parties().map(|party| party.id).collect();
-        for (id, first) in Vec::from_iter(self.first_accounts.extract_if(|id, _| !kept.contains(id))) {
+        for (id, first) in
+            Vec::from_iter(self.first_accounts.extract_if(|id, _| !kept.contains(id)))
+        {
             memory[first].bucket.tag.set(0);
             self.mark(id, first, false);
         }

@@ -67,7 +67,12 @@ pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, 
 }
 
 /// Opens a pinned map if there is one. aya would take any map for the one that it expects.
-fn open(pin: &Path, kind: MapType, value_size: usize, entries: Option<u32>) -> Result<Option<MapData>> {
+fn open(
+    pin: &Path,
+    kind: MapType,
+    value_size: usize,
+    entries: Option<u32>,
+) -> Result<Option<MapData>> {
     if !pin.exists() {
         return Ok(None);
     }
@@ -75,7 +80,11 @@ fn open(pin: &Path, kind: MapType, value_size: usize, entries: Option<u32>) -> R
     let fits = info.map_type()? == kind
         && info.value_size() as usize == value_size
         && entries.is_none_or(|entries| info.max_entries() == entries);
-    ensure!(fits, "{} is not the map that its name says: start afresh with `shaper detach`", pin.display());
+    ensure!(
+        fits,
+        "{} is not the map that its name says: start afresh with `shaper detach`",
+        pin.display()
+    );
     Ok(Some(MapData::from_pin(pin)?))
 }
 
@@ -87,7 +96,11 @@ fn data<'a>(programs: &'a mut Programs, name: &str) -> Result<&'a MapData> {
 }
 
 impl Maps {
-    pub fn new(programs: &mut Programs, dimensions: Dimensions, pins: Option<&Pins>) -> Result<Self> {
+    pub fn new(
+        programs: &mut Programs,
+        dimensions: Dimensions,
+        pins: Option<&Pins>,
+    ) -> Result<Self> {
         let folder = pins.map(Pins::maps);
         let sets = Arc::new(Region::of_map(data(programs, "FLOWS")?, dimensions.sets as usize)?);
         let mut maps = Self {
@@ -107,7 +120,12 @@ impl Maps {
 
     fn inherit(&mut self, folder: &Path, dimensions: Dimensions) -> Result<()> {
         let page = |number: usize| folder.join(format!("page-{number}"));
-        while let Some(map) = open(&page(self.memory.pages.len()), MapType::Array, size_of::<Account>(), Some(ACCOUNTS_PER_PAGE))? {
+        while let Some(map) = open(
+            &page(self.memory.pages.len()),
+            MapType::Array,
+            size_of::<Account>(),
+            Some(ACCOUNTS_PER_PAGE),
+        )? {
             self.memory.pages.push(Arc::new(Region::of_map(&map, ACCOUNTS_PER_PAGE as usize)?));
         }
         for name in names(folder) {
@@ -131,14 +149,22 @@ impl Maps {
     /// Adds pages until there are so many accounts.
     pub fn grow_to(&mut self, accounts: u32) -> Result<()> {
         const AT_ONCE: usize = 64;
-        let wanted = Vec::from_iter(self.memory.pages.len() as u32..accounts.div_ceil(ACCOUNTS_PER_PAGE));
+        let wanted =
+            Vec::from_iter(self.memory.pages.len() as u32..accounts.div_ceil(ACCOUNTS_PER_PAGE));
         for numbers in wanted.chunks(AT_ONCE) {
             // Each insertion waits for an RCU grace period. Side by side, they wait for the same one.
             let pages = thread::scope(|scope| {
-                let threads = Vec::from_iter(numbers.iter().map(|number| scope.spawn(|| self.add_page(*number))));
-                threads.into_iter().map(|thread| thread.join().expect("it does not panic")).collect::<Result<Vec<_>>>()
+                let threads = Vec::from_iter(
+                    numbers.iter().map(|number| scope.spawn(|| self.add_page(*number))),
+                );
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().expect("it does not panic"))
+                    .collect::<Result<Vec<_>>>()
             });
-            for (number, page) in numbers.iter().zip(pages.context("the kernel has no room for more counters")?) {
+            for (number, page) in
+                numbers.iter().zip(pages.context("the kernel has no room for more counters")?)
+            {
                 let region = Region::of_map(page.map(), ACCOUNTS_PER_PAGE as usize)?;
                 if let Some(folder) = &self.folder {
                     page.pin(folder.join(format!("page-{number}")))?;
@@ -157,7 +183,8 @@ impl Maps {
 
     /// Returns once no packet can see the image before.
     pub fn publish(&self, staged: &Staged) -> Result<()> {
-        sys::set_inner_map(self.policy.as_fd(), 0, staged.map.map().fd().as_fd()).context("the kernel refused the policy")
+        sys::set_inner_map(self.policy.as_fd(), 0, staged.map.map().fd().as_fd())
+            .context("the kernel refused the policy")
     }
 }
 
@@ -168,7 +195,8 @@ impl Staged {
             "the policy compiles to more than the limit of {} MiB: shorten its address lists",
             LARGEST_IMAGE >> 20
         );
-        let map = Array::create(draft.blocks() as u32, MAPPABLE | ANY_LENGTH).context("the kernel has no room for the policy")?;
+        let map = Array::create(draft.blocks() as u32, MAPPABLE | ANY_LENGTH)
+            .context("the kernel has no room for the policy")?;
         let mut image = Region::of_map(map.map(), draft.blocks())?;
         draft.write(image.blocks_mut());
         Ok(Self { map, image })
@@ -179,7 +207,9 @@ impl Staged {
 pub fn name_interfaces(programs: &mut Programs, interfaces: &[(u32, String)]) -> Result<()> {
     let mut map = HashMap::<_, u32, u32>::try_from(programs.map("INTERFACES")?)?;
     let known = Vec::from_iter(map.keys().flatten());
-    for gone in known.iter().filter(|index| interfaces.binary_search_by_key(*index, |it| it.0).is_err()) {
+    for gone in
+        known.iter().filter(|index| interfaces.binary_search_by_key(*index, |it| it.0).is_err())
+    {
         map.remove(gone)?;
     }
     interfaces.iter().try_for_each(|(index, name)| map.insert(index, interface_id(name), 0))?;

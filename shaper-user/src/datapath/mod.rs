@@ -86,7 +86,12 @@ pub struct Datapath {
 
 impl Datapath {
     /// Takes over what is pinned, and changes nothing that packets can see.
-    pub fn open(run_dir: Option<&Path>, pins: Option<&Pins>, max_flows: u32, options: Options) -> Result<Self> {
+    pub fn open(
+        run_dir: Option<&Path>,
+        pins: Option<&Pins>,
+        max_flows: u32,
+        options: Options,
+    ) -> Result<Self> {
         pins.iter().try_for_each(|pins| pins.claim())?;
         let dimensions = Dimensions::new(max_flows, host::cpus()?);
         let netlink = Netlink::open()?;
@@ -120,7 +125,8 @@ impl Datapath {
     pub fn rescan(&mut self) -> Result<()> {
         self.devices = self.netlink.devices()?;
         self.verified.clear();
-        self.xdp_refusals.retain(|(index, _), _| self.devices.iter().any(|device| device.index == *index));
+        self.xdp_refusals
+            .retain(|(index, _), _| self.devices.iter().any(|device| device.index == *index));
         Ok(())
     }
 
@@ -143,7 +149,10 @@ impl Datapath {
 
     /// Takes away the hooks and accounts that the policy in force does not use.
     pub fn settle(&mut self) -> Result<()> {
-        let sites = self.attachments.iter().flat_map(|it| it.attached.iter().map(|point| (it.index, *point)));
+        let sites = self
+            .attachments
+            .iter()
+            .flat_map(|it| it.attached.iter().map(|point| (it.index, *point)));
         for site in &self.hooks.attached - &sites.collect() {
             self.detach(site)?;
         }
@@ -158,13 +167,19 @@ impl Datapath {
     }
 
     fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
-        let devices = Vec::from_iter(self.devices.iter().filter(|it| policy.interface(&it.name).is_some()).cloned());
-        let interfaces = Vec::from_iter(devices.iter().map(|device| (device.index, device.name.clone())));
+        let devices = Vec::from_iter(
+            self.devices.iter().filter(|it| policy.interface(&it.name).is_some()).cloned(),
+        );
+        let interfaces =
+            Vec::from_iter(devices.iter().map(|device| (device.index, device.name.clone())));
         let current = self.view.clone().filter(|view| view.interfaces == interfaces);
         if current.is_none() {
             maps::name_interfaces(&mut self.programs, &interfaces)?;
         }
-        let attachments = devices.iter().map(|device| self.attach(device, policy, on_failure)).collect::<Result<_>>()?;
+        let attachments = devices
+            .iter()
+            .map(|device| self.attach(device, policy, on_failure))
+            .collect::<Result<_>>()?;
         let view = match current.filter(|view| Arc::ptr_eq(&view.policy, policy)) {
             Some(view) => view,
             None => self.publish(policy, interfaces)?,
@@ -173,20 +188,36 @@ impl Datapath {
         Ok(view)
     }
 
-    fn publish(&mut self, policy: &Arc<Policy>, interfaces: Vec<(u32, String)>) -> Result<Arc<View>> {
+    fn publish(
+        &mut self,
+        policy: &Arc<Policy>,
+        interfaces: Vec<(u32, String)>,
+    ) -> Result<Arc<View>> {
         let allotment = self.ledger.allot(policy);
         self.maps.grow_to(allotment.end)?;
         self.ledger.open_accounts(&allotment, &self.maps.memory);
         let staged = Staged::new(&self.compiler.compile(policy, &interfaces, &allotment.accounts))?;
         self.maps.publish(&staged)?;
         let (policy, memory) = (policy.clone(), self.maps.memory.clone());
-        Ok(Arc::new(View { policy, interfaces, dimensions: self.dimensions, memory, image: staged.image }))
+        Ok(Arc::new(View {
+            policy,
+            interfaces,
+            dimensions: self.dimensions,
+            memory,
+            image: staged.image,
+        }))
     }
 
-    fn attach(&mut self, device: &Device, policy: &Policy, on_failure: OnFailure) -> Result<Attachment> {
+    fn attach(
+        &mut self,
+        device: &Device,
+        policy: &Policy,
+        on_failure: OnFailure,
+    ) -> Result<Attachment> {
         let hook = policy.interface(&device.name).map_or(Hook::Auto, |interface| interface.hook);
         let (name, why) = (device.name.clone(), "as configured".into());
-        let mut attachment = Attachment { name, index: device.index, hook, why, attached: Vec::new(), error: None };
+        let mut attachment =
+            Attachment { name, index: device.index, hook, why, attached: Vec::new(), error: None };
         if let Err(error) = self.attach_both_ways(device, policy, &mut attachment) {
             let message = format!("{error:#}");
             let is_known = self.attachments.iter().any(|it| it.error.as_ref() == Some(&message));
@@ -199,12 +230,22 @@ impl Datapath {
         Ok(attachment)
     }
 
-    fn attach_both_ways(&mut self, device: &Device, policy: &Policy, attachment: &mut Attachment) -> Result<()> {
+    fn attach_both_ways(
+        &mut self,
+        device: &Device,
+        policy: &Policy,
+        attachment: &mut Attachment,
+    ) -> Result<()> {
         let [ingress, egress] = [false, true].map(|egress| policy.looks_at(&device.name, egress));
         if attachment.hook == Hook::Auto {
-            let objection = if egress && !ingress { Some("only egress is limited".into()) } else { self.try_xdp(device, policy) };
+            let objection = if egress && !ingress {
+                Some("only egress is limited".into())
+            } else {
+                self.try_xdp(device, policy)
+            };
             attachment.hook = if objection.is_some() { Hook::Tc } else { Hook::Xdp };
-            attachment.why = objection.unwrap_or_else(|| "its driver offers it, and it is the fastest".into());
+            attachment.why =
+                objection.unwrap_or_else(|| "its driver offers it, and it is the fastest".into());
         }
         let (inward, cure) = match attachment.hook {
             Hook::Xdp => (Point::Xdp, " (hook `auto` or `tc` would do)"),
@@ -212,9 +253,12 @@ impl Datapath {
             Hook::Tc | Hook::Auto => (Point::TcIngress, ""),
         };
         // With no rule at all the way in stays hooked, so that unmatched packets are counted.
-        for (point, wanted, cure) in [(inward, ingress || !egress, cure), (Point::TcEgress, egress, "")] {
+        for (point, wanted, cure) in
+            [(inward, ingress || !egress, cure), (Point::TcEgress, egress, "")]
+        {
             if wanted {
-                let failure = || format!("cannot attach to {} at {}{cure}", device.name, point.name());
+                let failure =
+                    || format!("cannot attach to {} at {}{cure}", device.name, point.name());
                 self.ensure(device, point).with_context(failure)?;
                 attachment.attached.push(point);
             }
@@ -250,8 +294,11 @@ impl Datapath {
 /// The hooks that are in force with no daemon behind them, each with the name of its interface.
 pub fn leftovers(run_dir: &Path) -> Result<Vec<(String, Point)>> {
     let netlink = Netlink::open()?;
-    let (hooks, devices) = (Hooks::find(Some(run_dir), Pins::find(run_dir).as_ref(), &netlink)?, netlink.devices()?);
-    let name = |index| devices.iter().find(|device| device.index == index).map(|device| device.name.clone());
+    let (hooks, devices) =
+        (Hooks::find(Some(run_dir), Pins::find(run_dir).as_ref(), &netlink)?, netlink.devices()?);
+    let name = |index| {
+        devices.iter().find(|device| device.index == index).map(|device| device.name.clone())
+    };
     Ok(hooks.attached.iter().filter_map(|&(index, point)| Some((name(index)?, point))).collect())
 }
 

@@ -91,9 +91,11 @@ impl Netlink {
     /// The names of the offloads that are on, as `ethtool -k` of a recent version gives them.
     pub fn offloads(&self, device: &str) -> io::Result<Vec<String>> {
         let mut ethtool = self.ethtool.clone();
-        let replies: Result<Vec<_>, _> =
-            self.runtime.block_on(async { ethtool.feature().get(Some(device)).execute().await?.try_collect().await });
-        let attributes = replies.map_err(io::Error::other)?.into_iter().flat_map(|reply| reply.payload.nlas);
+        let replies: Result<Vec<_>, _> = self.runtime.block_on(async {
+            ethtool.feature().get(Some(device)).execute().await?.try_collect().await
+        });
+        let attributes =
+            replies.map_err(io::Error::other)?.into_iter().flat_map(|reply| reply.payload.nlas);
         let bits = attributes.flat_map(|attribute| match attribute {
             EthtoolAttr::Feature(EthtoolFeatureAttr::Active(bits)) => bits,
             _ => Vec::new(),
@@ -117,10 +119,14 @@ impl From<LinkMessage> for Device {
                 LinkAttribute::IfName(name) => device.name = name,
                 LinkAttribute::Mtu(mtu) => device.mtu = mtu,
                 LinkAttribute::Link(index) => lower = Some(index),
-                LinkAttribute::ParentDevBusName(bus) if ["virtio", "vmbus", "xen"].contains(&bus.as_str()) => {
+                LinkAttribute::ParentDevBusName(bus)
+                    if ["virtio", "vmbus", "xen"].contains(&bus.as_str()) =>
+                {
                     device.virtual_kind = Some(bus);
                 }
-                LinkAttribute::Xdp(xdp) => device.has_xdp_program = xdp.iter().any(|it| matches!(it, LinkXdp::ProgId(_))),
+                LinkAttribute::Xdp(xdp) => {
+                    device.has_xdp_program = xdp.iter().any(|it| matches!(it, LinkXdp::ProgId(_)))
+                }
                 LinkAttribute::LinkInfo(infos) => {
                     for info in infos {
                         if let LinkInfo::Kind(kind) = info {
@@ -139,7 +145,8 @@ impl From<LinkMessage> for Device {
 /// Calls `changed` after any change to a device, and after events were lost. It never says what
 /// changed: whoever lists the devices again cannot be misled by a missing event.
 pub fn watch(mut changed: impl FnMut() + Send + 'static) -> io::Result<()> {
-    let (connection, handle, mut events) = rtnetlink::new_multicast_connection(&[MulticastGroup::Link])?;
+    let (connection, handle, mut events) =
+        rtnetlink::new_multicast_connection(&[MulticastGroup::Link])?;
     tokio::spawn(connection);
     tokio::spawn(async move {
         let _keeps_the_connection = handle;

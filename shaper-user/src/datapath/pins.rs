@@ -71,7 +71,8 @@ impl Pins {
     pub fn remove(self) -> Result<()> {
         for name in names(&self.root).filter(|name| name.starts_with('v') || name == "links") {
             let folder = self.root.join(name);
-            fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
+            fs::remove_dir_all(&folder)
+                .with_context(|| format!("cannot remove {}", folder.display()))?;
         }
         // A daemon that is not root cannot unmount what was mounted for it. That stays, empty.
         if umount2(&self.root, MntFlags::MNT_DETACH).is_ok() {
@@ -83,7 +84,11 @@ impl Pins {
 
 /// The names in a folder; none if it is not there.
 pub fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 fn make_folder(path: &Path) -> Result<()> {

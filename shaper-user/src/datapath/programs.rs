@@ -40,7 +40,9 @@ impl Programs {
                 loader.map_pin_path(map, pin);
             }
         }
-        let mut object = loader.load(OBJECT).context("the kernel refused shaper's maps; try a smaller max_flows")?;
+        let mut object = loader
+            .load(OBJECT)
+            .context("the kernel refused shaper's maps; try a smaller max_flows")?;
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
         Ok(Self { object, diagnostics })
     }
@@ -59,7 +61,11 @@ impl Programs {
     }
 
     pub fn tc(&mut self, egress: bool, bare: bool) -> Result<&mut SchedClassifier> {
-        let name = format!("shaper_{}{}", if egress { "out" } else { "in" }, if bare { "_bare" } else { "" });
+        let name = format!(
+            "shaper_{}{}",
+            if egress { "out" } else { "in" },
+            if bare { "_bare" } else { "" }
+        );
         let program: &mut SchedClassifier = self.program(&name)?.try_into()?;
         if program.fd().is_err() {
             program.load().map_err(refusal)?;
@@ -68,18 +74,23 @@ impl Programs {
     }
 
     fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
-        self.object.program_mut(name).with_context(|| format!("the eBPF object has no program {name}"))
+        self.object
+            .program_mut(name)
+            .with_context(|| format!("the eBPF object has no program {name}"))
     }
 }
 
 fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     debug!("the verifier says:\n{verifier_log}");
-    anyhow!("the kernel refused shaper's program: {io_error}; run `shaper doctor`, or add -v for the verifier's log")
+    anyhow!(
+        "the kernel refused shaper's program: {io_error}; run `shaper doctor`, or add -v for the verifier's log"
+    )
 }
 
 /// Lets tokio wait for a ring buffer.
 pub fn watch_readable(ring: Diagnostics) -> Result<AsyncFd<Diagnostics>> {
     // SAFETY: the ring owns its descriptor, and neither closes nor changes it.
-    Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?)
+    Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
+        .map_err(std::io::Error::from)?)
 }

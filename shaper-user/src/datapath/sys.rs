@@ -40,7 +40,8 @@ pub fn set_inner_map(outer: BorrowedFd, index: u32, inner: BorrowedFd) -> io::Re
     let inner = inner.as_raw_fd();
     let (key, value) = ((&raw const index) as u64, (&raw const inner) as u64);
     // SAFETY: an array of maps has four-byte keys and values.
-    unsafe { bpf(BPF_MAP_UPDATE_ELEM, &mut Update([outer.as_raw_fd() as u32, 0], key, value)) }.map(drop)
+    unsafe { bpf(BPF_MAP_UPDATE_ELEM, &mut Update([outer.as_raw_fd() as u32, 0], key, value)) }
+        .map(drop)
 }
 
 /// A number that no other network namespace has had since boot.
@@ -49,7 +50,9 @@ pub fn namespace_cookie() -> io::Result<u64> {
     let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
     let (level, option) = (libc::SOL_SOCKET, libc::SO_NETNS_COOKIE);
     // SAFETY: the option's value has the size that `len` gives.
-    Errno::result(unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut cookie).cast(), &mut len) })?;
+    Errno::result(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut cookie).cast(), &mut len)
+    })?;
     Ok(cookie)
 }
 

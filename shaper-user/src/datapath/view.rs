@@ -68,7 +68,10 @@ impl View {
     /// A view on fresh memory that no kernel program sees, for a host with one CPU.
     pub fn offline(policy: Arc<Policy>, interfaces: Vec<(u32, String)>) -> Result<Self> {
         let dimensions = Dimensions::new(policy.settings.max_flows, 1);
-        let mut memory = Memory { sets: Arc::new(Region::anonymous(dimensions.sets as usize)?), pages: Vec::new() };
+        let mut memory = Memory {
+            sets: Arc::new(Region::anonymous(dimensions.sets as usize)?),
+            pages: Vec::new(),
+        };
         let mut ledger = Ledger::read(&memory, dimensions);
         let allotment = ledger.allot(&policy);
         for _ in 0..allotment.end.div_ceil(ACCOUNTS_PER_PAGE) {
@@ -94,14 +97,23 @@ impl View {
     pub fn parties(&self) -> impl Iterator<Item = (Party<'_>, Entry)> {
         let (header, rules) = (self.header(), self.policy.rules.len() as u32);
         let indices = (header.subscribers..header.subscribers + rules).chain(0..header.subscribers);
-        let entry = move |index| *header.entries.get(&self.image(), index).expect("each party has an entry");
+        let entry = move |index| {
+            *header.entries.get(&self.image(), index).expect("each party has an entry")
+        };
         self.policy.parties().zip(indices.map(entry))
     }
 
     /// The accounts of one side of a party, the one with its bucket first.
-    pub fn accounts(&self, party: Party, entry: Entry, side: usize) -> impl Iterator<Item = &Account> + use<'_> {
+    pub fn accounts(
+        &self,
+        party: Party,
+        entry: Entry,
+        side: usize,
+    ) -> impl Iterator<Item = &Account> + use<'_> {
         let count = self.dimensions.accounts_per_side(party.id);
-        (entry.account + side as u32 * count..).take(count as usize).map(|index| &self.memory[index])
+        (entry.account + side as u32 * count..)
+            .take(count as usize)
+            .map(|index| &self.memory[index])
     }
 
     pub fn own_bucket(&self, party: Party, entry: Entry, side: usize) -> &Bucket {
@@ -177,7 +189,13 @@ pub struct Rehearsal<'a> {
 
 impl<'a> Rehearsal<'a> {
     pub fn new(view: &'a View, now: Ticks) -> Self {
-        Self { view, now, set: OnceCell::new(), accounts: Default::default(), memo: Memo::default() }
+        Self {
+            view,
+            now,
+            set: OnceCell::new(),
+            accounts: Default::default(),
+            memo: Memo::default(),
+        }
     }
 }
 
@@ -195,7 +213,10 @@ impl Machine for Rehearsal<'_> {
     }
 
     fn account(&self, index: u32) -> Option<&Account> {
-        let mut copies = self.accounts.iter().map(|it| it.get_or_init(|| (index, self.view.memory[index].duplicate())));
+        let mut copies = self
+            .accounts
+            .iter()
+            .map(|it| it.get_or_init(|| (index, self.view.memory[index].duplicate())));
         copies.find(|copy| copy.0 == index).map(|copy| &copy.1)
     }
 

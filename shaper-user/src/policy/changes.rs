@@ -19,7 +19,8 @@ pub fn between(old: &Policy, new: &Policy) -> Vec<String> {
     }
     if old.interfaces != new.interfaces {
         let list = |policy: &Policy| {
-            Vec::from_iter(policy.interfaces.iter().map(|it| format!("{} ({})", it.name, it.hook))).join(", ")
+            Vec::from_iter(policy.interfaces.iter().map(|it| format!("{} ({})", it.name, it.hook)))
+                .join(", ")
         };
         changes.push(format!("interfaces: {} → {}", list(old), list(new)));
     }
@@ -57,12 +58,15 @@ fn rules(old: &Policy, new: &Policy, changes: &mut Vec<String>) {
 }
 
 fn subscribers(old: &Policy, new: &Policy, changes: &mut Vec<String>) {
-    let mut candidates: Vec<_> = old.exceptions.keys().chain(new.exceptions.keys()).copied().collect();
+    let mut candidates: Vec<_> =
+        old.exceptions.keys().chain(new.exceptions.keys()).copied().collect();
     if old.roster.tables != new.roster.tables {
-        let removed = old.roster.subscribers.iter().filter(|it| new.roster.index_of(&it.name).is_none());
+        let removed =
+            old.roster.subscribers.iter().filter(|it| new.roster.index_of(&it.name).is_none());
         changes.extend(removed.map(|it| format!("removed subscriber `{}`", it.name)));
         candidates = (0..new.roster.subscribers.len()).collect();
-        let paths = |policy: &Policy| Vec::from_iter(policy.roster.tables.iter().map(|it| it.path.clone()));
+        let paths =
+            |policy: &Policy| Vec::from_iter(policy.roster.tables.iter().map(|it| it.path.clone()));
         if paths(old) != paths(new) {
             changes.push("subscribers come from other files".into());
         }
@@ -76,7 +80,8 @@ fn subscribers(old: &Policy, new: &Policy, changes: &mut Vec<String>) {
             continue;
         };
         let mut edits = field_edits(old.subscriber(old_index).fields, after.fields);
-        let [had, has] = [(old, old_index), (new, index)].map(|(it, index)| &it.roster.subscribers[index].addresses);
+        let [had, has] = [(old, old_index), (new, index)]
+            .map(|(it, index)| &it.roster.subscribers[index].addresses);
         if had != has {
             let list = |nets: &[Net]| Vec::from_iter(nets.iter().map(Net::to_string)).join(" ");
             edits.push(format!("addresses {} → {}", list(had), list(has)));
@@ -101,7 +106,10 @@ fn field_edits(old: &Fields, new: &Fields) -> Vec<String> {
     };
     let names = super::fields::DEFINITIONS.iter().map(|definition| definition.name);
     let pairs = names.map(|name| (name, shown(&old, name), shown(&new, name)));
-    pairs.filter(|(_, old, new)| old != new).map(|(name, old, new)| format!("{name} {old} → {new}")).collect()
+    pairs
+        .filter(|(_, old, new)| old != new)
+        .map(|(name, old, new)| format!("{name} {old} → {new}"))
+        .collect()
 }
 
 /// A value with no quotes or brackets.

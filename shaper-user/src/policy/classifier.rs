@@ -45,7 +45,10 @@ impl Steps {
 
     /// The leading bits that are enough to tell which step a point is on.
     pub fn telling_bits(&self) -> Address {
-        let any = self.starts.iter().fold(0, |any, [high, low]| any | u128::from(*high) << 64 | u128::from(*low));
+        let any = self
+            .starts
+            .iter()
+            .fold(0, |any, [high, low]| any | u128::from(*high) << 64 | u128::from(*low));
         halves(any | any.wrapping_neg())
     }
 }
@@ -67,7 +70,8 @@ impl Classifier {
         let mut terms = Vec::new();
         for (rule, conditions) in (0..).zip(rules) {
             let indices = conditions.interfaces.0.as_ref().and(interfaces).map(|interfaces| {
-                let included = interfaces.iter().filter(|(_, name)| conditions.interfaces.include(name));
+                let included =
+                    interfaces.iter().filter(|(_, name)| conditions.interfaces.include(name));
                 Arc::new(Ranges::of_points(included.map(|(index, _)| (*index).into())))
             });
             for mut term in conditions.terms.iter().cloned() {
@@ -87,10 +91,15 @@ impl Classifier {
     /// The rules that may cover `term`, in order: those with a term that accepts its lowest corner.
     pub fn candidates(&self, term: &Term) -> impl Iterator<Item = usize> {
         let corners = self.axes.iter().zip(&term.0).filter(|(steps, _)| !steps.starts.is_empty());
-        let rows: Vec<_> = corners.filter_map(|(steps, ranges)| Some(steps.at(ranges.as_ref()?.iter().next()?.0))).collect();
+        let rows: Vec<_> = corners
+            .filter_map(|(steps, ranges)| Some(steps.at(ranges.as_ref()?.iter().next()?.0)))
+            .collect();
         let words = (0..self.chunks_per_row).flat_map(move |column| {
-            let chunks = rows.iter().map(|row| self.chunks[self.rows[*row as usize + column] as usize]);
-            chunks.fold([u64::MAX; 8], |shared, chunk| std::array::from_fn(|word| shared[word] & chunk[word]))
+            let chunks =
+                rows.iter().map(|row| self.chunks[self.rows[*row as usize + column] as usize]);
+            chunks.fold([u64::MAX; 8], |shared, chunk| {
+                std::array::from_fn(|word| shared[word] & chunk[word])
+            })
         });
         words.enumerate().filter(|(_, word)| *word != 0).flat_map(move |(index, word)| {
             let bits = (0..64).filter(move |bit| word >> bit & 1 != 0);
@@ -99,7 +108,12 @@ impl Classifier {
     }
 }
 
-fn sweep(terms: &[Term], axis: usize, chunks: &mut Interner<Chunk>, rows: &mut Interner<Vec<u32>>) -> Steps {
+fn sweep(
+    terms: &[Term],
+    axis: usize,
+    chunks: &mut Interner<Chunk>,
+    rows: &mut Interner<Vec<u32>>,
+) -> Steps {
     let mut steps = Steps::default();
     if terms.iter().all(|term| term.0[axis].is_none()) {
         return steps;
@@ -109,7 +123,8 @@ fn sweep(terms: &[Term], axis: usize, chunks: &mut Interner<Chunk>, rows: &mut I
         match &term.0[axis] {
             None => flips.push((0, index)),
             Some(ranges) => {
-                let edges = ranges.iter().flat_map(|(first, last)| [Some(first), last.checked_add(1)]);
+                let edges =
+                    ranges.iter().flat_map(|(first, last)| [Some(first), last.checked_add(1)]);
                 flips.extend(edges.flatten().map(|point| (point, index)));
             }
         }
@@ -119,7 +134,8 @@ fn sweep(terms: &[Term], axis: usize, chunks: &mut Interner<Chunk>, rows: &mut I
     let per_chunk = TERMS_PER_CHUNK as usize;
     let mut bits = vec![Chunk::default(); terms.len().div_ceil(per_chunk)];
     let mut row = vec![chunks.index_of(&Chunk::default()); bits.len()];
-    let mut step = |point, row: &Vec<u32>| steps.set_from(point, rows.index_of(row) * row.len() as u32);
+    let mut step =
+        |point, row: &Vec<u32>| steps.set_from(point, rows.index_of(row) * row.len() as u32);
     step(0, &row);
     for at_point in flips.chunk_by(|a, b| a.0 == b.0) {
         for in_chunk in at_point.chunk_by(|a, b| a.1 / per_chunk == b.1 / per_chunk) {

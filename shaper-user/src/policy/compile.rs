@@ -1,6 +1,10 @@
 //! Turns a policy into the image that the decision runs on.
 
-use std::{borrow::Cow, hash::{BuildHasher, RandomState}, sync::Arc};
+use std::{
+    borrow::Cow,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
 
 use bytemuck::{Pod, Zeroable};
 use shaper_common::{
@@ -53,13 +57,27 @@ impl Compiler {
     pub fn new(dimensions: Dimensions, secret: Secret) -> Self {
         // An earlier daemon's programs may still remember answers under the salts that it used.
         let images = RandomState::new().hash_one(());
-        Self { dimensions, secret, images, built_for: Default::default(), classifier: Classifier::default() }
+        Self {
+            dimensions,
+            secret,
+            images,
+            built_for: Default::default(),
+            classifier: Classifier::default(),
+        }
     }
 
     /// `interfaces` are those that packets can come from, by index and name. `accounts` has the
     /// first account of each of [`Policy::parties`].
-    pub fn compile<'a>(&'a mut self, policy: &'a Policy, interfaces: &[(u32, String)], accounts: &[u32]) -> Draft<'a> {
-        let wanted = (policy.rules.iter().map(|rule| rule.conditions.clone()).collect(), interfaces.to_vec());
+    pub fn compile<'a>(
+        &'a mut self,
+        policy: &'a Policy,
+        interfaces: &[(u32, String)],
+        accounts: &[u32],
+    ) -> Draft<'a> {
+        let wanted = (
+            policy.rules.iter().map(|rule| rule.conditions.clone()).collect(),
+            interfaces.to_vec(),
+        );
         if self.built_for != wanted {
             self.built_for = wanted;
             self.classifier = Classifier::build(&self.built_for.0, Some(interfaces));
@@ -69,20 +87,27 @@ impl Compiler {
 
         let mut plans = Interner::default();
         let mut plan_of = |treatment: &super::Treatment| 2 * plans.index_of(&treatment.plans);
-        let services: Vec<_> = roster.services.iter().map(|service| plan_of(&service.treatment)).collect();
+        let services: Vec<_> =
+            roster.services.iter().map(|service| plan_of(&service.treatment)).collect();
         let (rule_accounts, subscriber_accounts) = accounts.split_at(policy.rules.len());
         let subscribers = roster.subscribers.iter().zip(subscriber_accounts);
-        let mut entries: Vec<_> =
-            subscribers.map(|(it, &account)| Entry { id: it.id.0, account, plan: services[it.service] }).collect();
+        let mut entries: Vec<_> = subscribers
+            .map(|(it, &account)| Entry { id: it.id.0, account, plan: services[it.service] })
+            .collect();
         for (index, exception) in &policy.exceptions {
             entries[*index].plan = plan_of(&exception.service.treatment);
         }
         let first_rule = entries.len();
         let rules = policy.rules.iter().zip(rule_accounts);
-        entries.extend(rules.map(|(it, &account)| Entry { id: it.id.0, account, plan: plan_of(&it.treatment) }));
+        entries.extend(rules.map(|(it, &account)| Entry {
+            id: it.id.0,
+            account,
+            plan: plan_of(&it.treatment),
+        }));
 
         let mut draft = Draft { header: Header::zeroed(), tables: Vec::new(), blocks: 1 };
-        let mut axes: Vec<_> = classifier.axes.iter().chain(&roster.owners).map(|steps| draft.axis(steps)).collect();
+        let mut axes: Vec<_> =
+            classifier.axes.iter().chain(&roster.owners).map(|steps| draft.axis(steps)).collect();
         let files = files_by_interface(policy, interfaces);
         axes.push(Axis {
             starts: draft.own(&files.starts),
@@ -93,7 +118,9 @@ impl Compiler {
         let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
         draft.header = Header {
             cpus: self.dimensions.cpus,
-            catch_all: [false, true].map(|egress| catch_all(policy, egress).map_or(Entry::zeroed(), |rule| entries[first_rule + rule])),
+            catch_all: [false, true].map(|egress| {
+                catch_all(policy, egress).map_or(Entry::zeroed(), |rule| entries[first_rule + rule])
+            }),
             plans: draft.own(plans.items.as_flattened()),
             entries: draft.own(&entries),
             secret: self.secret,
@@ -115,7 +142,8 @@ impl Compiler {
 fn catch_all(policy: &Policy, egress: bool) -> Option<usize> {
     let first = policy.rules.iter().position(|rule| rule.conditions.direction.includes(egress))?;
     let Conditions { interfaces, terms, .. } = &*policy.rules[first].conditions;
-    (interfaces.0.is_none() && terms.iter().any(|term| term.takes_all(egress, 0..0))).then_some(first)
+    (interfaces.0.is_none() && terms.iter().any(|term| term.takes_all(egress, 0..0)))
+        .then_some(first)
 }
 
 /// Empty where every file applies everywhere.
@@ -126,7 +154,9 @@ fn files_by_interface(policy: &Policy, interfaces: &[(u32, String)]) -> Steps {
         return steps;
     }
     let files = |name: Option<&str>| {
-        let applying = (0..).zip(&tables).filter(|(_, it)| name.map_or(it.0.is_none(), |name| it.include(name)));
+        let applying = (0..)
+            .zip(&tables)
+            .filter(|(_, it)| name.map_or(it.0.is_none(), |name| it.include(name)));
         applying.map(|(file, _)| 1 << file).sum()
     };
     let mut interfaces = Vec::from_iter(interfaces);
@@ -143,7 +173,10 @@ fn files_by_interface(policy: &Policy, interfaces: &[(u32, String)]) -> Steps {
 fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
     let owners = policy.roster.owners.each_ref().map(Steps::telling_bits);
     let bits = |end: u32, family: u64| {
-        let (rules, owners) = (classifier.axes[end as usize + family as usize].telling_bits(), owners[family as usize]);
+        let (rules, owners) = (
+            classifier.axes[end as usize + family as usize].telling_bits(),
+            owners[family as usize],
+        );
         [rules[0] | owners[0], rules[1] | owners[1]]
     };
     let mut mask = Mask {
@@ -152,9 +185,14 @@ fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
         dst6: bits(axis::DST, family::V6),
         ..Mask::default()
     };
-    let asked = axis::FIELDS.into_iter().filter(|field| !classifier.axes[axis_of(*field)].starts.is_empty());
+    let asked = axis::FIELDS
+        .into_iter()
+        .filter(|field| !classifier.axes[axis_of(*field)].starts.is_empty());
     let for_subscribers = (!files.starts.is_empty()).then_some(Field::INTERFACE);
-    asked.chain([Field::FAMILY, Field::TRAITS]).chain(for_subscribers).for_each(|field| mask.keep(field));
+    asked
+        .chain([Field::FAMILY, Field::TRAITS])
+        .chain(for_subscribers)
+        .for_each(|field| mask.keep(field));
     mask
 }
 

@@ -38,7 +38,8 @@ impl Addresses {
             return listed.cloned();
         };
         let Some(listed) = listed else { return Some(written) };
-        let both = |family: usize| written.0[family].iter().chain(listed.0[family].iter()).collect();
+        let both =
+            |family: usize| written.0[family].iter().chain(listed.0[family].iter()).collect();
         Some(Self(std::array::from_fn(|family| Arc::new(both(family)))))
     }
 }
@@ -67,7 +68,8 @@ impl Term {
 
     fn is_satisfiable(&self) -> bool {
         let open = |axis: usize| self.0[axis].as_ref().is_none_or(|ranges| !ranges.is_empty());
-        (0..FAMILIES).any(|family| open(axis::SRC as usize + family) && open(axis::DST as usize + family))
+        (0..FAMILIES)
+            .any(|family| open(axis::SRC as usize + family) && open(axis::DST as usize + family))
             && (axis::FIRST_FIELD as usize..AXES).all(open)
     }
 
@@ -118,9 +120,14 @@ impl Interfaces {
 }
 
 impl Conditions {
-    pub fn new(fields: &Fields, src_list: Option<&Addresses>, dst_list: Option<&Addresses>) -> Self {
+    pub fn new(
+        fields: &Fields,
+        src_list: Option<&Addresses>,
+        dst_list: Option<&Addresses>,
+    ) -> Self {
         let passes = fields.action == Some(Action::Pass);
-        let direction = fields.direction.unwrap_or(if passes { Direction::Both } else { Direction::Ingress });
+        let direction =
+            fields.direction.unwrap_or(if passes { Direction::Both } else { Direction::Ingress });
 
         let mut term = Term::default().with(Field::TRAITS, &accepted_traits(fields, direction));
         for (first_axis, addresses) in [
@@ -131,10 +138,16 @@ impl Conditions {
         }
         let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
         for (field, ranges) in [
-            (Field::PROTO, fields.proto.as_ref().map(|it| points(Field::PROTO, it.0.iter().map(|p| p.0)))),
+            (
+                Field::PROTO,
+                fields.proto.as_ref().map(|it| points(Field::PROTO, it.0.iter().map(|p| p.0))),
+            ),
             (Field::PROTO, has_ports.then(|| points(Field::PROTO, [TCP, UDP]))),
             (Field::PROTO, is_on(fields.tcp_syn).then(|| points(Field::PROTO, [TCP]))),
-            (Field::DSCP, fields.dscp.as_ref().map(|it| points(Field::DSCP, it.0.iter().map(|d| d.0)))),
+            (
+                Field::DSCP,
+                fields.dscp.as_ref().map(|it| points(Field::DSCP, it.0.iter().map(|d| d.0))),
+            ),
             (Field::SPORT, fields.sport.as_ref().map(|it| spans(Field::SPORT, it))),
             (Field::DPORT, fields.dport.as_ref().map(|it| spans(Field::DPORT, it))),
             (Field::VLAN, fields.vlan.as_ref().map(|it| spans(Field::VLAN, it))),
@@ -145,11 +158,15 @@ impl Conditions {
         let mut terms = vec![term];
         if let Some(nets) = &fields.addr {
             let addresses = Addresses::of(&nets.0);
-            let ends = |term: &Term| [axis::SRC, axis::DST].map(|end| term.clone().with_addresses(end, &addresses));
+            let ends = |term: &Term| {
+                [axis::SRC, axis::DST].map(|end| term.clone().with_addresses(end, &addresses))
+            };
             terms = terms.iter().flat_map(ends).collect();
         }
         if let Some(ports) = &fields.port {
-            let ends = |term: &Term| [Field::SPORT, Field::DPORT].map(|end| term.clone().with(end, &spans(end, ports)));
+            let ends = |term: &Term| {
+                [Field::SPORT, Field::DPORT].map(|end| term.clone().with(end, &spans(end, ports)))
+            };
             terms = terms.iter().flat_map(ends).collect();
         }
         terms.retain(|term| term.is_satisfiable() && !(has_ports && is_on(fields.fragment)));
@@ -161,7 +178,8 @@ impl Conditions {
         let directions = [Direction::Ingress, Direction::Egress].into_iter();
         directions.filter(|it| self.direction.includes(*it == Direction::Egress)).map(|direction| {
             let traits = accepted_traits(&Fields::default(), direction);
-            let terms = self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
+            let terms =
+                self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
             Self { direction, interfaces: self.interfaces.clone(), terms }
         })
     }

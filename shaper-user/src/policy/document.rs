@@ -70,7 +70,8 @@ impl Source {
         for error in &errors {
             let place = reader.place(error.span().map_or(0, |span| span.start));
             let unquoted = error.message().contains("number") || error.message().contains("quoted");
-            let cure = if unquoted { r#"; text goes in quotes, as in rate = "10mbit""# } else { "" };
+            let cure =
+                if unquoted { r#"; text goes in quotes, as in rate = "10mbit""# } else { "" };
             if reader.problems.0.last().is_none_or(|last| last.place != place) {
                 reader.problems.error(place, format!("{}{cure}", error.message()));
             }
@@ -98,7 +99,9 @@ impl Section {
 
     fn get<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
         let (_, _, json) = self.entries.iter().find(|entry| entry.0 == key)?;
-        T::read(json).map_err(|why| problems.error(self.place_of(key), format!("{key}: {why}"))).ok()
+        T::read(json)
+            .map_err(|why| problems.error(self.place_of(key), format!("{key}: {why}")))
+            .ok()
     }
 
     fn require<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
@@ -114,7 +117,10 @@ impl Section {
 
     fn allow_only(&self, keys: &[&str], problems: &mut Problems) {
         for (key, ..) in self.entries.iter().filter(|entry| !keys.contains(&entry.0.as_str())) {
-            problems.error(self.place_of(key), format!("unknown key `{key}`; {}", suggest(key, keys.iter().copied())));
+            problems.error(
+                self.place_of(key),
+                format!("unknown key `{key}`; {}", suggest(key, keys.iter().copied())),
+            );
         }
     }
 
@@ -144,8 +150,12 @@ impl Reader<'_> {
         let top = self.section(0, root, false);
         let keys = ["version", "daemon", "interface", "rule", "subscribers", "subscriber"];
         top.allow_only(&keys, &mut self.problems);
-        if let Some((_, _, version)) = top.entries.iter().find(|it| it.0 == "version" && it.2 != FORMAT_VERSION) {
-            let message = format!("this shaper reads policies of version {FORMAT_VERSION}, not {version}: upgrade it");
+        if let Some((_, _, version)) =
+            top.entries.iter().find(|it| it.0 == "version" && it.2 != FORMAT_VERSION)
+        {
+            let message = format!(
+                "this shaper reads policies of version {FORMAT_VERSION}, not {version}: upgrade it"
+            );
             return self.problems.error(top.place_of("version"), message);
         }
         for section in self.sections(root, "daemon") {
@@ -159,9 +169,12 @@ impl Reader<'_> {
         interfaces.iter().for_each(|section| self.interface(section));
 
         let (rules, tables) = (self.sections(root, "rule"), self.sections(root, "subscribers"));
-        for (sections, limit, what) in [(&rules, MAX_RULES, "rules"), (&tables, MAX_SUBSCRIBER_FILES, "subscriber files")] {
+        for (sections, limit, what) in
+            [(&rules, MAX_RULES, "rules"), (&tables, MAX_SUBSCRIBER_FILES, "subscriber files")]
+        {
             if let Some(excess) = sections.get(limit) {
-                let message = format!("there are {} {what}, over the limit of {limit}", sections.len());
+                let message =
+                    format!("there are {} {what}, over the limit of {limit}", sections.len());
                 return self.problems.error(excess.place.clone(), message);
             }
         }
@@ -201,7 +214,10 @@ impl Reader<'_> {
         for value in values {
             match value.get_ref().as_table() {
                 Some(table) => sections.push(self.section(value.span().start, table, true)),
-                None => self.problems.error(self.place(value.span().start), format!("`{key}` is a section: start it with [[{key}]]")),
+                None => self.problems.error(
+                    self.place(value.span().start),
+                    format!("`{key}` is a section: start it with [[{key}]]"),
+                ),
             }
         }
         sections
@@ -210,7 +226,8 @@ impl Reader<'_> {
     fn daemon(&mut self, section: &Section) {
         let (settings, problems) = (&mut self.policy.settings, &mut self.problems);
         section.allow_only(&["max_flows", "on_exit"], problems);
-        settings.max_flows = section.get::<MaxFlows>("max_flows", problems).map_or(settings.max_flows, |it| it.0);
+        settings.max_flows =
+            section.get::<MaxFlows>("max_flows", problems).map_or(settings.max_flows, |it| it.0);
         settings.on_exit = section.get("on_exit", problems).unwrap_or(settings.on_exit);
     }
 
@@ -218,8 +235,13 @@ impl Reader<'_> {
         section.allow_only(&["name", "hook"], &mut self.problems);
         let hook = section.get("hook", &mut self.problems).unwrap_or(Hook::Auto);
         let Some(name) = section.require::<Glob>("name", &mut self.problems) else { return };
-        if let Some(earlier) = self.policy.interfaces.iter().find(|earlier| earlier.name.covers(&name)) {
-            let message = format!("interface `{name}` has no effect: `{}` above it comes first", earlier.name);
+        if let Some(earlier) =
+            self.policy.interfaces.iter().find(|earlier| earlier.name.covers(&name))
+        {
+            let message = format!(
+                "interface `{name}` has no effect: `{}` above it comes first",
+                earlier.name
+            );
             self.problems.warn(section.place_of("name"), message);
         }
         self.policy.interfaces.push(Interface { name, hook });
@@ -230,10 +252,16 @@ impl Reader<'_> {
         let (mut fields, all_read) = section.fields("name", &mut self.problems);
         fields.anchor(self.folder());
         let Some(name) = name else { return };
-        let namesake = self.rule_lines.insert(name.clone(), section.place.line).map(|line| Place::new(self.path, line));
+        let namesake = self
+            .rule_lines
+            .insert(name.clone(), section.place.line)
+            .map(|line| Place::new(self.path, line));
         let roster = &self.policy.roster;
         if let Some(other) = namesake.or_else(|| Some(roster.place_of(roster.index_of(&name)?))) {
-            self.problems.error(section.place_of("name"), format!("the name `{name}` is taken, at {other}: choose another"));
+            self.problems.error(
+                section.place_of("name"),
+                format!("the name `{name}` is taken, at {other}: choose another"),
+            );
         }
         let mut found = Problems::default();
         let files = (&mut self.policy.files, self.missing);
@@ -266,11 +294,16 @@ impl Reader<'_> {
         let (fields, _) = section.fields("name", &mut self.problems);
         let Some(name) = name else { return };
         let Some(index) = self.policy.roster.index_of(&name) else {
-            let message = format!("no subscriber file has a row named `{name}`: add one, or remove this section");
+            let message = format!(
+                "no subscriber file has a row named `{name}`: add one, or remove this section"
+            );
             return self.problems.error(section.place_of("name"), message);
         };
         if self.policy.exceptions.contains_key(&index) {
-            self.problems.error(section.place_of("name"), format!("subscriber `{name}` has two sections: merge them"));
+            self.problems.error(
+                section.place_of("name"),
+                format!("subscriber `{name}` has two sections: merge them"),
+            );
         } else if let Err((field, why)) = self.policy.make_exception(index, fields) {
             self.problems.error(section.place_of(field), format!("subscriber `{name}`: {why}"));
         }
@@ -280,13 +313,14 @@ impl Reader<'_> {
 fn json(value: &Spanned<DeValue>) -> Json {
     match value.get_ref() {
         DeValue::String(text) => text.as_ref().into(),
-        DeValue::Integer(integer) => {
-            i64::from_str_radix(integer.as_str(), integer.radix()).map_or_else(|_| integer.as_str().into(), Json::from)
-        }
+        DeValue::Integer(integer) => i64::from_str_radix(integer.as_str(), integer.radix())
+            .map_or_else(|_| integer.as_str().into(), Json::from),
         DeValue::Float(float) => float.as_str().into(),
         DeValue::Boolean(switch) => (*switch).into(),
         DeValue::Datetime(time) => time.to_string().into(),
         DeValue::Array(values) => values.iter().map(json).collect(),
-        DeValue::Table(table) => table.iter().map(|(key, value)| (key.get_ref().as_ref(), json(value))).collect(),
+        DeValue::Table(table) => {
+            table.iter().map(|(key, value)| (key.get_ref().as_ref(), json(value))).collect()
+        }
     }
 }

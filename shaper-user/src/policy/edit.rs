@@ -28,13 +28,16 @@ impl Policy {
             let mut own = patch.applied_to(&own).map_err(Problems::of)?;
             // For a subscriber `rate` only stands in for the two, which its row most likely has.
             if let Some(rate) = own.rate.take() {
-                for (field, value) in [("download", &mut own.download), ("upload", &mut own.upload)] {
+                for (field, value) in [("download", &mut own.download), ("upload", &mut own.upload)]
+                {
                     if !patch.0.contains_key(field) {
                         *value = Some(rate);
                     }
                 }
             }
-            policy.make_exception(index, own).map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
+            policy
+                .make_exception(index, own)
+                .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
         } else if let Some(index) = self.rule_index(name) {
             let fields = patch.applied_to(&self.rules[index].fields).map_err(Problems::of)?;
             policy.rules[index] = policy.check_rule(name, fields, &mut problems)?;
@@ -55,7 +58,9 @@ impl Policy {
             return Ok((policy, problems));
         }
         if self.rule_index(name).or(self.roster.index_of(name)).is_some() {
-            return Err(Problems::of(format!("`{name}` exists already: change it with `shaper set`")));
+            return Err(Problems::of(format!(
+                "`{name}` exists already: change it with `shaper set`"
+            )));
         }
         if self.rules.len() >= MAX_RULES {
             return Err(Problems::of(format!("the policy is at the limit of {MAX_RULES} rules")));
@@ -78,31 +83,58 @@ impl Policy {
 
     fn existing_rule(&self, name: &str) -> Result<usize, Problems> {
         self.party(name)?;
-        let cure = || Problems::of(format!("`{name}` is a subscriber, not a rule: edit its file and apply the policy"));
+        let cure = || {
+            Problems::of(format!(
+                "`{name}` is a subscriber, not a rule: edit its file and apply the policy"
+            ))
+        };
         self.rule_index(name).ok_or_else(cure)
     }
 
-    fn check_rule(&mut self, name: &str, fields: Fields, problems: &mut Problems) -> Result<Arc<Rule>, Problems> {
-        let rule = Rule::check(name, fields, (&mut self.files, Missing::Refuse), |_| Place::NOWHERE, problems);
+    fn check_rule(
+        &mut self,
+        name: &str,
+        fields: Fields,
+        problems: &mut Problems,
+    ) -> Result<Arc<Rule>, Problems> {
+        let rule = Rule::check(
+            name,
+            fields,
+            (&mut self.files, Missing::Refuse),
+            |_| Place::NOWHERE,
+            problems,
+        );
         rule.map(Arc::new).ok_or_else(|| problems.clone())
     }
 
     fn warn_if_hidden(&self, index: usize, problems: &mut Problems) {
         let rule = &self.rules[index];
-        hidden::report(rule, hiders(&self.rules[..index], rule), &self.rules, Place::NOWHERE, problems);
+        hidden::report(
+            rule,
+            hiders(&self.rules[..index], rule),
+            &self.rules,
+            Place::NOWHERE,
+            problems,
+        );
     }
 
     /// A list has one text for all the rules that name it, so a new text reaches them all.
     fn with_files(&self, files: &Files) -> Edited {
         let (mut policy, mut problems) = (self.clone(), Problems::default());
-        for (path, file) in files.0.iter().filter(|(path, file)| self.files.0.get(*path) != Some(file)) {
+        for (path, file) in
+            files.0.iter().filter(|(path, file)| self.files.0.get(*path) != Some(file))
+        {
             if self.roster.tables.iter().any(|table| table.path == *path) {
-                return Err(Problems::of(format!("{} holds subscribers: apply the policy to read it again", path.display())));
+                return Err(Problems::of(format!(
+                    "{} holds subscribers: apply the policy to read it again",
+                    path.display()
+                )));
             }
             policy.files.0.insert(path.clone(), file.clone());
             for (index, rule) in self.rules.iter().enumerate() {
                 if rule.fields.lists().any(|list| list == path) {
-                    policy.rules[index] = policy.check_rule(&rule.name, rule.fields.clone(), &mut problems)?;
+                    policy.rules[index] =
+                        policy.check_rule(&rule.name, rule.fields.clone(), &mut problems)?;
                 }
             }
         }
@@ -125,13 +157,16 @@ impl Policy {
 
     pub(super) fn forget_unused_files(&mut self) {
         let lists = self.rules.iter().flat_map(|rule| rule.fields.lists());
-        let used: HashSet<_> = lists.chain(self.roster.tables.iter().map(|table| &table.path)).collect();
+        let used: HashSet<_> =
+            lists.chain(self.roster.tables.iter().map(|table| &table.path)).collect();
         self.files.0.retain(|path, _| used.contains(path));
     }
 }
 
 /// For each direction in which `rule` is hidden, the first of `rules` that hides it.
 fn hiders(rules: &[Arc<Rule>], rule: &Rule) -> impl Iterator<Item = (Direction, usize)> {
-    let first = |way: Conditions| Some((way.direction, rules.iter().position(|it| it.conditions.cover(&way))?));
+    let first = |way: Conditions| {
+        Some((way.direction, rules.iter().position(|it| it.conditions.cover(&way))?))
+    };
     rule.conditions.each_way().filter_map(first)
 }

@@ -9,8 +9,8 @@ use super::{
     problems::suggest,
     quantity::{Capacity, Rate},
     values::{
-        Action, Direction, Dscp, FileName, Glob, List, Net, Number, Per, Proto, Shape, Span, Switch,
-        Value,
+        Action, Direction, Dscp, FileName, Glob, List, Net, Number, Per, Proto, Shape, Span,
+        Switch, Value,
     },
 };
 

@@ -93,7 +93,8 @@ impl File {
 pub fn lines(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let end = text.bytes().position(|byte| byte == b'\n' || byte == b'\r');
-        let len = end.map_or(text.len(), |end| end + 1 + usize::from(text[end..].starts_with("\r\n")));
+        let len =
+            end.map_or(text.len(), |end| end + 1 + usize::from(text[end..].starts_with("\r\n")));
         let line;
         (line, text) = text.split_at(len);
         (len > 0).then_some(line)

@@ -18,14 +18,25 @@ use super::{
 const MOST_SUBSCRIBERS_NAMED: usize = 10;
 
 fn message(kind: &str, name: &str, hider: &Rule) -> String {
-    format!("{kind} `{name}` is hidden: rule `{}` comes first and takes its packets; move or narrow that rule", hider.name)
+    format!(
+        "{kind} `{name}` is hidden: rule `{}` comes first and takes its packets; move or narrow that rule",
+        hider.name
+    )
 }
 
 /// `hiders` has the first of `rules` that hides `rule`, for each direction in which one does.
-pub fn report(rule: &Rule, hiders: impl Iterator<Item = (Direction, usize)>, rules: &[Arc<Rule>], place: Place, problems: &mut Problems) {
+pub fn report(
+    rule: &Rule,
+    hiders: impl Iterator<Item = (Direction, usize)>,
+    rules: &[Arc<Rule>],
+    place: Place,
+    problems: &mut Problems,
+) {
     let (kind, hider) = match Vec::from_iter(hiders)[..] {
         [] => return,
-        [(direction, hider)] if rule.conditions.direction == Direction::Both => (format!("the {direction} of rule"), hider),
+        [(direction, hider)] if rule.conditions.direction == Direction::Both => {
+            (format!("the {direction} of rule"), hider)
+        }
         [(_, hider), ..] => ("rule".into(), hider),
     };
     problems.warn(place, message(&kind, &rule.name, &rules[hider]));
@@ -36,14 +47,18 @@ pub fn warn(policy: &Policy, place_of: impl Fn(&Rule) -> Place, problems: &mut P
     let classifier = Classifier::build(&conditions, None);
     for (index, rule) in policy.rules.iter().enumerate() {
         let hiders = rule.conditions.each_way().filter_map(|way| {
-            let mut earlier = classifier.candidates(way.terms.first()?).take_while(|other| *other < index);
+            let mut earlier =
+                classifier.candidates(way.terms.first()?).take_while(|other| *other < index);
             Some((way.direction, earlier.find(|other| conditions[*other].cover(&way))?))
         });
         report(rule, hiders, &policy.rules, place_of(rule), problems);
         let named = rule.conditions.interfaces.0.iter().flat_map(|globs| &globs.0);
         for glob in named.filter(|glob| glob.is_literal() && policy.interface(&glob.0).is_none()) {
             let name = &rule.name;
-            problems.warn(place_of(rule), format!("rule `{name}`: no [[interface]] section names `{glob}`; add one"));
+            problems.warn(
+                place_of(rule),
+                format!("rule `{name}`: no [[interface]] section names `{glob}`; add one"),
+            );
         }
     }
 
@@ -66,7 +81,8 @@ pub fn warn(policy: &Policy, place_of: impl Fn(&Rule) -> Place, problems: &mut P
             }
         }
         if let more @ 1.. = hidden.count() {
-            problems.warn(Place::new(&table.path, None), format!("rules hide {more} more subscribers"));
+            problems
+                .warn(Place::new(&table.path, None), format!("rules hide {more} more subscribers"));
         }
     }
 }
@@ -88,8 +104,12 @@ impl<'a> Shadow<'a> {
         let interfaces = table.interfaces();
         [false, true].map(|egress| {
             let mut rules = Vec::new();
-            for rule in policy.rules.iter().filter(|rule| rule.conditions.interfaces.cover(&interfaces)) {
-                for term in rule.conditions.terms.iter().filter(|term| term.takes_all(egress, axes.clone())) {
+            for rule in
+                policy.rules.iter().filter(|rule| rule.conditions.interfaces.cover(&interfaces))
+            {
+                for term in
+                    rule.conditions.terms.iter().filter(|term| term.takes_all(egress, axes.clone()))
+                {
                     let ranges = |family: usize| match &term.0[axes.start + family] {
                         Some(ranges) => Ranges::clone(ranges),
                         None => Ranges::from_iter([(0, u128::MAX)]),
@@ -97,7 +117,8 @@ impl<'a> Shadow<'a> {
                     rules.push((&**rule, Covered(std::array::from_fn(ranges))));
                 }
             }
-            let all = |family: usize| rules.iter().flat_map(|(_, own)| own.0[family].iter()).collect();
+            let all =
+                |family: usize| rules.iter().flat_map(|(_, own)| own.0[family].iter()).collect();
             Self { all: Covered(std::array::from_fn(all)), rules }
         })
     }
@@ -106,7 +127,8 @@ impl<'a> Shadow<'a> {
 impl Covered {
     fn hides(&self, subscriber: &Subscriber) -> bool {
         let mut extents = subscriber.addresses.iter().map(|net| extent(net.0));
-        !subscriber.addresses.is_empty() && extents.all(|(family, range)| self.0[family].contains(range))
+        !subscriber.addresses.is_empty()
+            && extents.all(|(family, range)| self.0[family].contains(range))
     }
 
     fn hides_part_of(&self, subscriber: &Subscriber) -> bool {

@@ -92,7 +92,8 @@ impl Party<'_> {
     }
 
     pub fn side_name(self, side: usize) -> &'static str {
-        let names = if self.id.is_subscriber() { ["download", "upload"] } else { ["ingress", "egress"] };
+        let names =
+            if self.id.is_subscriber() { ["download", "upload"] } else { ["ingress", "egress"] };
         names[side]
     }
 }
@@ -111,7 +112,13 @@ impl Policy {
             Some(exception) => &exception.service,
             None => &self.roster.services[subscriber.service],
         };
-        Party { name: &subscriber.name, id: subscriber.id, fields, treatment, direction: Direction::Both }
+        Party {
+            name: &subscriber.name,
+            id: subscriber.id,
+            fields,
+            treatment,
+            direction: Direction::Both,
+        }
     }
 
     /// The rules in order, then the subscribers.
@@ -141,7 +148,8 @@ impl Policy {
     pub fn looks_at(&self, interface: &str, egress: bool) -> bool {
         self.roster.tables.iter().any(|table| table.interfaces().include(interface))
             || self.rules.iter().any(|rule| {
-                rule.conditions.direction.includes(egress) && rule.conditions.interfaces.include(interface)
+                rule.conditions.direction.includes(egress)
+                    && rule.conditions.interfaces.include(interface)
             })
     }
 

@@ -19,15 +19,21 @@ impl Serialize for Policy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut root = serializer.serialize_map(None)?;
         let settings = self.settings;
-        root.serialize_entry("daemon", &json!({"max_flows": settings.max_flows, "on_exit": settings.on_exit}))?;
-        let interfaces = self.interfaces.iter().map(|it| json!({"name": it.name.0, "hook": it.hook}));
+        root.serialize_entry(
+            "daemon",
+            &json!({"max_flows": settings.max_flows, "on_exit": settings.on_exit}),
+        )?;
+        let interfaces =
+            self.interfaces.iter().map(|it| json!({"name": it.name.0, "hook": it.hook}));
         root.serialize_entry("interface", &Vec::from_iter(interfaces))?;
 
         let rules = self.rules.iter().map(|rule| Section("name", &rule.name, &rule.fields));
         let tables = self.roster.tables.iter();
-        let tables = tables.map(|it| Section("file", it.path.to_str().unwrap_or_default(), &it.defaults));
+        let tables =
+            tables.map(|it| Section("file", it.path.to_str().unwrap_or_default(), &it.defaults));
         let exceptions = self.exceptions.iter();
-        let exceptions = exceptions.map(|(index, it)| Section("name", self.subscriber(*index).name, &it.own));
+        let exceptions =
+            exceptions.map(|(index, it)| Section("name", self.subscriber(*index).name, &it.own));
         for (key, sections) in [
             ("rule", Vec::from_iter(rules)),
             ("subscribers", Vec::from_iter(tables)),

@@ -126,7 +126,9 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
     match scored.filter(|(score, _)| *score >= ALIKE).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, name)) => format!("did you mean `{name}`?"),
         None if known.is_empty() => "there are none".into(),
-        None if known.len() > MOST_LISTED => format!("there are {}, …", known[..MOST_LISTED].join(", ")),
+        None if known.len() > MOST_LISTED => {
+            format!("there are {}, …", known[..MOST_LISTED].join(", "))
+        }
         None => format!("choose from {}", known.join(", ")),
     }
 }

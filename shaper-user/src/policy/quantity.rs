@@ -54,8 +54,15 @@ impl FromStr for Rate {
             let prefix = if spelling.is_empty() { "M".into() } else { prefix.to_uppercase() };
             let prefix = prefix.replace('K', "k").replace('I', "i");
             let (bits, bytes) = (format!("{digits}{prefix}bit"), format!("{digits}{prefix}B/s"));
-            let packets = if spelling.is_empty() { format!(", {digits}pps for packets") } else { String::new() };
-            format!("`{text}` {why}: write {} for bits{packets} or {bytes} for bytes", bits.to_lowercase())
+            let packets = if spelling.is_empty() {
+                format!(", {digits}pps for packets")
+            } else {
+                String::new()
+            };
+            format!(
+                "`{text}` {why}: write {} for bits{packets} or {bytes} for bytes",
+                bits.to_lowercase()
+            )
         };
         let of_letter_b = || if noun.starts_with('B') { 8 } else { 1 };
         let (unit, size) = match (noun.to_lowercase().as_str(), period.is_empty()) {
@@ -69,7 +76,11 @@ impl FromStr for Rate {
             ("bps", true) | ("b", false) => (Unit::Bits, of_letter_b()),
             ("pps", true) | ("p" | "packet" | "packets", false) => (Unit::Packets, 1),
             ("", false) if prefix.is_empty() => (Unit::Packets, 1),
-            _ => return Err(format!("`{text}` is no rate: write one like 10mbit, 10MB/s, 500pps or 30/min")),
+            _ => {
+                return Err(format!(
+                    "`{text}` is no rate: write one like 10mbit, 10MB/s, 500pps or 30/min"
+                ));
+            }
         };
         let seconds = match period.as_str() {
             "" | "s" | "sec" | "second" => 1,
@@ -78,11 +89,16 @@ impl FromStr for Rate {
             _ => return Err(format!("`{text}` is no rate: count per s, min or hour")),
         };
         let (range, allowed) = match unit {
-            Unit::Bits => (Self::ONE_PER_SECOND..=Self::ONE_PER_SECOND * 10u128.pow(12), "1 bit/s to 1 Tbit/s"),
+            Unit::Bits => (
+                Self::ONE_PER_SECOND..=Self::ONE_PER_SECOND * 10u128.pow(12),
+                "1 bit/s to 1 Tbit/s",
+            ),
             Unit::Packets => (1000..=Self::ONE_PER_SECOND * 10u128.pow(9), "1/hour to 1 Gpps"),
         };
         match number.times(scale * size * Self::ONE_PER_SECOND / seconds) {
-            Some(value) if range.contains(&value) => Ok(Self { unit, thousandths_per_hour: value as u64 }),
+            Some(value) if range.contains(&value) => {
+                Ok(Self { unit, thousandths_per_hour: value as u64 })
+            }
             _ => Err(format!("`{text}` is out of range: rates go from {allowed}")),
         }
     }
@@ -95,7 +111,8 @@ impl fmt::Display for Rate {
             Unit::Bits => (" bit", "bit/s"),
             Unit::Packets => ("", "pps"),
         };
-        let is_whole_per = |seconds: u128| (per_hour * seconds).is_multiple_of(Self::ONE_PER_SECOND);
+        let is_whole_per =
+            |seconds: u128| (per_hour * seconds).is_multiple_of(Self::ONE_PER_SECOND);
         if per_hour >= Self::ONE_PER_SECOND && per_hour.is_multiple_of(SECONDS_PER_HOUR) {
             write_prefixed(f, per_hour / SECONDS_PER_HOUR, 1000, each_second)
         } else if is_whole_per(60) {
@@ -122,20 +139,27 @@ impl FromStr for Capacity {
             "byte" | "bytes" => (Self::Bytes, 8),
             "b" if noun == "B" => (Self::Bytes, 8),
             "b" if spelling == spelling.to_lowercase() => {
-                let (digits, upper) = (number.text, prefix.to_uppercase().replace('K', "k").replace('I', "i"));
+                let (digits, upper) =
+                    (number.text, prefix.to_uppercase().replace('K', "k").replace('I', "i"));
                 return Err(format!(
                     "`{text}` is ambiguous: write {digits}{upper}B for bytes or {digits}{prefix}bit for bits"
                 ));
             }
             "b" | "bit" | "bits" => (Self::Bytes, 1),
-            _ => return Err(format!("`{text}` is no capacity: write one like 64kB, 200ms or 100 packets")),
+            _ => {
+                return Err(format!(
+                    "`{text}` is no capacity: write one like 64kB, 200ms or 100 packets"
+                ));
+            }
         };
         match number.times(scale * eighths).map(|eighths| (eighths / 8, eighths % 8)) {
             Some((count, 1..)) if kind(0) == Self::Packets(0) && count < LARGEST => {
                 Err(format!("`{text}` is no whole number of packets"))
             }
             Some((count @ 1..=LARGEST, _)) => Ok(kind(count as u64)),
-            _ => Err(format!("`{text}` is out of range: capacities go from 1 byte or packet to 1000 TB")),
+            _ => Err(format!(
+                "`{text}` is out of range: capacities go from 1 byte or packet to 1000 TB"
+            )),
         }
     }
 }
@@ -145,7 +169,9 @@ impl fmt::Display for Capacity {
         match *self {
             Self::Bytes(bytes) => {
                 let binary = ["Ki", "Mi", "Gi", "Ti"].iter().zip(1..).filter(|(_, power)| {
-                    bytes != 0 && bytes.is_multiple_of(1 << (10 * power)) && !bytes.is_multiple_of(1000)
+                    bytes != 0
+                        && bytes.is_multiple_of(1 << (10 * power))
+                        && !bytes.is_multiple_of(1000)
                 });
                 match binary.last() {
                     Some((prefix, power)) => write!(f, "{} {prefix}B", bytes >> (10 * power)),
@@ -183,8 +209,9 @@ impl FromStr for Time {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (number, spelling) = Decimal::leading(text, "time")?;
-        let unit = time_unit_ns(spelling)
-            .ok_or_else(|| format!("`{text}` is no time: write one like 250ms, 90s, 5min, 2h or 7d"))?;
+        let unit = time_unit_ns(spelling).ok_or_else(|| {
+            format!("`{text}` is no time: write one like 250ms, 90s, 5min, 2h or 7d")
+        })?;
         let ns = number.times(unit).filter(|ns| (1..=Self::LONGEST.as_nanos()).contains(ns));
         ns.map(|ns| Self(Duration::from_nanos(ns as u64)))
             .ok_or_else(|| format!("`{text}` is out of range: times go from 1ns to 366d"))
@@ -281,7 +308,10 @@ mod tests {
     fn assert_refusals<T: FromStr<Err = String> + fmt::Debug>(cases: &[(&str, &str)]) {
         for (written, cure) in cases {
             let message = written.parse::<T>().unwrap_err();
-            assert!(message.contains(&format!("`{written}`")) && message.contains(cure), "{message}");
+            assert!(
+                message.contains(&format!("`{written}`")) && message.contains(cure),
+                "{message}"
+            );
         }
     }
 
@@ -350,7 +380,12 @@ mod tests {
             ("0", "out of range"),
             ("2.5", "whole"),
         ]);
-        assert_spellings::<Time>(&[("90s", "90 s"), ("5min", "5 min"), ("7d", "7 d"), ("120min", "2 h")]);
+        assert_spellings::<Time>(&[
+            ("90s", "90 s"),
+            ("5min", "5 min"),
+            ("7d", "7 d"),
+            ("120min", "2 h"),
+        ]);
         assert_refusals::<Time>(&[("5", "5min"), ("0s", "out of range"), ("400d", "out of range")]);
     }
 }

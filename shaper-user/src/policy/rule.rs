@@ -65,22 +65,27 @@ impl Rule {
         }
         if fields.download.is_some() || fields.upload.is_some() {
             for field in fields.names_in(Role::Subscriber) {
-                let cure = format!("only subscribers have `{field}`; a rule has `rate` and `egress_rate`");
+                let cure =
+                    format!("only subscribers have `{field}`; a rule has `rate` and `egress_rate`");
                 problems.error(place_of(field), said(&cure));
             }
         }
-        let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)].map(|(field, file)| {
-            let path = &file.as_ref()?.0;
-            let file = files.fetch(path, missing).map_err(|why| Problems::at(place_of(field), said(&why)));
-            let list = file.and_then(|file| file.addresses(path).cloned());
-            list.map_err(|found| problems.0.extend(found.0)).ok()
-        });
+        let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)]
+            .map(|(field, file)| {
+                let path = &file.as_ref()?.0;
+                let file = files
+                    .fetch(path, missing)
+                    .map_err(|why| Problems::at(place_of(field), said(&why)));
+                let list = file.and_then(|file| file.addresses(path).cloned());
+                list.map_err(|found| problems.0.extend(found.0)).ok()
+            });
         let conditions = Conditions::new(&fields, src_list.as_ref(), dst_list.as_ref());
         if fields.egress_rate.is_some() && conditions.direction != Direction::Both {
             let cure = "`egress_rate` needs direction `both`; for one direction, `rate` is enough";
             problems.error(place_of("egress_rate"), said(cure));
         }
-        let treatment = Treatment::of_rule(&fields).map_err(|(field, why)| problems.error(place_of(field), said(&why)));
+        let treatment = Treatment::of_rule(&fields)
+            .map_err(|(field, why)| problems.error(place_of(field), said(&why)));
         if problems.0.len() > errors_before {
             return None;
         }
@@ -88,12 +93,24 @@ impl Rule {
 
         // A list may well be empty for now; written conditions that exclude each other are a slip.
         if conditions.terms.is_empty() && fields.lists().next().is_none() {
-            problems.warn(place_of("name"), said(&format!("matches nothing: {}", contradiction(&fields))));
+            problems.warn(
+                place_of("name"),
+                said(&format!("matches nothing: {}", contradiction(&fields))),
+            );
         }
         if treatment.action != Action::Police && fields.rate.is_some() {
-            problems.warn(place_of("rate"), said(&format!("`rate` has no effect under action `{}`", treatment.action)));
+            problems.warn(
+                place_of("rate"),
+                said(&format!("`rate` has no effect under action `{}`", treatment.action)),
+            );
         }
-        Some(Self { name: name.into(), id: Id::of_rule(name), fields, conditions: Arc::new(conditions), treatment })
+        Some(Self {
+            name: name.into(),
+            id: Id::of_rule(name),
+            fields,
+            conditions: Arc::new(conditions),
+            treatment,
+        })
     }
 }
 

@@ -12,7 +12,9 @@ use super::{
 
 fn check(sections: &str, files: &[(&str, &str)]) -> Result<(Policy, Problems), Problems> {
     let file = |text: &str| Arc::new(text.to_owned().into());
-    let files = Files(files.iter().map(|(name, text)| (PathBuf::from("/").join(name), file(text))).collect());
+    let files = Files(
+        files.iter().map(|(name, text)| (PathBuf::from("/").join(name), file(text))).collect(),
+    );
     let text = file(&format!("interface = [{{ name = 'eth0' }}]\n{sections}"));
     Source { path: "/policy".into(), text, files }.check(Missing::Refuse)
 }
@@ -42,7 +44,8 @@ const TABLE: &str = "[[subscribers]]\nfile = 'rows'";
 fn subscribers(rows: &str) -> Vec<String> {
     let policy = policy_with(TABLE, &[("rows", rows)]);
     let described = policy.roster.subscribers.iter().enumerate().map(|(index, it)| {
-        let [download, upload] = policy.subscriber(index).treatment.buckets.unwrap().map(|size| size.rate);
+        let [download, upload] =
+            policy.subscriber(index).treatment.buckets.unwrap().map(|size| size.rate);
         let addresses = Vec::from_iter(it.addresses.iter().map(ToString::to_string)).join(" ");
         format!("{}: {addresses}: {download}, {upload}", it.name)
     });
@@ -86,7 +89,10 @@ fn hidden_rules_and_subscribers_are_warned_of() {
 
 #[test]
 fn subscriber_files_read_the_same_however_they_were_saved() {
-    let expected = ["Zoë: 192.0.2.1 2001:db8::/56: 2.5 Mbit/s, 1 Mbit/s", "007: 192.0.2.8/29: 100 Mbit/s, 20 Mbit/s"];
+    let expected = [
+        "Zoë: 192.0.2.1 2001:db8::/56: 2.5 Mbit/s, 1 Mbit/s",
+        "007: 192.0.2.8/29: 100 Mbit/s, 20 Mbit/s",
+    ];
     for rows in [
         "name,addresses,download,upload\nZoë,192.0.2.1 2001:db8::/56,2.5mbit,1mbit\n007,192.0.2.8/29,100mbit,20mbit\n",
         "Plans, May\r\n\r\nUPLOAD;Name;Town;Download;Addresses\r\n1 Mbit/s;Zoë;X;2,5 Mbit/s;192.0.2.1, 2001:db8::/56\r\n;;;;\r\n20mbit; 007 ;;100 Mbps;192.0.2.8/29",
@@ -102,8 +108,15 @@ fn libreqos_files_are_read_as_they_are() {
 1,\"1 Main St., Flat 2\",1,,\"100.64.0.1, 100.64.0.14\",fdd7:b724:0:100::/56,1,1,155.5,20,
 #2,Gone,2,,100.64.0.2,,1,1,5,5,
 1,\"1 Main St., Flat 2\",3,,100.64.0.3,,1,1,155.5,20,";
-    assert_eq!(subscribers(rows), ["1: 100.64.0.1 100.64.0.14 fdd7:b724:0:100::/56 100.64.0.3: 155.5 Mbit/s, 20 Mbit/s"]);
-    assert_problems(TABLE, &[("rows", rows)], &[&["note: columns not used: Circuit Name, Device ID, MAC, Download Min Mbps"]]);
+    assert_eq!(
+        subscribers(rows),
+        ["1: 100.64.0.1 100.64.0.14 fdd7:b724:0:100::/56 100.64.0.3: 155.5 Mbit/s, 20 Mbit/s"]
+    );
+    assert_problems(
+        TABLE,
+        &[("rows", rows)],
+        &[&["note: columns not used: Circuit Name, Device ID, MAC, Download Min Mbps"]],
+    );
 }
 
 #[test]
@@ -127,9 +140,12 @@ fn what_is_printed_reads_back_as_no_change() {
     let sections = "[[rule]]\nname = \"'\\\"\\n1e3\"\nsrc_file = 'list'\nport = [1, '5-9']\ndscp = 46\nrate = '2MiB/s'\ncapacity = '1.5s'
                     [[subscribers]]\nfile = 'rows'\nrate = '30/min'";
     let patch = serde_json::from_value(json!({"download": "5pps"})).unwrap();
-    let (before, _) = policy_with(sections, &files).set("a\"\\", &patch, &Files::default()).unwrap();
+    let (before, _) =
+        policy_with(sections, &files).set("a\"\\", &patch, &Files::default()).unwrap();
     let text = Arc::new(toml::to_string(&json!(before)).unwrap().into());
-    let (after, _) = Source { path: "/elsewhere/x".into(), text, files: before.files.clone() }.check(Missing::Refuse).unwrap();
+    let (after, _) = Source { path: "/elsewhere/x".into(), text, files: before.files.clone() }
+        .check(Missing::Refuse)
+        .unwrap();
     assert_eq!(changes::between(&before, &after), [""; 0]);
     assert_eq!(after.subscriber(0).treatment.buckets.unwrap()[0].rate.to_string(), "5 pps");
 }
@@ -142,9 +158,14 @@ fn a_new_rule_goes_last_but_ahead_of_what_would_hide_it() {
         ("out", json!({"direction": "egress", "rate": "1mbit"})),
         ("dns", json!({"dport": 53, "action": "drop"})),
     ] {
-        (policy, _) = policy.add(name, serde_json::from_value(fields).unwrap(), None, &Files::default()).unwrap();
+        (policy, _) = policy
+            .add(name, serde_json::from_value(fields).unwrap(), None, &Files::default())
+            .unwrap();
     }
-    assert_eq!(Vec::from_iter(policy.parties().map(|it| it.name)), ["ssh", "dns", "default", "out"]);
+    assert_eq!(
+        Vec::from_iter(policy.parties().map(|it| it.name)),
+        ["ssh", "dns", "default", "out"]
+    );
 }
 
 #[test]

@@ -49,7 +49,12 @@ impl Treatment {
 
     pub fn of_subscriber(fields: &Fields) -> Result<Self, Fault> {
         let rates = [("download", fields.download), ("upload", fields.upload)];
-        Self::new(fields, Scope::ALL, rates.map(|(name, rate)| (name, rate.or(fields.rate))), Plan::SUBSCRIBER)
+        Self::new(
+            fields,
+            Scope::ALL,
+            rates.map(|(name, rate)| (name, rate.or(fields.rate))),
+            Plan::SUBSCRIBER,
+        )
     }
 
     fn new(
@@ -82,18 +87,33 @@ impl Treatment {
         let (first, mut second) = (first?, second?);
         // Each direction has buckets of its own.
         second.1.scope_salt = !plan.scope_salt;
-        Ok(Self { action, observe, scope, buckets: Some([first.0, second.0]), plans: [first.1, second.1] })
+        Ok(Self {
+            action,
+            observe,
+            scope,
+            buckets: Some([first.0, second.0]),
+            plans: [first.1, second.1],
+        })
     }
 }
 
 fn limits(size: BucketSize, fields: &Fields) -> Result<Limits, Fault> {
-    let mut limits = Limits { rate: size.limit(fields.overhead.map_or(0, |it| it.0 as u16)), ..Limits::default() };
+    let mut limits = Limits {
+        rate: size.limit(fields.overhead.map_or(0, |it| it.0 as u16)),
+        ..Limits::default()
+    };
     if let Some(ceiling) = fields.packet_rate {
         if ceiling.unit != Unit::Packets {
-            return Err(("packet_rate", format!("packet_rate {ceiling} counts no packets: write one like 500pps")));
+            return Err((
+                "packet_rate",
+                format!("packet_rate {ceiling} counts no packets: write one like 500pps"),
+            ));
         }
         if size.rate.unit != Unit::Bits {
-            return Err(("packet_rate", format!("rate {} counts packets already: unset packet_rate", size.rate)));
+            return Err((
+                "packet_rate",
+                format!("rate {} counts packets already: unset packet_rate", size.rate),
+            ));
         }
         let time = fields.capacity.filter(|capacity| matches!(capacity, Capacity::Time(_)));
         limits.ceiling = BucketSize::new(ceiling, time)?.limit(0);
@@ -107,20 +127,32 @@ fn limits(size: BucketSize, fields: &Fields) -> Result<Limits, Fault> {
 impl BucketSize {
     fn new(rate: Rate, capacity: Option<Capacity>) -> Result<Self, Fault> {
         let (seconds, units) = rate.seconds_per_unit();
-        let leaks_in = |time: Duration| (time.as_nanos() * units).div_ceil(seconds * 1_000_000_000) as u64;
+        let leaks_in =
+            |time: Duration| (time.as_nanos() * units).div_ceil(seconds * 1_000_000_000) as u64;
         let wrong_unit = |capacity: Capacity, cure: &str| {
-            Err(("capacity", format!("a capacity of {capacity} does not fit a rate of {rate}: write {cure}")))
+            Err((
+                "capacity",
+                format!("a capacity of {capacity} does not fit a rate of {rate}: write {cure}"),
+            ))
         };
         let capacity = match (capacity, rate.unit) {
             (None, Unit::Bits) => leaks_in(DEFAULT_CAPACITY).max(LEAST_DEFAULT_BYTES),
             (None, Unit::Packets) => leaks_in(DEFAULT_CAPACITY).max(LEAST_DEFAULT_PACKETS),
             (Some(Capacity::Time(Time(time))), _) => leaks_in(time),
-            (Some(Capacity::Bytes(count)), Unit::Bits) | (Some(Capacity::Packets(count)), Unit::Packets) => count,
-            (Some(other), Unit::Bits) => return wrong_unit(other, "a size like 64kB, or a time like 200ms"),
-            (Some(other), Unit::Packets) => return wrong_unit(other, "a number of packets, or a time like 200ms"),
+            (Some(Capacity::Bytes(count)), Unit::Bits)
+            | (Some(Capacity::Packets(count)), Unit::Packets) => count,
+            (Some(other), Unit::Bits) => {
+                return wrong_unit(other, "a size like 64kB, or a time like 200ms");
+            }
+            (Some(other), Unit::Packets) => {
+                return wrong_unit(other, "a number of packets, or a time like 200ms");
+            }
         };
         if capacity > leaks_in(Time::LONGEST) {
-            return Err(("capacity", format!("the capacity takes over a year to leak at {rate}: make it smaller")));
+            return Err((
+                "capacity",
+                format!("the capacity takes over a year to leak at {rate}: make it smaller"),
+            ));
         }
         Ok(Self { rate, capacity })
     }

@@ -87,7 +87,10 @@ impl Value for Switch {
 
     fn read(json: &Json) -> Result<Self, String> {
         let text = text_of(json)?;
-        text.to_lowercase().parse().map(Self).map_err(|_| format!("`{text}` is neither true nor false"))
+        text.to_lowercase()
+            .parse()
+            .map(Self)
+            .map_err(|_| format!("`{text}` is neither true nor false"))
     }
 
     fn write(&self) -> Json {
@@ -177,7 +180,11 @@ impl FromStr for Net {
 
 impl fmt::Display for Net {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.0.prefix_len() == self.0.max_prefix_len() { self.0.addr().fmt(f) } else { self.0.fmt(f) }
+        if self.0.prefix_len() == self.0.max_prefix_len() {
+            self.0.addr().fmt(f)
+        } else {
+            self.0.fmt(f)
+        }
     }
 }
 
@@ -196,7 +203,8 @@ impl Glob {
 
     /// Whether every name that `other` matches is sure to match this too.
     pub fn covers(&self, other: &Self) -> bool {
-        self == other || (self.matches(&other.0) && !(self.0.contains('?') && other.0.contains('*')))
+        self == other
+            || (self.matches(&other.0) && !(self.0.contains('?') && other.0.contains('*')))
     }
 }
 
@@ -208,7 +216,8 @@ impl FromStr for Glob {
         if text.contains('[') {
             return Err(format!("`{text}`: the only wildcards are * and ?"));
         }
-        let invalid = text.contains(|c: char| c.is_whitespace() || c.is_control() || "/:".contains(c));
+        let invalid =
+            text.contains(|c: char| c.is_whitespace() || c.is_control() || "/:".contains(c));
         if invalid || text.is_empty() || text.replace('*', "").len() > LONGEST_NAME {
             return Err(format!("`{text}` cannot be an interface's name; `ip link` lists them"));
         }

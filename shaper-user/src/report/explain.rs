@@ -101,8 +101,11 @@ impl Question {
             reason: None,
         };
         let (machine, image, header) = (Rehearsal::new(view, now), view.image(), view.header());
-        let Some(side) = Side::of(&machine, &image, header, &packet.key).flatten() else { return Ok(explanation) };
-        let (party, _) = view.parties().find(|it| it.1 == *side.entry).expect("an entry has a party");
+        let Some(side) = Side::of(&machine, &image, header, &packet.key).flatten() else {
+            return Ok(explanation);
+        };
+        let (party, _) =
+            view.parties().find(|it| it.1 == *side.entry).expect("an entry has a party");
         let (index, treatment) = (side.index as usize, party.treatment);
         explanation.rule = Some(party.name.into());
         explanation.direction = party.side_name(index).into();
@@ -112,10 +115,12 @@ impl Question {
             let bucket = view.bucket_of(party, index, side.tag(header, &flow).0);
             explanation.key = Some(FlowKey::new(view, party, &flow));
             explanation.limit = Some(sizes[index].into());
-            explanation.level = Some(bucket.map_or(0.0, |bucket| fill(bucket, &side.plan.limits, now)));
+            explanation.level =
+                Some(bucket.map_or(0.0, |bucket| fill(bucket, &side.plan.limits, now)));
         }
         let ruling = decide(&machine, image, &packet).expect("a rehearsal puts nothing off");
-        explanation.reason = (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
+        explanation.reason =
+            (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
         explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
         Ok(explanation)
     }
@@ -134,8 +139,14 @@ impl Question {
         let has_ports = self.sport.is_some() || self.dport.is_some();
         let faults = [
             (family != dst_family, "src and dst must both be IPv4 or both IPv6"),
-            (self.direction == Some(Direction::Both), "one packet has one direction: ingress or egress"),
-            (has_ports && ![protocol::TCP, protocol::UDP].contains(&proto), "only TCP and UDP have ports"),
+            (
+                self.direction == Some(Direction::Both),
+                "one packet has one direction: ingress or egress",
+            ),
+            (
+                has_ports && ![protocol::TCP, protocol::UDP].contains(&proto),
+                "only TCP and UDP have ports",
+            ),
             (self.tcp_syn && proto != protocol::TCP, "only TCP has SYNs"),
             (self.vlan.is_some_and(|id| id >= 4096), "VLAN ids go up to 4095"),
         ];
@@ -147,13 +158,24 @@ impl Question {
         key.mark(Field::INTERFACE, interface.into());
         key.fill(Field::PROTO, proto.into());
         key.fill(Field::DSCP, self.dscp.map_or(0, |dscp| dscp.0).into());
-        for (field, value) in [(Field::SPORT, self.sport), (Field::DPORT, self.dport), (Field::VLAN, self.vlan)] {
+        for (field, value) in
+            [(Field::SPORT, self.sport), (Field::DPORT, self.dport), (Field::VLAN, self.vlan)]
+        {
             value.inspect(|value| key.fill(field, (*value).into()));
         }
         let egress = self.direction == Some(Direction::Egress);
-        for (has, bit) in [(self.tcp_syn, traits::OPENING_SYN), (self.fragment, traits::LATER_FRAGMENT), (egress, traits::EGRESS)] {
+        for (has, bit) in [
+            (self.tcp_syn, traits::OPENING_SYN),
+            (self.fragment, traits::LATER_FRAGMENT),
+            (egress, traits::EGRESS),
+        ] {
             key.mark(Field::TRAITS, if has { bit } else { 0 });
         }
-        Ok(Packet { key, bytes: self.size.unwrap_or(1514).into(), segments: 1, ..Packet::default() })
+        Ok(Packet {
+            key,
+            bytes: self.size.unwrap_or(1514).into(),
+            segments: 1,
+            ..Packet::default()
+        })
     }
 }

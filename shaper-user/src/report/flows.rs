@@ -60,8 +60,13 @@ impl FlowKey {
         let scope = &party.treatment.scope;
         let net = |[high, low]: Address| {
             let (address, prefix) = match key.get(Field::FAMILY) {
-                family::V4 => (IpAddr::from(Ipv4Addr::from_bits((high >> 32) as u32)), scope.prefix4),
-                family::V6 => (Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(), scope.prefix6),
+                family::V4 => {
+                    (IpAddr::from(Ipv4Addr::from_bits((high >> 32) as u32)), scope.prefix4)
+                }
+                family::V6 => (
+                    Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
+                    scope.prefix6,
+                ),
                 _ => return None,
             };
             Some(Net(IpNet::new(address, prefix as u8).ok()?.trunc()).to_string().into())
@@ -72,14 +77,20 @@ impl FlowKey {
             Per::Sport => key.optional(Field::SPORT).map(Json::from),
             Per::Dport => key.optional(Field::DPORT).map(Json::from),
             Per::Vlan => key.optional(Field::VLAN).map(Json::from),
-            Per::Proto => key.optional(Field::PROTO).map(|number| Proto(number as u8).to_string().into()),
+            Per::Proto => {
+                key.optional(Field::PROTO).map(|number| Proto(number as u8).to_string().into())
+            }
             Per::Interface => {
                 let mut names = view.interfaces.iter().map(|(_, name)| name.as_str());
-                names.find(|name| u64::from(interface_id(name)) == key.get(Field::INTERFACE)).map(Json::from)
+                names
+                    .find(|name| u64::from(interface_id(name)) == key.get(Field::INTERFACE))
+                    .map(Json::from)
             }
             Per::Flow | Per::All => None,
         };
-        Self(scope.parts.iter().filter_map(|part| Some((part.to_string(), value(*part)?))).collect())
+        Self(
+            scope.parts.iter().filter_map(|part| Some((part.to_string(), value(*part)?))).collect(),
+        )
     }
 }
 
@@ -94,12 +105,17 @@ impl fmt::Display for FlowKey {
             })
         };
         let ends = endpoint("src", "sport").zip(endpoint("dst", "dport"));
-        let is_shown = |part: &str| ends.is_some() && ["src", "dst", "sport", "dport"].contains(&part);
-        let rest = self.0.iter().filter(|(part, _)| !is_shown(part)).map(|(part, value)| match part.as_str() {
-            "proto" => plain(value),
-            _ => format!("{part} {}", plain(value)),
-        });
-        let words = Vec::from_iter(ends.iter().map(|(src, dst)| format!("{src} → {dst}")).chain(rest));
+        let is_shown =
+            |part: &str| ends.is_some() && ["src", "dst", "sport", "dport"].contains(&part);
+        let rest =
+            self.0.iter().filter(|(part, _)| !is_shown(part)).map(|(part, value)| {
+                match part.as_str() {
+                    "proto" => plain(value),
+                    _ => format!("{part} {}", plain(value)),
+                }
+            });
+        let words =
+            Vec::from_iter(ends.iter().map(|(src, dst)| format!("{src} → {dst}")).chain(rest));
         f.pad(&if words.is_empty() { "all".into() } else { words.join(" ") })
     }
 }
@@ -107,7 +123,8 @@ impl fmt::Display for FlowKey {
 /// The fuller of a bucket's two levels. The last packet admitted may overfill it, which is not shown.
 pub fn fill(bucket: &Bucket, limits: &Limits, now: Ticks) -> f64 {
     let shares = bucket.levels(limits, now).into_iter().zip([limits.rate, limits.ceiling]);
-    let fullest = shares.map(|(level, limit)| level as f64 / limit.capacity as f64).fold(0.0, f64::max);
+    let fullest =
+        shares.map(|(level, limit)| level as f64 / limit.capacity as f64).fold(0.0, f64::max);
     (fullest.min(1.0) * 1e4).round() / 1e4
 }
 
@@ -123,14 +140,34 @@ pub struct Owned<'a> {
 impl Flow {
     fn new(view: &View, Owned { party, side, key, bucket }: Owned, now: Ticks) -> Self {
         let level = fill(bucket, &party.treatment.plans[side].limits, now);
-        Self::counted(party, side, FlowKey::new(view, party, &key), level, [&bucket.passed, &bucket.dropped].map(Count::from))
+        Self::counted(
+            party,
+            side,
+            FlowKey::new(view, party, &key),
+            level,
+            [&bucket.passed, &bucket.dropped].map(Count::from),
+        )
     }
 
     /// From what its bucket has admitted and refused.
-    pub fn counted(party: Party, side: usize, key: FlowKey, level: f64, [mut passed, mut dropped]: [Count; 2]) -> Self {
+    pub fn counted(
+        party: Party,
+        side: usize,
+        key: FlowKey,
+        level: f64,
+        [mut passed, mut dropped]: [Count; 2],
+    ) -> Self {
         let would_drop = party.treatment.observe.then(|| std::mem::take(&mut dropped));
         passed += would_drop.unwrap_or_default();
-        Self { rule: party.name.into(), direction: party.side_name(side).into(), key, level, passed, dropped, would_drop }
+        Self {
+            rule: party.name.into(),
+            direction: party.side_name(side).into(),
+            key,
+            level,
+            passed,
+            dropped,
+            would_drop,
+        }
     }
 }
 
@@ -143,7 +180,8 @@ pub struct Owners<'a> {
 impl<'a> Owners<'a> {
     pub fn new(view: &'a View, wanted: impl Fn(Party) -> bool) -> Self {
         let mut by_label = HashMap::<_, Vec<_>>::default();
-        for (party, entry) in view.parties().take(view.policy.rules.len()).filter(|it| wanted(it.0)) {
+        for (party, entry) in view.parties().take(view.policy.rules.len()).filter(|it| wanted(it.0))
+        {
             by_label.entry(entry.id & Field::OWNER.all_ones()).or_default().push((party, entry));
         }
         Self { view, by_label }
@@ -153,8 +191,11 @@ impl<'a> Owners<'a> {
     pub fn identify(&self, key: Key, tag: u64, bucket: &'a Bucket) -> Option<Owned<'a>> {
         let (image, header) = (self.view.image(), self.view.header());
         self.by_label.get(&key.get(Field::OWNER))?.iter().find_map(|(party, entry)| {
-            let is_its = |side: Side| side.plan.has(Plan::PER_FLOW) && side.tag(header, &key).0 == tag;
-            let side = party.sides().find(|side| Side::new(&image, header, entry, *side as u32).is_some_and(is_its))?;
+            let is_its =
+                |side: Side| side.plan.has(Plan::PER_FLOW) && side.tag(header, &key).0 == tag;
+            let side = party
+                .sides()
+                .find(|side| Side::new(&image, header, entry, *side as u32).is_some_and(is_its))?;
             Some(Owned { party: *party, side, key, bucket })
         })
     }
@@ -168,18 +209,24 @@ impl Flows {
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
         let owners = Owners::new(view, wanted);
-        for (bucket, label) in view.memory.sets.iter().flat_map(|set| set.buckets.iter().zip(&set.labels)) {
+        for (bucket, label) in
+            view.memory.sets.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
+        {
             heaviest.offer(bucket, || owners.identify(label.get(), bucket.tag.get(), bucket));
         }
         for (party, entry) in view.parties().filter(|(party, _)| wanted(*party)) {
-            let has_own = party.treatment.buckets.is_some() && party.treatment.scope.parts.is_empty();
+            let has_own =
+                party.treatment.buckets.is_some() && party.treatment.scope.parts.is_empty();
             for side in party.sides().filter(|_| has_own) {
                 let bucket = view.own_bucket(party, entry, side);
                 heaviest.offer(bucket, || Some(Owned { party, side, key: Key::default(), bucket }));
             }
         }
         let Heaviest { weights, buckets, .. } = heaviest;
-        let flows = weights.into_sorted_vec().into_iter().map(|Reverse((_, index))| Flow::new(view, buckets[index], now));
+        let flows = weights
+            .into_sorted_vec()
+            .into_iter()
+            .map(|Reverse((_, index))| Flow::new(view, buckets[index], now));
         Ok(Self { flows: flows.collect() })
     }
 }
@@ -198,8 +245,11 @@ impl<'a> Heaviest<'a> {
         let bytes = bucket.passed.bytes.get().wrapping_add(bucket.dropped.bytes.get());
         let weight = (bucket.drained_at() + RECENT > self.now, bytes);
         let has_room = self.weights.len() < self.top;
-        let outweighs = || self.weights.peek().is_some_and(|Reverse((lightest, _))| weight > *lightest);
-        let Some(owned) = (bytes != 0 && (has_room || outweighs())).then(identify).flatten() else { return };
+        let outweighs =
+            || self.weights.peek().is_some_and(|Reverse((lightest, _))| weight > *lightest);
+        let Some(owned) = (bytes != 0 && (has_room || outweighs())).then(identify).flatten() else {
+            return;
+        };
         let mut index = self.buckets.len();
         if has_room {
             self.buckets.push(owned);

@@ -32,6 +32,9 @@ impl<T: Into<Count>> AddAssign<T> for Count {
 
 impl Count {
     pub fn since(self, earlier: Self) -> Self {
-        Self { packets: self.packets.saturating_sub(earlier.packets), bytes: self.bytes.saturating_sub(earlier.bytes) }
+        Self {
+            packets: self.packets.saturating_sub(earlier.packets),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+        }
     }
 }

@@ -102,7 +102,8 @@ impl RuleStats {
             total.add(&counters);
             // A direction that the rule has given up keeps what it counted.
             if party.sides().any(|it| it == side) || counters != Counters::default() {
-                directions.push(DirectionStats { direction: party.side_name(side).into(), counters });
+                directions
+                    .push(DirectionStats { direction: party.side_name(side).into(), counters });
             }
         }
         let (name, observe) = (party.name.into(), party.treatment.observe);

@@ -93,5 +93,8 @@ impl std::fmt::Display for RuleStatus {
 
 pub fn waiting_for(policy: &Policy, attachments: &[Attachment]) -> Vec<String> {
     let globs = policy.interfaces.iter().map(|interface| &interface.name);
-    globs.filter(|glob| !attachments.iter().any(|it| glob.matches(&it.name))).map(ToString::to_string).collect()
+    globs
+        .filter(|glob| !attachments.iter().any(|it| glob.matches(&it.name)))
+        .map(ToString::to_string)
+        .collect()
 }

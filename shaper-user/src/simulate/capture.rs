@@ -3,7 +3,10 @@
 use std::io::{Cursor, Read};
 
 use anyhow::{Result, anyhow, bail};
-use pcap_parser::{Block, EnhancedPacketBlock, Linktype, PcapBlockOwned, PcapError, create_reader, traits::PcapNGPacketBlock};
+use pcap_parser::{
+    Block, EnhancedPacketBlock, Linktype, PcapBlockOwned, PcapError, create_reader,
+    traits::PcapNGPacketBlock,
+};
 use shaper_common::frame::{Envelope, ether_type};
 
 /// Holds the largest frame that any capture tool writes, several times over.
@@ -51,27 +54,45 @@ pub fn read(mut input: impl Read + Send, mut take: impl FnMut(Frame)) -> Result<
 }
 
 fn frame<'a>(block: &'a PcapBlockOwned, taps: &mut Vec<Tap>) -> Result<Option<Frame<'a>>> {
-    let tap = |index: u32| taps.get(index as usize).ok_or_else(|| anyhow!("a packet names an interface that it lacks"));
+    let tap = |index: u32| {
+        taps.get(index as usize).ok_or_else(|| anyhow!("a packet names an interface that it lacks"))
+    };
     match block {
         PcapBlockOwned::LegacyHeader(header) => {
-            let units_per_second = if header.is_nanosecond_precision() { NS_PER_SECOND } else { 1_000_000 };
+            let units_per_second =
+                if header.is_nanosecond_precision() { NS_PER_SECOND } else { 1_000_000 };
             // The upper bits tell of a checksum.
-            taps.push(Tap { link: Linktype(header.network.0 & 0xffff), units_per_second, offset_seconds: 0 });
+            taps.push(Tap {
+                link: Linktype(header.network.0 & 0xffff),
+                units_per_second,
+                offset_seconds: 0,
+            });
         }
         PcapBlockOwned::NG(Block::SectionHeader(_)) => taps.clear(),
         PcapBlockOwned::NG(Block::InterfaceDescription(interface)) => {
-            let (base, power) = if interface.if_tsresol < 0x80 { (10i128, interface.if_tsresol) } else { (2, interface.if_tsresol & 0x7f) };
+            let (base, power) = if interface.if_tsresol < 0x80 {
+                (10i128, interface.if_tsresol)
+            } else {
+                (2, interface.if_tsresol & 0x7f)
+            };
             let units_per_second = base.saturating_pow(power.into());
-            taps.push(Tap { link: interface.linktype, units_per_second, offset_seconds: interface.if_tsoffset.into() });
+            taps.push(Tap {
+                link: interface.linktype,
+                units_per_second,
+                offset_seconds: interface.if_tsoffset.into(),
+            });
         }
         PcapBlockOwned::Legacy(packet) => {
             let tap = tap(0)?;
-            let time = i128::from(packet.ts_sec) * tap.units_per_second + i128::from(packet.ts_usec);
+            let time =
+                i128::from(packet.ts_sec) * tap.units_per_second + i128::from(packet.ts_usec);
             return tap.frame(time, packet.data, packet.origlen, false).map(Some);
         }
         PcapBlockOwned::NG(Block::EnhancedPacket(packet)) => {
             let time = i128::from(packet.ts_high) << 32 | i128::from(packet.ts_low);
-            return tap(packet.if_id)?.frame(time, packet.packet_data(), packet.origlen, is_outbound(packet)).map(Some);
+            return tap(packet.if_id)?
+                .frame(time, packet.packet_data(), packet.origlen, is_outbound(packet))
+                .map(Some);
         }
         PcapBlockOwned::NG(Block::SimplePacket(_)) => bail!("its packets have no times"),
         PcapBlockOwned::NG(_) => {}
@@ -82,8 +103,14 @@ fn frame<'a>(block: &'a PcapBlockOwned, taps: &mut Vec<Tap>) -> Result<Option<Fr
 fn is_outbound(packet: &EnhancedPacketBlock) -> bool {
     const FLAGS: u16 = 2;
     const OUTBOUND: u32 = 2;
-    let flags = packet.options.iter().find(|option| option.code.0 == FLAGS).and_then(|option| option.as_u32_le().ok());
-    flags.is_some_and(|flags| if packet.big_endian() { flags.swap_bytes() } else { flags } & 3 == OUTBOUND)
+    let flags = packet
+        .options
+        .iter()
+        .find(|option| option.code.0 == FLAGS)
+        .and_then(|option| option.as_u32_le().ok());
+    flags.is_some_and(
+        |flags| if packet.big_endian() { flags.swap_bytes() } else { flags } & 3 == OUTBOUND,
+    )
 }
 
 impl Tap {
@@ -93,7 +120,11 @@ impl Tap {
             ns: time * NS_PER_SECOND / self.units_per_second + self.offset_seconds * NS_PER_SECOND,
             bytes,
             lost_header: 0,
-            envelope: Envelope { len: len.clamp(bytes.len() as u32, BUFFER as u32), egress, ..Envelope::default() },
+            envelope: Envelope {
+                len: len.clamp(bytes.len() as u32, BUFFER as u32),
+                egress,
+                ..Envelope::default()
+            },
         };
         match self.link {
             Linktype::ETHERNET => {}
@@ -101,9 +132,15 @@ impl Tap {
                 let is_v6 = bytes.first().is_some_and(|first| first >> 4 == 6);
                 frame.envelope.bare = Some(if is_v6 { ether_type::IPV6 } else { ether_type::IPV4 });
             }
-            Linktype::LINUX_SLL => Cooked { len: 16, direction: 1, device: 2, protocol: 14 }.unwrap(&mut frame),
-            Linktype::LINUX_SLL2 => Cooked { len: 20, direction: 10, device: 8, protocol: 0 }.unwrap(&mut frame),
-            Linktype(other) => bail!("its link type is {other}, and only Ethernet, raw IP and Linux cooked captures can be read"),
+            Linktype::LINUX_SLL => {
+                Cooked { len: 16, direction: 1, device: 2, protocol: 14 }.unwrap(&mut frame)
+            }
+            Linktype::LINUX_SLL2 => {
+                Cooked { len: 20, direction: 10, device: 8, protocol: 0 }.unwrap(&mut frame)
+            }
+            Linktype(other) => bail!(
+                "its link type is {other}, and only Ethernet, raw IP and Linux cooked captures can be read"
+            ),
         }
         Ok(frame)
     }
@@ -122,7 +159,9 @@ impl Cooked {
         const OUTGOING: u8 = 4;
         const ETHERNET_AND_LOOPBACK: [u16; 2] = [1, 772];
         const ETHERNET_HEADER_LEN: u32 = 14;
-        let Some((header, rest)) = frame.bytes.split_at_checked(self.len) else { return frame.bytes = &[] };
+        let Some((header, rest)) = frame.bytes.split_at_checked(self.len) else {
+            return frame.bytes = &[];
+        };
         let number = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
         frame.bytes = rest;
         frame.envelope.len -= self.len as u32;

@@ -57,9 +57,12 @@ pub struct SimulatedFlow {
 
 /// A view of `policy` with one interface: the one named, or else the policy's first.
 pub fn offline_view(policy: Arc<Policy>, interface: Option<&str>) -> Result<View> {
-    let name = interface.map_or_else(|| policy.interfaces[0].name.0.replace(['*', '?'], "0"), String::from);
+    let name = interface
+        .map_or_else(|| policy.interfaces[0].name.0.replace(['*', '?'], "0"), String::from);
     if policy.interface(&name).is_none() {
-        return Err(Problems::of(format!("the policy does not limit an interface named `{name}`")).into());
+        return Err(
+            Problems::of(format!("the policy does not limit an interface named `{name}`")).into()
+        );
     }
     View::offline(policy, vec![(INTERFACE, name)])
 }
@@ -93,7 +96,14 @@ pub struct Simulation<'a> {
 
 impl<'a> Simulation<'a> {
     pub fn new(view: &'a View, local: &[Net]) -> Self {
-        let of = |family| local.iter().map(|net| extent(net.0)).filter(|it| it.0 == family).map(|it| it.1).collect();
+        let of = |family| {
+            local
+                .iter()
+                .map(|net| extent(net.0))
+                .filter(|it| it.0 == family)
+                .map(|it| it.1)
+                .collect()
+        };
         Self {
             view,
             machine: Replay::new(view, view.dimensions.memos),
@@ -112,26 +122,35 @@ impl<'a> Simulation<'a> {
         self.replay_with(capture, |_| {})
     }
 
-    pub fn replay_with(&mut self, capture: impl Read + Send, mut each: impl FnMut(Ruling)) -> Result<bool> {
+    pub fn replay_with(
+        &mut self,
+        capture: impl Read + Send,
+        mut each: impl FnMut(Ruling),
+    ) -> Result<bool> {
         capture::read(capture, |frame| each(self.offer(frame)))
     }
 
     fn offer(&mut self, Frame { ns, bytes, mut envelope, lost_header }: Frame) -> Ruling {
         // Captures from several queues are a little out of order. A host's clock never runs back.
-        let since_start = (ns - *self.first_ns.get_or_insert(ns)).saturating_mul(TICKS_PER_NS.into());
+        let since_start =
+            (ns - *self.first_ns.get_or_insert(ns)).saturating_mul(TICKS_PER_NS.into());
         let now = since_start.clamp(self.machine.now.get().into(), LATEST.into()) as Ticks;
         self.machine.now.set(now);
         envelope.interface = INTERFACE;
         let mut packet = Packet::parse(bytes, &envelope);
         packet.bytes = packet.bytes.saturating_add(lost_header);
         let [high, low] = packet.key.src.map(u128::from);
-        if self.local[packet.key.get(Field::FAMILY) as usize].contains((high << 64 | low, high << 64 | low)) {
+        if self.local[packet.key.get(Field::FAMILY) as usize]
+            .contains((high << 64 | low, high << 64 | low))
+        {
             packet.key.mark(Field::TRAITS, traits::EGRESS);
         }
         self.packets += 1;
-        self.headers_cut += u64::from(packet.notes & Packet::MALFORMED != 0 && bytes.len() < envelope.len as usize);
+        self.headers_cut +=
+            u64::from(packet.notes & Packet::MALFORMED != 0 && bytes.len() < envelope.len as usize);
 
-        let ruling = decide(&self.machine, self.view.image(), &packet).expect("a replay puts nothing off");
+        let ruling =
+            decide(&self.machine, self.view.image(), &packet).expect("a replay puts nothing off");
         if packet.notes & Packet::EXEMPT == 0 {
             self.shadow(&packet, ruling.verdict, now);
         }
@@ -143,7 +162,8 @@ impl<'a> Simulation<'a> {
         let side = Side::of(&self.machine, &image, header, &packet.key).flatten();
         let Some(side) = side.filter(|side| side.plan.limits.rate.capacity != 0) else { return };
         let key = side.flow_of(&self.machine, &packet.key);
-        let new = || Shadow { owner: (side.entry.id, side.index as usize), key, ..Shadow::default() };
+        let new =
+            || Shadow { owner: (side.entry.id, side.index as usize), key, ..Shadow::default() };
         let shadow = self.shadows.entry(side.tag(header, &key).0).or_insert_with(new);
 
         let limit = side.plan.limits.rate;
@@ -161,7 +181,9 @@ impl<'a> Simulation<'a> {
     fn forget_light_flows(&mut self, now: Ticks) {
         let mut weights = Vec::from_iter(self.shadows.values().map(Shadow::weight));
         let median = *weights.select_nth_unstable(self.shadows.len() / 2).1;
-        for (_, shadow) in self.shadows.extract_if(|_, it| it.empty_at <= now && it.weight() <= median) {
+        for (_, shadow) in
+            self.shadows.extract_if(|_, it| it.empty_at <= now && it.weight() <= median)
+        {
             shadow.raise(&mut self.peaks);
         }
         self.sweep_at = FLOWS_REMEMBERED.max(2 * self.shadows.len());
@@ -170,29 +192,49 @@ impl<'a> Simulation<'a> {
     pub fn report(mut self, top: usize) -> Report {
         let (view, now) = (self.view, self.machine.now.get());
         self.shadows.values().for_each(|shadow| shadow.raise(&mut self.peaks));
-        let parties: HashMap<_, _> = view.policy.parties().map(|party| (party.id.0, party)).collect();
+        let parties: HashMap<_, _> =
+            view.policy.parties().map(|party| (party.id.0, party)).collect();
         let mut stats = Stats::of(view, |_| true);
         for (rule, party) in stats.rules.iter_mut().zip(view.policy.parties()) {
-            let needs = party.sides().filter_map(|side| Some((smallest(party, side, *self.peaks.get(&(party.id.0, side))?)?, side)));
-            rule.need = needs.max().zip(party.treatment.buckets).map(|((units, side), sizes)| Need {
-                limit: sizes[side].into(),
-                smallest_capacity: sizes[side].amount(units).to_string(),
+            let needs = party.sides().filter_map(|side| {
+                Some((smallest(party, side, *self.peaks.get(&(party.id.0, side))?)?, side))
             });
+            rule.need =
+                needs.max().zip(party.treatment.buckets).map(|((units, side), sizes)| Need {
+                    limit: sizes[side].into(),
+                    smallest_capacity: sizes[side].amount(units).to_string(),
+                });
         }
 
         let mut shadows = Vec::from_iter(self.shadows.iter());
-        shadows.sort_unstable_by_key(|(_, it)| (Reverse(it.weight()), it.key.src, it.key.dst, it.key.fields));
+        shadows.sort_unstable_by_key(|(_, it)| {
+            (Reverse(it.weight()), it.key.src, it.key.dst, it.key.fields)
+        });
         let flows = shadows.into_iter().take(top).filter_map(|(tag, shadow)| {
             let (party, side) = (parties[&shadow.owner.0], shadow.owner.1);
             let level = view.bucket_of(party, side, *tag).map_or(0.0, |bucket| {
                 crate::report::flows::fill(bucket, &party.treatment.plans[side].limits, now)
             });
-            let flow = Flow::counted(party, side, FlowKey::new(view, party, &shadow.key), level, [shadow.admitted, shadow.refused]);
-            let smallest_capacity = party.treatment.buckets?[side].amount(smallest(party, side, shadow.peak)?).to_string();
+            let flow = Flow::counted(
+                party,
+                side,
+                FlowKey::new(view, party, &shadow.key),
+                level,
+                [shadow.admitted, shadow.refused],
+            );
+            let smallest_capacity = party.treatment.buckets?[side]
+                .amount(smallest(party, side, shadow.peak)?)
+                .to_string();
             Some(SimulatedFlow { flow, smallest_capacity })
         });
         let seconds = now as f64 / TICKS_PER_SECOND as f64;
-        Report { stats, flows: flows.collect(), packets: self.packets, seconds, headers_cut: self.headers_cut }
+        Report {
+            stats,
+            flows: flows.collect(),
+            packets: self.packets,
+            seconds,
+            headers_cut: self.headers_cut,
+        }
     }
 }
 

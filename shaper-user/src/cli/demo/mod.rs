@@ -68,18 +68,26 @@ struct Tally {
 pub fn run(global: &Global) -> Result<()> {
     let tell = |line: String| if global.json { Ok(()) } else { print(line) };
     let mut stage = Stage::new()?;
-    tell("UDP crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into())?;
+    tell(
+        "UDP crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into(),
+    )?;
     let mut results = Vec::new();
     for scene in SCENES {
         tell(format!("\n{}", scene.title))?;
         stage.enforce(scene.rules)?;
         let tallies = scene.play(&stage, &tell)?;
-        results.extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
+        results
+            .extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
     }
     let sent = results.iter().map(|(_, tally)| tally.sent).sum();
-    let senders = results.iter().map(|(name, it)| json!({"name": name, "sent": it.sent, "received": it.received}));
+    let senders = results
+        .iter()
+        .map(|(name, it)| json!({"name": name, "sent": it.sent, "received": it.received}));
     global.output().report(&json!({"ok": true, "senders": Vec::from_iter(senders)}), |_| {
-        format!("\nChecked {} packets: each flow got its limit, and those under it lost nothing.", grouped(sent))
+        format!(
+            "\nChecked {} packets: each flow got its limit, and those under it lost nothing.",
+            grouped(sent)
+        )
     })
 }
 
@@ -94,7 +102,8 @@ impl Scene {
             }
             let (now, (then, before)) = (start.elapsed(), &marks[marks.len() - 1]);
             let bars = self.senders.iter().zip(tallies.iter().zip(before));
-            let bars = bars.map(|(sender, (after, before))| sender.bar(after.since(*before), now - *then));
+            let bars =
+                bars.map(|(sender, (after, before))| sender.bar(after.since(*before), now - *then));
             tell(format!("  {}", Vec::from_iter(bars).join("  ").trim_end()))?;
             marks.push((now, tallies.clone()));
         }
@@ -110,7 +119,9 @@ impl Scene {
     fn exchange(&self, stage: &Stage, elapsed: Duration, tallies: &mut [Tally]) -> Result<()> {
         let mut payload = [0; FRAME_BYTES - HEADER_BYTES];
         for ((sender, (from, to)), tally) in self.senders.iter().zip(&stage.sockets).zip(tallies) {
-            while (tally.sent as f64) < elapsed.as_secs_f64() * sender.offered_mbit * PACKETS_PER_MBIT {
+            while (tally.sent as f64)
+                < elapsed.as_secs_f64() * sender.offered_mbit * PACKETS_PER_MBIT
+            {
                 from.send(&payload)?;
                 tally.sent += 1;
                 while to.recv(&mut payload).is_ok() {
@@ -142,8 +153,12 @@ impl Sender {
 
     fn check(&self, tally: Tally, got_mbit: f64) -> Result<()> {
         let (name, lost) = (self.name, tally.sent - tally.received);
-        ensure!(self.expected_mbit < self.offered_mbit || lost == 0, "the demo failed: `{name}` lost {lost} packets");
-        let [got, expected] = [got_mbit, self.expected_mbit].map(|mbit| scaled(mbit * 1e6, "bit/s"));
+        ensure!(
+            self.expected_mbit < self.offered_mbit || lost == 0,
+            "the demo failed: `{name}` lost {lost} packets"
+        );
+        let [got, expected] =
+            [got_mbit, self.expected_mbit].map(|mbit| scaled(mbit * 1e6, "bit/s"));
         let is_close = (got_mbit - self.expected_mbit).abs() <= TOLERANCE * self.expected_mbit;
         ensure!(is_close, "the demo failed: `{name}` got {got}, not {expected}");
         Ok(())

@@ -42,7 +42,10 @@ impl Stage {
                 handle.link().set(moved.build()).execute().await
             })?;
             bring_up(&netlink, "sender", SENDER)?;
-            PORTS.iter().map(|port| Ok(UdpSocket::bind((SENDER, *port))?)).collect::<Result<Vec<_>>>()
+            PORTS
+                .iter()
+                .map(|port| Ok(UdpSocket::bind((SENDER, *port))?))
+                .collect::<Result<Vec<_>>>()
         });
         let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
         bring_up(&Netlink::open()?, "receiver", RECEIVER)?;
@@ -58,7 +61,8 @@ impl Stage {
 
     pub fn enforce(&mut self, rules: &str) -> Result<Arc<View>> {
         let text = Arc::new(format!("[[interface]]\nname = 'receiver'\n{rules}").into());
-        let (policy, _) = Source { path: "demo".into(), text, files: Default::default() }.check(Missing::Refuse)?;
+        let (policy, _) = Source { path: "demo".into(), text, files: Default::default() }
+            .check(Missing::Refuse)?;
         let view = self.datapath.enforce(&Arc::new(policy), OnFailure::Refuse)?;
         self.datapath.settle()?;
         Ok(view)
@@ -66,7 +70,12 @@ impl Stage {
 }
 
 fn bring_up(netlink: &Netlink, name: &str, address: Ipv4Addr) -> Result<()> {
-    let index = netlink.devices()?.into_iter().find(|device| device.name == name).context("the veth is gone")?.index;
+    let index = netlink
+        .devices()?
+        .into_iter()
+        .find(|device| device.name == name)
+        .context("the veth is gone")?
+        .index;
     Ok(netlink.with(async |handle| {
         handle.address().add(index, address.into(), 24).execute().await?;
         handle.link().set(LinkUnspec::new_with_index(index).up().build()).execute().await

@@ -25,10 +25,16 @@ mod under_load {
         for (gbit, len) in [(4.3, 1500), (41.0, 1500), (400.0, 1500), (400.0, 64), (399.0, 67)] {
             let mut rig = Rig::rule(engine, &format!("rate = '{gbit}gbit'; capacity = '3kB'"));
             rig.ns = 5 * 365 * 86_400 * SECOND;
-            let (frame, gap) = (Frame::default().sized(len), (len as f64 * 8.0 / gbit / 2.0) as u64);
-            let passed: u64 = (0..50_000).map(|_| rig.offer(&frame, 1, 0) + rig.offer(&frame, 1, gap.max(1))).sum();
+            let (frame, gap) =
+                (Frame::default().sized(len), (len as f64 * 8.0 / gbit / 2.0) as u64);
+            let passed: u64 = (0..50_000)
+                .map(|_| rig.offer(&frame, 1, 0) + rig.offer(&frame, 1, gap.max(1)))
+                .sum();
             let expected = (3000.0 + gbit / 8.0 * 50_000.0 * gap.max(1) as f64) / len as f64;
-            assert!((passed as f64 / expected - 1.0).abs() < 0.001, "{gbit} Gbit/s: {passed}, not {expected}");
+            assert!(
+                (passed as f64 / expected - 1.0).abs() < 0.001,
+                "{gbit} Gbit/s: {passed}, not {expected}"
+            );
         }
     }
 
@@ -47,7 +53,10 @@ fn follows_the_reference_trace(engine: Engine) {
         rig.ns = cells[0].parse().unwrap();
         let flows = Flows::read(&rig.view, 1, None, rig.ns * 16).unwrap().flows;
         let level = flows.first().map_or(0.0, |flow| flow.level * 10.0);
-        assert!((level - cells[1].parse::<f64>().unwrap().min(10.0)).abs() < 0.001, "{row}: {level}");
+        assert!(
+            (level - cells[1].parse::<f64>().unwrap().min(10.0)).abs() < 0.001,
+            "{row}: {level}"
+        );
         assert_eq!(rig.passes(&Frame::default().bytes()), cells[2] == "pass", "{row}");
     }
 }
@@ -89,12 +98,17 @@ fn observing_drops_nothing(engine: Engine) {
     let mut rig = Rig::rule(engine, "rate = '1pps'; capacity = 3; observe = true");
     assert_eq!(rig.offer(&Frame::default(), 10, 0), 10);
     let counters = rig.counters("a");
-    assert_eq!([counters.passed, counters.dropped, counters.would_drop].map(|it| it.packets), [10, 0, 7]);
+    assert_eq!(
+        [counters.passed, counters.dropped, counters.would_drop].map(|it| it.packets),
+        [10, 0, 7]
+    );
 }
 
 fn each_direction_has_its_bucket(engine: Engine) {
     for per in ["all", "dport"] {
-        let fields = format!("direction = 'both'; per = '{per}'; rate = '3pps'; egress_rate = '5pps'; capacity = '1s'");
+        let fields = format!(
+            "direction = 'both'; per = '{per}'; rate = '3pps'; egress_rate = '5pps'; capacity = '1s'"
+        );
         let mut rig = Rig::rule(engine, &fields);
         for (egress, passed) in [(false, 3), (true, 5), (false, 0), (true, 0)] {
             rig.egress = egress;
@@ -124,7 +138,8 @@ fn a_large_packet_in_xdp_buffers() {
 #[test]
 #[ignore = "needs root"]
 fn a_changed_rule_forgets_its_debt_and_gains_one_capacity_at_most() {
-    let (mut rig, frame) = (Rig::rule(Engine::Tc, "rate = '1/hour'; capacity = 5"), Frame::default());
+    let (mut rig, frame) =
+        (Rig::rule(Engine::Tc, "rate = '1/hour'; capacity = 5"), Frame::default());
     assert_eq!(rig.offer(&frame, 20, 0), 5);
     rig.set("a", json!({"dport": 5000}));
     assert_eq!(rig.offer(&frame, 20, 0), 0);

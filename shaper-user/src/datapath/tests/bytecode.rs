@@ -15,10 +15,21 @@ use crate::{
 #[ignore = "needs root"]
 fn the_verifier_has_half_its_budget_left() {
     const BUDGET: u32 = 1_000_000;
-    let mut programs = Programs::new(Dimensions::new(1024, 2), None, Options { diagnose: true, test_clock: true }).unwrap();
-    let mut counts = vec![programs.xdp().unwrap().info().unwrap().verified_instruction_count().unwrap()];
+    let mut programs =
+        Programs::new(Dimensions::new(1024, 2), None, Options { diagnose: true, test_clock: true })
+            .unwrap();
+    let mut counts =
+        vec![programs.xdp().unwrap().info().unwrap().verified_instruction_count().unwrap()];
     for (egress, bare) in [(false, false), (true, false), (false, true), (true, true)] {
-        counts.push(programs.tc(egress, bare).unwrap().info().unwrap().verified_instruction_count().unwrap());
+        counts.push(
+            programs
+                .tc(egress, bare)
+                .unwrap()
+                .info()
+                .unwrap()
+                .verified_instruction_count()
+                .unwrap(),
+        );
     }
     println!("verified instructions: {counts:?}");
     assert!(counts.iter().all(|count| *count < BUDGET / 2), "{counts:?}");
@@ -42,12 +53,17 @@ fn simulate_agrees_packet_for_packet() {
     let (mut random, mut ns) = (fastrand::Rng::with_seed(7), 0);
     let packets = Vec::from_iter((0..3000).map(|_| {
         ns += random.u64(..1_000_000);
-        let frame = Frame::from_source(random.u32(..8)).to_port(random.u16(53..55)).sized(random.usize(60..1500));
+        let frame = Frame::from_source(random.u32(..8))
+            .to_port(random.u16(53..55))
+            .sized(random.usize(60..1500));
         (ns, frame.bytes())
     }));
     let view = offline_view(Arc::new(policy(rules)), None).unwrap();
-    let (file, mut simulated) = (capture::pcap(capture::ETHERNET, 128, packets.clone()), Vec::new());
-    Simulation::new(&view, &[]).replay_with(file.as_slice(), |ruling| simulated.push(ruling.passes())).unwrap();
+    let (file, mut simulated) =
+        (capture::pcap(capture::ETHERNET, 128, packets.clone()), Vec::new());
+    Simulation::new(&view, &[])
+        .replay_with(file.as_slice(), |ruling| simulated.push(ruling.passes()))
+        .unwrap();
     assert!(simulated.contains(&true) && simulated.contains(&false));
 
     for engine in [Engine::Xdp, Engine::Tc] {

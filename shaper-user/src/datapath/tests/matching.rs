@@ -4,10 +4,7 @@ use serde_json::json;
 use shaper_lab::frame::Frame;
 
 use super::rig::{Engine, Rig};
-use crate::{
-    policy::tests::policy_with,
-    report::flows::Flows,
-};
+use crate::{policy::tests::policy_with, report::flows::Flows};
 
 on_every_engine!(kernel:
     both_families_share_one_budget,
@@ -46,7 +43,9 @@ fn the_link_needs_no_permission(engine: Engine) {
     let mut arp = Frame::default().bytes();
     arp[12..14].copy_from_slice(&[0x08, 0x06]);
     assert!(rig.passes(&arp));
-    for (kind, hop_limit, passes) in [(133, 255, true), (137, 255, true), (135, 254, false), (128, 255, false)] {
+    for (kind, hop_limit, passes) in
+        [(133, 255, true), (137, 255, true), (135, 254, false), (128, 255, false)]
+    {
         let mut icmp = Frame { proto: 58, sport: kind << 8, ..Frame::v6() }.bytes();
         icmp[21] = hop_limit;
         assert_eq!(rig.passes(&icmp), passes);
@@ -67,7 +66,11 @@ fn garbage_meets_the_catch_all(engine: Engine) {
 fn keys_follow_the_scope(engine: Engine) {
     let tagged = Frame { tags: vec![0xe000 | 208, 4], ..Frame::default() };
     for (scope, frame, key) in [
-        ("", Frame::v6(), json!({"src": "2001:db8::1", "dst": "2001:db8::2", "sport": 4000, "dport": 5000, "proto": "udp"})),
+        (
+            "",
+            Frame::v6(),
+            json!({"src": "2001:db8::1", "dst": "2001:db8::2", "sport": 4000, "dport": 5000, "proto": "udp"}),
+        ),
         ("per = 'src'; prefix4 = 24", Frame::default(), json!({"src": "192.0.2.0/24"})),
         ("per = 'dst'; prefix6 = 56", Frame::v6(), json!({"dst": "2001:db8::/56"})),
         ("per = ['vlan', 'interface']", tagged, json!({"vlan": 208, "interface": "eth0"})),
@@ -76,7 +79,10 @@ fn keys_follow_the_scope(engine: Engine) {
         let mut rig = Rig::rule(engine, &format!("rate = '1pps'; capacity = 4; {scope}"));
         rig.offer(&frame, 3, 0);
         let flows = Flows::read(&rig.view, 10, None, 0).unwrap().flows;
-        assert_eq!((flows.len(), json!(flows[0].key), flows[0].level, flows[0].passed.packets), (1, key, 0.75, 3));
+        assert_eq!(
+            (flows.len(), json!(flows[0].key), flows[0].level, flows[0].passed.packets),
+            (1, key, 0.75, 3)
+        );
     }
 }
 
@@ -88,9 +94,18 @@ fn subscribers_have_a_bucket_each_way(engine: Engine) {
         rig.egress = egress;
         rig.offer(&Frame::between(src, dst), 4, 0)
     };
-    assert_eq!([passed("198.51.100.1", "192.0.2.15", false), passed("2001:db9::", "2001:db8::9", true)], [4, 1]);
-    assert_eq!([passed("192.0.2.0", "198.51.100.1", true), passed("2001:db8::9", "2001:db9::", false)], [3, 0]);
-    assert_eq!([passed("192.0.2.17", "198.51.100.1", false), passed("192.0.2.16", "192.0.2.1", false)], [4, 4]);
+    assert_eq!(
+        [passed("198.51.100.1", "192.0.2.15", false), passed("2001:db9::", "2001:db8::9", true)],
+        [4, 1]
+    );
+    assert_eq!(
+        [passed("192.0.2.0", "198.51.100.1", true), passed("2001:db8::9", "2001:db9::", false)],
+        [3, 0]
+    );
+    assert_eq!(
+        [passed("192.0.2.17", "198.51.100.1", false), passed("192.0.2.16", "192.0.2.1", false)],
+        [4, 4]
+    );
     assert_eq!((rig.stats().unmatched.packets, rig.counters("bob").passed.packets), (4, 4));
 }
 
@@ -99,7 +114,14 @@ fn lists_and_interfaces(engine: Engine) {
         [[rule]]\nname = 'empty'\nsrc_file = 'empty'\naction = 'drop'
         [[rule]]\nname = 'elsewhere'\ninterface = 'tap*'\naction = 'drop'
         [[rule]]\nname = 'listed'\ninterface = 'eth?'\nsrc_file = 'list'\naction = 'drop'";
-    let mut rig = Rig::with(engine, policy_with(sections, &[("empty", "# none\n"), ("list", "10.0.0.0/30\r\n10.0.0.9 ; why\n")]));
-    let dropped = Vec::from_iter((0..12).filter(|number| !rig.passes(&Frame::from_source(*number).bytes())));
+    let mut rig = Rig::with(
+        engine,
+        policy_with(
+            sections,
+            &[("empty", "# none\n"), ("list", "10.0.0.0/30\r\n10.0.0.9 ; why\n")],
+        ),
+    );
+    let dropped =
+        Vec::from_iter((0..12).filter(|number| !rig.passes(&Frame::from_source(*number).bytes())));
     assert_eq!(dropped, [0, 1, 2, 3, 9]);
 }

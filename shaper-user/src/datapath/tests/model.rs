@@ -26,7 +26,11 @@ fn a_large_policy_agrees_with_a_plain_scan(engine: Engine) {
 fn compare(engine: Engine, seed: u64, rules: usize, strictness: f64, packets: usize) -> [u64; 2] {
     let random = &mut Rng::with_seed(seed);
     let mut rules = Vec::from_iter((0..rules).map(|_| Rule::random(random, strictness)));
-    let text: String = rules.iter().enumerate().map(|(name, rule)| format!("[[rule]]\nname = 'r{name}'\n{}", rule.text)).collect();
+    let text: String = rules
+        .iter()
+        .enumerate()
+        .map(|(name, rule)| format!("[[rule]]\nname = 'r{name}'\n{}", rule.text))
+        .collect();
     let mut rig = Rig::new(engine, &text);
     rig.ns = random.u64(..1000 * 86_400 * SECOND);
     let frames = Vec::from_iter((0..packets / 20).map(|_| random_frame(random)));
@@ -35,17 +39,33 @@ fn compare(engine: Engine, seed: u64, rules: usize, strictness: f64, packets: us
         let mut bytes = frame.bytes();
         if random.u8(..10) == 0 {
             // A test run of TC refuses a frame that has less than an IP header.
-            bytes.truncate(random.usize(if engine == Engine::Core { 0 } else if engine == Engine::Xdp && !rig.egress { 14 } else { 54 }..110));
+            bytes.truncate(random.usize(
+                if engine == Engine::Core {
+                    0
+                } else if engine == Engine::Xdp && !rig.egress {
+                    14
+                } else {
+                    54
+                }..110,
+            ));
         }
         let longest_gap = 10u64.pow(random.u32(..9));
         rig.ns += random.u64(..longest_gap);
         let passed = rig.passes(&bytes);
-        let matched = Seen::of(&frame, bytes.len(), rig.egress).and_then(|seen| Some((rules.iter_mut().find(|it| it.takes(&seen))?, seen)));
-        let expected = matched.is_none_or(|(rule, seen)| rule.offer(&seen, bytes.len(), rig.ns, passed));
-        assert_eq!(passed, expected, "seed {seed}, packet {number}: {} bytes of {frame:?}", bytes.len());
+        let matched = Seen::of(&frame, bytes.len(), rig.egress)
+            .and_then(|seen| Some((rules.iter_mut().find(|it| it.takes(&seen))?, seen)));
+        let expected =
+            matched.is_none_or(|(rule, seen)| rule.offer(&seen, bytes.len(), rig.ns, passed));
+        assert_eq!(
+            passed,
+            expected,
+            "seed {seed}, packet {number}: {} bytes of {frame:?}",
+            bytes.len()
+        );
         rig.egress = random.u8(..4) == 0;
     }
-    let counted = rig.stats().rules.into_iter().map(|it| [it.total.passed.packets, it.total.dropped.packets]);
+    let counted =
+        rig.stats().rules.into_iter().map(|it| [it.total.passed.packets, it.total.dropped.packets]);
     assert!(counted.eq(rules.iter().map(|rule| rule.verdicts)), "seed {seed}: the counters differ");
     rules.iter().fold([0, 0], |sum, rule| [sum[0] + rule.verdicts[0], sum[1] + rule.verdicts[1]])
 }
@@ -56,7 +76,11 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 
 fn address(random: &mut Rng, v6: bool) -> IpAddr {
     let (a, b) = (pick(random, &[0, 1, 255]), random.u8(..4));
-    if v6 { [0x2001, 0xdb8, 0, a.into(), 0, 0, 0, u16::from(b)].into() } else { [10, 0, a, b].into() }
+    if v6 {
+        [0x2001, 0xdb8, 0, a.into(), 0, 0, 0, u16::from(b)].into()
+    } else {
+        [10, 0, a, b].into()
+    }
 }
 
 fn port(random: &mut Rng) -> u16 {
@@ -66,7 +90,9 @@ fn port(random: &mut Rng) -> u16 {
 fn random_frame(random: &mut Rng) -> Frame {
     let v6 = random.bool();
     Frame {
-        tags: (0..pick(random, &[0, 0, 1, 2])).map(|_| random.u16(..3) | random.u16(..8) << 13).collect(),
+        tags: (0..pick(random, &[0, 0, 1, 2]))
+            .map(|_| random.u16(..3) | random.u16(..8) << 13)
+            .collect(),
         pppoe: random.u8(..5) == 0,
         src: address(random, v6),
         dst: address(random, v6),
@@ -97,8 +123,13 @@ struct Seen {
 
 impl Seen {
     fn of(frame: &Frame, len: usize, egress: bool) -> Option<Self> {
-        let (ip, transport, v4) = (len.checked_sub(frame.ip_offset())?, frame.transport_offset(), frame.src.is_ipv4());
-        let mut seen = Self { egress, vlan: frame.tags.first().map(|control| control & 0xfff), ..Self::default() };
+        let (ip, transport, v4) =
+            (len.checked_sub(frame.ip_offset())?, frame.transport_offset(), frame.src.is_ipv4());
+        let mut seen = Self {
+            egress,
+            vlan: frame.tags.first().map(|control| control & 0xfff),
+            ..Self::default()
+        };
         if ip < if v4 { 20 } else { 40 } {
             return Some(seen);
         }
@@ -134,27 +165,50 @@ impl Rule {
     fn random(random: &mut Rng, strictness: f64) -> Self {
         let direction = pick(random, &["ingress", "ingress", "egress", "both"]);
         let mut text = format!("direction = '{direction}'\n");
-        let mut conditions: Vec<Condition> = vec![Box::new(move |it| direction != if it.egress { "ingress" } else { "egress" })];
-        for field in ["src", "dst", "addr", "sport", "dport", "port", "proto", "vlan", "dscp", "tcp_syn", "fragment"] {
+        let mut conditions: Vec<Condition> =
+            vec![Box::new(move |it| direction != if it.egress { "ingress" } else { "egress" })];
+        for field in [
+            "src", "dst", "addr", "sport", "dport", "port", "proto", "vlan", "dscp", "tcp_syn",
+            "fragment",
+        ] {
             if random.f64() < strictness {
                 let (value, condition) = condition(random, field);
                 text += &format!("{field} = {value}\n");
                 conditions.push(condition);
             }
         }
-        let per = Vec::from_iter(["src", "dst", "sport", "dport", "proto", "vlan"].into_iter().filter(|_| random.u8(..4) == 0));
-        let (prefixes, counts_packets) = ([pick(random, &[32, 31, 24, 0]), pick(random, &[128, 127, 64, 48])], random.bool());
+        let per = Vec::from_iter(
+            ["src", "dst", "sport", "dport", "proto", "vlan"]
+                .into_iter()
+                .filter(|_| random.u8(..4) == 0),
+        );
+        let (prefixes, counts_packets) =
+            ([pick(random, &[32, 31, 24, 0]), pick(random, &[128, 127, 64, 48])], random.bool());
         let magnitude = 10i128.pow(random.u32(1..if counts_packets { 4 } else { 9 }));
-        let (rate, capacity) = (random.i128(1..magnitude), random.i128(1..if counts_packets { 6 } else { 5000 }));
-        let (limit, overhead) = ((random.u8(..8) != 0).then_some((rate, capacity)), pick(random, &[0, 0, 38]));
+        let (rate, capacity) =
+            (random.i128(1..magnitude), random.i128(1..if counts_packets { 6 } else { 5000 }));
+        let (limit, overhead) =
+            ((random.u8(..8) != 0).then_some((rate, capacity)), pick(random, &[0, 0, 38]));
         let (rate_unit, unit) = if counts_packets { ("pps", "") } else { ("bit", "B") };
         text += &match limit {
-            Some(_) => format!("rate = '{rate}{rate_unit}'\ncapacity = '{capacity}{unit}'\noverhead = {overhead}\n"),
+            Some(_) => format!(
+                "rate = '{rate}{rate_unit}'\ncapacity = '{capacity}{unit}'\noverhead = {overhead}\n"
+            ),
             None => "action = 'drop'\n".into(),
         };
         let scope = if per.is_empty() { "all".into() } else { per.join(",") };
         text += &format!("per = '{scope}'\nprefix4 = {}\nprefix6 = {}\n", prefixes[0], prefixes[1]);
-        Self { text, conditions, per, prefixes, limit, counts_packets, overhead, buckets: HashMap::new(), verdicts: [0, 0] }
+        Self {
+            text,
+            conditions,
+            per,
+            prefixes,
+            limit,
+            counts_packets,
+            overhead,
+            buckets: HashMap::new(),
+            verdicts: [0, 0],
+        }
     }
 
     fn takes(&self, seen: &Seen) -> bool {
@@ -167,7 +221,11 @@ impl Rule {
         let passes = self.limit.is_some_and(|(rate, capacity)| {
             let (level, then) = self.buckets.entry(key).or_default();
             (*level, *then) = ((*level - rate * i128::from(ns - *then)).max(0), ns);
-            let (scale, cost) = if self.counts_packets { (SECOND as i128, 1) } else { (8 * SECOND as i128, len as i128 + self.overhead) };
+            let (scale, cost) = if self.counts_packets {
+                (SECOND as i128, 1)
+            } else {
+                (8 * SECOND as i128, len as i128 + self.overhead)
+            };
             let room = capacity * scale - *level;
             let passes = if room.abs() * 8 <= rate { actual } else { room > 0 };
             *level += if passes { cost * scale } else { 0 };
@@ -178,7 +236,9 @@ impl Rule {
     }
 
     fn key(&self, seen: &Seen) -> String {
-        let net = |address: IpAddr| IpNet::new(address, self.prefixes[usize::from(address.is_ipv6())]).unwrap().trunc();
+        let net = |address: IpAddr| {
+            IpNet::new(address, self.prefixes[usize::from(address.is_ipv6())]).unwrap().trunc()
+        };
         let parts = self.per.iter().map(|part| match *part {
             "src" | "dst" => format!("{:?}", seen.addresses[usize::from(*part == "dst")].map(net)),
             "sport" | "dport" => format!("{:?}", seen.ports[usize::from(*part == "dport")]),
@@ -197,12 +257,16 @@ fn condition(random: &mut Rng, field: &'static str) -> (String, Condition) {
     };
     let count = random.usize(1..3);
     if let "tcp_syn" | "fragment" = field {
-        return ("true".into(), Box::new(move |it| if field == "fragment" { it.fragment } else { it.syn }));
+        return (
+            "true".into(),
+            Box::new(move |it| if field == "fragment" { it.fragment } else { it.syn }),
+        );
     }
     if let "src" | "dst" | "addr" = field {
         let nets = Vec::from_iter((0..count).map(|_| {
             let v6 = random.bool();
-            let prefix = pick(random, if v6 { &[0, 56, 64, 127, 128] } else { &[0, 16, 24, 31, 32] });
+            let prefix =
+                pick(random, if v6 { &[0, 56, 64, 127, 128] } else { &[0, 16, 24, 31, 32] });
             IpNet::new(address(random, v6), prefix).unwrap().trunc()
         }));
         let text = format!("{:?}", Vec::from_iter(nets.iter().map(IpNet::to_string)));
@@ -218,7 +282,9 @@ fn condition(random: &mut Rng, field: &'static str) -> (String, Condition) {
             _ => a.min(b)..=a.max(b),
         }
     }));
-    let written = |it: &RangeInclusive<u16>| if it.len() == 1 { it.start().to_string() } else { format!("{}-{}", it.start(), it.end()) };
+    let written = |it: &RangeInclusive<u16>| {
+        if it.len() == 1 { it.start().to_string() } else { format!("{}-{}", it.start(), it.end()) }
+    };
     let text = format!("{:?}", Vec::from_iter(spans.iter().map(written)));
     let values = move |it: &Seen| match field {
         "proto" => vec![it.proto],
@@ -226,5 +292,10 @@ fn condition(random: &mut Rng, field: &'static str) -> (String, Condition) {
         "vlan" => vec![it.vlan],
         _ => it.ports[ends.clone()].to_vec(),
     };
-    (text, Box::new(move |it| values(it).iter().flatten().any(|value| spans.iter().any(|span| span.contains(value)))))
+    (
+        text,
+        Box::new(move |it| {
+            values(it).iter().flatten().any(|value| spans.iter().any(|span| span.contains(value)))
+        }),
+    )
 }

@@ -73,14 +73,20 @@ impl Rig {
             return Self { engine, view, datapath: None, ns: 0, egress: false };
         }
         let max_flows = policy.settings.max_flows;
-        let spare = SPARE.lock().unwrap().extract_if(.., |it| it.dimensions.sets * 4 == max_flows).next();
+        let spare =
+            SPARE.lock().unwrap().extract_if(.., |it| it.dimensions.sets * 4 == max_flows).next();
         let options = Options { test_clock: true, ..Options::default() };
-        let mut datapath = spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
+        let mut datapath =
+            spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
         maps::name_interfaces(&mut datapath.programs, &interfaces()).unwrap();
         datapath.ledger.keep_only(&Policy::default(), &datapath.maps.memory);
         let view = enforce(&mut datapath, policy);
         let blank = Set::zeroed();
-        view.memory.sets.iter().filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0)).for_each(|set| set.copy_from(&blank));
+        view.memory
+            .sets
+            .iter()
+            .filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0))
+            .for_each(|set| set.copy_from(&blank));
         view.host_accounts().for_each(|account| account.copy_from(&Zeroable::zeroed()));
         Self { engine, view, datapath: Some(datapath), ns: 0, egress: false }
     }
@@ -98,15 +104,23 @@ impl Rig {
         let Some(Datapath { programs, .. }) = &mut self.datapath else {
             let machine = Replay::new(&self.view, 1);
             machine.now.set(self.ns * TICKS_PER_NS);
-            let envelope = Envelope { len: frame.len() as u32, interface: INTERFACE, egress: self.egress, ..Envelope::default() };
-            return decide(&machine, self.view.image(), &Packet::parse(frame, &envelope)).unwrap().passes();
+            let envelope = Envelope {
+                len: frame.len() as u32,
+                interface: INTERFACE,
+                egress: self.egress,
+                ..Envelope::default()
+            };
+            return decide(&machine, self.view.image(), &Packet::parse(frame, &envelope))
+                .unwrap()
+                .passes();
         };
         Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, self.ns, 0).unwrap();
         let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() };
         if self.engine == Engine::Xdp && !self.egress {
             return programs.xdp().unwrap().test_run(options).unwrap().return_value == XDP_PASS;
         }
-        programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value == TC_ACT_UNSPEC
+        programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value
+            == TC_ACT_UNSPEC
     }
 
     /// Offers a frame so many times, `gap_ns` apart, and gives how many passed.

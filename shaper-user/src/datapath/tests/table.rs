@@ -18,7 +18,8 @@ fn heavy_senders_stay_limited_and_light_ones_pass(engine: Engine) {
                  [[rule]]\nname = 'a'\nper = 'src'\nrate = '100pps'\ncapacity = 100";
     for flooded_port in [1, 5000] {
         let mut rig = rig(engine, rules);
-        let (early, late) = (Frame::between("192.0.2.8", "192.0.2.2"), Frame::between("192.0.2.9", "192.0.2.2"));
+        let (early, late) =
+            (Frame::between("192.0.2.8", "192.0.2.2"), Frame::between("192.0.2.9", "192.0.2.2"));
         rig.offer(&early, 200, 0);
         let (mut forged, mut passed) = (0, [0; 3]);
         for millisecond in 0..(1 + SECONDS) * 1000 {
@@ -43,10 +44,18 @@ fn heavy_senders_stay_limited_and_light_ones_pass(engine: Engine) {
 fn too_many_heavy_senders_are_still_limited(engine: Engine) {
     let mut rig = rig(engine, "[[rule]]\nname = 'a'\nper = 'src'\nrate = '10pps'");
     let frames = Vec::from_iter((0..1024).map(Frame::from_source));
-    let mut second = || (0..100).flat_map(|_| &frames).map(|frame| rig.offer(frame, 1, SECOND / 102_400)).sum::<u64>();
+    let mut second = || {
+        (0..100)
+            .flat_map(|_| &frames)
+            .map(|frame| rig.offer(frame, 1, SECOND / 102_400))
+            .sum::<u64>()
+    };
     second();
     let passed = second();
     assert!((2000..1024 * 10).contains(&passed), "{passed}");
     let counters = rig.counters("a");
-    assert!(counters.reasons["table_full"] > 0 && counters.untracked.packets >= counters.reasons["table_full"]);
+    assert!(
+        counters.reasons["table_full"] > 0
+            && counters.untracked.packets >= counters.reasons["table_full"]
+    );
 }

@@ -31,8 +31,10 @@ impl Header {
         lines(text).zip(1..=MOST_TITLE_LINES).find_map(|(text, line)| {
             end += text.len();
             DELIMITERS.into_iter().find_map(|delimiter| {
-                let record = reader(delimiter).from_reader(text.as_bytes()).into_records().next()?.ok()?;
-                let headings: Vec<_> = record.iter().map(|heading| heading.trim().to_owned()).collect();
+                let record =
+                    reader(delimiter).from_reader(text.as_bytes()).into_records().next()?.ok()?;
+                let headings: Vec<_> =
+                    record.iter().map(|heading| heading.trim().to_owned()).collect();
                 let columns = meanings(&headings);
                 let found = columns.contains(&Column::Name) && columns.contains(&Column::Addresses);
                 found.then_some(Self { delimiter, headings, columns, line, end })
@@ -46,7 +48,10 @@ impl Header {
 
     pub fn unused(&self) -> Vec<&str> {
         let pairs = self.headings.iter().zip(&self.columns);
-        pairs.filter(|(it, column)| **column == Column::Unused && !it.is_empty()).map(|it| it.0.as_str()).collect()
+        pairs
+            .filter(|(it, column)| **column == Column::Unused && !it.is_empty())
+            .map(|it| it.0.as_str())
+            .collect()
     }
 
     /// Two headings for something of which a subscriber has one.
@@ -88,19 +93,25 @@ fn meaning(heading: &str) -> Column {
         _ => {
             return match lower.as_str() {
                 "name" | "circuit id" => Column::Name,
-                "addresses" | "ip" | "ip address" | "ip addresses" | "ipv4" | "ipv6" => Column::Addresses,
+                "addresses" | "ip" | "ip address" | "ip addresses" | "ipv4" | "ipv6" => {
+                    Column::Addresses
+                }
                 _ => Column::Unused,
             };
         }
     };
-    let rest = tokens(heading).skip(1).filter(|word| !["max", "rate", "speed"].contains(&&*word.to_lowercase()));
+    let rest = tokens(heading)
+        .skip(1)
+        .filter(|word| !["max", "rate", "speed"].contains(&&*word.to_lowercase()));
     match rest.collect::<Vec<_>>().as_slice() {
         [] => Column::Rate(side, None),
         // Headings come in any letter case, and no billing system sells megabytes a second.
         [unit] if unit.to_lowercase().ends_with("bps") => {
             Column::Rate(side, Some(unit.to_lowercase().replace("bps", "bit")))
         }
-        [unit] if format!("1{unit}").parse::<Rate>().is_ok() => Column::Rate(side, Some((*unit).into())),
+        [unit] if format!("1{unit}").parse::<Rate>().is_ok() => {
+            Column::Rate(side, Some((*unit).into()))
+        }
         _ => Column::Unused,
     }
 }

@@ -63,7 +63,14 @@ impl Service {
 /// The fields among `fields` that subscribers cannot have.
 pub fn misplaced(fields: &Fields) -> impl Iterator<Item = Fault> {
     let names = fields.names_in(Role::Condition).chain(fields.names_in(Role::Scope));
-    names.map(|name| (name, format!("`{name}` is for rules: a subscriber has its addresses and one bucket each way")))
+    names.map(|name| {
+        (
+            name,
+            format!(
+                "`{name}` is for rules: a subscriber has its addresses and one bucket each way"
+            ),
+        )
+    })
 }
 
 #[derive(Debug, Default)]
@@ -79,7 +86,8 @@ pub struct Roster {
 impl Roster {
     pub fn read(tables: Vec<Table>, problems: &mut Problems) -> Self {
         let mut roster = Self::default();
-        let files: Vec<_> = tables.iter().map(|table| (table.path.clone(), table.file.clone())).collect();
+        let files: Vec<_> =
+            tables.iter().map(|table| (table.path.clone(), table.file.clone())).collect();
         roster.tables = tables;
         for (table, (path, file)) in files.iter().enumerate() {
             let mut services = HashMap::default();
@@ -93,13 +101,19 @@ impl Roster {
         }
         if roster.subscribers.len() > MAX_SUBSCRIBERS {
             let place = roster.place_of(MAX_SUBSCRIBERS);
-            problems.error(place, format!("there are more subscribers than the limit of {MAX_SUBSCRIBERS}"));
+            problems.error(
+                place,
+                format!("there are more subscribers than the limit of {MAX_SUBSCRIBERS}"),
+            );
             return Self::default();
         }
         for (index, subscriber) in roster.subscribers.iter().enumerate() {
             if subscriber.addresses.is_empty() {
                 let name = &subscriber.name;
-                problems.warn(roster.place_of(index), format!("subscriber `{name}` has no address, so nothing limits it"));
+                problems.warn(
+                    roster.place_of(index),
+                    format!("subscriber `{name}` has no address, so nothing limits it"),
+                );
             }
         }
         roster.owners = std::array::from_fn(|family| roster.index_addresses(family, problems));
@@ -134,13 +148,20 @@ impl Roster {
                 self.subscribers[index].addresses.extend(addresses);
                 return Ok(());
             };
-            return Err(format!("subscriber `{name}` {fault}, at {}: keep one", self.place_of(index)));
+            return Err(format!(
+                "subscriber `{name}` {fault}, at {}: keep one",
+                self.place_of(index)
+            ));
         }
         let service = match services.get(&[download, upload]) {
             Some(service) => *service,
             None => {
-                let fields = Fields { download, upload, ..Fields::default() }.or(&self.tables[table].defaults);
-                self.services.push(Service::new(fields).map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?);
+                let fields = Fields { download, upload, ..Fields::default() }
+                    .or(&self.tables[table].defaults);
+                self.services.push(
+                    Service::new(fields)
+                        .map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?,
+                );
                 *services.entry([download, upload]).or_insert(self.services.len() - 1)
             }
         };
@@ -155,7 +176,9 @@ impl Roster {
         for (index, subscriber) in self.subscribers.iter().enumerate() {
             let extents = subscriber.addresses.iter().map(|net| (extent(net.0), net));
             let own = extents.filter(|((of, _), _)| *of == family);
-            claims.extend(own.map(|((_, (first, last)), net)| (first, std::cmp::Reverse(last), index, net)));
+            claims.extend(
+                own.map(|((_, (first, last)), net)| (first, std::cmp::Reverse(last), index, net)),
+            );
         }
         // Prefixes nest or are apart, so each overlap is with the widest one still open.
         claims.sort_unstable_by_key(|&(first, last, index, _)| (first, last, index));
@@ -166,8 +189,12 @@ impl Roster {
                 Some((end, owner, _)) if first <= end && owner == index => {}
                 Some((end, owner, wider)) if first <= end => {
                     let [name, other] = [index, owner].map(|index| &self.subscribers[index].name);
-                    let overlap = format!("subscriber `{name}`: {net} overlaps {wider} of `{other}`");
-                    let message = format!("{overlap}, at {}: give the address to one of them", self.place_of(owner));
+                    let overlap =
+                        format!("subscriber `{name}`: {net} overlaps {wider} of `{other}`");
+                    let message = format!(
+                        "{overlap}, at {}: give the address to one of them",
+                        self.place_of(owner)
+                    );
                     problems.error(self.place_of(index), message);
                 }
                 _ => {

@@ -24,23 +24,35 @@ pub struct Row {
 }
 
 /// Hands each sound row to `take`, until that gives `false`.
-pub fn read(path: &Path, text: &str, problems: &mut Problems, mut take: impl FnMut(Row, &mut Problems) -> bool) {
+pub fn read(
+    path: &Path,
+    text: &str,
+    problems: &mut Problems,
+    mut take: impl FnMut(Row, &mut Problems) -> bool,
+) {
     let at = |line| Place::new(path, Some(line));
     let Some(header) = Header::find(text) else {
         let cure = "found no header: it needs the columns name, addresses, download and upload";
         return problems.error(at(1), cure);
     };
     if let Some((first, second)) = header.rivals() {
-        return problems.error(at(header.line), format!("columns `{first}` and `{second}` mean the same: keep one"));
+        return problems.error(
+            at(header.line),
+            format!("columns `{first}` and `{second}` mean the same: keep one"),
+        );
     }
     if let unused @ [_, ..] = header.unused().as_slice() {
         problems.note(at(header.line), format!("columns not used: {}", unused.join(", ")));
     }
     // The CSV reader ends a comment only at a line feed.
-    let body = lines(&text[header.end..]).flat_map(|line| [line.trim_end_matches(['\r', '\n']), "\n"]);
+    let body =
+        lines(&text[header.end..]).flat_map(|line| [line.trim_end_matches(['\r', '\n']), "\n"]);
     let body = &body.collect::<String>();
     if let Some(line) = commented_row(&header, body) {
-        problems.warn(at(line), "lines that start with # are comments; put a name that starts with # in quotes");
+        problems.warn(
+            at(line),
+            "lines that start with # are comments; put a name that starts with # in quotes",
+        );
     }
 
     let index = LineIndex::new(body);
@@ -69,7 +81,9 @@ pub fn read(path: &Path, text: &str, problems: &mut Problems, mut take: impl FnM
 
 /// The first comment that looks like a subscriber, in a format where it may have been meant as one.
 fn commented_row(header: &Header, body: &str) -> Option<usize> {
-    let has_address = |line: &str| line.split([',', ';', '\t', '|', ' ', '"']).any(|it| it.trim().parse::<Net>().is_ok());
+    let has_address = |line: &str| {
+        line.split([',', ';', '\t', '|', ' ', '"']).any(|it| it.trim().parse::<Net>().is_ok())
+    };
     let position = lines(body).position(|line| line.starts_with('#') && has_address(line))?;
     (!header.is_libreqos()).then_some(header.line + 1 + position)
 }
@@ -85,18 +99,28 @@ impl Cells<'_> {
         let Header { columns, headings, delimiter, .. } = self.header;
         if record.iter().skip(columns.len()).any(|cell| !cell.trim().is_empty()) {
             let delimiter = char::from(*delimiter);
-            return Err(vec![format!("the row has more cells than the header: put a cell that holds {delimiter:?} in quotes")]);
+            return Err(vec![format!(
+                "the row has more cells than the header: put a cell that holds {delimiter:?} in quotes"
+            )]);
         }
-        if record.iter().any(|cell| lines(cell).skip(1).any(|line| line.matches(char::from(*delimiter)).count() + 1 >= columns.len())) {
+        if record.iter().any(|cell| {
+            lines(cell)
+                .skip(1)
+                .any(|line| line.matches(char::from(*delimiter)).count() + 1 >= columns.len())
+        }) {
             return Err(vec!["a quote opens here and swallows the rows below: close it".into()]);
         }
         let (mut row, mut faults) = (Row::default(), Vec::new());
-        for ((column, heading), cell) in columns.iter().zip(headings).zip(record.iter().map(str::trim)) {
+        for ((column, heading), cell) in
+            columns.iter().zip(headings).zip(record.iter().map(str::trim))
+        {
             let mut fault = |why: String| faults.push(format!("{heading}: {why}"));
             match column {
                 Column::Name => row.name = cell.into(),
                 Column::Addresses => {
-                    row.addresses.extend(items(cell).filter_map(|item| item.parse::<Net>().map_err(&mut fault).ok()));
+                    row.addresses.extend(
+                        items(cell).filter_map(|item| item.parse::<Net>().map_err(&mut fault).ok()),
+                    );
                 }
                 Column::Rate(side, unit) if !cell.is_empty() => {
                     row.rates[*side] = self.rate(cell, *side, unit.as_deref()).map_err(fault).ok();
@@ -112,7 +136,8 @@ impl Cells<'_> {
         if let Some(rate) = self.rates[side].get(cell) {
             return Ok(*rate);
         }
-        let end = cell.find(|c: char| !c.is_ascii_digit() && !".,".contains(c)).unwrap_or(cell.len());
+        let end =
+            cell.find(|c: char| !c.is_ascii_digit() && !".,".contains(c)).unwrap_or(cell.len());
         let (number, written_unit) = cell.split_at(end);
         // In 1,500 the comma is in doubt anywhere; in 1.500 the point is, where cells hold commas.
         let marks: &[char] = if self.header.delimiter == b';' { &[',', '.'] } else { &[','] };
@@ -121,7 +146,9 @@ impl Cells<'_> {
             && !whole.starts_with('0')
             && tail.len() == 3
         {
-            return Err(format!("`{cell}` is ambiguous: write {whole}{tail} for thousands, or {whole}.{tail}0 for decimals"));
+            return Err(format!(
+                "`{cell}` is ambiguous: write {whole}{tail} for thousands, or {whole}.{tail}0 for decimals"
+            ));
         }
         let unit = if written_unit.is_empty() { unit.unwrap_or_default() } else { written_unit };
         let rate = format!("{}{unit}", number.replacen(',', ".", 1)).parse()?;

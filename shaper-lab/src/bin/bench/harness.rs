@@ -1,0 +1,117 @@
+//! Runs XDP programs under `BPF_PROG_TEST_RUN`, with the source address varied in the kernel.
+
+use std::net::Ipv4Addr;
+
+use aya::{
+    Ebpf,
+    maps::{Array, ProgramArray},
+    programs::{ProgramFd, TestRun, TestRunOptions, Xdp, loaded_programs},
+};
+use serde_json::Value as Json;
+use shaper_lab::{frame::Frame, net::Pair, shaper::Shaper};
+
+use crate::{Bench, in_turns};
+
+const PACKETS: u32 = 1 << 19;
+const ROUNDS: usize = 11;
+
+/// By the mask on a running number.
+pub const SOURCES: [(&str, u32); 4] =
+    [("1", 0), ("1k", (1 << 10) - 1), ("64k", (1 << 16) - 1), ("random", u32::MAX)];
+
+/// The limit of the textbook limiter.
+pub const PER_SOURCE: &str = "per = 'src'\nrate = '100pps'\ncapacity = 25";
+
+/// As `vary_source` makes them.
+pub fn source(number: u32) -> Ipv4Addr {
+    number.wrapping_mul(0x9e37_79b1).into()
+}
+
+pub struct Harness {
+    object: Ebpf,
+    number: u32,
+}
+
+/// Starts a daemon at XDP, and gives its program.
+pub fn shaper_program(shaper: &mut Shaper, sections: &str) -> ProgramFd {
+    shaper.start_with(&format!("hook = 'xdp'\n{sections}"));
+    let link: Json =
+        serde_json::from_str(&shaper.namespace.run("ip -json link show eth0")).unwrap();
+    loaded_programs()
+        .flatten()
+        .find(|it| link[0]["xdp"]["prog"]["id"] == it.id())
+        .unwrap()
+        .fd()
+        .unwrap()
+}
+
+/// Gives `measure` the programs of daemons that run these policies, after `prepare`.
+pub fn with_programs(
+    bench: &Bench,
+    policies: &[String],
+    prepare: impl Fn(&Shaper),
+    measure: impl FnOnce(Vec<ProgramFd>),
+) {
+    let pairs = Vec::from_iter(policies.iter().map(|_| Pair::create()));
+    let mut shapers = Vec::from_iter(pairs.iter().map(|pair| bench.shaper(&pair.receiver)));
+    shapers.iter().for_each(prepare);
+    measure(
+        shapers
+            .iter_mut()
+            .zip(policies)
+            .map(|(shaper, policy)| shaper_program(shaper, policy))
+            .collect(),
+    );
+}
+
+impl Harness {
+    pub fn new(bench: &Bench) -> Self {
+        let mut harness = Self { object: Ebpf::load_file(&bench.yardsticks).unwrap(), number: 0 };
+        for name in ["vary_source", "empty", "floor", "textbook"] {
+            harness.program(name).load().unwrap();
+        }
+        harness
+    }
+
+    fn program(&mut self, name: &str) -> &mut Xdp {
+        self.object.program_mut(name).unwrap().try_into().unwrap()
+    }
+
+    pub fn yardstick(&mut self, name: &str) -> ProgramFd {
+        self.program(name).fd().unwrap().try_clone().unwrap()
+    }
+
+    /// Nanoseconds a packet, with the harness's own included.
+    pub fn run(&mut self, subject: &ProgramFd, frame: &Frame, mask: u32, packets: u32) -> f64 {
+        let last_of_source = frame.ip_offset() + if frame.src.is_ipv4() { 12 } else { 20 };
+        ProgramArray::try_from(self.object.map_mut("SUBJECT").unwrap())
+            .unwrap()
+            .set(0, subject, 0)
+            .unwrap();
+        let mut sources =
+            Array::<_, [u32; 3]>::try_from(self.object.map_mut("SOURCES").unwrap()).unwrap();
+        sources.set(0, [self.number, mask, last_of_source as u32], 0).unwrap();
+        self.number = self.number.wrapping_add(packets);
+        let (bytes, program) = (frame.bytes(), self.program("vary_source"));
+        let result = program
+            .test_run(TestRunOptions {
+                data_in: Some(&bytes),
+                repeat: packets,
+                ..TestRunOptions::default()
+            })
+            .unwrap();
+        assert_ne!(result.return_value, 0, "the tail call failed");
+        result.duration.as_nanos() as f64
+    }
+
+    /// Nanoseconds a packet for each subject, less those of an empty program.
+    pub fn compare(&mut self, subjects: &[&ProgramFd], frame: &Frame, mask: u32) -> Vec<f64> {
+        let empty = self.yardstick("empty");
+        let subjects = [subjects, &[&empty]].concat();
+        let mut costs = in_turns(ROUNDS, subjects.len(), |subject| {
+            self.run(subjects[subject], frame, mask, PACKETS)
+        });
+        let harness = costs.pop().unwrap();
+        costs.iter().map(|cost| cost - harness).collect()
+    }
+}

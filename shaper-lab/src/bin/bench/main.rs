@@ -1,0 +1,84 @@
+//! The benchmark. It measures the real `shaper` program from outside, and sets each figure beside
+//! its yardstick from the same run. `cargo xtask bench` builds and starts it.
+
+mod daemon;
+mod harness;
+mod program;
+mod scale;
+mod veth;
+
+use std::{path::PathBuf, process::ExitCode, time::Instant};
+
+use shaper_lab::{net::Namespace, shaper::Shaper};
+
+type Part = (&'static str, fn(&Bench));
+
+const PARTS: &[Part] = &[
+    ("program", program::beside_yardsticks),
+    ("cpus", program::on_two_cpus),
+    ("veth", veth::beside_netfilter),
+    ("attach", veth::cost_of_attaching),
+    ("footprint", daemon::footprint),
+    ("flows", daemon::heaviest_flows),
+    ("policies", scale::cost_of_a_packet),
+    ("changes", scale::loading_and_changing),
+    ("simulate", scale::simulating),
+];
+
+struct Bench {
+    shaper: PathBuf,
+    yardsticks: PathBuf,
+}
+
+impl Bench {
+    fn shaper<'a>(&self, namespace: &'a Namespace) -> Shaper<'a> {
+        Shaper::new(&self.shaper, namespace)
+    }
+}
+
+/// Prints a table in Markdown. The cells of `headings` and of each row are parted by `|`.
+fn table(title: &str, headings: &str, rows: impl IntoIterator<Item = String>) {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::ASCII_MARKDOWN).set_header(headings.split('|'));
+    for row in rows {
+        table.add_row(row.split('|'));
+    }
+    println!("{title}\n\n{table}\n");
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The median of each subject over rounds that take them in turn, so that noise hits all alike.
+fn in_turns(rounds: usize, subjects: usize, mut measure: impl FnMut(usize) -> f64) -> Vec<f64> {
+    let all = Vec::from_iter((0..rounds * subjects).map(|turn| measure(turn % subjects)));
+    (0..subjects)
+        .map(|subject| median(all.iter().skip(subject).step_by(subjects).copied()))
+        .collect()
+}
+
+fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
+fn main() -> ExitCode {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let names = Vec::from_iter(PARTS.iter().map(|part| part.0));
+    let ([shaper, yardsticks, wanted @ ..], true) =
+        (&arguments[..], arguments.iter().skip(2).all(|it| names.contains(&&**it)))
+    else {
+        eprintln!("The parts are: {}", names.join(", "));
+        return ExitCode::FAILURE;
+    };
+    let bench = Bench { shaper: shaper.into(), yardsticks: yardsticks.into() };
+    PARTS
+        .iter()
+        .filter(|part| wanted.is_empty() || wanted.iter().any(|it| it == part.0))
+        .for_each(|part| part.1(&bench));
+    ExitCode::SUCCESS
+}

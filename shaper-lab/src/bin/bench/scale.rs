@@ -1,0 +1,134 @@
+//! Large policies and captures.
+
+use shaper_lab::{
+    capture,
+    frame::Frame,
+    net::{Namespace, Pair},
+};
+
+use crate::{
+    Bench,
+    daemon::{bytes_in_maps_since, map_sizes},
+    harness::{Harness, PER_SOURCE, SOURCES, source, with_programs},
+    median, seconds, table,
+};
+
+const SUBSCRIBERS: &str = "[[subscribers]]\nfile = 'plans.csv'";
+
+/// Of five kinds, in random order. The first thousand sources each match one.
+fn rules(count: u32) -> String {
+    let mut numbers = Vec::from_iter(0..count);
+    fastrand::Rng::with_seed(1).shuffle(&mut numbers);
+    let rules = numbers.into_iter().map(|number| {
+        let (address, port) = (source(number), 10_000 + number);
+        let conditions = match if number < 1024 { number % 2 } else { number % 5 } {
+            0 => format!("src = '{address}/24'"),
+            1 => format!("src = '{address}'\nproto = 'udp'\ndport = '4000-{port}'"),
+            2 => format!("proto = 'tcp'\nport = {port}"),
+            3 => format!("addr = '2001:db8:{number:x}::/48'\ndscp = {}", number % 64),
+            _ => format!("dst = '{address}/28'\nvlan = {}", number % 4096),
+        };
+        format!("[[rule]]\nname = 'r{number}'\n{conditions}\n{PER_SOURCE}\n")
+    });
+    rules.collect()
+}
+
+fn plans(count: u32) -> String {
+    let row = |n: u32| {
+        format!(
+            "customer-{n},{} 2001:db8:{:x}:{:x}::/64,{}mbit,80kbit\n",
+            source(n),
+            n >> 16,
+            n & 0xffff,
+            10 + n % 20
+        )
+    };
+    ["name,addresses,download,upload\n".into()].into_iter().chain((0..count).map(row)).collect()
+}
+
+pub fn cost_of_a_packet(bench: &Bench) {
+    let policies = [
+        format!("[[rule]]\nname = 'a'\n{PER_SOURCE}"),
+        rules(10_000),
+        format!("{SUBSCRIBERS}\ncapacity = '2500B'"),
+    ];
+    with_programs(
+        bench,
+        &policies,
+        |shaper| shaper.write("plans.csv", plans(100_000)),
+        |programs| {
+            let mut harness = Harness::new(bench);
+            let rows = [SOURCES[1], SOURCES[3]].map(|(sources, mask)| {
+                let costs = harness.compare(&Vec::from_iter(&programs), &Frame::default(), mask);
+                format!(
+                    "{sources}|{}|{} ({:.2}x)|{} ({:.2}x)",
+                    costs[0],
+                    costs[1],
+                    costs[1] / costs[0],
+                    costs[2],
+                    costs[2] / costs[0]
+                )
+            });
+            table(
+                "Nanoseconds a packet under large policies",
+                "sources|one rule|10,000 rules|100,000 subscribers",
+                rows,
+            );
+        },
+    );
+}
+
+pub fn loading_and_changing(bench: &Bench) {
+    let rows =
+        [(1000, 0), (10_000, 0), (0, 10_000), (0, 100_000)].map(|(rule_count, subscribers)| {
+            let (pair, maps) = (Pair::create(), map_sizes());
+            let mut shaper = bench.shaper(&pair.receiver);
+            shaper.write("plans.csv", plans(subscribers));
+            shaper.write_policy(&if subscribers > 0 {
+                SUBSCRIBERS.into()
+            } else {
+                rules(rule_count)
+            });
+            let check = median((0..3).map(|_| seconds(|| shaper.ok("check policy.toml"))));
+            let start = seconds(|| shaper.start("--config policy.toml"));
+            let (peak, kernel) = (shaper.memory("VmHWM") as f64, bytes_in_maps_since(&maps));
+            let name = if subscribers > 0 { "customer-7" } else { "r7" };
+            let set = median(
+                (1..22)
+                    .map(|round| seconds(|| shaper.ok(&format!("set {name} --rate {round}kpps")))),
+            );
+            format!(
+                "{rule_count}|{subscribers}|{:.0}|{:.0}|{:.0}|{:.0}|{:.0}",
+                check * 1e3,
+                start * 1e3,
+                peak / 1e6,
+                kernel / 1e6,
+                set * 1e3
+            )
+        });
+    table(
+        "Loading and changing",
+        "rules|subscribers|check, ms|start, ms|peak resident MB|maps, MB|set, ms",
+        rows,
+    );
+}
+
+pub fn simulating(bench: &Bench) {
+    const PACKETS: u32 = 4_000_000;
+    let namespace = Namespace::create();
+    let shaper = bench.shaper(&namespace);
+    let packets = (0..PACKETS).map(|number| {
+        (
+            u64::from(number) * 1000,
+            Frame { src: source(number % 10_000).into(), ..Frame::default() }.bytes(),
+        )
+    });
+    shaper.write("capture", capture::pcap(capture::ETHERNET, 64, packets));
+    let time =
+        median((0..5).map(|_| seconds(|| shaper.ok("simulate capture --dport 5000 --rate 50pps"))));
+    table(
+        "`shaper simulate` on 10,000 flows",
+        "packets|millions a second",
+        [format!("{PACKETS}|{:.1}", f64::from(PACKETS) / time / 1e6)],
+    );
+}

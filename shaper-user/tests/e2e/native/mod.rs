@@ -1,0 +1,3 @@
+//! Tests that are too much work for an emulator.
+
+mod abuse;

@@ -1,0 +1,160 @@
+//! The commands that need neither root nor a daemon, and the examples.
+
+use std::{fs, path::Path, process::Output};
+
+use serde_json::{Value as Json, json};
+use shaper_lab::{capture, frame::Frame, net::stdout_of, shaper::expect_failure};
+use tempfile::NamedTempFile;
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
+
+fn run(line: &str) -> Output {
+    std::process::Command::new(crate::SHAPER)
+        .current_dir(EXAMPLES)
+        .args(line.split_whitespace())
+        .output()
+        .unwrap()
+}
+
+#[track_caller]
+fn json(line: &str) -> Json {
+    serde_json::from_str(&stdout_of(run(&format!("--json {line}")))).unwrap()
+}
+
+fn file(bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn simulate(capture: &[u8], flags: &str) -> Json {
+    let file = file(capture);
+    json(&format!("simulate {} {flags}", file.path().display()))
+}
+
+#[test]
+fn each_example_is_valid_and_does_what_it_says() {
+    let cases = [
+        ("laptop", "--src 203.0.113.1 --dst 192.168.1.5 --sport 443", "internet"),
+        ("laptop", "--src 192.168.1.9 --dst 192.168.1.5", "lan"),
+        ("laptop", "--src 192.168.1.5 --dst 203.0.113.1 --dport 22 --direction egress", "ssh"),
+        ("game-server", "--src 198.51.100.1 --dst 192.0.2.2 --proto udp --dport 27020", "players"),
+        ("game-server", "--src 2001:db8:bad::1 --dst 2001:db8::2 --dport 22", "banned"),
+        ("dns-server", "--src 198.51.100.1 --dst 192.0.2.2 --proto udp --dport 53", "queries"),
+        (
+            "dns-server",
+            "--src 192.0.2.2 --dst 198.51.100.1 --proto udp --sport 53 --direction egress",
+            "answers",
+        ),
+        ("isp", "--src 2001:db8:ffff::1 --dst 2001:db8:11:5::1", "library"),
+        ("isp", "--src 100.64.0.32 --dst 192.0.2.1", "management"),
+    ];
+    for (example, packet, rule) in cases {
+        assert_eq!(json(&format!("explain --config {example}.toml {packet}"))["rule"], rule);
+    }
+    for name in fs::read_dir(EXAMPLES)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+    {
+        if let Some(example) = name.strip_suffix(".toml") {
+            let problems = json(&format!("check {name}"))["problems"].take();
+            assert!(
+                problems
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .all(|it| it["message"].as_str().unwrap().contains("sch_fq")),
+                "{problems}"
+            );
+            assert!(cases.iter().any(|case| case.0 == example), "{name} has no case");
+        }
+    }
+}
+
+#[test]
+fn check_refuses_with_status_two() {
+    let policy = file(b"\xef\xbb\xbf[[interface]]\r\nname = 'eth0'\r\n[[rule]]\r\nname = 'a'\r\nrate = '10'\r\nprt = 1");
+    expect_failure(
+        &run(&format!("check {}", policy.path().display())),
+        2,
+        &[":5: error", ":6: error", "`port`"],
+    );
+    expect_failure(&run("check dns.pcap"), 2, &["not UTF-8"]);
+    expect_failure(&run("check nothing.toml"), 2, &["cannot read nothing.toml"]);
+}
+
+#[test]
+fn completions_know_the_rule_flags() {
+    assert!(stdout_of(run("completions bash")).contains("--egress-rate"));
+}
+
+#[test]
+fn the_sample_capture_is_what_the_project_generates() {
+    let path = Path::new(EXAMPLES).join("dns.pcap");
+    if std::env::var_os("UPDATE").is_some() {
+        fs::write(&path, capture::sample()).unwrap();
+    }
+    assert!(fs::read(path).unwrap() == capture::sample(), "run this test with UPDATE=1");
+    let report = json("simulate dns.pcap --config dns-server.toml");
+    assert_eq!(
+        (&report["flows"][0]["key"]["src"], &report["rules"][0]["passed"]["packets"]),
+        (&json!("203.0.113.0/24"), &json!(20))
+    );
+    assert_eq!(report["flows"][1]["dropped"]["packets"], 0);
+}
+
+#[test]
+fn the_smallest_capacity_drops_nothing_and_one_less_does() {
+    for (rate, unit) in [("700pps", ""), ("333kbit", "B")] {
+        let report = |capacity: &str| {
+            json(&format!("simulate dns.pcap --per src --rate {rate} --capacity {capacity}"))["rules"][0].take()
+        };
+        let smallest = report("1s")["smallest_capacity"].as_str().unwrap().to_owned();
+        let (number, spelling) = smallest.split_once(' ').unwrap();
+        let count =
+            (number.parse::<f64>().unwrap() * if spelling == "kB" { 1000.0 } else { 1.0 }).round();
+        assert_eq!(report(&format!("{count}{unit}"))["dropped"]["packets"], 0);
+        assert_ne!(report(&format!("{}{unit}", count - 1.0))["dropped"]["packets"], 0);
+    }
+}
+
+#[test]
+fn every_kind_of_capture_gives_the_same_verdicts() {
+    let frames = |wrap: &dyn Fn(Vec<u8>) -> Vec<u8>| {
+        Vec::from_iter((0..40).map(|n| {
+            (n * 50_000_000, wrap([Frame::default(), Frame::v6()][n as usize % 2].bytes()))
+        }))
+    };
+    let cooked = |frame: Vec<u8>| [&[0, 0, 0, 1, 0, 6], &[0; 8][..], &frame[12..]].concat();
+    let cooked2 = |frame: Vec<u8>| {
+        [&frame[12..14], &[0, 0, 0, 0, 0, 2, 0, 1, 0, 6], &[0; 8], &frame[14..]].concat()
+    };
+    let flags = "--dport 5000 --per all --rate 5pps --capacity 4";
+    for (capture, bytes) in [
+        (capture::pcap(1, 62, frames(&|frame| frame)), 100),
+        (capture::pcapng(1, false, frames(&|frame| frame)), 100),
+        (capture::pcap(101, 999, frames(&|frame| frame[14..].into())), 86),
+        (capture::pcap(113, 999, frames(&cooked)), 100),
+        (capture::pcapng(276, false, frames(&cooked2)), 100),
+    ] {
+        assert_eq!(
+            simulate(&capture, flags)["rules"][0]["passed"],
+            json!({"packets": 14, "bytes": 14 * bytes})
+        );
+    }
+    let outbound = capture::pcapng(1, true, frames(&|frame| frame));
+    assert_eq!(simulate(&outbound, flags)["unmatched"]["packets"], 40);
+    assert_eq!(simulate(&outbound[..outbound.len() - 9], flags)["packets"], 39);
+    let plain = capture::pcap(1, 999, frames(&|frame| frame));
+    assert_eq!(
+        simulate(&plain, &format!("{flags} --local 192.0.2.0/31"))["unmatched"]["packets"],
+        20
+    );
+    expect_failure(&run("simulate plans.csv --rate 1mbit"), 1, &["no pcap"]);
+    let wireless = file(&capture::pcap(105, 999, frames(&|frame| frame)));
+    expect_failure(
+        &run(&format!("simulate {} --rate 1mbit", wireless.path().display())),
+        1,
+        &["link type is 105"],
+    );
+}

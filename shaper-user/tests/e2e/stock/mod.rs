@@ -1,0 +1,3 @@
+//! Tests that need modules of a distribution's kernel. `cargo xtask vm` runs them.
+
+mod devices;
