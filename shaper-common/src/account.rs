@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use crate::{bucket::Bucket, frame::Packet, word::Word};
+use crate::{bucket::Bucket, frame::Packet, quota::Usage, word::Word};
 
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
@@ -40,12 +40,30 @@ pub enum Verdict {
     Overflow,
     /// Its rule drops everything.
     Denied,
-    /// It found no slot, and the bucket that such packets share was full.
+    /// Its key found no slot in a table, and packets like it have had their share.
     TableFull,
+    /// Dropped before the bucket was full, to slow its sender down.
+    Early,
+    /// Its pool was full.
+    Pool,
+    /// Its pool was overloaded, and its rule not important enough.
+    Shed,
+    QuotaSpent,
+    /// It is larger than the whole allowance.
+    QuotaTooSmall,
 }
 
 impl Verdict {
-    pub const DROPS: [Self; 3] = [Self::Overflow, Self::Denied, Self::TableFull];
+    pub const DROPS: [Self; 8] = [
+        Self::Overflow,
+        Self::Denied,
+        Self::TableFull,
+        Self::Early,
+        Self::Pool,
+        Self::Shed,
+        Self::QuotaSpent,
+        Self::QuotaTooSmall,
+    ];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -53,11 +71,16 @@ impl Verdict {
             Self::Overflow => "overflow",
             Self::Denied => "denied",
             Self::TableFull => "table_full",
+            Self::Early => "early",
+            Self::Pool => "pool",
+            Self::Shed => "shed",
+            Self::QuotaSpent => "quota_spent",
+            Self::QuotaTooSmall => "quota_too_small",
         }
     }
 }
 
-/// One side of a rule on one CPU, or one side of a subscriber on all of them.
+/// One side of a rule on one CPU, or one side of a subscriber or a pool on all of them.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct Account {
@@ -65,14 +88,21 @@ pub struct Account {
     /// subscriber; for other rules, the one shared by flows that are crowded out of the table.
     pub bucket: Bucket,
     /// By [`Verdict`], or by [`Remark`] in the host's accounts.
-    pub tallies: [Tally; 10],
+    pub tallies: [Tally; 9],
     /// Passed only because the rule observes.
     pub would_drop: Tally,
     /// Found no slot in the flow table.
     pub untracked: Tally,
+    /// Passed with an ECN mark.
+    pub marked: Tally,
+    /// In a party's very first account: its quota, unless it has one for each key.
+    pub usage: Usage,
+    /// In a pool's accounts: a [`Signal`](crate::pool::Signal) for each [`Cause`](crate::pool::Cause).
+    pub signals: [Word; 3],
+    pub reserved: Word,
 }
 
-const _: () = assert!(size_of::<Account>() == 256);
+const _: () = assert!(size_of::<Account>() == 320);
 
 /// Accounts come in pages, which the daemon adds as the policy grows. They never move.
 pub const ACCOUNTS_PER_PAGE: u32 = 2048;
@@ -87,4 +117,17 @@ pub enum Remark {
     Malformed,
     /// Took the slot of a bucket that was not empty.
     Evicted,
+    /// Its key found no slot in the table of quotas.
+    NoQuotaSlot,
+    /// The daemon counts these two here, so that they outlast it like all others.
+    FailedReload,
+    LostEvent,
+}
+
+impl Account {
+    /// The words of all its tallies.
+    pub fn counters(&self) -> impl Iterator<Item = &Word> {
+        let tallies = self.tallies.iter().chain([&self.would_drop, &self.untracked, &self.marked]);
+        tallies.flat_map(|tally| [&tally.packets, &tally.bytes])
+    }
 }

@@ -53,8 +53,8 @@ pub struct Bucket {
     /// Whose bucket this is; zero for nobody's.
     pub tag: Word,
     pub empty_at: Word,
-    /// The same for a packet ceiling beside a byte rate.
-    pub ceiling_empty_at: Word,
+    /// The same for a packet ceiling beside a byte rate. With none, [`crate::queue`] has the word.
+    pub second: Word,
     /// A [`Stamp`].
     pub stamp: Word,
     pub passed: Tally,
@@ -63,17 +63,19 @@ pub struct Bucket {
 
 const _: () = assert!(size_of::<Bucket>() == 64);
 
-/// What a bucket remembers of its last charge: under which limits it was made, and its rough size.
+/// What a bucket remembers of its last charge: its rough size, above one bit that tells whether the
+/// bucket has refused a packet since it was last empty, above the revision of its limits.
 #[derive(Clone, Copy)]
 struct Stamp(u64);
 
 impl Stamp {
+    const LIMITED: u64 = 1 << 32;
     /// Leaves room for a packet that lasts an hour.
     const COST_SHIFT: u32 = 16;
 
     #[inline(always)]
     fn new(revision: u32, cost: Ticks) -> Self {
-        Self((cost >> Self::COST_SHIFT) << 32 | u64::from(revision))
+        Self((cost >> Self::COST_SHIFT) << 33 | u64::from(revision))
     }
 
     #[inline(always)]
@@ -82,8 +84,8 @@ impl Stamp {
     }
 
     #[inline(always)]
-    fn cost_rounded_up(self) -> Ticks {
-        ((self.0 >> 32) + 1) << Self::COST_SHIFT
+    fn cost_rounded_down(self) -> Ticks {
+        (self.0 >> 33) << Self::COST_SHIFT
     }
 }
 
@@ -93,80 +95,142 @@ impl Stamp {
 pub struct Limits {
     pub rate: Limit,
     pub ceiling: Limit,
-    /// A fingerprint of the two. A level that was run up under other limits is void.
+    /// A fingerprint of the two, with [`Limits::QUEUE`]. A level that was run up under other limits
+    /// is void.
     pub revision: u32,
     pub reserved: u32,
 }
 
+impl Limits {
+    /// The bucket is a queue. Its ceiling then has costs and no capacity.
+    pub const QUEUE: u32 = 1;
+
+    #[inline(always)]
+    pub fn is_queue(&self) -> bool {
+        self.revision & Self::QUEUE != 0
+    }
+}
+
 impl Bucket {
-    /// The levels under the rate and under the ceiling, without touching the bucket.
+    #[inline(always)]
+    pub fn is_under(&self, limits: &Limits) -> bool {
+        Stamp(self.stamp.get()).revision() == limits.revision
+    }
+
+    /// The levels under the rate and under the ceiling, if there is one.
     #[inline(always)]
     pub fn levels(&self, limits: &Limits, now: Ticks) -> [Ticks; 2] {
-        if Stamp(self.stamp.get()).revision() != limits.revision {
+        if !self.is_under(limits) {
             return [0, 0];
         }
-        [self.empty_at.get().saturating_sub(now), self.ceiling_empty_at.get().saturating_sub(now)]
+        [self.empty_at.get().saturating_sub(now), self.second.get().saturating_sub(now)]
     }
 
     #[inline(always)]
     pub fn has_room(&self, limits: &Limits, now: Ticks) -> bool {
-        let [level, ceiling_level] = self.levels(limits, now);
-        let under_ceiling = limits.ceiling.capacity == 0 || ceiling_level < limits.ceiling.capacity;
-        level < limits.rate.capacity && under_ceiling
+        let is_full = self.empty_at.get() >= now + limits.rate.capacity
+            || (limits.ceiling.capacity != 0 && self.second.get() >= now + limits.ceiling.capacity);
+        !is_full || !self.is_under(limits)
     }
 
-    /// Charges the packet if there is room for it. `tag` is that of the bucket when it was found.
+    /// Charges a packet that there is room for.
     #[inline(always)]
-    pub fn offer(&self, tag: u64, limits: &Limits, packet: &Packet, now: Ticks) -> bool {
-        if !self.has_room(limits, now) {
-            self.dropped.add(packet);
-            return false;
-        }
-        if Stamp(self.stamp.get()).revision() != limits.revision {
+    pub fn charge(&self, limits: &Limits, packet: &Packet, now: Ticks) {
+        if !self.is_under(limits) {
             self.drain();
         }
-        let mut cost = self.charge(&self.empty_at, &limits.rate, packet, now);
+        let mut cost = self.cost(&limits.rate, packet);
+        let mut restarts = pour(&self.empty_at, cost, now);
         if limits.ceiling.capacity != 0 {
-            cost = cost.max(self.charge(&self.ceiling_empty_at, &limits.ceiling, packet, now));
+            let ceiling_cost = self.cost(&limits.ceiling, packet);
+            restarts &= pour(&self.second, ceiling_cost, now);
+            cost = cost.max(ceiling_cost);
         }
-        self.stamp.set(Stamp::new(limits.revision, cost).0);
+        self.record(limits, packet, cost, restarts);
+    }
+
+    #[inline(always)]
+    pub(crate) fn cost(&self, limit: &Limit, packet: &Packet) -> Ticks {
+        limit.cost(
+            limit.units(packet.bytes.into(), packet.segments.into()),
+            limit.units(self.passed.bytes.get(), self.passed.packets.get()),
+        )
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&self, limits: &Limits, packet: &Packet, cost: Ticks, was_empty: bool) {
+        let limited = if was_empty { 0 } else { self.stamp.get() & Stamp::LIMITED };
+        self.stamp.set(Stamp::new(limits.revision, cost).0 | limited);
         self.passed.add(packet);
-        // If the slot has just changed hands, our cost may be hours to its new owner.
+    }
+
+    /// If the slot has just changed hands, the cost of our packet may be hours to its new owner.
+    #[inline(always)]
+    pub fn verify_owner(&self, tag: u64) {
         if self.tag.get() != tag {
             self.drain();
         }
-        true
     }
 
     #[inline(always)]
-    fn charge(&self, empty_at: &Word, limit: &Limit, packet: &Packet, now: Ticks) -> Ticks {
-        let cost = limit.cost(
-            limit.units(packet.bytes.into(), packet.segments.into()),
-            limit.units(self.passed.bytes.get(), self.passed.packets.get()),
-        );
-        // Only one CPU can restart an empty bucket. The others then find it running, and add.
-        let seen = empty_at.get();
-        if seen >= now || empty_at.compare_and_swap(seen, now + cost) != seen {
-            empty_at.add(cost);
+    pub fn is_limited(&self) -> bool {
+        self.stamp.get() & Stamp::LIMITED != 0
+    }
+
+    /// Tells whether this is news.
+    #[inline(always)]
+    pub fn flag_limited(&self) -> bool {
+        let seen = self.stamp.get();
+        seen & Stamp::LIMITED == 0
+            && self.stamp.compare_and_swap(seen, seen | Stamp::LIMITED) == seen
+    }
+
+    /// Makes the next refusal news again.
+    pub fn unflag(&self) {
+        for _ in 0..8 {
+            let seen = self.stamp.get();
+            self.stamp.compare_and_swap(seen, seen & !Stamp::LIMITED);
         }
-        cost
     }
 
     #[inline(always)]
     pub fn drain(&self) {
         self.empty_at.set(0);
-        self.ceiling_empty_at.set(0);
+        self.second.set(0);
     }
 
     /// When nothing will be left in the bucket, whatever its limits.
     #[inline(always)]
     pub fn drained_at(&self) -> Ticks {
-        self.empty_at.get().max(self.ceiling_empty_at.get())
+        self.empty_at.get().max(self.second.get())
+    }
+
+    /// No earlier than the last packet leaves; zero unless the bucket was a queue.
+    #[inline(always)]
+    pub(crate) fn last_departure(&self) -> Ticks {
+        let stamp = Stamp(self.stamp.get());
+        if stamp.revision() & Limits::QUEUE == 0 {
+            0
+        } else {
+            self.empty_at.get().saturating_sub(stamp.cost_rounded_down())
+        }
     }
 
     /// How many packets like the last one make up `level`, rounded up.
     #[inline(always)]
     pub fn packets_in(&self, level: Ticks) -> u64 {
-        level / Stamp(self.stamp.get()).cost_rounded_up().max(1) + 1
+        level / (Stamp(self.stamp.get()).cost_rounded_down() + (1 << Stamp::COST_SHIFT)) + 1
     }
+}
+
+/// Adds to a level, and tells whether it was zero. Only one CPU can restart an empty bucket. The
+/// others then find it running, and add.
+#[inline(always)]
+fn pour(empty_at: &Word, cost: Ticks, now: Ticks) -> bool {
+    let seen = empty_at.get();
+    let restarts = seen < now && empty_at.compare_and_swap(seen, now + cost) == seen;
+    if !restarts {
+        empty_at.add(cost);
+    }
+    restarts
 }

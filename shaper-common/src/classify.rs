@@ -119,8 +119,8 @@ fn first_rule<I: Image>(image: I, header: &Header, key: &Key) -> u32 {
     I::repeat(header.chunks_per_row, move |column| {
         let mut shared: Chunk = [u64::MAX; 8];
         for &row in rows {
-            if row != NONE {
-                intersect(image, header, row + column, &mut shared);
+            if row != NONE && !intersect(image, header, row + column, &mut shared) {
+                return true;
             }
         }
         let Some(bit) = lowest_bit(&shared) else { return true };
@@ -133,12 +133,14 @@ fn first_rule<I: Image>(image: I, header: &Header, key: &Key) -> u32 {
     header.terms.get(&image, term).map_or(NONE, |entry| *entry)
 }
 
+/// Tells whether any bit is left.
 #[inline(always)]
-fn intersect(image: impl Image, header: &Header, cell: u32, shared: &mut Chunk) {
+fn intersect(image: impl Image, header: &Header, cell: u32, shared: &mut Chunk) -> bool {
     let chunk = header.rows.get(&image, cell).and_then(|chunk| header.chunks.get(&image, *chunk));
     for (word, other) in shared.iter_mut().zip(chunk.into_iter().flatten()) {
         *word &= other;
     }
+    shared.iter().fold(0, |any, word| any | word) != 0
 }
 
 #[inline(always)]

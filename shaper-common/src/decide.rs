@@ -1,24 +1,41 @@
 //! The path of a packet from its headers to its verdict.
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::{
     account::{Account, Remark, Tally, Verdict},
-    bucket::{Bucket, Ticks},
+    bucket::Ticks,
     classify::{self, Match, Memo},
-    flows::{Set, Tag, Vacancy},
+    flows::{Set, Tag},
     frame::Packet,
     image::{Entry, Header, Image, Plan},
     key::{Field, Key},
+    meter::Meter,
+    quota::Shelf,
 };
 
 /// The clock and the memory that a decision runs on.
 pub trait Machine {
+    /// Without them a rule with [`Plan::STAGED`] only polices, and the program is much smaller.
+    const HAS_STAGES: bool = true;
+
     fn now(&self) -> Ticks;
     fn cpu(&self) -> u32;
     fn set(&self, tag: Tag) -> Option<&Set>;
     fn account(&self, index: u32) -> Option<&Account>;
     fn memo(&self, hash: u64) -> Option<&Memo>;
+    fn shelf(&self, order: u32, index: u32) -> Option<&Shelf>;
     /// An id that follows an interface's name when the interface is made again.
     fn interface_id(&self, index: u32) -> u32;
+
+    /// A cheaper time, which is never later than `now`.
+    #[inline(always)]
+    fn lately(&self) -> Ticks {
+        self.now()
+    }
+
+    #[inline(always)]
+    fn notify(&self, _topic: Topic, _notice: impl FnOnce() -> Notice) {}
 
     /// Answers a question that no memo remembers. A machine may put that off by giving `None`.
     #[inline(always)]
@@ -34,15 +51,47 @@ pub trait Machine {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    Limited,
+    Shedding,
+    QuotaLow,
+    QuotaSpent,
+}
+
+impl Topic {
+    pub const ALL: [Self; 4] = [Self::Limited, Self::Shedding, Self::QuotaLow, Self::QuotaSpent];
+}
+
+/// Something that the daemon would like to hear of, with the packet that brought it about.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Notice {
+    pub topic: u32,
+    pub side: u32,
+    /// The id of a rule or subscriber, or the first account of a pool.
+    pub subject: u64,
+    pub key: Key,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ruling {
     pub verdict: Verdict,
     /// The rule only observes, so the packet passes whatever the verdict.
     pub observed: bool,
+    /// It is to carry an ECN mark.
+    pub mark: bool,
+    /// When it is to leave; zero unless its rule delays.
+    pub departure: Ticks,
+}
+
+impl From<Verdict> for Ruling {
+    #[inline(always)]
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, observed: false, mark: false, departure: 0 }
+    }
 }
 
 impl Ruling {
-    const PASS: Self = Self { verdict: Verdict::Pass, observed: false };
-
     #[inline(always)]
     pub fn passes(&self) -> bool {
         self.verdict == Verdict::Pass || self.observed
@@ -52,7 +101,7 @@ impl Ruling {
 /// Decides about a packet, charges it and counts it. `None` means that it has done none of that,
 /// because the machine put the search off.
 #[inline(always)]
-pub fn decide(machine: &impl Machine, image: impl Image, packet: &Packet) -> Option<Ruling> {
+pub fn decide<M: Machine>(machine: &M, image: impl Image, packet: &Packet) -> Option<Ruling> {
     let header = image.header()?;
     if packet.notes & Packet::EXEMPT != 0 {
         return remark(machine, Remark::Exempt, packet);
@@ -65,29 +114,35 @@ pub fn decide(machine: &impl Machine, image: impl Image, packet: &Packet) -> Opt
         return remark(machine, Remark::Unmatched, packet);
     };
 
+    // One kind of pointer to the plan, and not two, halves what there is to verify of the stages.
+    let side =
+        if M::HAS_STAGES { Side::new(&image, header, &side.entry, side.index)? } else { side };
     let shared = side.plan.has(Plan::SUBSCRIBER);
     let account = machine.account(side.first_account + if shared { 0 } else { machine.cpu() })?;
     let count = |tally: &Tally| if shared { tally.add(packet) } else { tally.add_unshared(packet) };
 
-    let verdict = if side.plan.has(Plan::POLICE) {
-        Case { machine, header, side, account, packet }.police()?
-    } else if side.plan.has(Plan::DROP) {
-        Verdict::Denied
+    let meter = Meter { machine, header, side, account, packet, now: 0.into() };
+    let mut ruling = if M::HAS_STAGES && side.plan.has(Plan::STAGED) {
+        meter.staged(header.stages.get(&image, side.plan.stages)?)
+    } else if side.plan.limits.rate.capacity != 0 {
+        meter.plain().into()
     } else {
-        Verdict::Pass
+        Ruling::from(if side.plan.has(Plan::DROP) { Verdict::Denied } else { Verdict::Pass })
     };
-    let observed = verdict != Verdict::Pass && side.plan.has(Plan::OBSERVE);
-    if observed {
+    ruling.observed = ruling.verdict != Verdict::Pass && side.plan.has(Plan::OBSERVE);
+    if ruling.observed {
         count(&account.would_drop);
+    } else if ruling.mark {
+        count(&account.marked);
     }
-    count(&account.tallies[if observed { Verdict::Pass } else { verdict } as usize]);
-    Some(Ruling { verdict, observed })
+    count(&account.tallies[if ruling.observed { Verdict::Pass } else { ruling.verdict } as usize]);
+    Some(ruling)
 }
 
 /// One direction of a rule, or a subscriber's download or upload.
 #[derive(Clone, Copy, Debug)]
 pub struct Side<'a> {
-    pub entry: &'a Entry,
+    pub entry: Entry,
     pub index: u32,
     pub plan: &'a Plan,
     pub first_account: u32,
@@ -102,30 +157,33 @@ impl<'a> Side<'a> {
         header: &'a Header,
         key: &Key,
     ) -> Option<Option<Self>> {
-        let mut index = u32::from(key.is_egress());
-        let mut entry = &header.catch_all[index as usize];
-        if entry.id == 0 {
-            let question = classify::question(header, key);
-            let search = || machine.search(*image, header, key, question);
-            let found = machine.memo(question)?.recall(question, search)?;
-            if found == Match::NOTHING {
-                return Some(None);
-            }
-            (entry, index) = (header.entries.get(image, found.entry())?, found.side());
+        let index = usize::from(key.is_egress());
+        if header.catch_all[index].id != 0 {
+            return Some(Some(Self::with(
+                header,
+                &header.catch_all[index],
+                index as u32,
+                &header.catch_all_plans[index],
+            )));
         }
-        Self::new(image, header, entry, index).map(Some)
+        let question = classify::question(header, key);
+        let search = || machine.search(*image, header, key, question);
+        let found = machine.memo(question)?.recall(question, search)?;
+        if found == Match::NOTHING {
+            return Some(None);
+        }
+        Self::new(image, header, header.entries.get(image, found.entry())?, found.side()).map(Some)
     }
 
     #[inline(always)]
-    pub fn new(
-        image: &'a impl Image,
-        header: &Header,
-        entry: &'a Entry,
-        index: u32,
-    ) -> Option<Self> {
-        let plan = header.plans.get(image, entry.plan + index)?;
+    pub fn new(image: &'a impl Image, header: &Header, entry: &Entry, index: u32) -> Option<Self> {
+        Some(Self::with(header, entry, index, header.plans.get(image, entry.plan + index)?))
+    }
+
+    #[inline(always)]
+    fn with(header: &Header, entry: &Entry, index: u32, plan: &'a Plan) -> Self {
         let stride = if plan.has(Plan::SUBSCRIBER) { 1 } else { header.cpus };
-        Some(Self { entry, index, plan, first_account: entry.account + index * stride })
+        Self { entry: *entry, index, plan, first_account: entry.account + index * stride }
     }
 
     /// The packet's key with the interface named as flows name it.
@@ -139,76 +197,30 @@ impl<'a> Side<'a> {
         key
     }
 
+    /// What is kept beside a tag, so that the daemon can tell whose it is.
+    #[inline(always)]
+    pub fn label(&self, flow: &Key) -> Key {
+        let mut label = self.plan.scope.apply(flow);
+        label.mark(Field::OWNER, self.entry.id & Field::OWNER.all_ones());
+        label
+    }
+
     #[inline(always)]
     pub fn tag(&self, header: &Header, flow: &Key) -> Tag {
-        let hash = header.secret.hash(flow, &self.plan.scope, self.entry.id ^ self.plan.scope_salt);
-        Tag::new(hash, self.plan.has(Plan::OBSERVE))
-    }
-}
-
-/// A packet that has found its rule.
-struct Case<'a, M> {
-    machine: &'a M,
-    header: &'a Header,
-    side: Side<'a>,
-    /// This CPU's account of that side.
-    account: &'a Account,
-    packet: &'a Packet,
-}
-
-impl<'a, M: Machine> Case<'a, M> {
-    #[inline(always)]
-    fn police(&self) -> Option<Verdict> {
-        let Self { machine, side, packet, .. } = *self;
-        let own_bucket = || {
-            let bucket = &machine.account(side.first_account)?.bucket;
-            Some((bucket, bucket.tag.get()))
-        };
-        let now;
-        let ((bucket, tag), refusal) = if side.plan.has(Plan::PER_FLOW) {
-            let flow = side.flow_of(machine, &packet.key);
-            let tag = side.tag(self.header, &flow);
-            let set = machine.set(tag)?;
-            let known = set.find(tag);
-            now = machine.now();
-            match known.ok_or(()).or_else(|()| self.enrol(set, tag, &flow, now)) {
-                Ok(bucket) => ((bucket, tag.0), Verdict::Overflow),
-                Err(Vacancy::Crowded) => (own_bucket()?, Verdict::TableFull),
-                Err(_) => return Some(Verdict::Pass),
-            }
-        } else {
-            now = machine.now();
-            (own_bucket()?, Verdict::Overflow)
-        };
-        Some(if bucket.offer(tag, &side.plan.limits, packet, now) {
-            Verdict::Pass
-        } else {
-            refusal
-        })
+        let salt = (self.entry.id ^ self.plan.scope_salt).wrapping_add(self.index.into());
+        Tag::new(header.secret.hash(flow, &self.plan.scope, salt), self.plan.has(Plan::OBSERVE))
     }
 
-    /// Finds a slot for a new flow, or counts its packet as untracked.
+    /// Unlike that of a bucket, it is the same for both sides and whether the rule observes or not.
     #[inline(always)]
-    fn enrol(&self, set: &'a Set, tag: Tag, flow: &Key, now: Ticks) -> Result<&'a Bucket, Vacancy> {
-        let vacancy = set.vacancy(tag, now, self.account.untracked.packets.get());
-        if let Vacancy::Free(way) | Vacancy::Evict(way) = vacancy {
-            if vacancy == Vacancy::Evict(way) {
-                remark(self.machine, Remark::Evicted, self.packet);
-            }
-            let mut label = self.side.plan.scope.apply(flow);
-            label.mark(Field::OWNER, self.side.entry.id & Field::OWNER.all_ones());
-            if let Some(bucket) = set.claim(way, tag, &label) {
-                return Ok(bucket);
-            }
-        }
-        self.account.untracked.add_unshared(self.packet);
-        Err(vacancy)
+    pub fn quota_tag(&self, header: &Header, flow: &Key) -> Tag {
+        Tag(header.secret.hash(flow, &self.plan.scope, self.entry.id ^ self.plan.scope_salt))
     }
 }
 
 /// Counts a packet for the host. None of this is a reason to drop it.
 #[inline(always)]
-fn remark(machine: &impl Machine, remark: Remark, packet: &Packet) -> Option<Ruling> {
+pub(crate) fn remark(machine: &impl Machine, remark: Remark, packet: &Packet) -> Option<Ruling> {
     machine.account(machine.cpu())?.tallies[remark as usize].add_unshared(packet);
-    Some(Ruling::PASS)
+    Some(Verdict::Pass.into())
 }

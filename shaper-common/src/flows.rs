@@ -92,8 +92,8 @@ impl Tag {
 /// What a new key can get in its set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vacancy {
-    Free(usize),
-    Evict(usize),
+    Free,
+    Evict,
     /// No slot this time.
     Missed,
     /// No slot, because heavy senders fill the set.
@@ -115,9 +115,9 @@ impl Set {
         (0..WAYS).map(|attempt| &self.buckets[tag.way(attempt)]).find(|it| it.tag.get() == tag.0)
     }
 
-    /// `tries` must differ from one call to the next.
+    /// Gives the way that it is about, too. `tries` must differ from one call to the next.
     #[inline(always)]
-    pub fn vacancy(&self, tag: Tag, now: Ticks, tries: u64) -> Vacancy {
+    pub fn vacancy(&self, tag: Tag, now: Ticks, tries: u64) -> (Vacancy, usize) {
         let (mut lowest, mut way) = (rank::UNTOUCHABLE, 0);
         let mut limited = 0;
         for attempt in 0..WAYS {
@@ -131,33 +131,33 @@ impl Set {
             } else if holder.is_observing() != tag.is_observing() {
                 // A rule that only observes must cost an enforcing one nothing.
                 if holder.is_observing() { rank::OBSERVED } else { rank::UNTOUCHABLE }
-            } else if bucket.dropped.packets.get() != 0 {
+            } else if bucket.is_limited() {
                 limited += 1;
                 rank::UNTOUCHABLE
             } else {
                 rank::BUSY + bucket.packets_in(drained_at - now) * WAYS as u64 + candidate as u64
             };
             if rank == 0 {
-                return Vacancy::Free(candidate);
+                return (Vacancy::Free, candidate);
             }
             if rank < lowest {
                 (lowest, way) = (rank, candidate);
             }
         }
         if lowest < rank::BUSY {
-            return Vacancy::Free(way);
+            return (Vacancy::Free, way);
         }
         if limited >= LIMITED_IN_A_CROWD {
-            return Vacancy::Crowded;
+            return (Vacancy::Crowded, way);
         }
         let odds = (lowest - rank::BUSY) / WAYS as u64 * TRIES_PER_PACKET_HELD;
         let lucky = scramble(scramble(tag.0 ^ tries)).checked_rem(odds) == Some(0);
-        if lowest != rank::UNTOUCHABLE && lucky { Vacancy::Evict(way) } else { Vacancy::Missed }
+        (if lowest != rank::UNTOUCHABLE && lucky { Vacancy::Evict } else { Vacancy::Missed }, way)
     }
 
     /// Gives the slot to `tag`, unless another key takes it at this very moment.
     #[inline(always)]
-    pub fn claim(&self, way: usize, tag: Tag, key: &Key) -> Option<&Bucket> {
+    pub fn claim(&self, way: usize, tag: Tag, label: impl FnOnce() -> Key) -> Option<&Bucket> {
         let bucket = &self.buckets[way % WAYS];
         let holder = bucket.tag.get();
         if holder == tag.0 {
@@ -168,9 +168,10 @@ impl Set {
             return (winner == tag.0).then_some(bucket);
         }
         bucket.drain();
+        bucket.stamp.set(0);
         bucket.passed.clear();
         bucket.dropped.clear();
-        self.labels[way % WAYS].set(key);
+        self.labels[way % WAYS].set(&label());
         Some(bucket)
     }
 }

@@ -42,7 +42,11 @@ pub struct Packet {
     /// The length of the headers that every segment repeats.
     pub headers: u32,
     /// Any of [`Packet::EXEMPT`] and [`Packet::MALFORMED`].
-    pub notes: u32,
+    pub notes: u8,
+    /// The ECN field.
+    pub ecn: u8,
+    /// Where the IP header starts.
+    pub ip_offset: u16,
 }
 
 pub mod ether_type {
@@ -70,6 +74,7 @@ const MAX_EXTENSION_HEADERS: u32 = 8;
 const MAC_ADDRESSES_LEN: u32 = 12;
 const VLAN_TAG_LEN: u32 = 4;
 const VLAN_ID_MASK: u16 = 0x0fff;
+const ECN_MASK: u8 = 0b11;
 const UDP_HEADER_LEN: u32 = 8;
 
 /// Declares a header as it lies on the wire, big-endian.
@@ -103,12 +108,26 @@ const fn len_of<T>() -> u32 {
 
 impl Packet {
     /// No rule applies: it carries no IP, or IPv6 cannot work without it.
-    pub const EXEMPT: u32 = 1;
-    pub const MALFORMED: u32 = 2;
+    pub const EXEMPT: u8 = 1;
+    pub const MALFORMED: u8 = 2;
+
+    #[inline(always)]
+    pub fn is_markable(&self) -> bool {
+        self.ecn != 0 && self.notes == 0
+    }
 
     #[inline(always)]
     pub fn parse(frame: &(impl Bytes + ?Sized), envelope: &Envelope) -> Self {
-        let mut parser = Parser { frame, len: envelope.len, packet: Self::default() };
+        let mut packet = Self::default();
+        packet.read(frame, envelope);
+        packet
+    }
+
+    /// Parses in place. On BPF a packet that is returned takes its room on the stack twice.
+    #[inline(always)]
+    pub fn read(&mut self, frame: &(impl Bytes + ?Sized), envelope: &Envelope) {
+        *self = Self::default();
+        let mut parser = Parser { frame, len: envelope.len, packet: self };
         let packet = &mut parser.packet;
         packet.bytes = envelope.len;
         packet.segments = 1;
@@ -116,7 +135,9 @@ impl Packet {
         if envelope.egress {
             packet.key.mark(Field::TRAITS, traits::EGRESS);
         }
-        let whole = match parser.link(envelope) {
+        let ether_type = parser.link(envelope);
+        parser.packet.ip_offset = parser.packet.headers as u16;
+        let whole = match ether_type {
             Some(ether_type::IPV4) => parser.ipv4(),
             Some(ether_type::IPV6) => parser.ipv6(),
             _ => parser.exempt(),
@@ -124,7 +145,6 @@ impl Packet {
         if whole.is_none() {
             parser.packet.notes |= Self::MALFORMED;
         }
-        parser.packet
     }
 
     /// Makes a GSO or GRO aggregate count as the frames it stands for. `known_segments` is zero
@@ -150,7 +170,7 @@ impl Packet {
 struct Parser<'a, B: ?Sized> {
     frame: &'a B,
     len: u32,
-    packet: Packet,
+    packet: &'a mut Packet,
 }
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
@@ -227,6 +247,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         const FRAGMENT_OFFSET_MASK: u16 = 0x1fff;
 
         let ip: Ipv4 = self.peek()?;
+        self.packet.ecn = ip.traffic_class & ECN_MASK;
         let key = &mut self.packet.key;
         key.src[0] = u64::from(u32::from_be(ip.src)) << 32;
         key.dst[0] = u64::from(u32::from_be(ip.dst)) << 32;
@@ -254,6 +275,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
 
         let ip: Ipv6 = self.take()?;
         let version_and_class = u16::from_be(ip.version_and_class);
+        self.packet.ecn = (version_and_class >> 4) as u8 & ECN_MASK;
         let key = &mut self.packet.key;
         key.src = [u64::from_be(ip.src[0]), u64::from_be(ip.src[1])];
         key.dst = [u64::from_be(ip.dst[0]), u64::from_be(ip.dst[1])];

@@ -10,9 +10,11 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     bucket::Limits,
     key::{Address, Mask, Secret},
+    pool::Membership,
+    quota::Allowance,
 };
 
-pub type Block = [u64; 32];
+pub type Block = [u64; 64];
 
 pub trait Image: Copy {
     fn block(&self, index: u32) -> Option<&Block>;
@@ -74,6 +76,8 @@ pub struct Header {
     pub subscribers: u32,
     /// For ingress and egress: the rule that takes every packet, if there is one.
     pub catch_all: [Entry; 2],
+    /// Their plans again, since reaching another block costs a call.
+    pub catch_all_plans: [Plan; 2],
     pub secret: Secret,
 
     /// All that any condition looks at.
@@ -89,7 +93,11 @@ pub struct Header {
     pub chunks_per_row: u32,
     /// The entry of each term.
     pub terms: Table<u32>,
-    pub reserved: [u32; 7],
+
+    pub stages: Table<Stages>,
+    /// The table of quotas has `1 << quota_order` shelves.
+    pub quota_order: u32,
+    pub reserved: [u32; 5],
 }
 
 /// A rule or a subscriber.
@@ -108,28 +116,50 @@ pub struct Entry {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Plan {
-    /// Any of the constants below. With neither `DROP` nor `POLICE`, everything passes.
-    pub flags: u64,
+    /// Any of the constants below. With neither of the first two and no limits, all passes.
+    pub flags: u32,
+    /// Under `STAGED`: an index into [`Header::stages`].
+    pub stages: u32,
     pub limits: Limits,
     /// What tells one flow from another.
     pub scope: Mask,
-    /// Tells this side from the other, and `scope` from earlier ones whose flows are still there.
+    /// Tells `scope` from the rule's earlier ones, whose flows may still be in the table.
     pub scope_salt: u64,
 }
 
 impl Plan {
-    pub const DROP: u64 = 1;
-    pub const POLICE: u64 = 1 << 1;
-    pub const OBSERVE: u64 = 1 << 2;
-    /// Buckets come from the flow table, not from the account.
-    pub const PER_FLOW: u64 = 1 << 3;
+    pub const DROP: u32 = 1;
+    /// There is a pool, a quota, a queue or a signal of congestion.
+    pub const STAGED: u32 = 1 << 2;
+    pub const OBSERVE: u32 = 1 << 3;
+    /// Buckets and quotas come from the tables, not from the account.
+    pub const PER_FLOW: u32 = 1 << 4;
     /// One account serves every CPU: there are too many subscribers for more.
-    pub const SUBSCRIBER: u64 = 1 << 4;
+    pub const SUBSCRIBER: u32 = 1 << 5;
+    /// The capacity lasts many ticks of the kernel's coarse clock.
+    pub const DEEP: u32 = 1 << 6;
+    pub const DELAY: u32 = 1 << 7;
+    pub const ECN: u32 = 1 << 8;
+    pub const EARLY_DROP: u32 = 1 << 9;
 
+    /// Whether it has any of `flags`.
     #[inline(always)]
-    pub const fn has(&self, flag: u64) -> bool {
-        self.flags & flag != 0
+    pub const fn has(&self, flags: u32) -> bool {
+        self.flags & flags != 0
     }
+}
+
+/// What a [`Plan`] has no room for.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Stages {
+    pub pool: Membership,
+    /// The limits once the quota is spent; with no capacity where packets are dropped then.
+    pub then: Limits,
+    /// Whether keys that find no slot for their quota are refused.
+    pub drops_without_slot: u64,
+    pub quota: Allowance,
+    pub reserved: [u64; 11],
 }
 
 /// A step function: `values[i]` holds from `starts[i]` up to the next start. The first start is 0.

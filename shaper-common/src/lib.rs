@@ -17,6 +17,10 @@ pub mod flows;
 pub mod frame;
 pub mod image;
 pub mod key;
+mod meter;
+pub mod pool;
+pub mod queue;
+pub mod quota;
 pub mod word;
 
 /// Version of everything that is pinned in the kernel: the `repr(C)` types of this crate, the hash

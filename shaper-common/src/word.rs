@@ -38,6 +38,12 @@ impl Word {
         self.0.fetch_add(amount, Relaxed);
     }
 
+    /// Returns what the word held.
+    #[inline]
+    pub fn fetch_add(&self, amount: u64) -> u64 {
+        self.0.fetch_add(amount, Relaxed)
+    }
+
     /// Stores `new` if the word holds `expected`. Returns what it held.
     #[inline]
     pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {
@@ -67,6 +73,13 @@ impl Word {
         // SAFETY: the pointer comes from an atomic. The result must stay unused: LLVM compiles a
         // relaxed add to the instruction that does not fetch.
         unsafe { atomic_xadd::<_, _, { Relaxed }>(self.0.as_ptr(), amount) };
+    }
+
+    #[inline(always)]
+    pub fn fetch_add(&self, amount: u64) -> u64 {
+        use core::intrinsics::{AtomicOrdering::SeqCst, atomic_xadd};
+        // SAFETY: the pointer comes from an atomic.
+        unsafe { atomic_xadd::<_, _, { SeqCst }>(self.0.as_ptr(), amount) }
     }
 
     #[inline(always)]

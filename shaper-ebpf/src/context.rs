@@ -19,19 +19,46 @@ pub trait Context: Copy {
     /// `to` must have room for `len` bytes.
     unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool;
 
+    /// Parses the frame again, wherever its headers lie.
+    fn parse_paged(self, packet: &mut Packet);
+
     #[inline(always)]
     fn headers(self, packet: &mut Packet) {
-        *packet = Packet::parse(&self.linear(), &self.envelope());
-        // Headers that seem missing or cut short may only lie outside the linear part.
+        packet.read(&self.linear(), &self.envelope());
+        // What seems missing or cut short may only lie outside the linear part.
         if packet.notes != 0 {
-            parse_paged(self, packet);
+            self.parse_paged(packet);
         }
     }
 }
 
+/// A global function, which the verifier walks once and not once for each path that leads to it.
+/// In return it assumes that pointers may be null, and wants a number back.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn parse_paged(context: impl Context, packet: &mut Packet) {
-    *packet = Packet::parse(&Paged(context), &context.envelope());
+extern "C" fn shaper_parse_buffers(context: *mut xdp_md, packet: *mut Packet) -> u32 {
+    // SAFETY: the pointer is the program's context.
+    let envelope = Envelope {
+        len: unsafe { bpf_xdp_get_buff_len(context) } as u32,
+        ..Xdp(context).envelope()
+    };
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    let packet = unsafe { packet.as_mut() };
+    packet.map(|packet| packet.read(&Paged(Xdp(context)), &envelope)).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_parse_pages(
+    context: *mut __sk_buff,
+    packet: *mut Packet,
+    egress: bool,
+    bare: bool,
+) -> u32 {
+    let context = Tc { skb: context, egress, bare };
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    let packet = unsafe { packet.as_mut() };
+    packet.map(|packet| packet.read(&Paged(context), &context.envelope())).is_some().into()
 }
 
 pub struct Linear {
@@ -83,7 +110,7 @@ impl<C: Context> Bytes for Paged<C> {
 macro_rules! field {
     ($context:expr, $field:ident) => {
         // SAFETY: the kernel's context is valid for as long as the program runs.
-        unsafe { (&raw const (*$context.0).$field).read_volatile() }
+        unsafe { (&raw const (*$context).$field).read_volatile() }
     };
 }
 
@@ -93,15 +120,16 @@ pub struct Xdp(pub *mut xdp_md);
 impl Context for Xdp {
     #[inline(always)]
     fn linear(self) -> Linear {
-        Linear { start: field!(self, data) as usize, end: field!(self, data_end) as usize }
+        Linear { start: field!(self.0, data) as usize, end: field!(self.0, data_end) as usize }
     }
 
     #[inline(always)]
     fn envelope(self) -> Envelope {
         Envelope {
-            // SAFETY: the pointer is the program's context.
-            len: unsafe { bpf_xdp_get_buff_len(self.0) } as u32,
-            interface: field!(self, ingress_ifindex),
+            // That of the first buffer, which saves a call. If the IP packet goes on beyond it,
+            // the packet seems cut short and is parsed again.
+            len: (self.linear().end - self.linear().start) as u32,
+            interface: field!(self.0, ingress_ifindex),
             ..Envelope::default()
         }
     }
@@ -111,45 +139,59 @@ impl Context for Xdp {
         // SAFETY: the caller vouches for `to`.
         unsafe { bpf_xdp_load_bytes(self.0, offset, to, len) == 0 }
     }
+
+    #[inline(always)]
+    fn parse_paged(self, packet: &mut Packet) {
+        shaper_parse_buffers(self.0, packet);
+    }
 }
 
 /// TC tells a program neither its direction nor whether the device has link headers.
-#[cfg_attr(feature = "yardsticks", expect(dead_code))]
 #[derive(Clone, Copy)]
-pub struct Tc<const EGRESS: bool, const BARE: bool>(pub *mut __sk_buff);
+pub struct Tc {
+    pub skb: *mut __sk_buff,
+    pub egress: bool,
+    pub bare: bool,
+}
 
-impl<const EGRESS: bool, const BARE: bool> Context for Tc<EGRESS, BARE> {
+impl Context for Tc {
     #[inline(always)]
     fn linear(self) -> Linear {
-        Linear { start: field!(self, data) as usize, end: field!(self, data_end) as usize }
+        Linear { start: field!(self.skb, data) as usize, end: field!(self.skb, data_end) as usize }
     }
 
     #[inline(always)]
     fn envelope(self) -> Envelope {
         Envelope {
-            len: field!(self, len),
-            interface: field!(self, ifindex),
-            egress: EGRESS,
-            bare: BARE.then(|| u16::from_be(field!(self, protocol) as u16)),
-            stripped_tag: (field!(self, vlan_present) != 0).then(|| field!(self, vlan_tci) as u16),
+            len: field!(self.skb, len),
+            interface: field!(self.skb, ifindex),
+            egress: self.egress,
+            bare: self.bare.then(|| u16::from_be(field!(self.skb, protocol) as u16)),
+            stripped_tag: (field!(self.skb, vlan_present) != 0)
+                .then(|| field!(self.skb, vlan_tci) as u16),
         }
     }
 
     #[inline(always)]
     unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool {
         // SAFETY: the caller vouches for `to`.
-        unsafe { bpf_skb_load_bytes(self.0.cast(), offset, to, len) == 0 }
+        unsafe { bpf_skb_load_bytes(self.skb.cast(), offset, to, len) == 0 }
+    }
+
+    #[inline(always)]
+    fn parse_paged(self, packet: &mut Packet) {
+        shaper_parse_pages(self.skb, packet, self.egress, self.bare);
     }
 }
 
 #[cfg(not(feature = "yardsticks"))]
-impl<const EGRESS: bool, const BARE: bool> Tc<EGRESS, BARE> {
+impl Tc {
     /// Makes an aggregate count as its segments.
     #[inline(always)]
     pub fn split(self, packet: &mut Packet) {
-        let segment_size = field!(self, gso_size);
+        let segment_size = field!(self.skb, gso_size);
         if segment_size != 0 {
-            packet.split(&self.envelope(), segment_size, field!(self, gso_segs));
+            packet.split(&self.envelope(), segment_size, field!(self.skb, gso_segs));
         }
     }
 }

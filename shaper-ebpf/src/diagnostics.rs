@@ -52,7 +52,7 @@ extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
 #[inline(always)]
 fn is_due() -> bool {
     let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
-    let now = Kernel::default().now();
+    let now = Kernel::<false>::default().now();
     // SAFETY: the pointer is a map value. A race costs at worst one more report for each CPU.
     unsafe {
         let due = quiet_until.read_volatile() <= now;

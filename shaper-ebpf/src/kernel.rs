@@ -9,17 +9,20 @@ use aya_ebpf::{
     Global,
     bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, ArrayOfMaps, HashMap},
-    helpers::generated::{bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_loop},
+    helpers::generated::{
+        bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns, bpf_loop,
+    },
     macros::btf_map,
 };
 use shaper_common::{
     account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
     bucket::{TICKS_PER_NS, Ticks},
     classify::{Answer, Match, Memo},
-    decide::Machine,
+    decide::{Machine, Notice, Topic},
     flows::{Set, Tag},
     image::{Block, Header, Image},
     key::Key,
+    quota::Shelf,
 };
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
@@ -29,11 +32,15 @@ const MAX_INTERFACES: usize = 1 << 14;
 
 type ImageMap = Array<Block, 1, { MAPPED | ANY_LENGTH }>;
 type Page = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
+type QuotaTable = Array<[u64; size_of::<Shelf>() / 8], 1, { MAPPED | ANY_LENGTH }>;
 
 #[btf_map]
 static POLICY: ArrayOfMaps<ImageMap, 1> = ArrayOfMaps::new();
 #[btf_map]
 static ACCOUNTS: ArrayOfMaps<Page, { MAX_PAGES as usize }> = ArrayOfMaps::new();
+/// By the order of their size. A table is made when a policy first needs it.
+#[btf_map]
+static QUOTAS: ArrayOfMaps<QuotaTable, 32> = ArrayOfMaps::new();
 #[btf_map]
 static FLOWS: Array<[u64; size_of::<Set>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
 #[btf_map]
@@ -56,37 +63,59 @@ static CLOCK_NS: Array<u64, 1> = Array::new();
 static USE_TEST_CLOCK: Global<u8> = Global::new(0);
 
 #[derive(Default)]
-pub struct Kernel {
+pub struct Kernel<const STAGES: bool> {
     /// From a search that was made beforehand.
     pub answer: Answer,
 }
 
-impl Kernel {
-    /// Stays valid until the program returns, even if the daemon swaps in another.
-    #[inline(always)]
-    pub fn image() -> Option<KernelImage> {
-        POLICY.get(0).map(KernelImage)
-    }
+/// Stays valid until the program returns, even if the daemon swaps in another.
+#[inline(always)]
+pub fn image() -> Option<KernelImage> {
+    POLICY.get(0).map(KernelImage)
 }
 
 /// # Safety
 /// `T` must consist of atomic words only.
 #[inline(always)]
-unsafe fn shared<T, const WORDS: usize>(value: Option<*mut [u64; WORDS]>) -> Option<&'static T> {
+pub unsafe fn shared<T, const WORDS: usize>(
+    value: Option<*mut [u64; WORDS]>,
+) -> Option<&'static T> {
     const { assert!(size_of::<T>() == WORDS * 8) };
     // SAFETY: the sizes agree, and a map value outlives the program's run.
     value.map(|words| unsafe { &*words.cast() })
 }
 
-impl Machine for Kernel {
+#[inline(always)]
+fn time(real_ns: impl FnOnce() -> u64) -> Ticks {
+    let ns =
+        if USE_TEST_CLOCK.load() == 0 { real_ns() } else { CLOCK_NS.get(0).map_or(0, |ns| *ns) };
+    ns * TICKS_PER_NS
+}
+
+impl<const STAGES: bool> Machine for Kernel<STAGES> {
+    const HAS_STAGES: bool = STAGES;
+
     #[inline(always)]
     fn now(&self) -> Ticks {
-        let ns = match USE_TEST_CLOCK.load() {
-            // SAFETY: the helper takes no arguments.
-            0 => unsafe { bpf_ktime_get_ns() },
-            _ => CLOCK_NS.get(0).map_or(0, |ns| *ns),
-        };
-        ns * TICKS_PER_NS
+        // SAFETY: the helper takes no arguments.
+        time(|| unsafe { bpf_ktime_get_ns() })
+    }
+
+    #[inline(always)]
+    fn lately(&self) -> Ticks {
+        // SAFETY: the helper takes no arguments.
+        time(|| unsafe { bpf_ktime_get_coarse_ns() })
+    }
+
+    #[inline(always)]
+    fn notify(&self, topic: Topic, notice: impl FnOnce() -> Notice) {
+        crate::notices::send(topic, self.lately(), notice);
+    }
+
+    #[inline(always)]
+    fn shelf(&self, order: u32, index: u32) -> Option<&Shelf> {
+        // SAFETY: a shelf is atomic words.
+        unsafe { shared(QUOTAS.get(order)?.get_ptr_mut(index)) }
     }
 
     #[inline(always)]

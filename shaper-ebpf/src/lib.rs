@@ -7,11 +7,15 @@
 #![cfg(target_arch = "bpf")]
 #![feature(asm_experimental_arch)]
 
+#[cfg(not(feature = "yardsticks"))]
+mod actions;
 mod context;
 #[cfg(not(feature = "yardsticks"))]
 mod diagnostics;
 #[cfg(not(feature = "yardsticks"))]
 mod kernel;
+#[cfg(not(feature = "yardsticks"))]
+mod notices;
 #[cfg(not(feature = "yardsticks"))]
 mod programs;
 #[cfg(feature = "yardsticks")]

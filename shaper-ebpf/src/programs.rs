@@ -1,4 +1,5 @@
-//! The entry points. They differ only in how they read a frame and spell a verdict.
+//! The entry points. They differ in how they read a frame and spell a verdict, and each comes with
+//! and without the later stages, so that a policy that needs none pays for none.
 
 use aya_ebpf::{
     bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action},
@@ -6,6 +7,7 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use shaper_common::{
+    bucket::TICKS_PER_NS,
     classify::{self, Answer},
     decide::decide,
     frame::Packet,
@@ -13,77 +15,123 @@ use shaper_common::{
 };
 
 use crate::{
+    actions::take_diversion,
     context::{Context, Tc, Xdp},
     diagnostics,
-    kernel::Kernel,
+    kernel::{self, Kernel},
 };
 
 #[xdp(frags)]
 pub fn shaper_xdp(context: XdpContext) -> u32 {
-    let mut packet = Packet::default();
-    Xdp(context.ctx).headers(&mut packet);
-    if passes(&packet) { xdp_action::XDP_PASS } else { xdp_action::XDP_DROP }
+    xdp::<false>(&context)
 }
 
-#[classifier]
-pub fn shaper_in(context: TcContext) -> i32 {
-    tc::<false, false>(&context)
-}
-
-#[classifier]
-pub fn shaper_out(context: TcContext) -> i32 {
-    tc::<true, false>(&context)
-}
-
-#[classifier]
-pub fn shaper_in_bare(context: TcContext) -> i32 {
-    tc::<false, true>(&context)
-}
-
-#[classifier]
-pub fn shaper_out_bare(context: TcContext) -> i32 {
-    tc::<true, true>(&context)
+#[xdp(frags)]
+pub fn staged_xdp(context: XdpContext) -> u32 {
+    xdp::<true>(&context)
 }
 
 #[inline(always)]
-fn tc<const EGRESS: bool, const BARE: bool>(context: &TcContext) -> i32 {
-    let context = Tc::<EGRESS, BARE>(context.skb.skb);
+fn xdp<const STAGES: bool>(context: &XdpContext) -> u32 {
+    let (context, mut packet) = (Xdp(context.ctx), Packet::default());
+    context.headers(&mut packet);
+    let order = order::<STAGES>(&packet);
+    if STAGES && order & MARK != 0 {
+        context.mark(&packet);
+    }
+    if order == DROP { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
+}
+
+macro_rules! classifiers {
+    ($($plain:ident, $staged:ident: egress $egress:literal, bare $bare:literal;)*) => {$(
+        #[classifier]
+        pub fn $plain(context: TcContext) -> i32 {
+            tc::<false>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare })
+        }
+
+        #[classifier]
+        pub fn $staged(context: TcContext) -> i32 {
+            tc::<true>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare })
+        }
+    )*};
+}
+
+classifiers! {
+    shaper_in, staged_in: egress false, bare false;
+    shaper_out, staged_out: egress true, bare false;
+    shaper_in_bare, staged_in_bare: egress false, bare true;
+    shaper_out_bare, staged_out_bare: egress true, bare true;
+}
+
+/// The condition of the last filter on ingress, whose action takes delayed packets to the IFB.
+#[classifier]
+pub fn shaper_divert(context: TcContext) -> i32 {
+    const MATCH: i32 = -1;
+    if take_diversion(context.skb.skb) { MATCH } else { 0 }
+}
+
+#[inline(always)]
+fn tc<const STAGES: bool>(context: Tc) -> i32 {
     let mut packet = Packet::default();
     context.headers(&mut packet);
     context.split(&mut packet);
+    let order = order::<STAGES>(&packet);
+    if STAGES && order & MARK != 0 {
+        context.mark(&packet);
+    }
+    if STAGES && order >= TICKS_PER_NS {
+        context.hold_until(order / TICKS_PER_NS);
+    }
     // `TC_ACT_OK` would skip every program and filter behind ours.
-    if passes(&packet) { TC_ACT_UNSPEC } else { TC_ACT_SHOT }
+    if order == DROP { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
 }
 
-const DROP: u32 = 0;
-const PASS: u32 = 1;
-const UNDECIDED: u32 = 2;
+/// A ruling in the one word that a global function can return: a time of departure, with these in
+/// place of its fraction of a nanosecond.
+type Order = u64;
+const PASS: Order = 0;
+const DROP: Order = 1;
+const UNDECIDED: Order = 2;
+const MARK: Order = 4;
 
 /// The stack has no room for a search inside a decision, so a decision that needs one gives up and
 /// is made again with the answer. If the policy changes in between, the answer does not fit. That
 /// can happen only once, since the daemon waits for running programs after each change.
 #[inline(always)]
-fn passes(packet: &Packet) -> bool {
-    let mut verdict = shaper_decide(packet, Answer::default().0);
+fn order<const STAGES: bool>(packet: &Packet) -> Order {
+    let decide = if STAGES { shaper_decide_staged } else { shaper_decide };
+    let mut order = decide(packet, Answer::default().0);
     for _ in 0..2 {
-        if verdict == UNDECIDED {
-            verdict = shaper_decide(packet, shaper_search(packet));
+        if order == UNDECIDED {
+            order = decide(packet, shaper_search(packet));
         }
     }
-    let passes = verdict != DROP;
-    diagnostics::report(packet, passes);
-    passes
+    diagnostics::report(packet, order != DROP);
+    order
 }
 
-/// A global function, so that the verifier walks it once and not once for each path through the
-/// parser. In return it assumes that the pointer may be null.
+/// Global for the same reason as the parsers of paged frames.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_decide(packet: *const Packet, answer: u64) -> u32 {
+extern "C" fn shaper_decide(packet: *const Packet, answer: u64) -> Order {
+    rule::<false>(packet, answer)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_decide_staged(packet: *const Packet, answer: u64) -> Order {
+    rule::<true>(packet, answer)
+}
+
+#[inline(always)]
+fn rule<const STAGES: bool>(packet: *const Packet, answer: u64) -> Order {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_ref() };
-    let ruling = || decide(&Kernel { answer: Answer(answer) }, Kernel::image()?, packet?);
-    ruling().map_or(UNDECIDED, |ruling| if ruling.passes() { PASS } else { DROP })
+    let ruling = || decide(&Kernel::<STAGES> { answer: Answer(answer) }, kernel::image()?, packet?);
+    ruling().map_or(UNDECIDED, |ruling| match ruling.passes() {
+        true => ruling.departure & !(TICKS_PER_NS - 1) | if ruling.mark { MARK } else { PASS },
+        false => DROP,
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -92,7 +140,7 @@ extern "C" fn shaper_search(packet: *const Packet) -> u64 {
     // SAFETY: as above.
     let packet = unsafe { packet.as_ref() };
     let answer = || {
-        let (image, key) = (Kernel::image()?, &packet?.key);
+        let (image, key) = (kernel::image()?, &packet?.key);
         let header = image.header()?;
         let found = classify::search(image, header, key);
         Some(Answer::new(classify::question(header, key), found))

@@ -68,11 +68,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test { stages, filter } => test::run(sh, &stages, filter.as_deref()),
         Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
         Task::Vm { kernel, command } => {
-            let shaper = if std::env::var_os("TMPDEV").is_some() {
-                "/work/main/target/debug/shaper".into()
-            } else {
-                build::release(sh, "shaper")?
-            };
+            let shaper = build::release(sh, "shaper")?;
             let path =
                 format!("PATH={}:$PATH", vm::quote(&shaper.with_file_name("").to_string_lossy()));
             let words = Vec::from_iter(command.iter().map(|word| vm::quote(word)));

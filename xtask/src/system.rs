@@ -33,6 +33,14 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
     eprintln!("These packages are missing; installing them: {list}");
     update_package_lists(sh)?;
     let options = ["install", "-qq", "--yes", "--no-install-recommends"];
+    // Tests start the servers that they need. None may start by itself, on the machine's addresses.
+    if missing.contains(&"prometheus") {
+        as_root(sh, "systemctl")?
+            .args(["mask", "--runtime", "prometheus"])
+            .ignore_stderr()
+            .run()
+            .ok();
+    }
     let installed = as_root(sh, "apt-get")?.args(options).args(missing).ignore_stdout().run();
     installed.with_context(|| format!("cannot install {list}"))
 }

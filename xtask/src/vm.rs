@@ -159,7 +159,7 @@ exec /busybox switch_root /new /bin/sh /job
 "
     );
     let job = format!(
-        "export PATH={path} HOME=/root TERM=xterm
+        "export PATH={path} HOME=/root TERM=xterm-mono
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev && mount -t tmpfs run /run
 mkdir -p /lib/modules /run/result /dev/pts && ln -sfn {modules} /lib/modules/{release}
 mount -t devpts pts /dev/pts && mount -t 9p -o trans=virtio result /run/result && modprobe tun

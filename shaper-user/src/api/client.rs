@@ -12,6 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::net::UnixStream;
 
 use super::Failure;
+use crate::report::events::Event;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -20,7 +21,7 @@ pub struct Client {
     pub socket: PathBuf,
 }
 
-#[derive(Clone, Debug, Serialize, serde::Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Request {
     pub method: String,
     /// The path and the query.
@@ -86,8 +87,13 @@ impl Client {
             .map_err(|_| anyhow!("the daemon has not answered in {PATIENCE:?}"))?
     }
 
+    pub async fn events(&self) -> Result<EventStream> {
+        let body = self.open(Request::get("events")).await?.into_body();
+        Ok(EventStream { body, unread: Vec::new() })
+    }
+
     /// Gives the body of a successful answer as it comes.
-    pub async fn open(&self, request: Request) -> Result<Response<Incoming>> {
+    async fn open(&self, request: Request) -> Result<Response<Incoming>> {
         let stream =
             UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
                 ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
@@ -110,5 +116,23 @@ impl Client {
             return Ok(response);
         }
         Err(serde_json::from_slice::<Failure>(&response.collect().await?.to_bytes())?.into())
+    }
+}
+
+pub struct EventStream {
+    body: Incoming,
+    unread: Vec<u8>,
+}
+
+impl EventStream {
+    /// `None` once the daemon has gone. Nothing is lost if this is cancelled.
+    pub async fn next(&mut self) -> Result<Option<Event>> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
+                return Ok(Some(serde_json::from_slice(self.unread.drain(..=end).as_slice())?));
+            }
+            let Some(Ok(frame)) = self.body.frame().await else { return Ok(None) };
+            self.unread.extend(frame.data_ref().into_iter().flatten());
+        }
     }
 }

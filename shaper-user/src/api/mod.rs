@@ -1,12 +1,15 @@
 //! HTTP and JSON on the daemon's Unix socket. `docs/api.md` lists the routes.
 
 pub mod client;
+mod metrics;
 mod routes;
 pub mod server;
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{fields::Patch, files::Files, problems::Problems, quantity::Time};
+use crate::policy::{
+    fields::Patch, files::Files, pool::Percent, problems::Problems, quantity::Time, quota::Amount,
+};
 
 /// The query of a request that changes something.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,6 +21,23 @@ pub struct ChangeQuery {
     #[serde(rename = "for")]
     pub lasts: Option<Time>,
     pub before: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QuotaQuery {
+    pub rule: Option<String>,
+    pub key: Option<String>,
+    pub top: Option<usize>,
+    pub amount: Option<Amount>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InjectQuery {
+    pub overload: Percent,
+    #[serde(rename = "for")]
+    pub lasts: Time,
 }
 
 /// The query of a request for counters or flows.

@@ -2,23 +2,35 @@
 
 use axum::{
     Extension, Json, Router,
-    body::Bytes,
+    body::{Body, Bytes},
     extract::{Path, Query, State},
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::{get, post, put},
 };
 use serde::{Serialize, de::DeserializeOwned};
+use shaper_common::account::Remark;
+use tokio::sync::{Mutex, broadcast::error::RecvError};
 
-use super::{ChangeQuery, Config, Failure, ReportQuery, RuleBody};
+use super::{ChangeQuery, Config, Failure, InjectQuery, QuotaQuery, ReportQuery, RuleBody};
 use crate::{
     daemon::{
         handle::{Change, Handle, Snapshot},
         intent::Edit,
+        overrides,
     },
-    datapath::{host, view::now},
+    datapath::{
+        host,
+        view::{moment, now},
+    },
     policy::{fields::Fields, problems::Problems},
-    report::{explain::Question, flows::Flows, stats::Stats},
+    report::{
+        events::Event,
+        explain::Question,
+        flows::Flows,
+        quotas::Quotas,
+        stats::{QueueStats, Stats},
+    },
 };
 
 const DEFAULT_TOP: usize = 20;
@@ -36,7 +48,18 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/policy", get(config).put(apply))
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))
         .route("/v1/confirm", post(confirm))
+        .route("/v1/quotas", get(quotas))
+        .route("/v1/quotas/grant", post(grant))
+        .route("/v1/quotas/reset", post(reset))
+        .route("/v1/pools/{name}/inject", post(inject))
+        .route("/v1/events", get(events))
+        .route("/metrics", get(metrics))
         .with_state(daemon)
+}
+
+/// All that is served on the network.
+pub fn metrics_router(daemon: Handle) -> Router {
+    Router::new().route("/metrics", get(metrics)).with_state(daemon)
 }
 
 struct Refusal(anyhow::Error);
@@ -79,7 +102,13 @@ async fn status(State(daemon): State<Handle>) -> Reply {
 }
 
 async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery>) -> Reply {
-    report(daemon, move |snapshot| Ok(Stats::read(&snapshot.view, query.rule.as_deref())?)).await
+    report(daemon, move |snapshot| {
+        Ok(Stats {
+            queues: QueueStats::read(&snapshot.attachments)?,
+            ..Stats::read(&snapshot.view, query.rule.as_deref(), now())?
+        })
+    })
+    .await
 }
 
 async fn flows(
@@ -93,7 +122,7 @@ async fn flows(
 }
 
 async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {
-    report(daemon, move |snapshot| Ok(question.answer(&snapshot.view, now())?)).await
+    report(daemon, move |snapshot| Ok(question.answer(&snapshot.view, moment())?)).await
 }
 
 async fn config(State(daemon): State<Handle>) -> Reply {
@@ -102,6 +131,78 @@ async fn config(State(daemon): State<Handle>) -> Reply {
         Ok(Config { toml: toml::to_string(&policy)?, policy })
     })
     .await
+}
+
+async fn quotas(
+    State(daemon): State<Handle>,
+    Query(QuotaQuery { rule, key, top, .. }): Query<QuotaQuery>,
+) -> Reply {
+    report(daemon, move |it| {
+        Ok(Quotas::read(
+            &it.view,
+            rule.as_deref(),
+            key.as_deref(),
+            top.unwrap_or(usize::MAX),
+            moment(),
+        )?)
+    })
+    .await
+}
+
+async fn grant(
+    State(daemon): State<Handle>,
+    Query(QuotaQuery { rule, key, amount, .. }): Query<QuotaQuery>,
+) -> Reply {
+    let (rule, amount) =
+        rule.zip(amount).ok_or_else(|| Problems::of("a grant needs `rule` and `amount`"))?;
+    report(daemon, move |it| {
+        Ok(overrides::grant(&it.view, &rule, key.as_deref(), amount, moment())?)
+    })
+    .await
+}
+
+async fn reset(
+    State(daemon): State<Handle>,
+    Query(QuotaQuery { rule, key, .. }): Query<QuotaQuery>,
+) -> Reply {
+    let rule = rule.ok_or_else(|| Problems::of("a reset needs `rule`"))?;
+    report(daemon, move |it| Ok(overrides::reset(&it.view, &rule, key.as_deref(), moment())?)).await
+}
+
+async fn inject(
+    State(daemon): State<Handle>,
+    Path(name): Path<String>,
+    Query(query): Query<InjectQuery>,
+) -> Reply {
+    report(daemon, move |it| {
+        Ok(overrides::inject(&it.view, &name, query.overload, query.lasts, moment())?)
+    })
+    .await
+}
+
+/// One line of JSON for each, for as long as the client reads.
+async fn events(State(daemon): State<Handle>) -> Response {
+    let lines =
+        futures_util::stream::unfold((daemon.events(), daemon), async |(mut events, daemon)| {
+            let event = match events.recv().await {
+                Err(RecvError::Lagged(count)) => {
+                    daemon.count(Remark::LostEvent, count);
+                    Event::lost(count, "this reader is too slow").into()
+                }
+                event => event.ok()?,
+            };
+            Some((serde_json::to_string(&event).map(|line| line + "\n"), (events, daemon)))
+        });
+    ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
+}
+
+async fn metrics(State(daemon): State<Handle>) -> Reply {
+    // One at a time, so that scrapers cannot take the threads that control needs.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
+    let text =
+        tokio::task::spawn_blocking(move || super::metrics::render(&daemon.snapshot())).await??;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }
 
 /// What all requests for a change have in common.

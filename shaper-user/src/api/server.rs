@@ -1,8 +1,8 @@
 //! Serves routes so that no client, however slow or greedy, can stall the daemon.
 
-use std::{os::unix::net::UnixListener, sync::Arc, time::Duration};
+use std::{net::TcpListener, os::unix::net::UnixListener, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::{
     Extension, Json, Router,
     body::{Body, to_bytes},
@@ -26,10 +26,16 @@ use super::{
     Failure,
     routes::{self, Peer},
 };
-use crate::daemon::handle::Handle;
+use crate::{daemon::handle::Handle, policy::settings::Listen};
 
-const MAX_CONNECTIONS: usize = 512;
-const LARGEST_BODY: usize = 128_000_000;
+#[derive(Clone, Copy)]
+struct Bounds {
+    connections: usize,
+    body_bytes: usize,
+}
+
+const LOCAL: Bounds = Bounds { connections: 512, body_bytes: 128_000_000 };
+const PUBLIC: Bounds = Bounds { connections: 64, body_bytes: 0 };
 /// For the head of a request, and again for its body.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -37,8 +43,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub fn serve(listener: UnixListener, daemon: Handle) -> Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener)?;
+    if let Some(Listen(address)) = daemon.snapshot().view.policy.settings.metrics {
+        let public = TcpListener::bind(address)
+            .with_context(|| format!("cannot serve metrics on {address}"))?;
+        public.set_nonblocking(true)?;
+        let (public, router) =
+            (tokio::net::TcpListener::from_std(public)?, routes::metrics_router(daemon.clone()));
+        tokio::spawn(accept(PUBLIC, async move || Ok((public.accept().await?.0, router.clone()))));
+    }
     let router = routes::router(daemon);
-    tokio::spawn(accept(async move || {
+    tokio::spawn(accept(LOCAL, async move || {
         let (stream, _) = listener.accept().await?;
         let peer = Peer(stream.peer_cred().ok().map(|peer| peer.uid()));
         Ok((stream, router.clone().layer(Extension(peer))))
@@ -46,11 +60,12 @@ pub fn serve(listener: UnixListener, daemon: Handle) -> Result<()> {
     Ok(())
 }
 
-async fn accept<S>(mut next: impl AsyncFnMut() -> std::io::Result<(S, Router)>)
+async fn accept<S>(bounds: Bounds, mut next: impl AsyncFnMut() -> std::io::Result<(S, Router)>)
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    // Those that are told to come back take descriptors too, so there are only so many of them.
+    let [seats, standing] = [bounds.connections; 2].map(|count| Arc::new(Semaphore::new(count)));
     loop {
         let Ok((stream, router)) = next().await else {
             // Most likely out of descriptors, until some connection ends.
@@ -58,23 +73,30 @@ where
             continue;
         };
         let seat = seats.clone().try_acquire_owned().ok();
+        let Ok(place) = seat
+            .as_ref()
+            .map_or_else(|| standing.clone().try_acquire_owned().map(Some), |_| Ok(None))
+        else {
+            continue;
+        };
         let (router, patience) = match seat {
             Some(_) => (
-                router.layer(middleware::from_fn(guard)).layer(DefaultBodyLimit::disable()),
+                router
+                    .layer(middleware::from_fn(move |request, next| {
+                        guard(bounds.body_bytes, request, next)
+                    }))
+                    .layer(DefaultBodyLimit::disable()),
                 PATIENCE,
             ),
             None => (Router::new().fallback(async || busy()), Duration::from_millis(100)),
         };
         tokio::spawn(async move {
             let mut http = http1::Builder::new();
-            http.timer(TokioTimer::new())
-                .header_read_timeout(patience)
-                .keep_alive(seat.is_some())
-                .half_close(true);
+            http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(seat.is_some());
             http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
                 .await
                 .ok();
-            drop(seat);
+            drop((seat, place));
         });
     }
 }
@@ -86,24 +108,24 @@ fn refuse(status: StatusCode, error: String) -> Response {
 fn busy() -> Response {
     refuse(
         StatusCode::SERVICE_UNAVAILABLE,
-        format!("the daemon has {MAX_CONNECTIONS} connections open: try again"),
+        "the daemon has too many connections open: try again".into(),
     )
 }
 
 /// Reads the body within bounds, and gives axum's own refusals the shape of ours.
-async fn guard(request: Request, next: Next) -> Response {
+async fn guard(largest: usize, request: Request, next: Next) -> Response {
     let too_large = || {
         refuse(
             StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the body is cut short, or over the limit of {LARGEST_BODY} bytes"),
+            format!("the body is cut short, or over the limit of {largest} bytes"),
         )
     };
     let (head, body) = request.into_parts();
-    if body.size_hint().lower() > LARGEST_BODY as u64 {
+    if body.size_hint().lower() > largest as u64 {
         return too_large();
     }
     let route = format!("{} {}", head.method, head.uri.path());
-    let response = match timeout(PATIENCE, to_bytes(body, LARGEST_BODY)).await {
+    let response = match timeout(PATIENCE, to_bytes(body, largest)).await {
         Ok(Ok(body)) => next.run(Request::from_parts(head, Body::from(body))).await,
         Ok(Err(_)) => return too_large(),
         Err(_) => {

@@ -14,7 +14,14 @@ use super::{
 use crate::{
     api::{ChangeQuery, Config, client::Request},
     daemon::intent::Outcome,
-    policy::{Source, files::Missing, problems::Problems, quantity::Time},
+    datapath::host,
+    policy::{
+        Source,
+        files::Missing,
+        problems::{Place, Problems},
+        quantity::Time,
+        treatment::Treatment,
+    },
     text::{counted, duration},
 };
 
@@ -130,7 +137,11 @@ pub fn describe(outcome: &Outcome) -> String {
 }
 
 pub fn check(file: &Path, global: &Global) -> Result<()> {
-    let (policy, warnings) = Source::open(file)?.check(Missing::ReadFromDisk)?;
+    let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk)?;
+    if let Some(lack) = policy.treatments().any(Treatment::delays).then(host::lack_of_fq).flatten()
+    {
+        warnings.warn(Place::new(file, None), format!("it cannot run on this host: {lack}"));
+    }
     say_all(&warnings);
     let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.subscribers.len() as u64);
     let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});

@@ -4,9 +4,10 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 
-use super::{Global, flags::policy_from, flows::level, output::lines};
+use super::{Global, flags::policy_from, flows::level, output::lines, quota::amount};
 use crate::{
     api::client::Request,
+    policy::quota::Moment,
     report::explain::{Explanation, Question},
     simulate::offline_view,
 };
@@ -24,10 +25,17 @@ impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let Self { question, config } = self;
         let explanation = match config {
-            Some(file) => question.answer(
-                &offline_view(Arc::new(policy_from(&file)?), question.interface.as_deref())?,
-                0,
-            )?,
+            Some(file) => {
+                let now = Moment { ticks: 0, wall: jiff::Timestamp::now() };
+                question.answer(
+                    &offline_view(
+                        Arc::new(policy_from(&file)?),
+                        question.interface.as_deref(),
+                        now.wall,
+                    )?,
+                    now,
+                )?
+            }
             None => global.client()?.ask(Request::get("explain").query(&question)?)?,
         };
         global.output().report(&explanation, describe)
@@ -48,7 +56,23 @@ fn describe(explanation: &Explanation) -> String {
         said.push(format!("bucket   {key}: {}, capacity {}", limit.rate, limit.capacity));
         said.push(format!("level    {}", level(share)));
     }
+    if let Some(quota) = &explanation.quota {
+        said.push(format!(
+            "quota    {} of {} left",
+            amount(quota, quota.remaining),
+            amount(quota, quota.allowance)
+        ));
+    }
+    if let (Some(pool), Some(score)) = (&explanation.pool, explanation.priority) {
+        said.push(format!(
+            "pool     {}: {}% overloaded, shedding scores above {}; this has {score}",
+            pool.name, pool.overload, pool.threshold
+        ));
+    }
     said.push(match reason {
+        None if explanation.delay_seconds > 0.0 => {
+            format!("verdict  {verdict}, after {:.1} ms", explanation.delay_seconds * 1000.0)
+        }
         Some(reason) if *observe => {
             format!("verdict  {verdict}, as the rule only observes; it would drop ({reason})")
         }

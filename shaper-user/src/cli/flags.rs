@@ -9,10 +9,11 @@ use serde_json::Value as Json;
 use crate::{
     api::RuleBody,
     policy::{
-        Interface, Policy, Settings,
+        Interface, Policy,
         fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
         files::{Files, Missing},
         problems::Problems,
+        settings::Settings,
         values::Shape,
     },
 };

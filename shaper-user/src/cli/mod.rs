@@ -3,15 +3,19 @@
 mod change;
 mod demo;
 mod doctor;
+mod events;
 mod explain;
 mod flags;
 mod flows;
+mod inject;
 mod logging;
 mod output;
+mod quota;
 mod run;
 mod simulate;
 mod stats;
 mod status;
+mod top;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -76,6 +80,15 @@ enum Command {
     Stats(stats::Arguments),
     /// Show the heaviest flows and their buckets
     Flows(flows::Arguments),
+    /// Watch rules, flows, pools and quotas live, and change rates in place
+    Top,
+    /// Follow what happens: flows that are limited, quotas, shedding, changes
+    Events,
+    /// Show, grant and reset allowances
+    #[command(subcommand)]
+    Quota(quota::Command),
+    /// Rehearse an overload of a pool, and report what each rule lost
+    Inject(inject::Arguments),
     /// Show what would become of a packet, without charging it
     Explain(explain::Arguments),
     /// Show what a policy would do to a capture
@@ -102,6 +115,12 @@ enum Command {
 impl Global {
     fn run_dir(&self) -> Result<RunDir> {
         RunDir::new(self.run_dir.as_deref())
+    }
+
+    /// A namespace keeps its name over a reboot, and nothing else.
+    fn data_dir(&self) -> PathBuf {
+        let own = || host::namespace_name().map_or("host".into(), |name| format!("netns-{name}"));
+        self.data_dir.clone().unwrap_or_else(|| PathBuf::from("/var/lib/shaper").join(own()))
     }
 
     fn client(&self) -> Result<Client> {
@@ -136,6 +155,10 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Status => status::run(global),
         Command::Stats(arguments) => arguments.run(global),
         Command::Flows(arguments) => arguments.run(global),
+        Command::Top => top::run(global),
+        Command::Events => events::run(global),
+        Command::Quota(command) => command.run(global),
+        Command::Inject(arguments) => arguments.run(global),
         Command::Explain(arguments) => arguments.run(global),
         Command::Simulate(arguments) => arguments.run(global),
         Command::Demo => demo::run(global),

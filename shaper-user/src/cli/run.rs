@@ -9,14 +9,16 @@ use serde_json::json;
 use super::{
     Global,
     flags::{RuleFlags, policy_from, refuse_beside_config},
+    output::say,
 };
 use crate::{
     api,
     daemon::{self, Start},
     datapath::{self, host, netlink::Netlink, pins::Pins},
     policy::{
-        Interface, MaxFlows, Policy, Settings,
+        Interface, Policy,
         problems::suggest,
+        settings::{Listen, MaxFlows, Settings},
         values::{Glob, Hook, OnExit},
     },
 };
@@ -27,7 +29,7 @@ pub struct Run {
     #[arg(value_name = "IFACE", required_unless_present = "config")]
     interfaces: Vec<Glob>,
     /// A policy file in place of interfaces and flags; SIGHUP reads it again
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit", "metrics", "replace_qdisc"])]
     config: Option<PathBuf>,
     /// Where packets are met on their way in: auto, xdp, xdp-generic or tc [default: auto]
     #[arg(long)]
@@ -38,6 +40,12 @@ pub struct Run {
     /// Whether the limits go with the daemon: detach or keep [default: detach]
     #[arg(long, value_name = "CHOICE")]
     on_exit: Option<OnExit>,
+    /// Serve Prometheus metrics here, such as on 127.0.0.1:9469
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<Listen>,
+    /// Let `delay` replace a qdisc that somebody has configured, until it stops
+    #[arg(long)]
+    replace_qdisc: bool,
     #[command(flatten)]
     rule: RuleFlags,
 }
@@ -52,7 +60,13 @@ impl Run {
         };
         let file = self.config.map(std::path::absolute).transpose()?;
         daemon::run(
-            Start { run_dir: global.run_dir()?, policy, file, diagnose: global.verbose },
+            Start {
+                run_dir: global.run_dir()?,
+                data_dir: global.data_dir(),
+                policy,
+                file,
+                diagnose: global.verbose,
+            },
             api::server::serve,
         )
     }
@@ -62,9 +76,15 @@ impl Run {
         let settings = Settings {
             max_flows: self.max_flows.map_or(defaults.max_flows, |it| it.0),
             on_exit: self.on_exit.unwrap_or(defaults.on_exit),
+            metrics: self.metrics,
+            ..defaults
         };
         let hook = self.hook.unwrap_or(Hook::Auto);
-        let interfaces = self.interfaces.iter().map(|name| Interface { name: name.clone(), hook });
+        let interfaces = self.interfaces.iter().map(|name| Interface {
+            name: name.clone(),
+            hook,
+            replace_qdisc: self.replace_qdisc,
+        });
         let policy = self.rule.policy(interfaces.collect(), settings)?;
         self.interfaces
             .iter()
@@ -92,6 +112,11 @@ pub fn detach(global: &Global) -> Result<()> {
     let mut interfaces =
         Vec::from_iter(datapath::leftovers(run_dir.path())?.into_iter().map(|(name, _)| name));
     interfaces.dedup();
+    if let Err(error) = daemon::save_quotas(&run_dir, &global.data_dir()) {
+        say(format!(
+            "warning: what quotas have counted since the daemon stopped is lost: {error:#}"
+        ));
+    }
     daemon::remove(&run_dir)?;
     global.output().report(
         &json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}),

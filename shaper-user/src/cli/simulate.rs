@@ -14,10 +14,11 @@ use super::{
 };
 use crate::{
     policy::{
-        Interface, Settings,
+        Interface,
+        settings::Settings,
         values::{Glob, Hook, Net},
     },
-    simulate::{Report, Simulation, offline_view},
+    simulate::{Report, Simulation, offline_view, peek_start},
     text::{counted, grouped},
 };
 
@@ -48,11 +49,10 @@ impl Arguments {
                 .map_err(Into::into)
                 .and_then(|()| policy_from(file))?,
             None => self.rule.policy(
-                vec![Interface { name: Glob("*".into()), hook: Hook::Auto }],
+                vec![Interface { name: Glob("*".into()), hook: Hook::Auto, replace_qdisc: false }],
                 Settings::default(),
             )?,
         };
-        let view = offline_view(Arc::new(policy), self.on.as_deref())?;
         let failure = || format!("cannot read {}", self.capture.display());
         let file = File::open(&self.capture).with_context(failure)?;
         let style = ProgressStyle::with_template(
@@ -62,8 +62,10 @@ impl Arguments {
             .with_style(style)
             .with_finish(ProgressFinish::AndClear);
 
+        let (start, capture) = peek_start(bar.wrap_read(file)).with_context(failure)?;
+        let view = offline_view(Arc::new(policy), self.on.as_deref(), start)?;
         let mut simulation = Simulation::new(&view, &self.local);
-        let cut_short = simulation.replay(bar.wrap_read(file)).with_context(failure)?;
+        let cut_short = simulation.replay(capture).with_context(failure)?;
         drop(bar);
         let report = simulation.report(self.top);
         if cut_short {

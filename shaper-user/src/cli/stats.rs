@@ -18,7 +18,8 @@ use crate::{
     policy::quantity::Time,
     report::{
         Count,
-        stats::{Counters, DirectionStats, RuleStats, Stats},
+        pools::PoolStats,
+        stats::{Counters, DirectionStats, QueueStats, RuleStats, Stats},
     },
     text::{counted, grouped, scaled},
 };
@@ -72,7 +73,7 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     let before: HashMap<_, _> =
         earlier.iter().flat_map(|it| &it.0.rules).map(|rule| (&rule.name, rule)).collect();
     for RuleStats { name, directions, .. } in rules.into_iter().chain(subscribers) {
-        for DirectionStats { direction, counters } in directions {
+        for DirectionStats { direction, counters, .. } in directions {
             let old = before
                 .get(name)
                 .and_then(|rule| rule.directions.iter().find(|it| it.direction == *direction));
@@ -94,6 +95,39 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     }
 
     let mut text = format!("{table}\n");
+    if !stats.pools.is_empty() {
+        let mut pools = Table::new([
+            "POOL",
+            "DIRECTION",
+            ">RATE",
+            ">OVERLOAD",
+            "CAUSE",
+            ">SHEDS ABOVE",
+            ">PASSED",
+            ">DROPPED",
+        ]);
+        for PoolStats {
+            name, direction, rate, overload, cause, threshold, passed, dropped, ..
+        } in stats.pools.clone()
+        {
+            let state =
+                [format!("{overload:.0}%"), cause.unwrap_or_default(), format!("{threshold:.0}")];
+            pools.row(
+                [name, direction, rate]
+                    .into_iter()
+                    .chain(state)
+                    .chain([passed, dropped].map(|it| grouped(it.packets))),
+            );
+        }
+        text += &format!("{pools}\n");
+    }
+    for QueueStats { device, direction, dropped, waiting } in &stats.queues {
+        text += &format!(
+            "{direction} queue on {device}: {} waiting, {} dropped\n",
+            counted(*waiting, "packet"),
+            grouped(*dropped)
+        );
+    }
     if not_shown > 0 {
         text += &format!(
             "{} not shown: name one, or use --json\n",
@@ -104,9 +138,13 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
         format!("{} ({})", counted(count.packets, "packet"), scaled(count.bytes as f64, "B"))
     };
     text += &format!("unmatched: {}", amount(stats.unmatched));
-    for (what, count) in [("exempt", stats.exempt), ("malformed", stats.malformed)]
-        .iter()
-        .filter(|it| it.1.packets > 0)
+    for (what, count) in [
+        ("exempt", stats.exempt),
+        ("malformed", stats.malformed),
+        ("with no slot for a quota", stats.without_quota_slot),
+    ]
+    .iter()
+    .filter(|it| it.1.packets > 0)
     {
         text += &format!(", {what}: {}", amount(*count));
     }
@@ -128,10 +166,13 @@ fn rates(count: Count, time: Duration) -> String {
     )
 }
 
-fn remarks(counters: &Counters) -> String {
+pub fn remarks(counters: &Counters) -> String {
     let reasons = counters.reasons.iter().map(|(reason, packets)| (reason.as_ref(), *packets));
-    let others =
-        [("would drop", counters.would_drop.packets), ("untracked", counters.untracked.packets)];
+    let others = [
+        ("would drop", counters.would_drop.packets),
+        ("marked", counters.marked.packets),
+        ("untracked", counters.untracked.packets),
+    ];
     let all = reasons.chain(others).filter(|(_, packets)| *packets > 0);
     Vec::from_iter(all.map(|(what, packets)| format!("{what} {}", grouped(packets)))).join(", ")
 }

@@ -10,13 +10,17 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tokio::sync::{oneshot, watch};
+use shaper_common::account::Remark;
+use tokio::sync::{broadcast, oneshot, watch};
 
 use super::intent::{Edit, Intent, Outcome, seconds_until};
 use crate::{
     datapath::{Attachment, host, view::View},
     policy::{quantity::Time, values::OnExit},
-    report::status::{Status, TemporaryStatus, waiting_for},
+    report::{
+        events::Event,
+        status::{Status, TemporaryStatus, waiting_for},
+    },
 };
 
 pub struct Change {
@@ -31,6 +35,8 @@ pub(super) enum Order {
     Change(Box<Change>, oneshot::Sender<Result<Outcome>>),
     Rescan,
     Reload,
+    /// Calendar periods have to be worked out again.
+    RefreshCalendar,
     /// With no choice, the policy makes it.
     Stop(Option<OnExit>),
 }
@@ -44,15 +50,53 @@ pub struct Snapshot {
     pub(super) pinned: bool,
 }
 
+/// A reader that falls behind by more than the backlog loses events, and holds nobody up.
+#[derive(Clone)]
+pub(super) struct Events(broadcast::Sender<Arc<Event>>);
+
+impl Events {
+    pub fn new() -> Self {
+        const BACKLOG: usize = 1024;
+        Self(broadcast::Sender::new(BACKLOG))
+    }
+
+    pub fn announce(&self, event: Event) {
+        self.0.send(Arc::new(event)).ok();
+    }
+}
+
 #[derive(Clone)]
 pub struct Handle {
     pub(super) orders: Sender<Order>,
     pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
+    pub(super) events: Events,
 }
 
 impl Handle {
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.snapshots.borrow().clone()
+    }
+
+    pub(super) async fn wait_for(&mut self, condition: impl Fn(&Snapshot) -> bool) {
+        if self.snapshots.wait_for(|snapshot| condition(snapshot)).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    pub fn announce(&self, event: Event) {
+        self.events.announce(event);
+    }
+
+    pub fn events(&self) -> broadcast::Receiver<Arc<Event>> {
+        self.events.0.subscribe()
+    }
+
+    pub fn count(&self, remark: Remark, times: u64) {
+        self.snapshot().count(remark, times);
+    }
+
+    pub(super) fn refresh_calendar(&self) {
+        self.orders.send(Order::RefreshCalendar).ok();
     }
 
     /// Returns once the change is in force.
@@ -80,6 +124,10 @@ impl RescanFlag {
 }
 
 impl Snapshot {
+    pub(super) fn count(&self, remark: Remark, times: u64) {
+        self.view.memory[0].tallies[remark as usize].packets.add(times);
+    }
+
     pub fn status(&self) -> Status {
         let (policy, now) = (&self.view.policy, host::uptime());
         let temporary = self.intent.layers.temporary.iter().map(|change| TemporaryStatus {

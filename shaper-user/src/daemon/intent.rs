@@ -134,10 +134,9 @@ impl Intent {
     ) -> Result<(Self, Outcome), Problems> {
         let (layers, mut warnings) = self.layers.edited(edit, now)?;
         let (old, new) = (&self.layers, &layers);
-        if old.effective.settings.max_flows != new.effective.settings.max_flows {
-            let current = old.effective.settings.max_flows;
+        if let Some(setting) = old.effective.fixed_difference(&new.effective) {
             return Err(Problems::of(format!(
-                "max_flows is {current} until the daemon restarts: restart it with this policy"
+                "{setting} cannot change while the daemon runs: restart it with this policy"
             )));
         }
         let mut changes = changes::between(&old.effective, &new.effective);

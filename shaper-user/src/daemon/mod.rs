@@ -1,15 +1,21 @@
 //! One thread owns the state and makes every change, one at a time. `docs/operations.md` has the
 //! protocol that lets it die at any moment.
 
+pub mod database;
 pub mod handle;
 pub mod intent;
+mod journal;
+mod load;
+pub mod overrides;
 pub mod run_dir;
 mod store;
 mod surroundings;
+mod vault;
+mod watcher;
 
 use std::{
     os::unix::net::UnixListener,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         mpsc::{self, Receiver, RecvTimeoutError},
@@ -20,29 +26,29 @@ use std::{
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
+use shaper_common::account::Remark;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use self::{
-    handle::{Change, Handle, Order, RescanFlag, Snapshot},
+    handle::{Change, Events, Handle, Order, RescanFlag, Snapshot},
     intent::{Edit, Intent, Outcome},
     run_dir::RunDir,
     store::Store,
+    vault::Vault,
 };
 use crate::{
-    datapath::{
-        self, Attachment, Datapath, OnFailure, Options, choice, host, pins::Pins, view::View,
-    },
+    datapath::{self, Datapath, OnFailure, Options, host, pins::Pins, view::View},
     policy::{Policy, Source, changes, problems::Problems, values::OnExit},
     report::status::{RuleStatus, waiting_for},
     text::Printable,
 };
 
-const MOST_LINES_LOGGED: usize = 20;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Start {
     pub run_dir: RunDir,
+    pub data_dir: PathBuf,
     pub policy: Policy,
     /// Where the policy comes from, unless from flags.
     pub file: Option<PathBuf>,
@@ -54,6 +60,8 @@ struct Daemon {
     store: Store,
     file: Option<PathBuf>,
     origin: String,
+    vault: Arc<Vault>,
+    events: Events,
     snapshots: watch::Sender<Arc<Snapshot>>,
 }
 
@@ -81,7 +89,17 @@ pub fn run(start: Start, serve: impl FnOnce(UnixListener, Handle) -> Result<()>)
     let started = Daemon::start(start).and_then(|mut daemon| {
         let _within_runtime = tasks.enter();
         daemon.datapath.take_diagnostics().map(surroundings::forward).transpose()?;
-        serve(lock.listen()?, Handle { orders: sender, snapshots: daemon.snapshots.subscribe() })?;
+        let handle = Handle {
+            orders: sender,
+            snapshots: daemon.snapshots.subscribe(),
+            events: daemon.events.clone(),
+        };
+        tokio::spawn(watcher::watch(handle.clone(), daemon.datapath.notices()?));
+        tokio::spawn(load::report(handle.clone()));
+        tokio::spawn(surroundings::follow_calendar(handle.clone()));
+        let (vault, saver) = (daemon.vault.clone(), handle.clone());
+        thread::spawn(move || vault.keep_saving(&saver));
+        serve(lock.listen()?, handle)?;
         Ok(daemon)
     });
     let mut daemon = match started {
@@ -96,13 +114,41 @@ pub fn run(start: Start, serve: impl FnOnce(UnixListener, Handle) -> Result<()>)
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     if on_exit == OnExit::Keep && daemon.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
-        return Ok(());
+        return daemon.vault.save(&daemon.snapshot().view);
     }
     daemon.datapath.detach_all()?;
+    let saved = daemon.vault.save(&daemon.snapshot().view);
     drop(daemon);
     remove(&run_dir)?;
     info!("stopped; the limits are lifted");
-    Ok(())
+    saved
+}
+
+/// Saves what quotas have counted with no daemon there. The caller holds the run directory's lock.
+pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
+    let (Some(pins), Some(intent)) =
+        (Pins::find(run_dir.path()), Store::new(run_dir.path()).restore(None)?)
+    else {
+        return Ok(());
+    };
+    let policy = intent.policy();
+    if !has_quotas(policy) {
+        return Ok(());
+    }
+    let view = Datapath::open(
+        Some(run_dir.path()),
+        Some(&pins),
+        policy.settings.max_flows,
+        Options::default(),
+    )?
+    .inspect(policy)?;
+    let vault = Vault::new(data_dir)?;
+    vault.restore(&view, None)?;
+    vault.save(&view)
+}
+
+fn has_quotas(policy: &Policy) -> bool {
+    policy.treatments().any(|treatment| treatment.extras.quota.is_some())
 }
 
 /// Lifts the limits and forgets the policy. The caller holds the run directory's lock.
@@ -113,7 +159,7 @@ pub fn remove(run_dir: &RunDir) -> Result<()> {
 }
 
 impl Daemon {
-    fn start(Start { run_dir, policy, file, diagnose }: Start) -> Result<Self> {
+    fn start(Start { run_dir, data_dir, policy, file, diagnose }: Start) -> Result<Self> {
         let pins = Pins::find_or_mount(run_dir.path());
         match &pins {
             Ok(pins) if pins.are_private => warn!(
@@ -127,7 +173,7 @@ impl Daemon {
         }
         let pins = pins.ok();
         let (store, origin) = (Store::new(run_dir.path()), store::digest(&policy));
-        let restored = store.restore(&origin)?.map(|intent| intent.at(host::uptime()));
+        let restored = store.restore(Some(&origin))?.map(|intent| intent.at(host::uptime()));
         let options = Options { diagnose, ..Options::default() };
         let mut datapath = Datapath::open(
             Some(run_dir.path()),
@@ -135,6 +181,9 @@ impl Daemon {
             policy.settings.max_flows,
             options,
         )?;
+        let (vault, events) = (Arc::new(Vault::new(&data_dir)?), Events::new());
+        let restorer = vault.clone();
+        datapath.prepare = Box::new(move |view, before| restorer.restore(view, before));
         if datapath.is_attached() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
@@ -144,11 +193,11 @@ impl Daemon {
         let view = put_in_force(&mut datapath, &store, &intent, &origin)?;
 
         let attachments = datapath.attachments.clone();
-        log_attachments(&[], &attachments);
+        journal::attachments(&events, &[], &attachments);
         for name in waiting_for(&view.policy, &attachments) {
             warn!("no interface matches `{name}` yet; it is limited as soon as it appears");
         }
-        log_lines(
+        journal::lines(
             view.policy
                 .rules
                 .iter()
@@ -164,6 +213,8 @@ impl Daemon {
             store,
             file,
             origin,
+            vault,
+            events,
             snapshots: watch::Sender::new(Arc::new(snapshot)),
         })
     }
@@ -185,14 +236,22 @@ impl Daemon {
             };
             let done = match order {
                 Ok(Order::Change(change, reply)) => {
-                    reply.send(self.change(*change)).ok();
+                    let is_apply = matches!(change.edit, Edit::Apply(_)) && !change.dry_run;
+                    let outcome = self.change(*change);
+                    self.snapshot()
+                        .count(Remark::FailedReload, u64::from(is_apply && outcome.is_err()));
+                    reply.send(outcome).ok();
                     Ok(())
                 }
                 Ok(Order::Rescan) => {
                     rescan.lower();
                     self.rescan().context("cannot follow the interfaces")
                 }
-                Ok(Order::Reload) => self.reload().context("the policy stays as it was"),
+                Ok(Order::Reload) => self
+                    .reload()
+                    .inspect_err(|_| self.snapshot().count(Remark::FailedReload, 1))
+                    .context("the policy stays as it was"),
+                Ok(Order::RefreshCalendar) => self.refresh_calendar(),
                 Ok(Order::Stop(choice)) => {
                     return choice.unwrap_or(self.snapshot().view.policy.settings.on_exit);
                 }
@@ -222,8 +281,7 @@ impl Daemon {
         };
         if outcome.changed {
             let view = put_in_force(&mut self.datapath, &self.store, &intent, &origin)?;
-            let by = user.map(|user| format!(" (by user {user})")).unwrap_or_default();
-            log_lines(outcome.changes.iter().map(|change| format!("{change}{by}")));
+            journal::changes(&self.events, &outcome.changes, user, None);
             self.publish(view, intent);
         } else if origin != self.origin {
             self.store.prepare(&self.snapshot().intent, &origin)?.commit()?;
@@ -241,7 +299,7 @@ impl Daemon {
             problems
                 .0
                 .iter()
-                .take(MOST_LINES_LOGGED)
+                .take(journal::MOST_LINES)
                 .for_each(|it| warn!("{}", Printable(&it.to_string())))
         };
         let source = Source::with_its_files(file).inspect_err(log)?;
@@ -269,13 +327,25 @@ impl Daemon {
             .enforce(intent.policy(), OnFailure::Report)
             .context("cannot undo a change")?;
         let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
-        log_lines(
-            changes::between(&before.view.policy, &view.policy)
-                .iter()
-                .map(|it| format!("{it} ({why})")),
+        journal::changes(
+            &self.events,
+            &changes::between(&before.view.policy, &view.policy),
+            None,
+            Some(why),
         );
         self.publish(view, intent);
         self.datapath.settle()
+    }
+
+    fn refresh_calendar(&mut self) -> Result<()> {
+        let mut intent = self.snapshot().intent.clone();
+        if has_quotas(intent.policy()) {
+            // A policy that the datapath has not seen is compiled afresh.
+            intent.layers.effective = Arc::new(Policy::clone(intent.policy()));
+            let view = self.datapath.enforce(intent.policy(), OnFailure::Report)?;
+            self.publish(view, intent);
+        }
+        Ok(())
     }
 
     fn rescan(&mut self) -> Result<()> {
@@ -288,7 +358,7 @@ impl Daemon {
 
     fn publish(&mut self, view: Arc<View>, intent: Intent) {
         let (before, attachments) = (self.snapshot(), self.datapath.attachments.clone());
-        log_attachments(&before.attachments, &attachments);
+        journal::attachments(&self.events, &before.attachments, &attachments);
         self.snapshots.send_replace(Arc::new(Snapshot { view, attachments, intent, ..*before }));
     }
 }
@@ -307,26 +377,4 @@ fn put_in_force(
         error!("the change is in force, but tidying up after it failed: {error:#}");
     }
     Ok(view)
-}
-
-fn log_attachments(before: &[Attachment], after: &[Attachment]) {
-    for gone in before.iter().filter(|old| after.iter().all(|new| new.name != old.name)) {
-        info!("{}: no longer limited", gone.name);
-    }
-    for Attachment { name, hook, why, attached, error, .. } in
-        after.iter().filter(|new| !before.contains(new))
-    {
-        let points = Vec::from_iter(attached.iter().map(|point| point.name())).join(" and ");
-        match error {
-            Some(error) => error!("{name}: not limited as it should be: {error}"),
-            None => info!("{name}: attached at {points} ({}: {why})", choice::name(*hook)),
-        }
-    }
-}
-
-fn log_lines(mut lines: impl ExactSizeIterator<Item = String>) {
-    lines.by_ref().take(MOST_LINES_LOGGED).for_each(|line| info!("{}", Printable(&line)));
-    if lines.len() > 0 {
-        info!("and {} more", lines.len());
-    }
 }

@@ -19,7 +19,7 @@ use serde_json::Value as Json;
 
 use super::intent::{Intent, Layers, Temporary};
 use crate::{
-    datapath::pins::names,
+    datapath::{host::boot_id, pins::names},
     policy::{
         Policy, Source,
         fields::Patch,
@@ -75,10 +75,6 @@ pub fn digest(policy: &Policy) -> String {
     format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&json))
 }
 
-fn boot() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
-}
-
 impl Store {
     pub fn new(run_dir: &Path) -> Self {
         Self { folder: run_dir.join("state") }
@@ -88,8 +84,8 @@ impl Store {
         self.folder.join(STATE).exists()
     }
 
-    /// What the last daemon enforced, if it was started from the same `origin`.
-    pub fn restore(&self, origin: &str) -> Result<Option<Intent>> {
+    /// What the last daemon enforced, unless it was started from another `origin`.
+    pub fn restore(&self, origin: Option<&str>) -> Result<Option<Intent>> {
         let path = self.folder.join(STATE);
         let restored = || {
             let json: Json = serde_json::from_slice(&fs::read(&path)?)?;
@@ -99,7 +95,7 @@ impl Store {
                 json["version"]
             );
             let state: State<Json> = serde_json::from_value(json)?;
-            if state.boot != boot()? || state.origin != origin {
+            if state.boot != boot_id()? || origin.is_some_and(|origin| origin != state.origin) {
                 return Ok(None);
             }
             let fallback =
@@ -153,7 +149,7 @@ impl Store {
             let (fallback, layers) = (fallback.transpose()?, pending.layers(&intent.layers)?);
             let state = State {
                 version: FORMAT_VERSION,
-                boot: boot()?,
+                boot: boot_id()?,
                 origin: origin.into(),
                 layers,
                 fallback,

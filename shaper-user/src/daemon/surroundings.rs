@@ -1,11 +1,11 @@
 //! Turns signals and device events into orders, and passes on what the programs log.
 
-use std::sync::mpsc::Sender;
+use std::{sync::mpsc::Sender, time::Duration};
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::handle::{Order, RescanFlag};
+use super::handle::{Handle, Order, RescanFlag};
 use crate::{
     datapath::{Diagnostics, netlink, watch_readable},
     policy::values::OnExit,
@@ -38,4 +38,12 @@ pub fn forward(diagnostics: Diagnostics) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// The image knows the ends of only so many periods, by a wall clock that may since have been set.
+pub async fn follow_calendar(daemon: Handle) {
+    loop {
+        tokio::time::sleep(Duration::from_mins(10)).await;
+        daemon.refresh_calendar();
+    }
 }

@@ -5,6 +5,9 @@ use crate::policy::{Policy, values::Hook};
 
 /// Why XDP would give other results than TC on a device, or be no faster. `None` if it is the best.
 pub fn objection_to_xdp(device: &Device, policy: &Policy, netlink: &Netlink) -> Option<String> {
+    if policy.delays_at(&device.name, false) {
+        return Some("only TC can delay".into());
+    }
     objection(device, policy.reads_vlans(), || strips_vlan_tags(device, netlink))
 }
 

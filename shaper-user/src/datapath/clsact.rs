@@ -1,4 +1,5 @@
-//! TC programs as filters of a `clsact` qdisc, which is the only way before Linux 6.6.
+//! TC programs as filters of a `clsact` qdisc. That is the only way before Linux 6.6, and on any
+//! kernel the way to hand packets to an IFB after all other filters.
 //!
 //! Filters outlive their maker without a pin. Ours are known by a handle that follows from the run
 //! directory, and a file there marks each qdisc that we made and so may remove.
@@ -12,19 +13,31 @@ use std::{
 use anyhow::{Context, Result, bail};
 use nix::libc::ETH_P_ALL;
 use rtnetlink::{
-    packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE},
+    packet_core::{DefaultNla, Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE},
     packet_route::{
         RouteNetlinkMessage as Message,
-        tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcOption},
+        tc::{
+            TcAction, TcActionAttribute, TcActionMirrorOption, TcActionOption, TcActionType,
+            TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcMirror,
+            TcMirrorActionType, TcOption,
+        },
     },
 };
 
-use super::netlink::Netlink;
+use super::{
+    hooks::{Point, Site},
+    netlink::Netlink,
+};
 
 pub struct Clsact {
     /// There is none for a namespace that goes with the process.
     run_dir: Option<PathBuf>,
-    handle: TcHandle,
+    instance: u16,
+}
+
+/// Tells what the daemons of one run directory make from what others do.
+pub fn instance(run_dir: Option<&Path>) -> u16 {
+    xxhash_rust::xxh3::xxh3_64(run_dir.map_or(&[], |it| it.as_os_str().as_encoded_bytes())) as u16
 }
 
 pub fn kind_of(message: &TcMessage) -> &str {
@@ -75,55 +88,59 @@ fn priority_of(filter: &TcMessage) -> u16 {
 
 impl Clsact {
     pub fn new(run_dir: Option<&Path>) -> Self {
-        let minor =
-            xxhash_rust::xxh3::xxh3_64(run_dir.map_or(&[], |it| it.as_os_str().as_encoded_bytes()))
-                as u16;
-        Self {
-            run_dir: run_dir.map(Into::into),
-            handle: TcHandle { major: u16::from_be_bytes(*b"sh"), minor },
+        Self { run_dir: run_dir.map(Into::into), instance: instance(run_dir) }
+    }
+
+    fn handle(&self, point: Point) -> TcHandle {
+        TcHandle {
+            major: u16::from_be_bytes(if point == Point::Divert { *b"sd" } else { *b"sh" }),
+            minor: self.instance,
         }
     }
 
-    fn is_ours(&self, filter: &TcMessage) -> bool {
-        filter.header.handle == self.handle && kind_of(filter) == "bpf"
+    fn ours(&self, netlink: &Netlink, (device, point): Site) -> io::Result<Option<TcMessage>> {
+        let mut all = filters(netlink, device, point == Point::TcEgress)?.into_iter();
+        Ok(all
+            .find(|filter| filter.header.handle == self.handle(point) && kind_of(filter) == "bpf"))
     }
 
-    pub fn is_attached(&self, netlink: &Netlink, device: u32, egress: bool) -> io::Result<bool> {
-        Ok(filters(netlink, device, egress)?.iter().any(|filter| self.is_ours(filter)))
+    pub fn is_attached(&self, netlink: &Netlink, site: Site) -> io::Result<bool> {
+        Ok(self.ours(netlink, site)?.is_some())
     }
 
-    /// Adds our filter as early as there is room, or swaps the program of the one that is there.
+    /// Adds our filter, or swaps the program of the one that is there. It goes as early as there is
+    /// room, or as late if it hands what it matches to an `ifb`.
     pub fn attach(
         &self,
         netlink: &Netlink,
-        device: u32,
-        egress: bool,
+        (device, point): Site,
         program: BorrowedFd,
+        ifb: Option<u32>,
     ) -> Result<()> {
+        let egress = point == Point::TcEgress;
         self.ensure_qdisc(netlink, device, egress)?;
         let others = filters(netlink, device, egress)?;
-        let is_free = |priority: &u16| others.iter().all(|other| priority_of(other) != *priority);
-        let ours = others.iter().find(|filter| self.is_ours(filter)).map(priority_of);
-        let priority = ours
-            .or_else(|| (1..=u16::MAX).find(is_free))
-            .context("every filter priority is taken")?;
+        let mut free = (1..=u16::MAX)
+            .filter(|priority| others.iter().all(|other| priority_of(other) != *priority));
+        let priority = self.ours(netlink, (device, point))?.map(|filter| priority_of(&filter));
+        let priority =
+            priority.or_else(|| if ifb.is_some() { free.next_back() } else { free.next() });
 
-        let mut filter = tc_message(device, parent(egress), self.handle, "bpf");
-        filter.header.info = u32::from(priority) << 16 | u32::from((ETH_P_ALL as u16).to_be());
+        let mut filter = tc_message(device, parent(egress), self.handle(point), "bpf");
+        filter.header.info = u32::from(priority.context("every filter priority is taken")?) << 16
+            | u32::from((ETH_P_ALL as u16).to_be());
         let options = [
             TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
             TcFilterBpfOption::ProgName("shaper".into()),
-            TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+            ifb.map_or(TcFilterBpfOption::Flags(TcBpfFlags::DirectAction), redirection),
         ];
         filter.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
         let added = netlink.change(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_REPLACE);
-        added.context("cannot add a TC filter (it needs the module cls_bpf)")
+        added.context("cannot add a TC filter (it needs the modules cls_bpf and act_mirred)")
     }
 
-    pub fn detach(&self, netlink: &Netlink, device: u32, egress: bool) -> Result<()> {
-        for filter in
-            filters(netlink, device, egress)?.into_iter().filter(|filter| self.is_ours(filter))
-        {
+    pub fn detach(&self, netlink: &Netlink, site @ (device, _): Site) -> Result<()> {
+        if let Some(filter) = self.ours(netlink, site)? {
             netlink.change(
                 Message::DelTrafficFilter(TcMessage::from_parts(filter.header, Vec::new())),
                 0,
@@ -180,4 +197,21 @@ impl Clsact {
 
 fn qdisc(device: u32) -> TcMessage {
     tc_message(device, TcHandle::CLSACT, TcHandle { major: u16::MAX, minor: 0 }, "clsact")
+}
+
+/// `mirred`, since before Linux 6.4 an IFB drops what a program redirects to it.
+fn redirection(ifb: u32) -> TcFilterBpfOption {
+    const TCA_BPF_ACT: u16 = 1;
+    let mut mirror = TcMirror::default();
+    (mirror.generic.action, mirror.eaction, mirror.ifindex) =
+        (TcActionType::Stolen, TcMirrorActionType::EgressRedir, ifb);
+    let mut action = TcAction::default();
+    let parameters = TcActionOption::Mirror(TcActionMirrorOption::Parms(mirror));
+    action.attributes = vec![
+        TcActionAttribute::Kind("mirred".into()),
+        TcActionAttribute::Options(vec![parameters]),
+    ];
+    let mut bytes = vec![0; action.buffer_len()];
+    action.emit(&mut bytes);
+    TcFilterBpfOption::Other(DefaultNla::new(TCA_BPF_ACT, bytes))
 }

@@ -32,10 +32,13 @@ pub enum Point {
     XdpGeneric,
     TcIngress,
     TcEgress,
+    /// The last filter on ingress, which hands delayed packets to the IFB.
+    Divert,
 }
 
 impl Point {
-    const ALL: [Self; 4] = [Self::Xdp, Self::XdpGeneric, Self::TcIngress, Self::TcEgress];
+    const ALL: [Self; 5] =
+        [Self::Xdp, Self::XdpGeneric, Self::TcIngress, Self::TcEgress, Self::Divert];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -43,6 +46,7 @@ impl Point {
             Self::XdpGeneric => "xdp-generic",
             Self::TcIngress => "tc-ingress",
             Self::TcEgress => "tc-egress",
+            Self::Divert => "divert",
         }
     }
 
@@ -50,7 +54,7 @@ impl Point {
         match self {
             Self::Xdp => Some(XdpMode::Driver),
             Self::XdpGeneric => Some(XdpMode::Skb),
-            Self::TcIngress | Self::TcEgress => None,
+            Self::TcIngress | Self::TcEgress | Self::Divert => None,
         }
     }
 }
@@ -76,17 +80,35 @@ impl Hooks {
             let (device, point) = name.split_once('-')?;
             Some((device.parse().ok()?, Point::ALL.into_iter().find(|it| it.name() == point)?))
         });
-        let mut attached: BTreeSet<_> = sites.collect();
-        if !has_tcx {
-            for device in netlink.devices()? {
-                for point in [Point::TcIngress, Point::TcEgress] {
-                    if clsact.is_attached(netlink, device.index, point == Point::TcEgress)? {
-                        attached.insert((device.index, point));
-                    }
-                }
+        let mut hooks =
+            Self { attached: sites.collect(), held: BTreeMap::new(), folder, clsact, has_tcx };
+        for site in netlink
+            .devices()?
+            .iter()
+            .flat_map(|device| Point::ALL.map(|point| (device.index, point)))
+        {
+            if hooks.is_filter(site.1) && hooks.clsact.is_attached(netlink, site)? {
+                hooks.attached.insert(site);
             }
         }
-        Ok(Self { attached, held: BTreeMap::new(), folder, clsact, has_tcx })
+        Ok(hooks)
+    }
+
+    pub fn divert(
+        &mut self,
+        programs: &mut Programs,
+        netlink: &Netlink,
+        device: u32,
+        ifb: u32,
+    ) -> Result<()> {
+        self.clsact.attach(
+            netlink,
+            (device, Point::Divert),
+            programs.divert()?.fd()?.as_fd(),
+            Some(ifb),
+        )?;
+        self.attached.insert((device, Point::Divert));
+        Ok(())
     }
 
     /// Makes sure that this daemon's program runs at the hook, with no moment in between where an
@@ -101,7 +123,7 @@ impl Hooks {
         let site = (device.index, point);
         if self.is_filter(point) {
             let program = programs.tc(point == Point::TcEgress, device.bare)?.fd()?;
-            self.clsact.attach(netlink, device.index, point == Point::TcEgress, program.as_fd())?;
+            self.clsact.attach(netlink, site, program.as_fd(), None)?;
         } else if !self.swap(programs, device, point)? {
             self.detach(netlink, site)?;
             let link = self.link(programs, netlink, device, point)?;
@@ -116,7 +138,7 @@ impl Hooks {
 
     pub fn detach(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
         if self.is_filter(site.1) {
-            self.clsact.detach(netlink, site.0, site.1 == Point::TcEgress)?;
+            self.clsact.detach(netlink, site)?;
         } else if let Some(pin) = self.pin(site).filter(|pin| pin.exists()) {
             sys::detach_pinned_link(&pin)
                 .with_context(|| format!("cannot detach {}", pin.display()))?;
@@ -130,14 +152,14 @@ impl Hooks {
     pub fn detach_all(&mut self, netlink: &Netlink) -> Result<()> {
         self.attached.clone().into_iter().try_for_each(|site| self.detach(netlink, site))?;
         for device in Vec::from_iter(self.clsact.marked()) {
-            self.clsact.detach(netlink, device, false)?;
+            self.clsact.detach(netlink, (device, Point::Divert))?;
             self.clsact.disown(device);
         }
         Ok(())
     }
 
     fn is_filter(&self, point: Point) -> bool {
-        point.xdp_mode().is_none() && !self.has_tcx
+        point == Point::Divert || (point.xdp_mode().is_none() && !self.has_tcx)
     }
 
     fn pin(&self, (device, point): Site) -> Option<PathBuf> {

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io,
+    os::unix::fs::MetadataExt,
     path::Path,
     time::Duration,
 };
@@ -17,12 +18,34 @@ use nix::{
 
 pub use super::sys::{namespace_cookie, trim_heap};
 
+const NAMESPACES: &str = "/run/netns";
+pub const NO_FQ: &str = "this kernel has no fq qdisc (module sch_fq), which `delay` needs";
+
 pub const CAPABILITIES: [Capability; 3] =
     [Capability::CAP_BPF, Capability::CAP_NET_ADMIN, Capability::CAP_PERFMON];
 
 /// The clock of the buckets and of all deadlines. It is the same for every process until a reboot.
 pub fn uptime() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock").into()
+}
+
+/// How long [`uptime`] has stood still since boot.
+pub fn time_suspended() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map_or(Duration::ZERO, |time| Duration::from(time).saturating_sub(uptime()))
+}
+
+pub fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}
+
+/// What `ip netns` calls the namespace of this thread, if anything.
+pub fn namespace_name() -> Option<String> {
+    let inode = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+    let ours = inode(Path::new("/proc/thread-self/ns/net"))?;
+    super::pins::names(Path::new(NAMESPACES))
+        .filter(|name| inode(&Path::new(NAMESPACES).join(name)) == Some(ours))
+        .min()
 }
 
 pub fn cpus() -> Result<u32> {
@@ -57,7 +80,7 @@ pub fn check_capabilities() -> Result<()> {
 
 /// Moves this thread, and those that it starts later, into a namespace of `ip netns`.
 pub fn enter_namespace(name: &str) -> Result<()> {
-    let namespace = match File::open(Path::new("/run/netns").join(name)) {
+    let namespace = match File::open(Path::new(NAMESPACES).join(name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             bail!("no network namespace is named `{name}`; `ip netns` lists them")
         }
@@ -84,5 +107,5 @@ pub fn lack_of_fq() -> Option<&'static str> {
     let is_module =
         mentions(format!("/lib/modules/{release}/modules.dep"), "/sch_fq.ko") == Some(true);
     let is_lacking = !is_module && !mentions("/proc/kallsyms".into(), " fq_enqueue")?;
-    is_lacking.then_some("this kernel has no fq qdisc (module sch_fq), which `delay` needs")
+    is_lacking.then_some(NO_FQ)
 }

@@ -18,7 +18,7 @@ pub struct Ledger {
 
 /// Where a policy's accounts are, or are going to be.
 pub struct Allotment {
-    /// In the order of [`Policy::parties`].
+    /// In the order of [`Policy::ids`].
     pub accounts: Vec<u32>,
     /// How many accounts there must be.
     pub end: u32,
@@ -27,8 +27,7 @@ pub struct Allotment {
 
 impl Ledger {
     pub fn read(memory: &Memory, dimensions: Dimensions) -> Self {
-        // The host's own accounts come first.
-        let taken = vec![true; dimensions.cpus as usize];
+        let taken = vec![true; dimensions.host_accounts() as usize];
         let mut ledger = Self { dimensions, first_accounts: HashMap::default(), taken };
         for (index, account) in (0..).zip(memory.pages.iter().flat_map(|page| page.iter())) {
             if let id @ 1.. = account.bucket.tag.get() {
@@ -41,14 +40,14 @@ impl Ledger {
     pub fn allot(&self, policy: &Policy) -> Allotment {
         let mut newcomers = Vec::new();
         let (mut cursor, mut end) = (0, self.taken.len());
-        let accounts = policy.parties().map(|party| {
-            self.first_accounts.get(&party.id).copied().unwrap_or_else(|| {
-                let len = self.len_of(party.id);
+        let accounts = policy.ids().map(|id| {
+            self.first_accounts.get(&id).copied().unwrap_or_else(|| {
+                let len = self.len_of(id);
                 while self.taken.iter().skip(cursor).take(len).any(|taken| *taken) {
                     cursor += 1;
                 }
                 let first = cursor as u32;
-                newcomers.push((party.id, first));
+                newcomers.push((id, first));
                 cursor += len;
                 end = end.max(cursor);
                 first
@@ -68,14 +67,22 @@ impl Ledger {
 
     /// No packet may be able to reach the others any more.
     pub fn keep_only(&mut self, policy: &Policy, memory: &Memory) {
-        if self.first_accounts.len() == policy.parties().count() {
+        if self.first_accounts.len() == policy.ids().count() {
             return;
         }
-        let kept: HashSet<_> = policy.parties().map(|party| party.id).collect();
+        let kept: HashSet<_> = policy.ids().collect();
         for (id, first) in
             Vec::from_iter(self.first_accounts.extract_if(|id, _| !kept.contains(id)))
         {
             memory[first].bucket.tag.set(0);
+            // The sum over all subscribers is a counter too, and must not go back.
+            for side in (0..2).filter(|_| id.is_subscriber()) {
+                let [from, to] = [first + side, self.dimensions.cpus + side]
+                    .map(|index| memory[index].counters());
+                for (from, to) in from.zip(to) {
+                    to.add(from.fetch_add(from.get().wrapping_neg()));
+                }
+            }
             self.mark(id, first, false);
         }
     }
@@ -93,5 +100,11 @@ impl Ledger {
 
     fn len_of(&self, id: Id) -> usize {
         2 * self.dimensions.accounts_per_side(id) as usize
+    }
+}
+
+impl Allotment {
+    pub fn of_pools(&self, policy: &Policy) -> Vec<u32> {
+        self.accounts[self.accounts.len() - policy.pools.len()..].to_vec()
     }
 }

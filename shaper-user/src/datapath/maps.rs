@@ -2,13 +2,13 @@
 
 use std::{
     fs,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     path::{Path, PathBuf},
     sync::Arc,
     thread,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapInfo, MapType};
 use bytemuck::Zeroable;
 use shaper_common::{
@@ -16,6 +16,7 @@ use shaper_common::{
     flows::{Set, Tag, Vacancy},
     image::Block,
     key::Secret,
+    quota::{self, Shelf},
 };
 
 use super::{
@@ -32,23 +33,22 @@ const ANY_LENGTH: u32 = 1 << 12;
 const LARGEST_IMAGE: usize = 256 << 20;
 
 type Page = Array<MapData, [u64; size_of::<Account>() / 8]>;
+type Shelves = Array<MapData, [u64; size_of::<Shelf>() / 8]>;
 type SecretMap = Array<MapData, [[u64; 2]; 6]>;
 
 pub struct Maps {
     pub memory: Memory,
     pub secret: Secret,
-    policy: OwnedFd,
-    pages: OwnedFd,
+    policy: MapData,
+    pages: MapData,
+    quotas: MapData,
     folder: Option<PathBuf>,
-    /// Flow tables of other sizes, which the programs of an earlier daemon may still be using.
+    /// Tables of other sizes, which the programs of an earlier daemon may still be using.
     outgrown: Vec<PathBuf>,
 }
 
 /// An image that the programs do not see yet.
-pub struct Staged {
-    map: Array<MapData, Block>,
-    pub image: Region<Frozen>,
-}
+pub struct Staged(Array<MapData, Block>);
 
 /// The pin of each map of the object that has one.
 pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, PathBuf)>> {
@@ -56,6 +56,7 @@ pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, 
     let maps = [
         ("POLICY", "policy", MapType::ArrayOfMaps, size_of::<u32>(), Some(1)),
         ("ACCOUNTS", "accounts", MapType::ArrayOfMaps, size_of::<u32>(), Some(MAX_PAGES)),
+        ("QUOTAS", "quotas", MapType::ArrayOfMaps, size_of::<u32>(), Some(32)),
         ("FLOWS", &flows, MapType::Array, size_of::<Set>(), Some(dimensions.sets)),
         ("INTERFACES", "interfaces", MapType::Hash, size_of::<u32>(), None),
     ];
@@ -88,13 +89,6 @@ fn open(
     Ok(Some(MapData::from_pin(pin)?))
 }
 
-fn data<'a>(programs: &'a mut Programs, name: &str) -> Result<&'a MapData> {
-    match programs.map(name)? {
-        Map::Array(data) | Map::ArrayOfMaps(data) => Ok(data),
-        _ => bail!("map {name} is no array"),
-    }
-}
-
 impl Maps {
     pub fn new(
         programs: &mut Programs,
@@ -102,19 +96,21 @@ impl Maps {
         pins: Option<&Pins>,
     ) -> Result<Self> {
         let folder = pins.map(Pins::maps);
-        let sets = Arc::new(Region::of_map(data(programs, "FLOWS")?, dimensions.sets as usize)?);
+        let sets =
+            Arc::new(Region::of_map(&programs.share_map("FLOWS")?, dimensions.sets as usize)?);
         let mut maps = Self {
-            memory: Memory { sets, pages: Vec::new() },
+            memory: Memory { sets, pages: Vec::new(), shelves: None },
             secret: secret(folder.as_deref())?,
-            policy: data(programs, "POLICY")?.fd().as_fd().try_clone_to_owned()?,
-            pages: data(programs, "ACCOUNTS")?.fd().as_fd().try_clone_to_owned()?,
+            policy: programs.share_map("POLICY")?,
+            pages: programs.share_map("ACCOUNTS")?,
+            quotas: programs.share_map("QUOTAS")?,
             folder: folder.clone(),
             outgrown: Vec::new(),
         };
         if let Some(folder) = folder {
             maps.inherit(&folder, dimensions)?;
         }
-        maps.grow_to(dimensions.cpus)?;
+        maps.grow_to(dimensions.host_accounts())?;
         Ok(maps)
     }
 
@@ -138,6 +134,38 @@ impl Maps {
                 self.outgrown.push(pin);
             }
         }
+        Ok(())
+    }
+
+    /// Opens or makes the table of quotas, and copies into it what a table of another size holds.
+    pub fn ensure_shelves(&mut self, order: u32) -> Result<()> {
+        if self.memory.shelves.is_some() {
+            return Ok(());
+        }
+        let pin =
+            |order: u32| self.folder.as_ref().map(|folder| folder.join(format!("shelves-{order}")));
+        let pinned = |order: u32| {
+            pin(order).map_or(Ok(None), |pin| {
+                open(&pin, MapType::Array, size_of::<Shelf>(), Some(1 << order))
+            })
+        };
+        if let Some(map) = pinned(order)? {
+            self.memory.shelves = Some(Arc::new(Region::of_map(&map, 1 << order)?));
+            return Ok(());
+        }
+        let map = Shelves::create(1 << order, MAPPABLE | ANY_LENGTH)
+            .context("the kernel has no room for the quotas; try a smaller max_quota_keys")?;
+        let (table, mut outgrown) = (Region::of_map(map.map(), 1 << order)?, Vec::new());
+        for other in (0..32).filter(|other| *other != order) {
+            if let Some(old) = pinned(other)? {
+                carry_quotas_over(&Region::of_map(&old, 1 << other)?, &table);
+                outgrown.extend(pin(other));
+            }
+        }
+        sys::set_inner_map(self.quotas.fd().as_fd(), order, map.map().fd().as_fd())?;
+        pin(order).map(|pin| map.pin(pin)).transpose()?;
+        self.outgrown.append(&mut outgrown);
+        self.memory.shelves = Some(Arc::new(table));
         Ok(())
     }
 
@@ -177,19 +205,19 @@ impl Maps {
 
     fn add_page(&self, number: u32) -> Result<Page> {
         let page = Page::create(ACCOUNTS_PER_PAGE, MAPPABLE)?;
-        sys::set_inner_map(self.pages.as_fd(), number, page.map().fd().as_fd())?;
+        sys::set_inner_map(self.pages.fd().as_fd(), number, page.map().fd().as_fd())?;
         Ok(page)
     }
 
     /// Returns once no packet can see the image before.
     pub fn publish(&self, staged: &Staged) -> Result<()> {
-        sys::set_inner_map(self.policy.as_fd(), 0, staged.map.map().fd().as_fd())
+        sys::set_inner_map(self.policy.fd().as_fd(), 0, staged.0.map().fd().as_fd())
             .context("the kernel refused the policy")
     }
 }
 
 impl Staged {
-    pub fn new(draft: &Draft) -> Result<Self> {
+    pub fn new(draft: &Draft) -> Result<(Self, Region<Frozen>)> {
         ensure!(
             draft.blocks() * size_of::<Block>() <= LARGEST_IMAGE,
             "the policy compiles to more than the limit of {} MiB: shorten its address lists",
@@ -199,7 +227,7 @@ impl Staged {
             .context("the kernel has no room for the policy")?;
         let mut image = Region::of_map(map.map(), draft.blocks())?;
         draft.write(image.blocks_mut());
-        Ok(Self { map, image })
+        Ok((Self(map), image))
     }
 }
 
@@ -242,10 +270,25 @@ fn carry_over(old: &Region<Set>, new: &[Set]) {
         let set = &new[tag.set_among(new.len() as u32) as usize];
         if tag.0 != 0
             && set.find(tag).is_none()
-            && let Vacancy::Free(way) = set.vacancy(tag, now, 0)
-            && let Some(slot) = set.claim(way, tag, &label.get())
+            && let (Vacancy::Free, way) = set.vacancy(tag, now, 0)
+            && let Some(slot) = set.claim(way, tag, || label.get())
         {
             slot.copy_from(bucket);
+        }
+    }
+}
+
+fn carry_quotas_over(old: &Region<Shelf>, new: &[Shelf]) {
+    let now = now();
+    for ((tag, usage), label) in
+        old.iter().flat_map(|shelf| shelf.tags.iter().zip(&shelf.usages).zip(&shelf.labels))
+    {
+        let tag = Tag(tag.get());
+        let shelves = quota::shelves_of(tag, new.len().ilog2()).map(|index| &new[index as usize]);
+        if usage.ends_at.get() > now
+            && let Some(slot) = quota::enter(shelves, tag, || label.get(), now)
+        {
+            slot.copy_from(usage);
         }
     }
 }

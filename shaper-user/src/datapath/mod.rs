@@ -2,18 +2,24 @@
 
 pub mod choice;
 mod clsact;
+pub mod count;
 pub mod hooks;
 pub mod host;
 mod ledger;
+pub mod machines;
 mod maps;
 pub mod netlink;
+pub mod notices;
 pub mod pins;
 mod programs;
+pub mod queues;
 mod region;
 mod sys;
 #[cfg(test)]
 mod tests;
+pub mod usage;
 pub mod view;
+mod wiring;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,23 +27,25 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 pub use programs::{Diagnostics, watch_readable};
-use serde::{Deserialize, Serialize};
+use shaper_common::image::Plan;
+pub use wiring::{Attachment, OnFailure};
 
 use self::{
     hooks::{Hooks, Point, Site},
     ledger::Ledger,
     maps::{Maps, Staged},
     netlink::{Device, Netlink},
+    notices::Notices,
     pins::Pins,
     programs::Programs,
-    view::View,
+    queues::{IFB_PREFIX, Queues, Size},
+    view::{View, moment},
 };
 use crate::policy::{
     Policy,
     compile::{Compiler, Dimensions},
-    values::Hook,
 };
 
 #[derive(Clone, Copy, Default)]
@@ -47,30 +55,15 @@ pub struct Options {
     pub test_clock: bool,
 }
 
-/// How one interface is hooked, or why it is not.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attachment {
-    pub name: String,
-    pub index: u32,
-    pub hook: Hook,
-    pub why: String,
-    pub attached: Vec<Point>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-}
-
-/// What to do about an interface that cannot be hooked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OnFailure {
-    Refuse,
-    /// Nobody asked for anything, so there is nothing to refuse.
-    Report,
-}
+type Preparation = dyn Fn(&View, Option<&View>) -> Result<()> + Send;
 
 pub struct Datapath {
     programs: Programs,
     maps: Maps,
     hooks: Hooks,
+    queues: Queues,
+    /// Runs on each new view, with the one before it, ahead of any packet.
+    pub prepare: Box<Preparation>,
     netlink: Netlink,
     ledger: Ledger,
     compiler: Compiler,
@@ -99,6 +92,8 @@ impl Datapath {
         let maps = Maps::new(&mut programs, dimensions, pins)?;
         Ok(Self {
             hooks: Hooks::find(run_dir, pins, &netlink)?,
+            queues: Queues::new(run_dir),
+            prepare: Box::new(|_, _| Ok(())),
             ledger: Ledger::read(&maps.memory, dimensions),
             compiler: Compiler::new(dimensions, maps.secret),
             devices: netlink.devices()?,
@@ -121,6 +116,10 @@ impl Datapath {
         self.programs.diagnostics.take()
     }
 
+    pub fn notices(&mut self) -> Result<Notices> {
+        Notices::new(&mut self.programs)
+    }
+
     /// Lists the devices again, for the next [`Self::enforce`].
     pub fn rescan(&mut self) -> Result<()> {
         self.devices = self.netlink.devices()?;
@@ -139,6 +138,9 @@ impl Datapath {
             for site in &self.hooks.attached - &before {
                 self.detach(site)?;
             }
+            if self.view.is_some() {
+                self.drop_unused_queues()?;
+            }
             // Brings back an XDP program that had to make room for the other kind.
             if let Some(view) = self.view.clone().filter(|_| self.hooks.attached != before) {
                 self.try_enforce(&view.policy, OnFailure::Report)?;
@@ -156,6 +158,7 @@ impl Datapath {
         for site in &self.hooks.attached - &sites.collect() {
             self.detach(site)?;
         }
+        self.drop_unused_queues()?;
         if let Some(view) = &self.view {
             self.ledger.keep_only(&view.policy, &self.maps.memory);
         }
@@ -163,12 +166,25 @@ impl Datapath {
     }
 
     pub fn detach_all(&mut self) -> Result<()> {
-        self.hooks.detach_all(&self.netlink)
+        self.hooks.detach_all(&self.netlink)?;
+        self.queues.remove_all(&self.netlink)
+    }
+
+    fn drop_unused_queues(&mut self) -> Result<()> {
+        let used = BTreeSet::from_iter(
+            self.attachments.iter().flat_map(|it| &it.queues).map(|queue| queue.index),
+        );
+        self.queues.keep_only(&self.netlink, |device| used.contains(&device))
     }
 
     fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
         let devices = Vec::from_iter(
-            self.devices.iter().filter(|it| policy.interface(&it.name).is_some()).cloned(),
+            self.devices
+                .iter()
+                .filter(|it| {
+                    !it.name.starts_with(IFB_PREFIX) && policy.interface(&it.name).is_some()
+                })
+                .cloned(),
         );
         let interfaces =
             Vec::from_iter(devices.iter().map(|device| (device.index, device.name.clone())));
@@ -176,9 +192,11 @@ impl Datapath {
         if current.is_none() {
             maps::name_interfaces(&mut self.programs, &interfaces)?;
         }
+        self.choose_programs(policy);
+        let queue = Size::of(policy);
         let attachments = devices
             .iter()
-            .map(|device| self.attach(device, policy, on_failure))
+            .map(|device| self.attach(device, policy, queue, on_failure))
             .collect::<Result<_>>()?;
         let view = match current.filter(|view| Arc::ptr_eq(&view.policy, policy)) {
             Some(view) => view,
@@ -188,106 +206,52 @@ impl Datapath {
         Ok(view)
     }
 
+    /// Programs with stages run any policy, so they go in ahead of the first that needs them, and stay.
+    fn choose_programs(&mut self, policy: &Policy) {
+        if !self.programs.staged && policy.treatments().any(|it| it.plans[0].has(Plan::STAGED)) {
+            self.programs.staged = true;
+            self.verified.clear();
+        }
+    }
+
     fn publish(
         &mut self,
         policy: &Arc<Policy>,
         interfaces: Vec<(u32, String)>,
     ) -> Result<Arc<View>> {
+        let (staged, view) = self.stage(policy, interfaces)?;
+        self.maps.publish(&staged)?;
+        Ok(Arc::new(view))
+    }
+
+    /// What is pinned, as seen under a policy, which is not put in force.
+    pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
+        Ok(self.stage(policy, Vec::new())?.1)
+    }
+
+    fn stage(
+        &mut self,
+        policy: &Arc<Policy>,
+        interfaces: Vec<(u32, String)>,
+    ) -> Result<(Staged, View)> {
+        if policy.treatments().any(|it| it.extras.quota.is_some() && !it.scope.parts.is_empty()) {
+            self.maps.ensure_shelves(policy.settings.quota_order())?;
+        }
         let allotment = self.ledger.allot(policy);
         self.maps.grow_to(allotment.end)?;
         self.ledger.open_accounts(&allotment, &self.maps.memory);
-        let staged = Staged::new(&self.compiler.compile(policy, &interfaces, &allotment.accounts))?;
-        self.maps.publish(&staged)?;
-        let (policy, memory) = (policy.clone(), self.maps.memory.clone());
-        Ok(Arc::new(View {
+        let (staged, image) = Staged::new(&self.compiler.compile(
             policy,
-            interfaces,
-            dimensions: self.dimensions,
-            memory,
-            image: staged.image,
-        }))
-    }
-
-    fn attach(
-        &mut self,
-        device: &Device,
-        policy: &Policy,
-        on_failure: OnFailure,
-    ) -> Result<Attachment> {
-        let hook = policy.interface(&device.name).map_or(Hook::Auto, |interface| interface.hook);
-        let (name, why) = (device.name.clone(), "as configured".into());
-        let mut attachment =
-            Attachment { name, index: device.index, hook, why, attached: Vec::new(), error: None };
-        if let Err(error) = self.attach_both_ways(device, policy, &mut attachment) {
-            let message = format!("{error:#}");
-            let is_known = self.attachments.iter().any(|it| it.error.as_ref() == Some(&message));
-            let is_gone = !self.netlink.devices()?.iter().any(|it| it.index == device.index);
-            if on_failure == OnFailure::Refuse && !is_known && !is_gone {
-                return Err(error);
-            }
-            attachment.error = Some(message);
-        }
-        Ok(attachment)
-    }
-
-    fn attach_both_ways(
-        &mut self,
-        device: &Device,
-        policy: &Policy,
-        attachment: &mut Attachment,
-    ) -> Result<()> {
-        let [ingress, egress] = [false, true].map(|egress| policy.looks_at(&device.name, egress));
-        if attachment.hook == Hook::Auto {
-            let objection = if egress && !ingress {
-                Some("only egress is limited".into())
-            } else {
-                self.try_xdp(device, policy)
-            };
-            attachment.hook = if objection.is_some() { Hook::Tc } else { Hook::Xdp };
-            attachment.why =
-                objection.unwrap_or_else(|| "its driver offers it, and it is the fastest".into());
-        }
-        let (inward, cure) = match attachment.hook {
-            Hook::Xdp => (Point::Xdp, " (hook `auto` or `tc` would do)"),
-            Hook::XdpGeneric => (Point::XdpGeneric, " (hook `auto` or `tc` would do)"),
-            Hook::Tc | Hook::Auto => (Point::TcIngress, ""),
-        };
-        // With no rule at all the way in stays hooked, so that unmatched packets are counted.
-        for (point, wanted, cure) in
-            [(inward, ingress || !egress, cure), (Point::TcEgress, egress, "")]
-        {
-            if wanted {
-                let failure =
-                    || format!("cannot attach to {} at {}{cure}", device.name, point.name());
-                self.ensure(device, point).with_context(failure)?;
-                attachment.attached.push(point);
-            }
-        }
-        Ok(())
-    }
-
-    /// Attaches native XDP, or says why not.
-    fn try_xdp(&mut self, device: &Device, policy: &Policy) -> Option<String> {
-        let known = || self.xdp_refusals.get(&(device.index, device.mtu)).cloned();
-        choice::objection_to_xdp(device, policy, &self.netlink).or_else(known).or_else(|| {
-            let refusal = format!("{:#}", self.ensure(device, Point::Xdp).err()?);
-            self.xdp_refusals.insert((device.index, device.mtu), refusal.clone());
-            Some(refusal)
-        })
-    }
-
-    fn ensure(&mut self, device: &Device, point: Point) -> Result<()> {
-        let site = (device.index, point);
-        if !(self.verified.contains(&site) && self.hooks.attached.contains(&site)) {
-            self.hooks.attach(&mut self.programs, &self.netlink, device, point)?;
-            self.verified.insert(site);
-        }
-        Ok(())
-    }
-
-    fn detach(&mut self, site: Site) -> Result<()> {
-        self.verified.remove(&site);
-        self.hooks.detach(&self.netlink, site)
+            &interfaces,
+            &allotment.accounts,
+            moment(),
+        ))?;
+        let (policy, memory, pool_accounts) =
+            (policy.clone(), self.maps.memory.clone(), allotment.of_pools(policy));
+        let view =
+            View { policy, interfaces, dimensions: self.dimensions, memory, image, pool_accounts };
+        (self.prepare)(&view, self.view.as_deref())?;
+        Ok((staged, view))
     }
 }
 
@@ -306,6 +270,7 @@ pub fn leftovers(run_dir: &Path) -> Result<Vec<(String, Point)>> {
 pub fn remove(run_dir: &Path) -> Result<()> {
     let (netlink, pins) = (Netlink::open()?, Pins::find(run_dir));
     Hooks::find(Some(run_dir), pins.as_ref(), &netlink)?.detach_all(&netlink)?;
+    Queues::new(Some(run_dir)).remove_all(&netlink)?;
     pins.into_iter().try_for_each(Pins::remove)
 }
 

@@ -25,6 +25,8 @@ pub struct Device {
     pub index: u32,
     pub name: String,
     pub mtu: u32,
+    /// For sending.
+    pub queues: u32,
     /// What kind of software device it is, if it is one.
     pub virtual_kind: Option<String>,
     /// Its frames have no Ethernet header.
@@ -118,6 +120,7 @@ impl From<LinkMessage> for Device {
             match attribute {
                 LinkAttribute::IfName(name) => device.name = name,
                 LinkAttribute::Mtu(mtu) => device.mtu = mtu,
+                LinkAttribute::NumTxQueues(queues) => device.queues = queues,
                 LinkAttribute::Link(index) => lower = Some(index),
                 LinkAttribute::ParentDevBusName(bus)
                     if ["virtio", "vmbus", "xen"].contains(&bus.as_str()) =>
@@ -142,16 +145,26 @@ impl From<LinkMessage> for Device {
     }
 }
 
-/// Calls `changed` after any change to a device, and after events were lost. It never says what
+/// Calls `changed` after any change to a device or its qdiscs, and after events were lost. It never says what
 /// changed: whoever lists the devices again cannot be misled by a missing event.
 pub fn watch(mut changed: impl FnMut() + Send + 'static) -> io::Result<()> {
     let (connection, handle, mut events) =
-        rtnetlink::new_multicast_connection(&[MulticastGroup::Link])?;
+        rtnetlink::new_multicast_connection(&[MulticastGroup::Link, MulticastGroup::Tc])?;
     tokio::spawn(connection);
     tokio::spawn(async move {
         let _keeps_the_connection = handle;
-        while events.next().await.is_some() {
-            changed();
+        while let Some((event, _)) = events.next().await {
+            // Checking a filter replaces it, which must not set off the next check.
+            if !matches!(
+                event.payload,
+                NetlinkPayload::InnerMessage(
+                    Message::NewTrafficFilter(_)
+                        | Message::NewTrafficChain(_)
+                        | Message::NewTrafficAction(_)
+                )
+            ) {
+                changed();
+            }
         }
     });
     Ok(())

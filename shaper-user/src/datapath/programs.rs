@@ -1,9 +1,11 @@
 //! The eBPF object. Each of its programs is verified when a hook first needs it.
 
-use anyhow::{Context, Result, anyhow};
+use std::os::fd::{AsFd, AsRawFd};
+
+use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::Map,
+    maps::{Map, MapData, RingBuf},
     programs::{ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
@@ -19,6 +21,8 @@ pub type Diagnostics = EbpfLogger<&'static dyn log::Log>;
 
 pub struct Programs {
     object: Ebpf,
+    /// Whether to hand out the programs that have pools, quotas and queues.
+    pub staged: bool,
     pub diagnostics: Option<Diagnostics>,
 }
 
@@ -44,7 +48,7 @@ impl Programs {
             .load(OBJECT)
             .context("the kernel refused shaper's maps; try a smaller max_flows")?;
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
-        Ok(Self { object, diagnostics })
+        Ok(Self { object, staged: false, diagnostics })
     }
 
     /// The map stays with the object too, since programs that are loaded later refer to it.
@@ -52,8 +56,17 @@ impl Programs {
         self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
     }
 
+    /// Another handle on a map of the object.
+    pub fn share_map(&mut self, name: &str) -> Result<MapData> {
+        let (Map::Array(data) | Map::ArrayOfMaps(data) | Map::RingBuf(data)) = self.map(name)?
+        else {
+            bail!("map {name} cannot be shared")
+        };
+        Ok(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?)
+    }
+
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
-        let program: &mut Xdp = self.program("shaper_xdp")?.try_into()?;
+        let program: &mut Xdp = self.program(&format!("{}_xdp", self.family()))?.try_into()?;
         if program.fd().is_err() {
             program.load().map_err(refusal)?;
         }
@@ -62,15 +75,28 @@ impl Programs {
 
     pub fn tc(&mut self, egress: bool, bare: bool) -> Result<&mut SchedClassifier> {
         let name = format!(
-            "shaper_{}{}",
+            "{}_{}{}",
+            self.family(),
             if egress { "out" } else { "in" },
             if bare { "_bare" } else { "" }
         );
-        let program: &mut SchedClassifier = self.program(&name)?.try_into()?;
+        self.classifier(&name)
+    }
+
+    pub fn divert(&mut self) -> Result<&mut SchedClassifier> {
+        self.classifier("shaper_divert")
+    }
+
+    fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
+        let program: &mut SchedClassifier = self.program(name)?.try_into()?;
         if program.fd().is_err() {
             program.load().map_err(refusal)?;
         }
         Ok(program)
+    }
+
+    fn family(&self) -> &'static str {
+        if self.staged { "staged" } else { "shaper" }
     }
 
     fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
@@ -89,8 +115,13 @@ fn refusal(error: ProgramError) -> anyhow::Error {
 }
 
 /// Lets tokio wait for a ring buffer.
-pub fn watch_readable(ring: Diagnostics) -> Result<AsyncFd<Diagnostics>> {
+pub fn watch_readable<R: Ring>(ring: R) -> Result<AsyncFd<R>> {
     // SAFETY: the ring owns its descriptor, and neither closes nor changes it.
     Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
         .map_err(std::io::Error::from)?)
 }
+
+/// The readers of the programs' ring buffers.
+pub trait Ring: AsRawFd {}
+impl Ring for Diagnostics {}
+impl Ring for RingBuf<MapData> {}

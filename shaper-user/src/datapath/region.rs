@@ -32,6 +32,10 @@ unsafe impl Words for Account {}
 unsafe impl Words for shaper_common::bucket::Bucket {}
 // SAFETY: see above.
 unsafe impl Words for Set {}
+// SAFETY: see above.
+unsafe impl Words for shaper_common::quota::Shelf {}
+// SAFETY: see above.
+unsafe impl Words for shaper_common::quota::Usage {}
 
 /// # Safety
 /// Any bits must be a valid value, and the kernel may write only to atomic parts of it.

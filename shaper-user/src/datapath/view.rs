@@ -1,40 +1,41 @@
 //! A policy together with the memory that it runs on. Reading it takes no lock and no system call.
 
-use std::{
-    cell::{Cell, OnceCell},
-    ops::Index,
-    sync::Arc,
-};
+use std::{ops::Index, sync::Arc};
 
 use anyhow::Result;
 use shaper_common::{
-    account::{ACCOUNTS_PER_PAGE, Account},
-    bucket::{Bucket, TICKS_PER_NS, Ticks},
-    classify::Memo,
-    decide::Machine,
+    account::{ACCOUNTS_PER_PAGE, Account, Remark},
+    bucket::{Bucket, TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
     flows::{Set, Tag},
     image::{Block, Entry, Header, Plan},
+    pool::{Cause, Signal},
+    quota::Shelf,
 };
 
 use super::{
+    count::Count,
     host,
     ledger::Ledger,
     maps::random_secret,
-    region::{Frozen, Region, Words},
+    region::{Frozen, Region},
 };
 use crate::policy::{
     Party, Policy,
     compile::{Compiler, Dimensions},
+    quota::Moment,
+    rule::Id,
 };
 
 #[derive(Clone)]
 pub struct Memory {
     pub sets: Arc<Region<Set>>,
     pub pages: Vec<Arc<Region<Account>>>,
+    /// The table of quotas, once a policy has needed it.
+    pub shelves: Option<Arc<Region<Shelf>>>,
 }
 
 impl Memory {
-    fn set(&self, tag: Tag) -> &Set {
+    pub(super) fn set(&self, tag: Tag) -> &Set {
         &self.sets[tag.set_among(self.sets.len() as u32) as usize]
     }
 }
@@ -54,10 +55,15 @@ pub struct View {
     pub dimensions: Dimensions,
     pub memory: Memory,
     pub(super) image: Region<Frozen>,
+    pub(super) pool_accounts: Vec<u32>,
 }
 
 pub fn now() -> Ticks {
     host::uptime().as_nanos() as u64 * TICKS_PER_NS
+}
+
+pub fn moment() -> Moment {
+    Moment { ticks: now(), wall: jiff::Timestamp::now() }
 }
 
 pub fn interface_id(name: &str) -> u32 {
@@ -66,11 +72,16 @@ pub fn interface_id(name: &str) -> u32 {
 
 impl View {
     /// A view on fresh memory that no kernel program sees, for a host with one CPU.
-    pub fn offline(policy: Arc<Policy>, interfaces: Vec<(u32, String)>) -> Result<Self> {
+    pub fn offline(
+        policy: Arc<Policy>,
+        interfaces: Vec<(u32, String)>,
+        now: Moment,
+    ) -> Result<Self> {
         let dimensions = Dimensions::new(policy.settings.max_flows, 1);
         let mut memory = Memory {
             sets: Arc::new(Region::anonymous(dimensions.sets as usize)?),
             pages: Vec::new(),
+            shelves: Some(Arc::new(Region::anonymous(1 << policy.settings.quota_order())?)),
         };
         let mut ledger = Ledger::read(&memory, dimensions);
         let allotment = ledger.allot(&policy);
@@ -79,10 +90,11 @@ impl View {
         }
         ledger.open_accounts(&allotment, &memory);
         let mut compiler = Compiler::new(dimensions, random_secret()?);
-        let draft = compiler.compile(&policy, &interfaces, &allotment.accounts);
+        let draft = compiler.compile(&policy, &interfaces, &allotment.accounts, now);
         let mut image = Region::anonymous(draft.blocks())?;
         draft.write(image.blocks_mut());
-        Ok(Self { policy, interfaces, dimensions, memory, image })
+        let pool_accounts = allotment.of_pools(&policy);
+        Ok(Self { policy, interfaces, dimensions, memory, image, pool_accounts })
     }
 
     pub fn image(&self) -> &[Block] {
@@ -101,6 +113,54 @@ impl View {
             *header.entries.get(&self.image(), index).expect("each party has an entry")
         };
         self.policy.parties().zip(indices.map(entry))
+    }
+
+    pub fn party(&self, id: Id) -> Option<(Party<'_>, Entry)> {
+        let (party, index) = match self.policy.roster.index_of_id(id) {
+            Some(index) => (self.policy.subscriber(index), index as u32),
+            None => {
+                let index = self.policy.rules.iter().position(|rule| rule.id == id)?;
+                (self.policy.rules[index].party(), self.header().subscribers + index as u32)
+            }
+        };
+        Some((party, *self.header().entries.get(&self.image(), index)?))
+    }
+
+    pub fn pool_account(&self, pool: usize, egress: bool) -> &Account {
+        &self.memory[self.pool_accounts[pool] + u32::from(egress)]
+    }
+
+    /// The pool whose first account this is.
+    pub fn pool_at(&self, account: u32) -> Option<usize> {
+        self.pool_accounts.iter().position(|first| *first == account)
+    }
+
+    pub fn signal(&self, pool: usize, cause: Cause, signal: Signal) {
+        for egress in [false, true] {
+            self.pool_account(pool, egress).signals[cause as usize].set(signal.0);
+        }
+    }
+
+    pub fn former_subscribers(&self, side: usize) -> &Account {
+        &self.memory[self.dimensions.cpus + side as u32]
+    }
+
+    pub fn remarks(&self, remark: Remark) -> Count {
+        let mut count = Count::default();
+        self.host_accounts().for_each(|account| count += &account.tallies[remark as usize]);
+        count
+    }
+
+    /// How many flows have used their bucket in the last second. The hash spreads them evenly, so a
+    /// part of the table tells.
+    pub fn estimate_flows(&self, now: Ticks) -> f64 {
+        let sample = &self.memory.sets[..self.memory.sets.len().min(4096)];
+        let is_active = |bucket: &&Bucket| {
+            bucket.tag.get() != 0 && bucket.drained_at() + TICKS_PER_SECOND > now
+        };
+        sample.iter().flat_map(|set| &set.buckets).filter(is_active).count() as f64
+            * self.memory.sets.len() as f64
+            / sample.len() as f64
     }
 
     /// The accounts of one side of a party, the one with its bucket first.
@@ -125,7 +185,7 @@ impl View {
         if party.treatment.plans[side].has(Plan::PER_FLOW) {
             return self.memory.set(Tag(tag)).find(Tag(tag));
         }
-        let (_, entry) = self.parties().find(|(other, _)| other.id == party.id)?;
+        let (_, entry) = self.party(party.id)?;
         Some(self.own_bucket(party, entry, side))
     }
 
@@ -133,98 +193,7 @@ impl View {
         (0..self.dimensions.cpus).map(|index| &self.memory[index])
     }
 
-    fn interface_id(&self, index: u32) -> u32 {
+    pub(super) fn interface_id(&self, index: u32) -> u32 {
         self.interfaces.iter().find(|it| it.0 == index).map_or(0, |it| interface_id(&it.1))
-    }
-}
-
-/// Runs decisions on a view's own memory.
-pub struct Replay<'a> {
-    view: &'a View,
-    memos: Vec<Memo>,
-    pub now: Cell<Ticks>,
-}
-
-impl<'a> Replay<'a> {
-    /// `memos` is a power of two.
-    pub fn new(view: &'a View, memos: u32) -> Self {
-        Self { view, memos: bytemuck::zeroed_vec(memos as usize), now: Cell::new(0) }
-    }
-}
-
-impl Machine for Replay<'_> {
-    fn now(&self) -> Ticks {
-        self.now.get()
-    }
-
-    fn cpu(&self) -> u32 {
-        0
-    }
-
-    fn set(&self, tag: Tag) -> Option<&Set> {
-        Some(self.view.memory.set(tag))
-    }
-
-    fn account(&self, index: u32) -> Option<&Account> {
-        Some(&self.view.memory[index])
-    }
-
-    fn memo(&self, hash: u64) -> Option<&Memo> {
-        self.memos.get(Memo::index(hash, self.memos.len() as u32) as usize)
-    }
-
-    fn interface_id(&self, index: u32) -> u32 {
-        self.view.interface_id(index)
-    }
-}
-
-/// Runs the decision about one packet on copies of what it touches, and so charges nothing.
-pub struct Rehearsal<'a> {
-    view: &'a View,
-    now: Ticks,
-    set: OnceCell<Set>,
-    accounts: [OnceCell<(u32, Account)>; 8],
-    memo: Memo,
-}
-
-impl<'a> Rehearsal<'a> {
-    pub fn new(view: &'a View, now: Ticks) -> Self {
-        Self {
-            view,
-            now,
-            set: OnceCell::new(),
-            accounts: Default::default(),
-            memo: Memo::default(),
-        }
-    }
-}
-
-impl Machine for Rehearsal<'_> {
-    fn now(&self) -> Ticks {
-        self.now
-    }
-
-    fn cpu(&self) -> u32 {
-        0
-    }
-
-    fn set(&self, tag: Tag) -> Option<&Set> {
-        Some(self.set.get_or_init(|| self.view.memory.set(tag).duplicate()))
-    }
-
-    fn account(&self, index: u32) -> Option<&Account> {
-        let mut copies = self
-            .accounts
-            .iter()
-            .map(|it| it.get_or_init(|| (index, self.view.memory[index].duplicate())));
-        copies.find(|copy| copy.0 == index).map(|copy| &copy.1)
-    }
-
-    fn memo(&self, _: u64) -> Option<&Memo> {
-        Some(&self.memo)
-    }
-
-    fn interface_id(&self, index: u32) -> u32 {
-        self.view.interface_id(index)
     }
 }

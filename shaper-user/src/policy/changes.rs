@@ -3,24 +3,38 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{Party, Policy, fields::Fields, values::Net};
 
 /// One sentence for each difference. There are none if the two policies mean the same.
 pub fn between(old: &Policy, new: &Policy) -> Vec<String> {
     let mut changes = Vec::new();
-    let (before, after) = (old.settings, new.settings);
-    if before.max_flows != after.max_flows {
-        changes.push(format!("max_flows: {} → {}", before.max_flows, after.max_flows));
+    changes.extend(key_edits(&json!(old.settings), &json!(new.settings)));
+    for pool in old.pools.iter().filter(|pool| new.pool_index(&pool.name).is_none()) {
+        changes.push(format!("removed pool `{}`", pool.name));
     }
-    if before.on_exit != after.on_exit {
-        changes.push(format!("on_exit: {} → {}", before.on_exit, after.on_exit));
+    for pool in new.pools.iter().filter(|pool| !old.pools.contains(pool)) {
+        changes.push(match old.pool_index(&pool.name) {
+            Some(index) => format!(
+                "pool `{}`: {}",
+                pool.name,
+                key_edits(&json!(old.pools[index]), &json!(pool)).join(", ")
+            ),
+            None => format!("added pool `{}`", pool.name),
+        });
     }
     if old.interfaces != new.interfaces {
         let list = |policy: &Policy| {
-            Vec::from_iter(policy.interfaces.iter().map(|it| format!("{} ({})", it.name, it.hook)))
-                .join(", ")
+            Vec::from_iter(policy.interfaces.iter().map(|it| {
+                format!(
+                    "{} ({}{})",
+                    it.name,
+                    it.hook,
+                    if it.replace_qdisc { ", replace_qdisc" } else { "" }
+                )
+            }))
+            .join(", ")
         };
         changes.push(format!("interfaces: {} → {}", list(old), list(new)));
     }
@@ -98,17 +112,26 @@ fn field_edits(old: &Fields, new: &Fields) -> Vec<String> {
     if old == new {
         return Vec::new();
     }
-    let (old, new) = (old.entries(), new.entries());
-    // A switch that is off is as good as none.
-    let shown = |entries: &[(&str, Json)], name: &str| {
-        let value = entries.iter().find(|(key, value)| *key == name && *value != false);
-        value.map_or("unset".into(), |(_, value)| plain(value))
+    // A switch that is off is as good as none, unless it may be on by default.
+    let [old, new] = [old, new].map(|fields| {
+        let entries = fields.entries().into_iter();
+        Json::from_iter(
+            entries.filter(|(name, value)| *value != false || ["ecn", "early_drop"].contains(name)),
+        )
+    });
+    key_edits(&old, &new)
+}
+
+/// The differences between two objects.
+fn key_edits(old: &Json, new: &Json) -> Vec<String> {
+    let keys = |object: &Json| {
+        Vec::from_iter(object.as_object().into_iter().flat_map(|it| it.keys().cloned()))
     };
-    let names = super::fields::DEFINITIONS.iter().map(|definition| definition.name);
-    let pairs = names.map(|name| (name, shown(&old, name), shown(&new, name)));
-    pairs
-        .filter(|(_, old, new)| old != new)
-        .map(|(name, old, new)| format!("{name} {old} → {new}"))
+    let all =
+        keys(old).into_iter().chain(keys(new).into_iter().filter(|key| old.get(key).is_none()));
+    let shown = |object: &Json, key: &str| object.get(key).map_or("unset".into(), plain);
+    all.filter(|key| old.get(key) != new.get(key))
+        .map(|key| format!("{key} {} → {}", shown(old, &key), shown(new, &key)))
         .collect()
 }
 

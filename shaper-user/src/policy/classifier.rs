@@ -61,6 +61,8 @@ pub struct Classifier {
     pub chunks_per_row: usize,
     /// The rule of each term.
     pub terms: Vec<u32>,
+    /// For each axis, the row of the terms that ask nothing of it.
+    indifferent: [Vec<Chunk>; AXES],
 }
 
 impl Classifier {
@@ -83,12 +85,27 @@ impl Classifier {
         classifier.chunks_per_row = terms.len().div_ceil(TERMS_PER_CHUNK as usize);
         let (mut chunks, mut rows) = (Interner::default(), Interner::default());
         classifier.axes = std::array::from_fn(|axis| sweep(&terms, axis, &mut chunks, &mut rows));
+        classifier.indifferent = std::array::from_fn(|axis| {
+            let chunk = |terms: &[Term]| {
+                let word = |word: usize| {
+                    (0..64)
+                        .filter(|bit: &usize| {
+                            terms.get(word * 64 + bit).is_some_and(|it| it.0[axis].is_none())
+                        })
+                        .map(|bit| 1u64 << bit)
+                        .sum()
+                };
+                std::array::from_fn(word)
+            };
+            terms.chunks(TERMS_PER_CHUNK as usize).map(chunk).collect()
+        });
         classifier.chunks = chunks.items;
         classifier.rows = rows.items.concat();
         classifier
     }
 
-    /// The rules that may cover `term`, in order: those with a term that accepts its lowest corner.
+    /// The rules that may cover `term`, in order: those with a term that accepts its lowest corner,
+    /// and asks nothing where it does not.
     pub fn candidates(&self, term: &Term) -> impl Iterator<Item = usize> {
         let corners = self.axes.iter().zip(&term.0).filter(|(steps, _)| !steps.starts.is_empty());
         let rows: Vec<_> = corners
@@ -97,7 +114,8 @@ impl Classifier {
         let words = (0..self.chunks_per_row).flat_map(move |column| {
             let chunks =
                 rows.iter().map(|row| self.chunks[self.rows[*row as usize + column] as usize]);
-            chunks.fold([u64::MAX; 8], |shared, chunk| {
+            let open = self.indifferent.iter().zip(&term.0).filter(|(_, ranges)| ranges.is_none());
+            chunks.chain(open.map(|(row, _)| row[column])).fold([u64::MAX; 8], |shared, chunk| {
                 std::array::from_fn(|word| shared[word] & chunk[word])
             })
         });

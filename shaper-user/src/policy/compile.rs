@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use shaper_common::{
     classify::{Match, Memo},
     flows::WAYS,
-    image::{Axis, Block, Entry, Header, Table, axis},
+    image::{Axis, Block, Entry, Header, Plan, Stages, Table, axis},
     key::{Field, Mask, Secret, family, scramble},
 };
 
@@ -18,7 +18,10 @@ use super::{
     MAX_RULES, MAX_SUBSCRIBERS, Policy,
     classifier::{Classifier, Interner, Steps},
     conditions::{Conditions, axis_of},
+    quota::Moment,
     rule::Id,
+    treatment::{Extras, Share},
+    values::WhenFull,
 };
 
 const _: () = assert!(MAX_RULES + MAX_SUBSCRIBERS < Match::MAX_ENTRIES as usize);
@@ -38,9 +41,15 @@ impl Dimensions {
         Self { sets: max_flows.div_ceil(WAYS as u32), memos, cpus }
     }
 
+    /// The host's own accounts come first: one for each CPU, then one for each side of the
+    /// subscribers that have been removed.
+    pub fn host_accounts(self) -> u32 {
+        self.cpus + 2
+    }
+
     /// How many accounts each side of a rule or subscriber has.
     pub fn accounts_per_side(self, id: Id) -> u32 {
-        if id.is_subscriber() { 1 } else { self.cpus }
+        if id.is_rule() { self.cpus } else { 1 }
     }
 }
 
@@ -67,12 +76,13 @@ impl Compiler {
     }
 
     /// `interfaces` are those that packets can come from, by index and name. `accounts` has the
-    /// first account of each of [`Policy::parties`].
+    /// first account of each of [`Policy::ids`].
     pub fn compile<'a>(
         &'a mut self,
         policy: &'a Policy,
         interfaces: &[(u32, String)],
         accounts: &[u32],
+        now: Moment,
     ) -> Draft<'a> {
         let wanted = (
             policy.rules.iter().map(|rule| rule.conditions.clone()).collect(),
@@ -85,8 +95,11 @@ impl Compiler {
         self.images = self.images.wrapping_add(1);
         let (classifier, roster) = (&self.classifier, &policy.roster);
 
-        let mut plans = Interner::default();
-        let mut plan_of = |treatment: &super::Treatment| 2 * plans.index_of(&treatment.plans);
+        let (mut plans, mut extras) = (Interner::default(), Interner::default());
+        let mut plan_of = |treatment: &super::Treatment| {
+            let stages = extras.index_of(&treatment.extras);
+            2 * plans.index_of(&treatment.plans.map(|plan| Plan { stages, ..plan }))
+        };
         let services: Vec<_> =
             roster.services.iter().map(|service| plan_of(&service.treatment)).collect();
         let (rule_accounts, subscriber_accounts) = accounts.split_at(policy.rules.len());
@@ -105,6 +118,15 @@ impl Compiler {
             plan: plan_of(&it.treatment),
         }));
 
+        let pool_accounts = &accounts[entries.len()..];
+        let stages = Vec::from_iter(
+            extras.items.iter().map(|extras| stages(extras, policy, pool_accounts, now)),
+        );
+        let catch_all = [false, true].map(|egress| {
+            catch_all(policy, egress).map_or(Entry::zeroed(), |rule| entries[first_rule + rule])
+        });
+        let all_plans = plans.items.as_flattened();
+
         let mut draft = Draft { header: Header::zeroed(), tables: Vec::new(), blocks: 1 };
         let mut axes: Vec<_> =
             classifier.axes.iter().chain(&roster.owners).map(|steps| draft.axis(steps)).collect();
@@ -118,10 +140,13 @@ impl Compiler {
         let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
         draft.header = Header {
             cpus: self.dimensions.cpus,
-            catch_all: [false, true].map(|egress| {
-                catch_all(policy, egress).map_or(Entry::zeroed(), |rule| entries[first_rule + rule])
+            catch_all,
+            catch_all_plans: [0, 1].map(|side| {
+                all_plans.get(catch_all[side].plan as usize + side).copied().unwrap_or_default()
             }),
-            plans: draft.own(plans.items.as_flattened()),
+            stages: draft.own(&stages),
+            quota_order: policy.settings.quota_order(),
+            plans: draft.own(all_plans),
             entries: draft.own(&entries),
             secret: self.secret,
             tested: tested(classifier, policy, &files),
@@ -135,6 +160,25 @@ impl Compiler {
             reserved: Default::default(),
         };
         draft
+    }
+}
+
+fn stages(extras: &Extras, policy: &Policy, pool_accounts: &[u32], now: Moment) -> Stages {
+    let membership = |share: &Share| {
+        let index = policy.pool_index(&share.name)?;
+        Some(policy.pools[index].membership(
+            pool_accounts[index],
+            share.score,
+            share.overhead,
+            share.queues,
+        ))
+    };
+    Stages {
+        pool: extras.pool.as_ref().and_then(membership).unwrap_or_default(),
+        then: extras.then.map(|(_, limits)| limits).unwrap_or_default(),
+        drops_without_slot: (policy.settings.on_quota_table_full == WhenFull::Drop).into(),
+        quota: extras.quota.as_ref().map(|terms| terms.allowance(now)).unwrap_or_default(),
+        ..Stages::default()
     }
 }
 

@@ -8,20 +8,20 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
-use toml::{
-    Spanned,
-    de::{DeTable, DeValue},
-};
+use toml::de::DeTable;
 
 use super::{
-    Interface, MAX_RULES, MAX_SUBSCRIBER_FILES, MaxFlows, Policy,
-    fields::{Fields, anchored},
+    Interface, MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, Policy,
+    fields::{anchored, is_on},
     files::{File, Files, LineIndex, Missing},
     hidden,
-    problems::{Place, Problems, suggest},
+    pool::Pool,
+    problems::{Place, Problems},
     rule::Rule,
+    section::{Section, json},
+    settings::{MaxFlows, MaxQuotaKeys, Settings},
     subscribers::{Roster, Table, misplaced},
-    values::{FileName, Glob, Hook, Value},
+    values::{FileName, Glob, Hook},
 };
 
 /// The version of the file format, which a file may state.
@@ -84,58 +84,6 @@ impl Source {
     }
 }
 
-/// A table of the file.
-struct Section {
-    place: Place,
-    /// Key, line and value.
-    entries: Vec<(String, usize, Json)>,
-}
-
-impl Section {
-    fn place_of(&self, key: &str) -> Place {
-        let line = self.entries.iter().find(|entry| entry.0 == key).map(|entry| entry.1);
-        Place { line: line.or(self.place.line), ..self.place.clone() }
-    }
-
-    fn get<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
-        let (_, _, json) = self.entries.iter().find(|entry| entry.0 == key)?;
-        T::read(json)
-            .map_err(|why| problems.error(self.place_of(key), format!("{key}: {why}")))
-            .ok()
-    }
-
-    fn require<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
-        if !self.entries.iter().any(|entry| entry.0 == key) {
-            problems.error(self.place.clone(), format!("this section needs `{key}`"));
-        }
-        self.get(key, problems)
-    }
-
-    fn name(&self, problems: &mut Problems) -> Option<String> {
-        self.require("name", problems).map(|FileName(name)| name.to_string_lossy().into())
-    }
-
-    fn allow_only(&self, keys: &[&str], problems: &mut Problems) {
-        for (key, ..) in self.entries.iter().filter(|entry| !keys.contains(&entry.0.as_str())) {
-            problems.error(
-                self.place_of(key),
-                format!("unknown key `{key}`; {}", suggest(key, keys.iter().copied())),
-            );
-        }
-    }
-
-    /// Every key but `own` as a rule field, and whether all of them could be read.
-    fn fields(&self, own: &str, problems: &mut Problems) -> (Fields, bool) {
-        let (mut fields, before) = (Fields::default(), problems.0.len());
-        for (key, _, json) in self.entries.iter().filter(|entry| entry.0 != own) {
-            if let Err(why) = fields.set(key, json) {
-                problems.error(self.place_of(key), why);
-            }
-        }
-        (fields, problems.0.len() == before)
-    }
-}
-
 struct Reader<'a> {
     path: &'a Path,
     lines: LineIndex,
@@ -148,7 +96,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn read(&mut self, root: &DeTable) {
         let top = self.section(0, root, false);
-        let keys = ["version", "daemon", "interface", "rule", "subscribers", "subscriber"];
+        let keys = ["version", "daemon", "interface", "pool", "rule", "subscribers", "subscriber"];
         top.allow_only(&keys, &mut self.problems);
         if let Some((_, _, version)) =
             top.entries.iter().find(|it| it.0 == "version" && it.2 != FORMAT_VERSION)
@@ -160,6 +108,9 @@ impl Reader<'_> {
         }
         for section in self.sections(root, "daemon") {
             self.daemon(&section);
+        }
+        for section in self.sections(root, "pool") {
+            self.pool(&section);
         }
         let interfaces = self.sections(root, "interface");
         if interfaces.is_empty() {
@@ -185,6 +136,11 @@ impl Reader<'_> {
             self.exception(&section);
         }
         self.policy.forget_unused_files();
+        for index in 0..self.policy.roster.subscribers.len() {
+            if let Some((_, why)) = self.policy.subscribers_broken_reference(index) {
+                self.problems.error(self.policy.roster.place_of(index), why);
+            }
+        }
         let place_of = |rule: &Rule| Place::new(self.path, self.rule_lines[&rule.name]);
         hidden::warn(&self.policy, place_of, &mut self.problems);
     }
@@ -224,15 +180,55 @@ impl Reader<'_> {
     }
 
     fn daemon(&mut self, section: &Section) {
-        let (settings, problems) = (&mut self.policy.settings, &mut self.problems);
-        section.allow_only(&["max_flows", "on_exit"], problems);
-        settings.max_flows =
-            section.get::<MaxFlows>("max_flows", problems).map_or(settings.max_flows, |it| it.0);
-        settings.on_exit = section.get("on_exit", problems).unwrap_or(settings.on_exit);
+        let (old, problems) = (self.policy.settings, &mut self.problems);
+        let keys = [
+            "max_flows",
+            "on_exit",
+            "metrics",
+            "metrics_per_subscriber",
+            "max_quota_keys",
+            "on_quota_table_full",
+        ];
+        section.allow_only(&keys, problems);
+        self.policy.settings = Settings {
+            max_flows: section
+                .get::<MaxFlows>("max_flows", problems)
+                .map_or(old.max_flows, |it| it.0),
+            on_exit: section.get("on_exit", problems).unwrap_or(old.on_exit),
+            metrics: section.get("metrics", problems),
+            metrics_per_subscriber: is_on(section.get("metrics_per_subscriber", problems)),
+            max_quota_keys: section
+                .get::<MaxQuotaKeys>("max_quota_keys", problems)
+                .map_or(old.max_quota_keys, |it| it.0),
+            on_quota_table_full: section
+                .get("on_quota_table_full", problems)
+                .unwrap_or(old.on_quota_table_full),
+        };
+    }
+
+    fn pool(&mut self, section: &Section) {
+        let problems = &mut self.problems;
+        section.allow_only(&["name", "rate", "capacity", "shed_on_cpu", "shed_on_flows"], problems);
+        let (name, rate) = (section.name(problems), section.require("rate", problems));
+        let (capacity, shed_on_cpu) =
+            (section.get("capacity", problems), section.get("shed_on_cpu", problems));
+        let shed_on_flows = section.get("shed_on_flows", problems);
+        let (Some(name), Some(rate)) = (name, rate) else { return };
+        if self.policy.pool_index(&name).is_some() || self.policy.pools.len() == MAX_POOLS {
+            problems.error(
+                section.place_of("name"),
+                format!("pool `{name}`: the name is taken, or there are over {MAX_POOLS} pools"),
+            );
+        }
+        let pool = Pool { name, rate, capacity, shed_on_cpu, shed_on_flows };
+        if let Err((field, why)) = pool.size() {
+            problems.error(section.place_of(field), format!("pool `{}`: {why}", pool.name));
+        }
+        self.policy.pools.push(pool);
     }
 
     fn interface(&mut self, section: &Section) {
-        section.allow_only(&["name", "hook"], &mut self.problems);
+        section.allow_only(&["name", "hook", "replace_qdisc"], &mut self.problems);
         let hook = section.get("hook", &mut self.problems).unwrap_or(Hook::Auto);
         let Some(name) = section.require::<Glob>("name", &mut self.problems) else { return };
         if let Some(earlier) =
@@ -244,7 +240,8 @@ impl Reader<'_> {
             );
             self.problems.warn(section.place_of("name"), message);
         }
-        self.policy.interfaces.push(Interface { name, hook });
+        let replace_qdisc = is_on(section.get("replace_qdisc", &mut self.problems));
+        self.policy.interfaces.push(Interface { name, hook, replace_qdisc });
     }
 
     fn rule(&mut self, section: &Section) {
@@ -269,6 +266,12 @@ impl Reader<'_> {
         // A field that could not be read is not missing as well.
         found.0.retain(|problem| all_read || !problem.message.contains("needs `"));
         self.problems.0.extend(found.0);
+        if let Some((field, why)) = rule
+            .as_ref()
+            .and_then(|it| self.policy.broken_reference(it.party(), &it.conditions.interfaces))
+        {
+            self.problems.error(section.place_of(field), format!("rule `{name}`: {why}"));
+        }
         self.policy.rules.extend(rule.filter(|_| all_read).map(Arc::new));
     }
 
@@ -306,21 +309,6 @@ impl Reader<'_> {
             );
         } else if let Err((field, why)) = self.policy.make_exception(index, fields) {
             self.problems.error(section.place_of(field), format!("subscriber `{name}`: {why}"));
-        }
-    }
-}
-
-fn json(value: &Spanned<DeValue>) -> Json {
-    match value.get_ref() {
-        DeValue::String(text) => text.as_ref().into(),
-        DeValue::Integer(integer) => i64::from_str_radix(integer.as_str(), integer.radix())
-            .map_or_else(|_| integer.as_str().into(), Json::from),
-        DeValue::Float(float) => float.as_str().into(),
-        DeValue::Boolean(switch) => (*switch).into(),
-        DeValue::Datetime(time) => time.to_string().into(),
-        DeValue::Array(values) => values.iter().map(json).collect(),
-        DeValue::Table(table) => {
-            table.iter().map(|(key, value)| (key.get_ref().as_ref(), json(value))).collect()
         }
     }
 }

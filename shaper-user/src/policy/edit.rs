@@ -38,6 +38,9 @@ impl Policy {
             policy
                 .make_exception(index, own)
                 .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
+            if let Some((_, why)) = policy.subscribers_broken_reference(index) {
+                return Err(Problems::of(why));
+            }
         } else if let Some(index) = self.rule_index(name) {
             let fields = patch.applied_to(&self.rules[index].fields).map_err(Problems::of)?;
             policy.rules[index] = policy.check_rule(name, fields, &mut problems)?;
@@ -104,7 +107,11 @@ impl Policy {
             |_| Place::NOWHERE,
             problems,
         );
-        rule.map(Arc::new).ok_or_else(|| problems.clone())
+        let rule = rule.ok_or_else(|| problems.clone())?;
+        match self.broken_reference(rule.party(), &rule.conditions.interfaces) {
+            Some((_, why)) => Err(Problems::of(format!("rule `{name}`: {why}"))),
+            None => Ok(Arc::new(rule)),
+        }
     }
 
     fn warn_if_hidden(&self, index: usize, problems: &mut Problems) {

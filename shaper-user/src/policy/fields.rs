@@ -8,8 +8,9 @@ use serde_json::{Map, Value as Json};
 use super::{
     problems::suggest,
     quantity::{Capacity, Rate},
+    quota::{Quota, Then, Zone},
     values::{
-        Action, Direction, Dscp, FileName, Glob, List, Net, Number, Per, Proto, Shape, Span,
+        Action, Direction, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
         Switch, Value,
     },
 };
@@ -121,11 +122,11 @@ fields! {
         egress_rate: Rate = "RATE",
     }
     Treatment {
-        /// police drops the overflow, pass charges nothing, drop refuses all [default: police]
+        /// police drops the overflow, delay queues it, pass charges nothing, drop refuses all [default: police]
         action: Action = "ACTION",
         /// How fast a bucket leaks: 10mbit, 10MB/s, 500pps, 30/min
         rate: Rate = "RATE",
-        /// How much a bucket holds: 64kB, 200ms, or a number of packets [default: 250ms, at least 15kB or 10 packets]
+        /// How much a bucket holds: 64kB, 200ms, or a number of packets [default: 250ms, and 100ms under delay]
         capacity: Capacity = "SIZE",
         /// A ceiling on packets beside a byte rate
         packet_rate: Rate = "RATE",
@@ -133,6 +134,22 @@ fields! {
         overhead: Number<0, 1024> = "BYTES",
         /// Count what would be dropped, and drop nothing
         observe: Switch = "",
+        /// Mark ECN-capable packets before the bucket is full [default: on under delay]
+        ecn: Switch = "",
+        /// Drop a few packets before the bucket is full, to slow TCP down [default: on under delay]
+        early_drop: Switch = "",
+        /// A pool that is a ceiling over this and other rules
+        pool: Name = "POOL",
+        /// Within the pool: from 0 (never shed) to 100 (shed first) [default: 50]
+        priority: Number<0, 100> = "SCORE",
+        /// An allowance for each key and period: 2TB/month, 10GB/day, "100 packets/60s"
+        quota: Quota = "QUOTA",
+        /// Once the quota is spent: drop, or a slower rate [default: drop]
+        quota_then: Then = "RATE",
+        /// The day of the month, or of the week from Monday, on which a period begins [default: 1]
+        quota_reset_day: Number<1, 31> = "DAY",
+        /// The time zone of calendar periods [default: UTC]
+        quota_timezone: Zone = "ZONE",
     }
     Subscriber {
         /// The rate towards a subscriber's addresses

@@ -9,11 +9,17 @@ pub mod edit;
 pub mod fields;
 pub mod files;
 mod hidden;
+pub mod pool;
 mod print;
 pub mod problems;
 pub mod quantity;
+pub mod quota;
 pub mod ranges;
+mod references;
 pub mod rule;
+mod scope;
+mod section;
+pub mod settings;
 pub mod subscribers;
 #[cfg(test)]
 pub mod tests;
@@ -25,23 +31,24 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use document::Source;
 use fields::Fields;
 use files::Files;
+use pool::Pool;
 use problems::{Problems, suggest};
 use rule::{Id, Rule};
+use settings::Settings;
 use subscribers::{Roster, Service};
 use treatment::Treatment;
-use values::{Direction, Glob, Hook, Number, OnExit};
+use values::{Direction, Glob, Hook};
 
 pub const MAX_RULES: usize = 16_384;
+pub const MAX_POOLS: usize = 1024;
 pub const MAX_SUBSCRIBERS: usize = 500_000;
 pub const MAX_SUBSCRIBER_FILES: usize = 31;
-
-/// The upper bound keeps the table under the 4 GiB that older kernels allow an array.
-pub type MaxFlows = Number<4, { 1 << 25 }>;
 
 /// A policy with no errors. Cloning it copies no rule and no subscriber.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub settings: Settings,
+    pub pools: Vec<Pool>,
     pub interfaces: Vec<Interface>,
     pub rules: Vec<Arc<Rule>>,
     pub roster: Arc<Roster>,
@@ -50,22 +57,13 @@ pub struct Policy {
     pub files: Files,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Settings {
-    pub max_flows: u32,
-    pub on_exit: OnExit,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { max_flows: 262_144, on_exit: OnExit::Detach }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Interface {
     pub name: Glob,
     pub hook: Hook,
+    /// `delay` may replace a qdisc that somebody has configured.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replace_qdisc: bool,
 }
 
 /// Fields of one subscriber that differ from its row.
@@ -125,6 +123,50 @@ impl Policy {
     pub fn parties(&self) -> impl Iterator<Item = Party<'_>> {
         let subscribers = (0..self.roster.subscribers.len()).map(|index| self.subscriber(index));
         self.rules.iter().map(|rule| rule.party()).chain(subscribers)
+    }
+
+    /// All that have accounts: the parties, then the pools.
+    pub fn ids(&self) -> impl Iterator<Item = Id> {
+        let (rules, subscribers) =
+            (self.rules.iter().map(|it| it.id), self.roster.subscribers.iter().map(|it| it.id));
+        rules.chain(subscribers).chain(self.pools.iter().map(Pool::id))
+    }
+
+    pub fn pool_index(&self, name: &str) -> Option<usize> {
+        self.pools.iter().position(|pool| pool.name == name)
+    }
+
+    /// One of each that there is, and some more than once.
+    pub fn treatments(&self) -> impl Iterator<Item = &Treatment> {
+        let services =
+            self.roster.services.iter().chain(self.exceptions.values().map(|it| &it.service));
+        self.rules
+            .iter()
+            .map(|rule| &rule.treatment)
+            .chain(services.map(|service| &service.treatment))
+    }
+
+    /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
+    pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
+        let rules =
+            self.rules.iter().filter(|rule| rule.treatment.delays()).map(|rule| &rule.conditions);
+        let subscribers_delay = self.treatments().skip(self.rules.len()).any(Treatment::delays);
+        rules
+            .into_iter()
+            .any(|it| it.direction.includes(egress) && it.interfaces.include(interface))
+            || (subscribers_delay
+                && self.roster.tables.iter().any(|table| table.interfaces().include(interface)))
+    }
+
+    /// A setting in which `other` differs, and that a running daemon cannot change.
+    pub fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
+        let (ours, theirs) = (self.settings, other.settings);
+        let differences = [
+            ("max_flows", ours.max_flows != theirs.max_flows),
+            ("max_quota_keys", ours.max_quota_keys != theirs.max_quota_keys),
+            ("metrics", ours.metrics != theirs.metrics),
+        ];
+        differences.into_iter().find(|it| it.1).map(|it| it.0)
     }
 
     pub fn rule_index(&self, name: &str) -> Option<usize> {

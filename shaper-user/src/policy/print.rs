@@ -1,7 +1,7 @@
 //! Writes a policy in the form in which it is read.
 
 use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::{Policy, fields::Fields};
 
@@ -18,14 +18,11 @@ impl Serialize for Section<'_> {
 impl Serialize for Policy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut root = serializer.serialize_map(None)?;
-        let settings = self.settings;
-        root.serialize_entry(
-            "daemon",
-            &json!({"max_flows": settings.max_flows, "on_exit": settings.on_exit}),
-        )?;
-        let interfaces =
-            self.interfaces.iter().map(|it| json!({"name": it.name.0, "hook": it.hook}));
-        root.serialize_entry("interface", &Vec::from_iter(interfaces))?;
+        root.serialize_entry("daemon", &self.settings)?;
+        root.serialize_entry("interface", &self.interfaces)?;
+        if !self.pools.is_empty() {
+            root.serialize_entry("pool", &self.pools)?;
+        }
 
         let rules = self.rules.iter().map(|rule| Section("name", &rule.name, &rule.fields));
         let tables = self.roster.tables.iter();

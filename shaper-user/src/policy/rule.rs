@@ -8,7 +8,7 @@ use super::{
     files::{Files, Missing},
     problems::{Place, Problems},
     treatment::Treatment,
-    values::{Action, Direction},
+    values::Direction,
 };
 
 const LONGEST_NAME: usize = 255;
@@ -36,8 +36,16 @@ impl Id {
         Self(xxhash_rust::xxh3::xxh3_64(name.as_bytes()) | 0b11)
     }
 
+    pub fn of_pool(name: &str) -> Self {
+        Self(Self::of_subscriber(name).0 & !0b10)
+    }
+
+    pub fn is_rule(self) -> bool {
+        self.0 & 1 == 0
+    }
+
     pub fn is_subscriber(self) -> bool {
-        self.0 & 1 != 0
+        self.0 & 0b11 == 0b11
     }
 }
 
@@ -98,11 +106,22 @@ impl Rule {
                 said(&format!("matches nothing: {}", contradiction(&fields))),
             );
         }
-        if treatment.action != Action::Police && fields.rate.is_some() {
-            problems.warn(
-                place_of("rate"),
-                said(&format!("`rate` has no effect under action `{}`", treatment.action)),
-            );
+        let (limits, action) =
+            (treatment.action.limits(), format!("under action `{}`", treatment.action));
+        for (field, is_idle, why) in [
+            ("rate", fields.rate.is_some() && !limits, &*action),
+            ("pool", fields.pool.is_some() && !limits, &action),
+            ("quota", fields.quota.is_some() && !limits, &action),
+            ("priority", fields.priority.is_some() && fields.pool.is_none(), "with no `pool`"),
+            (
+                "quota_then",
+                fields.quota_then.is_some() && fields.quota.is_none(),
+                "with no `quota`",
+            ),
+        ] {
+            if is_idle {
+                problems.warn(place_of(field), said(&format!("`{field}` has no effect {why}")));
+            }
         }
         Some(Self {
             name: name.into(),

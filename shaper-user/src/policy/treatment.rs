@@ -1,25 +1,31 @@
 //! What a rule or a subscriber does with its packets: its fields with defaults filled in, checked
 //! against each other, and turned into the kernel's plans.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use shaper_common::{
     bucket::{Limit, Limits, TICKS_PER_SECOND, Ticks},
     image::Plan,
-    key::{Field, Mask},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     fields::{Fields, is_on},
     quantity::{Capacity, Rate, Time, Unit},
-    ranges::{halves, prefix_mask},
-    values::{Action, Per},
+    quota::Terms,
+    scope::Scope,
+    values::Action,
 };
 
-const DEFAULT_CAPACITY: Duration = Duration::from_millis(250);
-const LEAST_DEFAULT_BYTES: u64 = 15_000;
-const LEAST_DEFAULT_PACKETS: u64 = 10;
+/// A time at the rate, and the least in bytes and in packets.
+const DEFAULT_CAPACITY: (Duration, u64, u64) = (Duration::from_millis(250), 15_000, 10);
+/// TCP's slow start doubles its window once more before the first mark takes effect.
+const DEFAULT_QUEUE: (Duration, u64, u64) = (Duration::from_millis(100), 64_000, 44);
+/// `fq` can look about 70 minutes ahead.
+const LONGEST_QUEUE: Duration = Duration::from_mins(30);
+/// Twenty ticks of the coarsest kernel clock.
+const DEEP: Ticks = TICKS_PER_SECOND / 5;
+const DEFAULT_SCORE: u32 = 50;
 
 /// Why a field cannot stay as it is.
 pub type Fault = (&'static str, String);
@@ -29,12 +35,31 @@ pub struct Treatment {
     pub action: Action,
     pub observe: bool,
     pub scope: Scope,
-    /// For ingress and egress, or download and upload. Only `police` has them.
+    /// For ingress and egress, or download and upload, if it has a rate.
     pub buckets: Option<[BucketSize; 2]>,
+    /// Their `stages` are for the compiler to fill in, from `extras`.
     pub plans: [Plan; 2],
+    pub extras: Extras,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Extras {
+    pub pool: Option<Share>,
+    pub quota: Option<Terms>,
+    /// The bucket once the quota is spent.
+    pub then: Option<(BucketSize, Limits)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Share {
+    pub name: String,
+    pub score: u32,
+    pub overhead: u16,
+    /// Its packets wait in the pool.
+    pub queues: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BucketSize {
     pub rate: Rate,
     /// In the rate's unit: bytes or packets.
@@ -61,48 +86,118 @@ impl Treatment {
         fields: &Fields,
         scope: Scope,
         rates: [(&'static str, Option<Rate>); 2],
-        flags: u64,
+        flags: u32,
     ) -> Result<Self, Fault> {
-        let action = fields.action.unwrap_or(Action::Police);
-        let observe = is_on(fields.observe);
-        let mut plan = Plan { flags, ..Plan::default() };
-        plan.flags |= if observe { Plan::OBSERVE } else { 0 };
-        plan.flags |= match action {
-            Action::Police if scope.parts.is_empty() => Plan::POLICE,
-            Action::Police => Plan::POLICE | Plan::PER_FLOW,
-            Action::Drop => Plan::DROP,
-            Action::Pass => 0,
+        let (action, observe) = (fields.action.unwrap_or(Action::Police), is_on(fields.observe));
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+        let mut plan = Plan {
+            flags: flags | flag(observe, Plan::OBSERVE) | flag(action == Action::Drop, Plan::DROP),
+            ..Plan::default()
         };
-        if action != Action::Police {
-            return Ok(Self { action, observe, scope, buckets: None, plans: [plan; 2] });
+        if !action.limits() {
+            return Ok(Self {
+                action,
+                observe,
+                scope,
+                buckets: None,
+                plans: [plan; 2],
+                extras: Extras::default(),
+            });
         }
 
+        let (delays, has_rate) =
+            (action == Action::Delay, rates.iter().any(|rate| rate.1.is_some()));
+        let extras = Extras::new(fields, has_rate)?;
+        let [ecn, early_drop] =
+            [fields.ecn, fields.early_drop].map(|switch| switch.map_or(delays, |it| it.0));
+        if early_drop && !delays && fields.packet_rate.is_some() {
+            return Err((
+                "early_drop",
+                "`early_drop` does not go with `packet_rate` under `police`: unset one".into(),
+            ));
+        }
+        plan.flags |=
+            flag(delays, Plan::DELAY) | flag(ecn, Plan::ECN) | flag(early_drop, Plan::EARLY_DROP);
+        let is_staged = delays || ecn || early_drop || extras != Extras::default();
+        plan.flags |= flag(is_staged, Plan::STAGED) | flag(!scope.parts.is_empty(), Plan::PER_FLOW);
         plan.scope = scope.mask();
         plan.scope_salt = xxh3_64(bytemuck::bytes_of(&plan.scope));
+
+        let needs_no_rate =
+            extras.pool.is_some() || extras.then.is_some() || (extras.quota.is_some() && !delays);
+        if !has_rate && needs_no_rate && fields.packet_rate.is_none() {
+            return Ok(Self { action, observe, scope, buckets: None, plans: [plan; 2], extras });
+        }
         let [first, second] = rates.map(|(name, rate)| {
             let missing = || (name, format!("needs `{name}`, or else `action` pass or drop"));
-            let size = BucketSize::new(rate.ok_or_else(missing)?, fields.capacity)?;
-            Ok((size, Plan { limits: limits(size, fields)?, ..plan }))
+            let size = BucketSize::new(rate.ok_or_else(missing)?, fields.capacity, delays)?;
+            let limits = limits(size, fields, fields.packet_rate)?;
+            let is_deep = [limits.rate, limits.ceiling]
+                .iter()
+                .all(|it| it.capacity == 0 || it.capacity >= DEEP);
+            Ok((size, Plan { limits, flags: plan.flags | flag(is_deep, Plan::DEEP), ..plan }))
         });
-        let (first, mut second) = (first?, second?);
-        // Each direction has buckets of its own.
-        second.1.scope_salt = !plan.scope_salt;
+        let (first, second) = (first?, second?);
         Ok(Self {
             action,
             observe,
             scope,
             buckets: Some([first.0, second.0]),
             plans: [first.1, second.1],
+            extras,
         })
+    }
+
+    pub fn delays(&self) -> bool {
+        self.action == Action::Delay && !self.observe
+    }
+
+    /// The bucket that one side has under each of its rates: its own, then that of a spent quota.
+    pub fn sizes(&self, side: usize) -> impl Iterator<Item = (BucketSize, Limits)> {
+        self.buckets
+            .map(|sizes| (sizes[side], self.plans[side].limits))
+            .into_iter()
+            .chain(self.extras.then)
     }
 }
 
-fn limits(size: BucketSize, fields: &Fields) -> Result<Limits, Fault> {
+impl Extras {
+    fn new(fields: &Fields, has_rate: bool) -> Result<Self, Fault> {
+        let (delays, score) = (
+            fields.action == Some(Action::Delay),
+            fields.priority.map_or(DEFAULT_SCORE, |it| it.0),
+        );
+        let overhead = fields.overhead.map_or(0, |it| it.0 as u16);
+        // What is critical never waits behind others.
+        let queues = !has_rate && (!delays || score > 0);
+        let pool = fields.pool.as_ref().map(|name| Share {
+            name: name.0.clone(),
+            score,
+            overhead,
+            queues,
+        });
+        let then = fields.quota.and(fields.quota_then).and_then(|then| then.0).map(|rate| {
+            let size = BucketSize::new(
+                rate,
+                fields.capacity.filter(|it| matches!(it, Capacity::Time(_))),
+                delays,
+            )?;
+            Ok((
+                size,
+                limits(size, fields, fields.packet_rate.filter(|_| rate.unit == Unit::Bits))?,
+            ))
+        });
+        Ok(Self { pool, quota: Terms::new(fields)?, then: then.transpose()? })
+    }
+}
+
+fn limits(size: BucketSize, fields: &Fields, ceiling: Option<Rate>) -> Result<Limits, Fault> {
+    let delays = fields.action == Some(Action::Delay);
     let mut limits = Limits {
         rate: size.limit(fields.overhead.map_or(0, |it| it.0 as u16)),
         ..Limits::default()
     };
-    if let Some(ceiling) = fields.packet_rate {
+    if let Some(ceiling) = ceiling {
         if ceiling.unit != Unit::Packets {
             return Err((
                 "packet_rate",
@@ -116,16 +211,22 @@ fn limits(size: BucketSize, fields: &Fields) -> Result<Limits, Fault> {
             ));
         }
         let time = fields.capacity.filter(|capacity| matches!(capacity, Capacity::Time(_)));
-        limits.ceiling = BucketSize::new(ceiling, time)?.limit(0);
+        limits.ceiling = BucketSize::new(ceiling, time, false)?.limit(0);
+        if delays {
+            limits.ceiling.capacity = 0;
+        }
     }
+    Ok(fingerprinted(limits, delays, is_on(fields.observe)))
+}
+
+pub fn fingerprinted(limits: Limits, is_queue: bool, observe: bool) -> Limits {
     // An observing bucket's level says nothing about what an enforcing one has let through.
-    let fingerprint = xxh3_64(bytemuck::bytes_of(&limits)) as u32;
-    limits.revision = fingerprint.wrapping_add(is_on(fields.observe).into());
-    Ok(limits)
+    let fingerprint = (xxh3_64(bytemuck::bytes_of(&limits)) as u32).wrapping_add(observe.into());
+    Limits { revision: fingerprint << 1 | if is_queue { Limits::QUEUE } else { 0 }, ..limits }
 }
 
 impl BucketSize {
-    fn new(rate: Rate, capacity: Option<Capacity>) -> Result<Self, Fault> {
+    pub fn new(rate: Rate, capacity: Option<Capacity>, is_queue: bool) -> Result<Self, Fault> {
         let (seconds, units) = rate.seconds_per_unit();
         let leaks_in =
             |time: Duration| (time.as_nanos() * units).div_ceil(seconds * 1_000_000_000) as u64;
@@ -135,9 +236,11 @@ impl BucketSize {
                 format!("a capacity of {capacity} does not fit a rate of {rate}: write {cure}"),
             ))
         };
+        let (time, least_bytes, least_packets) =
+            if is_queue { DEFAULT_QUEUE } else { DEFAULT_CAPACITY };
         let capacity = match (capacity, rate.unit) {
-            (None, Unit::Bits) => leaks_in(DEFAULT_CAPACITY).max(LEAST_DEFAULT_BYTES),
-            (None, Unit::Packets) => leaks_in(DEFAULT_CAPACITY).max(LEAST_DEFAULT_PACKETS),
+            (None, Unit::Bits) => leaks_in(time).max(least_bytes),
+            (None, Unit::Packets) => leaks_in(time).max(least_packets),
             (Some(Capacity::Time(Time(time))), _) => leaks_in(time),
             (Some(Capacity::Bytes(count)), Unit::Bits)
             | (Some(Capacity::Packets(count)), Unit::Packets) => count,
@@ -148,10 +251,14 @@ impl BucketSize {
                 return wrong_unit(other, "a number of packets, or a time like 200ms");
             }
         };
-        if capacity > leaks_in(Time::LONGEST) {
+        let longest = if is_queue { LONGEST_QUEUE } else { Time::LONGEST };
+        if capacity > leaks_in(longest) {
             return Err((
                 "capacity",
-                format!("the capacity takes over a year to leak at {rate}: make it smaller"),
+                format!(
+                    "the capacity takes over {} to leak at {rate}: make it smaller",
+                    Time(longest)
+                ),
             ));
         }
         Ok(Self { rate, capacity })
@@ -177,7 +284,7 @@ impl BucketSize {
         ((seconds * u128::from(TICKS_PER_SECOND)) << 32) / units
     }
 
-    fn limit(self, overhead: u16) -> Limit {
+    pub fn limit(self, overhead: u16) -> Limit {
         let fixed_point = self.unit_cost();
         let counts_bytes = self.rate.unit == Unit::Bits;
         Limit {
@@ -188,79 +295,5 @@ impl BucketSize {
             per_byte: counts_bytes.into(),
             per_segment: if counts_bytes { overhead } else { 1 },
         }
-    }
-}
-
-/// What gets a bucket of its own.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Scope {
-    /// Neither `Flow` nor `All`: those stand for five parts and for none.
-    pub parts: Vec<Per>,
-    pub prefix4: u32,
-    pub prefix6: u32,
-}
-
-impl Scope {
-    const ALL: Self = Self { parts: Vec::new(), prefix4: 32, prefix6: 128 };
-    const FLOW: [Per; 5] = [Per::Src, Per::Dst, Per::Sport, Per::Dport, Per::Proto];
-
-    fn new(fields: &Fields) -> Result<Self, Fault> {
-        let mut parts = match fields.per.as_ref().map(|list| list.0.as_slice()) {
-            None => vec![Per::Flow],
-            Some([Per::All]) => Vec::new(),
-            Some([]) => return Err(("per", "`per` is empty: write `all` for one bucket".into())),
-            Some(parts) if parts.contains(&Per::All) => {
-                return Err(("per", "`all` means one bucket, and goes with no other key".into()));
-            }
-            Some(parts) => parts.to_vec(),
-        };
-        if parts.contains(&Per::Flow) {
-            parts.retain(|part| *part != Per::Flow);
-            parts.extend(Self::FLOW);
-        }
-        parts.sort();
-        parts.dedup();
-        Ok(Self {
-            parts,
-            prefix4: fields.prefix4.map_or(Self::ALL.prefix4, |bits| bits.0),
-            prefix6: fields.prefix6.map_or(Self::ALL.prefix6, |bits| bits.0),
-        })
-    }
-
-    fn mask(&self) -> Mask {
-        let ([v4, _], v6) = (halves(prefix_mask(self.prefix4)), halves(prefix_mask(self.prefix6)));
-        let mut mask = Mask::default();
-        for part in &self.parts {
-            match part {
-                Per::Src => (mask.v4, mask.src6) = (mask.v4 | v4, v6),
-                Per::Dst => (mask.v4, mask.dst6) = (mask.v4 | v4 >> 32, v6),
-                _ => {}
-            }
-            mask.keep(match part {
-                Per::Src | Per::Dst | Per::Flow | Per::All => Field::FAMILY,
-                Per::Sport => Field::SPORT,
-                Per::Dport => Field::DPORT,
-                Per::Proto => Field::PROTO,
-                Per::Vlan => Field::VLAN,
-                Per::Interface => Field::INTERFACE,
-            });
-        }
-        mask
-    }
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let names: Vec<_> = self.parts.iter().map(Per::to_string).collect();
-        match self.parts.as_slice() {
-            [] => return write!(f, "one bucket for all"),
-            parts if parts == Self::FLOW => write!(f, "a bucket per flow ({})", names.join(", "))?,
-            _ => write!(f, "a bucket per {}", names.join(" + "))?,
-        }
-        let has_address = self.parts.iter().any(|part| matches!(part, Per::Src | Per::Dst));
-        if has_address && (self.prefix4, self.prefix6) != (Self::ALL.prefix4, Self::ALL.prefix6) {
-            write!(f, ", by /{} and /{}", self.prefix4, self.prefix6)?;
-        }
-        Ok(())
     }
 }

@@ -6,7 +6,12 @@ use ipnet::IpNet;
 use serde_json::Value as Json;
 use wildmatch::WildMatch;
 
-use super::problems::suggest;
+use super::{
+    pool::Percent,
+    problems::suggest,
+    quantity::{Capacity, Rate, Time},
+    quota::Amount,
+};
 
 pub trait Value: Sized {
     const SHAPE: Shape = Shape::Single;
@@ -110,6 +115,21 @@ impl Value for FileName {
 
     fn write(&self) -> Json {
         self.0.to_string_lossy().into()
+    }
+}
+
+/// The name of a rule, a subscriber or a pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Name(pub String);
+
+impl Value for Name {
+    fn read(json: &Json) -> Result<Self, String> {
+        let name = text_of(json)?;
+        super::rule::check_name(&name).map(|()| Self(name))
+    }
+
+    fn write(&self) -> Json {
+        self.0.clone().into()
     }
 }
 
@@ -307,14 +327,21 @@ macro_rules! words {
 }
 
 words! {
-    Action { Police = "police", Pass = "pass", Drop = "drop" }
+    Action { Police = "police", Delay = "delay", Pass = "pass", Drop = "drop" }
     Direction { Ingress = "ingress", Egress = "egress", Both = "both" }
     Per {
         Flow = "flow", All = "all", Src = "src", Dst = "dst", Sport = "sport", Dport = "dport",
         Proto = "proto", Vlan = "vlan", Interface = "interface"
     }
     Hook { Auto = "auto", Xdp = "xdp", XdpGeneric = "xdp-generic", Tc = "tc" }
+    WhenFull { Pass = "pass", Drop = "drop" }
     OnExit { Detach = "detach", Keep = "keep" }
+}
+
+impl Action {
+    pub fn limits(self) -> bool {
+        matches!(self, Self::Police | Self::Delay)
+    }
 }
 
 impl Direction {
@@ -340,4 +367,4 @@ macro_rules! as_text {
     )*};
 }
 
-as_text!(Proto, Dscp, super::quantity::Time);
+as_text!(Proto, Dscp, Glob, Amount, Capacity, Percent, Rate, Time);

@@ -5,21 +5,20 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use shaper_common::{
     account::Verdict,
-    bucket::Ticks,
+    bucket::TICKS_PER_SECOND,
     decide::{Side, decide},
     frame::{Packet, protocol},
     key::{Field, Key, traits},
 };
 
-use super::{
-    flows::{FlowKey, fill},
-    status::Limit,
-};
+use super::{flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse, status::Limit};
 use crate::{
-    datapath::view::{Rehearsal, View},
+    datapath::{machines::Rehearsal, view::View},
     policy::{
         problems::{Problems, suggest},
+        quota::Moment,
         ranges::{halves, locate},
+        rule::Id,
         values::{Action, Direction, Dscp, Proto},
     },
 };
@@ -78,6 +77,11 @@ pub struct Explanation {
     #[serde(flatten)]
     pub limit: Option<Limit>,
     pub level: Option<f64>,
+    pub quota: Option<QuotaUse>,
+    pub pool: Option<PoolStats>,
+    pub priority: Option<u32>,
+    /// How long it would wait.
+    pub delay_seconds: f64,
     /// `pass` or `drop`.
     pub verdict: String,
     /// Why it is dropped, or would be if the rule did not just observe.
@@ -85,7 +89,8 @@ pub struct Explanation {
 }
 
 impl Question {
-    pub fn answer(&self, view: &View, now: Ticks) -> Result<Explanation, Problems> {
+    pub fn answer(&self, view: &View, moment: Moment) -> Result<Explanation, Problems> {
+        let now = moment.ticks;
         let interface = self.interface(view)?;
         let packet = self.packet(interface.map_or(0, |it| it.0))?;
         let mut explanation = Explanation {
@@ -97,6 +102,10 @@ impl Question {
             key: None,
             limit: None,
             level: None,
+            quota: None,
+            pool: None,
+            priority: None,
+            delay_seconds: 0.0,
             verdict: "pass".into(),
             reason: None,
         };
@@ -104,21 +113,35 @@ impl Question {
         let Some(side) = Side::of(&machine, &image, header, &packet.key).flatten() else {
             return Ok(explanation);
         };
-        let (party, _) =
-            view.parties().find(|it| it.1 == *side.entry).expect("an entry has a party");
+        let (party, entry) = view.party(Id(side.entry.id)).expect("an entry has a party");
         let (index, treatment) = (side.index as usize, party.treatment);
         explanation.rule = Some(party.name.into());
         explanation.direction = party.side_name(index).into();
         (explanation.action, explanation.observe) = (treatment.action, treatment.observe);
-        if let Some(sizes) = treatment.buckets {
-            let flow = side.flow_of(&machine, &packet.key);
+        let flow = side.flow_of(&machine, &packet.key);
+        explanation.quota = view.holder(party, entry).map(|holder| {
+            let label = holder.label(&flow);
+            QuotaUse::new(view, holder, &label, holder.usage(&label, None), moment)
+        });
+        let is_spent = explanation.quota.as_ref().is_some_and(|quota| quota.remaining == 0);
+        let then = treatment.extras.then.filter(|_| is_spent).map(|(size, _)| size);
+        if let Some(size) = then.or(treatment.buckets.map(|sizes| sizes[index])) {
             let bucket = view.bucket_of(party, index, side.tag(header, &flow).0);
             explanation.key = Some(FlowKey::new(view, party, &flow));
-            explanation.limit = Some(sizes[index].into());
+            explanation.limit = Some(size.into());
             explanation.level =
-                Some(bucket.map_or(0.0, |bucket| fill(bucket, &side.plan.limits, now)));
+                Some(bucket.map_or(0.0, |bucket| fill_of(party, index, bucket, now)));
+        }
+        if let Some(share) = &treatment.extras.pool {
+            explanation.priority = Some(share.score);
+            explanation.pool = view
+                .policy
+                .pool_index(&share.name)
+                .map(|pool| PoolStats::read(view, pool, packet.key.is_egress(), now));
         }
         let ruling = decide(&machine, image, &packet).expect("a rehearsal puts nothing off");
+        explanation.delay_seconds =
+            ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
         explanation.reason =
             (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
         explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();

@@ -1,32 +1,20 @@
 //! The heaviest buckets, wherever they are kept.
 
-use std::{
-    cmp::Reverse,
-    collections::BinaryHeap,
-    fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-};
+use std::{cmp::Reverse, collections::BinaryHeap};
 
 use foldhash::HashMap;
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value as Json};
 use shaper_common::{
     bucket::{Bucket, Limits, TICKS_PER_SECOND, Ticks},
     decide::Side,
     image::{Entry, Plan},
-    key::{Address, Field, Key, family},
+    key::{Field, Key},
 };
 
-use super::Count;
+use super::{Count, key::FlowKey};
 use crate::{
-    datapath::view::{View, interface_id},
-    policy::{
-        Party,
-        changes::plain,
-        problems::Problems,
-        values::{Net, Per, Proto},
-    },
+    datapath::view::View,
+    policy::{Party, problems::Problems},
 };
 
 /// A flow whose bucket has been empty for longer comes after all others.
@@ -51,81 +39,19 @@ pub struct Flow {
     pub would_drop: Option<Count>,
 }
 
-/// What the packets of a bucket have in common. It is empty for a rule's only bucket.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FlowKey(pub Map<String, Json>);
-
-impl FlowKey {
-    pub fn new(view: &View, party: Party, key: &Key) -> Self {
-        let scope = &party.treatment.scope;
-        let net = |[high, low]: Address| {
-            let (address, prefix) = match key.get(Field::FAMILY) {
-                family::V4 => {
-                    (IpAddr::from(Ipv4Addr::from_bits((high >> 32) as u32)), scope.prefix4)
-                }
-                family::V6 => (
-                    Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
-                    scope.prefix6,
-                ),
-                _ => return None,
-            };
-            Some(Net(IpNet::new(address, prefix as u8).ok()?.trunc()).to_string().into())
-        };
-        let value = |part| match part {
-            Per::Src => net(key.src),
-            Per::Dst => net(key.dst),
-            Per::Sport => key.optional(Field::SPORT).map(Json::from),
-            Per::Dport => key.optional(Field::DPORT).map(Json::from),
-            Per::Vlan => key.optional(Field::VLAN).map(Json::from),
-            Per::Proto => {
-                key.optional(Field::PROTO).map(|number| Proto(number as u8).to_string().into())
-            }
-            Per::Interface => {
-                let mut names = view.interfaces.iter().map(|(_, name)| name.as_str());
-                names
-                    .find(|name| u64::from(interface_id(name)) == key.get(Field::INTERFACE))
-                    .map(Json::from)
-            }
-            Per::Flow | Per::All => None,
-        };
-        Self(
-            scope.parts.iter().filter_map(|part| Some((part.to_string(), value(*part)?))).collect(),
-        )
-    }
-}
-
-impl fmt::Display for FlowKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let endpoint = |address: &str, port: &str| {
-            let address = self.0.get(address)?.as_str()?;
-            Some(match self.0.get(port) {
-                Some(port) if address.contains(':') => format!("[{address}]:{port}"),
-                Some(port) => format!("{address}:{port}"),
-                None => address.into(),
-            })
-        };
-        let ends = endpoint("src", "sport").zip(endpoint("dst", "dport"));
-        let is_shown =
-            |part: &str| ends.is_some() && ["src", "dst", "sport", "dport"].contains(&part);
-        let rest =
-            self.0.iter().filter(|(part, _)| !is_shown(part)).map(|(part, value)| {
-                match part.as_str() {
-                    "proto" => plain(value),
-                    _ => format!("{part} {}", plain(value)),
-                }
-            });
-        let words =
-            Vec::from_iter(ends.iter().map(|(src, dst)| format!("{src} → {dst}")).chain(rest));
-        f.pad(&if words.is_empty() { "all".into() } else { words.join(" ") })
-    }
-}
-
 /// The fuller of a bucket's two levels. The last packet admitted may overfill it, which is not shown.
 pub fn fill(bucket: &Bucket, limits: &Limits, now: Ticks) -> f64 {
     let shares = bucket.levels(limits, now).into_iter().zip([limits.rate, limits.ceiling]);
-    let fullest =
-        shares.map(|(level, limit)| level as f64 / limit.capacity as f64).fold(0.0, f64::max);
+    let fullest = shares
+        .filter(|(_, limit)| limit.capacity != 0)
+        .map(|(level, limit)| level as f64 / limit.capacity as f64)
+        .fold(0.0, f64::max);
     (fullest.min(1.0) * 1e4).round() / 1e4
+}
+
+/// The same under whichever of its rule's rates the bucket was last charged at.
+pub fn fill_of(party: Party, side: usize, bucket: &Bucket, now: Ticks) -> f64 {
+    party.treatment.sizes(side).map(|(_, limits)| fill(bucket, &limits, now)).fold(0.0, f64::max)
 }
 
 /// A bucket, with all that it takes to say whose it is.
@@ -135,17 +61,18 @@ pub struct Owned<'a> {
     pub side: usize,
     pub key: Key,
     pub bucket: &'a Bucket,
+    pub dropped: Count,
 }
 
 impl Flow {
-    fn new(view: &View, Owned { party, side, key, bucket }: Owned, now: Ticks) -> Self {
-        let level = fill(bucket, &party.treatment.plans[side].limits, now);
+    fn new(view: &View, Owned { party, side, key, bucket, dropped }: Owned, now: Ticks) -> Self {
+        let level = fill_of(party, side, bucket, now);
         Self::counted(
             party,
             side,
             FlowKey::new(view, party, &key),
             level,
-            [&bucket.passed, &bucket.dropped].map(Count::from),
+            [(&bucket.passed).into(), dropped],
         )
     }
 
@@ -196,7 +123,7 @@ impl<'a> Owners<'a> {
             let side = party
                 .sides()
                 .find(|side| Side::new(&image, header, entry, *side as u32).is_some_and(is_its))?;
-            Some(Owned { party: *party, side, key, bucket })
+            Some(Owned { party: *party, side, key, bucket, dropped: (&bucket.dropped).into() })
         })
     }
 }
@@ -212,14 +139,23 @@ impl Flows {
         for (bucket, label) in
             view.memory.sets.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
         {
-            heaviest.offer(bucket, || owners.identify(label.get(), bucket.tag.get(), bucket));
+            heaviest.offer(bucket, bucket.dropped.bytes.get(), || {
+                owners.identify(label.get(), bucket.tag.get(), bucket)
+            });
         }
         for (party, entry) in view.parties().filter(|(party, _)| wanted(*party)) {
             let has_own =
-                party.treatment.buckets.is_some() && party.treatment.scope.parts.is_empty();
+                party.treatment.sizes(0).next().is_some() && party.treatment.scope.parts.is_empty();
             for side in party.sides().filter(|_| has_own) {
                 let bucket = view.own_bucket(party, entry, side);
-                heaviest.offer(bucket, || Some(Owned { party, side, key: Key::default(), bucket }));
+                // Such a bucket leaves its drops to the accounts, which each CPU has to itself.
+                let mut dropped = Count::default();
+                view.accounts(party, entry, side)
+                    .flat_map(|it| it.tallies[1..].iter().chain([&it.would_drop]))
+                    .for_each(|tally| dropped += tally);
+                heaviest.offer(bucket, dropped.bytes, || {
+                    Some(Owned { party, side, key: Key::default(), bucket, dropped })
+                });
             }
         }
         let Heaviest { weights, buckets, .. } = heaviest;
@@ -241,8 +177,13 @@ struct Heaviest<'a> {
 
 impl<'a> Heaviest<'a> {
     /// Most buckets are too light, and nobody needs to find out whose they are.
-    fn offer(&mut self, bucket: &Bucket, identify: impl FnOnce() -> Option<Owned<'a>>) {
-        let bytes = bucket.passed.bytes.get().wrapping_add(bucket.dropped.bytes.get());
+    fn offer(
+        &mut self,
+        bucket: &Bucket,
+        dropped_bytes: u64,
+        identify: impl FnOnce() -> Option<Owned<'a>>,
+    ) {
+        let bytes = bucket.passed.bytes.get().wrapping_add(dropped_bytes);
         let weight = (bucket.drained_at() + RECENT > self.now, bytes);
         let has_room = self.weights.len() < self.top;
         let outweighs =

@@ -1,40 +1,12 @@
 //! What shaper tells about itself. These types are the JSON of the API and of `--json`.
 
+pub mod events;
 pub mod explain;
 pub mod flows;
+pub mod key;
+pub mod pools;
+pub mod quotas;
 pub mod stats;
 pub mod status;
 
-use std::ops::AddAssign;
-
-use serde::{Deserialize, Serialize};
-use shaper_common::account::Tally;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Count {
-    pub packets: u64,
-    pub bytes: u64,
-}
-
-impl From<&Tally> for Count {
-    fn from(tally: &Tally) -> Self {
-        Self { packets: tally.packets.get(), bytes: tally.bytes.get() }
-    }
-}
-
-impl<T: Into<Count>> AddAssign<T> for Count {
-    fn add_assign(&mut self, other: T) {
-        let other = other.into();
-        self.packets = self.packets.wrapping_add(other.packets);
-        self.bytes = self.bytes.wrapping_add(other.bytes);
-    }
-}
-
-impl Count {
-    pub fn since(self, earlier: Self) -> Self {
-        Self {
-            packets: self.packets.saturating_sub(earlier.packets),
-            bytes: self.bytes.saturating_sub(earlier.bytes),
-        }
-    }
-}
+pub use crate::datapath::count::Count;

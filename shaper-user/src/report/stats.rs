@@ -5,13 +5,14 @@ use std::{borrow::Cow, collections::BTreeMap};
 use serde::{Deserialize, Serialize};
 use shaper_common::{
     account::{Account, Remark, Verdict},
+    bucket::Ticks,
     image::Entry,
 };
 
-use super::{Count, status::Limit};
+use super::{Count, pools::PoolStats, status::Limit};
 use crate::{
-    datapath::view::View,
-    policy::{Party, problems::Problems},
+    datapath::{Attachment, netlink::Netlink, queues::drops_and_backlog, view::View},
+    policy::{Party, problems::Problems, quantity::Rate, values::Direction},
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,6 +26,36 @@ pub struct Stats {
     pub malformed: Count,
     /// Buckets that lost their slot before they were empty.
     pub evictions: u64,
+    /// Packets whose key found no slot in the table of quotas.
+    pub without_quota_slot: Count,
+    pub pools: Vec<PoolStats>,
+    pub queues: Vec<QueueStats>,
+}
+
+/// Of a qdisc in which delayed packets wait.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueStats {
+    pub device: String,
+    pub direction: Direction,
+    /// Packets that it dropped, though their rules count them as passed.
+    pub dropped: u64,
+    pub waiting: u64,
+}
+
+impl QueueStats {
+    pub fn read(attachments: &[Attachment]) -> std::io::Result<Vec<Self>> {
+        let queues = BTreeMap::from_iter(
+            attachments.iter().flat_map(|it| &it.queues).map(|queue| (queue.index, queue)),
+        );
+        let Some(netlink) = (!queues.is_empty()).then(Netlink::open).transpose()? else {
+            return Ok(Vec::new());
+        };
+        let stats = queues.into_values().map(|queue| {
+            let (dropped, waiting) = drops_and_backlog(&netlink, queue.index)?;
+            Ok(Self { device: queue.device.clone(), direction: queue.direction, dropped, waiting })
+        });
+        stats.collect()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,6 +63,10 @@ pub struct RuleStats {
     pub name: String,
     pub subscriber: bool,
     pub observe: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u32>,
     #[serde(flatten)]
     pub total: Counters,
     pub directions: Vec<DirectionStats>,
@@ -51,6 +86,7 @@ pub struct Need {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DirectionStats {
     pub direction: Cow<'static, str>,
+    pub rate: Option<Rate>,
     #[serde(flatten)]
     pub counters: Counters,
 }
@@ -63,6 +99,8 @@ pub struct Counters {
     pub reasons: BTreeMap<Cow<'static, str>, u64>,
     pub would_drop: Count,
     pub untracked: Count,
+    /// Among those passed.
+    pub marked: Count,
 }
 
 impl Counters {
@@ -72,6 +110,7 @@ impl Counters {
             counters.passed += &account.tallies[Verdict::Pass as usize];
             counters.would_drop += &account.would_drop;
             counters.untracked += &account.untracked;
+            counters.marked += &account.marked;
             for reason in Verdict::DROPS {
                 let dropped = Count::from(&account.tallies[reason as usize]);
                 if dropped.packets != 0 {
@@ -88,6 +127,7 @@ impl Counters {
         self.dropped += other.dropped;
         self.would_drop += other.would_drop;
         self.untracked += other.untracked;
+        self.marked += other.marked;
         for (reason, packets) in &other.reasons {
             *self.reasons.entry(reason.clone()).or_default() += packets;
         }
@@ -102,27 +142,43 @@ impl RuleStats {
             total.add(&counters);
             // A direction that the rule has given up keeps what it counted.
             if party.sides().any(|it| it == side) || counters != Counters::default() {
-                directions
-                    .push(DirectionStats { direction: party.side_name(side).into(), counters });
+                directions.push(DirectionStats {
+                    direction: party.side_name(side).into(),
+                    rate: party.treatment.buckets.map(|sizes| sizes[side].rate),
+                    counters,
+                });
             }
         }
         let (name, observe) = (party.name.into(), party.treatment.observe);
-        Self { name, subscriber: party.id.is_subscriber(), observe, total, directions, need: None }
+        let (pool, priority) = party
+            .treatment
+            .extras
+            .pool
+            .as_ref()
+            .map(|share| (share.name.clone(), share.score))
+            .unzip();
+        Self {
+            name,
+            subscriber: party.id.is_subscriber(),
+            observe,
+            pool,
+            priority,
+            total,
+            directions,
+            need: None,
+        }
     }
 }
 
 impl Stats {
-    pub fn read(view: &View, only: Option<&str>) -> Result<Self, Problems> {
+    pub fn read(view: &View, only: Option<&str>, now: Ticks) -> Result<Self, Problems> {
         let only = only.map(|name| view.policy.party(name)).transpose()?;
-        Ok(Self::of(view, |party| only.is_none_or(|only| only.id == party.id)))
+        Ok(Self::of(view, |party| only.is_none_or(|only| only.id == party.id), now))
     }
 
-    pub fn of(view: &View, wanted: impl Fn(Party) -> bool) -> Self {
-        let remark = |remark: Remark| {
-            let mut count = Count::default();
-            view.host_accounts().for_each(|account| count += &account.tallies[remark as usize]);
-            count
-        };
+    /// It has no queues, which only netlink knows of.
+    pub fn of(view: &View, wanted: impl Fn(Party) -> bool, now: Ticks) -> Self {
+        let remark = |remark| view.remarks(remark);
         let parties = view.parties().filter(|(party, _)| wanted(*party));
         Self {
             rules: parties.map(|(party, entry)| RuleStats::read(view, party, entry)).collect(),
@@ -130,6 +186,9 @@ impl Stats {
             exempt: remark(Remark::Exempt),
             malformed: remark(Remark::Malformed),
             evictions: remark(Remark::Evicted).packets,
+            without_quota_slot: remark(Remark::NoQuotaSlot),
+            pools: PoolStats::all(view, now),
+            queues: Vec::new(),
         }
     }
 }

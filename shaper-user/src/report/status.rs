@@ -7,6 +7,7 @@ use crate::{
     policy::{
         Policy,
         fields::{Fields, Patch},
+        quota::Then,
         rule::Rule,
         treatment::BucketSize,
         values::{Action, Direction},
@@ -74,7 +75,8 @@ impl From<&Rule> for RuleStatus {
             action: treatment.action,
             observe: treatment.observe,
             direction: rule.conditions.direction,
-            scope: treatment.buckets.map(|_| treatment.scope.to_string()),
+            scope: (treatment.buckets.is_some() || treatment.extras.quota.is_some())
+                .then(|| treatment.scope.to_string()),
             limit: treatment.buckets.map(|[first, _]| first.into()),
             fields: rule.fields.clone(),
         }
@@ -84,9 +86,18 @@ impl From<&Rule> for RuleStatus {
 impl std::fmt::Display for RuleStatus {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{} {}", self.action, self.direction)?;
-        if let (Some(Limit { rate, capacity }), Some(scope)) = (&self.limit, &self.scope) {
-            write!(f, " at {rate}, capacity {capacity}, {scope}")?;
-        }
+        self.limit
+            .iter()
+            .try_for_each(|it| write!(f, " at {}, capacity {}", it.rate, it.capacity))?;
+        let fields = &self.fields;
+        fields.egress_rate.iter().try_for_each(|rate| write!(f, ", {rate} on egress"))?;
+        fields.packet_rate.iter().try_for_each(|rate| write!(f, ", at most {rate}"))?;
+        fields.quota.iter().try_for_each(|quota| {
+            write!(f, ", {quota} and then {}", fields.quota_then.unwrap_or(Then(None)))
+        })?;
+        self.scope.iter().try_for_each(|scope| write!(f, ", {scope}"))?;
+        fields.pool.iter().try_for_each(|pool| write!(f, ", in pool `{}`", pool.0))?;
+        fields.priority.iter().try_for_each(|score| write!(f, " at priority {score}"))?;
         write!(f, "{}", if self.observe { ", only observing" } else { "" })
     }
 }

@@ -3,6 +3,7 @@
 use std::io::{Cursor, Read};
 
 use anyhow::{Result, anyhow, bail};
+use jiff::Timestamp;
 use pcap_parser::{
     Block, EnhancedPacketBlock, Linktype, PcapBlockOwned, PcapError, create_reader,
     traits::PcapNGPacketBlock,
@@ -171,4 +172,15 @@ impl Cooked {
             frame.lost_header = ETHERNET_HEADER_LEN;
         }
     }
+}
+
+/// The time of the first packet, which places calendar quotas, with the whole capture still to read.
+pub fn peek_start(mut input: impl Read + Send) -> Result<(Timestamp, impl Read + Send)> {
+    let (mut head, mut first) = (Vec::new(), None);
+    input.by_ref().take(BUFFER as u64 / 4).read_to_end(&mut head)?;
+    read(head.as_slice(), |frame| first = first.or(Some(frame.ns)))?;
+    let start = first
+        .filter(|ns| (0..1 << 63).contains(ns))
+        .and_then(|ns| Timestamp::from_nanosecond(ns).ok());
+    Ok((start.unwrap_or_default(), Cursor::new(head).chain(input)))
 }

@@ -6,6 +6,7 @@ use std::{cmp::Reverse, io::Read, sync::Arc};
 
 use anyhow::Result;
 use foldhash::HashMap;
+use jiff::Timestamp;
 use serde::Serialize;
 use shaper_common::{
     account::Verdict,
@@ -16,17 +17,20 @@ use shaper_common::{
 };
 
 use self::capture::Frame;
+pub use self::capture::peek_start;
 use crate::{
-    datapath::view::{Replay, View},
+    datapath::{machines::Replay, view::View},
     policy::{
         Party, Policy,
         problems::Problems,
+        quota::Moment,
         ranges::{FAMILIES, Ranges, extent},
         values::Net,
     },
     report::{
         Count,
-        flows::{Flow, FlowKey},
+        flows::{Flow, fill_of},
+        key::FlowKey,
         stats::{Need, Stats},
     },
 };
@@ -55,8 +59,13 @@ pub struct SimulatedFlow {
     pub smallest_capacity: String,
 }
 
-/// A view of `policy` with one interface: the one named, or else the policy's first.
-pub fn offline_view(policy: Arc<Policy>, interface: Option<&str>) -> Result<View> {
+/// A view of `policy` with one interface: the one named, or else the policy's first. Its clock is
+/// zero at `start`.
+pub fn offline_view(
+    policy: Arc<Policy>,
+    interface: Option<&str>,
+    start: Timestamp,
+) -> Result<View> {
     let name = interface
         .map_or_else(|| policy.interfaces[0].name.0.replace(['*', '?'], "0"), String::from);
     if policy.interface(&name).is_none() {
@@ -64,7 +73,7 @@ pub fn offline_view(policy: Arc<Policy>, interface: Option<&str>) -> Result<View
             Problems::of(format!("the policy does not limit an interface named `{name}`")).into()
         );
     }
-    View::offline(policy, vec![(INTERFACE, name)])
+    View::offline(policy, vec![(INTERFACE, name)], Moment { ticks: 0, wall: start })
 }
 
 /// A flow's record, with a bucket that has no top. The highest level that a packet finds there is
@@ -194,7 +203,7 @@ impl<'a> Simulation<'a> {
         self.shadows.values().for_each(|shadow| shadow.raise(&mut self.peaks));
         let parties: HashMap<_, _> =
             view.policy.parties().map(|party| (party.id.0, party)).collect();
-        let mut stats = Stats::of(view, |_| true);
+        let mut stats = Stats::of(view, |_| true, now);
         for (rule, party) in stats.rules.iter_mut().zip(view.policy.parties()) {
             let needs = party.sides().filter_map(|side| {
                 Some((smallest(party, side, *self.peaks.get(&(party.id.0, side))?)?, side))
@@ -212,9 +221,9 @@ impl<'a> Simulation<'a> {
         });
         let flows = shadows.into_iter().take(top).filter_map(|(tag, shadow)| {
             let (party, side) = (parties[&shadow.owner.0], shadow.owner.1);
-            let level = view.bucket_of(party, side, *tag).map_or(0.0, |bucket| {
-                crate::report::flows::fill(bucket, &party.treatment.plans[side].limits, now)
-            });
+            let level = view
+                .bucket_of(party, side, *tag)
+                .map_or(0.0, |bucket| fill_of(party, side, bucket, now));
             let flow = Flow::counted(
                 party,
                 side,

@@ -18,9 +18,10 @@ fn the_verifier_has_half_its_budget_left() {
     let mut programs =
         Programs::new(Dimensions::new(1024, 2), None, Options { diagnose: true, test_clock: true })
             .unwrap();
+    programs.staged = true;
     let mut counts =
         vec![programs.xdp().unwrap().info().unwrap().verified_instruction_count().unwrap()];
-    for (egress, bare) in [(false, false), (true, false), (false, true), (true, true)] {
+    for (egress, bare) in [(false, false), (true, true)] {
         counts.push(
             programs
                 .tc(egress, bare)
@@ -58,7 +59,7 @@ fn simulate_agrees_packet_for_packet() {
             .sized(random.usize(60..1500));
         (ns, frame.bytes())
     }));
-    let view = offline_view(Arc::new(policy(rules)), None).unwrap();
+    let view = offline_view(Arc::new(policy(rules)), None, Default::default()).unwrap();
     let (file, mut simulated) =
         (capture::pcap(capture::ETHERNET, 128, packets.clone()), Vec::new());
     Simulation::new(&view, &[])

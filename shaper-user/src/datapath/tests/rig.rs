@@ -17,9 +17,11 @@ use shaper_lab::frame::Frame;
 
 use crate::{
     datapath::{
-        Datapath, Options, maps,
+        Datapath, Options,
+        machines::Replay,
+        maps,
         region::Words,
-        view::{Replay, View},
+        view::{View, moment},
     },
     policy::{Policy, tests::policy},
     report::stats::{Counters, Stats},
@@ -52,6 +54,8 @@ fn interfaces() -> Vec<(u32, String)> {
 }
 
 fn enforce(datapath: &mut Datapath, policy: Policy) -> Arc<View> {
+    datapath.programs.staged = false;
+    datapath.choose_programs(&policy);
     let view = datapath.publish(&Arc::new(policy), interfaces()).unwrap();
     datapath.ledger.keep_only(&view.policy, &view.memory);
     view
@@ -69,7 +73,7 @@ impl Rig {
 
     pub fn with(engine: Engine, policy: Policy) -> Self {
         if engine == Engine::Core {
-            let view = Arc::new(View::offline(Arc::new(policy), interfaces()).unwrap());
+            let view = Arc::new(View::offline(Arc::new(policy), interfaces(), moment()).unwrap());
             return Self { engine, view, datapath: None, ns: 0, egress: false };
         }
         let max_flows = policy.settings.max_flows;
@@ -134,11 +138,11 @@ impl Rig {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats::of(&self.view, |_| true)
+        Stats::of(&self.view, |_| true, self.ns * TICKS_PER_NS)
     }
 
     pub fn counters(&self, name: &str) -> Counters {
-        Stats::read(&self.view, Some(name)).unwrap().rules.remove(0).total
+        Stats::read(&self.view, Some(name), 0).unwrap().rules.remove(0).total
     }
 }
 

@@ -3,6 +3,8 @@
 use crate::policy::{files::lines, quantity::Rate};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
+const FIELDS: [&str; 6] =
+    ["pool", "priority", "quota", "quota_then", "quota_reset_day", "quota_timezone"];
 const MOST_TITLE_LINES: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,6 +13,7 @@ pub enum Column {
     Addresses,
     /// Download (0) or upload (1), with the unit that the heading gives to bare numbers.
     Rate(usize, Option<String>),
+    Field(&'static str),
     Unused,
 }
 
@@ -58,7 +61,7 @@ impl Header {
     pub fn rivals(&self) -> Option<(&str, &str)> {
         let same = |a: &Column, b: &Column| match (a, b) {
             (Column::Rate(a, _), Column::Rate(b, _)) => a == b,
-            _ => *a == Column::Name && a == b,
+            _ => matches!(a, Column::Name | Column::Field(_)) && a == b,
         };
         self.columns.iter().enumerate().find_map(|(later, column)| {
             let earlier = self.columns[..later].iter().position(|other| same(column, other))?;
@@ -96,7 +99,10 @@ fn meaning(heading: &str) -> Column {
                 "addresses" | "ip" | "ip address" | "ip addresses" | "ipv4" | "ipv6" => {
                     Column::Addresses
                 }
-                _ => Column::Unused,
+                _ => FIELDS
+                    .into_iter()
+                    .find(|field| field.replace('_', " ") == lower)
+                    .map_or(Column::Unused, Column::Field),
             };
         }
     };

@@ -23,6 +23,9 @@ use super::{
     values::Net,
 };
 
+/// The cells of a row that make up its service.
+type Offer = ([Option<Rate>; 2], Vec<(&'static str, String)>);
+
 /// A `[[subscribers]]` section.
 #[derive(Debug, PartialEq)]
 pub struct Table {
@@ -121,7 +124,11 @@ impl Roster {
     }
 
     pub fn index_of(&self, name: &str) -> Option<usize> {
-        self.by_id.get(&Id::of_subscriber(name)).copied()
+        self.index_of_id(Id::of_subscriber(name))
+    }
+
+    pub fn index_of_id(&self, id: Id) -> Option<usize> {
+        self.by_id.get(&id).copied()
     }
 
     pub fn place_of(&self, index: usize) -> Place {
@@ -134,9 +141,9 @@ impl Roster {
         &mut self,
         table: usize,
         row: Row,
-        services: &mut HashMap<[Option<Rate>; 2], usize>,
+        services: &mut HashMap<Offer, usize>,
     ) -> Result<(), String> {
-        let Row { name, addresses, rates: [download, upload], line } = row;
+        let Row { name, addresses, rates: [download, upload], extras, line } = row;
         if let Some(index) = self.index_of(&name) {
             let known = &self.services[self.subscribers[index].service].fields;
             let agree = |new: Option<Rate>, old| new.is_none() || new == old;
@@ -144,6 +151,8 @@ impl Roster {
                 "is in another file too"
             } else if !agree(download, known.download) || !agree(upload, known.upload) {
                 "has other rates"
+            } else if read(&extras)?.or(known) != *known {
+                "has another pool, priority or quota"
             } else {
                 self.subscribers[index].addresses.extend(addresses);
                 return Ok(());
@@ -153,16 +162,16 @@ impl Roster {
                 self.place_of(index)
             ));
         }
-        let service = match services.get(&[download, upload]) {
+        let service = match services.get(&([download, upload], extras.clone())) {
             Some(service) => *service,
             None => {
-                let fields = Fields { download, upload, ..Fields::default() }
-                    .or(&self.tables[table].defaults);
+                let fields =
+                    Fields { download, upload, ..read(&extras)? }.or(&self.tables[table].defaults);
                 self.services.push(
                     Service::new(fields)
                         .map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?,
                 );
-                *services.entry([download, upload]).or_insert(self.services.len() - 1)
+                *services.entry(([download, upload], extras)).or_insert(self.services.len() - 1)
             }
         };
         let id = Id::of_subscriber(&name);
@@ -207,4 +216,10 @@ impl Roster {
         }
         steps
     }
+}
+
+fn read(cells: &[(&'static str, String)]) -> Result<Fields, String> {
+    let mut fields = Fields::default();
+    cells.iter().try_for_each(|(field, cell)| fields.set(field, &cell.as_str().into()))?;
+    Ok(fields)
 }

@@ -20,6 +20,8 @@ pub struct Row {
     pub addresses: Vec<Net>,
     /// Download and upload.
     pub rates: [Option<Rate>; 2],
+    /// The cells of other fields, by the field's name.
+    pub extras: Vec<(&'static str, String)>,
     pub line: usize,
 }
 
@@ -125,7 +127,13 @@ impl Cells<'_> {
                 Column::Rate(side, unit) if !cell.is_empty() => {
                     row.rates[*side] = self.rate(cell, *side, unit.as_deref()).map_err(fault).ok();
                 }
-                Column::Rate(..) | Column::Unused => {}
+                Column::Field(field @ ("quota" | "quota_then")) if !cell.is_empty() => {
+                    row.extras.extend(
+                        self.with_decimal_point(cell).map_err(fault).map(|cell| (*field, cell)),
+                    );
+                }
+                Column::Field(field) if !cell.is_empty() => row.extras.push((field, cell.into())),
+                Column::Rate(..) | Column::Field(_) | Column::Unused => {}
             }
         }
         faults.extend(check_name(&row.name).err());
@@ -136,9 +144,19 @@ impl Cells<'_> {
         if let Some(rate) = self.rates[side].get(cell) {
             return Ok(*rate);
         }
+        let mut text = self.with_decimal_point(cell)?;
+        if text.ends_with(|c: char| c.is_ascii_digit()) {
+            text += unit.unwrap_or_default();
+        }
+        let rate = text.parse()?;
+        self.rates[side].insert(cell.into(), rate);
+        Ok(rate)
+    }
+
+    fn with_decimal_point(&self, cell: &str) -> Result<String, String> {
         let end =
             cell.find(|c: char| !c.is_ascii_digit() && !".,".contains(c)).unwrap_or(cell.len());
-        let (number, written_unit) = cell.split_at(end);
+        let (number, unit) = cell.split_at(end);
         // In 1,500 the comma is in doubt anywhere; in 1.500 the point is, where cells hold commas.
         let marks: &[char] = if self.header.delimiter == b';' { &[',', '.'] } else { &[','] };
         if let Some((whole, tail)) = number.split_once(marks)
@@ -150,9 +168,6 @@ impl Cells<'_> {
                 "`{cell}` is ambiguous: write {whole}{tail} for thousands, or {whole}.{tail}0 for decimals"
             ));
         }
-        let unit = if written_unit.is_empty() { unit.unwrap_or_default() } else { written_unit };
-        let rate = format!("{}{unit}", number.replacen(',', ".", 1)).parse()?;
-        self.rates[side].insert(cell.into(), rate);
-        Ok(rate)
+        Ok(number.replacen(',', ".", 1) + unit)
     }
 }

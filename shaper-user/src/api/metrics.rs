@@ -1,0 +1,283 @@
+//! Prometheus metrics. Series grow with the policy, and never with the traffic.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+use shaper_common::{
+    account::{Account, Remark, Verdict},
+    quota::SLOTS,
+};
+
+use crate::{
+    daemon::handle::Snapshot,
+    datapath::view::{View, now},
+    policy::{
+        Party,
+        quantity::{Rate, Unit},
+    },
+    report::{Count, pools::PoolStats, stats::QueueStats},
+};
+
+/// Stands for all subscribers, unless each has series of its own. No name can be empty.
+const SUBSCRIBERS: &str = "";
+
+/// Names that end in `_total` are counters.
+const FAMILIES: &[(&str, &[&str], &str)] = &[
+    (
+        "packets_total",
+        &["rule", "direction", "verdict", "reason"],
+        "Packets, by what became of them",
+    ),
+    ("bytes_total", &["rule", "direction", "verdict", "reason"], "Bytes, by what became of them"),
+    (
+        "would_drop_packets_total",
+        &["rule", "direction"],
+        "Packets that passed only because their rule observes",
+    ),
+    ("marked_packets_total", &["rule", "direction"], "Packets that passed with an ECN mark"),
+    (
+        "untracked_packets_total",
+        &["rule", "direction"],
+        "Packets that found no slot in the flow table",
+    ),
+    ("unmatched_packets_total", &[], "Packets that matched no rule"),
+    ("malformed_packets_total", &[], "IP packets that were cut short or contradict themselves"),
+    ("rate_bytes_per_second", &["rule", "direction"], "The configured rate"),
+    ("rate_packets_per_second", &["rule", "direction"], "The configured packet rate"),
+    ("subscribers", &[], "Subscribers in the policy"),
+    ("flow_table_slots", &[], "Slots in the flow table"),
+    (
+        "flow_table_active",
+        &[],
+        "Flows that have used their bucket in the last second, from a sample",
+    ),
+    ("flow_table_evictions_total", &[], "Buckets that lost their slot before they were empty"),
+    ("pool_rate_bytes_per_second", &["pool"], "The configured rate of a pool"),
+    ("pool_rate_packets_per_second", &["pool"], "The configured packet rate of a pool"),
+    ("pool_overload_ratio", &["pool", "direction"], "How overloaded a pool is, from 0 to 1"),
+    ("pool_threshold", &["pool", "direction"], "The score above which a pool sheds"),
+    (
+        "pool_packets_total",
+        &["pool", "direction", "verdict"],
+        "Packets that a pool took or refused",
+    ),
+    ("quota_keys", &["rule"], "Keys whose period is running"),
+    ("quota_keys_spent", &["rule"], "Keys that have spent their quota"),
+    (
+        "quota_highest_use_ratio",
+        &["rule"],
+        "The largest share of its allowance that any key has used",
+    ),
+    ("quota_table_slots", &[], "Slots in the table of quotas"),
+    (
+        "quota_untracked_packets_total",
+        &[],
+        "Packets whose key found no slot in the table of quotas",
+    ),
+    (
+        "queue_dropped_packets_total",
+        &["device"],
+        "Packets that a qdisc dropped after they were admitted",
+    ),
+    (
+        "interface_attached",
+        &["interface", "hook"],
+        "1 if an interface is limited as the policy says, else 0",
+    ),
+    ("reload_failures_total", &[], "Policies that could not be applied or read again"),
+    ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
+];
+
+/// The values of each family, by their labels.
+#[derive(Default)]
+struct Sheet(HashMap<&'static str, BTreeMap<Vec<String>, f64>>);
+
+impl Sheet {
+    fn cell(&mut self, family: &'static str, labels: &[&str]) -> &mut f64 {
+        self.0
+            .entry(family)
+            .or_default()
+            .entry(labels.iter().map(|label| (*label).into()).collect())
+            .or_default()
+    }
+
+    fn add(&mut self, family: &'static str, labels: &[&str], value: u64) {
+        *self.cell(family, labels) += value as f64;
+    }
+
+    fn rate(&mut self, [bytes, packets]: [&'static str; 2], labels: &[&str], rate: Rate) {
+        let (seconds, units) = rate.seconds_per_unit();
+        *self.cell(if rate.unit == Unit::Bits { bytes } else { packets }, labels) =
+            units as f64 / seconds as f64;
+    }
+
+    fn accounts<'a>(
+        &mut self,
+        rule: &str,
+        direction: &str,
+        accounts: impl Iterator<Item = &'a Account>,
+    ) {
+        let (mut tallies, mut others) = ([Count::default(); 1 + Verdict::DROPS.len()], [0; 3]);
+        for account in accounts {
+            tallies.iter_mut().zip(&account.tallies).for_each(|(sum, tally)| *sum += tally);
+            let own = [&account.would_drop, &account.marked, &account.untracked];
+            others.iter_mut().zip(own).for_each(|(sum, tally)| *sum += tally.packets.get());
+        }
+        // A reason gets its series with its first drop, but for the usual one, so that alerts see it rise.
+        let drops = Verdict::DROPS
+            .into_iter()
+            .filter(|it| *it == Verdict::Overflow || tallies[*it as usize].packets > 0);
+        for (verdict, reason, count) in drops
+            .map(|it| ("dropped", it.name(), tallies[it as usize]))
+            .chain([("passed", "", tallies[0])])
+        {
+            self.add("packets_total", &[rule, direction, verdict, reason], count.packets);
+            self.add("bytes_total", &[rule, direction, verdict, reason], count.bytes);
+        }
+        for (family, packets) in
+            ["would_drop_packets_total", "marked_packets_total", "untracked_packets_total"]
+                .into_iter()
+                .zip(others)
+        {
+            self.add(family, &[rule, direction], packets);
+        }
+    }
+
+    fn parties(&mut self, view: &View) {
+        let is_listed = |party: &Party| {
+            view.policy.settings.metrics_per_subscriber || !party.id.is_subscriber()
+        };
+        for (party, entry) in view.parties().filter(|(party, _)| is_listed(party)) {
+            for side in 0..2 {
+                let (labels, is_used) =
+                    ([party.name, party.side_name(side)], party.sides().any(|it| it == side));
+                let has_counted = || {
+                    view.accounts(party, entry, side)
+                        .flat_map(|it| &it.tallies)
+                        .any(|it| it.packets.get() > 0)
+                };
+                if is_used || has_counted() {
+                    self.accounts(labels[0], labels[1], view.accounts(party, entry, side));
+                }
+                let rates = party
+                    .treatment
+                    .buckets
+                    .filter(|_| is_used)
+                    .map(|sizes| [Some(sizes[side].rate), party.fields.packet_rate]);
+                for rate in rates.into_iter().flatten().flatten() {
+                    self.rate(["rate_bytes_per_second", "rate_packets_per_second"], &labels, rate);
+                }
+            }
+        }
+        if !view.policy.settings.metrics_per_subscriber && !view.policy.roster.tables.is_empty() {
+            for (side, direction) in ["download", "upload"].into_iter().enumerate() {
+                let current = view
+                    .parties()
+                    .filter(|(party, _)| !is_listed(party))
+                    .flat_map(|(party, entry)| view.accounts(party, entry, side));
+                self.accounts(
+                    SUBSCRIBERS,
+                    direction,
+                    current.chain([view.former_subscribers(side)]),
+                );
+            }
+        }
+        let mut quotas = HashMap::<_, (u64, u64, f64)>::from_iter(
+            view.holders()
+                .filter(|it| is_listed(&it.party))
+                .map(|it| (it.party.name, Default::default())),
+        );
+        for (holder, _, usage) in view.usages(now()) {
+            let amount = holder
+                .party
+                .treatment
+                .extras
+                .quota
+                .as_ref()
+                .map_or(1, |terms| terms.quota.amount.units);
+            let share = usage.used.get() as f64 / (amount + usage.granted.get()) as f64;
+            let (keys, spent, highest) = quotas
+                .entry(if is_listed(&holder.party) { holder.party.name } else { SUBSCRIBERS })
+                .or_default();
+            let is_spent =
+                share >= 1.0 || usage.schedule.get() & shaper_common::quota::Usage::SPENT != 0;
+            (*keys, *spent, *highest) =
+                (*keys + 1, *spent + u64::from(is_spent), highest.max(share));
+        }
+        for (rule, (keys, spent, highest)) in quotas {
+            self.add("quota_keys", &[rule], keys);
+            self.add("quota_keys_spent", &[rule], spent);
+            *self.cell("quota_highest_use_ratio", &[rule]) = highest;
+        }
+    }
+
+    fn host(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let view = &snapshot.view;
+        for (family, remark) in [
+            ("unmatched_packets_total", Remark::Unmatched),
+            ("malformed_packets_total", Remark::Malformed),
+            ("flow_table_evictions_total", Remark::Evicted),
+            ("quota_untracked_packets_total", Remark::NoQuotaSlot),
+            ("reload_failures_total", Remark::FailedReload),
+            ("events_lost_total", Remark::LostEvent),
+        ] {
+            self.add(family, &[], view.remarks(remark).packets);
+        }
+        self.add("subscribers", &[], view.policy.roster.subscribers.len() as u64);
+        self.add("flow_table_slots", &[], view.policy.settings.max_flows.into());
+        self.add("flow_table_active", &[], view.estimate_flows(now()) as u64);
+        self.add(
+            "quota_table_slots",
+            &[],
+            view.memory.shelves.as_ref().map_or(0, |table| table.len() * SLOTS) as u64,
+        );
+        for pool in &view.policy.pools {
+            self.rate(
+                ["pool_rate_bytes_per_second", "pool_rate_packets_per_second"],
+                &[&pool.name],
+                pool.rate,
+            );
+        }
+        for PoolStats { name, direction, overload, threshold, passed, dropped, .. } in
+            &PoolStats::all(view, now())
+        {
+            *self.cell("pool_overload_ratio", &[name, direction]) = overload / 100.0;
+            *self.cell("pool_threshold", &[name, direction]) = *threshold;
+            self.add("pool_packets_total", &[name, direction, "passed"], passed.packets);
+            self.add("pool_packets_total", &[name, direction, "dropped"], dropped.packets);
+        }
+        for attachment in &snapshot.attachments {
+            self.add(
+                "interface_attached",
+                &[&attachment.name, &attachment.hook.to_string()],
+                attachment.error.is_none().into(),
+            );
+        }
+        for queue in QueueStats::read(&snapshot.attachments)? {
+            self.add("queue_dropped_packets_total", &[&queue.device], queue.dropped);
+        }
+        Ok(())
+    }
+}
+
+pub fn render(snapshot: &Snapshot) -> Result<String> {
+    let (mut sheet, registry) = (Sheet::default(), Registry::new());
+    sheet.parties(&snapshot.view);
+    sheet.host(snapshot)?;
+    for (name, labels, help) in FAMILIES {
+        let (options, rows) =
+            (Opts::new(format!("shaper_{name}"), *help), sheet.0.remove(name).unwrap_or_default());
+        if name.ends_with("_total") {
+            let family = CounterVec::new(options, labels)?;
+            rows.iter().for_each(|(labels, value)| family.with_label_values(labels).inc_by(*value));
+            registry.register(Box::new(family))?;
+        } else {
+            let family = GaugeVec::new(options, labels)?;
+            rows.iter().for_each(|(labels, value)| family.with_label_values(labels).set(*value));
+            registry.register(Box::new(family))?;
+        }
+    }
+    debug_assert!(sheet.0.is_empty(), "every family is declared");
+    Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
+}

@@ -1,0 +1,16 @@
+//! `shaper events`.
+
+use anyhow::{Result, bail};
+
+use super::Global;
+use crate::{api::client::block_on, report::events::Event};
+
+pub fn run(global: &Global) -> Result<()> {
+    block_on(async {
+        let mut events = global.client()?.events().await?;
+        while let Some(event) = events.next().await? {
+            global.output().report(&event, Event::to_string)?;
+        }
+        bail!("the daemon has stopped")
+    })
+}

@@ -1,0 +1,103 @@
+//! `shaper inject`.
+
+use anyhow::Result;
+use hyper::Method;
+use serde::Serialize;
+
+use super::{
+    Global,
+    output::{Table, cells, say},
+};
+use crate::{
+    api::{InjectQuery, client::Request},
+    policy::{pool::Percent, quantity::Time},
+    report::{Count, pools::PoolStats, stats::Stats},
+    text::grouped,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    pool: String,
+    /// From 0 to 100; 0 ends a rehearsal early
+    #[arg(long, value_name = "PERCENT")]
+    overload: Percent,
+    /// How long it lasts, whatever becomes of this command or the daemon
+    #[arg(long = "for", value_name = "TIME")]
+    lasts: Time,
+}
+
+#[derive(Serialize)]
+struct Report {
+    pool: String,
+    overload: f64,
+    threshold: f64,
+    rules: Vec<Loss>,
+}
+
+#[derive(Serialize)]
+struct Loss {
+    name: String,
+    priority: u32,
+    passed: Count,
+    dropped: Count,
+    /// The packets among those dropped.
+    shed: u64,
+}
+
+impl Arguments {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let (client, Self { pool, overload, lasts }) = (global.client()?, self);
+        let before: Stats = client.ask(Request::get("stats"))?;
+        let request = Request::new(Method::POST, "pools").named(&pool).named("inject");
+        let PoolStats { overload, threshold, .. } =
+            client.ask(request.query(&InjectQuery { overload, lasts })?)?;
+        say(format!(
+            "pool `{pool}` is {overload}% overloaded for {lasts}, and sheds scores above {threshold}"
+        ));
+        std::thread::sleep(lasts.0);
+
+        let before = std::collections::HashMap::<_, _>::from_iter(
+            before.rules.into_iter().map(|rule| (rule.name, rule.total)),
+        );
+        let members = client
+            .ask::<Stats>(Request::get("stats"))?
+            .rules
+            .into_iter()
+            .filter(|it| it.pool.as_ref() == Some(&pool));
+        let losses = members.map(|rule| {
+            let (old, new) = (before.get(&rule.name).cloned().unwrap_or_default(), rule.total);
+            let [shed_before, shed] =
+                [&old, &new].map(|it| it.reasons.get("shed").copied().unwrap_or(0));
+            let (passed, dropped) = (new.passed.since(old.passed), new.dropped.since(old.dropped));
+            Loss {
+                name: rule.name,
+                priority: rule.priority.unwrap_or_default(),
+                passed,
+                dropped,
+                shed: shed.saturating_sub(shed_before),
+            }
+        });
+        let rules = losses.collect();
+        global.output().report(&Report { pool, overload, threshold, rules }, |report| {
+            let mut table = Table::new([
+                "RULE",
+                ">PRIORITY",
+                ">PASSED",
+                ">BYTES",
+                ">DROPPED",
+                ">BYTES",
+                ">SHED",
+            ]);
+            for Loss { name, priority, passed, dropped, shed } in &report.rules {
+                let counts = [*passed, *dropped].into_iter().flat_map(cells);
+                table.row(
+                    [name.clone(), priority.to_string()]
+                        .into_iter()
+                        .chain(counts)
+                        .chain([grouped(*shed)]),
+                );
+            }
+            table.to_string()
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! The screen of `top`.
+
+use ratatui::{
+    Frame,
+    layout::{
+        Constraint::{self, Fill, Length, Percentage},
+        Layout, Rect,
+    },
+    style::{Color, Style},
+    symbols::Marker,
+    text::{Line, Span},
+    widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Row, Table, TableState},
+};
+
+use super::state::{HISTORY, Pane, Prompt, Reading, State};
+use crate::{
+    cli::{flows::level, quota::amount, stats::remarks},
+    text::{Printable, scaled},
+};
+
+const KEYS: &str = "q quit  ↑↓ select  ⏎ flows  tab pane  s sort  / filter  p pause  r rate";
+
+pub fn all(frame: &mut Frame, state: &State) {
+    let Some(reading) = &state.reading else { return };
+    let rules_height =
+        Length((state.rules().len() as u16).saturating_add(2).min(frame.area().height / 3));
+    let [head, chart_area, rules_area, pane_area, foot] =
+        Layout::vertical([Length(1), Percentage(28), rules_height, Fill(1), Length(1)])
+            .areas(frame.area());
+    let names =
+        Vec::from_iter(reading.status.interfaces.iter().map(|it| it.name.as_str())).join(" ");
+    let note = state.trouble.as_deref().unwrap_or(if state.paused { "paused" } else { "" });
+    frame.render_widget(
+        Line::from(safe(&format!("shaper on {names}  {note}"))).style(Style::new().bold()),
+        head,
+    );
+    chart(frame, chart_area, state);
+    rules(frame, rules_area, state, reading);
+    pane(frame, pane_area, state, reading);
+    let line = match &state.prompt {
+        Some(Prompt::Filter) => format!("filter: {}_", state.filter),
+        Some(Prompt::Rate { rule, is_subscriber, text }) => {
+            format!("{} of {rule}: {text}_", if *is_subscriber { "download" } else { "rate" })
+        }
+        None if state.said.is_empty() => KEYS.into(),
+        None => state.said.clone(),
+    };
+    frame.render_widget(Line::from(safe(&line)), foot);
+}
+
+fn safe(text: &str) -> String {
+    Printable(text).to_string()
+}
+
+fn titled<'a>(title: impl Into<Line<'a>>) -> Block<'a> {
+    Block::new().borders(Borders::TOP).title(title)
+}
+
+fn table<'a, const N: usize>(
+    title: String,
+    columns: [(&'a str, Constraint); N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Table<'a> {
+    let rows = rows.map(|cells| Row::new(cells.map(|cell| safe(&cell))));
+    let header = Row::new(columns.map(|column| column.0)).style(Style::new().bold());
+    Table::new(rows, columns.map(|column| column.1)).header(header).block(titled(safe(&title)))
+}
+
+/// The two lines differ in their marks too, for terminals with no colour.
+fn chart(frame: &mut Frame, area: Rect, state: &State) {
+    let first = HISTORY - state.history.len();
+    let points = [0, 1].map(|verdict| {
+        Vec::from_iter((first..).zip(&state.history).map(|(x, rates)| (x as f64, rates[verdict])))
+    });
+    let top = state.history.iter().flatten().fold(1000.0, |top: f64, rate| top.max(*rate));
+    let styles = [Color::Green, Color::Red]
+        .map(|colour| if state.in_colour { Style::new().fg(colour) } else { Style::new() });
+    let lines = [(1, Marker::Dot), (0, Marker::Braille)].map(|(verdict, marker)| {
+        Dataset::default()
+            .data(&points[verdict])
+            .marker(marker)
+            .graph_type(GraphType::Line)
+            .style(styles[verdict])
+    });
+    let [passed, dropped] =
+        state.history.back().copied().unwrap_or_default().map(|rate| scaled(rate, "bit/s"));
+    let legend = vec![
+        Span::styled(format!("⠒⠒ passed {passed}  "), styles[0]),
+        Span::styled(format!("•• dropped {dropped} "), styles[1]),
+    ];
+    let chart = Chart::new(lines.into())
+        .block(titled(legend))
+        .x_axis(Axis::default().bounds([0.0, (HISTORY - 1) as f64]));
+    frame.render_widget(
+        chart.y_axis(Axis::default().bounds([0.0, top]).labels(["0".into(), scaled(top, "bit/s")])),
+        area,
+    );
+}
+
+fn rules(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
+    let rules = state.rules();
+    let selected = state.selected.min(rules.len().saturating_sub(1));
+    let first = (selected + 3).saturating_sub(area.height.into()).min(selected);
+    let rows = rules.iter().skip(first).take(area.height.into()).map(|rule| {
+        let [passing, dropping] = state.rates_of(rule).map(|rate| scaled(rate, "bit/s"));
+        let action = || {
+            reading
+                .status
+                .rules
+                .iter()
+                .find(|it| it.name == rule.name)
+                .map(|it| it.action.to_string())
+        };
+        let limit = rule
+            .directions
+            .iter()
+            .find_map(|it| it.rate.as_ref().map(ToString::to_string))
+            .or_else(action);
+        [rule.name.clone(), limit.unwrap_or_default(), passing, dropping, remarks(&rule.total)]
+    });
+    let filter =
+        if state.filter.is_empty() { String::new() } else { format!(", with `{}`", state.filter) };
+    let title = format!("Rules, by {}{filter} ", format!("{:?}", state.order).to_lowercase());
+    let columns = [
+        ("RULE", Fill(1)),
+        ("LIMIT", Length(11)),
+        ("PASSING", Length(11)),
+        ("DROPPING", Length(11)),
+        ("DROPS", Fill(2)),
+    ];
+    let table = table(title, columns, rows)
+        .row_highlight_style(Style::new().reversed())
+        .highlight_symbol("> ");
+    frame.render_stateful_widget(
+        table,
+        area,
+        &mut TableState::new().with_selected(selected - first),
+    );
+}
+
+fn pane(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
+    let (bytes, gauge) = (|bytes: u64| scaled(bytes as f64, "B"), Length(15));
+    let table = match state.pane {
+        Pane::Flows => table(
+            state.opened.as_ref().map_or("Heaviest flows ".into(), |rule| {
+                format!("Flows of {rule}; esc shows all ")
+            }),
+            [
+                ("RULE", Fill(1)),
+                ("FLOW", Fill(4)),
+                ("PASSED", Length(7)),
+                ("DROPPED", Length(7)),
+                ("LEVEL", gauge),
+            ],
+            state.flows().into_iter().map(|it| {
+                [
+                    it.rule.clone(),
+                    it.key.to_string(),
+                    bytes(it.passed.bytes),
+                    bytes(it.dropped.bytes),
+                    level(it.level),
+                ]
+            }),
+        ),
+        Pane::Pools => table(
+            "Pools ".into(),
+            [
+                ("POOL", Fill(1)),
+                ("DIRECTION", Length(9)),
+                ("RATE", Length(11)),
+                ("SHEDS ABOVE", Length(11)),
+                ("CAUSE", Length(8)),
+                ("OVERLOAD", gauge),
+            ],
+            reading.stats.pools.iter().cloned().map(|it| {
+                [
+                    it.name,
+                    it.direction,
+                    it.rate,
+                    format!("{:.0}", it.threshold),
+                    it.cause.unwrap_or_default(),
+                    level(it.overload / 100.0),
+                ]
+            }),
+        ),
+        Pane::Quotas => table(
+            "Quotas ".into(),
+            [
+                ("RULE", Fill(1)),
+                ("KEY", Fill(2)),
+                ("ALLOWANCE", Length(13)),
+                ("REMAINING", Length(13)),
+                ("USED", gauge),
+            ],
+            reading.quotas.iter().map(|it| {
+                [
+                    it.rule.clone(),
+                    it.key.to_string(),
+                    amount(it, it.allowance),
+                    amount(it, it.remaining),
+                    level(it.share_used().min(1.0)),
+                ]
+            }),
+        ),
+    };
+    frame.render_widget(table, area);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::Arc,
+        time::{Duration, Instant},
+    };
+
+    use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        policy::tests::policy,
+        report::{flows::Flows, stats::Stats},
+        simulate::{Simulation, offline_view},
+    };
+
+    fn state() -> State {
+        let rules = "[[pool]]\nname = 'uplink'\nrate = '1gbit'\n[[rule]]\nname = 'ssh'\nport = 22\naction = 'pass'
+                     [[rule]]\nname = \"dns\\u001b\"\nper = 'src'\nrate = '100pps'\npool = 'uplink'";
+        let view = offline_view(Arc::new(policy(rules)), None, Default::default()).unwrap();
+        let (mut state, start) = (State::new(false), Instant::now());
+        for seconds in [0, 2] {
+            let status = json!({"state": "", "version": "", "pid": 1, "uptime_seconds": 0, "pinned": true, "max_flows": 4,
+                "interfaces": [], "waiting_for": [], "rules": [], "subscribers": 0, "temporary": []});
+            let (now, at) = (seconds * 16_000_000_000, start + Duration::from_secs(seconds));
+            let (stats, flows) =
+                (Stats::of(&view, |_| true, now), Flows::read(&view, 9, None, now).unwrap().flows);
+            state.take(Ok(Reading {
+                at,
+                status: serde_json::from_value(status).unwrap(),
+                stats,
+                flows,
+                quotas: Vec::new(),
+            }));
+            Simulation::new(&view, &[]).replay(shaper_lab::capture::sample().as_slice()).unwrap();
+        }
+        state
+    }
+
+    fn screen(state: &State, width: u16, height: u16) -> String {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| all(frame, state)).unwrap();
+        assert!(terminal.backend().buffer().content.iter().all(|cell| cell.fg == Color::Reset));
+        terminal.backend().to_string()
+    }
+
+    #[test]
+    fn screens_are_as_they_were() {
+        let mut state = state();
+        let mut screens = screen(&state, 80, 24);
+        for key in [KeyCode::Char('s'), KeyCode::Tab, KeyCode::Char('r'), KeyCode::Char('5')] {
+            state.press(key.into());
+        }
+        screens += &screen(&state, 80, 16);
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/src/cli/top/screens.txt");
+        if std::env::var_os("UPDATE").is_some() {
+            std::fs::write(path, &screens).unwrap();
+        }
+        assert_eq!(
+            screens,
+            std::fs::read_to_string(path).unwrap(),
+            "if this is intended, run it with UPDATE=1"
+        );
+        assert_eq!(
+            [(1, 1), (20, 5), (300, 90)]
+                .map(|(width, height)| screen(&state, width, height).lines().count()),
+            [1, 5, 90]
+        );
+    }
+}

@@ -1,0 +1,63 @@
+//! Tells the log and the readers of events what the daemon has done.
+
+use serde_json::json;
+use tracing::{error, info};
+
+use super::handle::Events;
+use crate::{
+    datapath::{Attachment, choice},
+    report::events::Event,
+    text::Printable,
+};
+
+pub const MOST_LINES: usize = 20;
+
+pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
+    lines.by_ref().take(MOST_LINES).for_each(|line| info!("{}", Printable(&line)));
+    if lines.len() > 0 {
+        info!("and {} more", lines.len());
+    }
+}
+
+/// A change is made by a `user`, by a deadline with its reason, or else by a signal.
+pub fn changes(events: &Events, changes: &[String], user: Option<u32>, reason: Option<&str>) {
+    let cause = user
+        .map(|user| format!("by user {user}"))
+        .unwrap_or_else(|| reason.unwrap_or("on SIGHUP").into());
+    lines(changes.iter().map(|change| format!("{change} ({cause})")));
+    let shown = &changes[..changes.len().min(MOST_LINES)];
+    let details = json!({"changes": shown, "count": changes.len(), "user": user, "reason": reason});
+    events.announce(Event::new(
+        "policy_changed",
+        format!("{} ({cause})", shown.join("; ")),
+        details,
+    ));
+}
+
+pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment]) {
+    let is_among = |all: &[Attachment], one: &Attachment| {
+        all.iter().any(|it| (it.index, &it.name) == (one.index, &one.name))
+    };
+    for Attachment { name, .. } in before.iter().filter(|old| !is_among(after, old)) {
+        let message = format!("{name}: no longer limited");
+        info!("{}", Printable(&message));
+        events.announce(Event::new("interface_removed", message, json!({"interface": name})));
+    }
+    for new @ Attachment { name, hook, why, attached, error, .. } in
+        after.iter().filter(|new| !before.contains(new))
+    {
+        let points = Vec::from_iter(attached.iter().map(|point| point.name())).join(", ");
+        let details = json!({"interface": name, "hook": hook, "error": error});
+        if let Some(error) = error {
+            let message = format!("{name}: {error}");
+            error!("{}", Printable(&message));
+            events.announce(Event::new("interface_failed", message, details));
+        } else {
+            let message = format!("{name}: attached at {points} ({}: {why})", choice::name(*hook));
+            info!("{}", Printable(&message));
+            if !is_among(before, new) {
+                events.announce(Event::new("interface_added", message, details));
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Changes to the running state that are no changes to the policy: grants, resets and rehearsals.
+
+use serde::{Deserialize, Serialize};
+use shaper_common::{
+    bucket::TICKS_PER_NS,
+    key::Key,
+    pool::{Cause, Signal},
+    quota::Usage,
+};
+
+use crate::{
+    datapath::view::View,
+    policy::{
+        pool::{Percent, from_percent},
+        problems::{Problems, suggest},
+        quantity::Time,
+        quota::{Amount, Moment},
+    },
+    report::{
+        key::FlowKey,
+        pools::PoolStats,
+        quotas::{QuotaUse, holder_named},
+    },
+};
+
+const MOST_LISTED: usize = 100;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Adjusted {
+    pub changed: bool,
+    pub keys: usize,
+    /// As they are now; of many, the first hundred.
+    pub quotas: Vec<QuotaUse>,
+}
+
+pub fn grant(
+    view: &View,
+    rule: &str,
+    key: Option<&str>,
+    amount: Amount,
+    now: Moment,
+) -> Result<Adjusted, Problems> {
+    let holder = holder_named(view, rule)?;
+    let allowance = holder.allowance();
+    if amount.in_packets != (allowance.per_byte == 0) {
+        let unit = if amount.in_packets { "bytes" } else { "packets" };
+        return Err(Problems::of(format!(
+            "the quota of `{rule}` counts {unit}, so a grant of {amount} does not fit it"
+        )));
+    }
+    if key.is_none() && holder.is_keyed() {
+        return Err(Problems::of(format!(
+            "`{rule}` has a quota for each key: name one with --key, as `shaper quota show` lists them"
+        )));
+    }
+    let label = holder
+        .label(&key.map(|key| FlowKey::parse(key, holder.party)).transpose()?.unwrap_or_default());
+    let usage = holder
+        .usage(&label, Some(now.ticks))
+        .ok_or_else(|| Problems::of("the table of quotas is full: raise max_quota_keys"))?;
+    usage.refresh(&allowance, now.ticks);
+    if usage.granted.get() > u64::MAX / 4 {
+        return Err(Problems::of("nothing more can be granted in this period"));
+    }
+    usage.granted.add(amount.units);
+    usage.schedule.set(allowance.schedule);
+    Ok(Adjusted {
+        changed: true,
+        keys: 1,
+        quotas: vec![QuotaUse::new(view, holder, &label, Some(usage), now)],
+    })
+}
+
+/// With no key, all of the rule's.
+pub fn reset(
+    view: &View,
+    rule: &str,
+    key: Option<&str>,
+    now: Moment,
+) -> Result<Adjusted, Problems> {
+    let holder = holder_named(view, rule)?;
+    let only: Option<Key> =
+        key.map(|key| FlowKey::parse(key, holder.party)).transpose()?.map(|key| holder.label(&key));
+    let mut adjusted = Adjusted { changed: false, keys: 0, quotas: Vec::new() };
+    for (other, label, usage) in view.usages(now.ticks) {
+        if other.party.id == holder.party.id
+            && only.is_none_or(|only| only == label)
+            && usage.used.get() != 0
+        {
+            usage.used.set(0);
+            usage.schedule.set(usage.schedule.get() & !Usage::SPENT);
+            (adjusted.changed, adjusted.keys) = (true, adjusted.keys + 1);
+            adjusted.quotas.extend(
+                (adjusted.keys <= MOST_LISTED)
+                    .then(|| QuotaUse::new(view, holder, &label, Some(usage), now)),
+            );
+        }
+    }
+    Ok(adjusted)
+}
+
+pub fn inject(
+    view: &View,
+    pool: &str,
+    Percent(overload): Percent,
+    lasts: Time,
+    now: Moment,
+) -> Result<PoolStats, Problems> {
+    let hint = || suggest(pool, view.policy.pools.iter().map(|pool| pool.name.as_str()));
+    let index = view
+        .policy
+        .pool_index(pool)
+        .ok_or_else(|| Problems::of(format!("no pool is named `{pool}`; {}", hint())))?;
+    let until = now.ticks + lasts.0.as_nanos() as u64 * TICKS_PER_NS;
+    view.signal(index, Cause::Injected, Signal::new(from_percent(overload), until));
+    Ok(PoolStats::read(view, index, false, now.ticks))
+}

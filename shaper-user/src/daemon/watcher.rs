@@ -1,0 +1,227 @@
+//! Turns the programs' notices into events, and looks for the ends of what they have begun.
+
+use std::{collections::HashMap, time::Duration};
+
+use serde_json::{Value as Json, json};
+use shaper_common::{
+    account::{Remark, Verdict},
+    bucket::Bucket,
+    decide::{Notice, Side, Topic},
+    image::Plan,
+    key::Key,
+};
+
+use super::handle::Handle;
+use crate::{
+    datapath::{
+        machines::Rehearsal,
+        notices::Notices,
+        view::{self, View},
+    },
+    policy::rule::Id,
+    report::{events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
+};
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// In periods with no drop.
+const OVER_AFTER: u32 = 2;
+const PRESSURE_OVER_AFTER: u32 = 10;
+const MOST_EPISODES: usize = 4096;
+
+/// A bucket that has begun to refuse packets.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Subject {
+    Flow { id: Id, side: usize, tag: u64 },
+    Pool { id: Id, egress: bool },
+}
+
+struct Episode {
+    drops: u64,
+    quiet: u32,
+    /// What is said when it is over.
+    end: (&'static str, String, Json),
+}
+
+struct Watcher {
+    daemon: Handle,
+    episodes: HashMap<Subject, Episode>,
+    lost: u64,
+    /// The packets that have found no slot or taken another's, and for how long none has.
+    pressure: (u64, u32),
+}
+
+pub async fn watch(daemon: Handle, mut notices: Notices) {
+    let pressure = (pressure(&daemon.snapshot().view), PRESSURE_OVER_AFTER);
+    let mut watcher = Watcher { daemon, episodes: HashMap::new(), lost: 0, pressure };
+    let mut ticks = tokio::time::interval(PERIOD);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Ok(notice) = notices.next() => drop(watcher.hear(notice)),
+            _ = ticks.tick() => watcher.look(notices.lost()),
+        }
+    }
+}
+
+fn pressure(view: &View) -> u64 {
+    let rules = view
+        .parties()
+        .take(view.policy.rules.len())
+        .filter(|(party, _)| party.treatment.plans[0].has(Plan::PER_FLOW));
+    let accounts = rules.flat_map(|(party, entry)| {
+        party.sides().flat_map(move |side| view.accounts(party, entry, side))
+    });
+    accounts.map(|account| account.untracked.packets.get()).sum::<u64>()
+        + view.remarks(Remark::Evicted).packets
+        + view.remarks(Remark::NoQuotaSlot).packets
+}
+
+impl Subject {
+    /// The bucket and its drops so far, unless it has gone.
+    fn read(self, view: &View) -> Option<(&Bucket, u64)> {
+        match self {
+            Self::Flow { id, side, tag } => {
+                let (party, entry) = view.party(id)?;
+                let bucket = view.bucket_of(party, side, tag)?;
+                let overflow = view.accounts(party, entry, side).map(|it| {
+                    it.tallies[Verdict::Overflow as usize].packets.get()
+                        + it.would_drop.packets.get()
+                });
+                let is_in_table = party.treatment.plans[side].has(Plan::PER_FLOW);
+                Some((
+                    bucket,
+                    if is_in_table { bucket.dropped.packets.get() } else { overflow.sum() },
+                ))
+            }
+            Self::Pool { id, egress } => {
+                let bucket = &view
+                    .pool_account(
+                        view.policy.pools.iter().position(|pool| pool.id() == id)?,
+                        egress,
+                    )
+                    .bucket;
+                Some((bucket, bucket.dropped.packets.get()))
+            }
+        }
+    }
+}
+
+impl Watcher {
+    /// Gives `None` for a notice about something that the policy no longer has.
+    fn hear(&mut self, notice: Notice) -> Option<()> {
+        let (view, topic) =
+            (self.daemon.snapshot().view.clone(), *Topic::ALL.get(notice.topic as usize)?);
+        if topic == Topic::Shedding {
+            let (index, egress) = (view.pool_at(notice.subject as u32)?, notice.side == 1);
+            let PoolStats { name, direction, overload, cause, .. } =
+                PoolStats::read(&view, index, egress, view::now());
+            let (what, details) = (
+                format!("pool `{name}` ({direction})"),
+                json!({"pool": name, "direction": direction}),
+            );
+            let start =
+                json!({"pool": name, "direction": direction, "overload": overload, "cause": cause});
+            let start = Event::new("shedding_started", format!("{what} is shedding"), start);
+            let end = ("shedding_ended", format!("{what} has stopped shedding"), details);
+            self.begin(Subject::Pool { id: view.policy.pools[index].id(), egress }, start, end);
+            return Some(());
+        }
+        let ((party, entry), image) = (view.party(Id(notice.subject))?, view.image());
+        let side = Side::new(&image, view.header(), &entry, notice.side)?;
+        let flow: Key = side.flow_of(&Rehearsal::new(&view, 0), &notice.key);
+        let (rule, key) = (party.name, FlowKey::new(&view, party, &flow));
+        let whose =
+            if key.0.is_empty() { format!("`{rule}`") } else { format!("{key} under `{rule}`") };
+        if topic == Topic::Limited {
+            let (direction, observe) =
+                (party.side_name(notice.side as usize), party.treatment.observe);
+            let details =
+                json!({"rule": rule, "direction": direction, "key": key, "observe": observe});
+            let start = Event::new(
+                "flow_limited",
+                format!("{whose} is over its limit ({direction})"),
+                details.clone(),
+            );
+            let subject = Subject::Flow {
+                id: party.id,
+                side: notice.side as usize,
+                tag: side.tag(view.header(), &flow).0,
+            };
+            self.begin(
+                subject,
+                start,
+                (
+                    "flow_released",
+                    format!("{whose} is under its limit again ({direction})"),
+                    details,
+                ),
+            );
+        } else {
+            let holder = view.holder(party, entry)?;
+            let label = holder.label(&flow);
+            let details = json!(QuotaUse::new(
+                &view,
+                holder,
+                &label,
+                holder.usage(&label, None),
+                view::moment()
+            ));
+            let (kind, how) = if topic == Topic::QuotaLow {
+                ("quota_low", "80% of its")
+            } else {
+                ("quota_spent", "its")
+            };
+            self.daemon.announce(Event::new(
+                kind,
+                format!("{whose} has spent {how} quota"),
+                details,
+            ));
+        }
+        Some(())
+    }
+
+    fn begin(&mut self, subject: Subject, start: Event, end: (&'static str, String, Json)) {
+        if let Some(episode) = self.episodes.get_mut(&subject) {
+            episode.quiet = 0;
+        } else if self.episodes.len() < MOST_EPISODES {
+            self.episodes.insert(subject, Episode { drops: 0, quiet: 0, end });
+            self.daemon.announce(start);
+        } else {
+            self.daemon.count(Remark::LostEvent, 1);
+        }
+    }
+
+    fn look(&mut self, lost: u64) {
+        let view = self.daemon.snapshot().view.clone();
+        let is_over = |subject: &Subject, episode: &mut Episode| {
+            let Some((bucket, drops)) = subject.read(&view) else { return true };
+            (episode.quiet, episode.drops) =
+                (if drops == episode.drops { episode.quiet + 1 } else { 0 }, drops);
+            (episode.quiet >= OVER_AFTER).then(|| bucket.unflag()).is_some()
+        };
+        for (_, Episode { end: (kind, message, details), .. }) in self.episodes.extract_if(is_over)
+        {
+            self.daemon.announce(Event::new(kind, message, details));
+        }
+
+        let ((before, quiet), now) = (self.pressure, pressure(&view));
+        if now > before && quiet >= PRESSURE_OVER_AFTER {
+            let message =
+                "a table has no room for new keys; raise max_flows or max_quota_keys".into();
+            self.daemon.announce(Event::new(
+                "table_pressure",
+                message,
+                json!({"packets": now - before}),
+            ));
+        }
+        self.pressure = (now, if now > before { 0 } else { quiet.saturating_add(1) });
+        if lost > self.lost {
+            self.daemon.count(Remark::LostEvent, lost - self.lost);
+            self.daemon.announce(Event::lost(
+                lost - self.lost,
+                "the kernel sends 100 a second of each kind",
+            ));
+            self.lost = lost;
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! Quotas as people write them, and the calendar that their periods follow.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use jiff::{
+    Timestamp, ToSpan, Zoned,
+    civil::{Date, Weekday},
+    tz::TimeZone,
+};
+use shaper_common::{
+    bucket::{TICKS_PER_NS, Ticks},
+    quota::{Allowance, KNOWN_ENDS},
+};
+
+use super::{
+    fields::Fields,
+    quantity::{Capacity, Rate, Time},
+    treatment::Fault,
+};
+
+/// One instant, on the buckets' clock and on the wall.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub ticks: Ticks,
+    pub wall: Timestamp,
+}
+
+impl Moment {
+    pub fn ticks_at(self, wall: Timestamp) -> Ticks {
+        self.ticks
+            .saturating_add(wall.duration_since(self.wall).as_nanos().max(0) as u64 * TICKS_PER_NS)
+    }
+
+    /// To the nearest second.
+    pub fn wall_at(self, ticks: Ticks) -> Timestamp {
+        let ahead = Duration::from_nanos(ticks.saturating_sub(self.ticks) / TICKS_PER_NS);
+        self.wall
+            .checked_add(ahead)
+            .and_then(|wall| wall.round(jiff::Unit::Second))
+            .unwrap_or(Timestamp::MAX)
+    }
+}
+
+/// So many bytes or packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Amount {
+    pub units: u64,
+    pub in_packets: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Period {
+    Fixed(Time),
+    Hour,
+    Day,
+    Week,
+    Month,
+}
+
+const CALENDAR: [(&str, Period, u64); 4] = [
+    ("hour", Period::Hour, 1),
+    ("day", Period::Day, 24),
+    ("week", Period::Week, 7 * 24),
+    ("month", Period::Month, 30 * 24),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Quota {
+    pub amount: Amount,
+    pub period: Period,
+}
+
+/// What happens once a quota is spent: a slower rate, or with none, a drop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Then(pub Option<Rate>);
+
+/// The name of a time zone that this host knows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Zone(String);
+
+/// A quota with its place in the calendar.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Terms {
+    pub quota: Quota,
+    reset_day: i8,
+    zone: Option<Zone>,
+    overhead: u32,
+}
+
+impl FromStr for Amount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse().map_err(|why: String| {
+            why.replace("capacities", "amounts")
+                .replace("no capacity", "no amount")
+                .replace("64kB, 200ms", "10GB")
+        })? {
+            Capacity::Bytes(units) => Ok(Self { units, in_packets: false }),
+            Capacity::Packets(units) if text.trim().parse::<f64>().is_err() => {
+                Ok(Self { units, in_packets: true })
+            }
+            _ => Err(format!("`{text}` is no amount: write one like 10GB or 100 packets")),
+        }
+    }
+}
+
+impl fmt::Display for Amount {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.in_packets { Capacity::Packets(self.units) } else { Capacity::Bytes(self.units) }
+            .fmt(f)
+    }
+}
+
+impl FromStr for Quota {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let unknown = || {
+            format!(
+                "`{text}` is no quota: write one like 2TB/month or 100 packets/60s, by the hour, day, week, month or a time"
+            )
+        };
+        let (amount, period) = text.split_once('/').ok_or_else(unknown)?;
+        let named =
+            CALENDAR.iter().find(|it| it.0.eq_ignore_ascii_case(period.trim())).map(|it| it.1);
+        let fixed =
+            || period.parse().or_else(|_| format!("1{period}").parse()).ok().map(Period::Fixed);
+        Ok(Self { period: named.or_else(fixed).ok_or_else(unknown)?, amount: amount.parse()? })
+    }
+}
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/", self.amount)?;
+        match self.period {
+            Period::Fixed(time) => time.fmt(f),
+            period => CALENDAR.iter().filter(|it| it.1 == period).try_for_each(|it| it.0.fmt(f)),
+        }
+    }
+}
+
+impl FromStr for Then {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("drop") {
+            Ok(Self(None))
+        } else {
+            text.parse().map(|rate| Self(Some(rate)))
+        }
+    }
+}
+
+impl fmt::Display for Then {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            Some(rate) => rate.fmt(f),
+            None => "drop".fmt(f),
+        }
+    }
+}
+
+impl FromStr for Zone {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let zone = TimeZone::get(text).map_err(|_| format!("`{text}` is no time zone that this host knows: write one like Europe/Amsterdam, or install tzdata"))?;
+        Ok(Self(zone.iana_name().unwrap_or(text).into()))
+    }
+}
+
+impl fmt::Display for Zone {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Terms {
+    pub fn new(fields: &Fields) -> Result<Option<Self>, Fault> {
+        let Some(quota) = fields.quota else { return Ok(None) };
+        let reset_day = fields.quota_reset_day.map_or(1, |day| day.0 as i8);
+        if quota.period == Period::Week && reset_day > 7 {
+            return Err((
+                "quota_reset_day",
+                "a week starts on day 1 (Monday) to 7 (Sunday)".into(),
+            ));
+        }
+        Ok(Some(Self {
+            quota,
+            reset_day,
+            zone: fields.quota_timezone.clone(),
+            overhead: fields.overhead.map_or(0, |it| it.0),
+        }))
+    }
+
+    pub fn allowance(&self, now: Moment) -> Allowance {
+        let (Quota { amount, period }, mut ends) = (self.quota, [0; KNOWN_ENDS]);
+        let length = match period {
+            Period::Fixed(Time(length)) => length,
+            _ => {
+                Duration::from_hours(CALENDAR.iter().find(|it| it.1 == period).map_or(1, |it| it.2))
+            }
+        };
+        let mut schedule = format!("{}/{length:?}", amount.in_packets);
+        if !matches!(period, Period::Fixed(_)) {
+            let zone = self
+                .zone
+                .as_ref()
+                .and_then(|zone| TimeZone::get(&zone.0).ok())
+                .unwrap_or(TimeZone::UTC);
+            schedule += &format!("/{}/{}", self.reset_day, zone.iana_name().unwrap_or_default());
+            let mut time = Some(now.wall.to_zoned(zone));
+            for end in &mut ends {
+                time = time.and_then(|time| self.end_after(&time).ok());
+                *end = time.as_ref().map_or(0, |time| now.ticks_at(time.timestamp()));
+            }
+        }
+        Allowance {
+            amount: amount.units,
+            per_byte: (!amount.in_packets).into(),
+            per_segment: if amount.in_packets { 1 } else { self.overhead },
+            length: length.as_nanos() as u64 * TICKS_PER_NS,
+            schedule: xxhash_rust::xxh3::xxh3_64(schedule.as_bytes()) << 1,
+            ends,
+        }
+    }
+
+    fn end_after(&self, time: &Zoned) -> Result<Zoned, jiff::Error> {
+        let today = time.date();
+        // A month that is too short for the day resets on its last.
+        let in_month_of =
+            |date: Date| date.with().day(self.reset_day.min(date.days_in_month())).build();
+        let day = match self.quota.period {
+            Period::Day => today.tomorrow()?,
+            Period::Week => {
+                today.nth_weekday(1, Weekday::from_monday_one_offset(self.reset_day)?)?
+            }
+            Period::Month if in_month_of(today)? > today => in_month_of(today)?,
+            Period::Month => in_month_of(today.last_of_month().tomorrow()?)?,
+            Period::Hour | Period::Fixed(_) => {
+                let rest = (60 - i64::from(time.minute())) * 60 - i64::from(time.second());
+                return time
+                    .checked_add(rest.seconds())?
+                    .checked_sub(time.subsec_nanosecond().nanoseconds());
+            }
+        };
+        day.to_zoned(time.time_zone().clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn ends(fields: serde_json::Value, wall: &str) -> [String; 3] {
+        let now = Moment { ticks: 5, wall: wall.parse().unwrap() };
+        let allowance =
+            Terms::new(&serde_json::from_value(fields).unwrap()).unwrap().unwrap().allowance(now);
+        [0, 1, 2]
+            .map(|index| now.wall_at(allowance.ends[index]).strftime("%m-%d %H:%M").to_string())
+    }
+
+    #[test]
+    fn periods_follow_the_calendar() {
+        let monthly = json!({"quota": "2TB/month", "quota_reset_day": 31});
+        assert_eq!(
+            ends(monthly, "2028-01-31T00:00Z"),
+            ["02-29 00:00", "03-31 00:00", "04-30 00:00"]
+        );
+        let daily = json!({"quota": "1GB/day", "quota_timezone": "europe/amsterdam"});
+        assert_eq!(ends(daily, "2027-03-27T12:00Z"), ["03-27 23:00", "03-28 22:00", "03-29 22:00"]);
+        // That night has no midnight.
+        let daily = json!({"quota": "1GB/day", "quota_timezone": "America/Santiago"});
+        assert_eq!(ends(daily, "2024-09-06T12:00Z"), ["09-07 04:00", "09-08 04:00", "09-09 03:00"]);
+        let weekly = json!({"quota": "1GB/week", "quota_reset_day": 7});
+        assert_eq!(
+            ends(weekly, "2026-12-25T12:00Z"),
+            ["12-27 00:00", "01-03 00:00", "01-10 00:00"]
+        );
+        let hourly = json!({"quota": "1GB/hour", "quota_timezone": "Asia/Kolkata"});
+        assert_eq!(
+            ends(hourly, "2026-12-25T12:00:07.5Z"),
+            ["12-25 12:30", "12-25 13:30", "12-25 14:30"]
+        );
+    }
+
+    #[test]
+    fn quotas_print_as_they_parse() {
+        for (written, shown) in [
+            ("2TB/month", "2 TB/month"),
+            ("100 packets/60s", "100 packets/1 min"),
+            ("1GiB / 24h", "1 GiB/1 d"),
+        ] {
+            assert_eq!(written.parse::<Quota>().unwrap().to_string(), shown);
+            assert_eq!(shown.parse::<Quota>(), written.parse());
+        }
+        for (written, cure) in [
+            ("10GB", "2TB/month"),
+            ("100/day", "100 packets"),
+            ("10gb/day", "ambiguous"),
+            ("1GB/year", "month"),
+        ] {
+            assert!(written.parse::<Quota>().unwrap_err().contains(cure), "{written}");
+        }
+    }
+}

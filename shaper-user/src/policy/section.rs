@@ -1,0 +1,76 @@
+//! One table of a policy file, with the line of each key.
+
+use serde_json::Value as Json;
+use toml::{Spanned, de::DeValue};
+
+use super::{
+    fields::Fields,
+    problems::{Place, Problems, suggest},
+    values::{Name, Value},
+};
+
+pub struct Section {
+    pub place: Place,
+    /// Key, line and value.
+    pub entries: Vec<(String, usize, Json)>,
+}
+
+impl Section {
+    pub fn place_of(&self, key: &str) -> Place {
+        let line = self.entries.iter().find(|entry| entry.0 == key).map(|entry| entry.1);
+        Place { line: line.or(self.place.line), ..self.place.clone() }
+    }
+
+    pub fn get<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
+        let (_, _, json) = self.entries.iter().find(|entry| entry.0 == key)?;
+        T::read(json)
+            .map_err(|why| problems.error(self.place_of(key), format!("{key}: {why}")))
+            .ok()
+    }
+
+    pub fn require<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
+        if !self.entries.iter().any(|entry| entry.0 == key) {
+            problems.error(self.place.clone(), format!("this section needs `{key}`"));
+        }
+        self.get(key, problems)
+    }
+
+    pub fn name(&self, problems: &mut Problems) -> Option<String> {
+        self.require("name", problems).map(|Name(name)| name)
+    }
+
+    pub fn allow_only(&self, keys: &[&str], problems: &mut Problems) {
+        for (key, ..) in self.entries.iter().filter(|entry| !keys.contains(&entry.0.as_str())) {
+            problems.error(
+                self.place_of(key),
+                format!("unknown key `{key}`; {}", suggest(key, keys.iter().copied())),
+            );
+        }
+    }
+
+    /// Every key but `own` as a rule field, and whether all of them could be read.
+    pub fn fields(&self, own: &str, problems: &mut Problems) -> (Fields, bool) {
+        let (mut fields, before) = (Fields::default(), problems.0.len());
+        for (key, _, json) in self.entries.iter().filter(|entry| entry.0 != own) {
+            if let Err(why) = fields.set(key, json) {
+                problems.error(self.place_of(key), why);
+            }
+        }
+        (fields, problems.0.len() == before)
+    }
+}
+
+pub fn json(value: &Spanned<DeValue>) -> Json {
+    match value.get_ref() {
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Integer(integer) => i64::from_str_radix(integer.as_str(), integer.radix())
+            .map_or_else(|_| integer.as_str().into(), Json::from),
+        DeValue::Float(float) => float.as_str().into(),
+        DeValue::Boolean(switch) => (*switch).into(),
+        DeValue::Datetime(time) => time.to_string().into(),
+        DeValue::Array(values) => values.iter().map(json).collect(),
+        DeValue::Table(table) => {
+            table.iter().map(|(key, value)| (key.get_ref().as_ref(), json(value))).collect()
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The keys of buckets and quotas, as people read and write them.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+use shaper_common::key::{Address, Field, Key, family};
+
+use crate::{
+    datapath::view::{View, interface_id},
+    policy::{
+        Party,
+        changes::plain,
+        problems::Problems,
+        ranges::{halves, locate},
+        values::{Net, Per, Proto, items},
+    },
+};
+
+/// What the packets of a bucket have in common. It is empty for a rule's only bucket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowKey(pub Map<String, Json>);
+
+impl FlowKey {
+    pub fn new(view: &View, party: Party, key: &Key) -> Self {
+        let scope = &party.treatment.scope;
+        let net = |[high, low]: Address| {
+            let (address, prefix) = match key.get(Field::FAMILY) {
+                family::V4 => {
+                    (IpAddr::from(Ipv4Addr::from_bits((high >> 32) as u32)), scope.prefix4)
+                }
+                family::V6 => (
+                    Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
+                    scope.prefix6,
+                ),
+                _ => return None,
+            };
+            Some(Net(IpNet::new(address, prefix as u8).ok()?.trunc()).to_string().into())
+        };
+        let value = |part| match part {
+            Per::Src => net(key.src),
+            Per::Dst => net(key.dst),
+            Per::Sport => key.optional(Field::SPORT).map(Json::from),
+            Per::Dport => key.optional(Field::DPORT).map(Json::from),
+            Per::Vlan => key.optional(Field::VLAN).map(Json::from),
+            Per::Proto => {
+                key.optional(Field::PROTO).map(|number| Proto(number as u8).to_string().into())
+            }
+            Per::Interface => {
+                let mut names = view.interfaces.iter().map(|(_, name)| name.as_str());
+                names
+                    .find(|name| u64::from(interface_id(name)) == key.get(Field::INTERFACE))
+                    .map(Json::from)
+            }
+            Per::Flow | Per::All => None,
+        };
+        Self(
+            scope.parts.iter().filter_map(|part| Some((part.to_string(), value(*part)?))).collect(),
+        )
+    }
+
+    /// Reads a value for each part of the party's scope, in order or each after its part's name.
+    pub fn parse(text: &str, party: Party) -> Result<Key, Problems> {
+        let parts = &party.treatment.scope.parts;
+        let example = Vec::from_iter(parts.iter().map(|part| format!("{part}=…"))).join(",");
+        let unfit = || {
+            Problems::of(match parts.len() {
+                0 => format!("`{}` has one quota for all, and takes no key", party.name),
+                _ => format!("`{text}` is no key of `{}`: write {example}", party.name),
+            })
+        };
+        let (mut key, mut missing) = (Key::default(), parts.clone());
+        let mut words = items(text).flat_map(|item| item.split('='));
+        while let Some(word) = words.next() {
+            let (part, value) = match word.parse::<Per>() {
+                Ok(part) => (part, words.next().ok_or_else(unfit)?),
+                Err(_) => (*missing.first().ok_or_else(unfit)?, word),
+            };
+            missing.remove(missing.iter().position(|it| *it == part).ok_or_else(unfit)?);
+            let number = |field: Field| {
+                value
+                    .parse()
+                    .ok()
+                    .filter(|it| *it < field.present(0))
+                    .map(|it| (field, it))
+                    .ok_or_else(unfit)
+            };
+            let (field, value) = match part {
+                Per::Src | Per::Dst => {
+                    let (family, point) =
+                        locate(value.parse::<Net>().map_err(Problems::of)?.0.addr());
+                    *(if part == Per::Src { &mut key.src } else { &mut key.dst }) = halves(point);
+                    key.replace(Field::FAMILY, family as u64);
+                    continue;
+                }
+                Per::Interface => {
+                    key.mark(Field::INTERFACE, interface_id(value).into());
+                    continue;
+                }
+                Per::Proto => {
+                    (Field::PROTO, value.parse::<Proto>().map_err(Problems::of)?.0.into())
+                }
+                Per::Sport => number(Field::SPORT)?,
+                Per::Dport => number(Field::DPORT)?,
+                Per::Vlan | Per::Flow | Per::All => number(Field::VLAN)?,
+            };
+            key.fill(field, value);
+        }
+        // Packets may lack ports and tags, and then so do their keys.
+        if missing.iter().all(|part| matches!(part, Per::Sport | Per::Dport | Per::Vlan)) {
+            Ok(key)
+        } else {
+            Err(unfit())
+        }
+    }
+}
+
+impl fmt::Display for FlowKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let endpoint = |address: &str, port: &str| {
+            let address = self.0.get(address)?.as_str()?;
+            Some(match self.0.get(port) {
+                Some(port) if address.contains(':') => format!("[{address}]:{port}"),
+                Some(port) => format!("{address}:{port}"),
+                None => address.into(),
+            })
+        };
+        let ends = endpoint("src", "sport").zip(endpoint("dst", "dport"));
+        let is_shown =
+            |part: &str| ends.is_some() && ["src", "dst", "sport", "dport"].contains(&part);
+        let rest =
+            self.0.iter().filter(|(part, _)| !is_shown(part)).map(|(part, value)| {
+                match part.as_str() {
+                    "proto" => plain(value),
+                    _ => format!("{part} {}", plain(value)),
+                }
+            });
+        let words =
+            Vec::from_iter(ends.iter().map(|(src, dst)| format!("{src} → {dst}")).chain(rest));
+        f.pad(&if words.is_empty() { "all".into() } else { words.join(" ") })
+    }
+}

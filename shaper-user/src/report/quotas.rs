@@ -1,0 +1,135 @@
+//! What keys have used of their quotas.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use shaper_common::{key::Key, quota::Usage};
+
+use super::key::FlowKey;
+use crate::{
+    datapath::{usage::Holder, view::View},
+    policy::{problems::Problems, quota::Moment},
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Quotas {
+    /// The fullest first.
+    pub quotas: Vec<QuotaUse>,
+    /// How many there are, if fewer were asked for.
+    pub keys: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QuotaUse {
+    pub rule: String,
+    pub key: FlowKey,
+    /// `bytes` or `packets`.
+    pub unit: String,
+    /// For this period, with `granted` included.
+    pub allowance: u64,
+    pub granted: u64,
+    pub used: u64,
+    pub remaining: u64,
+    /// There is none while a period of fixed length waits for its first packet.
+    pub resets_at: Option<Timestamp>,
+}
+
+impl QuotaUse {
+    pub fn new(
+        view: &View,
+        holder: Holder,
+        label: &Key,
+        usage: Option<&Usage>,
+        now: Moment,
+    ) -> Self {
+        let (allowance, running) =
+            (holder.allowance(), usage.filter(|usage| usage.ends_at.get() > now.ticks));
+        let [used, granted] =
+            running.map_or([0, 0], |usage| [usage.used.get(), usage.granted.get()]);
+        let on_schedule =
+            running.filter(|usage| usage.schedule.get() & !Usage::SPENT == allowance.schedule);
+        let by_calendar = || {
+            (allowance.ends[0] != 0 || running.is_some()).then(|| allowance.next_end(now.ticks, 0))
+        };
+        Self {
+            rule: holder.party.name.into(),
+            key: FlowKey::new(view, holder.party, label),
+            unit: if allowance.per_byte == 0 { "packets" } else { "bytes" }.into(),
+            allowance: allowance.amount + granted,
+            granted,
+            used,
+            remaining: (allowance.amount + granted).saturating_sub(used),
+            resets_at: on_schedule
+                .map(|usage| usage.ends_at.get())
+                .or_else(by_calendar)
+                .map(|end| now.wall_at(end)),
+        }
+    }
+
+    pub fn share_used(&self) -> f64 {
+        self.used as f64 / self.allowance as f64
+    }
+}
+
+pub fn holder_named<'a>(view: &'a View, name: &str) -> Result<Holder<'a>, Problems> {
+    let holder = view
+        .party(view.policy.party(name)?.id)
+        .and_then(|(party, entry)| view.holder(party, entry));
+    holder.ok_or_else(|| {
+        Problems::of(format!("`{name}` has no quota: give it one with `shaper set`"))
+    })
+}
+
+impl Quotas {
+    pub fn read(
+        view: &View,
+        rule: Option<&str>,
+        key: Option<&str>,
+        top: usize,
+        now: Moment,
+    ) -> Result<Self, Problems> {
+        let only = rule.map(|name| holder_named(view, name)).transpose()?;
+        if let Some(key) = key {
+            let holder =
+                only.ok_or_else(|| Problems::of("a key belongs to a rule: name that too"))?;
+            let label = holder.label(&FlowKey::parse(key, holder.party)?);
+            return Ok(Self {
+                quotas: vec![QuotaUse::new(view, holder, &label, holder.usage(&label, None), now)],
+                keys: 1,
+            });
+        }
+        let keyed = view
+            .usages(now.ticks)
+            .filter(|(holder, ..)| holder.is_keyed())
+            .map(|(holder, label, usage)| (holder, label, Some(usage)));
+        let own = view
+            .holders()
+            .filter(|holder| !holder.is_keyed())
+            .map(|it| (it, Key::default(), it.usage(&Key::default(), None)));
+        let mut all = Vec::from_iter(
+            own.chain(keyed)
+                .filter(|(holder, ..)| only.is_none_or(|only| only.party.id == holder.party.id)),
+        );
+        all.sort_by_cached_key(|(holder, _, usage)| {
+            let amount = holder
+                .party
+                .treatment
+                .extras
+                .quota
+                .as_ref()
+                .map_or(1, |terms| terms.quota.amount.units);
+            let running = usage.filter(|usage| usage.ends_at.get() > now.ticks);
+            Reverse(
+                running
+                    .map_or(0.0, |it| it.used.get() as f64 / (amount + it.granted.get()) as f64)
+                    .to_bits(),
+            )
+        });
+        let quotas = all
+            .iter()
+            .take(top)
+            .map(|(holder, label, usage)| QuotaUse::new(view, *holder, label, *usage, now));
+        Ok(Self { quotas: quotas.collect(), keys: all.len() })
+    }
+}
