@@ -14,8 +14,8 @@ use nix::{
     net::if_::if_nametoindex,
     sched::{CpuSet, sched_setaffinity},
     sys::socket::{
-        AddressFamily, ControlMessage, LinkAddr, MsgFlags, MultiHeaders, SockFlag, SockType,
-        SockaddrLike, bind, sendmmsg, setsockopt, socket, sockopt,
+        AddressFamily, ControlMessage, ControlMessageOwned, LinkAddr, MsgFlags, MultiHeaders,
+        SockFlag, SockType, SockaddrLike, bind, recvmsg, sendmmsg, setsockopt, socket, sockopt,
     },
     unistd::Pid,
 };
@@ -160,6 +160,30 @@ impl Udp {
         let mut number = [0; 8];
         std::iter::from_fn(|| self.to.recv(&mut number).ok().map(|_| u64::from_be_bytes(number)))
             .collect()
+    }
+
+    pub fn stamp_arrivals(&self) {
+        setsockopt(&self.to, sockopt::ReceiveTimestampns, &true).unwrap();
+    }
+
+    /// Like `received`, with the time at which the kernel had each packet.
+    pub fn arrivals(&self) -> Vec<(u64, Duration)> {
+        let next = || {
+            let (mut number, mut control) = ([0; 8], nix::cmsg_space!(libc::timespec));
+            let mut buffers = [std::io::IoSliceMut::new(&mut number)];
+            let message = recvmsg::<()>(
+                self.to.as_raw_fd(),
+                &mut buffers,
+                Some(&mut control),
+                MsgFlags::empty(),
+            )
+            .ok()?;
+            let ControlMessageOwned::ScmTimestampns(time) = message.cmsgs().ok()?.next()? else {
+                return None;
+            };
+            Some((u64::from_be_bytes(number), time.into()))
+        };
+        std::iter::from_fn(next).collect()
     }
 
     /// Waits for exactly so many packets.

@@ -3,12 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 use serde_json::Value as Json;
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, system};
+use crate::{ebpf, system, vm};
 
-pub const BENCH_PACKAGES: &[&str] = &["bpftool", "iperf3", "iproute2", "iptables", "nftables"];
+const VM_PARTS: [&str; 2] = ["delay", "distance"];
+
+pub const BENCH_PACKAGES: &[&str] =
+    &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables"];
 
 pub fn release(sh: &Shell, program: &str) -> Result<PathBuf> {
     let mut built =
@@ -35,5 +39,14 @@ pub fn bench(sh: &Shell, parts: &[String]) -> Result<()> {
     system::install(sh, BENCH_PACKAGES)?;
     let yardsticks = ebpf::build(sh, ebpf::Object::Yardsticks)?;
     let (shaper, bench) = (release(sh, "shaper")?, release(sh, "bench")?);
-    Ok(system::as_root(sh, bench)?.args([shaper, yardsticks]).args(parts).run()?)
+    let (in_vm, native): (Vec<_>, Vec<_>) =
+        parts.iter().map(String::as_str).partition(|part| VM_PARTS.contains(part));
+    if parts.is_empty() || !native.is_empty() {
+        system::as_root(sh, &bench)?.args([&shaper, &yardsticks]).args(native).run()?;
+    }
+    let programs =
+        [bench, shaper, yardsticks].map(|path| vm::quote(&path.to_string_lossy())).join(" ");
+    let in_vm = if parts.is_empty() { VM_PARTS.into() } else { in_vm };
+    let mut kernels = vm::Kernel::value_variants().iter().filter(|_| !in_vm.is_empty());
+    kernels.try_for_each(|kernel| vm::run(sh, *kernel, &format!("{programs} {}", in_vm.join(" "))))
 }

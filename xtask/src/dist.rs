@@ -10,7 +10,8 @@ use crate::{build, system};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const UNIT: &str = "usr/lib/systemd/system/shaper.service";
 
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
+    ("packaging/alerts.yml", "usr/share/doc/shaper/alerts.yml"),
     ("packaging/shaper.service", UNIT),
     ("packaging/sysusers.conf", "usr/lib/sysusers.d/shaper.conf"),
     ("packaging/policy.toml", "etc/shaper/policy.toml"),

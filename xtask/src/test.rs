@@ -11,6 +11,7 @@ use crate::{build, dist, ebpf, system, vm};
 pub const PACKAGES: &[&str] = &[
     "bpftool",
     "curl",
+    "g++",
     "git",
     "iperf3",
     "iproute2",
@@ -86,9 +87,9 @@ fn lint(sh: &Shell) -> Result<()> {
     }
     for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
         cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
-        let options = ["--locked", "--workspace", "--all-targets", "--", "-Dwarnings"];
-        cmd!(sh, "cargo clippy --manifest-path {manifest} {options...}").run()?;
     }
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -Dwarnings").run()?;
+    cmd!(sh, "cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -Dwarnings").run()?;
     ebpf::clippy(sh)?;
     ebpf::check_committed(sh)
 }

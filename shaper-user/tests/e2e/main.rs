@@ -4,6 +4,7 @@
 mod changes;
 mod devices;
 mod life_cycle;
+mod manual;
 mod native;
 mod offline;
 mod packets;

@@ -47,6 +47,12 @@ fn each_example_is_valid_and_does_what_it_says() {
             "answers",
         ),
         ("isp", "--src 2001:db8:ffff::1 --dst 2001:db8:11:5::1", "library"),
+        ("vm-host", "--src 192.0.2.1 --dst 198.51.100.1 --interface tap7", "guests"),
+        (
+            "calls-and-backup",
+            "--src 192.0.2.1 --dst 198.51.100.1 --dscp ef --direction egress",
+            "calls",
+        ),
         ("isp", "--src 100.64.0.32 --dst 192.0.2.1", "management"),
     ];
     for (example, packet, rule) in cases {

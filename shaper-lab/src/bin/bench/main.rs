@@ -5,6 +5,7 @@ mod daemon;
 mod harness;
 mod program;
 mod scale;
+mod tcp;
 mod veth;
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
@@ -23,7 +24,12 @@ const PARTS: &[Part] = &[
     ("policies", scale::cost_of_a_packet),
     ("changes", scale::loading_and_changing),
     ("simulate", scale::simulating),
+    ("stages", program::stages_and_watching),
+    ("tcp", tcp::policing),
 ];
+
+/// These need the modules of a stock kernel, and run only when named.
+const VM_PARTS: &[Part] = &[("delay", tcp::delaying), ("distance", tcp::policing_at_a_distance)];
 
 struct Bench {
     shaper: PathBuf,
@@ -68,7 +74,7 @@ fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
 
 fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let names = Vec::from_iter(PARTS.iter().map(|part| part.0));
+    let names = Vec::from_iter(PARTS.iter().chain(VM_PARTS).map(|part| part.0));
     let ([shaper, yardsticks, wanted @ ..], true) =
         (&arguments[..], arguments.iter().skip(2).all(|it| names.contains(&&**it)))
     else {
@@ -76,9 +82,7 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     };
     let bench = Bench { shaper: shaper.into(), yardsticks: yardsticks.into() };
-    PARTS
-        .iter()
-        .filter(|part| wanted.is_empty() || wanted.iter().any(|it| it == part.0))
-        .for_each(|part| part.1(&bench));
+    let named = PARTS.iter().chain(VM_PARTS).filter(|part| wanted.iter().any(|it| it == part.0));
+    named.chain(PARTS.iter().filter(|_| wanted.is_empty())).for_each(|part| part.1(&bench));
     ExitCode::SUCCESS
 }

@@ -1,12 +1,16 @@
 //! What the program costs by itself.
 
-use std::{sync::Barrier, thread};
+use std::{process::Stdio, sync::Barrier, thread};
 
-use shaper_lab::{frame::Frame, traffic::pin_to_cpu};
+use shaper_lab::{
+    frame::Frame,
+    net::{Pair, Process},
+    traffic::pin_to_cpu,
+};
 
 use crate::{
     Bench,
-    harness::{Harness, PER_SOURCE, SOURCES, with_programs},
+    harness::{Harness, PER_SOURCE, SOURCES, shaper_program, with_programs},
     in_turns, table,
 };
 
@@ -83,5 +87,49 @@ pub fn on_two_cpus(bench: &Bench) {
                 rows,
             );
         },
+    );
+}
+
+pub fn stages_and_watching(bench: &Bench) {
+    let staged = format!(
+        "[[pool]]\nname = 'p'\nrate = '1Gpps'\n{}\npool = 'p'\nquota = '100TB/month'",
+        rule("per = 'src'\nrate = '1Gpps'")
+    );
+    let policies = [rule("per = 'src'\nrate = '1Gpps'"), staged];
+    with_programs(
+        bench,
+        &policies,
+        |_| {},
+        |programs| {
+            let costs = Harness::new(bench).compare(
+                &[&programs[0], &programs[1]],
+                &Frame::default(),
+                SOURCES[1].1,
+            );
+            let row = format!("{}|{}|{:.2}", costs[0], costs[1], costs[1] / costs[0]);
+            table(
+                "Nanoseconds a packet among 1k sources, all passing",
+                "plain rule|with pool and quota|ratio",
+                [row],
+            );
+        },
+    );
+
+    let pair = Pair::create();
+    let mut shaper = bench.shaper(&pair.receiver);
+    let (program, mut harness) =
+        (shaper_program(&mut shaper, &rule(PER_SOURCE)), Harness::new(bench));
+    let costs = in_turns(21, 2, |watched| {
+        let commands = ["events", "stats --watch", "flows"].iter().filter(|_| watched == 1);
+        let _watchers = Vec::from_iter(
+            commands.map(|line| Process::spawn(shaper.command(line).stdout(Stdio::null()))),
+        );
+        harness.run(&program, &Frame::default(), SOURCES[1].1, 1 << 21)
+    });
+    let row = format!("{}|{}|{:.2}", costs[0], costs[1], costs[1] / costs[0]);
+    table(
+        "Nanoseconds a packet, harness included",
+        "unwatched|with events, stats and flows|ratio",
+        [row],
     );
 }

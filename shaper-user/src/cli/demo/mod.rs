@@ -13,7 +13,10 @@ use serde_json::json;
 
 use self::stage::Stage;
 use super::{Global, output::print};
-use crate::text::{grouped, scaled};
+use crate::{
+    datapath::host,
+    text::{grouped, scaled},
+};
 
 const FRAME_BYTES: usize = 1250;
 const HEADER_BYTES: usize = 42;
@@ -56,6 +59,20 @@ const SCENES: &[Scene] = &[
         rows: 5,
         senders: &[sender("polite", 2.0, 2.0), sender("flood", 16.0, 10.0)],
     },
+    Scene {
+        title: "A pool of 8 Mbit/s sheds the least important first",
+        rules: "[[pool]]\nname = 'p'\nrate = '8mbit'
+                [[rule]]\nname = 'calls'\ndport = 5001\npool = 'p'\npriority = 0
+                [[rule]]\nname = 'bulk'\npool = 'p'\npriority = 90",
+        rows: 5,
+        senders: &[sender("calls", 2.0, 2.0), sender("bulk", 16.0, 6.0)],
+    },
+    Scene {
+        title: "shaper set default --action delay     what is too fast waits its turn",
+        rules: "[[rule]]\nname = 'default'\naction = 'delay'\nrate = '6mbit'\ncapacity = '250ms'\nearly_drop = false",
+        rows: 5,
+        senders: &[sender("polite", 2.0, 2.0), sender("flood", 16.0, 6.0)],
+    },
 ];
 
 /// Packets of one sender.
@@ -74,6 +91,10 @@ pub fn run(global: &Global) -> Result<()> {
     let mut results = Vec::new();
     for scene in SCENES {
         tell(format!("\n{}", scene.title))?;
+        if let Some(lack) = scene.rules.contains("'delay'").then(host::lack_of_fq).flatten() {
+            tell(format!("  left out: {lack}"))?;
+            continue;
+        }
         stage.enforce(scene.rules)?;
         let tallies = scene.play(&stage, &tell)?;
         results
@@ -107,10 +128,15 @@ impl Scene {
             tell(format!("  {}", Vec::from_iter(bars).join("  ").trim_end()))?;
             marks.push((now, tallies.clone()));
         }
+        // What is still in a queue has not been lost.
+        sleep(ROW);
+        self.exchange(stage, Duration::ZERO, &mut tallies)?;
         // The buckets fill during the first two rows.
         let ((then, before), (now, after)) = (&marks[2], &marks[marks.len() - 1]);
-        for (sender, (after, before)) in self.senders.iter().zip(after.iter().zip(before)) {
-            sender.check(*after, mbit(after.since(*before).received, *now - *then))?;
+        for (sender, ((after, before), all)) in
+            self.senders.iter().zip(after.iter().zip(before).zip(&tallies))
+        {
+            sender.check(*all, mbit(after.since(*before).received, *now - *then))?;
         }
         Ok(tallies)
     }
@@ -119,14 +145,17 @@ impl Scene {
     fn exchange(&self, stage: &Stage, elapsed: Duration, tallies: &mut [Tally]) -> Result<()> {
         let mut payload = [0; FRAME_BYTES - HEADER_BYTES];
         for ((sender, (from, to)), tally) in self.senders.iter().zip(&stage.sockets).zip(tallies) {
-            while (tally.sent as f64)
-                < elapsed.as_secs_f64() * sender.offered_mbit * PACKETS_PER_MBIT
-            {
-                from.send(&payload)?;
-                tally.sent += 1;
+            loop {
                 while to.recv(&mut payload).is_ok() {
                     tally.received += 1;
                 }
+                if tally.sent as f64
+                    >= elapsed.as_secs_f64() * sender.offered_mbit * PACKETS_PER_MBIT
+                {
+                    break;
+                }
+                from.send(&payload)?;
+                tally.sent += 1;
             }
         }
         Ok(())
@@ -148,7 +177,7 @@ impl Sender {
         let (offered, passed) = (mbit(tally.sent, time), mbit(tally.received, time));
         let share = if offered > 0.0 { passed / offered } else { 0.0 };
         let bar = crate::text::gauge(share, (self.offered_mbit * CHARACTERS_PER_MBIT) as usize);
-        format!("{} {bar} {passed:4.1} of {:.0} Mbit/s", self.name, self.offered_mbit)
+        format!("{:6} {bar} {passed:4.1} of {:.0} Mbit/s", self.name, self.offered_mbit)
     }
 
     fn check(&self, tally: Tally, got_mbit: f64) -> Result<()> {

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use nix::sys::socket::{setsockopt, sockopt};
 use rtnetlink::{LinkUnspec, LinkVeth};
 
 use crate::{
@@ -19,7 +20,8 @@ use crate::{
 
 const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-pub const PORTS: [u16; 3] = [5001, 5002, 5003];
+const PORTS: [u16; 2] = [5001, 5002];
+const BUFFER_BYTES: usize = 16 << 20;
 
 pub struct Stage {
     pub datapath: Datapath,
@@ -53,6 +55,9 @@ impl Stage {
             let receiver = UdpSocket::bind((RECEIVER, port))?;
             sender.connect((RECEIVER, port))?;
             receiver.set_nonblocking(true)?;
+            // A queue holds on to its sender's buffer, and empties into the receiver's in one go.
+            setsockopt(&sender, sockopt::SndBufForce, &BUFFER_BYTES)?;
+            setsockopt(&receiver, sockopt::RcvBufForce, &BUFFER_BYTES)?;
             Ok((sender, receiver))
         });
         let datapath = Datapath::open(None, None, 1024, Options::default())?;

@@ -25,4 +25,5 @@ mod bytecode;
 mod matching;
 mod model;
 mod rig;
+mod stages;
 mod table;

@@ -12,6 +12,7 @@ use shaper_common::{
     decide::decide,
     flows::Set,
     frame::{Envelope, Packet},
+    queue,
 };
 use shaper_lab::frame::Frame;
 
@@ -47,6 +48,9 @@ pub struct Rig {
     pub datapath: Option<Datapath>,
     pub ns: u64,
     pub egress: bool,
+    /// The last frame as it went on, and the time that TC stamped on it.
+    pub sent: Vec<u8>,
+    pub departure_ns: u64,
 }
 
 fn interfaces() -> Vec<(u32, String)> {
@@ -74,7 +78,15 @@ impl Rig {
     pub fn with(engine: Engine, policy: Policy) -> Self {
         if engine == Engine::Core {
             let view = Arc::new(View::offline(Arc::new(policy), interfaces(), moment()).unwrap());
-            return Self { engine, view, datapath: None, ns: 0, egress: false };
+            return Self {
+                engine,
+                view,
+                datapath: None,
+                ns: 0,
+                egress: false,
+                sent: Vec::new(),
+                departure_ns: 0,
+            };
         }
         let max_flows = policy.settings.max_flows;
         let spare =
@@ -91,8 +103,26 @@ impl Rig {
             .iter()
             .filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0))
             .for_each(|set| set.copy_from(&blank));
+        let tags = view
+            .memory
+            .shelves
+            .iter()
+            .flat_map(|table| table.iter())
+            .flat_map(|shelf| shelf.tags.iter().zip(&shelf.usages));
+        for (tag, usage) in tags.filter(|(tag, _)| tag.get() != 0) {
+            tag.set(0);
+            usage.copy_from(&Zeroable::zeroed());
+        }
         view.host_accounts().for_each(|account| account.copy_from(&Zeroable::zeroed()));
-        Self { engine, view, datapath: Some(datapath), ns: 0, egress: false }
+        Self {
+            engine,
+            view,
+            datapath: Some(datapath),
+            ns: 0,
+            egress: false,
+            sent: Vec::new(),
+            departure_ns: 0,
+        }
     }
 
     /// Changes fields of a rule, live. Only the kernel has changes.
@@ -103,6 +133,7 @@ impl Rig {
     }
 
     pub fn passes(&mut self, frame: &[u8]) -> bool {
+        const TSTAMP_OFFSET: usize = 152;
         const XDP_PASS: u32 = 2;
         const TC_ACT_UNSPEC: u32 = -1i32 as u32;
         let Some(Datapath { programs, .. }) = &mut self.datapath else {
@@ -114,17 +145,30 @@ impl Rig {
                 egress: self.egress,
                 ..Envelope::default()
             };
-            return decide(&machine, self.view.image(), &Packet::parse(frame, &envelope))
-                .unwrap()
-                .passes();
+            let packet = Packet::parse(frame, &envelope);
+            let ruling = decide(&machine, self.view.image(), &packet).unwrap();
+            self.sent = frame.into();
+            if ruling.mark {
+                queue::mark(self.sent[packet.ip_offset.into()..].first_chunk_mut().unwrap());
+            }
+            return ruling.passes();
         };
         Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, self.ns, 0).unwrap();
-        let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() };
+        self.sent.resize(frame.len(), 0);
+        let options = TestRunOptions {
+            data_in: Some(frame),
+            data_out: Some(&mut self.sent),
+            ..TestRunOptions::default()
+        };
         if self.engine == Engine::Xdp && !self.egress {
             return programs.xdp().unwrap().test_run(options).unwrap().return_value == XDP_PASS;
         }
-        programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value
-            == TC_ACT_UNSPEC
+        let mut context = [0; 256];
+        let options = TestRunOptions { ctx_out: Some(&mut context), ..options };
+        let verdict =
+            programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value;
+        self.departure_ns = u64::from_ne_bytes(*context[TSTAMP_OFFSET..].first_chunk().unwrap());
+        verdict == TC_ACT_UNSPEC
     }
 
     /// Offers a frame so many times, `gap_ns` apart, and gives how many passed.

@@ -1,3 +1,4 @@
 //! Tests that need modules of a distribution's kernel. `cargo xtask vm` runs them.
 
+mod delay;
 mod devices;

@@ -1,0 +1,29 @@
+groups:
+  - name: shaper
+    rules:
+      - alert: ShaperInterfaceNotLimited
+        expr: shaper_interface_attached == 0
+        for: 1m
+        annotations:
+          summary: "{{ $labels.interface }} is not limited as the policy says; see shaper status"
+      - alert: ShaperDropsMostPackets
+        expr: >
+          sum by (instance, rule) (rate(shaper_packets_total{verdict="dropped", reason!="denied"}[5m]))
+          > sum by (instance, rule) (rate(shaper_packets_total{verdict="passed"}[5m]))
+        for: 5m
+        annotations:
+          summary: "{{ $labels.rule }} drops more than it passes; see shaper flows"
+      - alert: ShaperPoolOverloaded
+        expr: shaper_pool_overload_ratio > 0.8
+        for: 5m
+        annotations:
+          summary: "Pool {{ $labels.pool }} sheds normal traffic"
+      - alert: ShaperTableFull
+        expr: rate(shaper_flow_table_evictions_total[5m]) > 0 or rate(shaper_quota_untracked_packets_total[5m]) > 0
+        for: 5m
+        annotations:
+          summary: "A table is full; raise max_flows or max_quota_keys"
+      - alert: ShaperReloadFailed
+        expr: increase(shaper_reload_failures_total[15m]) > 0
+        annotations:
+          summary: "A new policy was refused, and the old one is in force"

@@ -1,0 +1,63 @@
+//! What the manual shows is what the program takes.
+
+use std::{fs, process::Command};
+
+use shaper_lab::net::stdout_of;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+fn page(name: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/{name}")).unwrap()
+}
+
+#[track_caller]
+fn run(line: &str) -> String {
+    stdout_of(
+        Command::new(crate::SHAPER)
+            .current_dir(ROOT)
+            .args(line.split_whitespace())
+            .output()
+            .unwrap(),
+    )
+}
+
+#[test]
+fn its_policy_is_valid_and_it_lists_every_field() {
+    let (manual, file) = (page("docs/policy.md"), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, manual.split("```").nth(1).unwrap().trim_start_matches("toml")).unwrap();
+    assert!(run(&format!("check {}", file.path().display())).contains("2 rules"));
+    let help = run("add --help");
+    let flags = help
+        .split_once("Which packets")
+        .unwrap()
+        .1
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
+    for field in flags.map(|flag| flag.replace('-', "_")).filter(|it| it != "unset") {
+        assert!(manual.contains(&format!("`{field}`")), "{field}");
+    }
+}
+
+#[test]
+fn its_recipes_are_accepted() {
+    let manual = page("docs/commands.md");
+    let recipes = Vec::from_iter(
+        manual
+            .split_once("## From other tools")
+            .unwrap()
+            .1
+            .lines()
+            .filter_map(|row| row.split_once("| `--")),
+    );
+    assert_eq!(recipes.len(), 5);
+    for (_, flags) in recipes {
+        run(&format!("simulate examples/dns.pcap --{}", flags.trim_end_matches("` |")));
+    }
+    assert!(
+        run(page("README.md")
+            .lines()
+            .find_map(|line| line.strip_prefix("shaper simulate").map(|_| &line[7..]))
+            .unwrap())
+        .contains("queries")
+    );
+}
