@@ -1,12 +1,47 @@
 rule_files: [alerts.yml]
 tests:
-  - input_series:
+  # All is well for 20 minutes, and then nothing is.
+  - interval: 1m
+    input_series:
       - { series: 'shaper_interface_attached{interface="eth0"}', values: "1x20 0x20" }
       - { series: 'shaper_packets_total{rule="dns", verdict="passed"}', values: "0+100x40" }
       - { series: 'shaper_packets_total{rule="dns", verdict="dropped", reason="overflow"}', values: "0x20 0+900x20" }
       - { series: 'shaper_pool_overload_ratio{pool="uplink"}', values: "0.5x20 0.9x20" }
       - { series: shaper_flow_table_evictions_total, values: "0x20 0+5x20" }
       - { series: shaper_reload_failures_total, values: "0x30 1x10" }
-    promql_expr_test:
-      - { expr: 'count(ALERTS{alertstate="firing"})', eval_time: 19m, exp_samples: [] }
-      - { expr: 'count(ALERTS{alertstate="firing"})', eval_time: 38m, exp_samples: [{ labels: "{}", value: 5 }] }
+      - { series: 'shaper_fleet_connected{purpose="commands"}', values: "1x20 0x20" }
+    alert_rule_test:
+      - { eval_time: 19m, alertname: ShaperInterfaceNotLimited }
+      - { eval_time: 19m, alertname: ShaperDropsMostPackets }
+      - { eval_time: 19m, alertname: ShaperPoolOverloaded }
+      - { eval_time: 19m, alertname: ShaperTableFull }
+      - { eval_time: 19m, alertname: ShaperReloadFailed }
+      - { eval_time: 19m, alertname: ShaperCutOffFromFleet }
+      - eval_time: 38m
+        alertname: ShaperInterfaceNotLimited
+        exp_alerts:
+          - exp_labels: { interface: eth0 }
+            exp_annotations: { summary: eth0 is not limited as the policy says; see shaper status }
+      - eval_time: 38m
+        alertname: ShaperDropsMostPackets
+        exp_alerts:
+          - exp_labels: { rule: dns }
+            exp_annotations: { summary: dns drops more than it passes; see shaper flows }
+      - eval_time: 38m
+        alertname: ShaperPoolOverloaded
+        exp_alerts:
+          - exp_labels: { pool: uplink }
+            exp_annotations: { summary: Pool uplink sheds normal traffic }
+      - eval_time: 38m
+        alertname: ShaperTableFull
+        exp_alerts:
+          - exp_annotations: { summary: A table is full; raise max_flows or max_quota_keys }
+      - eval_time: 38m
+        alertname: ShaperReloadFailed
+        exp_alerts:
+          - exp_annotations: { summary: "A new policy was refused, and the old one is in force" }
+      - eval_time: 38m
+        alertname: ShaperCutOffFromFleet
+        exp_alerts:
+          - exp_labels: { purpose: commands }
+            exp_annotations: { summary: The connection for commands is down; see shaper status }

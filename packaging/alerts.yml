@@ -27,3 +27,8 @@ groups:
         expr: increase(shaper_reload_failures_total[15m]) > 0
         annotations:
           summary: "A new policy was refused, and the old one is in force"
+      - alert: ShaperCutOffFromFleet
+        expr: shaper_fleet_connected == 0
+        for: 5m
+        annotations:
+          summary: "The connection for {{ $labels.purpose }} is down; see shaper status"

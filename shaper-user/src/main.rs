@@ -1,11 +1,13 @@
 //! The `shaper` program. Dependencies point one way:
 //!
-//! `cli` → `api` → `daemon` → `report` → `datapath` → `policy`
+//! `cli` → `fleet` → `api` → `daemon` → `report` → `datapath` → `policy`
 
 mod api;
 mod cli;
 mod daemon;
 mod datapath;
+#[cfg(feature = "fleet")]
+mod fleet;
 mod policy;
 mod report;
 mod simulate;

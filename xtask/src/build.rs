@@ -12,12 +12,12 @@ use crate::{ebpf, system, vm};
 const VM_PARTS: [&str; 2] = ["delay", "distance"];
 
 pub const BENCH_PACKAGES: &[&str] =
-    &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables"];
+    &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables", "rabbitmq-server"];
 
-pub fn release(sh: &Shell, program: &str) -> Result<PathBuf> {
-    let mut built =
-        executables(sh, &["build", "--release", "--workspace", "--bin", program], false)?;
-    built.pop().with_context(|| format!("cargo built no {program}"))
+/// The program of one package. Built alone, it shares its dependencies with `cargo install`.
+pub fn release(sh: &Shell, package: &str) -> Result<PathBuf> {
+    let mut built = executables(sh, &["build", "--release", "--package", package], false)?;
+    built.pop().with_context(|| format!("{package} has no program"))
 }
 
 pub fn tests(sh: &Shell) -> Result<Vec<PathBuf>> {
@@ -38,7 +38,7 @@ fn executables(sh: &Shell, arguments: &[&str], tests: bool) -> Result<Vec<PathBu
 pub fn bench(sh: &Shell, parts: &[String]) -> Result<()> {
     system::install(sh, BENCH_PACKAGES)?;
     let yardsticks = ebpf::build(sh, ebpf::Object::Yardsticks)?;
-    let (shaper, bench) = (release(sh, "shaper")?, release(sh, "bench")?);
+    let (shaper, bench) = (release(sh, "shaper-user")?, release(sh, "shaper-lab")?);
     let (in_vm, native): (Vec<_>, Vec<_>) =
         parts.iter().map(String::as_str).partition(|part| VM_PARTS.contains(part));
     if parts.is_empty() || !native.is_empty() {

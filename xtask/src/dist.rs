@@ -40,7 +40,7 @@ const MAINTAINER_SCRIPTS: [(&str, &str); 3] = [
 
 /// Gives the .deb and the tarball.
 pub fn build(sh: &Shell) -> Result<[PathBuf; 2]> {
-    let shaper = build::release(sh, "shaper")?;
+    let shaper = build::release(sh, "shaper-user")?;
     let dist = sh.current_dir().join("target/dist");
     sh.remove_path(&dist)?;
     let name = format!("shaper-{VERSION}-{}-linux", std::env::consts::ARCH);

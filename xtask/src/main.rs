@@ -64,11 +64,11 @@ fn run(task: Task) -> Result<()> {
             toolchain::Toolchain::ensure(sh).map(drop)
         }
         Task::BuildEbpf => ebpf::update(sh),
-        Task::Demo => Ok(system::as_root(sh, build::release(sh, "shaper")?)?.arg("demo").run()?),
+        Task::Demo => Ok(system::as_root(sh, build::release(sh, "shaper-user")?)?.arg("demo").run()?),
         Task::Test { stages, filter } => test::run(sh, &stages, filter.as_deref()),
         Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
         Task::Vm { kernel, command } => {
-            let shaper = build::release(sh, "shaper")?;
+            let shaper = build::release(sh, "shaper-user")?;
             let path =
                 format!("PATH={}:$PATH", vm::quote(&shaper.with_file_name("").to_string_lossy()));
             let words = Vec::from_iter(command.iter().map(|word| vm::quote(word)));

@@ -8,6 +8,15 @@ use xshell::{Cmd, Shell, cmd};
 /// Where the system's tools are, which a user's own path may lack.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// Tests start the servers that they need. None of these units may start by itself, on the machine's
+/// addresses, because we have installed its package.
+const SERVERS: [(&str, &str); 4] = [
+    ("prometheus", "prometheus"),
+    ("rabbitmq-server", "rabbitmq-server"),
+    ("rabbitmq-server", "epmd"),
+    ("rabbitmq-server", "epmd.socket"),
+];
+
 pub fn as_root(sh: &Shell, program: impl AsRef<OsStr>) -> Result<Cmd<'_>> {
     let is_root = fs::metadata("/proc/self")?.uid() == 0;
     let command = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
@@ -33,15 +42,17 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
     eprintln!("These packages are missing; installing them: {list}");
     update_package_lists(sh)?;
     let options = ["install", "-qq", "--yes", "--no-install-recommends"];
-    // Tests start the servers that they need. None may start by itself, on the machine's addresses.
-    if missing.contains(&"prometheus") {
-        as_root(sh, "systemctl")?
-            .args(["mask", "--runtime", "prometheus"])
-            .ignore_stderr()
-            .run()
-            .ok();
-    }
-    let installed = as_root(sh, "apt-get")?.args(options).args(missing).ignore_stdout().run();
+    let servers = SERVERS.iter().filter(|(package, _)| missing.contains(package));
+    let units = Vec::from_iter(servers.map(|(_, unit)| unit));
+    // It fails where no systemd runs, and then nothing starts anyway.
+    let systemctl = |verb: &[&str]| {
+        let command = as_root(sh, "systemctl").ok().filter(|_| !units.is_empty())?;
+        command.args(verb).args(&units).ignore_stderr().run().ok()
+    };
+    systemctl(&["mask", "--runtime"]);
+    let installed = as_root(sh, "apt-get")?.args(options).args(&missing).ignore_stdout().run();
+    systemctl(&["unmask", "--runtime"]);
+    systemctl(&["disable"]);
     installed.with_context(|| format!("cannot install {list}"))
 }
 

@@ -8,11 +8,11 @@ use http_body_util::{BodyExt, Full};
 use hyper::{Method, Response, body::Incoming, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::net::UnixStream;
 
-use super::Failure;
-use crate::report::events::Event;
+use super::{Failure, REMOTE_HEADER};
+use crate::{daemon::handle::Remote, report::events::Event};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -21,12 +21,16 @@ pub struct Client {
     pub socket: PathBuf,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub method: String,
     /// The path and the query.
     pub target: String,
+    #[serde(default)]
     pub body: String,
+    /// Only the node that passes a request on can say this.
+    #[serde(skip)]
+    pub remote: Option<Remote>,
 }
 
 #[derive(Debug)]
@@ -46,7 +50,12 @@ impl Request {
     }
 
     pub fn new(method: Method, route: &str) -> Self {
-        Self { method: method.to_string(), target: format!("/v1/{route}"), body: String::new() }
+        Self {
+            method: method.to_string(),
+            target: format!("/v1/{route}"),
+            body: String::new(),
+            remote: None,
+        }
     }
 
     /// Adds a user's text to the path.
@@ -70,7 +79,11 @@ impl Request {
 }
 
 pub fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(future);
+    // Dropping it would wait for a name server that does not answer.
+    runtime.shutdown_background();
+    result
 }
 
 impl Client {
@@ -106,10 +119,13 @@ impl Client {
             })?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let head = hyper::Request::builder()
+        let mut head = hyper::Request::builder()
             .method(request.method.as_str())
             .uri(request.target)
             .header(HOST, "shaper");
+        if let Some(remote) = &request.remote {
+            head = head.header(REMOTE_HEADER, serde_urlencoded::to_string(remote)?);
+        }
         let response = sender.send_request(head.body(Full::new(Bytes::from(request.body)))?).await;
         let response = response.context("the daemon went away before it answered")?;
         if response.status().is_success() {

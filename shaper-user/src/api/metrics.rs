@@ -10,13 +10,13 @@ use shaper_common::{
 };
 
 use crate::{
-    daemon::handle::Snapshot,
+    daemon::handle::{Handle, Snapshot},
     datapath::view::{View, now},
     policy::{
         Party,
         quantity::{Rate, Unit},
     },
-    report::{Count, pools::PoolStats, stats::QueueStats},
+    report::{Count, pools::PoolStats, stats::QueueStats, status::FleetStatus},
 };
 
 /// Stands for all subscribers, unless each has series of its own. No name can be empty.
@@ -87,6 +87,9 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ),
     ("reload_failures_total", &[], "Policies that could not be applied or read again"),
     ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
+    ("fleet_connected", &["purpose"], "1 while a connection to the broker works, else 0"),
+    ("fleet_spooled_events", &[], "Events that the broker has yet to confirm"),
+    ("fleet_overflowed_events_total", &[], "Events that were lost because the spool was full"),
 ];
 
 /// The values of each family, by their labels.
@@ -259,12 +262,21 @@ impl Sheet {
         }
         Ok(())
     }
+
+    fn fleet(&mut self, fleet: &FleetStatus) {
+        for (purpose, connection) in fleet.connections() {
+            self.add("fleet_connected", &[purpose], connection.connected.into());
+        }
+        self.add("fleet_spooled_events", &[], fleet.spooled);
+        self.add("fleet_overflowed_events_total", &[], fleet.overflowed);
+    }
 }
 
-pub fn render(snapshot: &Snapshot) -> Result<String> {
-    let (mut sheet, registry) = (Sheet::default(), Registry::new());
+pub fn render(daemon: &Handle) -> Result<String> {
+    let (mut sheet, registry, snapshot) = (Sheet::default(), Registry::new(), daemon.snapshot());
     sheet.parties(&snapshot.view);
-    sheet.host(snapshot)?;
+    sheet.host(&snapshot)?;
+    daemon.fleet.borrow().iter().for_each(|fleet| sheet.fleet(fleet));
     for (name, labels, help) in FAMILIES {
         let (options, rows) =
             (Opts::new(format!("shaper_{name}"), *help), sheet.0.remove(name).unwrap_or_default());

@@ -11,6 +11,9 @@ use crate::policy::{
     fields::Patch, files::Files, pool::Percent, problems::Problems, quantity::Time, quota::Amount,
 };
 
+/// Marks a request that a node passes on for the fleet.
+const REMOTE_HEADER: &str = "shaper-remote";
+
 /// The query of a request that changes something.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -4,7 +4,7 @@ use axum::{
     Extension, Json, Router,
     body::{Body, Bytes},
     extract::{Path, Query, State},
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::{get, post, put},
 };
@@ -12,10 +12,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use shaper_common::account::Remark;
 use tokio::sync::{Mutex, broadcast::error::RecvError};
 
-use super::{ChangeQuery, Config, Failure, InjectQuery, QuotaQuery, ReportQuery, RuleBody};
+use super::{
+    ChangeQuery, Config, Failure, InjectQuery, QuotaQuery, REMOTE_HEADER, ReportQuery, RuleBody,
+};
 use crate::{
     daemon::{
-        handle::{Change, Handle, Snapshot},
+        handle::{Author, Change, Handle, Snapshot},
         intent::Edit,
         overrides,
     },
@@ -37,7 +39,7 @@ const DEFAULT_TOP: usize = 20;
 
 /// The user at the other end of the socket.
 #[derive(Clone, Copy)]
-pub struct Peer(pub Option<u32>);
+pub struct Peer(pub u32);
 
 pub fn router(daemon: Handle) -> Router {
     Router::new()
@@ -98,7 +100,8 @@ async fn report<T: Serialize>(
 }
 
 async fn status(State(daemon): State<Handle>) -> Reply {
-    report(daemon, |snapshot| Ok(snapshot.status())).await
+    let fleet = daemon.fleet.borrow().clone();
+    report(daemon, |snapshot| Ok(snapshot.status(fleet))).await
 }
 
 async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery>) -> Reply {
@@ -200,8 +203,7 @@ async fn metrics(State(daemon): State<Handle>) -> Reply {
     // One at a time, so that scrapers cannot take the threads that control needs.
     static TURN: Mutex<()> = Mutex::const_new(());
     let _turn = TURN.lock().await;
-    let text =
-        tokio::task::spawn_blocking(move || super::metrics::render(&daemon.snapshot())).await??;
+    let text = tokio::task::spawn_blocking(move || super::metrics::render(&daemon)).await??;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }
 
@@ -212,6 +214,7 @@ struct Changer {
     daemon: State<Handle>,
     peer: Extension<Peer>,
     query: Query<ChangeQuery>,
+    headers: HeaderMap,
 }
 
 impl Changer {
@@ -225,12 +228,17 @@ impl Changer {
         if before.is_some() && !matches!(edit, Edit::Add { .. }) {
             return Err(Problems::of("only a new rule can be put `before` another").into());
         }
-        Ok(Json(
-            self.daemon
-                .change(Change { edit, dry_run, confirm_within, user: self.peer.0.0 })
-                .await?,
-        )
-        .into_response())
+        let remote = self.headers.get(REMOTE_HEADER);
+        let author = match remote.map(|header| serde_urlencoded::from_bytes(header.as_bytes())) {
+            Some(remote) => Author::Fleet(remote?),
+            None => Author::User(self.peer.0.0),
+        };
+        let edit = match (edit, &author) {
+            (Edit::Apply(source), Author::Fleet(_)) => Edit::ApplyFromAfar(source),
+            (edit, _) => edit,
+        };
+        let outcome = self.daemon.change(Change { edit, dry_run, confirm_within, author }).await?;
+        Ok(Json(outcome).into_response())
     }
 }
 

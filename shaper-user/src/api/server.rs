@@ -54,7 +54,7 @@ pub fn serve(listener: UnixListener, daemon: Handle) -> Result<()> {
     let router = routes::router(daemon);
     tokio::spawn(accept(LOCAL, async move || {
         let (stream, _) = listener.accept().await?;
-        let peer = Peer(stream.peer_cred().ok().map(|peer| peer.uid()));
+        let peer = Peer(stream.peer_cred()?.uid());
         Ok((stream, router.clone().layer(Extension(peer))))
     }));
     Ok(())

@@ -121,8 +121,12 @@ impl Change {
 }
 
 pub fn describe(outcome: &Outcome) -> String {
-    let mut said = Vec::from_iter(outcome.changes.iter().take(MOST_CHANGES_SHOWN).cloned());
-    if let Some(more @ 1..) = outcome.changes.len().checked_sub(MOST_CHANGES_SHOWN) {
+    lines(sentences(outcome, MOST_CHANGES_SHOWN))
+}
+
+pub fn sentences(outcome: &Outcome, most_changes: usize) -> Vec<String> {
+    let mut said = Vec::from_iter(outcome.changes.iter().take(most_changes).cloned());
+    if let Some(more @ 1..) = outcome.changes.len().checked_sub(most_changes) {
         said.push(format!("and {more} more, which --json lists"));
     }
     match (outcome.changed, outcome.dry_run) {
@@ -131,9 +135,10 @@ pub fn describe(outcome: &Outcome) -> String {
         (true, false) => {}
     }
     let warning = |seconds| {
-        format!("run `shaper confirm` within {}, or the policy goes back", duration(seconds))
+        format!("the policy goes back unless `confirm` follows within {}", duration(seconds))
     };
-    lines(said.into_iter().chain(outcome.confirm_within_seconds.map(warning)))
+    said.extend(outcome.confirm_within_seconds.map(warning));
+    said
 }
 
 pub fn check(file: &Path, global: &Global) -> Result<()> {

@@ -1,7 +1,11 @@
 //! The daemon's log, on stderr.
 
 use tracing::Level;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    fmt,
+    prelude::*,
+};
 
 pub fn start(verbose: bool, json: bool) {
     let level = if verbose { Level::DEBUG } else { Level::INFO };
@@ -11,6 +15,8 @@ pub fn start(verbose: bool, json: bool) {
     } else {
         Level::ERROR
     });
+    // The fleet says in its own words why a connection has failed.
+    let targets = targets.with_target("lapin", LevelFilter::OFF);
     let lines =
         fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     let lines =

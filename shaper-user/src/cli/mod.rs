@@ -6,6 +6,8 @@ mod doctor;
 mod events;
 mod explain;
 mod flags;
+#[cfg(feature = "fleet")]
+mod fleet;
 mod flows;
 mod inject;
 mod logging;
@@ -93,6 +95,9 @@ enum Command {
     Explain(explain::Arguments),
     /// Show what a policy would do to a capture
     Simulate(simulate::Arguments),
+    /// Change many hosts with one command, and follow their events
+    #[cfg(feature = "fleet")]
+    Fleet(fleet::Arguments),
     /// Watch it work on real traffic, in namespaces of its own
     Demo,
     /// Check that this host has all that shaper needs
@@ -161,6 +166,8 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Inject(arguments) => arguments.run(global),
         Command::Explain(arguments) => arguments.run(global),
         Command::Simulate(arguments) => arguments.run(global),
+        #[cfg(feature = "fleet")]
+        Command::Fleet(arguments) => arguments.run(global),
         Command::Demo => demo::run(global),
         Command::Doctor(arguments) => arguments.run(global),
         Command::Detach => run::detach(global),

@@ -11,6 +11,8 @@ use super::{
     flags::{RuleFlags, policy_from, refuse_beside_config},
     output::say,
 };
+#[cfg(feature = "fleet")]
+use crate::fleet::node::Membership;
 use crate::{
     api,
     daemon::{self, Start},
@@ -59,16 +61,19 @@ impl Run {
             None => self.policy_of_flags()?,
         };
         let file = self.config.map(std::path::absolute).transpose()?;
-        daemon::run(
-            Start {
-                run_dir: global.run_dir()?,
-                data_dir: global.data_dir(),
-                policy,
-                file,
-                diagnose: global.verbose,
-            },
-            api::server::serve,
-        )
+        let (run_dir, data_dir) = (global.run_dir()?, global.data_dir());
+        #[cfg(feature = "fleet")]
+        let membership = (policy.fleet.as_ref())
+            .map(|fleet| Membership::new(fleet, global.client()?, data_dir.clone()))
+            .transpose()?;
+        let start = Start { run_dir, data_dir, policy, file, diagnose: global.verbose };
+        daemon::run(start, |listener, daemon, _events| {
+            api::server::serve(listener, daemon.clone())?;
+            #[cfg(feature = "fleet")]
+            return Ok(membership.map(|membership| membership.start(daemon, _events)));
+            #[cfg(not(feature = "fleet"))]
+            Ok(())
+        })
     }
 
     fn policy_of_flags(&self) -> Result<Policy> {

@@ -14,7 +14,7 @@ use crate::{
         changes::plain,
         fields::{Fields, Role},
     },
-    report::status::Status,
+    report::status::{FleetStatus, Status},
     text::{counted, duration, grouped},
 };
 
@@ -78,8 +78,24 @@ fn describe(status: &Status) -> String {
         format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds))
     };
     notes.extend(status.confirm_within_seconds.map(warning));
+    notes.extend(status.fleet.iter().flat_map(fleet_notes));
     let rules = if status.rules.is_empty() { String::new() } else { format!("{rules}\n") };
     format!("{heading}\n\n{interfaces}\n{rules}{}", lines(notes))
+}
+
+fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {
+    let FleetStatus { node, url, spooled, overflowed, .. } = fleet;
+    let mut notes = vec![format!(
+        "node {node} at {url}: commands are {}; {} spooled, {} overflowed",
+        if fleet.accept_commands { "accepted" } else { "refused" },
+        counted(*spooled, "event"),
+        grouped(*overflowed),
+    )];
+    let down = fleet.connections().into_iter().filter(|(_, it)| !it.connected);
+    notes.extend(down.map(|(what, connection)| {
+        format!("no {what} for now: {}", connection.error.as_deref().unwrap_or("connecting"))
+    }));
+    notes
 }
 
 fn conditions(fields: &Fields) -> String {

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use shaper_common::account::Remark;
 use tokio::sync::{broadcast, oneshot, watch};
 
@@ -19,7 +20,7 @@ use crate::{
     policy::{quantity::Time, values::OnExit},
     report::{
         events::Event,
-        status::{Status, TemporaryStatus, waiting_for},
+        status::{FleetStatus, Status, TemporaryStatus, waiting_for},
     },
 };
 
@@ -27,8 +28,24 @@ pub struct Change {
     pub edit: Edit,
     pub dry_run: bool,
     pub confirm_within: Option<Time>,
-    /// The id of the user who asks.
-    pub user: Option<u32>,
+    pub author: Author,
+}
+
+pub enum Author {
+    User(u32),
+    Fleet(Remote),
+    Signal,
+    /// With what has run out.
+    Deadline(&'static str),
+}
+
+/// Where a change from the fleet comes from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Remote {
+    /// The id of the command.
+    pub command: String,
+    /// The broker's name for whoever sent it.
+    pub operator: Option<String>,
 }
 
 pub(super) enum Order {
@@ -54,6 +71,8 @@ pub struct Snapshot {
 #[derive(Clone)]
 pub(super) struct Events(broadcast::Sender<Arc<Event>>);
 
+pub type EventReceiver = broadcast::Receiver<Arc<Event>>;
+
 impl Events {
     pub fn new() -> Self {
         const BACKLOG: usize = 1024;
@@ -63,6 +82,10 @@ impl Events {
     pub fn announce(&self, event: Event) {
         self.0.send(Arc::new(event)).ok();
     }
+
+    pub fn subscribe(&self) -> EventReceiver {
+        self.0.subscribe()
+    }
 }
 
 #[derive(Clone)]
@@ -70,6 +93,8 @@ pub struct Handle {
     pub(super) orders: Sender<Order>,
     pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
     pub(super) events: Events,
+    /// Kept up by the fleet, if there is one.
+    pub fleet: watch::Sender<Option<FleetStatus>>,
 }
 
 impl Handle {
@@ -87,8 +112,8 @@ impl Handle {
         self.events.announce(event);
     }
 
-    pub fn events(&self) -> broadcast::Receiver<Arc<Event>> {
-        self.events.0.subscribe()
+    pub fn events(&self) -> EventReceiver {
+        self.events.subscribe()
     }
 
     pub fn count(&self, remark: Remark, times: u64) {
@@ -128,7 +153,7 @@ impl Snapshot {
         self.view.memory[0].tallies[remark as usize].packets.add(times);
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self, fleet: Option<FleetStatus>) -> Status {
         let (policy, now) = (&self.view.policy, host::uptime());
         let temporary = self.intent.layers.temporary.iter().map(|change| TemporaryStatus {
             rule: change.name.clone(),
@@ -148,6 +173,7 @@ impl Snapshot {
             subscribers: policy.roster.subscribers.len(),
             temporary: temporary.collect(),
             confirm_within_seconds: self.intent.seconds_to_confirm(now),
+            fleet,
         }
     }
 }

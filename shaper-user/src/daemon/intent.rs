@@ -16,10 +16,24 @@ use crate::policy::{
 const MAX_TEMPORARY: usize = 1000;
 
 pub enum Edit {
-    Set { name: String, patch: Patch, files: Files, lasts: Option<Time> },
-    Add { name: String, fields: Box<Fields>, files: Files, before: Option<String> },
-    Remove { name: String },
+    Set {
+        name: String,
+        patch: Patch,
+        files: Files,
+        lasts: Option<Time>,
+    },
+    Add {
+        name: String,
+        fields: Box<Fields>,
+        files: Files,
+        before: Option<String>,
+    },
+    Remove {
+        name: String,
+    },
     Apply(Source),
+    /// It takes `[daemon]` and `[fleet]` as they are, and may not ask for others.
+    ApplyFromAfar(Source),
     Confirm,
 }
 
@@ -32,6 +46,14 @@ pub struct Outcome {
     pub dry_run: bool,
     /// The time left to confirm this or an earlier change.
     pub confirm_within_seconds: Option<f64>,
+}
+
+impl Outcome {
+    pub fn of_a_repeat() -> Self {
+        let mut outcome = Self::default();
+        outcome.warnings.note(Place::NOWHERE, "this command has come before");
+        outcome
+    }
 }
 
 #[derive(Clone)]
@@ -56,6 +78,9 @@ pub struct Intent {
     pub layers: Layers,
     /// What comes back, and when, unless the changes since are confirmed.
     pub fallback: Option<(Layers, Duration)>,
+    /// The id of the fleet's last change. It is saved with that change, so that no crash can come
+    /// between making it and knowing of it.
+    pub last_command: Option<String>,
 }
 
 impl Layers {
@@ -107,6 +132,10 @@ impl Layers {
                 temporary.clear();
                 source.check(Missing::Refuse)?
             }
+            Edit::ApplyFromAfar(source) => {
+                temporary.clear();
+                source.check_for_node(&self.lasting)?
+            }
             Edit::Confirm => return Ok((self.clone(), Problems::default())),
         };
         Ok((Self::new(Arc::new(lasting), temporary), warnings))
@@ -119,7 +148,11 @@ impl Layers {
 
 impl Intent {
     pub fn new(policy: Policy) -> Self {
-        Self { layers: Layers::new(Arc::new(policy), Vec::new()), fallback: None }
+        Self {
+            layers: Layers::new(Arc::new(policy), Vec::new()),
+            fallback: None,
+            last_command: None,
+        }
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -135,9 +168,7 @@ impl Intent {
         let (layers, mut warnings) = self.layers.edited(edit, now)?;
         let (old, new) = (&self.layers, &layers);
         if let Some(setting) = old.effective.fixed_difference(&new.effective) {
-            return Err(Problems::of(format!(
-                "{setting} cannot change while the daemon runs: restart it with this policy"
-            )));
+            return Err(needs_a_restart(setting));
         }
         let mut changes = changes::between(&old.effective, &new.effective);
         if !old.deadlines().eq(new.deadlines()) {
@@ -165,7 +196,7 @@ impl Intent {
                 "an earlier change awaits `shaper confirm`; without it, this is undone too",
             );
         }
-        let intent = Self { layers, fallback };
+        let intent = Self { layers, fallback, last_command: self.last_command.clone() };
         let confirm_within_seconds = intent.seconds_to_confirm(now);
         Ok((
             intent,
@@ -195,8 +226,15 @@ impl Intent {
         };
         let temporary =
             layers.temporary.iter().filter(|change| change.until > now).cloned().collect();
-        Self { layers: Layers::new(layers.lasting.clone(), temporary), fallback }
+        let layers = Layers::new(layers.lasting.clone(), temporary);
+        Self { layers, fallback, last_command: self.last_command.clone() }
     }
+}
+
+pub fn needs_a_restart(setting: &str) -> Problems {
+    Problems::of(format!(
+        "{setting} cannot change while the daemon runs: restart it with this policy"
+    ))
 }
 
 pub fn seconds_until(deadline: Duration, now: Duration) -> f64 {

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tracing::{error, info};
 
-use super::handle::Events;
+use super::handle::{Author, Events, Remote};
 use crate::{
     datapath::{Attachment, choice},
     report::events::Event,
@@ -19,14 +19,23 @@ pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
     }
 }
 
-/// A change is made by a `user`, by a deadline with its reason, or else by a signal.
-pub fn changes(events: &Events, changes: &[String], user: Option<u32>, reason: Option<&str>) {
-    let cause = user
-        .map(|user| format!("by user {user}"))
-        .unwrap_or_else(|| reason.unwrap_or("on SIGHUP").into());
+pub fn changes(events: &Events, changes: &[String], author: &Author) {
+    let (cause, user, operator) = match author {
+        Author::User(user) => (format!("by user {user}"), Some(user), None),
+        Author::Fleet(Remote { operator, .. }) => {
+            let name = operator.as_deref().unwrap_or("somebody");
+            (format!("by {name}, over the fleet"), None, operator.as_ref())
+        }
+        Author::Signal => ("on SIGHUP".into(), None, None),
+        Author::Deadline(why) => ((*why).into(), None, None),
+    };
     lines(changes.iter().map(|change| format!("{change} ({cause})")));
     let shown = &changes[..changes.len().min(MOST_LINES)];
-    let details = json!({"changes": shown, "count": changes.len(), "user": user, "reason": reason});
+    let reason = matches!(author, Author::Signal | Author::Deadline(_)).then_some(&cause);
+    let details = json!({
+        "changes": shown, "count": changes.len(),
+        "user": user, "operator": operator, "reason": reason,
+    });
     events.announce(Event::new(
         "policy_changed",
         format!("{} ({cause})", shown.join("; ")),

@@ -31,7 +31,7 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use self::{
-    handle::{Change, Events, Handle, Order, RescanFlag, Snapshot},
+    handle::{Author, Change, EventReceiver, Events, Handle, Order, RescanFlag, Snapshot},
     intent::{Edit, Intent, Outcome},
     run_dir::RunDir,
     store::Store,
@@ -39,7 +39,7 @@ use self::{
 };
 use crate::{
     datapath::{self, Datapath, OnFailure, Options, host, pins::Pins, view::View},
-    policy::{Policy, Source, changes, problems::Problems, values::OnExit},
+    policy::{Policy, Source, changes, fleet::Fleet, problems::Problems, values::OnExit},
     report::status::{RuleStatus, waiting_for},
     text::Printable,
 };
@@ -60,13 +60,19 @@ struct Daemon {
     store: Store,
     file: Option<PathBuf>,
     origin: String,
+    /// As it was at the start. A saved policy has no password.
+    fleet: Option<Fleet>,
     vault: Arc<Vault>,
     events: Events,
     snapshots: watch::Sender<Arc<Snapshot>>,
 }
 
-/// Runs until it is told to stop. `serve` starts the tasks that answer on the socket.
-pub fn run(start: Start, serve: impl FnOnce(UnixListener, Handle) -> Result<()>) -> Result<()> {
+/// Runs until it is told to stop. `serve` starts the daemon's clients, and gets every event from the
+/// very first. What it gives is dropped after the last change.
+pub fn run<T>(
+    start: Start,
+    serve: impl FnOnce(UnixListener, Handle, EventReceiver) -> Result<T>,
+) -> Result<()> {
     host::check_kernel()?;
     host::check_capabilities()?;
     let run_dir = start.run_dir.clone();
@@ -86,32 +92,35 @@ pub fn run(start: Start, serve: impl FnOnce(UnixListener, Handle) -> Result<()>)
 
     let inherits =
         Store::new(run_dir.path()).exists() || !datapath::leftovers(run_dir.path())?.is_empty();
-    let started = Daemon::start(start).and_then(|mut daemon| {
+    let events = Events::new();
+    let all_events = events.subscribe();
+    let started = Daemon::start(start, events).and_then(|mut daemon| {
         let _within_runtime = tasks.enter();
         daemon.datapath.take_diagnostics().map(surroundings::forward).transpose()?;
         let handle = Handle {
             orders: sender,
             snapshots: daemon.snapshots.subscribe(),
             events: daemon.events.clone(),
+            fleet: watch::Sender::new(None),
         };
         tokio::spawn(watcher::watch(handle.clone(), daemon.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
         tokio::spawn(surroundings::follow_calendar(handle.clone()));
         let (vault, saver) = (daemon.vault.clone(), handle.clone());
         thread::spawn(move || vault.keep_saving(&saver));
-        serve(lock.listen()?, handle)?;
-        Ok(daemon)
+        Ok((serve(lock.listen()?, handle, all_events)?, daemon))
     });
-    let mut daemon = match started {
+    let (clients, mut daemon) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
-        Ok(daemon) => daemon,
+        Ok(started) => started,
     };
     info!("ready");
     sd_notify::notify(&[NotifyState::Ready]).ok();
 
     let on_exit = daemon.obey(&orders, &rescan);
     sd_notify::notify(&[NotifyState::Stopping]).ok();
+    drop(clients);
     if on_exit == OnExit::Keep && daemon.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
         return daemon.vault.save(&daemon.snapshot().view);
@@ -159,7 +168,10 @@ pub fn remove(run_dir: &RunDir) -> Result<()> {
 }
 
 impl Daemon {
-    fn start(Start { run_dir, data_dir, policy, file, diagnose }: Start) -> Result<Self> {
+    fn start(
+        Start { run_dir, data_dir, policy, file, diagnose }: Start,
+        events: Events,
+    ) -> Result<Self> {
         let pins = Pins::find_or_mount(run_dir.path());
         match &pins {
             Ok(pins) if pins.are_private => warn!(
@@ -181,7 +193,7 @@ impl Daemon {
             policy.settings.max_flows,
             options,
         )?;
-        let (vault, events) = (Arc::new(Vault::new(&data_dir)?), Events::new());
+        let (vault, fleet) = (Arc::new(Vault::new(&data_dir)?), policy.fleet.clone());
         let restorer = vault.clone();
         datapath.prepare = Box::new(move |view, before| restorer.restore(view, before));
         if datapath.is_attached() {
@@ -213,6 +225,7 @@ impl Daemon {
             store,
             file,
             origin,
+            fleet,
             vault,
             events,
             snapshots: watch::Sender::new(Arc::new(snapshot)),
@@ -236,7 +249,8 @@ impl Daemon {
             };
             let done = match order {
                 Ok(Order::Change(change, reply)) => {
-                    let is_apply = matches!(change.edit, Edit::Apply(_)) && !change.dry_run;
+                    let is_apply = matches!(change.edit, Edit::Apply(_) | Edit::ApplyFromAfar(_))
+                        && !change.dry_run;
                     let outcome = self.change(*change);
                     self.snapshot()
                         .count(Remark::FailedReload, u64::from(is_apply && outcome.is_err()));
@@ -265,10 +279,21 @@ impl Daemon {
 
     fn change(
         &mut self,
-        Change { edit, dry_run, confirm_within, user }: Change,
+        Change { edit, dry_run, confirm_within, author }: Change,
     ) -> Result<Outcome> {
-        let (intent, outcome) =
-            self.snapshot().intent.edited(&edit, confirm_within, host::uptime())?;
+        let before = &self.snapshot().intent;
+        let command =
+            if let Author::Fleet(remote) = &author { Some(&remote.command) } else { None };
+        if command.is_some() && command == before.last_command.as_ref() {
+            return Ok(Outcome::of_a_repeat());
+        }
+        let (mut intent, outcome) = before.edited(&edit, confirm_within, host::uptime())?;
+        intent.last_command = command.cloned().or(intent.last_command);
+        if let (Some(running), Some(new)) = (&self.fleet, &intent.policy().fleet)
+            && !running.satisfies(new)
+        {
+            return Err(intent::needs_a_restart("[fleet]").into());
+        }
         if dry_run {
             return Ok(Outcome { dry_run, confirm_within_seconds: None, ..outcome });
         }
@@ -281,7 +306,7 @@ impl Daemon {
         };
         if outcome.changed {
             let view = put_in_force(&mut self.datapath, &self.store, &intent, &origin)?;
-            journal::changes(&self.events, &outcome.changes, user, None);
+            journal::changes(&self.events, &outcome.changes, &author);
             self.publish(view, intent);
         } else if origin != self.origin {
             self.store.prepare(&self.snapshot().intent, &origin)?.commit()?;
@@ -307,7 +332,7 @@ impl Daemon {
             edit: Edit::Apply(source),
             dry_run: false,
             confirm_within: None,
-            user: None,
+            author: Author::Signal,
         })?;
         log(&outcome.warnings);
         info!(
@@ -330,8 +355,7 @@ impl Daemon {
         journal::changes(
             &self.events,
             &changes::between(&before.view.policy, &view.policy),
-            None,
-            Some(why),
+            &Author::Deadline(why),
         );
         self.publish(view, intent);
         self.datapath.settle()

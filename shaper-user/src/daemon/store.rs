@@ -40,6 +40,7 @@ struct State<P> {
     origin: String,
     layers: StoredLayers<P>,
     fallback: Option<(StoredLayers<P>, Duration)>,
+    last_command: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,7 +101,11 @@ impl Store {
             }
             let fallback =
                 state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
-            Ok(Some(Intent { layers: self.read(state.layers)?, fallback: fallback.transpose()? }))
+            Ok(Some(Intent {
+                layers: self.read(state.layers)?,
+                fallback: fallback.transpose()?,
+                last_command: state.last_command,
+            }))
         };
         let failure = || {
             format!(
@@ -153,6 +158,7 @@ impl Store {
                 origin: origin.into(),
                 layers,
                 fallback,
+                last_command: intent.last_command.clone(),
             };
             fs::write(self.folder.join(PENDING), serde_json::to_vec(&state)?)
         };

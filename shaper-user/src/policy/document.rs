@@ -7,19 +7,20 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use toml::de::DeTable;
 
 use super::{
     Interface, MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, Policy,
     fields::{anchored, is_on},
     files::{File, Files, LineIndex, Missing},
+    fleet::Fleet,
     hidden,
     pool::Pool,
     problems::{Place, Problems},
     rule::Rule,
-    section::{Section, json},
-    settings::{MaxFlows, MaxQuotaKeys, Settings},
+    section::{self, Section},
+    settings::Settings,
     subscribers::{Roster, Table, misplaced},
     values::{FileName, Glob, Hook},
 };
@@ -82,6 +83,28 @@ impl Source {
         }
         reader.problems.finish(reader.policy)
     }
+
+    /// Checks a policy that is meant for many nodes, and gives it the settings of one.
+    pub fn check_for_node(&self, running: &Policy) -> Result<(Policy, Problems), Problems> {
+        let (policy, mut problems) = self.check(Missing::Refuse)?;
+        let (root, _) = DeTable::parse_recoverable(&self.text.text);
+        let same_settings =
+            !root.get_ref().contains_key("daemon") || policy.settings == running.settings;
+        // Without passwords, so that no answer tells whether one was guessed.
+        let same_fleet = policy.fleet.is_none() || json!(policy.fleet) == json!(running.fleet);
+        for (section, _) in
+            [("daemon", same_settings), ("fleet", same_fleet)].iter().filter(|it| !it.1)
+        {
+            let cure =
+                format!("the fleet cannot change a node's [{section}]: leave that section out");
+            problems.error(Place::new(&self.path, None), cure);
+        }
+        problems.finish(Policy {
+            settings: running.settings,
+            fleet: running.fleet.clone(),
+            ..policy
+        })
+    }
 }
 
 struct Reader<'a> {
@@ -96,7 +119,16 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn read(&mut self, root: &DeTable) {
         let top = self.section(0, root, false);
-        let keys = ["version", "daemon", "interface", "pool", "rule", "subscribers", "subscriber"];
+        let keys = [
+            "version",
+            "daemon",
+            "fleet",
+            "interface",
+            "pool",
+            "rule",
+            "subscribers",
+            "subscriber",
+        ];
         top.allow_only(&keys, &mut self.problems);
         if let Some((_, _, version)) =
             top.entries.iter().find(|it| it.0 == "version" && it.2 != FORMAT_VERSION)
@@ -107,7 +139,11 @@ impl Reader<'_> {
             return self.problems.error(top.place_of("version"), message);
         }
         for section in self.sections(root, "daemon") {
-            self.daemon(&section);
+            self.policy.settings = Settings::read(&section, &mut self.problems);
+        }
+        for section in self.sections(root, "fleet") {
+            let folder = self.folder().to_owned();
+            self.policy.fleet = Fleet::read(&section, &folder, &mut self.problems);
         }
         for section in self.sections(root, "pool") {
             self.pool(&section);
@@ -156,7 +192,7 @@ impl Reader<'_> {
     fn section(&self, offset: usize, table: &DeTable, deep: bool) -> Section {
         let entries = table.iter().map(|(key, value)| {
             let is_scalar = !value.get_ref().is_array() && !value.get_ref().is_table();
-            let json = if deep || is_scalar { json(value) } else { Json::Null };
+            let json = if deep || is_scalar { section::json(value) } else { Json::Null };
             (key.get_ref().to_string(), self.lines.line_of(key.span().start), json)
         });
         Section { place: self.place(offset), entries: entries.collect() }
@@ -177,33 +213,6 @@ impl Reader<'_> {
             }
         }
         sections
-    }
-
-    fn daemon(&mut self, section: &Section) {
-        let (old, problems) = (self.policy.settings, &mut self.problems);
-        let keys = [
-            "max_flows",
-            "on_exit",
-            "metrics",
-            "metrics_per_subscriber",
-            "max_quota_keys",
-            "on_quota_table_full",
-        ];
-        section.allow_only(&keys, problems);
-        self.policy.settings = Settings {
-            max_flows: section
-                .get::<MaxFlows>("max_flows", problems)
-                .map_or(old.max_flows, |it| it.0),
-            on_exit: section.get("on_exit", problems).unwrap_or(old.on_exit),
-            metrics: section.get("metrics", problems),
-            metrics_per_subscriber: is_on(section.get("metrics_per_subscriber", problems)),
-            max_quota_keys: section
-                .get::<MaxQuotaKeys>("max_quota_keys", problems)
-                .map_or(old.max_quota_keys, |it| it.0),
-            on_quota_table_full: section
-                .get("on_quota_table_full", problems)
-                .unwrap_or(old.on_quota_table_full),
-        };
     }
 
     fn pool(&mut self, section: &Section) {

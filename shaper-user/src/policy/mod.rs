@@ -8,6 +8,7 @@ mod document;
 pub mod edit;
 pub mod fields;
 pub mod files;
+pub mod fleet;
 mod hidden;
 pub mod pool;
 mod print;
@@ -31,6 +32,7 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use document::Source;
 use fields::Fields;
 use files::Files;
+use fleet::Fleet;
 use pool::Pool;
 use problems::{Problems, suggest};
 use rule::{Id, Rule};
@@ -48,6 +50,7 @@ pub const MAX_SUBSCRIBER_FILES: usize = 31;
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub settings: Settings,
+    pub fleet: Option<Fleet>,
     pub pools: Vec<Pool>,
     pub interfaces: Vec<Interface>,
     pub rules: Vec<Arc<Rule>>,
@@ -165,6 +168,7 @@ impl Policy {
             ("max_flows", ours.max_flows != theirs.max_flows),
             ("max_quota_keys", ours.max_quota_keys != theirs.max_quota_keys),
             ("metrics", ours.metrics != theirs.metrics),
+            ("[fleet]", self.fleet.is_some() != other.fleet.is_some()),
         ];
         differences.into_iter().find(|it| it.1).map(|it| it.0)
     }

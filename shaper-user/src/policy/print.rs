@@ -19,6 +19,7 @@ impl Serialize for Policy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut root = serializer.serialize_map(None)?;
         root.serialize_entry("daemon", &self.settings)?;
+        self.fleet.iter().try_for_each(|fleet| root.serialize_entry("fleet", fleet))?;
         root.serialize_entry("interface", &self.interfaces)?;
         if !self.pools.is_empty() {
             root.serialize_entry("pool", &self.pools)?;

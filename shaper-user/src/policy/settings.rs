@@ -4,7 +4,12 @@ use std::{fmt, net::SocketAddr, str::FromStr};
 
 use serde::Serialize;
 
-use super::values::{Number, OnExit, WhenFull};
+use super::{
+    fields::is_on,
+    problems::Problems,
+    section::Section,
+    values::{Number, OnExit, WhenFull},
+};
 
 /// The upper bound keeps the table under the 4 GiB that older kernels allow an array.
 pub type MaxFlows = Number<4, { 1 << 25 }>;
@@ -35,6 +40,30 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub(super) fn read(section: &Section, problems: &mut Problems) -> Self {
+        let keys = [
+            "max_flows",
+            "on_exit",
+            "metrics",
+            "metrics_per_subscriber",
+            "max_quota_keys",
+            "on_quota_table_full",
+        ];
+        section.allow_only(&keys, problems);
+        let default = Self::default();
+        let max_flows: Option<MaxFlows> = section.get("max_flows", problems);
+        let max_quota_keys: Option<MaxQuotaKeys> = section.get("max_quota_keys", problems);
+        let on_quota_table_full = section.get("on_quota_table_full", problems);
+        Self {
+            max_flows: max_flows.map_or(default.max_flows, |it| it.0),
+            on_exit: section.get("on_exit", problems).unwrap_or(default.on_exit),
+            metrics: section.get("metrics", problems),
+            metrics_per_subscriber: is_on(section.get("metrics_per_subscriber", problems)),
+            max_quota_keys: max_quota_keys.map_or(default.max_quota_keys, |it| it.0),
+            on_quota_table_full: on_quota_table_full.unwrap_or(default.on_quota_table_full),
+        }
+    }
+
     /// The table of quotas has `1 << order` shelves, a fifth of whose slots are to spare.
     pub fn quota_order(&self) -> u32 {
         (self.max_quota_keys / 4 * 5)

@@ -122,7 +122,7 @@ impl Counters {
         counters
     }
 
-    fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.passed += other.passed;
         self.dropped += other.dropped;
         self.would_drop += other.would_drop;

@@ -32,6 +32,34 @@ pub struct Status {
     pub temporary: Vec<TemporaryStatus>,
     /// The time left to confirm a change.
     pub confirm_within_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetStatus>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FleetStatus {
+    pub node: String,
+    /// Without its password.
+    pub url: String,
+    pub accept_commands: bool,
+    pub events: Connection,
+    pub commands: Connection,
+    /// Events that the broker has yet to confirm.
+    pub spooled: u64,
+    /// Events that had to make room in the spool.
+    pub overflowed: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Connection {
+    pub connected: bool,
+    pub error: Option<String>,
+}
+
+impl FleetStatus {
+    pub fn connections(&self) -> [(&'static str, &Connection); 2] {
+        [("events", &self.events), ("commands", &self.commands)]
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

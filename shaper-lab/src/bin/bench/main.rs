@@ -2,6 +2,7 @@
 //! its yardstick from the same run. `cargo xtask bench` builds and starts it.
 
 mod daemon;
+mod fleet;
 mod harness;
 mod program;
 mod scale;
@@ -26,6 +27,7 @@ const PARTS: &[Part] = &[
     ("simulate", scale::simulating),
     ("stages", program::stages_and_watching),
     ("tcp", tcp::policing),
+    ("fleet", fleet::one_change),
 ];
 
 /// These need the modules of a stock kernel, and run only when named.

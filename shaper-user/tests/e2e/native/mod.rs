@@ -1,6 +1,8 @@
 //! Tests that are too much work for an emulator.
 
 mod abuse;
+#[cfg(feature = "fleet")]
+mod fleet;
 mod quotas;
 mod shedding;
 mod watching;

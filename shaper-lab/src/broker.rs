@@ -1,0 +1,132 @@
+//! Debian's RabbitMQ in a namespace of its own, with the accounts that `docs/fleet.md` describes.
+
+use std::{
+    cell::Cell,
+    fs::{self, File},
+    net::TcpStream,
+    path::PathBuf,
+    process::Command,
+};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::{
+    net::{Namespace, Process, stdout_of},
+    wait_until,
+};
+
+pub const ADDRESS: &str = "198.51.100.1";
+/// Of the users `node` and `operator`, as it stands in a URL.
+pub const PASSWORD: &str = "s3cret%2Fword";
+
+pub struct Broker {
+    server: Option<Process>,
+    _port_mapper: Process,
+    pub namespace: Namespace,
+    folder: TempDir,
+    hosts: Cell<u8>,
+}
+
+impl Broker {
+    /// Makes all that it needs, and does not start it.
+    pub fn create() -> Self {
+        let namespace = Namespace::create();
+        namespace.ip(&format!("link set lo up; address add {ADDRESS}/32 dev lo"));
+        // Left to itself, Erlang starts one that outlives it.
+        let _port_mapper = Process::spawn(&mut namespace.command("epmd"));
+        let folder = TempDir::new().unwrap();
+        let broker = Self { server: None, _port_mapper, namespace, folder, hosts: Cell::new(0) };
+        broker.make_certificates();
+        broker.configure();
+        broker
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn url(scheme: &str, user: &str) -> String {
+        format!("{scheme}://{user}:{PASSWORD}@{ADDRESS}")
+    }
+
+    fn make_certificates(&self) {
+        let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        let server = format!(
+            "-subj /CN=broker -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key
+             -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{ADDRESS}"
+        );
+        for subject in ["-subj /CN=lab -keyout ca.key -out ca.pem", &server] {
+            let words = request.split(' ').chain(subject.split_whitespace());
+            stdout_of(
+                Command::new("openssl").current_dir(&self.folder).args(words).output().unwrap(),
+            );
+        }
+    }
+
+    fn configure(&self) {
+        let manual = include_str!("../../docs/fleet.md");
+        let permissions = ["node", "operator"].map(|user| {
+            let [configure, write, read] = ["configure", "write", "read"].map(|right| {
+                let row = manual.lines().find_map(|it| it.strip_prefix(&format!("| {user} | {right} |")));
+                row.unwrap().trim_matches([' ', '`', '|']).replace(r"\|", "|").replace("NAME", ".*")
+            });
+            json!({"user": user, "vhost": "/", "configure": configure, "write": write, "read": read})
+        });
+        let password = PASSWORD.replace("%2F", "/");
+        let users =
+            ["node", "operator"].map(|it| json!({"name": it, "password": password, "tags": ""}));
+        let definitions =
+            json!({"users": users, "vhosts": [{"name": "/"}], "permissions": permissions});
+        fs::write(self.path("definitions.json"), definitions.to_string()).unwrap();
+        fs::write(self.path("plugins"), "[].").unwrap();
+        let folder = self.folder.path().display();
+        let settings = format!(
+            "load_definitions = {folder}/definitions.json
+listeners.tcp.default = 5672
+listeners.ssl.default = 5671
+ssl_options.certfile = {folder}/server.pem
+ssl_options.keyfile = {folder}/server.key
+"
+        );
+        fs::write(self.path("rabbitmq.conf"), settings).unwrap();
+    }
+
+    pub fn start(&mut self) {
+        let mut command = self.namespace.command("/usr/lib/rabbitmq/bin/rabbitmq-server");
+        command.current_dir(&self.folder).stdout(File::create(self.path("output")).unwrap());
+        for (variable, name) in [
+            ("HOME", ""),
+            ("RABBITMQ_MNESIA_BASE", "data"),
+            ("RABBITMQ_LOG_BASE", "log"),
+            ("RABBITMQ_CONFIG_FILE", "rabbitmq.conf"),
+            ("RABBITMQ_ENABLED_PLUGINS_FILE", "plugins"),
+        ] {
+            command.env(variable, self.path(name));
+        }
+        // The second makes the script become the server, so that there is one process to kill.
+        command.env("RABBITMQ_NODENAME", "rabbit@localhost").env("RUNNING_UNDER_SYSTEMD", "1");
+        let mut server = Process::spawn(&mut command);
+        wait_until("the broker listens", || {
+            let output = || fs::read_to_string(self.path("output")).unwrap();
+            assert!(server.0.try_wait().unwrap().is_none(), "the broker has ended: {}", output());
+            self.namespace.within(|| TcpStream::connect((ADDRESS, 5671)).is_ok())
+        });
+        self.server = Some(server);
+    }
+
+    pub fn kill(&mut self) {
+        self.server = None;
+    }
+
+    /// Gives `host` a device `wan0` that leads to the broker and nowhere else.
+    pub fn connect(&self, host: &Namespace) {
+        let number = self.hosts.replace(self.hosts.get() + 1) + 2;
+        let own = format!("198.51.100.{number}");
+        self.namespace.ip(&format!(
+            "link add host{number} up type veth peer name wan0 netns {}; route add {own} dev host{number}",
+            host.name
+        ));
+        host.ip(&format!("link set wan0 up; address add {own} peer {ADDRESS} dev wan0"));
+    }
+}

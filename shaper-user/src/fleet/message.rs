@@ -1,0 +1,110 @@
+//! The JSON that goes over the broker.
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use crate::{
+    api::{Failure, client::Request},
+    report::events::Event,
+};
+
+const VERSION: u32 = 1;
+
+pub fn unique_id() -> Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct NodeEvent {
+    /// The same each time that the event is sent.
+    pub id: String,
+    pub node: String,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+/// A request to the API of every node that gets it.
+#[derive(Serialize, Deserialize)]
+pub struct Command {
+    version: u32,
+    pub id: String,
+    pub expires: Timestamp,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+impl Command {
+    const LONGEST_ID: usize = 128;
+
+    pub fn new(request: Request, expires: Timestamp) -> Result<Self> {
+        Ok(Self { version: VERSION, id: unique_id()?, expires, request })
+    }
+
+    /// Accepts only what a fleet may ask of a node.
+    pub fn read(bytes: &[u8]) -> Result<Self> {
+        let command: Self = serde_json::from_slice(bytes).context("this is no command")?;
+        let Self { version, id, request: Request { method, target, .. }, .. } = &command;
+        ensure!(
+            *version == VERSION,
+            "this node knows commands of version {VERSION}, not {version}"
+        );
+        ensure!((1..=Self::LONGEST_ID).contains(&id.len()), "its id is empty or too long");
+        let path = target.split('?').next().unwrap_or_default();
+        let is_allowed = match (method.as_str(), path) {
+            ("GET", "/v1/status" | "/v1/stats") => true,
+            ("PUT", "/v1/policy") | ("POST", "/v1/confirm") => true,
+            ("PUT" | "PATCH" | "DELETE", _) => path.starts_with("/v1/rules/"),
+            _ => false,
+        };
+        ensure!(is_allowed, "{method} {path} is not open to the fleet");
+        Ok(command)
+    }
+
+    pub fn only_reads(&self) -> bool {
+        self.request.method == "GET"
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reply {
+    pub node: String,
+    #[serde(flatten)]
+    pub result: Answer,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Answer {
+    Done { answer: Json },
+    Refused(Failure),
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_listed_routes_are_open() {
+        let read = |method: &str, target: &str| {
+            let command = json!({
+                "version": 1, "id": "a", "expires": "2030-01-01T00:00:00Z",
+                "method": method, "target": target,
+            });
+            Command::read(command.to_string().as_bytes()).is_ok()
+        };
+        assert!(read("GET", "/v1/stats?rule=a") && read("PATCH", "/v1/rules/a?for=5s"));
+        for (method, target) in [
+            ("GET", "/v1/policy"),
+            ("GET", "/v1/events"),
+            ("POST", "/v1/quotas/reset?rule=a"),
+            ("POST", "/v1/pools/a/inject?/v1/confirm"),
+            ("PUT", "http://other/v1/policy"),
+        ] {
+            assert!(!read(method, target), "{target}");
+        }
+    }
+}

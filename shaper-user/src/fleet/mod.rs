@@ -1,0 +1,12 @@
+//! Many hosts over one RabbitMQ broker: events go out, and commands come in.
+//!
+//! A node is one more client of its own daemon, on a thread of its own, so that nothing the broker
+//! does or fails to do can hold up shaping or local control.
+
+pub mod broker;
+mod commands;
+pub mod message;
+pub mod node;
+pub mod operator;
+mod relay;
+mod spool;

@@ -1,0 +1,159 @@
+//! What a node keeps on disk: the events that the broker has not confirmed, and the commands that
+//! it has carried out.
+
+use std::{cell::Cell, path::PathBuf};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use redb::{
+    Database, ReadTransaction, ReadableDatabase, ReadableTable, ReadableTableMetadata,
+    TableDefinition, WriteTransaction,
+};
+
+use super::message::{Command, NodeEvent};
+use crate::daemon::database;
+
+const FORMAT_VERSION: u32 = 1;
+/// As JSON, by a running number.
+const EVENTS: TableDefinition<u64, &[u8]> = TableDefinition::new("events");
+/// By the second in which each expires, and its id. After that second it would be refused anyway.
+const COMMANDS: TableDefinition<(i64, &str), ()> = TableDefinition::new("commands");
+const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
+const OVERFLOWED: &str = "overflowed";
+
+pub struct Spool {
+    path: PathBuf,
+    capacity: u64,
+    /// Closed after a failure, since that is the only way for it to recover from a full disk.
+    database: Cell<Option<Database>>,
+}
+
+impl Spool {
+    pub fn new(path: PathBuf, capacity: u32) -> Self {
+        Self { path, capacity: capacity.into(), database: Cell::new(None) }
+    }
+
+    /// The oldest events make room, and are counted.
+    pub fn push(&self, events: &[NodeEvent]) -> Result<()> {
+        self.write(|transaction| {
+            let mut table = transaction.open_table(EVENTS)?;
+            let next = table.last()?.map_or(0, |(number, _)| number.value() + 1);
+            for (number, event) in (next..).zip(events) {
+                table.insert(number, &*serde_json::to_vec(event)?)?;
+            }
+            let excess = table.len()?.saturating_sub(self.capacity);
+            for _ in 0..excess {
+                table.pop_first()?;
+            }
+            let mut counters = transaction.open_table(COUNTERS)?;
+            let overflowed = counters.get(OVERFLOWED)?.map_or(0, |count| count.value());
+            counters.insert(OVERFLOWED, overflowed + excess)?;
+            Ok(())
+        })
+    }
+
+    pub fn oldest(&self, count: usize) -> Result<Vec<(u64, NodeEvent)>> {
+        self.read(|transaction| {
+            let table = transaction.open_table(EVENTS)?;
+            let rows = table.iter()?.take(count).map(|row| {
+                let (number, json) = row?;
+                Ok((number.value(), serde_json::from_slice(json.value())?))
+            });
+            rows.collect()
+        })
+    }
+
+    pub fn forget_up_to(&self, number: u64) -> Result<()> {
+        self.write(|it| Ok(it.open_table(EVENTS)?.retain_in(..=number, |_, _| false)?))
+    }
+
+    /// How many events wait, and how many have ever overflowed.
+    pub fn counts(&self) -> Result<(u64, u64)> {
+        self.read(|transaction| {
+            let overflowed = transaction.open_table(COUNTERS)?.get(OVERFLOWED)?.map(|it| it.value());
+            Ok((transaction.open_table(EVENTS)?.len()?, overflowed.unwrap_or(0)))
+        })
+    }
+
+    pub fn has_seen(&self, command: &Command) -> Result<bool> {
+        self.read(|it| Ok(it.open_table(COMMANDS)?.get(key_of(command))?.is_some()))
+    }
+
+    pub fn remember(&self, command: &Command, now: Timestamp) -> Result<()> {
+        self.write(|transaction| {
+            let mut table = transaction.open_table(COMMANDS)?;
+            table.retain_in(..(now.as_second(), ""), |_, ()| false)?;
+            table.insert(key_of(command), ())?;
+            Ok(())
+        })
+    }
+
+    fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<T> {
+        self.with_database(|database| work(&database.begin_read()?))
+    }
+
+    fn write(&self, work: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
+        self.with_database(|database| {
+            let transaction = database.begin_write()?;
+            work(&transaction)?;
+            Ok(transaction.commit()?)
+        })
+    }
+
+    fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
+        let open = || {
+            database::open(&self.path, FORMAT_VERSION, |transaction| {
+                transaction.open_table(EVENTS)?;
+                transaction.open_table(COMMANDS)?;
+                transaction.open_table(COUNTERS)?;
+                Ok(())
+            })
+        };
+        let database = self.database.take().map_or_else(open, Ok)?;
+        let result =
+            work(&database).with_context(|| format!("cannot use {}", self.path.display()))?;
+        self.database.set(Some(database));
+        Ok(result)
+    }
+}
+
+fn key_of(command: &Command) -> (i64, &str) {
+    (command.expires.as_second(), &command.id)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{api::client::Request, report::events::Event};
+
+    #[test]
+    fn it_keeps_the_newest_in_order_over_a_restart_and_counts_the_rest() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Spool::new(folder.path().join("fleet.redb"), 3);
+        for number in 0..5 {
+            let event = Event::new("kind", String::new(), json!({}));
+            open().push(&[NodeEvent { id: number.to_string(), node: "a".into(), event }]).unwrap();
+        }
+        let spool = open();
+        let waiting = spool.oldest(9).unwrap();
+        assert_eq!(Vec::from_iter(waiting.iter().map(|it| &it.1.id)), ["2", "3", "4"]);
+        spool.forget_up_to(waiting[1].0).unwrap();
+        assert_eq!(spool.counts().unwrap(), (1, 2));
+    }
+
+    #[test]
+    fn a_command_is_remembered_until_it_expires() {
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Spool::new(folder.path().join("fleet.redb"), 1);
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let [early, late] =
+            [10, 20].map(|it| Command::new(Request::get("status"), at(it)).unwrap());
+        spool.remember(&early, at(0)).unwrap();
+        for (now, is_known) in [(10, true), (11, false)] {
+            spool.remember(&late, at(now)).unwrap();
+            assert_eq!(spool.has_seen(&early).unwrap(), is_known);
+        }
+    }
+}
