@@ -2,34 +2,12 @@
 
 use bytemuck::Zeroable;
 
-use crate::{bucket::Bucket, frame::Packet, quota::Usage, word::Word};
-
-#[repr(C)]
-#[derive(Debug, Default, Zeroable)]
-pub struct Tally {
-    pub packets: Word,
-    pub bytes: Word,
-}
-
-impl Tally {
-    #[inline(always)]
-    pub fn add(&self, packet: &Packet) {
-        self.packets.add(packet.segments.into());
-        self.bytes.add(packet.bytes.into());
-    }
-
-    #[inline(always)]
-    pub fn add_unshared(&self, packet: &Packet) {
-        self.packets.add_unshared(packet.segments.into());
-        self.bytes.add_unshared(packet.bytes.into());
-    }
-
-    #[inline(always)]
-    pub fn clear(&self) {
-        self.packets.set(0);
-        self.bytes.set(0);
-    }
-}
+use crate::{
+    bucket::Bucket,
+    quota::Usage,
+    tally::{Streak, Tally},
+    word::Word,
+};
 
 /// What became of a packet: it passed, or the one reason why it did not.
 #[repr(u32)]
@@ -97,8 +75,8 @@ pub struct Account {
     pub marked: Tally,
     /// In a party's very first account: its quota, unless it has one for each key.
     pub usage: Usage,
-    /// In a pool's accounts: a [`Signal`](crate::pool::Signal) for each [`Cause`](crate::pool::Cause).
-    pub signals: [Word; 3],
+    /// In a rule's accounts. A pool's have their [`signals`](Self::signals) here.
+    pub streak: Streak,
     pub reserved: Word,
 }
 
@@ -125,6 +103,12 @@ pub enum Remark {
 }
 
 impl Account {
+    /// A [`Signal`](crate::pool::Signal) for each [`Cause`](crate::pool::Cause).
+    #[inline(always)]
+    pub fn signals(&self) -> [&Word; 3] {
+        [&self.streak.tag, &self.streak.dropped.packets, &self.streak.dropped.bytes]
+    }
+
     /// The words of all its tallies.
     pub fn counters(&self) -> impl Iterator<Item = &Word> {
         let tallies = self.tallies.iter().chain([&self.would_drop, &self.untracked, &self.marked]);

@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{account::Tally, frame::Packet, word::Word};
+use crate::{frame::Packet, tally::PackedTally, word::Word};
 
 /// Sixteenths of a nanosecond: fine enough for 400 Gbit/s, and 64 bits of them last 36 years.
 pub type Ticks = u64;
@@ -57,8 +57,9 @@ pub struct Bucket {
     pub second: Word,
     /// A [`Stamp`].
     pub stamp: Word,
-    pub passed: Tally,
-    pub dropped: Tally,
+    pub passed: PackedTally,
+    /// Without those of the [`Streak`](crate::tally::Streak)s that are running.
+    pub dropped: PackedTally,
 }
 
 const _: () = assert!(size_of::<Bucket>() == 64);
@@ -151,9 +152,10 @@ impl Bucket {
 
     #[inline(always)]
     pub(crate) fn cost(&self, limit: &Limit, packet: &Packet) -> Ticks {
+        let [packets, bytes] = self.passed.lately();
         limit.cost(
             limit.units(packet.bytes.into(), packet.segments.into()),
-            limit.units(self.passed.bytes.get(), self.passed.packets.get()),
+            limit.units(bytes, packets),
         )
     }
 
@@ -161,7 +163,7 @@ impl Bucket {
     pub(crate) fn record(&self, limits: &Limits, packet: &Packet, cost: Ticks, was_empty: bool) {
         let limited = if was_empty { 0 } else { self.stamp.get() & Stamp::LIMITED };
         self.stamp.set(Stamp::new(limits.revision, cost).0 | limited);
-        self.passed.add(packet);
+        self.passed.add(packet.segments.into(), packet.bytes.into());
     }
 
     /// If the slot has just changed hands, the cost of our packet may be hours to its new owner.

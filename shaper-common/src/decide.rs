@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    account::{Account, Remark, Tally, Verdict},
+    account::{Account, Remark, Verdict},
     bucket::Ticks,
     classify::{self, Match, Memo},
     flows::{Set, Tag},
@@ -12,6 +12,7 @@ use crate::{
     key::{Field, Key},
     meter::Meter,
     quota::Shelf,
+    tally::Tally,
 };
 
 /// The clock and the memory that a decision runs on.
@@ -106,13 +107,11 @@ pub fn decide<M: Machine>(machine: &M, image: impl Image, packet: &Packet) -> Op
     if packet.notes & Packet::EXEMPT != 0 {
         return remark(machine, Remark::Exempt, packet);
     }
-    let side = Side::of(machine, &image, header, &packet.key)?;
-    if packet.notes & Packet::MALFORMED != 0 {
-        remark(machine, Remark::Malformed, packet);
-    }
-    let Some(side) = side else {
+    let Some(side) = Side::of(machine, &image, header, &packet.key)? else {
+        remark_if_malformed(machine, packet);
         return remark(machine, Remark::Unmatched, packet);
     };
+    remark_if_malformed(machine, packet);
 
     // One kind of pointer to the plan, and not two, halves what there is to verify of the stages.
     let side =
@@ -215,6 +214,13 @@ impl<'a> Side<'a> {
     #[inline(always)]
     pub fn quota_tag(&self, header: &Header, flow: &Key) -> Tag {
         Tag(header.secret.hash(flow, &self.plan.scope, self.entry.id ^ self.plan.scope_salt))
+    }
+}
+
+#[inline(always)]
+fn remark_if_malformed(machine: &impl Machine, packet: &Packet) {
+    if packet.notes & Packet::MALFORMED != 0 {
+        remark(machine, Remark::Malformed, packet);
     }
 }
 

@@ -154,7 +154,7 @@ impl Secret {
     #[inline(always)]
     pub fn hash(&self, key: &Key, mask: &Mask, salt: u64) -> u64 {
         let term = |word: u64, [a, b]: [u64; 2]| {
-            (word >> 32).wrapping_add(a).wrapping_mul((word as u32 as u64).wrapping_add(b))
+            (word >> 32).wrapping_add(a).wrapping_mul(word.wrapping_add(b))
         };
         let [s0, s1, s2, s3, s4, s5] = &self.0;
         let fields = key.fields[0] & mask.fields[0];

@@ -21,6 +21,7 @@ mod meter;
 pub mod pool;
 pub mod queue;
 pub mod quota;
+pub mod tally;
 pub mod word;
 
 /// Version of everything that is pinned in the kernel: the `repr(C)` types of this crate, the hash

@@ -51,7 +51,7 @@ impl<'a, M: Machine> Meter<'a, M> {
         if (is_flooded && !bucket.has_room(limits, self.machine.lately()))
             || !bucket.has_room(limits, self.now())
         {
-            return self.overflow(bucket, seat.in_table);
+            return self.overflow(bucket, seat);
         }
         bucket.charge(limits, self.packet, self.now());
         bucket.verify_owner(seat.tag);
@@ -74,10 +74,12 @@ impl<'a, M: Machine> Meter<'a, M> {
         }
         let seat = if limits.rate.capacity == 0 { Seat::default() } else { self.seat() };
         if let Some(bucket) = seat.bucket.filter(|bucket| !bucket.has_room(limits, now)) {
-            return self.overflow(bucket, seat.in_table).into();
+            return self.overflow(bucket, seat).into();
         }
         let refuse = |verdict: Verdict| {
-            seat.bucket.filter(|_| seat.in_table).inspect(|bucket| bucket.dropped.add(self.packet));
+            seat.bucket.filter(|_| seat.in_table).inspect(|bucket| {
+                bucket.dropped.add(self.packet.segments.into(), self.packet.bytes.into())
+            });
             Ruling::from(verdict)
         };
         let pooled = self.ask_pool(stages);
@@ -142,9 +144,12 @@ impl<'a, M: Machine> Meter<'a, M> {
         if side.plan.has(Plan::PER_FLOW) {
             let tag = side.tag(self.header, &side.flow_of(machine, &self.packet.key));
             let mut is_crowded = false;
-            let bucket = machine
-                .set(tag)
-                .and_then(|set| set.find(tag).or_else(|| self.enrol(set, tag, &mut is_crowded)));
+            // With no closures: one that is not inlined takes a frame of its own on the stack.
+            let Some(set) = machine.set(tag) else { return Seat::default() };
+            let mut bucket = set.find(tag);
+            if bucket.is_none() {
+                bucket = self.enrol(set, tag, &mut is_crowded);
+            }
             if !is_crowded {
                 return Seat { bucket, tag: tag.0, in_table: true };
             }
@@ -182,9 +187,10 @@ impl<'a, M: Machine> Meter<'a, M> {
     }
 
     #[inline(always)]
-    fn overflow(&self, bucket: &Bucket, in_table: bool) -> Verdict {
+    fn overflow(&self, bucket: &Bucket, Seat { tag, in_table, .. }: Seat) -> Verdict {
         if in_table {
-            bucket.dropped.add(self.packet);
+            let drops_of = |tag| Some(&self.machine.set(Tag(tag))?.find(Tag(tag))?.dropped);
+            self.account.streak.add((tag, &bucket.dropped), self.packet, drops_of);
         }
         let is_crowded_out = !in_table && self.side.plan.has(Plan::PER_FLOW);
         if bucket.flag_limited() && !is_crowded_out {
@@ -260,7 +266,7 @@ impl<'a, M: Machine> Meter<'a, M> {
         let Some(pool) = self.pool(stages) else { return Verdict::Pass };
         let verdict = stages.pool.verdict(pool, self.now());
         if verdict != Verdict::Pass && !self.side.plan.has(Plan::OBSERVE) {
-            pool.bucket.dropped.add(self.packet);
+            pool.bucket.dropped.add(self.packet.segments.into(), self.packet.bytes.into());
             if pool.bucket.flag_limited() {
                 self.notify(
                     Topic::Shedding,

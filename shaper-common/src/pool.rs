@@ -55,7 +55,8 @@ impl Membership {
     #[inline(always)]
     pub fn verdict(&self, pool: &Account, now: Ticks) -> Verdict {
         let [level, _] = pool.bucket.levels(&self.limits, now);
-        let signalled = pool.signals.iter().fold(0, |most, it| Signal(it.get()).at(now).max(most));
+        let signalled =
+            pool.signals().iter().fold(0, |most, it| Signal(it.get()).at(now).max(most));
         if level >= self.limits.rate.capacity {
             Verdict::Pool
         } else if level > self.shed_above_level || signalled > self.shed_above_overload {

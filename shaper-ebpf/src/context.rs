@@ -186,9 +186,10 @@ impl Context for Tc {
 
 #[cfg(not(feature = "yardsticks"))]
 impl Tc {
-    /// Makes an aggregate count as its segments.
+    /// Parses the headers, and makes an aggregate count as its segments.
     #[inline(always)]
-    pub fn split(self, packet: &mut Packet) {
+    pub fn read(self, packet: &mut Packet) {
+        self.headers(packet);
         let segment_size = field!(self.skb, gso_size);
         if segment_size != 0 {
             packet.split(&self.envelope(), segment_size, field!(self.skb, gso_segs));

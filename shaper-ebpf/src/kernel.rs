@@ -3,7 +3,7 @@
 //! Values are declared as plain words: the layouts belong to `shaper-common`, and BTF for atomics
 //! would only give the kernel something to reject.
 
-use core::ffi::c_void;
+use core::{arch::asm, ffi::c_void};
 
 use aya_ebpf::{
     Global,
@@ -81,8 +81,13 @@ pub unsafe fn shared<T, const WORDS: usize>(
     value: Option<*mut [u64; WORDS]>,
 ) -> Option<&'static T> {
     const { assert!(size_of::<T>() == WORDS * 8) };
-    // SAFETY: the sizes agree, and a map value outlives the program's run.
-    value.map(|words| unsafe { &*words.cast() })
+    let mut words = value?;
+    // SAFETY: the sizes agree, and a map value outlives the program's run. The assembly does nothing. It
+    // keeps LLVM from adding a field's offset ahead of the check for null, which Linux 6.1 refuses.
+    unsafe {
+        asm!("{0} = {0}", inout(reg) words, options(nomem, nostack, preserves_flags));
+        Some(&*words.cast())
+    }
 }
 
 #[inline(always)]

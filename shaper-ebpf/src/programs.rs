@@ -2,7 +2,7 @@
 //! and without the later stages, so that a policy that needs none pays for none.
 
 use aya_ebpf::{
-    bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action},
+    bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action, xdp_md},
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
@@ -34,7 +34,11 @@ pub fn staged_xdp(context: XdpContext) -> u32 {
 #[inline(always)]
 fn xdp<const STAGES: bool>(context: &XdpContext) -> u32 {
     let (context, mut packet) = (Xdp(context.ctx), Packet::default());
-    context.headers(&mut packet);
+    if STAGES {
+        shaper_read_xdp(context.0, &mut packet);
+    } else {
+        context.headers(&mut packet);
+    }
     let order = order::<STAGES>(&packet);
     if STAGES && order & MARK != 0 {
         context.mark(&packet);
@@ -73,8 +77,11 @@ pub fn shaper_divert(context: TcContext) -> i32 {
 #[inline(always)]
 fn tc<const STAGES: bool>(context: Tc) -> i32 {
     let mut packet = Packet::default();
-    context.headers(&mut packet);
-    context.split(&mut packet);
+    if STAGES {
+        shaper_read_tc(context.skb, &mut packet, context.egress, context.bare);
+    } else {
+        context.read(&mut packet);
+    }
     let order = order::<STAGES>(&packet);
     if STAGES && order & MARK != 0 {
         context.mark(&packet);
@@ -84,6 +91,26 @@ fn tc<const STAGES: bool>(context: Tc) -> i32 {
     }
     // `TC_ACT_OK` would skip every program and filter behind ours.
     if order == DROP { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
+}
+
+/// The stages need the stack that the parser would hold if it were part of the entry point.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_read_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32 {
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    unsafe { packet.as_mut() }.map(|packet| Xdp(context).headers(packet)).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_read_tc(
+    skb: *mut __sk_buff,
+    packet: *mut Packet,
+    egress: bool,
+    bare: bool,
+) -> u32 {
+    // SAFETY: as above.
+    unsafe { packet.as_mut() }.map(|packet| Tc { skb, egress, bare }.read(packet)).is_some().into()
 }
 
 /// A ruling in the one word that a global function can return: a time of departure, with these in
@@ -126,12 +153,16 @@ extern "C" fn shaper_decide_staged(packet: *const Packet, answer: u64) -> Order 
 #[inline(always)]
 fn rule<const STAGES: bool>(packet: *const Packet, answer: u64) -> Order {
     // SAFETY: the verifier has proved that it is null or points to a packet.
-    let packet = unsafe { packet.as_ref() };
-    let ruling = || decide(&Kernel::<STAGES> { answer: Answer(answer) }, kernel::image()?, packet?);
-    ruling().map_or(UNDECIDED, |ruling| match ruling.passes() {
-        true => ruling.departure & !(TICKS_PER_NS - 1) | if ruling.mark { MARK } else { PASS },
-        false => DROP,
-    })
+    let (Some(packet), Some(image)) = (unsafe { packet.as_ref() }, kernel::image()) else {
+        return UNDECIDED;
+    };
+    match decide(&Kernel::<STAGES> { answer: Answer(answer) }, image, packet) {
+        Some(ruling) if ruling.passes() => {
+            ruling.departure & !(TICKS_PER_NS - 1) | if ruling.mark { MARK } else { PASS }
+        }
+        Some(_) => DROP,
+        None => UNDECIDED,
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -72,6 +72,8 @@ fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -
         r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
         "-Clink-arg=--btf".to_owned(),
+        // Or zeroing a struct calls a `memset` that goes byte by byte.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         format!("-Clinker={}", toolchain.linker.display()),
     ];
     flags.extend(

@@ -64,7 +64,9 @@ fn run(task: Task) -> Result<()> {
             toolchain::Toolchain::ensure(sh).map(drop)
         }
         Task::BuildEbpf => ebpf::update(sh),
-        Task::Demo => Ok(system::as_root(sh, build::release(sh, "shaper-user")?)?.arg("demo").run()?),
+        Task::Demo => {
+            Ok(system::as_root(sh, build::release(sh, "shaper-user")?)?.arg("demo").run()?)
+        }
         Task::Test { stages, filter } => test::run(sh, &stages, filter.as_deref()),
         Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
         Task::Vm { kernel, command } => {

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use serde_json::{Value as Json, json};
 use shaper_common::{
-    account::{Remark, Verdict},
+    account::Remark,
     bucket::Bucket,
     decide::{Notice, Side, Topic},
     image::Plan,
@@ -19,7 +19,7 @@ use crate::{
         view::{self, View},
     },
     policy::rule::Id,
-    report::{events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
+    report::{Count, events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -83,15 +83,7 @@ impl Subject {
             Self::Flow { id, side, tag } => {
                 let (party, entry) = view.party(id)?;
                 let bucket = view.bucket_of(party, side, tag)?;
-                let overflow = view.accounts(party, entry, side).map(|it| {
-                    it.tallies[Verdict::Overflow as usize].packets.get()
-                        + it.would_drop.packets.get()
-                });
-                let is_in_table = party.treatment.plans[side].has(Plan::PER_FLOW);
-                Some((
-                    bucket,
-                    if is_in_table { bucket.dropped.packets.get() } else { overflow.sum() },
-                ))
+                Some((bucket, view.drops(party, entry, side, bucket).packets))
             }
             Self::Pool { id, egress } => {
                 let bucket = &view
@@ -100,7 +92,7 @@ impl Subject {
                         egress,
                     )
                     .bucket;
-                Some((bucket, bucket.dropped.packets.get()))
+                Some((bucket, Count::from(&bucket.dropped).packets))
             }
         }
     }

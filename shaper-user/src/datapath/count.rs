@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
-use shaper_common::account::Tally;
+use shaper_common::tally::{PackedTally, Tally};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Count {
@@ -14,6 +14,13 @@ pub struct Count {
 impl From<&Tally> for Count {
     fn from(tally: &Tally) -> Self {
         Self { packets: tally.packets.get(), bytes: tally.bytes.get() }
+    }
+}
+
+impl From<&PackedTally> for Count {
+    fn from(tally: &PackedTally) -> Self {
+        let [packets, bytes] = tally.get();
+        Self { packets, bytes }
     }
 }
 

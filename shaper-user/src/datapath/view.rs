@@ -137,7 +137,7 @@ impl View {
 
     pub fn signal(&self, pool: usize, cause: Cause, signal: Signal) {
         for egress in [false, true] {
-            self.pool_account(pool, egress).signals[cause as usize].set(signal.0);
+            self.pool_account(pool, egress).signals()[cause as usize].set(signal.0);
         }
     }
 
@@ -187,6 +187,22 @@ impl View {
         }
         let (_, entry) = self.party(party.id)?;
         Some(self.own_bucket(party, entry, side))
+    }
+
+    /// What the bucket of one side of a party has refused.
+    pub fn drops(&self, party: Party, entry: Entry, side: usize, bucket: &Bucket) -> Count {
+        let in_table = party.treatment.plans[side].has(Plan::PER_FLOW);
+        let mut count = if in_table { Count::from(&bucket.dropped) } else { Count::default() };
+        for account in self.accounts(party, entry, side) {
+            if !in_table {
+                // Such a bucket leaves its drops to the accounts, which each CPU has to itself.
+                let drops = account.tallies[1..].iter().chain([&account.would_drop]);
+                drops.for_each(|tally| count += tally);
+            } else if account.streak.tag.get() == bucket.tag.get() {
+                count += &account.streak.dropped;
+            }
+        }
+        count
     }
 
     pub fn host_accounts(&self) -> impl Iterator<Item = &Account> {

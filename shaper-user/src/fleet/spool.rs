@@ -70,7 +70,8 @@ impl Spool {
     /// How many events wait, and how many have ever overflowed.
     pub fn counts(&self) -> Result<(u64, u64)> {
         self.read(|transaction| {
-            let overflowed = transaction.open_table(COUNTERS)?.get(OVERFLOWED)?.map(|it| it.value());
+            let overflowed =
+                transaction.open_table(COUNTERS)?.get(OVERFLOWED)?.map(|it| it.value());
             Ok((transaction.open_table(EVENTS)?.len()?, overflowed.unwrap_or(0)))
         })
     }

@@ -9,6 +9,7 @@ use shaper_common::{
     decide::Side,
     image::{Entry, Plan},
     key::{Field, Key},
+    tally::Streak,
 };
 
 use super::{Count, key::FlowKey};
@@ -123,7 +124,8 @@ impl<'a> Owners<'a> {
             let side = party
                 .sides()
                 .find(|side| Side::new(&image, header, entry, *side as u32).is_some_and(is_its))?;
-            Some(Owned { party: *party, side, key, bucket, dropped: (&bucket.dropped).into() })
+            let dropped = self.view.drops(*party, *entry, side, bucket);
+            Some(Owned { party: *party, side, key, bucket, dropped })
         })
     }
 }
@@ -135,11 +137,15 @@ impl Flows {
         let wanted = |party: Party| only.is_none_or(|only| only.id == party.id);
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
-        let owners = Owners::new(view, wanted);
+        let (owners, streaks) = (Owners::new(view, wanted), streaks(view));
         for (bucket, label) in
             view.memory.sets.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
         {
-            heaviest.offer(bucket, bucket.dropped.bytes.get(), || {
+            let mut dropped = Count::from(&bucket.dropped);
+            if dropped.packets != 0 {
+                dropped += streaks.get(&bucket.tag.get()).copied().unwrap_or_default();
+            }
+            heaviest.offer(bucket, dropped.bytes, || {
                 owners.identify(label.get(), bucket.tag.get(), bucket)
             });
         }
@@ -148,11 +154,7 @@ impl Flows {
                 party.treatment.sizes(0).next().is_some() && party.treatment.scope.parts.is_empty();
             for side in party.sides().filter(|_| has_own) {
                 let bucket = view.own_bucket(party, entry, side);
-                // Such a bucket leaves its drops to the accounts, which each CPU has to itself.
-                let mut dropped = Count::default();
-                view.accounts(party, entry, side)
-                    .flat_map(|it| it.tallies[1..].iter().chain([&it.would_drop]))
-                    .for_each(|tally| dropped += tally);
+                let dropped = view.drops(party, entry, side, bucket);
                 heaviest.offer(bucket, dropped.bytes, || {
                     Some(Owned { party, side, key: Key::default(), bucket, dropped })
                 });
@@ -165,6 +167,18 @@ impl Flows {
             .map(|Reverse((_, index))| Flow::new(view, buckets[index], now));
         Ok(Self { flows: flows.collect() })
     }
+}
+
+/// The drops that buckets have yet to hear of, by their tags.
+fn streaks(view: &View) -> HashMap<u64, Count> {
+    let mut streaks = HashMap::<_, Count>::default();
+    for (party, entry) in view.parties().take(view.policy.rules.len()) {
+        let accounts = party.sides().flat_map(|side| view.accounts(party, entry, side));
+        for Streak { tag, dropped } in accounts.map(|account| &account.streak) {
+            *streaks.entry(tag.get()).or_default() += dropped;
+        }
+    }
+    streaks
 }
 
 struct Heaviest<'a> {
@@ -183,7 +197,7 @@ impl<'a> Heaviest<'a> {
         dropped_bytes: u64,
         identify: impl FnOnce() -> Option<Owned<'a>>,
     ) {
-        let bytes = bucket.passed.bytes.get().wrapping_add(dropped_bytes);
+        let bytes = Count::from(&bucket.passed).bytes.wrapping_add(dropped_bytes);
         let weight = (bucket.drained_at() + RECENT > self.now, bytes);
         let has_room = self.weights.len() < self.top;
         let outweighs =

@@ -32,7 +32,7 @@ impl PoolStats {
     pub fn read(view: &View, pool: usize, egress: bool, now: Ticks) -> Self {
         let (account, pool) = (view.pool_account(pool, egress), &view.policy.pools[pool]);
         let limits = pool.limits();
-        let signals = account.signals.iter().map(|signal| Signal(signal.get()).at(now));
+        let signals = account.signals().into_iter().map(|signal| Signal(signal.get()).at(now));
         let overloads = [Pool::overload_at(&limits, account.bucket.levels(&limits, now)[0])]
             .into_iter()
             .chain(signals);

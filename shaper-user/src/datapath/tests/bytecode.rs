@@ -18,19 +18,13 @@ fn the_verifier_has_half_its_budget_left() {
     let mut programs =
         Programs::new(Dimensions::new(1024, 2), None, Options { diagnose: true, test_clock: true })
             .unwrap();
-    programs.staged = true;
-    let mut counts =
-        vec![programs.xdp().unwrap().info().unwrap().verified_instruction_count().unwrap()];
-    for (egress, bare) in [(false, false), (true, true)] {
-        counts.push(
-            programs
-                .tc(egress, bare)
-                .unwrap()
-                .info()
-                .unwrap()
-                .verified_instruction_count()
-                .unwrap(),
-        );
+    let mut counts = Vec::new();
+    for staged in [false, true] {
+        programs.staged = staged;
+        let xdp = programs.xdp().unwrap().info();
+        let tc = [false, true].map(|it| programs.tc(it, it).unwrap().info());
+        let all = tc.into_iter().chain([xdp]);
+        counts.extend(all.map(|info| info.unwrap().verified_instruction_count().unwrap()));
     }
     println!("verified instructions: {counts:?}");
     assert!(counts.iter().all(|count| *count < BUDGET / 2), "{counts:?}");

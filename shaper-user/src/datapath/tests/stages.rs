@@ -150,8 +150,8 @@ fn a_flood_of_keys_fills_the_table_and_evicts_none() {
         let mut rig = Rig::with(Engine::Core, policy(&sections));
         assert_eq!(rig.offer(&Frame::default(), 5, 0), 2);
         for number in 0..5000 {
- rig.offer(&Frame::from_source(number), 1, 0);
-}
+            rig.offer(&Frame::from_source(number), 1, 0);
+        }
         assert_eq!(
             [rig.offer(&Frame::default(), 5, 0), rig.offer(&Frame::v6(), 5, 0)],
             [0, unlimited]

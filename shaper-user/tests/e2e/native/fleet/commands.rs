@@ -100,7 +100,7 @@ fn a_node_catches_up_in_order_and_one_that_is_cut_off_goes_back() {
     node.start("--config policy.toml");
     stdout_of(call(&desk, "--topic a --expect 1 status"));
     let rules = node.json("status")["rules"].take();
-    assert_eq!([&rules[0]["rate"], &rules[1]["rate"]], ["2 pps", "1 Mbit/s"]);
+    assert_eq!([&rules[0]["rate"], &rules[1]["rate"]], ["1 Mbit/s", "2 pps"]);
 
     let cut = "add cut --direction both --action drop --confirm-within 3s";
     let unanswered = fleet(&desk, &format!("--topic a --timeout 1s {cut}")).output().unwrap();
