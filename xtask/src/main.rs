@@ -84,7 +84,19 @@ fn run(task: Task) -> Result<()> {
     }
 }
 
+/// `cargo run` describes xtask itself in these. Build scripts that watch them would run again each
+/// time one goes from `cargo xtask` to plain `cargo`.
+fn forget_own_package() {
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it)) {
+            // SAFETY: there is no other thread.
+            unsafe { std::env::remove_var(name) };
+        }
+    }
+}
+
 fn main() -> ExitCode {
+    forget_own_package();
     match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -69,15 +69,14 @@ pub fn in_vms(sh: &Shell, only: Option<vm::Kernel>, filter: Option<&str>) -> Res
     let commands = Vec::from_iter(
         programs.iter().map(|it| format!("{} {arguments}", vm::quote(&it.to_string_lossy()))),
     );
-    let mut kernels =
-        vm::Kernel::value_variants().iter().filter(|it| only.is_none_or(|only| only == **it));
-    kernels.try_for_each(|kernel| vm::run(sh, *kernel, &commands.join(" && ")))
+    let kernels = if only.is_some() { only.as_slice() } else { vm::Kernel::value_variants() };
+    vm::run_side_by_side(sh, kernels, &commands.join(" && "))
 }
 
 /// Tests under `stock::` need modules of Debian's kernels, and those under `native::` are too much
 /// work for an emulator. One runs at a time, since some load every CPU.
 fn selection<'a>(skipped: &'a str, filter: Option<&'a str>) -> impl Iterator<Item = &'a str> {
-    ["--ignored", "--test-threads=1", "--skip", skipped].into_iter().chain(filter)
+    ["--ignored", "--color=never", "--test-threads=1", "--skip", skipped].into_iter().chain(filter)
 }
 
 fn lint(sh: &Shell) -> Result<()> {

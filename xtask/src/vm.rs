@@ -2,15 +2,17 @@
 //! with no network card. The kernel is unpacked into the cache and never installed.
 
 use std::{
-    fs::{Permissions, set_permissions},
+    fs::{Permissions, read_to_string, set_permissions},
+    io::{BufRead, BufReader},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
+    thread,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use xshell::{Shell, cmd};
+use xshell::{Shell, TempDir, cmd};
 
 use crate::{system, toolchain::cache};
 
@@ -78,43 +80,75 @@ pub fn quote(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
-/// Runs a shell command in the guest, and fails if that does.
+/// Runs a shell command in the guest, with this terminal, and fails if that does.
 pub fn run(sh: &Shell, kernel: Kernel, command: &str) -> Result<()> {
-    system::install(sh, PACKAGES)?;
-    let (folder, release) = kernel.fetch(sh)?;
-    let scratch = sh.create_temp_dir()?;
-    let initramfs = initramfs(sh, scratch.path(), &folder, &release, command)?;
-    let share = |tag: &str, path: &Path, options: &str| {
-        format!(
-            "local,mount_tag={tag},path={},security_model=none,multidevs=remap{options}",
-            path.display()
-        )
-    };
-    eprintln!("Booting Linux {release}");
-    Command::new("qemu-system-x86_64")
+    let mut guest = Guest::prepare(sh, kernel, command)?;
+    guest.qemu.status()?;
+    guest.outcome()
+}
+
+/// Runs it on several kernels at once, since a guest mostly keeps only one CPU busy.
+pub fn run_side_by_side(sh: &Shell, kernels: &[Kernel], command: &str) -> Result<()> {
+    let guests = kernels.iter().map(|kernel| Guest::prepare(sh, *kernel, command));
+    let guests = guests.collect::<Result<Vec<_>>>()?;
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(guests.into_iter().map(|it| scope.spawn(|| it.run_labelled())));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a guest's thread panicked"))
+    })
+}
+
+struct Guest {
+    qemu: Command,
+    release: String,
+    scratch: TempDir,
+}
+
+impl Guest {
+    fn prepare(sh: &Shell, kernel: Kernel, command: &str) -> Result<Self> {
+        system::install(sh, PACKAGES)?;
+        let (folder, release) = kernel.fetch(sh)?;
+        let scratch = sh.create_temp_dir()?;
+        let initramfs = initramfs(sh, scratch.path(), &folder, &release, command)?;
+        let share = |tag: &str, path: &Path, options: &str| {
+            format!(
+                "local,mount_tag={tag},path={},security_model=none,multidevs=remap{options}",
+                path.display()
+            )
+        };
+        eprintln!("Booting Linux {release}");
+        let mut qemu = Command::new("qemu-system-x86_64");
         // Emulation works everywhere; KVM inside another VM may be there and yet hang.
-        .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G"])
-        .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"])
-        .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
-        .args(["-virtfs", &share("result", scratch.path(), "")])
-        .args([
-            "-append",
-            "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off nokaslr tsc=reliable",
-        ])
-        .arg("-kernel")
-        .arg(folder.join(format!("boot/vmlinuz-{release}")))
-        .arg("-initrd")
-        .arg(initramfs)
-        .status()?;
-    let status = sh
-        .read_file(scratch.path().join("status"))
-        .context("the VM ended before its command did")?;
-    ensure!(
-        status.trim() == "0",
-        "the command failed on Linux {release}, with status {}",
-        status.trim()
-    );
-    Ok(())
+        qemu.args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G"])
+            .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"])
+            .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
+            .args(["-virtfs", &share("result", scratch.path(), "")])
+            .args([
+                "-append",
+                "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off nokaslr tsc=reliable",
+            ])
+            .arg("-kernel")
+            .arg(folder.join(format!("boot/vmlinuz-{release}")))
+            .arg("-initrd")
+            .arg(initramfs);
+        Ok(Self { qemu, release, scratch })
+    }
+
+    fn run_labelled(mut self) -> Result<()> {
+        let mut qemu = self.qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
+            println!("[{}] {}", self.release, String::from_utf8_lossy(&line?).trim_end());
+        }
+        qemu.wait()?;
+        self.outcome()
+    }
+
+    fn outcome(&self) -> Result<()> {
+        let status = read_to_string(self.scratch.path().join("status"))
+            .context("the VM ended before its command did")?;
+        let (release, status) = (&self.release, status.trim());
+        ensure!(status == "0", "the command failed on Linux {release}, with status {status}");
+        Ok(())
+    }
 }
 
 fn initramfs(

@@ -192,14 +192,7 @@ impl Sheet {
                 .map(|it| (it.party.name, Default::default())),
         );
         for (holder, _, usage) in view.usages(now()) {
-            let amount = holder
-                .party
-                .treatment
-                .extras
-                .quota
-                .as_ref()
-                .map_or(1, |terms| terms.quota.amount.units);
-            let share = usage.used.get() as f64 / (amount + usage.granted.get()) as f64;
+            let share = holder.share_used(usage);
             let (keys, spent, highest) = quotas
                 .entry(if is_listed(&holder.party) { holder.party.name } else { SUBSCRIBERS })
                 .or_default();

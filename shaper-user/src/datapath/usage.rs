@@ -10,7 +10,7 @@ use shaper_common::{
 };
 
 use super::view::View;
-use crate::policy::Party;
+use crate::policy::{Party, quota::Terms};
 
 /// A rule or subscriber that has a quota.
 #[derive(Clone, Copy)]
@@ -18,6 +18,7 @@ pub struct Holder<'a> {
     view: &'a View,
     pub party: Party<'a>,
     entry: Entry,
+    terms: &'a Terms,
 }
 
 impl View {
@@ -26,7 +27,7 @@ impl View {
     }
 
     pub fn holder<'a>(&'a self, party: Party<'a>, entry: Entry) -> Option<Holder<'a>> {
-        party.treatment.extras.quota.is_some().then_some(Holder { view: self, party, entry })
+        Some(Holder { view: self, party, entry, terms: party.treatment.extras.quota.as_ref()? })
     }
 
     /// Every usage whose period is running, with its label. That of a party's only usage is blank.
@@ -69,6 +70,11 @@ impl<'a> Holder<'a> {
     pub fn allowance(&self) -> Allowance {
         let stages = self.with_side(|side| side.plan.stages);
         self.view.header().stages.get(&self.view.image(), stages).expect("a quota is a stage").quota
+    }
+
+    /// What has been used of the allowance and its grants, from 0 to 1.
+    pub fn share_used(&self, usage: &Usage) -> f64 {
+        usage.used.get() as f64 / (self.terms.quota.amount.units + usage.granted.get()) as f64
     }
 
     /// The label of the flow that a packet with this key belongs to.

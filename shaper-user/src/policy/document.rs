@@ -69,10 +69,8 @@ impl Source {
         };
         let (root, errors) = DeTable::parse_recoverable(&self.text.text);
         for error in &errors {
-            let place = reader.place(error.span().map_or(0, |span| span.start));
-            let unquoted = error.message().contains("number") || error.message().contains("quoted");
-            let cure =
-                if unquoted { r#"; text goes in quotes, as in rate = "10mbit""# } else { "" };
+            let span = error.span().unwrap_or_default();
+            let (place, cure) = (reader.place(span.start), cure(error.message(), &self.text.text, span.start));
             if reader.problems.0.last().is_none_or(|last| last.place != place) {
                 reader.problems.error(place, format!("{}{cure}", error.message()));
             }
@@ -104,6 +102,20 @@ impl Source {
             fleet: running.fleet.clone(),
             ..policy
         })
+    }
+}
+
+/// For the usual causes of a slip in the syntax at `offset`.
+fn cure(complaint: &str, text: &str, offset: usize) -> String {
+    const LOOKALIKES: [char; 7] = ['\u{a0}', '\u{202f}', '\u{200b}', '‘', '’', '“', '”'];
+    let start = text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
+    let line = text[start..].lines().next().unwrap_or_default();
+    if let Some(lookalike) = line.chars().find(|it| LOOKALIKES.contains(it)) {
+        format!("; this line has U+{:04X}: type plain spaces and quotes", u32::from(lookalike))
+    } else if complaint.contains("number") || complaint.contains("quoted") {
+        r#"; text goes in quotes, as in rate = "10mbit""#.into()
+    } else {
+        String::new()
     }
 }
 

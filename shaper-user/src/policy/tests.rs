@@ -69,6 +69,8 @@ fn every_error_is_reported_with_its_line_and_a_cure() {
     ];
     assert_problems(sections, &[], expected);
     assert_problems("[[rule]]\nname = 'a'\nrate = 10mbit", &[], &[&[":4:", "quotes"]]);
+    assert_problems("[[rule]]\nname\u{a0}= 'a'", &[], &[&[":3:", "U+00A0"]]);
+    assert_problems("[[rule]]\nname = “a”", &[], &[&[":3:", "U+201C"]]);
     assert_problems("version = 2", &[], &[&["version 1, not 2"]]);
 }
 
@@ -132,6 +134,7 @@ c,10.0.1.300,1mbit,1mbit\nd,10.0.2.1,\"1,500kbit\",1mbit\ne,10.0.3.1,50,1mbit\na
         &[":8:", "needs `upload`"],
     ];
     assert_problems(TABLE, &[("rows", rows)], expected);
+    assert_problems(TABLE, &[("rows", "name,addresses")], &[&["/rows: warning", "no subscribers"]]);
 }
 
 #[test]

@@ -112,19 +112,8 @@ impl Quotas {
                 .filter(|(holder, ..)| only.is_none_or(|only| only.party.id == holder.party.id)),
         );
         all.sort_by_cached_key(|(holder, _, usage)| {
-            let amount = holder
-                .party
-                .treatment
-                .extras
-                .quota
-                .as_ref()
-                .map_or(1, |terms| terms.quota.amount.units);
             let running = usage.filter(|usage| usage.ends_at.get() > now.ticks);
-            Reverse(
-                running
-                    .map_or(0.0, |it| it.used.get() as f64 / (amount + it.granted.get()) as f64)
-                    .to_bits(),
-            )
+            Reverse(running.map_or(0.0, |usage| holder.share_used(usage)).to_bits())
         });
         let quotas = all
             .iter()

@@ -94,6 +94,7 @@ impl Roster {
         roster.tables = tables;
         for (table, (path, file)) in files.iter().enumerate() {
             let mut services = HashMap::default();
+            let before = (roster.subscribers.len(), problems.errors().count());
             rows::read(path, &file.text, problems, |row, problems| {
                 let place = Place::new(path, Some(row.line));
                 if let Err(why) = roster.admit(table, row, &mut services) {
@@ -101,6 +102,9 @@ impl Roster {
                 }
                 roster.subscribers.len() <= MAX_SUBSCRIBERS
             });
+            if before == (roster.subscribers.len(), problems.errors().count()) {
+                problems.warn(Place::new(path, None), "it has no subscribers: did its export fail?");
+            }
         }
         if roster.subscribers.len() > MAX_SUBSCRIBERS {
             let place = roster.place_of(MAX_SUBSCRIBERS);
