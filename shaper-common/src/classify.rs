@@ -93,7 +93,7 @@ pub fn question(header: &Header, key: &Key) -> u64 {
     header.secret.hash(key, &header.tested, header.memo_salt)
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn search<I: Image>(image: I, header: &Header, key: &Key) -> Match {
     match first_rule(image, header, key) {
         NONE if header.subscribers == 0 => Match::NOTHING,

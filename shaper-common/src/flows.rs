@@ -115,6 +115,14 @@ impl Set {
         (0..WAYS).map(|attempt| &self.buckets[tag.way(attempt)]).find(|it| it.tag.get() == tag.0)
     }
 
+    /// Asks for the labels' cache lines, so that a claim need not wait for memory a second time.
+    #[inline(always)]
+    pub fn prefetch_labels(&self) {
+        for label in &self.labels {
+            label.0[0].get();
+        }
+    }
+
     /// Gives the way that it is about, too. `tries` must differ from one call to the next.
     #[inline(always)]
     pub fn vacancy(&self, tag: Tag, now: Ticks, tries: u64) -> (Vacancy, usize) {

@@ -9,6 +9,10 @@ use crate::key::{Field, Key, family, traits};
 
 /// A frame, of which perhaps only the start can be read.
 pub trait Bytes {
+    /// The parser reads only headers at fixed offsets, and leaves a note on a packet with any other.
+    /// That is most packets, on a few paths that the verifier can follow far.
+    const AT_A_GLANCE: bool = false;
+
     fn at<T: Plain>(&self, offset: u32) -> Option<T>;
 }
 
@@ -209,7 +213,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             let control = if let (0, Some(control)) = (depth, envelope.stripped_tag) {
                 self.packet.bytes += VLAN_TAG_LEN;
                 control
-            } else if let ether_type::VLAN | ether_type::SERVICE_VLAN = next {
+            } else if !B::AT_A_GLANCE && matches!(next, ether_type::VLAN | ether_type::SERVICE_VLAN) {
                 let tag: VlanTag = self.take()?;
                 next = u16::from_be(tag.ether_type);
                 u16::from_be(tag.control)
@@ -220,7 +224,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
                 self.packet.key.fill(Field::VLAN, (control & VLAN_ID_MASK).into());
             }
         }
-        if next != ether_type::PPPOE_SESSION {
+        if B::AT_A_GLANCE || next != ether_type::PPPOE_SESSION {
             return Some(next);
         }
         match u16::from_be(self.take::<Pppoe>()?.protocol) {
@@ -245,8 +249,12 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     #[inline(always)]
     fn ipv4(&mut self) -> Option<()> {
         const FRAGMENT_OFFSET_MASK: u16 = 0x1fff;
+        const WITHOUT_OPTIONS: u8 = 0x45;
 
         let ip: Ipv4 = self.peek()?;
+        if B::AT_A_GLANCE && ip.version_and_words != WITHOUT_OPTIONS {
+            return None;
+        }
         self.packet.ecn = ip.traffic_class & ECN_MASK;
         let key = &mut self.packet.key;
         key.src[0] = u64::from(u32::from_be(ip.src)) << 32;
@@ -314,7 +322,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             if !is_extension(next) {
                 return Some(next);
             }
-            if self.packet.headers + SHORTEST > end {
+            if B::AT_A_GLANCE || self.packet.headers + SHORTEST > end {
                 return None;
             }
             let header: Extension = self.peek()?;

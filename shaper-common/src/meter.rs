@@ -161,6 +161,7 @@ impl<'a, M: Machine> Meter<'a, M> {
     /// Finds a slot for a new flow, or counts its packet as untracked.
     #[inline(always)]
     fn enrol(&self, set: &'a Set, tag: Tag, is_crowded: &mut bool) -> Option<&'a Bucket> {
+        set.prefetch_labels();
         let (vacancy, way) = set.vacancy(tag, self.now(), self.account.untracked.packets.get());
         if vacancy == Vacancy::Evict {
             remark(self.machine, Remark::Evicted, self.packet);

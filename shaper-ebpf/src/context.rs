@@ -19,21 +19,51 @@ pub trait Context: Copy {
     /// `to` must have room for `len` bytes.
     unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool;
 
-    /// Parses the frame again, wherever its headers lie.
+    /// Parses headers of every kind.
+    fn parse_closely(self, packet: &mut Packet);
+    /// The same, wherever they lie.
     fn parse_paged(self, packet: &mut Packet);
 
     #[inline(always)]
     fn headers(self, packet: &mut Packet) {
-        packet.read(&self.linear(), &self.envelope());
-        // What seems missing or cut short may only lie outside the linear part.
+        packet.read(&Glance(self.linear()), &self.envelope());
         if packet.notes != 0 {
-            self.parse_paged(packet);
+            self.parse_closely(packet);
         }
     }
 }
 
+#[inline(always)]
+fn closely(context: impl Context, packet: *mut Packet) -> u32 {
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
+    packet.read(&context.linear(), &context.envelope());
+    // What seems missing or cut short may only lie outside the linear part.
+    if packet.notes != 0 {
+        context.parse_paged(packet);
+    }
+    1
+}
+
 /// A global function, which the verifier walks once and not once for each path that leads to it.
 /// In return it assumes that pointers may be null, and wants a number back.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_parse_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32 {
+    closely(Xdp(context), packet)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn shaper_parse_tc(
+    skb: *mut __sk_buff,
+    packet: *mut Packet,
+    egress: bool,
+    bare: bool,
+) -> u32 {
+    closely(Tc { skb, egress, bare }, packet)
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn shaper_parse_buffers(context: *mut xdp_md, packet: *mut Packet) -> u32 {
@@ -92,6 +122,17 @@ impl Bytes for Linear {
     }
 }
 
+struct Glance(Linear);
+
+impl Bytes for Glance {
+    const AT_A_GLANCE: bool = true;
+
+    #[inline(always)]
+    fn at<T: Plain>(&self, offset: u32) -> Option<T> {
+        self.0.at(offset)
+    }
+}
+
 struct Paged<C>(C);
 
 impl<C: Context> Bytes for Paged<C> {
@@ -141,6 +182,11 @@ impl Context for Xdp {
     }
 
     #[inline(always)]
+    fn parse_closely(self, packet: &mut Packet) {
+        shaper_parse_xdp(self.0, packet);
+    }
+
+    #[inline(always)]
     fn parse_paged(self, packet: &mut Packet) {
         shaper_parse_buffers(self.0, packet);
     }
@@ -176,6 +222,11 @@ impl Context for Tc {
     unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool {
         // SAFETY: the caller vouches for `to`.
         unsafe { bpf_skb_load_bytes(self.skb.cast(), offset, to, len) == 0 }
+    }
+
+    #[inline(always)]
+    fn parse_closely(self, packet: &mut Packet) {
+        shaper_parse_tc(self.skb, packet, self.egress, self.bare);
     }
 
     #[inline(always)]

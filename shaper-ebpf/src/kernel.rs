@@ -10,19 +10,20 @@ use aya_ebpf::{
     bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, ArrayOfMaps, HashMap},
     helpers::generated::{
-        bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns, bpf_loop,
+        bpf_get_smp_processor_id, bpf_jiffies64, bpf_ktime_get_ns, bpf_loop,
     },
     macros::btf_map,
 };
 use shaper_common::{
     account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
     bucket::{TICKS_PER_NS, Ticks},
-    classify::{Answer, Match, Memo},
+    classify::{self, Answer, Match, Memo},
     decide::{Machine, Notice, Topic},
     flows::{Set, Tag},
     image::{Block, Header, Image},
     key::Key,
     quota::Shelf,
+    word::Word,
 };
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
@@ -55,6 +56,10 @@ static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usiz
 static SET_COUNT: Global<u32> = Global::new(1);
 #[unsafe(no_mangle)]
 static MEMO_COUNT: Global<u32> = Global::new(1);
+
+/// A tick of the kernel, and a time that was read during it.
+#[btf_map]
+static LAST_READING: Array<[u64; 2], 1> = Array::new();
 
 /// Tests set the time here. Unless the loader asks for that, the verifier removes the branch.
 #[btf_map]
@@ -97,6 +102,21 @@ fn time(real_ns: impl FnOnce() -> u64) -> Ticks {
     ns * TICKS_PER_NS
 }
 
+/// The kernel has a coarse clock too, but that takes three calls, and the count of ticks takes none.
+#[inline(always)]
+fn coarse_ns() -> u64 {
+    // SAFETY: it is two atomic words, and the helpers take no arguments.
+    unsafe {
+        let Some([tick, ns]) = shared::<[Word; 2], _>(LAST_READING.get_ptr_mut(0)) else { return 0 };
+        let this_tick = bpf_jiffies64();
+        if tick.get() != this_tick {
+            ns.set(bpf_ktime_get_ns());
+            tick.set(this_tick);
+        }
+        ns.get()
+    }
+}
+
 impl<const STAGES: bool> Machine for Kernel<STAGES> {
     const HAS_STAGES: bool = STAGES;
 
@@ -108,8 +128,7 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
 
     #[inline(always)]
     fn lately(&self) -> Ticks {
-        // SAFETY: the helper takes no arguments.
-        time(|| unsafe { bpf_ktime_get_coarse_ns() })
+        time(coarse_ns)
     }
 
     #[inline(always)]
@@ -155,8 +174,8 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
     }
 
     #[inline(always)]
-    fn search(&self, _: impl Image, _: &Header, _: &Key, question: u64) -> Option<Match> {
-        self.answer.to(question)
+    fn search(&self, image: impl Image, header: &Header, key: &Key, question: u64) -> Option<Match> {
+        if STAGES { self.answer.to(question) } else { Some(classify::search(image, header, key)) }
     }
 }
 

@@ -2,7 +2,7 @@
 //! and without the later stages, so that a policy that needs none pays for none.
 
 use aya_ebpf::{
-    bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action, xdp_md},
+    bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action},
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
@@ -34,11 +34,7 @@ pub fn staged_xdp(context: XdpContext) -> u32 {
 #[inline(always)]
 fn xdp<const STAGES: bool>(context: &XdpContext) -> u32 {
     let (context, mut packet) = (Xdp(context.ctx), Packet::default());
-    if STAGES {
-        shaper_read_xdp(context.0, &mut packet);
-    } else {
-        context.headers(&mut packet);
-    }
+    context.headers(&mut packet);
     let order = order::<STAGES>(&packet);
     if STAGES && order & MARK != 0 {
         context.mark(&packet);
@@ -77,11 +73,7 @@ pub fn shaper_divert(context: TcContext) -> i32 {
 #[inline(always)]
 fn tc<const STAGES: bool>(context: Tc) -> i32 {
     let mut packet = Packet::default();
-    if STAGES {
-        shaper_read_tc(context.skb, &mut packet, context.egress, context.bare);
-    } else {
-        context.read(&mut packet);
-    }
+    context.read(&mut packet);
     let order = order::<STAGES>(&packet);
     if STAGES && order & MARK != 0 {
         context.mark(&packet);
@@ -93,26 +85,6 @@ fn tc<const STAGES: bool>(context: Tc) -> i32 {
     if order == DROP { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
 }
 
-/// The stages need the stack that the parser would hold if it were part of the entry point.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn shaper_read_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32 {
-    // SAFETY: the verifier has proved that it is null or points to a packet.
-    unsafe { packet.as_mut() }.map(|packet| Xdp(context).headers(packet)).is_some().into()
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn shaper_read_tc(
-    skb: *mut __sk_buff,
-    packet: *mut Packet,
-    egress: bool,
-    bare: bool,
-) -> u32 {
-    // SAFETY: as above.
-    unsafe { packet.as_mut() }.map(|packet| Tc { skb, egress, bare }.read(packet)).is_some().into()
-}
-
 /// A ruling in the one word that a global function can return: a time of departure, with these in
 /// place of its fraction of a nanosecond.
 type Order = u64;
@@ -121,32 +93,31 @@ const DROP: Order = 1;
 const UNDECIDED: Order = 2;
 const MARK: Order = 4;
 
-/// The stack has no room for a search inside a decision, so a decision that needs one gives up and
-/// is made again with the answer. If the policy changes in between, the answer does not fit. That
-/// can happen only once, since the daemon waits for running programs after each change.
 #[inline(always)]
 fn order<const STAGES: bool>(packet: &Packet) -> Order {
-    let decide = if STAGES { shaper_decide_staged } else { shaper_decide };
-    let mut order = decide(packet, Answer::default().0);
-    for _ in 0..2 {
-        if order == UNDECIDED {
-            order = decide(packet, shaper_search(packet));
-        }
-    }
+    let order = if STAGES { order_in_steps(packet) } else { rule::<false>(packet, 0) };
     diagnostics::report(packet, order != DROP);
     order
 }
 
-/// Global for the same reason as the parsers of paged frames.
+/// The stack has no room for a search beside the stages, so a decision that needs one gives up and
+/// is made again with the answer. If the policy changes in between, the answer does not fit. That
+/// can happen only once, since the daemon waits for running programs after each change.
+#[inline(always)]
+fn order_in_steps(packet: &Packet) -> Order {
+    let mut order = shaper_decide(packet, Answer::default().0);
+    for _ in 0..2 {
+        if order == UNDECIDED {
+            order = shaper_decide(packet, shaper_search(packet));
+        }
+    }
+    order
+}
+
+/// Global for the same reason as the parsers.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn shaper_decide(packet: *const Packet, answer: u64) -> Order {
-    rule::<false>(packet, answer)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn shaper_decide_staged(packet: *const Packet, answer: u64) -> Order {
     rule::<true>(packet, answer)
 }
 
