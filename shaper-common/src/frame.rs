@@ -213,7 +213,8 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             let control = if let (0, Some(control)) = (depth, envelope.stripped_tag) {
                 self.packet.bytes += VLAN_TAG_LEN;
                 control
-            } else if !B::AT_A_GLANCE && matches!(next, ether_type::VLAN | ether_type::SERVICE_VLAN) {
+            } else if !B::AT_A_GLANCE && matches!(next, ether_type::VLAN | ether_type::SERVICE_VLAN)
+            {
                 let tag: VlanTag = self.take()?;
                 next = u16::from_be(tag.ether_type);
                 u16::from_be(tag.control)

@@ -1,7 +1,7 @@
-//! A compiled policy, as it lies in the kernel: one array of blocks that is never written again.
+//! A compiled policy, as it lies in the kernel: one array of blocks that stays as it is while in force.
 //!
-//! A change builds a new image and swaps one pointer, so a packet sees one whole policy. Block 0
-//! is the [`Header`], and the rest are [`Table`]s.
+//! A change builds a new image and sets one word, the [`Generation`], so a packet sees one whole
+//! policy. Block 0 is the [`Header`], and the rest are [`Table`]s.
 
 use core::marker::PhantomData;
 
@@ -15,6 +15,25 @@ use crate::{
 };
 
 pub type Block = [u64; 64];
+
+pub const BLOCKS_PER_PAGE: u32 = 256;
+pub const MAX_BLOCKS: u32 = 1 << 19;
+pub const MAX_IMAGE_PAGES: u32 = MAX_BLOCKS / BLOCKS_PER_PAGE * Generation::BANKS;
+
+/// Counts the images that have been in force. They take turns in two banks of pages.
+#[derive(Clone, Copy, Debug)]
+pub struct Generation(pub u64);
+
+impl Generation {
+    pub const BANKS: u32 = 2;
+
+    /// The page that holds a block, and where in it.
+    #[inline(always)]
+    pub fn place_of(self, block: u32) -> (u32, u32) {
+        let bank = self.0 as u32 % Self::BANKS;
+        (block / BLOCKS_PER_PAGE * Self::BANKS + bank, block % BLOCKS_PER_PAGE)
+    }
+}
 
 pub trait Image: Copy {
     fn block(&self, index: u32) -> Option<&Block>;
@@ -76,7 +95,7 @@ pub struct Header {
     pub subscribers: u32,
     /// For ingress and egress: the rule that takes every packet, if there is one.
     pub catch_all: [Entry; 2],
-    /// Their plans again, since reaching another block costs a call.
+    /// Their plans again, where most packets have to look anyway.
     pub catch_all_plans: [Plan; 2],
     pub secret: Secret,
 

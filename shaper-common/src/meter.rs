@@ -234,10 +234,13 @@ impl<'a, M: Machine> Meter<'a, M> {
         }
         let tag = side.quota_tag(black_box(header), &self.flow());
         let [first, second] = quota::shelves_of(tag, header.quota_order);
-        let shelves =
-            [machine.shelf(header.quota_order, first)?, machine.shelf(header.quota_order, second)?];
-        quota::find(shelves, tag)
-            .or_else(|| quota::enter(shelves, tag, || self.label(), self.now()))
+        // Most keys are on their first shelf, and each lookup is a call.
+        let first = machine.shelf(header.quota_order, first)?;
+        if let Some(usage) = first.find(tag) {
+            return Some(usage);
+        }
+        let second = machine.shelf(header.quota_order, second)?;
+        second.find(tag).or_else(|| quota::enter([first, second], tag, || self.label(), self.now()))
     }
 
     #[inline(always)]

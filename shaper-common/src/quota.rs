@@ -162,7 +162,7 @@ pub fn enter<'a>(
 
 impl Shelf {
     #[inline(always)]
-    fn find(&self, tag: Tag) -> Option<&Usage> {
+    pub fn find(&self, tag: Tag) -> Option<&Usage> {
         slots(tag).find(|slot| self.tags[*slot].get() == tag.0).map(|slot| &self.usages[slot])
     }
 

@@ -9,9 +9,7 @@ use aya_ebpf::{
     Global,
     bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, ArrayOfMaps, HashMap},
-    helpers::generated::{
-        bpf_get_smp_processor_id, bpf_jiffies64, bpf_ktime_get_ns, bpf_loop,
-    },
+    helpers::generated::{bpf_get_smp_processor_id, bpf_jiffies64, bpf_ktime_get_ns, bpf_loop},
     macros::btf_map,
 };
 use shaper_common::{
@@ -20,7 +18,7 @@ use shaper_common::{
     classify::{self, Answer, Match, Memo},
     decide::{Machine, Notice, Topic},
     flows::{Set, Tag},
-    image::{Block, Header, Image},
+    image::{BLOCKS_PER_PAGE, Block, Generation, Header, Image, MAX_IMAGE_PAGES},
     key::Key,
     quota::Shelf,
     word::Word,
@@ -31,14 +29,17 @@ const ANY_LENGTH: usize = BPF_F_INNER_MAP as usize;
 const SIZED_BY_LOADER: usize = 1;
 const MAX_INTERFACES: usize = 1 << 14;
 
-type ImageMap = Array<Block, 1, { MAPPED | ANY_LENGTH }>;
-type Page = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
+type ImagePage = Array<Block, { BLOCKS_PER_PAGE as usize }, MAPPED>;
+type AccountPage = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
 type QuotaTable = Array<[u64; size_of::<Shelf>() / 8], 1, { MAPPED | ANY_LENGTH }>;
 
 #[btf_map]
-static POLICY: ArrayOfMaps<ImageMap, 1> = ArrayOfMaps::new();
+static GENERATION: Array<u64, 1> = Array::new();
+/// In pages, since a lookup in a map of any length is a call.
 #[btf_map]
-static ACCOUNTS: ArrayOfMaps<Page, { MAX_PAGES as usize }> = ArrayOfMaps::new();
+static IMAGES: ArrayOfMaps<ImagePage, { MAX_IMAGE_PAGES as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static ACCOUNTS: ArrayOfMaps<AccountPage, { MAX_PAGES as usize }> = ArrayOfMaps::new();
 /// By the order of their size. A table is made when a policy first needs it.
 #[btf_map]
 static QUOTAS: ArrayOfMaps<QuotaTable, 32> = ArrayOfMaps::new();
@@ -76,7 +77,9 @@ pub struct Kernel<const STAGES: bool> {
 /// Stays valid until the program returns, even if the daemon swaps in another.
 #[inline(always)]
 pub fn image() -> Option<KernelImage> {
-    POLICY.get(0).map(KernelImage)
+    // SAFETY: the pointer is a map value.
+    let generation = unsafe { GENERATION.get_ptr(0)?.read_volatile() };
+    (generation != 0).then_some(KernelImage(Generation(generation)))
 }
 
 /// # Safety
@@ -107,7 +110,9 @@ fn time(real_ns: impl FnOnce() -> u64) -> Ticks {
 fn coarse_ns() -> u64 {
     // SAFETY: it is two atomic words, and the helpers take no arguments.
     unsafe {
-        let Some([tick, ns]) = shared::<[Word; 2], _>(LAST_READING.get_ptr_mut(0)) else { return 0 };
+        let Some([tick, ns]) = shared::<[Word; 2], _>(LAST_READING.get_ptr_mut(0)) else {
+            return 0;
+        };
         let this_tick = bpf_jiffies64();
         if tick.get() != this_tick {
             ns.set(bpf_ktime_get_ns());
@@ -174,18 +179,25 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
     }
 
     #[inline(always)]
-    fn search(&self, image: impl Image, header: &Header, key: &Key, question: u64) -> Option<Match> {
+    fn search(
+        &self,
+        image: impl Image,
+        header: &Header,
+        key: &Key,
+        question: u64,
+    ) -> Option<Match> {
         if STAGES { self.answer.to(question) } else { Some(classify::search(image, header, key)) }
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct KernelImage(&'static ImageMap);
+pub struct KernelImage(Generation);
 
 impl Image for KernelImage {
     #[inline(always)]
     fn block(&self, index: u32) -> Option<&Block> {
-        self.0.get(index)
+        let (page, offset) = self.0.place_of(index);
+        IMAGES.get(page)?.get(offset)
     }
 
     #[inline(always)]

@@ -88,7 +88,8 @@ fn run(task: Task) -> Result<()> {
 /// time one goes from `cargo xtask` to plain `cargo`.
 fn forget_own_package() {
     for (name, _) in std::env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it)) {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it))
+        {
             // SAFETY: there is no other thread.
             unsafe { std::env::remove_var(name) };
         }

@@ -92,7 +92,8 @@ pub fn run_side_by_side(sh: &Shell, kernels: &[Kernel], command: &str) -> Result
     let guests = kernels.iter().map(|kernel| Guest::prepare(sh, *kernel, command));
     let guests = guests.collect::<Result<Vec<_>>>()?;
     thread::scope(|scope| {
-        let threads = Vec::from_iter(guests.into_iter().map(|it| scope.spawn(|| it.run_labelled())));
+        let threads =
+            Vec::from_iter(guests.into_iter().map(|it| scope.spawn(|| it.run_labelled())));
         threads.into_iter().try_for_each(|thread| thread.join().expect("a guest's thread panicked"))
     })
 }
@@ -119,7 +120,16 @@ impl Guest {
         let mut qemu = Command::new("qemu-system-x86_64");
         // Emulation works everywhere; KVM inside another VM may be there and yet hang.
         qemu.args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G"])
-            .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"])
+            .args([
+                "-nodefaults",
+                "-nic",
+                "none",
+                "-display",
+                "none",
+                "-serial",
+                "stdio",
+                "-no-reboot",
+            ])
             .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
             .args(["-virtfs", &share("result", scratch.path(), "")])
             .args([

@@ -5,7 +5,6 @@ use std::{
     os::fd::AsFd,
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -14,47 +13,43 @@ use bytemuck::Zeroable;
 use shaper_common::{
     account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
     flows::{Set, Tag, Vacancy},
-    image::Block,
+    image::MAX_IMAGE_PAGES,
     key::Secret,
     quota::{self, Shelf},
 };
 
 use super::{
+    pages::Pages,
     pins::{Pins, names},
     programs::Programs,
-    region::{Frozen, Region, Words},
+    region::{Region, Words},
     sys,
     view::{Memory, interface_id, now},
 };
-use crate::policy::compile::{Dimensions, Draft};
+use crate::policy::compile::Dimensions;
 
-const MAPPABLE: u32 = 1 << 10;
+pub const MAPPABLE: u32 = 1 << 10;
 const ANY_LENGTH: u32 = 1 << 12;
-const LARGEST_IMAGE: usize = 256 << 20;
 
-type Page = Array<MapData, [u64; size_of::<Account>() / 8]>;
 type Shelves = Array<MapData, [u64; size_of::<Shelf>() / 8]>;
 type SecretMap = Array<MapData, [[u64; 2]; 6]>;
 
 pub struct Maps {
     pub memory: Memory,
     pub secret: Secret,
-    policy: MapData,
-    pages: MapData,
+    accounts: Pages<Account, { size_of::<Account>() / 8 }>,
     quotas: MapData,
     folder: Option<PathBuf>,
     /// Tables of other sizes, which the programs of an earlier daemon may still be using.
     outgrown: Vec<PathBuf>,
 }
 
-/// An image that the programs do not see yet.
-pub struct Staged(Array<MapData, Block>);
-
 /// The pin of each map of the object that has one.
 pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, PathBuf)>> {
     let flows = format!("flows-{}", dimensions.sets);
     let maps = [
-        ("POLICY", "policy", MapType::ArrayOfMaps, size_of::<u32>(), Some(1)),
+        ("GENERATION", "generation", MapType::Array, size_of::<u64>(), Some(1)),
+        ("IMAGES", "images", MapType::ArrayOfMaps, size_of::<u32>(), Some(MAX_IMAGE_PAGES)),
         ("ACCOUNTS", "accounts", MapType::ArrayOfMaps, size_of::<u32>(), Some(MAX_PAGES)),
         ("QUOTAS", "quotas", MapType::ArrayOfMaps, size_of::<u32>(), Some(32)),
         ("FLOWS", &flows, MapType::Array, size_of::<Set>(), Some(dimensions.sets)),
@@ -68,7 +63,7 @@ pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, 
 }
 
 /// Opens a pinned map if there is one. aya would take any map for the one that it expects.
-fn open(
+pub fn open(
     pin: &Path,
     kind: MapType,
     value_size: usize,
@@ -101,8 +96,11 @@ impl Maps {
         let mut maps = Self {
             memory: Memory { sets, pages: Vec::new(), shelves: None },
             secret: secret(folder.as_deref())?,
-            policy: programs.share_map("POLICY")?,
-            pages: programs.share_map("ACCOUNTS")?,
+            accounts: Pages::open(
+                programs.share_map("ACCOUNTS")?,
+                ACCOUNTS_PER_PAGE,
+                folder.clone().map(|folder| (folder, "accounts")),
+            )?,
             quotas: programs.share_map("QUOTAS")?,
             folder: folder.clone(),
             outgrown: Vec::new(),
@@ -115,15 +113,6 @@ impl Maps {
     }
 
     fn inherit(&mut self, folder: &Path, dimensions: Dimensions) -> Result<()> {
-        let page = |number: usize| folder.join(format!("page-{number}"));
-        while let Some(map) = open(
-            &page(self.memory.pages.len()),
-            MapType::Array,
-            size_of::<Account>(),
-            Some(ACCOUNTS_PER_PAGE),
-        )? {
-            self.memory.pages.push(Arc::new(Region::of_map(&map, ACCOUNTS_PER_PAGE as usize)?));
-        }
         for name in names(folder) {
             let sets = name.strip_prefix("flows-").and_then(|sets| sets.parse().ok());
             let pin = folder.join(name);
@@ -176,58 +165,10 @@ impl Maps {
 
     /// Adds pages until there are so many accounts.
     pub fn grow_to(&mut self, accounts: u32) -> Result<()> {
-        const AT_ONCE: usize = 64;
-        let wanted =
-            Vec::from_iter(self.memory.pages.len() as u32..accounts.div_ceil(ACCOUNTS_PER_PAGE));
-        for numbers in wanted.chunks(AT_ONCE) {
-            // Each insertion waits for an RCU grace period. Side by side, they wait for the same one.
-            let pages = thread::scope(|scope| {
-                let threads = Vec::from_iter(
-                    numbers.iter().map(|number| scope.spawn(|| self.add_page(*number))),
-                );
-                threads
-                    .into_iter()
-                    .map(|thread| thread.join().expect("it does not panic"))
-                    .collect::<Result<Vec<_>>>()
-            });
-            for (number, page) in
-                numbers.iter().zip(pages.context("the kernel has no room for more counters")?)
-            {
-                let region = Region::of_map(page.map(), ACCOUNTS_PER_PAGE as usize)?;
-                if let Some(folder) = &self.folder {
-                    page.pin(folder.join(format!("page-{number}")))?;
-                }
-                self.memory.pages.push(Arc::new(region));
-            }
-        }
+        let pages = accounts.div_ceil(ACCOUNTS_PER_PAGE);
+        self.accounts.grow_to(pages).context("the kernel has no room for more counters")?;
+        self.memory.pages.clone_from(&self.accounts.regions);
         Ok(())
-    }
-
-    fn add_page(&self, number: u32) -> Result<Page> {
-        let page = Page::create(ACCOUNTS_PER_PAGE, MAPPABLE)?;
-        sys::set_inner_map(self.pages.fd().as_fd(), number, page.map().fd().as_fd())?;
-        Ok(page)
-    }
-
-    /// Returns once no packet can see the image before.
-    pub fn publish(&self, staged: &Staged) -> Result<()> {
-        sys::set_inner_map(self.policy.fd().as_fd(), 0, staged.0.map().fd().as_fd())
-            .context("the kernel refused the policy")
-    }
-}
-
-impl Staged {
-    pub fn new(draft: &Draft) -> Result<(Self, Region<Frozen>)> {
-        ensure!(
-            draft.blocks() * size_of::<Block>() <= LARGEST_IMAGE,
-            "the policy compiles to more than the limit of {} MiB: shorten its address lists",
-            LARGEST_IMAGE >> 20
-        );
-        let map = Array::create(draft.blocks() as u32, MAPPABLE | ANY_LENGTH)
-            .context("the kernel has no room for the policy")?;
-        let mut image = Region::of_map(map.map(), draft.blocks())?;
-        draft.write(image.blocks_mut());
-        Ok((Self(map), image))
     }
 }
 

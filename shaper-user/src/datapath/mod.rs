@@ -1,5 +1,6 @@
 //! Puts a policy in force in the kernel. All use of aya, netlink and `unsafe` is below here.
 
+mod banks;
 pub mod choice;
 mod clsact;
 pub mod count;
@@ -10,6 +11,7 @@ pub mod machines;
 mod maps;
 pub mod netlink;
 pub mod notices;
+mod pages;
 pub mod pins;
 mod programs;
 pub mod queues;
@@ -33,9 +35,10 @@ use shaper_common::image::Plan;
 pub use wiring::{Attachment, OnFailure};
 
 use self::{
+    banks::Banks,
     hooks::{Hooks, Point, Site},
     ledger::Ledger,
-    maps::{Maps, Staged},
+    maps::Maps,
     netlink::{Device, Netlink},
     notices::Notices,
     pins::Pins,
@@ -60,6 +63,7 @@ type Preparation = dyn Fn(&View, Option<&View>) -> Result<()> + Send;
 pub struct Datapath {
     programs: Programs,
     maps: Maps,
+    banks: Banks,
     hooks: Hooks,
     queues: Queues,
     /// Runs on each new view, with the one before it, ahead of any packet.
@@ -91,6 +95,7 @@ impl Datapath {
         let mut programs = Programs::new(dimensions, pins, options)?;
         let maps = Maps::new(&mut programs, dimensions, pins)?;
         Ok(Self {
+            banks: Banks::open(&mut programs, pins)?,
             hooks: Hooks::find(run_dir, pins, &netlink)?,
             queues: Queues::new(run_dir),
             prepare: Box::new(|_, _| Ok(())),
@@ -219,39 +224,30 @@ impl Datapath {
         policy: &Arc<Policy>,
         interfaces: Vec<(u32, String)>,
     ) -> Result<Arc<View>> {
-        let (staged, view) = self.stage(policy, interfaces)?;
-        self.maps.publish(&staged)?;
+        let view = self.stage(policy, interfaces)?;
+        self.banks.publish(view.image())?;
         Ok(Arc::new(view))
     }
 
     /// What is pinned, as seen under a policy, which is not put in force.
     pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
-        Ok(self.stage(policy, Vec::new())?.1)
+        self.stage(policy, Vec::new())
     }
 
-    fn stage(
-        &mut self,
-        policy: &Arc<Policy>,
-        interfaces: Vec<(u32, String)>,
-    ) -> Result<(Staged, View)> {
+    fn stage(&mut self, policy: &Arc<Policy>, interfaces: Vec<(u32, String)>) -> Result<View> {
         if policy.treatments().any(|it| it.extras.quota.is_some() && !it.scope.parts.is_empty()) {
             self.maps.ensure_shelves(policy.settings.quota_order())?;
         }
         let allotment = self.ledger.allot(policy);
         self.maps.grow_to(allotment.end)?;
         self.ledger.open_accounts(&allotment, &self.maps.memory);
-        let (staged, image) = Staged::new(&self.compiler.compile(
-            policy,
-            &interfaces,
-            &allotment.accounts,
-            moment(),
-        ))?;
+        let image = self.compiler.compile(policy, &interfaces, &allotment.accounts, moment());
         let (policy, memory, pool_accounts) =
             (policy.clone(), self.maps.memory.clone(), allotment.of_pools(policy));
         let view =
             View { policy, interfaces, dimensions: self.dimensions, memory, image, pool_accounts };
         (self.prepare)(&view, self.view.as_deref())?;
-        Ok((staged, view))
+        Ok(view)
     }
 }
 

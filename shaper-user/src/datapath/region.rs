@@ -5,7 +5,7 @@ use std::{io, marker::PhantomData, ops::Deref, os::fd::AsFd, slice};
 use aya::maps::MapData;
 use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
-use shaper_common::{account::Account, flows::Set, image::Block, word::Word};
+use shaper_common::{account::Account, flows::Set, word::Word};
 
 /// # Safety
 /// The type must consist of [`Word`]s and nothing else.
@@ -31,24 +31,13 @@ unsafe impl Words for Account {}
 // SAFETY: see above.
 unsafe impl Words for shaper_common::bucket::Bucket {}
 // SAFETY: see above.
+unsafe impl<const LEN: usize> Words for [Word; LEN] {}
+// SAFETY: see above.
 unsafe impl Words for Set {}
 // SAFETY: see above.
 unsafe impl Words for shaper_common::quota::Shelf {}
 // SAFETY: see above.
 unsafe impl Words for shaper_common::quota::Usage {}
-
-/// # Safety
-/// Any bits must be a valid value, and the kernel may write only to atomic parts of it.
-pub unsafe trait Mappable {}
-
-// SAFETY: words are atomic integers.
-unsafe impl<T: Words> Mappable for T {}
-
-#[repr(transparent)]
-pub struct Frozen(Block);
-
-// SAFETY: a block is integers, and the programs only read an image.
-unsafe impl Mappable for Frozen {}
 
 pub struct Region<T> {
     mapping: MmapRaw,
@@ -56,7 +45,7 @@ pub struct Region<T> {
     items: PhantomData<T>,
 }
 
-impl<T: Mappable> Region<T> {
+impl<T: Words> Region<T> {
     pub fn of_map(map: &MapData, len: usize) -> io::Result<Self> {
         let mapping = MmapOptions::new().len(len * size_of::<T>()).map_raw(&map.fd().as_fd())?;
         Ok(Self { mapping, len, items: PhantomData })
@@ -74,17 +63,5 @@ impl<T: Words> Deref for Region<T> {
     fn deref(&self) -> &[T] {
         // SAFETY: the mapping is page-aligned, holds `len` items and lives as long as `self`.
         unsafe { slice::from_raw_parts(self.mapping.as_ptr().cast(), self.len) }
-    }
-}
-
-impl Region<Frozen> {
-    pub fn blocks(&self) -> &[Block] {
-        // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts(self.mapping.as_ptr().cast(), self.len) }
-    }
-
-    pub fn blocks_mut(&mut self) -> &mut [Block] {
-        // SAFETY: as in `deref`, and an image is mapped only once.
-        unsafe { slice::from_raw_parts_mut(self.mapping.as_mut_ptr().cast(), self.len) }
     }
 }

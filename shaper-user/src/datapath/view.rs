@@ -12,13 +12,7 @@ use shaper_common::{
     quota::Shelf,
 };
 
-use super::{
-    count::Count,
-    host,
-    ledger::Ledger,
-    maps::random_secret,
-    region::{Frozen, Region},
-};
+use super::{count::Count, host, ledger::Ledger, maps::random_secret, region::Region};
 use crate::policy::{
     Party, Policy,
     compile::{Compiler, Dimensions},
@@ -54,7 +48,7 @@ pub struct View {
     pub interfaces: Vec<(u32, String)>,
     pub dimensions: Dimensions,
     pub memory: Memory,
-    pub(super) image: Region<Frozen>,
+    pub(super) image: Vec<Block>,
     pub(super) pool_accounts: Vec<u32>,
 }
 
@@ -90,15 +84,13 @@ impl View {
         }
         ledger.open_accounts(&allotment, &memory);
         let mut compiler = Compiler::new(dimensions, random_secret()?);
-        let draft = compiler.compile(&policy, &interfaces, &allotment.accounts, now);
-        let mut image = Region::anonymous(draft.blocks())?;
-        draft.write(image.blocks_mut());
+        let image = compiler.compile(&policy, &interfaces, &allotment.accounts, now);
         let pool_accounts = allotment.of_pools(&policy);
         Ok(Self { policy, interfaces, dimensions, memory, image, pool_accounts })
     }
 
     pub fn image(&self) -> &[Block] {
-        self.image.blocks()
+        &self.image
     }
 
     pub fn header(&self) -> &Header {

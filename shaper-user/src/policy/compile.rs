@@ -1,7 +1,6 @@
 //! Turns a policy into the image that the decision runs on.
 
 use std::{
-    borrow::Cow,
     hash::{BuildHasher, RandomState},
     sync::Arc,
 };
@@ -77,13 +76,13 @@ impl Compiler {
 
     /// `interfaces` are those that packets can come from, by index and name. `accounts` has the
     /// first account of each of [`Policy::ids`].
-    pub fn compile<'a>(
-        &'a mut self,
-        policy: &'a Policy,
+    pub fn compile(
+        &mut self,
+        policy: &Policy,
         interfaces: &[(u32, String)],
         accounts: &[u32],
         now: Moment,
-    ) -> Draft<'a> {
+    ) -> Vec<Block> {
         let wanted = (
             policy.rules.iter().map(|rule| rule.conditions.clone()).collect(),
             interfaces.to_vec(),
@@ -127,39 +126,34 @@ impl Compiler {
         });
         let all_plans = plans.items.as_flattened();
 
-        let mut draft = Draft { header: Header::zeroed(), tables: Vec::new(), blocks: 1 };
+        let mut draft = Draft(vec![Block::zeroed()]);
         let mut axes: Vec<_> =
             classifier.axes.iter().chain(&roster.owners).map(|steps| draft.axis(steps)).collect();
         let files = files_by_interface(policy, interfaces);
-        axes.push(Axis {
-            starts: draft.own(&files.starts),
-            values: draft.own(&files.values),
-            steps: files.starts.len() as u32,
-            reserved: 0,
-        });
+        axes.push(draft.axis(&files));
         let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
-        draft.header = Header {
+        let header = Header {
             cpus: self.dimensions.cpus,
             catch_all,
             catch_all_plans: [0, 1].map(|side| {
                 all_plans.get(catch_all[side].plan as usize + side).copied().unwrap_or_default()
             }),
-            stages: draft.own(&stages),
+            stages: draft.add(&stages),
             quota_order: policy.settings.quota_order(),
-            plans: draft.own(all_plans),
-            entries: draft.own(&entries),
+            plans: draft.add(all_plans),
+            entries: draft.add(&entries),
             secret: self.secret,
             tested: tested(classifier, policy, &files),
             memo_salt: scramble(self.images),
-            axes: draft.own(&axes),
-            rows: draft.borrow(&classifier.rows),
-            chunks: draft.borrow(&classifier.chunks),
+            axes: draft.add(&axes),
+            rows: draft.add(&classifier.rows),
+            chunks: draft.add(&classifier.chunks),
             chunks_per_row: classifier.chunks_per_row as u32,
-            terms: draft.own(&terms),
+            terms: draft.add(&terms),
             subscribers: first_rule as u32,
             reserved: Default::default(),
         };
-        draft
+        draft.finish(header)
     }
 }
 
@@ -240,42 +234,24 @@ fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
     mask
 }
 
-/// An image whose tables have their places, and have yet to be copied there.
-pub struct Draft<'a> {
-    header: Header,
-    tables: Vec<(usize, Cow<'a, [u8]>)>,
-    blocks: usize,
-}
+/// An image that has yet to get its header.
+struct Draft(Vec<Block>);
 
-impl<'a> Draft<'a> {
-    pub fn blocks(&self) -> usize {
-        self.blocks
-    }
-
-    pub fn write(&self, image: &mut [Block]) {
-        image[0] = bytemuck::cast(self.header);
-        for (first, bytes) in &self.tables {
-            bytemuck::cast_slice_mut(&mut image[*first..])[..bytes.len()].copy_from_slice(bytes);
-        }
-    }
-
-    fn place<T: Pod>(&mut self, bytes: Cow<'a, [u8]>) -> Table<T> {
-        let first = self.blocks;
-        self.blocks += bytes.len().div_ceil(size_of::<Block>());
-        self.tables.push((first, bytes));
+impl Draft {
+    fn add<T: Pod>(&mut self, items: &[T]) -> Table<T> {
+        let (first, bytes) = (self.0.len(), bytemuck::cast_slice::<_, u8>(items));
+        self.0.resize(first + bytes.len().div_ceil(size_of::<Block>()), Block::zeroed());
+        bytemuck::cast_slice_mut(&mut self.0[first..])[..bytes.len()].copy_from_slice(bytes);
         Table::at(first as u32)
     }
 
-    fn borrow<T: Pod>(&mut self, items: &'a [T]) -> Table<T> {
-        self.place(Cow::Borrowed(bytemuck::cast_slice(items)))
-    }
-
-    fn own<T: Pod>(&mut self, items: &[T]) -> Table<T> {
-        self.place(Cow::Owned(bytemuck::cast_slice(items).to_vec()))
-    }
-
-    fn axis(&mut self, steps: &'a Steps) -> Axis {
-        let (starts, values) = (self.borrow(&steps.starts), self.borrow(&steps.values));
+    fn axis(&mut self, steps: &Steps) -> Axis {
+        let (starts, values) = (self.add(&steps.starts), self.add(&steps.values));
         Axis { starts, values, steps: steps.starts.len() as u32, reserved: 0 }
+    }
+
+    fn finish(mut self, header: Header) -> Vec<Block> {
+        self.0[0] = bytemuck::cast(header);
+        self.0
     }
 }

@@ -70,7 +70,8 @@ impl Source {
         let (root, errors) = DeTable::parse_recoverable(&self.text.text);
         for error in &errors {
             let span = error.span().unwrap_or_default();
-            let (place, cure) = (reader.place(span.start), cure(error.message(), &self.text.text, span.start));
+            let (place, cure) =
+                (reader.place(span.start), cure(error.message(), &self.text.text, span.start));
             if reader.problems.0.last().is_none_or(|last| last.place != place) {
                 reader.problems.error(place, format!("{}{cure}", error.message()));
             }

@@ -103,7 +103,8 @@ impl Roster {
                 roster.subscribers.len() <= MAX_SUBSCRIBERS
             });
             if before == (roster.subscribers.len(), problems.errors().count()) {
-                problems.warn(Place::new(path, None), "it has no subscribers: did its export fail?");
+                problems
+                    .warn(Place::new(path, None), "it has no subscribers: did its export fail?");
             }
         }
         if roster.subscribers.len() > MAX_SUBSCRIBERS {
