@@ -65,6 +65,10 @@ pub struct Account {
     /// Used in a side's first account only. It is the bucket of a `per = "all"` rule or a
     /// subscriber; for other rules, the one shared by flows that are crowded out of the table.
     pub bucket: Bucket,
+    /// In a rule's accounts. A pool's have their [`signals`](Self::signals) here. It shares its cache
+    /// line with the tallies of passes and overflows.
+    pub streak: Streak,
+    pub reserved: Word,
     /// By [`Verdict`], or by [`Remark`] in the host's accounts.
     pub tallies: [Tally; 9],
     /// Passed only because the rule observes.
@@ -75,9 +79,6 @@ pub struct Account {
     pub marked: Tally,
     /// In a party's very first account: its quota, unless it has one for each key.
     pub usage: Usage,
-    /// In a rule's accounts. A pool's have their [`signals`](Self::signals) here.
-    pub streak: Streak,
-    pub reserved: Word,
 }
 
 const _: () = assert!(size_of::<Account>() == 320);

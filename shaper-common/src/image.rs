@@ -155,7 +155,7 @@ impl Plan {
     pub const PER_FLOW: u32 = 1 << 4;
     /// One account serves every CPU: there are too many subscribers for more.
     pub const SUBSCRIBER: u32 = 1 << 5;
-    /// The capacity lasts many ticks of the kernel's coarse clock.
+    /// The capacity lasts many ticks of the kernel.
     pub const DEEP: u32 = 1 << 6;
     pub const DELAY: u32 = 1 << 7;
     pub const ECN: u32 = 1 << 8;

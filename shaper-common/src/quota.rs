@@ -143,12 +143,12 @@ pub fn find(shelves: [&Shelf; 2], tag: Tag) -> Option<&Usage> {
 
 /// Gives a new key a slot, unless both of its shelves are full.
 #[inline(always)]
-pub fn enter<'a>(
-    [first, second]: [&'a Shelf; 2],
+pub fn enter(
+    [first, second]: [&Shelf; 2],
     tag: Tag,
     label: impl FnOnce() -> Key,
     now: Ticks,
-) -> Option<&'a Usage> {
+) -> Option<&Usage> {
     let shelf = if second.in_use(now) < first.in_use(now) { second } else { first };
     let slot = slots(tag).find(|slot| shelf.usages[*slot].ends_at.get() <= now)?;
     let holder = shelf.tags[slot].get();

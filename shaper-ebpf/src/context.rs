@@ -68,10 +68,8 @@ extern "C" fn shaper_parse_tc(
 #[inline(never)]
 extern "C" fn shaper_parse_buffers(context: *mut xdp_md, packet: *mut Packet) -> u32 {
     // SAFETY: the pointer is the program's context.
-    let envelope = Envelope {
-        len: unsafe { bpf_xdp_get_buff_len(context) } as u32,
-        ..Xdp(context).envelope()
-    };
+    let len = unsafe { bpf_xdp_get_buff_len(context) } as u32;
+    let envelope = Envelope { len, ..Xdp(context).envelope() };
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_mut() };
     packet.map(|packet| packet.read(&Paged(Xdp(context)), &envelope)).is_some().into()

@@ -32,7 +32,7 @@ fn its_policy_is_valid_and_it_lists_every_field() {
         .unwrap()
         .1
         .lines()
-        .filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
+        .filter_map(|line| line.trim().strip_prefix("--")?.split([' ', ']']).next());
     for field in flags.map(|flag| flag.replace('-', "_")).filter(|it| it != "unset") {
         assert!(manual.contains(&format!("`{field}`")), "{field}");
     }

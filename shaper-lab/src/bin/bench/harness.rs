@@ -13,7 +13,7 @@ use shaper_lab::{frame::Frame, net::Pair, shaper::Shaper};
 use crate::{Bench, in_turns};
 
 const PACKETS: u32 = 1 << 19;
-const ROUNDS: usize = 11;
+const ROUNDS: usize = 21;
 
 /// By the mask on a running number.
 pub const SOURCES: [(&str, u32); 4] =

@@ -188,7 +188,9 @@ fn departures_are_even_and_keep_their_order_across_a_change() {
     let frame = Frame::default().sized(1000).bytes();
     let burst = |rig: &mut Rig| {
         Vec::from_iter(
-            (0..30).filter_map(|_| rig.passes(&frame).then(|| (rig.departure_ns - SECOND) / MS)),
+            (0..30)
+                .filter_map(|_| rig.passes(&frame).then_some(rig.departure_ns))
+                .map(|ns| (ns - SECOND) / MS),
         )
     };
     assert_eq!(burst(&mut rig), Vec::from_iter(0..20));
