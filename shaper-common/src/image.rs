@@ -116,7 +116,9 @@ pub struct Header {
     pub stages: Table<Stages>,
     /// The table of quotas has `1 << quota_order` shelves.
     pub quota_order: u32,
-    pub reserved: [u32; 5],
+    /// Whether any plan is [`Plan::STAGED`], for the daemon that takes this image over.
+    pub is_staged: u32,
+    pub reserved: [u32; 4],
 }
 
 /// A rule or a subscriber.

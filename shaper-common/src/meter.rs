@@ -240,7 +240,16 @@ impl<'a, M: Machine> Meter<'a, M> {
             return Some(usage);
         }
         let second = machine.shelf(header.quota_order, second)?;
-        second.find(tag).or_else(|| quota::enter([first, second], tag, || self.label(), self.now()))
+        if let Some(usage) = second.find(tag) {
+            return Some(usage);
+        }
+        quota::enter(
+            [first, second],
+            tag,
+            || self.label(),
+            self.now(),
+            side.plan.has(Plan::OBSERVE),
+        )
     }
 
     #[inline(always)]

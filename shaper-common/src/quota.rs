@@ -6,7 +6,7 @@
 //! **Approach.** A [`Usage`] knows when its period ends, on the kernel's steady clock, and the first
 //! packet after that renews it. Keys live in a table that evicts nothing, but where a slot whose
 //! period is over is free. A new key takes the emptier of its two shelves, which keeps shelves from
-//! overflowing until the whole table is nearly full.
+//! overflowing until the whole table is nearly full. Only the keys of rules that observe give way.
 //!
 //! **Limits.** Two CPUs that renew or enter a key at the same moment may leave one packet uncounted.
 
@@ -32,7 +32,7 @@ pub struct Allowance {
     pub per_segment: u32,
     /// That of a period; for a calendar, roughly.
     pub length: Ticks,
-    /// An even fingerprint of how the periods fall.
+    /// A fingerprint of how the periods fall, above the flags of a [`Usage`].
     pub schedule: u64,
     /// Of the next calendar periods. Zeros where a period starts with a key's first packet.
     pub ends: [Ticks; KNOWN_ENDS],
@@ -73,6 +73,26 @@ pub struct Usage {
 impl Usage {
     /// It has been reported as spent.
     pub const SPENT: u64 = 1;
+    pub const IN_PACKETS: u64 = 1 << 1;
+    pub const OBSERVED: u64 = 1 << 2;
+    pub const FLAG_BITS: u32 = 3;
+
+    /// Whether what it has counted still counts. Bytes cannot be turned into packets.
+    #[inline(always)]
+    pub fn is_running(&self, allowance: &Allowance, now: Ticks) -> bool {
+        now < self.ends_at.get()
+            && (self.schedule.get() ^ allowance.schedule) & Self::IN_PACKETS == 0
+    }
+
+    #[inline(always)]
+    pub fn is_on_schedule(&self, allowance: &Allowance) -> bool {
+        (self.schedule.get() ^ allowance.schedule) & !(Self::SPENT | Self::OBSERVED) == 0
+    }
+
+    #[inline(always)]
+    fn observed(&self) -> u64 {
+        self.schedule.get() / Self::OBSERVED % 2
+    }
 
     /// Starts a new period if the last is over, and follows a change of schedule.
     #[inline(always)]
@@ -80,14 +100,16 @@ impl Usage {
         // In this order: a CPU that finds the period over holds a `used` from before any renewal.
         let used = self.used.get();
         let ends_at = self.ends_at.get();
-        let is_on_schedule = self.schedule.get() & !Self::SPENT == allowance.schedule;
-        if now < ends_at && is_on_schedule {
+        if now < ends_at && self.schedule.get() & !Self::SPENT == allowance.schedule {
             return;
         }
-        if ends_at <= now && self.used.compare_and_swap(used, 0) == used {
+        if !self.is_running(allowance, now) && self.used.compare_and_swap(used, 0) == used {
             self.granted.set(0);
         }
-        self.ends_at.set(allowance.next_end(now, if is_on_schedule { ends_at } else { 0 }));
+        let is_on_schedule = self.is_on_schedule(allowance);
+        if ends_at <= now || !is_on_schedule {
+            self.ends_at.set(allowance.next_end(now, if is_on_schedule { ends_at } else { 0 }));
+        }
         self.schedule.set(allowance.schedule);
     }
 
@@ -148,9 +170,10 @@ pub fn enter(
     tag: Tag,
     label: impl FnOnce() -> Key,
     now: Ticks,
+    observes: bool,
 ) -> Option<&Usage> {
-    let shelf = if second.in_use(now) < first.in_use(now) { second } else { first };
-    let slot = slots(tag).find(|slot| shelf.usages[*slot].ends_at.get() <= now)?;
+    let shelf = if second.load(now) < first.load(now) { second } else { first };
+    let slot = shelf.vacancy(tag, now, observes)?;
     let holder = shelf.tags[slot].get();
     let winner = shelf.tags[slot].compare_and_swap(holder, tag.0);
     if winner == holder && holder != tag.0 {
@@ -166,9 +189,20 @@ impl Shelf {
         slots(tag).find(|slot| self.tags[*slot].get() == tag.0).map(|slot| &self.usages[slot])
     }
 
-    /// By the sign of a difference, since a branch for each slot would be 256 paths to verify.
     #[inline(always)]
-    fn in_use(&self, now: Ticks) -> u64 {
-        self.usages.iter().map(|usage| now.wrapping_sub(usage.ends_at.get()) >> 63).sum()
+    fn vacancy(&self, tag: Tag, now: Ticks, observes: bool) -> Option<usize> {
+        let free = slots(tag).find(|slot| self.usages[*slot].ends_at.get() <= now);
+        if free.is_some() || observes {
+            return free;
+        }
+        slots(tag).find(|slot| self.usages[*slot].observed() != 0)
+    }
+
+    /// The slots in use, of which one that is enforced outweighs all that are observed. It goes by
+    /// the sign of a difference, since a branch for each slot would be 256 paths to verify.
+    #[inline(always)]
+    fn load(&self, now: Ticks) -> u64 {
+        let is_used = |usage: &Usage| now.wrapping_sub(usage.ends_at.get()) >> 63;
+        self.usages.iter().map(|usage| is_used(usage) << (4 - 4 * usage.observed())).sum()
     }
 }

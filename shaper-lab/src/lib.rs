@@ -3,6 +3,7 @@
 
 pub mod broker;
 pub mod capture;
+pub mod disk;
 pub mod frame;
 pub mod net;
 pub mod raw;

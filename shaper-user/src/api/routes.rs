@@ -23,7 +23,7 @@ use crate::{
     },
     datapath::{
         host,
-        view::{moment, now},
+        view::{View, moment, now},
     },
     policy::{fields::Fields, problems::Problems},
     report::{
@@ -99,6 +99,13 @@ async fn report<T: Serialize>(
     Ok(([(CONTENT_TYPE, "application/json")], json.await??).into_response())
 }
 
+async fn adjust<T: Serialize + Send + 'static>(
+    daemon: Handle,
+    adjust: impl FnOnce(&View) -> Result<T, Problems> + Send + 'static,
+) -> Reply {
+    Ok(Json(daemon.adjust(adjust).await??).into_response())
+}
+
 async fn status(State(daemon): State<Handle>) -> Reply {
     let fleet = daemon.fleet.borrow().clone();
     report(daemon, |snapshot| Ok(snapshot.status(fleet))).await
@@ -158,10 +165,8 @@ async fn grant(
 ) -> Reply {
     let (rule, amount) =
         rule.zip(amount).ok_or_else(|| Problems::of("a grant needs `rule` and `amount`"))?;
-    report(daemon, move |it| {
-        Ok(overrides::grant(&it.view, &rule, key.as_deref(), amount, moment())?)
-    })
-    .await
+    adjust(daemon, move |view| overrides::grant(view, &rule, key.as_deref(), amount, moment()))
+        .await
 }
 
 async fn reset(
@@ -169,7 +174,7 @@ async fn reset(
     Query(QuotaQuery { rule, key, .. }): Query<QuotaQuery>,
 ) -> Reply {
     let rule = rule.ok_or_else(|| Problems::of("a reset needs `rule`"))?;
-    report(daemon, move |it| Ok(overrides::reset(&it.view, &rule, key.as_deref(), moment())?)).await
+    adjust(daemon, move |view| overrides::reset(view, &rule, key.as_deref(), moment())).await
 }
 
 async fn inject(
@@ -177,8 +182,8 @@ async fn inject(
     Path(name): Path<String>,
     Query(query): Query<InjectQuery>,
 ) -> Reply {
-    report(daemon, move |it| {
-        Ok(overrides::inject(&it.view, &name, query.overload, query.lasts, moment())?)
+    adjust(daemon, move |view| {
+        overrides::inject(view, &name, query.overload, query.lasts, moment())
     })
     .await
 }
@@ -202,8 +207,13 @@ async fn events(State(daemon): State<Handle>) -> Response {
 async fn metrics(State(daemon): State<Handle>) -> Reply {
     // One at a time, so that scrapers cannot take the threads that control needs.
     static TURN: Mutex<()> = Mutex::const_new(());
-    let _turn = TURN.lock().await;
-    let text = tokio::task::spawn_blocking(move || super::metrics::render(&daemon)).await??;
+    let turn = TURN.lock().await;
+    let text = tokio::task::spawn_blocking(move || {
+        // The work goes on if the scraper hangs up, and so must its turn.
+        let _turn = turn;
+        super::metrics::render(&daemon)
+    })
+    .await??;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }
 

@@ -1,8 +1,8 @@
 //! Serves routes so that no client, however slow or greedy, can stall the daemon.
 
-use std::{net::TcpListener, os::unix::net::UnixListener, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::{
     Extension, Json, Router,
     body::{Body, to_bytes},
@@ -26,7 +26,7 @@ use super::{
     Failure,
     routes::{self, Peer},
 };
-use crate::{daemon::handle::Handle, policy::settings::Listen};
+use crate::daemon::{Listeners, handle::Handle};
 
 #[derive(Clone, Copy)]
 struct Bounds {
@@ -40,12 +40,10 @@ const PUBLIC: Bounds = Bounds { connections: 64, body_bytes: 0 };
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Needs a tokio runtime to have been entered.
-pub fn serve(listener: UnixListener, daemon: Handle) -> Result<()> {
-    listener.set_nonblocking(true)?;
-    let listener = tokio::net::UnixListener::from_std(listener)?;
-    if let Some(Listen(address)) = daemon.snapshot().view.policy.settings.metrics {
-        let public = TcpListener::bind(address)
-            .with_context(|| format!("cannot serve metrics on {address}"))?;
+pub fn serve(Listeners { control, metrics }: Listeners, daemon: Handle) -> Result<()> {
+    control.set_nonblocking(true)?;
+    let listener = tokio::net::UnixListener::from_std(control)?;
+    if let Some(public) = metrics {
         public.set_nonblocking(true)?;
         let (public, router) =
             (tokio::net::TcpListener::from_std(public)?, routes::metrics_router(daemon.clone()));

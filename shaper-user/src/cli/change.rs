@@ -1,6 +1,9 @@
 //! The commands that change the running policy, check one or print it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use hyper::Method;
@@ -162,5 +165,10 @@ pub fn check(file: &Path, global: &Global) -> Result<()> {
 
 pub fn config(global: &Global) -> Result<()> {
     let config: Config = global.client()?.ask(Request::get("policy"))?;
-    if global.json { print(config.policy) } else { print(config.toml.trim_end()) }
+    match (global.json, io::stdout().is_terminal()) {
+        (true, _) => print(config.policy),
+        // TOML lets some control characters through.
+        (false, true) => print(lines(config.toml.lines().map(String::from)).trim_end()),
+        (false, false) => print(config.toml.trim_end()),
+    }
 }

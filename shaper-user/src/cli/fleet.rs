@@ -1,6 +1,11 @@
 //! `shaper fleet`.
 
-use std::{collections::BTreeMap, num::NonZero, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    num::NonZero,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
@@ -23,8 +28,10 @@ use crate::{
         operator::{Call, Subscription},
     },
     policy::{
+        Source,
+        files::Missing,
         fleet::{BrokerUrl, Topic},
-        problems::Problems,
+        problems::{Place, Problems},
         quantity::Time,
     },
     report::{
@@ -116,7 +123,12 @@ impl Arguments {
         let url = url.map_err(|why| Problems::of(format!("--url: {why}")))?;
         let broker = Broker::new(url, self.ca_file.as_deref())?;
         let (request, describe): (_, fn(&Report) -> String) = match self.command {
-            Command::Change(change) => (change.request()?, describe_changes),
+            Command::Change(change) => {
+                if let Change::Apply { file, .. } = &*change {
+                    refuse_a_password(file)?;
+                }
+                (change.request()?, describe_changes)
+            }
             Command::Status => (Request::get("status"), describe_statuses),
             Command::Stats { ref rule } => {
                 let query = ReportQuery { rule: rule.clone(), top: None };
@@ -159,6 +171,16 @@ fn judge(replies: &[Reply], call: &Call, is_change: bool) -> Result<()> {
         }
     }
     if refusals > 0 || answers < expected { Err(Reported.into()) } else { Ok(()) }
+}
+
+/// A policy travels as it is written, into every node's queue.
+fn refuse_a_password(file: &Path) -> Result<(), Problems> {
+    let (policy, _) = Source::open(file)?.check(Missing::ReadFromDisk)?;
+    if policy.fleet.and_then(|fleet| fleet.url).is_some_and(|url| url.has_password()) {
+        let cure = "every node would get the password in [fleet]: leave that section out";
+        return Err(Problems::at(Place::new(file, None), cure));
+    }
+    Ok(())
 }
 
 fn follow(broker: &Broker, subscription: Subscription, global: &Global) -> Result<()> {

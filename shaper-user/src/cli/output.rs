@@ -68,7 +68,11 @@ impl Output {
 
     pub fn failure(self, error: &anyhow::Error) {
         match error.downcast_ref() {
-            Some(problems) => say_all(problems),
+            Some(problems) => {
+                let contexts = error.chain().take_while(|it| !it.is::<Problems>());
+                contexts.for_each(|context| say(format!("error: {context}")));
+                say_all(problems)
+            }
             None => say(format!("error: {error:#}")),
         }
         if self.json {

@@ -23,6 +23,7 @@ use crate::{
         settings::{Listen, MaxFlows, Settings},
         values::{Glob, Hook, OnExit},
     },
+    text::Printable,
 };
 
 #[derive(clap::Args)]
@@ -67,8 +68,8 @@ impl Run {
             .map(|fleet| Membership::new(fleet, global.client()?, data_dir.clone()))
             .transpose()?;
         let start = Start { run_dir, data_dir, policy, file, diagnose: global.verbose };
-        daemon::run(start, |listener, daemon, _events| {
-            api::server::serve(listener, daemon.clone())?;
+        daemon::run(start, |listeners, daemon, _events| {
+            api::server::serve(listeners, daemon.clone())?;
             #[cfg(feature = "fleet")]
             return Ok(membership.map(|membership| membership.start(daemon, _events)));
             #[cfg(not(feature = "fleet"))]
@@ -129,7 +130,7 @@ pub fn detach(global: &Global) -> Result<()> {
             if interfaces.is_empty() {
                 "nothing was attached".into()
             } else {
-                format!("detached from {}", interfaces.join(", "))
+                format!("detached from {}", Printable(&interfaces.join(", ")))
             }
         },
     )

@@ -53,6 +53,9 @@ impl Arguments {
                 Settings::default(),
             )?,
         };
+        let of_the_flags = policy.rules.first().filter(|_| self.config.is_none());
+        let named = of_the_flags.and_then(|rule| rule.fields.interface.as_ref()?.0.first());
+        let on = self.on.or(named.map(Glob::example));
         let failure = || format!("cannot read {}", self.capture.display());
         let file = File::open(&self.capture).with_context(failure)?;
         let style = ProgressStyle::with_template(
@@ -63,7 +66,7 @@ impl Arguments {
             .with_finish(ProgressFinish::AndClear);
 
         let (start, capture) = peek_start(bar.wrap_read(file)).with_context(failure)?;
-        let view = offline_view(Arc::new(policy), self.on.as_deref(), start)?;
+        let view = offline_view(Arc::new(policy), on.as_deref(), start)?;
         let mut simulation = Simulation::new(&view, &self.local);
         let cut_short = simulation.replay(capture).with_context(failure)?;
         drop(bar);

@@ -35,7 +35,7 @@ fn without_daemon(global: &Global) -> Result<()> {
     global.output().report(&json!({"state": state, "interfaces": Vec::from_iter(interfaces)}), |_| {
         match hooks.is_empty() {
             true => "no daemon is running, and nothing is attached: start one with `shaper run`".into(),
-            false => format!("limits are in force on {names}, with no daemon: take them over with `shaper run`, or lift them with `shaper detach`"),
+            false => lines([format!("limits are in force on {names}, with no daemon: take them over with `shaper run`, or lift them with `shaper detach`")]),
         }
     })?;
     Err(Reported.into())

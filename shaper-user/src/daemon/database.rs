@@ -1,71 +1,103 @@
-//! Opens the embedded databases under the data directory.
+//! The embedded databases under the data directory.
 
 use std::{
     fs::{self, DirBuilder, File},
     os::unix::fs::DirBuilderExt,
-    path::Path,
+    path::PathBuf,
+    sync::Mutex,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{
+    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
+    WriteTransaction,
+};
 
 const FORMAT: TableDefinition<&str, u32> = TableDefinition::new("format");
 const CACHE_BYTES: usize = 4 << 20;
 
-/// Makes a database with `make_tables` if there is none. One that is damaged stays as it is.
-pub fn open(
-    path: &Path,
+type MakeTables = fn(&WriteTransaction) -> Result<()>;
+
+/// Its file is made or opened at the first use. One that is damaged stays as it is.
+pub struct Database {
+    path: PathBuf,
     version: u32,
-    make_tables: impl FnOnce(&redb::WriteTransaction) -> Result<()>,
-) -> Result<Database> {
-    let mut builder = Database::builder();
-    builder.set_cache_size(CACHE_BYTES);
-    let create = || {
-        let (folder, draft) =
-            (path.parent().context("it has no folder")?, path.with_added_extension("new"));
+    make_tables: MakeTables,
+    /// Closed after a failure, since that is the only way for it to recover from a full disk.
+    open: Mutex<Option<redb::Database>>,
+}
+
+impl Database {
+    pub fn new(path: PathBuf, version: u32, make_tables: MakeTables) -> Self {
+        Self { path, version, make_tables, open: Mutex::default() }
+    }
+
+    pub fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<T> {
+        self.with(|database| work(&database.begin_read()?))
+    }
+
+    /// Returns once the change is on the disk.
+    pub fn write(&self, work: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
+        self.with(|database| {
+            let transaction = database.begin_write()?;
+            work(&transaction)?;
+            Ok(transaction.commit()?)
+        })
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&redb::Database) -> Result<T>) -> Result<T> {
+        let mut open = self.open.lock().expect("no work on a database panics");
+        let database = open.take().map_or_else(|| self.open(), Ok)?;
+        let result =
+            work(&database).with_context(|| format!("cannot use {}", self.path.display()))?;
+        *open = Some(database);
+        Ok(result)
+    }
+
+    fn open(&self) -> Result<redb::Database> {
+        let path = self.path.display();
+        if !self.path.exists() {
+            self.create().with_context(|| {
+                format!("cannot make {path} (choose another folder with --data-dir)")
+            })?;
+        }
+        let damaged = || {
+            format!(
+                "{path} is damaged, and is kept as it is (restore it, or move it away to start from nothing)"
+            )
+        };
+        let mut database = match redb::Builder::new().set_cache_size(CACHE_BYTES).open(&self.path) {
+            Err(DatabaseError::DatabaseAlreadyOpen) => {
+                bail!("another daemon uses {path}: give each its own --data-dir")
+            }
+            opened => opened.with_context(damaged)?,
+        };
+        database.check_integrity().with_context(damaged)?;
+        let (stated, known) = (version_of(&database).with_context(damaged)?, self.version);
+        ensure!(
+            stated == known,
+            "{path} has version {stated}, and this shaper knows only {known}: upgrade it"
+        );
+        Ok(database)
+    }
+
+    /// Under another name first, so that a crash leaves nothing that looks damaged.
+    fn create(&self) -> Result<()> {
+        let folder = self.path.parent().context("it has no folder")?;
+        let draft = self.path.with_added_extension("new");
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         fs::remove_file(&draft).ok();
-        let database = builder.create(&draft)?;
+        let database = redb::Database::create(&draft)?;
         let transaction = database.begin_write()?;
-        transaction.open_table(FORMAT)?.insert("version", version)?;
-        make_tables(&transaction)?;
+        transaction.open_table(FORMAT)?.insert("version", self.version)?;
+        (self.make_tables)(&transaction)?;
         transaction.commit()?;
-        fs::rename(draft, path)?;
-        anyhow::Ok(File::open(folder)?.sync_all()?)
-    };
-    if !path.exists() {
-        create().with_context(|| {
-            format!("cannot make {} (choose another folder with --data-dir)", path.display())
-        })?;
+        fs::rename(draft, &self.path)?;
+        Ok(File::open(folder)?.sync_all()?)
     }
-    let damaged = || {
-        format!(
-            "{} is damaged, and is kept as it is (restore it, or move it away to start from nothing)",
-            path.display()
-        )
-    };
-    let mut database = match builder.open(path) {
-        Err(DatabaseError::DatabaseAlreadyOpen) => {
-            bail!("another daemon uses {}: give each its own --data-dir", path.display())
-        }
-        opened => opened.with_context(damaged)?,
-    };
-    database.check_integrity().with_context(damaged)?;
-    let stated = || {
-        anyhow::Ok(
-            database
-                .begin_read()?
-                .open_table(FORMAT)?
-                .get("version")?
-                .context("it has no version")?
-                .value(),
-        )
-    };
-    let stated = stated().with_context(damaged)?;
-    ensure!(
-        stated == version,
-        "{} has version {stated}, and this shaper knows only {version}: upgrade it",
-        path.display()
-    );
-    Ok(database)
+}
+
+fn version_of(database: &redb::Database) -> Result<u32> {
+    let table = database.begin_read()?.open_table(FORMAT)?;
+    Ok(table.get("version")?.context("it has no version")?.value())
 }

@@ -50,6 +50,8 @@ pub struct Remote {
 
 pub(super) enum Order {
     Change(Box<Change>, oneshot::Sender<Result<Outcome>>),
+    /// Changes what the kernel has counted, which only the policy in force tells how to find.
+    Adjust(Box<dyn FnOnce(&View) + Send>),
     Rescan,
     Reload,
     /// Calendar periods have to be worked out again.
@@ -122,6 +124,15 @@ impl Handle {
 
     pub(super) fn refresh_calendar(&self) {
         self.orders.send(Order::RefreshCalendar).ok();
+    }
+
+    pub async fn adjust<T: Send + 'static>(
+        &self,
+        adjust: impl FnOnce(&View) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        self.orders.send(Order::Adjust(Box::new(|view| drop(reply.send(adjust(view)))))).ok();
+        outcome.await.context("the daemon is stopping")
     }
 
     /// Returns once the change is in force.

@@ -68,6 +68,9 @@ pub struct Temporary {
 /// A lasting policy under temporary changes.
 #[derive(Clone)]
 pub struct Layers {
+    /// The digest of the flags or files that it has grown from. A daemon that is started with
+    /// those takes it over.
+    pub origin: String,
     pub lasting: Arc<Policy>,
     pub temporary: Vec<Temporary>,
     pub effective: Arc<Policy>,
@@ -85,14 +88,14 @@ pub struct Intent {
 
 impl Layers {
     /// A temporary change that no longer fits what lies under it ends.
-    pub fn new(lasting: Arc<Policy>, mut temporary: Vec<Temporary>) -> Self {
+    pub fn new(origin: &str, lasting: Arc<Policy>, mut temporary: Vec<Temporary>) -> Self {
         let mut effective = lasting.clone();
         temporary.retain(|change| {
             let policy = effective.set(&change.name, &change.patch, &change.files);
             !change.patch.0.is_empty()
                 && policy.map(|(policy, _)| effective = Arc::new(policy)).is_ok()
         });
-        Self { lasting, temporary, effective }
+        Self { origin: origin.into(), lasting, temporary, effective }
     }
 
     fn edited(&self, edit: &Edit, now: Duration) -> Result<(Self, Problems), Problems> {
@@ -113,7 +116,7 @@ impl Layers {
                 }
                 let (name, patch, files) = (name.clone(), patch.clone(), files.clone());
                 temporary.push(Temporary { name, patch, files, until: now + *lasts });
-                let layers = Self::new(self.lasting.clone(), temporary);
+                let layers = Self::new(&self.origin, self.lasting.clone(), temporary);
                 let is_idle = changes::between(&self.lasting, &layers.effective).is_empty()
                     && changes::between(&self.effective, &layers.effective).is_empty();
                 return Ok((if is_idle { self.clone() } else { layers }, warnings));
@@ -138,7 +141,10 @@ impl Layers {
             }
             Edit::Confirm => return Ok((self.clone(), Problems::default())),
         };
-        Ok((Self::new(Arc::new(lasting), temporary), warnings))
+        if let Edit::Set { files, .. } | Edit::Add { files, .. } = edit {
+            temporary.iter_mut().for_each(|change| change.files.update_from(files));
+        }
+        Ok((Self::new(&self.origin, Arc::new(lasting), temporary), warnings))
     }
 
     fn deadlines(&self) -> impl Iterator<Item = Duration> {
@@ -147,9 +153,9 @@ impl Layers {
 }
 
 impl Intent {
-    pub fn new(policy: Policy) -> Self {
+    pub fn new(origin: &str, policy: Policy) -> Self {
         Self {
-            layers: Layers::new(Arc::new(policy), Vec::new()),
+            layers: Layers::new(origin, Arc::new(policy), Vec::new()),
             fallback: None,
             last_command: None,
         }
@@ -218,6 +224,10 @@ impl Intent {
         self.layers.deadlines().chain(self.fallback.as_ref().map(|(_, deadline)| *deadline)).min()
     }
 
+    pub fn is_rolled_back_at(&self, now: Duration) -> bool {
+        self.fallback.as_ref().is_some_and(|(_, deadline)| *deadline <= now)
+    }
+
     /// What is left once all deadlines up to `now` have passed.
     pub fn at(&self, now: Duration) -> Self {
         let (layers, fallback) = match &self.fallback {
@@ -226,7 +236,7 @@ impl Intent {
         };
         let temporary =
             layers.temporary.iter().filter(|change| change.until > now).cloned().collect();
-        let layers = Layers::new(layers.lasting.clone(), temporary);
+        let layers = Layers::new(&layers.origin, layers.lasting.clone(), temporary);
         Self { layers, fallback, last_command: self.last_command.clone() }
     }
 }
@@ -249,7 +259,7 @@ mod tests {
     use crate::policy::tests::policy;
 
     fn start() -> Intent {
-        Intent::new(policy("[[rule]]\nname = 'a'\nrate = '1mbit'"))
+        Intent::new("", policy("[[rule]]\nname = 'a'\nrate = '1mbit'"))
     }
 
     fn set(
@@ -289,6 +299,24 @@ mod tests {
             let (repeated, changed) = set(&intent, json!({"rate": "2000kbit"}), lasts, confirm);
             assert!(!changed && repeated.next_deadline().is_none());
         }
+    }
+
+    #[test]
+    fn a_temporary_change_brings_back_no_old_list() {
+        let with = |intent: &Intent, fields, list: &str, lasts: Option<u64>| {
+            let [patch, files] = [fields, json!({"ban": list})];
+            let edit = Edit::Set {
+                name: "a".into(),
+                patch: serde_json::from_value(patch).unwrap(),
+                files: serde_json::from_value(files).unwrap(),
+                lasts: lasts.map(|seconds| Time(Duration::from_secs(seconds))),
+            };
+            intent.edited(&edit, None, Duration::ZERO).unwrap().0
+        };
+        let intent =
+            with(&start(), json!({"src_file": "ban", "rate": "2mbit"}), "10.0.0.1", Some(9));
+        let intent = with(&intent, json!({"src_file": "ban"}), "10.0.0.2", None);
+        assert_eq!(json!(intent.policy().files), json!({"ban": "10.0.0.2"}));
     }
 
     #[test]

@@ -7,13 +7,12 @@ use super::handle::{Author, Events, Remote};
 use crate::{
     datapath::{Attachment, choice},
     report::events::Event,
-    text::Printable,
 };
 
 pub const MOST_LINES: usize = 20;
 
 pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
-    lines.by_ref().take(MOST_LINES).for_each(|line| info!("{}", Printable(&line)));
+    lines.by_ref().take(MOST_LINES).for_each(|line| info!("{line}"));
     if lines.len() > 0 {
         info!("and {} more", lines.len());
     }
@@ -49,7 +48,7 @@ pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment])
     };
     for Attachment { name, .. } in before.iter().filter(|old| !is_among(after, old)) {
         let message = format!("{name}: no longer limited");
-        info!("{}", Printable(&message));
+        info!("{message}");
         events.announce(Event::new("interface_removed", message, json!({"interface": name})));
     }
     for new @ Attachment { name, hook, why, attached, error, .. } in
@@ -59,11 +58,11 @@ pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment])
         let details = json!({"interface": name, "hook": hook, "error": error});
         if let Some(error) = error {
             let message = format!("{name}: {error}");
-            error!("{}", Printable(&message));
+            error!("{message}");
             events.announce(Event::new("interface_failed", message, details));
         } else {
             let message = format!("{name}: attached at {points} ({}: {why})", choice::name(*hook));
-            info!("{}", Printable(&message));
+            info!("{message}");
             if !is_among(before, new) {
                 events.announce(Event::new("interface_added", message, details));
             }

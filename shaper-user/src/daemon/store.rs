@@ -19,7 +19,10 @@ use serde_json::Value as Json;
 
 use super::intent::{Intent, Layers, Temporary};
 use crate::{
-    datapath::{host::boot_id, pins::names},
+    datapath::{
+        host::{boot_id, uptime},
+        pins::names,
+    },
     policy::{
         Policy, Source,
         fields::Patch,
@@ -36,8 +39,7 @@ struct State<P> {
     version: u32,
     /// Deadlines, like pins, mean nothing after a reboot.
     boot: String,
-    /// The digest of the flags or files that the daemon was started with.
-    origin: String,
+
     layers: StoredLayers<P>,
     fallback: Option<(StoredLayers<P>, Duration)>,
     last_command: Option<String>,
@@ -45,6 +47,7 @@ struct State<P> {
 
 #[derive(Serialize, Deserialize)]
 struct StoredLayers<P> {
+    origin: String,
     policy: P,
     files: Digests,
     temporary: Vec<StoredTemporary>,
@@ -96,7 +99,9 @@ impl Store {
                 json["version"]
             );
             let state: State<Json> = serde_json::from_value(json)?;
-            if state.boot != boot_id()? || origin.is_some_and(|origin| origin != state.origin) {
+            let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
+            let due = overdue.map_or(&state.layers, |(layers, _)| layers);
+            if state.boot != boot_id()? || origin.is_some_and(|origin| origin != due.origin) {
                 return Ok(None);
             }
             let fallback =
@@ -127,7 +132,8 @@ impl Store {
                 .map(Files)
         };
         let text = Arc::new(toml::to_string(&layers.policy)?.into());
-        let source = Source { path: self.folder.join(STATE), text, files: files(layers.files)? };
+        // With no folder, so that the paths in it stay as they are.
+        let source = Source { path: STATE.into(), text, files: files(layers.files)? };
         let temporary = layers.temporary.into_iter().map(|it| {
             Ok(Temporary {
                 name: it.name,
@@ -137,13 +143,14 @@ impl Store {
             })
         });
         Ok(Layers::new(
+            &layers.origin,
             Arc::new(source.check(Missing::Refuse)?.0),
             temporary.collect::<Result<_>>()?,
         ))
     }
 
     /// Does all that can fail for want of space.
-    pub fn prepare(&self, intent: &Intent, origin: &str) -> Result<Pending<'_>> {
+    pub fn prepare(&self, intent: &Intent) -> Result<Pending<'_>> {
         let mut pending = Pending { store: self, texts: HashSet::new() };
         let mut write = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
@@ -155,7 +162,7 @@ impl Store {
             let state = State {
                 version: FORMAT_VERSION,
                 boot: boot_id()?,
-                origin: origin.into(),
+
                 layers,
                 fallback,
                 last_command: intent.last_command.clone(),
@@ -169,11 +176,18 @@ impl Store {
     }
 
     pub fn remove(&self) -> Result<()> {
-        match fs::remove_dir_all(&self.folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed.with_context(|| format!("cannot remove {}", self.folder.display())),
+        let ours = names(&self.folder).filter(|it| it == STATE || it == PENDING || is_digest(it));
+        for path in ours.map(|name| self.folder.join(name)) {
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
         }
+        // It stays if somebody else has files in it.
+        fs::remove_dir(&self.folder).ok();
+        Ok(())
     }
+}
+
+fn is_digest(name: &str) -> bool {
+    name.len() == 32 && u128::from_str_radix(name, 16).is_ok()
 }
 
 impl Pending<'_> {
@@ -188,6 +202,7 @@ impl Pending<'_> {
             })
         });
         Ok(StoredLayers {
+            origin: layers.origin.clone(),
             policy: &layers.lasting,
             files,
             temporary: temporary.collect::<io::Result<_>>()?,
@@ -211,7 +226,7 @@ impl Pending<'_> {
     pub fn commit(self) -> Result<()> {
         let folder = &self.store.folder;
         fs::rename(folder.join(PENDING), folder.join(STATE)).context("cannot save the policy")?;
-        let mut unused = names(folder).filter(|name| name != STATE && !self.texts.contains(name));
+        let mut unused = names(folder).filter(|name| is_digest(name) && !self.texts.contains(name));
         Ok(unused.try_for_each(|name| fs::remove_file(folder.join(name)))?)
     }
 }

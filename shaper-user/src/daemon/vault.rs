@@ -3,24 +3,19 @@
 //! The kernel's count is the true one for as long as it exists. A record is read back only into a
 //! usage whose period is not running.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::{Mutex, OnceLock},
-    thread,
-    time::Duration,
-};
+use std::{path::Path, sync::Mutex, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use foldhash::{HashMap, HashSet};
-use redb::{Database, ReadableTable, TableDefinition};
+use redb::{ReadableTable, TableDefinition};
 use shaper_common::{
     bucket::{TICKS_PER_SECOND, Ticks},
-    key::Key,
+    key::{Field, Key},
 };
 use tracing::error;
 
-use super::{database, handle::Handle};
+use super::{database::Database, handle::Handle};
 use crate::{
     datapath::{
         host,
@@ -31,6 +26,7 @@ use crate::{
 
 const FORMAT_VERSION: u32 = 1;
 const USAGES: TableDefinition<Name, [u64; 7]> = TableDefinition::new("usages");
+const INTERFACES: TableDefinition<u32, &str> = TableDefinition::new("interfaces");
 const PERIOD: Duration = Duration::from_secs(1);
 const TICKS_PER_MS: u64 = TICKS_PER_SECOND / 1000;
 
@@ -75,10 +71,8 @@ impl Record {
 }
 
 pub struct Vault {
-    path: PathBuf,
     boot: u64,
-    /// Opened when a policy first has a quota.
-    database: OnceLock<Database>,
+    database: Database,
     saved: Mutex<HashMap<Name, State>>,
 }
 
@@ -87,15 +81,23 @@ fn name(id: Id, label: Key) -> Name {
     [id.0, a, b, c, d, e, f]
 }
 
+fn label_in(name: &Name) -> Key {
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&name[1..]))
+}
+
+fn interface_in(name: &Name) -> u32 {
+    label_in(name).get(Field::INTERFACE) as u32
+}
+
 impl Vault {
     pub fn new(data_dir: &Path) -> Result<Self> {
         let boot = xxhash_rust::xxh3::xxh3_64(host::boot_id()?.as_bytes());
-        Ok(Self {
-            path: data_dir.join("quotas.redb"),
-            boot,
-            database: OnceLock::new(),
-            saved: Mutex::default(),
-        })
+        let database = Database::new(data_dir.join("quotas.redb"), FORMAT_VERSION, |transaction| {
+            transaction.open_table(USAGES)?;
+            transaction.open_table(INTERFACES)?;
+            Ok(())
+        });
+        Ok(Self { boot, database, saved: Mutex::default() })
     }
 
     /// Gives the quotas that `view` has and `before` lacks what they had used.
@@ -110,31 +112,26 @@ impl Vault {
         if holders.is_empty() {
             return Ok(());
         }
-        if self.database.get().is_none() {
-            self.database
-                .set(database::open(&self.path, FORMAT_VERSION, |it| {
-                    Ok(it.open_table(USAGES).map(drop)?)
-                })?)
-                .ok();
-        }
-        let now = moment();
-        self.write(|table| {
-            table.retain(|_, record| {
-                bytemuck::cast::<_, Record>(record).end(self.boot, now) > now.ticks
-            })?;
-            for row in table.iter()? {
+        let (now, mut saved) = (moment(), self.saved.lock().expect("saving does not panic"));
+        self.database.read(|transaction| {
+            for row in transaction.open_table(INTERFACES)?.iter()? {
+                view.memory.names.learn(row?.1.value());
+            }
+            for row in transaction.open_table(USAGES)?.iter()? {
                 let (name, record) = row.map(|(name, record)| {
                     (name.value(), bytemuck::cast::<_, Record>(record.value()))
                 })?;
-                let label: Key = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&name[1..]));
-                let holder =
-                    holders.get(&Id(name[0])).filter(|holder| holder.label(&label) == label);
+                let (label, ends_at) = (label_in(&name), record.end(self.boot, now));
+                // So that `save` deletes it once its period is over.
+                saved.entry(name).or_insert(State { ends_at, ..record.state });
+                let holder = holders.get(&Id(name[0]));
+                let holder = holder.filter(|it| ends_at > now.ticks && it.label(&label) == label);
                 let usage = holder.and_then(|holder| holder.usage(&label, Some(now.ticks)));
                 if let Some(usage) = usage.filter(|usage| usage.ends_at.get() <= now.ticks) {
                     usage.used.set(record.state.used);
                     usage.granted.set(record.state.granted);
                     usage.schedule.set(record.state.schedule);
-                    usage.ends_at.set(record.end(self.boot, now));
+                    usage.ends_at.set(ends_at);
                 }
             }
             Ok(())
@@ -150,38 +147,30 @@ impl Vault {
             (name(holder.party.id, label), State { used, granted, schedule, ends_at })
         });
         let changed = Vec::from_iter(states.filter(|(name, state)| saved.get(name) != Some(state)));
-        let over = Vec::from_iter(
-            saved.extract_if(|_, state| state.ends_at <= now.ticks).map(|(name, _)| name),
-        );
+        let over = saved.iter().filter(|(_, state)| state.ends_at <= now.ticks);
+        let over = Vec::from_iter(over.map(|(name, _)| *name));
         if changed.is_empty() && over.is_empty() {
             return Ok(());
         }
-        self.write(|table| {
-            over.iter().try_for_each(|name| table.remove(name).map(drop))?;
-            let (boot, saved_at, saved_at_wall_ms) =
-                (self.boot, now.ticks, now.wall.as_millisecond().max(0) as u64);
-            let record = |state| {
-                bytemuck::cast::<_, [u64; 7]>(Record { state, boot, saved_at, saved_at_wall_ms })
-            };
-            Ok(changed
-                .iter()
-                .try_for_each(|(name, state)| table.insert(name, record(*state)).map(drop))?)
-        })?;
+        let (boot, saved_at, saved_at_wall_ms) =
+            (self.boot, now.ticks, now.wall.as_millisecond().max(0) as u64);
+        let written = self.database.write(|transaction| {
+            let mut usages = transaction.open_table(USAGES)?;
+            over.iter().try_for_each(|name| usages.remove(name).map(drop))?;
+            for &(name, state) in &changed {
+                let record = Record { state, boot, saved_at, saved_at_wall_ms };
+                usages.insert(name, bytemuck::cast::<_, [u64; 7]>(record))?;
+            }
+            let mut interfaces = transaction.open_table(INTERFACES)?;
+            for id in HashSet::from_iter(changed.iter().map(|(name, _)| interface_in(name))) {
+                view.memory.names.of(id).map(|name| interfaces.insert(id, &*name)).transpose()?;
+            }
+            Ok(())
+        });
+        written.context("cannot save the quotas")?;
+        saved.retain(|_, state| state.ends_at > now.ticks);
         saved.extend(changed);
         Ok(())
-    }
-
-    fn write(
-        &self,
-        change: impl FnOnce(&mut redb::Table<Name, [u64; 7]>) -> Result<()>,
-    ) -> Result<()> {
-        let Some(database) = self.database.get() else { return Ok(()) };
-        let written = || {
-            let transaction = database.begin_write()?;
-            change(&mut transaction.open_table(USAGES)?)?;
-            anyhow::Ok(transaction.commit()?)
-        };
-        written().with_context(|| format!("cannot keep the quotas in {}", self.path.display()))
     }
 
     /// Saves once a second for as long as the process lives.
@@ -201,9 +190,9 @@ impl Vault {
                 }
                 daemon.refresh_calendar();
             }
-            let saved = if self.database.get().is_some() { self.save(&view) } else { Ok(()) };
-            if let Err(error) = saved.as_ref().map_err(|error| (!is_failing).then_some(error)) {
-                error.inspect(|error| error!("{error:#}"));
+            let saved = if view.policy.has_quotas() { self.save(&view) } else { Ok(()) };
+            if !is_failing && let Err(error) = &saved {
+                error!("{error:#}");
             }
             is_failing = saved.is_err();
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering::Release, fence};
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, Map, MapData};
 use shaper_common::{
-    image::{BLOCKS_PER_PAGE, Block, Generation, MAX_BLOCKS},
+    image::{BLOCKS_PER_PAGE, Block, Generation, Header, MAX_BLOCKS},
     word::Word,
 };
 
@@ -26,6 +26,12 @@ impl Banks {
         // The last daemon may have died before the last packet left the other bank.
         pages.wait_for_programs()?;
         Ok(Self { pages, in_force: Map::Array(programs.share_map("GENERATION")?).try_into()? })
+    }
+
+    pub fn header_in_force(&self) -> Result<Option<Header>> {
+        let (page, offset) = Generation(self.in_force.get(&0, 0)?).place_of(0);
+        let block = self.pages.regions.get(page as usize).map(|page| &page[offset as usize]);
+        Ok(block.map(|words| bytemuck::cast(words.each_ref().map(Word::get))))
     }
 
     /// Returns once no packet can see the image before.

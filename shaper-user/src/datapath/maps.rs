@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapInfo, MapType};
+use aya::maps::{Array, IterableMap, Map, MapData, MapInfo, MapType};
 use bytemuck::Zeroable;
 use shaper_common::{
     account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
@@ -19,12 +19,13 @@ use shaper_common::{
 };
 
 use super::{
+    names::Names,
     pages::Pages,
     pins::{Pins, names},
     programs::Programs,
     region::{Region, Words},
     sys,
-    view::{Memory, interface_id, now},
+    view::{Memory, now},
 };
 use crate::policy::compile::Dimensions;
 
@@ -94,7 +95,7 @@ impl Maps {
         let sets =
             Arc::new(Region::of_map(&programs.share_map("FLOWS")?, dimensions.sets as usize)?);
         let mut maps = Self {
-            memory: Memory { sets, pages: Vec::new(), shelves: None },
+            memory: Memory { sets, pages: Vec::new(), shelves: None, names: Names::default() },
             secret: secret(folder.as_deref())?,
             accounts: Pages::open(
                 programs.share_map("ACCOUNTS")?,
@@ -172,19 +173,6 @@ impl Maps {
     }
 }
 
-/// Tells the programs the name behind each interface's index.
-pub fn name_interfaces(programs: &mut Programs, interfaces: &[(u32, String)]) -> Result<()> {
-    let mut map = HashMap::<_, u32, u32>::try_from(programs.map("INTERFACES")?)?;
-    let known = Vec::from_iter(map.keys().flatten());
-    for gone in
-        known.iter().filter(|index| interfaces.binary_search_by_key(*index, |it| it.0).is_err())
-    {
-        map.remove(gone)?;
-    }
-    interfaces.iter().try_for_each(|(index, name)| map.insert(index, interface_id(name), 0))?;
-    Ok(())
-}
-
 pub fn random_secret() -> Result<Secret> {
     let mut secret = Secret::zeroed();
     getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
@@ -227,7 +215,7 @@ fn carry_quotas_over(old: &Region<Shelf>, new: &[Shelf]) {
         let tag = Tag(tag.get());
         let shelves = quota::shelves_of(tag, new.len().ilog2()).map(|index| &new[index as usize]);
         if usage.ends_at.get() > now
-            && let Some(slot) = quota::enter(shelves, tag, || label.get(), now)
+            && let Some(slot) = quota::enter(shelves, tag, || label.get(), now, false)
         {
             slot.copy_from(usage);
         }

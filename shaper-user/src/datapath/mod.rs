@@ -9,6 +9,7 @@ pub mod host;
 mod ledger;
 pub mod machines;
 mod maps;
+pub mod names;
 pub mod netlink;
 pub mod notices;
 mod pages;
@@ -31,7 +32,7 @@ use std::{
 
 use anyhow::Result;
 pub use programs::{Diagnostics, watch_readable};
-use shaper_common::image::Plan;
+
 pub use wiring::{Attachment, OnFailure};
 
 use self::{
@@ -94,8 +95,11 @@ impl Datapath {
         let netlink = Netlink::open()?;
         let mut programs = Programs::new(dimensions, pins, options)?;
         let maps = Maps::new(&mut programs, dimensions, pins)?;
+        let banks = Banks::open(&mut programs, pins)?;
+        // Our programs go in while the last daemon's policy is still in force.
+        programs.staged = banks.header_in_force()?.is_some_and(|header| header.is_staged != 0);
         Ok(Self {
-            banks: Banks::open(&mut programs, pins)?,
+            banks,
             hooks: Hooks::find(run_dir, pins, &netlink)?,
             queues: Queues::new(run_dir),
             prepare: Box::new(|_, _| Ok(())),
@@ -166,6 +170,7 @@ impl Datapath {
         self.drop_unused_queues()?;
         if let Some(view) = &self.view {
             self.ledger.keep_only(&view.policy, &self.maps.memory);
+            names::keep_only(&mut self.programs, &view.interfaces)?;
         }
         self.maps.drop_outgrown()
     }
@@ -195,7 +200,7 @@ impl Datapath {
             Vec::from_iter(devices.iter().map(|device| (device.index, device.name.clone())));
         let current = self.view.clone().filter(|view| view.interfaces == interfaces);
         if current.is_none() {
-            maps::name_interfaces(&mut self.programs, &interfaces)?;
+            names::introduce(&mut self.programs, &interfaces)?;
         }
         self.choose_programs(policy);
         let queue = Size::of(policy);
@@ -205,7 +210,7 @@ impl Datapath {
             .collect::<Result<_>>()?;
         let view = match current.filter(|view| Arc::ptr_eq(&view.policy, policy)) {
             Some(view) => view,
-            None => self.publish(policy, interfaces)?,
+            None => self.publish(policy, interfaces, on_failure)?,
         };
         (self.attachments, self.view) = (attachments, Some(view.clone()));
         Ok(view)
@@ -213,7 +218,7 @@ impl Datapath {
 
     /// Programs with stages run any policy, so they go in ahead of the first that needs them, and stay.
     fn choose_programs(&mut self, policy: &Policy) {
-        if !self.programs.staged && policy.treatments().any(|it| it.plans[0].has(Plan::STAGED)) {
+        if !self.programs.staged && policy.is_staged() {
             self.programs.staged = true;
             self.verified.clear();
         }
@@ -223,8 +228,13 @@ impl Datapath {
         &mut self,
         policy: &Arc<Policy>,
         interfaces: Vec<(u32, String)>,
+        on_failure: OnFailure,
     ) -> Result<Arc<View>> {
         let view = self.stage(policy, interfaces)?;
+        match (self.prepare)(&view, self.view.as_deref()) {
+            Err(error) if on_failure == OnFailure::Report => tracing::error!("{error:#}"),
+            prepared => prepared?,
+        }
         self.banks.publish(view.image())?;
         Ok(Arc::new(view))
     }
@@ -238,16 +248,14 @@ impl Datapath {
         if policy.treatments().any(|it| it.extras.quota.is_some() && !it.scope.parts.is_empty()) {
             self.maps.ensure_shelves(policy.settings.quota_order())?;
         }
+        interfaces.iter().for_each(|(_, name)| self.maps.memory.names.learn(name));
         let allotment = self.ledger.allot(policy);
         self.maps.grow_to(allotment.end)?;
         self.ledger.open_accounts(&allotment, &self.maps.memory);
         let image = self.compiler.compile(policy, &interfaces, &allotment.accounts, moment());
         let (policy, memory, pool_accounts) =
             (policy.clone(), self.maps.memory.clone(), allotment.of_pools(policy));
-        let view =
-            View { policy, interfaces, dimensions: self.dimensions, memory, image, pool_accounts };
-        (self.prepare)(&view, self.view.as_deref())?;
-        Ok(view)
+        Ok(View { policy, interfaces, dimensions: self.dimensions, memory, image, pool_accounts })
     }
 }
 

@@ -108,7 +108,7 @@ impl Programs {
 
 fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
-    debug!("the verifier says:\n{verifier_log}");
+    verifier_log.to_string().lines().for_each(|line| debug!("verifier: {line}"));
     anyhow!(
         "the kernel refused shaper's program: {io_error}; run `shaper doctor`, or add -v for the verifier's log"
     )

@@ -53,7 +53,8 @@ impl View {
             .holders()
             .filter(|holder| !holder.is_keyed())
             .map(|holder| (holder, Key::default(), holder.own_usage()));
-        own.filter(move |(.., usage)| usage.ends_at.get() > now).chain(keyed)
+        own.chain(keyed)
+            .filter(move |(holder, _, usage)| usage.is_running(&holder.allowance(), now))
     }
 }
 
@@ -98,6 +99,8 @@ impl<'a> Holder<'a> {
         let (table, tag) = (self.view.memory.shelves.as_ref()?, self.tag(label));
         let shelves =
             quota::shelves_of(tag, table.len().ilog2()).map(|index| &table[index as usize]);
-        quota::find(shelves, tag).or_else(|| quota::enter(shelves, tag, || *label, enter?))
+        let observes = self.party.treatment.plans[0].has(Plan::OBSERVE);
+        quota::find(shelves, tag)
+            .or_else(|| quota::enter(shelves, tag, || *label, enter?, observes))
     }
 }

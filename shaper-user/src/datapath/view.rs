@@ -12,7 +12,14 @@ use shaper_common::{
     quota::Shelf,
 };
 
-use super::{count::Count, host, ledger::Ledger, maps::random_secret, region::Region};
+use super::{
+    count::Count,
+    host,
+    ledger::Ledger,
+    maps::random_secret,
+    names::{Names, interface_id},
+    region::Region,
+};
 use crate::policy::{
     Party, Policy,
     compile::{Compiler, Dimensions},
@@ -26,6 +33,7 @@ pub struct Memory {
     pub pages: Vec<Arc<Region<Account>>>,
     /// The table of quotas, once a policy has needed it.
     pub shelves: Option<Arc<Region<Shelf>>>,
+    pub names: Names,
 }
 
 impl Memory {
@@ -60,10 +68,6 @@ pub fn moment() -> Moment {
     Moment { ticks: now(), wall: jiff::Timestamp::now() }
 }
 
-pub fn interface_id(name: &str) -> u32 {
-    xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32
-}
-
 impl View {
     /// A view on fresh memory that no kernel program sees, for a host with one CPU.
     pub fn offline(
@@ -76,7 +80,9 @@ impl View {
             sets: Arc::new(Region::anonymous(dimensions.sets as usize)?),
             pages: Vec::new(),
             shelves: Some(Arc::new(Region::anonymous(1 << policy.settings.quota_order())?)),
+            names: Names::default(),
         };
+        interfaces.iter().for_each(|(_, name)| memory.names.learn(name));
         let mut ledger = Ledger::read(&memory, dimensions);
         let allotment = ledger.allot(&policy);
         for _ in 0..allotment.end.div_ceil(ACCOUNTS_PER_PAGE) {

@@ -17,7 +17,6 @@ use super::{
 use crate::{
     api::{Failure, client::Request},
     daemon::{handle::Remote, intent::Outcome},
-    text::Printable,
 };
 
 pub async fn obey(node: &Node, connected: &dyn Fn()) -> Result<Infallible> {
@@ -44,7 +43,7 @@ pub async fn obey(node: &Node, connected: &dyn Fn()) -> Result<Infallible> {
         let result = match result {
             Ok(answer) => Answer::Done { answer },
             Err(error) => {
-                warn!("fleet: refused a command: {}", Printable(&format!("{error:#}")));
+                warn!("fleet: refused a command: {error:#}");
                 Answer::Refused(Failure::from(&error))
             }
         };
@@ -68,11 +67,11 @@ async fn carry_out(node: &Node, delivery: &Delivery) -> Result<Json> {
     // The broker has checked that this is who logged in.
     let operator = delivery.properties.user_id().as_ref().map(ToString::to_string);
     let remote = Some(Remote { command: command.id.clone(), operator });
-    let answer = node.client.fetch(Request { remote, ..command.request.clone() }).await;
+    let answer = node.client.fetch(Request { remote, ..command.request.clone() }).await?;
     if !command.only_reads()
         && let Err(error) = node.spool.remember(&command, now)
     {
         warn!("fleet: {error:#}");
     }
-    Ok(serde_json::from_slice(&answer?)?)
+    Ok(serde_json::from_slice(&answer)?)
 }

@@ -20,7 +20,6 @@ use crate::{
     daemon::handle::{EventReceiver, Handle},
     policy::fleet::Fleet,
     report::status::{Connection, FleetStatus},
-    text::Printable,
 };
 
 /// All that can be checked before the daemon touches the host.
@@ -105,7 +104,7 @@ impl Node {
                 let connection = side(status);
                 failures = if connection.connected { 0 } else { failures + 1 };
                 if connection.error.as_ref() != Some(&error) {
-                    warn!("fleet: no {what} for now: {}", Printable(&error));
+                    warn!("fleet: no {what} for now: {error}");
                 }
                 *connection = Connection { connected: false, error: Some(error) };
             });

@@ -22,7 +22,7 @@ use super::{
     message::{Command, NodeEvent, Reply},
     relay::BATCH,
 };
-use crate::{api::client::Request, policy::fleet::Topic, text::Printable};
+use crate::{api::client::Request, policy::fleet::Topic};
 
 pub struct Call {
     pub topic: Topic,
@@ -112,7 +112,7 @@ impl Subscription {
                         latest_ids.push_front(event.id.clone());
                         write(event).await?;
                     }
-                    Err(why) => warn!("skipped what is no event: {}", Printable(&why.to_string())),
+                    Err(why) => warn!("skipped what is no event: {why}"),
                 }
                 // If this fails, so does the next read.
                 delivery.ack(<_>::default()).await.ok();

@@ -1,17 +1,14 @@
 //! What a node keeps on disk: the events that the broker has not confirmed, and the commands that
 //! it has carried out.
 
-use std::{cell::Cell, path::PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
-use redb::{
-    Database, ReadTransaction, ReadableDatabase, ReadableTable, ReadableTableMetadata,
-    TableDefinition, WriteTransaction,
-};
+use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
 
 use super::message::{Command, NodeEvent};
-use crate::daemon::database;
+use crate::daemon::database::Database;
 
 const FORMAT_VERSION: u32 = 1;
 /// As JSON, by a running number.
@@ -22,20 +19,24 @@ const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
 const OVERFLOWED: &str = "overflowed";
 
 pub struct Spool {
-    path: PathBuf,
+    database: Database,
     capacity: u64,
-    /// Closed after a failure, since that is the only way for it to recover from a full disk.
-    database: Cell<Option<Database>>,
 }
 
 impl Spool {
     pub fn new(path: PathBuf, capacity: u32) -> Self {
-        Self { path, capacity: capacity.into(), database: Cell::new(None) }
+        let database = Database::new(path, FORMAT_VERSION, |transaction| {
+            transaction.open_table(EVENTS)?;
+            transaction.open_table(COMMANDS)?;
+            transaction.open_table(COUNTERS)?;
+            Ok(())
+        });
+        Self { database, capacity: capacity.into() }
     }
 
     /// The oldest events make room, and are counted.
     pub fn push(&self, events: &[NodeEvent]) -> Result<()> {
-        self.write(|transaction| {
+        self.database.write(|transaction| {
             let mut table = transaction.open_table(EVENTS)?;
             let next = table.last()?.map_or(0, |(number, _)| number.value() + 1);
             for (number, event) in (next..).zip(events) {
@@ -53,7 +54,7 @@ impl Spool {
     }
 
     pub fn oldest(&self, count: usize) -> Result<Vec<(u64, NodeEvent)>> {
-        self.read(|transaction| {
+        self.database.read(|transaction| {
             let table = transaction.open_table(EVENTS)?;
             let rows = table.iter()?.take(count).map(|row| {
                 let (number, json) = row?;
@@ -64,12 +65,12 @@ impl Spool {
     }
 
     pub fn forget_up_to(&self, number: u64) -> Result<()> {
-        self.write(|it| Ok(it.open_table(EVENTS)?.retain_in(..=number, |_, _| false)?))
+        self.database.write(|it| Ok(it.open_table(EVENTS)?.retain_in(..=number, |_, _| false)?))
     }
 
     /// How many events wait, and how many have ever overflowed.
     pub fn counts(&self) -> Result<(u64, u64)> {
-        self.read(|transaction| {
+        self.database.read(|transaction| {
             let overflowed =
                 transaction.open_table(COUNTERS)?.get(OVERFLOWED)?.map(|it| it.value());
             Ok((transaction.open_table(EVENTS)?.len()?, overflowed.unwrap_or(0)))
@@ -77,44 +78,16 @@ impl Spool {
     }
 
     pub fn has_seen(&self, command: &Command) -> Result<bool> {
-        self.read(|it| Ok(it.open_table(COMMANDS)?.get(key_of(command))?.is_some()))
+        self.database.read(|it| Ok(it.open_table(COMMANDS)?.get(key_of(command))?.is_some()))
     }
 
     pub fn remember(&self, command: &Command, now: Timestamp) -> Result<()> {
-        self.write(|transaction| {
+        self.database.write(|transaction| {
             let mut table = transaction.open_table(COMMANDS)?;
             table.retain_in(..(now.as_second(), ""), |_, ()| false)?;
             table.insert(key_of(command), ())?;
             Ok(())
         })
-    }
-
-    fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<T> {
-        self.with_database(|database| work(&database.begin_read()?))
-    }
-
-    fn write(&self, work: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
-        self.with_database(|database| {
-            let transaction = database.begin_write()?;
-            work(&transaction)?;
-            Ok(transaction.commit()?)
-        })
-    }
-
-    fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
-        let open = || {
-            database::open(&self.path, FORMAT_VERSION, |transaction| {
-                transaction.open_table(EVENTS)?;
-                transaction.open_table(COMMANDS)?;
-                transaction.open_table(COUNTERS)?;
-                Ok(())
-            })
-        };
-        let database = self.database.take().map_or_else(open, Ok)?;
-        let result =
-            work(&database).with_context(|| format!("cannot use {}", self.path.display()))?;
-        self.database.set(Some(database));
-        Ok(result)
     }
 }
 

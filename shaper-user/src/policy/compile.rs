@@ -151,6 +151,7 @@ impl Compiler {
             chunks_per_row: classifier.chunks_per_row as u32,
             terms: draft.add(&terms),
             subscribers: first_rule as u32,
+            is_staged: policy.is_staged().into(),
             reserved: Default::default(),
         };
         draft.finish(header)

@@ -2,6 +2,8 @@
 
 use std::{collections::HashSet, sync::Arc};
 
+use serde_json::Value as Json;
+
 use super::{
     Exception, MAX_RULES, Policy,
     conditions::Conditions,
@@ -40,6 +42,15 @@ impl Policy {
                 .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
             if let Some((_, why)) = policy.subscribers_broken_reference(index) {
                 return Err(Problems::of(why));
+            }
+            let row = &self.roster.services[self.roster.subscribers[index].service].fields;
+            for (field, _) in
+                row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
+            {
+                let cure = format!(
+                    "`{name}` has its `{field}` from here: edit the file and apply the policy"
+                );
+                problems.warn(self.roster.place_of(index), cure);
             }
         } else if let Some(index) = self.rule_index(name) {
             let fields = patch.applied_to(&self.rules[index].fields).map_err(Problems::of)?;

@@ -130,6 +130,12 @@ pub enum Missing {
 }
 
 impl Files {
+    /// Takes the texts that `newer` has for these paths.
+    pub fn update_from(&mut self, newer: &Self) {
+        for (path, file) in &mut self.0 {
+            newer.0.get(path).inspect(|newer| file.clone_from(newer));
+        }
+    }
     pub fn fetch(&mut self, path: &Path, missing: Missing) -> Result<Arc<File>, String> {
         if missing == Missing::ReadFromDisk && !self.0.contains_key(path) {
             self.0.insert(path.into(), File::read(path)?);

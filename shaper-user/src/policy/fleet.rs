@@ -87,6 +87,11 @@ impl BrokerUrl {
         self.0.as_str()
     }
 
+    #[cfg(feature = "fleet")]
+    pub fn has_password(&self) -> bool {
+        self.0.password().is_some()
+    }
+
     fn shown(&self) -> Self {
         let mut url = self.0.clone();
         url.set_password(None).expect("the URL has a host");

@@ -149,6 +149,15 @@ impl Policy {
             .chain(services.map(|service| &service.treatment))
     }
 
+    /// Whether it takes the programs that have pools, quotas and queues.
+    pub fn is_staged(&self) -> bool {
+        self.treatments().any(|it| it.plans[0].has(shaper_common::image::Plan::STAGED))
+    }
+
+    pub fn has_quotas(&self) -> bool {
+        self.treatments().any(|treatment| treatment.extras.quota.is_some())
+    }
+
     /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
     pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
         let rules =

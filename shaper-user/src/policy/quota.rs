@@ -9,11 +9,11 @@ use jiff::{
 };
 use shaper_common::{
     bucket::{TICKS_PER_NS, Ticks},
-    quota::{Allowance, KNOWN_ENDS},
+    quota::{Allowance, KNOWN_ENDS, Usage},
 };
 
 use super::{
-    fields::Fields,
+    fields::{Fields, is_on},
     quantity::{Capacity, Rate, Time},
     treatment::Fault,
 };
@@ -85,6 +85,7 @@ pub struct Terms {
     reset_day: i8,
     zone: Option<Zone>,
     overhead: u32,
+    observes: bool,
 }
 
 impl FromStr for Amount {
@@ -124,8 +125,8 @@ impl FromStr for Quota {
         let (amount, period) = text.split_once('/').ok_or_else(unknown)?;
         let named =
             CALENDAR.iter().find(|it| it.0.eq_ignore_ascii_case(period.trim())).map(|it| it.1);
-        let fixed =
-            || period.parse().or_else(|_| format!("1{period}").parse()).ok().map(Period::Fixed);
+        let one = if period.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
+        let fixed = || format!("{one}{period}").parse().ok().map(Period::Fixed);
         Ok(Self { period: named.or_else(fixed).ok_or_else(unknown)?, amount: amount.parse()? })
     }
 }
@@ -191,6 +192,7 @@ impl Terms {
             reset_day,
             zone: fields.quota_timezone.clone(),
             overhead: fields.overhead.map_or(0, |it| it.0),
+            observes: is_on(fields.observe),
         }))
     }
 
@@ -202,7 +204,7 @@ impl Terms {
                 Duration::from_hours(CALENDAR.iter().find(|it| it.1 == period).map_or(1, |it| it.2))
             }
         };
-        let mut schedule = format!("{}/{length:?}", amount.in_packets);
+        let mut schedule = format!("{length:?}");
         if !matches!(period, Period::Fixed(_)) {
             let zone = self
                 .zone
@@ -221,7 +223,9 @@ impl Terms {
             per_byte: (!amount.in_packets).into(),
             per_segment: if amount.in_packets { 1 } else { self.overhead },
             length: length.as_nanos() as u64 * TICKS_PER_NS,
-            schedule: xxhash_rust::xxh3::xxh3_64(schedule.as_bytes()) << 1,
+            schedule: xxhash_rust::xxh3::xxh3_64(schedule.as_bytes()) << Usage::FLAG_BITS
+                | (u64::from(amount.in_packets) * Usage::IN_PACKETS)
+                | (u64::from(self.observes) * Usage::OBSERVED),
             ends,
         }
     }
@@ -293,6 +297,7 @@ mod tests {
             ("2TB/month", "2 TB/month"),
             ("100 packets/60s", "100 packets/1 min"),
             ("1GiB / 24h", "1 GiB/1 d"),
+            ("1GB/min", "1 GB/1 min"),
         ] {
             assert_eq!(written.parse::<Quota>().unwrap().to_string(), shown);
             assert_eq!(shown.parse::<Quota>(), written.parse());
@@ -302,6 +307,7 @@ mod tests {
             ("100/day", "100 packets"),
             ("10gb/day", "ambiguous"),
             ("1GB/year", "month"),
+            ("1GB/0s", "no quota"),
         ] {
             assert!(written.parse::<Quota>().unwrap_err().contains(cure), "{written}");
         }

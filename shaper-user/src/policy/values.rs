@@ -221,6 +221,11 @@ impl Glob {
         !self.0.contains(['*', '?'])
     }
 
+    /// A name that it matches.
+    pub fn example(&self) -> String {
+        self.0.replace(['*', '?'], "0")
+    }
+
     /// Whether every name that `other` matches is sure to match this too.
     pub fn covers(&self, other: &Self) -> bool {
         self == other

@@ -11,7 +11,7 @@ use serde_json::{Map, Value as Json};
 use shaper_common::key::{Address, Field, Key, family};
 
 use crate::{
-    datapath::view::{View, interface_id},
+    datapath::{names::interface_id, view::View},
     policy::{
         Party,
         changes::plain,
@@ -51,10 +51,8 @@ impl FlowKey {
                 key.optional(Field::PROTO).map(|number| Proto(number as u8).to_string().into())
             }
             Per::Interface => {
-                let mut names = view.interfaces.iter().map(|(_, name)| name.as_str());
-                names
-                    .find(|name| u64::from(interface_id(name)) == key.get(Field::INTERFACE))
-                    .map(Json::from)
+                let id = key.get(Field::INTERFACE) as u32;
+                Some(view.memory.names.of(id).unwrap_or_else(|| format!("#{id:08x}")).into())
             }
             Per::Flow | Per::All => None,
         };

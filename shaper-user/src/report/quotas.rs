@@ -43,12 +43,11 @@ impl QuotaUse {
         usage: Option<&Usage>,
         now: Moment,
     ) -> Self {
-        let (allowance, running) =
-            (holder.allowance(), usage.filter(|usage| usage.ends_at.get() > now.ticks));
+        let allowance = holder.allowance();
+        let running = usage.filter(|usage| usage.is_running(&allowance, now.ticks));
         let [used, granted] =
             running.map_or([0, 0], |usage| [usage.used.get(), usage.granted.get()]);
-        let on_schedule =
-            running.filter(|usage| usage.schedule.get() & !Usage::SPENT == allowance.schedule);
+        let on_schedule = running.filter(|usage| usage.is_on_schedule(&allowance));
         let by_calendar = || {
             (allowance.ends[0] != 0 || running.is_some()).then(|| allowance.next_end(now.ticks, 0))
         };
@@ -112,7 +111,7 @@ impl Quotas {
                 .filter(|(holder, ..)| only.is_none_or(|only| only.party.id == holder.party.id)),
         );
         all.sort_by_cached_key(|(holder, _, usage)| {
-            let running = usage.filter(|usage| usage.ends_at.get() > now.ticks);
+            let running = usage.filter(|usage| usage.is_running(&holder.allowance(), now.ticks));
             Reverse(running.map_or(0.0, |usage| holder.share_used(usage)).to_bits())
         });
         let quotas = all

@@ -66,8 +66,7 @@ pub fn offline_view(
     interface: Option<&str>,
     start: Timestamp,
 ) -> Result<View> {
-    let name = interface
-        .map_or_else(|| policy.interfaces[0].name.0.replace(['*', '?'], "0"), String::from);
+    let name = interface.map_or_else(|| policy.interfaces[0].name.example(), String::from);
     if policy.interface(&name).is_none() {
         return Err(
             Problems::of(format!("the policy does not limit an interface named `{name}`")).into()

@@ -81,6 +81,7 @@ fn changes_say_what_they_do_and_can_undo_themselves() {
         assert_eq!(shaper.json(&format!("set default --rate 2mbit {flag} 300ms"))["changed"], true);
         wait_until("it is undone", || rate(&shaper) == "1 Mbit/s");
     }
+    shaper.fails("confirm", 1, &["too late"]);
     shaper.ok("set default --rate 3mbit --burst 9kB --observe --confirm-within 1h");
     assert_eq!(
         [shaper.json("confirm")["changed"].take(), shaper.json("confirm")["changed"].take()],
@@ -115,6 +116,7 @@ fn subscribers_are_limited_changed_and_read_again() {
     let wire = Wire::open(&pair.sender, "eth0");
     wire.repeat(&Frame::from_source(1), 20);
     assert_eq!(shaper.settled("ann", 20), [10, 10]);
+    assert!(shaper.json("set ann --unset download")["warnings"].to_string().contains("plans.csv"));
     shaper.ok("set ann --download 1Mpps");
     wire.repeat(&Frame::from_source(1), 20);
     shaper.ok("set ann --upload 1Mpps --capacity 99");
@@ -138,16 +140,21 @@ fn subscribers_are_limited_changed_and_read_again() {
 fn a_change_that_fails_leaves_everything_as_it_was() {
     let pair = Pair::create();
     pair.receiver.ip("link add br0 type bridge");
-    let shaper =
-        started_with(&pair.receiver, "[[rule]]\nname = 'a'\nproto = 'udp'\naction = 'drop'");
+    let shaper = started_with(
+        &pair.receiver,
+        "[[rule]]\nname = 'a'\nproto = 'udp'\nper = 'interface'\nrate = '1/hour'\ncapacity = 9",
+    );
     let before = (shaper.ok("config"), fingerprint(&pair.receiver));
     shaper.write_policy("hook = 'xdp'\n[[interface]]\nname = 'br0'\nhook = 'xdp'");
+    shaper.fails("apply policy.toml", 1, &["br0", "no XDP"]);
+    shaper.write("policy.toml", "[[interface]]\nname = 'br0'\nhook = 'xdp'");
     shaper.fails("apply policy.toml", 1, &["br0", "no XDP"]);
     shaper.write_policy("[daemon]\nmax_flows = 64");
     shaper.fails("apply policy.toml", 2, &["restart"]);
     assert_eq!((shaper.ok("config"), fingerprint(&pair.receiver)), before);
-    Wire::open(&pair.sender, "eth0").repeat(&Frame::default(), 3);
-    assert_eq!(shaper.settled("a", 3), [0, 3]);
+    Wire::open(&pair.sender, "eth0").repeat(&Frame::default(), 12);
+    assert_eq!(shaper.settled("a", 12), [10, 2]);
+    assert_eq!(shaper.json("flows")["flows"][0]["key"], json!({"interface": "eth0"}));
 }
 
 #[test]

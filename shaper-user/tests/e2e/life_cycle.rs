@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use nix::sys::signal::{SIGINT, SIGKILL, SIGTERM, SIGUSR2};
+use serde_json::json;
 use shaper_lab::{
     frame::Frame,
     net::{Pair, stdout_of},
@@ -11,7 +12,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::{SHAPER, TEN_PACKETS, fingerprint, shaper, started};
+use crate::{SHAPER, TEN_PACKETS, fingerprint, shaper, started, started_with};
 
 fn programs_attached(shaper: &Shaper) -> String {
     shaper.namespace.run("ip link show eth0").split("prog/xdp").nth(1).unwrap_or_default().into()
@@ -81,10 +82,15 @@ fn the_next_daemon_takes_over_buckets_counters_and_changes() {
 fn a_take_over_that_fails_leaves_the_limits_in_force() {
     let pair = Pair::create();
     pair.receiver.ip("link add br0 type bridge");
-    let flags = "eth0 --proto udp --action drop";
+    let flags = "eth0 --hook xdp --proto udp --per all --quota 1B/day";
     let mut shaper = started(&pair.receiver, flags);
     shaper.stop(SIGKILL);
-    shaper.fails("run br0 --hook xdp --rate 1mbit", 1, &["stay in force", "no XDP"]);
+    shaper.fails("run eth0 br0 --hook xdp --rate 1mbit", 1, &["stay in force", "no XDP"]);
+    shaper.fails(
+        "run eth0 --rate 1mbit --metrics 192.0.2.9:9469",
+        1,
+        &["stay in force", "cannot serve metrics"],
+    );
 
     let swap = |a: &str, b: &str| fs::rename(shaper.path(a), shaper.path(b)).unwrap();
     swap("run/bpf/v1", "run/bpf/v999");
@@ -97,6 +103,32 @@ fn a_take_over_that_fails_leaves_the_limits_in_force() {
     Wire::open(&pair.sender, "eth0").repeat(&Frame::default(), 3);
     shaper.start(flags);
     assert_eq!(shaper.settled("default", 3), [0, 3]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restart_keeps_live_changes_only_under_the_file_that_they_grew_from() {
+    let pair = Pair::create();
+    let [good, bad] =
+        ["1mbit", "2mbit"].map(|rate| format!("[[rule]]\nname = 'a'\nrate = '{rate}'"));
+    let mut shaper = started_with(&pair.receiver, &good);
+    shaper.write("run/state/notes.txt", "not shaper's");
+    let ban = r#"{"src_file": "ban", "files": {"ban": "10.0.0.1"}, "action": "drop"}"#;
+    shaper.request("PUT", "/v1/rules/ban", ban);
+    let config = shaper.ok("config");
+    shaper.write_policy(&bad);
+    shaper.ok("apply policy.toml --confirm-within 100ms");
+    wait_until("it is undone", || shaper.ok("config") == config);
+
+    shaper.stop(SIGKILL);
+    shaper.start_with(&good);
+    assert_eq!(shaper.ok("config"), config);
+    shaper.fails("confirm", 1, &["too late"]);
+    shaper.stop(SIGKILL);
+    shaper.start_with(&bad);
+    assert_eq!(shaper.json("config")["rule"], json!([{"name": "a", "rate": "2 Mbit/s"}]));
+    shaper.stop(SIGTERM);
+    assert!(shaper.path("run/state/notes.txt").exists());
 }
 
 #[test]

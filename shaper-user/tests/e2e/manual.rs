@@ -27,13 +27,10 @@ fn its_policy_is_valid_and_it_lists_every_field() {
     fs::write(&file, manual.split("```").nth(1).unwrap().trim_start_matches("toml")).unwrap();
     assert!(run(&format!("check {}", file.path().display())).contains("2 rules"));
     let help = run("add --help");
-    let flags = help
-        .split_once("Which packets")
-        .unwrap()
-        .1
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("--")?.split([' ', ']']).next());
-    for field in flags.map(|flag| flag.replace('-', "_")).filter(|it| it != "unset") {
+    let (fields, _) =
+        help.split_once("Which packets").unwrap().1.split_once("For a subscriber").unwrap();
+    let flags = fields.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
+    for field in flags.map(|flag| flag.replace('-', "_")) {
         assert!(manual.contains(&format!("`{field}`")), "{field}");
     }
 }

@@ -156,6 +156,7 @@ fn every_kind_of_capture_gives_the_same_verdicts() {
         simulate(&plain, &format!("{flags} --local 192.0.2.0/31"))["unmatched"]["packets"],
         20
     );
+    assert_eq!(simulate(&plain, &format!("{flags} --interface eth0"))["unmatched"]["packets"], 0);
     expect_failure(&run("simulate plans.csv --rate 1mbit"), 1, &["no pcap"]);
     let wireless = file(&capture::pcap(105, 999, frames(&|frame| frame)));
     expect_failure(

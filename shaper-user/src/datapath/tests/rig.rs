@@ -18,9 +18,9 @@ use shaper_lab::frame::Frame;
 
 use crate::{
     datapath::{
-        Datapath, Options,
+        Datapath, OnFailure, Options,
         machines::Replay,
-        maps,
+        names,
         region::Words,
         view::{View, moment},
     },
@@ -60,7 +60,7 @@ fn interfaces() -> Vec<(u32, String)> {
 fn enforce(datapath: &mut Datapath, policy: Policy) -> Arc<View> {
     datapath.programs.staged = false;
     datapath.choose_programs(&policy);
-    let view = datapath.publish(&Arc::new(policy), interfaces()).unwrap();
+    let view = datapath.publish(&Arc::new(policy), interfaces(), OnFailure::Refuse).unwrap();
     datapath.ledger.keep_only(&view.policy, &view.memory);
     view
 }
@@ -94,7 +94,7 @@ impl Rig {
         let options = Options { test_clock: true, ..Options::default() };
         let mut datapath =
             spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
-        maps::name_interfaces(&mut datapath.programs, &interfaces()).unwrap();
+        names::introduce(&mut datapath.programs, &interfaces()).unwrap();
         datapath.ledger.keep_only(&Policy::default(), &datapath.maps.memory);
         let view = enforce(&mut datapath, policy);
         let blank = Set::zeroed();

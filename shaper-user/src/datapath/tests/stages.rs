@@ -161,6 +161,35 @@ fn a_flood_of_keys_fills_the_table_and_evicts_none() {
 }
 
 #[test]
+fn observed_keys_give_way_to_enforced_ones() {
+    let sections = "[daemon]\nmax_quota_keys = 64
+        [[rule]]\nname = 'watch'\ndport = 1\nquota = '2 packets/day'\nobserve = true
+        [[rule]]\nname = 'a'\nquota = '2 packets/day'";
+    let mut rig = Rig::with(Engine::Core, policy(sections));
+    let mut offer = |sources, port, times| -> u64 {
+        (0..sources)
+            .map(|number| rig.offer(&Frame::from_source(number).to_port(port), times, 0))
+            .sum()
+    };
+    assert_eq!(
+        [offer(5000, 1, 3), offer(64, 2, 3), offer(5000, 1, 3), offer(64, 2, 3)],
+        [15_000, 128, 15_000, 0]
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn use_follows_every_edit_but_that_of_the_unit() {
+    let mut rig = Rig::rule(Engine::Xdp, "quota = '1000B/1h'; observe = true");
+    let frame = Frame::default().sized(100);
+    assert_eq!(rig.offer(&frame, 4, 0), 4);
+    rig.set("a", json!({"observe": false, "quota": "1000B/2h"}));
+    assert_eq!(rig.offer(&frame, 20, 0), 6);
+    rig.set("a", json!({"quota": "15 packets/2h"}));
+    assert_eq!(rig.offer(&frame, 20, 0), 15);
+}
+
+#[test]
 fn a_calendar_that_moves_grants_no_second_allowance() {
     let allowance = shaper_common::quota::Allowance {
         length: 1000,

@@ -13,6 +13,7 @@ use std::{
 use nix::sys::signal::SIGKILL;
 use serde_json::{Value as Json, json};
 use shaper_lab::{
+    disk::SmallDisk,
     frame::Frame,
     net::{Pair, stdout_of},
     shaper::{Shaper, request, response},
@@ -217,31 +218,16 @@ fn hostile_clients_are_refused_and_stall_nobody() {
 #[test]
 #[ignore = "needs root"]
 fn a_full_disk_changes_nothing_and_holds_no_rollback_up() {
-    struct Mount(std::path::PathBuf);
-    impl Drop for Mount {
-        fn drop(&mut self) {
-            nix::mount::umount2(&self.0, nix::mount::MntFlags::MNT_DETACH).ok();
-        }
-    }
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);
-    let disk = Mount(shaper.path("run"));
-    fs::create_dir(&disk.0).unwrap();
-    nix::mount::mount(
-        Some("small"),
-        &disk.0,
-        Some("tmpfs"),
-        nix::mount::MsFlags::empty(),
-        Some("size=64k"),
-    )
-    .unwrap();
+    let disk = SmallDisk::mount(shaper.path("run"), 64_000);
     shaper.start("eth0 --proto udp --action drop");
     shaper.ok("set default --dport 1 --confirm-within 2s");
-    assert!(fs::write(disk.0.join("filler"), [0; 100_000]).is_err());
+    disk.fill();
     shaper.fails("set default --action pass", 1, &["nothing has changed", "No space left"]);
     wait_until("the rollback is made", || !shaper.ok("config").contains("dport"));
     Wire::open(&pair.sender, "eth0").repeat(&Frame::default(), 3);
     assert_eq!(shaper.settled("default", 3), [0, 3]);
-    fs::remove_file(disk.0.join("filler")).unwrap();
+    disk.empty();
     assert_eq!(shaper.json("set default --action pass")["changed"], true);
 }

@@ -72,3 +72,22 @@ fn a_configured_qdisc_goes_only_when_told_to_and_a_swap_is_reported() {
     shaper.stop(SIGTERM);
     assert_eq!(fingerprint(&pair.sender).lines().count(), before.lines().count());
 }
+
+#[test]
+#[ignore = "needs root and a stock kernel"]
+fn each_queue_of_a_device_gets_its_own_fq() {
+    let pair = Pair::create();
+    pair.sender.ip("link delete eth0");
+    pair.connect("numtxqueues 4 numrxqueues 4");
+    let before = fingerprint(&pair.sender);
+    let flags = "eth0 --proto udp --direction egress --action delay --rate 50pps --capacity 1s --no-early-drop";
+    let mut shaper = started(&pair.sender, flags);
+    let qdiscs = pair.sender.run("tc qdisc show dev eth0");
+    assert_eq!(["qdisc mq ", "qdisc fq "].map(|kind| qdiscs.matches(kind).count()), [1, 4]);
+    let (udp, start) = (Udp::new(&pair.sender, &pair.receiver, "192.0.2.2:5000"), Instant::now());
+    (0..11).for_each(|number| udp.send(number, 100));
+    assert_eq!(udp.expect(11), Vec::from_iter(0..11));
+    assert!(start.elapsed() >= Duration::from_millis(200));
+    shaper.stop(SIGTERM);
+    assert_eq!(fingerprint(&pair.sender), before);
+}

@@ -70,6 +70,8 @@ fn commands_go_by_topic_and_limit_real_packets() {
         let refusal = call(&desk, "--topic us --expect 1 apply policy.toml");
         expect_failure(&refusal, 1, &["us.edge1", "REFUSED", "leave that section out"]);
     }
+    desk.write_policy("[fleet]\nnode = 'us.edge1'\nurl = 'amqp://node:secret@broker'");
+    expect_failure(&call(&desk, "--topic us apply policy.toml"), 2, &["would get the password"]);
     expect_failure(&call(&desk, "--topic all --expect 3 remove bam"), 1, &["3 nodes refused"]);
     expect_failure(&call(&desk, "--topic asia status"), 1, &["no node subscribes to `asia`"]);
     assert!(nodes[0].log().contains("(by operator, over the fleet)"));
