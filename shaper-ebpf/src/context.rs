@@ -55,13 +55,8 @@ extern "C" fn shaper_parse_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_parse_tc(
-    skb: *mut __sk_buff,
-    packet: *mut Packet,
-    egress: bool,
-    bare: bool,
-) -> u32 {
-    closely(Tc { skb, egress, bare }, packet)
+extern "C" fn shaper_parse_tc(skb: *mut __sk_buff, packet: *mut Packet, egress: bool) -> u32 {
+    closely(Tc { skb, egress, bare: false }, packet)
 }
 
 #[unsafe(no_mangle)]
@@ -224,7 +219,12 @@ impl Context for Tc {
 
     #[inline(always)]
     fn parse_closely(self, packet: &mut Packet) {
-        shaper_parse_tc(self.skb, packet, self.egress, self.bare);
+        // With no link header, what needs a closer look is too rare to be worth twice the states.
+        if self.bare {
+            self.parse_paged(packet);
+        } else {
+            shaper_parse_tc(self.skb, packet, self.egress);
+        }
     }
 
     #[inline(always)]
