@@ -86,20 +86,20 @@ impl<'a, M: Machine> Meter<'a, M> {
         if pooled != Verdict::Pass {
             return refuse(pooled);
         }
+        let can_mark = plan.has(Plan::ECN) && self.packet.is_markable();
         let congestion = match seat.bucket {
             _ if !plan.has(Plan::ECN | Plan::EARLY_DROP) => Congestion::None,
-            Some(bucket) => bucket.congestion(limits, now),
+            Some(bucket) => bucket.congestion(limits, self.packet, can_mark, now),
             None => {
                 let pool = self
                     .pool(stages)
                     .filter(|_| stages.pool.queues != 0 && !plan.has(Plan::OBSERVE));
                 pool.map_or(Congestion::None, |pool| {
-                    pool.bucket.congestion(&stages.pool.limits, now)
+                    pool.bucket.congestion(&stages.pool.limits, self.packet, can_mark, now)
                 })
             }
         };
-        let mark =
-            congestion != Congestion::None && plan.has(Plan::ECN) && self.packet.is_markable();
+        let mark = congestion != Congestion::None && can_mark;
         if congestion == Congestion::Standing && !mark && plan.has(Plan::EARLY_DROP) {
             return refuse(Verdict::Early);
         }

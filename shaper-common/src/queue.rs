@@ -8,7 +8,9 @@ use crate::{
     frame::Packet,
 };
 
-const TARGET: Ticks = TICKS_PER_SECOND / 200;
+const TARGET: Ticks = 6 * TICKS_PER_SECOND / 1000;
+/// Senders that take so many signals are near or numerous, and stay busy with half the target.
+const MANY_SIGNALS: u64 = 2;
 const INTERVAL: Ticks = TICKS_PER_SECOND / 10;
 const FULL_FRAME: u64 = 1514;
 
@@ -73,18 +75,32 @@ impl Bucket {
 
     /// Asks whether the next packet should carry a signal. Races cost a signal more or less.
     #[inline(always)]
-    pub fn congestion(&self, limits: &Limits, now: Ticks) -> Congestion {
-        let [level, _] = self.levels(limits, now);
+    pub fn congestion(
+        &self,
+        limits: &Limits,
+        packet: &Packet,
+        can_mark: bool,
+        now: Ticks,
+    ) -> Congestion {
         let (rate, capacity) = (&limits.rate, limits.rate.capacity);
+        let ([ahead, _], own) = (self.levels(limits, now), self.cost(rate, packet));
+        // As the last segment of an aggregate would find it.
+        let level = ahead + own - own / u64::from(packet.segments.max(1));
+        let frame = rate.cost(rate.units(FULL_FRAME, 1), 0);
         // A slow queue needs two frames in it to stay busy. A policer's level delays nobody.
-        let target = if limits.is_queue() {
-            TARGET.max(rate.cost(rate.units(2 * FULL_FRAME, 2), 0))
+        let (target, sudden) = if limits.is_queue() {
+            let is_brisk = self.second.get() & Control::COUNT >= MANY_SIGNALS;
+            let target = (TARGET >> u32::from(is_brisk)).max(2 * frame);
+            (target, target.max(capacity / 8))
         } else {
-            capacity / 4
+            (capacity / 4, capacity / 2)
         };
-        let sudden = if limits.is_queue() { target.max(capacity / 8) } else { capacity / 2 };
+        // After a loss TCP waits for a timer, unless enough is on its way to bring acknowledgements.
+        let is_thin = ahead + TARGET < 6 * frame || self.last_departure() <= now;
+        let is_spared = is_thin && !can_mark && limits.is_queue() && level >= target;
         if limits.ceiling.capacity == 0
             && self.is_under(limits)
+            && !is_spared
             && self.signal_is_due(level >= target, now)
         {
             Congestion::Standing

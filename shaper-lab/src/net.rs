@@ -96,6 +96,18 @@ impl Namespace {
         thread::scope(|scope| scope.spawn(entered).join().unwrap())
     }
 
+    /// A veth hands each frame to the CPU that sent it, and one CPU can overtake another.
+    pub fn receive_in_order(&self) {
+        let steer =
+            "for queue in /sys/class/net/eth0/queues/rx-*; do echo 1 >$queue/rps_cpus; done";
+        stdout_of(
+            Command::new("ip")
+                .args(["netns", "exec", &self.name, "sh", "-ec", steer])
+                .output()
+                .unwrap(),
+        );
+    }
+
     pub fn sysctl(&self, name: &str, value: &str) {
         self.within(|| {
             std::fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value).unwrap()

@@ -118,8 +118,9 @@ impl Guest {
         };
         eprintln!("Booting Linux {release}");
         let mut qemu = Command::new("qemu-system-x86_64");
-        // Emulation works everywhere; KVM inside another VM may be there and yet hang.
-        qemu.args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G"])
+        // Emulation works everywhere; KVM inside another VM may be there and yet hang. With a thread
+        // for each CPU, QEMU 7.2 now and then runs stale code after the kernel has patched itself.
+        qemu.args(["-accel", "tcg,thread=single", "-cpu", "max", "-smp", "2", "-m", "3G"])
             .args([
                 "-nodefaults",
                 "-nic",

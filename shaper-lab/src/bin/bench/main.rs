@@ -2,8 +2,10 @@
 //! its yardstick from the same run. `cargo xtask bench` builds and starts it.
 
 mod daemon;
+mod delay;
 mod fleet;
 mod harness;
+mod plot;
 mod program;
 mod scale;
 mod tcp;
@@ -31,7 +33,7 @@ const PARTS: &[Part] = &[
 ];
 
 /// These need the modules of a stock kernel, and run only when named.
-const VM_PARTS: &[Part] = &[("delay", tcp::delaying), ("distance", tcp::policing_at_a_distance)];
+const VM_PARTS: &[Part] = &[("delay", delay::queueing), ("distance", tcp::policing_at_a_distance)];
 
 struct Bench {
     shaper: PathBuf,

@@ -1,20 +1,20 @@
-//! How TCP and UDP fare under shaper and under its rivals. `delay` needs a stock kernel.
+//! How TCP fares under shaper's policing and under its rivals.
 
-use std::{fmt::Write, fs, process::Stdio, time::Duration};
+use std::fs;
 
 use serde_json::Value as Json;
 use shaper_lab::{
-    net::{Pair, Process, stdout_of},
+    net::{Pair, stdout_of},
     shaper::Shaper,
-    traffic::{Udp, iperf, pace},
+    traffic::iperf,
 };
 
-use crate::{Bench, median, table};
+use crate::{Bench, plot::plot, table};
 
 const PLOT: &str = "target/throughput.svg";
 
 /// Limits what the sender sends to the receiver. `limiter` is a rival's name or shaper's flags.
-fn limit<'a>(bench: &Bench, pair: &'a Pair, limiter: &str, mbit: u32) -> Option<Shaper<'a>> {
+pub fn limit<'a>(bench: &Bench, pair: &'a Pair, limiter: &str, mbit: u32) -> Option<Shaper<'a>> {
     let (tc, bytes) = (|line: String| drop(pair.sender.run(&format!("tc {line}"))), mbit * 125_000);
     match limiter {
         "nftables" => {
@@ -50,7 +50,7 @@ fn limit<'a>(bench: &Bench, pair: &'a Pair, limiter: &str, mbit: u32) -> Option<
 }
 
 /// Goodput in percent of the rate, over all and in each second, and the retransmits.
-fn shares(report: &Json, mbit: u32) -> (f64, Vec<f64>, u64) {
+pub fn shares(report: &Json, mbit: u32) -> (f64, Vec<f64>, u64) {
     let share = |sum: &Json| sum["bits_per_second"].as_f64().unwrap() / 1e4 / f64::from(mbit);
     let seconds =
         report["server_output_json"]["intervals"].as_array().unwrap().iter().map(|it| &it["sum"]);
@@ -108,96 +108,4 @@ pub fn policing_at_a_distance(bench: &Bench) {
         "limiter|Mbit/s|goodput, %|each second, %|retransmits",
         rows,
     );
-}
-
-pub fn delaying(bench: &Bench) {
-    let rows = ["shaper --action delay --direction egress", "shaper --action delay", "cake"]
-        .into_iter()
-        .flat_map(|limiter| {
-            let pair = Pair::create();
-            pair.sender.sysctl("net.ipv4.tcp_ecn", "1");
-            let shaper = limit(bench, &pair, limiter, 10);
-            let rates: &[u32] = if shaper.is_some() { &[1, 10, 50] } else { &[10] };
-            Vec::from_iter(rates.iter().map(|&mbit| {
-                shaper.as_ref().map(|shaper| shaper.ok(&format!("set default --rate {mbit}mbit")));
-                let mut ping = Process::spawn(
-                    pair.sender
-                        .command("ping")
-                        .args("-n -i 0.1 -c 45 -w 8 192.0.2.2".split(' '))
-                        .stdout(Stdio::piped()),
-                );
-                let (goodput, _, retransmits) = shares(
-                    &iperf(&pair.sender, &pair.receiver, "--time 5 --congestion cubic"),
-                    mbit,
-                );
-                let pings = std::io::read_to_string(ping.0.stdout.take().unwrap()).unwrap();
-                let wait = median(
-                    pings
-                        .split("time=")
-                        .skip(1)
-                        .map(|rest| rest.split(' ').next().unwrap().parse().unwrap()),
-                );
-                let (udp, reordered) = udp_at_twice(&pair, mbit);
-                format!(
-                    "{limiter}|{mbit}|{udp:.2}|{reordered}|{goodput:.1}|{retransmits}|{wait:.1}"
-                )
-            }))
-        });
-    table(
-        "Queues",
-        "limiter|Mbit/s|UDP, %|reordered|TCP goodput with ECN, %|retransmits|ping beside it, ms",
-        rows,
-    );
-}
-
-/// What leaves, in percent of the rate, and how many packets were overtaken.
-fn udp_at_twice(pair: &Pair, mbit: u32) -> (f64, usize) {
-    const LEN: usize = 1250;
-    let udp = Udp::new(&pair.sender, &pair.receiver, "192.0.2.2:5000");
-    udp.stamp_arrivals();
-    pace(f64::from(mbit) * 200.0, Duration::from_secs(3), |number| udp.send(number, LEN));
-    let arrivals = udp.arrivals();
-    let steady = &arrivals[arrivals.len() / 4..];
-    let seconds = (steady[steady.len() - 1].1 - steady[0].1).as_secs_f64();
-    let percent = ((steady.len() - 1) * LEN * 8) as f64 / seconds / 1e4 / f64::from(mbit);
-    (percent, arrivals.windows(2).filter(|pair| pair[0].0 > pair[1].0).count())
-}
-
-fn plot(curves: &[(&str, Vec<f64>)]) -> String {
-    let y = |percent: f64| 290.0 - percent.min(210.0) * 1.2;
-    let mut svg = String::from(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 330" font-family="sans-serif" font-size="13">
-<rect width="640" height="330" fill="white"/><text x="50" y="22">Goodput of one CUBIC flow under a limit of 100 Mbit/s, in each second</text>"##,
-    );
-    for percent in [0, 50, 100, 150, 200] {
-        let y = y(percent.into());
-        writeln!(svg, r##"<path d="M50 {y}H540" stroke="#ddd"/><text x="45" y="{y}" dy="4" text-anchor="end">{percent}%</text>"##).unwrap();
-    }
-    (0..8).for_each(|second| {
-        writeln!(
-            svg,
-            r#"<text x="{}" y="312" text-anchor="middle">{} s</text>"#,
-            50 + 70 * second,
-            second + 1
-        )
-        .unwrap()
-    });
-    for (index, ((name, seconds), colour)) in
-        curves.iter().zip(["#0072b2", "#d55e00", "#009e73", "#999999"]).enumerate()
-    {
-        let points = Vec::from_iter(
-            (0..8)
-                .zip(seconds)
-                .map(|(second, share)| format!("{},{:.1}", 50 + 70 * second, y(*share))),
-        )
-        .join(" ");
-        writeln!(
-            svg,
-            r#"<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>"#
-        )
-        .unwrap();
-        writeln!(svg, r#"<text x="560" y="{}" fill="{colour}">{name}</text>"#, 60 + 20 * index)
-            .unwrap();
-    }
-    svg + "</svg>\n"
 }

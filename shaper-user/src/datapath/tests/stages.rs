@@ -245,3 +245,16 @@ fn a_standing_queue_gets_sparse_drops_and_what_is_critical_never_waits() {
     );
     assert!(rig.passes(&Frame::default().to_port(1).bytes()) && rig.departure_ns == 0);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_slow_queue_of_a_few_frames_marks_and_does_not_drop() {
+    for ecn in [0, 2] {
+        let mut rig =
+            Rig::rule(Engine::Tc, "direction = 'egress'; action = 'delay'; rate = '1mbit'");
+        (rig.egress, rig.ns) = (true, SECOND);
+        let frame = Frame { ecn, ..Frame::default() }.sized(1500);
+        assert_eq!(rig.offer(&frame, 4, 0) + rig.offer(&frame, 200, 12 * MS), 204);
+        assert_eq!(rig.counters("a").marked.packets > 0, ecn != 0);
+    }
+}

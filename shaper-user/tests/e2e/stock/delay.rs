@@ -16,6 +16,7 @@ use crate::{fingerprint, shaper, started};
 fn a_burst_is_spread_out_in_order_both_ways_and_all_is_put_back() {
     for direction in ["egress", "ingress"] {
         let pair = Pair::create();
+        pair.receiver.receive_in_order();
         let host = if direction == "egress" { &pair.sender } else { &pair.receiver };
         let before = fingerprint(host);
         let mut shaper = started(
@@ -79,6 +80,7 @@ fn each_queue_of_a_device_gets_its_own_fq() {
     let pair = Pair::create();
     pair.sender.ip("link delete eth0");
     pair.connect("numtxqueues 4 numrxqueues 4");
+    pair.receiver.receive_in_order();
     let before = fingerprint(&pair.sender);
     let flags = "eth0 --proto udp --direction egress --action delay --rate 50pps --capacity 1s --no-early-drop";
     let mut shaper = started(&pair.sender, flags);
