@@ -3,6 +3,8 @@
 //! Every read goes through [`Bytes::at`], the one bounds check. A frame that ends early or
 //! contradicts itself keeps the fields read so far and is marked malformed.
 
+use core::hint::black_box;
+
 pub use bytemuck::Pod as Plain;
 
 use crate::key::{Field, Key, family, traits};
@@ -179,7 +181,11 @@ struct Parser<'a, B: ?Sized> {
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
     #[inline(always)]
-    fn peek<T: Plain>(&self) -> Option<T> {
+    fn peek<T: Plain>(&mut self) -> Option<T> {
+        // The verifier knows nothing of what is read back, so all paths to a header become one.
+        if cfg!(target_arch = "bpf") && !B::AT_A_GLANCE {
+            black_box(&mut *self.packet);
+        }
         self.frame.at(self.packet.headers)
     }
 
