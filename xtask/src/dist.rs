@@ -107,15 +107,12 @@ pub fn check(sh: &Shell) -> Result<()> {
         "systemd finds fault with the unit: run systemd-analyze verify on it"
     );
 
-    // Both share the workspace's build of the dependencies.
-    let _target = sh.push_env("CARGO_TARGET_DIR", sh.current_dir().join("target"));
+    // It shares the workspace's build of the dependencies.
     let url = format!("file://{}", sh.current_dir().display());
-    cmd!(sh, "cargo install --quiet --locked --git {url} --root {installed} shaper-user").run()?;
-    cmd!(
-        sh,
-        "cargo package --quiet --workspace --allow-dirty --exclude xtask --exclude shaper-lab"
-    )
-    .run()?;
+    cmd!(sh, "cargo install --quiet --locked --git {url} --root {installed} shaper-user")
+        .env("CARGO_TARGET_DIR", sh.current_dir().join("target"))
+        .run()?;
+    build_crates(sh)?;
 
     let _outside = sh.push_dir(scratch.path());
     for program in [shaper, installed.join("bin/shaper")] {
@@ -123,4 +120,13 @@ pub fn check(sh: &Shell) -> Result<()> {
         demo.with_context(|| format!("the demo of {} failed", program.display()))?;
     }
     Ok(())
+}
+
+fn build_crates(sh: &Shell) -> Result<()> {
+    let _target = sh.push_env("CARGO_TARGET_DIR", sh.current_dir().join("target/crates"));
+    let _quicker = sh.push_env("CARGO_PROFILE_DEV_DEBUG", "false");
+    // Cargo takes a packaged dependency for unchanged as long as its version is.
+    cmd!(sh, "cargo clean --quiet --package shaper-common").run()?;
+    let unpublished = ["--exclude=xtask", "--exclude=shaper-lab"];
+    Ok(cmd!(sh, "cargo package --quiet --workspace --allow-dirty {unpublished...}").run()?)
 }

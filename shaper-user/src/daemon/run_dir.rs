@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-use crate::datapath::host;
+use crate::datapath::{home, host};
 
 const DEFAULT_PARENT: &str = "/run/shaper";
 
@@ -63,7 +63,8 @@ impl RunDir {
             }
             // A daemon that was just leaving may have removed the folder that we have locked.
             if folder.metadata()?.nlink() > 0 {
-                return Ok(Lock { _folder: folder, run_dir: self.clone(), is_ours });
+                let lock = Lock { _folder: folder, run_dir: self.clone(), is_ours };
+                return home::claim(&self.0).map(|()| lock);
             }
         }
     }

@@ -29,6 +29,9 @@ use super::{
     netlink::Netlink,
 };
 
+/// With the index of a device, the name of a file that tells that we made its qdisc.
+pub const MARKER: &str = "clsact-";
+
 pub struct Clsact {
     /// There is none for a namespace that goes with the process.
     run_dir: Option<PathBuf>,
@@ -161,7 +164,7 @@ impl Clsact {
         self.run_dir
             .iter()
             .flat_map(|folder| super::pins::names(folder))
-            .filter_map(|name| name.strip_prefix("clsact-")?.parse().ok())
+            .filter_map(|name| name.strip_prefix(MARKER)?.parse().ok())
     }
 
     /// Leaves a qdisc to the filters that others have added to it.
@@ -170,7 +173,7 @@ impl Clsact {
     }
 
     fn marker(&self, device: u32) -> Option<PathBuf> {
-        Some(self.run_dir.as_ref()?.join(format!("clsact-{device}")))
+        Some(self.run_dir.as_ref()?.join(format!("{MARKER}{device}")))
     }
 
     fn ensure_qdisc(&self, netlink: &Netlink, device: u32, egress: bool) -> Result<()> {

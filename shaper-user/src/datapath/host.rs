@@ -48,6 +48,10 @@ pub fn namespace_name() -> Option<String> {
         .min()
 }
 
+pub fn has_namespace(name: &str) -> bool {
+    Path::new(NAMESPACES).join(name).exists()
+}
+
 pub fn cpus() -> Result<u32> {
     let count =
         aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;

@@ -4,6 +4,7 @@ mod banks;
 pub mod choice;
 mod clsact;
 pub mod count;
+pub mod home;
 pub mod hooks;
 pub mod host;
 mod ledger;
@@ -261,6 +262,9 @@ impl Datapath {
 
 /// The hooks that are in force with no daemon behind them, each with the name of its interface.
 pub fn leftovers(run_dir: &Path) -> Result<Vec<(String, Point)>> {
+    if !home::is_here(run_dir)? {
+        return Ok(Vec::new());
+    }
     let netlink = Netlink::open()?;
     let (hooks, devices) =
         (Hooks::find(Some(run_dir), Pins::find(run_dir).as_ref(), &netlink)?, netlink.devices()?);
@@ -275,7 +279,9 @@ pub fn remove(run_dir: &Path) -> Result<()> {
     let (netlink, pins) = (Netlink::open()?, Pins::find(run_dir));
     Hooks::find(Some(run_dir), pins.as_ref(), &netlink)?.detach_all(&netlink)?;
     Queues::new(Some(run_dir)).remove_all(&netlink)?;
-    pins.into_iter().try_for_each(Pins::remove)
+    pins.into_iter().try_for_each(Pins::remove)?;
+    home::release(run_dir);
+    Ok(())
 }
 
 /// Whether the kernel accepts the programs.

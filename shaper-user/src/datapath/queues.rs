@@ -33,6 +33,9 @@ use super::{
 };
 use crate::policy::{Policy, quantity::Unit, values::Direction};
 
+/// With the index of a device, the name of the file that holds its earlier qdisc.
+pub const RECORD: &str = "qdisc-";
+
 /// No policy applies to devices whose names start like this.
 pub const IFB_PREFIX: &str = "shaper-ifb";
 const TCA_OPTIONS: u16 = 2;
@@ -259,7 +262,7 @@ impl Queues {
     }
 
     fn record(&self, device: u32) -> Option<PathBuf> {
-        Some(self.run_dir.as_ref()?.join(format!("qdisc-{device}")))
+        Some(self.run_dir.as_ref()?.join(format!("{RECORD}{device}")))
     }
 
     /// Gives every other device its earlier qdisc back.
@@ -268,7 +271,7 @@ impl Queues {
             .run_dir
             .iter()
             .flat_map(|it| names(it))
-            .filter_map(|it| it.strip_prefix("qdisc-")?.parse().ok());
+            .filter_map(|it| it.strip_prefix(RECORD)?.parse().ok());
         for device in Vec::from_iter(
             recorded.chain(self.sizes.keys().copied()).filter(|device| !is_kept(*device)),
         ) {

@@ -168,6 +168,31 @@ fn a_user_with_three_capabilities_can_run_it_and_take_over() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_run_directory_serves_one_namespace_until_that_has_gone() {
+    let (first, second) = (Pair::create(), Pair::create());
+    let before = fingerprint(&second.receiver);
+    let mut shaper = shaper(&second.receiver);
+    let in_first = format!("--netns {}", first.receiver.name);
+    let cure = format!("give {in_first}");
+    shaper.start_command(shaper.command(&format!("{in_first} run eth0 {TEN_PACKETS}")));
+    shaper.stop(SIGKILL);
+    for line in ["status", "detach", "run eth0 --rate 1mbit"] {
+        shaper.fails(line, 1, &[&cure]);
+    }
+    shaper.fails(&format!("{in_first} status"), 1, &["in force on eth0"]);
+    assert_eq!(fingerprint(&second.receiver), before);
+
+    drop(first);
+    shaper.fails("status", 1, &["nothing is attached"]);
+    shaper.start("eth0 --rate 1mbit");
+    Wire::open(&second.sender, "eth0").repeat(&Frame::default(), 3);
+    assert_eq!(shaper.settled("default", 3), [3, 0]);
+    assert!(shaper.stop(SIGTERM).success());
+    assert_eq!(fingerprint(&second.receiver), before);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn with_no_way_to_pin_it_says_so_and_limits_all_the_same() {
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);
