@@ -6,8 +6,8 @@ pub mod policy;
 use std::sync::Arc;
 
 use policy::{
-    Source, changes,
-    files::{Files, Missing},
+    Source, diff,
+    syntax::files::{Files, Missing},
 };
 
 /// Whatever is accepted must print as a policy that means the same. Both lists and subscribers can
@@ -20,6 +20,6 @@ pub fn check(text: &str, rows: &str) {
     };
     if let Ok((policy, _)) = read(text.into()) {
         let (again, _) = read(toml::to_string(&serde_json::json!(policy)).unwrap()).unwrap();
-        assert_eq!(changes::between(&policy, &again), [""; 0]);
+        assert_eq!(diff::between(&policy, &again), [""; 0]);
     }
 }

@@ -6,12 +6,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{frame::Packet, tally::PackedTally, word::Word};
-
-/// Sixteenths of a nanosecond: fine enough for 400 Gbit/s, and 64 bits of them last 36 years.
-pub type Ticks = u64;
-pub const TICKS_PER_NS: u64 = 16;
-pub const TICKS_PER_SECOND: u64 = TICKS_PER_NS * 1_000_000_000;
+use crate::{
+    abi::{tally::PackedTally, time::Ticks, word::Word},
+    parse::Packet,
+};
 
 /// A rate and a capacity. The unit is a byte or a packet.
 #[repr(C)]
@@ -58,7 +56,7 @@ pub struct Bucket {
     /// A [`Stamp`].
     pub stamp: Word,
     pub passed: PackedTally,
-    /// Without those of the [`Streak`](crate::tally::Streak)s that are running.
+    /// Without those of the [`Streak`](crate::abi::tally::Streak)s that are running.
     pub dropped: PackedTally,
 }
 

@@ -14,8 +14,8 @@ use core::hint::black_box;
 
 use bytemuck::Zeroable;
 
-use crate::{
-    image::{Chunk, Header, Image, NONE, TERMS_PER_CHUNK, axis},
+use crate::abi::{
+    compiled_policy::{Chunk, Header, Image, NONE, TERMS_PER_CHUNK, axis},
     key::{Field, Key},
     word::Word,
 };
@@ -65,9 +65,9 @@ impl Answer {
 /// The two latest [`Answer`]s for one value of the hash's low bits.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
-pub struct Memo([Word; 2]);
+pub struct MatchCache([Word; 2]);
 
-impl Memo {
+impl MatchCache {
     pub const MAX_COUNT: u32 = 1 << Match::BITS;
 
     /// `count` is a power of two.

@@ -3,29 +3,31 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    account::{Account, Remark, Verdict},
-    bucket::Ticks,
-    classify::{self, Match, Memo},
+    abi::{
+        compiled_policy::{CompiledAction, CompiledEntry, Header, Image},
+        counters::{Account, HostCounter, Verdict},
+        key::{Field, Key},
+        tally::Tally,
+        time::Ticks,
+    },
+    classify::{self, Match, MatchCache},
     flows::{Set, Tag},
-    frame::Packet,
-    image::{Entry, Header, Image, Plan},
-    key::{Field, Key},
     meter::Meter,
-    quota::Shelf,
-    tally::Tally,
+    parse::Packet,
+    quota::QuotaSet,
 };
 
 /// The clock and the memory that a decision runs on.
 pub trait Machine {
-    /// Without them a rule with [`Plan::STAGED`] only polices, and the program is much smaller.
+    /// Without them a rule with [`CompiledAction::STAGED`] only polices, and the program is much smaller.
     const HAS_STAGES: bool = true;
 
     fn now(&self) -> Ticks;
     fn cpu(&self) -> u32;
     fn set(&self, tag: Tag) -> Option<&Set>;
     fn account(&self, index: u32) -> Option<&Account>;
-    fn memo(&self, hash: u64) -> Option<&Memo>;
-    fn shelf(&self, order: u32, index: u32) -> Option<&Shelf>;
+    fn memo(&self, hash: u64) -> Option<&MatchCache>;
+    fn shelf(&self, order: u32, index: u32) -> Option<&QuotaSet>;
     /// An id that follows an interface's name when the interface is made again.
     fn interface_id(&self, index: u32) -> u32;
 
@@ -105,30 +107,34 @@ impl Ruling {
 pub fn decide<M: Machine>(machine: &M, image: impl Image, packet: &Packet) -> Option<Ruling> {
     let header = image.header()?;
     if packet.notes & Packet::EXEMPT != 0 {
-        return remark(machine, Remark::Exempt, packet);
+        return remark(machine, HostCounter::Exempt, packet);
     }
     let Some(side) = Side::of(machine, &image, header, &packet.key)? else {
         remark_if_malformed(machine, packet);
-        return remark(machine, Remark::Unmatched, packet);
+        return remark(machine, HostCounter::Unmatched, packet);
     };
     remark_if_malformed(machine, packet);
 
     // One kind of pointer to the plan, and not two, halves what there is to verify of the stages.
     let side =
         if M::HAS_STAGES { Side::new(&image, header, &side.entry, side.index)? } else { side };
-    let shared = side.plan.has(Plan::SUBSCRIBER);
+    let shared = side.plan.has(CompiledAction::SUBSCRIBER);
     let account = machine.account(side.first_account + if shared { 0 } else { machine.cpu() })?;
     let count = |tally: &Tally| if shared { tally.add(packet) } else { tally.add_unshared(packet) };
 
     let meter = Meter { machine, header, side, account, packet, now: 0.into() };
-    let mut ruling = if M::HAS_STAGES && side.plan.has(Plan::STAGED) {
+    let mut ruling = if M::HAS_STAGES && side.plan.has(CompiledAction::STAGED) {
         meter.staged(header.stages.get(&image, side.plan.stages)?)
     } else if side.plan.limits.rate.capacity != 0 {
         meter.plain().into()
     } else {
-        Ruling::from(if side.plan.has(Plan::DROP) { Verdict::Denied } else { Verdict::Pass })
+        Ruling::from(if side.plan.has(CompiledAction::DROP) {
+            Verdict::Denied
+        } else {
+            Verdict::Pass
+        })
     };
-    ruling.observed = ruling.verdict != Verdict::Pass && side.plan.has(Plan::OBSERVE);
+    ruling.observed = ruling.verdict != Verdict::Pass && side.plan.has(CompiledAction::OBSERVE);
     if ruling.observed {
         count(&account.would_drop);
     } else if ruling.mark {
@@ -141,9 +147,9 @@ pub fn decide<M: Machine>(machine: &M, image: impl Image, packet: &Packet) -> Op
 /// One direction of a rule, or a subscriber's download or upload.
 #[derive(Clone, Copy, Debug)]
 pub struct Side<'a> {
-    pub entry: Entry,
+    pub entry: CompiledEntry,
     pub index: u32,
-    pub plan: &'a Plan,
+    pub plan: &'a CompiledAction,
     pub first_account: u32,
 }
 
@@ -175,13 +181,18 @@ impl<'a> Side<'a> {
     }
 
     #[inline(always)]
-    pub fn new(image: &'a impl Image, header: &Header, entry: &Entry, index: u32) -> Option<Self> {
+    pub fn new(
+        image: &'a impl Image,
+        header: &Header,
+        entry: &CompiledEntry,
+        index: u32,
+    ) -> Option<Self> {
         Some(Self::with(header, entry, index, header.plans.get(image, entry.plan + index)?))
     }
 
     #[inline(always)]
-    fn with(header: &Header, entry: &Entry, index: u32, plan: &'a Plan) -> Self {
-        let stride = if plan.has(Plan::SUBSCRIBER) { 1 } else { header.cpus };
+    fn with(header: &Header, entry: &CompiledEntry, index: u32, plan: &'a CompiledAction) -> Self {
+        let stride = if plan.has(CompiledAction::SUBSCRIBER) { 1 } else { header.cpus };
         Self { entry: *entry, index, plan, first_account: entry.account + index * stride }
     }
 
@@ -207,7 +218,10 @@ impl<'a> Side<'a> {
     #[inline(always)]
     pub fn tag(&self, header: &Header, flow: &Key) -> Tag {
         let salt = (self.entry.id ^ self.plan.scope_salt).wrapping_add(self.index.into());
-        Tag::new(header.secret.hash(flow, &self.plan.scope, salt), self.plan.has(Plan::OBSERVE))
+        Tag::new(
+            header.secret.hash(flow, &self.plan.scope, salt),
+            self.plan.has(CompiledAction::OBSERVE),
+        )
     }
 
     /// Unlike that of a bucket, it is the same for both sides and whether the rule observes or not.
@@ -220,13 +234,17 @@ impl<'a> Side<'a> {
 #[inline(always)]
 fn remark_if_malformed(machine: &impl Machine, packet: &Packet) {
     if packet.notes & Packet::MALFORMED != 0 {
-        remark(machine, Remark::Malformed, packet);
+        remark(machine, HostCounter::Malformed, packet);
     }
 }
 
 /// Counts a packet for the host. None of this is a reason to drop it.
 #[inline(always)]
-pub(crate) fn remark(machine: &impl Machine, remark: Remark, packet: &Packet) -> Option<Ruling> {
+pub(crate) fn remark(
+    machine: &impl Machine,
+    remark: HostCounter,
+    packet: &Packet,
+) -> Option<Ruling> {
     machine.account(machine.cpu())?.tallies[remark as usize].add_unshared(packet);
     Some(Verdict::Pass.into())
 }

@@ -21,9 +21,12 @@
 use bytemuck::Zeroable;
 
 use crate::{
-    bucket::{Bucket, TICKS_PER_SECOND, Ticks},
-    key::{Key, scramble},
-    word::Word,
+    abi::{
+        key::{Key, scramble},
+        time::{TICKS_PER_SECOND, Ticks},
+        word::Word,
+    },
+    bucket::Bucket,
 };
 
 pub const WAYS: usize = 4;

@@ -9,20 +9,16 @@
 #![doc(hidden)]
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features))]
 
-pub mod account;
+pub mod abi;
 pub mod bucket;
 pub mod classify;
 pub mod decide;
 pub mod flows;
-pub mod frame;
-pub mod image;
-pub mod key;
 mod meter;
+pub mod parse;
 pub mod pool;
 pub mod queue;
 pub mod quota;
-pub mod tally;
-pub mod word;
 
 /// Version of everything that is pinned in the kernel: the `repr(C)` types of this crate, the hash
 /// of a key and the ids of rules. Any change to them needs a new version and a migration.

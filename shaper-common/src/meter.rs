@@ -4,13 +4,16 @@
 use core::{cell::Cell, hint::black_box};
 
 use crate::{
-    account::{Account, Remark, Verdict},
-    bucket::{Bucket, Ticks},
+    abi::{
+        compiled_policy::{CompiledAction, Header, Stages},
+        counters::{Account, HostCounter, Verdict},
+        key::Key,
+        time::Ticks,
+    },
+    bucket::Bucket,
     decide::{Machine, Notice, Ruling, Side, Topic, remark},
     flows::{Set, Tag, Vacancy},
-    frame::Packet,
-    image::{Header, Plan, Stages},
-    key::Key,
+    parse::Packet,
     queue::Congestion,
     quota::{self, Usage},
 };
@@ -30,7 +33,7 @@ pub(crate) struct Meter<'a, M> {
 /// The bucket that a packet is charged to. Like the other results here, it is a struct that is set
 /// in full: the verifier refuses a program that copies the unset part of an enum.
 #[derive(Clone, Copy, Default)]
-struct Seat<'a> {
+struct BucketRef<'a> {
     /// `None` for a flow that has found no slot this time.
     bucket: Option<&'a Bucket>,
     /// That of the bucket when it was found.
@@ -47,7 +50,7 @@ impl<'a, M: Machine> Meter<'a, M> {
         let Some(bucket) = seat.bucket else { return Verdict::Pass };
         // Under a flood the clock is most of the cost, and one that lags by a tick only puts the
         // next admission off by as much: the bucket is too deep to run dry meanwhile.
-        let is_flooded = self.side.plan.has(Plan::DEEP) && bucket.is_limited();
+        let is_flooded = self.side.plan.has(CompiledAction::DEEP) && bucket.is_limited();
         if (is_flooded && !bucket.has_room(limits, self.machine.lately()))
             || !bucket.has_room(limits, self.now())
         {
@@ -72,7 +75,7 @@ impl<'a, M: Machine> Meter<'a, M> {
                 refusal => return refusal.into(),
             }
         }
-        let seat = if limits.rate.capacity == 0 { Seat::default() } else { self.seat() };
+        let seat = if limits.rate.capacity == 0 { BucketRef::default() } else { self.seat() };
         if let Some(bucket) = seat.bucket.filter(|bucket| !bucket.has_room(limits, now)) {
             return self.overflow(bucket, seat).into();
         }
@@ -86,21 +89,21 @@ impl<'a, M: Machine> Meter<'a, M> {
         if pooled != Verdict::Pass {
             return refuse(pooled);
         }
-        let can_mark = plan.has(Plan::ECN) && self.packet.is_markable();
+        let can_mark = plan.has(CompiledAction::ECN) && self.packet.is_markable();
         let congestion = match seat.bucket {
-            _ if !plan.has(Plan::ECN | Plan::EARLY_DROP) => Congestion::None,
+            _ if !plan.has(CompiledAction::ECN | CompiledAction::EARLY_DROP) => Congestion::None,
             Some(bucket) => bucket.congestion(limits, self.packet, can_mark, now),
             None => {
                 let pool = self
                     .pool(stages)
-                    .filter(|_| stages.pool.queues != 0 && !plan.has(Plan::OBSERVE));
+                    .filter(|_| stages.pool.queues != 0 && !plan.has(CompiledAction::OBSERVE));
                 pool.map_or(Congestion::None, |pool| {
                     pool.bucket.congestion(&stages.pool.limits, self.packet, can_mark, now)
                 })
             }
         };
         let mark = congestion != Congestion::None && can_mark;
-        if congestion == Congestion::Standing && !mark && plan.has(Plan::EARLY_DROP) {
+        if congestion == Congestion::Standing && !mark && plan.has(CompiledAction::EARLY_DROP) {
             return refuse(Verdict::Early);
         }
 
@@ -118,12 +121,12 @@ impl<'a, M: Machine> Meter<'a, M> {
             }
             bucket.verify_owner(seat.tag);
         }
-        if plan.has(Plan::OBSERVE) {
+        if plan.has(CompiledAction::OBSERVE) {
             return Verdict::Pass.into();
         }
         if let Some(pool) = self.pool(stages) {
             let pooled = pool.bucket.enqueue(&stages.pool.limits, self.packet, now);
-            if departure == 0 && stages.pool.queues != 0 && plan.has(Plan::DELAY) {
+            if departure == 0 && stages.pool.queues != 0 && plan.has(CompiledAction::DELAY) {
                 departure = pooled;
             }
         }
@@ -139,23 +142,23 @@ impl<'a, M: Machine> Meter<'a, M> {
     }
 
     #[inline(always)]
-    fn seat(&self) -> Seat<'a> {
+    fn seat(&self) -> BucketRef<'a> {
         let Self { machine, side, .. } = *self;
-        if side.plan.has(Plan::PER_FLOW) {
+        if side.plan.has(CompiledAction::PER_FLOW) {
             let tag = side.tag(self.header, &side.flow_of(machine, &self.packet.key));
             let mut is_crowded = false;
             // With no closures: one that is not inlined takes a frame of its own on the stack.
-            let Some(set) = machine.set(tag) else { return Seat::default() };
+            let Some(set) = machine.set(tag) else { return BucketRef::default() };
             let mut bucket = set.find(tag);
             if bucket.is_none() {
                 bucket = self.enrol(set, tag, &mut is_crowded);
             }
             if !is_crowded {
-                return Seat { bucket, tag: tag.0, in_table: true };
+                return BucketRef { bucket, tag: tag.0, in_table: true };
             }
         }
         let bucket = machine.account(side.first_account).map(|account| &account.bucket);
-        Seat { bucket, tag: bucket.map_or(0, |bucket| bucket.tag.get()), in_table: false }
+        BucketRef { bucket, tag: bucket.map_or(0, |bucket| bucket.tag.get()), in_table: false }
     }
 
     /// Finds a slot for a new flow, or counts its packet as untracked.
@@ -164,7 +167,7 @@ impl<'a, M: Machine> Meter<'a, M> {
         set.prefetch_labels();
         let (vacancy, way) = set.vacancy(tag, self.now(), self.account.untracked.packets.get());
         if vacancy == Vacancy::Evict {
-            remark(self.machine, Remark::Evicted, self.packet);
+            remark(self.machine, HostCounter::Evicted, self.packet);
         }
         if let Vacancy::Free | Vacancy::Evict = vacancy
             && let Some(bucket) = set.claim(way, tag, || self.label())
@@ -188,12 +191,12 @@ impl<'a, M: Machine> Meter<'a, M> {
     }
 
     #[inline(always)]
-    fn overflow(&self, bucket: &Bucket, Seat { tag, in_table, .. }: Seat) -> Verdict {
+    fn overflow(&self, bucket: &Bucket, BucketRef { tag, in_table, .. }: BucketRef) -> Verdict {
         if in_table {
             let drops_of = |tag| Some(&self.machine.set(Tag(tag))?.find(Tag(tag))?.dropped);
             self.account.streak.add((tag, &bucket.dropped), self.packet, drops_of);
         }
-        let is_crowded_out = !in_table && self.side.plan.has(Plan::PER_FLOW);
+        let is_crowded_out = !in_table && self.side.plan.has(CompiledAction::PER_FLOW);
         if bucket.flag_limited() && !is_crowded_out {
             self.notify(Topic::Limited, self.side.entry.id, self.side.index);
         }
@@ -203,7 +206,7 @@ impl<'a, M: Machine> Meter<'a, M> {
     #[inline(always)]
     fn quota(&self, usage: Option<&Usage>, stages: &Stages) -> Verdict {
         let Some(usage) = usage else {
-            remark(self.machine, Remark::NoQuotaSlot, self.packet);
+            remark(self.machine, HostCounter::NoQuotaSlot, self.packet);
             return if stages.drops_without_slot != 0 { Verdict::TableFull } else { Verdict::Pass };
         };
         let (allowance, steps_down) = (&stages.quota, stages.then.rate.capacity != 0);
@@ -229,7 +232,7 @@ impl<'a, M: Machine> Meter<'a, M> {
     #[inline(always)]
     fn usage(&self) -> Option<&'a Usage> {
         let Self { machine, side, header, .. } = *self;
-        if !side.plan.has(Plan::PER_FLOW) {
+        if !side.plan.has(CompiledAction::PER_FLOW) {
             return Some(&machine.account(side.entry.account)?.usage);
         }
         let tag = side.quota_tag(black_box(header), &self.flow());
@@ -248,7 +251,7 @@ impl<'a, M: Machine> Meter<'a, M> {
             tag,
             || self.label(),
             self.now(),
-            side.plan.has(Plan::OBSERVE),
+            side.plan.has(CompiledAction::OBSERVE),
         )
     }
 
@@ -278,7 +281,7 @@ impl<'a, M: Machine> Meter<'a, M> {
     fn ask_pool(&self, stages: &Stages) -> Verdict {
         let Some(pool) = self.pool(stages) else { return Verdict::Pass };
         let verdict = stages.pool.verdict(pool, self.now());
-        if verdict != Verdict::Pass && !self.side.plan.has(Plan::OBSERVE) {
+        if verdict != Verdict::Pass && !self.side.plan.has(CompiledAction::OBSERVE) {
             pool.bucket.dropped.add(self.packet.segments.into(), self.packet.bytes.into());
             if pool.bucket.flag_limited() {
                 self.notify(

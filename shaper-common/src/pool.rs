@@ -6,8 +6,11 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    account::{Account, Verdict},
-    bucket::{Limits, Ticks},
+    abi::{
+        counters::{Account, Verdict},
+        time::Ticks,
+    },
+    bucket::Limits,
 };
 
 /// In 65,535ths.

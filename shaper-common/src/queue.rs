@@ -4,8 +4,9 @@
 //! CoDel. The wait is known on arrival, which spares the signal a trip through the queue.
 
 use crate::{
-    bucket::{Bucket, Limits, TICKS_PER_SECOND, Ticks},
-    frame::Packet,
+    abi::time::{TICKS_PER_SECOND, Ticks},
+    bucket::{Bucket, Limits},
+    parse::Packet,
 };
 
 const TARGET: Ticks = 6 * TICKS_PER_SECOND / 1000;

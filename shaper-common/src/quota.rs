@@ -13,11 +13,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    bucket::Ticks,
+    abi::{key::Key, time::Ticks, word::Word},
     flows::{Label, Tag},
-    frame::Packet,
-    key::Key,
-    word::Word,
+    parse::Packet,
 };
 
 pub const SLOTS: usize = 8;
@@ -139,7 +137,7 @@ impl Usage {
 
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
-pub struct Shelf {
+pub struct QuotaSet {
     pub tags: [Word; SLOTS],
     pub usages: [Usage; SLOTS],
     pub labels: [Label; SLOTS],
@@ -159,14 +157,14 @@ fn slots(tag: Tag) -> impl Iterator<Item = usize> {
 }
 
 #[inline(always)]
-pub fn find(shelves: [&Shelf; 2], tag: Tag) -> Option<&Usage> {
+pub fn find(shelves: [&QuotaSet; 2], tag: Tag) -> Option<&Usage> {
     shelves[0].find(tag).or_else(|| shelves[1].find(tag))
 }
 
 /// Gives a new key a slot, unless both of its shelves are full.
 #[inline(always)]
 pub fn enter(
-    [first, second]: [&Shelf; 2],
+    [first, second]: [&QuotaSet; 2],
     tag: Tag,
     label: impl FnOnce() -> Key,
     now: Ticks,
@@ -183,7 +181,7 @@ pub fn enter(
     (winner == holder || winner == tag.0).then_some(&shelf.usages[slot])
 }
 
-impl Shelf {
+impl QuotaSet {
     #[inline(always)]
     pub fn find(&self, tag: Tag) -> Option<&Usage> {
         slots(tag).find(|slot| self.tags[*slot].get() == tag.0).map(|slot| &self.usages[slot])

@@ -4,7 +4,7 @@ use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM},
     helpers::generated::{bpf_skb_set_tstamp, bpf_skb_store_bytes, bpf_xdp_store_bytes},
 };
-use shaper_common::{frame::Packet, queue};
+use shaper_common::{parse::Packet, queue};
 
 use crate::context::{Context, Tc, Xdp};
 

@@ -6,7 +6,7 @@ use aya_ebpf::{
     bindings::{__sk_buff, xdp_md},
     helpers::generated::{bpf_skb_load_bytes, bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
 };
-use shaper_common::frame::{Bytes, Envelope, Packet, Plain};
+use shaper_common::parse::{Bytes, Envelope, Packet, Plain};
 
 /// A hook's view of one frame.
 pub trait Context: Copy {
@@ -233,7 +233,7 @@ impl Context for Tc {
     }
 }
 
-#[cfg(not(feature = "yardsticks"))]
+#[cfg(not(feature = "baselines"))]
 impl Tc {
     /// Parses the headers, and makes an aggregate count as its segments.
     #[inline(always)]

@@ -2,7 +2,11 @@
 
 use aya_ebpf::{Global, btf_maps::Array, macros::btf_map};
 use aya_log_ebpf::debug;
-use shaper_common::{bucket::TICKS_PER_SECOND, decide::Machine, frame::Packet, key::Field};
+use shaper_common::{
+    abi::{key::Field, time::TICKS_PER_SECOND},
+    decide::Machine,
+    parse::Packet,
+};
 
 use crate::kernel::Kernel;
 

@@ -13,15 +13,17 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use shaper_common::{
-    account::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
-    bucket::{TICKS_PER_NS, Ticks},
-    classify::{self, Answer, Match, Memo},
+    abi::{
+        compiled_policy::{BLOCKS_PER_PAGE, Block, Generation, Header, Image, MAX_IMAGE_PAGES},
+        counters::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
+        key::Key,
+        time::{TICKS_PER_NS, Ticks},
+        word::Word,
+    },
+    classify::{self, Answer, Match, MatchCache},
     decide::{Machine, Notice, Topic},
     flows::{Set, Tag},
-    image::{BLOCKS_PER_PAGE, Block, Generation, Header, Image, MAX_IMAGE_PAGES},
-    key::Key,
-    quota::Shelf,
-    word::Word,
+    quota::QuotaSet,
 };
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
@@ -31,7 +33,7 @@ const MAX_INTERFACES: usize = 1 << 14;
 
 type ImagePage = Array<Block, { BLOCKS_PER_PAGE as usize }, MAPPED>;
 type AccountPage = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
-type QuotaTable = Array<[u64; size_of::<Shelf>() / 8], 1, { MAPPED | ANY_LENGTH }>;
+type QuotaTable = Array<[u64; size_of::<QuotaSet>() / 8], 1, { MAPPED | ANY_LENGTH }>;
 
 #[btf_map]
 static GENERATION: Array<u64, 1> = Array::new();
@@ -46,7 +48,7 @@ static QUOTAS: ArrayOfMaps<QuotaTable, 32> = ArrayOfMaps::new();
 #[btf_map]
 static FLOWS: Array<[u64; size_of::<Set>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
 #[btf_map]
-static MEMOS: Array<[u64; size_of::<Memo>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
+static MEMOS: Array<[u64; size_of::<MatchCache>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
 #[btf_map]
 static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
@@ -143,7 +145,7 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
     }
 
     #[inline(always)]
-    fn shelf(&self, order: u32, index: u32) -> Option<&Shelf> {
+    fn shelf(&self, order: u32, index: u32) -> Option<&QuotaSet> {
         // SAFETY: a shelf is atomic words.
         unsafe { shared(QUOTAS.get(order)?.get_ptr_mut(index)) }
     }
@@ -168,9 +170,9 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
     }
 
     #[inline(always)]
-    fn memo(&self, hash: u64) -> Option<&Memo> {
+    fn memo(&self, hash: u64) -> Option<&MatchCache> {
         // SAFETY: a memo is atomic words.
-        unsafe { shared(MEMOS.get_ptr_mut(Memo::index(hash, MEMO_COUNT.load()))) }
+        unsafe { shared(MEMOS.get_ptr_mut(MatchCache::index(hash, MEMO_COUNT.load()))) }
     }
 
     #[inline(always)]

@@ -7,19 +7,19 @@
 #![cfg(target_arch = "bpf")]
 #![feature(asm_experimental_arch)]
 
-#[cfg(not(feature = "yardsticks"))]
+#[cfg(not(feature = "baselines"))]
 mod actions;
+#[cfg(feature = "baselines")]
+mod baselines;
 mod context;
-#[cfg(not(feature = "yardsticks"))]
+#[cfg(not(feature = "baselines"))]
 mod diagnostics;
-#[cfg(not(feature = "yardsticks"))]
+#[cfg(not(feature = "baselines"))]
 mod kernel;
-#[cfg(not(feature = "yardsticks"))]
+#[cfg(not(feature = "baselines"))]
 mod notices;
-#[cfg(not(feature = "yardsticks"))]
+#[cfg(not(feature = "baselines"))]
 mod programs;
-#[cfg(feature = "yardsticks")]
-mod yardsticks;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -5,9 +5,11 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use shaper_common::{
-    bucket::{TICKS_PER_SECOND, Ticks},
+    abi::{
+        time::{TICKS_PER_SECOND, Ticks},
+        word::Word,
+    },
     decide::{Notice, Topic},
-    word::Word,
 };
 
 use crate::kernel::shared;

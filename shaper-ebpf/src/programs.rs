@@ -7,11 +7,10 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use shaper_common::{
-    bucket::TICKS_PER_NS,
+    abi::{compiled_policy::Image, time::TICKS_PER_NS},
     classify::{self, Answer},
     decide::decide,
-    frame::Packet,
-    image::Image,
+    parse::Packet,
 };
 
 use crate::{

@@ -1,6 +1,6 @@
 //! The `shaper` program. Dependencies point one way:
 //!
-//! `cli` → `fleet` → `api` → `daemon` → `report` → `datapath` → `policy`
+//! `cli` → `fleet` → `api` → `daemon` → `report` → `datapath` → `state` → `policy`, `host`
 
 mod api;
 mod cli;
@@ -8,9 +8,11 @@ mod daemon;
 mod datapath;
 #[cfg(feature = "fleet")]
 mod fleet;
+mod host;
 mod policy;
 mod report;
 mod simulate;
+mod state;
 mod text;
 
 fn main() -> std::process::ExitCode {

@@ -37,15 +37,15 @@ fn executables(sh: &Shell, arguments: &[&str], tests: bool) -> Result<Vec<PathBu
 
 pub fn bench(sh: &Shell, parts: &[String]) -> Result<()> {
     system::install(sh, BENCH_PACKAGES)?;
-    let yardsticks = ebpf::build(sh, ebpf::Object::Yardsticks)?;
+    let baselines = ebpf::build(sh, ebpf::Object::Baselines)?;
     let (shaper, bench) = (release(sh, "shaper-user")?, release(sh, "shaper-lab")?);
     let (in_vm, native): (Vec<_>, Vec<_>) =
         parts.iter().map(String::as_str).partition(|part| VM_PARTS.contains(part));
     if parts.is_empty() || !native.is_empty() {
-        system::as_root(sh, &bench)?.args([&shaper, &yardsticks]).args(native).run()?;
+        system::as_root(sh, &bench)?.args([&shaper, &baselines]).args(native).run()?;
     }
     let programs =
-        [bench, shaper, yardsticks].map(|path| vm::quote(&path.to_string_lossy())).join(" ");
+        [bench, shaper, baselines].map(|path| vm::quote(&path.to_string_lossy())).join(" ");
     let in_vm = if parts.is_empty() { VM_PARTS.into() } else { in_vm };
     let mut kernels = vm::Kernel::value_variants().iter().filter(|_| !in_vm.is_empty());
     kernels.try_for_each(|kernel| vm::run(sh, *kernel, &format!("{programs} {}", in_vm.join(" "))))

@@ -12,14 +12,14 @@ const COMMITTED: &str = "shaper-user/bpf/shaper.o";
 #[derive(Clone, Copy)]
 pub enum Object {
     Shaper,
-    Yardsticks,
+    Baselines,
 }
 
 impl Object {
     fn features(self) -> &'static str {
         match self {
             Self::Shaper => "--features=",
-            Self::Yardsticks => "--features=yardsticks",
+            Self::Baselines => "--features=baselines",
         }
     }
 }
@@ -43,7 +43,7 @@ pub fn build(sh: &Shell, object: Object) -> Result<PathBuf> {
     let linked = sh.current_dir().join("target/bpf/bpfel-unknown-none/bpf/libshaper_ebpf.so");
     let stripped = linked.with_file_name(match object {
         Object::Shaper => "shaper.o",
-        Object::Yardsticks => "yardsticks.o",
+        Object::Baselines => "baselines.o",
     });
     toolchain
         .llvm_tool(sh, "rust-objcopy")?
@@ -55,7 +55,7 @@ pub fn build(sh: &Shell, object: Object) -> Result<PathBuf> {
 
 pub fn clippy(sh: &Shell) -> Result<()> {
     let toolchain = Toolchain::ensure(sh)?;
-    for object in [Object::Shaper, Object::Yardsticks] {
+    for object in [Object::Shaper, Object::Baselines] {
         cargo(sh, &toolchain, "clippy", object)?.args(["--", "-Dwarnings"]).run()?;
     }
     Ok(())

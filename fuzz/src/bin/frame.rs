@@ -1,6 +1,6 @@
 #![no_main]
 
-use shaper_common::frame::{Envelope, Packet};
+use shaper_common::parse::{Envelope, Packet};
 
 libfuzzer_sys::fuzz_target!(|input: (Option<u16>, Option<u16>, u16, u8, &[u8])| {
     let (bare, stripped_tag, segment_size, segments, frame) = input;

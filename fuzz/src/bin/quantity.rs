@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use shaper_fuzz::policy::{
+use shaper_fuzz::policy::syntax::{
     quantity::{Capacity, Rate, Time},
     quota::Quota,
 };

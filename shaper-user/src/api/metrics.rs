@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use shaper_common::{
-    account::{Account, Remark, Verdict},
+    abi::counters::{Account, HostCounter, Verdict},
     quota::SLOTS,
 };
 
@@ -13,8 +13,8 @@ use crate::{
     daemon::handle::{Handle, Snapshot},
     datapath::view::{View, now},
     policy::{
-        Party,
-        quantity::{Rate, Unit},
+        PolicyEntry,
+        syntax::quantity::{Rate, Unit},
     },
     report::{Count, pools::PoolStats, stats::QueueStats, status::FleetStatus},
 };
@@ -147,27 +147,27 @@ impl Sheet {
         }
     }
 
-    fn parties(&mut self, view: &View) {
-        let is_listed = |party: &Party| {
-            view.policy.settings.metrics_per_subscriber || !party.id.is_subscriber()
+    fn entries(&mut self, view: &View) {
+        let is_listed = |entry: &PolicyEntry| {
+            view.policy.settings.metrics_per_subscriber || !entry.id.is_subscriber()
         };
-        for (party, entry) in view.parties().filter(|(party, _)| is_listed(party)) {
+        for (entry, compiled) in view.entries().filter(|(entry, _)| is_listed(entry)) {
             for side in 0..2 {
                 let (labels, is_used) =
-                    ([party.name, party.side_name(side)], party.sides().any(|it| it == side));
+                    ([entry.name, entry.side_name(side)], entry.sides().any(|it| it == side));
                 let has_counted = || {
-                    view.accounts(party, entry, side)
+                    view.accounts(entry, compiled, side)
                         .flat_map(|it| &it.tallies)
                         .any(|it| it.packets.get() > 0)
                 };
                 if is_used || has_counted() {
-                    self.accounts(labels[0], labels[1], view.accounts(party, entry, side));
+                    self.accounts(labels[0], labels[1], view.accounts(entry, compiled, side));
                 }
-                let rates = party
-                    .treatment
+                let rates = entry
+                    .config
                     .buckets
                     .filter(|_| is_used)
-                    .map(|sizes| [Some(sizes[side].rate), party.fields.packet_rate]);
+                    .map(|sizes| [Some(sizes[side].rate), entry.fields.packet_rate]);
                 for rate in rates.into_iter().flatten().flatten() {
                     self.rate(["rate_bytes_per_second", "rate_packets_per_second"], &labels, rate);
                 }
@@ -176,9 +176,9 @@ impl Sheet {
         if !view.policy.settings.metrics_per_subscriber && !view.policy.roster.tables.is_empty() {
             for (side, direction) in ["download", "upload"].into_iter().enumerate() {
                 let current = view
-                    .parties()
-                    .filter(|(party, _)| !is_listed(party))
-                    .flat_map(|(party, entry)| view.accounts(party, entry, side));
+                    .entries()
+                    .filter(|(entry, _)| !is_listed(entry))
+                    .flat_map(|(entry, compiled)| view.accounts(entry, compiled, side));
                 self.accounts(
                     SUBSCRIBERS,
                     direction,
@@ -188,13 +188,13 @@ impl Sheet {
         }
         let mut quotas = HashMap::<_, (u64, u64, f64)>::from_iter(
             view.holders()
-                .filter(|it| is_listed(&it.party))
-                .map(|it| (it.party.name, Default::default())),
+                .filter(|it| is_listed(&it.entry))
+                .map(|it| (it.entry.name, Default::default())),
         );
         for (holder, _, usage) in view.usages(now()) {
             let share = holder.share_used(usage);
             let (keys, spent, highest) = quotas
-                .entry(if is_listed(&holder.party) { holder.party.name } else { SUBSCRIBERS })
+                .entry(if is_listed(&holder.entry) { holder.entry.name } else { SUBSCRIBERS })
                 .or_default();
             let is_spent =
                 share >= 1.0 || usage.schedule.get() & shaper_common::quota::Usage::SPENT != 0;
@@ -211,12 +211,12 @@ impl Sheet {
     fn host(&mut self, snapshot: &Snapshot) -> Result<()> {
         let view = &snapshot.view;
         for (family, remark) in [
-            ("unmatched_packets_total", Remark::Unmatched),
-            ("malformed_packets_total", Remark::Malformed),
-            ("flow_table_evictions_total", Remark::Evicted),
-            ("quota_untracked_packets_total", Remark::NoQuotaSlot),
-            ("reload_failures_total", Remark::FailedReload),
-            ("events_lost_total", Remark::LostEvent),
+            ("unmatched_packets_total", HostCounter::Unmatched),
+            ("malformed_packets_total", HostCounter::Malformed),
+            ("flow_table_evictions_total", HostCounter::Evicted),
+            ("quota_untracked_packets_total", HostCounter::NoQuotaSlot),
+            ("reload_failures_total", HostCounter::FailedReload),
+            ("events_lost_total", HostCounter::LostEvent),
         ] {
             self.add(family, &[], view.remarks(remark).packets);
         }
@@ -267,7 +267,7 @@ impl Sheet {
 
 pub fn render(daemon: &Handle) -> Result<String> {
     let (mut sheet, registry, snapshot) = (Sheet::default(), Registry::new(), daemon.snapshot());
-    sheet.parties(&snapshot.view);
+    sheet.entries(&snapshot.view);
     sheet.host(&snapshot)?;
     daemon.fleet.borrow().iter().for_each(|fleet| sheet.fleet(fleet));
     for (name, labels, help) in FAMILIES {

@@ -7,8 +7,9 @@ pub mod server;
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{
-    fields::Patch, files::Files, pool::Percent, problems::Problems, quantity::Time, quota::Amount,
+use crate::policy::syntax::{
+    fields::Patch, files::Files, percent::Percent, problems::Problems, quantity::Time,
+    quota::Amount,
 };
 
 /// Marks a request that a node passes on for the fleet.

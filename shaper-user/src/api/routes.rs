@@ -9,7 +9,7 @@ use axum::{
     routing::{get, post, put},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use shaper_common::account::Remark;
+use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{Mutex, broadcast::error::RecvError};
 
 use super::{
@@ -17,15 +17,13 @@ use super::{
 };
 use crate::{
     daemon::{
+        desired_state::Edit,
         handle::{Author, Change, Handle, Snapshot},
-        intent::Edit,
         overrides,
     },
-    datapath::{
-        host,
-        view::{View, moment, now},
-    },
-    policy::{fields::Fields, problems::Problems},
+    datapath::view::{View, moment, now},
+    host,
+    policy::syntax::{fields::Fields, problems::Problems},
     report::{
         events::Event,
         explain::Question,
@@ -194,7 +192,7 @@ async fn events(State(daemon): State<Handle>) -> Response {
         futures_util::stream::unfold((daemon.events(), daemon), async |(mut events, daemon)| {
             let event = match events.recv().await {
                 Err(RecvError::Lagged(count)) => {
-                    daemon.count(Remark::LostEvent, count);
+                    daemon.count(HostCounter::LostEvent, count);
                     Event::lost(count, "this reader is too slow").into()
                 }
                 event => event.ok()?,

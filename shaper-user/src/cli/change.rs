@@ -16,14 +16,16 @@ use super::{
 };
 use crate::{
     api::{ChangeQuery, Config, client::Request},
-    daemon::intent::Outcome,
-    datapath::host,
+    daemon::desired_state::Outcome,
+    host,
     policy::{
         Source,
-        files::Missing,
-        problems::{Place, Problems},
-        quantity::Time,
-        treatment::Treatment,
+        model::action::ActionConfig,
+        syntax::{
+            files::Missing,
+            problems::{Place, Problems},
+            quantity::Time,
+        },
     },
     text::{counted, duration},
 };
@@ -101,7 +103,7 @@ impl Change {
 
     pub fn request(self) -> Result<Request> {
         let rule = |method, name: &str| {
-            crate::policy::rule::check_name(name).map_err(Problems::of)?;
+            crate::policy::syntax::values::check_name(name).map_err(Problems::of)?;
             anyhow::Ok(Request::new(method, "rules").named(name))
         };
         match self {
@@ -146,7 +148,8 @@ pub fn sentences(outcome: &Outcome, most_changes: usize) -> Vec<String> {
 
 pub fn check(file: &Path, global: &Global) -> Result<()> {
     let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk)?;
-    if let Some(lack) = policy.treatments().any(Treatment::delays).then(host::lack_of_fq).flatten()
+    if let Some(lack) =
+        policy.action_configs().any(ActionConfig::delays).then(host::lack_of_fq).flatten()
     {
         warnings.warn(Place::new(file, None), format!("it cannot run on this host: {lack}"));
     }

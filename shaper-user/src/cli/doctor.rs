@@ -9,13 +9,17 @@ use serde_json::json;
 
 use super::{Global, Reported, output::Table, run::find_device};
 use crate::{
-    daemon::run_dir::RunDir,
     datapath::{
-        self, choice, host,
+        self,
+        attach::hook_selection,
+        bpf::pins::{self, Pins},
+    },
+    host::{
+        self,
         netlink::{Device, Netlink},
-        pins::{self, Pins},
     },
     policy::Policy,
+    state::run_dir::RunDir,
 };
 
 #[derive(clap::Args)]
@@ -152,7 +156,7 @@ fn fq() -> Finding {
 fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
     let name = &device.name;
     let check = format!("{name} hook");
-    let hook = match choice::objection_to_xdp(device, &Policy::default(), netlink) {
+    let hook = match hook_selection::objection_to_xdp(device, &Policy::default(), netlink) {
         _ if device.has_xdp_program => Finding::warning(
             &check,
             "an XDP program is attached; unless it is shaper's, `auto` takes TC",
@@ -178,21 +182,22 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
         relevant.iter().filter(|it| active.iter().any(|on| on == it.0)).map(|it| it.1),
     )
     .join(", ");
-    let offloads = if device.virtual_kind.is_none() && choice::strips_vlan_tags(device, netlink) {
-        let detail = "it strips VLAN tags, so a policy that reads them gets TC, not XDP";
-        Finding::warning(&check, detail, format!("ethtool -K {name} rxvlan off"))
-    } else if on.is_empty() {
-        Finding::ok(&check, "none that matter")
-    } else {
-        Finding::ok(&check, format!("{on}; TC charges an aggregate as its segments"))
-    };
+    let offloads =
+        if device.virtual_kind.is_none() && hook_selection::strips_vlan_tags(device, netlink) {
+            let detail = "it strips VLAN tags, so a policy that reads them gets TC, not XDP";
+            Finding::warning(&check, detail, format!("ethtool -K {name} rxvlan off"))
+        } else if on.is_empty() {
+            Finding::ok(&check, "none that matter")
+        } else {
+            Finding::ok(&check, format!("{on}; TC charges an aggregate as its segments"))
+        };
     [hook, offloads]
 }
 
 fn describe(findings: &[Finding]) -> String {
     let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
     for Finding { check, status, detail, cure } in findings {
-        table.row([check.clone(), crate::policy::changes::plain(&json!(status)), detail.clone()]);
+        table.row([check.clone(), crate::policy::diff::plain(&json!(status)), detail.clone()]);
         cure.iter()
             .for_each(|cure| table.row([String::new(), String::new(), format!("cure: {cure}")]));
     }

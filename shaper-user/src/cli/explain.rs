@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Global, flags::policy_from, flows::level, output::lines, quota::amount};
 use crate::{
     api::client::Request,
-    policy::quota::Moment,
+    policy::model::calendar::Moment,
     report::explain::{Explanation, Question},
     simulate::offline_view,
 };

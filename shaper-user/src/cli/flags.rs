@@ -10,11 +10,13 @@ use crate::{
     api::RuleBody,
     policy::{
         Interface, Policy,
-        fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
-        files::{Files, Missing},
-        problems::Problems,
-        settings::Settings,
-        values::Shape,
+        model::settings::Settings,
+        syntax::{
+            fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
+            files::{Files, Missing},
+            problems::Problems,
+            values::Shape,
+        },
     },
 };
 
@@ -36,7 +38,7 @@ fn arguments(field: &Definition) -> Vec<Arg> {
     let heading = match field.role {
         Role::Condition => "Which packets",
         Role::Scope => "Which buckets",
-        Role::Treatment => "What happens to them",
+        Role::Action => "What happens to them",
         Role::Subscriber => "For a subscriber",
     };
     let aliases =

@@ -21,7 +21,7 @@ use crate::{
         ReportQuery,
         client::{Request, block_on},
     },
-    daemon::intent::Outcome,
+    daemon::desired_state::Outcome,
     fleet::{
         broker::Broker,
         message::{Answer, NodeEvent, Reply},
@@ -29,10 +29,12 @@ use crate::{
     },
     policy::{
         Source,
-        files::Missing,
-        fleet::{BrokerUrl, Topic},
-        problems::{Place, Problems},
-        quantity::Time,
+        model::fleet::{BrokerUrl, Topic},
+        syntax::{
+            files::Missing,
+            problems::{Place, Problems},
+            quantity::Time,
+        },
     },
     report::{
         Count,

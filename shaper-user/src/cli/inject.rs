@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     api::{InjectQuery, client::Request},
-    policy::{pool::Percent, quantity::Time},
+    policy::syntax::{percent::Percent, quantity::Time},
     report::{Count, pools::PoolStats, stats::Stats},
     text::grouped,
 };

@@ -26,7 +26,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::{
-    api::client::Client, daemon::run_dir::RunDir, datapath::host, policy::problems::Problems,
+    api::client::Client, host, policy::syntax::problems::Problems, state::run_dir::RunDir,
 };
 
 const EXAMPLES: &str = "\

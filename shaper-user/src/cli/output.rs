@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::{
     api::Failure,
-    policy::problems::Problems,
+    policy::syntax::problems::Problems,
     report::Count,
     text::{Printable, grouped, scaled},
 };

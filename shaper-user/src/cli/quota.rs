@@ -7,7 +7,7 @@ use super::{Global, flows::level, output::Table};
 use crate::{
     api::{QuotaQuery, client::Request},
     daemon::overrides::Adjusted,
-    policy::quota::Amount,
+    policy::syntax::quota::Amount,
     report::quotas::{QuotaUse, Quotas},
     text::{counted, grouped, scaled},
 };

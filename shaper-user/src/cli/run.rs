@@ -16,12 +16,15 @@ use crate::fleet::node::Membership;
 use crate::{
     api,
     daemon::{self, Start},
-    datapath::{self, host, netlink::Netlink, pins::Pins},
+    datapath::{attach::leftovers, bpf::pins::Pins},
+    host::{self, netlink::Netlink},
     policy::{
         Interface, Policy,
-        problems::suggest,
-        settings::{Listen, MaxFlows, Settings},
-        values::{Glob, Hook, OnExit},
+        model::settings::{Listen, MaxFlows, Settings},
+        syntax::{
+            problems::suggest,
+            values::{Glob, Hook, OnExit},
+        },
     },
     text::Printable,
 };
@@ -100,7 +103,7 @@ impl Run {
     }
 }
 
-pub fn find_device(name: &str) -> Result<datapath::netlink::Device> {
+pub fn find_device(name: &str) -> Result<host::netlink::Device> {
     let devices = Netlink::open()?.devices()?;
     match devices.iter().find(|device| device.name == name) {
         Some(device) => Ok(device.clone()),
@@ -116,7 +119,7 @@ pub fn detach(global: &Global) -> Result<()> {
     let run_dir = global.run_dir()?;
     let _lock = run_dir.lock()?;
     let mut interfaces =
-        Vec::from_iter(datapath::leftovers(run_dir.path())?.into_iter().map(|(name, _)| name));
+        Vec::from_iter(leftovers::list(run_dir.path())?.into_iter().map(|(name, _)| name));
     interfaces.dedup();
     if let Err(error) = daemon::save_quotas(&run_dir, &global.data_dir()) {
         say(format!(

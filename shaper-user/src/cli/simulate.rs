@@ -15,8 +15,8 @@ use super::{
 use crate::{
     policy::{
         Interface,
-        settings::Settings,
-        values::{Glob, Hook, Net},
+        model::settings::Settings,
+        syntax::values::{Glob, Hook, Net},
     },
     simulate::{Report, Simulation, offline_view, peek_start},
     text::{counted, grouped},

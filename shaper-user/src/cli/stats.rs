@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     api::{ReportQuery, client::Request},
-    policy::quantity::Time,
+    policy::syntax::quantity::Time,
     report::{
         Count,
         pools::PoolStats,

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     api::client::{NoDaemon, Request},
-    datapath::{self, Attachment},
+    datapath::{Attachment, attach::leftovers},
     policy::{
-        changes::plain,
-        fields::{Fields, Role},
+        diff::plain,
+        syntax::fields::{Fields, Role},
     },
     report::status::{FleetStatus, Status},
     text::{counted, duration, grouped},
@@ -26,7 +26,7 @@ pub fn run(global: &Global) -> Result<()> {
 }
 
 fn without_daemon(global: &Global) -> Result<()> {
-    let hooks = datapath::leftovers(global.run_dir()?.path())?;
+    let hooks = leftovers::list(global.run_dir()?.path())?;
     let interfaces = hooks.chunk_by(|a, b| a.0 == b.0);
     let names = Vec::from_iter(interfaces.clone().map(|hooks| hooks[0].0.as_str())).join(", ");
     let interfaces = interfaces

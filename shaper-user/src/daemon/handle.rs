@@ -11,13 +11,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use shaper_common::account::Remark;
+use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
-use super::intent::{Edit, Intent, Outcome, seconds_until};
+use super::desired_state::{DesiredState, Edit, Outcome, seconds_until};
 use crate::{
-    datapath::{Attachment, host, view::View},
-    policy::{quantity::Time, values::OnExit},
+    datapath::{Attachment, view::View},
+    host,
+    policy::syntax::{quantity::Time, values::OnExit},
     report::{
         events::Event,
         status::{FleetStatus, Status, TemporaryStatus, waiting_for},
@@ -48,7 +49,7 @@ pub struct Remote {
     pub operator: Option<String>,
 }
 
-pub(super) enum Order {
+pub(super) enum Task {
     Change(Box<Change>, oneshot::Sender<Result<Outcome>>),
     /// Changes what the kernel has counted, which only the policy in force tells how to find.
     Adjust(Box<dyn FnOnce(&View) + Send>),
@@ -64,7 +65,7 @@ pub(super) enum Order {
 pub struct Snapshot {
     pub view: Arc<View>,
     pub attachments: Vec<Attachment>,
-    pub(super) intent: Intent,
+    pub(super) desired: DesiredState,
     pub(super) started: Duration,
     pub(super) pinned: bool,
 }
@@ -92,7 +93,7 @@ impl Events {
 
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) orders: Sender<Order>,
+    pub(super) tasks: Sender<Task>,
     pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
     pub(super) events: Events,
     /// Kept up by the fleet, if there is one.
@@ -118,12 +119,12 @@ impl Handle {
         self.events.subscribe()
     }
 
-    pub fn count(&self, remark: Remark, times: u64) {
+    pub fn count(&self, remark: HostCounter, times: u64) {
         self.snapshot().count(remark, times);
     }
 
     pub(super) fn refresh_calendar(&self) {
-        self.orders.send(Order::RefreshCalendar).ok();
+        self.tasks.send(Task::RefreshCalendar).ok();
     }
 
     pub async fn adjust<T: Send + 'static>(
@@ -131,26 +132,26 @@ impl Handle {
         adjust: impl FnOnce(&View) -> T + Send + 'static,
     ) -> Result<T> {
         let (reply, outcome) = oneshot::channel();
-        self.orders.send(Order::Adjust(Box::new(|view| drop(reply.send(adjust(view)))))).ok();
+        self.tasks.send(Task::Adjust(Box::new(|view| drop(reply.send(adjust(view)))))).ok();
         outcome.await.context("the daemon is stopping")
     }
 
     /// Returns once the change is in force.
     pub async fn change(&self, change: Change) -> Result<Outcome> {
         let (reply, outcome) = oneshot::channel();
-        self.orders.send(Order::Change(Box::new(change), reply)).ok();
+        self.tasks.send(Task::Change(Box::new(change), reply)).ok();
         outcome.await.context("the daemon is stopping")?
     }
 }
 
-/// Turns a storm of device events into one order at a time.
+/// Turns a storm of device events into one task at a time.
 #[derive(Clone, Default)]
 pub(super) struct RescanFlag(Arc<AtomicBool>);
 
 impl RescanFlag {
-    pub fn raise(&self, orders: &Sender<Order>) {
+    pub fn raise(&self, tasks: &Sender<Task>) {
         if !self.0.swap(true, Ordering::AcqRel) {
-            orders.send(Order::Rescan).ok();
+            tasks.send(Task::Rescan).ok();
         }
     }
 
@@ -160,13 +161,13 @@ impl RescanFlag {
 }
 
 impl Snapshot {
-    pub(super) fn count(&self, remark: Remark, times: u64) {
+    pub(super) fn count(&self, remark: HostCounter, times: u64) {
         self.view.memory[0].tallies[remark as usize].packets.add(times);
     }
 
     pub fn status(&self, fleet: Option<FleetStatus>) -> Status {
         let (policy, now) = (&self.view.policy, host::uptime());
-        let temporary = self.intent.layers.temporary.iter().map(|change| TemporaryStatus {
+        let temporary = self.desired.layers.temporary.iter().map(|change| TemporaryStatus {
             rule: change.name.clone(),
             fields: change.patch.clone(),
             seconds_left: seconds_until(change.until, now),
@@ -183,7 +184,7 @@ impl Snapshot {
             rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
             subscribers: policy.roster.subscribers.len(),
             temporary: temporary.collect(),
-            confirm_within_seconds: self.intent.seconds_to_confirm(now),
+            confirm_within_seconds: self.desired.seconds_to_confirm(now),
             fleet,
         }
     }

@@ -5,7 +5,7 @@ use tracing::{error, info};
 
 use super::handle::{Author, Events, Remote};
 use crate::{
-    datapath::{Attachment, choice},
+    datapath::{Attachment, attach::hook_selection},
     report::events::Event,
 };
 
@@ -61,7 +61,8 @@ pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment])
             error!("{message}");
             events.announce(Event::new("interface_failed", message, details));
         } else {
-            let message = format!("{name}: attached at {points} ({}: {why})", choice::name(*hook));
+            let message =
+                format!("{name}: attached at {points} ({}: {why})", hook_selection::name(*hook));
             info!("{message}");
             if !is_among(before, new) {
                 events.announce(Event::new("interface_added", message, details));

@@ -4,7 +4,7 @@
 use std::{fs, time::Duration};
 
 use shaper_common::{
-    bucket::{TICKS_PER_SECOND, Ticks},
+    abi::time::{TICKS_PER_SECOND, Ticks},
     pool::{Cause, Signal},
 };
 

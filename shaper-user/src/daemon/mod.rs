@@ -1,16 +1,13 @@
 //! The daemon's life: it takes the run directory, starts its helpers, obeys, and leaves.
 
-pub mod database;
+mod control_loop;
+pub mod desired_state;
 pub mod handle;
-pub mod intent;
 mod journal;
 mod load;
 pub mod overrides;
-mod owner;
-pub mod run_dir;
-mod store;
-mod surroundings;
-mod vault;
+mod quota_sync;
+mod signals;
 mod watcher;
 
 use std::{
@@ -27,15 +24,15 @@ use tokio::sync::watch;
 use tracing::info;
 
 use self::{
+    control_loop::Daemon,
     handle::{EventReceiver, Events, Handle, RescanFlag},
-    owner::Daemon,
-    run_dir::RunDir,
-    store::Store,
-    vault::Vault,
+    quota_sync::QuotaSync,
 };
 use crate::{
-    datapath::{self, Datapath, Options, host, pins::Pins},
-    policy::{Policy, settings::Listen, values::OnExit},
+    datapath::{Datapath, Options, attach::leftovers, bpf::pins::Pins},
+    host,
+    policy::{Policy, model::settings::Listen, syntax::values::OnExit},
+    state::{policy_store::PolicyStore, run_dir::RunDir},
 };
 
 pub struct Start {
@@ -67,34 +64,34 @@ pub fn run<T>(
         .enable_all()
         .max_blocking_threads(4)
         .build()?;
-    let tasks = runtime.handle().clone();
+    let executor = runtime.handle().clone();
     thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
-    let (sender, orders) = mpsc::channel();
+    let (sender, tasks) = mpsc::channel();
     let rescan = RescanFlag::default();
-    let within_runtime = tasks.enter();
-    surroundings::watch(&sender, rescan.clone())?;
+    let within_runtime = executor.enter();
+    signals::watch(&sender, rescan.clone())?;
     drop(within_runtime);
 
     let inherits =
-        Store::new(run_dir.path()).exists() || !datapath::leftovers(run_dir.path())?.is_empty();
+        PolicyStore::new(run_dir.path()).exists() || !leftovers::list(run_dir.path())?.is_empty();
     let events = Events::new();
     let all_events = events.subscribe();
     // A port that is taken must not come to light after the limits have changed.
     let started = listen_for_metrics(&start.policy).and_then(|metrics| {
         let mut daemon = Daemon::start(start, events)?;
-        let _within_runtime = tasks.enter();
-        daemon.datapath.take_diagnostics().map(surroundings::forward).transpose()?;
+        let _within_runtime = executor.enter();
+        daemon.datapath.take_diagnostics().map(signals::forward).transpose()?;
         let handle = Handle {
-            orders: sender,
+            tasks: sender,
             snapshots: daemon.snapshots.subscribe(),
             events: daemon.events.clone(),
             fleet: watch::Sender::new(None),
         };
         tokio::spawn(watcher::watch(handle.clone(), daemon.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
-        tokio::spawn(surroundings::follow_calendar(handle.clone()));
-        let (vault, saver) = (daemon.vault.clone(), handle.clone());
-        thread::spawn(move || vault.keep_saving(&saver));
+        tokio::spawn(signals::follow_calendar(handle.clone()));
+        let (quota_sync, saver) = (daemon.quota_sync.clone(), handle.clone());
+        thread::spawn(move || quota_sync.keep_saving(&saver));
         Ok((serve(Listeners { control: lock.listen()?, metrics }, handle, all_events)?, daemon))
     });
     let (clients, mut daemon) = match started {
@@ -105,15 +102,15 @@ pub fn run<T>(
     info!("ready");
     sd_notify::notify(&[NotifyState::Ready]).ok();
 
-    let on_exit = daemon.obey(&orders, &rescan);
+    let on_exit = daemon.obey(&tasks, &rescan);
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     drop(clients);
     if on_exit == OnExit::Keep && daemon.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
-        return daemon.vault.save(&daemon.snapshot().view);
+        return daemon.quota_sync.save(&daemon.snapshot().view);
     }
-    daemon.datapath.detach_all()?;
-    let saved = daemon.vault.save(&daemon.snapshot().view);
+    daemon.datapath.wiring.detach_all()?;
+    let saved = daemon.quota_sync.save(&daemon.snapshot().view);
     drop(daemon);
     remove(&run_dir)?;
     info!("stopped; the limits are lifted");
@@ -122,12 +119,12 @@ pub fn run<T>(
 
 /// Saves what quotas have counted with no daemon there. The caller holds the run directory's lock.
 pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
-    let (Some(pins), Some(intent)) =
-        (Pins::find(run_dir.path()), Store::new(run_dir.path()).restore(None)?)
+    let (Some(pins), Some(desired)) =
+        (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).restore(None)?)
     else {
         return Ok(());
     };
-    let policy = intent.policy();
+    let policy = desired.policy();
     if !policy.has_quotas() {
         return Ok(());
     }
@@ -138,9 +135,9 @@ pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
         Options::default(),
     )?
     .inspect(policy)?;
-    let vault = Vault::new(data_dir)?;
-    vault.restore(&view, None)?;
-    vault.save(&view)
+    let quota_sync = QuotaSync::new(data_dir)?;
+    quota_sync.restore(&view, None)?;
+    quota_sync.save(&view)
 }
 
 fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {
@@ -153,6 +150,6 @@ fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {
 /// Lifts the limits and forgets the policy. The caller holds the run directory's lock.
 pub fn remove(run_dir: &RunDir) -> Result<()> {
     // In this order, a crash in between leaves limits with no stale policy to come back.
-    Store::new(run_dir.path()).remove()?;
-    datapath::remove(run_dir.path())
+    PolicyStore::new(run_dir.path()).remove()?;
+    leftovers::remove(run_dir.path())
 }

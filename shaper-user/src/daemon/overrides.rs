@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use shaper_common::{
-    bucket::TICKS_PER_NS,
-    key::Key,
+    abi::{key::Key, time::TICKS_PER_NS},
     pool::{Cause, Signal},
     quota::Usage,
 };
@@ -11,10 +10,13 @@ use shaper_common::{
 use crate::{
     datapath::view::View,
     policy::{
-        pool::{Percent, from_percent},
-        problems::{Problems, suggest},
-        quantity::Time,
-        quota::{Amount, Moment},
+        model::{calendar::Moment, pool::from_percent},
+        syntax::{
+            percent::Percent,
+            problems::{Problems, suggest},
+            quantity::Time,
+            quota::Amount,
+        },
     },
     report::{
         key::FlowKey,
@@ -54,7 +56,7 @@ pub fn grant(
         )));
     }
     let label = holder
-        .label(&key.map(|key| FlowKey::parse(key, holder.party)).transpose()?.unwrap_or_default());
+        .label(&key.map(|key| FlowKey::parse(key, holder.entry)).transpose()?.unwrap_or_default());
     let usage = holder
         .usage(&label, Some(now.ticks))
         .ok_or_else(|| Problems::of("the table of quotas is full: raise max_quota_keys"))?;
@@ -80,10 +82,10 @@ pub fn reset(
 ) -> Result<Adjusted, Problems> {
     let holder = holder_named(view, rule)?;
     let only: Option<Key> =
-        key.map(|key| FlowKey::parse(key, holder.party)).transpose()?.map(|key| holder.label(&key));
+        key.map(|key| FlowKey::parse(key, holder.entry)).transpose()?.map(|key| holder.label(&key));
     let mut adjusted = Adjusted { changed: false, keys: 0, quotas: Vec::new() };
     for (other, label, usage) in view.usages(now.ticks) {
-        if other.party.id == holder.party.id
+        if other.entry.id == holder.entry.id
             && only.is_none_or(|only| only == label)
             && usage.used.get() != 0
         {

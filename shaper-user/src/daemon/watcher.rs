@@ -4,23 +4,20 @@ use std::{collections::HashMap, time::Duration};
 
 use serde_json::{Value as Json, json};
 use shaper_common::{
-    account::Remark,
+    abi::{compiled_policy::CompiledAction, counters::HostCounter, key::Key},
     bucket::Bucket,
     decide::{Notice, Side, Topic},
-    image::Plan,
-    key::Key,
 };
 
 use super::handle::Handle;
 use crate::{
     datapath::{
-        machines::Rehearsal,
-        notices::Notices,
-        view::{self, View},
+        bpf::notices::Notices,
+        view::{self, View, machines::DryRun},
     },
-    policy::rule::Id,
     report::{Count, events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
 };
+use shaper_common::abi::id::Id;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// In periods with no drop.
@@ -65,15 +62,15 @@ pub async fn watch(daemon: Handle, mut notices: Notices) {
 
 fn pressure(view: &View) -> u64 {
     let rules = view
-        .parties()
+        .entries()
         .take(view.policy.rules.len())
-        .filter(|(party, _)| party.treatment.plans[0].has(Plan::PER_FLOW));
-    let accounts = rules.flat_map(|(party, entry)| {
-        party.sides().flat_map(move |side| view.accounts(party, entry, side))
+        .filter(|(entry, _)| entry.config.plans[0].has(CompiledAction::PER_FLOW));
+    let accounts = rules.flat_map(|(entry, compiled)| {
+        entry.sides().flat_map(move |side| view.accounts(entry, compiled, side))
     });
     accounts.map(|account| account.untracked.packets.get()).sum::<u64>()
-        + view.remarks(Remark::Evicted).packets
-        + view.remarks(Remark::NoQuotaSlot).packets
+        + view.remarks(HostCounter::Evicted).packets
+        + view.remarks(HostCounter::NoQuotaSlot).packets
 }
 
 impl Subject {
@@ -81,9 +78,9 @@ impl Subject {
     fn read(self, view: &View) -> Option<(&Bucket, u64)> {
         match self {
             Self::Flow { id, side, tag } => {
-                let (party, entry) = view.party(id)?;
-                let bucket = view.bucket_of(party, side, tag)?;
-                Some((bucket, view.drops(party, entry, side, bucket).packets))
+                let (entry, compiled) = view.entry(id)?;
+                let bucket = view.bucket_of(entry, side, tag)?;
+                Some((bucket, view.drops(entry, compiled, side, bucket).packets))
             }
             Self::Pool { id, egress } => {
                 let bucket = &view
@@ -118,15 +115,15 @@ impl Watcher {
             self.begin(Subject::Pool { id: view.policy.pools[index].id(), egress }, start, end);
             return Some(());
         }
-        let ((party, entry), image) = (view.party(Id(notice.subject))?, view.image());
-        let side = Side::new(&image, view.header(), &entry, notice.side)?;
-        let flow: Key = side.flow_of(&Rehearsal::new(&view, 0), &notice.key);
-        let (rule, key) = (party.name, FlowKey::new(&view, party, &flow));
+        let ((entry, compiled), image) = (view.entry(Id(notice.subject))?, view.image());
+        let side = Side::new(&image, view.header(), &compiled, notice.side)?;
+        let flow: Key = side.flow_of(&DryRun::new(&view, 0), &notice.key);
+        let (rule, key) = (entry.name, FlowKey::new(&view, entry, &flow));
         let whose =
             if key.0.is_empty() { format!("`{rule}`") } else { format!("{key} under `{rule}`") };
         if topic == Topic::Limited {
             let (direction, observe) =
-                (party.side_name(notice.side as usize), party.treatment.observe);
+                (entry.side_name(notice.side as usize), entry.config.observe);
             let details =
                 json!({"rule": rule, "direction": direction, "key": key, "observe": observe});
             let start = Event::new(
@@ -135,7 +132,7 @@ impl Watcher {
                 details.clone(),
             );
             let subject = Subject::Flow {
-                id: party.id,
+                id: entry.id,
                 side: notice.side as usize,
                 tag: side.tag(view.header(), &flow).0,
             };
@@ -149,7 +146,7 @@ impl Watcher {
                 ),
             );
         } else {
-            let holder = view.holder(party, entry)?;
+            let holder = view.holder(entry, compiled)?;
             let label = holder.label(&flow);
             let details = json!(QuotaUse::new(
                 &view,
@@ -179,7 +176,7 @@ impl Watcher {
             self.episodes.insert(subject, Episode { drops: 0, quiet: 0, end });
             self.daemon.announce(start);
         } else {
-            self.daemon.count(Remark::LostEvent, 1);
+            self.daemon.count(HostCounter::LostEvent, 1);
         }
     }
 
@@ -208,7 +205,7 @@ impl Watcher {
         }
         self.pressure = (now, if now > before { 0 } else { quiet.saturating_add(1) });
         if lost > self.lost {
-            self.daemon.count(Remark::LostEvent, lost - self.lost);
+            self.daemon.count(HostCounter::LostEvent, lost - self.lost);
             self.daemon.announce(Event::lost(
                 lost - self.lost,
                 "the kernel sends 100 a second of each kind",

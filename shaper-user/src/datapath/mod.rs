@@ -1,85 +1,48 @@
 //! Puts a policy in force in the kernel. All use of aya, netlink and `unsafe` is below here.
 
-mod banks;
-pub mod choice;
-mod clsact;
-pub mod count;
-pub mod home;
-pub mod hooks;
-pub mod host;
-mod ledger;
-pub mod machines;
-mod maps;
-pub mod names;
-pub mod netlink;
-pub mod notices;
-mod pages;
-pub mod pins;
-mod programs;
-pub mod queues;
-mod region;
-mod sys;
+pub mod attach;
+pub mod bpf;
+pub mod memory;
 #[cfg(test)]
 mod tests;
-pub mod usage;
 pub mod view;
-mod wiring;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-    sync::Arc,
-};
+use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-pub use programs::{Diagnostics, watch_readable};
-
-pub use wiring::{Attachment, OnFailure};
 
 use self::{
-    banks::Banks,
-    hooks::{Hooks, Point, Site},
-    ledger::Ledger,
-    maps::Maps,
-    netlink::{Device, Netlink},
-    notices::Notices,
-    pins::Pins,
-    programs::Programs,
-    queues::{IFB_PREFIX, Queues, Size},
+    attach::wiring::Wiring,
+    bpf::{
+        maps::Maps, notices::Notices, pins::Pins, policy_buffers::PolicyBuffers, programs::Programs,
+    },
+    memory::{counter_allocator::CounterAllocator, interface_ids},
     view::{View, moment},
 };
-use crate::policy::{
-    Policy,
-    compile::{Compiler, Dimensions},
+pub use self::{
+    attach::wiring::{Attachment, OnFailure},
+    bpf::programs::{Diagnostics, Options, watch_readable},
 };
-
-#[derive(Clone, Copy, Default)]
-pub struct Options {
-    /// The programs report a sample of their drops.
-    pub diagnose: bool,
-    pub test_clock: bool,
-}
+use crate::{
+    host,
+    policy::{
+        Policy,
+        compile::{Compiler, Dimensions},
+    },
+};
 
 type Preparation = dyn Fn(&View, Option<&View>) -> Result<()> + Send;
 
 pub struct Datapath {
     programs: Programs,
     maps: Maps,
-    banks: Banks,
-    hooks: Hooks,
-    queues: Queues,
+    buffers: PolicyBuffers,
+    pub wiring: Wiring,
     /// Runs on each new view, with the one before it, ahead of any packet.
     pub prepare: Box<Preparation>,
-    netlink: Netlink,
-    ledger: Ledger,
+    allocator: CounterAllocator,
     compiler: Compiler,
     dimensions: Dimensions,
-    devices: Vec<Device>,
-    /// The hooks that are known to run our programs, since the devices were last listed.
-    verified: BTreeSet<Site>,
-    /// Why a device refused XDP, by its index and MTU. An attempt can reset a real link.
-    xdp_refusals: BTreeMap<(u32, u32), String>,
-    pub attachments: Vec<Attachment>,
     view: Option<Arc<View>>,
 }
 
@@ -93,33 +56,22 @@ impl Datapath {
     ) -> Result<Self> {
         pins.iter().try_for_each(|pins| pins.claim())?;
         let dimensions = Dimensions::new(max_flows, host::cpus()?);
-        let netlink = Netlink::open()?;
         let mut programs = Programs::new(dimensions, pins, options)?;
         let maps = Maps::new(&mut programs, dimensions, pins)?;
-        let banks = Banks::open(&mut programs, pins)?;
+        let buffers = PolicyBuffers::open(&mut programs, pins)?;
         // Our programs go in while the last daemon's policy is still in force.
-        programs.staged = banks.header_in_force()?.is_some_and(|header| header.is_staged != 0);
+        programs.staged = buffers.header_in_force()?.is_some_and(|header| header.is_staged != 0);
         Ok(Self {
-            banks,
-            hooks: Hooks::find(run_dir, pins, &netlink)?,
-            queues: Queues::new(run_dir),
+            buffers,
+            wiring: Wiring::open(run_dir, pins)?,
             prepare: Box::new(|_, _| Ok(())),
-            ledger: Ledger::read(&maps.memory, dimensions),
+            allocator: CounterAllocator::read(&maps.memory, dimensions),
             compiler: Compiler::new(dimensions, maps.secret),
-            devices: netlink.devices()?,
-            verified: BTreeSet::new(),
-            xdp_refusals: BTreeMap::new(),
-            attachments: Vec::new(),
             view: None,
             programs,
             maps,
-            netlink,
             dimensions,
         })
-    }
-
-    pub fn is_attached(&self) -> bool {
-        !self.hooks.attached.is_empty()
     }
 
     pub fn take_diagnostics(&mut self) -> Option<Diagnostics> {
@@ -130,90 +82,49 @@ impl Datapath {
         Notices::new(&mut self.programs)
     }
 
-    /// Lists the devices again, for the next [`Self::enforce`].
-    pub fn rescan(&mut self) -> Result<()> {
-        self.devices = self.netlink.devices()?;
-        self.verified.clear();
-        self.xdp_refusals
-            .retain(|(index, _), _| self.devices.iter().any(|device| device.index == *index));
-        Ok(())
-    }
-
     /// On success every packet sees the new policy, and on failure every packet the old one. What
     /// only the old one needs stays until [`Self::settle`].
     pub fn enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
-        let before = self.hooks.attached.clone();
+        let before = self.wiring.sites();
         let outcome = self.try_enforce(policy, on_failure);
         if outcome.is_err() {
-            for site in &self.hooks.attached - &before {
-                self.detach(site)?;
-            }
-            if self.view.is_some() {
-                self.drop_unused_queues()?;
-            }
+            let is_whole = self.wiring.roll_back(&before, self.view.is_some())?;
             // Brings back an XDP program that had to make room for the other kind.
-            if let Some(view) = self.view.clone().filter(|_| self.hooks.attached != before) {
+            if let Some(view) = self.view.clone().filter(|_| !is_whole) {
                 self.try_enforce(&view.policy, OnFailure::Report)?;
             }
         }
         outcome
     }
 
-    /// Takes away the hooks and accounts that the policy in force does not use.
+    /// Takes away the hooks and counters that the policy in force does not use.
     pub fn settle(&mut self) -> Result<()> {
-        let sites = self
-            .attachments
-            .iter()
-            .flat_map(|it| it.attached.iter().map(|point| (it.index, *point)));
-        for site in &self.hooks.attached - &sites.collect() {
-            self.detach(site)?;
-        }
-        self.drop_unused_queues()?;
+        self.wiring.settle()?;
         if let Some(view) = &self.view {
-            self.ledger.keep_only(&view.policy, &self.maps.memory);
-            names::keep_only(&mut self.programs, &view.interfaces)?;
+            self.allocator.keep_only(&view.policy, &self.maps.memory);
+            interface_ids::keep_only(&mut self.programs, &view.interfaces)?;
         }
         self.maps.drop_outgrown()
     }
 
-    pub fn detach_all(&mut self) -> Result<()> {
-        self.hooks.detach_all(&self.netlink)?;
-        self.queues.remove_all(&self.netlink)
-    }
-
-    fn drop_unused_queues(&mut self) -> Result<()> {
-        let used = BTreeSet::from_iter(
-            self.attachments.iter().flat_map(|it| &it.queues).map(|queue| queue.index),
-        );
-        self.queues.keep_only(&self.netlink, |device| used.contains(&device))
+    /// Puts back the pins and records that have vanished from the run directory. Tells whether any had.
+    pub fn restore_files(&mut self) -> Result<bool> {
+        self.wiring.restore_files()
     }
 
     fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
-        let devices = Vec::from_iter(
-            self.devices
-                .iter()
-                .filter(|it| {
-                    !it.name.starts_with(IFB_PREFIX) && policy.interface(&it.name).is_some()
-                })
-                .cloned(),
-        );
-        let interfaces =
-            Vec::from_iter(devices.iter().map(|device| (device.index, device.name.clone())));
+        let interfaces = self.wiring.interfaces(policy);
         let current = self.view.clone().filter(|view| view.interfaces == interfaces);
         if current.is_none() {
-            names::introduce(&mut self.programs, &interfaces)?;
+            interface_ids::introduce(&mut self.programs, &interfaces)?;
         }
         self.choose_programs(policy);
-        let queue = Size::of(policy);
-        let attachments = devices
-            .iter()
-            .map(|device| self.attach(device, policy, queue, on_failure))
-            .collect::<Result<_>>()?;
+        let attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
         let view = match current.filter(|view| Arc::ptr_eq(&view.policy, policy)) {
             Some(view) => view,
             None => self.publish(policy, interfaces, on_failure)?,
         };
-        (self.attachments, self.view) = (attachments, Some(view.clone()));
+        (self.wiring.attachments, self.view) = (attachments, Some(view.clone()));
         Ok(view)
     }
 
@@ -221,7 +132,7 @@ impl Datapath {
     fn choose_programs(&mut self, policy: &Policy) {
         if !self.programs.staged && policy.is_staged() {
             self.programs.staged = true;
-            self.verified.clear();
+            self.wiring.renew_programs();
         }
     }
 
@@ -236,7 +147,7 @@ impl Datapath {
             Err(error) if on_failure == OnFailure::Report => tracing::error!("{error:#}"),
             prepared => prepared?,
         }
-        self.banks.publish(view.image())?;
+        self.buffers.publish(view.image())?;
         Ok(Arc::new(view))
     }
 
@@ -246,42 +157,19 @@ impl Datapath {
     }
 
     fn stage(&mut self, policy: &Arc<Policy>, interfaces: Vec<(u32, String)>) -> Result<View> {
-        if policy.treatments().any(|it| it.extras.quota.is_some() && !it.scope.parts.is_empty()) {
+        if policy.action_configs().any(|it| it.extras.quota.is_some() && !it.scope.parts.is_empty())
+        {
             self.maps.ensure_shelves(policy.settings.quota_order())?;
         }
         interfaces.iter().for_each(|(_, name)| self.maps.memory.names.learn(name));
-        let allotment = self.ledger.allot(policy);
+        let allotment = self.allocator.allot(policy);
         self.maps.grow_to(allotment.end)?;
-        self.ledger.open_accounts(&allotment, &self.maps.memory);
+        self.allocator.open_accounts(&allotment, &self.maps.memory);
         let image = self.compiler.compile(policy, &interfaces, &allotment.accounts, moment());
         let (policy, memory, pool_accounts) =
             (policy.clone(), self.maps.memory.clone(), allotment.of_pools(policy));
         Ok(View { policy, interfaces, dimensions: self.dimensions, memory, image, pool_accounts })
     }
-}
-
-/// The hooks that are in force with no daemon behind them, each with the name of its interface.
-pub fn leftovers(run_dir: &Path) -> Result<Vec<(String, Point)>> {
-    if !home::is_here(run_dir)? {
-        return Ok(Vec::new());
-    }
-    let netlink = Netlink::open()?;
-    let (hooks, devices) =
-        (Hooks::find(Some(run_dir), Pins::find(run_dir).as_ref(), &netlink)?, netlink.devices()?);
-    let name = |index| {
-        devices.iter().find(|device| device.index == index).map(|device| device.name.clone())
-    };
-    Ok(hooks.attached.iter().filter_map(|&(index, point)| Some((name(index)?, point))).collect())
-}
-
-/// Removes all that any daemon of this run directory has left in the kernel.
-pub fn remove(run_dir: &Path) -> Result<()> {
-    let (netlink, pins) = (Netlink::open()?, Pins::find(run_dir));
-    Hooks::find(Some(run_dir), pins.as_ref(), &netlink)?.detach_all(&netlink)?;
-    Queues::new(Some(run_dir)).remove_all(&netlink)?;
-    pins.into_iter().try_for_each(Pins::remove)?;
-    home::release(run_dir);
-    Ok(())
 }
 
 /// Whether the kernel accepts the programs.

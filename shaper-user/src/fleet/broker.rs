@@ -13,8 +13,8 @@ use lapin::{
 };
 
 use crate::policy::{
-    fleet::{BrokerUrl, Topic},
-    problems::Problems,
+    model::fleet::{BrokerUrl, Topic},
+    syntax::problems::Problems,
 };
 
 pub const URL_VARIABLE: &str = "SHAPER_FLEET_URL";

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{Failure, client::Request},
-    daemon::{handle::Remote, intent::Outcome},
+    daemon::{desired_state::Outcome, handle::Remote},
 };
 
 pub async fn obey(node: &Node, connected: &dyn Fn()) -> Result<Infallible> {

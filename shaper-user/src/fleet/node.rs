@@ -18,7 +18,7 @@ use super::{
 use crate::{
     api::client::{Client, block_on},
     daemon::handle::{EventReceiver, Handle},
-    policy::fleet::Fleet,
+    policy::model::fleet::Fleet,
     report::status::{Connection, FleetStatus},
 };
 

@@ -22,7 +22,7 @@ use super::{
     message::{Command, NodeEvent, Reply},
     relay::BATCH,
 };
-use crate::{api::client::Request, policy::fleet::Topic};
+use crate::{api::client::Request, policy::model::fleet::Topic};
 
 pub struct Call {
     pub topic: Topic,

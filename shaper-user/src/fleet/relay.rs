@@ -3,7 +3,7 @@
 use std::{convert::Infallible, iter, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
-use shaper_common::account::Remark;
+use shaper_common::abi::counters::HostCounter;
 use tokio::{
     sync::{
         broadcast::error::{RecvError, TryRecvError},
@@ -27,7 +27,7 @@ const CHECK_CONNECTION_EVERY: Duration = Duration::from_secs(1);
 /// Spools events until it is told to stop, and then those that are left.
 pub async fn collect(node: &Node, mut events: EventReceiver, mut stopped: oneshot::Receiver<()>) {
     let lagged = |count| {
-        node.daemon.count(Remark::LostEvent, count);
+        node.daemon.count(HostCounter::LostEvent, count);
         Arc::new(Event::lost(count, "the spool's disk is too slow"))
     };
     let mut is_failing = false;
@@ -46,7 +46,7 @@ pub async fn collect(node: &Node, mut events: EventReceiver, mut stopped: onesho
         });
         let batch = Vec::from_iter(first.into_iter().chain(more));
         let spooled = spool(node, &batch).inspect_err(|error| {
-            node.daemon.count(Remark::LostEvent, batch.len() as u64);
+            node.daemon.count(HostCounter::LostEvent, batch.len() as u64);
             if !is_failing {
                 error!("fleet: events are being lost: {error:#}");
             }

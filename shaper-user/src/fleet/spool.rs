@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
 
 use super::message::{Command, NodeEvent};
-use crate::daemon::database::Database;
+use crate::state::database::Database;
 
 const FORMAT_VERSION: u32 = 1;
 /// As JSON, by a running number.

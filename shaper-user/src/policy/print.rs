@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::Value as Json;
 
-use super::{Policy, fields::Fields};
+use super::{model::policy::Policy, syntax::fields::Fields};
 
 /// A table with one key of its own ahead of rule fields.
 struct Section<'a>(&'static str, &'a str, &'a Fields);

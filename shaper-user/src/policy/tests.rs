@@ -5,9 +5,13 @@ use std::{path::PathBuf, sync::Arc};
 use serde_json::json;
 
 use super::{
-    Policy, Source, changes,
-    files::{Files, Missing},
-    problems::Problems,
+    check::document::Source,
+    diff,
+    model::policy::Policy,
+    syntax::{
+        files::{Files, Missing},
+        problems::Problems,
+    },
 };
 
 fn check(sections: &str, files: &[(&str, &str)]) -> Result<(Policy, Problems), Problems> {
@@ -45,7 +49,7 @@ fn subscribers(rows: &str) -> Vec<String> {
     let policy = policy_with(TABLE, &[("rows", rows)]);
     let described = policy.roster.subscribers.iter().enumerate().map(|(index, it)| {
         let [download, upload] =
-            policy.subscriber(index).treatment.buckets.unwrap().map(|size| size.rate);
+            policy.subscriber(index).config.buckets.unwrap().map(|size| size.rate);
         let addresses = Vec::from_iter(it.addresses.iter().map(ToString::to_string)).join(" ");
         format!("{}: {addresses}: {download}, {upload}", it.name)
     });
@@ -149,8 +153,8 @@ fn what_is_printed_reads_back_as_no_change() {
     let (after, _) = Source { path: "/elsewhere/x".into(), text, files: before.files.clone() }
         .check(Missing::Refuse)
         .unwrap();
-    assert_eq!(changes::between(&before, &after), [""; 0]);
-    assert_eq!(after.subscriber(0).treatment.buckets.unwrap()[0].rate.to_string(), "5 pps");
+    assert_eq!(diff::between(&before, &after), [""; 0]);
+    assert_eq!(after.subscriber(0).config.buckets.unwrap()[0].rate.to_string(), "5 pps");
 }
 
 #[test]
@@ -166,16 +170,18 @@ fn a_new_rule_goes_last_but_ahead_of_what_would_hide_it() {
             .unwrap();
     }
     assert_eq!(
-        Vec::from_iter(policy.parties().map(|it| it.name)),
+        Vec::from_iter(policy.entries().map(|it| it.name)),
         ["ssh", "dns", "default", "out"]
     );
 }
 
 #[test]
 fn sizes_past_the_limits_are_refused() {
-    let rules = "[[rule]]\n".repeat(super::MAX_RULES + 1);
+    let rules = "[[rule]]\n".repeat(crate::policy::model::limits::MAX_RULES + 1);
     assert_problems(&rules, &[], &[&["over the limit of 16384"]]);
-    let rows: String = (0..=super::MAX_SUBSCRIBERS).map(|number| format!("{number},\n")).collect();
+    let rows: String = (0..=crate::policy::model::limits::MAX_SUBSCRIBERS)
+        .map(|number| format!("{number},\n"))
+        .collect();
     let files = [("rows", &*format!("name,addresses\n{rows}"))];
     assert_problems(&format!("{TABLE}\nrate = '1mbit'"), &files, &[&["limit of 500000"]]);
 }

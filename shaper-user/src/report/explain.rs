@@ -4,24 +4,28 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use shaper_common::{
-    account::Verdict,
-    bucket::TICKS_PER_SECOND,
+    abi::{
+        counters::Verdict,
+        key::{Field, Key, traits},
+        time::TICKS_PER_SECOND,
+    },
     decide::{Side, decide},
-    frame::{Packet, protocol},
-    key::{Field, Key, traits},
+    parse::{Packet, protocol},
 };
 
 use super::{flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse, status::Limit};
 use crate::{
-    datapath::{machines::Rehearsal, view::View},
+    datapath::view::{View, machines::DryRun},
     policy::{
-        problems::{Problems, suggest},
-        quota::Moment,
-        ranges::{halves, locate},
-        rule::Id,
-        values::{Action, Direction, Dscp, Proto},
+        model::calendar::Moment,
+        syntax::{
+            problems::{Problems, suggest},
+            ranges::{halves, locate},
+            values::{Action, Direction, Dscp, Proto},
+        },
     },
 };
+use shaper_common::abi::id::Id;
 
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
@@ -109,30 +113,30 @@ impl Question {
             verdict: "pass".into(),
             reason: None,
         };
-        let (machine, image, header) = (Rehearsal::new(view, now), view.image(), view.header());
+        let (machine, image, header) = (DryRun::new(view, now), view.image(), view.header());
         let Some(side) = Side::of(&machine, &image, header, &packet.key).flatten() else {
             return Ok(explanation);
         };
-        let (party, entry) = view.party(Id(side.entry.id)).expect("an entry has a party");
-        let (index, treatment) = (side.index as usize, party.treatment);
-        explanation.rule = Some(party.name.into());
-        explanation.direction = party.side_name(index).into();
-        (explanation.action, explanation.observe) = (treatment.action, treatment.observe);
+        let (entry, compiled) = view.entry(Id(side.entry.id)).expect("an entry has an entry");
+        let (index, config) = (side.index as usize, entry.config);
+        explanation.rule = Some(entry.name.into());
+        explanation.direction = entry.side_name(index).into();
+        (explanation.action, explanation.observe) = (config.action, config.observe);
         let flow = side.flow_of(&machine, &packet.key);
-        explanation.quota = view.holder(party, entry).map(|holder| {
+        explanation.quota = view.holder(entry, compiled).map(|holder| {
             let label = holder.label(&flow);
             QuotaUse::new(view, holder, &label, holder.usage(&label, None), moment)
         });
         let is_spent = explanation.quota.as_ref().is_some_and(|quota| quota.remaining == 0);
-        let then = treatment.extras.then.filter(|_| is_spent).map(|(size, _)| size);
-        if let Some(size) = then.or(treatment.buckets.map(|sizes| sizes[index])) {
-            let bucket = view.bucket_of(party, index, side.tag(header, &flow).0);
-            explanation.key = Some(FlowKey::new(view, party, &flow));
+        let then = config.extras.then.filter(|_| is_spent).map(|(size, _)| size);
+        if let Some(size) = then.or(config.buckets.map(|sizes| sizes[index])) {
+            let bucket = view.bucket_of(entry, index, side.tag(header, &flow).0);
+            explanation.key = Some(FlowKey::new(view, entry, &flow));
             explanation.limit = Some(size.into());
             explanation.level =
-                Some(bucket.map_or(0.0, |bucket| fill_of(party, index, bucket, now)));
+                Some(bucket.map_or(0.0, |bucket| fill_of(entry, index, bucket, now)));
         }
-        if let Some(share) = &treatment.extras.pool {
+        if let Some(share) = &config.extras.pool {
             explanation.priority = Some(share.score);
             explanation.pool = view
                 .policy

@@ -5,17 +5,20 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use shaper_common::{
-    bucket::{Bucket, Limits, TICKS_PER_SECOND, Ticks},
+    abi::{
+        compiled_policy::{CompiledAction, CompiledEntry},
+        key::{Field, Key},
+        tally::Streak,
+        time::{TICKS_PER_SECOND, Ticks},
+    },
+    bucket::{Bucket, Limits},
     decide::Side,
-    image::{Entry, Plan},
-    key::{Field, Key},
-    tally::Streak,
 };
 
 use super::{Count, key::FlowKey};
 use crate::{
     datapath::view::View,
-    policy::{Party, problems::Problems},
+    policy::{PolicyEntry, syntax::problems::Problems},
 };
 
 /// A flow whose bucket has been empty for longer comes after all others.
@@ -51,14 +54,14 @@ pub fn fill(bucket: &Bucket, limits: &Limits, now: Ticks) -> f64 {
 }
 
 /// The same under whichever of its rule's rates the bucket was last charged at.
-pub fn fill_of(party: Party, side: usize, bucket: &Bucket, now: Ticks) -> f64 {
-    party.treatment.sizes(side).map(|(_, limits)| fill(bucket, &limits, now)).fold(0.0, f64::max)
+pub fn fill_of(entry: PolicyEntry, side: usize, bucket: &Bucket, now: Ticks) -> f64 {
+    entry.config.sizes(side).map(|(_, limits)| fill(bucket, &limits, now)).fold(0.0, f64::max)
 }
 
 /// A bucket, with all that it takes to say whose it is.
 #[derive(Clone, Copy)]
 pub struct Owned<'a> {
-    pub party: Party<'a>,
+    pub entry: PolicyEntry<'a>,
     pub side: usize,
     pub key: Key,
     pub bucket: &'a Bucket,
@@ -66,12 +69,12 @@ pub struct Owned<'a> {
 }
 
 impl Flow {
-    fn new(view: &View, Owned { party, side, key, bucket, dropped }: Owned, now: Ticks) -> Self {
-        let level = fill_of(party, side, bucket, now);
+    fn new(view: &View, Owned { entry, side, key, bucket, dropped }: Owned, now: Ticks) -> Self {
+        let level = fill_of(entry, side, bucket, now);
         Self::counted(
-            party,
+            entry,
             side,
-            FlowKey::new(view, party, &key),
+            FlowKey::new(view, entry, &key),
             level,
             [(&bucket.passed).into(), dropped],
         )
@@ -79,17 +82,17 @@ impl Flow {
 
     /// From what its bucket has admitted and refused.
     pub fn counted(
-        party: Party,
+        entry: PolicyEntry,
         side: usize,
         key: FlowKey,
         level: f64,
         [mut passed, mut dropped]: [Count; 2],
     ) -> Self {
-        let would_drop = party.treatment.observe.then(|| std::mem::take(&mut dropped));
+        let would_drop = entry.config.observe.then(|| std::mem::take(&mut dropped));
         passed += would_drop.unwrap_or_default();
         Self {
-            rule: party.name.into(),
-            direction: party.side_name(side).into(),
+            rule: entry.name.into(),
+            direction: entry.side_name(side).into(),
             key,
             level,
             passed,
@@ -102,15 +105,19 @@ impl Flow {
 /// Finds the rules that slots of the flow table belong to.
 pub struct Owners<'a> {
     view: &'a View,
-    by_label: HashMap<u64, Vec<(Party<'a>, Entry)>>,
+    by_label: HashMap<u64, Vec<(PolicyEntry<'a>, CompiledEntry)>>,
 }
 
 impl<'a> Owners<'a> {
-    pub fn new(view: &'a View, wanted: impl Fn(Party) -> bool) -> Self {
+    pub fn new(view: &'a View, wanted: impl Fn(PolicyEntry) -> bool) -> Self {
         let mut by_label = HashMap::<_, Vec<_>>::default();
-        for (party, entry) in view.parties().take(view.policy.rules.len()).filter(|it| wanted(it.0))
+        for (entry, compiled) in
+            view.entries().take(view.policy.rules.len()).filter(|it| wanted(it.0))
         {
-            by_label.entry(entry.id & Field::OWNER.all_ones()).or_default().push((party, entry));
+            by_label
+                .entry(compiled.id & Field::OWNER.all_ones())
+                .or_default()
+                .push((entry, compiled));
         }
         Self { view, by_label }
     }
@@ -118,14 +125,15 @@ impl<'a> Owners<'a> {
     /// A label counts only if it hashes to the tag: it may be torn, or from an earlier policy.
     pub fn identify(&self, key: Key, tag: u64, bucket: &'a Bucket) -> Option<Owned<'a>> {
         let (image, header) = (self.view.image(), self.view.header());
-        self.by_label.get(&key.get(Field::OWNER))?.iter().find_map(|(party, entry)| {
-            let is_its =
-                |side: Side| side.plan.has(Plan::PER_FLOW) && side.tag(header, &key).0 == tag;
-            let side = party
-                .sides()
-                .find(|side| Side::new(&image, header, entry, *side as u32).is_some_and(is_its))?;
-            let dropped = self.view.drops(*party, *entry, side, bucket);
-            Some(Owned { party: *party, side, key, bucket, dropped })
+        self.by_label.get(&key.get(Field::OWNER))?.iter().find_map(|(entry, compiled)| {
+            let is_its = |side: Side| {
+                side.plan.has(CompiledAction::PER_FLOW) && side.tag(header, &key).0 == tag
+            };
+            let side = entry.sides().find(|side| {
+                Side::new(&image, header, compiled, *side as u32).is_some_and(is_its)
+            })?;
+            let dropped = self.view.drops(*entry, *compiled, side, bucket);
+            Some(Owned { entry: *entry, side, key, bucket, dropped })
         })
     }
 }
@@ -133,8 +141,8 @@ impl<'a> Owners<'a> {
 impl Flows {
     /// By bytes offered, with flows that have gone quiet last.
     pub fn read(view: &View, top: usize, only: Option<&str>, now: Ticks) -> Result<Self, Problems> {
-        let only = only.map(|name| view.policy.party(name)).transpose()?;
-        let wanted = |party: Party| only.is_none_or(|only| only.id == party.id);
+        let only = only.map(|name| view.policy.entry(name)).transpose()?;
+        let wanted = |entry: PolicyEntry| only.is_none_or(|only| only.id == entry.id);
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
         let (owners, streaks) = (Owners::new(view, wanted), streaks(view));
@@ -149,14 +157,14 @@ impl Flows {
                 owners.identify(label.get(), bucket.tag.get(), bucket)
             });
         }
-        for (party, entry) in view.parties().filter(|(party, _)| wanted(*party)) {
+        for (entry, compiled) in view.entries().filter(|(entry, _)| wanted(*entry)) {
             let has_own =
-                party.treatment.sizes(0).next().is_some() && party.treatment.scope.parts.is_empty();
-            for side in party.sides().filter(|_| has_own) {
-                let bucket = view.own_bucket(party, entry, side);
-                let dropped = view.drops(party, entry, side, bucket);
+                entry.config.sizes(0).next().is_some() && entry.config.scope.parts.is_empty();
+            for side in entry.sides().filter(|_| has_own) {
+                let bucket = view.own_bucket(entry, compiled, side);
+                let dropped = view.drops(entry, compiled, side, bucket);
                 heaviest.offer(bucket, dropped.bytes, || {
-                    Some(Owned { party, side, key: Key::default(), bucket, dropped })
+                    Some(Owned { entry, side, key: Key::default(), bucket, dropped })
                 });
             }
         }
@@ -172,8 +180,8 @@ impl Flows {
 /// The drops that buckets have yet to hear of, by their tags.
 fn streaks(view: &View) -> HashMap<u64, Count> {
     let mut streaks = HashMap::<_, Count>::default();
-    for (party, entry) in view.parties().take(view.policy.rules.len()) {
-        let accounts = party.sides().flat_map(|side| view.accounts(party, entry, side));
+    for (entry, compiled) in view.entries().take(view.policy.rules.len()) {
+        let accounts = entry.sides().flat_map(|side| view.accounts(entry, compiled, side));
         for Streak { tag, dropped } in accounts.map(|account| &account.streak) {
             *streaks.entry(tag.get()).or_default() += dropped;
         }

@@ -8,16 +8,18 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
-use shaper_common::key::{Address, Field, Key, family};
+use shaper_common::abi::key::{Address, Field, Key, family};
 
 use crate::{
-    datapath::{names::interface_id, view::View},
+    datapath::{memory::interface_ids::interface_id, view::View},
     policy::{
-        Party,
-        changes::plain,
-        problems::Problems,
-        ranges::{halves, locate},
-        values::{Net, Per, Proto, items},
+        PolicyEntry,
+        diff::plain,
+        syntax::{
+            problems::Problems,
+            ranges::{halves, locate},
+            values::{Net, Per, Proto, items},
+        },
     },
 };
 
@@ -26,8 +28,8 @@ use crate::{
 pub struct FlowKey(pub Map<String, Json>);
 
 impl FlowKey {
-    pub fn new(view: &View, party: Party, key: &Key) -> Self {
-        let scope = &party.treatment.scope;
+    pub fn new(view: &View, entry: PolicyEntry, key: &Key) -> Self {
+        let scope = &entry.config.scope;
         let net = |[high, low]: Address| {
             let (address, prefix) = match key.get(Field::FAMILY) {
                 family::V4 => {
@@ -61,14 +63,14 @@ impl FlowKey {
         )
     }
 
-    /// Reads a value for each part of the party's scope, in order or each after its part's name.
-    pub fn parse(text: &str, party: Party) -> Result<Key, Problems> {
-        let parts = &party.treatment.scope.parts;
+    /// Reads a value for each part of the entry's scope, in order or each after its part's name.
+    pub fn parse(text: &str, entry: PolicyEntry) -> Result<Key, Problems> {
+        let parts = &entry.config.scope.parts;
         let example = Vec::from_iter(parts.iter().map(|part| format!("{part}=…"))).join(",");
         let unfit = || {
             Problems::of(match parts.len() {
-                0 => format!("`{}` has one quota for all, and takes no key", party.name),
-                _ => format!("`{text}` is no key of `{}`: write {example}", party.name),
+                0 => format!("`{}` has one quota for all, and takes no key", entry.name),
+                _ => format!("`{text}` is no key of `{}`: write {example}", entry.name),
             })
         };
         let (mut key, mut missing) = (Key::default(), parts.clone());

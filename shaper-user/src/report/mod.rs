@@ -9,4 +9,4 @@ pub mod quotas;
 pub mod stats;
 pub mod status;
 
-pub use crate::datapath::count::Count;
+pub use crate::datapath::view::count::Count;

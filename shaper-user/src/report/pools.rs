@@ -1,12 +1,12 @@
 //! How overloaded each pool is, and why.
 
 use serde::{Deserialize, Serialize};
-use shaper_common::{bucket::Ticks, pool::Signal};
+use shaper_common::{abi::time::Ticks, pool::Signal};
 
 use super::{Count, flows::fill};
 use crate::{
     datapath::view::View,
-    policy::pool::{Pool, threshold, to_percent},
+    policy::model::pool::{Pool, threshold, to_percent},
 };
 
 /// Those of signals are in the order of `Account::signals`.
@@ -54,14 +54,14 @@ impl PoolStats {
     /// For each pool, the directions that its members look at.
     pub fn all(view: &View, now: Ticks) -> Vec<Self> {
         let mut is_used = vec![[false; 2]; view.policy.pools.len()];
-        for party in view.policy.parties().take(if is_used.is_empty() { 0 } else { usize::MAX }) {
-            let pool = party
-                .treatment
+        for entry in view.policy.entries().take(if is_used.is_empty() { 0 } else { usize::MAX }) {
+            let pool = entry
+                .config
                 .extras
                 .pool
                 .as_ref()
                 .and_then(|share| view.policy.pool_index(&share.name));
-            pool.iter().for_each(|pool| party.sides().for_each(|side| is_used[*pool][side] = true));
+            pool.iter().for_each(|pool| entry.sides().for_each(|side| is_used[*pool][side] = true));
         }
         let sides = is_used.iter().enumerate().flat_map(|(pool, [ingress, egress])| {
             [(*ingress || !egress).then_some((pool, false)), egress.then_some((pool, true))]

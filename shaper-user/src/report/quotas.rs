@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use shaper_common::{key::Key, quota::Usage};
+use shaper_common::{abi::key::Key, quota::Usage};
 
 use super::key::FlowKey;
 use crate::{
-    datapath::{usage::Holder, view::View},
-    policy::{problems::Problems, quota::Moment},
+    datapath::view::{View, usage::Holder},
+    policy::{model::calendar::Moment, syntax::problems::Problems},
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -52,8 +52,8 @@ impl QuotaUse {
             (allowance.ends[0] != 0 || running.is_some()).then(|| allowance.next_end(now.ticks, 0))
         };
         Self {
-            rule: holder.party.name.into(),
-            key: FlowKey::new(view, holder.party, label),
+            rule: holder.entry.name.into(),
+            key: FlowKey::new(view, holder.entry, label),
             unit: if allowance.per_byte == 0 { "packets" } else { "bytes" }.into(),
             allowance: allowance.amount + granted,
             granted,
@@ -73,8 +73,8 @@ impl QuotaUse {
 
 pub fn holder_named<'a>(view: &'a View, name: &str) -> Result<Holder<'a>, Problems> {
     let holder = view
-        .party(view.policy.party(name)?.id)
-        .and_then(|(party, entry)| view.holder(party, entry));
+        .entry(view.policy.entry(name)?.id)
+        .and_then(|(entry, compiled)| view.holder(entry, compiled));
     holder.ok_or_else(|| {
         Problems::of(format!("`{name}` has no quota: give it one with `shaper set`"))
     })
@@ -92,7 +92,7 @@ impl Quotas {
         if let Some(key) = key {
             let holder =
                 only.ok_or_else(|| Problems::of("a key belongs to a rule: name that too"))?;
-            let label = holder.label(&FlowKey::parse(key, holder.party)?);
+            let label = holder.label(&FlowKey::parse(key, holder.entry)?);
             return Ok(Self {
                 quotas: vec![QuotaUse::new(view, holder, &label, holder.usage(&label, None), now)],
                 keys: 1,
@@ -108,7 +108,7 @@ impl Quotas {
             .map(|it| (it, Key::default(), it.usage(&Key::default(), None)));
         let mut all = Vec::from_iter(
             own.chain(keyed)
-                .filter(|(holder, ..)| only.is_none_or(|only| only.party.id == holder.party.id)),
+                .filter(|(holder, ..)| only.is_none_or(|only| only.entry.id == holder.entry.id)),
         );
         all.sort_by_cached_key(|(holder, _, usage)| {
             let running = usage.filter(|usage| usage.is_running(&holder.allowance(), now.ticks));

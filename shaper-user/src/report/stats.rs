@@ -3,16 +3,20 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
-use shaper_common::{
-    account::{Account, Remark, Verdict},
-    bucket::Ticks,
-    image::Entry,
+use shaper_common::abi::{
+    compiled_policy::CompiledEntry,
+    counters::{Account, HostCounter, Verdict},
+    time::Ticks,
 };
 
 use super::{Count, pools::PoolStats, status::Limit};
 use crate::{
-    datapath::{Attachment, netlink::Netlink, queues::drops_and_backlog, view::View},
-    policy::{Party, problems::Problems, quantity::Rate, values::Direction},
+    datapath::{Attachment, attach::queues::drops_and_backlog, view::View},
+    host::netlink::Netlink,
+    policy::{
+        PolicyEntry,
+        syntax::{problems::Problems, quantity::Rate, values::Direction},
+    },
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -135,23 +139,23 @@ impl Counters {
 }
 
 impl RuleStats {
-    pub fn read(view: &View, party: Party, entry: Entry) -> Self {
+    pub fn read(view: &View, entry: PolicyEntry, compiled: CompiledEntry) -> Self {
         let (mut total, mut directions) = (Counters::default(), Vec::new());
         for side in 0..2 {
-            let counters = Counters::of(view.accounts(party, entry, side));
+            let counters = Counters::of(view.accounts(entry, compiled, side));
             total.add(&counters);
             // A direction that the rule has given up keeps what it counted.
-            if party.sides().any(|it| it == side) || counters != Counters::default() {
+            if entry.sides().any(|it| it == side) || counters != Counters::default() {
                 directions.push(DirectionStats {
-                    direction: party.side_name(side).into(),
-                    rate: party.treatment.buckets.map(|sizes| sizes[side].rate),
+                    direction: entry.side_name(side).into(),
+                    rate: entry.config.buckets.map(|sizes| sizes[side].rate),
                     counters,
                 });
             }
         }
-        let (name, observe) = (party.name.into(), party.treatment.observe);
-        let (pool, priority) = party
-            .treatment
+        let (name, observe) = (entry.name.into(), entry.config.observe);
+        let (pool, priority) = entry
+            .config
             .extras
             .pool
             .as_ref()
@@ -159,7 +163,7 @@ impl RuleStats {
             .unzip();
         Self {
             name,
-            subscriber: party.id.is_subscriber(),
+            subscriber: entry.id.is_subscriber(),
             observe,
             pool,
             priority,
@@ -172,21 +176,23 @@ impl RuleStats {
 
 impl Stats {
     pub fn read(view: &View, only: Option<&str>, now: Ticks) -> Result<Self, Problems> {
-        let only = only.map(|name| view.policy.party(name)).transpose()?;
-        Ok(Self::of(view, |party| only.is_none_or(|only| only.id == party.id), now))
+        let only = only.map(|name| view.policy.entry(name)).transpose()?;
+        Ok(Self::of(view, |entry| only.is_none_or(|only| only.id == entry.id), now))
     }
 
     /// It has no queues, which only netlink knows of.
-    pub fn of(view: &View, wanted: impl Fn(Party) -> bool, now: Ticks) -> Self {
+    pub fn of(view: &View, wanted: impl Fn(PolicyEntry) -> bool, now: Ticks) -> Self {
         let remark = |remark| view.remarks(remark);
-        let parties = view.parties().filter(|(party, _)| wanted(*party));
+        let entries = view.entries().filter(|(entry, _)| wanted(*entry));
         Self {
-            rules: parties.map(|(party, entry)| RuleStats::read(view, party, entry)).collect(),
-            unmatched: remark(Remark::Unmatched),
-            exempt: remark(Remark::Exempt),
-            malformed: remark(Remark::Malformed),
-            evictions: remark(Remark::Evicted).packets,
-            without_quota_slot: remark(Remark::NoQuotaSlot),
+            rules: entries
+                .map(|(entry, compiled)| RuleStats::read(view, entry, compiled))
+                .collect(),
+            unmatched: remark(HostCounter::Unmatched),
+            exempt: remark(HostCounter::Exempt),
+            malformed: remark(HostCounter::Malformed),
+            evictions: remark(HostCounter::Evicted).packets,
+            without_quota_slot: remark(HostCounter::NoQuotaSlot),
             pools: PoolStats::all(view, now),
             queues: Vec::new(),
         }

@@ -6,11 +6,12 @@ use crate::{
     datapath::Attachment,
     policy::{
         Policy,
-        fields::{Fields, Patch},
-        quota::Then,
-        rule::Rule,
-        treatment::BucketSize,
-        values::{Action, Direction},
+        model::{action::BucketSize, rule::Rule},
+        syntax::{
+            fields::{Fields, Patch},
+            quota::Then,
+            values::{Action, Direction},
+        },
     },
 };
 
@@ -97,15 +98,15 @@ impl From<BucketSize> for Limit {
 
 impl From<&Rule> for RuleStatus {
     fn from(rule: &Rule) -> Self {
-        let treatment = &rule.treatment;
+        let config = &rule.config;
         Self {
             name: rule.name.clone(),
-            action: treatment.action,
-            observe: treatment.observe,
+            action: config.action,
+            observe: config.observe,
             direction: rule.conditions.direction,
-            scope: (treatment.buckets.is_some() || treatment.extras.quota.is_some())
-                .then(|| treatment.scope.to_string()),
-            limit: treatment.buckets.map(|[first, _]| first.into()),
+            scope: (config.buckets.is_some() || config.extras.quota.is_some())
+                .then(|| config.scope.to_string()),
+            limit: config.buckets.map(|[first, _]| first.into()),
             fields: rule.fields.clone(),
         }
     }

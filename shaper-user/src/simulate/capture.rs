@@ -8,7 +8,7 @@ use pcap_parser::{
     Block, EnhancedPacketBlock, Linktype, PcapBlockOwned, PcapError, create_reader,
     traits::PcapNGPacketBlock,
 };
-use shaper_common::frame::{Envelope, ether_type};
+use shaper_common::parse::{Envelope, ether_type};
 
 /// Holds the largest frame that any capture tool writes, several times over.
 const BUFFER: usize = 4 << 20;

@@ -9,23 +9,27 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use serde::Serialize;
 use shaper_common::{
-    account::Verdict,
-    bucket::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
+    abi::{
+        counters::Verdict,
+        key::{Field, Key, traits},
+        time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
+    },
     decide::{Ruling, Side, decide},
-    frame::Packet,
-    key::{Field, Key, traits},
+    parse::Packet,
 };
 
 use self::capture::Frame;
 pub use self::capture::peek_start;
 use crate::{
-    datapath::{machines::Replay, view::View},
+    datapath::view::{View, machines::Replay},
     policy::{
-        Party, Policy,
-        problems::Problems,
-        quota::Moment,
-        ranges::{FAMILIES, Ranges, extent},
-        values::Net,
+        Policy, PolicyEntry,
+        model::calendar::Moment,
+        syntax::{
+            problems::Problems,
+            ranges::{FAMILIES, Ranges, extent},
+            values::Net,
+        },
     },
     report::{
         Count,
@@ -200,18 +204,17 @@ impl<'a> Simulation<'a> {
     pub fn report(mut self, top: usize) -> Report {
         let (view, now) = (self.view, self.machine.now.get());
         self.shadows.values().for_each(|shadow| shadow.raise(&mut self.peaks));
-        let parties: HashMap<_, _> =
-            view.policy.parties().map(|party| (party.id.0, party)).collect();
+        let entries: HashMap<_, _> =
+            view.policy.entries().map(|entry| (entry.id.0, entry)).collect();
         let mut stats = Stats::of(view, |_| true, now);
-        for (rule, party) in stats.rules.iter_mut().zip(view.policy.parties()) {
-            let needs = party.sides().filter_map(|side| {
-                Some((smallest(party, side, *self.peaks.get(&(party.id.0, side))?)?, side))
+        for (rule, entry) in stats.rules.iter_mut().zip(view.policy.entries()) {
+            let needs = entry.sides().filter_map(|side| {
+                Some((smallest(entry, side, *self.peaks.get(&(entry.id.0, side))?)?, side))
             });
-            rule.need =
-                needs.max().zip(party.treatment.buckets).map(|((units, side), sizes)| Need {
-                    limit: sizes[side].into(),
-                    smallest_capacity: sizes[side].amount(units).to_string(),
-                });
+            rule.need = needs.max().zip(entry.config.buckets).map(|((units, side), sizes)| Need {
+                limit: sizes[side].into(),
+                smallest_capacity: sizes[side].amount(units).to_string(),
+            });
         }
 
         let mut shadows = Vec::from_iter(self.shadows.iter());
@@ -219,20 +222,19 @@ impl<'a> Simulation<'a> {
             (Reverse(it.weight()), it.key.src, it.key.dst, it.key.fields)
         });
         let flows = shadows.into_iter().take(top).filter_map(|(tag, shadow)| {
-            let (party, side) = (parties[&shadow.owner.0], shadow.owner.1);
+            let (entry, side) = (entries[&shadow.owner.0], shadow.owner.1);
             let level = view
-                .bucket_of(party, side, *tag)
-                .map_or(0.0, |bucket| fill_of(party, side, bucket, now));
+                .bucket_of(entry, side, *tag)
+                .map_or(0.0, |bucket| fill_of(entry, side, bucket, now));
             let flow = Flow::counted(
-                party,
+                entry,
                 side,
-                FlowKey::new(view, party, &shadow.key),
+                FlowKey::new(view, entry, &shadow.key),
                 level,
                 [shadow.admitted, shadow.refused],
             );
-            let smallest_capacity = party.treatment.buckets?[side]
-                .amount(smallest(party, side, shadow.peak)?)
-                .to_string();
+            let smallest_capacity =
+                entry.config.buckets?[side].amount(smallest(entry, side, shadow.peak)?).to_string();
             Some(SimulatedFlow { flow, smallest_capacity })
         });
         let seconds = now as f64 / TICKS_PER_SECOND as f64;
@@ -247,8 +249,8 @@ impl<'a> Simulation<'a> {
 }
 
 /// The fewest bytes or packets that are more than `peak`.
-fn smallest(party: Party, side: usize, peak: Ticks) -> Option<u64> {
-    Some(party.treatment.buckets?[side].capacity_above(peak))
+fn smallest(entry: PolicyEntry, side: usize, peak: Ticks) -> Option<u64> {
+    Some(entry.config.buckets?[side].capacity_above(peak))
 }
 
 impl Shadow {

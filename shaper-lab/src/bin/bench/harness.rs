@@ -66,7 +66,7 @@ pub fn with_programs(
 
 impl Harness {
     pub fn new(bench: &Bench) -> Self {
-        let mut harness = Self { object: Ebpf::load_file(&bench.yardsticks).unwrap(), number: 0 };
+        let mut harness = Self { object: Ebpf::load_file(&bench.baselines).unwrap(), number: 0 };
         for name in ["vary_source", "empty", "floor", "textbook"] {
             harness.program(name).load().unwrap();
         }
@@ -77,7 +77,7 @@ impl Harness {
         self.object.program_mut(name).unwrap().try_into().unwrap()
     }
 
-    pub fn yardstick(&mut self, name: &str) -> ProgramFd {
+    pub fn baseline(&mut self, name: &str) -> ProgramFd {
         self.program(name).fd().unwrap().try_clone().unwrap()
     }
 
@@ -106,7 +106,7 @@ impl Harness {
 
     /// Nanoseconds a packet for each subject, less those of an empty program.
     pub fn compare(&mut self, subjects: &[&ProgramFd], frame: &Frame, mask: u32) -> Vec<f64> {
-        let empty = self.yardstick("empty");
+        let empty = self.baseline("empty");
         let subjects = [subjects, &[&empty]].concat();
         let mut costs = in_turns(ROUNDS, subjects.len(), |subject| {
             self.run(subjects[subject], frame, mask, PACKETS)

@@ -1,5 +1,5 @@
 //! The benchmark. It measures the real `shaper` program from outside, and sets each figure beside
-//! its yardstick from the same run. `cargo xtask bench` builds and starts it.
+//! its baseline from the same run. `cargo xtask bench` builds and starts it.
 
 mod daemon;
 mod delay;
@@ -18,7 +18,7 @@ use shaper_lab::{net::Namespace, shaper::Shaper};
 type Part = (&'static str, fn(&Bench));
 
 const PARTS: &[Part] = &[
-    ("program", program::beside_yardsticks),
+    ("program", program::beside_baselines),
     ("cpus", program::on_two_cpus),
     ("veth", veth::beside_netfilter),
     ("attach", veth::cost_of_attaching),
@@ -37,7 +37,7 @@ const VM_PARTS: &[Part] = &[("delay", delay::queueing), ("distance", tcp::polici
 
 struct Bench {
     shaper: PathBuf,
-    yardsticks: PathBuf,
+    baselines: PathBuf,
 }
 
 impl Bench {
@@ -79,13 +79,13 @@ fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
 fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let names = Vec::from_iter(PARTS.iter().chain(VM_PARTS).map(|part| part.0));
-    let ([shaper, yardsticks, wanted @ ..], true) =
+    let ([shaper, baselines, wanted @ ..], true) =
         (&arguments[..], arguments.iter().skip(2).all(|it| names.contains(&&**it)))
     else {
         eprintln!("The parts are: {}", names.join(", "));
         return ExitCode::FAILURE;
     };
-    let bench = Bench { shaper: shaper.into(), yardsticks: yardsticks.into() };
+    let bench = Bench { shaper: shaper.into(), baselines: baselines.into() };
     let named = PARTS.iter().chain(VM_PARTS).filter(|part| wanted.iter().any(|it| it == part.0));
     named.chain(PARTS.iter().filter(|_| wanted.is_empty())).for_each(|part| part.1(&bench));
     ExitCode::SUCCESS

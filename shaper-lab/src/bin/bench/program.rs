@@ -18,7 +18,7 @@ fn rule(fields: &str) -> String {
     format!("[[rule]]\nname = 'a'\n{fields}")
 }
 
-pub fn beside_yardsticks(bench: &Bench) {
+pub fn beside_baselines(bench: &Bench) {
     let policies = [rule(PER_SOURCE), rule("per = 'src'\nrate = '1Gpps'")];
     with_programs(
         bench,
@@ -26,7 +26,7 @@ pub fn beside_yardsticks(bench: &Bench) {
         |_| {},
         |programs| {
             let mut harness = Harness::new(bench);
-            let [floor, textbook] = ["floor", "textbook"].map(|name| harness.yardstick(name));
+            let [floor, textbook] = ["floor", "textbook"].map(|name| harness.baseline(name));
             let cases = SOURCES.into_iter().flat_map(|sources| {
                 [("IPv4", Frame::default(), sources), ("IPv6", Frame::v6(), sources)]
             });

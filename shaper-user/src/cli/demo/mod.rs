@@ -14,7 +14,7 @@ use serde_json::json;
 use self::stage::Stage;
 use super::{Global, output::print};
 use crate::{
-    datapath::host,
+    host,
     text::{grouped, scaled},
 };
 

@@ -14,8 +14,9 @@ use nix::sys::socket::{setsockopt, sockopt};
 use rtnetlink::{LinkUnspec, LinkVeth};
 
 use crate::{
-    datapath::{Datapath, OnFailure, Options, host, netlink::Netlink, view::View},
-    policy::{Source, files::Missing},
+    datapath::{Datapath, OnFailure, Options, view::View},
+    host::{self, netlink::Netlink},
+    policy::{Source, syntax::files::Missing},
 };
 
 const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);

@@ -24,7 +24,7 @@ use crate::{
         QuotaQuery, ReportQuery,
         client::{Client, Request, block_on},
     },
-    daemon::intent::Outcome,
+    daemon::desired_state::Outcome,
     report::{flows::Flows, quotas::Quotas},
 };
 

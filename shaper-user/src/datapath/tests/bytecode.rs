@@ -6,8 +6,8 @@ use shaper_lab::{capture, frame::Frame};
 
 use super::rig::{Engine, Rig};
 use crate::{
-    datapath::{Options, programs::Programs},
-    policy::{MAX_RULES, compile::Dimensions, tests::policy},
+    datapath::{Options, bpf::programs::Programs},
+    policy::{compile::Dimensions, model::limits::MAX_RULES, tests::policy},
     simulate::{Simulation, offline_view},
 };
 

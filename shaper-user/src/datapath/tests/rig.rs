@@ -8,10 +8,10 @@ use aya::{
 };
 use bytemuck::Zeroable;
 use shaper_common::{
-    bucket::TICKS_PER_NS,
+    abi::time::TICKS_PER_NS,
     decide::decide,
     flows::Set,
-    frame::{Envelope, Packet},
+    parse::{Envelope, Packet},
     queue,
 };
 use shaper_lab::frame::Frame;
@@ -19,10 +19,8 @@ use shaper_lab::frame::Frame;
 use crate::{
     datapath::{
         Datapath, OnFailure, Options,
-        machines::Replay,
-        names,
-        region::Words,
-        view::{View, moment},
+        memory::{interface_ids, region::Words},
+        view::{View, machines::Replay, moment},
     },
     policy::{Policy, tests::policy},
     report::stats::{Counters, Stats},
@@ -61,7 +59,7 @@ fn enforce(datapath: &mut Datapath, policy: Policy) -> Arc<View> {
     datapath.programs.staged = false;
     datapath.choose_programs(&policy);
     let view = datapath.publish(&Arc::new(policy), interfaces(), OnFailure::Refuse).unwrap();
-    datapath.ledger.keep_only(&view.policy, &view.memory);
+    datapath.allocator.keep_only(&view.policy, &view.memory);
     view
 }
 
@@ -94,8 +92,8 @@ impl Rig {
         let options = Options { test_clock: true, ..Options::default() };
         let mut datapath =
             spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
-        names::introduce(&mut datapath.programs, &interfaces()).unwrap();
-        datapath.ledger.keep_only(&Policy::default(), &datapath.maps.memory);
+        interface_ids::introduce(&mut datapath.programs, &interfaces()).unwrap();
+        datapath.allocator.keep_only(&Policy::default(), &datapath.maps.memory);
         let view = enforce(&mut datapath, policy);
         let blank = Set::zeroed();
         view.memory

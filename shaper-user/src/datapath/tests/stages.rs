@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use serde_json::json;
 use shaper_common::{
-    bucket::TICKS_PER_NS,
+    abi::time::TICKS_PER_NS,
     pool::{Cause, Signal},
 };
 use shaper_lab::frame::{Frame, checksum};
 
 use super::rig::{Engine, Rig, SECOND};
-use crate::policy::{pool::from_percent, tests::policy};
+use crate::policy::{model::pool::from_percent, tests::policy};
 
 const MS: u64 = SECOND / 1000;
 

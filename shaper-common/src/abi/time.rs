@@ -1,0 +1,6 @@
+//! The unit of every time that is stored.
+
+/// Sixteenths of a nanosecond: fine enough for 400 Gbit/s, and 64 bits of them last 36 years.
+pub type Ticks = u64;
+pub const TICKS_PER_NS: u64 = 16;
+pub const TICKS_PER_SECOND: u64 = TICKS_PER_NS * 1_000_000_000;

@@ -1,0 +1,50 @@
+//! Turns signals and device events into tasks, and passes on what the programs log.
+
+use std::{sync::mpsc::Sender, time::Duration};
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::handle::{Handle, RescanFlag, Task};
+use crate::{
+    datapath::{Diagnostics, watch_readable},
+    host::netlink,
+    policy::syntax::values::OnExit,
+};
+
+/// Needs a tokio runtime to have been entered, like [`forward`].
+pub fn watch(tasks: &Sender<Task>, rescan: RescanFlag) -> Result<()> {
+    let signals: [(_, fn() -> Task); 4] = [
+        (SignalKind::interrupt(), || Task::Stop(None)),
+        (SignalKind::terminate(), || Task::Stop(None)),
+        (SignalKind::user_defined2(), || Task::Stop(Some(OnExit::Keep))),
+        (SignalKind::hangup(), || Task::Reload),
+    ];
+    for (kind, task) in signals {
+        let (mut signal, tasks) = (signal(kind)?, tasks.clone());
+        tokio::spawn(async move {
+            while signal.recv().await.is_some() && tasks.send(task()).is_ok() {}
+        });
+    }
+    let tasks = tasks.clone();
+    Ok(netlink::watch(move || rescan.raise(&tasks))?)
+}
+
+pub fn forward(diagnostics: Diagnostics) -> Result<()> {
+    let mut diagnostics = watch_readable(diagnostics)?;
+    tokio::spawn(async move {
+        while let Ok(mut ready) = diagnostics.readable_mut().await {
+            ready.get_inner_mut().flush();
+            ready.clear_ready();
+        }
+    });
+    Ok(())
+}
+
+/// The image knows the ends of only so many periods, by a wall clock that may since have been set.
+pub async fn follow_calendar(daemon: Handle) {
+    loop {
+        tokio::time::sleep(Duration::from_mins(10)).await;
+        daemon.refresh_calendar();
+    }
+}

@@ -1,0 +1,45 @@
+//! The few system calls that no library wraps.
+
+use std::{
+    ffi::CString,
+    io,
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use nix::{errno::Errno, libc};
+
+const BPF_MAP_UPDATE_ELEM: u32 = 2;
+const BPF_OBJ_GET: u32 = 7;
+const BPF_LINK_DETACH: u32 = 34;
+
+/// # Safety
+/// `attributes` must be the start of `bpf_attr` for `command`, with valid pointers.
+unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i64> {
+    // SAFETY: the caller vouches for the attributes.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) };
+    Ok(Errno::result(result)?)
+}
+
+/// Takes a pinned link off its hook now. Removing the pin does so only some time later.
+pub fn detach_pinned_link(pin: &Path) -> io::Result<()> {
+    let pin = CString::new(pin.as_os_str().as_bytes())?;
+    // SAFETY: the first attribute is the path, and the result is a new descriptor.
+    let link = unsafe { OwnedFd::from_raw_fd(bpf(BPF_OBJ_GET, &mut (pin.as_ptr() as u64))? as _) };
+    // SAFETY: the only attribute is the link.
+    unsafe { bpf(BPF_LINK_DETACH, &mut link.as_raw_fd()) }.map(drop)
+}
+
+/// Unlike aya's, this can be called from several threads at once.
+pub fn set_inner_map(outer: BorrowedFd, index: u32, inner: BorrowedFd) -> io::Result<()> {
+    #[repr(C)]
+    struct Update([u32; 2], u64, u64);
+    let inner = inner.as_raw_fd();
+    let (key, value) = ((&raw const index) as u64, (&raw const inner) as u64);
+    // SAFETY: an array of maps has four-byte keys and values.
+    unsafe { bpf(BPF_MAP_UPDATE_ELEM, &mut Update([outer.as_raw_fd() as u32, 0], key, value)) }
+        .map(drop)
+}

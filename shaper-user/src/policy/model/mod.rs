@@ -1,0 +1,14 @@
+//! What a sound policy consists of.
+
+pub mod action;
+pub mod calendar;
+pub mod conditions;
+pub mod fleet;
+pub mod limits;
+pub mod policy;
+pub mod pool;
+pub mod rule;
+pub mod scope;
+pub mod settings;
+pub mod steps;
+pub mod subscribers;

@@ -1,0 +1,187 @@
+//! A whole policy, and its rules and subscribers seen alike.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    action::ActionConfig,
+    fleet::Fleet,
+    pool::Pool,
+    rule::Rule,
+    settings::Settings,
+    subscribers::{Roster, Service},
+};
+use crate::policy::syntax::{
+    fields::Fields,
+    files::Files,
+    problems::{Problems, suggest},
+    values::{Direction, Glob, Hook, Per},
+};
+use shaper_common::abi::id::Id;
+
+/// A policy with no errors. Cloning it copies no rule and no subscriber.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub settings: Settings,
+    pub fleet: Option<Fleet>,
+    pub pools: Vec<Pool>,
+    pub interfaces: Vec<Interface>,
+    pub rules: Vec<Arc<Rule>>,
+    pub roster: Arc<Roster>,
+    /// By the subscriber's place in the roster.
+    pub exceptions: BTreeMap<usize, Arc<Exception>>,
+    pub files: Files,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Interface {
+    pub name: Glob,
+    pub hook: Hook,
+    /// `delay` may replace a qdisc that somebody has configured.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replace_qdisc: bool,
+}
+
+/// Fields of one subscriber that differ from its row.
+#[derive(Debug)]
+pub struct Exception {
+    pub own: Fields,
+    pub service: Service,
+}
+
+/// A rule or a subscriber.
+#[derive(Clone, Copy)]
+pub struct PolicyEntry<'a> {
+    pub name: &'a str,
+    pub id: Id,
+    pub fields: &'a Fields,
+    pub config: &'a ActionConfig,
+    pub direction: Direction,
+}
+
+impl PolicyEntry<'_> {
+    /// The sides that can see packets.
+    pub fn sides(self) -> impl Iterator<Item = usize> {
+        (0..2).filter(move |side| self.direction.includes(*side == 1))
+    }
+
+    pub fn side_name(self, side: usize) -> &'static str {
+        let names =
+            if self.id.is_subscriber() { ["download", "upload"] } else { ["ingress", "egress"] };
+        names[side]
+    }
+}
+
+impl Rule {
+    pub fn entry(&self) -> PolicyEntry<'_> {
+        let Self { name, id, fields, config, conditions } = self;
+        PolicyEntry { name, id: *id, fields, config, direction: conditions.direction }
+    }
+}
+
+impl Policy {
+    pub fn subscriber(&self, index: usize) -> PolicyEntry<'_> {
+        let subscriber = &self.roster.subscribers[index];
+        let Service { fields, config } = match self.exceptions.get(&index) {
+            Some(exception) => &exception.service,
+            None => &self.roster.services[subscriber.service],
+        };
+        PolicyEntry {
+            name: &subscriber.name,
+            id: subscriber.id,
+            fields,
+            config,
+            direction: Direction::Both,
+        }
+    }
+
+    /// The rules in order, then the subscribers.
+    pub fn entries(&self) -> impl Iterator<Item = PolicyEntry<'_>> {
+        let subscribers = (0..self.roster.subscribers.len()).map(|index| self.subscriber(index));
+        self.rules.iter().map(|rule| rule.entry()).chain(subscribers)
+    }
+
+    /// All that have accounts: the entries, then the pools.
+    pub fn ids(&self) -> impl Iterator<Item = Id> {
+        let (rules, subscribers) =
+            (self.rules.iter().map(|it| it.id), self.roster.subscribers.iter().map(|it| it.id));
+        rules.chain(subscribers).chain(self.pools.iter().map(Pool::id))
+    }
+
+    pub fn pool_index(&self, name: &str) -> Option<usize> {
+        self.pools.iter().position(|pool| pool.name == name)
+    }
+
+    /// One of each that there is, and some more than once.
+    pub fn action_configs(&self) -> impl Iterator<Item = &ActionConfig> {
+        let services =
+            self.roster.services.iter().chain(self.exceptions.values().map(|it| &it.service));
+        self.rules.iter().map(|rule| &rule.config).chain(services.map(|service| &service.config))
+    }
+
+    /// Whether it takes the programs that have pools, quotas and queues.
+    pub fn is_staged(&self) -> bool {
+        self.action_configs()
+            .any(|it| it.plans[0].has(shaper_common::abi::compiled_policy::CompiledAction::STAGED))
+    }
+
+    pub fn has_quotas(&self) -> bool {
+        self.action_configs().any(|config| config.extras.quota.is_some())
+    }
+
+    /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
+    pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
+        let rules =
+            self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
+        let subscribers_delay =
+            self.action_configs().skip(self.rules.len()).any(ActionConfig::delays);
+        rules
+            .into_iter()
+            .any(|it| it.direction.includes(egress) && it.interfaces.include(interface))
+            || (subscribers_delay
+                && self.roster.tables.iter().any(|table| table.interfaces().include(interface)))
+    }
+
+    /// A setting in which `other` differs, and that a running daemon cannot change.
+    pub fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
+        let (ours, theirs) = (self.settings, other.settings);
+        let differences = [
+            ("max_flows", ours.max_flows != theirs.max_flows),
+            ("max_quota_keys", ours.max_quota_keys != theirs.max_quota_keys),
+            ("metrics", ours.metrics != theirs.metrics),
+            ("[fleet]", self.fleet.is_some() != other.fleet.is_some()),
+        ];
+        differences.into_iter().find(|it| it.1).map(|it| it.0)
+    }
+
+    pub fn rule_index(&self, name: &str) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.name == name)
+    }
+
+    pub fn entry(&self, name: &str) -> Result<PolicyEntry<'_>, Problems> {
+        let subscriber = self.roster.index_of(name).map(|index| self.subscriber(index));
+        subscriber.or_else(|| Some(self.rules[self.rule_index(name)?].entry())).ok_or_else(|| {
+            let hint = suggest(name, self.entries().map(|entry| entry.name));
+            Problems::of(format!("no rule or subscriber is named `{name}`; {hint}"))
+        })
+    }
+
+    /// The first entry that an interface's name matches.
+    pub fn interface(&self, name: &str) -> Option<&Interface> {
+        self.interfaces.iter().find(|interface| interface.name.matches(name))
+    }
+
+    /// Whether any rule or subscriber can match a packet that goes this way on the interface.
+    pub fn looks_at(&self, interface: &str, egress: bool) -> bool {
+        self.roster.tables.iter().any(|table| table.interfaces().include(interface))
+            || self.rules.iter().any(|rule| {
+                rule.conditions.direction.includes(egress)
+                    && rule.conditions.interfaces.include(interface)
+            })
+    }
+
+    pub fn reads_vlans(&self) -> bool {
+        self.rules
+            .iter()
+            .any(|rule| rule.fields.vlan.is_some() || rule.config.scope.parts.contains(&Per::Vlan))
+    }
+}

@@ -1,0 +1,109 @@
+//! A checked rule.
+
+use std::sync::Arc;
+
+use shaper_common::abi::id::Id;
+
+use super::{action::ActionConfig, conditions::Conditions};
+use crate::policy::syntax::{
+    fields::{Fields, Role, is_on},
+    files::{Files, Missing},
+    problems::{Place, Problems},
+    values::{Direction, check_name},
+};
+
+#[derive(Debug)]
+pub struct Rule {
+    pub name: String,
+    pub id: Id,
+    pub fields: Fields,
+    pub conditions: Arc<Conditions>,
+    pub config: ActionConfig,
+}
+
+impl Rule {
+    /// `place_of` tells where a field was written.
+    pub fn check(
+        name: &str,
+        fields: Fields,
+        (files, missing): (&mut Files, Missing),
+        place_of: impl Fn(&str) -> Place,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let said = |message: &str| format!("rule `{name}`: {message}");
+        let errors_before = problems.0.len();
+        if let Err(why) = check_name(name) {
+            problems.error(place_of("name"), why);
+        }
+        if fields.download.is_some() || fields.upload.is_some() {
+            for field in fields.names_in(Role::Subscriber) {
+                let cure =
+                    format!("only subscribers have `{field}`; a rule has `rate` and `egress_rate`");
+                problems.error(place_of(field), said(&cure));
+            }
+        }
+        let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)]
+            .map(|(field, file)| {
+                let path = &file.as_ref()?.0;
+                let file = files
+                    .fetch(path, missing)
+                    .map_err(|why| Problems::at(place_of(field), said(&why)));
+                let list = file.and_then(|file| file.addresses(path).cloned());
+                list.map_err(|found| problems.0.extend(found.0)).ok()
+            });
+        let conditions = Conditions::new(&fields, src_list.as_ref(), dst_list.as_ref());
+        if fields.egress_rate.is_some() && conditions.direction != Direction::Both {
+            let cure = "`egress_rate` needs direction `both`; for one direction, `rate` is enough";
+            problems.error(place_of("egress_rate"), said(cure));
+        }
+        let config = ActionConfig::of_rule(&fields)
+            .map_err(|(field, why)| problems.error(place_of(field), said(&why)));
+        if problems.0.len() > errors_before {
+            return None;
+        }
+        let config = config.ok()?;
+
+        // A list may well be empty for now; written conditions that exclude each other are a slip.
+        if conditions.terms.is_empty() && fields.lists().next().is_none() {
+            problems.warn(
+                place_of("name"),
+                said(&format!("matches nothing: {}", contradiction(&fields))),
+            );
+        }
+        let (limits, action) =
+            (config.action.limits(), format!("under action `{}`", config.action));
+        for (field, is_idle, why) in [
+            ("rate", fields.rate.is_some() && !limits, &*action),
+            ("pool", fields.pool.is_some() && !limits, &action),
+            ("quota", fields.quota.is_some() && !limits, &action),
+            ("priority", fields.priority.is_some() && fields.pool.is_none(), "with no `pool`"),
+            (
+                "quota_then",
+                fields.quota_then.is_some() && fields.quota.is_none(),
+                "with no `quota`",
+            ),
+        ] {
+            if is_idle {
+                problems.warn(place_of(field), said(&format!("`{field}` has no effect {why}")));
+            }
+        }
+        Some(Self {
+            name: name.into(),
+            id: Id::of_rule(name),
+            fields,
+            conditions: Arc::new(conditions),
+            config,
+        })
+    }
+}
+
+fn contradiction(fields: &Fields) -> &'static str {
+    let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
+    if is_on(fields.fragment) && has_ports {
+        "later fragments have no ports"
+    } else if fields.proto.is_some() && (has_ports || is_on(fields.tcp_syn)) {
+        "only TCP and UDP have ports, and only TCP has SYNs"
+    } else {
+        "its conditions exclude each other, or one is an empty list"
+    }
+}

@@ -1,0 +1,131 @@
+//! Finds the header of a subscriber file, and what its columns mean.
+
+use crate::policy::syntax::{files::lines, quantity::Rate};
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+const FIELDS: [&str; 6] =
+    ["pool", "priority", "quota", "quota_then", "quota_reset_day", "quota_timezone"];
+const MOST_TITLE_LINES: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Column {
+    Name,
+    Addresses,
+    /// Download (0) or upload (1), with the unit that the heading gives to bare numbers.
+    Rate(usize, Option<String>),
+    Field(&'static str),
+    Unused,
+}
+
+pub struct Header {
+    pub delimiter: u8,
+    pub headings: Vec<String>,
+    pub columns: Vec<Column>,
+    pub line: usize,
+    /// Where the rows begin in the text.
+    pub end: usize,
+}
+
+impl Header {
+    /// The header is the first line that names both subscribers and addresses. That also settles
+    /// the delimiter, which counting characters could get wrong.
+    pub fn find(text: &str) -> Option<Self> {
+        let mut end = 0;
+        lines(text).zip(1..=MOST_TITLE_LINES).find_map(|(text, line)| {
+            end += text.len();
+            DELIMITERS.into_iter().find_map(|delimiter| {
+                let record =
+                    reader(delimiter).from_reader(text.as_bytes()).into_records().next()?.ok()?;
+                let headings: Vec<_> =
+                    record.iter().map(|heading| heading.trim().to_owned()).collect();
+                let columns = meanings(&headings);
+                let found = columns.contains(&Column::Name) && columns.contains(&Column::Addresses);
+                found.then_some(Self { delimiter, headings, columns, line, end })
+            })
+        })
+    }
+
+    pub fn is_libreqos(&self) -> bool {
+        self.headings.iter().any(|heading| words(heading) == "circuit id")
+    }
+
+    pub fn unused(&self) -> Vec<&str> {
+        let pairs = self.headings.iter().zip(&self.columns);
+        pairs
+            .filter(|(it, column)| **column == Column::Unused && !it.is_empty())
+            .map(|it| it.0.as_str())
+            .collect()
+    }
+
+    /// Two headings for something of which a subscriber has one.
+    pub fn rivals(&self) -> Option<(&str, &str)> {
+        let same = |a: &Column, b: &Column| match (a, b) {
+            (Column::Rate(a, _), Column::Rate(b, _)) => a == b,
+            _ => matches!(a, Column::Name | Column::Field(_)) && a == b,
+        };
+        self.columns.iter().enumerate().find_map(|(later, column)| {
+            let earlier = self.columns[..later].iter().position(|other| same(column, other))?;
+            Some((self.headings[earlier].as_str(), self.headings[later].as_str()))
+        })
+    }
+}
+
+pub fn reader(delimiter: u8) -> csv::ReaderBuilder {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true);
+    builder
+}
+
+fn meanings(headings: &[String]) -> Vec<Column> {
+    let mut columns: Vec<_> = headings.iter().map(|heading| meaning(heading)).collect();
+    // Beside `addresses`, a column `address` is where the bill goes.
+    let has_addresses = columns.contains(&Column::Addresses);
+    for (column, heading) in columns.iter_mut().zip(headings) {
+        if !has_addresses && words(heading) == "address" {
+            *column = Column::Addresses;
+        }
+    }
+    columns
+}
+
+fn meaning(heading: &str) -> Column {
+    let lower = words(heading);
+    let side = match lower.split(' ').next() {
+        Some("download") => 0,
+        Some("upload") => 1,
+        _ => {
+            return match lower.as_str() {
+                "name" | "circuit id" => Column::Name,
+                "addresses" | "ip" | "ip address" | "ip addresses" | "ipv4" | "ipv6" => {
+                    Column::Addresses
+                }
+                _ => FIELDS
+                    .into_iter()
+                    .find(|field| field.replace('_', " ") == lower)
+                    .map_or(Column::Unused, Column::Field),
+            };
+        }
+    };
+    let rest = tokens(heading)
+        .skip(1)
+        .filter(|word| !["max", "rate", "speed"].contains(&&*word.to_lowercase()));
+    match rest.collect::<Vec<_>>().as_slice() {
+        [] => Column::Rate(side, None),
+        // Headings come in any letter case, and no billing system sells megabytes a second.
+        [unit] if unit.to_lowercase().ends_with("bps") => {
+            Column::Rate(side, Some(unit.to_lowercase().replace("bps", "bit")))
+        }
+        [unit] if format!("1{unit}").parse::<Rate>().is_ok() => {
+            Column::Rate(side, Some((*unit).into()))
+        }
+        _ => Column::Unused,
+    }
+}
+
+fn tokens(heading: &str) -> impl Iterator<Item = &str> {
+    heading.split(|c: char| !c.is_alphanumeric() && c != '/').filter(|word| !word.is_empty())
+}
+
+fn words(heading: &str) -> String {
+    tokens(heading).collect::<Vec<_>>().join(" ").to_lowercase()
+}

@@ -1,0 +1,4 @@
+//! The CSV files of subscribers.
+
+pub mod columns;
+pub mod rows;

@@ -1,0 +1,172 @@
+//! Reads the rows of a subscriber file, as spreadsheets, billing systems and LibreQoS write them.
+
+use std::path::Path;
+
+use csv::StringRecord;
+use foldhash::HashMap;
+
+use super::columns::{Column, Header, reader};
+use crate::policy::syntax::{
+    files::{LineIndex, lines},
+    problems::{Place, Problems},
+    quantity::Rate,
+    values::{Net, check_name, items},
+};
+
+#[derive(Default)]
+pub struct Row {
+    pub name: String,
+    pub addresses: Vec<Net>,
+    /// Download and upload.
+    pub rates: [Option<Rate>; 2],
+    /// The cells of other fields, by the field's name.
+    pub extras: Vec<(&'static str, String)>,
+    pub line: usize,
+}
+
+/// Hands each sound row to `take`, until that gives `false`.
+pub fn read(
+    path: &Path,
+    text: &str,
+    problems: &mut Problems,
+    mut take: impl FnMut(Row, &mut Problems) -> bool,
+) {
+    let at = |line| Place::new(path, Some(line));
+    let Some(header) = Header::find(text) else {
+        let cure = "found no header: it needs the columns name, addresses, download and upload";
+        return problems.error(at(1), cure);
+    };
+    if let Some((first, second)) = header.rivals() {
+        return problems.error(
+            at(header.line),
+            format!("columns `{first}` and `{second}` mean the same: keep one"),
+        );
+    }
+    if let unused @ [_, ..] = header.unused().as_slice() {
+        problems.note(at(header.line), format!("columns not used: {}", unused.join(", ")));
+    }
+    // The CSV reader ends a comment only at a line feed.
+    let body =
+        lines(&text[header.end..]).flat_map(|line| [line.trim_end_matches(['\r', '\n']), "\n"]);
+    let body = &body.collect::<String>();
+    if let Some(line) = commented_row(&header, body) {
+        problems.warn(
+            at(line),
+            "lines that start with # are comments; put a name that starts with # in quotes",
+        );
+    }
+
+    let index = LineIndex::new(body);
+    let mut cells = Cells { header: &header, rates: Default::default() };
+    let mut records = reader(header.delimiter).comment(Some(b'#')).from_reader(body.as_bytes());
+    let mut record = StringRecord::new();
+    // Text in memory, in rows of any length, cannot fail to be read.
+    while let Ok(true) = records.read_record(&mut record) {
+        let start = record.position().map_or(0, |position| position.byte() as usize);
+        let skipped = lines(&body[start..]).take_while(|line| line.starts_with(['#', '\n']));
+        let line = header.line + index.line_of(start + skipped.map(str::len).sum::<usize>());
+        let is_header = record.iter().map(str::trim).eq(&header.headings);
+        if is_header || record.iter().all(|cell| cell.trim().is_empty()) {
+            continue;
+        }
+        match cells.row(&record) {
+            Ok(row) => {
+                if !take(Row { line, ..row }, problems) {
+                    return;
+                }
+            }
+            Err(faults) => faults.into_iter().for_each(|why| problems.error(at(line), why)),
+        }
+    }
+}
+
+/// The first comment that looks like a subscriber, in a format where it may have been meant as one.
+fn commented_row(header: &Header, body: &str) -> Option<usize> {
+    let has_address = |line: &str| {
+        line.split([',', ';', '\t', '|', ' ', '"']).any(|it| it.trim().parse::<Net>().is_ok())
+    };
+    let position = lines(body).position(|line| line.starts_with('#') && has_address(line))?;
+    (!header.is_libreqos()).then_some(header.line + 1 + position)
+}
+
+struct Cells<'a> {
+    header: &'a Header,
+    /// A few plans fill most rows.
+    rates: [HashMap<String, Rate>; 2],
+}
+
+impl Cells<'_> {
+    fn row(&mut self, record: &StringRecord) -> Result<Row, Vec<String>> {
+        let Header { columns, headings, delimiter, .. } = self.header;
+        if record.iter().skip(columns.len()).any(|cell| !cell.trim().is_empty()) {
+            let delimiter = char::from(*delimiter);
+            return Err(vec![format!(
+                "the row has more cells than the header: put a cell that holds {delimiter:?} in quotes"
+            )]);
+        }
+        if record.iter().any(|cell| {
+            lines(cell)
+                .skip(1)
+                .any(|line| line.matches(char::from(*delimiter)).count() + 1 >= columns.len())
+        }) {
+            return Err(vec!["a quote opens here and swallows the rows below: close it".into()]);
+        }
+        let (mut row, mut faults) = (Row::default(), Vec::new());
+        for ((column, heading), cell) in
+            columns.iter().zip(headings).zip(record.iter().map(str::trim))
+        {
+            let mut fault = |why: String| faults.push(format!("{heading}: {why}"));
+            match column {
+                Column::Name => row.name = cell.into(),
+                Column::Addresses => {
+                    row.addresses.extend(
+                        items(cell).filter_map(|item| item.parse::<Net>().map_err(&mut fault).ok()),
+                    );
+                }
+                Column::Rate(side, unit) if !cell.is_empty() => {
+                    row.rates[*side] = self.rate(cell, *side, unit.as_deref()).map_err(fault).ok();
+                }
+                Column::Field(field @ ("quota" | "quota_then")) if !cell.is_empty() => {
+                    row.extras.extend(
+                        self.with_decimal_point(cell).map_err(fault).map(|cell| (*field, cell)),
+                    );
+                }
+                Column::Field(field) if !cell.is_empty() => row.extras.push((field, cell.into())),
+                Column::Rate(..) | Column::Field(_) | Column::Unused => {}
+            }
+        }
+        faults.extend(check_name(&row.name).err());
+        if faults.is_empty() { Ok(row) } else { Err(faults) }
+    }
+
+    fn rate(&mut self, cell: &str, side: usize, unit: Option<&str>) -> Result<Rate, String> {
+        if let Some(rate) = self.rates[side].get(cell) {
+            return Ok(*rate);
+        }
+        let mut text = self.with_decimal_point(cell)?;
+        if text.ends_with(|c: char| c.is_ascii_digit()) {
+            text += unit.unwrap_or_default();
+        }
+        let rate = text.parse()?;
+        self.rates[side].insert(cell.into(), rate);
+        Ok(rate)
+    }
+
+    fn with_decimal_point(&self, cell: &str) -> Result<String, String> {
+        let end =
+            cell.find(|c: char| !c.is_ascii_digit() && !".,".contains(c)).unwrap_or(cell.len());
+        let (number, unit) = cell.split_at(end);
+        // In 1,500 the comma is in doubt anywhere; in 1.500 the point is, where cells hold commas.
+        let marks: &[char] = if self.header.delimiter == b';' { &[',', '.'] } else { &[','] };
+        if let Some((whole, tail)) = number.split_once(marks)
+            && (1..=3).contains(&whole.len())
+            && !whole.starts_with('0')
+            && tail.len() == 3
+        {
+            return Err(format!(
+                "`{cell}` is ambiguous: write {whole}{tail} for thousands, or {whole}.{tail}0 for decimals"
+            ));
+        }
+        Ok(number.replacen(',', ".", 1) + unit)
+    }
+}

@@ -1,0 +1,220 @@
+//! The fields of a rule, defined once for policy files, command-line flags and the API.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+use super::{
+    problems::suggest,
+    quantity::{Capacity, Rate},
+    quota::{Quota, Then, Zone},
+    values::{
+        Action, Direction, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
+        Switch, Value,
+    },
+};
+
+pub struct Definition {
+    pub name: &'static str,
+    pub role: Role,
+    pub shape: Shape,
+    pub placeholder: &'static str,
+    pub help: &'static str,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Which packets a rule takes.
+    Condition,
+    /// How a rule sorts them into buckets.
+    Scope,
+    /// What it does with them. Subscribers have these too.
+    Action,
+    Subscriber,
+}
+
+macro_rules! fields {
+    ($($role:ident { $(#[doc = $help:literal] $name:ident: $type:ty = $placeholder:literal,)* })*) => {
+        /// What was written, before defaults.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(into = "Map<String, Json>", try_from = "Map<String, Json>")]
+        pub struct Fields {
+            $($(#[doc = $help] pub $name: Option<$type>,)*)*
+        }
+
+        pub const DEFINITIONS: &[Definition] = &[$($(Definition {
+            name: stringify!($name),
+            role: Role::$role,
+            shape: <$type>::SHAPE,
+            placeholder: $placeholder,
+            help: $help.trim_ascii(),
+        },)*)*];
+
+        impl Fields {
+            /// Sets a field, or clears it with `null`.
+            pub fn set(&mut self, name: &str, json: &Json) -> Result<(), String> {
+                match name {
+                    $($(stringify!($name) => {
+                        let value = (!json.is_null()).then(|| Value::read(json)).transpose();
+                        self.$name = value.map_err(|why| format!("{name}: {why}"))?;
+                    })*)*
+                    _ => return Err(unknown_key(name)),
+                }
+                Ok(())
+            }
+
+            pub fn entries(&self) -> Vec<(&'static str, Json)> {
+                let mut entries = Vec::new();
+                $($(entries.extend(self.$name.as_ref().map(|value| (stringify!($name), value.write())));)*)*
+                entries
+            }
+
+            /// These fields, with those of `defaults` where they have none.
+            pub fn or(&self, defaults: &Self) -> Self {
+                Self { $($($name: self.$name.as_ref().or(defaults.$name.as_ref()).cloned(),)*)* }
+            }
+        }
+    };
+}
+
+fields! {
+    Condition {
+        /// Only on these interfaces; * and ? are wildcards
+        interface: List<Glob> = "NAMES",
+        /// As the interface sees it: ingress, egress or both [default: ingress; both for pass]
+        direction: Direction = "DIRECTION",
+        /// Source addresses or prefixes
+        src: List<Net> = "NETS",
+        /// Destination addresses or prefixes
+        dst: List<Net> = "NETS",
+        /// Addresses or prefixes at either end
+        addr: List<Net> = "NETS",
+        /// A file of source addresses, one a line
+        src_file: FileName = "FILE",
+        /// A file of destination addresses, one a line
+        dst_file: FileName = "FILE",
+        /// IP protocols, by name or number
+        proto: List<Proto> = "PROTOCOLS",
+        /// TCP or UDP source ports or ranges
+        sport: List<Span<65535>> = "PORTS",
+        /// TCP or UDP destination ports or ranges
+        dport: List<Span<65535>> = "PORTS",
+        /// TCP or UDP ports or ranges at either end
+        port: List<Span<65535>> = "PORTS",
+        /// Outer VLAN ids or ranges
+        vlan: List<Span<4095>> = "IDS",
+        /// DSCP values, by name or number
+        dscp: List<Dscp> = "VALUES",
+        /// Only SYNs that open a connection
+        tcp_syn: Switch = "",
+        /// Only fragments after the first
+        fragment: Switch = "",
+    }
+    Scope {
+        /// What gets a bucket: flow, all, or any of src, dst, sport, dport, proto, vlan, interface [default: flow]
+        per: List<Per> = "KEYS",
+        /// IPv4 addresses with this many bits in common share a bucket [default: 32]
+        prefix4: Number<0, 32> = "BITS",
+        /// IPv6 addresses with this many bits in common share a bucket [default: 128]
+        prefix6: Number<0, 128> = "BITS",
+        /// Another rate on the way out, under direction both
+        egress_rate: Rate = "RATE",
+    }
+    Action {
+        /// police drops the overflow, delay queues it, pass charges nothing, drop refuses all [default: police]
+        action: Action = "ACTION",
+        /// How fast a bucket leaks: 10mbit, 10MB/s, 500pps, 30/min
+        rate: Rate = "RATE",
+        /// How much a bucket holds: 64kB, 200ms, or a number of packets [default: 250ms, and 100ms under delay]
+        capacity: Capacity = "SIZE",
+        /// A ceiling on packets beside a byte rate
+        packet_rate: Rate = "RATE",
+        /// Bytes added to the length of each packet
+        overhead: Number<0, 1024> = "BYTES",
+        /// Count what would be dropped, and drop nothing
+        observe: Switch = "",
+        /// Mark ECN-capable packets before the bucket is full [default: on under delay]
+        ecn: Switch = "",
+        /// Drop a few packets before the bucket is full, to slow TCP down [default: on under delay]
+        early_drop: Switch = "",
+        /// A pool that is a ceiling over this and other rules
+        pool: Name = "POOL",
+        /// Within the pool: from 0 (never shed) to 100 (shed first) [default: 50]
+        priority: Number<0, 100> = "SCORE",
+        /// An allowance for each key and period: 2TB/month, 10GB/day, "100 packets/60s"
+        quota: Quota = "QUOTA",
+        /// Once the quota is spent: drop, or a slower rate [default: drop]
+        quota_then: Then = "RATE",
+        /// The day of the month, or of the week from Monday, on which a period begins [default: 1]
+        quota_reset_day: Number<1, 31> = "DAY",
+        /// The time zone of calendar periods [default: UTC]
+        quota_timezone: Zone = "ZONE",
+    }
+    Subscriber {
+        /// The rate towards a subscriber's addresses
+        download: Rate = "RATE",
+        /// The rate from a subscriber's addresses
+        upload: Rate = "RATE",
+    }
+}
+
+/// Other names of fields, which flags accept and other places suggest.
+pub const ALIASES: [(&str, &str); 2] = [("leak_rate", "rate"), ("burst", "capacity")];
+
+fn unknown_key(name: &str) -> String {
+    let meant = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, field)| field);
+    format!("unknown key `{name}`; {}", suggest(meant, DEFINITIONS.iter().map(|field| field.name)))
+}
+
+impl Fields {
+    pub fn names_in(&self, role: Role) -> impl Iterator<Item = &'static str> {
+        let names = self.entries().into_iter().map(|(name, _)| name);
+        names.filter(move |name| DEFINITIONS.iter().any(|it| it.name == *name && it.role == role))
+    }
+
+    pub fn lists(&self) -> impl Iterator<Item = &PathBuf> {
+        self.src_file.iter().chain(&self.dst_file).map(|file| &file.0)
+    }
+
+    /// Makes relative paths start from `folder`.
+    pub fn anchor(&mut self, folder: &Path) {
+        for FileName(path) in self.src_file.iter_mut().chain(&mut self.dst_file) {
+            *path = anchored(folder, path);
+        }
+    }
+}
+
+pub fn anchored(folder: &Path, path: &Path) -> PathBuf {
+    folder.join(path).components().collect()
+}
+
+pub fn is_on(switch: Option<Switch>) -> bool {
+    switch == Some(Switch(true))
+}
+
+impl From<Fields> for Map<String, Json> {
+    fn from(fields: Fields) -> Self {
+        fields.entries().into_iter().map(|(name, json)| (name.into(), json)).collect()
+    }
+}
+
+impl TryFrom<Map<String, Json>> for Fields {
+    type Error = String;
+
+    fn try_from(map: Map<String, Json>) -> Result<Self, String> {
+        Patch(map).applied_to(&Self::default())
+    }
+}
+
+/// Fields to change, with `null` for those to clear.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Patch(pub Map<String, Json>);
+
+impl Patch {
+    pub fn applied_to(&self, fields: &Fields) -> Result<Fields, String> {
+        let mut fields = fields.clone();
+        self.0.iter().try_for_each(|(name, json)| fields.set(name, json))?;
+        Ok(fields)
+    }
+}

@@ -1,0 +1,237 @@
+//! The running policy and its deadlines, as the next daemon finds them in the run directory.
+//!
+//! One file is replaced whole at each change. The texts of lists and CSV files lie beside it under
+//! their digests, so a change that leaves them alone does not write them again.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use crate::{
+    daemon::desired_state::{DesiredState, Layers, Temporary},
+    host::{boot_id, folder::names, uptime},
+    policy::{
+        Policy, Source,
+        syntax::{
+            fields::Patch,
+            files::{Files, Missing},
+        },
+    },
+};
+
+const FORMAT_VERSION: u32 = 1;
+const STATE: &str = "policy.json";
+const PENDING: &str = "pending";
+
+#[derive(Serialize, Deserialize)]
+struct State<P> {
+    version: u32,
+    /// Deadlines, like pins, mean nothing after a reboot.
+    boot: String,
+
+    layers: StoredLayers<P>,
+    fallback: Option<(StoredLayers<P>, Duration)>,
+    last_command: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredLayers<P> {
+    origin: String,
+    policy: P,
+    files: Digests,
+    temporary: Vec<StoredTemporary>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTemporary {
+    name: String,
+    patch: Patch,
+    files: Digests,
+    until: Duration,
+}
+
+type Digests = BTreeMap<PathBuf, String>;
+
+pub struct PolicyStore {
+    folder: PathBuf,
+}
+
+/// A state that is on disk, and not yet the one that counts.
+pub struct Pending<'a> {
+    store: &'a PolicyStore,
+    texts: HashSet<String>,
+}
+
+pub fn digest(policy: &Policy) -> String {
+    let texts = Vec::from_iter(policy.files.0.values().map(|file| file.digest.to_string()));
+    let json = serde_json::to_vec(&(policy, texts)).expect("a policy is plain data");
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&json))
+}
+
+impl PolicyStore {
+    pub fn new(run_dir: &Path) -> Self {
+        Self { folder: run_dir.join("state") }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.folder.join(STATE).exists()
+    }
+
+    /// What the last daemon enforced, unless it was started from another `origin`.
+    pub fn restore(&self, origin: Option<&str>) -> Result<Option<DesiredState>> {
+        let path = self.folder.join(STATE);
+        let restored = || {
+            let json: Json = serde_json::from_slice(&fs::read(&path)?)?;
+            ensure!(
+                json["version"] == FORMAT_VERSION,
+                "it has version {}, which a newer shaper wrote",
+                json["version"]
+            );
+            let state: State<Json> = serde_json::from_value(json)?;
+            let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
+            let due = overdue.map_or(&state.layers, |(layers, _)| layers);
+            if state.boot != boot_id()? || origin.is_some_and(|origin| origin != due.origin) {
+                return Ok(None);
+            }
+            let fallback =
+                state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
+            Ok(Some(DesiredState {
+                layers: self.read(state.layers)?,
+                fallback: fallback.transpose()?,
+                last_command: state.last_command,
+            }))
+        };
+        let failure = || {
+            format!(
+                "cannot take over from {} (remove that file to start from the flags or policy given)",
+                path.display()
+            )
+        };
+        if path.exists() { restored().with_context(failure) } else { Ok(None) }
+    }
+
+    fn read(&self, layers: StoredLayers<Json>) -> Result<Layers> {
+        let files = |digests: Digests| {
+            let text =
+                |digest| anyhow::Ok(Arc::new(fs::read_to_string(self.folder.join(digest))?.into()));
+            digests
+                .into_iter()
+                .map(|(path, digest)| Ok((path, text(digest)?)))
+                .collect::<Result<_>>()
+                .map(Files)
+        };
+        let text = Arc::new(toml::to_string(&layers.policy)?.into());
+        // With no folder, so that the paths in it stay as they are.
+        let source = Source { path: STATE.into(), text, files: files(layers.files)? };
+        let temporary = layers.temporary.into_iter().map(|it| {
+            Ok(Temporary {
+                name: it.name,
+                patch: it.patch,
+                files: files(it.files)?,
+                until: it.until,
+            })
+        });
+        Ok(Layers::new(
+            &layers.origin,
+            Arc::new(source.check(Missing::Refuse)?.0),
+            temporary.collect::<Result<_>>()?,
+        ))
+    }
+
+    /// Does all that can fail for want of space.
+    pub fn prepare(&self, desired: &DesiredState) -> Result<Pending<'_>> {
+        let mut pending = Pending { store: self, texts: HashSet::new() };
+        let mut write = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            let fallback = desired
+                .fallback
+                .as_ref()
+                .map(|(layers, deadline)| io::Result::Ok((pending.layers(layers)?, *deadline)));
+            let (fallback, layers) = (fallback.transpose()?, pending.layers(&desired.layers)?);
+            let state = State {
+                version: FORMAT_VERSION,
+                boot: boot_id()?,
+
+                layers,
+                fallback,
+                last_command: desired.last_command.clone(),
+            };
+            fs::write(self.folder.join(PENDING), serde_json::to_vec(&state)?)
+        };
+        write().with_context(|| {
+            format!("nothing has changed: cannot save the policy in {}", self.folder.display())
+        })?;
+        Ok(pending)
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        let ours = names(&self.folder).filter(|it| it == STATE || it == PENDING || is_digest(it));
+        for path in ours.map(|name| self.folder.join(name)) {
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        // It stays if somebody else has files in it.
+        fs::remove_dir(&self.folder).ok();
+        Ok(())
+    }
+}
+
+fn is_digest(name: &str) -> bool {
+    name.len() == 32 && u128::from_str_radix(name, 16).is_ok()
+}
+
+impl Pending<'_> {
+    fn layers<'a>(&mut self, layers: &'a Layers) -> io::Result<StoredLayers<&'a Policy>> {
+        let files = self.files(&layers.lasting.files)?;
+        let temporary = layers.temporary.iter().map(|it| {
+            Ok(StoredTemporary {
+                name: it.name.clone(),
+                patch: it.patch.clone(),
+                files: self.files(&it.files)?,
+                until: it.until,
+            })
+        });
+        Ok(StoredLayers {
+            origin: layers.origin.clone(),
+            policy: &layers.lasting,
+            files,
+            temporary: temporary.collect::<io::Result<_>>()?,
+        })
+    }
+
+    fn files(&mut self, files: &Files) -> io::Result<Digests> {
+        let folder = &self.store.folder;
+        let digests = files.0.iter().map(|(path, file)| {
+            let digest = format!("{:032x}", file.digest);
+            if !folder.join(&digest).exists() {
+                fs::write(folder.join(PENDING), &file.text)?;
+                fs::rename(folder.join(PENDING), folder.join(&digest))?;
+            }
+            self.texts.insert(digest.clone());
+            Ok((path.clone(), digest))
+        });
+        digests.collect()
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let folder = &self.store.folder;
+        fs::rename(folder.join(PENDING), folder.join(STATE)).context("cannot save the policy")?;
+        let mut unused = names(folder).filter(|name| is_digest(name) && !self.texts.contains(name));
+        Ok(unused.try_for_each(|name| fs::remove_file(folder.join(name)))?)
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        fs::remove_file(self.store.folder.join(PENDING)).ok();
+    }
+}
