@@ -3,4 +3,5 @@
 pub mod database;
 pub mod netns_owner;
 pub mod policy_store;
+pub mod records;
 pub mod run_dir;
