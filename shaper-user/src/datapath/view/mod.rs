@@ -154,6 +154,11 @@ impl View {
         &self.memory[self.dimensions.cpus + side as u32]
     }
 
+    /// Counts something of the daemon's own with the host's packets, so that it outlasts the daemon.
+    pub fn count(&self, counter: HostCounter, times: u64) {
+        self.memory[0].tallies[counter as usize].packets.add(times);
+    }
+
     pub fn remarks(&self, remark: HostCounter) -> Count {
         let mut count = Count::default();
         self.host_accounts().for_each(|account| count += &account.tallies[remark as usize]);
