@@ -18,7 +18,6 @@ use crate::{
         self,
         netlink::{Device, Netlink},
     },
-    policy::Policy,
     state::run_dir::RunDir,
 };
 
@@ -156,13 +155,18 @@ fn fq() -> Finding {
 fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
     let name = &device.name;
     let check = format!("{name} hook");
-    let hook = match hook_selection::objection_to_xdp(device, &Policy::default(), netlink) {
+    let hook = match hook_selection::objection_of_device(device, || false) {
+        _ if let Some(why) = hook_selection::objection_to_any(device, true) => Finding::warning(
+            &check,
+            format!("cannot be limited: {why}"),
+            "leave it out of the policy",
+        ),
         _ if device.has_xdp_program => Finding::warning(
             &check,
             "an XDP program is attached; unless it is shaper's, `auto` takes TC",
             format!("for XDP, remove that program; `bpftool net show dev {name}` names it"),
         ),
-        Some(why) if device.bare => Finding::ok(&check, format!("offers only TC: {why}")),
+        Some(why) if !device.is_ethernet() => Finding::ok(&check, format!("offers only TC: {why}")),
         Some(why) => Finding::ok(&check, format!("offers TC and XDP; `auto` takes TC: {why}")),
         None => Finding::ok(
             &check,

@@ -50,10 +50,9 @@ fn describe(status: &Status) -> String {
         if status.pinned { "outlive" } else { "do not outlive" },
     );
     let mut interfaces = Table::new(["INTERFACE", "HOOK", "ATTACHED AT", "WHY"]);
-    for Attachment { name, hook, why, attached, error, .. } in &status.interfaces {
-        let points = Vec::from_iter(attached.iter().map(|point| point.name())).join(", ");
+    for attachment @ Attachment { name, hook, why, error, .. } in &status.interfaces {
         let why = error.as_ref().map_or(why.clone(), |error| format!("FAILED: {error}"));
-        interfaces.row([name.clone(), hook.to_string(), points, why]);
+        interfaces.row([name.clone(), hook.to_string(), attachment.points(), why]);
     }
     for name in &status.waiting_for {
         interfaces.row([name, "-", "-", "no such interface yet"].map(String::from));
@@ -66,10 +65,14 @@ fn describe(status: &Status) -> String {
     let mut notes = Vec::from_iter(
         (status.subscribers > 0).then(|| counted(status.subscribers as u64, "subscriber")),
     );
+    for Attachment { name, warnings, .. } in &status.interfaces {
+        notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));
+    }
     for change in &status.temporary {
         let fields = Vec::from_iter(change.fields.0.keys().map(String::as_str)).join(", ");
+        let what = if fields.is_empty() { "rule".into() } else { format!("change of {fields}") };
         notes.push(format!(
-            "`{}`: the change of {fields} ends in {}",
+            "`{}`: the {what} ends in {}",
             change.rule,
             duration(change.seconds_left)
         ));

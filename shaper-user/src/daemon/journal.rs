@@ -1,7 +1,9 @@
 //! Tells the log and the readers of events what the daemon has done.
 
+use std::collections::BTreeMap;
+
 use serde_json::json;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::handle::{Author, Events, Remote};
 use crate::{
@@ -43,30 +45,39 @@ pub fn changes(events: &Events, changes: &[String], author: &Author) {
 }
 
 pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment]) {
-    let is_among = |all: &[Attachment], one: &Attachment| {
-        all.iter().any(|it| (it.index, &it.name) == (one.index, &one.name))
-    };
-    for Attachment { name, .. } in before.iter().filter(|old| !is_among(after, old)) {
+    let [earlier, current] = [before, after]
+        .map(|all| BTreeMap::from_iter(all.iter().map(|it| ((it.index, &it.name), it))));
+    for (_, name) in earlier.keys().filter(|key| !current.contains_key(key)) {
         let message = format!("{name}: no longer limited");
         info!("{message}");
         events.announce(Event::new("interface_removed", message, json!({"interface": name})));
     }
-    for new @ Attachment { name, hook, why, attached, error, .. } in
-        after.iter().filter(|new| !before.contains(new))
-    {
-        let points = Vec::from_iter(attached.iter().map(|point| point.name())).join(", ");
-        let details = json!({"interface": name, "hook": hook, "error": error});
-        if let Some(error) = error {
-            let message = format!("{name}: {error}");
-            error!("{message}");
-            events.announce(Event::new("interface_failed", message, details));
-        } else {
-            let message =
-                format!("{name}: attached at {points} ({}: {why})", hook_selection::name(*hook));
-            info!("{message}");
-            if !is_among(before, new) {
-                events.announce(Event::new("interface_added", message, details));
-            }
+    for (key, new) in current {
+        let old = earlier.get(&key);
+        if old.is_none_or(|old| !old.is_hooked_like(new)) {
+            attachment(events, new, old.is_none());
+        }
+        let is_news = |warning: &&String| old.is_none_or(|old| !old.warnings.contains(warning));
+        new.warnings.iter().filter(is_news).for_each(|warning| warn!("{}: {warning}", new.name));
+    }
+}
+
+fn attachment(
+    events: &Events,
+    new @ Attachment { name, hook, why, error, .. }: &Attachment,
+    is_new: bool,
+) {
+    let details = json!({"interface": name, "hook": hook, "error": error});
+    if let Some(error) = error {
+        let message = format!("{name}: {error}");
+        error!("{message}");
+        events.announce(Event::new("interface_failed", message, details));
+    } else {
+        let (points, hook) = (new.points(), hook_selection::name(*hook));
+        let message = format!("{name}: attached at {points} ({hook}: {why})");
+        info!("{message}");
+        if is_new {
+            events.announce(Event::new("interface_added", message, details));
         }
     }
 }

@@ -1,7 +1,9 @@
 //! What the datapath needs of the process and the kernel that it runs in.
 
+mod clock;
 pub mod folder;
 pub mod netlink;
+pub mod topology;
 
 use std::{
     fs::{self, File},
@@ -11,7 +13,6 @@ use std::{
         unix::{fs::MetadataExt, net::UnixDatagram},
     },
     path::Path,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -21,25 +22,16 @@ use nix::{
     errno::Errno,
     libc,
     sched::{CloneFlags, setns, unshare},
-    time::{ClockId, clock_gettime},
+    sys::resource::{Resource, getrlimit, setrlimit},
 };
+
+pub use self::clock::{time_suspended, uptime};
 
 const NAMESPACES: &str = "/run/netns";
 pub const NO_FQ: &str = "this kernel has no fq qdisc (module sch_fq), which `delay` needs";
 
 pub const CAPABILITIES: [Capability; 3] =
     [Capability::CAP_BPF, Capability::CAP_NET_ADMIN, Capability::CAP_PERFMON];
-
-/// The clock of the buckets and of all deadlines. It is the same for every process until a reboot.
-pub fn uptime() -> Duration {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock").into()
-}
-
-/// How long [`uptime`] has stood still since boot.
-pub fn time_suspended() -> Duration {
-    clock_gettime(ClockId::CLOCK_BOOTTIME)
-        .map_or(Duration::ZERO, |time| Duration::from(time).saturating_sub(uptime()))
-}
 
 pub fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
@@ -49,7 +41,7 @@ pub fn boot_id() -> io::Result<String> {
 pub fn namespace_name() -> Option<String> {
     let inode = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
     let ours = inode(Path::new("/proc/thread-self/ns/net"))?;
-    crate::host::folder::names(Path::new(NAMESPACES))
+    folder::names(Path::new(NAMESPACES))
         .filter(|name| inode(&Path::new(NAMESPACES).join(name)) == Some(ours))
         .min()
 }
@@ -130,6 +122,17 @@ pub fn namespace_cookie() -> io::Result<u64> {
         libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut cookie).cast(), &mut len)
     })?;
     Ok(cookie)
+}
+
+/// Whether this namespace routes IPv4 packets between its devices.
+pub fn is_router() -> bool {
+    fs::read_to_string("/proc/sys/net/ipv4/ip_forward").is_ok_and(|it| it.trim() != "0")
+}
+
+/// Raises the limit on open files as far as this process may.
+pub fn allow_many_files() -> io::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }
 
 /// Hands freed memory back: reading a large policy takes many times what keeping it does.

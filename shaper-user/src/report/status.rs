@@ -134,7 +134,7 @@ impl std::fmt::Display for RuleStatus {
 pub fn waiting_for(policy: &Policy, attachments: &[Attachment]) -> Vec<String> {
     let globs = policy.interfaces.iter().map(|interface| &interface.name);
     globs
-        .filter(|glob| !attachments.iter().any(|it| glob.matches(&it.name)))
+        .filter(|glob| !attachments.iter().any(|it| it.names().any(|name| glob.matches(name))))
         .map(ToString::to_string)
         .collect()
 }

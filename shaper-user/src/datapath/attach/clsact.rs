@@ -1,16 +1,16 @@
-//! TC programs as filters of a `clsact` qdisc. That is the only way before Linux 6.6, and on any
-//! kernel the way to hand packets to an IFB after all other filters.
+//! TC programs as filters of a `clsact` qdisc. That is the only way before Linux 6.6, the quick way
+//! for many devices, and on any kernel the way to hand packets to an IFB after all other filters.
 //!
 //! Filters outlive their maker without a pin. Ours are known by a handle that follows from the run
-//! directory, and a file there marks each qdisc that we made and so may remove.
+//! directory, and a record marks each qdisc that we made and so may remove.
 
 use std::{
-    fs, io,
+    io,
     os::fd::{AsRawFd, BorrowedFd},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use nix::libc::ETH_P_ALL;
 use rtnetlink::{
     packet_core::{DefaultNla, Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE},
@@ -18,116 +18,64 @@ use rtnetlink::{
         RouteNetlinkMessage as Message,
         tc::{
             TcAction, TcActionAttribute, TcActionMirrorOption, TcActionOption, TcActionType,
-            TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcMirror,
+            TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcMirror,
             TcMirrorActionType, TcOption,
         },
     },
 };
 
-use super::hooks::{Point, Site};
-use crate::host::netlink::Netlink;
-
-/// With the index of a device, the name of a file that tells that we made its qdisc.
-pub const MARKER: &str = "clsact-";
+use super::site::{Point, Site, instance};
+use crate::{
+    host::netlink::{Netlink, TcObject, tc_message},
+    state::records::{Kind, Records},
+};
 
 pub struct Clsact {
-    /// There is none for a namespace that goes with the process.
-    run_dir: Option<PathBuf>,
+    /// The devices whose qdisc we made.
+    pub records: Records,
     instance: u16,
 }
 
-/// Tells what the daemons of one run directory make from what others do.
-pub fn instance(run_dir: Option<&Path>) -> u16 {
-    xxhash_rust::xxh3::xxh3_64(run_dir.map_or(&[], |it| it.as_os_str().as_encoded_bytes())) as u16
-}
-
-pub fn kind_of(message: &TcMessage) -> &str {
-    let kind = message.attributes.iter().find_map(|attribute| match attribute {
-        TcAttribute::Kind(kind) => Some(kind.as_str()),
-        _ => None,
-    });
-    kind.unwrap_or_default()
-}
-
-pub fn tc_message(device: u32, parent: TcHandle, handle: TcHandle, kind: &str) -> TcMessage {
-    let header = TcHeader { index: device as i32, parent, handle, ..TcHeader::default() };
-    TcMessage::from_parts(header, vec![TcAttribute::Kind(kind.into())])
-}
-
-pub fn qdiscs(netlink: &Netlink, device: u32) -> io::Result<Vec<TcMessage>> {
-    let all = netlink.dump(Message::GetQueueDiscipline(TcMessage::with_index(device as i32)))?;
-    let own = all.into_iter().filter_map(|message| match message {
-        Message::NewQueueDiscipline(qdisc) if qdisc.header.index == device as i32 => Some(qdisc),
-        _ => None,
-    });
-    Ok(own.collect())
-}
-
-fn parent(egress: bool) -> TcHandle {
-    TcHandle {
-        major: u16::MAX,
-        minor: if egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS },
-    }
-}
-
-fn filters(netlink: &Netlink, device: u32, egress: bool) -> io::Result<Vec<TcMessage>> {
-    let mut query = TcMessage::with_index(device as i32);
-    query.header.parent = parent(egress);
-    let filters =
-        netlink.dump(Message::GetTrafficFilter(query))?.into_iter().filter_map(|message| {
-            match message {
-                Message::NewTrafficFilter(filter) => Some(filter),
-                _ => None,
-            }
-        });
-    Ok(filters.collect())
-}
-
-fn priority_of(filter: &TcMessage) -> u16 {
-    (filter.header.info >> 16) as u16
-}
-
 impl Clsact {
-    pub fn new(run_dir: Option<&Path>) -> Self {
-        Self { run_dir: run_dir.map(Into::into), instance: instance(run_dir) }
+    pub fn open(run_dir: Option<&Path>) -> Result<Self> {
+        Ok(Self { records: Records::open(run_dir, Kind::Clsact)?, instance: instance(run_dir) })
     }
 
-    fn handle(&self, point: Point) -> TcHandle {
-        TcHandle {
-            major: u16::from_be_bytes(if point == Point::Divert { *b"sd" } else { *b"sh" }),
-            minor: self.instance,
+    /// The hooks of a device that have a filter of ours.
+    pub fn find(&self, netlink: &Netlink, device: u32) -> io::Result<Vec<Site>> {
+        let mut sites = Vec::new();
+        if ingress_qdisc(netlink, device)?.is_some() {
+            for point in [Point::TcIngress, Point::TcEgress, Point::Divert] {
+                let filters = netlink.filters(device, parent(point))?;
+                sites.extend(self.ours(&filters, point).map(|_| (device, point)));
+            }
         }
+        Ok(sites)
     }
 
-    fn ours(&self, netlink: &Netlink, (device, point): Site) -> io::Result<Option<TcMessage>> {
-        let mut all = filters(netlink, device, point == Point::TcEgress)?.into_iter();
-        Ok(all
-            .find(|filter| filter.header.handle == self.handle(point) && kind_of(filter) == "bpf"))
-    }
-
-    pub fn is_attached(&self, netlink: &Netlink, site: Site) -> io::Result<bool> {
-        Ok(self.ours(netlink, site)?.is_some())
+    /// Whether a filter of ours would be the device's first.
+    pub fn is_free(&self, netlink: &Netlink, device: u32) -> io::Result<bool> {
+        Ok(self.records.get(device).is_some() || ingress_qdisc(netlink, device)?.is_none())
     }
 
     /// Adds our filter, or swaps the program of the one that is there. It goes as early as there is
     /// room, or as late if it hands what it matches to an `ifb`.
     pub fn attach(
-        &self,
+        &mut self,
         netlink: &Netlink,
         (device, point): Site,
         program: BorrowedFd,
         ifb: Option<u32>,
     ) -> Result<()> {
-        let egress = point == Point::TcEgress;
-        self.ensure_qdisc(netlink, device, egress)?;
-        let others = filters(netlink, device, egress)?;
+        self.ensure_qdisc(netlink, (device, point))?;
+        let filters = netlink.filters(device, parent(point))?;
         let mut free = (1..=u16::MAX)
-            .filter(|priority| others.iter().all(|other| priority_of(other) != *priority));
-        let priority = self.ours(netlink, (device, point))?.map(|filter| priority_of(&filter));
+            .filter(|priority| filters.iter().all(|other| priority_of(other) != *priority));
+        let priority = self.ours(&filters, point).map(priority_of);
         let priority =
             priority.or_else(|| if ifb.is_some() { free.next_back() } else { free.next() });
 
-        let mut filter = tc_message(device, parent(egress), self.handle(point), "bpf");
+        let mut filter = tc_message(device, parent(point), self.handle(point), "bpf");
         filter.header.info = u32::from(priority.context("every filter priority is taken")?) << 16
             | u32::from((ETH_P_ALL as u16).to_be());
         let options = [
@@ -140,60 +88,81 @@ impl Clsact {
         added.context("cannot add a TC filter (it needs the modules cls_bpf and act_mirred)")
     }
 
-    pub fn detach(&self, netlink: &Netlink, site @ (device, _): Site) -> Result<()> {
-        if let Some(filter) = self.ours(netlink, site)? {
-            netlink.change(
-                Message::DelTrafficFilter(TcMessage::from_parts(filter.header, Vec::new())),
-                0,
-            )?;
+    pub fn detach(&mut self, netlink: &Netlink, (device, point): Site) -> Result<()> {
+        if let Some(filter) = self.ours(&netlink.filters(device, parent(point))?, point) {
+            let deleted = netlink.change(Message::DelTrafficFilter(filter.address()), 0);
+            deleted.or_else(|error| if netlink.is_gone(device) { Ok(()) } else { Err(error) })?;
         }
-        let is_unused = filters(netlink, device, false)?.is_empty()
-            && filters(netlink, device, true)?.is_empty();
-        if is_unused && self.marker(device).is_some_and(|marker| marker.exists()) {
+        self.remove_unused_qdisc(netlink, device)
+    }
+
+    /// Removes the qdiscs that we made, or leaves them to the filters that others have added.
+    pub fn release_qdiscs(&mut self, netlink: &Netlink) -> Result<()> {
+        self.records.devices().into_iter().try_for_each(|device| {
+            self.remove_unused_qdisc(netlink, device)?;
+            self.records.remove(device)
+        })
+    }
+
+    fn handle(&self, point: Point) -> TcHandle {
+        TcHandle {
+            major: u16::from_be_bytes(if point == Point::Divert { *b"sd" } else { *b"sh" }),
+            minor: self.instance,
+        }
+    }
+
+    fn ours<'a>(&self, filters: &'a [TcObject], point: Point) -> Option<&'a TcObject> {
+        filters.iter().find(|it| it.header.handle == self.handle(point) && it.kind == "bpf")
+    }
+
+    fn ensure_qdisc(&mut self, netlink: &Netlink, (device, point): Site) -> Result<()> {
+        if let Some(found) = ingress_qdisc(netlink, device)? {
+            ensure!(
+                point != Point::TcEgress || found.kind == "clsact",
+                "its `ingress` qdisc leaves no room for a filter on egress: replace that with `clsact`"
+            );
+            return Ok(());
+        }
+        let was_recorded = self.records.get(device).is_some();
+        self.records.insert(device, Vec::new())?;
+        let added =
+            netlink.change(Message::NewQueueDiscipline(qdisc(device)), NLM_F_CREATE | NLM_F_EXCL);
+        if added.is_err() && !was_recorded {
+            self.records.remove(device)?;
+        }
+        match added {
+            // It is newer than the list of qdiscs.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            added => added.context("cannot add a clsact qdisc (it needs the module sch_ingress)"),
+        }
+    }
+
+    fn remove_unused_qdisc(&mut self, netlink: &Netlink, device: u32) -> Result<()> {
+        let is_empty = |point| netlink.filters(device, parent(point)).map(|all| all.is_empty());
+        if self.records.get(device).is_some()
+            && is_empty(Point::TcIngress)?
+            && is_empty(Point::TcEgress)?
+        {
             // It may have gone with its device.
             netlink.change(Message::DelQueueDiscipline(qdisc(device)), 0).ok();
-            self.disown(device);
+            self.records.remove(device)?;
         }
         Ok(())
     }
+}
 
-    /// The devices whose qdisc we made.
-    pub fn marked(&self) -> impl Iterator<Item = u32> {
-        self.run_dir
-            .iter()
-            .flat_map(|folder| crate::host::folder::names(folder))
-            .filter_map(|name| name.strip_prefix(MARKER)?.parse().ok())
-    }
+/// A device has room for one qdisc of the kinds `clsact` and `ingress`.
+fn ingress_qdisc(netlink: &Netlink, device: u32) -> io::Result<Option<&TcObject>> {
+    Ok(netlink.qdiscs(device)?.iter().find(|qdisc| qdisc.header.parent == TcHandle::CLSACT))
+}
 
-    /// Leaves a qdisc to the filters that others have added to it.
-    pub fn disown(&self, device: u32) {
-        self.marker(device).map(fs::remove_file);
-    }
+fn parent(point: Point) -> TcHandle {
+    let minor = if point == Point::TcEgress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };
+    TcHandle { major: u16::MAX, minor }
+}
 
-    fn marker(&self, device: u32) -> Option<PathBuf> {
-        Some(self.run_dir.as_ref()?.join(format!("{MARKER}{device}")))
-    }
-
-    fn ensure_qdisc(&self, netlink: &Netlink, device: u32, egress: bool) -> Result<()> {
-        match qdiscs(netlink, device)?.iter().find(|qdisc| qdisc.header.parent == TcHandle::CLSACT)
-        {
-            Some(qdisc) if egress && kind_of(qdisc) != "clsact" => {
-                bail!(
-                    "its `ingress` qdisc leaves no room for a filter on egress: replace that with `clsact`"
-                )
-            }
-            Some(_) => Ok(()),
-            None => {
-                self.marker(device)
-                    .map(|marker| fs::write(marker, ""))
-                    .transpose()
-                    .context("cannot write to the run directory")?;
-                let added = netlink
-                    .change(Message::NewQueueDiscipline(qdisc(device)), NLM_F_CREATE | NLM_F_EXCL);
-                added.context("cannot add a clsact qdisc (it needs the module sch_ingress)")
-            }
-        }
-    }
+fn priority_of(filter: &TcObject) -> u16 {
+    (filter.header.info >> 16) as u16
 }
 
 fn qdisc(device: u32) -> TcMessage {

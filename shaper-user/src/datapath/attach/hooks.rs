@@ -3,20 +3,18 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aya::programs::{
-    LinkOrder, ProgramError, TcAttachType, XdpError, XdpMode,
-    links::{FdLink, PinnedLink},
-    tc::TcAttachOptions,
-};
 use nix::errno::Errno;
-use serde::{Deserialize, Serialize};
 
-use super::clsact::Clsact;
+use super::{
+    clsact::Clsact,
+    link::{self, Link},
+    site::{Point, Site},
+};
 use crate::{
     datapath::bpf::{pins::Pins, programs::Programs, sys},
     host::{
@@ -26,47 +24,15 @@ use crate::{
     },
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Point {
-    Xdp,
-    XdpGeneric,
-    TcIngress,
-    TcEgress,
-    /// The last filter on ingress, which hands delayed packets to the IFB.
-    Divert,
-}
-
-impl Point {
-    const ALL: [Self; 5] =
-        [Self::Xdp, Self::XdpGeneric, Self::TcIngress, Self::TcEgress, Self::Divert];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Xdp => "xdp",
-            Self::XdpGeneric => "xdp-generic",
-            Self::TcIngress => "tc-ingress",
-            Self::TcEgress => "tc-egress",
-            Self::Divert => "divert",
-        }
-    }
-
-    fn xdp_mode(self) -> Option<XdpMode> {
-        match self {
-            Self::Xdp => Some(XdpMode::Driver),
-            Self::XdpGeneric => Some(XdpMode::Skb),
-            Self::TcIngress | Self::TcEgress | Self::Divert => None,
-        }
-    }
-}
-
-/// A hook of one device, by the device's index.
-pub type Site = (u32, Point);
+/// To add or remove a TCX link, the kernel waits for an RCU grace period of some 20 ms. It holds the
+/// RTNL lock meanwhile, so threads cannot share the wait. A filter needs no wait, and hooks beyond
+/// this many get one where it would run first all the same.
+const MOST_LINKS: usize = 32;
 
 pub struct Hooks {
-    pub attached: BTreeSet<Site>,
-    /// Links that have no pin, and so last only while they are held here.
-    held: BTreeMap<Site, FdLink>,
+    /// Held as well as pinned, so that they outlast their pins.
+    links: BTreeMap<Site, Link>,
+    filters: BTreeSet<Site>,
     folder: Option<PathBuf>,
     clsact: Clsact,
     has_tcx: bool,
@@ -75,24 +41,22 @@ pub struct Hooks {
 impl Hooks {
     /// Finds what earlier daemons have left attached.
     pub fn find(run_dir: Option<&Path>, pins: Option<&Pins>, netlink: &Netlink) -> Result<Self> {
-        let (clsact, has_tcx) = (Clsact::new(run_dir), host::kernel_is_at_least(6, 6));
-        let folder = pins.map(Pins::links);
-        let sites = folder.iter().flat_map(|folder| names(folder)).filter_map(|name| {
-            let (device, point) = name.split_once('-')?;
-            Some((device.parse().ok()?, Point::ALL.into_iter().find(|it| it.name() == point)?))
-        });
-        let mut hooks =
-            Self { attached: sites.collect(), held: BTreeMap::new(), folder, clsact, has_tcx };
-        for site in netlink
-            .devices()?
-            .iter()
-            .flat_map(|device| Point::ALL.map(|point| (device.index, point)))
-        {
-            if hooks.is_filter(site.1) && hooks.clsact.is_attached(netlink, site)? {
-                hooks.attached.insert(site);
-            }
+        host::allow_many_files()?;
+        let (clsact, folder) = (Clsact::open(run_dir)?, pins.map(Pins::links));
+        let mut filters = BTreeSet::new();
+        for device in netlink.devices()? {
+            filters.extend(clsact.find(netlink, device.index)?);
         }
-        Ok(hooks)
+        let links = folder.as_deref().map(pinned_links).transpose()?.unwrap_or_default();
+        Ok(Self { links, filters, folder, clsact, has_tcx: host::kernel_is_at_least(6, 6) })
+    }
+
+    pub fn sites(&self) -> BTreeSet<Site> {
+        self.links.keys().chain(&self.filters).copied().collect()
+    }
+
+    pub fn has(&self, site: Site) -> bool {
+        self.links.contains_key(&site) || self.filters.contains(&site)
     }
 
     pub fn divert(
@@ -102,18 +66,14 @@ impl Hooks {
         device: u32,
         ifb: u32,
     ) -> Result<()> {
-        self.clsact.attach(
-            netlink,
-            (device, Point::Divert),
-            programs.divert()?.fd()?.as_fd(),
-            Some(ifb),
-        )?;
-        self.attached.insert((device, Point::Divert));
+        let site = (device, Point::Divert);
+        self.clsact.attach(netlink, site, programs.divert()?.fd()?.as_fd(), Some(ifb))?;
+        self.filters.insert(site);
         Ok(())
     }
 
     /// Makes sure that this daemon's program runs at the hook, with no moment in between where an
-    /// earlier one has gone or both run.
+    /// earlier one has gone.
     pub fn attach(
         &mut self,
         programs: &mut Programs,
@@ -122,124 +82,130 @@ impl Hooks {
         point: Point,
     ) -> Result<()> {
         let site = (device.index, point);
-        if self.is_filter(point) {
-            let program = programs.tc(point == Point::TcEgress, device.bare)?.fd()?;
-            self.clsact.attach(netlink, site, program.as_fd(), None)?;
-        } else if !self.swap(programs, device, point)? {
-            self.detach(netlink, site)?;
-            let link = self.link(programs, netlink, device, point)?;
-            match self.pin(site) {
-                Some(pin) => drop(link.pin(pin)?),
-                None => drop(self.held.insert(site, link)),
+        let program = if point.is_xdp() {
+            ensure!(device.is_ethernet(), "its frames have no Ethernet header");
+            programs.xdp()?.fd()?.as_fd()
+        } else {
+            programs.tc(point == Point::TcEgress, !device.is_ethernet())?.fd()?.as_fd()
+        };
+        if !self.links.get(&site).map_or(Ok(false), |link| link.update(program))? {
+            self.remove_link(site)?;
+            if self.prefers_filter(netlink, site)? {
+                match self.clsact.attach(netlink, site, program, None) {
+                    Ok(()) => {
+                        self.filters.insert(site);
+                        return Ok(());
+                    }
+                    // A link needs no modules.
+                    Err(_) if self.has_tcx => {}
+                    Err(error) => return Err(error),
+                }
             }
+            self.add_link(program, device, point)?;
         }
-        self.attached.insert(site);
-        Ok(())
+        self.remove_filter(netlink, site)
     }
 
     pub fn detach(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
-        if self.is_filter(site.1) {
-            self.clsact.detach(netlink, site)?;
-        } else if let Some(pin) = self.pin(site).filter(|pin| pin.exists()) {
-            sys::detach_pinned_link(&pin)
-                .with_context(|| format!("cannot detach {}", pin.display()))?;
-            fs::remove_file(pin)?;
-        }
-        self.held.remove(&site);
-        self.attached.remove(&site);
-        Ok(())
+        self.remove_link(site)?;
+        self.remove_filter(netlink, site)
     }
 
     pub fn detach_all(&mut self, netlink: &Netlink) -> Result<()> {
-        self.attached.clone().into_iter().try_for_each(|site| self.detach(netlink, site))?;
-        for device in Vec::from_iter(self.clsact.marked()) {
-            self.clsact.detach(netlink, (device, Point::Divert))?;
-            self.clsact.disown(device);
+        self.sites().into_iter().try_for_each(|site| self.detach(netlink, site))?;
+        self.clsact.release_qdiscs(netlink)
+    }
+
+    /// Puts back the pins and records that have vanished, and tells whether any had.
+    pub fn restore_files(&self) -> Result<bool> {
+        let mut any_vanished = self.clsact.records.restore()?;
+        for (site, link) in &self.links {
+            if let Some(path) = self.pin_path(*site).filter(|path| !path.exists()) {
+                pin(link, &path)?;
+                any_vanished = true;
+            }
+        }
+        Ok(any_vanished)
+    }
+
+    fn prefers_filter(&self, netlink: &Netlink, site @ (device, point): Site) -> io::Result<bool> {
+        if point.is_xdp() || !self.has_tcx {
+            return Ok(!point.is_xdp());
+        }
+        let is_one_of_many =
+            self.links.len() >= MOST_LINKS && self.clsact.is_free(netlink, device)?;
+        // Every TCX program runs ahead of the filters, and may keep packets from them.
+        Ok((is_one_of_many || self.filters.contains(&site)) && !link::is_occupied(site)?)
+    }
+
+    fn add_link(&mut self, program: BorrowedFd, device: &Device, point: Point) -> Result<()> {
+        let site = (device.index, point);
+        let link = if point.is_xdp() {
+            // A device has room for only one of the two kinds of XDP.
+            let rival = if point == Point::Xdp { Point::XdpGeneric } else { Point::Xdp };
+            self.remove_link((device.index, rival))?;
+            Link::create(program, site).map_err(|error| xdp_refusal(error, device))?
+        } else {
+            Link::create(program, site)?
+        };
+        // With its folder gone, the link is pinned when the files are restored.
+        let has_folder = self.folder.as_ref().is_some_and(|folder| folder.exists());
+        self.pin_path(site).filter(|_| has_folder).map(|path| pin(&link, &path)).transpose()?;
+        self.links.insert(site, link);
+        Ok(())
+    }
+
+    fn remove_link(&mut self, site: Site) -> Result<()> {
+        if let Some(path) = self.pin_path(site).filter(|path| path.exists()) {
+            sys::detach_pinned_link(&path)
+                .with_context(|| format!("cannot detach {}", path.display()))?;
+            fs::remove_file(path)?;
+        }
+        self.links.remove(&site);
+        Ok(())
+    }
+
+    fn remove_filter(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
+        if self.filters.contains(&site) {
+            self.clsact.detach(netlink, site)?;
+            self.filters.remove(&site);
         }
         Ok(())
     }
 
-    fn is_filter(&self, point: Point) -> bool {
-        point == Point::Divert || (point.xdp_mode().is_none() && !self.has_tcx)
-    }
-
-    fn pin(&self, (device, point): Site) -> Option<PathBuf> {
+    fn pin_path(&self, (device, point): Site) -> Option<PathBuf> {
         Some(self.folder.as_ref()?.join(format!("{device}-{}", point.name())))
-    }
-
-    /// Gives an existing link our program. `false` if there is none, or its device has gone.
-    fn swap(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<bool> {
-        let site = (device.index, point);
-        let pinned =
-            self.pin(site).filter(|pin| pin.exists()).map(PinnedLink::from_pin).transpose()?;
-        let Some(link) = pinned.map(FdLink::from).or_else(|| self.held.remove(&site)) else {
-            return Ok(false);
-        };
-        let swapped = if point.xdp_mode().is_some() {
-            let program = programs.xdp()?;
-            program
-                .attach_to_link(link.try_into()?)
-                .and_then(|id| program.take_link(id))
-                .map(FdLink::try_from)
-        } else {
-            let program = programs.tc(point == Point::TcEgress, device.bare)?;
-            program
-                .attach_to_link(link.try_into()?)
-                .and_then(|id| program.take_link(id))
-                .map(FdLink::try_from)
-        };
-        match swapped {
-            Err(error) if errno(&error) == Some(Errno::ENOLINK) => return Ok(false),
-            swapped if self.folder.is_some() => drop(swapped??),
-            swapped => drop(self.held.insert(site, swapped??)),
-        }
-        Ok(true)
-    }
-
-    fn link(
-        &mut self,
-        programs: &mut Programs,
-        netlink: &Netlink,
-        device: &Device,
-        point: Point,
-    ) -> Result<FdLink> {
-        let Some(mode) = point.xdp_mode() else {
-            let egress = point == Point::TcEgress;
-            let program = programs.tc(egress, device.bare)?;
-            let direction = if egress { TcAttachType::Egress } else { TcAttachType::Ingress };
-            let id = program.attach_with_options(
-                &device.name,
-                direction,
-                TcAttachOptions::TcxOrder(LinkOrder::first()),
-            )?;
-            return Ok(program.take_link(id)?.try_into()?);
-        };
-        ensure!(!device.bare, "its frames have no Ethernet header");
-        let program = programs.xdp()?;
-        // A device has room for only one of the two kinds of XDP.
-        let rival = if point == Point::Xdp { Point::XdpGeneric } else { Point::Xdp };
-        self.detach(netlink, (device.index, rival))?;
-        let id = program.attach_to_if_index(device.index, mode).map_err(|error| {
-            match errno(&error) {
-                Some(Errno::EBUSY | Errno::EEXIST) => anyhow!("another program holds its XDP hook"),
-                Some(Errno::EOPNOTSUPP) => anyhow!("its driver has no XDP"),
-                Some(errno) => anyhow!(
-                    "its driver refuses XDP as it is set up, with MTU {}: {}",
-                    device.mtu,
-                    errno.desc()
-                ),
-                None => error.into(),
-            }
-        })?;
-        Ok(program.take_link(id)?.try_into()?)
     }
 }
 
-fn errno(error: &ProgramError) -> Option<Errno> {
-    let code = match error {
-        ProgramError::SyscallError(error) => io::Error::raw_os_error(&error.io_error),
-        ProgramError::XdpError(XdpError::NetlinkError(error)) => error.raw_os_error(),
-        _ => None,
+fn pinned_links(folder: &Path) -> Result<BTreeMap<Site, Link>> {
+    let site = |name: &str| {
+        let (device, point) = name.split_once('-')?;
+        Some((device.parse().ok()?, Point::ALL.into_iter().find(|it| it.name() == point)?))
     };
-    code.map(Errno::from_raw)
+    let pins = names(folder).filter_map(|name| Some((site(&name)?, folder.join(name))));
+    pins.map(|(site, path)| {
+        Ok((
+            site,
+            Link::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))?,
+        ))
+    })
+    .collect()
+}
+
+fn pin(link: &Link, path: &Path) -> Result<()> {
+    link.pin(path).with_context(|| format!("cannot pin {}", path.display()))
+}
+
+fn xdp_refusal(error: io::Error, device: &Device) -> anyhow::Error {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EBUSY | Errno::EEXIST) => anyhow!("another program holds its XDP hook"),
+        Some(Errno::EOPNOTSUPP) => anyhow!("its driver has no XDP"),
+        Some(errno) => anyhow!(
+            "its driver refuses XDP as it is set up, with MTU {}: {}",
+            device.mtu,
+            errno.desc()
+        ),
+        None => error.into(),
+    }
 }

@@ -4,10 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{
-    hooks::{Hooks, Point},
-    queues::Queues,
-};
+use super::{hooks::Hooks, queues::Queues, site::Point};
 use crate::{datapath::bpf::pins::Pins, host::netlink::Netlink, state::netns_owner};
 
 /// The hooks that are in force with no daemon behind them, each with the name of its interface.
@@ -21,14 +18,14 @@ pub fn list(run_dir: &Path) -> Result<Vec<(String, Point)>> {
     let name = |index| {
         devices.iter().find(|device| device.index == index).map(|device| device.name.clone())
     };
-    Ok(hooks.attached.iter().filter_map(|&(index, point)| Some((name(index)?, point))).collect())
+    Ok(hooks.sites().into_iter().filter_map(|(index, point)| Some((name(index)?, point))).collect())
 }
 
 /// Removes all that any daemon of this run directory has left in the kernel.
 pub fn remove(run_dir: &Path) -> Result<()> {
     let (netlink, pins) = (Netlink::open()?, Pins::find(run_dir));
     Hooks::find(Some(run_dir), pins.as_ref(), &netlink)?.detach_all(&netlink)?;
-    Queues::new(Some(run_dir)).remove_all(&netlink)?;
+    Queues::open(Some(run_dir))?.remove_all(&netlink)?;
     pins.into_iter().try_for_each(Pins::remove)?;
     netns_owner::release(run_dir);
     Ok(())

@@ -1,8 +1,14 @@
-//! Puts the programs on hooks, and queues on devices.
+//! Puts the programs on hooks, and queues on devices. `wiring` is the way in.
 
-pub mod clsact;
+mod attachment;
+mod clsact;
+mod coverage;
 pub mod hook_selection;
-pub mod hooks;
+mod hooks;
 pub mod leftovers;
+mod link;
+mod queue_size;
 pub mod queues;
+mod site;
+mod warnings;
 pub mod wiring;

@@ -2,38 +2,35 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
+    path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, bail, ensure};
 
+pub use super::attachment::Attachment;
 use super::{
+    attachment::Queue,
+    coverage::{Coverage, Limited},
     hook_selection,
-    hooks::{Hooks, Point, Site},
-    queues::{IFB_PREFIX, Queue, Queues, Size},
+    hooks::Hooks,
+    queue_size::Size,
+    queues::Queues,
+    site::{Point, Site},
+    warnings,
 };
 use crate::{
     datapath::bpf::{pins::Pins, programs::Programs},
-    host::netlink::{Device, Netlink},
+    host::{
+        netlink::{Device, Netlink},
+        topology::Topology,
+    },
     policy::{
         Policy,
         syntax::values::{Direction, Hook},
     },
+    state::netns_owner,
 };
-
-/// How one interface is hooked, or why it is not.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attachment {
-    pub name: String,
-    pub index: u32,
-    pub hook: Hook,
-    pub why: String,
-    pub attached: Vec<Point>,
-    pub queues: Vec<Queue>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-}
 
 /// What to do about an interface that cannot be hooked.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,14 +42,24 @@ pub enum OnFailure {
 
 pub struct Wiring {
     pub attachments: Vec<Attachment>,
+    run_dir: Option<PathBuf>,
     hooks: Hooks,
     queues: Queues,
     netlink: Netlink,
-    devices: Vec<Device>,
+    topology: Arc<Topology>,
     /// The hooks that are known to run our programs, since the devices were last listed.
     verified: BTreeSet<Site>,
     /// Why a device refused XDP, by its index and MTU. An attempt can reset a real link.
     xdp_refusals: BTreeMap<(u32, u32), String>,
+}
+
+/// What all devices share in one call of [`Wiring::attach_all`].
+struct Pass<'a> {
+    programs: &'a mut Programs,
+    coverage: &'a Coverage<'a>,
+    queue_size: Size,
+    /// Once a device has needed it.
+    ifb: Option<Device>,
 }
 
 impl Wiring {
@@ -61,9 +68,10 @@ impl Wiring {
         let netlink = Netlink::open()?;
         Ok(Self {
             attachments: Vec::new(),
+            run_dir: run_dir.map(Into::into),
             hooks: Hooks::find(run_dir, pins, &netlink)?,
-            queues: Queues::new(run_dir),
-            devices: netlink.devices()?,
+            queues: Queues::open(run_dir)?,
+            topology: Topology::new(netlink.devices()?).into(),
             verified: BTreeSet::new(),
             xdp_refusals: BTreeMap::new(),
             netlink,
@@ -71,15 +79,14 @@ impl Wiring {
     }
 
     pub fn sites(&self) -> BTreeSet<Site> {
-        self.hooks.attached.clone()
+        self.hooks.sites()
     }
 
     /// Lists the devices again, for the next [`Self::attach_all`].
     pub fn rescan(&mut self) -> Result<()> {
-        self.devices = self.netlink.devices()?;
+        self.topology = Topology::new(self.netlink.devices()?).into();
         self.verified.clear();
-        self.xdp_refusals
-            .retain(|(index, _), _| self.devices.iter().any(|device| device.index == *index));
+        self.xdp_refusals.retain(|(index, _), _| self.topology.get(*index).is_some());
         Ok(())
     }
 
@@ -88,15 +95,19 @@ impl Wiring {
         self.verified.clear();
     }
 
-    fn limited(&self, policy: &Policy) -> impl Iterator<Item = &Device> {
-        let devices = self.devices.iter();
-        devices
-            .filter(|it| !it.name.starts_with(IFB_PREFIX) && policy.interface(&it.name).is_some())
+    /// The index of each device that the policy limits, in order, once with each of its names. Its
+    /// primary name comes first.
+    pub fn interfaces(&self, policy: &Policy) -> Vec<(u32, String)> {
+        let coverage = Coverage::new(policy, &self.topology);
+        let devices = coverage.limited().map(|limited| limited.device);
+        devices.flat_map(|it| it.names().map(|name| (it.index, name.into()))).collect()
     }
 
-    /// The index and name of each device that the policy limits, in the order of the indices.
-    pub fn interfaces(&self, policy: &Policy) -> Vec<(u32, String)> {
-        self.limited(policy).map(|device| (device.index, device.name.clone())).collect()
+    /// Each pair of a limited device and a limited one that is stacked on it at any height, in order.
+    pub fn stacked(&self, policy: &Policy) -> Vec<(u32, u32)> {
+        let coverage = Coverage::new(policy, &self.topology);
+        let lowers = coverage.limited().map(|limited| limited.device);
+        lowers.flat_map(|it| coverage.above(it).map(|upper| (it.index, upper.index))).collect()
     }
 
     /// Adds what is missing, and takes nothing away. The caller keeps the result in `attachments`.
@@ -106,22 +117,25 @@ impl Wiring {
         policy: &Policy,
         on_failure: OnFailure,
     ) -> Result<Vec<Attachment>> {
-        let (devices, queue) = (Vec::from_iter(self.limited(policy).cloned()), Size::of(policy));
-        devices
-            .iter()
-            .map(|device| self.attach(programs, device, policy, queue, on_failure))
-            .collect()
+        self.netlink.forget_qdiscs();
+        let topology = self.topology.clone();
+        let coverage = &Coverage::new(policy, &topology);
+        let mut pass = Pass { programs, coverage, queue_size: Size::of(policy), ifb: None };
+        let mut attachments = Vec::new();
+        for limited in coverage.limited() {
+            attachments.extend(self.attach(&mut pass, limited, on_failure)?);
+        }
+        warnings::add(&mut attachments, &self.stacked(policy), coverage, &self.netlink);
+        Ok(attachments)
     }
 
     /// Takes away what has been added to `before`, and tells whether all of that is still attached.
     pub fn roll_back(&mut self, before: &BTreeSet<Site>, has_policy: bool) -> Result<bool> {
-        for site in &self.hooks.attached - before {
-            self.detach(site)?;
-        }
+        self.keep_only(before)?;
         if has_policy {
             self.drop_unused_queues()?;
         }
-        Ok(self.hooks.attached == *before)
+        Ok(self.sites() == *before)
     }
 
     /// Takes away the hooks and queues that `attachments` does not list.
@@ -130,95 +144,96 @@ impl Wiring {
             .attachments
             .iter()
             .flat_map(|it| it.attached.iter().map(|point| (it.index, *point)));
-        for site in &self.hooks.attached - &sites.collect() {
-            self.detach(site)?;
-        }
+        self.keep_only(&sites.collect())?;
         self.drop_unused_queues()
     }
 
+    /// Puts back the pins and records that have vanished from the run directory, whose folders must
+    /// be there. Tells whether any had.
     pub fn restore_files(&mut self) -> Result<bool> {
-        Ok(false)
+        let owner = self.run_dir.as_deref().map_or(Ok(false), netns_owner::restore)?;
+        Ok(owner | self.hooks.restore_files()? | self.queues.records.restore()?)
     }
 
     pub fn detach_all(&mut self) -> Result<()> {
         self.hooks.detach_all(&self.netlink)?;
+        self.netlink.forget_qdiscs();
         self.queues.remove_all(&self.netlink)
+    }
+
+    fn keep_only(&mut self, kept: &BTreeSet<Site>) -> Result<()> {
+        self.sites().difference(kept).try_for_each(|site| self.hooks.detach(&self.netlink, *site))
     }
 
     fn drop_unused_queues(&mut self) -> Result<()> {
         let used = BTreeSet::from_iter(
             self.attachments.iter().flat_map(|it| &it.queues).map(|queue| queue.index),
         );
+        self.netlink.forget_qdiscs();
         self.queues.keep_only(&self.netlink, |device| used.contains(&device))
     }
 
+    /// `None` if the device has gone since it was listed.
     fn attach(
         &mut self,
-        programs: &mut Programs,
-        device: &Device,
-        policy: &Policy,
-        queue: Size,
+        pass: &mut Pass,
+        limited @ Limited { device, entry, .. }: Limited,
         on_failure: OnFailure,
-    ) -> Result<Attachment> {
-        let hook = policy.interface(&device.name).map_or(Hook::Auto, |interface| interface.hook);
-        let (name, why) = (device.name.clone(), "as configured".into());
-        let mut attachment = Attachment {
-            name,
-            index: device.index,
-            hook,
-            why,
-            attached: Vec::new(),
-            queues: Vec::new(),
-            error: None,
-        };
-        let attached = self.attach_both_ways(programs, device, policy, &mut attachment);
-        if let Err(error) = attached
-            .and_then(|()| self.add_queues(programs, device, policy, queue, &mut attachment))
-        {
+    ) -> Result<Option<Attachment>> {
+        let mut attachment = Attachment::new(device, entry.hook);
+        if let Some(why) = hook_selection::objection_to_any(device, limited.needs_ingress()) {
+            let message = format!("cannot limit {}: {why}", device.name);
+            // A wildcard also meets devices that nobody uses, such as the `gre0` of every namespace.
+            if entry.name.is_literal() && self.must_refuse(&message, on_failure) {
+                bail!(message);
+            }
+            return Ok(Some(Attachment { error: Some(message), ..attachment }));
+        }
+        let hooked = self.add_hooks(pass, limited, &mut attachment);
+        if let Err(error) = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment)) {
             let message = format!("{error:#}");
-            let is_known = self.attachments.iter().any(|it| it.error.as_ref() == Some(&message));
-            let is_gone = !self.netlink.devices()?.iter().any(|it| it.index == device.index);
-            if on_failure == OnFailure::Refuse && !is_known && !is_gone {
+            if self.netlink.is_gone(device.index) {
+                return Ok(None);
+            } else if self.must_refuse(&message, on_failure) {
                 return Err(error);
             }
             attachment.error = Some(message);
         }
-        Ok(attachment)
+        Ok(Some(attachment))
     }
 
-    fn attach_both_ways(
+    /// A failure that was there before is no reason to refuse a change.
+    fn must_refuse(&self, failure: &str, on_failure: OnFailure) -> bool {
+        on_failure == OnFailure::Refuse
+            && !self.attachments.iter().any(|it| it.error.as_deref() == Some(failure))
+    }
+
+    fn add_hooks(
         &mut self,
-        programs: &mut Programs,
-        device: &Device,
-        policy: &Policy,
+        pass: &mut Pass,
+        limited @ Limited { device, .. }: Limited,
         attachment: &mut Attachment,
     ) -> Result<()> {
-        let [ingress, egress] = [false, true].map(|egress| policy.looks_at(&device.name, egress));
         if attachment.hook == Hook::Auto {
-            let objection = if egress && !ingress {
-                Some("only egress is limited".into())
-            } else {
-                self.try_xdp(programs, device, policy)
+            let objection = hook_selection::objection_to_xdp(limited, pass.coverage, &self.netlink)
+                .or_else(|| self.try_xdp(pass.programs, device));
+            (attachment.hook, attachment.why) = match objection {
+                Some(objection) => (Hook::Tc, objection),
+                None => (Hook::Xdp, "its driver offers it, and it is the fastest".into()),
             };
-            attachment.hook = if objection.is_some() { Hook::Tc } else { Hook::Xdp };
-            attachment.why =
-                objection.unwrap_or_else(|| "its driver offers it, and it is the fastest".into());
         }
-        let (inward, cure) = match attachment.hook {
-            Hook::Xdp => (Point::Xdp, " (hook `auto` or `tc` would do)"),
-            Hook::XdpGeneric => (Point::XdpGeneric, " (hook `auto` or `tc` would do)"),
-            Hook::Tc | Hook::Auto => (Point::TcIngress, ""),
+        let inward = match attachment.hook {
+            Hook::Xdp => Point::Xdp,
+            Hook::XdpGeneric => Point::XdpGeneric,
+            Hook::Tc | Hook::Auto => Point::TcIngress,
         };
-        // With no rule at all the way in stays hooked, so that unmatched packets are counted.
-        for (point, wanted, cure) in
-            [(inward, ingress || !egress, cure), (Point::TcEgress, egress, "")]
+        let ingress = limited.needs_ingress().then_some(inward);
+        for point in ingress.into_iter().chain(limited.is_matched(true).then_some(Point::TcEgress))
         {
-            if wanted {
-                let failure =
-                    || format!("cannot attach to {} at {}{cure}", device.name, point.name());
-                self.ensure(programs, device, point).with_context(failure)?;
-                attachment.attached.push(point);
-            }
+            let cure = if point.is_xdp() { " (hook `auto` or `tc` would do)" } else { "" };
+            let failure = || format!("cannot attach to {} at {}{cure}", device.name, point.name());
+            self.ensure(pass.programs, device, point).with_context(failure)?;
+            attachment.attached.push(point);
         }
         Ok(())
     }
@@ -226,69 +241,50 @@ impl Wiring {
     /// Without them a rule that delays still limits, as one that polices does.
     fn add_queues(
         &mut self,
-        programs: &mut Programs,
-        device: &Device,
-        policy: &Policy,
-        size: Size,
+        pass: &mut Pass,
+        limited @ Limited { device, entry, .. }: Limited,
         attachment: &mut Attachment,
     ) -> Result<()> {
-        let failure =
-            |direction| move || format!("cannot delay the {direction} of {}", device.name);
-        let queue =
-            |direction, on: &Device| Queue { direction, device: on.name.clone(), index: on.index };
-        if policy.delays_at(&device.name, false) {
+        let (name, netlink) = (&device.name, &self.netlink);
+        let failure = |direction| move || format!("cannot delay the {direction} of {name}");
+        if limited.delays(false) {
             ensure!(
                 attachment.hook == Hook::Tc,
-                "XDP cannot delay: give {} the hook `auto` or `tc`",
-                device.name
+                "XDP cannot delay: give {name} the hook `auto` or `tc`"
             );
-            let ifb = self.queues.ifb(&self.netlink, size).with_context(failure("ingress"))?;
-            attachment.queues.push(queue(Direction::Ingress, &ifb));
+            let ifb = pass.ifb.take().map_or_else(|| self.queues.ifb(netlink, pass.queue_size), Ok);
+            let ifb = pass.ifb.insert(ifb.with_context(failure("ingress"))?);
+            attachment.queues.push(Queue::new(Direction::Ingress, ifb));
             self.hooks
-                .divert(programs, &self.netlink, device.index, ifb.index)
+                .divert(pass.programs, netlink, device.index, ifb.index)
                 .with_context(failure("ingress"))?;
             attachment.attached.push(Point::Divert);
         }
-        if policy.delays_at(&device.name, true) {
-            let may_replace =
-                policy.interface(&device.name).is_some_and(|interface| interface.replace_qdisc);
+        if limited.delays(true) {
             // Even if it fails, since the record of what was there must stay.
-            attachment.queues.push(queue(Direction::Egress, device));
+            attachment.queues.push(Queue::new(Direction::Egress, device));
             self.queues
-                .install(&self.netlink, device, size, may_replace)
+                .install(netlink, device, pass.queue_size, entry.replace_qdisc)
                 .with_context(failure("egress"))?;
         }
         Ok(())
     }
 
     /// Attaches native XDP, or says why not.
-    fn try_xdp(
-        &mut self,
-        programs: &mut Programs,
-        device: &Device,
-        policy: &Policy,
-    ) -> Option<String> {
-        let known = || self.xdp_refusals.get(&(device.index, device.mtu)).cloned();
-        hook_selection::objection_to_xdp(device, policy, &self.netlink).or_else(known).or_else(
-            || {
-                let refusal = format!("{:#}", self.ensure(programs, device, Point::Xdp).err()?);
-                self.xdp_refusals.insert((device.index, device.mtu), refusal.clone());
-                Some(refusal)
-            },
-        )
+    fn try_xdp(&mut self, programs: &mut Programs, device: &Device) -> Option<String> {
+        self.xdp_refusals.get(&(device.index, device.mtu)).cloned().or_else(|| {
+            let refusal = format!("{:#}", self.ensure(programs, device, Point::Xdp).err()?);
+            self.xdp_refusals.insert((device.index, device.mtu), refusal.clone());
+            Some(refusal)
+        })
     }
 
     fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<()> {
         let site = (device.index, point);
-        if !(self.verified.contains(&site) && self.hooks.attached.contains(&site)) {
+        if !(self.verified.contains(&site) && self.hooks.has(site)) {
             self.hooks.attach(programs, &self.netlink, device, point)?;
             self.verified.insert(site);
         }
         Ok(())
-    }
-
-    fn detach(&mut self, site: Site) -> Result<()> {
-        self.verified.remove(&site);
-        self.hooks.detach(&self.netlink, site)
     }
 }

@@ -1,0 +1,147 @@
+//! Blocking requests to the kernel's routing netlink, in the namespace where it was opened.
+
+mod device;
+mod events;
+mod socket;
+mod tc;
+
+use std::{cell::OnceCell, collections::BTreeMap, io, net::Ipv4Addr};
+
+use ethtool::{EthtoolAttr, EthtoolFeatureAttr, EthtoolHandle};
+use futures_util::TryStreamExt;
+use nix::libc::{ENODEV, RTA_OIF};
+use rtnetlink::{
+    Handle, LinkUnspec,
+    packet_core::Emitable,
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage as Message,
+        link::{LinkAttribute, LinkExtentMask, LinkMessage},
+        route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage},
+        tc::{TcHandle, TcMessage},
+    },
+};
+use tokio::runtime::{Builder, Runtime};
+
+use self::socket::{Attributes, Socket};
+pub use self::{
+    device::{Device, Framing},
+    events::watch,
+    tc::{TcObject, tc_message},
+};
+
+pub struct Netlink {
+    socket: Socket,
+    /// By device. The kernel lists only those of all devices at once.
+    qdiscs: OnceCell<BTreeMap<u32, Vec<TcObject>>>,
+    runtime: Runtime,
+    route: Handle,
+    ethtool: EthtoolHandle,
+}
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        let runtime = Builder::new_current_thread().enable_io().build()?;
+        let (route, ethtool) = {
+            let _context = runtime.enter();
+            (rtnetlink::new_connection()?, ethtool::new_connection()?)
+        };
+        runtime.spawn(route.0);
+        runtime.spawn(ethtool.0);
+        let (socket, qdiscs) = (Socket::open(&[])?, OnceCell::new());
+        Ok(Self { socket, qdiscs, runtime, route: route.1, ethtool: ethtool.1 })
+    }
+
+    /// Runs requests that are built with rtnetlink's own builders.
+    pub fn with<T>(&self, requests: impl AsyncFnOnce(&Handle) -> T) -> T {
+        self.runtime.block_on(requests(&self.route))
+    }
+
+    pub fn change(&self, message: Message, flags: u16) -> io::Result<()> {
+        self.socket.request(message, flags).map(drop)
+    }
+
+    /// In the order of their indices.
+    pub fn devices(&self) -> io::Result<Vec<Device>> {
+        let (mut query, mut devices) = (LinkMessage::default(), BTreeMap::new());
+        // Only with a mask does the kernel size its buffers for the largest device. Otherwise the
+        // list ends at a device that has many alternative names.
+        query.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        for reply in self.socket.dump(Message::GetLink(query))? {
+            let device = Device::parse(&reply.payload)?;
+            devices.insert(device.index, device);
+        }
+        Ok(devices.into_values().collect())
+    }
+
+    /// `name` is no longer than a primary name can be.
+    pub fn device_named(&self, name: &str) -> io::Result<Option<Device>> {
+        self.device(LinkUnspec::new_with_name(name).build())
+    }
+
+    pub fn is_gone(&self, device: u32) -> bool {
+        matches!(self.device(LinkUnspec::new_with_index(device).build()), Ok(None))
+    }
+
+    fn device(&self, query: LinkMessage) -> io::Result<Option<Device>> {
+        match self.socket.request(Message::GetLink(query), 0) {
+            Err(error) if error.raw_os_error() == Some(ENODEV) => Ok(None),
+            replies => replies?.first().map(|reply| Device::parse(&reply.payload)).transpose(),
+        }
+    }
+
+    /// As they were at the first call since [`Self::forget_qdiscs`].
+    pub fn qdiscs(&self, device: u32) -> io::Result<&[TcObject]> {
+        let all = match self.qdiscs.get() {
+            Some(all) => all,
+            None => {
+                let mut all = BTreeMap::<_, Vec<_>>::new();
+                for qdisc in self.list(Message::GetQueueDiscipline(TcMessage::default()))? {
+                    all.entry(qdisc.header.index as u32).or_default().push(qdisc);
+                }
+                self.qdiscs.get_or_init(|| all)
+            }
+        };
+        Ok(all.get(&device).map_or(&[], Vec::as_slice))
+    }
+
+    pub fn forget_qdiscs(&mut self) {
+        self.qdiscs.take();
+    }
+
+    pub fn filters(&self, device: u32, parent: TcHandle) -> io::Result<Vec<TcObject>> {
+        let mut query = TcMessage::with_index(device as i32);
+        query.header.parent = parent;
+        self.list(Message::GetTrafficFilter(query))
+    }
+
+    fn list(&self, query: Message) -> io::Result<Vec<TcObject>> {
+        self.socket.dump(query)?.iter().map(|reply| TcObject::parse(&reply.payload)).collect()
+    }
+
+    /// The device that packets to an address leave by, if a route other than the default says so.
+    pub fn specific_route(&self, to: Ipv4Addr) -> Option<u32> {
+        let mut query = RouteMessage::default();
+        (query.header.address_family, query.header.flags) =
+            (AddressFamily::Inet, RouteFlags::FibMatch);
+        query.attributes.push(RouteAttribute::Destination(RouteAddress::Inet(to)));
+        let route = self.socket.request(Message::GetRoute(query), 0).ok()?.pop()?.payload;
+        let header = RouteHeader::parse(&route).ok()?;
+        let device = Attributes(&route[header.buffer_len()..]).number(RTA_OIF);
+        device.filter(|_| header.destination_prefix_length > 0)
+    }
+
+    /// The names of the offloads that are on, as `ethtool -k` of a recent version gives them.
+    pub fn offloads(&self, device: &str) -> io::Result<Vec<String>> {
+        let mut ethtool = self.ethtool.clone();
+        let replies: Result<Vec<_>, _> = self.runtime.block_on(async {
+            ethtool.feature().get(Some(device)).execute().await?.try_collect().await
+        });
+        let attributes =
+            replies.map_err(io::Error::other)?.into_iter().flat_map(|reply| reply.payload.nlas);
+        let bits = attributes.flat_map(|attribute| match attribute {
+            EthtoolAttr::Feature(EthtoolFeatureAttr::Active(bits)) => bits,
+            _ => Vec::new(),
+        });
+        Ok(bits.filter(|bit| bit.value).map(|bit| bit.name).collect())
+    }
+}
