@@ -20,6 +20,6 @@ pub fn check(text: &str, rows: &str) {
     };
     if let Ok((policy, _)) = read(text.into()) {
         let (again, _) = read(toml::to_string(&serde_json::json!(policy)).unwrap()).unwrap();
-        assert_eq!(diff::between(&policy, &again), [""; 0]);
+        assert!(diff::between(&policy, &again).is_empty());
     }
 }

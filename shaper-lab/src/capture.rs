@@ -26,28 +26,82 @@ pub fn pcap(link: u32, snap: usize, packets: impl IntoIterator<Item = (u64, Vec<
     file
 }
 
+/// With one interface, and the usual kind of block.
 pub fn pcapng(
     link: u32,
     outbound: bool,
     packets: impl IntoIterator<Item = (u64, Vec<u8>)>,
 ) -> Vec<u8> {
-    let block = |kind: u32, body: Vec<u8>| {
-        let len = body.len() as u32 + 12;
-        [words(&[kind, len]), body, words(&[len])].concat()
-    };
-    let mut file = block(0x0a0d_0d0a, words(&[0x1a2b_3c4d, 1, u32::MAX, u32::MAX]));
-    let in_nanoseconds = [1 << 16 | 9, 9];
-    file.extend(block(1, words(&[link, 0, in_nanoseconds[0], in_nanoseconds[1], 0])));
-    for (ns, mut bytes) in packets {
-        let len = bytes.len() as u32;
-        bytes.resize(bytes.len().next_multiple_of(4), 0);
-        let flags = words(&[4 << 16 | 2, 1 + u32::from(outbound), 0]);
-        file.extend(block(
-            6,
-            [words(&[0, (ns >> 32) as u32, ns as u32, len, len]), bytes, flags].concat(),
-        ));
+    Pcapng { link, outbound, ..Pcapng::default() }.section(packets)
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum PacketBlock {
+    Obsolete = 2,
+    Simple = 3,
+    #[default]
+    Enhanced = 6,
+}
+
+/// How to write a section of a pcapng file.
+#[derive(Clone, Copy, Default)]
+pub struct Pcapng {
+    pub link: u32,
+    pub outbound: bool,
+    pub big_endian: bool,
+    pub block: PacketBlock,
+    /// Added to the time of each packet.
+    pub offset_seconds: u64,
+}
+
+impl Pcapng {
+    pub fn section(self, packets: impl IntoIterator<Item = (u64, Vec<u8>)>) -> Vec<u8> {
+        let start = self.numbers(&[(4, 0x1a2b_3c4d), (2, 1), (2, 0), (8, u64::MAX)]);
+        let interface = [
+            self.numbers(&[(2, self.link.into()), (2, 0), (4, 0)]),
+            self.option(9, (1, 9)), // Times are in nanoseconds.
+            self.option(14, (8, self.offset_seconds)),
+            vec![0; 4],
+        ];
+        let mut file = [self.framed(0x0a0d_0d0a, &[start]), self.framed(1, &interface)].concat();
+        for (ns, bytes) in packets {
+            let len = (4, bytes.len() as u64);
+            let body = match self.block {
+                PacketBlock::Simple => vec![self.numbers(&[len]), bytes],
+                PacketBlock::Obsolete | PacketBlock::Enhanced => vec![
+                    self.numbers(&[(4, 0), (4, ns >> 32), (4, ns), len, len]),
+                    bytes,
+                    self.option(2, (4, 1 + u64::from(self.outbound))),
+                    vec![0; 4],
+                ],
+            };
+            file.extend(self.framed(self.block as u64, &body));
+        }
+        file
     }
-    file
+
+    /// Each is a width in bytes, and a value.
+    fn numbers(self, numbers: &[(usize, u64)]) -> Vec<u8> {
+        let bytes = |&(width, value): &(usize, u64)| match self.big_endian {
+            true => value.to_be_bytes()[8 - width..].to_vec(),
+            false => value.to_le_bytes()[..width].to_vec(),
+        };
+        numbers.iter().flat_map(bytes).collect()
+    }
+
+    fn option(self, code: u64, value: (usize, u64)) -> Vec<u8> {
+        self.numbers(&[(2, code), (2, value.0 as u64), value])
+    }
+
+    fn framed(self, kind: u64, parts: &[Vec<u8>]) -> Vec<u8> {
+        let mut body = Vec::new();
+        for part in parts {
+            body.extend(part);
+            body.resize(body.len().next_multiple_of(4), 0);
+        }
+        let len = (4, body.len() as u64 + 12);
+        [self.numbers(&[(4, kind), len]), body, self.numbers(&[len])].concat()
+    }
 }
 
 /// Two seconds at a DNS server: a few clients, a busy resolver, a flood and an SSH session.

@@ -18,13 +18,13 @@ use crate::{
         model::settings::Settings,
         syntax::values::{Glob, Hook, Net},
     },
-    simulate::{Report, Simulation, offline_view, peek_start},
+    simulate::{Flaws, Report, Simulation, offline_view, peek_start},
     text::{counted, grouped},
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A pcap or pcapng file; /dev/stdin reads a pipe
+    /// A pcap or pcapng file, plain or in gzip; /dev/stdin reads a pipe
     capture: PathBuf,
     /// A policy file in place of rule flags
     #[arg(long, value_name = "FILE")]
@@ -68,23 +68,35 @@ impl Arguments {
         let (start, capture) = peek_start(bar.wrap_read(file)).with_context(failure)?;
         let view = offline_view(Arc::new(policy), on.as_deref(), start)?;
         let mut simulation = Simulation::new(&view, &self.local);
-        let cut_short = simulation.replay(capture).with_context(failure)?;
+        let flaws = simulation.replay(capture).with_context(failure)?;
         drop(bar);
         let report = simulation.report(self.top);
-        if cut_short {
-            say(format!(
-                "warning: the capture ends in the middle of a packet; this is for the {} before it",
-                grouped(report.packets)
-            ));
-        }
-        if report.headers_cut > 0 {
-            let frames = counted(report.headers_cut, "frame");
-            say(format!(
-                "warning: the capture has cut the headers of {frames} short; capture more of each, as with -s 128"
-            ));
-        }
+        warnings(&flaws, &report).for_each(|warning| say(format!("warning: {warning}")));
         global.output().report(&report, describe)
     }
+}
+
+fn warnings(flaws: &Flaws, report: &Report) -> impl Iterator<Item = String> {
+    let frames = |count: u64| (count > 0).then(|| counted(count, "frame"));
+    let warnings = [
+        flaws.is_cut_short.then(|| {
+            let read = grouped(report.packets);
+            format!("the capture ends in the middle of a packet; this is for the {read} before it")
+        }),
+        frames(report.headers_cut).map(|frames| {
+            format!("the capture has cut the headers of {frames} short; capture more of each, as with -s 128")
+        }),
+        flaws.unreadable.map(|(count, link)| {
+            format!("this leaves out {} of unknown link types, such as {link}", counted(count, "frame"))
+        }),
+        frames(flaws.untimed).map(|frames| {
+            format!("the capture has no times for {frames}; each is taken to come with the one before it")
+        }),
+        frames(flaws.repeated).map(|frames| {
+            format!("the capture has {frames} twice, and a rule may charge both; capture on one interface, not on `any`")
+        }),
+    ];
+    warnings.into_iter().flatten()
 }
 
 fn describe(report: &Report) -> String {

@@ -153,7 +153,7 @@ fn what_is_printed_reads_back_as_no_change() {
     let (after, _) = Source { path: "/elsewhere/x".into(), text, files: before.files.clone() }
         .check(Missing::Refuse)
         .unwrap();
-    assert_eq!(diff::between(&before, &after), [""; 0]);
+    assert!(diff::between(&before, &after).is_empty());
     assert_eq!(after.subscriber(0).config.buckets.unwrap()[0].rate.to_string(), "5 pps");
 }
 

@@ -19,7 +19,7 @@ use shaper_common::{
 };
 
 use self::capture::Frame;
-pub use self::capture::peek_start;
+pub use self::capture::{Flaws, peek_start};
 use crate::{
     datapath::view::{View, machines::Replay},
     policy::{
@@ -129,8 +129,7 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    /// Tells whether the capture ends in the middle of a frame.
-    pub fn replay(&mut self, capture: impl Read + Send) -> Result<bool> {
+    pub fn replay(&mut self, capture: impl Read + Send) -> Result<Flaws> {
         self.replay_with(capture, |_| {})
     }
 
@@ -138,14 +137,14 @@ impl<'a> Simulation<'a> {
         &mut self,
         capture: impl Read + Send,
         mut each: impl FnMut(Ruling),
-    ) -> Result<bool> {
+    ) -> Result<Flaws> {
         capture::read(capture, |frame| each(self.offer(frame)))
     }
 
     fn offer(&mut self, Frame { ns, bytes, mut envelope, lost_header }: Frame) -> Ruling {
         // Captures from several queues are a little out of order. A host's clock never runs back.
-        let since_start =
-            (ns - *self.first_ns.get_or_insert(ns)).saturating_mul(TICKS_PER_NS.into());
+        let since_start = ns.map_or(0, |ns| ns - *self.first_ns.get_or_insert(ns));
+        let since_start = since_start.saturating_mul(TICKS_PER_NS.into());
         let now = since_start.clamp(self.machine.now.get().into(), LATEST.into()) as Ticks;
         self.machine.now.set(now);
         envelope.interface = INTERFACE;

@@ -1,9 +1,11 @@
 //! The commands that need neither root nor a daemon, and the examples.
 
+mod captures;
+
 use std::{fs, path::Path, process::Output};
 
 use serde_json::{Value as Json, json};
-use shaper_lab::{capture, frame::Frame, net::stdout_of, shaper::expect_failure};
+use shaper_lab::{capture, net::stdout_of, shaper::expect_failure};
 use tempfile::NamedTempFile;
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
@@ -25,11 +27,6 @@ fn file(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
     file
-}
-
-fn simulate(capture: &[u8], flags: &str) -> Json {
-    let file = file(capture);
-    json(&format!("simulate {} {flags}", file.path().display()))
 }
 
 #[test]
@@ -122,46 +119,4 @@ fn the_smallest_capacity_drops_nothing_and_one_less_does() {
         assert_eq!(report(&format!("{count}{unit}"))["dropped"]["packets"], 0);
         assert_ne!(report(&format!("{}{unit}", count - 1.0))["dropped"]["packets"], 0);
     }
-}
-
-#[test]
-fn every_kind_of_capture_gives_the_same_verdicts() {
-    let frames = |wrap: &dyn Fn(Vec<u8>) -> Vec<u8>| {
-        Vec::from_iter((0..40).map(|n| {
-            (n * 50_000_000, wrap([Frame::default(), Frame::v6()][n as usize % 2].bytes()))
-        }))
-    };
-    let cooked = |frame: Vec<u8>| [&[0, 0, 0, 1, 0, 6], &[0; 8][..], &frame[12..]].concat();
-    let cooked2 = |frame: Vec<u8>| {
-        [&frame[12..14], &[0, 0, 0, 0, 0, 2, 0, 1, 0, 6], &[0; 8], &frame[14..]].concat()
-    };
-    let flags = "--dport 5000 --per all --rate 5pps --capacity 4";
-    for (capture, bytes) in [
-        (capture::pcap(1, 62, frames(&|frame| frame)), 100),
-        (capture::pcapng(1, false, frames(&|frame| frame)), 100),
-        (capture::pcap(101, 999, frames(&|frame| frame[14..].into())), 86),
-        (capture::pcap(113, 999, frames(&cooked)), 100),
-        (capture::pcapng(276, false, frames(&cooked2)), 100),
-    ] {
-        assert_eq!(
-            simulate(&capture, flags)["rules"][0]["passed"],
-            json!({"packets": 14, "bytes": 14 * bytes})
-        );
-    }
-    let outbound = capture::pcapng(1, true, frames(&|frame| frame));
-    assert_eq!(simulate(&outbound, flags)["unmatched"]["packets"], 40);
-    assert_eq!(simulate(&outbound[..outbound.len() - 9], flags)["packets"], 39);
-    let plain = capture::pcap(1, 999, frames(&|frame| frame));
-    assert_eq!(
-        simulate(&plain, &format!("{flags} --local 192.0.2.0/31"))["unmatched"]["packets"],
-        20
-    );
-    assert_eq!(simulate(&plain, &format!("{flags} --interface eth0"))["unmatched"]["packets"], 0);
-    expect_failure(&run("simulate plans.csv --rate 1mbit"), 1, &["no pcap"]);
-    let wireless = file(&capture::pcap(105, 999, frames(&|frame| frame)));
-    expect_failure(
-        &run(&format!("simulate {} --rate 1mbit", wireless.path().display())),
-        1,
-        &["link type is 105"],
-    );
 }
