@@ -4,6 +4,7 @@
 pub mod broker;
 pub mod capture;
 pub mod disk;
+pub mod flood;
 pub mod frame;
 pub mod net;
 pub mod raw;

@@ -111,8 +111,12 @@ impl<'a> Shaper<'a> {
     }
 
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.daemon.as_ref().unwrap().signal(signal);
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
         let mut daemon = self.daemon.take().unwrap();
-        daemon.signal(signal);
         wait_until("the daemon ends", || daemon.0.try_wait().unwrap().is_some());
         daemon.0.wait().unwrap()
     }

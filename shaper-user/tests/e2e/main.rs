@@ -10,6 +10,7 @@ mod offline;
 mod packets;
 mod stock;
 mod traffic;
+mod upgrade;
 mod usage;
 
 use shaper_lab::{net::Namespace, shaper::Shaper};

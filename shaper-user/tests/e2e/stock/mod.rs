@@ -2,3 +2,4 @@
 
 mod delay;
 mod devices;
+mod upgrade;

@@ -1,0 +1,86 @@
+//! This version takes over what the release has left in the kernel and on the disk.
+
+use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
+use shaper_lab::{frame::Frame, net::Pair, traffic::Wire, wait_until};
+
+use super::{
+    host::{Host, RUN},
+    released,
+};
+use crate::{SHAPER, TEN_PACKETS, fingerprint};
+
+fn upgrade_under_a_flood(hook: &str) {
+    let pair = Pair::create();
+    let mut host = Host::create(&pair, hook);
+    host.upgrade(|shaper| {
+        assert!(shaper.stop(SIGUSR2).success());
+        shaper.start(RUN);
+    });
+    host.assert_all_is_kept();
+}
+
+mod kernel {
+    /// TC's hook is a filter on older kernels, and a link on newer ones.
+    #[test]
+    #[ignore = "needs root"]
+    fn all_is_kept_under_a_flood_at_tc() {
+        super::upgrade_under_a_flood("tc");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn all_is_kept_under_a_flood_at_xdp() {
+    upgrade_under_a_flood("xdp");
+    upgrade_under_a_flood("xdp-generic");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rule_from_flags_keeps_its_bucket_and_meets_its_deadlines() {
+    let pair = Pair::create();
+    let (mut shaper, wire) = (released(&pair.receiver), Wire::open(&pair.sender, "eth0"));
+    let flags = format!("eth0 {TEN_PACKETS}");
+    shaper.start(&flags);
+    wire.repeat(&Frame::default(), 4);
+    shaper.ok("add lasting --dport 7 --action drop");
+    shaper.ok("set lasting --dport 8 --for 2s");
+    shaper.ok("add unconfirmed --dport 9 --action drop --confirm-within 2s");
+    shaper.stop(SIGKILL);
+
+    shaper.program = SHAPER.into();
+    shaper.fails("status", 1, &["in force on eth0, with no daemon"]);
+    shaper.start(&flags);
+    wait_until("both changes are undone", || {
+        let config = shaper.ok("config");
+        config.contains("dport = 7") && !config.contains("unconfirmed")
+    });
+    wire.repeat(&Frame::default(), 8);
+    assert_eq!(shaper.settled("default", 12), [10, 2]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn quota_use_is_read_from_what_a_stopped_release_has_saved() {
+    let pair = Pair::create();
+    let mut host = Host::create(&pair, "tc");
+    assert!(host.shaper.stop(SIGTERM).success());
+    assert!(!host.shaper.path("run").exists());
+    host.shaper.program = SHAPER.into();
+    host.shaper.start(RUN);
+    host.assert_quotas_are_kept();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn detach_saves_what_the_programs_of_the_release_have_counted() {
+    let pair = Pair::create();
+    let before = fingerprint(&pair.receiver);
+    let mut host = Host::create(&pair, "tc");
+    host.shaper.stop(SIGKILL);
+    host.upgrade(|shaper| shaper.fails("status", 1, &["with no daemon"]));
+    assert_eq!(host.shaper.json("detach")["changed"], true);
+    assert_eq!(fingerprint(&pair.receiver), before);
+    host.shaper.start(RUN);
+    host.assert_quotas_are_kept();
+}
