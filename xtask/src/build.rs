@@ -1,38 +1,80 @@
 //! Builds the workspace's programs, and finds them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::Value as Json;
-use xshell::{Shell, cmd};
+use xshell::{PushEnv, Shell, cmd};
 
-use crate::{ebpf, system, vm};
+use crate::{
+    ebpf,
+    system::{self, root},
+    vm,
+};
 
 const VM_PARTS: [&str; 2] = ["delay", "distance"];
 
 pub const BENCH_PACKAGES: &[&str] =
     &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables", "rabbitmq-server"];
 
-/// The program of one package. Built alone, it shares its dependencies with `cargo install`.
+/// What the tests are made of, in the dev profile.
+pub struct Tests {
+    pub shaper: PathBuf,
+    pub unit: PathBuf,
+    pub e2e: PathBuf,
+}
+
+/// The program of one package.
 pub fn release(sh: &Shell, package: &str) -> Result<PathBuf> {
-    let mut built = executables(sh, &["build", "--release", "--package", package], false)?;
-    built.pop().with_context(|| format!("{package} has no program"))
+    let mut built = executables(sh, &["build", "--release", "--package", package])?;
+    Ok(built.pop().with_context(|| format!("{package} has no program"))?.path)
 }
 
-pub fn tests(sh: &Shell) -> Result<Vec<PathBuf>> {
-    executables(sh, &["test", "--no-run", "--package=shaper-user"], true)
+pub fn tests(sh: &Shell) -> Result<Tests> {
+    let built = executables(sh, &["test", "--no-run"])?;
+    let find = |name: &str, is_test: bool| {
+        let found = built.iter().find(|it| it.name == name && it.is_test == is_test);
+        found.map(|it| it.path.clone()).with_context(|| format!("cargo has not built {name}"))
+    };
+    Ok(Tests {
+        shaper: find("shaper", false)?,
+        unit: find("shaper", true)?,
+        e2e: find("e2e", true)?,
+    })
 }
 
-fn executables(sh: &Shell, arguments: &[&str], tests: bool) -> Result<Vec<PathBuf>> {
-    if cmd!(sh, "cc --version").ignore_stderr().read().is_err() {
-        system::install(sh, &["gcc", "libc6-dev"])?;
-    }
+/// Until this is dropped, cargo puts its results in `folder`, and shares the workspace's build of
+/// the dependencies.
+pub fn apart<'a>(sh: &'a Shell, folder: &Path) -> [PushEnv<'a>; 4] {
+    [
+        sh.push_env("CARGO_BUILD_BUILD_DIR", root().join("target")),
+        sh.push_env("CARGO_TARGET_DIR", folder),
+        // The dependencies are built so anyway. For shaper's own crates it makes another build, which
+        // cargo cannot take for that of the workspace.
+        sh.push_env("CARGO_PROFILE_DEV_DEBUG", "false"),
+        sh.push_env("CARGO_INCREMENTAL", "0"),
+    ]
+}
+
+struct Executable {
+    name: String,
+    is_test: bool,
+    path: PathBuf,
+}
+
+fn executables(sh: &Shell, arguments: &[&str]) -> Result<Vec<Executable>> {
+    system::install_compiler(sh)?;
     let cargo = cmd!(sh, "cargo {arguments...} --locked --message-format=json-render-diagnostics");
-    let messages = cargo.read()?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Json>(line).ok());
-    let wanted = artifacts.filter(|artifact| artifact["profile"]["test"] == tests);
-    Ok(wanted.filter_map(|artifact| artifact["executable"].as_str().map(PathBuf::from)).collect())
+    let executable = |line: &str| {
+        let artifact: Json = serde_json::from_str(line).ok()?;
+        Some(Executable {
+            name: artifact["target"]["name"].as_str()?.into(),
+            is_test: artifact["profile"]["test"] == true,
+            path: artifact["executable"].as_str()?.into(),
+        })
+    };
+    Ok(cargo.read()?.lines().filter_map(executable).collect())
 }
 
 pub fn bench(sh: &Shell, parts: &[String]) -> Result<()> {

@@ -4,16 +4,19 @@ mod build;
 mod dist;
 mod ebpf;
 mod fuzz;
+mod lint;
+mod released;
+mod setup;
+mod suite;
 mod system;
 mod test;
 mod toolchain;
 mod vm;
 
-use std::{path::Path, process::ExitCode};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use xshell::Shell;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -24,6 +27,8 @@ enum Task {
     BuildEbpf,
     /// Build shaper and run its demo
     Demo,
+    /// Run the linters and the quick tests, with those of the loaded bytecode
+    Quick,
     /// Run the linters and all tests, on this kernel and on Debian's
     Test {
         /// Only these stages
@@ -32,7 +37,7 @@ enum Task {
         #[arg(long)]
         filter: Option<String>,
     },
-    /// Run the kernel and namespace tests, or a command, on one of Debian's kernels under QEMU
+    /// Run the tests that depend on the kernel, or a command, on one of Debian's kernels under QEMU
     Vm {
         /// [default: both for the tests, 6.12 for a command]
         #[arg(long)]
@@ -56,13 +61,15 @@ enum Task {
 }
 
 fn run(task: Task) -> Result<()> {
-    let sh = &Shell::new()?;
-    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in a workspace"));
+    let sh = &system::shell()?;
     match task {
         Task::Setup => {
-            system::install(sh, &[test::PACKAGES, vm::PACKAGES, build::BENCH_PACKAGES].concat())?;
+            setup::for_tests(sh)?;
+            setup::for_vms(sh)?;
+            system::install(sh, build::BENCH_PACKAGES)?;
             toolchain::Toolchain::ensure(sh).map(drop)
         }
+        Task::Quick => test::quick(sh),
         Task::BuildEbpf => ebpf::update(sh),
         Task::Demo => {
             Ok(system::as_root(sh, build::release(sh, "shaper-user")?)?.arg("demo").run()?)

@@ -1,6 +1,6 @@
-//! Root, and Debian's packages.
+//! The checkout, root, and Debian's packages.
 
-use std::{ffi::OsStr, fs, os::unix::fs::MetadataExt};
+use std::{ffi::OsStr, fs, os::unix::fs::MetadataExt, path::Path, thread};
 
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
@@ -17,6 +17,28 @@ const SERVERS: [(&str, &str); 4] = [
     ("rabbitmq-server", "epmd.socket"),
 ];
 
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in a workspace")
+}
+
+pub fn shell() -> Result<Shell> {
+    let sh = Shell::new()?;
+    sh.change_dir(root());
+    Ok(sh)
+}
+
+/// Does both at once, each to its end.
+pub fn side_by_side<T>(
+    first: impl FnOnce(&Shell) -> Result<()> + Send,
+    second: impl FnOnce(&Shell) -> Result<T>,
+) -> Result<T> {
+    thread::scope(|scope| {
+        let first = scope.spawn(|| first(&shell()?));
+        let second = second(&shell()?);
+        first.join().expect("a task panicked").and(second)
+    })
+}
+
 pub fn as_root(sh: &Shell, program: impl AsRef<OsStr>) -> Result<Cmd<'_>> {
     let is_root = fs::metadata("/proc/self")?.uid() == 0;
     let command = if is_root { cmd!(sh, "env") } else { cmd!(sh, "sudo env") };
@@ -25,6 +47,11 @@ pub fn as_root(sh: &Shell, program: impl AsRef<OsStr>) -> Result<Cmd<'_>> {
         .arg("DEBIAN_FRONTEND=noninteractive")
         .arg(program)
         .quiet())
+}
+
+pub fn install_compiler(sh: &Shell) -> Result<()> {
+    let is_there = cmd!(sh, "cc --version").ignore_stderr().read().is_ok();
+    if is_there { Ok(()) } else { install(sh, &["gcc", "libc6-dev"]) }
 }
 
 pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {

@@ -2,29 +2,16 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
-use crate::{build, dist, ebpf, system, vm};
-
-pub const PACKAGES: &[&str] = &[
-    "bpftool",
-    "curl",
-    "g++",
-    "git",
-    "iperf3",
-    "iproute2",
-    "iputils-ping",
-    "openssl",
-    "prometheus",
-    "rabbitmq-server",
-    "tmux",
-    "tzdata",
-    "systemd",
-    "util-linux",
-    "wireguard-tools",
-];
+use crate::{
+    build, dist, lint, setup,
+    suite::{self, Place, Program},
+    system::{self, side_by_side},
+    vm,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Stage {
@@ -34,63 +21,58 @@ pub enum Stage {
     Unit,
     /// The tests that load programs and send traffic, on this kernel
     Kernel,
-    /// The same on Debian's kernels, with those that need their modules
+    /// Those that depend on the kernel's version or modules, on Debian's kernels
     Vm,
     /// The .deb, `cargo install` and `cargo package`
     Packages,
 }
 
-pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
-    system::install(sh, PACKAGES)?;
-    for stage in
-        Stage::value_variants().iter().filter(|it| stages.is_empty() || stages.contains(it))
-    {
+impl Stage {
+    fn run(self, sh: &Shell, filter: Option<&str>) -> Result<()> {
         let start = Instant::now();
-        match stage {
-            Stage::Lint => lint(sh)?,
-            Stage::Unit => cmd!(sh, "cargo test --locked {filter...}").run()?,
-            Stage::Kernel => {
-                for program in build::tests(sh)? {
-                    system::as_root(sh, program)?.args(selection("stock::", filter)).run()?;
-                }
+        match self {
+            Self::Lint => lint::run(sh)?,
+            Self::Unit => cmd!(sh, "cargo test --locked {filter...}").run()?,
+            Self::Kernel => {
+                let script = suite::script(sh, Place::ThisKernel, filter)?;
+                script.iter().try_for_each(|script| suite::run_here(sh, script))?;
             }
-            Stage::Vm => in_vms(sh, None, filter)?,
-            Stage::Packages => dist::check(sh)?,
+            Self::Vm => in_vms(sh, None, filter)?,
+            Self::Packages => dist::check(sh)?,
         }
-        eprintln!("{stage:?} passed in {} s", start.elapsed().as_secs());
+        eprintln!("{self:?} passed in {} s", start.elapsed().as_secs());
+        Ok(())
     }
-    Ok(())
+}
+
+pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
+    let is_chosen = |stage| stages.is_empty() || stages.contains(&stage);
+    let run = |sh: &Shell, stages: &[Stage]| {
+        stages.iter().filter(|it| is_chosen(**it)).try_for_each(|it| it.run(sh, filter))
+    };
+    let install = |sh: &Shell| {
+        setup::for_tests(sh)?;
+        if is_chosen(Stage::Vm) { setup::for_vms(sh) } else { Ok(()) }
+    };
+    system::install_compiler(sh)?;
+    // Downloads mostly wait, and these two stages need none of them.
+    side_by_side(install, |sh| run(sh, &[Stage::Lint, Stage::Unit]))?;
+    run(sh, &[Stage::Kernel, Stage::Vm, Stage::Packages])
+}
+
+/// Leaves out what starts a daemon, and the long runs of the bytecode under `native::`.
+pub fn quick(sh: &Shell) -> Result<()> {
+    system::install_compiler(sh)?;
+    [Stage::Lint, Stage::Unit].iter().try_for_each(|stage| stage.run(sh, None))?;
+    let bytecode = Program::read(sh, &build::tests(sh)?.unit)?;
+    let command =
+        bytecode.command(|test| Place::ThisKernel.runs(test) && !test.contains("native::"));
+    suite::run_here(sh, &command.context("no test loads the bytecode")?)
 }
 
 pub fn in_vms(sh: &Shell, only: Option<vm::Kernel>, filter: Option<&str>) -> Result<()> {
-    system::install(sh, PACKAGES)?;
-    let arguments = Vec::from_iter(selection("native::", filter).map(vm::quote)).join(" ");
-    let programs = build::tests(sh)?;
-    let commands = Vec::from_iter(
-        programs.iter().map(|it| format!("{} {arguments}", vm::quote(&it.to_string_lossy()))),
-    );
+    setup::for_tests(sh)?;
     let kernels = if only.is_some() { only.as_slice() } else { vm::Kernel::value_variants() };
-    vm::run_side_by_side(sh, kernels, &commands.join(" && "))
-}
-
-/// Tests under `stock::` need modules of Debian's kernels, and those under `native::` are too much
-/// work for an emulator. One runs at a time, since some load every CPU.
-fn selection<'a>(skipped: &'a str, filter: Option<&'a str>) -> impl Iterator<Item = &'a str> {
-    ["--ignored", "--color=never", "--test-threads=1", "--skip", skipped].into_iter().chain(filter)
-}
-
-fn lint(sh: &Shell) -> Result<()> {
-    for component in ["rustfmt", "clippy"] {
-        let subcommand = component.trim_start_matches("rust");
-        if cmd!(sh, "cargo {subcommand} --version").ignore_stderr().read().is_err() {
-            cmd!(sh, "rustup component add {component}").run()?;
-        }
-    }
-    for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
-        cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
-    }
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -Dwarnings").run()?;
-    cmd!(sh, "cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -Dwarnings").run()?;
-    ebpf::clippy(sh)?;
-    ebpf::check_committed(sh)
+    let script = suite::script(sh, Place::DebianKernel, filter)?;
+    script.iter().try_for_each(|script| vm::run_side_by_side(sh, kernels, script))
 }

@@ -38,7 +38,7 @@ impl Kernel {
     }
 
     /// Gives the folder that it is unpacked in, and its release.
-    fn fetch(self, sh: &Shell) -> Result<(PathBuf, String)> {
+    pub fn fetch(self, sh: &Shell) -> Result<(PathBuf, String)> {
         let folder = cache()?.join(format!("linux-{}", self.series()));
         if !folder.exists() {
             eprintln!("Linux {} is missing; downloading Debian's build.", self.series());

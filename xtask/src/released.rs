@@ -1,0 +1,38 @@
+//! The last release, built from its commit, for the tests of the upgrade.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::{build, system::root};
+
+const COMMIT: &str = "2cae114";
+
+/// Gives the program. `SHAPER_RELEASED` may name one that is there already.
+pub fn build(sh: &Shell) -> Result<PathBuf> {
+    if let Some(program) = sh.var_os("SHAPER_RELEASED") {
+        return Ok(program.into());
+    }
+    let folder = root().join("target/released").join(COMMIT);
+    let program = folder.join("debug/shaper");
+    if !program.exists() {
+        eprintln!("Building the release, {COMMIT}");
+        let _in_source = sh.push_dir(source(sh)?);
+        let _apart = build::apart(sh, &folder);
+        // It has no examples. Asking for them gives the dependencies the features that tests do.
+        cmd!(sh, "cargo build --quiet --locked --package=shaper-user --bins --examples")
+            .quiet()
+            .run()?;
+    }
+    Ok(program)
+}
+
+pub fn source(sh: &Shell) -> Result<PathBuf> {
+    let folder = sh.create_dir(root().join("target/released").join(COMMIT).join("source"))?;
+    let archive = cmd!(sh, "git archive {COMMIT}").output().with_context(|| {
+        format!("the tests need commit {COMMIT}: use a full clone, or `git fetch --unshallow`")
+    })?;
+    cmd!(sh, "tar --extract --directory {folder}").stdin(archive.stdout).quiet().run()?;
+    Ok(folder)
+}
