@@ -1,5 +1,7 @@
-//! The policy reader, which is no library of its own, for the fuzz targets.
+//! The readers of policies and captures, which are no library of their own, for the fuzz targets.
 
+#[path = "../../shaper-user/src/simulate/capture/mod.rs"]
+pub mod capture;
 #[path = "../../shaper-user/src/policy/mod.rs"]
 pub mod policy;
 

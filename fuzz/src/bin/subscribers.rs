@@ -2,8 +2,4 @@
 
 libfuzzer_sys::fuzz_target!(|rows: &str| {
     shaper_fuzz::check("[[interface]]\nname = 'a'\n[[subscribers]]\nfile = 'rows'", rows);
-    shaper_fuzz::check(
-        "[[interface]]\nname = 'a'\n[[rule]]\nname = 'a'\nsrc_file = 'rows'\naction = 'drop'",
-        rows,
-    );
 });

@@ -1,6 +1,7 @@
 //! The commands that need neither root nor a daemon, and the examples.
 
 mod captures;
+mod cost;
 
 use std::{fs, path::Path, process::Output};
 
@@ -84,6 +85,25 @@ fn check_refuses_with_status_two() {
     );
     expect_failure(&run("check dns.pcap"), 2, &["not UTF-8"]);
     expect_failure(&run("check nothing.toml"), 2, &["cannot read nothing.toml"]);
+}
+
+#[test]
+fn a_byte_that_is_not_utf8_does_harm_only_outside_comments() {
+    let check = |rule: &[u8], list: &[u8], rows: &[u8]| {
+        let (list, rows) = (file(list), file(&[b"name,addresses,town\n", rows].concat()));
+        let (list_path, rows_path) = (list.path().display(), rows.path().display());
+        let sections = format!(
+            "[[interface]]\nname = 'eth0'\n[[subscribers]]\nfile = '{rows_path}'\nrate = '1mbit'\n\
+             [[rule]]\nsrc_file = '{list_path}'\naction = 'drop'\n"
+        );
+        let policy = file(&[sections.as_bytes(), rule].concat());
+        run(&format!("check {}", policy.path().display()))
+    };
+    let (rule, list, rows) = (b"name = 'a' # \xe9", b"10.0.0.1 # \xe9", b"b,10.0.0.2,Li\xe8ge");
+    assert!(stdout_of(check(rule, list, rows)).contains("1 rule, 1 subscriber"));
+    expect_failure(&check(b"name = '\xe9'", list, rows), 2, &[":9:", "not UTF-8"]);
+    expect_failure(&check(rule, b"10.0.0.1\xe9", rows), 2, &[":1:", "no address"]);
+    expect_failure(&check(rule, list, b"Zo\xeb,10.0.0.2"), 2, &[":2:", "not UTF-8"]);
 }
 
 #[test]

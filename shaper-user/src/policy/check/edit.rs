@@ -4,20 +4,22 @@ use std::{collections::HashSet, sync::Arc};
 
 use serde_json::Value as Json;
 
-use super::hidden;
+use super::{
+    hidden, overrides, placement,
+    references::{self, References, Standing},
+};
 use crate::policy::{
     model::{
-        conditions::Conditions,
         limits::MAX_RULES,
         policy::{Exception, Policy},
-        rule::Rule,
+        rule::{ListSource, Rule},
         subscribers::{Service, misplaced},
     },
     syntax::{
         fields::{Fields, Patch},
         files::{Files, Missing},
+        lists::Ambiguity,
         problems::{Fault, Place, Problems},
-        values::Direction,
     },
 };
 
@@ -44,9 +46,8 @@ impl Policy {
             policy
                 .make_exception(index, own)
                 .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
-            if let Some((_, why)) = policy.subscribers_broken_reference(index) {
-                return Err(Problems::of(why));
-            }
+            let mut references = References::of(&policy, Standing::New);
+            references.check_subscriber(index, || Place::NOWHERE, &mut problems);
             let row = &self.roster.services[self.roster.subscribers[index].service].fields;
             for (field, _) in
                 row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
@@ -59,13 +60,12 @@ impl Policy {
         } else if let Some(index) = self.rule_index(name) {
             let fields = patch.applied_to(&self.rules[index].fields).map_err(Problems::of)?;
             policy.rules[index] = policy.check_rule(name, fields, &mut problems)?;
-            policy.warn_if_hidden(index, &mut problems);
+            policy.warn_of_rule(index, &mut problems);
         }
-        policy.forget_unused_files();
-        problems.finish(policy)
+        policy.finish(problems)
     }
 
-    /// A new rule goes last, but ahead of any that would hide it. Adding it again changes nothing.
+    /// With no `before`, [`placement::insert`] finds its place. Adding it again changes nothing.
     pub fn add(&self, name: &str, fields: Fields, before: Option<&str>, files: &Files) -> Edited {
         let (mut policy, mut problems) = self.with_files(files)?;
         let position = before.map(|before| self.existing_rule(before)).transpose()?;
@@ -73,7 +73,7 @@ impl Policy {
             && self.rules[index].fields == fields
             && position.is_none_or(|position| index < position)
         {
-            return Ok((policy, problems));
+            return policy.finish(problems);
         }
         if self.rule_index(name).or(self.roster.index_of(name)).is_some() {
             return Err(Problems::of(format!(
@@ -84,19 +84,27 @@ impl Policy {
             return Err(Problems::of(format!("the policy is at the limit of {MAX_RULES} rules")));
         }
         let rule = policy.check_rule(name, fields, &mut problems)?;
-        let hider = || hiders(&policy.rules, &rule).map(|(_, hider)| hider).min();
-        let index = position.or_else(hider).unwrap_or(policy.rules.len());
-        policy.rules.insert(index, rule);
-        policy.warn_if_hidden(index, &mut problems);
-        policy.forget_unused_files();
-        problems.finish(policy)
+        let index = match position {
+            Some(index) => {
+                policy.rules.insert(index, rule);
+                index
+            }
+            None => placement::insert(&mut policy.rules, rule),
+        };
+        policy.warn_of_rule(index, &mut problems);
+        policy.finish(problems)
     }
 
     pub fn remove(&self, name: &str) -> Edited {
         let mut policy = self.clone();
         policy.rules.remove(self.existing_rule(name)?);
-        policy.forget_unused_files();
-        Ok((policy, Problems::default()))
+        policy.finish(Problems::default())
+    }
+
+    fn finish(mut self, mut problems: Problems) -> Edited {
+        self.forget_unused_files();
+        references::check_size(&self, Place::NOWHERE, &mut problems);
+        problems.finish(self)
     }
 
     fn existing_rule(&self, name: &str) -> Result<usize, Problems> {
@@ -115,29 +123,20 @@ impl Policy {
         fields: Fields,
         problems: &mut Problems,
     ) -> Result<Arc<Rule>, Problems> {
-        let rule = Rule::check(
-            name,
-            fields,
-            (&mut self.files, Missing::Refuse),
-            |_| Place::NOWHERE,
-            problems,
-        );
-        let rule = rule.ok_or_else(|| problems.clone())?;
-        match self.broken_reference(rule.entry(), &rule.conditions.interfaces) {
-            Some((_, why)) => Err(Problems::of(format!("rule `{name}`: {why}"))),
-            None => Ok(Arc::new(rule)),
-        }
+        let (files, lists) = (&mut self.files, &mut self.lists);
+        let source =
+            ListSource { files, lists, missing: Missing::Refuse, ambiguity: Ambiguity::Refuse };
+        let rule = Rule::check(name, fields, source, |_| Place::NOWHERE, problems);
+        let rule = rule.ok_or_else(|| problems.clone().sorted())?;
+        References::of(self, Standing::New).check_rule(&rule, |_| Place::NOWHERE, problems);
+        Ok(Arc::new(rule))
     }
 
-    fn warn_if_hidden(&self, index: usize, problems: &mut Problems) {
-        let rule = &self.rules[index];
-        hidden::report(
-            rule,
-            hiders(&self.rules[..index], rule),
-            &self.rules,
-            Place::NOWHERE,
-            problems,
-        );
+    fn warn_of_rule(&self, index: usize, problems: &mut Problems) {
+        hidden::warn_around(&self.rules, index, problems);
+        placement::warn_of_rivals(&self.rules, index, problems);
+        overrides::warn(&self.roster, &self.rules[index..=index], |_| Place::NOWHERE, problems);
+        references::warn_of_unknown_interfaces(self, &self.rules[index], &Place::NOWHERE, problems);
     }
 
     /// A list has one text for all the rules that name it, so a new text reaches them all.
@@ -153,6 +152,7 @@ impl Policy {
                 )));
             }
             policy.files.0.insert(path.clone(), file.clone());
+            policy.lists.0.remove(path);
             for (index, rule) in self.rules.iter().enumerate() {
                 if rule.fields.lists().any(|list| list == path) {
                     policy.rules[index] =
@@ -182,13 +182,6 @@ impl Policy {
         let used: HashSet<_> =
             lists.chain(self.roster.tables.iter().map(|table| &table.path)).collect();
         self.files.0.retain(|path, _| used.contains(path));
+        self.lists.0.retain(|path, _| used.contains(path));
     }
-}
-
-/// For each direction in which `rule` is hidden, the first of `rules` that hides it.
-fn hiders(rules: &[Arc<Rule>], rule: &Rule) -> impl Iterator<Item = (Direction, usize)> {
-    let first = |way: Conditions| {
-        Some((way.direction, rules.iter().position(|it| it.conditions.cover(&way))?))
-    };
-    rule.conditions.each_way().filter_map(first)
 }

@@ -1,6 +1,9 @@
 //! Makes a policy from a file, or from another policy and an edit, and says what is wrong with it.
 
 pub mod document;
-pub mod edit;
-pub mod hidden;
-pub mod references;
+mod edit;
+mod hidden;
+mod overrides;
+mod placement;
+mod reader;
+mod references;

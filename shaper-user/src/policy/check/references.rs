@@ -1,51 +1,127 @@
 //! Checks what rules and subscribers say about other parts of the policy.
 
+use foldhash::HashMap;
+
 use crate::policy::{
+    compile::size,
     model::{
         conditions::Interfaces,
         policy::{Policy, PolicyEntry},
+        rule::Rule,
     },
     syntax::{
-        problems::{Fault, suggest},
-        values::{Hook, List},
+        problems::{Place, Problems, suggest},
+        values::{Glob, Hook, List},
     },
 };
 
-impl Policy {
-    /// `interfaces` are those that the entry is on.
-    pub(super) fn broken_reference(
-        &self,
-        entry: PolicyEntry,
-        interfaces: &Interfaces,
-    ) -> Option<Fault> {
-        if let Some(share) =
-            entry.config.extras.pool.as_ref().filter(|share| self.pool_index(&share.name).is_none())
-        {
-            let hint = suggest(&share.name, self.pools.iter().map(|pool| pool.name.as_str()));
-            return Some(("pool", format!("no [[pool]] is named `{}`; {hint}", share.name)));
-        }
-        let on_xdp =
-            self.interfaces.iter().filter(|it| matches!(it.hook, Hook::Xdp | Hook::XdpGeneric));
-        let mut covered =
-            on_xdp.filter(|it| interfaces.cover(&Interfaces(Some(List(vec![it.name.clone()])))));
-        let interface =
-            covered.next().filter(|_| entry.config.delays() && entry.direction.includes(false))?;
-        Some((
-            "action",
-            format!(
-                "XDP cannot delay: give interface `{}` the hook `auto` or `tc`",
-                interface.name
-            ),
-        ))
+/// Whether a policy comes from a user, or has been in force before.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    New,
+    /// An older version may have let it pass, and it must still open.
+    Saved,
+}
+
+/// Checks the references of one entry after another.
+pub struct References<'a> {
+    policy: &'a Policy,
+    standing: Standing,
+    /// For each file of subscribers that has been asked about.
+    xdp_of_files: HashMap<usize, Option<Glob>>,
+}
+
+impl<'a> References<'a> {
+    pub fn of(policy: &'a Policy, standing: Standing) -> Self {
+        Self { policy, standing, xdp_of_files: HashMap::default() }
     }
 
-    /// The first one of a subscriber, by its place in the roster.
-    pub(super) fn subscribers_broken_reference(&self, index: usize) -> Option<Fault> {
-        let (entry, table) =
-            (self.subscriber(index), &self.roster.tables[self.roster.subscribers[index].table]);
-        let is_plain = entry.config.extras.pool.is_none() && !entry.config.delays();
-        let (field, why) =
-            if is_plain { None } else { self.broken_reference(entry, &table.interfaces()) }?;
-        Some((field, format!("subscriber `{}`: {why}", entry.name)))
+    pub fn check_rule(
+        &self,
+        rule: &Rule,
+        place_of: impl Fn(&str) -> Place,
+        problems: &mut Problems,
+    ) {
+        let on_xdp = || self.forced_to_xdp(&rule.conditions.interfaces);
+        check(self.policy, "rule", rule.entry(), on_xdp, place_of, problems);
+    }
+
+    /// By its place in the roster.
+    pub fn check_subscriber(
+        &mut self,
+        index: usize,
+        place: impl Fn() -> Place,
+        problems: &mut Problems,
+    ) {
+        let policy = self.policy;
+        let file = policy.roster.subscribers[index].table;
+        let on_xdp = || {
+            if !self.xdp_of_files.contains_key(&file) {
+                let found = self.forced_to_xdp(&policy.roster.tables[file].interfaces());
+                self.xdp_of_files.insert(file, found);
+            }
+            self.xdp_of_files[&file].clone()
+        };
+        check(policy, "subscriber", policy.subscriber(index), on_xdp, |_| place(), problems);
+    }
+
+    /// A pattern for some of `interfaces` whose first section gives them an XDP hook.
+    fn forced_to_xdp(&self, interfaces: &Interfaces) -> Option<Glob> {
+        let (sections, any) = (&self.policy.interfaces, List(vec![Glob("*".into())]));
+        let globs = &interfaces.0.as_ref().unwrap_or(&any).0;
+        let forced = sections.iter().enumerate().filter(|(_, section)| {
+            self.standing == Standing::New && matches!(section.hook, Hook::Xdp | Hook::XdpGeneric)
+        });
+        forced.into_iter().find_map(|(index, section)| {
+            let mut shared = globs.iter().filter_map(|glob| glob.shared_with(&section.name));
+            shared.find(|names| !sections[..index].iter().any(|earlier| earlier.name.covers(names)))
+        })
+    }
+}
+
+fn check(
+    policy: &Policy,
+    kind: &str,
+    PolicyEntry { name, config, direction, .. }: PolicyEntry,
+    on_xdp: impl FnOnce() -> Option<Glob>,
+    place_of: impl Fn(&str) -> Place,
+    problems: &mut Problems,
+) {
+    if let Some(share) =
+        config.extras.pool.as_ref().filter(|it| policy.pool_index(&it.name).is_none())
+    {
+        problems.error_with(|| {
+            let hint = suggest(&share.name, policy.pools.iter().map(|pool| pool.name.as_str()));
+            let cause = format!("no [[pool]] is named `{}`; {hint}", share.name);
+            (place_of("pool"), format!("{kind} `{name}`: {cause}"))
+        });
+    } else if config.delays()
+        && direction.includes(false)
+        && let Some(interface) = on_xdp()
+    {
+        let cause =
+            format!("XDP cannot delay: give interface `{interface}` the hook `auto` or `tc`");
+        problems.error(place_of("action"), format!("{kind} `{name}`: {cause}"));
+    }
+}
+
+pub fn check_size(policy: &Policy, place: Place, problems: &mut Problems) {
+    if problems.error_count() == 0 && !size::fits(policy) {
+        let cause =
+            format!("the policy compiles to more than the limit of {} MiB", size::LIMIT_MIB);
+        problems.error(place, format!("{cause}: shorten its address lists"));
+    }
+}
+
+pub fn warn_of_unknown_interfaces(
+    policy: &Policy,
+    rule: &Rule,
+    place: &Place,
+    problems: &mut Problems,
+) {
+    let named = rule.conditions.interfaces.0.iter().flat_map(|globs| &globs.0);
+    for glob in named.filter(|glob| glob.is_literal() && policy.interface(&glob.0).is_none()) {
+        let cause = format!("no [[interface]] section names `{glob}`; add one");
+        problems.warn(place.clone(), format!("rule `{}`: {cause}", rule.name));
     }
 }

@@ -1,15 +1,21 @@
 //! Builds the tables that `shaper_common::classify` searches.
 //!
-//! One sweep along each axis flips a term's bit where its ranges start and end. Each flip makes at
-//! most one new chunk and one new row, so the work grows with the number of ranges.
+//! One sweep along each axis flips a term's bit where its ranges start and end. Terms with the same
+//! ranges flip together, so the work grows with the number of ranges in distinct sets.
 
-use std::{hash::Hash, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, binary_heap::PeekMut},
+    hash::Hash,
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 use shaper_common::abi::{
     compiled_policy::{Chunk, TERMS_PER_CHUNK},
     key::Field,
 };
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::policy::{
     model::{
@@ -18,6 +24,8 @@ use crate::policy::{
     },
     syntax::ranges::Ranges,
 };
+
+const PER_CHUNK: usize = TERMS_PER_CHUNK as usize;
 
 #[derive(Default)]
 pub struct Classifier {
@@ -32,41 +40,31 @@ pub struct Classifier {
 }
 
 impl Classifier {
-    /// With no `interfaces` to match them against, conditions on the interface are left out.
+    /// With no `interfaces` to match them against, conditions on the interface are left out. An
+    /// interface may be there under several names.
     pub fn build(rules: &[Arc<Conditions>], interfaces: Option<&[(u32, String)]>) -> Self {
-        let mut classifier = Self::default();
-        let mut terms = Vec::new();
-        for (rule, conditions) in (0..).zip(rules) {
-            let indices = conditions.interfaces.0.as_ref().and(interfaces).map(|interfaces| {
-                let included =
-                    interfaces.iter().filter(|(_, name)| conditions.interfaces.include(name));
-                Arc::new(Ranges::of_points(included.map(|(index, _)| (*index).into())))
-            });
-            for mut term in conditions.terms.iter().cloned() {
-                term.0[axis_of(Field::INTERFACE)].clone_from(&indices);
-                terms.push(term);
-                classifier.terms.push(rule);
+        let (owners, terms) = terms(rules, interfaces);
+        let chunks_per_row = terms.len().div_ceil(PER_CHUNK);
+        let mut classifier = Self { chunks_per_row, terms: owners, ..Self::default() };
+        let mut numbers = Numbers::default();
+        for axis in 0..AXES {
+            let groups = Group::all(&terms, axis);
+            let indifferent = &mut classifier.indifferent[axis];
+            indifferent.resize(chunks_per_row, Chunk::default());
+            for (column, bits) in
+                groups.iter().filter(|it| it.is_indifferent()).flat_map(|it| &it.bits)
+            {
+                indifferent[*column] = *bits;
             }
+            sweep(&groups, chunks_per_row, &mut numbers, |found| {
+                match found {
+                    Found::Chunk(chunk) => classifier.chunks.push(*chunk),
+                    Found::Row(row) => classifier.rows.extend(row),
+                    Found::Step(point, row) => classifier.axes[axis].set_from(point, row),
+                }
+                true
+            });
         }
-        classifier.chunks_per_row = terms.len().div_ceil(TERMS_PER_CHUNK as usize);
-        let (mut chunks, mut rows) = (Interner::default(), Interner::default());
-        classifier.axes = std::array::from_fn(|axis| sweep(&terms, axis, &mut chunks, &mut rows));
-        classifier.indifferent = std::array::from_fn(|axis| {
-            let chunk = |terms: &[Term]| {
-                let word = |word: usize| {
-                    (0..64)
-                        .filter(|bit: &usize| {
-                            terms.get(word * 64 + bit).is_some_and(|it| it.0[axis].is_none())
-                        })
-                        .map(|bit| 1u64 << bit)
-                        .sum()
-                };
-                std::array::from_fn(word)
-            };
-            terms.chunks(TERMS_PER_CHUNK as usize).map(chunk).collect()
-        });
-        classifier.chunks = chunks.items;
-        classifier.rows = rows.items.concat();
         classifier
     }
 
@@ -92,46 +90,168 @@ impl Classifier {
     }
 }
 
-fn sweep(
-    terms: &[Term],
-    axis: usize,
-    chunks: &mut Interner<Chunk>,
-    rows: &mut Interner<Vec<u32>>,
-) -> Steps {
-    let mut steps = Steps::default();
-    if terms.iter().all(|term| term.0[axis].is_none()) {
-        return steps;
-    }
-    let mut flips = Vec::new();
-    for (index, term) in terms.iter().enumerate() {
-        match &term.0[axis] {
-            None => flips.push((0, index)),
-            Some(ranges) => {
-                let edges =
-                    ranges.iter().flat_map(|(first, last)| [Some(first), last.checked_add(1)]);
-                flips.extend(edges.flatten().map(|point| (point, index)));
-            }
-        }
-    }
-    flips.sort_unstable();
+/// How many items each of a [`Classifier`]'s tables has.
+#[derive(Default)]
+pub struct Lengths {
+    pub axes: [usize; AXES],
+    pub rows: usize,
+    pub chunks: usize,
+    pub terms: usize,
+}
 
-    let per_chunk = TERMS_PER_CHUNK as usize;
-    let mut bits = vec![Chunk::default(); terms.len().div_ceil(per_chunk)];
-    let mut row = vec![chunks.index_of(&Chunk::default()); bits.len()];
-    let mut step =
-        |point, row: &Vec<u32>| steps.set_from(point, rows.index_of(row) * row.len() as u32);
-    step(0, &row);
-    for at_point in flips.chunk_by(|a, b| a.0 == b.0) {
-        for in_chunk in at_point.chunk_by(|a, b| a.1 / per_chunk == b.1 / per_chunk) {
-            let column = in_chunk[0].1 / per_chunk;
-            for (_, term) in in_chunk {
-                bits[column][term % per_chunk / 64] ^= 1 << (term % 64);
+impl Lengths {
+    /// A bound that takes no sweep.
+    pub fn at_most(rules: &[Arc<Conditions>]) -> Self {
+        let (_, terms) = terms(rules, Some(&[]));
+        let mut lengths = Self { terms: terms.len(), chunks: 1, ..Self::default() };
+        for axis in 0..AXES {
+            for group in Group::all(&terms, axis) {
+                let edges = group.ranges.map_or(1, |ranges| 2 * ranges.len()) + 1;
+                lengths.axes[axis] += edges;
+                lengths.rows += edges * terms.len().div_ceil(PER_CHUNK);
+                lengths.chunks += edges * group.bits.len();
             }
-            row[column] = chunks.index_of(&bits[column]);
         }
-        step(at_point[0].0, &row);
+        lengths
     }
-    steps
+
+    /// Sweeps while `go_on` allows, and keeps nothing. Interfaces would add a few rows.
+    pub fn count(rules: &[Arc<Conditions>], go_on: impl Fn(&Self) -> bool) -> Self {
+        let (_, terms) = terms(rules, Some(&[]));
+        let mut lengths = Self { terms: terms.len(), ..Self::default() };
+        let (mut numbers, columns) = (Numbers::default(), terms.len().div_ceil(PER_CHUNK));
+        for axis in 0..AXES {
+            sweep(&Group::all(&terms, axis), columns, &mut numbers, |found| {
+                match found {
+                    Found::Chunk(_) => lengths.chunks += 1,
+                    Found::Row(row) => lengths.rows += row.len(),
+                    Found::Step(..) => lengths.axes[axis] += 1,
+                }
+                go_on(&lengths)
+            });
+        }
+        lengths
+    }
+}
+
+/// The rule of each term, and the terms.
+fn terms(rules: &[Arc<Conditions>], interfaces: Option<&[(u32, String)]>) -> (Vec<u32>, Vec<Term>) {
+    let of_rule = |(rule, conditions): (u32, &Arc<Conditions>)| {
+        let indices = conditions.interfaces.0.as_ref().and(interfaces).map(|interfaces| {
+            let included = interfaces.iter().filter(|it| conditions.interfaces.include(&it.1));
+            Arc::new(Ranges::of_points(included.map(|(index, _)| (*index).into())))
+        });
+        conditions.terms.clone().into_iter().map(move |mut term| {
+            term.0[axis_of(Field::INTERFACE)].clone_from(&indices);
+            (rule, term)
+        })
+    };
+    (0..).zip(rules).flat_map(of_rule).unzip()
+}
+
+/// The terms that ask the same of an axis.
+struct Group<'a> {
+    ranges: Option<&'a Ranges>,
+    /// Their bits in each column that has any.
+    bits: Vec<(usize, Chunk)>,
+}
+
+impl<'a> Group<'a> {
+    fn all(terms: &'a [Term], axis: usize) -> Vec<Self> {
+        let mut groups = HashMap::default();
+        for (index, term) in terms.iter().enumerate() {
+            let bits: &mut Vec<(usize, Chunk)> = groups.entry(term.0[axis].as_deref()).or_default();
+            let (column, bit) = (index / PER_CHUNK, index % PER_CHUNK);
+            if bits.last().is_none_or(|last| last.0 != column) {
+                bits.push((column, Chunk::default()));
+            }
+            bits.last_mut().expect("the column is there").1[bit / 64] |= 1 << (bit % 64);
+        }
+        let mut groups =
+            Vec::from_iter(groups.into_iter().map(|(ranges, bits)| Self { ranges, bits }));
+        // The same policy is to give the same image.
+        groups.sort_unstable_by_key(|group| group.bits[0]);
+        groups
+    }
+
+    fn is_indifferent(&self) -> bool {
+        self.ranges.is_none()
+    }
+
+    /// The points where its bits flip, in order.
+    fn edge(&self, index: usize) -> Option<u128> {
+        self.ranges.map_or((index == 0).then_some(0), |ranges| ranges.edge(index))
+    }
+}
+
+/// What a sweep comes upon: a chunk or a row for the first time, or a point and where its row starts.
+enum Found<'a> {
+    Chunk(&'a Chunk),
+    Row(&'a [u32]),
+    Step(u128, u32),
+}
+
+/// Numbers the distinct chunks and rows by their digests, so that they need not be kept.
+#[derive(Default)]
+struct Numbers {
+    chunks: HashMap<[u32; 4], u32>,
+    rows: HashMap<[u32; 4], u32>,
+}
+
+/// Gives the number of `content`, and whether it is new.
+fn number(known: &mut HashMap<[u32; 4], u32>, content: &[u8]) -> (u32, bool) {
+    let next = known.len() as u32;
+    let number = *known.entry(bytemuck::cast(xxh3_128(content))).or_insert(next);
+    (number, number == next)
+}
+
+/// Ends early once `tell` gives `false` for a step.
+fn sweep(
+    groups: &[Group],
+    columns: usize,
+    numbers: &mut Numbers,
+    mut tell: impl FnMut(Found) -> bool,
+) {
+    if groups.iter().all(Group::is_indifferent) {
+        return;
+    }
+    let first_edges =
+        groups.iter().enumerate().filter_map(|(group, it)| Some((it.edge(0)?, group)));
+    let mut edges = BinaryHeap::from_iter(first_edges.map(Reverse));
+    let mut passed = vec![0; groups.len()];
+    let (mut bits, mut row) = (vec![Chunk::default(); columns], vec![0; columns]);
+    let (mut point, mut changed) = (0, Vec::from_iter(0..columns));
+    loop {
+        while let Some(mut edge) = edges.peek_mut().filter(|edge| edge.0.0 == point) {
+            let Reverse((_, group)) = *edge;
+            for (column, flips) in &groups[group].bits {
+                bits[*column].iter_mut().zip(flips).for_each(|(word, flip)| *word ^= flip);
+                changed.push(*column);
+            }
+            passed[group] += 1;
+            match groups[group].edge(passed[group]) {
+                Some(next) => *edge = Reverse((next, group)),
+                None => drop(PeekMut::pop(edge)),
+            }
+        }
+        changed.sort_unstable();
+        changed.dedup();
+        for column in changed.drain(..) {
+            let (chunk, is_new) = number(&mut numbers.chunks, bytemuck::bytes_of(&bits[column]));
+            row[column] = chunk;
+            if is_new {
+                tell(Found::Chunk(&bits[column]));
+            }
+        }
+        let (index, is_new) = number(&mut numbers.rows, bytemuck::cast_slice(&row));
+        if is_new {
+            tell(Found::Row(&row));
+        }
+        match (tell(Found::Step(point, index * columns as u32)), edges.peek()) {
+            (true, Some(Reverse((next, _)))) => point = *next,
+            _ => return,
+        }
+    }
 }
 
 /// A list that holds each item once.

@@ -1,6 +1,7 @@
 //! Turns a policy into the image that the decision runs on.
 
 pub mod classifier;
+pub mod size;
 
 use std::{
     hash::{BuildHasher, RandomState},

@@ -30,7 +30,7 @@ pub struct Term(pub [Option<Arc<Ranges>>; AXES]);
 
 impl Term {
     fn narrow(&mut self, axis: usize, ranges: &Arc<Ranges>) {
-        let narrowed = self.0[axis].as_ref().map(|old| Arc::new(old.intersection(ranges)));
+        let narrowed = self.0[axis].as_ref().map(|old| Ranges::intersection(old, ranges));
         self.0[axis] = Some(narrowed.unwrap_or_else(|| ranges.clone()));
     }
 
@@ -47,17 +47,23 @@ impl Term {
     }
 
     fn is_satisfiable(&self) -> bool {
-        let open = |axis: usize| self.0[axis].as_ref().is_none_or(|ranges| !ranges.is_empty());
-        (0..FAMILIES)
-            .any(|family| open(axis::SRC as usize + family) && open(axis::DST as usize + family))
-            && (axis::FIRST_FIELD as usize..AXES).all(open)
+        any_packet(|axis| self.0[axis].as_ref().is_none_or(|ranges| !ranges.is_empty()))
     }
 
     fn covers(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).all(|pair| match pair {
+        // Addresses come last, since they may be many.
+        self.0.iter().zip(&other.0).rev().all(|pair| match pair {
             (None, _) => true,
             (Some(_), None) => false,
-            (Some(ours), Some(theirs)) => theirs.iter().all(|range| ours.contains(range)),
+            (Some(ours), Some(theirs)) => ours.covers(theirs),
+        })
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        any_packet(|axis| match (&self.0[axis], &other.0[axis]) {
+            (Some(ours), Some(theirs)) => ours.overlaps(theirs),
+            (Some(only), None) | (None, Some(only)) => !only.is_empty(),
+            (None, None) => true,
         })
     }
 
@@ -74,12 +80,19 @@ impl Term {
     }
 }
 
+/// Whether some packet finds each of its axes open.
+fn any_packet(is_open: impl Fn(usize) -> bool) -> bool {
+    let has_both_ends =
+        |family| [axis::SRC, axis::DST].iter().all(|it| is_open(*it as usize + family));
+    (axis::FIRST_FIELD as usize..AXES).all(&is_open) && (0..FAMILIES).any(has_both_ends)
+}
+
 /// A packet matches if it is on one of the interfaces and meets one of the terms.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Conditions {
     pub direction: Direction,
     pub interfaces: Interfaces,
-    /// More than one where either end may match; none if no packet can.
+    /// More than one where either end may match, or a list adds addresses; none if no packet can.
     pub terms: Vec<Term>,
 }
 
@@ -90,6 +103,11 @@ pub struct Interfaces(pub Option<List<Glob>>);
 impl Interfaces {
     pub fn include(&self, name: &str) -> bool {
         self.0.as_ref().is_none_or(|globs| globs.0.iter().any(|glob| glob.matches(name)))
+    }
+
+    pub fn overlap(&self, other: &Self) -> bool {
+        let (Some(ours), Some(theirs)) = (&self.0, &other.0) else { return true };
+        ours.0.iter().any(|glob| theirs.0.iter().any(|other| glob.shared_with(other).is_some()))
     }
 
     pub fn cover(&self, other: &Self) -> bool {
@@ -110,12 +128,6 @@ impl Conditions {
             fields.direction.unwrap_or(if passes { Direction::Both } else { Direction::Ingress });
 
         let mut term = Term::default().with(Field::TRAITS, &accepted_traits(fields, direction));
-        for (first_axis, addresses) in [
-            (axis::SRC, Addresses::union(&fields.src, src_list)),
-            (axis::DST, Addresses::union(&fields.dst, dst_list)),
-        ] {
-            term = addresses.iter().fold(term, |term, it| term.with_addresses(first_axis, it));
-        }
         let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
         for (field, ranges) in [
             (
@@ -136,6 +148,18 @@ impl Conditions {
         }
 
         let mut terms = vec![term];
+        // What is written and what is listed get a term each, so that no rule has a copy of a list.
+        for (end, written, listed) in
+            [(axis::SRC, &fields.src, src_list), (axis::DST, &fields.dst, dst_list)]
+        {
+            let written = written.as_ref().map(|nets| Addresses::of(&nets.0));
+            let sets = Vec::from_iter(written.iter().chain(listed));
+            if !sets.is_empty() {
+                let each =
+                    |term: Term| sets.iter().map(move |it| term.clone().with_addresses(end, it));
+                terms = terms.into_iter().flat_map(each).collect();
+            }
+        }
         if let Some(nets) = &fields.addr {
             let addresses = Addresses::of(&nets.0);
             let ends = |term: &Term| {
@@ -162,6 +186,12 @@ impl Conditions {
                 self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
             Self { direction, interfaces: self.interfaces.clone(), terms }
         })
+    }
+
+    /// Whether some packet matches both.
+    pub fn overlap(&self, other: &Self) -> bool {
+        self.terms.iter().any(|ours| other.terms.iter().any(|theirs| ours.overlaps(theirs)))
+            && self.interfaces.overlap(&other.interfaces)
     }
 
     /// Whether it is plain that every packet that matches `other` matches these too.

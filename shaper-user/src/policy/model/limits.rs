@@ -1,6 +1,6 @@
 //! How large a policy may be.
 
 pub const MAX_RULES: usize = 16_384;
-pub const MAX_POOLS: usize = 1024;
+pub const MAX_POOLS: usize = 16_384;
 pub const MAX_SUBSCRIBERS: usize = 500_000;
 pub const MAX_SUBSCRIBER_FILES: usize = 31;

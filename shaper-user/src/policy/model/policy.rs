@@ -2,6 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use foldhash::HashMap;
+use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
+
 use super::{
     action::ActionConfig,
     fleet::Fleet,
@@ -13,10 +16,10 @@ use super::{
 use crate::policy::syntax::{
     fields::Fields,
     files::Files,
+    lists::Lists,
     problems::{Problems, suggest},
     values::{Direction, Glob, Hook, Per},
 };
-use shaper_common::abi::id::Id;
 
 /// A policy with no errors. Cloning it copies no rule and no subscriber.
 #[derive(Clone, Debug, Default)]
@@ -24,12 +27,15 @@ pub struct Policy {
     pub settings: Settings,
     pub fleet: Option<Fleet>,
     pub pools: Vec<Pool>,
+    /// Into `pools`, by name.
+    pub pool_indices: Arc<HashMap<String, usize>>,
     pub interfaces: Vec<Interface>,
     pub rules: Vec<Arc<Rule>>,
     pub roster: Arc<Roster>,
     /// By the subscriber's place in the roster.
     pub exceptions: BTreeMap<usize, Arc<Exception>>,
     pub files: Files,
+    pub lists: Lists,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -108,10 +114,10 @@ impl Policy {
     }
 
     pub fn pool_index(&self, name: &str) -> Option<usize> {
-        self.pools.iter().position(|pool| pool.name == name)
+        self.pool_indices.get(name).copied()
     }
 
-    /// One of each that there is, and some more than once.
+    /// Those of all entries, some more than once.
     pub fn action_configs(&self) -> impl Iterator<Item = &ActionConfig> {
         let services =
             self.roster.services.iter().chain(self.exceptions.values().map(|it| &it.service));
@@ -120,8 +126,7 @@ impl Policy {
 
     /// Whether it takes the programs that have pools, quotas and queues.
     pub fn is_staged(&self) -> bool {
-        self.action_configs()
-            .any(|it| it.plans[0].has(shaper_common::abi::compiled_policy::CompiledAction::STAGED))
+        self.action_configs().any(|it| it.plans[0].has(CompiledAction::STAGED))
     }
 
     pub fn has_quotas(&self) -> bool {
@@ -130,15 +135,17 @@ impl Policy {
 
     /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
     pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
-        let rules =
+        let mut rules =
             self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
-        let subscribers_delay =
-            self.action_configs().skip(self.rules.len()).any(ActionConfig::delays);
-        rules
-            .into_iter()
-            .any(|it| it.direction.includes(egress) && it.interfaces.include(interface))
-            || (subscribers_delay
-                && self.roster.tables.iter().any(|table| table.interfaces().include(interface)))
+        let delays_in = |file: usize| {
+            self.roster.rows_delay[file]
+                || self.exceptions.iter().any(|(index, it)| {
+                    it.service.config.delays() && self.roster.subscribers[*index].table == file
+                })
+        };
+        let mut files = self.roster.tables.iter().enumerate();
+        rules.any(|it| it.direction.includes(egress) && it.interfaces.include(interface))
+            || files.any(|(file, it)| it.interfaces().include(interface) && delays_in(file))
     }
 
     /// A setting in which `other` differs, and that a running daemon cannot change.
@@ -165,7 +172,7 @@ impl Policy {
         })
     }
 
-    /// The first entry that an interface's name matches.
+    /// The first section that an interface's name matches.
     pub fn interface(&self, name: &str) -> Option<&Interface> {
         self.interfaces.iter().find(|interface| interface.name.matches(name))
     }

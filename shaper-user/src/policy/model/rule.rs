@@ -1,13 +1,15 @@
 //! A checked rule.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use shaper_common::abi::id::Id;
 
 use super::{action::ActionConfig, conditions::Conditions};
 use crate::policy::syntax::{
+    addresses::Addresses,
     fields::{Fields, Role, is_on},
     files::{Files, Missing},
+    lists::{self, Ambiguity, Lists},
     problems::{Place, Problems},
     values::{Direction, check_name},
 };
@@ -21,17 +23,44 @@ pub struct Rule {
     pub config: ActionConfig,
 }
 
+/// Where the lists that a rule names come from.
+pub struct ListSource<'a> {
+    pub files: &'a mut Files,
+    pub lists: &'a mut Lists,
+    pub missing: Missing,
+    pub ambiguity: Ambiguity,
+}
+
+impl ListSource<'_> {
+    /// Only the first rule that names a bad list hears what is wrong with it.
+    fn get(
+        &mut self,
+        path: &Path,
+        said: impl FnOnce(&str) -> (Place, String),
+        problems: &mut Problems,
+    ) -> Option<Addresses> {
+        let read = || match self.files.fetch(path, self.missing) {
+            Ok(file) => lists::read(path, &file.text, self.ambiguity, problems),
+            Err(why) => {
+                problems.error_with(|| said(&why));
+                None
+            }
+        };
+        self.lists.0.entry(path.into()).or_insert_with(read).clone()
+    }
+}
+
 impl Rule {
     /// `place_of` tells where a field was written.
     pub fn check(
         name: &str,
         fields: Fields,
-        (files, missing): (&mut Files, Missing),
+        mut source: ListSource,
         place_of: impl Fn(&str) -> Place,
         problems: &mut Problems,
     ) -> Option<Self> {
         let said = |message: &str| format!("rule `{name}`: {message}");
-        let errors_before = problems.0.len();
+        let errors_before = problems.error_count();
         if let Err(why) = check_name(name) {
             problems.error(place_of("name"), why);
         }
@@ -44,12 +73,7 @@ impl Rule {
         }
         let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)]
             .map(|(field, file)| {
-                let path = &file.as_ref()?.0;
-                let file = files
-                    .fetch(path, missing)
-                    .map_err(|why| Problems::at(place_of(field), said(&why)));
-                let list = file.and_then(|file| file.addresses(path).cloned());
-                list.map_err(|found| problems.0.extend(found.0)).ok()
+                source.get(&file.as_ref()?.0, |why| (place_of(field), said(why)), problems)
             });
         let conditions = Conditions::new(&fields, src_list.as_ref(), dst_list.as_ref());
         if fields.egress_rate.is_some() && conditions.direction != Direction::Both {
@@ -58,7 +82,8 @@ impl Rule {
         }
         let config = ActionConfig::of_rule(&fields)
             .map_err(|(field, why)| problems.error(place_of(field), said(&why)));
-        if problems.0.len() > errors_before {
+        let lacks_a_list = src_list.iter().chain(&dst_list).count() < fields.lists().count();
+        if lacks_a_list || problems.error_count() > errors_before {
             return None;
         }
         let config = config.ok()?;

@@ -31,6 +31,12 @@ impl Steps {
         self.values[self.starts.partition_point(|start| *start <= halves(point)) - 1]
     }
 
+    /// The values that it takes from `first` to `last`.
+    pub fn within(&self, (first, last): (u128, u128)) -> &[u32] {
+        let up_to = |point| self.starts.partition_point(|start| *start <= halves(point));
+        &self.values[up_to(first).saturating_sub(1)..up_to(last)]
+    }
+
     /// The leading bits that are enough to tell which step a point is on.
     pub fn telling_bits(&self) -> Address {
         let any = self

@@ -3,7 +3,10 @@
 use std::{path::PathBuf, sync::Arc};
 
 use foldhash::HashMap;
-use shaper_common::abi::compiled_policy::{NONE, axis};
+use shaper_common::abi::{
+    compiled_policy::{NONE, axis},
+    id::Id,
+};
 
 use super::{action::ActionConfig, conditions::Interfaces, limits::MAX_SUBSCRIBERS, steps::Steps};
 use crate::policy::syntax::{
@@ -15,7 +18,6 @@ use crate::policy::syntax::{
     ranges::{FAMILIES, extent},
     values::Net,
 };
-use shaper_common::abi::id::Id;
 
 /// The cells of a row that make up its service.
 type Offer = ([Option<Rate>; 2], Vec<(&'static str, String)>);
@@ -75,6 +77,8 @@ pub struct Roster {
     pub tables: Vec<SubscriberFile>,
     pub subscribers: Vec<Subscriber>,
     pub services: Vec<Service>,
+    /// For each file, whether any of its rows delays.
+    pub rows_delay: Vec<bool>,
     /// From an address of each family to its owner.
     pub owners: [Steps; FAMILIES],
     by_id: HashMap<Id, usize>,
@@ -88,15 +92,17 @@ impl Roster {
         roster.tables = tables;
         for (table, (path, file)) in files.iter().enumerate() {
             let mut services = HashMap::default();
-            let before = (roster.subscribers.len(), problems.errors().count());
-            rows::read(path, &file.text, problems, |row, problems| {
+            let before = (roster.subscribers.len(), problems.error_count());
+            rows::read(path, file, problems, |row, problems| {
                 let place = Place::new(path, Some(row.line));
                 if let Err(why) = roster.admit(table, row, &mut services) {
                     problems.error(place, why);
                 }
                 roster.subscribers.len() <= MAX_SUBSCRIBERS
             });
-            if before == (roster.subscribers.len(), problems.errors().count()) {
+            let delays = services.values().any(|it| roster.services[*it].config.delays());
+            roster.rows_delay.push(delays);
+            if before == (roster.subscribers.len(), problems.error_count()) {
                 problems
                     .warn(Place::new(path, None), "it has no subscribers: did its export fail?");
             }
@@ -112,10 +118,10 @@ impl Roster {
         for (index, subscriber) in roster.subscribers.iter().enumerate() {
             if subscriber.addresses.is_empty() {
                 let name = &subscriber.name;
-                problems.warn(
-                    roster.place_of(index),
-                    format!("subscriber `{name}` has no address, so nothing limits it"),
-                );
+                problems.warn_with(|| {
+                    let risk = format!("subscriber `{name}` has no address, so nothing limits it");
+                    (roster.place_of(index), risk)
+                });
             }
         }
         roster.owners = std::array::from_fn(|family| roster.index_addresses(family, problems));
@@ -128,6 +134,12 @@ impl Roster {
 
     pub fn index_of_id(&self, id: Id) -> Option<usize> {
         self.by_id.get(&id).copied()
+    }
+
+    /// The subscribers with an address in `range`, some more than once.
+    pub fn owners_within(&self, family: usize, range: (u128, u128)) -> impl Iterator<Item = usize> {
+        let owners = self.owners[family].within(range).iter().filter(|owner| **owner != NONE);
+        owners.map(|owner| *owner as usize % (1 << axis::OWNER_FILE_SHIFT))
     }
 
     pub fn place_of(&self, index: usize) -> Place {
@@ -150,7 +162,7 @@ impl Roster {
                 "is in another file too"
             } else if !agree(download, known.download) || !agree(upload, known.upload) {
                 "has other rates"
-            } else if read(&extras)?.or(known) != *known {
+            } else if !extras.is_empty() && read(&extras)?.or(known) != *known {
                 "has another pool, priority or quota"
             } else {
                 self.subscribers[index].addresses.extend(addresses);
@@ -195,7 +207,7 @@ impl Roster {
         for (first, std::cmp::Reverse(last), index, net) in claims {
             match open {
                 Some((end, owner, _)) if first <= end && owner == index => {}
-                Some((end, owner, wider)) if first <= end => {
+                Some((end, owner, wider)) if first <= end => problems.error_with(|| {
                     let [name, other] = [index, owner].map(|index| &self.subscribers[index].name);
                     let overlap =
                         format!("subscriber `{name}`: {net} overlaps {wider} of `{other}`");
@@ -203,8 +215,8 @@ impl Roster {
                         "{overlap}, at {}: give the address to one of them",
                         self.place_of(owner)
                     );
-                    problems.error(self.place_of(index), message);
-                }
+                    (self.place_of(index), message)
+                }),
                 _ => {
                     let file = self.subscribers[index].table as u32;
                     steps.set_from(first, file << axis::OWNER_FILE_SHIFT | index as u32);

@@ -8,30 +8,26 @@ use std::{
     fs,
     io::Read,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    addresses::Addresses,
-    problems::{Place, Problems},
-    values::{Net, items},
-};
-
 const LARGEST_FILE: u64 = 64_000_000;
+pub const NOT_UTF8: &str = "this line is not UTF-8 text: save the file as UTF-8";
 
 #[derive(Debug, Deserialize)]
 #[serde(from = "String")]
 pub struct File {
     pub text: String,
     pub digest: u128,
-    list: OnceLock<Result<Addresses, Vec<(usize, String)>>>,
+    /// Some bytes were not UTF-8, and U+FFFD stands for them. That does no harm in a comment.
+    is_lossy: bool,
 }
 
 impl From<String> for File {
     fn from(text: String) -> Self {
-        Self { digest: xxhash_rust::xxh3::xxh3_128(text.as_bytes()), text, list: OnceLock::new() }
+        Self { digest: xxhash_rust::xxh3::xxh3_128(text.as_bytes()), text, is_lossy: false }
     }
 }
 
@@ -56,36 +52,16 @@ impl File {
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(format!("{} is larger than the limit of 64 MB", path.display()));
         }
-        match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) if !text.contains('\0') => Ok(Arc::new(text.into_owned().into())),
-            _ => Err(format!("{} is not UTF-8 text: save it as UTF-8", path.display())),
+        let (text, _, is_lossy) = encoding_rs::UTF_8.decode(&bytes);
+        if text.contains('\0') {
+            return Err(format!("{} is not UTF-8 text: save it as UTF-8", path.display()));
         }
+        Ok(Arc::new(Self { is_lossy, ..text.into_owned().into() }))
     }
 
-    /// Reads the text as a list of addresses, in which `#` and `;` start comments.
-    pub fn addresses(&self, path: &Path) -> Result<&Addresses, Problems> {
-        let list = self.list.get_or_init(|| {
-            let (mut nets, mut faults) = (Vec::new(), Vec::new());
-            for (line, number) in lines(&self.text).zip(1..) {
-                // A comment needs a space before it, since `;` may also stand between addresses.
-                let line = line.split('#').next().unwrap_or_default();
-                let words = line.split_whitespace().take_while(|word| !word.starts_with(';'));
-                for item in words.flat_map(items) {
-                    match item.parse::<Net>() {
-                        Ok(net) => nets.push(net),
-                        Err(why) => faults.push((number, why)),
-                    }
-                }
-            }
-            if faults.is_empty() { Ok(Addresses::of(&nets)) } else { Err(faults) }
-        });
-        list.as_ref().map_err(|faults| {
-            let mut problems = Problems::default();
-            for (line, why) in faults {
-                problems.error(Place::new(path, Some(*line)), why);
-            }
-            problems
-        })
+    /// Whether a part of the text has lost bytes that were not UTF-8.
+    pub fn has_garbled(&self, part: &str) -> bool {
+        self.is_lossy && part.contains(char::REPLACEMENT_CHARACTER)
     }
 }
 
@@ -102,19 +78,19 @@ pub fn lines(mut text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// Turns byte offsets into line numbers.
-pub struct LineIndex(Vec<usize>);
+pub struct LineIndex(Vec<u32>);
 
 impl LineIndex {
     pub fn new(text: &str) -> Self {
         let ends = lines(text).scan(0, |end, line| {
-            *end += line.len();
+            *end += line.len() as u32;
             Some(*end)
         });
         Self(ends.collect())
     }
 
     pub fn line_of(&self, offset: usize) -> usize {
-        (self.0.partition_point(|end| *end <= offset) + 1).min(self.0.len().max(1))
+        (self.0.partition_point(|end| *end as usize <= offset) + 1).min(self.0.len().max(1))
     }
 }
 
@@ -136,6 +112,7 @@ impl Files {
             newer.0.get(path).inspect(|newer| file.clone_from(newer));
         }
     }
+
     pub fn fetch(&mut self, path: &Path, missing: Missing) -> Result<Arc<File>, String> {
         if missing == Missing::ReadFromDisk && !self.0.contains_key(path) {
             self.0.insert(path.into(), File::read(path)?);

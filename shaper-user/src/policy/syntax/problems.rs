@@ -7,6 +7,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+const MOST_ERRORS: usize = 100;
+const MOST_WARNINGS: usize = 1000;
+const ENOUGH_TO_GIVE_UP: usize = 200_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -42,6 +46,9 @@ pub struct Problem {
     #[serde(flatten)]
     pub place: Place,
     pub message: String,
+    /// On the last of its severity: how many more were found, and are left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub more: Option<usize>,
 }
 
 impl fmt::Display for Problem {
@@ -54,13 +61,22 @@ impl fmt::Display for Problem {
             Severity::Warning => "warning",
             Severity::Note => "note",
         };
-        write!(f, "{severity}: {}", self.message)
+        write!(f, "{severity}: {}", self.message)?;
+        self.more.iter().try_for_each(|more| write!(f, " (and {more} more {severity}s)"))
     }
+}
+
+/// How many problems of one severity have been found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Tally {
+    kept: usize,
+    left_out: usize,
 }
 
 /// As an error, it means that a policy or a change was refused.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Problems(pub Vec<Problem>);
+#[serde(transparent)]
+pub struct Problems(pub Vec<Problem>, #[serde(skip)] [Tally; 3]);
 
 impl Problems {
     /// A refusal that belongs to no file.
@@ -75,38 +91,98 @@ impl Problems {
     }
 
     pub fn error(&mut self, place: Place, message: impl Into<String>) {
-        self.0.push(Problem { severity: Severity::Error, place, message: message.into() });
+        self.error_with(|| (place, message.into()));
     }
 
     pub fn warn(&mut self, place: Place, message: impl Into<String>) {
-        self.0.push(Problem { severity: Severity::Warning, place, message: message.into() });
+        self.warn_with(|| (place, message.into()));
     }
 
     pub fn note(&mut self, place: Place, message: impl Into<String>) {
-        self.0.push(Problem { severity: Severity::Note, place, message: message.into() });
+        self.add(Severity::Note, || (place, message.into()));
     }
 
-    pub fn errors(&self) -> impl Iterator<Item = &Problem> {
-        self.0.iter().filter(|problem| problem.severity == Severity::Error)
+    /// For an error that may come by the million. Once there are enough, it is only counted.
+    pub fn error_with(&mut self, describe: impl FnOnce() -> (Place, String)) {
+        self.add(Severity::Error, describe);
+    }
+
+    pub fn warn_with(&mut self, describe: impl FnOnce() -> (Place, String)) {
+        self.add(Severity::Warning, describe);
+    }
+
+    fn add(&mut self, severity: Severity, describe: impl FnOnce() -> (Place, String)) {
+        let most = if severity == Severity::Error { MOST_ERRORS } else { MOST_WARNINGS };
+        let tally = &mut self.1[severity as usize];
+        if tally.kept == most {
+            tally.left_out += 1;
+        } else {
+            tally.kept += 1;
+            let (place, message) = describe();
+            self.0.push(Problem { severity, place, message: shortened(message), more: None });
+        }
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        for Problem { severity, place, message, .. } in other.0 {
+            self.add(severity, || (place, message));
+        }
+        self.1.iter_mut().zip(other.1).for_each(|(ours, theirs)| ours.left_out += theirs.left_out);
+    }
+
+    /// With those that are left out.
+    pub fn error_count(&self) -> usize {
+        let Tally { kept, left_out } = self.1[Severity::Error as usize];
+        kept + left_out
+    }
+
+    /// Whether a reader should stop looking for errors. If so, a note says that it has.
+    pub fn are_too_many(&mut self) -> bool {
+        const GAVE_UP: &str = "there were too many errors to read on";
+        let are_too_many = self.error_count() >= ENOUGH_TO_GIVE_UP;
+        if are_too_many && !self.0.iter().any(|problem| problem.message == GAVE_UP) {
+            self.note(Place::NOWHERE, GAVE_UP);
+        }
+        are_too_many
+    }
+
+    /// In the order of their places, with the counts of those that are left out.
+    pub fn sorted(mut self) -> Self {
+        self.0.sort_by(|a, b| a.place.cmp(&b.place));
+        self.0.dedup();
+        let mut left_out = self.1.map(|tally| Some(tally.left_out).filter(|count| *count > 0));
+        for problem in self.0.iter_mut().rev() {
+            problem.more = left_out[problem.severity as usize].take();
+        }
+        self
     }
 
     /// Gives `value` with the warnings and notes, unless there is an error.
-    pub fn finish<T>(mut self, value: T) -> Result<(T, Self), Self> {
-        self.0.sort_by(|a, b| a.place.cmp(&b.place));
-        self.0.dedup();
-        if self.errors().next().is_some() { Err(self) } else { Ok((value, self)) }
+    pub fn finish<T>(self, value: T) -> Result<(T, Self), Self> {
+        if self.error_count() > 0 { Err(self.sorted()) } else { Ok((value, self.sorted())) }
     }
+}
+
+/// A message may quote any length of input. Its place is at the start, and its cure at the end.
+fn shortened(message: String) -> String {
+    const HALF: usize = 500;
+    if message.len() <= 3 * HALF {
+        return message;
+    }
+    let [head, tail] = [HALF, message.len() - HALF].map(|at| message.floor_char_boundary(at));
+    format!("{}…{}", &message[..head], &message[tail..])
 }
 
 impl fmt::Display for Problems {
     /// The first error, for where only one line fits.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut errors = self.errors();
-        let Some(Problem { place, message, .. }) = errors.next() else { return Ok(()) };
+        let errors = self.0.iter().filter(|problem| problem.severity == Severity::Error);
+        let count: usize = errors.clone().map(|it| 1 + it.more.unwrap_or_default()).sum();
+        let Some(Problem { place, message, .. }) = errors.clone().next() else { return Ok(()) };
         if place.file.is_some() {
             write!(f, "{place}: ")?;
         }
-        match errors.count() {
+        match count - 1 {
             0 => write!(f, "{message}"),
             more => write!(f, "{message} (and {more} more)"),
         }
@@ -120,7 +196,7 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
     const ALIKE: f64 = 0.8;
     const MOST_LISTED: usize = 32;
     const LONGEST_COMPARED: usize = 64;
-    let word: String = word.to_lowercase().chars().take(LONGEST_COMPARED).collect();
+    let word: String = word.chars().take(LONGEST_COMPARED).flat_map(char::to_lowercase).collect();
     let known: Vec<_> = known.into_iter().collect();
     let scored = known.iter().map(|name| (strsim::jaro_winkler(&word, &name.to_lowercase()), name));
     match scored.filter(|(score, _)| *score >= ALIKE).max_by(|a, b| a.0.total_cmp(&b.0)) {

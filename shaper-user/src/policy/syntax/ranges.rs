@@ -1,26 +1,74 @@
 //! Sets of numbers, and the points along the classifier's axes that values stand for.
 
-use std::net::IpAddr;
+use std::{
+    hash::{Hash, Hasher},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use shaper_common::abi::key::{Address, family};
+use xxhash_rust::xxh3::xxh3_128;
 
 /// Inclusive ranges in order, no two touching.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ranges(Vec<(u128, u128)>);
+#[derive(Clone, Debug)]
+pub struct Ranges {
+    ranges: Vec<[u128; 2]>,
+    /// Makes long sets as quick to compare as short ones.
+    digest: u128,
+}
 
-impl FromIterator<(u128, u128)> for Ranges {
-    fn from_iter<I: IntoIterator<Item = (u128, u128)>>(ranges: I) -> Self {
-        let mut ranges = Vec::from_iter(ranges);
-        ranges.sort_unstable();
-        ranges.dedup_by(|next, kept| {
-            let touches = next.0 <= kept.1.saturating_add(1);
+impl PartialEq for Ranges {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl Eq for Ranges {}
+
+impl Hash for Ranges {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.digest.hash(state);
+    }
+}
+
+#[derive(Default)]
+pub struct RangesBuilder(Vec<[u128; 2]>);
+
+impl RangesBuilder {
+    pub fn add(&mut self, range: (u128, u128)) {
+        // The longest files are mostly repeats, which need no room.
+        const MANY: usize = 1 << 22;
+        if self.0.len() >= MANY && self.0.len() == self.0.capacity() {
+            self.merge();
+            self.0.reserve_exact(MANY / 2);
+        }
+        self.0.push(range.into());
+    }
+
+    fn merge(&mut self) {
+        self.0.sort_unstable_by_key(|[first, _]| *first);
+        self.0.dedup_by(|[first, last], [_, kept]| {
+            let touches = *first <= kept.saturating_add(1);
             if touches {
-                kept.1 = kept.1.max(next.1);
+                *kept = (*kept).max(*last);
             }
             touches
         });
-        Self(ranges)
+    }
+
+    pub fn build(mut self) -> Ranges {
+        self.merge();
+        self.0.shrink_to_fit();
+        Ranges { digest: xxh3_128(bytemuck::cast_slice(&self.0)), ranges: self.0 }
+    }
+}
+
+impl FromIterator<(u128, u128)> for Ranges {
+    fn from_iter<I: IntoIterator<Item = (u128, u128)>>(ranges: I) -> Self {
+        let mut builder = RangesBuilder::default();
+        ranges.into_iter().for_each(|range| builder.add(range));
+        builder.build()
     }
 }
 
@@ -30,28 +78,56 @@ impl Ranges {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u128, u128)> {
-        self.0.iter().copied()
+        self.ranges.iter().map(|range| (*range).into())
+    }
+
+    pub fn len(&self) -> usize {
+        self.ranges.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ranges.is_empty()
+    }
+
+    /// The points where it starts and stops to hold, in turn.
+    pub fn edge(&self, index: usize) -> Option<u128> {
+        self.ranges.as_flattened().get(index)?.checked_add(index as u128 % 2)
     }
 
     /// The ranges that end at `point` or later.
-    fn from(&self, point: u128) -> &[(u128, u128)] {
-        &self.0[self.0.partition_point(|(_, last)| *last < point)..]
+    fn from(&self, point: u128) -> &[[u128; 2]] {
+        &self.ranges[self.ranges.partition_point(|[_, last]| *last < point)..]
     }
 
     pub fn contains(&self, (first, last): (u128, u128)) -> bool {
-        self.from(first).first().is_some_and(|range| range.0 <= first && last <= range.1)
+        self.from(first).first().is_some_and(|range| range[0] <= first && last <= range[1])
     }
 
-    pub fn intersection(&self, other: &Self) -> Self {
-        let overlaps = |(first, last): (u128, u128)| {
-            let touched = other.from(first).iter().take_while(move |range| range.0 <= last);
-            touched.map(move |range| (range.0.max(first), range.1.min(last)))
-        };
-        self.iter().flat_map(overlaps).collect()
+    pub fn covers(&self, other: &Self) -> bool {
+        let whole = other.ranges.first().zip(other.ranges.last());
+        self == other
+            || whole.is_some_and(|([first, _], [_, last])| self.contains((*first, *last)))
+            || other.iter().all(|range| self.contains(range))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.shared(other).next().is_some()
+    }
+
+    /// It is one of the two where it can be, since a list may be long.
+    pub fn intersection(ours: &Arc<Self>, theirs: &Arc<Self>) -> Arc<Self> {
+        match (ours, theirs) {
+            (wide, narrow) | (narrow, wide) if wide.covers(narrow) => narrow.clone(),
+            _ => Arc::new(ours.shared(theirs).collect()),
+        }
+    }
+
+    fn shared<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (u128, u128)> {
+        let (short, long) = if self.len() <= other.len() { (self, other) } else { (other, self) };
+        short.iter().flat_map(|(first, last)| {
+            let touched = long.from(first).iter().take_while(move |range| range[0] <= last);
+            touched.map(move |range| (range[0].max(first), range[1].min(last)))
+        })
     }
 }
 

@@ -1,7 +1,6 @@
 //! One table of a policy file, with the line of each key.
 
 use serde_json::Value as Json;
-use toml::{Spanned, de::DeValue};
 
 use super::{
     fields::Fields,
@@ -40,37 +39,26 @@ impl Section {
     }
 
     pub fn allow_only(&self, keys: &[&str], problems: &mut Problems) {
-        for (key, ..) in self.entries.iter().filter(|entry| !keys.contains(&entry.0.as_str())) {
-            problems.error(
-                self.place_of(key),
-                format!("unknown key `{key}`; {}", suggest(key, keys.iter().copied())),
-            );
+        for (key, line, _) in self.entries.iter().filter(|it| !keys.contains(&it.0.as_str())) {
+            problems.error_with(|| {
+                let hint = suggest(key, keys.iter().copied());
+                (self.at(*line), format!("unknown key `{key}`; {hint}"))
+            });
         }
+    }
+
+    fn at(&self, line: usize) -> Place {
+        Place { line: Some(line), ..self.place.clone() }
     }
 
     /// Every key but `own` as a rule field, and whether all of them could be read.
     pub fn fields(&self, own: &str, problems: &mut Problems) -> (Fields, bool) {
-        let (mut fields, before) = (Fields::default(), problems.0.len());
-        for (key, _, json) in self.entries.iter().filter(|entry| entry.0 != own) {
+        let (mut fields, before) = (Fields::default(), problems.error_count());
+        for (key, line, json) in self.entries.iter().filter(|entry| entry.0 != own) {
             if let Err(why) = fields.set(key, json) {
-                problems.error(self.place_of(key), why);
+                problems.error(self.at(*line), why);
             }
         }
-        (fields, problems.0.len() == before)
-    }
-}
-
-pub fn json(value: &Spanned<DeValue>) -> Json {
-    match value.get_ref() {
-        DeValue::String(text) => text.as_ref().into(),
-        DeValue::Integer(integer) => i64::from_str_radix(integer.as_str(), integer.radix())
-            .map_or_else(|_| integer.as_str().into(), Json::from),
-        DeValue::Float(float) => float.as_str().into(),
-        DeValue::Boolean(switch) => (*switch).into(),
-        DeValue::Datetime(time) => time.to_string().into(),
-        DeValue::Array(values) => values.iter().map(json).collect(),
-        DeValue::Table(table) => {
-            table.iter().map(|(key, value)| (key.get_ref().as_ref(), json(value))).collect()
-        }
+        (fields, problems.error_count() == before)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use serde_json::Value as Json;
-use wildmatch::WildMatch;
 
+pub use super::glob::Glob;
 use super::{
     problems::suggest,
     quantity::{Capacity, Rate, Time},
@@ -29,7 +29,9 @@ fn text_of(json: &Json) -> Result<String, String> {
     match json {
         Json::String(text) => Ok(text.clone()),
         Json::Number(_) | Json::Bool(_) => Ok(json.to_string()),
-        _ => Err(format!("expected a single value, not {json}")),
+        Json::Array(_) => Err("expected a single value, not a list".into()),
+        Json::Object(_) => Err("expected a single value, not a table".into()),
+        Json::Null => Err("expected a single value, not null".into()),
     }
 }
 
@@ -60,11 +62,15 @@ impl<T: FromStr<Err = String> + fmt::Display> Value for List<T> {
     const SHAPE: Shape = Shape::List;
 
     fn read(json: &Json) -> Result<Self, String> {
+        const MOST_VALUES: usize = 4_000_000;
         let elements = json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice);
         let mut list = Vec::new();
         for element in elements {
             let (text, before) = (text_of(element)?, list.len());
             for item in items(&text) {
+                if list.len() == MOST_VALUES {
+                    return Err(format!("the list is over the limit of {MOST_VALUES} values"));
+                }
                 list.push(item.parse()?);
             }
             if list.len() == before {
@@ -190,16 +196,33 @@ impl<const MAX: u32> fmt::Display for Span<MAX> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Net(pub IpNet);
 
+impl Net {
+    /// The length may be a dotted mask, and an IPv4 address may be mapped into IPv6.
+    pub fn parse(text: &str) -> Option<Self> {
+        const MAPPED_LEN: u8 = 96;
+        let (address, prefix) = text.split_once('/').map_or((text, None), |(a, p)| (a, Some(p)));
+        let net = match (address.parse().ok()?, prefix) {
+            (IpAddr::V4(address), Some(mask)) if mask.contains('.') => {
+                Ipv4Net::with_netmask(address, mask.parse().ok()?).ok()?.into()
+            }
+            (address, Some(len)) => IpNet::new(address, len.parse().ok()?).ok()?,
+            (address, None) => address.into(),
+        };
+        Some(Self(match net.addr().to_canonical() {
+            // Lists of bogons have the whole block, and do not mean all of IPv4 by it.
+            address @ IpAddr::V4(_) if net.prefix_len() > MAPPED_LEN => {
+                IpNet::new(address, net.prefix_len() - MAPPED_LEN).ok()?.trunc()
+            }
+            _ => net.trunc(),
+        }))
+    }
+}
+
 impl FromStr for Net {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (address, prefix) = text.split_once('/').map_or((text, None), |(a, p)| (a, Some(p)));
-        let net = address.parse::<IpAddr>().ok().and_then(|address| match prefix {
-            Some(prefix) => IpNet::new(address, prefix.parse().ok()?).ok(),
-            None => Some(address.into()),
-        });
-        net.map(|net| Self(net.trunc())).ok_or_else(|| {
+        Self::parse(text).ok_or_else(|| {
             format!("`{text}` is no address or prefix: write one like 192.0.2.1, 192.0.2.0/24 or 2001:db8::/32")
         })
     }
@@ -212,54 +235,6 @@ impl fmt::Display for Net {
         } else {
             self.0.fmt(f)
         }
-    }
-}
-
-/// An interface's name, in which `*` and `?` are wildcards.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Glob(pub String);
-
-impl Glob {
-    pub fn matches(&self, name: &str) -> bool {
-        WildMatch::new(&self.0).matches(name)
-    }
-
-    pub fn is_literal(&self) -> bool {
-        !self.0.contains(['*', '?'])
-    }
-
-    /// A name that it matches.
-    pub fn example(&self) -> String {
-        self.0.replace(['*', '?'], "0")
-    }
-
-    /// Whether every name that `other` matches is sure to match this too.
-    pub fn covers(&self, other: &Self) -> bool {
-        self == other
-            || (self.matches(&other.0) && !(self.0.contains('?') && other.0.contains('*')))
-    }
-}
-
-impl FromStr for Glob {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        const LONGEST_NAME: usize = 15;
-        if text.contains('[') {
-            return Err(format!("`{text}`: the only wildcards are * and ?"));
-        }
-        let invalid =
-            text.contains(|c: char| c.is_whitespace() || c.is_control() || "/:".contains(c));
-        if invalid || text.is_empty() || text.replace('*', "").len() > LONGEST_NAME {
-            return Err(format!("`{text}` cannot be an interface's name; `ip link` lists them"));
-        }
-        Ok(Self(text.into()))
-    }
-}
-
-impl fmt::Display for Glob {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

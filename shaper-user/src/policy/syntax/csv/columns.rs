@@ -6,6 +6,8 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 const FIELDS: [&str; 6] =
     ["pool", "priority", "quota", "quota_then", "quota_reset_day", "quota_timezone"];
 const MOST_TITLE_LINES: usize = 100;
+/// Room for the titles and the header of the widest spreadsheet.
+const LONGEST_HEAD: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Column {
@@ -31,18 +33,24 @@ impl Header {
     /// the delimiter, which counting characters could get wrong.
     pub fn find(text: &str) -> Option<Self> {
         let mut end = 0;
-        lines(text).zip(1..=MOST_TITLE_LINES).find_map(|(text, line)| {
-            end += text.len();
-            DELIMITERS.into_iter().find_map(|delimiter| {
-                let record =
-                    reader(delimiter).from_reader(text.as_bytes()).into_records().next()?.ok()?;
-                let headings: Vec<_> =
-                    record.iter().map(|heading| heading.trim().to_owned()).collect();
-                let columns = meanings(&headings);
-                let found = columns.contains(&Column::Name) && columns.contains(&Column::Addresses);
-                found.then_some(Self { delimiter, headings, columns, line, end })
-            })
-        })
+        lines(&text[..text.floor_char_boundary(LONGEST_HEAD)]).zip(1..=MOST_TITLE_LINES).find_map(
+            |(text, line)| {
+                end += text.len();
+                // A CSV reader is slow to make, so only a line with the right words gets one.
+                let is_likely =
+                    |delimiter: &u8| is_header(&meanings(text.split(char::from(*delimiter))));
+                DELIMITERS.into_iter().filter(is_likely).find_map(|delimiter| {
+                    let record = reader(delimiter)
+                        .from_reader(text.as_bytes())
+                        .into_records()
+                        .next()?
+                        .ok()?;
+                    let headings = record.iter().map(|heading| heading.trim().to_owned()).collect();
+                    let columns = meanings(record.iter());
+                    is_header(&columns).then_some(Self { delimiter, headings, columns, line, end })
+                })
+            },
+        )
     }
 
     pub fn is_libreqos(&self) -> bool {
@@ -61,9 +69,10 @@ impl Header {
     pub fn rivals(&self) -> Option<(&str, &str)> {
         let same = |a: &Column, b: &Column| match (a, b) {
             (Column::Rate(a, _), Column::Rate(b, _)) => a == b,
-            _ => matches!(a, Column::Name | Column::Field(_)) && a == b,
+            _ => a == b,
         };
-        self.columns.iter().enumerate().find_map(|(later, column)| {
+        let is_single = |column: &Column| !matches!(column, Column::Addresses | Column::Unused);
+        self.columns.iter().enumerate().filter(|it| is_single(it.1)).find_map(|(later, column)| {
             let earlier = self.columns[..later].iter().position(|other| same(column, other))?;
             Some((self.headings[earlier].as_str(), self.headings[later].as_str()))
         })
@@ -76,7 +85,12 @@ pub fn reader(delimiter: u8) -> csv::ReaderBuilder {
     builder
 }
 
-fn meanings(headings: &[String]) -> Vec<Column> {
+fn is_header(columns: &[Column]) -> bool {
+    columns.contains(&Column::Name) && columns.contains(&Column::Addresses)
+}
+
+fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
+    let headings = Vec::from_iter(headings);
     let mut columns: Vec<_> = headings.iter().map(|heading| meaning(heading)).collect();
     // Beside `addresses`, a column `address` is where the bill goes.
     let has_addresses = columns.contains(&Column::Addresses);
@@ -101,7 +115,7 @@ fn meaning(heading: &str) -> Column {
                 }
                 _ => FIELDS
                     .into_iter()
-                    .find(|field| field.replace('_', " ") == lower)
+                    .find(|field| field.split('_').eq(lower.split(' ')))
                     .map_or(Column::Unused, Column::Field),
             };
         }

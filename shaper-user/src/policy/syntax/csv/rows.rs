@@ -7,11 +7,14 @@ use foldhash::HashMap;
 
 use super::columns::{Column, Header, reader};
 use crate::policy::syntax::{
-    files::{LineIndex, lines},
+    files::{File, LineIndex, NOT_UTF8, lines},
     problems::{Place, Problems},
     quantity::Rate,
     values::{Net, check_name, items},
 };
+
+const MOST_CELLS: usize = 1 << 20;
+const MOST_FAULTS_IN_A_CELL: usize = 10;
 
 #[derive(Default)]
 pub struct Row {
@@ -27,11 +30,11 @@ pub struct Row {
 /// Hands each sound row to `take`, until that gives `false`.
 pub fn read(
     path: &Path,
-    text: &str,
+    file: &File,
     problems: &mut Problems,
     mut take: impl FnMut(Row, &mut Problems) -> bool,
 ) {
-    let at = |line| Place::new(path, Some(line));
+    let (text, at) = (&file.text, |line| Place::new(path, Some(line)));
     let Some(header) = Header::find(text) else {
         let cure = "found no header: it needs the columns name, addresses, download and upload";
         return problems.error(at(1), cure);
@@ -49,6 +52,11 @@ pub fn read(
     let body =
         lines(&text[header.end..]).flat_map(|line| [line.trim_end_matches(['\r', '\n']), "\n"]);
     let body = &body.collect::<String>();
+    let cells = |line: &str| line.matches(char::from(header.delimiter)).count();
+    if let Some(row) = lines(body).position(|it| it.len() > MOST_CELLS && cells(it) > MOST_CELLS) {
+        let cure = "the row has over a million cells: put each subscriber on a line of its own";
+        return problems.error(at(header.line + 1 + row), cure);
+    }
     if let Some(line) = commented_row(&header, body) {
         problems.warn(
             at(line),
@@ -57,11 +65,13 @@ pub fn read(
     }
 
     let index = LineIndex::new(body);
-    let mut cells = Cells { header: &header, rates: Default::default() };
+    let mut cells = Cells { file, header: &header, rates: Default::default() };
     let mut records = reader(header.delimiter).comment(Some(b'#')).from_reader(body.as_bytes());
     let mut record = StringRecord::new();
     // Text in memory, in rows of any length, cannot fail to be read.
-    while let Ok(true) = records.read_record(&mut record) {
+    while let Ok(true) = records.read_record(&mut record)
+        && !problems.are_too_many()
+    {
         let start = record.position().map_or(0, |position| position.byte() as usize);
         let skipped = lines(&body[start..]).take_while(|line| line.starts_with(['#', '\n']));
         let line = header.line + index.line_of(start + skipped.map(str::len).sum::<usize>());
@@ -83,13 +93,14 @@ pub fn read(
 /// The first comment that looks like a subscriber, in a format where it may have been meant as one.
 fn commented_row(header: &Header, body: &str) -> Option<usize> {
     let has_address = |line: &str| {
-        line.split([',', ';', '\t', '|', ' ', '"']).any(|it| it.trim().parse::<Net>().is_ok())
+        line.split([',', ';', '\t', '|', ' ', '"']).any(|it| Net::parse(it.trim()).is_some())
     };
     let position = lines(body).position(|line| line.starts_with('#') && has_address(line))?;
     (!header.is_libreqos()).then_some(header.line + 1 + position)
 }
 
 struct Cells<'a> {
+    file: &'a File,
     header: &'a Header,
     /// A few plans fill most rows.
     rates: [HashMap<String, Rate>; 2],
@@ -117,11 +128,13 @@ impl Cells<'_> {
         {
             let mut fault = |why: String| faults.push(format!("{heading}: {why}"));
             match column {
+                Column::Unused => {}
+                _ if self.file.has_garbled(cell) => fault(NOT_UTF8.into()),
                 Column::Name => row.name = cell.into(),
                 Column::Addresses => {
-                    row.addresses.extend(
-                        items(cell).filter_map(|item| item.parse::<Net>().map_err(&mut fault).ok()),
-                    );
+                    let nets =
+                        items(cell).map(|item| item.parse().map(|net| row.addresses.push(net)));
+                    nets.filter_map(Result::err).take(MOST_FAULTS_IN_A_CELL).for_each(fault);
                 }
                 Column::Rate(side, unit) if !cell.is_empty() => {
                     row.rates[*side] = self.rate(cell, *side, unit.as_deref()).map_err(fault).ok();
@@ -132,10 +145,12 @@ impl Cells<'_> {
                     );
                 }
                 Column::Field(field) if !cell.is_empty() => row.extras.push((field, cell.into())),
-                Column::Rate(..) | Column::Field(_) | Column::Unused => {}
+                Column::Rate(..) | Column::Field(_) => {}
             }
         }
-        faults.extend(check_name(&row.name).err());
+        if faults.is_empty() {
+            faults.extend(check_name(&row.name).err());
+        }
         if faults.is_empty() { Ok(row) } else { Err(faults) }
     }
 

@@ -1,5 +1,8 @@
 //! Policy files, subscriber files and edits, as people write them.
 
+mod edits;
+mod sizes;
+
 use std::{path::PathBuf, sync::Arc};
 
 use serde_json::json;
@@ -14,13 +17,16 @@ use super::{
     },
 };
 
-fn check(sections: &str, files: &[(&str, &str)]) -> Result<(Policy, Problems), Problems> {
+fn source(text: &str, files: &[(&str, &str)]) -> Source {
     let file = |text: &str| Arc::new(text.to_owned().into());
     let files = Files(
         files.iter().map(|(name, text)| (PathBuf::from("/").join(name), file(text))).collect(),
     );
-    let text = file(&format!("interface = [{{ name = 'eth0' }}]\n{sections}"));
-    Source { path: "/policy".into(), text, files }.check(Missing::Refuse)
+    Source { path: "/policy".into(), text: file(text), files }
+}
+
+fn check(sections: &str, files: &[(&str, &str)]) -> Result<(Policy, Problems), Problems> {
+    source(&format!("interface = [{{ name = 'eth0' }}]\n{sections}"), files).check(Missing::Refuse)
 }
 
 /// A policy for `eth0`.
@@ -86,9 +92,10 @@ fn hidden_rules_and_subscribers_are_warned_of() {
 [[rule]]\nname = 'free'\nsrc = '10.0.0.0/7'\naction = 'drop'
 [[subscribers]]\nfile = 'rows'\nrate = '1mbit'";
     let expected: &[&[&str]] = &[
+        &[":2: warning: rule `wide` overrides 1 subscriber, `ann`"],
         &[":6: warning: rule `narrow` is hidden", "`wide`"],
         &["the ingress of rule `half` is hidden"],
-        &["/rows:2: warning", "`ann` is hidden"],
+        &["rule `free` overrides 1 subscriber"],
     ];
     assert_problems(sections, &[("rows", "name,addresses\nann,10.9.9.9\nbob,192.0.2.1")], expected);
 }
@@ -176,12 +183,36 @@ fn a_new_rule_goes_last_but_ahead_of_what_would_hide_it() {
 }
 
 #[test]
-fn sizes_past_the_limits_are_refused() {
-    let rules = "[[rule]]\n".repeat(crate::policy::model::limits::MAX_RULES + 1);
-    assert_problems(&rules, &[], &[&["over the limit of 16384"]]);
-    let rows: String = (0..=crate::policy::model::limits::MAX_SUBSCRIBERS)
-        .map(|number| format!("{number},\n"))
-        .collect();
-    let files = [("rows", &*format!("name,addresses\n{rows}"))];
-    assert_problems(&format!("{TABLE}\nrate = '1mbit'"), &files, &[&["limit of 500000"]]);
+fn delay_is_refused_exactly_where_an_interface_could_get_xdp() {
+    let xdp = "{ name = 'eth*', hook = 'xdp' }";
+    let shadowed = format!("{{ name = 'eth1*' }}, {xdp}");
+    for (interfaces, fields, is_refused) in [
+        (xdp, "interface = 'eth0'", true),
+        (xdp, "interface = '*0'", true),
+        (xdp, "direction = 'both'", true),
+        (xdp, "interface = 'tap*'", false),
+        (xdp, "direction = 'egress'", false),
+        (xdp, "observe = true", false),
+        (&shadowed, "interface = 'eth10'", false),
+        (&shadowed, "interface = 'eth?0'", true),
+    ] {
+        let rule = format!("{{ name = 'a', action = 'delay', rate = '1mbit', {fields} }}");
+        let source = source(&format!("interface = [{interfaces}]\nrule = [{rule}]"), &[]);
+        let refusal = source.check(Missing::Refuse).err().unwrap_or_default().to_string();
+        assert_eq!(refusal.contains("XDP cannot delay"), is_refused, "{fields}: {refusal}");
+        assert!(source.restore().is_ok());
+    }
+}
+
+#[test]
+fn a_file_of_subscribers_delays_only_on_its_own_interfaces() {
+    let text = "interface = [{ name = 'a' }, { name = 'b' }]
+        subscribers = [{ file = 'a', interface = 'a', rate = '1mbit', action = 'delay' },
+                       { file = 'b', interface = 'b', rate = '1mbit' }]";
+    let files = [("a", "name,ip\nann,10.0.0.1"), ("b", "name,ip\nbob,10.0.0.2")];
+    let (policy, _) = source(text, &files).check(Missing::Refuse).unwrap();
+    let delays = |policy: &Policy| ["a", "b"].map(|name| policy.delays_at(name, true));
+    assert_eq!(delays(&policy), [true, false]);
+    let patch = serde_json::from_value(json!({"action": "delay"})).unwrap();
+    assert_eq!(delays(&policy.set("bob", &patch, &Files::default()).unwrap().0), [true, true]);
 }

@@ -1,0 +1,239 @@
+//! Makes a policy of the sections of a file.
+
+use std::{path::Path, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::{
+    hidden, overrides,
+    references::{self, References, Standing},
+};
+use crate::policy::{
+    model::{
+        fleet::Fleet,
+        limits::{MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS},
+        policy::{Interface, Policy},
+        pool::Pool,
+        rule::{ListSource, Rule},
+        settings::Settings,
+        subscribers::{Roster, SubscriberFile, misplaced},
+    },
+    syntax::{
+        fields::{anchored, is_on},
+        files::Missing,
+        lists::Ambiguity,
+        problems::{Place, Problems},
+        section::Section,
+        sections::{Kind, Sections},
+        values::{FileName, Glob, Hook},
+    },
+};
+
+pub const KINDS: [Kind; 7] = [
+    ("daemon", MAX_RULES),
+    ("fleet", MAX_RULES),
+    ("interface", MAX_SUBSCRIBERS),
+    ("pool", MAX_POOLS),
+    ("rule", MAX_RULES),
+    ("subscribers", MAX_SUBSCRIBER_FILES),
+    ("subscriber", MAX_SUBSCRIBERS),
+];
+
+pub struct Reader<'a> {
+    path: &'a Path,
+    missing: Missing,
+    standing: Standing,
+    policy: Policy,
+    problems: Problems,
+    rule_lines: HashMap<String, Option<usize>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        path: &'a Path,
+        missing: Missing,
+        standing: Standing,
+        policy: Policy,
+        problems: Problems,
+    ) -> Self {
+        Self { path, missing, standing, policy, problems, rule_lines: HashMap::default() }
+    }
+
+    pub fn read(mut self, mut sections: Sections) -> Result<(Policy, Problems), Problems> {
+        self.each(&sections.take("daemon"), |reader, section| {
+            reader.policy.settings = Settings::read(section, &mut reader.problems);
+        });
+        self.each(&sections.take("fleet"), |reader, section| {
+            reader.policy.fleet = Fleet::read(section, reader.folder(), &mut reader.problems);
+        });
+        self.each(&sections.take("pool"), Self::pool);
+        let interfaces = sections.take("interface");
+        if interfaces.is_empty() {
+            let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
+            self.problems.error(Place::new(self.path, None), cure);
+        }
+        self.each(&interfaces, Self::interface);
+
+        let files = sections.take("subscribers");
+        let files = files.iter().filter_map(|section| self.subscriber_file(section)).collect();
+        self.policy.roster = Arc::new(Roster::read(files, &mut self.problems));
+        self.each(&sections.take("rule"), Self::rule);
+        self.each(&sections.take("subscriber"), Self::exception);
+        self.policy.forget_unused_files();
+        let (roster, mut references) =
+            (&self.policy.roster, References::of(&self.policy, self.standing));
+        for index in 0..roster.subscribers.len() {
+            references.check_subscriber(index, || roster.place_of(index), &mut self.problems);
+        }
+        if self.standing == Standing::New {
+            references::check_size(&self.policy, Place::new(self.path, None), &mut self.problems);
+            // These take the longest, and a policy that is refused can do without them.
+            if self.problems.error_count() == 0 {
+                self.warn_of_idle_interfaces(&interfaces);
+                self.warn_of_rules();
+            }
+        }
+        self.problems.finish(self.policy)
+    }
+
+    fn each(&mut self, sections: &[Section], read: impl Fn(&mut Self, &Section)) {
+        for section in sections {
+            if self.problems.are_too_many() {
+                return;
+            }
+            read(self, section);
+        }
+    }
+
+    fn warn_of_idle_interfaces(&mut self, sections: &[Section]) {
+        let (mut literals, mut patterns) = (HashMap::default(), Vec::<&Glob>::new());
+        for (Interface { name, .. }, section) in self.policy.interfaces.iter().zip(sections) {
+            let pattern = patterns.iter().find(|earlier| earlier.covers(name));
+            if let Some(earlier) = literals.get(&name.0).or(pattern) {
+                let message =
+                    format!("interface `{name}` has no effect: `{earlier}` above it comes first");
+                self.problems.warn(section.place_of("name"), message);
+            } else if name.is_literal() {
+                literals.insert(&name.0, name);
+            } else {
+                patterns.push(name);
+            }
+        }
+    }
+
+    fn warn_of_rules(&mut self) {
+        let (policy, problems) = (&self.policy, &mut self.problems);
+        let place_of = |rule: &Rule| Place::new(self.path, self.rule_lines[&rule.name]);
+        hidden::warn_of_all(policy, place_of, problems);
+        overrides::warn(&policy.roster, &policy.rules, place_of, problems);
+        for rule in &policy.rules {
+            references::warn_of_unknown_interfaces(policy, rule, &place_of(rule), problems);
+        }
+    }
+
+    fn folder(&self) -> &'a Path {
+        self.path.parent().unwrap_or(self.path)
+    }
+
+    fn pool(&mut self, section: &Section) {
+        let problems = &mut self.problems;
+        section.allow_only(&["name", "rate", "capacity", "shed_on_cpu", "shed_on_flows"], problems);
+        let (name, rate) = (section.name(problems), section.require("rate", problems));
+        let (capacity, shed_on_cpu) =
+            (section.get("capacity", problems), section.get("shed_on_cpu", problems));
+        let shed_on_flows = section.get("shed_on_flows", problems);
+        let (Some(name), Some(rate)) = (name, rate) else { return };
+        let indices = Arc::make_mut(&mut self.policy.pool_indices);
+        if indices.insert(name.clone(), self.policy.pools.len()).is_some() {
+            problems.error(section.place_of("name"), format!("pool `{name}`: the name is taken"));
+        }
+        let pool = Pool { name, rate, capacity, shed_on_cpu, shed_on_flows };
+        if let Err((field, why)) = pool.size() {
+            problems.error(section.place_of(field), format!("pool `{}`: {why}", pool.name));
+        }
+        self.policy.pools.push(pool);
+    }
+
+    fn interface(&mut self, section: &Section) {
+        section.allow_only(&["name", "hook", "replace_qdisc"], &mut self.problems);
+        let hook = section.get("hook", &mut self.problems).unwrap_or(Hook::Auto);
+        let Some(name) = section.require::<Glob>("name", &mut self.problems) else { return };
+        let replace_qdisc = is_on(section.get("replace_qdisc", &mut self.problems));
+        self.policy.interfaces.push(Interface { name, hook, replace_qdisc });
+    }
+
+    fn rule(&mut self, section: &Section) {
+        let name = section.name(&mut self.problems);
+        let (mut fields, all_read) = section.fields("name", &mut self.problems);
+        fields.anchor(self.folder());
+        let Some(name) = name else { return };
+        let namesake = self
+            .rule_lines
+            .insert(name.clone(), section.place.line)
+            .map(|line| Place::new(self.path, line));
+        let roster = &self.policy.roster;
+        if let Some(other) = namesake.or_else(|| Some(roster.place_of(roster.index_of(&name)?))) {
+            self.problems.error(
+                section.place_of("name"),
+                format!("the name `{name}` is taken, at {other}: choose another"),
+            );
+        }
+        let mut found = Problems::default();
+        let ambiguity = match self.standing {
+            Standing::New => Ambiguity::Refuse,
+            Standing::Saved => Ambiguity::Tolerate,
+        };
+        let (files, lists) = (&mut self.policy.files, &mut self.policy.lists);
+        let source = ListSource { files, lists, missing: self.missing, ambiguity };
+        let place_of = |field: &str| section.place_of(field);
+        let rule = Rule::check(&name, fields, source, place_of, &mut found);
+        // A field that could not be read is not missing as well.
+        found.0.retain(|problem| all_read || !problem.message.contains("needs `"));
+        self.problems.absorb(found);
+        if let Some(rule) = &rule {
+            References::of(&self.policy, self.standing).check_rule(
+                rule,
+                place_of,
+                &mut self.problems,
+            );
+        }
+        self.policy.rules.extend(rule.filter(|_| all_read).map(Arc::new));
+    }
+
+    fn subscriber_file(&mut self, section: &Section) -> Option<SubscriberFile> {
+        let name = section.require::<FileName>("file", &mut self.problems);
+        let (defaults, all_read) = section.fields("file", &mut self.problems);
+        for (field, why) in misplaced(&defaults).filter(|(field, _)| *field != "interface") {
+            self.problems.error(section.place_of(field), why);
+        }
+        let path = anchored(self.folder(), &name?.0);
+        let file = self.policy.files.fetch(&path, self.missing);
+        let file = file.map_err(|why| self.problems.error(section.place_of("file"), why)).ok()?;
+        let interfaces = &self.policy.interfaces;
+        if all_read && defaults.interface.is_none() && interfaces.len() > 1 {
+            let risk = "a packet that crosses two of the interfaces is charged twice: name one with `interface`";
+            self.problems.warn(section.place.clone(), risk);
+        }
+        Some(SubscriberFile { path, file, defaults })
+    }
+
+    fn exception(&mut self, section: &Section) {
+        let name = section.name(&mut self.problems);
+        let (fields, _) = section.fields("name", &mut self.problems);
+        let Some(name) = name else { return };
+        let Some(index) = self.policy.roster.index_of(&name) else {
+            let message = format!(
+                "no subscriber file has a row named `{name}`: add one, or remove this section"
+            );
+            return self.problems.error(section.place_of("name"), message);
+        };
+        if self.policy.exceptions.contains_key(&index) {
+            self.problems.error(
+                section.place_of("name"),
+                format!("subscriber `{name}` has two sections: merge them"),
+            );
+        } else if let Err((field, why)) = self.policy.make_exception(index, fields) {
+            self.problems.error(section.place_of(field), format!("subscriber `{name}`: {why}"));
+        }
+    }
+}

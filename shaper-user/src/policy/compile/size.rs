@@ -1,0 +1,96 @@
+//! Tells whether a policy's image would fit into the kernel's maps, without building it.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use shaper_common::abi::{
+    compiled_policy::{Axis, Block, Chunk, CompiledAction, CompiledEntry, MAX_BLOCKS, Stages},
+    key::Address,
+};
+
+use super::classifier::Lengths;
+use crate::policy::model::{conditions::Conditions, policy::Policy};
+
+pub const LIMIT_MIB: usize = (MAX_BLOCKS as usize * size_of::<Block>()) >> 20;
+
+pub fn fits(policy: &Policy) -> bool {
+    let (rules, configs) = (conditions(policy), policy.action_configs().count());
+    let limit = MAX_BLOCKS as usize;
+    classifier_blocks(&Lengths::at_most(&rules)) + other_blocks(policy, configs, configs) <= limit
+        || blocks_up_to(policy, limit) <= limit
+}
+
+/// The length of the image on a host with no interfaces, or else some length over `limit`.
+fn blocks_up_to(policy: &Policy, limit: usize) -> usize {
+    let plans = HashSet::from_iter(policy.action_configs().map(|it| (&it.plans, &it.extras)));
+    let stages = HashSet::from_iter(policy.action_configs().map(|it| &it.extras));
+    let others = other_blocks(policy, plans.len(), stages.len());
+    let total = |lengths: &Lengths| others + classifier_blocks(lengths);
+    total(&Lengths::count(&conditions(policy), |lengths| total(lengths) <= limit))
+}
+
+fn conditions(policy: &Policy) -> Vec<Arc<Conditions>> {
+    policy.rules.iter().map(|rule| rule.conditions.clone()).collect()
+}
+
+fn classifier_blocks(Lengths { axes, rows, chunks, terms }: &Lengths) -> usize {
+    let axes: usize = axes.iter().copied().map(axis_blocks).sum();
+    axes + blocks::<u32>(*rows) + blocks::<Chunk>(*chunks) + blocks::<u32>(*terms)
+}
+
+fn other_blocks(policy: &Policy, plans: usize, stages: usize) -> usize {
+    const HEADER: usize = 1;
+    let roster = &policy.roster;
+    let owners: usize = roster.owners.iter().map(|steps| axis_blocks(steps.starts.len())).sum();
+    let names_interfaces = roster.tables.iter().any(|table| table.defaults.interface.is_some());
+    HEADER
+        + blocks::<Axis>(Lengths::default().axes.len() + roster.owners.len() + 1)
+        + owners
+        + axis_blocks(names_interfaces.into())
+        + blocks::<CompiledEntry>(policy.rules.len() + roster.subscribers.len())
+        + blocks::<[CompiledAction; 2]>(plans)
+        + blocks::<Stages>(stages)
+}
+
+fn axis_blocks(steps: usize) -> usize {
+    blocks::<Address>(steps) + blocks::<u32>(steps)
+}
+
+fn blocks<T>(items: usize) -> usize {
+    (items * size_of::<T>()).div_ceil(size_of::<Block>())
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+
+    use super::*;
+    use crate::policy::{
+        compile::{Compiler, Dimensions},
+        model::calendar::Moment,
+        tests::policy_with,
+    };
+
+    #[test]
+    fn the_count_is_the_length_of_the_image() {
+        let rule = |n: u32| {
+            let (host, rate) = (n % 250, n % 90 + 1);
+            format!(
+                "[[rule]]\nname = '{n}'\nport = {n}\nsrc = '10.0.{host}.1'\nrate = '{rate}mbit'\nquota = '{}GB/day'\n",
+                n % 7 + 1
+            )
+        };
+        let rows = (0..300).map(|n| format!("s{n},2001:db8:{n}::/56,{}mbit\n", n % 20 + 1));
+        let rows = format!("name,ip,download\n{}", String::from_iter(rows));
+        let file = "[[subscribers]]\nfile = 'rows'\ninterface = 'eth0'\nrate = '1mbit'\n";
+        for rules in [0, 1, 700] {
+            let sections = String::from_iter((0..rules).map(rule)) + file;
+            let policy = policy_with(&sections, &[("rows", &rows)]);
+            let (accounts, now) =
+                (vec![0; policy.ids().count()], Moment { ticks: 0, wall: Default::default() });
+            let mut compiler = Compiler::new(Dimensions::new(64, 1), Zeroable::zeroed());
+            let image = compiler.compile(&policy, &[], &accounts, now);
+            assert_eq!(blocks_up_to(&policy, usize::MAX), image.len());
+        }
+    }
+}

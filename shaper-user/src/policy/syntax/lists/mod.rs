@@ -1,0 +1,61 @@
+//! Files of addresses, as blocklists, routers and `ipset save` write them.
+
+mod line;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use self::line::{Flaw, LineReader};
+use super::{
+    addresses::Addresses,
+    files::lines,
+    problems::{Place, Problems},
+    ranges::{FAMILIES, RangesBuilder},
+};
+
+/// The lists that have been read, so that the rules that name one share it. `None` was refused.
+#[derive(Clone, Debug, Default)]
+pub struct Lists(pub BTreeMap<PathBuf, Option<Addresses>>);
+
+/// What becomes of a line with two addresses that look like the ends of a range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ambiguity {
+    Refuse,
+    /// They are two hosts, as they were when the policy was saved.
+    Tolerate,
+}
+
+pub fn read(
+    path: &Path,
+    text: &str,
+    ambiguity: Ambiguity,
+    problems: &mut Problems,
+) -> Option<Addresses> {
+    let mut families: [RangesBuilder; FAMILIES] = Default::default();
+    let (mut reader, errors_before) = (LineReader::default(), problems.error_count());
+    for (line, number) in lines(text).zip(1..) {
+        let is_sound = problems.error_count() == errors_before;
+        let outcome = reader.read(line, |(family, range)| {
+            if is_sound {
+                families[family].add(range);
+            }
+        });
+        let said = |flaw: Flaw| (Place::new(path, Some(number)), flaw.to_string());
+        match outcome {
+            Ok(()) => {}
+            Err(flaw @ Flaw::Pair { is_like_a_range, .. })
+                if !is_like_a_range || ambiguity == Ambiguity::Tolerate =>
+            {
+                problems.warn_with(|| said(flaw));
+            }
+            Err(flaw) => problems.error_with(|| said(flaw)),
+        }
+    }
+    (problems.error_count() == errors_before)
+        .then(|| Addresses(families.map(|ranges| Arc::new(ranges.build()))))
+}
