@@ -60,9 +60,14 @@ impl Policy {
         } else if let Some(index) = self.rule_index(name) {
             let fields = patch.applied_to(&self.rules[index].fields).map_err(Problems::of)?;
             policy.rules[index] = policy.check_rule(name, fields, &mut problems)?;
-            policy.warn_of_rule(index, &mut problems);
+            let role = |it: &Self| (it.rules[index].config.action, it.rules[index].config.observe);
+            if self.rules[index].conditions != policy.rules[index].conditions
+                || role(self) != role(&policy)
+            {
+                policy.warn_of_rule(index, &mut problems);
+            }
         }
-        policy.finish(problems)
+        policy.finish(self, problems)
     }
 
     /// With no `before`, [`placement::insert`] finds its place. Adding it again changes nothing.
@@ -73,7 +78,7 @@ impl Policy {
             && self.rules[index].fields == fields
             && position.is_none_or(|position| index < position)
         {
-            return policy.finish(problems);
+            return policy.finish(self, problems);
         }
         if self.rule_index(name).or(self.roster.index_of(name)).is_some() {
             return Err(Problems::of(format!(
@@ -92,18 +97,23 @@ impl Policy {
             None => placement::insert(&mut policy.rules, rule),
         };
         policy.warn_of_rule(index, &mut problems);
-        policy.finish(problems)
+        policy.finish(self, problems)
     }
 
     pub fn remove(&self, name: &str) -> Edited {
         let mut policy = self.clone();
         policy.rules.remove(self.existing_rule(name)?);
-        policy.finish(Problems::default())
+        policy.forget_unused_files();
+        Ok((policy, Problems::default()))
     }
 
-    fn finish(mut self, mut problems: Problems) -> Edited {
+    fn finish(mut self, before: &Self, mut problems: Problems) -> Edited {
         self.forget_unused_files();
-        references::check_size(&self, Place::NOWHERE, &mut problems);
+        // A rate may be retuned many times a second, and adds next to nothing to the size.
+        let [old, new] = [before, &self].map(|it| it.rules.iter().map(|rule| &rule.conditions));
+        if !old.eq(new) {
+            references::check_size(&self, Place::NOWHERE, &mut problems);
+        }
         problems.finish(self)
     }
 

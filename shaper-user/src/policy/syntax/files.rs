@@ -53,8 +53,11 @@ impl File {
             return Err(format!("{} is larger than the limit of 64 MB", path.display()));
         }
         let (text, _, is_lossy) = encoding_rs::UTF_8.decode(&bytes);
-        if text.contains('\0') {
-            return Err(format!("{} is not UTF-8 text: save it as UTF-8", path.display()));
+        if let Some(offset) = text.find('\0') {
+            let (path, line) = (path.display(), lines(&text[..=offset]).count());
+            return Err(format!(
+                "{path} is not UTF-8 text: line {line} has a NUL byte; save it as UTF-8"
+            ));
         }
         Ok(Arc::new(Self { is_lossy, ..text.into_owned().into() }))
     }

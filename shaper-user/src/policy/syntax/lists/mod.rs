@@ -56,6 +56,12 @@ pub fn read(
             Err(flaw) => problems.error_with(|| said(flaw)),
         }
     }
-    (problems.error_count() == errors_before)
-        .then(|| Addresses(families.map(|ranges| Arc::new(ranges.build()))))
+    if problems.error_count() > errors_before {
+        return None;
+    }
+    let addresses = Addresses(families.map(|ranges| Arc::new(ranges.build())));
+    if addresses.0.iter().all(|ranges| ranges.is_empty()) {
+        problems.note(Place::new(path, None), "it has no addresses, so it matches nothing");
+    }
+    Some(addresses)
 }

@@ -73,6 +73,12 @@ fn a_line_in_doubt_is_refused_by_its_number() {
 }
 
 #[test]
+fn an_empty_list_is_noted() {
+    let (list, said) = attempt("# nothing today", Ambiguity::Refuse);
+    assert!(list.is_some() && said.starts_with("list: note: it has no addresses"), "{said}");
+}
+
+#[test]
 fn other_pairs_are_two_hosts_with_a_warning() {
     for (pair, ambiguity) in
         [("10.0.0.1 10.0.0.9", Ambiguity::Refuse), ("10.0.0.0 10.0.0.255", Ambiguity::Tolerate)]
