@@ -1,5 +1,11 @@
 //! Interfaces that come and go, and other programs on them.
 
+mod clocks;
+mod many;
+mod names;
+mod run_dir;
+pub mod warnings;
+
 use nix::sys::signal::{SIGCONT, SIGSTOP, SIGTERM};
 use serde_json::Value as Json;
 use shaper_lab::{

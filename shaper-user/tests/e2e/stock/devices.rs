@@ -1,4 +1,4 @@
-//! VLAN devices, WireGuard, bonds and classic filters.
+//! VLAN devices, tunnels, bonds and classic filters.
 
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
@@ -8,7 +8,7 @@ use shaper_lab::{
     traffic::{Udp, Wire},
 };
 
-use crate::{TEN_PACKETS, fingerprint, shaper, started};
+use crate::{TEN_PACKETS, devices::warnings::expect_warning, fingerprint, shaper, started};
 
 #[test]
 #[ignore = "needs root and a stock kernel"]
@@ -74,4 +74,56 @@ fn a_classic_filter_and_odd_devices() {
     assert!(pair.receiver.run("tc -s filter show dev eth0 ingress").contains("dropped 10"));
     shaper.stop(SIGTERM);
     assert_eq!(fingerprint(&pair.receiver), before);
+}
+
+#[test]
+#[ignore = "needs root and a stock kernel"]
+fn a_port_of_a_bond_names_the_bond() {
+    let pair = Pair::create();
+    pair.receiver.ip("link add bond0 type bond; link set eth0 down; link set eth0 master bond0;
+                      link add other master bond0 type dummy");
+    let shaper = started(&pair.receiver, "eth0 --rate 1mbit");
+    expect_warning(&shaper, "eth0: traffic of bond0 also takes other", "name bond0");
+}
+
+#[test]
+#[ignore = "needs root and a stock kernel"]
+fn a_tunnel_is_read_rightly_or_refused_by_name() {
+    let pair = Pair::create();
+    let kinds = [
+        ("gre", "192.0.2."),
+        ("ipip", "192.0.2."),
+        ("ip6gre", "2001:db8::"),
+        ("ip6tnl mode any", "2001:db8::"),
+    ];
+    for (host, own, other) in [(&pair.sender, 1, 2), (&pair.receiver, 2, 1)] {
+        for (n, (kind, net)) in kinds.iter().enumerate() {
+            host.ip(&format!(
+                "link add t{n} up type {kind} local {net}{own} remote {net}{other}; address add 10.0.{n}.{own}/24 dev t{n}"
+            ));
+        }
+        host.ip(&format!(
+            "link add t4 up type sit local 192.0.2.{own} remote 192.0.2.{other}; address add fd00::{own}/64 dev t4 nodad"
+        ));
+    }
+    let flags = "t* --src 10.0.0.0/16,fd00::1 --dport 5000 --direction both --rate 1gbit";
+    let ends = [&pair.sender, &pair.receiver].map(|host| started(host, flags));
+    for to in ["10.0.0.2", "10.0.1.2", "10.0.2.2", "10.0.3.2", "[fd00::2]"] {
+        let udp = Udp::new(&pair.sender, &pair.receiver, &format!("{to}:5000"));
+        udp.send(0, 100);
+        udp.expect(1);
+    }
+    for shaper in ends {
+        assert_eq!(shaper.rule("default")["passed"], json!({"packets": 5, "bytes": 5 * 86}));
+    }
+
+    pair.receiver
+        .ip("link add hub type gre local 192.0.2.2 key 7; link add sec type xfrm dev eth0 if_id 7");
+    let mut shaper = shaper(&pair.receiver);
+    shaper.fails("run hub --rate 1mbit", 1, &["hub", "multipoint GRE"]);
+    shaper.fails("run sec --rate 1mbit", 1, &["sec", "IPsec"]);
+    shaper.start("hu? sec --direction egress --rate 1mbit");
+    let interfaces = shaper.json("status")["interfaces"].take();
+    assert!(interfaces[0]["error"].as_str().unwrap().contains("multipoint GRE"));
+    assert_eq!(interfaces[1]["attached"], json!(["tc-egress"]));
 }
