@@ -119,3 +119,25 @@ fn remove(path: &Path) -> Result<()> {
         removed => removed.with_context(|| format!("cannot remove {}", path.display())),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_are_found_by_kind_and_written_again_when_they_vanish() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        for (name, contents) in [("qdisc-7", "earlier"), ("clsact-8", ""), ("qdisc-x", "")] {
+            fs::write(path(name), contents).unwrap();
+        }
+        let records = Records::open(Some(folder.path()), Kind::Qdisc).unwrap();
+        assert_eq!(records.devices(), [7]);
+        assert!(!records.restore().unwrap());
+
+        forget_devices(folder.path()).unwrap();
+        assert_eq!(Vec::from_iter(names(folder.path())), ["qdisc-x"]);
+        assert!(records.restore().unwrap());
+        assert_eq!(fs::read(path("qdisc-7")).unwrap(), b"earlier");
+    }
+}

@@ -1,9 +1,8 @@
 //! Interfaces that come and go, and other programs on them.
 
 mod clocks;
+mod kernel;
 mod many;
-mod names;
-mod run_dir;
 pub mod warnings;
 
 use nix::sys::signal::{SIGCONT, SIGSTOP, SIGTERM};

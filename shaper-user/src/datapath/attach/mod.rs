@@ -10,5 +10,7 @@ mod link;
 mod queue_size;
 pub mod queues;
 mod site;
+#[cfg(test)]
+mod tests;
 mod warnings;
 pub mod wiring;

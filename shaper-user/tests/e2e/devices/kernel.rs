@@ -1,4 +1,5 @@
-//! A device is found by any of its names, whatever else has been set on it.
+//! A device is found by any of its names, whatever else has been set on it, however this version of
+//! the kernel lists and announces it.
 
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
 
