@@ -1,7 +1,8 @@
-//! Debian's RabbitMQ in a namespace of its own, with the accounts that `docs/fleet.md` describes.
+//! RabbitMQ in a namespace of its own, with the accounts that `docs/fleet.md` describes.
 
 use std::{
     cell::Cell,
+    env,
     fs::{self, File},
     net::TcpStream,
     path::PathBuf,
@@ -20,7 +21,22 @@ pub const ADDRESS: &str = "198.51.100.1";
 /// Of the users `node` and `operator`, as it stands in a URL.
 pub const PASSWORD: &str = "s3cret%2Fword";
 
+/// Names a folder that conda-forge's `rabbitmq-server` 4 is installed in.
+const PREFIX_OF_VERSION_4: &str = "SHAPER_RABBITMQ4";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    /// Debian's.
+    Three,
+    /// With quorum queues by default. If it is not installed, Debian's stands in, with version 4's
+    /// limit on messages and with classic queues.
+    Four,
+}
+
 pub struct Broker {
+    version: Version,
+    /// Of an installation that is not Debian's.
+    prefix: Option<PathBuf>,
     server: Option<Process>,
     _port_mapper: Process,
     pub namespace: Namespace,
@@ -29,14 +45,28 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Makes all that it needs, and does not start it.
     pub fn create() -> Self {
+        Self::of(Version::Three)
+    }
+
+    /// Makes all that it needs, and does not start it.
+    pub fn of(version: Version) -> Self {
+        let prefix = env::var_os(PREFIX_OF_VERSION_4).filter(|_| version == Version::Four);
+        let prefix = prefix.map(PathBuf::from);
         let namespace = Namespace::create();
         namespace.ip(&format!("link set lo up; address add {ADDRESS}/32 dev lo"));
         // Left to itself, Erlang starts one that outlives it.
         let _port_mapper = Process::spawn(&mut namespace.command("epmd"));
         let folder = TempDir::new().unwrap();
-        let broker = Self { server: None, _port_mapper, namespace, folder, hosts: Cell::new(0) };
+        let broker = Self {
+            version,
+            prefix,
+            server: None,
+            _port_mapper,
+            namespace,
+            folder,
+            hosts: Cell::new(0),
+        };
         broker.make_certificates();
         broker.configure();
         broker
@@ -81,20 +111,38 @@ impl Broker {
         fs::write(self.path("definitions.json"), definitions.to_string()).unwrap();
         fs::write(self.path("plugins"), "[].").unwrap();
         let folder = self.folder.path().display();
+        let of_version = match (self.version, &self.prefix) {
+            (Version::Three, _) => "",
+            (Version::Four, Some(_)) => "default_queue_type = quorum",
+            (Version::Four, None) => {
+                eprintln!("{PREFIX_OF_VERSION_4} is not set: RabbitMQ 3 stands in for version 4");
+                "max_message_size = 16777216"
+            }
+        };
         let settings = format!(
             "load_definitions = {folder}/definitions.json
 listeners.tcp.default = 5672
 listeners.ssl.default = 5671
 ssl_options.certfile = {folder}/server.pem
 ssl_options.keyfile = {folder}/server.key
+{of_version}
 "
         );
         fs::write(self.path("rabbitmq.conf"), settings).unwrap();
     }
 
-    pub fn start(&mut self) {
-        let mut command = self.namespace.command("/usr/lib/rabbitmq/bin/rabbitmq-server");
-        command.current_dir(&self.folder).stdout(File::create(self.path("output")).unwrap());
+    /// One of the broker's own programs.
+    fn program(&self, name: &str) -> Command {
+        let mut command = match &self.prefix {
+            None => self.namespace.command(format!("/usr/lib/rabbitmq/bin/{name}")),
+            Some(prefix) => {
+                let mut command =
+                    self.namespace.command(prefix.join("lib/rabbitmq/sbin").join(name));
+                command.env("PATH", format!("{}/bin:/usr/bin:/bin", prefix.display()));
+                command
+            }
+        };
+        command.current_dir(&self.folder);
         for (variable, name) in [
             ("HOME", ""),
             ("RABBITMQ_MNESIA_BASE", "data"),
@@ -106,7 +154,20 @@ ssl_options.keyfile = {folder}/server.key
         }
         // The second makes the script become the server, so that there is one process to kill.
         command.env("RABBITMQ_NODENAME", "rabbit@localhost").env("RUNNING_UNDER_SYSTEMD", "1");
-        let mut server = Process::spawn(&mut command);
+        command
+    }
+
+    pub fn set_memory_alarm(&self, is_on: bool) {
+        let share_of_memory = if is_on { "0" } else { "0.9" };
+        let mut control = self.program("rabbitmqctl");
+        stdout_of(
+            control.args(["set_vm_memory_high_watermark", share_of_memory]).output().unwrap(),
+        );
+    }
+
+    pub fn start(&mut self) {
+        let output = File::create(self.path("output")).unwrap();
+        let mut server = Process::spawn(self.program("rabbitmq-server").stdout(output));
         wait_until("the broker listens", || {
             let output = || fs::read_to_string(self.path("output")).unwrap();
             assert!(server.0.try_wait().unwrap().is_none(), "the broker has ended: {}", output());

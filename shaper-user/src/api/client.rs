@@ -8,10 +8,10 @@ use http_body_util::{BodyExt, Full};
 use hyper::{Method, Response, body::Incoming, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::net::UnixStream;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{net::UnixStream, task::AbortHandle};
 
-use super::{Failure, REMOTE_HEADER};
+use super::wire::{Failure, REMOTE_HEADER};
 use crate::{daemon::handle::Remote, report::events::Event};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -21,15 +21,13 @@ pub struct Client {
     pub socket: PathBuf,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Request {
     pub method: String,
     /// The path and the query.
     pub target: String,
-    #[serde(default)]
     pub body: String,
     /// Only the node that passes a request on can say this.
-    #[serde(skip)]
     pub remote: Option<Remote>,
 }
 
@@ -86,6 +84,21 @@ pub fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
     result
 }
 
+async fn patiently<T>(answer: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(PATIENCE, answer).await.map_err(|_| {
+        anyhow!("the daemon has not answered in {PATIENCE:?}; what it has not done by now, it will not do")
+    })?
+}
+
+/// Hangs up when it is dropped, which tells the daemon to drop a change that it has yet to make.
+struct Hangup(Option<AbortHandle>);
+
+impl Drop for Hangup {
+    fn drop(&mut self) {
+        self.0.iter().for_each(AbortHandle::abort);
+    }
+}
+
 impl Client {
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let body = block_on(self.fetch(request))?;
@@ -95,9 +108,23 @@ impl Client {
 
     pub async fn fetch(&self, request: Request) -> Result<Bytes> {
         let whole = async { Ok(self.open(request).await?.collect().await?.to_bytes()) };
-        tokio::time::timeout(PATIENCE, whole)
-            .await
-            .map_err(|_| anyhow!("the daemon has not answered in {PATIENCE:?}"))?
+        patiently(whole).await
+    }
+
+    /// Hands the answer on piece by piece, for one that may be too large to hold.
+    pub async fn stream(
+        &self,
+        request: Request,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut body = patiently(self.open(request)).await?.into_body();
+        let cut = "the answer is cut short: the daemon has gone, or this was too slow to read it";
+        while let Some(frame) =
+            patiently(async { body.frame().await.transpose().context(cut) }).await?
+        {
+            frame.data_ref().map(|bytes| take(bytes)).transpose()?;
+        }
+        Ok(())
     }
 
     pub async fn events(&self) -> Result<EventStream> {
@@ -118,7 +145,7 @@ impl Client {
                 _ => anyhow!("cannot reach the daemon at {}: {error}", self.socket.display()),
             })?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
+        let mut hangup = Hangup(Some(tokio::spawn(connection).abort_handle()));
         let mut head = hyper::Request::builder()
             .method(request.method.as_str())
             .uri(request.target)
@@ -128,6 +155,7 @@ impl Client {
         }
         let response = sender.send_request(head.body(Full::new(Bytes::from(request.body)))?).await;
         let response = response.context("the daemon went away before it answered")?;
+        hangup.0 = None;
         if response.status().is_success() {
             return Ok(response);
         }

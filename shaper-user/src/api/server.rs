@@ -1,15 +1,20 @@
 //! Serves routes so that no client, however slow or greedy, can stall the daemon.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    os::{fd::AsFd, unix::net::UnixStream},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use axum::{
-    Extension, Json, Router,
+    Extension, Router,
     body::{Body, to_bytes},
     extract::{DefaultBodyLimit, Request},
     http::{StatusCode, header::CONTENT_TYPE},
     middleware::{self, Next},
-    response::{IntoResponse, Response},
+    response::Response,
 };
 use hyper::{body::Body as _, server::conn::http1};
 use hyper_util::{
@@ -18,47 +23,84 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::Semaphore,
+    net::UnixListener,
+    sync::{Semaphore, mpsc::UnboundedReceiver},
     time::{sleep, timeout},
 };
 
-use super::{
-    Failure,
-    routes::{self, Peer},
+use tokio_io_timeout::TimeoutStream;
+
+use super::{changes::Peer, reply::refuse, routes};
+use crate::daemon::{
+    Listeners,
+    handle::{Caller, Handle},
 };
-use crate::daemon::{Listeners, handle::Handle};
 
 #[derive(Clone, Copy)]
 struct Bounds {
     connections: usize,
     body_bytes: usize,
+    /// How long a client may take none of an answer.
+    stall: Duration,
+    /// How long a connection may last, however busy it keeps.
+    life: Duration,
 }
 
-const LOCAL: Bounds = Bounds { connections: 512, body_bytes: 128_000_000 };
-const PUBLIC: Bounds = Bounds { connections: 64, body_bytes: 0 };
+const LOCAL: Bounds = Bounds {
+    connections: 512,
+    body_bytes: 128_000_000,
+    stall: Duration::from_secs(30),
+    life: Duration::MAX,
+};
+const PUBLIC: Bounds =
+    Bounds { connections: 64, body_bytes: 0, stall: PATIENCE, life: Duration::from_secs(60) };
 /// For the head of a request, and again for its body.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Needs a tokio runtime to have been entered.
 pub fn serve(Listeners { control, metrics }: Listeners, daemon: Handle) -> Result<()> {
-    control.set_nonblocking(true)?;
-    let listener = tokio::net::UnixListener::from_std(control)?;
     if let Some(public) = metrics {
         public.set_nonblocking(true)?;
         let (public, router) =
             (tokio::net::TcpListener::from_std(public)?, routes::metrics_router(daemon.clone()));
         tokio::spawn(accept(PUBLIC, async move || Ok((public.accept().await?.0, router.clone()))));
     }
-    let router = routes::router(daemon);
+    let (router, mut sockets) = (routes::router(daemon), Sockets { current: None, later: control });
     tokio::spawn(accept(LOCAL, async move || {
-        let (stream, _) = listener.accept().await?;
-        let peer = Peer(stream.peer_cred()?.uid());
-        Ok((stream, router.clone().layer(Extension(peer))))
+        let stream = sockets.accept().await?;
+        // The router owns this second descriptor, and so it closes with the connection.
+        let socket = Arc::new(UnixStream::from(stream.as_fd().try_clone_to_owned()?));
+        let peer =
+            Peer { user: stream.peer_cred()?.uid(), caller: Caller(Arc::downgrade(&socket)) };
+        Ok((stream, router.clone().layer((Extension(peer), Extension(socket)))))
     }));
     Ok(())
 }
 
-async fn accept<S>(bounds: Bounds, mut next: impl AsyncFnMut() -> std::io::Result<(S, Router)>)
+/// The control socket, through all its replacements.
+struct Sockets {
+    current: Option<UnixListener>,
+    later: UnboundedReceiver<std::os::unix::net::UnixListener>,
+}
+
+impl Sockets {
+    async fn accept(&mut self) -> io::Result<tokio::net::UnixStream> {
+        loop {
+            tokio::select! {
+                Some(accepted) = async { Some(self.current.as_ref()?.accept().await) } => {
+                    return Ok(accepted?.0);
+                }
+                Some(listener) = self.later.recv() => {
+                    listener.set_nonblocking(true)?;
+                    self.current = Some(UnixListener::from_std(listener)?);
+                }
+                else => return Err(io::ErrorKind::NotConnected.into()),
+            }
+        }
+    }
+}
+
+async fn accept<S>(bounds: Bounds, mut next: impl AsyncFnMut() -> io::Result<(S, Router)>)
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
@@ -90,17 +132,17 @@ where
         };
         tokio::spawn(async move {
             let mut http = http1::Builder::new();
-            http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(seat.is_some());
-            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
-                .await
-                .ok();
+            // A connection that ends by age must not do so in the middle of a later answer.
+            let keeps_alive = seat.is_some() && bounds.life == Duration::MAX;
+            http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keeps_alive);
+            let mut stream = TimeoutStream::new(stream);
+            stream.set_write_timeout(Some(bounds.stall));
+            let (stream, service) =
+                (TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
+            timeout(bounds.life, http.serve_connection(stream, service)).await.ok();
             drop((seat, place));
         });
     }
-}
-
-fn refuse(status: StatusCode, error: String) -> Response {
-    (status, Json(Failure { error, problems: None })).into_response()
 }
 
 fn busy() -> Response {

@@ -1,18 +1,15 @@
 //! The commands that change the running policy, check one or print it.
 
-use std::{
-    io::{self, IsTerminal},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use hyper::Method;
 use serde_json::json;
 
 use super::{
-    Global,
     flags::RuleFlags,
-    output::{lines, print, say_all},
+    global::Global,
+    output::{lines, say_all},
 };
 use crate::{
     api::{ChangeQuery, Config, client::Request},
@@ -27,7 +24,7 @@ use crate::{
             quantity::Time,
         },
     },
-    text::{counted, duration},
+    text::{counted, duration, toml_of},
 };
 
 const MOST_CHANGES_SHOWN: usize = 50;
@@ -53,6 +50,9 @@ pub enum Change {
         /// Put it ahead of this rule
         #[arg(long, value_name = "RULE")]
         before: Option<String>,
+        /// Remove it again after this time
+        #[arg(long = "for", value_name = "TIME")]
+        lasts: Option<Time>,
         #[command(flatten)]
         care: Care,
         #[command(flatten)]
@@ -113,8 +113,8 @@ impl Change {
             Self::Set { rule: name, lasts, care, flags } => rule(Method::PATCH, &name)?
                 .query(&ChangeQuery { lasts, ..care.query() })?
                 .body(&flags.body()?),
-            Self::Add { rule: name, before, care, flags } => rule(Method::PUT, &name)?
-                .query(&ChangeQuery { before, ..care.query() })?
+            Self::Add { rule: name, before, lasts, care, flags } => rule(Method::PUT, &name)?
+                .query(&ChangeQuery { before, lasts, ..care.query() })?
                 .body(&flags.body()?),
             Self::Remove { rule: name, care } => rule(Method::DELETE, &name)?.query(&care.query()),
             Self::Apply { file, care } => Request::new(Method::PUT, "policy")
@@ -168,10 +168,5 @@ pub fn check(file: &Path, global: &Global) -> Result<()> {
 
 pub fn config(global: &Global) -> Result<()> {
     let config: Config = global.client()?.ask(Request::get("policy"))?;
-    match (global.json, io::stdout().is_terminal()) {
-        (true, _) => print(config.policy),
-        // TOML lets some control characters through.
-        (false, true) => print(lines(config.toml.lines().map(String::from)).trim_end()),
-        (false, false) => print(config.toml.trim_end()),
-    }
+    global.output().report(&config.policy, toml_of)
 }

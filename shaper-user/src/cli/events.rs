@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::Global;
+use super::global::Global;
 use crate::{api::client::block_on, report::events::Event};
 
 pub fn run(global: &Global) -> Result<()> {
@@ -11,6 +11,6 @@ pub fn run(global: &Global) -> Result<()> {
         while let Some(event) = events.next().await? {
             global.output().report(&event, Event::to_string)?;
         }
-        bail!("the daemon has stopped")
+        bail!("the daemon has stopped, or has given up on a reader that took nothing")
     })
 }

@@ -12,9 +12,9 @@ use clap::builder::NonEmptyStringValueParser;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Global, Reported,
     change::{self, Change},
-    output::{Table, cells, say},
+    global::Global,
+    output::{Reported, Table, cells, say},
 };
 use crate::{
     api::{

@@ -9,6 +9,7 @@ mod flags;
 #[cfg(feature = "fleet")]
 mod fleet;
 mod flows;
+mod global;
 mod inject;
 mod logging;
 mod output;
@@ -19,15 +20,16 @@ mod stats;
 mod status;
 mod top;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::output::Output;
-use crate::{
-    api::client::Client, host, policy::syntax::problems::Problems, state::run_dir::RunDir,
+use self::{
+    global::Global,
+    output::{Reported, is_terminal},
 };
+use crate::{host, policy::syntax::problems::Problems};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,25 +47,6 @@ struct Cli {
     command: Command,
     #[command(flatten, next_help_heading = "Global options")]
     global: Global,
-}
-
-#[derive(clap::Args)]
-struct Global {
-    /// Report as JSON
-    #[arg(long, global = true)]
-    json: bool,
-    /// Work in this namespace of `ip netns`
-    #[arg(long, global = true, value_name = "NAME")]
-    netns: Option<String>,
-    /// For the socket, pins and running policy [default: under /run/shaper, for each namespace]
-    #[arg(long, global = true, env = "SHAPER_RUN_DIR", value_name = "DIR")]
-    run_dir: Option<PathBuf>,
-    /// For what outlives a reboot [default: under /var/lib/shaper]
-    #[arg(long, global = true, env = "SHAPER_DATA_DIR", value_name = "DIR")]
-    data_dir: Option<PathBuf>,
-    /// Also log a sample of dropped packets, and the verifier's reasons
-    #[arg(short, long, global = true)]
-    verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -117,38 +100,6 @@ enum Command {
     Manuals { folder: PathBuf },
 }
 
-impl Global {
-    fn run_dir(&self) -> Result<RunDir> {
-        RunDir::new(self.run_dir.as_deref())
-    }
-
-    /// A namespace keeps its name over a reboot, and nothing else.
-    fn data_dir(&self) -> PathBuf {
-        let own = || host::namespace_name().map_or("host".into(), |name| format!("netns-{name}"));
-        self.data_dir.clone().unwrap_or_else(|| PathBuf::from("/var/lib/shaper").join(own()))
-    }
-
-    fn client(&self) -> Result<Client> {
-        Ok(Client { socket: self.run_dir()?.socket() })
-    }
-
-    fn output(&self) -> Output {
-        Output { json: self.json }
-    }
-}
-
-/// A failure that the command has reported in full.
-#[derive(Debug)]
-struct Reported;
-
-impl std::fmt::Display for Reported {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("the command failed")
-    }
-}
-
-impl std::error::Error for Reported {}
-
 fn dispatch(command: Command, global: &Global) -> Result<()> {
     // Before any thread starts, so that all of them are in the namespace.
     global.netns.as_deref().map(host::enter_namespace).transpose()?;
@@ -184,8 +135,10 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
 pub fn main() -> ExitCode {
     const BAD_USAGE: u8 = 2;
     let Cli { command, global } = Cli::parse();
-    logging::start(global.verbose, global.json);
-    let Err(error) = dispatch(command, &global) else { return ExitCode::SUCCESS };
+    let log = logging::start(global.verbose, global.json, matches!(command, Command::Run(_)));
+    let done = dispatch(command, &global);
+    drop(log);
+    let Err(error) = done else { return ExitCode::SUCCESS };
     if error.is::<output::ReaderGone>() {
         return ExitCode::SUCCESS;
     }
@@ -193,10 +146,6 @@ pub fn main() -> ExitCode {
         global.output().failure(&error);
     }
     if error.is::<Problems>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
-}
-
-fn is_terminal() -> bool {
-    io::IsTerminal::is_terminal(&io::stdout())
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::{
     api::Failure,
     policy::syntax::problems::Problems,
     report::Count,
-    text::{Printable, grouped, scaled},
+    text::{Printable, escape_json, grouped, scaled},
 };
 
 const MOST_PROBLEMS_SHOWN: usize = 200;
@@ -33,8 +33,28 @@ impl Display for ReaderGone {
     }
 }
 
+/// A failure that the command has reported in full.
+#[derive(Debug)]
+pub struct Reported;
+
+impl Display for Reported {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the command failed")
+    }
+}
+
+impl std::error::Error for Reported {}
+
+pub fn is_terminal() -> bool {
+    io::IsTerminal::is_terminal(&io::stdout())
+}
+
 pub fn print(text: impl Display) -> Result<()> {
-    match io::stdout().write_all(format!("{text}\n").as_bytes()) {
+    print_bytes(format!("{text}\n").as_bytes())
+}
+
+pub fn print_bytes(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
             Err(anyhow::Error::msg(ReaderGone))
         }
@@ -60,9 +80,9 @@ pub fn say_all(problems: &Problems) {
 impl Output {
     pub fn report<T: Serialize>(self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
         print(if self.json {
-            serde_json::to_string(report)?
+            escape_json(&serde_json::to_string(report)?).into_owned()
         } else {
-            text(report).trim_end().into()
+            text(report).trim_end().to_owned()
         })
     }
 

@@ -7,12 +7,12 @@ use nix::unistd::User;
 use serde_json::json;
 
 use super::{
-    Global,
     flags::{RuleFlags, policy_from, refuse_beside_config},
+    global::Global,
     output::say,
 };
 #[cfg(feature = "fleet")]
-use crate::fleet::node::Membership;
+use crate::fleet::membership::Membership;
 use crate::{
     api,
     daemon::{self, Start},
@@ -26,6 +26,7 @@ use crate::{
             values::{Glob, Hook, OnExit},
         },
     },
+    state::lock::Lock,
     text::Printable,
 };
 
@@ -68,13 +69,18 @@ impl Run {
         let (run_dir, data_dir) = (global.run_dir()?, global.data_dir());
         #[cfg(feature = "fleet")]
         let membership = (policy.fleet.as_ref())
-            .map(|fleet| Membership::new(fleet, global.client()?, data_dir.clone()))
+            .map(|fleet| Membership::new(fleet, global.client()?, &data_dir))
             .transpose()?;
         let start = Start { run_dir, data_dir, policy, file, diagnose: global.verbose };
-        daemon::run(start, |listeners, daemon, _events| {
+        let verify = || {
+            #[cfg(feature = "fleet")]
+            membership.iter().try_for_each(Membership::verify)?;
+            Ok(())
+        };
+        daemon::run(start, verify, |listeners, daemon, _events| {
             api::server::serve(listeners, daemon.clone())?;
             #[cfg(feature = "fleet")]
-            return Ok(membership.map(|membership| membership.start(daemon, _events)));
+            return Ok(membership.as_ref().map(|membership| membership.start(daemon, _events)));
             #[cfg(not(feature = "fleet"))]
             Ok(())
         })
@@ -105,7 +111,7 @@ impl Run {
 
 pub fn find_device(name: &str) -> Result<host::netlink::Device> {
     let devices = Netlink::open()?.devices()?;
-    match devices.iter().find(|device| device.name == name) {
+    match devices.iter().find(|device| device.names().any(|it| it == name)) {
         Some(device) => Ok(device.clone()),
         None => bail!(
             "there is no interface `{name}`; {}",
@@ -117,7 +123,7 @@ pub fn find_device(name: &str) -> Result<host::netlink::Device> {
 pub fn detach(global: &Global) -> Result<()> {
     host::check_capabilities()?;
     let run_dir = global.run_dir()?;
-    let _lock = run_dir.lock()?;
+    let _lock = Lock::take(&run_dir)?;
     let mut interfaces =
         Vec::from_iter(leftovers::list(run_dir.path())?.into_iter().map(|(name, _)| name));
     interfaces.dedup();

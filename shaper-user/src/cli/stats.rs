@@ -10,11 +10,14 @@ use std::{
 use anyhow::Result;
 
 use super::{
-    Global, is_terminal,
-    output::{Table, cells},
+    global::Global,
+    output::{Table, cells, is_terminal, print, print_bytes},
 };
 use crate::{
-    api::{ReportQuery, client::Request},
+    api::{
+        ReportQuery,
+        client::{Request, block_on},
+    },
     policy::syntax::quantity::Time,
     report::{
         Count,
@@ -45,15 +48,18 @@ impl Arguments {
         let (client, mut last) = (global.client()?, None::<(Stats, Instant)>);
         let clear = if self.watch && is_terminal() { CLEAR_SCREEN } else { "" };
         loop {
-            let (stats, now) = (client.ask::<Stats>(request.clone())?, Instant::now());
-            let earlier = last.as_ref().map(|(stats, then)| (stats, now - *then));
-            global
-                .output()
-                .report(&stats, |stats| format!("{clear}{}", describe(stats, earlier)))?;
+            if global.json {
+                block_on(client.stream(request.clone(), print_bytes))?;
+                print("")?;
+            } else {
+                let (stats, now) = (client.ask::<Stats>(request.clone())?, Instant::now());
+                let earlier = last.as_ref().map(|(stats, then)| (stats, now - *then));
+                print(format!("{clear}{}", describe(&stats, earlier).trim_end()))?;
+                last = Some((stats, now));
+            }
             if !self.watch {
                 return Ok(());
             }
-            last = Some((stats, now));
             sleep(self.interval.0);
         }
     }

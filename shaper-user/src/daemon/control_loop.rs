@@ -2,210 +2,168 @@
 //! protocol that lets it die at any moment.
 
 use std::{
+    os::unix::net::UnixListener,
     path::PathBuf,
-    sync::{
-        Arc,
-        mpsc::{Receiver, RecvTimeoutError},
-    },
-    time::Duration,
+    sync::{Arc, mpsc::Receiver},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use shaper_common::abi::counters::HostCounter;
-use tokio::sync::watch;
+use tokio::sync::mpsc::UnboundedSender;
 use tracing::{error, info, warn};
 
 use super::{
-    Start,
-    desired_state::{self, DesiredState, Edit, Outcome},
-    handle::{Author, Change, Events, RescanFlag, Snapshot, Task},
+    desired_state::{self, Edit, Edited, Outcome},
+    enforcer::Enforcer,
+    handle::{Author, Caller, Change, RescanFlag, Task},
     journal,
-    quota_sync::QuotaSync,
 };
 use crate::{
-    datapath::{Datapath, OnFailure, Options, bpf::pins::Pins, view::View},
+    datapath::OnFailure,
     host,
     policy::{
-        Policy, Source, diff,
+        Source,
         model::fleet::Fleet,
         syntax::{problems::Problems, values::OnExit},
     },
-    report::status::{RuleStatus, waiting_for},
-    state::policy_store::{self, PolicyStore},
+    state::{
+        desired::DesiredState,
+        lock::Lock,
+        policy_store::{self, Pending, PolicyStore},
+    },
 };
 
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+const LOOK_FOR_FILES_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) struct Daemon {
-    pub datapath: Datapath,
-    store: PolicyStore,
-    file: Option<PathBuf>,
-    /// The last change has been undone for want of a confirmation.
-    is_rolled_back: bool,
+pub(super) struct Daemon<'a> {
+    pub enforcer: Enforcer,
+    pub store: PolicyStore,
+    pub lock: &'a mut Lock,
+    /// Hands the server a socket in place of one that has vanished.
+    pub sockets: UnboundedSender<UnixListener>,
+    /// Where the policy comes from, unless from flags.
+    pub file: Option<PathBuf>,
     /// As it was at the start. A saved policy has no password.
-    fleet: Option<Fleet>,
-    pub quota_sync: Arc<QuotaSync>,
-    pub events: Events,
-    pub snapshots: watch::Sender<Arc<Snapshot>>,
+    pub fleet: Option<Fleet>,
 }
 
-impl Daemon {
-    pub fn start(
-        Start { run_dir, data_dir, policy, file, diagnose }: Start,
-        events: Events,
-    ) -> Result<Self> {
-        let pins = Pins::find_or_mount(run_dir.path());
-        match &pins {
-            Ok(pins) if pins.are_private => warn!(
-                "the limits will not outlive this process, which has mounts of its own; \
-                 use `shaper --netns NAME run` in place of `ip netns exec`"
-            ),
-            Ok(_) => {}
-            Err(error) => warn!(
-                "the limits will not outlive this process: {error:#}; run `shaper prepare` as root first"
-            ),
+impl Daemon<'_> {
+    pub fn obey(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
+        let (mut looked_at, mut is_failing) = (Instant::now(), false);
+        host::trim_heap();
+        loop {
+            if looked_at.elapsed() >= LOOK_FOR_FILES_EVERY {
+                let restored = self.restore_files();
+                if !is_failing && let Err(error) = &restored {
+                    error!("{error:#}");
+                }
+                (looked_at, is_failing) = (Instant::now(), restored.is_err());
+            }
+            // Looking at the clock first keeps a stream of tasks from holding a deadline off.
+            let wait = self.enforcer.meet_deadlines().unwrap_or(Duration::MAX);
+            let wait = wait.min(LOOK_FOR_FILES_EVERY.saturating_sub(looked_at.elapsed()));
+            let Ok(task) = tasks.recv_timeout(wait) else { continue };
+            let done = match task {
+                Task::Change(change, reply) => {
+                    reply.send(self.answer(*change)).ok();
+                    Ok(())
+                }
+                Task::Adjust(adjust) => {
+                    adjust(&self.enforcer.snapshot().view);
+                    Ok(())
+                }
+                Task::Rescan => {
+                    rescan.lower();
+                    self.enforcer.rescan().context("cannot follow the interfaces")
+                }
+                Task::Reload => self
+                    .reload()
+                    .inspect_err(|_| self.enforcer.snapshot().count(HostCounter::FailedReload, 1))
+                    .context("the policy stays as it was"),
+                Task::RefreshCalendar => self.enforcer.refresh_calendar(),
+                Task::Stop(choice) => {
+                    self.restore_files().unwrap_or_else(|error| error!("{error:#}"));
+                    return choice.unwrap_or(self.enforcer.snapshot().view.policy.settings.on_exit);
+                }
+            };
+            done.unwrap_or_else(|error| error!("{error:#}"));
+            host::trim_heap();
         }
-        let pins = pins.ok();
-        let (store, origin) = (PolicyStore::new(run_dir.path()), policy_store::digest(&policy));
-        let (restored, now) = (store.restore(Some(&origin))?, host::uptime());
-        let is_rolled_back =
-            restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
-        let options = Options { diagnose, ..Options::default() };
-        let mut datapath = Datapath::open(
-            Some(run_dir.path()),
-            pins.as_ref(),
-            policy.settings.max_flows,
-            options,
-        )?;
-        let (quota_sync, fleet) = (Arc::new(QuotaSync::new(&data_dir)?), policy.fleet.clone());
-        let restorer = quota_sync.clone();
-        datapath.prepare = Box::new(move |view, before| restorer.restore(view, before));
-        if !datapath.wiring.sites().is_empty() {
-            let policy =
-                if restored.is_some() { "with their live changes" } else { "with a new policy" };
-            info!("taking over the limits in force, {policy}");
-        }
-        let desired =
-            restored.map_or_else(|| DesiredState::new(&origin, policy), |desired| desired.at(now));
-        let view = put_in_force(&mut datapath, &store, &desired)?;
+    }
 
-        let attachments = datapath.wiring.attachments.clone();
-        journal::attachments(&events, &[], &attachments);
-        for name in waiting_for(&view.policy, &attachments) {
-            warn!("no interface matches `{name}` yet; it is limited as soon as it appears");
-        }
-        journal::lines(
-            view.policy
-                .rules
-                .iter()
-                .map(|rule| format!("rule `{}`: {}", rule.name, RuleStatus::from(&**rule))),
-        );
-        if let subscribers @ 1.. = view.policy.roster.subscribers.len() {
-            info!("{subscribers} subscribers, with a bucket each way");
-        }
-        let pinned = pins.is_some_and(|pins| !pins.are_private);
-        let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
-        Ok(Self {
-            datapath,
-            store,
-            file,
-            is_rolled_back,
-            fleet,
-            quota_sync,
-            events,
-            snapshots: watch::Sender::new(Arc::new(snapshot)),
+    fn answer(&mut self, change: Change) -> Result<Outcome> {
+        let is_apply = matches!(change.edit, Edit::Apply(_) | Edit::ApplyFromAfar(_));
+        self.change(&change).inspect_err(|_| {
+            let failures = u64::from(is_apply && !change.dry_run);
+            self.enforcer.snapshot().count(HostCounter::FailedReload, failures);
         })
     }
 
-    pub fn snapshot(&self) -> Arc<Snapshot> {
-        self.snapshots.borrow().clone()
-    }
-
-    pub fn obey(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
-        let mut not_before = Duration::ZERO;
+    fn change(&mut self, change: &Change) -> Result<Outcome> {
         loop {
-            host::trim_heap();
-            let deadline =
-                self.snapshot().desired.next_deadline().map(|deadline| deadline.max(not_before));
-            // Looking at the clock first keeps a stream of tasks from holding a deadline off.
-            let task = match deadline.map(|deadline| deadline.checked_sub(host::uptime())) {
-                Some(None) => Err(RecvTimeoutError::Timeout),
-                wait => tasks.recv_timeout(wait.flatten().unwrap_or(Duration::MAX)),
-            };
-            let done = match task {
-                Ok(Task::Change(change, reply)) => {
-                    let is_apply = matches!(change.edit, Edit::Apply(_) | Edit::ApplyFromAfar(_))
-                        && !change.dry_run;
-                    let outcome = self.change(*change);
-                    self.snapshot()
-                        .count(HostCounter::FailedReload, u64::from(is_apply && outcome.is_err()));
-                    reply.send(outcome).ok();
-                    Ok(())
-                }
-                Ok(Task::Adjust(adjust)) => {
-                    adjust(&self.snapshot().view);
-                    Ok(())
-                }
-                Ok(Task::Rescan) => {
-                    rescan.lower();
-                    self.rescan().context("cannot follow the interfaces")
-                }
-                Ok(Task::Reload) => self
-                    .reload()
-                    .inspect_err(|_| self.snapshot().count(HostCounter::FailedReload, 1))
-                    .context("the policy stays as it was"),
-                Ok(Task::RefreshCalendar) => self.refresh_calendar(),
-                Ok(Task::Stop(choice)) => {
-                    return choice.unwrap_or(self.snapshot().view.policy.settings.on_exit);
-                }
-                Err(_) => self.expire().inspect_err(|_| not_before = host::uptime() + RETRY_AFTER),
-            };
-            if let Err(error) = done {
-                error!("{error:#}");
+            if let Some(outcome) = self.try_change(change)? {
+                return Ok(outcome);
             }
         }
     }
 
-    fn change(
-        &mut self,
-        Change { edit, dry_run, confirm_within, author }: Change,
-    ) -> Result<Outcome> {
-        let before = &self.snapshot().desired;
-        let command =
-            if let Author::Fleet(remote) = &author { Some(&remote.command) } else { None };
-        if command.is_some() && command == before.last_command.as_ref() {
-            return Ok(Outcome::of_a_repeat());
+    /// Gives `None` if a deadline has come in between, so that the change has to be worked out again.
+    ///
+    /// The order matters: whatever fails or kills us, the kernel and the store each hold a whole
+    /// policy, and the store holds every change that was acknowledged.
+    fn try_change(&mut self, change: &Change) -> Result<Option<Outcome>> {
+        let Self { enforcer, store, file, fleet, .. } = self;
+        enforcer.meet_deadlines();
+        let before = enforcer.snapshot();
+        if change.command().is_some_and(|id| Some(id) == before.desired.last_command.as_ref()) {
+            return Ok(Some(Outcome::of_a_repeat()));
         }
         ensure!(
-            !(self.is_rolled_back && matches!(edit, Edit::Confirm)),
+            !(enforcer.is_rolled_back && matches!(change.edit, Edit::Confirm)),
             "too late: the change was not confirmed in time, and has been undone"
         );
-        let (mut desired, outcome) = before.edited(&edit, confirm_within, host::uptime())?;
-        desired.last_command = command.cloned().or(desired.last_command);
-        if let (Some(running), Some(new)) = (&self.fleet, &desired.policy().fleet)
-            && !running.satisfies(new)
-        {
-            return Err(desired_state::needs_a_restart("[fleet]").into());
+        let planned = enforcer.meeting_deadlines(|| {
+            let now = host::uptime();
+            let edited = plan(change, &before.desired, file.as_ref(), fleet.as_ref(), now)?;
+            let outcome = Outcome::of(&edited, change.dry_run, now);
+            let is_new =
+                outcome.changed || edited.desired.layers.origin != before.desired.layers.origin;
+            let pending = (is_new && !change.dry_run).then(|| store.prepare(&edited.desired));
+            anyhow::Ok((
+                edited.desired,
+                outcome,
+                pending.transpose().context("nothing has changed")?,
+            ))
+        });
+        if !Arc::ptr_eq(&before, &enforcer.snapshot()) {
+            return Ok(None);
         }
-        if dry_run {
-            return Ok(Outcome { dry_run, confirm_within_seconds: None, ..outcome });
+        let (desired, outcome, pending) = planned?;
+        if let Some(pending) = pending {
+            let ensure_waiting = || {
+                let waiting = change.caller.iter().try_for_each(Caller::ensure_waiting);
+                waiting.inspect_err(|why| warn!("dropped a change: {why}"))
+            };
+            ensure_waiting()?;
+            let view = enforcer.datapath.enforce(desired.policy(), OnFailure::Refuse)?;
+            // Again, since that step can be slow, and this is the last moment to go back.
+            if let Err(error) = ensure_waiting() {
+                return enforcer.reassert().and(Err(error));
+            }
+            if outcome.changed {
+                journal::changes(&enforcer.events, &outcome.changes, &change.author);
+            }
+            enforcer.is_rolled_back = false;
+            enforcer.publish(view, desired);
+            let committed = enforcer.meeting_deadlines(|| pending.commit());
+            if let Err(error) = committed.and_then(|()| enforcer.datapath.settle()) {
+                error!("the change is in force, but tidying up after it failed: {error:#}");
+            }
+        } else if !change.dry_run {
+            enforcer.is_rolled_back = false;
         }
-        // Once its own file is applied, a restart with that file counts as unchanged.
-        if matches!(&edit, Edit::Apply(source) if self.file.as_ref() == Some(&source.path)) {
-            desired.layers.origin = policy_store::digest(&desired.layers.lasting);
-        }
-        if outcome.changed {
-            let view = put_in_force(&mut self.datapath, &self.store, &desired)?;
-            journal::changes(&self.events, &outcome.changes, &author);
-            self.publish(view, desired);
-        } else if desired.layers.origin != before.layers.origin {
-            let mut same = before.clone();
-            same.layers.origin = desired.layers.origin;
-            self.store.prepare(&same)?.commit()?;
-            self.publish(self.snapshot().view.clone(), same);
-        }
-        self.is_rolled_back = false;
-        Ok(outcome)
+        Ok(Some(outcome))
     }
 
     fn reload(&mut self) -> Result<()> {
@@ -216,12 +174,13 @@ impl Daemon {
         let log = |problems: &Problems| {
             problems.0.iter().take(journal::MOST_LINES).for_each(|it| warn!("{it}"))
         };
-        let source = Source::with_its_files(file).inspect_err(log)?;
-        let outcome = self.change(Change {
-            edit: Edit::Apply(source),
+        let source = self.enforcer.meeting_deadlines(|| Source::with_its_files(file));
+        let outcome = self.change(&Change {
+            edit: Edit::Apply(source.inspect_err(log)?),
             dry_run: false,
             confirm_within: None,
             author: Author::Signal,
+            caller: None,
         })?;
         log(&outcome.warnings);
         info!(
@@ -231,63 +190,56 @@ impl Daemon {
         Ok(())
     }
 
-    fn expire(&mut self) -> Result<()> {
-        let (before, now) = (self.snapshot(), host::uptime());
-        let (desired, is_rollback) =
-            (before.desired.at(now), before.desired.is_rolled_back_at(now));
-        // A full disk must not keep a bad policy in force. The saved state has these deadlines too.
-        let view = self
-            .datapath
-            .enforce(desired.policy(), OnFailure::Report)
-            .context("cannot undo a change")?;
-        self.is_rolled_back |= is_rollback;
-        let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
-        journal::changes(
-            &self.events,
-            &diff::between(&before.view.policy, &view.policy),
-            &Author::Deadline(why),
-        );
-        self.publish(view, desired);
-        self.datapath.settle()
-    }
-
-    fn refresh_calendar(&mut self) -> Result<()> {
-        let mut desired = self.snapshot().desired.clone();
-        if desired.policy().has_quotas() {
-            // A policy that the datapath has not seen is compiled afresh.
-            desired.layers.effective = Arc::new(Policy::clone(desired.policy()));
-            let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
-            self.publish(view, desired);
+    /// Puts back what has vanished from the run directory. The socket comes last, so that a client
+    /// that gets through finds the rest in place.
+    fn restore_files(&mut self) -> Result<()> {
+        let Self { enforcer, store, lock, sockets, .. } = self;
+        let failure = "cannot restore what has vanished from the run directory";
+        let lock_was_gone = enforcer.meeting_deadlines(|| lock.restore()).context(failure)?;
+        // A failure here must not leave the daemon with no socket.
+        let pins_were_gone = enforcer.datapath.restore_files();
+        let snapshot = enforcer.snapshot();
+        let others_were_gone = enforcer.meeting_deadlines(|| {
+            let (has_state, has_socket) = (store.is_complete(), lock.has_socket());
+            let saved = if has_state {
+                Ok(())
+            } else {
+                store.prepare(&snapshot.desired).and_then(Pending::commit)
+            };
+            if !has_socket {
+                sockets.send(lock.listen()?).ok();
+            }
+            saved.map(|()| !has_state || !has_socket)
+        });
+        if lock_was_gone | others_were_gone.context(failure)? {
+            warn!("files had vanished from the run directory, and are restored");
+        }
+        if pins_were_gone.context(failure)? {
+            warn!("pins or records had vanished from the run directory, and are restored");
         }
         Ok(())
     }
-
-    fn rescan(&mut self) -> Result<()> {
-        let desired = self.snapshot().desired.clone();
-        self.datapath.wiring.rescan()?;
-        let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
-        self.publish(view, desired);
-        self.datapath.settle()
-    }
-
-    fn publish(&mut self, view: Arc<View>, desired: DesiredState) {
-        let (before, attachments) = (self.snapshot(), self.datapath.wiring.attachments.clone());
-        journal::attachments(&self.events, &before.attachments, &attachments);
-        self.snapshots.send_replace(Arc::new(Snapshot { view, attachments, desired, ..*before }));
-    }
 }
 
-/// The order matters: whatever fails or kills us, the kernel and the store each hold a whole
-/// policy, and the store holds every change that was acknowledged.
-fn put_in_force(
-    datapath: &mut Datapath,
-    store: &PolicyStore,
-    desired: &DesiredState,
-) -> Result<Arc<View>> {
-    let pending = store.prepare(desired)?;
-    let view = datapath.enforce(desired.policy(), OnFailure::Refuse)?;
-    if let Err(error) = pending.commit().and_then(|()| datapath.settle()) {
-        error!("the change is in force, but tidying up after it failed: {error:#}");
+/// What `change` would make of `before`, in a daemon that was started with this `file` and `fleet`.
+fn plan(
+    change: &Change,
+    before: &DesiredState,
+    file: Option<&PathBuf>,
+    fleet: Option<&Fleet>,
+    now: Duration,
+) -> Result<Edited, Problems> {
+    let mut edited = change.edit.applied_to(before, change.confirm_within, now)?;
+    let desired = &mut edited.desired;
+    if let (Some(running), Some(new)) = (fleet, &desired.policy().fleet)
+        && !running.satisfies(new)
+    {
+        return Err(desired_state::needs_a_restart("[fleet]"));
     }
-    Ok(view)
+    desired.last_command = change.command().cloned().or(desired.last_command.take());
+    // Once its own file is applied, a restart with that file counts as unchanged.
+    if matches!(&change.edit, Edit::Apply(source) if file == Some(&source.path)) {
+        desired.layers.origin = policy_store::digest(&desired.layers.base);
+    }
+    Ok(edited)
 }

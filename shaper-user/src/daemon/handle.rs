@@ -1,28 +1,31 @@
 //! How the rest of the process talks to the one thread that owns the daemon's state.
 
 use std::{
+    io::Write,
+    os::unix::net::UnixStream,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
         mpsc::Sender,
     },
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
-use super::desired_state::{DesiredState, Edit, Outcome, seconds_until};
+use super::desired_state::{Edit, Outcome};
 use crate::{
     datapath::{Attachment, view::View},
     host,
-    policy::syntax::{quantity::Time, values::OnExit},
+    policy::syntax::{fields::Patch, quantity::Time, values::OnExit},
     report::{
         events::Event,
         status::{FleetStatus, Status, TemporaryStatus, waiting_for},
     },
+    state::desired::{DesiredState, seconds_until},
 };
 
 pub struct Change {
@@ -30,6 +33,29 @@ pub struct Change {
     pub dry_run: bool,
     pub confirm_within: Option<Time>,
     pub author: Author,
+    /// A signal has none.
+    pub caller: Option<Caller>,
+}
+
+impl Change {
+    /// The id of the fleet's command that asks for it.
+    pub(super) fn command(&self) -> Option<&String> {
+        if let Author::Fleet(remote) = &self.author { Some(&remote.command) } else { None }
+    }
+}
+
+/// The connection on which a client waits for its answer.
+#[derive(Clone)]
+pub struct Caller(pub Weak<UnixStream>);
+
+impl Caller {
+    /// A client that has hung up has told its user of a failure, so its request must not be met.
+    pub fn ensure_waiting(&self) -> Result<()> {
+        // An empty write asks the kernel, which knows before the server has had a turn to run.
+        let is_waiting = self.0.upgrade().is_some_and(|socket| (&*socket).write(&[]).is_ok());
+        ensure!(is_waiting, "its client has stopped waiting");
+        Ok(())
+    }
 }
 
 pub enum Author {
@@ -119,8 +145,8 @@ impl Handle {
         self.events.subscribe()
     }
 
-    pub fn count(&self, remark: HostCounter, times: u64) {
-        self.snapshot().count(remark, times);
+    pub fn count(&self, counter: HostCounter, times: u64) {
+        self.snapshot().count(counter, times);
     }
 
     pub(super) fn refresh_calendar(&self) {
@@ -161,16 +187,19 @@ impl RescanFlag {
 }
 
 impl Snapshot {
-    pub(super) fn count(&self, remark: HostCounter, times: u64) {
-        self.view.memory[0].tallies[remark as usize].packets.add(times);
+    pub(super) fn count(&self, counter: HostCounter, times: u64) {
+        self.view.count(counter, times);
     }
 
     pub fn status(&self, fleet: Option<FleetStatus>) -> Status {
         let (policy, now) = (&self.view.policy, host::uptime());
-        let temporary = self.desired.layers.temporary.iter().map(|change| TemporaryStatus {
-            rule: change.name.clone(),
-            fields: change.patch.clone(),
-            seconds_left: seconds_until(change.until, now),
+        let layers = &self.desired.layers;
+        let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
+        let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));
+        let temporary = rules.chain(changes).map(|(name, fields, until)| TemporaryStatus {
+            rule: name.clone(),
+            fields,
+            seconds_left: seconds_until(until, now),
         });
         Status {
             state: "running".into(),

@@ -2,27 +2,28 @@
 
 mod control_loop;
 pub mod desired_state;
+mod enforcer;
 pub mod handle;
 mod journal;
 mod load;
 pub mod overrides;
 mod quota_sync;
 mod signals;
+mod start;
 mod watcher;
 
-use std::{
-    net::TcpListener,
-    os::unix::net::UnixListener,
-    path::{Path, PathBuf},
-    sync::mpsc,
-    thread,
-};
+use std::{net::TcpListener, os::unix::net::UnixListener, path::Path, sync::mpsc, thread};
 
 use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::sync::watch;
+use tokio::sync::{
+    mpsc::{UnboundedReceiver, unbounded_channel},
+    watch,
+};
 use tracing::info;
 
+pub use self::start::Start;
 use self::{
     control_loop::Daemon,
     handle::{EventReceiver, Events, Handle, RescanFlag},
@@ -32,33 +33,30 @@ use crate::{
     datapath::{Datapath, Options, attach::leftovers, bpf::pins::Pins},
     host,
     policy::{Policy, model::settings::Listen, syntax::values::OnExit},
-    state::{policy_store::PolicyStore, run_dir::RunDir},
+    state::{lock::Lock, policy_store::PolicyStore, run_dir::RunDir},
 };
 
-pub struct Start {
-    pub run_dir: RunDir,
-    pub data_dir: PathBuf,
-    pub policy: Policy,
-    /// Where the policy comes from, unless from flags.
-    pub file: Option<PathBuf>,
-    pub diagnose: bool,
-}
-
 pub struct Listeners {
-    pub control: UnixListener,
+    /// The socket, and later each one that replaces it.
+    pub control: UnboundedReceiver<UnixListener>,
     pub metrics: Option<TcpListener>,
 }
 
-/// Runs until it is told to stop. `serve` starts the daemon's clients, and gets every event from the
-/// very first. What it gives is dropped after the last change.
+/// Runs until it is told to stop. `verify` can refuse the start before any limit has changed. `serve`
+/// starts the daemon's clients, and gets every event from the very first. What it gives is dropped
+/// after the last change.
 pub fn run<T>(
     start: Start,
+    verify: impl FnOnce() -> Result<()>,
     serve: impl FnOnce(Listeners, Handle, EventReceiver) -> Result<T>,
 ) -> Result<()> {
     host::check_kernel()?;
     host::check_capabilities()?;
     let run_dir = start.run_dir.clone();
-    let lock = run_dir.lock()?;
+    let mut lock = Lock::take(&run_dir)?;
+    // Clients must not be able to use up the descriptors that a change needs.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).ok();
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -72,29 +70,32 @@ pub fn run<T>(
     signals::watch(&sender, rescan.clone())?;
     drop(within_runtime);
 
-    let inherits =
-        PolicyStore::new(run_dir.path()).exists() || !leftovers::list(run_dir.path())?.is_empty();
+    let mut store = PolicyStore::new(run_dir.path());
+    let inherits = store.exists() || !leftovers::list(run_dir.path())?.is_empty();
+    let (file, fleet) = (start.file.clone(), start.policy.fleet.clone());
+    let (sockets, control) = unbounded_channel();
     let events = Events::new();
     let all_events = events.subscribe();
     // A port that is taken must not come to light after the limits have changed.
-    let started = listen_for_metrics(&start.policy).and_then(|metrics| {
-        let mut daemon = Daemon::start(start, events)?;
+    let started = verify().and_then(|()| listen_for_metrics(&start.policy)).and_then(|metrics| {
+        let (mut enforcer, quota_sync) = start.enforce(&mut store, events)?;
         let _within_runtime = executor.enter();
-        daemon.datapath.take_diagnostics().map(signals::forward).transpose()?;
+        enforcer.datapath.take_diagnostics().map(signals::forward).transpose()?;
         let handle = Handle {
             tasks: sender,
-            snapshots: daemon.snapshots.subscribe(),
-            events: daemon.events.clone(),
+            snapshots: enforcer.snapshots.subscribe(),
+            events: enforcer.events.clone(),
             fleet: watch::Sender::new(None),
         };
-        tokio::spawn(watcher::watch(handle.clone(), daemon.datapath.notices()?));
+        tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
         tokio::spawn(signals::follow_calendar(handle.clone()));
-        let (quota_sync, saver) = (daemon.quota_sync.clone(), handle.clone());
-        thread::spawn(move || quota_sync.keep_saving(&saver));
-        Ok((serve(Listeners { control: lock.listen()?, metrics }, handle, all_events)?, daemon))
+        let (saver, daemon) = (quota_sync.clone(), handle.clone());
+        thread::spawn(move || saver.keep_saving(&daemon));
+        sockets.send(lock.listen()?)?;
+        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, quota_sync))
     });
-    let (clients, mut daemon) = match started {
+    let (clients, enforcer, quota_sync) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
         Ok(started) => started,
@@ -102,16 +103,17 @@ pub fn run<T>(
     info!("ready");
     sd_notify::notify(&[NotifyState::Ready]).ok();
 
-    let on_exit = daemon.obey(&tasks, &rescan);
+    let mut daemon = Daemon { enforcer, store, lock: &mut lock, sockets, file, fleet };
+    let (on_exit, mut enforcer) = (daemon.obey(&tasks, &rescan), daemon.enforcer);
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     drop(clients);
-    if on_exit == OnExit::Keep && daemon.snapshot().pinned {
+    if on_exit == OnExit::Keep && enforcer.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
-        return daemon.quota_sync.save(&daemon.snapshot().view);
+        return quota_sync.save(&enforcer.snapshot().view);
     }
-    daemon.datapath.wiring.detach_all()?;
-    let saved = daemon.quota_sync.save(&daemon.snapshot().view);
-    drop(daemon);
+    enforcer.datapath.wiring.detach_all()?;
+    let saved = quota_sync.save(&enforcer.snapshot().view);
+    drop(enforcer);
     remove(&run_dir)?;
     info!("stopped; the limits are lifted");
     saved

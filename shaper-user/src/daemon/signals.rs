@@ -41,7 +41,7 @@ pub fn forward(diagnostics: Diagnostics) -> Result<()> {
     Ok(())
 }
 
-/// The image knows the ends of only so many periods, by a wall clock that may since have been set.
+/// The compiled policy knows the ends of only so many periods, by a wall clock that may since have been set.
 pub async fn follow_calendar(daemon: Handle) {
     loop {
         tokio::time::sleep(Duration::from_mins(10)).await;

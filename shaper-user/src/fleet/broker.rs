@@ -3,9 +3,10 @@
 use std::{fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::{Stream, StreamExt};
 use lapin::{
     BasicProperties, Channel, Connection, ConnectionProperties, DefaultConnectionBuilder,
-    ExchangeKind,
+    ErrorKind, Event, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
     tcp::OwnedTLSConfig,
     types::ShortString,
@@ -25,6 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// The broker's own minute would keep a node that was cut off from its queue for two.
 const HEARTBEAT_SECONDS: u16 = 10;
 
+#[derive(Clone)]
 pub struct Broker {
     pub url: BrokerUrl,
     uri: AMQPUri,
@@ -115,6 +117,36 @@ impl Line {
         Ok(queue.name().clone())
     }
 
+    pub async fn consumers_of(&self, queue: &ShortString) -> Result<u32> {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        Ok(self
+            .channel
+            .queue_declare(queue.clone(), passive, <_>::default())
+            .await?
+            .consumer_count())
+    }
+
+    /// For a message that the broker may refuse, since it then closes the channel.
+    pub async fn spare_channel(&self) -> lapin::Result<Channel> {
+        self.connection.create_channel().await
+    }
+
+    /// The reason each time that the broker stops reading from this line, and `None` when it goes on.
+    /// It does so only to a line that publishes.
+    pub fn alarms(&self) -> impl Stream<Item = Option<String>> {
+        self.connection.events_listener().filter_map(async |event| match event {
+            Event::ConnectionBlocked(why) => {
+                Some(Some(format!("the broker has an alarm, and takes no messages: {why}")))
+            }
+            Event::ConnectionUnblocked => Some(None),
+            _ => None,
+        })
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.connection.status().blocked()
+    }
+
     pub fn check(&self) -> Result<()> {
         ensure!(self.channel.status().connected(), "the broker has closed the connection");
         Ok(())
@@ -133,6 +165,12 @@ pub fn persistent_json(id: &str) -> BasicProperties {
         .with_content_type("application/json".into())
         .with_delivery_mode(PERSISTENT)
         .with_message_id(id.into())
+}
+
+/// RabbitMQ takes 128 MiB a message by default, and from version 4 on 16 MiB. It tells a client its
+/// limit only in the text of a refusal.
+pub fn is_too_large(error: &lapin::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ProtocolError(refusal) if refusal.get_message().as_str().contains("message size"))
 }
 
 /// lapin's errors repeat their sources, so the whole chain would say everything twice.

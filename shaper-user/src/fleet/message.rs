@@ -1,16 +1,40 @@
 //! The JSON that goes over the broker.
 
+use std::io::{Read, Write};
+
 use anyhow::{Context, Result, ensure};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use crate::{
     api::{Failure, client::Request},
+    daemon::handle::Remote,
     report::events::Event,
 };
 
 const VERSION: u32 = 1;
+/// The content encoding of a command that was too large for the broker.
+pub const GZIP: &str = "gzip";
+/// The most that the API takes, and room for the escapes of a second layer of JSON.
+const LARGEST_UNPACKED: u64 = 160_000_000;
+
+pub fn pack(json: &[u8]) -> Result<Vec<u8>> {
+    let mut packer = GzEncoder::new(Vec::new(), Compression::default());
+    packer.write_all(json)?;
+    Ok(packer.finish()?)
+}
+
+pub fn unpack(packed: &[u8]) -> Result<Vec<u8>> {
+    let mut json = Vec::new();
+    let read = GzDecoder::new(packed).take(LARGEST_UNPACKED).read_to_end(&mut json);
+    ensure!(
+        (read.context("this is no gzip")? as u64) < LARGEST_UNPACKED,
+        "the command is too large"
+    );
+    Ok(json)
+}
 
 pub fn unique_id() -> Result<String> {
     Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
@@ -31,21 +55,24 @@ pub struct Command {
     version: u32,
     pub id: String,
     pub expires: Timestamp,
-    #[serde(flatten)]
-    pub request: Request,
+    // Not a flattened `Request`, for which serde would keep all unknown keys in memory.
+    method: String,
+    target: String,
+    #[serde(default)]
+    body: String,
 }
 
 impl Command {
     const LONGEST_ID: usize = 128;
 
-    pub fn new(request: Request, expires: Timestamp) -> Result<Self> {
-        Ok(Self { version: VERSION, id: unique_id()?, expires, request })
+    pub fn new(Request { method, target, body, .. }: Request, expires: Timestamp) -> Result<Self> {
+        Ok(Self { version: VERSION, id: unique_id()?, expires, method, target, body })
     }
 
     /// Accepts only what a fleet may ask of a node.
     pub fn read(bytes: &[u8]) -> Result<Self> {
         let command: Self = serde_json::from_slice(bytes).context("this is no command")?;
-        let Self { version, id, request: Request { method, target, .. }, .. } = &command;
+        let Self { version, id, method, target, .. } = &command;
         ensure!(
             *version == VERSION,
             "this node knows commands of version {VERSION}, not {version}"
@@ -63,7 +90,17 @@ impl Command {
     }
 
     pub fn only_reads(&self) -> bool {
-        self.request.method == "GET"
+        self.method == "GET"
+    }
+
+    pub fn request(&self, operator: Option<String>) -> Request {
+        let (method, target, body) = (self.method.clone(), self.target.clone(), self.body.clone());
+        Request {
+            method,
+            target,
+            body,
+            remote: Some(Remote { command: self.id.clone(), operator }),
+        }
     }
 }
 

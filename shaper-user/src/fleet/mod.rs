@@ -5,8 +5,8 @@
 
 pub mod broker;
 mod commands;
+pub mod membership;
 pub mod message;
-pub mod node;
+mod node;
 pub mod operator;
 mod relay;
-mod spool;

@@ -1,74 +1,40 @@
-//! A daemon's part in a fleet, from its start to its end.
+//! What a node's two connections share, and how they show in its status.
 
-use std::{
-    convert::Infallible,
-    path::PathBuf,
-    thread::{self, JoinHandle},
-};
+use std::{convert::Infallible, pin::pin, sync::Arc};
 
 use anyhow::Result;
-use tokio::sync::{Notify, oneshot};
-use tracing::{error, info, warn};
+use futures_util::StreamExt;
+use tokio::sync::Notify;
+use tracing::{info, warn};
 
-use super::{
-    broker::{Broker, cause, pause_after},
-    commands, relay,
-    spool::Spool,
-};
+use super::broker::{Broker, Line};
 use crate::{
-    api::client::{Client, block_on},
-    daemon::handle::{EventReceiver, Handle},
+    api::client::Client,
+    daemon::handle::Handle,
     policy::model::fleet::Fleet,
     report::status::{Connection, FleetStatus},
+    state::spool::Spool,
 };
 
-/// All that can be checked before the daemon touches the host.
-pub struct Membership {
-    settings: Fleet,
-    broker: Broker,
-    client: Client,
-    data_dir: PathBuf,
-}
-
-pub(super) struct Node {
+pub struct Node {
     pub settings: Fleet,
     pub broker: Broker,
     pub client: Client,
     pub daemon: Handle,
-    pub spool: Spool,
+    pub spool: Arc<Spool>,
     /// Tells of new events in the spool.
     pub spooled: Notify,
 }
-
-/// When this is dropped, the last events go into the spool.
-pub struct Running(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 
 /// Picks one of a node's two connections. They are apart, since a broker that is short of room stops
 /// reading from those that publish.
 type Side = fn(&mut FleetStatus) -> &mut Connection;
 
-impl Membership {
-    pub fn new(settings: &Fleet, client: Client, data_dir: PathBuf) -> Result<Self> {
-        let broker = Broker::new(settings.url.clone(), settings.ca_file.as_deref())?;
-        Ok(Self { settings: settings.clone(), broker, client, data_dir })
-    }
-
-    pub fn start(self, daemon: Handle, events: EventReceiver) -> Running {
-        let Self { settings, broker, client, data_dir } = self;
-        daemon.fleet.send_replace(Some(FleetStatus {
-            node: settings.node.to_string(),
-            url: broker.url.to_string(),
-            accept_commands: settings.accept_commands,
-            ..FleetStatus::default()
-        }));
-        let spool = Spool::new(data_dir.join("fleet.redb"), settings.max_spooled_events);
-        let node = Node { settings, broker, client, daemon, spool, spooled: Notify::new() };
-        let (stop, stopped) = oneshot::channel();
-        let thread = thread::spawn(move || {
-            block_on(node.run(events, stopped)).unwrap_or_else(|error| error!("fleet: {error:#}"));
-        });
-        Running(Some((stop, thread)))
-    }
+/// The status of one connection.
+pub struct Health<'a> {
+    node: &'a Node,
+    what: &'static str,
+    side: Side,
 }
 
 impl Node {
@@ -76,48 +42,51 @@ impl Node {
         self.daemon.fleet.send_modify(|status| status.as_mut().map_or((), update));
     }
 
-    async fn run(&self, events: EventReceiver, stopped: oneshot::Receiver<()>) -> Result<()> {
-        let events_out = self.keep_up("events", |it| &mut it.events, relay::publish);
-        let commands_in = self.keep_up("commands", |it| &mut it.commands, commands::obey);
-        tokio::select! {
-            () = relay::collect(self, events, stopped) => Ok(()),
-            (never, _) = futures_util::future::join(events_out, commands_in) => match never {},
-        }
-    }
-
-    /// Starts `session` again whenever it fails. It calls its second argument once it is connected.
-    async fn keep_up(
-        &self,
-        what: &str,
-        side: Side,
-        session: impl AsyncFn(&Self, &dyn Fn()) -> Result<Infallible>,
-    ) -> Infallible {
-        let mut failures = 0;
-        loop {
-            let connected = || {
-                info!("fleet: connected to {} for {what}", self.broker.url);
-                self.report(|it| *side(it) = Connection { connected: true, error: None });
-            };
-            let Err(error) = session(self, &connected).await;
-            let error = cause(&error);
-            self.report(|status| {
-                let connection = side(status);
-                failures = if connection.connected { 0 } else { failures + 1 };
-                if connection.error.as_ref() != Some(&error) {
-                    warn!("fleet: no {what} for now: {error}");
-                }
-                *connection = Connection { connected: false, error: Some(error) };
-            });
-            tokio::time::sleep(pause_after(failures)).await;
-        }
+    pub fn health(&self, what: &'static str, side: Side) -> Health<'_> {
+        Health { node: self, what, side }
     }
 }
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            thread.join().ok();
+impl Health<'_> {
+    pub fn set_up(&self) {
+        self.node.report(|status| {
+            let up = Connection { connected: true, error: None };
+            if !std::mem::replace((self.side)(status), up).connected {
+                info!("fleet: connected to {} for {}", self.node.broker.url, self.what);
+            }
+        });
+    }
+
+    /// Tells whether it was up.
+    pub fn set_down(&self, why: String) -> bool {
+        let mut was_up = false;
+        self.node.report(|status| {
+            let connection = (self.side)(status);
+            if connection.error.as_ref() != Some(&why) {
+                warn!("fleet: no {} for now: {why}", self.what);
+            }
+            was_up = connection.connected;
+            *connection = Connection { connected: false, error: Some(why) };
+        });
+        was_up
+    }
+
+    /// Runs `session`, and shows when the broker blocks its line. A blocked line stays open, and
+    /// goes on by itself.
+    pub async fn watching(
+        &self,
+        line: &Line,
+        session: impl Future<Output = Result<Infallible>>,
+    ) -> Result<Infallible> {
+        let (mut alarms, mut session) = (pin!(line.alarms()), pin!(session));
+        loop {
+            tokio::select! {
+                ended = &mut session => return ended,
+                Some(alarm) = alarms.next() => match alarm {
+                    Some(why) => drop(self.set_down(why)),
+                    None => self.set_up(),
+                },
+            }
         }
     }
 }

@@ -3,14 +3,15 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     convert::Infallible,
+    pin::pin,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
-use futures_util::TryStreamExt;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use lapin::{
-    Confirmation, Consumer,
+    BasicProperties, Consumer,
     options::{BasicConsumeOptions, BasicPublishOptions},
     types::ShortString,
 };
@@ -18,11 +19,11 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use super::{
-    broker::{Broker, CONTROL, EVENTS, Line, cause, pause_after, persistent_json},
-    message::{Command, NodeEvent, Reply},
+    broker::{Broker, CONTROL, EVENTS, Line, cause, is_too_large, pause_after, persistent_json},
+    message::{Command, GZIP, NodeEvent, Reply, pack},
     relay::BATCH,
 };
-use crate::{api::client::Request, policy::model::fleet::Topic};
+use crate::{api::client::Request, policy::model::fleet::Topic, text::scaled};
 
 pub struct Call {
     pub topic: Topic,
@@ -31,6 +32,12 @@ pub struct Call {
     pub timeout: Duration,
     /// How long the command waits for a node that is away.
     pub expires_after: Duration,
+}
+
+#[derive(PartialEq)]
+enum Sent {
+    Queued,
+    TooLarge,
 }
 
 impl Call {
@@ -43,12 +50,11 @@ impl Call {
     }
 
     async fn exchange(&self, line: &Line, user: &str, request: Request) -> Result<Vec<Reply>> {
-        let (Line { channel, .. }, deadline) = (line, Instant::now() + self.timeout);
+        let channel = &line.channel;
         let inbox = line.queue(None, &[]).await?;
         let unacknowledged = BasicConsumeOptions { no_ack: true, ..Default::default() };
         let mut deliveries =
             channel.basic_consume(inbox.clone(), "".into(), unacknowledged, <_>::default()).await?;
-        channel.confirm_select(<_>::default()).await?;
 
         let command = Command::new(request, Timestamp::now().checked_add(self.expires_after)?)?;
         let id = ShortString::from(command.id.as_str());
@@ -57,16 +63,18 @@ impl Call {
             .with_reply_to(inbox)
             .with_user_id(ShortString::try_new(user)?)
             .with_expiration(self.expires_after.as_millis().to_string().into());
-        let (key, json) = (self.topic.to_string().into(), serde_json::to_vec(&command)?);
-        let routed = BasicPublishOptions { mandatory: true, ..Default::default() };
-        let sent = channel.basic_publish(CONTROL.into(), key, routed, &json, properties).await?;
-        let confirmed = timeout_at(deadline, sent).await.ok();
-        match confirmed
-            .context("the broker has not confirmed the command, which may yet arrive")??
-        {
-            Confirmation::Ack(None) => {}
-            Confirmation::Ack(Some(_)) => bail!("no node subscribes to `{}`", self.topic),
-            _ => bail!("the broker has refused the command, at least for some nodes"),
+        let json = serde_json::to_vec(&command)?;
+        let mut deadline = Instant::now() + self.timeout;
+        // Packed only if need be, since a node of the first release cannot unpack it.
+        if self.publish(line, &json, properties.clone(), deadline).await? == Sent::TooLarge {
+            let (packed, properties) =
+                (pack(&json)?, properties.with_content_encoding(GZIP.into()));
+            deadline = Instant::now() + self.timeout;
+            ensure!(
+                self.publish(line, &packed, properties, deadline).await? == Sent::Queued,
+                "the command is too large for the broker, even packed into {}: raise its `max_message_size`",
+                scaled(packed.len() as f64, "B")
+            );
         }
 
         let mut replies = BTreeMap::new();
@@ -84,6 +92,49 @@ impl Call {
             }
         }
         Ok(replies.into_values().collect())
+    }
+
+    /// In a transaction, which is committed only once the broker has shown that it has read the
+    /// message. Otherwise one that it held back under an alarm would arrive after we had failed.
+    async fn publish(
+        &self,
+        line: &Line,
+        body: &[u8],
+        properties: BasicProperties,
+        deadline: Instant,
+    ) -> Result<Sent> {
+        let (key, mut alarms) = (self.topic.to_string().into(), pin!(line.alarms()));
+        let offer = async {
+            let channel = line.spare_channel().await?;
+            channel.tx_select().await?;
+            let routed = BasicPublishOptions { mandatory: true, ..Default::default() };
+            channel.basic_publish(CONTROL.into(), key, routed, body, properties).await?;
+            // Any request will do, since the broker answers in order.
+            channel.basic_qos(0, <_>::default()).await?;
+            lapin::Result::Ok(channel)
+        };
+        let offered = tokio::select! {
+            offered = timeout_at(deadline, offer) => offered.ok(),
+            Some(Some(alarm)) = alarms.next() => bail!("the command is not sent: {alarm}"),
+        };
+        let channel = match offered
+            .context("the command is not sent: the broker has not taken it in time")?
+        {
+            Err(error) if is_too_large(&error) => return Ok(Sent::TooLarge),
+            offered => offered?,
+        };
+        let committed = timeout_at(deadline, channel.tx_commit()).await.ok();
+        committed
+            .context("the broker has not confirmed the command, which may yet arrive")?
+            .map_err(|error| {
+                anyhow!(
+                    "the broker has refused the command, at least for some nodes: {}",
+                    cause(&error.into())
+                )
+            })?;
+        let returned = channel.wait_for_confirms().await?;
+        ensure!(returned.is_empty(), "no node subscribes to `{}`", self.topic);
+        Ok(Sent::Queued)
     }
 }
 

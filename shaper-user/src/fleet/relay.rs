@@ -14,9 +14,9 @@ use tokio::{
 use tracing::error;
 
 use super::{
-    broker::{EVENTS, persistent_json},
+    broker::{EVENTS, Line, persistent_json},
     message::{NodeEvent, unique_id},
-    node::Node,
+    node::{Health, Node},
 };
 use crate::{daemon::handle::EventReceiver, report::events::Event};
 
@@ -75,14 +75,17 @@ fn report_counts(node: &Node) -> Result<()> {
 }
 
 /// Sends the oldest events, and forgets them once the broker has answered for all.
-pub async fn publish(node: &Node, connected: &dyn Fn()) -> Result<Infallible> {
+pub async fn publish(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     report_counts(node)?;
     let line = node.broker.open(EVENTS, &format!("{} events", node.settings.node)).await?;
     line.channel.confirm_select(<_>::default()).await?;
-    let mut connected = Some(connected);
+    health.watching(&line, send_spooled(node, &line, health)).await
+}
+
+async fn send_spooled(node: &Node, line: &Line, health: &Health<'_>) -> Result<Infallible> {
     loop {
         line.check()?;
-        let batch = node.spool.oldest(BATCH)?;
+        let batch = node.spool.oldest::<NodeEvent>(BATCH)?;
         let mut confirms = Vec::new();
         for (_, event) in &batch {
             let key = format!("{}.{}", event.node, event.event.kind).into();
@@ -95,7 +98,9 @@ pub async fn publish(node: &Node, connected: &dyn Fn()) -> Result<Infallible> {
             ensure!(confirm.await?.is_ack(), "the broker has refused an event");
         }
         // Only now, or a broker that forbids publishing would seem to come and go.
-        connected.take().inspect(|connected| connected());
+        if !line.is_blocked() {
+            health.set_up();
+        }
         match batch.last() {
             Some((last, _)) => node.spool.forget_up_to(*last).and_then(|()| report_counts(node))?,
             None => drop(timeout(CHECK_CONNECTION_EVERY, node.spooled.notified()).await),

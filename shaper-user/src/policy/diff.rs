@@ -1,91 +1,122 @@
-//! Says how one policy differs from another.
+//! How one policy differs from another. Each difference prints as one sentence.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use serde_json::{Value as Json, json};
 
 use super::{
-    model::policy::{Policy, PolicyEntry},
+    model::policy::{Interface, Policy},
     syntax::{fields::Fields, values::Net},
 };
 
-/// One sentence for each difference. There are none if the two policies mean the same.
-pub fn between(old: &Policy, new: &Policy) -> Vec<String> {
-    let mut changes = Vec::new();
-    changes.extend(key_edits(&json!(old.settings), &json!(new.settings)));
-    for pool in old.pools.iter().filter(|pool| new.pool_index(&pool.name).is_none()) {
-        changes.push(format!("removed pool `{}`", pool.name));
-    }
-    for pool in new.pools.iter().filter(|pool| !old.pools.contains(pool)) {
-        changes.push(match old.pool_index(&pool.name) {
-            Some(index) => format!(
-                "pool `{}`: {}",
-                pool.name,
-                key_edits(&json!(old.pools[index]), &json!(pool)).join(", ")
-            ),
-            None => format!("added pool `{}`", pool.name),
-        });
-    }
-    if old.interfaces != new.interfaces {
-        let list = |policy: &Policy| {
-            Vec::from_iter(policy.interfaces.iter().map(|it| {
-                format!(
-                    "{} ({}{})",
-                    it.name,
-                    it.hook,
-                    if it.replace_qdisc { ", replace_qdisc" } else { "" }
-                )
-            }))
-            .join(", ")
-        };
-        changes.push(format!("interfaces: {} → {}", list(old), list(new)));
-    }
-    rules(old, new, &mut changes);
-    subscribers(old, new, &mut changes);
-    changes
+#[derive(Clone, Debug, PartialEq)]
+pub enum Difference {
+    Setting(KeyChange),
+    Interfaces {
+        old: Vec<Interface>,
+        new: Vec<Interface>,
+    },
+    /// With no rule to be ahead of, it is the last.
+    RuleAdded {
+        name: String,
+        ahead_of: Option<String>,
+    },
+    /// Of a pool or a subscriber, whose place does not matter.
+    Added(Kind, String),
+    Removed(Kind, String),
+    Changed(Kind, String, Vec<KeyChange>),
+    /// The rule is written the same, and a file that it names has other addresses.
+    List {
+        rule: String,
+    },
+    RuleOrder,
+    SubscriberFiles,
 }
 
-fn rules(old: &Policy, new: &Policy, changes: &mut Vec<String>) {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Pool,
+    Rule,
+    Subscriber,
+}
+
+/// A key's values as a policy file has them, with `None` for unset.
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyChange {
+    pub key: String,
+    pub old: Option<Json>,
+    pub new: Option<Json>,
+}
+
+/// There are none if the two policies mean the same.
+pub fn between(old: &Policy, new: &Policy) -> Vec<Difference> {
+    let settings = key_changes(&json!(old.settings), &json!(new.settings));
+    let mut found = Vec::from_iter(settings.into_iter().map(Difference::Setting));
+    pools(old, new, &mut found);
+    if old.interfaces != new.interfaces {
+        let (old, new) = (old.interfaces.clone(), new.interfaces.clone());
+        found.push(Difference::Interfaces { old, new });
+    }
+    rules(old, new, &mut found);
+    subscribers(old, new, &mut found);
+    found
+}
+
+fn pools(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
+    let removed = old.pools.iter().filter(|pool| new.pool_index(&pool.name).is_none());
+    found.extend(removed.map(|pool| Difference::Removed(Kind::Pool, pool.name.clone())));
+    for pool in new.pools.iter() {
+        match old.pool_index(&pool.name).map(|index| &old.pools[index]) {
+            None => found.push(Difference::Added(Kind::Pool, pool.name.clone())),
+            Some(before) if before == pool => {}
+            Some(before) => {
+                let keys = key_changes(&json!(before), &json!(pool));
+                found.push(Difference::Changed(Kind::Pool, pool.name.clone(), keys));
+            }
+        }
+    }
+}
+
+fn rules(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
     let known: HashMap<_, _> = old.rules.iter().map(|rule| (rule.id, rule)).collect();
     let kept: HashSet<_> = new.rules.iter().map(|rule| rule.id).collect();
     let removed = old.rules.iter().filter(|rule| !kept.contains(&rule.id));
-    changes.extend(removed.map(|rule| format!("removed rule `{}`", rule.name)));
+    found.extend(removed.map(|rule| Difference::Removed(Kind::Rule, rule.name.clone())));
     for (index, rule) in new.rules.iter().enumerate() {
-        let name = &rule.name;
         match known.get(&rule.id) {
-            None => changes.push(match new.rules.get(index + 1) {
-                Some(next) => format!("added rule `{name}` ahead of `{}`", next.name),
-                None => format!("added rule `{name}` last"),
+            None => found.push(Difference::RuleAdded {
+                name: rule.name.clone(),
+                ahead_of: new.rules.get(index + 1).map(|next| next.name.clone()),
             }),
             Some(before) if Arc::ptr_eq(before, rule) => {}
             Some(before) => {
-                let mut edits = field_edits(&before.fields, &rule.fields);
-                if edits.is_empty() && before.conditions != rule.conditions {
-                    edits.push("its list has other addresses".into());
+                let keys = field_changes(&before.fields, &rule.fields);
+                if !keys.is_empty() {
+                    found.push(Difference::Changed(Kind::Rule, rule.name.clone(), keys));
+                } else if before.conditions != rule.conditions {
+                    found.push(Difference::List { rule: rule.name.clone() });
                 }
-                changes.extend(summary("rule", rule.entry(), &edits));
             }
         }
     }
     let order = old.rules.iter().map(|rule| rule.id).filter(|id| kept.contains(id));
     if !order.eq(new.rules.iter().map(|rule| rule.id).filter(|id| known.contains_key(id))) {
-        changes.push("the rules are in another order".into());
+        found.push(Difference::RuleOrder);
     }
 }
 
-fn subscribers(old: &Policy, new: &Policy, changes: &mut Vec<String>) {
+fn subscribers(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
     let mut candidates: Vec<_> =
         old.exceptions.keys().chain(new.exceptions.keys()).copied().collect();
     if old.roster.tables != new.roster.tables {
         let removed =
             old.roster.subscribers.iter().filter(|it| new.roster.index_of(&it.name).is_none());
-        changes.extend(removed.map(|it| format!("removed subscriber `{}`", it.name)));
+        found.extend(removed.map(|it| Difference::Removed(Kind::Subscriber, it.name.to_string())));
         candidates = (0..new.roster.subscribers.len()).collect();
-        let paths =
-            |policy: &Policy| Vec::from_iter(policy.roster.tables.iter().map(|it| it.path.clone()));
-        if paths(old) != paths(new) {
-            changes.push("subscribers come from other files".into());
+        let [had, has] = [old, new].map(|it| it.roster.tables.iter().map(|table| &table.path));
+        if !had.eq(has) {
+            found.push(Difference::SubscriberFiles);
         }
     }
     candidates.sort_unstable();
@@ -93,25 +124,25 @@ fn subscribers(old: &Policy, new: &Policy, changes: &mut Vec<String>) {
     for index in candidates {
         let after = new.subscriber(index);
         let Some(old_index) = old.roster.index_of(after.name) else {
-            changes.push(format!("added subscriber `{}`", after.name));
+            found.push(Difference::Added(Kind::Subscriber, after.name.into()));
             continue;
         };
-        let mut edits = field_edits(old.subscriber(old_index).fields, after.fields);
+        let mut keys = field_changes(old.subscriber(old_index).fields, after.fields);
         let [had, has] = [(old, old_index), (new, index)]
             .map(|(it, index)| &it.roster.subscribers[index].addresses);
         if had != has {
-            let list = |nets: &[Net]| Vec::from_iter(nets.iter().map(Net::to_string)).join(" ");
-            edits.push(format!("addresses {} → {}", list(had), list(has)));
+            let cell = |nets: &[Net]| {
+                Some(Vec::from_iter(nets.iter().map(Net::to_string)).join(" ").into())
+            };
+            keys.push(KeyChange { key: "addresses".into(), old: cell(had), new: cell(has) });
         }
-        changes.extend(summary("subscriber", after, &edits));
+        if !keys.is_empty() {
+            found.push(Difference::Changed(Kind::Subscriber, after.name.into(), keys));
+        }
     }
 }
 
-fn summary(kind: &str, entry: PolicyEntry, edits: &[String]) -> Option<String> {
-    (!edits.is_empty()).then(|| format!("{kind} `{}`: {}", entry.name, edits.join(", ")))
-}
-
-fn field_edits(old: &Fields, new: &Fields) -> Vec<String> {
+fn field_changes(old: &Fields, new: &Fields) -> Vec<KeyChange> {
     if old == new {
         return Vec::new();
     }
@@ -122,20 +153,69 @@ fn field_edits(old: &Fields, new: &Fields) -> Vec<String> {
             entries.filter(|(name, value)| *value != false || ["ecn", "early_drop"].contains(name)),
         )
     });
-    key_edits(&old, &new)
+    key_changes(&old, &new)
 }
 
 /// The differences between two objects.
-fn key_edits(old: &Json, new: &Json) -> Vec<String> {
-    let keys = |object: &Json| {
-        Vec::from_iter(object.as_object().into_iter().flat_map(|it| it.keys().cloned()))
-    };
-    let all =
-        keys(old).into_iter().chain(keys(new).into_iter().filter(|key| old.get(key).is_none()));
-    let shown = |object: &Json, key: &str| object.get(key).map_or("unset".into(), plain);
-    all.filter(|key| old.get(key) != new.get(key))
-        .map(|key| format!("{key} {} → {}", shown(old, &key), shown(new, &key)))
+fn key_changes(old: &Json, new: &Json) -> Vec<KeyChange> {
+    let [had, has] = [old, new].map(|it| it.as_object().into_iter().flat_map(|it| it.keys()));
+    had.chain(has.filter(|key| old.get(key).is_none()))
+        .filter(|key| old.get(key) != new.get(key))
+        .map(|key| KeyChange {
+            key: key.clone(),
+            old: old.get(key).cloned(),
+            new: new.get(key).cloned(),
+        })
         .collect()
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Setting(key) => key.fmt(f),
+            Self::Interfaces { old, new } => {
+                let shown = |Interface { name, hook, replace_qdisc }: &Interface| {
+                    format!(
+                        "{name} ({hook}{})",
+                        if *replace_qdisc { ", replace_qdisc" } else { "" }
+                    )
+                };
+                let [old, new] =
+                    [old, new].map(|it| Vec::from_iter(it.iter().map(shown)).join(", "));
+                write!(f, "interfaces: {old} → {new}")
+            }
+            Self::RuleAdded { name, ahead_of: Some(next) } => {
+                write!(f, "added rule `{name}` ahead of `{next}`")
+            }
+            Self::RuleAdded { name, ahead_of: None } => write!(f, "added rule `{name}` last"),
+            Self::Added(kind, name) => write!(f, "added {kind} `{name}`"),
+            Self::Removed(kind, name) => write!(f, "removed {kind} `{name}`"),
+            Self::Changed(kind, name, keys) => {
+                let keys = Vec::from_iter(keys.iter().map(KeyChange::to_string));
+                write!(f, "{kind} `{name}`: {}", keys.join(", "))
+            }
+            Self::List { rule } => write!(f, "rule `{rule}`: its list has other addresses"),
+            Self::RuleOrder => f.write_str("the rules are in another order"),
+            Self::SubscriberFiles => f.write_str("subscribers come from other files"),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pool => "pool",
+            Self::Rule => "rule",
+            Self::Subscriber => "subscriber",
+        })
+    }
+}
+
+impl fmt::Display for KeyChange {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [old, new] = [&self.old, &self.new].map(|it| it.as_ref().map_or("unset".into(), plain));
+        write!(f, "{} {old} → {new}", self.key)
+    }
 }
 
 /// A value with no quotes or brackets.

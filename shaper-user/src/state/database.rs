@@ -1,35 +1,69 @@
 //! The embedded databases under the data directory.
+//!
+//! redb keeps its last two commits, and takes the older one when the newer looks torn by a crash.
+//! Damage looks the same, and must not bring old data back in silence. So we commit in two phases,
+//! which leaves nothing torn, and refuse a file whose last commit does not verify. No checksum
+//! covers the bit that says which commit is the last, so we also make both hold the same data.
+
+#[cfg(test)]
+mod tests;
 
 use std::{
-    fs::{self, DirBuilder, File},
-    os::unix::fs::DirBuilderExt,
+    fmt,
+    fs::{self, DirBuilder, File, Permissions},
+    io::{self, Seek},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::PathBuf,
-    sync::Mutex,
+    sync::{Arc, Mutex, MutexGuard, Once, Weak},
+    thread,
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use redb::{
-    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
-    WriteTransaction,
+    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, RepairSession,
+    TableDefinition, WriteTransaction, backends::FileBackend,
 };
+use tracing::{error, warn};
+use xxhash_rust::xxh3::xxh3_128;
 
 const FORMAT: TableDefinition<&str, u32> = TableDefinition::new("format");
 const CACHE_BYTES: usize = 4 << 20;
+const LOOK_FOR_FILE_EVERY: Duration = Duration::from_secs(1);
 
 type MakeTables = fn(&WriteTransaction) -> Result<()>;
 
-/// Its file is made or opened at the first use. One that is damaged stays as it is.
+/// Its file is made or opened at the first use. One that is damaged stays as it is, and one that
+/// vanishes afterwards is put back.
 pub struct Database {
+    storage: Arc<Mutex<Storage>>,
+    watcher: Once,
+}
+
+struct Storage {
     path: PathBuf,
     version: u32,
     make_tables: MakeTables,
     /// Closed after a failure, since that is the only way for it to recover from a full disk.
-    open: Mutex<Option<redb::Database>>,
+    open: Option<redb::Database>,
+    /// Keeps the data within reach if the file loses its name.
+    file: Option<File>,
+}
+
+#[derive(Debug)]
+pub struct Damaged(PathBuf);
+
+impl fmt::Display for Damaged {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let cure = "restore it, or move it away to start from nothing";
+        write!(f, "{} is damaged, and is kept as it is ({cure})", self.0.display())
+    }
 }
 
 impl Database {
     pub fn new(path: PathBuf, version: u32, make_tables: MakeTables) -> Self {
-        Self { path, version, make_tables, open: Mutex::default() }
+        let storage = Storage { path, version, make_tables, open: None, file: None };
+        Self { storage: Arc::new(Mutex::new(storage)), watcher: Once::new() }
     }
 
     pub fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<T> {
@@ -38,62 +72,171 @@ impl Database {
 
     /// Returns once the change is on the disk.
     pub fn write(&self, work: impl FnOnce(&WriteTransaction) -> Result<()>) -> Result<()> {
-        self.with(|database| {
-            let transaction = database.begin_write()?;
-            work(&transaction)?;
-            Ok(transaction.commit()?)
-        })
+        self.with(|database| commit(database, work))
     }
 
     fn with<T>(&self, work: impl FnOnce(&redb::Database) -> Result<T>) -> Result<T> {
-        let mut open = self.open.lock().expect("no work on a database panics");
-        let database = open.take().map_or_else(|| self.open(), Ok)?;
+        self.watcher.call_once(|| {
+            let storage = Arc::downgrade(&self.storage);
+            thread::spawn(move || watch(&storage));
+        });
+        let mut storage = lock(&self.storage);
+        storage.restore_file()?;
+        let database = storage.open.take().map_or_else(|| storage.open(), Ok)?;
         let result =
-            work(&database).with_context(|| format!("cannot use {}", self.path.display()))?;
-        *open = Some(database);
+            work(&database).with_context(|| format!("cannot use {}", storage.path.display()))?;
+        storage.open = Some(database);
         Ok(result)
     }
+}
 
-    fn open(&self) -> Result<redb::Database> {
+impl Drop for Database {
+    /// Closes the file now, even if the watcher has just woken.
+    fn drop(&mut self) {
+        if let Ok(mut storage) = self.storage.lock() {
+            storage.restore_file().unwrap_or_else(|error| error!("{error:#}"));
+            (storage.open, storage.file) = (None, None);
+        }
+    }
+}
+
+fn lock(storage: &Mutex<Storage>) -> MutexGuard<'_, Storage> {
+    storage.lock().expect("no work on a database panics")
+}
+
+/// A database that is not used for a while must not stay nameless until the process ends.
+fn watch(storage: &Weak<Mutex<Storage>>) {
+    let mut is_failing = false;
+    loop {
+        thread::sleep(LOOK_FOR_FILE_EVERY);
+        let Some(storage) = storage.upgrade() else { return };
+        let restored = lock(&storage).restore_file();
+        if !is_failing && let Err(error) = &restored {
+            error!("{error:#}");
+        }
+        is_failing = restored.is_err();
+    }
+}
+
+impl Storage {
+    fn restore_file(&mut self) -> Result<()> {
+        let (Some(mut file), path) = (self.file.as_ref(), self.path.display()) else {
+            return Ok(());
+        };
+        if let Ok(there) = fs::metadata(&self.path) {
+            let ours = file.metadata()?;
+            ensure!(
+                (there.dev(), there.ino()) == (ours.dev(), ours.ino()),
+                "{path} was replaced while in use: remove it to go on with the daemon's data, or restart to use it"
+            );
+            return Ok(());
+        }
+        self.open = None;
+        file.rewind()?;
+        self.install(|mut draft| Ok(io::copy(&mut file, &mut draft).and(draft.sync_all())?))
+            .with_context(|| format!("{path} has vanished, and cannot be restored"))?;
+        warn!("{path} had vanished, and is restored");
+        self.file = Some(File::open(&self.path)?);
+        self.open = Some(self.open()?);
+        Ok(())
+    }
+
+    fn open(&mut self) -> Result<redb::Database> {
         let path = self.path.display();
         if !self.path.exists() {
-            self.create().with_context(|| {
+            self.install(|draft| self.initialize(draft)).with_context(|| {
                 format!("cannot make {path} (choose another folder with --data-dir)")
             })?;
         }
-        let damaged = || {
-            format!(
-                "{path} is damaged, and is kept as it is (restore it, or move it away to start from nothing)"
-            )
-        };
-        let mut database = match redb::Builder::new().set_cache_size(CACHE_BYTES).open(&self.path) {
+        let damaged = || Damaged(self.path.clone());
+        let file = File::open(&self.path).with_context(|| format!("cannot open {path}"))?;
+        verify_header(&file).with_context(damaged)?;
+        let mut builder = redb::Builder::new();
+        builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+        let database = match builder.set_repair_callback(refuse_older_commit).open(&self.path) {
             Err(DatabaseError::DatabaseAlreadyOpen) => {
                 bail!("another daemon uses {path}: give each its own --data-dir")
             }
+            Err(DatabaseError::RepairAborted) => {
+                return Err(anyhow!("its last commit has a wrong checksum").context(damaged()));
+            }
+            Err(DatabaseError::Storage(redb::StorageError::Io(error)))
+                if error.raw_os_error().is_some() =>
+            {
+                bail!("cannot open {path}: {error}")
+            }
             opened => opened.with_context(damaged)?,
         };
-        database.check_integrity().with_context(damaged)?;
         let (stated, known) = (version_of(&database).with_context(damaged)?, self.version);
         ensure!(
             stated == known,
             "{path} has version {stated}, and this shaper knows only {known}: upgrade it"
         );
+        // Whoever can read the file can lock it. The first release left it open to all.
+        file.set_permissions(Permissions::from_mode(0o600)).ok();
+        self.file = Some(file);
         Ok(database)
     }
 
-    /// Under another name first, so that a crash leaves nothing that looks damaged.
-    fn create(&self) -> Result<()> {
+    fn initialize(&self, file: File) -> Result<()> {
+        commit(&redb::Builder::new().create_with_backend(FileBackend::new(file))?, |transaction| {
+            transaction.open_table(FORMAT)?.insert("version", self.version)?;
+            (self.make_tables)(transaction)
+        })
+    }
+
+    /// Fills the file under another name first, so that a crash leaves nothing that looks damaged.
+    fn install(&self, fill: impl FnOnce(File) -> Result<()>) -> Result<()> {
         let folder = self.path.parent().context("it has no folder")?;
         let draft = self.path.with_added_extension("new");
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         fs::remove_file(&draft).ok();
-        let database = redb::Database::create(&draft)?;
-        let transaction = database.begin_write()?;
-        transaction.open_table(FORMAT)?.insert("version", self.version)?;
-        (self.make_tables)(&transaction)?;
-        transaction.commit()?;
+        fill(File::options().read(true).write(true).create_new(true).mode(0o600).open(&draft)?)?;
         fs::rename(draft, &self.path)?;
         Ok(File::open(folder)?.sync_all()?)
+    }
+}
+
+fn commit(
+    database: &redb::Database,
+    work: impl FnOnce(&WriteTransaction) -> Result<()>,
+) -> Result<()> {
+    let begin = || {
+        let mut transaction = database.begin_write()?;
+        transaction.set_two_phase_commit(true);
+        anyhow::Ok(transaction)
+    };
+    let transaction = begin()?;
+    work(&transaction)?;
+    transaction.commit()?;
+    // An empty one, so that the commit before the last has the change too.
+    Ok(begin()?.commit()?)
+}
+
+/// redb takes the other commit without a word if one's slot is bad, or if the flags tell it to.
+/// A slot lies within one sector, so no crash tears it. The layout is in redb's `header.rs`.
+fn verify_header(file: &File) -> Result<()> {
+    const FLAGS: usize = 9;
+    const KNOWN_FLAGS: u8 = 0b111;
+    const SLOTS: usize = 64;
+    const SLOT_BYTES: usize = 128;
+    let mut header = [0; SLOTS + 2 * SLOT_BYTES];
+    file.read_exact_at(&mut header, 0).context("it has no header")?;
+    let is_whole = |slot: &[u8]| {
+        slot.split_last_chunk().is_some_and(|(data, sum)| xxh3_128(data).to_le_bytes() == *sum)
+    };
+    ensure!(
+        header[FLAGS] & !KNOWN_FLAGS == 0 && header[SLOTS..].chunks(SLOT_BYTES).all(is_whole),
+        "its header does not verify"
+    );
+    Ok(())
+}
+
+fn refuse_older_commit(session: &mut RepairSession) {
+    /// redb reports this much progress only when it is about to give up the last commit.
+    const FALLING_BACK: f64 = 0.3;
+    if session.progress() == FALLING_BACK {
+        session.abort();
     }
 }
 

@@ -1,7 +1,12 @@
 //! All that shaper writes to disk. `docs/operations.md` lists the files and their versions.
 
+mod checksum;
 pub mod database;
+pub mod desired;
+pub mod lock;
 pub mod netns_owner;
 pub mod policy_store;
 pub mod records;
 pub mod run_dir;
+#[cfg(feature = "fleet")]
+pub mod spool;

@@ -1,7 +1,11 @@
 //! The running policy and its deadlines, as the next daemon finds them in the run directory.
 //!
 //! One file is replaced whole at each change. The texts of lists and CSV files lie beside it under
-//! their digests, so a change that leaves them alone does not write them again.
+//! their digests, so a change that leaves them alone does not write them again. Nothing is used
+//! before its checksum or digest has been verified.
+
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -17,19 +21,23 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
+use super::{
+    checksum,
+    desired::{DesiredState, Expiries, Layers, Temporary},
+};
 use crate::{
-    daemon::desired_state::{DesiredState, Layers, Temporary},
     host::{boot_id, folder::names, uptime},
     policy::{
         Policy, Source,
         syntax::{
             fields::Patch,
-            files::{Files, Missing},
+            files::{File, Files},
         },
     },
 };
 
-const FORMAT_VERSION: u32 = 1;
+/// Version 1 had no checksum and no expiries.
+const FORMAT_VERSION: u32 = 2;
 const STATE: &str = "policy.json";
 const PENDING: &str = "pending";
 
@@ -38,7 +46,6 @@ struct State<P> {
     version: u32,
     /// Deadlines, like pins, mean nothing after a reboot.
     boot: String,
-
     layers: StoredLayers<P>,
     fallback: Option<(StoredLayers<P>, Duration)>,
     last_command: Option<String>,
@@ -49,6 +56,8 @@ struct StoredLayers<P> {
     origin: String,
     policy: P,
     files: Digests,
+    #[serde(default)]
+    expiries: Expiries,
     temporary: Vec<StoredTemporary>,
 }
 
@@ -64,11 +73,13 @@ type Digests = BTreeMap<PathBuf, String>;
 
 pub struct PolicyStore {
     folder: PathBuf,
+    /// The texts of the last commit. One that was there before may be damaged, and is written anew.
+    written: HashSet<String>,
 }
 
 /// A state that is on disk, and not yet the one that counts.
 pub struct Pending<'a> {
-    store: &'a PolicyStore,
+    store: &'a mut PolicyStore,
     texts: HashSet<String>,
 }
 
@@ -80,23 +91,32 @@ pub fn digest(policy: &Policy) -> String {
 
 impl PolicyStore {
     pub fn new(run_dir: &Path) -> Self {
-        Self { folder: run_dir.join("state") }
+        Self { folder: run_dir.join("state"), written: HashSet::new() }
     }
 
     pub fn exists(&self) -> bool {
         self.folder.join(STATE).exists()
     }
 
+    /// Whether the files of the last commit are all still there.
+    pub fn is_complete(&self) -> bool {
+        self.exists() && self.written.iter().all(|digest| self.folder.join(digest).exists())
+    }
+
     /// What the last daemon enforced, unless it was started from another `origin`.
     pub fn restore(&self, origin: Option<&str>) -> Result<Option<DesiredState>> {
         let path = self.folder.join(STATE);
         let restored = || {
-            let json: Json = serde_json::from_slice(&fs::read(&path)?)?;
-            ensure!(
-                json["version"] == FORMAT_VERSION,
-                "it has version {}, which a newer shaper wrote",
-                json["version"]
-            );
+            let bytes = fs::read(&path)?;
+            let json: Json = serde_json::from_slice(&bytes).context("it is damaged")?;
+            let version = &json["version"];
+            if *version != 1 || json.get(checksum::KEY).is_some() {
+                ensure!(
+                    version.as_u64() <= Some(FORMAT_VERSION.into()),
+                    "it has version {version}, which a newer shaper wrote"
+                );
+                checksum::verify(&bytes)?;
+            }
             let state: State<Json> = serde_json::from_value(json)?;
             let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
             let due = overdue.map_or(&state.layers, |(layers, _)| layers);
@@ -122,11 +142,9 @@ impl PolicyStore {
 
     fn read(&self, layers: StoredLayers<Json>) -> Result<Layers> {
         let files = |digests: Digests| {
-            let text =
-                |digest| anyhow::Ok(Arc::new(fs::read_to_string(self.folder.join(digest))?.into()));
             digests
                 .into_iter()
-                .map(|(path, digest)| Ok((path, text(digest)?)))
+                .map(|(path, digest)| Ok((path, self.text(&digest)?)))
                 .collect::<Result<_>>()
                 .map(Files)
         };
@@ -143,16 +161,26 @@ impl PolicyStore {
         });
         Ok(Layers::new(
             &layers.origin,
-            Arc::new(source.check(Missing::Refuse)?.0),
+            Arc::new(source.restore()?),
+            layers.expiries,
             temporary.collect::<Result<_>>()?,
         ))
     }
 
+    fn text(&self, digest: &str) -> Result<Arc<File>> {
+        let path = self.folder.join(digest);
+        let text = fs::read_to_string(&path);
+        let file = File::from(text.with_context(|| format!("cannot read {}", path.display()))?);
+        ensure!(name_of(&file) == digest, "{} is damaged: its digest is wrong", path.display());
+        Ok(Arc::new(file))
+    }
+
     /// Does all that can fail for want of space.
-    pub fn prepare(&self, desired: &DesiredState) -> Result<Pending<'_>> {
+    pub fn prepare(&mut self, desired: &DesiredState) -> Result<Pending<'_>> {
+        let folder = self.folder.clone();
         let mut pending = Pending { store: self, texts: HashSet::new() };
         let mut write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
             let fallback = desired
                 .fallback
                 .as_ref()
@@ -161,16 +189,13 @@ impl PolicyStore {
             let state = State {
                 version: FORMAT_VERSION,
                 boot: boot_id()?,
-
                 layers,
                 fallback,
                 last_command: desired.last_command.clone(),
             };
-            fs::write(self.folder.join(PENDING), serde_json::to_vec(&state)?)
+            fs::write(folder.join(PENDING), checksum::append(serde_json::to_vec(&state)?))
         };
-        write().with_context(|| {
-            format!("nothing has changed: cannot save the policy in {}", self.folder.display())
-        })?;
+        write().with_context(|| format!("cannot save the policy in {}", folder.display()))?;
         Ok(pending)
     }
 
@@ -185,13 +210,17 @@ impl PolicyStore {
     }
 }
 
+fn name_of(file: &File) -> String {
+    format!("{:032x}", file.digest)
+}
+
 fn is_digest(name: &str) -> bool {
     name.len() == 32 && u128::from_str_radix(name, 16).is_ok()
 }
 
 impl Pending<'_> {
     fn layers<'a>(&mut self, layers: &'a Layers) -> io::Result<StoredLayers<&'a Policy>> {
-        let files = self.files(&layers.lasting.files)?;
+        let files = self.files(&layers.base.files)?;
         let temporary = layers.temporary.iter().map(|it| {
             Ok(StoredTemporary {
                 name: it.name.clone(),
@@ -202,8 +231,9 @@ impl Pending<'_> {
         });
         Ok(StoredLayers {
             origin: layers.origin.clone(),
-            policy: &layers.lasting,
+            policy: &layers.base,
             files,
+            expiries: layers.expiries.clone(),
             temporary: temporary.collect::<io::Result<_>>()?,
         })
     }
@@ -211,8 +241,10 @@ impl Pending<'_> {
     fn files(&mut self, files: &Files) -> io::Result<Digests> {
         let folder = &self.store.folder;
         let digests = files.0.iter().map(|(path, file)| {
-            let digest = format!("{:032x}", file.digest);
-            if !folder.join(&digest).exists() {
+            let digest = name_of(file);
+            let is_written = self.store.written.contains(&digest) || self.texts.contains(&digest);
+            let len = fs::metadata(folder.join(&digest)).ok().map(|it| it.len());
+            if !is_written || len != Some(file.text.len() as u64) {
                 fs::write(folder.join(PENDING), &file.text)?;
                 fs::rename(folder.join(PENDING), folder.join(&digest))?;
             }
@@ -222,10 +254,12 @@ impl Pending<'_> {
         digests.collect()
     }
 
-    pub fn commit(self) -> Result<()> {
+    pub fn commit(mut self) -> Result<()> {
         let folder = &self.store.folder;
         fs::rename(folder.join(PENDING), folder.join(STATE)).context("cannot save the policy")?;
-        let mut unused = names(folder).filter(|name| is_digest(name) && !self.texts.contains(name));
+        self.store.written = std::mem::take(&mut self.texts);
+        let mut unused =
+            names(folder).filter(|name| is_digest(name) && !self.store.written.contains(name));
         Ok(unused.try_for_each(|name| fs::remove_file(folder.join(name)))?)
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use nix::sys::signal::SIGHUP;
+use nix::sys::signal::{SIGHUP, SIGKILL};
 use serde_json::json;
 use shaper_lab::{
     frame::Frame,
@@ -93,14 +93,41 @@ fn changes_say_what_they_do_and_can_undo_themselves() {
         json!([{"name": "default", "rate": "3 Mbit/s", "observe": false}])
     );
 
-    let name = "a/b?\"\u{1b}[2J%20é";
+    let name = "a/b?\"\u{1b}[2J%20é\u{202e}";
     shaper.write("list", "192.0.2.1");
     shaper.ok(&format!("add {name} --src-file list --action drop"));
     assert_eq!(shaper.json("stats")["rules"][0]["name"], name);
-    assert!(!(shaper.ok("stats") + &shaper.ok("status") + &shaper.log()).contains('\u{1b}'));
+    let reports =
+        ["stats", "status", "config"].map(|it| shaper.ok(it) + &shaper.ok(&format!("--json {it}")));
+    assert!(!(reports.concat() + &shaper.log()).contains(['\u{1b}', '\u{202e}']));
     shaper.write("printed.toml", shaper.ok("config"));
     assert_eq!(shaper.json("apply printed.toml")["changed"], false);
     shaper.ok(&format!("remove {name}"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rule_for_a_time_outlives_a_crash_and_then_ends() {
+    let pair = Pair::create();
+    let flags = "eth0 --proto udp --rate 1gbit";
+    let mut shaper = started(&pair.receiver, flags);
+    let add = |lasts: &str| format!("add ban --proto udp --action drop --for {lasts}");
+    assert_eq!(shaper.json(&add("1h"))["changes"][1], "this lasts for 1 h");
+    shaper.stop(SIGKILL);
+    shaper.start(flags);
+    let wire = Wire::open(&pair.sender, "eth0");
+    wire.repeat(&Frame::default(), 3);
+    assert_eq!(shaper.settled("ban", 3), [0, 3]);
+    let temporary = shaper.json("status")["temporary"][0].take();
+    assert!(temporary["rule"] == "ban" && temporary["seconds_left"].as_f64() < Some(3600.0));
+
+    assert_eq!(shaper.json(&add("100ms"))["changes"], json!(["this lasts for 100 ms"]));
+    wait_until("it has ended", || !shaper.ok("config").contains("ban"));
+    wire.repeat(&Frame::default(), 3);
+    assert_eq!(shaper.settled("default", 3), [3, 0]);
+    shaper.stop(SIGKILL);
+    shaper.start(flags);
+    assert!(!shaper.ok("config").contains("ban"));
 }
 
 #[test]

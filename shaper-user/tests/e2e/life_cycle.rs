@@ -1,5 +1,7 @@
 //! Stops, crashes and take-overs.
 
+mod files;
+
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use nix::sys::signal::{SIGINT, SIGKILL, SIGTERM, SIGUSR2};

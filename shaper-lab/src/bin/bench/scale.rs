@@ -1,9 +1,12 @@
 //! Large policies and captures.
 
+use std::{fs, io, process::Stdio};
+
+use nix::sys::signal::SIGTERM;
 use shaper_lab::{
     capture,
     frame::Frame,
-    net::{Namespace, Pair},
+    net::{Namespace, Pair, Process},
 };
 
 use crate::{
@@ -111,6 +114,59 @@ pub fn loading_and_changing(bench: &Bench) {
         "rules|subscribers|check, ms|start, ms|peak resident MB|maps, MB|set, ms",
         rows,
     );
+    reporting(bench);
+    stopping(bench);
+}
+
+fn reporting(bench: &Bench) {
+    const COUNT: u32 = 500_000;
+    let pair = Pair::create();
+    let mut shaper = bench.shaper(&pair.receiver);
+    shaper.write("plans.csv", plans(COUNT));
+    shaper.start_with(SUBSCRIBERS);
+    // Starts the peak afresh, so that it is not that of reading the policy.
+    fs::write(format!("/proc/{}/clear_refs", shaper.pid()), "5").unwrap();
+    let (idle, mut bytes, mut client) = (shaper.memory("VmRSS"), 0, 0);
+    let time = median((0..3).map(|_| {
+        seconds(|| {
+            // With --watch it is still there to be asked for its peak.
+            let mut command = shaper.command("stats --json --watch --interval 1h");
+            let mut stats = Process::spawn(command.stdout(Stdio::piped()));
+            let mut output = io::BufReader::with_capacity(1 << 16, stats.0.stdout.take().unwrap());
+            bytes = io::BufRead::skip_until(&mut output, b'\n').unwrap();
+            client = client.max(peak_memory(&stats));
+        })
+    }));
+    let megabytes = [bytes as u64, client, idle, shaper.memory("VmHWM")];
+    table(
+        "`shaper stats --json`",
+        "subscribers|s|JSON, MB|client's peak, MB|daemon before, MB|daemon's peak, MB",
+        [format!(
+            "{COUNT}|{time:.1}|{}",
+            megabytes.map(|it| (it / 1_000_000).to_string()).join("|")
+        )],
+    );
+}
+
+fn peak_memory(process: &Process) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.0.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.split_whitespace().next().unwrap().parse::<u64>().unwrap() * 1024
+}
+
+fn stopping(bench: &Bench) {
+    const COUNT: u32 = 600;
+    let namespace = Namespace::create();
+    let pairs =
+        (0..COUNT / 2).map(|n| format!("link add port{n}a up type veth peer name port{n}b;"));
+    namespace.ip(&String::from_iter(pairs));
+    let rows = ["xdp", "tc"].map(|hook| {
+        let mut shaper = bench.shaper(&namespace);
+        let start = seconds(|| shaper.start(&format!("port* --hook {hook} --rate 1mbit")));
+        let stop = seconds(|| assert!(shaper.stop(SIGTERM).success()));
+        format!("{COUNT}|{hook}|{start:.1}|{stop:.1}")
+    });
+    table("Starting and stopping", "interfaces|hook|start, s|stop, s", rows);
 }
 
 pub fn simulating(bench: &Bench) {

@@ -1,5 +1,7 @@
 //! Kills, hostile clients, a full disk and endless changes.
 
+mod stalls;
+
 use std::{
     fs,
     io::Write,

@@ -107,8 +107,6 @@ fn with_no_broker_the_spool_overflows_and_nothing_else_suffers() {
     assert!(node.stop(SIGTERM).success());
 
     node.write("data/fleet.redb", "damaged");
-    node.start("--config policy.toml");
-    wait_until("the damage is reported", || node.ok("status").contains("is damaged, and is kept"));
-    change(&node, 1);
+    node.fails("run --config policy.toml", 1, &["fleet.redb is damaged, and is kept"]);
     assert_eq!(fs::read(node.path("data/fleet.redb")).unwrap(), b"damaged");
 }

@@ -1,5 +1,6 @@
 //! Real daemons around a real broker.
 
+mod brokers;
 mod commands;
 mod events;
 

@@ -1,14 +1,14 @@
-//! What a node keeps on disk: the events that the broker has not confirmed, and the commands that
+//! What a node of a fleet keeps on disk: the events that the broker has not confirmed, and the commands that
 //! it has carried out.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
+use serde::{Serialize, de::DeserializeOwned};
 
-use super::message::{Command, NodeEvent};
-use crate::state::database::Database;
+use super::database::{Damaged, Database};
 
 const FORMAT_VERSION: u32 = 1;
 /// As JSON, by a running number.
@@ -24,8 +24,8 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub fn new(path: PathBuf, capacity: u32) -> Self {
-        let database = Database::new(path, FORMAT_VERSION, |transaction| {
+    pub fn new(data_dir: &Path, capacity: u32) -> Self {
+        let database = Database::new(data_dir.join("fleet.redb"), FORMAT_VERSION, |transaction| {
             transaction.open_table(EVENTS)?;
             transaction.open_table(COMMANDS)?;
             transaction.open_table(COUNTERS)?;
@@ -34,8 +34,13 @@ impl Spool {
         Self { database, capacity: capacity.into() }
     }
 
+    /// Fails only for damage. A disk that is full or closed to us may yet recover.
+    pub fn verify(&self) -> Result<()> {
+        self.counts().err().filter(|error| error.is::<Damaged>()).map_or(Ok(()), Err)
+    }
+
     /// The oldest events make room, and are counted.
-    pub fn push(&self, events: &[NodeEvent]) -> Result<()> {
+    pub fn push(&self, events: &[impl Serialize]) -> Result<()> {
         self.database.write(|transaction| {
             let mut table = transaction.open_table(EVENTS)?;
             let next = table.last()?.map_or(0, |(number, _)| number.value() + 1);
@@ -53,7 +58,7 @@ impl Spool {
         })
     }
 
-    pub fn oldest(&self, count: usize) -> Result<Vec<(u64, NodeEvent)>> {
+    pub fn oldest<T: DeserializeOwned>(&self, count: usize) -> Result<Vec<(u64, T)>> {
         self.database.read(|transaction| {
             let table = transaction.open_table(EVENTS)?;
             let rows = table.iter()?.take(count).map(|row| {
@@ -77,42 +82,35 @@ impl Spool {
         })
     }
 
-    pub fn has_seen(&self, command: &Command) -> Result<bool> {
-        self.database.read(|it| Ok(it.open_table(COMMANDS)?.get(key_of(command))?.is_some()))
+    pub fn has_seen(&self, command: &str, expires: Timestamp) -> Result<bool> {
+        let key = (expires.as_second(), command);
+        self.database.read(|it| Ok(it.open_table(COMMANDS)?.get(key)?.is_some()))
     }
 
-    pub fn remember(&self, command: &Command, now: Timestamp) -> Result<()> {
+    pub fn remember(&self, command: &str, expires: Timestamp, now: Timestamp) -> Result<()> {
         self.database.write(|transaction| {
             let mut table = transaction.open_table(COMMANDS)?;
             table.retain_in(..(now.as_second(), ""), |_, ()| false)?;
-            table.insert(key_of(command), ())?;
+            table.insert((expires.as_second(), command), ())?;
             Ok(())
         })
     }
 }
 
-fn key_of(command: &Command) -> (i64, &str) {
-    (command.expires.as_second(), &command.id)
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-    use crate::{api::client::Request, report::events::Event};
 
     #[test]
     fn it_keeps_the_newest_in_order_over_a_restart_and_counts_the_rest() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Spool::new(folder.path().join("fleet.redb"), 3);
+        let open = || Spool::new(folder.path(), 3);
         for number in 0..5 {
-            let event = Event::new("kind", String::new(), json!({}));
-            open().push(&[NodeEvent { id: number.to_string(), node: "a".into(), event }]).unwrap();
+            open().push(&[number]).unwrap();
         }
         let spool = open();
-        let waiting = spool.oldest(9).unwrap();
-        assert_eq!(Vec::from_iter(waiting.iter().map(|it| &it.1.id)), ["2", "3", "4"]);
+        let waiting = spool.oldest::<u32>(9).unwrap();
+        assert_eq!(Vec::from_iter(waiting.iter().map(|it| it.1)), [2, 3, 4]);
         spool.forget_up_to(waiting[1].0).unwrap();
         assert_eq!(spool.counts().unwrap(), (1, 2));
     }
@@ -120,14 +118,12 @@ mod tests {
     #[test]
     fn a_command_is_remembered_until_it_expires() {
         let folder = tempfile::tempdir().unwrap();
-        let spool = Spool::new(folder.path().join("fleet.redb"), 1);
+        let spool = Spool::new(folder.path(), 1);
         let at = |second| Timestamp::from_second(second).unwrap();
-        let [early, late] =
-            [10, 20].map(|it| Command::new(Request::get("status"), at(it)).unwrap());
-        spool.remember(&early, at(0)).unwrap();
+        spool.remember("early", at(10), at(0)).unwrap();
         for (now, is_known) in [(10, true), (11, false)] {
-            spool.remember(&late, at(now)).unwrap();
-            assert_eq!(spool.has_seen(&early).unwrap(), is_known);
+            spool.remember("late", at(20), at(now)).unwrap();
+            assert_eq!(spool.has_seen("early", at(10)).unwrap(), is_known);
         }
     }
 }

@@ -1,0 +1,147 @@
+//! The routes that change something.
+
+use axum::{
+    Extension, Json,
+    body::Bytes,
+    extract::{Path, Query, State},
+    http::HeaderMap,
+    response::IntoResponse,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    body,
+    reply::Reply,
+    wire::{ChangeQuery, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
+};
+use crate::{
+    daemon::{
+        desired_state::Edit,
+        handle::{Author, Caller, Change, Handle},
+        overrides,
+    },
+    datapath::view::{View, moment},
+    policy::syntax::{fields::Fields, problems::Problems},
+};
+
+/// Who is at the other end of the socket.
+#[derive(Clone)]
+pub struct Peer {
+    pub user: u32,
+    pub caller: Caller,
+}
+
+/// What all requests for a change have in common.
+#[derive(axum::extract::FromRequestParts)]
+#[from_request(state(Handle))]
+pub struct Changer {
+    daemon: State<Handle>,
+    peer: Extension<Peer>,
+    query: Query<ChangeQuery>,
+    headers: HeaderMap,
+}
+
+impl Changer {
+    async fn make(self, edit: Edit) -> Reply {
+        let ChangeQuery { dry_run, confirm_within, lasts, before } = self.query.0;
+        if lasts.is_some() && !matches!(edit, Edit::Set { .. } | Edit::Add { .. }) {
+            return Err(Problems::of(
+                "only a new rule or a change to its fields can be `for` a time",
+            )
+            .into());
+        }
+        if before.is_some() && !matches!(edit, Edit::Add { .. }) {
+            return Err(Problems::of("only a new rule can be put `before` another").into());
+        }
+        let Peer { user, caller } = self.peer.0;
+        let remote = self.headers.get(REMOTE_HEADER);
+        let author = match remote.map(|header| serde_urlencoded::from_bytes(header.as_bytes())) {
+            Some(remote) => Author::Fleet(remote?),
+            None => Author::User(user),
+        };
+        let edit = match (edit, &author) {
+            (Edit::Apply(source), Author::Fleet(_)) => Edit::ApplyFromAfar(source),
+            (edit, _) => edit,
+        };
+        let change = Change { edit, dry_run, confirm_within, author, caller: Some(caller) };
+        Ok(Json(self.daemon.change(change).await?).into_response())
+    }
+}
+
+/// On another thread, since a body may be large.
+async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) -> anyhow::Result<T> {
+    Ok(tokio::task::spawn_blocking(move || body::parse(&bytes)).await??)
+}
+
+pub async fn set(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
+    let (RuleBody { files, fields }, lasts) = (parse(body).await?, changer.query.lasts);
+    changer.make(Edit::Set { name, patch: fields, files, lasts }).await
+}
+
+pub async fn add(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
+    let RuleBody { files, fields } = parse(body).await?;
+    let ChangeQuery { before, lasts, .. } = changer.query.0.clone();
+    let fields = Box::new(fields.applied_to(&Fields::default()).map_err(Problems::of)?);
+    changer.make(Edit::Add { name, fields, files, before, lasts }).await
+}
+
+pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
+    changer.make(Edit::Remove { name }).await
+}
+
+pub async fn apply(changer: Changer, body: Bytes) -> Reply {
+    changer.make(Edit::Apply(parse(body).await?)).await
+}
+
+pub async fn confirm(changer: Changer) -> Reply {
+    changer.make(Edit::Confirm).await
+}
+
+/// A request to change what the kernel has counted.
+#[derive(axum::extract::FromRequestParts)]
+#[from_request(state(Handle))]
+pub struct Adjuster {
+    daemon: State<Handle>,
+    peer: Extension<Peer>,
+}
+
+impl Adjuster {
+    async fn make<T: Serialize + Send + 'static>(
+        self,
+        adjust: impl FnOnce(&View) -> Result<T, Problems> + Send + 'static,
+    ) -> Reply {
+        let caller = self.peer.0.caller;
+        let adjusted = self.daemon.adjust(move |view| {
+            caller.ensure_waiting()?;
+            anyhow::Ok(adjust(view)?)
+        });
+        Ok(Json(adjusted.await??).into_response())
+    }
+}
+
+pub async fn grant(
+    adjuster: Adjuster,
+    Query(QuotaQuery { rule, key, amount, .. }): Query<QuotaQuery>,
+) -> Reply {
+    let (rule, amount) =
+        rule.zip(amount).ok_or_else(|| Problems::of("a grant needs `rule` and `amount`"))?;
+    adjuster.make(move |view| overrides::grant(view, &rule, key.as_deref(), amount, moment())).await
+}
+
+pub async fn reset(
+    adjuster: Adjuster,
+    Query(QuotaQuery { rule, key, .. }): Query<QuotaQuery>,
+) -> Reply {
+    let rule = rule.ok_or_else(|| Problems::of("a reset needs `rule`"))?;
+    adjuster.make(move |view| overrides::reset(view, &rule, key.as_deref(), moment())).await
+}
+
+pub async fn inject(
+    adjuster: Adjuster,
+    Path(name): Path<String>,
+    Query(query): Query<InjectQuery>,
+) -> Reply {
+    adjuster
+        .make(move |view| overrides::inject(view, &name, query.overload, query.lasts, moment()))
+        .await
+}

@@ -1,0 +1,163 @@
+//! The routes that only read.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Body,
+    extract::{Query, State},
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value as Json};
+use shaper_common::abi::counters::HostCounter;
+use tokio::sync::{Mutex, Semaphore, broadcast::error::RecvError};
+
+use super::{
+    reply::{self, Reply, refuse},
+    wire::{Config, QuotaQuery, ReportQuery},
+};
+use crate::{
+    daemon::handle::{Handle, Snapshot},
+    datapath::view::{View, moment, now},
+    host,
+    report::{
+        events::Event,
+        explain::Question,
+        flows::Flows,
+        quotas::Quotas,
+        stats::{QueueStats, RuleStats, Stats},
+    },
+    text::toml_of,
+};
+
+const DEFAULT_TOP: usize = 20;
+/// They keep their connections for good, so they get only half of those that there are.
+const MOST_READERS_OF_EVENTS: usize = 256;
+
+/// A large report is built and written out on another thread, and holds up no other request.
+async fn report<T: Serialize>(
+    daemon: Handle,
+    read: impl FnOnce(&Snapshot) -> anyhow::Result<T> + Send + 'static,
+) -> Reply {
+    let json = tokio::task::spawn_blocking(move || {
+        let json = serde_json::to_vec(&read(&daemon.snapshot())?)?;
+        host::trim_heap();
+        anyhow::Ok(json)
+    });
+    Ok(([(CONTENT_TYPE, "application/json")], json.await??).into_response())
+}
+
+pub async fn status(State(daemon): State<Handle>) -> Reply {
+    let fleet = daemon.fleet.borrow().clone();
+    report(daemon, |snapshot| Ok(snapshot.status(fleet))).await
+}
+
+/// [`Stats`] whose rules are read one by one as they are written out.
+#[derive(Serialize)]
+struct LazyStats {
+    rules: LazyRules,
+    #[serde(flatten)]
+    rest: Map<String, Json>,
+}
+
+struct LazyRules(Arc<View>);
+
+impl Serialize for LazyRules {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let read = |(entry, compiled)| RuleStats::read(&self.0, entry, compiled);
+        serializer.collect_seq(self.0.entries().map(read))
+    }
+}
+
+pub async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery>) -> Reply {
+    let with_queues = |stats, snapshot: &Snapshot| {
+        anyhow::Ok(Stats { queues: QueueStats::read(&snapshot.attachments)?, ..stats })
+    };
+    if let Some(rule) = query.rule {
+        let read = move |it: &Snapshot| with_queues(Stats::read(&it.view, Some(&rule), now())?, it);
+        return report(daemon, read).await;
+    }
+    let stats = tokio::task::spawn_blocking(move || {
+        let snapshot = daemon.snapshot();
+        let rest = with_queues(Stats::of(&snapshot.view, |_| false, now()), &snapshot)?;
+        let mut rest: Map<_, _> = serde_json::from_value(serde_json::to_value(rest)?)?;
+        rest.shift_remove("rules");
+        anyhow::Ok(LazyStats { rules: LazyRules(snapshot.view.clone()), rest })
+    });
+    reply::stream(stats.await??)
+}
+
+pub async fn flows(
+    State(daemon): State<Handle>,
+    Query(ReportQuery { rule, top }): Query<ReportQuery>,
+) -> Reply {
+    report(daemon, move |it| {
+        Ok(Flows::read(&it.view, top.unwrap_or(DEFAULT_TOP), rule.as_deref(), now())?)
+    })
+    .await
+}
+
+pub async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {
+    report(daemon, move |snapshot| Ok(question.answer(&snapshot.view, moment())?)).await
+}
+
+pub async fn config(State(daemon): State<Handle>) -> Reply {
+    report(daemon, |snapshot| {
+        let policy = serde_json::to_value(&*snapshot.view.policy)?;
+        Ok(Config { toml: toml_of(&policy), policy })
+    })
+    .await
+}
+
+pub async fn quotas(
+    State(daemon): State<Handle>,
+    Query(QuotaQuery { rule, key, top, .. }): Query<QuotaQuery>,
+) -> Reply {
+    report(daemon, move |it| {
+        Ok(Quotas::read(
+            &it.view,
+            rule.as_deref(),
+            key.as_deref(),
+            top.unwrap_or(usize::MAX),
+            moment(),
+        )?)
+    })
+    .await
+}
+
+/// One line of JSON for each, for as long as the client reads.
+pub async fn events(State(daemon): State<Handle>) -> Response {
+    static READERS: Semaphore = Semaphore::const_new(MOST_READERS_OF_EVENTS);
+    let Ok(permit) = READERS.try_acquire() else {
+        let why = format!("events have {MOST_READERS_OF_EVENTS} readers, which is the limit");
+        return refuse(StatusCode::SERVICE_UNAVAILABLE, why);
+    };
+    let lines = futures_util::stream::unfold(
+        (daemon.events(), daemon, permit),
+        async |(mut events, daemon, permit)| {
+            let event = match events.recv().await {
+                Err(RecvError::Lagged(count)) => {
+                    daemon.count(HostCounter::LostEvent, count);
+                    Event::lost(count, "this reader is too slow").into()
+                }
+                event => event.ok()?,
+            };
+            Some((serde_json::to_string(&event).map(|line| line + "\n"), (events, daemon, permit)))
+        },
+    );
+    ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
+}
+
+pub async fn metrics(State(daemon): State<Handle>) -> Reply {
+    // One at a time, so that scrapers cannot take the threads that control needs.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let turn = TURN.lock().await;
+    let text = tokio::task::spawn_blocking(move || {
+        // The work goes on if the scraper hangs up, and so must its turn.
+        let _turn = turn;
+        super::metrics::render(&daemon)
+    })
+    .await??;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}

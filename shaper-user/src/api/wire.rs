@@ -1,0 +1,84 @@
+//! The queries and bodies that both ends of the socket know.
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::syntax::{
+    fields::Patch, files::Files, percent::Percent, problems::Problems, quantity::Time,
+    quota::Amount,
+};
+
+/// Marks a request that a node passes on for the fleet.
+pub(super) const REMOTE_HEADER: &str = "shaper-remote";
+
+/// The query of a request that changes something.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeQuery {
+    #[serde(default)]
+    pub dry_run: bool,
+    pub confirm_within: Option<Time>,
+    #[serde(rename = "for")]
+    pub lasts: Option<Time>,
+    pub before: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QuotaQuery {
+    pub rule: Option<String>,
+    pub key: Option<String>,
+    pub top: Option<usize>,
+    pub amount: Option<Amount>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InjectQuery {
+    pub overload: Percent,
+    #[serde(rename = "for")]
+    pub lasts: Time,
+}
+
+/// The query of a request for counters or flows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReportQuery {
+    pub rule: Option<String>,
+    pub top: Option<usize>,
+}
+
+/// Rule fields, with the texts of the lists that they name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RuleBody {
+    #[serde(default)]
+    pub files: Files,
+    #[serde(flatten)]
+    pub fields: Patch,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Config {
+    pub toml: String,
+    pub policy: serde_json::Value,
+}
+
+/// The body of every answer that is no success.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub error: String,
+    /// Given if the request was at fault, not the daemon.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problems: Option<Problems>,
+}
+
+impl From<&anyhow::Error> for Failure {
+    fn from(error: &anyhow::Error) -> Self {
+        Self { error: format!("{error:#}"), problems: error.downcast_ref().cloned() }
+    }
+}
+
+impl From<Failure> for anyhow::Error {
+    fn from(failure: Failure) -> Self {
+        failure.problems.map_or_else(|| Self::msg(failure.error), Self::new)
+    }
+}

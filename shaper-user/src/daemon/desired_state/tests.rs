@@ -1,0 +1,117 @@
+use serde_json::json;
+
+use super::*;
+use crate::policy::tests::policy;
+
+fn start() -> DesiredState {
+    DesiredState::new("", policy("[[rule]]\nname = 'a'\nrate = '1mbit'"))
+}
+
+fn set(
+    desired: &DesiredState,
+    fields: serde_json::Value,
+    lasts: Option<u64>,
+    confirm: Option<u64>,
+) -> (DesiredState, bool) {
+    let time = |seconds: Option<u64>| seconds.map(|seconds| Time(Duration::from_secs(seconds)));
+    let patch = serde_json::from_value(fields).unwrap();
+    let edit = Edit::Set { name: "a".into(), patch, files: Files::default(), lasts: time(lasts) };
+    let edited = edit.applied_to(desired, time(confirm), Duration::ZERO).unwrap();
+    (edited.desired, !edited.effects.is_empty())
+}
+
+fn fields_at(desired: &DesiredState, seconds: u64) -> serde_json::Value {
+    json!(desired.at(Duration::from_secs(seconds)).policy().rules[0].fields)
+}
+
+#[test]
+fn temporary_changes_end_one_by_one_and_leave_lasting_ones() {
+    let (desired, _) = set(&start(), json!({"rate": "2mbit"}), Some(60), None);
+    let (desired, _) = set(&desired, json!({"rate": "3mbit"}), Some(10), None);
+    let (desired, _) = set(&desired, json!({"overhead": 24}), None, None);
+    for (seconds, rate) in [(9, "3 Mbit/s"), (10, "2 Mbit/s"), (60, "1 Mbit/s")] {
+        assert_eq!(fields_at(&desired, seconds), json!({"rate": rate, "overhead": 24}));
+    }
+}
+
+#[test]
+fn setting_a_temporary_value_for_good_is_a_change_and_a_repeat_is_none() {
+    let (desired, _) = set(&start(), json!({"rate": "2mbit"}), Some(60), None);
+    let (desired, changed) = set(&desired, json!({"rate": "2mbit"}), None, None);
+    assert!(changed && desired.next_deadline().is_none());
+    for (lasts, confirm) in [(None, None), (Some(5), None), (None, Some(5))] {
+        let (repeated, changed) = set(&desired, json!({"rate": "2000kbit"}), lasts, confirm);
+        assert!(!changed && repeated.next_deadline().is_none());
+    }
+}
+
+#[test]
+fn a_temporary_change_brings_back_no_old_list() {
+    let with = |desired: &DesiredState, fields, list: &str, lasts: Option<u64>| {
+        let [patch, files] = [fields, json!({"ban": list})];
+        let edit = Edit::Set {
+            name: "a".into(),
+            patch: serde_json::from_value(patch).unwrap(),
+            files: serde_json::from_value(files).unwrap(),
+            lasts: lasts.map(|seconds| Time(Duration::from_secs(seconds))),
+        };
+        edit.applied_to(desired, None, Duration::ZERO).unwrap().desired
+    };
+    let desired = with(&start(), json!({"src_file": "ban", "rate": "2mbit"}), "10.0.0.1", Some(9));
+    let desired = with(&desired, json!({"src_file": "ban"}), "10.0.0.2", None);
+    assert_eq!(json!(desired.policy().files), json!({"ban": "10.0.0.2"}));
+}
+
+#[test]
+fn unconfirmed_changes_go_back_to_before_the_first() {
+    let (desired, _) = set(&start(), json!({"rate": "2mbit"}), None, Some(10));
+    let (desired, _) = set(&desired, json!({"rate": "3mbit"}), None, Some(20));
+    assert_eq!(fields_at(&desired, 19), json!({"rate": "3 Mbit/s"}));
+    assert_eq!(fields_at(&desired, 20), json!({"rate": "1 Mbit/s"}));
+    let confirmed = Edit::Confirm.applied_to(&desired, None, Duration::ZERO).unwrap().desired;
+    assert_eq!(fields_at(&confirmed, 20), json!({"rate": "3 Mbit/s"}));
+}
+
+fn add(desired: &DesiredState, lasts: Option<u64>) -> Edited {
+    let edit = Edit::Add {
+        name: "ban".into(),
+        fields: serde_json::from_value(json!({"src": "10.0.0.1", "action": "drop"})).unwrap(),
+        files: Files::default(),
+        before: None,
+        lasts: lasts.map(|seconds| Time(Duration::from_secs(seconds))),
+    };
+    edit.applied_to(desired, None, Duration::ZERO).unwrap()
+}
+
+fn has_ban_at(desired: &DesiredState, seconds: u64) -> bool {
+    desired.at(Duration::from_secs(seconds)).policy().rule_index("ban").is_some()
+}
+
+#[test]
+fn a_rule_for_a_time_ends_when_the_last_add_says() {
+    let banned = add(&start(), Some(10)).desired;
+    assert!(has_ban_at(&banned, 9) && !has_ban_at(&banned, 10));
+    let longer = add(&banned, Some(20));
+    assert_eq!(longer.effects, [Effect::Lasts(Time(Duration::from_secs(20)))]);
+    assert!(has_ban_at(&longer.desired, 19) && !has_ban_at(&longer.desired, 20));
+    let for_good = add(&banned, None);
+    assert_eq!(for_good.effects, [Effect::RuleStays("ban".into())]);
+    let again = add(&for_good.desired, Some(5));
+    assert!(again.effects.is_empty() && again.desired.next_deadline().is_none());
+}
+
+#[test]
+fn set_keeps_a_rule_s_end_and_remove_forgets_it() {
+    let after = |desired: &DesiredState, edit: Edit| {
+        edit.applied_to(desired, None, Duration::ZERO).unwrap().desired
+    };
+    let banned = add(&start(), Some(10)).desired;
+    for lasts in [None, Some(Time(Duration::from_secs(60)))] {
+        let patch = serde_json::from_value(json!({"src": "10.0.0.2"})).unwrap();
+        let set = Edit::Set { name: "ban".into(), patch, files: Files::default(), lasts };
+        let ended = after(&banned, set).at(Duration::from_secs(10));
+        assert!(!has_ban_at(&ended, 0) && ended.next_deadline().is_none());
+    }
+    let removed = after(&banned, Edit::Remove { name: "ban".into() });
+    assert!(removed.next_deadline().is_none() && has_ban_at(&add(&removed, None).desired, 99));
+}

@@ -1,0 +1,126 @@
+//! Keeps the kernel at the desired state as time passes and devices come and go.
+
+use std::{
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tokio::sync::watch;
+use tracing::error;
+
+use super::{
+    handle::{Author, Events, Snapshot},
+    journal,
+};
+use crate::{
+    datapath::{Datapath, OnFailure, view::View},
+    host,
+    policy::{Policy, diff},
+    state::desired::DesiredState,
+};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) struct Enforcer {
+    pub datapath: Datapath,
+    pub events: Events,
+    pub snapshots: watch::Sender<Arc<Snapshot>>,
+    /// The last change has been undone for want of a confirmation.
+    pub is_rolled_back: bool,
+    /// A deadline that could not be met is not tried again before this.
+    retry_at: Duration,
+}
+
+impl Enforcer {
+    pub fn new(datapath: Datapath, events: Events, first: Snapshot, is_rolled_back: bool) -> Self {
+        let snapshots = watch::Sender::new(Arc::new(first));
+        Self { datapath, events, snapshots, is_rolled_back, retry_at: Duration::ZERO }
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshots.borrow().clone()
+    }
+
+    /// Undoes what has run out, and tells how long it is until the next deadline.
+    pub fn meet_deadlines(&mut self) -> Option<Duration> {
+        loop {
+            let deadline = self.snapshot().desired.next_deadline()?.max(self.retry_at);
+            if let Some(left) = deadline.checked_sub(host::uptime()) {
+                return Some(left);
+            }
+            if let Err(error) = self.expire() {
+                error!("{error:#}");
+                self.retry_at = host::uptime() + RETRY_AFTER;
+            }
+        }
+    }
+
+    /// For work that may take long or wait for a disk: it runs on another thread, while this one
+    /// meets the deadlines. So the snapshot may have changed afterwards.
+    pub fn meeting_deadlines<T: Send>(&mut self, work: impl FnOnce() -> T + Send) -> T {
+        if self.meet_deadlines().is_none() {
+            return work();
+        }
+        thread::scope(|scope| {
+            let (running, ended) = mpsc::channel::<()>();
+            let worker = scope.spawn(move || {
+                let _running = running;
+                work()
+            });
+            while let Some(left) = self.meet_deadlines()
+                && ended.recv_timeout(left) == Err(mpsc::RecvTimeoutError::Timeout)
+            {}
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn expire(&mut self) -> Result<()> {
+        let (before, now) = (self.snapshot(), host::uptime());
+        let (desired, is_rollback) =
+            (before.desired.at(now), before.desired.is_rolled_back_at(now));
+        // A full disk must not keep a bad policy in force. The saved state has these deadlines too.
+        let view = self
+            .datapath
+            .enforce(desired.policy(), OnFailure::Report)
+            .context("cannot undo a change")?;
+        self.is_rolled_back |= is_rollback;
+        let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
+        let differences = diff::between(&before.view.policy, &view.policy);
+        let sentences = Vec::from_iter(differences.iter().map(ToString::to_string));
+        journal::changes(&self.events, &sentences, &Author::Deadline(why));
+        self.publish(view, desired);
+        self.datapath.settle()
+    }
+
+    pub fn refresh_calendar(&mut self) -> Result<()> {
+        let mut desired = self.snapshot().desired.clone();
+        if desired.policy().has_quotas() {
+            // A policy that the datapath has not seen is compiled afresh.
+            desired.layers.effective = Arc::new(Policy::clone(desired.policy()));
+            let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
+            self.publish(view, desired);
+        }
+        Ok(())
+    }
+
+    pub fn rescan(&mut self) -> Result<()> {
+        self.datapath.wiring.rescan()?;
+        self.reassert()
+    }
+
+    /// Puts the kernel back to the state that was last published.
+    pub fn reassert(&mut self) -> Result<()> {
+        let desired = self.snapshot().desired.clone();
+        let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
+        self.publish(view, desired);
+        self.datapath.settle()
+    }
+
+    pub fn publish(&mut self, view: Arc<View>, desired: DesiredState) {
+        let (before, attachments) = (self.snapshot(), self.datapath.wiring.attachments.clone());
+        journal::attachments(&self.events, &before.attachments, &attachments);
+        self.snapshots.send_replace(Arc::new(Snapshot { view, attachments, desired, ..*before }));
+    }
+}

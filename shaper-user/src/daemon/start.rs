@@ -1,0 +1,104 @@
+//! Puts the first policy in force, or takes over from the last daemon.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+use tracing::{error, info, warn};
+
+use super::{
+    enforcer::Enforcer,
+    handle::{Events, Snapshot},
+    journal,
+    quota_sync::QuotaSync,
+};
+use crate::{
+    datapath::{Attachment, Datapath, OnFailure, Options, bpf::pins::Pins},
+    host,
+    policy::Policy,
+    report::status::{RuleStatus, waiting_for},
+    state::{
+        desired::DesiredState,
+        policy_store::{self, PolicyStore},
+        run_dir::RunDir,
+    },
+};
+
+pub struct Start {
+    pub run_dir: RunDir,
+    pub data_dir: PathBuf,
+    pub policy: Policy,
+    /// Where the policy comes from, unless from flags.
+    pub file: Option<PathBuf>,
+    pub diagnose: bool,
+}
+
+impl Start {
+    pub(super) fn enforce(
+        self,
+        store: &mut PolicyStore,
+        events: Events,
+    ) -> Result<(Enforcer, Arc<QuotaSync>)> {
+        let Self { run_dir, data_dir, policy, diagnose, .. } = self;
+        let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
+        let (restored, now) = (store.restore(Some(&origin))?, host::uptime());
+        let is_rolled_back =
+            restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
+        let options = Options { diagnose, ..Options::default() };
+        let mut datapath = Datapath::open(
+            Some(run_dir.path()),
+            pins.as_ref(),
+            policy.settings.max_flows,
+            options,
+        )?;
+        let quota_sync = Arc::new(QuotaSync::new(&data_dir)?);
+        let restorer = quota_sync.clone();
+        datapath.prepare = Box::new(move |view, before| restorer.restore(view, before));
+        if !datapath.wiring.sites().is_empty() {
+            let policy =
+                if restored.is_some() { "with their live changes" } else { "with a new policy" };
+            info!("taking over the limits in force, {policy}");
+        }
+        let desired =
+            restored.map_or_else(|| DesiredState::new(&origin, policy), |desired| desired.at(now));
+        let pending = store.prepare(&desired)?;
+        let view = datapath.enforce(desired.policy(), OnFailure::Refuse)?;
+        if let Err(error) = pending.commit().and_then(|()| datapath.settle()) {
+            error!("the policy is in force, but tidying up after it failed: {error:#}");
+        }
+
+        let attachments = datapath.wiring.attachments.clone();
+        announce(&events, &view.policy, &attachments);
+        let pinned = pins.is_some_and(|pins| !pins.are_private);
+        let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
+        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), quota_sync))
+    }
+}
+
+fn find_pins(run_dir: &RunDir) -> Option<Pins> {
+    let pins = Pins::find_or_mount(run_dir.path());
+    match &pins {
+        Ok(pins) if pins.are_private => warn!(
+            "the limits will not outlive this process, which has mounts of its own; \
+             use `shaper --netns NAME run` in place of `ip netns exec`"
+        ),
+        Ok(_) => {}
+        Err(error) => warn!(
+            "the limits will not outlive this process: {error:#}; run `shaper prepare` as root first"
+        ),
+    }
+    pins.ok()
+}
+
+fn announce(events: &Events, policy: &Policy, attachments: &[Attachment]) {
+    journal::attachments(events, &[], attachments);
+    for name in waiting_for(policy, attachments) {
+        warn!("no interface matches `{name}` yet; it is limited as soon as it appears");
+    }
+    let rules = policy.rules.iter();
+    journal::lines(
+        rules.map(|rule| format!("rule `{}`: {}", rule.name, RuleStatus::from(&**rule))),
+    );
+    if let subscribers @ 1.. = policy.roster.subscribers.len() {
+        info!("{subscribers} subscribers, with a bucket each way");
+    }
+}

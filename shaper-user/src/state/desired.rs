@@ -1,0 +1,112 @@
+//! What the daemon has been asked to enforce, now and after its deadlines. Nothing here has effects.
+//!
+//! Every deadline is on the clock of [`crate::host::uptime`].
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use crate::policy::{
+    Policy,
+    syntax::{fields::Patch, files::Files},
+};
+
+#[derive(Clone)]
+pub struct DesiredState {
+    pub layers: Layers,
+    /// What comes back, and when, unless the changes since are confirmed.
+    pub fallback: Option<(Layers, Duration)>,
+    /// The id of the fleet's last change. It is saved with that change, so that no crash can come
+    /// between making it and knowing of it.
+    pub last_command: Option<String>,
+}
+
+/// A base policy under temporary changes.
+#[derive(Clone)]
+pub struct Layers {
+    /// The digest of the flags or files that it has grown from. A daemon that is started with
+    /// those takes it over.
+    pub origin: String,
+    pub base: Arc<Policy>,
+    /// When each rule from `add --for` leaves the base. Until then it is a rule like any other.
+    pub expiries: Expiries,
+    pub temporary: Vec<Temporary>,
+    pub effective: Arc<Policy>,
+}
+
+pub type Expiries = BTreeMap<String, Duration>;
+
+/// A change from `set --for`.
+#[derive(Clone)]
+pub struct Temporary {
+    pub name: String,
+    pub patch: Patch,
+    pub files: Files,
+    pub until: Duration,
+}
+
+impl Layers {
+    /// An expiry or a temporary change that no longer fits the base ends.
+    pub fn new(
+        origin: &str,
+        base: Arc<Policy>,
+        mut expiries: Expiries,
+        mut temporary: Vec<Temporary>,
+    ) -> Self {
+        expiries.retain(|name, _| base.rule_index(name).is_some());
+        let mut effective = base.clone();
+        temporary.retain(|change| {
+            let policy = effective.set(&change.name, &change.patch, &change.files);
+            !change.patch.0.is_empty()
+                && policy.map(|(policy, _)| effective = Arc::new(policy)).is_ok()
+        });
+        Self { origin: origin.into(), base, expiries, temporary, effective }
+    }
+
+    pub fn deadlines(&self) -> impl Iterator<Item = Duration> {
+        self.temporary.iter().map(|change| change.until).chain(self.expiries.values().copied())
+    }
+
+    fn at(&self, now: Duration) -> Self {
+        let mut base = self.base.clone();
+        for (name, _) in self.expiries.iter().filter(|(_, until)| **until <= now) {
+            base = Arc::new(base.remove(name).expect("only a rule of the base has an expiry").0);
+        }
+        let temporary = self.temporary.iter().filter(|change| change.until > now).cloned();
+        Self::new(&self.origin, base, self.expiries.clone(), temporary.collect())
+    }
+}
+
+impl DesiredState {
+    pub fn new(origin: &str, policy: Policy) -> Self {
+        let layers = Layers::new(origin, Arc::new(policy), Expiries::new(), Vec::new());
+        Self { layers, fallback: None, last_command: None }
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.layers.effective
+    }
+
+    pub fn seconds_to_confirm(&self, now: Duration) -> Option<f64> {
+        self.fallback.as_ref().map(|(_, deadline)| seconds_until(*deadline, now))
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.layers.deadlines().chain(self.fallback.as_ref().map(|(_, deadline)| *deadline)).min()
+    }
+
+    pub fn is_rolled_back_at(&self, now: Duration) -> bool {
+        self.fallback.as_ref().is_some_and(|(_, deadline)| *deadline <= now)
+    }
+
+    /// What is left once all deadlines up to `now` have passed.
+    pub fn at(&self, now: Duration) -> Self {
+        let (layers, fallback) = match &self.fallback {
+            Some((layers, deadline)) if *deadline <= now => (layers, None),
+            pending => (&self.layers, pending.clone()),
+        };
+        Self { layers: layers.at(now), fallback, last_command: self.last_command.clone() }
+    }
+}
+
+pub fn seconds_until(deadline: Duration, now: Duration) -> f64 {
+    deadline.saturating_sub(now).as_millis() as f64 / 1000.0
+}

@@ -1,0 +1,156 @@
+//! Keeps a run directory to one daemon, and gives that daemon its socket.
+//!
+//! The lock is on a file that only the folder's owner can open, so no other user can take it.
+//! The first release locked the folder itself, which anybody can. That lock is taken too if it is
+//! free, and otherwise counts only if such a daemon may be behind it.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    os::unix::{
+        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+        net::{UnixListener, UnixStream},
+    },
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+use super::{netns_owner, run_dir::RunDir};
+
+/// While this lives, no other daemon runs in the folder.
+pub struct Lock {
+    file: File,
+    folder: File,
+    run_dir: RunDir,
+    removes_folder: bool,
+}
+
+impl Lock {
+    pub fn take(run_dir: &RunDir) -> Result<Self> {
+        let removes_folder = run_dir.is_default() || !run_dir.path().exists();
+        let (file, folder) = acquire(run_dir)?;
+        let lock = Self { file, folder, run_dir: run_dir.clone(), removes_folder };
+        netns_owner::claim(run_dir.path())?;
+        Ok(lock)
+    }
+
+    /// Makes the folder and takes the lock again if they have vanished. Tells whether they had.
+    pub fn restore(&mut self) -> Result<bool> {
+        if is_in_place(&self.file, &self.run_dir) {
+            return Ok(false);
+        }
+        // Our own lock on the folder would pass for another daemon's.
+        self.folder.unlock()?;
+        (self.file, self.folder) = acquire(&self.run_dir)?;
+        netns_owner::claim(self.run_dir.path())?;
+        Ok(true)
+    }
+
+    pub fn has_socket(&self) -> bool {
+        self.run_dir.socket().exists()
+    }
+
+    /// Opens the socket under another name first, so that it is never open to others.
+    pub fn listen(&self) -> Result<UnixListener> {
+        let private = self.run_dir.path().join(".new");
+        fs::remove_dir_all(&private).ok();
+        let bind = || {
+            DirBuilder::new().mode(0o700).create(&private)?;
+            let socket = private.join("socket");
+            let listener = UnixListener::bind(&socket)?;
+            fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+            fs::rename(socket, self.run_dir.socket())?;
+            std::io::Result::Ok(listener)
+        };
+        let listener = bind();
+        fs::remove_dir_all(&private).ok();
+        listener.with_context(|| format!("cannot listen on {}", self.run_dir.socket().display()))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Otherwise what lies there now is another daemon's.
+        if is_in_place(&self.file, &self.run_dir) {
+            fs::remove_file(self.run_dir.socket()).ok();
+            fs::remove_file(path_in(&self.run_dir)).ok();
+            if self.removes_folder {
+                self.run_dir.remove_if_empty();
+            }
+        }
+    }
+}
+
+fn path_in(run_dir: &RunDir) -> PathBuf {
+    run_dir.path().join("lock")
+}
+
+fn is_in_place(file: &File, run_dir: &RunDir) -> bool {
+    let inodes = [file.metadata(), fs::metadata(path_in(run_dir))];
+    matches!(inodes.map(|it| it.map(|it| (it.dev(), it.ino()))), [Ok(a), Ok(b)] if a == b)
+}
+
+/// Gives the locked file, and the folder.
+fn acquire(run_dir: &RunDir) -> Result<(File, File)> {
+    let path = path_in(run_dir);
+    loop {
+        run_dir.make()?;
+        let folder = File::open(run_dir.path())?;
+        let file = File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .custom_flags(nix::libc::O_NOFOLLOW)
+            .open(&path)
+            .with_context(|| format!("cannot open {}", path.display()))?;
+        // What root leaves here must not lock out the user whose folder it is.
+        fchown(&file, Some(folder.metadata()?.uid()), None).ok();
+        ensure!(
+            try_lock(&file)? && (try_lock(&folder)? || !is_held_by_a_daemon(&folder, run_dir)?),
+            "a daemon is running already, in {}: change it with `shaper set` or `shaper apply`, or stop it first",
+            run_dir.path().display()
+        );
+        // A daemon that was just leaving may have removed the file that we have locked.
+        if is_in_place(&file, run_dir) {
+            return Ok((file, folder));
+        }
+    }
+}
+
+fn try_lock(file: &File) -> Result<bool> {
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(false),
+        locked => Ok(locked.map(|()| true)?),
+    }
+}
+
+/// One that is still starting has no socket, and `/proc` hides one in another PID namespace.
+fn is_held_by_a_daemon(folder: &File, run_dir: &RunDir) -> Result<bool> {
+    let folder = folder.metadata()?;
+    let inode = format!(":{}", folder.ino());
+    let locks = fs::read_to_string("/proc/locks").unwrap_or_default();
+    let mut holders =
+        locks.lines().filter_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
+            [_, "FLOCK", _, "WRITE", pid, file, ..] if file.ends_with(&inode) => real_user_of(pid),
+            _ => None,
+        });
+    Ok(holders.any(|user| user == 0 || user == folder.uid())
+        || UnixStream::connect(run_dir.socket()).is_ok_and(|socket| !is_our_own(&socket)))
+}
+
+/// Not the effective one, which a setuid program gives to anybody.
+fn real_user_of(pid: &str) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("Uid:"))?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}
+
+fn is_our_own(socket: &UnixStream) -> bool {
+    getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.pid() as u32 == std::process::id())
+}
