@@ -87,7 +87,7 @@ pub fn bench(sh: &Shell, parts: &[String]) -> Result<()> {
         system::as_root(sh, &bench)?.args([&shaper, &baselines]).args(native).run()?;
     }
     let programs =
-        [bench, shaper, baselines].map(|path| vm::quote(&path.to_string_lossy())).join(" ");
+        [bench, shaper, baselines].map(|path| system::quote(&path.to_string_lossy())).join(" ");
     let in_vm = if parts.is_empty() { VM_PARTS.into() } else { in_vm };
     let mut kernels = vm::Kernel::value_variants().iter().filter(|_| !in_vm.is_empty());
     kernels.try_for_each(|kernel| vm::run(sh, *kernel, &format!("{programs} {}", in_vm.join(" "))))

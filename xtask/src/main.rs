@@ -1,11 +1,13 @@
 //! `cargo xtask`: builds, tests, measures and packages shaper, and installs what that takes.
 
 mod build;
-mod dist;
+mod deb;
 mod ebpf;
 mod fuzz;
 mod lint;
+mod packages;
 mod released;
+mod service;
 mod setup;
 mod suite;
 mod system;
@@ -51,7 +53,7 @@ enum Task {
         /// Only these parts; `cargo xtask bench list` names them
         parts: Vec<String>,
     },
-    /// Build a .deb and a tarball in target/dist
+    /// Build a .deb and a tarball in target/dist, and check them
     Dist,
     /// Fuzz each reader of foreign input
     Fuzz {
@@ -78,15 +80,15 @@ fn run(task: Task) -> Result<()> {
         Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
         Task::Vm { kernel, command } => {
             let shaper = build::release(sh, "shaper-user")?;
-            let path =
-                format!("PATH={}:$PATH", vm::quote(&shaper.with_file_name("").to_string_lossy()));
-            let words = Vec::from_iter(command.iter().map(|word| vm::quote(word)));
+            let path = format!(
+                "PATH={}:$PATH",
+                system::quote(&shaper.with_file_name("").to_string_lossy())
+            );
+            let words = Vec::from_iter(command.iter().map(|word| system::quote(word)));
             vm::run(sh, kernel.unwrap_or(vm::Kernel::V6_12), &format!("{path} {}", words.join(" ")))
         }
         Task::Bench { parts } => build::bench(sh, &parts),
-        Task::Dist => {
-            dist::build(sh).map(|files| files.iter().for_each(|it| println!("{}", it.display())))
-        }
+        Task::Dist => packages::dist(sh),
         Task::Fuzz { seconds } => fuzz::run(sh, seconds),
     }
 }

@@ -2,12 +2,38 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{build, system::root};
+use crate::{
+    build,
+    deb::{Recipe, Scripts},
+    system::root,
+};
 
 const COMMIT: &str = "2cae114";
+
+const MAINTAINER_SCRIPTS: Scripts = [
+    (
+        "postinst",
+        "systemd-sysusers shaper.conf\n[ ! -d /run/systemd/system ] || { systemctl daemon-reload; systemctl try-restart shaper; }",
+    ),
+    (
+        "prerm",
+        "[ \"$1\" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now shaper",
+    ),
+    ("postrm", "[ ! -d /run/systemd/system ] || systemctl daemon-reload"),
+];
+
+/// Its own xtask could make the .deb only with a build in the release profile.
+pub fn recipe(sh: &Shell) -> Result<Recipe> {
+    let source = source(sh)?;
+    let packager = sh.read_file(source.join("xtask/src/dist.rs"))?;
+    for (name, commands) in MAINTAINER_SCRIPTS {
+        ensure!(packager.contains(&format!("{commands:?}")), "{COMMIT} has another {name}");
+    }
+    Ok(Recipe { shaper: build(sh)?, source, scripts: MAINTAINER_SCRIPTS })
+}
 
 /// Gives the program. `SHAPER_RELEASED` may name one that is there already.
 pub fn build(sh: &Shell) -> Result<PathBuf> {
@@ -28,7 +54,7 @@ pub fn build(sh: &Shell) -> Result<PathBuf> {
     Ok(program)
 }
 
-pub fn source(sh: &Shell) -> Result<PathBuf> {
+fn source(sh: &Shell) -> Result<PathBuf> {
     let folder = sh.create_dir(root().join("target/released").join(COMMIT).join("source"))?;
     let archive = cmd!(sh, "git archive {COMMIT}").output().with_context(|| {
         format!("the tests need commit {COMMIT}: use a full clone, or `git fetch --unshallow`")

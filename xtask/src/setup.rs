@@ -6,13 +6,17 @@ use anyhow::Result;
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
-use crate::{system, toolchain::cache, vm};
+use crate::{
+    system,
+    toolchain::{cache, lock_cache},
+    vm,
+};
 
 const PACKAGES: &[&str] = &[
+    "binutils",
     "bpftool",
     "ca-certificates",
     "curl",
-    "e2fsprogs",
     "git",
     "iperf3",
     "iproute2",
@@ -48,6 +52,7 @@ pub fn rabbitmq_4(sh: &Shell) -> Result<Option<PathBuf>> {
     }
     let prefix = cache()?.join(format!("rabbitmq-{RABBITMQ_4}"));
     let marker = prefix.join("complete");
+    let _lock = lock_cache(sh)?;
     if !marker.exists() {
         if cmd!(sh, "micromamba --version").ignore_stderr().read().is_err() {
             eprintln!("With no micromamba, RabbitMQ 3 with the defaults of 4 stands in for 4.");

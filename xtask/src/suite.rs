@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{build, released, setup, system, vm::quote};
+use crate::{
+    build, released, setup,
+    system::{self, quote},
+};
 
 /// These depend on the kernel's version or modules too, and have no `kernel::` in their path.
 const ALSO_IN_VMS: &[&str] = &[

@@ -89,3 +89,8 @@ pub fn update_package_lists(sh: &Shell) -> Result<()> {
         .run()
         .context("this task needs Debian's package manager")
 }
+
+/// For a shell.
+pub fn quote(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::{
-    build, dist, lint, setup,
+    build, lint, packages, service, setup,
     suite::{self, Place, Program},
     system::{self, side_by_side},
     vm,
@@ -23,6 +23,8 @@ pub enum Stage {
     Kernel,
     /// Those that depend on the kernel's version or modules, on Debian's kernels
     Vm,
+    /// The .deb under systemd in a VM, from its upgrade to a reboot
+    Service,
     /// The .deb, `cargo install` and `cargo package`
     Packages,
 }
@@ -38,7 +40,8 @@ impl Stage {
                 script.iter().try_for_each(|script| suite::run_here(sh, script))?;
             }
             Self::Vm => in_vms(sh, None, filter)?,
-            Self::Packages => dist::check(sh)?,
+            Self::Service => service::check(sh)?,
+            Self::Packages => packages::check(sh)?,
         }
         eprintln!("{self:?} passed in {} s", start.elapsed().as_secs());
         Ok(())
@@ -52,12 +55,14 @@ pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
     };
     let install = |sh: &Shell| {
         setup::for_tests(sh)?;
-        if is_chosen(Stage::Vm) { setup::for_vms(sh) } else { Ok(()) }
+        if is_chosen(Stage::Vm) || is_chosen(Stage::Service) { setup::for_vms(sh) } else { Ok(()) }
     };
     system::install_compiler(sh)?;
     // Downloads mostly wait, and these two stages need none of them.
     side_by_side(install, |sh| run(sh, &[Stage::Lint, Stage::Unit]))?;
-    run(sh, &[Stage::Kernel, Stage::Vm, Stage::Packages])
+    run(sh, &[Stage::Kernel, Stage::Vm])?;
+    // The guest keeps one CPU busy, and leaves the others to the compiler.
+    side_by_side(|sh| run(sh, &[Stage::Service]), |sh| run(sh, &[Stage::Packages]))
 }
 
 /// Leaves out what starts a daemon, and the long runs of the bytecode under `native::`.

@@ -1,6 +1,6 @@
 //! What compiling Rust to eBPF needs beyond stable Rust, installed on first use.
 
-use std::{env, os::unix::fs::symlink, path::PathBuf};
+use std::{env, fs::File, os::unix::fs::symlink, path::PathBuf};
 
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
@@ -22,6 +22,13 @@ pub fn cache() -> Result<PathBuf> {
     let home = || env::home_dir().map(|home| home.join(".cache"));
     let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
     Ok(base.context("set HOME or XDG_CACHE_HOME")?.join("shaper"))
+}
+
+/// Keeps other checkouts from filling the cache, until it is dropped.
+pub fn lock_cache(sh: &Shell) -> Result<File> {
+    let folder = File::open(sh.create_dir(cache()?)?)?;
+    folder.lock()?;
+    Ok(folder)
 }
 
 impl Toolchain {

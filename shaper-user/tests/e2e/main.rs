@@ -9,6 +9,7 @@ mod native;
 mod offline;
 mod packets;
 mod stock;
+mod systemd;
 mod traffic;
 mod upgrade;
 mod usage;

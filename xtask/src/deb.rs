@@ -1,0 +1,120 @@
+//! Lays out the files of an installation, and makes a .deb of them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::system::root;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const UNITS: &str = "usr/lib/systemd/system";
+
+const FILES: [(&str, &str); 5] = [
+    ("packaging/alerts.yml", "usr/share/doc/shaper/alerts.yml"),
+    ("packaging/sysusers.conf", "usr/lib/sysusers.d/shaper.conf"),
+    ("packaging/policy.toml", "etc/shaper/policy.toml"),
+    ("README.md", "usr/share/doc/shaper/README.md"),
+    ("LICENSE-MIT", "usr/share/doc/shaper/copyright"),
+];
+
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "usr/share/bash-completion/completions/shaper"),
+    ("fish", "usr/share/fish/vendor_completions.d/shaper.fish"),
+    ("zsh", "usr/share/zsh/vendor-completions/_shaper"),
+];
+
+/// Each with its name and its commands.
+pub type Scripts = [(&'static str, &'static str); 3];
+
+/// What systemd has to be told as the package comes and goes, where it runs at all.
+const MAINTAINER_SCRIPTS: Scripts = [
+    (
+        "postinst",
+        r#"systemd-sysusers shaper.conf
+[ -d /run/systemd/system ] || exit 0
+systemctl daemon-reload
+# The first release's service has no pins, and would lift its limits on any other signal.
+if systemctl --quiet is-active shaper && shaper --json status | grep -q '"pinned": *false'; then
+    shaper prepare --user shaper >/dev/null && systemctl kill --signal=KILL shaper
+fi
+systemctl try-restart shaper"#,
+    ),
+    (
+        "prerm",
+        r#"[ "$1" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now shaper"#,
+    ),
+    ("postrm", "[ ! -d /run/systemd/system ] || systemctl daemon-reload"),
+];
+
+pub struct Recipe {
+    pub shaper: PathBuf,
+    /// The tree with `packaging/` and the manual.
+    pub source: PathBuf,
+    pub scripts: Scripts,
+}
+
+#[derive(Clone, Copy)]
+pub enum Compression {
+    Xz,
+    None,
+}
+
+impl Recipe {
+    pub fn of_this_version(shaper: PathBuf) -> Self {
+        Self { shaper, source: root().into(), scripts: MAINTAINER_SCRIPTS }
+    }
+
+    pub fn lay_out(&self, sh: &Shell, tree: &Path) -> Result<()> {
+        let (shaper, _in_source) = (&self.shaper, sh.push_dir(&self.source));
+        let installed = sh.create_dir(tree.join("usr/bin"))?.join("shaper");
+        cmd!(sh, "strip -o {installed} {shaper}").quiet().run()?;
+        for (source, target) in FILES {
+            sh.write_file(tree.join(target), sh.read_file(source)?)?;
+        }
+        let (packaging, units) = (sh.read_dir("packaging")?, sh.create_dir(tree.join(UNITS))?);
+        for unit in packaging.iter().filter(|it| it.extension() == Some("service".as_ref())) {
+            sh.copy_file(unit, &units)?;
+        }
+        for (shell, target) in COMPLETIONS {
+            let script = cmd!(sh, "{shaper} completions {shell}").read()?;
+            sh.write_file(tree.join(target), script + "\n")?;
+        }
+        let (docs, manuals) =
+            (tree.join("usr/share/doc/shaper"), sh.create_dir(tree.join("usr/share/man/man1"))?);
+        cmd!(sh, "cp --recursive docs examples LICENSE-APACHE {docs}").quiet().run()?;
+        cmd!(sh, "{shaper} manuals {manuals}").quiet().run()?;
+        cmd!(sh, "gzip --no-name --recursive {manuals}").quiet().run()?;
+        Ok(cmd!(sh, "chmod -R u=rwX,go=rX {tree}").quiet().run()?)
+    }
+
+    /// Gives the .deb, which it has put in `folder`.
+    pub fn build(&self, sh: &Shell, folder: &Path, compression: Compression) -> Result<PathBuf> {
+        let scratch = sh.create_temp_dir()?;
+        let tree = scratch.path();
+        let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
+        let libc = cmd!(sh, "getconf GNU_LIBC_VERSION").read()?.replace("glibc ", "");
+        let control = format!(
+            "Package: shaper\nVersion: {VERSION}\nArchitecture: {architecture}\nSection: net\nPriority: optional\n\
+             Maintainer: The shaper developers <root@localhost>\n\
+             Depends: libc6 (>= {libc}), libgcc-s1, systemd | systemd-sysusers\n\
+             Description: packet shaper with per-flow leaky buckets at XDP and TC\n"
+        );
+        sh.write_file(tree.join("DEBIAN/control"), control)?;
+        sh.write_file(tree.join("DEBIAN/conffiles"), "/etc/shaper/policy.toml\n")?;
+        for (name, commands) in self.scripts {
+            let script = tree.join("DEBIAN").join(name);
+            sh.write_file(&script, format!("#!/bin/sh\nset -e\n{commands}\n"))?;
+            cmd!(sh, "chmod 755 {script}").quiet().run()?;
+        }
+        self.lay_out(sh, tree)?;
+        let deb = sh.create_dir(folder)?.join(format!("shaper_{VERSION}_{architecture}.deb"));
+        let compression = match compression {
+            Compression::Xz => "-Zxz",
+            Compression::None => "-Znone",
+        };
+        let dpkg = cmd!(sh, "dpkg-deb --root-owner-group {compression} --build {tree} {deb}");
+        dpkg.quiet().ignore_stdout().run()?;
+        Ok(deb)
+    }
+}
