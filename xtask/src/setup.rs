@@ -28,14 +28,20 @@ const PACKAGES: &[&str] = &[
     "strace",
     "systemd",
     "tmux",
-    "tzdata",
     "util-linux",
     "wireguard-tools",
 ];
 
 const RABBITMQ_4: &str = "4.2.5";
 
+/// What `lint` and `unit` need.
+pub fn basics(sh: &Shell) -> Result<()> {
+    system::install_compiler(sh)?;
+    system::install(sh, &["tzdata"])
+}
+
 pub fn for_tests(sh: &Shell) -> Result<()> {
+    basics(sh)?;
     system::install(sh, PACKAGES)?;
     rabbitmq_4(sh).map(drop)
 }

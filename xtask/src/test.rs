@@ -9,7 +9,7 @@ use xshell::{Shell, cmd};
 use crate::{
     build, lint, packages, service, setup,
     suite::{self, Place, Program},
-    system::{self, side_by_side},
+    system::side_by_side,
     vm,
 };
 
@@ -57,8 +57,8 @@ pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
         setup::for_tests(sh)?;
         if is_chosen(Stage::Vm) || is_chosen(Stage::Service) { setup::for_vms(sh) } else { Ok(()) }
     };
-    system::install_compiler(sh)?;
-    // Downloads mostly wait, and these two stages need none of them.
+    setup::basics(sh)?;
+    // Downloads mostly wait, and these two stages need no more of them.
     side_by_side(install, |sh| run(sh, &[Stage::Lint, Stage::Unit]))?;
     run(sh, &[Stage::Kernel, Stage::Vm])?;
     // The guest keeps one CPU busy, and leaves the others to the compiler.
@@ -67,7 +67,7 @@ pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
 
 /// Leaves out what starts a daemon, and the long runs of the bytecode under `native::`.
 pub fn quick(sh: &Shell) -> Result<()> {
-    system::install_compiler(sh)?;
+    setup::basics(sh)?;
     [Stage::Lint, Stage::Unit].iter().try_for_each(|stage| stage.run(sh, None))?;
     let bytecode = Program::read(sh, &build::tests(sh)?.unit)?;
     let command =
