@@ -97,6 +97,11 @@ fn either_operator_commands_and_follows_both_nodes() {
             ["old", "new"].iter().all(|node| changes(desk, node).len() >= 4)
         });
     }
+
+    // The release cannot add a rule for a time. It must say so, and not add it for good.
+    let answers = call_both(&desks[1], "add brief --dport 9 --action drop --for 1h");
+    expect_failure(&answers, 1, &["old", "REFUSED", "`for` a time"]);
+    assert_eq!(nodes.each_ref().map(|node| node.ok("config").contains("brief")), [false, true]);
 }
 
 #[test]
