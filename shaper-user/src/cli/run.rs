@@ -1,10 +1,13 @@
 //! Starts the daemon, and looks after its run directory when there is none.
 
-use std::{os::unix::fs::chown, path::PathBuf};
+use std::{
+    os::unix::{fs::chown, net::UnixStream},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::User;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::{
     flags::{RuleFlags, policy_from, refuse_beside_config},
@@ -16,7 +19,10 @@ use crate::fleet::membership::Membership;
 use crate::{
     api,
     daemon::{self, Start},
-    datapath::{attach::leftovers, bpf::pins::Pins},
+    datapath::{
+        attach::{leftovers, unpinned},
+        bpf::pins::Pins,
+    },
     host::{self, netlink::Netlink},
     policy::{
         Interface, Policy,
@@ -26,6 +32,7 @@ use crate::{
             values::{Glob, Hook, OnExit},
         },
     },
+    report::status::Status,
     state::lock::Lock,
     text::Printable,
 };
@@ -150,7 +157,9 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
     let run_dir = global.run_dir()?;
     run_dir.make()?;
     let pins = Pins::find_or_mount(run_dir.path())?;
-    for folder in [run_dir.path(), pins.root()] {
+    let pinned = pin_for_first_release(run_dir.path(), &pins, global)
+        .context("cannot pin the limits of the running daemon")?;
+    for folder in pinned.iter().map(PathBuf::as_path).chain([run_dir.path(), pins.root()]) {
         let given = chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
         given.with_context(|| {
             format!("cannot hand {} over; run this with sudo", folder.display())
@@ -159,4 +168,19 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
     global
         .output()
         .report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
+}
+
+/// Gives the pins that it has made for a daemon that has none.
+fn pin_for_first_release(run_dir: &Path, pins: &Pins, global: &Global) -> Result<Vec<PathBuf>> {
+    // Every later daemon saves its policy in a later version.
+    let saved = std::fs::read(run_dir.join("state/policy.json")).unwrap_or_default();
+    let is_first = serde_json::from_slice(&saved).is_ok_and(|it: Json| it["version"] == 1);
+    let client = global.client()?;
+    if !is_first || UnixStream::connect(&client.socket).is_err() {
+        return Ok(Vec::new());
+    }
+    match client.ask(api::client::Request::get("status"))? {
+        Status { pinned: true, .. } => Ok(Vec::new()),
+        Status { pid, interfaces, .. } => unpinned::pin_all(pid, &interfaces, pins.root()),
+    }
 }

@@ -12,5 +12,6 @@ pub mod queues;
 mod site;
 #[cfg(test)]
 mod tests;
+pub mod unpinned;
 mod warnings;
 pub mod wiring;

@@ -60,6 +60,12 @@ pub struct Host<'a> {
 
 impl<'a> Host<'a> {
     pub fn create(pair: &'a Pair, hook: &str) -> Self {
+        let mut host = Self::started_by(pair, hook, |shaper| shaper.start(RUN));
+        host.note_maps();
+        host
+    }
+
+    pub fn started_by(pair: &'a Pair, hook: &str, start: impl FnOnce(&mut Shaper)) -> Self {
         let mut shaper = released(&pair.receiver);
         let mut plan = Plan::new(pair, hook);
         let (mut idle, mut flooded) = (plan.limits("idle"), plan.limits("flooded"));
@@ -70,7 +76,7 @@ impl<'a> Host<'a> {
         flooded.push(Stream { allowed: 0, ..plan.stream("ban".into(), "192.0.2.2:9") });
         shaper.write("plans.csv", plan.subscribers);
         shaper.write_policy(&plan.sections);
-        shaper.start(RUN);
+        start(&mut shaper);
 
         shaper.write("banned.txt", "192.0.2.1");
         shaper.ok("add ban --src-file banned.txt --dport 9 --action drop");
@@ -87,8 +93,12 @@ impl<'a> Host<'a> {
 
         let [config, status, quotas] = ["policy", "status", "quotas"]
             .map(|report| shaper.request("GET", &format!("/v1/{report}"), ""));
-        let maps = pinned_maps(&shaper.path("run/bpf/v1"));
-        Self { shaper, idle, flooded, config, status, quotas, maps }
+        Self { shaper, idle, flooded, config, status, quotas, maps: BTreeSet::new() }
+    }
+
+    /// Remembers the release's maps, which have to be freed in the end.
+    pub fn note_maps(&mut self) {
+        self.maps = pinned_maps(&self.shaper.path("run/bpf/v1"));
     }
 
     /// Runs `work` under a flood, with this version as the program.

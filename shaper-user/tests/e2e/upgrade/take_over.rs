@@ -84,3 +84,28 @@ fn detach_saves_what_the_programs_of_the_release_have_counted() {
     host.shaper.start(RUN);
     host.assert_quotas_are_kept();
 }
+
+#[test]
+#[ignore = "needs root"]
+fn prepare_pins_for_a_release_that_could_not() {
+    for hook in ["xdp-generic", "tc"] {
+        let pair = Pair::create();
+        let mut host = Host::started_by(&pair, hook, |shaper| {
+            let mut setpriv = shaper.tool("setpriv");
+            setpriv
+                .arg("--bounding-set=-sys_admin")
+                .arg(&shaper.program)
+                .arg("run")
+                .args(RUN.split(' '));
+            shaper.start_command(setpriv);
+            assert_eq!(shaper.json("status")["pinned"], false);
+        });
+        host.upgrade(|shaper| (0..2).for_each(|_| drop(shaper.ok("prepare --user root"))));
+        host.note_maps();
+        host.upgrade(|shaper| {
+            shaper.stop(SIGKILL);
+            shaper.start(RUN);
+        });
+        host.assert_all_is_kept();
+    }
+}
