@@ -46,13 +46,10 @@ pub fn tests(sh: &Shell) -> Result<Tests> {
 
 /// Until this is dropped, cargo puts its results in `folder`, and shares the workspace's build of
 /// the dependencies.
-pub fn apart<'a>(sh: &'a Shell, folder: &Path) -> [PushEnv<'a>; 4] {
+pub fn apart<'a>(sh: &'a Shell, folder: &Path) -> [PushEnv<'a>; 3] {
     [
         sh.push_env("CARGO_BUILD_BUILD_DIR", root().join("target")),
         sh.push_env("CARGO_TARGET_DIR", folder),
-        // The dependencies are built so anyway. For shaper's own crates it makes another build, which
-        // cargo cannot take for that of the workspace.
-        sh.push_env("CARGO_PROFILE_DEV_DEBUG", "false"),
         sh.push_env("CARGO_INCREMENTAL", "0"),
     ]
 }

@@ -41,8 +41,9 @@ pub fn check(sh: &Shell) -> Result<()> {
     check_deb(sh, &recipe.build(sh, scratch.path(), Compression::None)?)?;
 
     let _apart = build::apart(sh, &root().join("target/crates"));
-    let (url, installed) = (format!("file://{}", root().display()), scratch.path().join("cargo"));
-    cmd!(sh, "cargo install --debug --locked --git {url} --root {installed} shaper-user").run()?;
+    let installed = scratch.path().join("cargo");
+    // With `--git` and a shared build, cargo installs what it has built from an earlier commit.
+    cmd!(sh, "cargo install --debug --locked --path shaper-user --root {installed}").run()?;
     check_demo(sh, &installed.join("bin/shaper"))?;
     check_crates(sh)
 }

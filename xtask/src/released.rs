@@ -46,6 +46,8 @@ pub fn build(sh: &Shell) -> Result<PathBuf> {
         eprintln!("Building the release, {COMMIT}");
         let _in_source = sh.push_dir(source(sh)?);
         let _apart = build::apart(sh, &folder);
+        // Cargo would take the release's crates for the workspace's if their profiles were the same.
+        let _no_debug_info = sh.push_env("CARGO_PROFILE_DEV_DEBUG", "false");
         // It has no examples. Asking for them gives the dependencies the features that tests do.
         cmd!(sh, "cargo build --quiet --locked --package=shaper-user --bins --examples")
             .quiet()
