@@ -76,15 +76,27 @@ impl Namespace {
     /// Runs commands of `ip` that are parted by semicolons.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
-        let mut ip = self
-            .command("ip")
+        self.batch("ip", commands);
+    }
+
+    /// The same for `tc`.
+    #[track_caller]
+    pub fn tc(&self, commands: &str) {
+        self.batch("tc", commands);
+    }
+
+    #[track_caller]
+    fn batch(&self, program: &str, commands: &str) {
+        let mut child = self
+            .command(program)
             .args(["-batch", "-"])
             .stdin(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        ip.stdin.take().unwrap().write_all(commands.replace(';', "\n").as_bytes()).unwrap();
-        stdout_of(ip.wait_with_output().unwrap());
+        let written = child.stdin.take().unwrap().write_all(commands.replace(';', "\n").as_bytes());
+        stdout_of(child.wait_with_output().unwrap());
+        written.unwrap();
     }
 
     /// Sockets that `work` opens stay in the namespace.

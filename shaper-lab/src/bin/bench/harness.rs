@@ -47,21 +47,18 @@ pub fn shaper_program(shaper: &mut Shaper, sections: &str) -> ProgramFd {
 
 /// Gives `measure` the programs of daemons that run these policies, after `prepare`.
 pub fn with_programs(
-    bench: &Bench,
-    policies: &[String],
+    policies: &[(&Bench, String)],
     prepare: impl Fn(&Shaper),
     measure: impl FnOnce(Vec<ProgramFd>),
 ) {
     let pairs = Vec::from_iter(policies.iter().map(|_| Pair::create()));
-    let mut shapers = Vec::from_iter(pairs.iter().map(|pair| bench.shaper(&pair.receiver)));
-    shapers.iter().for_each(prepare);
-    measure(
-        shapers
-            .iter_mut()
-            .zip(policies)
-            .map(|(shaper, policy)| shaper_program(shaper, policy))
-            .collect(),
-    );
+    let started = pairs.iter().zip(policies).map(|(pair, (bench, policy))| {
+        let mut shaper = bench.shaper(&pair.receiver);
+        prepare(&shaper);
+        (shaper_program(&mut shaper, policy), shaper)
+    });
+    let (programs, _shapers): (_, Vec<_>) = started.unzip();
+    measure(programs);
 }
 
 impl Harness {

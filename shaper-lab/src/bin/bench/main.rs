@@ -3,6 +3,7 @@
 
 mod daemon;
 mod delay;
+mod fair;
 mod fleet;
 mod harness;
 mod plot;
@@ -11,7 +12,9 @@ mod scale;
 mod tcp;
 mod veth;
 
-use std::{path::PathBuf, process::ExitCode, time::Instant};
+use std::{
+    collections::HashMap, env, num::NonZero, path::PathBuf, process::ExitCode, time::Instant,
+};
 
 use shaper_lab::{net::Namespace, shaper::Shaper};
 
@@ -29,20 +32,46 @@ const PARTS: &[Part] = &[
     ("simulate", scale::simulating),
     ("stages", program::stages_and_watching),
     ("tcp", tcp::policing),
+    ("fair", fair::policing),
     ("fleet", fleet::one_change),
 ];
 
 /// These need the modules of a stock kernel, and run only when named.
-const VM_PARTS: &[Part] = &[("delay", delay::queueing), ("distance", tcp::policing_at_a_distance)];
+const VM_PARTS: &[Part] = &[
+    ("delay", delay::queueing),
+    ("distance", tcp::policing_at_a_distance),
+    ("fair-delay", fair::delaying),
+];
 
+/// Arguments such as `row=mix,crowd`, which narrow the parts `fair` and `fair-delay`.
+const OPTIONS: [&str; 5] = ["row", "limiter", "rtt", "seconds", "at-once"];
+
+#[derive(Clone)]
 struct Bench {
     shaper: PathBuf,
     baselines: PathBuf,
+    options: HashMap<String, String>,
 }
 
 impl Bench {
     fn shaper<'a>(&self, namespace: &'a Namespace) -> Shaper<'a> {
         Shaper::new(&self.shaper, namespace)
+    }
+
+    /// The same, with the program of the last release.
+    fn released(&self) -> Self {
+        let program = env::var_os("SHAPER_RELEASED").expect("SHAPER_RELEASED names a program");
+        Self { shaper: program.into(), ..self.clone() }
+    }
+
+    /// Whether the option lists `value`, or was not given.
+    fn wants(&self, option: &str, value: &str) -> bool {
+        self.options.get(option).is_none_or(|list| list.split(',').any(|it| it == value))
+    }
+
+    fn number(&self, option: &str) -> Option<usize> {
+        let number = self.options.get(option)?.parse::<NonZero<usize>>();
+        Some(number.unwrap_or_else(|error| panic!("{option}: {error}")).get())
     }
 }
 
@@ -57,9 +86,14 @@ fn table(title: &str, headings: &str, rows: impl IntoIterator<Item = String>) {
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    percentile(50, values)
+}
+
+/// Not a number if there are no values.
+fn percentile(percent: usize, values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values.get(values.len() * percent / 100).copied().unwrap_or(f64::NAN)
 }
 
 /// The median of each subject over rounds that take them in turn, so that noise hits all alike.
@@ -77,15 +111,22 @@ fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
 }
 
 fn main() -> ExitCode {
-    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let (mut arguments, mut options) = (Vec::new(), HashMap::new());
+    for argument in env::args().skip(1) {
+        match argument.split_once('=').filter(|(name, _)| OPTIONS.contains(name)) {
+            Some((name, value)) => drop(options.insert(name.into(), value.into())),
+            None => arguments.push(argument),
+        }
+    }
     let names = Vec::from_iter(PARTS.iter().chain(VM_PARTS).map(|part| part.0));
     let ([shaper, baselines, wanted @ ..], true) =
         (&arguments[..], arguments.iter().skip(2).all(|it| names.contains(&&**it)))
     else {
         eprintln!("The parts are: {}", names.join(", "));
+        eprintln!("`fair` and `fair-delay` take NAME=VALUE for: {}", OPTIONS.join(", "));
         return ExitCode::FAILURE;
     };
-    let bench = Bench { shaper: shaper.into(), baselines: baselines.into() };
+    let bench = Bench { shaper: shaper.into(), baselines: baselines.into(), options };
     let named = PARTS.iter().chain(VM_PARTS).filter(|part| wanted.iter().any(|it| it == part.0));
     named.chain(PARTS.iter().filter(|_| wanted.is_empty())).for_each(|part| part.1(&bench));
     ExitCode::SUCCESS

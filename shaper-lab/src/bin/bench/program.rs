@@ -10,19 +10,25 @@ use shaper_lab::{
 
 use crate::{
     Bench,
-    harness::{Harness, PER_SOURCE, SOURCES, shaper_program, with_programs},
+    harness::{Harness, PER_SOURCE, SOURCES, shaper_program, source, with_programs},
     in_turns, table,
 };
+
+const ALL_PASSING: &str = "per = 'src'\nrate = '1Gpps'";
+
+fn beside_released(cost: f64, released: f64) -> String {
+    format!("{released}|{:.2}", cost / released)
+}
 
 fn rule(fields: &str) -> String {
     format!("[[rule]]\nname = 'a'\n{fields}")
 }
 
 pub fn beside_baselines(bench: &Bench) {
-    let policies = [rule(PER_SOURCE), rule("per = 'src'\nrate = '1Gpps'")];
+    let released = bench.released();
+    let policies = [PER_SOURCE, ALL_PASSING].map(|it| [(bench, rule(it)), (&released, rule(it))]);
     with_programs(
-        bench,
-        &policies,
+        policies.as_flattened(),
         |_| {},
         |programs| {
             let mut harness = Harness::new(bench);
@@ -31,18 +37,23 @@ pub fn beside_baselines(bench: &Bench) {
                 [("IPv4", Frame::default(), sources), ("IPv6", Frame::v6(), sources)]
             });
             let rows = cases.map(|(family, frame, (sources, mask))| {
-                let costs =
-                    harness.compare(&[&floor, &textbook, &programs[0], &programs[1]], &frame, mask);
-                let [floor, textbook, shaper, passing] = costs[..] else { unreachable!() };
+                let subjects = Vec::from_iter([&floor, &textbook].into_iter().chain(&programs));
+                let costs = harness.compare(&subjects, &frame, mask);
+                let [floor, textbook, shaper, released, passing, released_passing] = costs[..]
+                else {
+                    unreachable!()
+                };
                 format!(
-                    "{sources}|{family}|{floor}|{textbook}|{shaper}|{:.2}|{:.2}|{passing}",
+                    "{sources}|{family}|{floor}|{textbook}|{shaper}|{:.2}|{:.2}|{}|{passing}|{}",
                     shaper / floor,
-                    shaper / textbook
+                    shaper / textbook,
+                    beside_released(shaper, released),
+                    beside_released(passing, released_passing),
                 )
             });
             table(
                 "Nanoseconds a packet, net of an empty program",
-                "sources|family|floor|textbook|shaper|/ floor|/ textbook|shaper, all passing",
+                "sources|family|floor|textbook|shaper|/ floor|/ textbook|released|/ released|shaper, all passing|released|/ released",
                 rows,
             );
         },
@@ -56,8 +67,7 @@ pub fn on_two_cpus(bench: &Bench) {
         ("one flow, all passing", "rate = '1Gpps'"),
     ];
     with_programs(
-        bench,
-        &cases.map(|case| rule(case.1)),
+        &cases.map(|case| (bench, rule(case.1))),
         |_| {},
         |programs| {
             let mut harnesses = [Harness::new(bench), Harness::new(bench)];
@@ -91,30 +101,60 @@ pub fn on_two_cpus(bench: &Bench) {
 }
 
 pub fn stages_and_watching(bench: &Bench) {
-    let staged = format!(
-        "[[pool]]\nname = 'p'\nrate = '1Gpps'\n{}\npool = 'p'\nquota = '100TB/month'",
-        rule("per = 'src'\nrate = '1Gpps'")
-    );
-    let policies = [rule("per = 'src'\nrate = '1Gpps'"), staged];
+    stages(bench);
+    watching(bench);
+}
+
+fn stages(bench: &Bench) {
+    let pooled = |options: &str| {
+        let rule = rule(ALL_PASSING);
+        format!(
+            "[[pool]]\nname = 'p'\nrate = '1Gpps'\n{options}\n{rule}\npool = 'p'\nquota = '100TB/month'"
+        )
+    };
+    let tree = |rate: &str| {
+        let pools = [("top", ""), ("middle", "parent = 'top'"), ("low", "parent = 'middle'")].map(
+            |(name, parent)| format!("[[pool]]\nname = '{name}'\nrate = '{rate}'\n{parent}\n"),
+        );
+        pools.concat() + &rule("per = 'src'\nrate = '100gbit'\npool = 'low'")
+    };
+    let subscribers = || "[[subscribers]]\nfile = 'plans.csv'".to_owned();
+    // Each with the nearest policy that the release can run.
+    let cases = [
+        ("plain rule", rule(ALL_PASSING), Some(rule(ALL_PASSING))),
+        ("quota, and pool with fair = false", pooled("fair = false"), Some(pooled(""))),
+        ("quota and fair pool", pooled(""), Some(pooled(""))),
+        ("subscriber", subscribers(), Some(subscribers())),
+        ("fair tree of three levels", tree("100gbit"), None),
+        ("the same, overloaded", tree("1gbit"), None),
+    ];
+    let released = bench.released();
+    let new = cases.iter().map(|case| (bench, case.1.clone()));
+    let old = cases.iter().filter_map(|case| Some((&released, case.2.clone()?)));
+    let plans = (0..=SOURCES[1].1).map(|n| format!("s{n},{},100gbit,100gbit\n", source(n)));
+    let plans = format!("name,addresses,download,upload\n{}", String::from_iter(plans));
     with_programs(
-        bench,
-        &policies,
-        |_| {},
+        &Vec::from_iter(new.chain(old)),
+        |shaper| shaper.write("plans.csv", &plans),
         |programs| {
-            let costs = Harness::new(bench).compare(
-                &[&programs[0], &programs[1]],
-                &Frame::default(),
-                SOURCES[1].1,
-            );
-            let row = format!("{}|{}|{:.2}", costs[0], costs[1], costs[1] / costs[0]);
+            let subjects = Vec::from_iter(&programs);
+            let costs = Harness::new(bench).compare(&subjects, &Frame::default(), SOURCES[1].1);
+            let mut old = costs[cases.len()..].iter();
+            let rows = cases.iter().zip(&costs).map(|((name, _, policy), &cost)| {
+                let old = policy.as_ref().and_then(|_| old.next());
+                let old = old.map_or("|".into(), |&old| beside_released(cost, old));
+                format!("{name}|{cost}|{:.2}|{old}", cost / costs[0])
+            });
             table(
-                "Nanoseconds a packet among 1k sources, all passing",
-                "plain rule|with pool and quota|ratio",
-                [row],
+                "Nanoseconds a packet among 1k sources, all passing but in the last row",
+                "policy|shaper|/ plain rule|released|/ released",
+                rows,
             );
         },
     );
+}
 
+fn watching(bench: &Bench) {
     let pair = Pair::create();
     let mut shaper = bench.shaper(&pair.receiver);
     let (program, mut harness) =

@@ -56,8 +56,7 @@ pub fn cost_of_a_packet(bench: &Bench) {
         format!("{SUBSCRIBERS}\ncapacity = '2500B'"),
     ];
     with_programs(
-        bench,
-        &policies,
+        &policies.map(|policy| (bench, policy)),
         |shaper| shaper.write("plans.csv", plans(100_000)),
         |programs| {
             let mut harness = Harness::new(bench);

@@ -1,0 +1,100 @@
+//! Who gets what of a busy pool, under shaper and under its rivals.
+
+mod cases;
+mod limiter;
+mod load;
+mod network;
+mod tree;
+
+use std::{thread, time::Duration};
+
+use self::{
+    cases::{CASES, Case, Scenario},
+    limiter::Limiter,
+    network::Network,
+};
+use crate::{Bench, table};
+
+const ROUND_TRIPS_MS: [u64; 3] = [0, 20, 80];
+
+struct Part {
+    limiters: &'static [Limiter],
+    mbit: f64,
+    seconds: usize,
+    /// Runs that share the machine.
+    at_once: usize,
+}
+
+pub fn policing(bench: &Bench) {
+    let limiters = &[Limiter::Police, Limiter::Htb];
+    measure(bench, &Part { limiters, mbit: 60.0, seconds: 24, at_once: 3 });
+}
+
+/// The rates are ones that an emulator keeps up with.
+pub fn delaying(bench: &Bench) {
+    let limiters = &[Limiter::Delay, Limiter::Htb, Limiter::Cake];
+    measure(bench, &Part { limiters, mbit: 8.0, seconds: 15, at_once: 3 });
+}
+
+fn measure(bench: &Bench, part: &Part) {
+    let seconds = bench.number("seconds").unwrap_or(part.seconds);
+    let at_once = bench.number("at-once").unwrap_or(part.at_once);
+    let mut measured = false;
+    for case in CASES.iter().filter(|case| bench.wants("row", case.name)) {
+        let scenario = (case.scenario)(part.mbit, seconds as f64);
+        let limiters = part.limiters.iter().copied();
+        let limiters = limiters.filter(|it| bench.wants("limiter", it.name()));
+        let limiters = limiters.filter(|it| it.can_express(&scenario.tree));
+        // A sender of UDP takes no notice of the round trip.
+        let round_trips = match scenario.flows.iter().any(|flow| flow.is_tcp()) {
+            true => ROUND_TRIPS_MS
+                .into_iter()
+                .filter(|ms| bench.wants("rtt", &ms.to_string()))
+                .map(Some)
+                .collect(),
+            false => vec![None],
+        };
+        let runs = round_trips.iter().flat_map(|&ms| limiters.clone().map(move |it| (it, ms)));
+        let runs = Vec::from_iter(runs);
+        measured |= !runs.is_empty();
+        table(
+            &format!("`{}`: {}, at {} Mbit/s for {seconds} s", case.name, case.title, part.mbit),
+            &format!("limiter|round trip, ms|{}|senders' worst lag, ms", case.headings),
+            runs.chunks(at_once).flat_map(|runs| side_by_side(bench, case, &scenario, runs)),
+        );
+    }
+    assert!(
+        measured,
+        "nothing is chosen: the rows are {:?}, the limiters {:?} and the round trips {ROUND_TRIPS_MS:?}",
+        CASES.map(|case| case.name),
+        Vec::from_iter(part.limiters.iter().map(|it| it.name())),
+    );
+}
+
+fn side_by_side(
+    bench: &Bench,
+    case: &Case,
+    scenario: &Scenario,
+    runs: &[(Limiter, Option<u64>)],
+) -> Vec<String> {
+    let networks = Vec::from_iter(runs.iter().map(|_| Network::create()));
+    let limited = runs.iter().zip(&networks);
+    let _shapers =
+        Vec::from_iter(limited.clone().map(|((limiter, _), network)| {
+            limiter.install(bench, &network.router, &scenario.tree)
+        }));
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(limited.map(|(&(limiter, ms), network)| {
+            scope.spawn(move || {
+                let outcome = network
+                    .with_round_trip(Duration::from_millis(ms.unwrap_or(0)), || {
+                        load::run(network, &scenario.flows, scenario.seconds)
+                    });
+                let ms = ms.map_or("any".into(), |ms| ms.to_string());
+                let cells = (case.cells)(scenario, &outcome);
+                format!("{}|{ms}|{cells}|{:.0}", limiter.name(), outcome.lag * 1e3)
+            })
+        }));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}

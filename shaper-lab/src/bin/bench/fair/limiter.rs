@@ -1,0 +1,125 @@
+//! Puts one tree into the terms of shaper, HTB or cake.
+
+use shaper_lab::{net::Namespace, shaper::Shaper};
+
+use super::{
+    network::{TO_CLIENTS, TO_SERVER, client_address},
+    tree::{Node, Tree},
+};
+use crate::Bench;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Limiter {
+    /// shaper, at XDP.
+    Police,
+    /// shaper, on the way out.
+    Delay,
+    Htb,
+    Cake,
+}
+
+impl Limiter {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Police | Self::Delay => "shaper",
+            Self::Htb => "htb",
+            Self::Cake => "cake",
+        }
+    }
+
+    pub fn can_express(self, tree: &Tree) -> bool {
+        self != Self::Cake || tree.pools.len() <= 1
+    }
+
+    pub fn install<'a>(
+        self,
+        bench: &Bench,
+        router: &'a Namespace,
+        tree: &Tree,
+    ) -> Option<Shaper<'a>> {
+        let (device, hook, action) = match self {
+            Self::Police => (TO_SERVER, "xdp", "police"),
+            Self::Delay => (TO_CLIENTS, "tc", "delay"),
+            Self::Htb | Self::Cake => {
+                router.tc(&if self == Self::Htb { htb(tree) } else { cake(tree) });
+                return None;
+            }
+        };
+        let mut shaper = bench.shaper(router);
+        shaper.write("plans.csv", plans(tree));
+        shaper.write(
+            "policy.toml",
+            format!(
+                "[[interface]]\nname = '{device}'\nhook = '{hook}'\n{}\
+                 [[subscribers]]\nfile = 'plans.csv'\naction = '{action}'",
+                pools(tree)
+            ),
+        );
+        shaper.start("--config policy.toml");
+        Some(shaper)
+    }
+}
+
+fn kbit(mbit: f64) -> String {
+    format!("{:.0}kbit", mbit * 1e3)
+}
+
+fn minimum(node: &Node) -> Option<String> {
+    (node.min > 0.0).then(|| kbit(node.min))
+}
+
+fn pools(tree: &Tree) -> String {
+    let sections = tree.pools.iter().enumerate().map(|(index, pool)| {
+        let parent = pool.parent.map(|it| format!("parent = 'p{it}'\nweight = {}\n", pool.weight));
+        let min = minimum(pool).map(|it| format!("min_rate = '{it}'\n"));
+        let [parent, min] = [parent, min].map(Option::unwrap_or_default);
+        format!("[[pool]]\nname = 'p{index}'\nrate = '{}'\n{parent}{min}", kbit(pool.rate))
+    });
+    sections.collect()
+}
+
+fn plans(tree: &Tree) -> String {
+    let rows = tree.subscribers.iter().enumerate().map(|(index, node)| {
+        let (address, rate, weight) = (client_address(index), kbit(node.rate), node.weight);
+        let pool = node.parent.map(|it| format!("p{it}"));
+        let [pool, min] = [pool, minimum(node)].map(Option::unwrap_or_default);
+        format!("s{index},{address},{rate},{rate},{pool},{min},{weight}\n")
+    });
+    format!("name,addresses,download,upload,pool,min_download,weight\n{}", String::from_iter(rows))
+}
+
+/// A minimum is a class's `rate`, and a weight its `quantum`. Each subscriber has a plain queue.
+fn htb(tree: &Tree) -> String {
+    const LEAST_MBIT: f64 = 0.001;
+    let id = |index: usize| format!("1:{:x}", index + 1);
+    let mut lines = vec![format!("qdisc add dev {TO_CLIENTS} root handle 1: htb")];
+    lines.extend(tree.nodes().enumerate().map(|(index, node)| {
+        let (parent, rate) = match node.parent {
+            Some(parent) => (id(parent), node.min.max(LEAST_MBIT)),
+            None => ("1:".into(), node.rate),
+        };
+        // 2 ms, so that a timer that is late costs no throughput.
+        let burst = (node.rate * 250.0).max(1600.0) as u32;
+        let own_burst = if node.parent.is_some() { 1600 } else { burst };
+        format!(
+            "class add dev {TO_CLIENTS} parent {parent} classid {} htb rate {} burst {own_burst} ceil {} cburst {burst} quantum {}",
+            id(index), kbit(rate), kbit(node.rate), node.weight * 1514
+        )
+    }));
+    // Hashed by the last byte of the destination.
+    let filter = format!("filter add dev {TO_CLIENTS} parent 1: prio 1 protocol ip");
+    lines.push(format!("{filter} handle 2: u32 divisor 256"));
+    lines.push(format!("{filter} u32 match u32 0 0 hashkey mask 0xff at 16 link 2:"));
+    for index in 0..tree.subscribers.len() {
+        let (address, class) = (client_address(index), id(tree.pools.len() + index));
+        let slot = address.octets()[3];
+        lines.push(format!("qdisc add dev {TO_CLIENTS} parent {class} pfifo limit 100"));
+        lines.push(format!("{filter} u32 ht 2:{slot:x} match ip dst {address} flowid {class}"));
+    }
+    lines.join(";")
+}
+
+fn cake(tree: &Tree) -> String {
+    let rate = kbit(tree.nodes().next().unwrap().rate);
+    format!("qdisc add dev {TO_CLIENTS} root cake bandwidth {rate} besteffort dual-dsthost raw")
+}
