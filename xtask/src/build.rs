@@ -3,20 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
 use serde_json::Value as Json;
 use xshell::{PushEnv, Shell, cmd};
 
-use crate::{
-    ebpf,
-    system::{self, root},
-    vm,
-};
-
-const VM_PARTS: [&str; 2] = ["delay", "distance"];
-
-pub const BENCH_PACKAGES: &[&str] =
-    &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables", "rabbitmq-server"];
+use crate::system::{self, root};
 
 /// What the tests are made of, in the dev profile.
 pub struct Tests {
@@ -72,20 +62,4 @@ fn executables(sh: &Shell, arguments: &[&str]) -> Result<Vec<Executable>> {
         })
     };
     Ok(cargo.read()?.lines().filter_map(executable).collect())
-}
-
-pub fn bench(sh: &Shell, parts: &[String]) -> Result<()> {
-    system::install(sh, BENCH_PACKAGES)?;
-    let baselines = ebpf::build(sh, ebpf::Object::Baselines)?;
-    let (shaper, bench) = (release(sh, "shaper-user")?, release(sh, "shaper-lab")?);
-    let (in_vm, native): (Vec<_>, Vec<_>) =
-        parts.iter().map(String::as_str).partition(|part| VM_PARTS.contains(part));
-    if parts.is_empty() || !native.is_empty() {
-        system::as_root(sh, &bench)?.args([&shaper, &baselines]).args(native).run()?;
-    }
-    let programs =
-        [bench, shaper, baselines].map(|path| system::quote(&path.to_string_lossy())).join(" ");
-    let in_vm = if parts.is_empty() { VM_PARTS.into() } else { in_vm };
-    let mut kernels = vm::Kernel::value_variants().iter().filter(|_| !in_vm.is_empty());
-    kernels.try_for_each(|kernel| vm::run(sh, *kernel, &format!("{programs} {}", in_vm.join(" "))))
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, tests, measures and packages shaper, and installs what that takes.
 
+mod bench;
 mod build;
 mod deb;
 mod ebpf;
@@ -50,7 +51,7 @@ enum Task {
     },
     /// Measure speed and memory
     Bench {
-        /// Only these parts; `cargo xtask bench list` names them
+        /// Only these parts; `cargo xtask bench list` names them, and the options
         parts: Vec<String>,
     },
     /// Build a .deb and a tarball in target/dist, and check them
@@ -68,7 +69,7 @@ fn run(task: Task) -> Result<()> {
         Task::Setup => {
             setup::for_tests(sh)?;
             setup::for_vms(sh)?;
-            system::install(sh, build::BENCH_PACKAGES)?;
+            system::install(sh, bench::PACKAGES)?;
             toolchain::Toolchain::ensure(sh).map(drop)
         }
         Task::Quick => test::quick(sh),
@@ -87,7 +88,7 @@ fn run(task: Task) -> Result<()> {
             let words = Vec::from_iter(command.iter().map(|word| system::quote(word)));
             vm::run(sh, kernel.unwrap_or(vm::Kernel::V6_12), &format!("{path} {}", words.join(" ")))
         }
-        Task::Bench { parts } => build::bench(sh, &parts),
+        Task::Bench { parts } => bench::run(sh, &parts),
         Task::Dist => packages::dist(sh),
         Task::Fuzz { seconds } => fuzz::run(sh, seconds),
     }

@@ -1,4 +1,4 @@
-//! The last release, built from its commit, for the tests of the upgrade.
+//! The last release, built from its commit, for the tests of the upgrade and for the benchmark.
 
 use std::path::PathBuf;
 
@@ -51,6 +51,21 @@ pub fn build(sh: &Shell) -> Result<PathBuf> {
         // It has no examples. Asking for them gives the dependencies the features that tests do.
         cmd!(sh, "cargo build --quiet --locked --package=shaper-user --bins --examples")
             .quiet()
+            .run()?;
+    }
+    Ok(program)
+}
+
+/// The same, in the release profile.
+pub fn optimised(sh: &Shell) -> Result<PathBuf> {
+    if let Some(program) = sh.var_os("SHAPER_RELEASED") {
+        return Ok(program.into());
+    }
+    let folder = root().join("target/released").join(COMMIT);
+    let program = folder.join("release/shaper");
+    if !program.exists() {
+        let _in_source = sh.push_dir(source(sh)?);
+        cmd!(sh, "cargo build --locked --release --package=shaper-user --target-dir {folder}")
             .run()?;
     }
     Ok(program)

@@ -1,0 +1,37 @@
+//! Builds the benchmark, and starts each part here or in the VMs.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use xshell::Shell;
+
+use crate::{build, ebpf, released, system, vm};
+
+pub const PACKAGES: &[&str] =
+    &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables", "rabbitmq-server"];
+
+const VM_PARTS: [&str; 3] = ["delay", "distance", "fair-delay"];
+const BESIDE_THE_RELEASE: [&str; 2] = ["program", "stages"];
+
+pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
+    system::install(sh, PACKAGES)?;
+    let baselines = ebpf::build(sh, ebpf::Object::Baselines)?;
+    let (shaper, bench) = (build::release(sh, "shaper-user")?, build::release(sh, "shaper-lab")?);
+    let (options, parts): (Vec<_>, Vec<_>) =
+        arguments.iter().map(String::as_str).partition(|it| it.contains('='));
+    let (in_vm, native): (Vec<_>, Vec<_>) = parts.iter().partition(|part| VM_PARTS.contains(part));
+    if parts.is_empty() || !native.is_empty() {
+        let mut env = system::as_root(sh, "env")?;
+        if parts.is_empty() || native.iter().any(|part| BESIDE_THE_RELEASE.contains(part)) {
+            env = env.arg(format!("SHAPER_RELEASED={}", released::optimised(sh)?.display()));
+        }
+        env.args([&bench, &shaper, &baselines]).args(native).args(&options).run()?;
+    }
+    let in_vm = if parts.is_empty() { VM_PARTS.into() } else { in_vm };
+    if in_vm.is_empty() {
+        return Ok(());
+    }
+    let programs = [&bench, &shaper, &baselines].map(|path| path.to_string_lossy());
+    let words = programs.iter().map(|it| &**it).chain(in_vm).chain(options);
+    let command = Vec::from_iter(words.map(system::quote)).join(" ");
+    vm::Kernel::value_variants().iter().try_for_each(|kernel| vm::run(sh, *kernel, &command))
+}
