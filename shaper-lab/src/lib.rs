@@ -9,6 +9,7 @@ pub mod frame;
 pub mod net;
 pub mod raw;
 pub mod shaper;
+pub mod soak;
 pub mod traffic;
 
 use std::{

@@ -15,7 +15,7 @@ const BESIDE_THE_RELEASE: [&str; 2] = ["program", "stages"];
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     system::install(sh, PACKAGES)?;
     let baselines = ebpf::build(sh, ebpf::Object::Baselines)?;
-    let (shaper, bench) = (build::release(sh, "shaper-user")?, build::release(sh, "shaper-lab")?);
+    let (shaper, bench) = (build::release(sh, "shaper")?, build::release(sh, "bench")?);
     let (options, parts): (Vec<_>, Vec<_>) =
         arguments.iter().map(String::as_str).partition(|it| it.contains('='));
     let (in_vm, native): (Vec<_>, Vec<_>) = parts.iter().partition(|part| VM_PARTS.contains(part));

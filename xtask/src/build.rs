@@ -15,10 +15,12 @@ pub struct Tests {
     pub e2e: PathBuf,
 }
 
-/// The program of one package.
-pub fn release(sh: &Shell, package: &str) -> Result<PathBuf> {
-    let mut built = executables(sh, &["build", "--release", "--package", package])?;
-    Ok(built.pop().with_context(|| format!("{package} has no program"))?.path)
+/// `shaper`, or one of the lab's programs.
+pub fn release(sh: &Shell, program: &str) -> Result<PathBuf> {
+    let package = if program == "shaper" { "shaper-user" } else { "shaper-lab" };
+    let mut built =
+        executables(sh, &["build", "--release", "--package", package, "--bin", program])?;
+    Ok(built.pop().with_context(|| format!("cargo has not built {program}"))?.path)
 }
 
 pub fn tests(sh: &Shell) -> Result<Tests> {

@@ -10,6 +10,7 @@ mod packages;
 mod released;
 mod service;
 mod setup;
+mod soak;
 mod suite;
 mod system;
 mod test;
@@ -54,6 +55,8 @@ enum Task {
         /// Only these parts; `cargo xtask bench list` names them, and the options
         parts: Vec<String>,
     },
+    /// Send traffic through random changes, kills, upgrades, link events and full disks
+    Soak(soak::Options),
     /// Build a .deb and a tarball in target/dist, and check them
     Dist,
     /// Fuzz each reader of foreign input
@@ -74,13 +77,11 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Quick => test::quick(sh),
         Task::BuildEbpf => ebpf::update(sh),
-        Task::Demo => {
-            Ok(system::as_root(sh, build::release(sh, "shaper-user")?)?.arg("demo").run()?)
-        }
+        Task::Demo => Ok(system::as_root(sh, build::release(sh, "shaper")?)?.arg("demo").run()?),
         Task::Test { stages, filter } => test::run(sh, &stages, filter.as_deref()),
         Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
         Task::Vm { kernel, command } => {
-            let shaper = build::release(sh, "shaper-user")?;
+            let shaper = build::release(sh, "shaper")?;
             let path = format!(
                 "PATH={}:$PATH",
                 system::quote(&shaper.with_file_name("").to_string_lossy())
@@ -89,6 +90,7 @@ fn run(task: Task) -> Result<()> {
             vm::run(sh, kernel.unwrap_or(vm::Kernel::V6_12), &format!("{path} {}", words.join(" ")))
         }
         Task::Bench { parts } => bench::run(sh, &parts),
+        Task::Soak(options) => soak::run(sh, &options),
         Task::Dist => packages::dist(sh),
         Task::Fuzz { seconds } => fuzz::run(sh, seconds),
     }

@@ -14,7 +14,7 @@ use crate::{
 /// Builds the .deb and the tarball to hand out, in the release profile.
 pub fn dist(sh: &Shell) -> Result<()> {
     system::install(sh, &["binutils", "systemd"])?;
-    let recipe = Recipe::of_this_version(build::release(sh, "shaper-user")?);
+    let recipe = Recipe::of_this_version(build::release(sh, "shaper")?);
     let (dist, scratch) = (root().join("target/dist"), sh.create_temp_dir()?);
     sh.remove_path(&dist)?;
     let deb = recipe.build(sh, &dist, Compression::Xz)?;

@@ -5,4 +5,5 @@ mod abuse;
 mod fleet;
 mod quotas;
 mod shedding;
+mod soak;
 mod watching;
