@@ -1,16 +1,17 @@
-//! What is done to a packet that passes: an ECN mark, and a time to leave.
+//! What is done to a packet that passes: an ECN mark, a receipt, and a time to leave.
 
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM},
     helpers::generated::{bpf_skb_set_tstamp, bpf_skb_store_bytes, bpf_xdp_store_bytes},
 };
-use shaper_common::{parse::Packet, queue};
+use shaper_common::{limiter::codel, parse::Packet};
 
 use crate::context::{Context, Tc, Xdp};
 
 const MONOTONIC: u8 = 1;
-/// In `tc_index`: the packet is to take a detour through the IFB.
-const DIVERT: u32 = 0x5348;
+/// The top bit of `tc_index`: the packet is to take a detour through the IFB. The others hold the
+/// receipt of the rule that has charged it.
+const DIVERT: u32 = 0x8000;
 
 type IpHeader = [u8; 12];
 
@@ -25,7 +26,7 @@ fn marked_header(context: impl Context, packet: &Packet) -> Option<IpHeader> {
             size_of::<IpHeader>() as u32,
         )
     };
-    queue::mark(&mut header);
+    codel::mark(&mut header);
     is_read.then_some(header)
 }
 
@@ -62,6 +63,16 @@ impl Tc {
         };
     }
 
+    #[inline(always)]
+    pub fn receipt(self) -> u16 {
+        index(self.skb) as u16
+    }
+
+    #[inline(always)]
+    pub fn leave_receipt(self, receipt: u16) {
+        set_index(self.skb, receipt.into());
+    }
+
     /// Has `fq` hold the packet, here or on the IFB. A later time that its sender has set stays.
     #[inline(always)]
     pub fn hold_until(self, ns: u64) {
@@ -76,7 +87,7 @@ impl Tc {
             if self.egress && !is_stamped {
                 (&raw mut (*skb).tstamp).write_volatile(ns);
             } else if !self.egress && is_stamped {
-                (&raw mut (*skb).tc_index).write_volatile(DIVERT);
+                set_index(skb, index(skb) | DIVERT);
             }
         }
     }
@@ -85,12 +96,21 @@ impl Tc {
 /// Tells whether [`Tc::hold_until`] has asked for the detour, and forgets that.
 #[inline(always)]
 pub fn take_diversion(skb: *mut __sk_buff) -> bool {
-    // SAFETY: as above.
-    unsafe {
-        let is_asked = (&raw const (*skb).tc_index).read_volatile() == DIVERT;
-        if is_asked {
-            (&raw mut (*skb).tc_index).write_volatile(0);
-        }
-        is_asked
+    let is_asked = index(skb) & DIVERT != 0;
+    if is_asked {
+        set_index(skb, index(skb) & !DIVERT);
     }
+    is_asked
+}
+
+#[inline(always)]
+fn index(skb: *mut __sk_buff) -> u32 {
+    // SAFETY: the pointer is the program's context, whose fields are read and written whole.
+    unsafe { (&raw const (*skb).tc_index).read_volatile() }
+}
+
+#[inline(always)]
+fn set_index(skb: *mut __sk_buff, index: u32) {
+    // SAFETY: as above.
+    unsafe { (&raw mut (*skb).tc_index).write_volatile(index) }
 }

@@ -39,7 +39,7 @@ fn closely(context: impl Context, packet: *mut Packet) -> u32 {
     let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
     packet.read(&context.linear(), &context.envelope());
     // What seems missing or cut short may only lie outside the linear part.
-    if packet.notes != 0 {
+    if packet.is(Packet::EXEMPT | Packet::MALFORMED) {
         context.parse_paged(packet);
     }
     1
@@ -205,6 +205,7 @@ impl Context for Tc {
             len: field!(self.skb, len),
             interface: field!(self.skb, ifindex),
             egress: self.egress,
+            is_aggregate: field!(self.skb, gso_size) != 0,
             bare: self.bare.then(|| u16::from_be(field!(self.skb, protocol) as u16)),
             stripped_tag: (field!(self.skb, vlan_present) != 0)
                 .then(|| field!(self.skb, vlan_tci) as u16),

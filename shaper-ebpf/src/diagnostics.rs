@@ -4,7 +4,7 @@ use aya_ebpf::{Global, btf_maps::Array, macros::btf_map};
 use aya_log_ebpf::debug;
 use shaper_common::{
     abi::{key::Field, time::TICKS_PER_SECOND},
-    decide::Machine,
+    machine::Machine,
     parse::Packet,
 };
 
@@ -26,7 +26,7 @@ pub fn report(packet: &Packet, passes: bool) {
     }
 }
 
-/// Global for the same reason as `shaper_decide`, and so it must return something.
+/// Global for the same reason as the steps of the stages, and so it must return something.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
@@ -56,7 +56,7 @@ extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
 #[inline(always)]
 fn is_due() -> bool {
     let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
-    let now = Kernel::<false>::default().now();
+    let now = Kernel::<false>.now();
     // SAFETY: the pointer is a map value. A race costs at worst one more report for each CPU.
     unsafe {
         let due = quiet_until.read_volatile() <= now;

@@ -3,7 +3,7 @@
 //! Values are declared as plain words: the layouts belong to `shaper-common`, and BTF for atomics
 //! would only give the kernel something to reject.
 
-use core::{arch::asm, ffi::c_void};
+use core::ffi::c_void;
 
 use aya_ebpf::{
     Global,
@@ -14,55 +14,80 @@ use aya_ebpf::{
 };
 use shaper_common::{
     abi::{
-        compiled_policy::{BLOCKS_PER_PAGE, Block, Generation, Header, Image, MAX_IMAGE_PAGES},
-        counters::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
-        key::Key,
+        compiled_policy::{BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES},
+        counters::{CounterLine, MAX_PLANES},
+        flows::{Set, Tag},
+        notice::{Notice, Topic},
+        quota::QuotaSet,
+        state::{
+            CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES,
+            MAX_POOL_PAGES, NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE, PoolState, RuleState,
+            SLOTS_PER_PAGE,
+        },
         time::{TICKS_PER_NS, Ticks},
         word::Word,
     },
-    classify::{self, Answer, Match, MatchCache},
-    decide::{Machine, Notice, Topic},
-    flows::{Set, Tag},
-    quota::QuotaSet,
+    classify::MatchCache,
+    machine::Machine,
 };
+
+use crate::records::shared;
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 const ANY_LENGTH: usize = BPF_F_INNER_MAP as usize;
 const SIZED_BY_LOADER: usize = 1;
 const MAX_INTERFACES: usize = 1 << 14;
 
-type ImagePage = Array<Block, { BLOCKS_PER_PAGE as usize }, MAPPED>;
-type AccountPage = Array<[u64; size_of::<Account>() / 8], { ACCOUNTS_PER_PAGE as usize }, MAPPED>;
+/// An array of records that the daemon maps into its memory.
+macro_rules! records {
+    ($record:ty; $len:expr) => { Array<[u64; size_of::<$record>() / 8], { $len as usize }, MAPPED> };
+}
+
+// What grows lies in pages, since a lookup in a map of any length is a call.
+type PolicyPage = records![Block; BLOCKS_PER_PAGE];
+type RulePage = records![RuleState; SLOTS_PER_PAGE];
+type CounterPage = records![CounterLine; SLOTS_PER_PAGE];
+type PoolPage = records![PoolState; POOLS_PER_PAGE];
+type NodePage = records![NodeSet; NODE_SETS_PER_PAGE];
 type QuotaTable = Array<[u64; size_of::<QuotaSet>() / 8], 1, { MAPPED | ANY_LENGTH }>;
 
 #[btf_map]
 static GENERATION: Array<u64, 1> = Array::new();
-/// In pages, since a lookup in a map of any length is a call.
 #[btf_map]
-static IMAGES: ArrayOfMaps<ImagePage, { MAX_IMAGE_PAGES as usize }> = ArrayOfMaps::new();
+static POLICIES: ArrayOfMaps<PolicyPage, { MAX_POLICY_PAGES as usize }> = ArrayOfMaps::new();
 #[btf_map]
-static ACCOUNTS: ArrayOfMaps<AccountPage, { MAX_PAGES as usize }> = ArrayOfMaps::new();
+static RULES: ArrayOfMaps<RulePage, { MAX_PAGES as usize }> = ArrayOfMaps::new();
+/// By plane, and then by page.
+#[btf_map]
+static COUNTERS: ArrayOfMaps<CounterPage, { (MAX_PLANES * MAX_PAGES) as usize }> =
+    ArrayOfMaps::new();
+#[btf_map]
+static POOLS: ArrayOfMaps<PoolPage, { MAX_POOL_PAGES as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static NODES: ArrayOfMaps<NodePage, { MAX_NODE_PAGES as usize }> = ArrayOfMaps::new();
 /// By the order of their size. A table is made when a policy first needs it.
 #[btf_map]
 static QUOTAS: ArrayOfMaps<QuotaTable, 32> = ArrayOfMaps::new();
 #[btf_map]
-static FLOWS: Array<[u64; size_of::<Set>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
+static FLOWS: records![Set; SIZED_BY_LOADER] = Array::new();
 #[btf_map]
-static MEMOS: Array<[u64; size_of::<MatchCache>() / 8], SIZED_BY_LOADER, MAPPED> = Array::new();
+static CPUS: records![CpuState; SIZED_BY_LOADER] = Array::new();
+#[btf_map]
+static HOST: records![HostState; 1] = Array::new();
+#[btf_map]
+static FRAGMENTS: records![FragmentSlot; FRAGMENT_SLOTS] = Array::new();
+#[btf_map]
+static MATCHES: Array<[u64; 2], SIZED_BY_LOADER> = Array::new();
 #[btf_map]
 static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
-/// The lengths of `FLOWS` and `MEMOS`. They belong to the programs and not to the policy, so that a
-/// take-over can change them while old and new programs run side by side.
+/// The lengths of `FLOWS` and `MATCHES`. They belong to the programs and not to the policy, so that
+/// a take-over can change them while old and new programs run side by side.
 #[unsafe(no_mangle)]
 static SET_COUNT: Global<u32> = Global::new(1);
 #[unsafe(no_mangle)]
-static MEMO_COUNT: Global<u32> = Global::new(1);
-
-/// A tick of the kernel, and a time that was read during it.
-#[btf_map]
-static LAST_READING: Array<[u64; 2], 1> = Array::new();
+static MATCH_COUNT: Global<u32> = Global::new(1);
 
 /// Tests set the time here. Unless the loader asks for that, the verifier removes the branch.
 #[btf_map]
@@ -70,36 +95,8 @@ static CLOCK_NS: Array<u64, 1> = Array::new();
 #[unsafe(no_mangle)]
 static USE_TEST_CLOCK: Global<u8> = Global::new(0);
 
-#[derive(Default)]
-pub struct Kernel<const STAGES: bool> {
-    /// From a search that was made beforehand.
-    pub answer: Answer,
-}
-
-/// Stays valid until the program returns, even if the daemon swaps in another.
-#[inline(always)]
-pub fn image() -> Option<KernelImage> {
-    // SAFETY: the pointer is a map value.
-    let generation = unsafe { GENERATION.get_ptr(0)?.read_volatile() };
-    (generation != 0).then_some(KernelImage(Generation(generation)))
-}
-
-/// # Safety
-/// `T` must consist of atomic words only.
-#[inline(always)]
-#[expect(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through it")]
-pub unsafe fn shared<T, const WORDS: usize>(
-    value: Option<*mut [u64; WORDS]>,
-) -> Option<&'static T> {
-    const { assert!(size_of::<T>() == WORDS * 8) };
-    let mut words = value?;
-    // SAFETY: the sizes agree, and a map value outlives the program's run. The assembly does nothing. It
-    // keeps LLVM from adding a field's offset ahead of the check for null, which Linux 6.1 refuses.
-    unsafe {
-        asm!("{0} = {0}", inout(reg) words, options(nomem, nostack, preserves_flags));
-        Some(&*words.cast())
-    }
-}
+/// With or without the stages that only some policies need.
+pub struct Kernel<const ALL_STAGES: bool = true>;
 
 #[inline(always)]
 fn time(real_ns: impl FnOnce() -> u64) -> Ticks {
@@ -108,46 +105,37 @@ fn time(real_ns: impl FnOnce() -> u64) -> Ticks {
     ns * TICKS_PER_NS
 }
 
-/// The kernel has a coarse clock too, but that takes three calls, and the count of ticks takes none.
-#[inline(always)]
-fn coarse_ns() -> u64 {
-    // SAFETY: it is two atomic words, and the helpers take no arguments.
-    unsafe {
-        let Some([tick, ns]) = shared::<[Word; 2], _>(LAST_READING.get_ptr_mut(0)) else {
-            return 0;
-        };
-        let this_tick = bpf_jiffies64();
-        if tick.get() != this_tick {
-            ns.set(bpf_ktime_get_ns());
-            tick.set(this_tick);
-        }
-        ns.get()
-    }
+/// Looks a record up in an array, or in the pages of one.
+macro_rules! record {
+    ($array:ident[$index:expr]) => {
+        // SAFETY: every record of the machine consists of atomic words.
+        unsafe { shared($array.get_ptr_mut($index)) }
+    };
+    ($pages:ident[$page:expr][$index:expr]) => {{
+        let page = $pages.get($page)?;
+        record!(page[$index])
+    }};
 }
 
-impl<const STAGES: bool> Machine for Kernel<STAGES> {
-    const HAS_STAGES: bool = STAGES;
-
+impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
     #[inline(always)]
     fn now(&self) -> Ticks {
         // SAFETY: the helper takes no arguments.
         time(|| unsafe { bpf_ktime_get_ns() })
     }
 
+    /// The kernel has a coarse clock too, but that takes three calls, and the count of ticks takes none.
     #[inline(always)]
-    fn lately(&self) -> Ticks {
-        time(coarse_ns)
-    }
-
-    #[inline(always)]
-    fn notify(&self, topic: Topic, notice: impl FnOnce() -> Notice) {
-        crate::notices::send(topic, self.lately(), notice);
-    }
-
-    #[inline(always)]
-    fn shelf(&self, order: u32, index: u32) -> Option<&QuotaSet> {
-        // SAFETY: a shelf is atomic words.
-        unsafe { shared(QUOTAS.get(order)?.get_ptr_mut(index)) }
+    fn lately(&self, cpu: &CpuState) -> Ticks {
+        // SAFETY: the helpers take no arguments.
+        time(|| unsafe {
+            let tick = bpf_jiffies64();
+            if cpu.last_tick.get() != tick {
+                cpu.last_reading.set(bpf_ktime_get_ns());
+                cpu.last_tick.set(tick);
+            }
+            cpu.last_reading.get()
+        })
     }
 
     #[inline(always)]
@@ -157,22 +145,65 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
     }
 
     #[inline(always)]
-    fn set(&self, tag: Tag) -> Option<&Set> {
-        // SAFETY: a set is atomic words.
-        unsafe { shared(FLOWS.get_ptr_mut(tag.set_among(SET_COUNT.load()))) }
+    fn generation(&self) -> Option<Generation> {
+        // SAFETY: the pointer is a map value.
+        let generation = unsafe { GENERATION.get_ptr(0)?.read_volatile() };
+        (generation != 0).then_some(Generation(generation))
     }
 
     #[inline(always)]
-    fn account(&self, index: u32) -> Option<&Account> {
-        let page = ACCOUNTS.get(index / ACCOUNTS_PER_PAGE)?;
-        // SAFETY: an account is atomic words.
-        unsafe { shared(page.get_ptr_mut(index % ACCOUNTS_PER_PAGE)) }
+    fn policy(&self, generation: Generation) -> impl CompiledPolicy {
+        PolicyBuffer(generation)
     }
 
     #[inline(always)]
-    fn memo(&self, hash: u64) -> Option<&MatchCache> {
-        // SAFETY: a memo is atomic words.
-        unsafe { shared(MEMOS.get_ptr_mut(MatchCache::index(hash, MEMO_COUNT.load()))) }
+    fn flows(&self, tag: Tag) -> Option<&Set> {
+        record!(FLOWS[tag.set_among(SET_COUNT.load())])
+    }
+
+    #[inline(always)]
+    fn nodes(&self, index: u32) -> Option<&NodeSet> {
+        record!(NODES[index / NODE_SETS_PER_PAGE][index % NODE_SETS_PER_PAGE])
+    }
+
+    #[inline(always)]
+    fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet> {
+        record!(QUOTAS[order][index])
+    }
+
+    #[inline(always)]
+    fn fragments(&self, index: u32) -> Option<&FragmentSlot> {
+        record!(FRAGMENTS[index])
+    }
+
+    #[inline(always)]
+    fn match_cache(&self, hash: u64) -> Option<&[Word; 2]> {
+        record!(MATCHES[MatchCache::index(hash, MATCH_COUNT.load())])
+    }
+
+    #[inline(always)]
+    fn rule_state(&self, slot: u32) -> Option<&RuleState> {
+        record!(RULES[slot / SLOTS_PER_PAGE][slot % SLOTS_PER_PAGE])
+    }
+
+    #[inline(always)]
+    fn pool_state(&self, slot: u32) -> Option<&PoolState> {
+        record!(POOLS[slot / POOLS_PER_PAGE][slot % POOLS_PER_PAGE])
+    }
+
+    #[inline(always)]
+    fn cpu_state(&self, cpu: u32) -> Option<&CpuState> {
+        record!(CPUS[cpu])
+    }
+
+    #[inline(always)]
+    fn host_state(&self) -> Option<&HostState> {
+        record!(HOST[0])
+    }
+
+    #[inline(always)]
+    fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine> {
+        record!(COUNTERS[plane * MAX_PAGES + slot / SLOTS_PER_PAGE][slot % SLOTS_PER_PAGE])
     }
 
     #[inline(always)]
@@ -182,30 +213,27 @@ impl<const STAGES: bool> Machine for Kernel<STAGES> {
     }
 
     #[inline(always)]
-    fn search(
-        &self,
-        image: impl Image,
-        header: &Header,
-        key: &Key,
-        question: u64,
-    ) -> Option<Match> {
-        if STAGES { self.answer.to(question) } else { Some(classify::search(image, header, key)) }
+    fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
+        bounded_loop(times, step);
+    }
+
+    #[inline(always)]
+    fn send(&self, topic: Topic, notice: impl FnOnce() -> Notice) {
+        if let Some(cpu) = self.cpu_state(self.cpu()) {
+            crate::notices::send(topic, self.lately(cpu), notice);
+        }
     }
 }
 
+/// Stays valid until the program returns, even if the daemon swaps in another.
 #[derive(Clone, Copy)]
-pub struct KernelImage(Generation);
+struct PolicyBuffer(Generation);
 
-impl Image for KernelImage {
+impl CompiledPolicy for PolicyBuffer {
     #[inline(always)]
     fn block(&self, index: u32) -> Option<&Block> {
         let (page, offset) = self.0.place_of(index);
-        IMAGES.get(page)?.get(offset)
-    }
-
-    #[inline(always)]
-    fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
-        bounded_loop(times, step);
+        POLICIES.get(page)?.get(offset)
     }
 }
 

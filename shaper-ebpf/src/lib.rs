@@ -9,6 +9,7 @@
 
 #[cfg(not(feature = "baselines"))]
 mod actions;
+
 #[cfg(feature = "baselines")]
 mod baselines;
 mod context;
@@ -20,6 +21,10 @@ mod kernel;
 mod notices;
 #[cfg(not(feature = "baselines"))]
 mod programs;
+#[cfg(not(feature = "baselines"))]
+mod records;
+#[cfg(not(feature = "baselines"))]
+mod runner;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

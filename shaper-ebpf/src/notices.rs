@@ -4,15 +4,13 @@ use aya_ebpf::{
     btf_maps::{Array, RingBuf},
     macros::btf_map,
 };
-use shaper_common::{
-    abi::{
-        time::{TICKS_PER_SECOND, Ticks},
-        word::Word,
-    },
-    decide::{Notice, Topic},
+use shaper_common::abi::{
+    notice::{Notice, Topic},
+    time::{TICKS_PER_SECOND, Ticks},
+    word::Word,
 };
 
-use crate::kernel::shared;
+use crate::records::shared;
 
 const PER_SECOND: u64 = 100;
 

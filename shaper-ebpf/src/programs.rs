@@ -1,5 +1,5 @@
 //! The entry points. They differ in how they read a frame and spell a verdict, and each comes with
-//! and without the later stages, so that a policy that needs none pays for none.
+//! and without the optional stages, so that a policy that needs none pays for none.
 
 use aya_ebpf::{
     bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action},
@@ -7,17 +7,17 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use shaper_common::{
-    abi::{compiled_policy::Image, time::TICKS_PER_NS},
-    classify::{self, Answer},
-    decide::decide,
-    parse::Packet,
+    abi::time::TICKS_PER_NS,
+    decide::{Ruling, decide},
+    stages::job::Job,
 };
 
 use crate::{
     actions::take_diversion,
     context::{Context, Tc, Xdp},
     diagnostics,
-    kernel::{self, Kernel},
+    kernel::Kernel,
+    runner,
 };
 
 #[xdp(frags)]
@@ -32,13 +32,16 @@ pub fn staged_xdp(context: XdpContext) -> u32 {
 
 #[inline(always)]
 fn xdp<const STAGES: bool>(context: &XdpContext) -> u32 {
-    let (context, mut packet) = (Xdp(context.ctx), Packet::default());
-    context.headers(&mut packet);
-    let order = order::<STAGES>(&packet);
-    if STAGES && order & MARK != 0 {
-        context.mark(&packet);
+    // SAFETY: this is the only call.
+    let (context, Some(job)) = (Xdp(context.ctx), unsafe { runner::job() }) else {
+        return xdp_action::XDP_PASS;
+    };
+    context.headers(&mut job.packet);
+    let ruling = rule::<STAGES>(job);
+    if STAGES && ruling.mark {
+        context.mark(&job.packet);
     }
-    if order == DROP { xdp_action::XDP_DROP } else { xdp_action::XDP_PASS }
+    if ruling.passes() { xdp_action::XDP_PASS } else { xdp_action::XDP_DROP }
 }
 
 macro_rules! classifiers {
@@ -71,80 +74,30 @@ pub fn shaper_divert(context: TcContext) -> i32 {
 
 #[inline(always)]
 fn tc<const STAGES: bool>(context: Tc) -> i32 {
-    let mut packet = Packet::default();
-    context.read(&mut packet);
-    let order = order::<STAGES>(&packet);
-    if STAGES && order & MARK != 0 {
-        context.mark(&packet);
+    // SAFETY: this is the only call.
+    let Some(job) = (unsafe { runner::job() }) else { return TC_ACT_UNSPEC };
+    context.read(&mut job.packet);
+    job.packet.receipt = context.receipt();
+    let ruling = rule::<STAGES>(job);
+    if !ruling.passes() {
+        return TC_ACT_SHOT;
     }
-    if STAGES && order >= TICKS_PER_NS {
-        context.hold_until(order / TICKS_PER_NS);
+    if ruling.receipt != 0 {
+        context.leave_receipt(ruling.receipt);
+    }
+    if STAGES && ruling.mark {
+        context.mark(&job.packet);
+    }
+    if STAGES && ruling.departure != 0 {
+        context.hold_until(ruling.departure / TICKS_PER_NS);
     }
     // `TC_ACT_OK` would skip every program and filter behind ours.
-    if order == DROP { TC_ACT_SHOT } else { TC_ACT_UNSPEC }
-}
-
-/// A ruling in the one word that a global function can return: a time of departure, with these in
-/// place of its fraction of a nanosecond.
-type Order = u64;
-const PASS: Order = 0;
-const DROP: Order = 1;
-const UNDECIDED: Order = 2;
-const MARK: Order = 4;
-
-#[inline(always)]
-fn order<const STAGES: bool>(packet: &Packet) -> Order {
-    let order = if STAGES { order_in_steps(packet) } else { rule::<false>(packet, 0) };
-    diagnostics::report(packet, order != DROP);
-    order
-}
-
-/// The stack has no room for a search beside the stages, so a decision that needs one gives up and
-/// is made again with the answer. If the policy changes in between, the answer does not fit. That
-/// can happen only once, since the daemon waits for running programs after each change.
-#[inline(always)]
-fn order_in_steps(packet: &Packet) -> Order {
-    let mut order = shaper_decide(packet, Answer::default().0);
-    for _ in 0..2 {
-        if order == UNDECIDED {
-            order = shaper_decide(packet, shaper_search(packet));
-        }
-    }
-    order
-}
-
-/// Global for the same reason as the parsers.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn shaper_decide(packet: *const Packet, answer: u64) -> Order {
-    rule::<true>(packet, answer)
+    TC_ACT_UNSPEC
 }
 
 #[inline(always)]
-fn rule<const STAGES: bool>(packet: *const Packet, answer: u64) -> Order {
-    // SAFETY: the verifier has proved that it is null or points to a packet.
-    let (Some(packet), Some(image)) = (unsafe { packet.as_ref() }, kernel::image()) else {
-        return UNDECIDED;
-    };
-    match decide(&Kernel::<STAGES> { answer: Answer(answer) }, image, packet) {
-        Some(ruling) if ruling.passes() => {
-            ruling.departure & !(TICKS_PER_NS - 1) | if ruling.mark { MARK } else { PASS }
-        }
-        Some(_) => DROP,
-        None => UNDECIDED,
-    }
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn shaper_search(packet: *const Packet) -> u64 {
-    // SAFETY: as above.
-    let packet = unsafe { packet.as_ref() };
-    let answer = || {
-        let (image, key) = (kernel::image()?, &packet?.key);
-        let header = image.header()?;
-        let found = classify::search(image, header, key);
-        Some(Answer::new(classify::question(header, key), found))
-    };
-    answer().unwrap_or_default().0
+fn rule<const STAGES: bool>(job: &mut Job) -> Ruling {
+    let ruling = decide(&Kernel::<STAGES>, job).unwrap_or_default();
+    diagnostics::report(&job.packet, ruling.passes());
+    ruling
 }

@@ -1,42 +1,44 @@
 //! A compiled policy, as it lies in the kernel: one array of blocks that stays as it is while in force.
 //!
-//! A change builds a new image and sets one word, the [`Generation`], so a packet sees one whole
-//! policy. Block 0 is the [`Header`], and the rest are [`Table`]s.
+//! A change writes a new one and sets one word, the [`Generation`], so a packet sees one whole
+//! policy. Block 0 is the [`Header`], and the rest are [`Slice`]s.
 
 use core::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::key::{Address, Mask, Secret};
-use crate::{bucket::Limits, pool::Membership, quota::Allowance};
+use super::{
+    bucket::Limits,
+    key::{Address, Mask, Secret},
+    quota::Allowance,
+    state::Overload,
+    time::Ticks,
+};
 
 pub type Block = [u64; 64];
 
 pub const BLOCKS_PER_PAGE: u32 = 256;
 pub const MAX_BLOCKS: u32 = 1 << 19;
-pub const MAX_IMAGE_PAGES: u32 = MAX_BLOCKS / BLOCKS_PER_PAGE * Generation::BANKS;
+pub const MAX_POLICY_PAGES: u32 = MAX_BLOCKS / BLOCKS_PER_PAGE * Generation::BUFFERS;
 
-/// Counts the images that have been in force. They take turns in two buffers of pages.
-#[derive(Clone, Copy, Debug)]
+/// Counts the policies that have been in force. They take turns in two buffers of pages.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Zeroable)]
 pub struct Generation(pub u64);
 
 impl Generation {
-    pub const BANKS: u32 = 2;
+    pub const BUFFERS: u32 = 2;
 
     /// The page that holds a block, and where in it.
     #[inline(always)]
     pub fn place_of(self, block: u32) -> (u32, u32) {
-        let bank = self.0 as u32 % Self::BANKS;
-        (block / BLOCKS_PER_PAGE * Self::BANKS + bank, block % BLOCKS_PER_PAGE)
+        let buffer = self.0 as u32 % Self::BUFFERS;
+        (block / BLOCKS_PER_PAGE * Self::BUFFERS + buffer, block % BLOCKS_PER_PAGE)
     }
 }
 
-pub trait Image: Copy {
+pub trait CompiledPolicy: Copy {
     fn block(&self, index: u32) -> Option<&Block>;
-
-    /// Calls `step` with 0, 1, … until it gives `false`, at most `times` times. The verifier could
-    /// not follow a plain loop of that length.
-    fn repeat(times: u32, step: impl FnMut(u32) -> bool);
 
     #[inline(always)]
     fn header(&self) -> Option<&Header> {
@@ -44,27 +46,22 @@ pub trait Image: Copy {
     }
 }
 
-impl Image for &[Block] {
+impl CompiledPolicy for &[Block] {
     #[inline]
     fn block(&self, index: u32) -> Option<&Block> {
         self.get(index as usize)
-    }
-
-    #[inline]
-    fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
-        (0..times).all(step);
     }
 }
 
 /// An array of `T` that starts at a block.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Table<T> {
+pub struct Slice<T> {
     first_block: u32,
     items: PhantomData<T>,
 }
 
-impl<T: Pod> Table<T> {
+impl<T: Pod> Slice<T> {
     const PER_BLOCK: u32 = {
         assert!(size_of::<Block>().is_multiple_of(size_of::<T>()));
         (size_of::<Block>() / size_of::<T>()) as u32
@@ -75,8 +72,8 @@ impl<T: Pod> Table<T> {
     }
 
     #[inline(always)]
-    pub fn get(self, image: &impl Image, index: u32) -> Option<&T> {
-        let block = image.block(self.first_block + index / Self::PER_BLOCK)?;
+    pub fn get(self, policy: &impl CompiledPolicy, index: u32) -> Option<&T> {
+        let block = policy.block(self.first_block + index / Self::PER_BLOCK)?;
         bytemuck::try_cast_slice(block).ok()?.get((index % Self::PER_BLOCK) as usize)
     }
 }
@@ -84,37 +81,50 @@ impl<T: Pod> Table<T> {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Header {
-    pub cpus: u32,
-    pub plans: Table<CompiledAction>,
+    /// How many slots each side of a rule has: one for each CPU, and one for the daemon.
+    pub rule_slots: u32,
+    pub actions: Slice<CompiledAction>,
     /// The subscribers, then the rules.
-    pub entries: Table<CompiledEntry>,
+    pub entries: Slice<CompiledEntry>,
     pub subscribers: u32,
     /// For ingress and egress: the rule that takes every packet, if there is one.
     pub catch_all: [CompiledEntry; 2],
-    /// Their plans again, where most packets have to look anyway.
-    pub catch_all_plans: [CompiledAction; 2],
+    /// Their actions again, where most packets have to look anyway.
+    pub catch_all_actions: [CompiledAction; 2],
     pub secret: Secret,
 
     /// All that any condition looks at.
     pub tested: Mask,
-    /// New for each image, so that what was remembered under another is not found.
-    pub memo_salt: u64,
+    /// New for each policy, so that what was remembered under another is not found.
+    pub cache_salt: u64,
 
     /// By [`axis`].
-    pub axes: Table<Axis>,
+    pub axes: Slice<Axis>,
     /// Each row is `chunks_per_row` indices into `chunks`.
-    pub rows: Table<u32>,
-    pub chunks: Table<Chunk>,
+    pub rows: Slice<u32>,
+    pub chunks: Slice<Chunk>,
     pub chunks_per_row: u32,
     /// The entry of each term.
-    pub terms: Table<u32>,
+    pub terms: Slice<u32>,
 
-    pub stages: Table<Stages>,
-    /// The table of quotas has `1 << quota_order` shelves.
+    pub stages: Slice<Stages>,
+    /// The table of quotas has `1 << quota_order` sets.
     pub quota_order: u32,
-    /// Whether any plan is [`CompiledAction::STAGED`], for the daemon that takes this image over.
-    pub is_staged: u32,
-    pub reserved: [u32; 4],
+    /// So many keys of all rules together are sure to find room in it, and so many of each rule.
+    pub quota_keys: u32,
+    pub quota_keys_per_rule: u32,
+    pub levels: Slice<Level>,
+    /// The length of the table of nodes.
+    pub node_sets: u32,
+    /// Any of the constants below.
+    pub flags: u32,
+}
+
+impl Header {
+    /// An action is [`CompiledAction::STAGED`]. This is for the daemon that takes the policy over.
+    pub const STAGED: u32 = 1;
+    /// A packet may cross several of the interfaces on its way in or out.
+    pub const STACKED_INTERFACES: u32 = 1 << 1;
 }
 
 /// A rule or a subscriber.
@@ -123,10 +133,10 @@ pub struct Header {
 pub struct CompiledEntry {
     /// Follows from its name, never from its position. Zero for none.
     pub id: u64,
-    /// Its first account.
-    pub account: u32,
-    /// The plan of its side 0 (ingress, or download); that of side 1 comes next.
-    pub plan: u32,
+    /// Its first slot.
+    pub slot: u32,
+    /// The action of its side 0 (ingress, or download); that of side 1 comes next.
+    pub action: u32,
 }
 
 /// What happens to the packets on one side of an [`CompiledEntry`].
@@ -146,18 +156,24 @@ pub struct CompiledAction {
 
 impl CompiledAction {
     pub const DROP: u32 = 1;
-    /// There is a pool, a quota, a queue or a signal of congestion.
+    /// It has [`Stages`]: a pool, a quota, a queue, fair flows or a signal of congestion.
     pub const STAGED: u32 = 1 << 2;
     pub const OBSERVE: u32 = 1 << 3;
-    /// Buckets and quotas come from the tables, not from the account.
+    /// Buckets and quotas come from the tables, not from its slot.
     pub const PER_FLOW: u32 = 1 << 4;
-    /// One account serves every CPU: there are too many subscribers for more.
+    /// One slot serves every CPU: there are too many subscribers for more.
     pub const SUBSCRIBER: u32 = 1 << 5;
     /// The capacity lasts many ticks of the kernel.
     pub const DEEP: u32 = 1 << 6;
     pub const DELAY: u32 = 1 << 7;
     pub const ECN: u32 = 1 << 8;
     pub const EARLY_DROP: u32 = 1 << 9;
+    pub const QUOTA: u32 = 1 << 10;
+    /// The flows in each bucket share it fairly.
+    pub const FAIR: u32 = 1 << 11;
+    /// The rule names ports or a protocol, and so makes no exception for a link's upkeep.
+    pub const NAMES_TRANSPORT: u32 = 1 << 12;
+    pub const POOL: u32 = 1 << 13;
 
     /// Whether it has any of `flags`.
     #[inline(always)]
@@ -170,27 +186,83 @@ impl CompiledAction {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Stages {
-    pub pool: Membership,
+    /// By side, and then by direction: the first of `depth` [`Level`]s, which lead from the root
+    /// of the tree down to the rule's own pool.
+    pub paths: [[u32; 2]; 2],
+    /// By side: that of each key in the rule's pool.
+    pub membership: [Membership; 2],
+    pub depth: u16,
+    /// What the pools add to the bytes of each packet.
+    pub overhead: u16,
+    /// Any of the constants below.
+    pub flags: u32,
     /// The limits once the quota is spent; with no capacity where packets are dropped then.
     pub then: Limits,
-    /// Whether keys that find no slot for their quota are refused.
-    pub drops_without_slot: u64,
     pub quota: Allowance,
-    pub reserved: [u64; 11],
+    pub reserved: [u64; 12],
+}
+
+impl Stages {
+    /// Keys that find no slot for their quota are refused.
+    pub const DROPS_WITHOUT_SLOT: u32 = 1;
+    /// Its packets wait in the pools that share fairly.
+    pub const WAITS_FOR_SHARE: u32 = 1 << 1;
+    /// And in those that do not, too.
+    pub const WAITS_IN_LINE: u32 = 1 << 2;
+}
+
+pub const MAX_DEPTH: usize = 8;
+
+/// One side of a pool, as the packets of one priority meet it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Level {
+    pub limits: Limits,
+    /// The levels between which this priority is shared out. Up to the first, less important
+    /// packets are still admitted. From the second on, these are refused.
+    pub band: [Ticks; 2],
+    /// That of this pool in its parent.
+    pub membership: Membership,
+    /// What its members' minimums are divided by so that they fit, in 65,536ths.
+    pub overcommit: u64,
+    pub slot: u32,
+    pub shed_above: Overload,
+    pub priority: u16,
+    /// Any of the constants below.
+    pub flags: u32,
+    pub reserved: [u32; 3],
+}
+
+impl Level {
+    pub const FAIR: u32 = 1;
+    /// Packets wait in it, so its level is kept low.
+    pub const QUEUE: u32 = 1 << 1;
+}
+
+/// What a member is owed by its parent.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Membership {
+    /// How long one of the parent's units takes at the member's minimum, in 256ths of a tick. Zero
+    /// for no minimum.
+    pub unit_at_minimum: u64,
+    /// How far it may run ahead of its share while the parent is empty.
+    pub window: Ticks,
+    pub weight: u64,
 }
 
 /// A step function: `values[i]` holds from `starts[i]` up to the next start. The first start is 0.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Axis {
-    pub starts: Table<Address>,
-    pub values: Table<u32>,
+    pub starts: Slice<Address>,
+    pub values: Slice<u32>,
     /// Zero where the policy does not ask.
     pub steps: u32,
     pub reserved: u32,
 }
 
-/// The order of [`Header::axes`]. An address has an axis for each [`family`](crate::abi::key::family).
+/// The order of [`Header::axes`]. An address has an axis for each [`family`](super::key::family).
 pub mod axis {
     use crate::abi::key::Field;
 

@@ -1,92 +1,105 @@
-//! What the kernel keeps for each rule and subscriber: its counters, and a bucket of its own.
+//! What is counted for each rule and subscriber, and for the host.
+//!
+//! Counters are numbered, and each four of them make a *plane*: an array of cache lines, indexed by
+//! slot. A new counter takes the next number. If that starts a new plane, the daemon makes its pages
+//! beside the others, so no layout changes.
 
 use bytemuck::Zeroable;
 
-use super::{
-    tally::{Streak, Tally},
-    word::Word,
-};
-use crate::{bucket::Bucket, quota::Usage};
+use super::tally::Tally;
 
-/// What became of a packet: it passed, or the one reason why it did not.
-#[repr(u32)]
+pub const COUNTERS_PER_LINE: u32 = 4;
+pub const MAX_PLANES: u32 = 16;
+
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct CounterLine(pub [Tally; COUNTERS_PER_LINE as usize]);
+
+/// The number of a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Pass,
-    /// Its bucket was full.
-    Overflow,
-    /// Its rule drops everything.
-    Denied,
-    /// Its key found no slot in a table, and packets like it have had their share.
-    TableFull,
-    /// Dropped before the bucket was full, to slow its sender down.
-    Early,
-    /// Its pool was full.
-    Pool,
-    /// Its pool was overloaded, and its rule not important enough.
-    Shed,
-    QuotaSpent,
-    /// It is larger than the whole allowance.
-    QuotaTooSmall,
-}
+pub struct Counter(pub u32);
 
-impl Verdict {
-    pub const DROPS: [Self; 8] = [
-        Self::Overflow,
-        Self::Denied,
-        Self::TableFull,
-        Self::Early,
-        Self::Pool,
-        Self::Shed,
-        Self::QuotaSpent,
-        Self::QuotaTooSmall,
-    ];
+impl Counter {
+    /// Passed only because the rule observes.
+    pub const WOULD_DROP: Self = Self(9);
+    /// Found no slot in the flow table.
+    pub const UNTRACKED: Self = Self(10);
+    /// Passed with an ECN mark.
+    pub const MARKED: Self = Self(11);
+    /// One more than the highest number, those of [`Verdict`] included.
+    pub const COUNT: u32 = 12;
+    pub const PLANES: u32 = Self::COUNT.div_ceil(COUNTERS_PER_LINE);
 
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Pass => "pass",
-            Self::Overflow => "overflow",
-            Self::Denied => "denied",
-            Self::TableFull => "table_full",
-            Self::Early => "early",
-            Self::Pool => "pool",
-            Self::Shed => "shed",
-            Self::QuotaSpent => "quota_spent",
-            Self::QuotaTooSmall => "quota_too_small",
-        }
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT).map(Self)
+    }
+
+    /// Its plane, and where in each of that plane's lines it is.
+    #[inline(always)]
+    pub const fn place(self) -> (u32, usize) {
+        (self.0 / COUNTERS_PER_LINE, (self.0 % COUNTERS_PER_LINE) as usize)
     }
 }
 
-/// One side of a rule on one CPU, or one side of a subscriber or a pool on all of them.
-#[repr(C)]
-#[derive(Debug, Default, Zeroable)]
-pub struct Account {
-    /// Used in a side's first account only. It is the bucket of a `per = "all"` rule or a
-    /// subscriber; for other rules, the one shared by flows that are crowded out of the table.
-    pub bucket: Bucket,
-    /// In a rule's accounts. A pool's have their [`signals`](Self::signals) here. It shares its cache
-    /// line with the tallies of passes and overflows.
-    pub streak: Streak,
-    pub reserved: Word,
-    /// By [`Verdict`], or by [`HostCounter`] in the host's accounts.
-    pub tallies: [Tally; 9],
-    /// Passed only because the rule observes.
-    pub would_drop: Tally,
-    /// Found no slot in the flow table.
-    pub untracked: Tally,
-    /// Passed with an ECN mark.
-    pub marked: Tally,
-    /// In an entry's very first account: its quota, unless it has one for each key.
-    pub usage: Usage,
+macro_rules! verdicts {
+    ($($(#[$doc:meta])* $variant:ident = $number:literal $name:literal,)*) => {
+        /// What became of a packet: it passed, or the one reason why it did not. Each is the number
+        /// of its [`Counter`].
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Zeroable)]
+        pub enum Verdict {
+            #[default]
+            Pass = 0,
+            $($(#[$doc])* $variant = $number,)*
+        }
+
+        impl Verdict {
+            pub const DROPS: &[Self] = &[$(Self::$variant),*];
+
+            #[inline(always)]
+            pub const fn from_number(number: u32) -> Self {
+                match number {
+                    $($number => Self::$variant,)*
+                    _ => Self::Pass,
+                }
+            }
+
+            pub const fn name(self) -> &'static str {
+                match self {
+                    Self::Pass => "pass",
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
 }
 
-const _: () = assert!(size_of::<Account>() == 320);
+verdicts! {
+    /// Its bucket was full, or its flow had had its share of it.
+    Overflow = 1 "overflow",
+    /// Its rule drops everything.
+    Denied = 2 "denied",
+    /// Its key found no slot in a table, and packets like it have had their share.
+    TableFull = 3 "table_full",
+    /// Dropped before the bucket was full, to slow its sender down.
+    Early = 4 "early",
+    /// A pool had no room for it, and its rule is never shed.
+    Pool = 5 "pool",
+    /// A pool was overloaded, and had no room for it at its rule's priority.
+    Shed = 6 "shed",
+    QuotaSpent = 7 "quota_spent",
+    /// It is larger than the whole allowance.
+    QuotaTooSmall = 8 "quota_too_small",
+}
 
-/// Accounts come in pages, which the daemon adds as the policy grows. They never move.
-pub const ACCOUNTS_PER_PAGE: u32 = 2048;
-pub const MAX_PAGES: u32 = 16_384;
+impl From<Verdict> for Counter {
+    #[inline(always)]
+    fn from(verdict: Verdict) -> Self {
+        Self(verdict as u32)
+    }
+}
 
-/// What the host counts apart from any rule. Its accounts come first, one for each CPU.
+/// What the host counts apart from any rule. Its slots come first, one for each CPU.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug)]
 pub enum HostCounter {
@@ -102,16 +115,9 @@ pub enum HostCounter {
     LostEvent,
 }
 
-impl Account {
-    /// A [`Signal`](crate::pool::Signal) for each [`Cause`](crate::pool::Cause).
+impl From<HostCounter> for Counter {
     #[inline(always)]
-    pub fn signals(&self) -> [&Word; 3] {
-        [&self.streak.tag, &self.streak.dropped.packets, &self.streak.dropped.bytes]
-    }
-
-    /// The words of all its tallies.
-    pub fn counters(&self) -> impl Iterator<Item = &Word> {
-        let tallies = self.tallies.iter().chain([&self.would_drop, &self.untracked, &self.marked]);
-        tallies.flat_map(|tally| [&tally.packets, &tally.bytes])
+    fn from(counter: HostCounter) -> Self {
+        Self(counter as u32)
     }
 }

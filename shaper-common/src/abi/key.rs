@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 pub type Address = [u64; 2];
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Key {
     pub src: Address,
     pub dst: Address,
@@ -103,7 +103,12 @@ impl Key {
     }
 
     #[inline(always)]
-    const fn is_v6(&self) -> bool {
+    pub const fn is_later_fragment(&self) -> bool {
+        self.get(Field::TRAITS) & traits::LATER_FRAGMENT != 0
+    }
+
+    #[inline(always)]
+    pub const fn is_v6(&self) -> bool {
         self.get(Field::FAMILY) & family::V6 != 0
     }
 }
@@ -120,6 +125,21 @@ pub struct Mask {
 }
 
 impl Mask {
+    /// Both addresses, whole.
+    pub const ADDRESSES: Self = {
+        let mut mask = Self { v4: !0, fields: [0; 2], src6: [!0; 2], dst6: [!0; 2] };
+        mask.keep(Field::FAMILY);
+        mask
+    };
+
+    /// With the protocol and both ports.
+    pub const FLOW: Self = Self::ADDRESSES.and(Field::PROTO).and(Field::SPORT).and(Field::DPORT);
+
+    pub const fn and(mut self, field: Field) -> Self {
+        self.keep(field);
+        self
+    }
+
     pub const fn keep(&mut self, field: Field) {
         self.fields[field.word] |= field.all_ones() << field.shift;
     }

@@ -4,7 +4,6 @@
 use bytemuck::Zeroable;
 
 use super::word::Word;
-use crate::parse::Packet;
 
 /// Never goes back, whoever reads it.
 #[repr(C)]
@@ -16,15 +15,15 @@ pub struct Tally {
 
 impl Tally {
     #[inline(always)]
-    pub fn add(&self, packet: &Packet) {
-        self.packets.add(packet.segments.into());
-        self.bytes.add(packet.bytes.into());
+    pub fn add(&self, packets: u64, bytes: u64) {
+        self.packets.add(packets);
+        self.bytes.add(bytes);
     }
 
     #[inline(always)]
-    pub fn add_unshared(&self, packet: &Packet) {
-        self.packets.add_unshared(packet.segments.into());
-        self.bytes.add_unshared(packet.bytes.into());
+    pub fn add_unshared(&self, packets: u64, bytes: u64) {
+        self.packets.add_unshared(packets);
+        self.bytes.add_unshared(bytes);
     }
 }
 
@@ -53,6 +52,13 @@ impl PackedTally {
             self.low.add(carries.wrapping_neg());
             self.high.add(carries >> Self::FULL[1]);
         }
+    }
+
+    /// Adds counts of any size.
+    pub fn add_many(&self, [packets, bytes]: [u64; 2]) {
+        let shift = Self::PACKETS_SHIFT - Self::FULL[1] + Self::FULL[0];
+        self.high.add((packets >> Self::FULL[0]) << shift | bytes >> Self::FULL[1]);
+        self.add(packets % (1 << Self::FULL[0]), bytes % (1 << Self::FULL[1]));
     }
 
     /// The packets and bytes that have not been carried.
@@ -100,20 +106,20 @@ impl Streak {
     pub fn add<'a>(
         &self,
         (tag, tally): (u64, &PackedTally),
-        packet: &Packet,
+        [packets, bytes]: [u64; 2],
         tally_of: impl FnOnce(u64) -> Option<&'a PackedTally>,
     ) {
-        let Tally { packets, bytes } = &self.dropped;
-        if self.tag.get() == tag && bytes.get() < Self::LONGEST_IN_BYTES {
-            return self.dropped.add_unshared(packet);
+        let run = &self.dropped;
+        if self.tag.get() == tag && run.bytes.get() < Self::LONGEST_IN_BYTES {
+            return run.add_unshared(packets, bytes);
         }
-        if bytes.get() != 0 {
-            tally_of(self.tag.get()).inspect(|tally| tally.add(packets.get(), bytes.get()));
-            packets.set(0);
-            bytes.set(0);
+        if run.bytes.get() != 0 {
+            tally_of(self.tag.get()).inspect(|tally| tally.add(run.packets.get(), run.bytes.get()));
+            run.packets.set(0);
+            run.bytes.set(0);
         }
         self.tag.set(tag);
-        tally.add(packet.segments.into(), packet.bytes.into());
+        tally.add(packets, bytes);
     }
 }
 

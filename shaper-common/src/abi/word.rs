@@ -2,7 +2,7 @@
 
 use core::sync::atomic::AtomicU64;
 #[cfg(not(target_arch = "bpf"))]
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use bytemuck::Zeroable;
 
@@ -14,6 +14,12 @@ pub struct Word(AtomicU64);
 unsafe impl Zeroable for Word {}
 
 impl Word {
+    /// Tells whether this call was the one that replaced `expected`.
+    #[inline(always)]
+    pub fn replace(&self, expected: u64, new: u64) -> bool {
+        self.compare_and_swap(expected, new) == expected
+    }
+
     /// Adds without a bus lock, which is exact only for a word that one CPU owns.
     #[inline(always)]
     pub fn add_unshared(&self, amount: u64) {
@@ -25,17 +31,23 @@ impl Word {
 impl Word {
     #[inline]
     pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
+        self.0.load(Acquire)
     }
 
     #[inline]
     pub fn set(&self, value: u64) {
-        self.0.store(value, Relaxed);
+        self.0.store(value, Release);
     }
 
     #[inline]
     pub fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
+    }
+
+    /// Leaves the lower half as it is, whoever changes that meanwhile.
+    #[inline]
+    pub fn set_upper_half(&self, half: u32) {
+        self.0.update(Relaxed, Relaxed, |word| u64::from(half) << 32 | word & 0xffff_ffff);
     }
 
     /// Returns what the word held.
@@ -47,7 +59,7 @@ impl Word {
     /// Stores `new` if the word holds `expected`. Returns what it held.
     #[inline]
     pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {
-        let (Ok(held) | Err(held)) = self.0.compare_exchange(expected, new, Relaxed, Relaxed);
+        let (Ok(held) | Err(held)) = self.0.compare_exchange(expected, new, AcqRel, Acquire);
         held
     }
 }
@@ -65,6 +77,12 @@ impl Word {
     pub fn set(&self, value: u64) {
         // SAFETY: as in `get`.
         unsafe { self.0.as_ptr().write_volatile(value) }
+    }
+
+    #[inline(always)]
+    pub fn set_upper_half(&self, half: u32) {
+        // SAFETY: as in `get`. The object is little-endian.
+        unsafe { self.0.as_ptr().cast::<u32>().add(1).write_volatile(half) }
     }
 
     #[inline(always)]

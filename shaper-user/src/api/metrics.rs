@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
-use shaper_common::{
-    abi::counters::{Account, HostCounter, Verdict},
-    quota::SLOTS,
+use shaper_common::abi::{
+    counters::{Counter, HostCounter, Verdict},
+    quota::{SLOTS, Usage},
 };
 
 use crate::{
     daemon::handle::{Handle, Snapshot},
-    datapath::view::{View, now},
+    datapath::view::{View, count::Counts, now},
     policy::{
         PolicyEntry,
         syntax::quantity::{Rate, Unit},
     },
-    report::{Count, pools::PoolStats, stats::QueueStats, status::FleetStatus},
+    report::{pools::PoolStats, stats::QueueStats, status::FleetStatus},
 };
 
 /// Stands for all subscribers, unless each has series of its own. No name can be empty.
@@ -69,6 +69,8 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
         &["rule"],
         "The largest share of its allowance that any key has used",
     ),
+    ("quota_table_full", &[], "1 while new keys of some rule find no slot for their quota, else 0"),
+    ("quota_save_failing", &[], "1 while the use of quotas cannot be saved to disk, else 0"),
     ("quota_table_slots", &[], "Slots in the table of quotas"),
     (
         "quota_untracked_packets_total",
@@ -110,40 +112,28 @@ impl Sheet {
     }
 
     fn rate(&mut self, [bytes, packets]: [&'static str; 2], labels: &[&str], rate: Rate) {
-        let (seconds, units) = rate.seconds_per_unit();
         *self.cell(if rate.unit == Unit::Bits { bytes } else { packets }, labels) =
-            units as f64 / seconds as f64;
+            rate.per_second();
     }
 
-    fn accounts<'a>(
-        &mut self,
-        rule: &str,
-        direction: &str,
-        accounts: impl Iterator<Item = &'a Account>,
-    ) {
-        let (mut tallies, mut others) = ([Count::default(); 1 + Verdict::DROPS.len()], [0; 3]);
-        for account in accounts {
-            tallies.iter_mut().zip(&account.tallies).for_each(|(sum, tally)| *sum += tally);
-            let own = [&account.would_drop, &account.marked, &account.untracked];
-            others.iter_mut().zip(own).for_each(|(sum, tally)| *sum += tally.packets.get());
-        }
+    fn counts(&mut self, rule: &str, direction: &str, counts: Counts) {
         // A reason gets its series with its first drop, but for the usual one, so that alerts see it rise.
         let drops = Verdict::DROPS
-            .into_iter()
-            .filter(|it| *it == Verdict::Overflow || tallies[*it as usize].packets > 0);
+            .iter()
+            .filter(|it| **it == Verdict::Overflow || counts[**it].packets > 0);
         for (verdict, reason, count) in drops
-            .map(|it| ("dropped", it.name(), tallies[it as usize]))
-            .chain([("passed", "", tallies[0])])
+            .map(|it| ("dropped", it.name(), counts[*it]))
+            .chain([("passed", "", counts[Verdict::Pass])])
         {
             self.add("packets_total", &[rule, direction, verdict, reason], count.packets);
             self.add("bytes_total", &[rule, direction, verdict, reason], count.bytes);
         }
-        for (family, packets) in
-            ["would_drop_packets_total", "marked_packets_total", "untracked_packets_total"]
-                .into_iter()
-                .zip(others)
-        {
-            self.add(family, &[rule, direction], packets);
+        for (family, counter) in [
+            ("would_drop_packets_total", Counter::WOULD_DROP),
+            ("marked_packets_total", Counter::MARKED),
+            ("untracked_packets_total", Counter::UNTRACKED),
+        ] {
+            self.add(family, &[rule, direction], counts[counter].packets);
         }
     }
 
@@ -155,13 +145,9 @@ impl Sheet {
             for side in 0..2 {
                 let (labels, is_used) =
                     ([entry.name, entry.side_name(side)], entry.sides().any(|it| it == side));
-                let has_counted = || {
-                    view.accounts(entry, compiled, side)
-                        .flat_map(|it| &it.tallies)
-                        .any(|it| it.packets.get() > 0)
-                };
-                if is_used || has_counted() {
-                    self.accounts(labels[0], labels[1], view.accounts(entry, compiled, side));
+                let counts = view.counts(compiled, side);
+                if is_used || counts != Counts::default() {
+                    self.counts(labels[0], labels[1], counts);
                 }
                 let rates = entry
                     .config
@@ -175,15 +161,10 @@ impl Sheet {
         }
         if !view.policy.settings.metrics_per_subscriber && !view.policy.roster.tables.is_empty() {
             for (side, direction) in ["download", "upload"].into_iter().enumerate() {
-                let current = view
-                    .entries()
-                    .filter(|(entry, _)| !is_listed(entry))
-                    .flat_map(|(entry, compiled)| view.accounts(entry, compiled, side));
-                self.accounts(
-                    SUBSCRIBERS,
-                    direction,
-                    current.chain([view.former_subscribers(side)]),
-                );
+                let mut counts = view.counts_of_former_subscribers(side);
+                let current = view.entries().filter(|(entry, _)| !is_listed(entry));
+                current.for_each(|(_, compiled)| counts += view.counts(compiled, side));
+                self.counts(SUBSCRIBERS, direction, counts);
             }
         }
         let mut quotas = HashMap::<_, (u64, u64, f64)>::from_iter(
@@ -196,8 +177,7 @@ impl Sheet {
             let (keys, spent, highest) = quotas
                 .entry(if is_listed(&holder.entry) { holder.entry.name } else { SUBSCRIBERS })
                 .or_default();
-            let is_spent =
-                share >= 1.0 || usage.schedule.get() & shaper_common::quota::Usage::SPENT != 0;
+            let is_spent = share >= 1.0 || usage.schedule.get() & Usage::SPENT != 0;
             (*keys, *spent, *highest) =
                 (*keys + 1, *spent + u64::from(is_spent), highest.max(share));
         }
@@ -210,7 +190,7 @@ impl Sheet {
 
     fn host(&mut self, snapshot: &Snapshot) -> Result<()> {
         let view = &snapshot.view;
-        for (family, remark) in [
+        for (family, counter) in [
             ("unmatched_packets_total", HostCounter::Unmatched),
             ("malformed_packets_total", HostCounter::Malformed),
             ("flow_table_evictions_total", HostCounter::Evicted),
@@ -218,7 +198,7 @@ impl Sheet {
             ("reload_failures_total", HostCounter::FailedReload),
             ("events_lost_total", HostCounter::LostEvent),
         ] {
-            self.add(family, &[], view.remarks(remark).packets);
+            self.add(family, &[], view.host_count(counter).packets);
         }
         self.add("subscribers", &[], view.policy.roster.subscribers.len() as u64);
         self.add("flow_table_slots", &[], view.policy.settings.max_flows.into());
@@ -226,13 +206,13 @@ impl Sheet {
         self.add(
             "quota_table_slots",
             &[],
-            view.memory.shelves.as_ref().map_or(0, |table| table.len() * SLOTS) as u64,
+            view.memory.quotas.as_ref().map_or(0, |table| table.len() * SLOTS) as u64,
         );
         for pool in &view.policy.pools {
             self.rate(
                 ["pool_rate_bytes_per_second", "pool_rate_packets_per_second"],
                 &[&pool.name],
-                pool.rate,
+                pool.rates[0],
             );
         }
         for PoolStats { name, direction, overload, threshold, passed, dropped, .. } in
@@ -269,6 +249,9 @@ pub fn render(daemon: &Handle) -> Result<String> {
     let (mut sheet, registry, snapshot) = (Sheet::default(), Registry::new(), daemon.snapshot());
     sheet.entries(&snapshot.view);
     sheet.host(&snapshot)?;
+    let quotas = daemon.quota_status();
+    sheet.add("quota_table_full", &[], quotas.table_full.into());
+    sheet.add("quota_save_failing", &[], quotas.save_error.is_some().into());
     daemon.fleet.borrow().iter().for_each(|fleet| sheet.fleet(fleet));
     for (name, labels, help) in FAMILIES {
         let (options, rows) =

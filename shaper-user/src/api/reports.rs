@@ -50,7 +50,8 @@ async fn report<T: Serialize>(
 
 pub async fn status(State(daemon): State<Handle>) -> Reply {
     let fleet = daemon.fleet.borrow().clone();
-    report(daemon, |snapshot| Ok(snapshot.status(fleet))).await
+    let quotas = daemon.quota_status();
+    report(daemon, |snapshot| Ok(snapshot.status(fleet, quotas))).await
 }
 
 /// [`Stats`] whose rules are read one by one as they are written out.

@@ -1,13 +1,16 @@
 //! `shaper explain`.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{net::IpAddr, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 
 use super::{Global, flags::policy_from, flows::level, output::lines, quota::amount};
 use crate::{
     api::client::Request,
-    policy::model::calendar::Moment,
+    policy::{
+        model::calendar::Moment,
+        syntax::values::{Direction, Dscp, Proto},
+    },
     report::explain::{Explanation, Question},
     simulate::offline_view,
 };
@@ -15,16 +18,83 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    question: Question,
+    packet: PacketFlags,
     /// Ask a policy file, with all its buckets empty, and not the daemon
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+struct PacketFlags {
+    /// The source address
+    #[arg(long)]
+    src: IpAddr,
+    /// The destination address
+    #[arg(long)]
+    dst: IpAddr,
+    /// The IP protocol [default: tcp]
+    #[arg(long)]
+    proto: Option<Proto>,
+    /// The source port [default: one that no rule names]
+    #[arg(long)]
+    sport: Option<u16>,
+    /// The destination port [default: one that no rule names]
+    #[arg(long)]
+    dport: Option<u16>,
+    /// The outer VLAN id
+    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096))]
+    vlan: Option<u16>,
+    /// The DSCP value [default: 0]
+    #[arg(long)]
+    dscp: Option<Dscp>,
+    /// It is a SYN that opens a connection
+    #[arg(long)]
+    tcp_syn: bool,
+    /// It is a fragment after the first
+    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"])]
+    fragment: bool,
+    /// The interface that it crosses [default: the first]
+    #[arg(long)]
+    interface: Option<String>,
+    /// ingress or egress [default: ingress]
+    #[arg(long)]
+    direction: Option<Direction>,
+    /// The length of the frame [default: 1514]
+    #[arg(long, value_name = "BYTES")]
+    size: Option<u16>,
+}
+
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let Self { question, config } = self;
-        let explanation = match config {
+        let PacketFlags {
+            src,
+            dst,
+            proto,
+            sport,
+            dport,
+            vlan,
+            dscp,
+            tcp_syn,
+            fragment,
+            interface,
+            direction,
+            size,
+        } = self.packet;
+        let question = Question {
+            src,
+            dst,
+            proto,
+            sport,
+            dport,
+            vlan,
+            dscp,
+            tcp_syn,
+            fragment,
+            interface,
+            direction,
+            size,
+        };
+        let explanation = match self.config {
             Some(file) => {
                 let now = Moment { ticks: 0, wall: jiff::Timestamp::now() };
                 question.answer(

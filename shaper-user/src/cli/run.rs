@@ -134,10 +134,16 @@ pub fn detach(global: &Global) -> Result<()> {
     let mut interfaces =
         Vec::from_iter(leftovers::list(run_dir.path())?.into_iter().map(|(name, _)| name));
     interfaces.dedup();
-    if let Err(error) = daemon::save_quotas(&run_dir, &global.data_dir()) {
-        say(format!(
+    // The limits go first, so that nothing is counted after the save.
+    leftovers::detach(run_dir.path())?;
+    match daemon::save_quotas(&run_dir, &global.data_dir()) {
+        Err(error) if error.is::<daemon::NotSaved>() => {
+            bail!("{error:#}; {}", daemon::KEPT_IN_THE_KERNEL)
+        }
+        Err(error) => say(format!(
             "warning: what quotas have counted since the daemon stopped is lost: {error:#}"
-        ));
+        )),
+        Ok(()) => {}
     }
     daemon::remove(&run_dir)?;
     global.output().report(

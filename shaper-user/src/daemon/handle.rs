@@ -17,13 +17,14 @@ use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
 use super::desired_state::{Edit, Outcome};
+use super::quota_sync::QuotaSync;
 use crate::{
     datapath::{Attachment, view::View},
     host,
     policy::syntax::{fields::Patch, quantity::Time, values::OnExit},
     report::{
         events::Event,
-        status::{FleetStatus, Status, TemporaryStatus, waiting_for},
+        status::{FleetStatus, QuotaStatus, Status, TemporaryStatus, waiting_for},
     },
     state::desired::{DesiredState, seconds_until},
 };
@@ -122,6 +123,7 @@ pub struct Handle {
     pub(super) tasks: Sender<Task>,
     pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
     pub(super) events: Events,
+    pub(super) quotas: Arc<QuotaSync>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
 }
@@ -135,6 +137,10 @@ impl Handle {
         if self.snapshots.wait_for(|snapshot| condition(snapshot)).await.is_err() {
             std::future::pending().await
         }
+    }
+
+    pub fn quota_status(&self) -> QuotaStatus {
+        self.quotas.status()
     }
 
     pub fn announce(&self, event: Event) {
@@ -191,7 +197,7 @@ impl Snapshot {
         self.view.count(counter, times);
     }
 
-    pub fn status(&self, fleet: Option<FleetStatus>) -> Status {
+    pub fn status(&self, fleet: Option<FleetStatus>, quotas: QuotaStatus) -> Status {
         let (policy, now) = (&self.view.policy, host::uptime());
         let layers = &self.desired.layers;
         let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
@@ -215,6 +221,7 @@ impl Snapshot {
             temporary: temporary.collect(),
             confirm_within_seconds: self.desired.seconds_to_confirm(now),
             fleet,
+            quotas,
         }
     }
 }

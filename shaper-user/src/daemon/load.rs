@@ -3,9 +3,9 @@
 
 use std::{fs, time::Duration};
 
-use shaper_common::{
-    abi::time::{TICKS_PER_SECOND, Ticks},
-    pool::{Cause, Signal},
+use shaper_common::abi::{
+    state::{Cause, Signal},
+    time::{TICKS_PER_SECOND, Ticks},
 };
 
 use super::handle::Handle;
@@ -32,11 +32,9 @@ pub async fn report(mut daemon: Handle) {
     loop {
         daemon
             .wait_for(|it| {
-                it.view
-                    .policy
-                    .pools
-                    .iter()
-                    .any(|pool| pool.shed_on_cpu.is_some() || pool.shed_on_flows.is_some())
+                it.view.policy.pools.iter().any(|pool| {
+                    pool.fields.shed_on_cpu.is_some() || pool.fields.shed_on_flows.is_some()
+                })
             })
             .await;
         tokio::time::sleep(PERIOD).await;
@@ -54,12 +52,12 @@ fn signal(view: &View, cpu: f64, flows: f64, until: Ticks) {
         view.signal(
             index,
             Cause::Cpu,
-            Signal::new(pool.shed_on_cpu.map_or(0, |ramp| ramp.overload_at(cpu)), until),
+            Signal::new(pool.fields.shed_on_cpu.map_or(0, |ramp| ramp.overload_at(cpu)), until),
         );
         view.signal(
             index,
             Cause::Flows,
-            Signal::new(pool.shed_on_flows.map_or(0, |ramp| ramp.overload_at(flows)), until),
+            Signal::new(pool.fields.shed_on_flows.map_or(0, |ramp| ramp.overload_at(flows)), until),
         );
     }
 }

@@ -12,9 +12,15 @@ mod signals;
 mod start;
 mod watcher;
 
-use std::{net::TcpListener, os::unix::net::UnixListener, path::Path, sync::mpsc, thread};
+use std::{
+    net::TcpListener,
+    os::unix::net::UnixListener,
+    path::Path,
+    sync::{Arc, mpsc},
+    thread,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::sync::{
@@ -23,6 +29,7 @@ use tokio::sync::{
 };
 use tracing::info;
 
+pub use self::quota_sync::NotSaved;
 pub use self::start::Start;
 use self::{
     control_loop::Daemon,
@@ -30,7 +37,7 @@ use self::{
     quota_sync::QuotaSync,
 };
 use crate::{
-    datapath::{Datapath, Options, attach::leftovers, bpf::pins::Pins},
+    datapath::{Datapath, Options, Witness, attach::leftovers, bpf::pins::Pins},
     host,
     policy::{Policy, model::settings::Listen, syntax::values::OnExit},
     state::{lock::Lock, policy_store::PolicyStore, run_dir::RunDir},
@@ -86,12 +93,13 @@ pub fn run<T>(
             snapshots: enforcer.snapshots.subscribe(),
             events: enforcer.events.clone(),
             fleet: watch::Sender::new(None),
+            quotas: quota_sync.clone(),
         };
         tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
         tokio::spawn(signals::follow_calendar(handle.clone()));
         let (saver, daemon) = (quota_sync.clone(), handle.clone());
-        thread::spawn(move || saver.keep_saving(&daemon));
+        thread::spawn(move || saver.keep_saving(|| daemon.refresh_calendar()));
         sockets.send(lock.listen()?)?;
         Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, quota_sync))
     });
@@ -109,15 +117,20 @@ pub fn run<T>(
     drop(clients);
     if on_exit == OnExit::Keep && enforcer.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
-        return quota_sync.save(&enforcer.snapshot().view);
+        return quota_sync.save();
     }
     enforcer.datapath.wiring.detach_all()?;
-    let saved = quota_sync.save(&enforcer.snapshot().view);
+    let saved = quota_sync.save();
+    if enforcer.snapshot().pinned {
+        saved.as_ref().map_err(|error| anyhow!("{error:#}; {KEPT_IN_THE_KERNEL}"))?;
+    }
     drop(enforcer);
     remove(&run_dir)?;
     info!("stopped; the limits are lifted");
     saved
 }
+
+pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps what quotas have counted for the next start or `shaper detach`";
 
 /// Saves what quotas have counted with no daemon there. The caller holds the run directory's lock.
 pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
@@ -138,8 +151,9 @@ pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     )?
     .inspect(policy)?;
     let quota_sync = QuotaSync::new(data_dir)?;
-    quota_sync.restore(&view, None)?;
-    quota_sync.save(&view)
+    quota_sync.before_switch(&view).context(NotSaved)?;
+    quota_sync.after_switch(Some(&Arc::new(view)));
+    quota_sync.save()
 }
 
 fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {

@@ -1,16 +1,17 @@
 //! Changes to the running state that are no changes to the policy: grants, resets and rehearsals.
 
 use serde::{Deserialize, Serialize};
-use shaper_common::{
-    abi::{key::Key, time::TICKS_PER_NS},
-    pool::{Cause, Signal},
+use shaper_common::abi::{
+    key::Key,
     quota::Usage,
+    state::{Cause, Signal},
+    time::TICKS_PER_NS,
 };
 
 use crate::{
     datapath::view::View,
     policy::{
-        model::{calendar::Moment, pool::from_percent},
+        model::{calendar::Moment, shedding::from_percent},
         syntax::{
             percent::Percent,
             problems::{Problems, suggest},
@@ -58,10 +59,10 @@ pub fn grant(
     let label = holder
         .label(&key.map(|key| FlowKey::parse(key, holder.entry)).transpose()?.unwrap_or_default());
     let usage = holder
-        .usage(&label, Some(now.ticks))
+        .enter(&label, now.ticks, |usage| usage.refresh(&allowance, now.ticks))
         .ok_or_else(|| Problems::of("the table of quotas is full: raise max_quota_keys"))?;
     usage.refresh(&allowance, now.ticks);
-    if usage.granted.get() > u64::MAX / 4 {
+    if usage.granted.get() > 1 << (Usage::COUNT_BITS - 2) {
         return Err(Problems::of("nothing more can be granted in this period"));
     }
     usage.granted.add(amount.units);
@@ -87,9 +88,11 @@ pub fn reset(
     for (other, label, usage) in view.usages(now.ticks) {
         if other.entry.id == holder.entry.id
             && only.is_none_or(|only| only == label)
-            && usage.used.get() != 0
+            && usage.used() != 0
         {
-            usage.used.set(0);
+            while !usage.replace_used(usage.used(), 0) {
+                usage.refresh(&holder.allowance(), now.ticks);
+            }
             usage.schedule.set(usage.schedule.get() & !Usage::SPENT);
             (adjusted.changed, adjusted.keys) = (true, adjusted.keys + 1);
             adjusted.quotas.extend(
@@ -115,5 +118,5 @@ pub fn inject(
         .ok_or_else(|| Problems::of(format!("no pool is named `{pool}`; {}", hint())))?;
     let until = now.ticks + lasts.0.as_nanos() as u64 * TICKS_PER_NS;
     view.signal(index, Cause::Injected, Signal::new(from_percent(overload), until));
-    Ok(PoolStats::read(view, index, false, now.ticks))
+    Ok(PoolStats::read(view, index, 0, now.ticks))
 }

@@ -1,221 +1,246 @@
-//! Keeps what keys have used of their quotas on disk, for when the kernel has forgotten it.
+//! Keeps what keys have used of their quotas, for when the kernel has forgotten it.
 //!
-//! The kernel's count is the true one for as long as it exists. A record is read back only into a
-//! usage whose period is not running.
+//! The kernel's count is the true one for as long as it exists. A copy in memory stands between it
+//! and the disk, so a change of policy never waits for a write, and a rule that is removed and added
+//! again finds its use at once. A copy is read back only into a usage whose period is not running.
 
-use std::{path::Path, sync::Mutex, thread, time::Duration};
+use std::{
+    fmt,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use bytemuck::{Pod, Zeroable};
 use foldhash::{HashMap, HashSet};
-use redb::{ReadableTable, TableDefinition};
-use shaper_common::abi::{
-    key::{Field, Key},
-    time::{TICKS_PER_SECOND, Ticks},
+use shaper_common::{
+    abi::{
+        counters::HostCounter,
+        key::Field,
+        time::{TICKS_PER_MS, Ticks},
+    },
+    limiter::usage::Reading,
 };
-use tracing::error;
+use tracing::{error, info, warn};
 
-use super::handle::Handle;
 use crate::{
-    datapath::view::{View, moment},
+    datapath::{
+        Witness,
+        view::{View, moment, now},
+    },
     host,
-    policy::model::calendar::Moment,
-    state::database::Database,
+    report::status::QuotaStatus,
+    state::quota_store::{Name, QuotaStore},
 };
-use shaper_common::abi::id::Id;
 
-const FORMAT_VERSION: u32 = 1;
-const USAGES: TableDefinition<Name, [u64; 7]> = TableDefinition::new("usages");
-const INTERFACES: TableDefinition<u32, &str> = TableDefinition::new("interfaces");
 const PERIOD: Duration = Duration::from_secs(1);
-const TICKS_PER_MS: u64 = TICKS_PER_SECOND / 1000;
 
-/// The id of a rule or subscriber, then the label of a key. Both follow from names.
-type Name = [u64; 7];
+/// The kernel's count has been read, and the disk has not taken it.
+#[derive(Debug)]
+pub struct NotSaved;
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Record {
-    state: State,
-    /// A digest of the boot whose clock the ticks are on.
-    boot: u64,
-    saved_at: Ticks,
-    saved_at_wall_ms: u64,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-struct State {
-    used: u64,
-    granted: u64,
-    schedule: u64,
-    ends_at: Ticks,
-}
-
-impl Record {
-    /// After a reboot only the wall clock tells how long ago it was saved. One that has been set
-    /// back is not believed.
-    fn end(&self, boot: u64, now: Moment) -> Ticks {
-        if self.boot == boot {
-            return self.state.ends_at;
-        }
-        let ms_since =
-            (now.wall.as_millisecond().max(0) as u64).saturating_sub(self.saved_at_wall_ms);
-        now.ticks
-            + self
-                .state
-                .ends_at
-                .saturating_sub(self.saved_at)
-                .saturating_sub(ms_since.saturating_mul(TICKS_PER_MS))
+impl fmt::Display for NotSaved {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("cannot save the quotas")
     }
 }
 
 pub struct QuotaSync {
-    boot: u64,
-    database: Database,
-    saved: Mutex<HashMap<Name, State>>,
+    store: QuotaStore,
+    mirror: Mutex<Mirror>,
+    /// Held from reading the copy until that is on the disk.
+    saving: Mutex<()>,
+    status: Mutex<QuotaStatus>,
 }
 
-fn name(id: Id, label: Key) -> Name {
-    let [a, b, c, d, e, f]: [u64; 6] = bytemuck::cast(label);
-    [id.0, a, b, c, d, e, f]
+#[derive(Default)]
+struct Mirror {
+    /// `None` until a policy has had a quota.
+    records: Option<HashMap<Name, Reading>>,
+    unsaved: HashSet<Name>,
+    in_force: Option<Arc<View>>,
+    /// The table may hold keys of the next policy, which must not be swept away.
+    is_switching: bool,
+    /// What was unsaved is on its way to the disk, and may not get there.
+    is_writing: bool,
 }
 
-fn label_in(name: &Name) -> Key {
-    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&name[1..]))
+impl Witness for QuotaSync {
+    /// Gives the quotas that are new in `next` what they had used.
+    fn before_switch(&self, next: &View) -> Result<()> {
+        let mut mirror = self.mirror();
+        mirror.is_switching = true;
+        let before = mirror.in_force.iter().flat_map(|view| view.holders());
+        let known: HashSet<_> =
+            before.map(|it| (it.entry.id, it.entry.config.scope.mask())).collect();
+        let new = next
+            .holders()
+            .filter(|it| !known.contains(&(it.entry.id, it.entry.config.scope.mask())));
+        let (holders, now): (HashMap<_, _>, _) =
+            (new.map(|it| (it.entry.id, it)).collect(), moment());
+        if holders.is_empty() {
+            return Ok(());
+        }
+        if mirror.records.is_none() {
+            let (records, interfaces) = self.store.load(now)?;
+            interfaces.iter().for_each(|name| next.memory.names.learn(name));
+            mirror.records = Some(records.into_iter().collect());
+        }
+        for (name, reading) in mirror.records.iter().flatten().filter(|it| it.1.ends_at > now.ticks)
+        {
+            let holder = holders.get(&name.id()).filter(|it| it.label(&name.label) == name.label);
+            holder
+                .map(|holder| holder.enter(&name.label, now.ticks, |usage| usage.write(*reading)));
+        }
+        Ok(())
+    }
+
+    fn after_switch(&self, in_force: Option<&Arc<View>>) {
+        let mut mirror = self.mirror();
+        let quotas = |view: &View| {
+            Vec::from_iter(view.holders().map(|it| (it.entry.id, it.entry.config.scope.mask())))
+        };
+        // Reading every key takes a while, and most changes leave the quotas alone.
+        let have_changed =
+            mirror.in_force.as_deref().map(quotas) != in_force.map(|view| quotas(view));
+        if have_changed {
+            mirror.read_kernel(now());
+        }
+        (mirror.in_force, mirror.is_switching) = (in_force.cloned(), false);
+        if have_changed {
+            mirror.sweep(now());
+        }
+    }
 }
 
-fn interface_in(name: &Name) -> u32 {
-    label_in(name).get(Field::INTERFACE) as u32
+impl Mirror {
+    fn read_kernel(&mut self, now: Ticks) {
+        let Some((view, records)) = self.in_force.as_ref().zip(self.records.as_mut()) else {
+            return;
+        };
+        for (holder, label, usage) in view.usages(now) {
+            let (name, reading) = (Name::new(holder.entry.id, label), usage.read());
+            if records.insert(name, reading) != Some(reading) {
+                self.unsaved.insert(name);
+            }
+        }
+        self.unsaved.extend(records.extract_if(|_, it| it.ends_at <= now).map(|(name, _)| name));
+    }
+
+    fn skip(&mut self, time: Ticks) {
+        for (.., usage) in self.in_force.iter().flat_map(|view| view.usages(0)) {
+            usage.move_end(usage.period().end().saturating_sub(time));
+        }
+        self.records
+            .iter_mut()
+            .flatten()
+            .for_each(|(_, it)| it.ends_at = it.ends_at.saturating_sub(time));
+    }
+
+    /// A key that has been reset gives its slot up, once the disk knows of that.
+    fn sweep(&mut self, now: Ticks) {
+        let Some((view, records)) =
+            self.in_force.as_ref().zip(self.records.as_mut()).filter(|_| !self.is_switching)
+        else {
+            return;
+        };
+        let is_blank = |it: &Reading| it.used == 0 && it.granted == 0;
+        let spare: HashSet<_> = records
+            .iter()
+            .filter(|(name, it)| is_blank(it) && !self.is_writing && !self.unsaved.contains(*name))
+            .map(|it| *it.0)
+            .collect();
+        view.sweep_quotas(now, |holder, label, usage| {
+            is_blank(&usage.read()) && spare.contains(&Name::new(holder.entry.id, *label))
+        });
+        for name in spare.into_iter().filter(|name| name.label != Default::default()) {
+            records.remove(&name);
+            self.unsaved.insert(name);
+        }
+    }
 }
 
 impl QuotaSync {
     pub fn new(data_dir: &Path) -> Result<Self> {
-        let boot = xxhash_rust::xxh3::xxh3_64(host::boot_id()?.as_bytes());
-        let database = Database::new(data_dir.join("quotas.redb"), FORMAT_VERSION, |transaction| {
-            transaction.open_table(USAGES)?;
-            transaction.open_table(INTERFACES)?;
-            Ok(())
-        });
-        Ok(Self { boot, database, saved: Mutex::default() })
-    }
-
-    /// Gives the quotas that `view` has and `before` lacks what they had used.
-    pub fn restore(&self, view: &View, before: Option<&View>) -> Result<()> {
-        let known: HashSet<_> = before
-            .iter()
-            .flat_map(|it| it.holders())
-            .map(|it| (it.entry.id, it.is_keyed()))
-            .collect();
-        let new = view.holders().filter(|it| !known.contains(&(it.entry.id, it.is_keyed())));
-        let holders: HashMap<_, _> = new.map(|holder| (holder.entry.id, holder)).collect();
-        if holders.is_empty() {
-            return Ok(());
-        }
-        let (now, mut saved) = (moment(), self.saved.lock().expect("saving does not panic"));
-        self.database.read(|transaction| {
-            for row in transaction.open_table(INTERFACES)?.iter()? {
-                view.memory.names.learn(row?.1.value());
-            }
-            for row in transaction.open_table(USAGES)?.iter()? {
-                let (name, record) = row.map(|(name, record)| {
-                    (name.value(), bytemuck::cast::<_, Record>(record.value()))
-                })?;
-                let (label, ends_at) = (label_in(&name), record.end(self.boot, now));
-                // So that `save` deletes it once its period is over.
-                saved.entry(name).or_insert(State { ends_at, ..record.state });
-                let holder = holders.get(&Id(name[0]));
-                let holder = holder.filter(|it| ends_at > now.ticks && it.label(&label) == label);
-                let usage = holder.and_then(|holder| holder.usage(&label, Some(now.ticks)));
-                if let Some(usage) = usage.filter(|usage| usage.ends_at.get() <= now.ticks) {
-                    usage.used.set(record.state.used);
-                    usage.granted.set(record.state.granted);
-                    usage.schedule.set(record.state.schedule);
-                    usage.ends_at.set(ends_at);
-                }
-            }
-            Ok(())
+        Ok(Self {
+            store: QuotaStore::new(data_dir)?,
+            mirror: Mutex::default(),
+            saving: Mutex::default(),
+            status: Mutex::default(),
         })
     }
 
-    /// Writes what has changed since the last time, and returns once that is on the disk.
-    pub fn save(&self, view: &View) -> Result<()> {
-        let (now, mut saved) = (moment(), self.saved.lock().expect("saving does not panic"));
-        let states = view.usages(now.ticks).map(|(holder, label, usage)| {
-            let [used, granted, schedule, ends_at] =
-                [&usage.used, &usage.granted, &usage.schedule, &usage.ends_at].map(|it| it.get());
-            (name(holder.entry.id, label), State { used, granted, schedule, ends_at })
-        });
-        let changed = Vec::from_iter(states.filter(|(name, state)| saved.get(name) != Some(state)));
-        let over = saved.iter().filter(|(_, state)| state.ends_at <= now.ticks);
-        let over = Vec::from_iter(over.map(|(name, _)| *name));
-        if changed.is_empty() && over.is_empty() {
-            return Ok(());
-        }
-        let (boot, saved_at, saved_at_wall_ms) =
-            (self.boot, now.ticks, now.wall.as_millisecond().max(0) as u64);
-        let written = self.database.write(|transaction| {
-            let mut usages = transaction.open_table(USAGES)?;
-            over.iter().try_for_each(|name| usages.remove(name).map(drop))?;
-            for &(name, state) in &changed {
-                let record = Record { state, boot, saved_at, saved_at_wall_ms };
-                usages.insert(name, bytemuck::cast::<_, [u64; 7]>(record))?;
-            }
-            let mut interfaces = transaction.open_table(INTERFACES)?;
-            for id in HashSet::from_iter(changed.iter().map(|(name, _)| interface_in(name))) {
-                view.memory.names.of(id).map(|name| interfaces.insert(id, &*name)).transpose()?;
-            }
-            Ok(())
-        });
-        written.context("cannot save the quotas")?;
-        saved.retain(|_, state| state.ends_at > now.ticks);
-        saved.extend(changed);
-        Ok(())
+    pub fn status(&self) -> QuotaStatus {
+        lock(&self.status).clone()
     }
 
-    /// Saves once a second for as long as the process lives.
-    pub fn keep_saving(&self, daemon: &Handle) {
-        let (mut is_failing, mut slept) = (false, host::time_suspended());
+    /// Writes what has changed since the last time, and returns once that is on the disk.
+    pub fn save(&self) -> Result<()> {
+        let (_saving, mut mirror, now) = (lock(&self.saving), self.mirror(), moment());
+        mirror.read_kernel(now.ticks);
+        mirror.sweep(now.ticks);
+        let unsaved = std::mem::take(&mut mirror.unsaved);
+        let reading_of = |name| mirror.records.as_ref()?.get(&name).copied();
+        let changes = Vec::from_iter(unsaved.iter().map(|name| (*name, reading_of(*name))));
+        let ids: HashSet<_> =
+            unsaved.iter().map(|name| name.label.get(Field::INTERFACE) as u32).collect();
+        let name_of = |id| Some((id, mirror.in_force.as_ref()?.memory.names.of(id)?));
+        let interfaces = Vec::from_iter(ids.into_iter().filter_map(name_of));
+        mirror.is_writing = true;
+        drop(mirror);
+        let saved =
+            if changes.is_empty() { Ok(()) } else { self.store.save(&changes, &interfaces, now) };
+        let mut mirror = self.mirror();
+        mirror.is_writing = false;
+        mirror.unsaved.extend(unsaved.into_iter().filter(|_| saved.is_err()));
+        saved.context(NotSaved)
+    }
+
+    /// Saves once a second for as long as the process lives. `after_suspend` has to work the calendar
+    /// out again.
+    pub fn keep_saving(&self, after_suspend: impl Fn()) {
+        let (mut slept, mut homeless) = (host::time_suspended(), None);
         loop {
             thread::sleep(PERIOD);
-            let view = daemon.snapshot().view.clone();
             // The buckets' clock stands still in a suspend, and periods must not.
             let nap = host::time_suspended().saturating_sub(slept);
             if nap > PERIOD {
                 slept += nap;
-                for (.., usage) in view.usages(0) {
-                    usage.ends_at.set(
-                        usage.ends_at.get().saturating_sub(nap.as_millis() as u64 * TICKS_PER_MS),
-                    );
-                }
-                daemon.refresh_calendar();
+                self.mirror().skip(nap.as_millis() as u64 * TICKS_PER_MS);
+                after_suspend();
             }
-            let saved = if view.policy.has_quotas() { self.save(&view) } else { Ok(()) };
-            if !is_failing && let Err(error) = &saved {
-                error!("{error:#}");
-            }
-            is_failing = saved.is_err();
+            let save_error = self.save().err().map(|error| format!("{error:#}"));
+            let view = self.mirror().in_force.clone();
+            let before = std::mem::replace(
+                &mut homeless,
+                view.as_ref().map(|it| it.host_count(HostCounter::NoQuotaSlot)),
+            );
+            let table_full = before.is_some_and(|it| Some(it) != homeless)
+                || view.is_some_and(|it| it.is_quota_table_full());
+            self.report(QuotaStatus { save_error, table_full });
         }
+    }
+
+    fn report(&self, status: QuotaStatus) {
+        let before = std::mem::replace(&mut *lock(&self.status), status.clone());
+        match (before.save_error, status.save_error) {
+            (None, Some(error)) => error!("{error}"),
+            (Some(_), None) => info!("the quotas are saved again"),
+            _ => {}
+        }
+        match (before.table_full, status.table_full) {
+            (false, true) => warn!("{}", QuotaStatus::TABLE_FULL),
+            (true, false) => info!("the table of quotas has room again"),
+            _ => {}
+        }
+    }
+
+    fn mirror(&self) -> MutexGuard<'_, Mirror> {
+        lock(&self.mirror)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_period_goes_on_after_a_reboot_whatever_the_wall_clock_says() {
-        let state = State { used: 1, granted: 0, schedule: 0, ends_at: 1060 * TICKS_PER_SECOND };
-        let record = Record {
-            state,
-            boot: 1,
-            saved_at: 1000 * TICKS_PER_SECOND,
-            saved_at_wall_ms: 5_000_000,
-        };
-        let end = |boot, wall| {
-            record.end(boot, Moment { ticks: 0, wall: jiff::Timestamp::from_second(wall).unwrap() })
-                / TICKS_PER_SECOND
-        };
-        assert_eq!([end(2, 5010), end(2, 5060), end(2, 0), end(1, 9999)], [50, 0, 60, 1060]);
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("keeping quotas does not panic")
 }

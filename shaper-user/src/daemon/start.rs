@@ -51,8 +51,7 @@ impl Start {
             options,
         )?;
         let quota_sync = Arc::new(QuotaSync::new(&data_dir)?);
-        let restorer = quota_sync.clone();
-        datapath.prepare = Box::new(move |view, before| restorer.restore(view, before));
+        datapath.witness = Some(quota_sync.clone());
         if !datapath.wiring.sites().is_empty() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };

@@ -4,16 +4,21 @@ use std::{collections::HashMap, time::Duration};
 
 use serde_json::{Value as Json, json};
 use shaper_common::{
-    abi::{compiled_policy::CompiledAction, counters::HostCounter, key::Key},
-    bucket::Bucket,
-    decide::{Notice, Side, Topic},
+    abi::{
+        bucket::Bucket,
+        compiled_policy::CompiledAction,
+        counters::{Counter, HostCounter},
+        key::Key,
+        notice::{Notice, Topic},
+    },
+    classify::Side,
 };
 
 use super::handle::Handle;
 use crate::{
     datapath::{
         bpf::notices::Notices,
-        view::{self, View, machines::DryRun},
+        view::{self, View, machines::InProcess},
     },
     report::{Count, events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
 };
@@ -29,7 +34,7 @@ const MOST_EPISODES: usize = 4096;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Subject {
     Flow { id: Id, side: usize, tag: u64 },
-    Pool { id: Id, egress: bool },
+    Pool { id: Id, side: usize },
 }
 
 struct Episode {
@@ -64,13 +69,12 @@ fn pressure(view: &View) -> u64 {
     let rules = view
         .entries()
         .take(view.policy.rules.len())
-        .filter(|(entry, _)| entry.config.plans[0].has(CompiledAction::PER_FLOW));
-    let accounts = rules.flat_map(|(entry, compiled)| {
-        entry.sides().flat_map(move |side| view.accounts(entry, compiled, side))
-    });
-    accounts.map(|account| account.untracked.packets.get()).sum::<u64>()
-        + view.remarks(HostCounter::Evicted).packets
-        + view.remarks(HostCounter::NoQuotaSlot).packets
+        .filter(|(entry, _)| entry.config.compiled[0].has(CompiledAction::PER_FLOW));
+    let counts = rules
+        .flat_map(|(entry, compiled)| entry.sides().map(move |side| view.counts(compiled, side)));
+    counts.map(|counts| counts[Counter::UNTRACKED].packets).sum::<u64>()
+        + view.host_count(HostCounter::Evicted).packets
+        + view.host_count(HostCounter::NoQuotaSlot).packets
 }
 
 impl Subject {
@@ -82,12 +86,9 @@ impl Subject {
                 let bucket = view.bucket_of(entry, side, tag)?;
                 Some((bucket, view.drops(entry, compiled, side, bucket).packets))
             }
-            Self::Pool { id, egress } => {
+            Self::Pool { id, side } => {
                 let bucket = &view
-                    .pool_account(
-                        view.policy.pools.iter().position(|pool| pool.id() == id)?,
-                        egress,
-                    )
+                    .pool_state(view.policy.pools.iter().position(|pool| pool.id() == id)?, side)
                     .bucket;
                 Some((bucket, Count::from(&bucket.dropped).packets))
             }
@@ -101,9 +102,9 @@ impl Watcher {
         let (view, topic) =
             (self.daemon.snapshot().view.clone(), *Topic::ALL.get(notice.topic as usize)?);
         if topic == Topic::Shedding {
-            let (index, egress) = (view.pool_at(notice.subject as u32)?, notice.side == 1);
+            let (index, side) = view.pool_at(notice.subject as u32)?;
             let PoolStats { name, direction, overload, cause, .. } =
-                PoolStats::read(&view, index, egress, view::now());
+                PoolStats::read(&view, index, side, view::now());
             let (what, details) = (
                 format!("pool `{name}` ({direction})"),
                 json!({"pool": name, "direction": direction}),
@@ -112,12 +113,12 @@ impl Watcher {
                 json!({"pool": name, "direction": direction, "overload": overload, "cause": cause});
             let start = Event::new("shedding_started", format!("{what} is shedding"), start);
             let end = ("shedding_ended", format!("{what} has stopped shedding"), details);
-            self.begin(Subject::Pool { id: view.policy.pools[index].id(), egress }, start, end);
+            self.begin(Subject::Pool { id: view.policy.pools[index].id(), side }, start, end);
             return Some(());
         }
-        let ((entry, compiled), image) = (view.entry(Id(notice.subject))?, view.image());
-        let side = Side::new(&image, view.header(), &compiled, notice.side)?;
-        let flow: Key = side.flow_of(&DryRun::new(&view, 0), &notice.key);
+        let ((entry, compiled), blocks) = (view.entry(Id(notice.subject))?, view.compiled());
+        let side = Side::new(&blocks, view.header(), &compiled, notice.side)?;
+        let flow: Key = side.flow_of(&InProcess::dry_run(&view, 0), &notice.key);
         let (rule, key) = (entry.name, FlowKey::new(&view, entry, &flow));
         let whose =
             if key.0.is_empty() { format!("`{rule}`") } else { format!("{key} under `{rule}`") };
@@ -148,13 +149,8 @@ impl Watcher {
         } else {
             let holder = view.holder(entry, compiled)?;
             let label = holder.label(&flow);
-            let details = json!(QuotaUse::new(
-                &view,
-                holder,
-                &label,
-                holder.usage(&label, None),
-                view::moment()
-            ));
+            let details =
+                json!(QuotaUse::new(&view, holder, &label, holder.usage(&label), view::moment()));
             let (kind, how) = if topic == Topic::QuotaLow {
                 ("quota_low", "80% of its")
             } else {

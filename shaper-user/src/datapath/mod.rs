@@ -1,8 +1,9 @@
-//! Puts a policy in force in the kernel. All use of aya, netlink and `unsafe` is below here.
+//! Puts a policy in force in the kernel. All use of aya is below here.
 
 pub mod attach;
 pub mod bpf;
 pub mod memory;
+mod migration;
 #[cfg(test)]
 mod tests;
 pub mod view;
@@ -10,39 +11,55 @@ pub mod view;
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-
-use self::{
-    attach::wiring::Wiring,
-    bpf::{
-        maps::Maps, notices::Notices, pins::Pins, policy_buffers::PolicyBuffers, programs::Programs,
-    },
-    memory::{counter_allocator::CounterAllocator, interface_ids},
-    view::{View, moment},
+use shaper_common::abi::{
+    compiled_policy::{CompiledAction, Header},
+    quota::SLOTS,
 };
+use tracing::{error, warn};
+
 pub use self::{
     attach::wiring::{Attachment, OnFailure},
     bpf::programs::{Diagnostics, Options, watch_readable},
+};
+use self::{
+    attach::{site::Point, wiring::Wiring},
+    bpf::{
+        interfaces, maps::Maps, notices::Notices, pinned::Pinned, pins::Pins,
+        policy_buffers::PolicyBuffers, programs::Programs,
+    },
+    memory::slot_allocator::SlotAllocator,
+    migration::Migration,
+    view::{View, moment, now},
 };
 use crate::{
     host,
     policy::{
         Policy,
-        compile::{Compiler, Dimensions},
+        compile::{Compiler, Dimensions, Interfaces},
     },
+    text::counted,
 };
 
-type Preparation = dyn Fn(&View, Option<&View>) -> Result<()> + Send;
+/// Hears of each switch from one policy to another.
+pub trait Witness: Send + Sync {
+    /// No packet has seen `next` yet. An error calls the switch off.
+    fn before_switch(&self, next: &View) -> Result<()>;
+    /// Follows each call of the above, with the view that is in force. The slots of the one before
+    /// are still as its last packet left them.
+    fn after_switch(&self, in_force: Option<&Arc<View>>);
+}
 
 pub struct Datapath {
+    pub wiring: Wiring,
+    pub witness: Option<Arc<dyn Witness>>,
     programs: Programs,
     maps: Maps,
     buffers: PolicyBuffers,
-    pub wiring: Wiring,
-    /// Runs on each new view, with the one before it, ahead of any packet.
-    pub prepare: Box<Preparation>,
-    allocator: CounterAllocator,
+    allocator: SlotAllocator,
     compiler: Compiler,
-    dimensions: Dimensions,
+    pins: Option<Pins>,
+    pinned: Pinned,
+    migration: Option<Migration>,
     view: Option<Arc<View>>,
 }
 
@@ -55,22 +72,31 @@ impl Datapath {
         options: Options,
     ) -> Result<Self> {
         pins.iter().try_for_each(|pins| pins.claim())?;
-        let dimensions = Dimensions::new(max_flows, host::cpus()?);
-        let mut programs = Programs::new(dimensions, pins, options)?;
-        let maps = Maps::new(&mut programs, dimensions, pins)?;
-        let buffers = PolicyBuffers::open(&mut programs, pins)?;
+        let (dimensions, pinned) =
+            (Dimensions::new(max_flows, host::cpus()?), Pinned::new(pins.map(Pins::maps)));
+        let migration = pins.map(|pins| Migration::open(pins, &pinned)).transpose()?.flatten();
+        if migration.is_none() {
+            migration::forget_progress(&pinned)?;
+        }
+        let mut programs = Programs::new(dimensions, &pinned, options)?;
+        let buffers = PolicyBuffers::open(&mut programs, &pinned)?;
+        let in_force = buffers.header_in_force()?;
+        let maps =
+            Maps::new(&mut programs, dimensions, &pinned, in_force.map(|it| it.quota_order))?;
         // Our programs go in while the last daemon's policy is still in force.
-        programs.staged = buffers.header_in_force()?.is_some_and(|header| header.is_staged != 0);
+        programs.staged = in_force.is_some_and(|header| header.flags & Header::STAGED != 0);
         Ok(Self {
-            buffers,
             wiring: Wiring::open(run_dir, pins)?,
-            prepare: Box::new(|_, _| Ok(())),
-            allocator: CounterAllocator::read(&maps.memory, dimensions),
+            witness: None,
+            allocator: SlotAllocator::read(&maps.memory, dimensions),
             compiler: Compiler::new(dimensions, maps.secret),
+            pins: pins.cloned(),
             view: None,
             programs,
             maps,
-            dimensions,
+            buffers,
+            pinned,
+            migration,
         })
     }
 
@@ -93,88 +119,135 @@ impl Datapath {
             if let Some(view) = self.view.clone().filter(|_| !is_whole) {
                 self.try_enforce(&view.policy, OnFailure::Report)?;
             }
+            // The first release refuses to start beside a later layout.
+            if self.migration.is_some() && self.buffers.header_in_force()?.is_none() {
+                self.pins.iter().try_for_each(|pins| std::fs::remove_dir_all(pins.maps()))?;
+            }
         }
         outcome
     }
 
-    /// Takes away the hooks and counters that the policy in force does not use.
+    /// Takes away the hooks, slots and maps that the policy in force does not use.
     pub fn settle(&mut self) -> Result<()> {
         self.wiring.settle()?;
-        if let Some(view) = &self.view {
-            self.allocator.keep_only(&view.policy, &self.maps.memory);
-            interface_ids::keep_only(&mut self.programs, &view.interfaces)?;
+        let Some(view) = &self.view else { return Ok(()) };
+        if let Some(migration) = self.migration.take() {
+            self.buffers.wait_for_programs()?;
+            migration.finish(view, &self.pinned)?;
         }
-        self.maps.drop_outgrown()
+        self.allocator.keep_only(&view.policy, &self.maps.memory);
+        interfaces::keep_only(&mut self.programs, &view.interfaces.names)?;
+        self.maps.drop_outgrown(view.header().quota_order)
     }
 
     /// Puts back the pins and records that have vanished from the run directory. Tells whether any had.
     pub fn restore_files(&mut self) -> Result<bool> {
-        self.wiring.restore_files()
+        let were_whole =
+            self.pinned.is_whole() && self.pins.as_ref().is_none_or(|pins| pins.links().exists());
+        if !were_whole {
+            self.pins.iter().try_for_each(Pins::claim)?;
+            self.pinned.pin_again()?;
+        }
+        Ok(self.wiring.restore_files()? || !were_whole)
+    }
+
+    /// What is pinned, as seen under a policy, which is not put in force.
+    pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
+        self.stage(policy, Interfaces::default())
     }
 
     fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
-        let interfaces = self.wiring.interfaces(policy);
+        let interfaces = Interfaces {
+            names: self.wiring.interfaces(policy),
+            are_stacked: !self.wiring.stacked(policy).is_empty(),
+        };
         let current = self.view.clone().filter(|view| view.interfaces == interfaces);
         if current.is_none() {
-            interface_ids::introduce(&mut self.programs, &interfaces)?;
+            interfaces::introduce(&mut self.programs, &interfaces.names)?;
         }
         self.choose_programs(policy);
+        let mut view = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
+        // New maps must have a policy before a hook that is limiting gets a program that reads them.
+        if self.migration.is_some() && view.is_none() {
+            view = Some(self.publish(policy, interfaces.clone(), on_failure)?);
+            self.load_programs_in_use()?;
+            self.migration.iter().zip(&view).for_each(|(migration, view)| migration.catch_up(view));
+        }
         let attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
-        let view = match current.filter(|view| Arc::ptr_eq(&view.policy, policy)) {
-            Some(view) => view,
-            None => self.publish(policy, interfaces, on_failure)?,
-        };
+        let view = view.map_or_else(|| self.publish(policy, interfaces, on_failure), Ok)?;
         (self.wiring.attachments, self.view) = (attachments, Some(view.clone()));
         Ok(view)
     }
 
     /// Programs with stages run any policy, so they go in ahead of the first that needs them, and stay.
     fn choose_programs(&mut self, policy: &Policy) {
-        if !self.programs.staged && policy.is_staged() {
+        if !self.programs.staged && policy.has(CompiledAction::STAGED) {
             self.programs.staged = true;
             self.wiring.renew_programs();
         }
     }
 
+    /// Verifying takes long, and the less happens between a catch-up and the swap, the better.
+    fn load_programs_in_use(&mut self) -> Result<()> {
+        self.wiring.sites().into_iter().try_for_each(|(_, point)| match point {
+            Point::Xdp | Point::XdpGeneric => self.programs.xdp().map(drop),
+            Point::TcIngress | Point::TcEgress => {
+                self.programs.tc(point == Point::TcEgress, false).map(drop)
+            }
+            Point::Divert => Ok(()),
+        })
+    }
+
     fn publish(
         &mut self,
         policy: &Arc<Policy>,
-        interfaces: Vec<(u32, String)>,
+        interfaces: Interfaces,
         on_failure: OnFailure,
     ) -> Result<Arc<View>> {
-        let view = self.stage(policy, interfaces)?;
-        match (self.prepare)(&view, self.view.as_deref()) {
-            Err(error) if on_failure == OnFailure::Report => tracing::error!("{error:#}"),
-            prepared => prepared?,
+        let view = Arc::new(self.stage(policy, interfaces)?);
+        let outgrown = self.maps.outgrown_quotas.clone();
+        let old_quotas = outgrown.as_ref().map_or(&[][..], |table| table);
+        let carried = bytemuck::zeroed_vec(old_quotas.len() * SLOTS);
+        let carry_quotas =
+            || outgrown.as_ref().map_or(0, |old| view.carry_quotas(old, &carried, now()));
+        carry_quotas();
+        let prepared = match self.witness.as_ref().map_or(Ok(()), |it| it.before_switch(&view)) {
+            Err(error) if on_failure == OnFailure::Report => Ok(error!("{error:#}")),
+            prepared => prepared,
+        };
+        let published = prepared.and_then(|()| {
+            view.note_revisions(now());
+            self.buffers.publish(view.compiled())
+        });
+        if published.is_ok() {
+            self.maps.outgrown_quotas = None;
+            if let homeless @ 1.. = carry_quotas() {
+                warn!(
+                    "the table of quotas has no room for {}; raise max_quota_keys",
+                    counted(homeless as u64, "key")
+                );
+            }
         }
-        self.buffers.publish(view.image())?;
-        Ok(Arc::new(view))
+        let in_force = if published.is_ok() { Some(&view) } else { self.view.as_ref() };
+        self.witness.iter().for_each(|witness| witness.after_switch(in_force));
+        published.map(|()| view)
     }
 
-    /// What is pinned, as seen under a policy, which is not put in force.
-    pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
-        self.stage(policy, Vec::new())
-    }
-
-    fn stage(&mut self, policy: &Arc<Policy>, interfaces: Vec<(u32, String)>) -> Result<View> {
-        if policy.action_configs().any(|it| it.extras.quota.is_some() && !it.scope.parts.is_empty())
-        {
-            self.maps.ensure_shelves(policy.settings.quota_order())?;
-        }
-        interfaces.iter().for_each(|(_, name)| self.maps.memory.names.learn(name));
+    fn stage(&mut self, policy: &Arc<Policy>, interfaces: Interfaces) -> Result<View> {
         let allotment = self.allocator.allot(policy);
-        self.maps.grow_to(allotment.end)?;
-        self.allocator.open_accounts(&allotment, &self.maps.memory);
-        let image = self.compiler.compile(policy, &interfaces, &allotment.accounts, moment());
-        let (policy, memory, pool_accounts) =
-            (policy.clone(), self.maps.memory.clone(), allotment.of_pools(policy));
-        Ok(View { policy, interfaces, dimensions: self.dimensions, memory, image, pool_accounts })
+        self.maps.grow_to(allotment.lengths)?;
+        self.allocator.open(&allotment, &self.maps.memory);
+        let memory = (self.maps.memory.clone(), allotment.slots);
+        let view = View::new(policy.clone(), interfaces, memory, &mut self.compiler, moment());
+        self.migration.iter().for_each(|migration| migration.catch_up(&view));
+        Ok(view)
     }
 }
 
 /// Whether the kernel accepts the programs.
 pub fn try_loading() -> Result<()> {
-    let mut programs = Programs::new(Dimensions::new(4, host::cpus()?), None, Options::default())?;
+    let mut programs =
+        Programs::new(Dimensions::new(4, host::cpus()?), &Pinned::default(), Options::default())?;
     programs.xdp()?;
     programs.tc(false, false).map(drop)
 }

@@ -9,13 +9,12 @@ use shaper_common::{
         key::{Field, Key, traits},
         time::TICKS_PER_SECOND,
     },
-    decide::{Side, decide},
     parse::{Packet, protocol},
 };
 
 use super::{flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse, status::Limit};
 use crate::{
-    datapath::view::{View, machines::DryRun},
+    datapath::view::{View, machines::InProcess},
     policy::{
         model::calendar::Moment,
         syntax::{
@@ -27,46 +26,23 @@ use crate::{
 };
 use shaper_common::abi::id::Id;
 
-#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+/// A packet, as far as rules can tell it from others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Question {
-    /// The source address
-    #[arg(long)]
     pub src: IpAddr,
-    /// The destination address
-    #[arg(long)]
     pub dst: IpAddr,
-    /// The IP protocol [default: tcp]
-    #[arg(long)]
     pub proto: Option<Proto>,
-    /// The source port [default: one that no rule names]
-    #[arg(long)]
     pub sport: Option<u16>,
-    /// The destination port [default: one that no rule names]
-    #[arg(long)]
     pub dport: Option<u16>,
-    /// The outer VLAN id
-    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096))]
     pub vlan: Option<u16>,
-    /// The DSCP value [default: 0]
-    #[arg(long)]
     pub dscp: Option<Dscp>,
-    /// It is a SYN that opens a connection
-    #[arg(long)]
     #[serde(default)]
     pub tcp_syn: bool,
-    /// It is a fragment after the first
-    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"])]
     #[serde(default)]
     pub fragment: bool,
-    /// The interface that it crosses [default: the first]
-    #[arg(long)]
     pub interface: Option<String>,
-    /// ingress or egress [default: ingress]
-    #[arg(long)]
     pub direction: Option<Direction>,
-    /// The length of the frame [default: 1514]
-    #[arg(long, value_name = "BYTES")]
     pub size: Option<u16>,
 }
 
@@ -96,7 +72,7 @@ impl Question {
     pub fn answer(&self, view: &View, moment: Moment) -> Result<Explanation, Problems> {
         let now = moment.ticks;
         let interface = self.interface(view)?;
-        let packet = self.packet(interface.map_or(0, |it| it.0))?;
+        let mut packet = self.packet(interface.map_or(0, |it| it.0))?;
         let mut explanation = Explanation {
             interface: interface.map(|it| it.1.clone()),
             rule: None,
@@ -113,37 +89,42 @@ impl Question {
             verdict: "pass".into(),
             reason: None,
         };
-        let (machine, image, header) = (DryRun::new(view, now), view.image(), view.header());
-        let Some(side) = Side::of(&machine, &image, header, &packet.key).flatten() else {
-            return Ok(explanation);
-        };
-        let (entry, compiled) = view.entry(Id(side.entry.id)).expect("an entry has an entry");
-        let (index, config) = (side.index as usize, entry.config);
+        let machine = InProcess::dry_run(view, now);
+        let found = machine.with_side(&packet.key, |side| {
+            let flow = side.flow_of(&machine, &packet.key);
+            (Id(side.entry.id), side.index as usize, flow, side.tag(view.header(), &flow))
+        });
+        let Some((id, index, flow, tag)) = found else { return Ok(explanation) };
+        let (entry, compiled) = view.entry(id).expect("what is compiled is in the policy");
+        let config = entry.config;
         explanation.rule = Some(entry.name.into());
         explanation.direction = entry.side_name(index).into();
         (explanation.action, explanation.observe) = (config.action, config.observe);
-        let flow = side.flow_of(&machine, &packet.key);
         explanation.quota = view.holder(entry, compiled).map(|holder| {
             let label = holder.label(&flow);
-            QuotaUse::new(view, holder, &label, holder.usage(&label, None), moment)
+            QuotaUse::new(view, holder, &label, holder.usage(&label), moment)
         });
         let is_spent = explanation.quota.as_ref().is_some_and(|quota| quota.remaining == 0);
         let then = config.extras.then.filter(|_| is_spent).map(|(size, _)| size);
         if let Some(size) = then.or(config.buckets.map(|sizes| sizes[index])) {
-            let bucket = view.bucket_of(entry, index, side.tag(header, &flow).0);
+            let bucket = view.bucket_of(entry, index, tag.0);
             explanation.key = Some(FlowKey::new(view, entry, &flow));
             explanation.limit = Some(size.into());
             explanation.level =
-                Some(bucket.map_or(0.0, |bucket| fill_of(entry, index, bucket, now)));
+                Some(bucket.map_or(0.0, |bucket| fill_of(view, entry, index, bucket, now)));
         }
         if let Some(share) = &config.extras.pool {
             explanation.priority = Some(share.score);
-            explanation.pool = view
-                .policy
-                .pool_index(&share.name)
-                .map(|pool| PoolStats::read(view, pool, packet.key.is_egress(), now));
+            explanation.pool = view.policy.pool_index(&share.name).map(|pool| {
+                PoolStats::read(
+                    view,
+                    pool,
+                    view.policy.pools[pool].side_for(index, packet.key.is_egress()),
+                    now,
+                )
+            });
         }
-        let ruling = decide(&machine, image, &packet).expect("a rehearsal puts nothing off");
+        let ruling = machine.decide(&mut packet);
         explanation.delay_seconds =
             ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
         explanation.reason =
@@ -153,9 +134,9 @@ impl Question {
     }
 
     fn interface<'a>(&self, view: &'a View) -> Result<Option<&'a (u32, String)>, Problems> {
-        let Some(name) = &self.interface else { return Ok(view.interfaces.first()) };
-        view.interfaces.iter().find(|it| it.1 == *name).map(Some).ok_or_else(|| {
-            let hint = suggest(name, view.interfaces.iter().map(|it| it.1.as_str()));
+        let Some(name) = &self.interface else { return Ok(view.interfaces.names.first()) };
+        view.interfaces.names.iter().find(|it| it.1 == *name).map(Some).ok_or_else(|| {
+            let hint = suggest(name, view.interfaces.names.iter().map(|it| it.1.as_str()));
             Problems::of(format!("no interface named `{name}` is limited; {hint}"))
         })
     }

@@ -6,18 +6,17 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use shaper_common::{
     abi::{
+        bucket::{Bucket, Limits},
         compiled_policy::{CompiledAction, CompiledEntry},
         key::{Field, Key},
-        tally::Streak,
         time::{TICKS_PER_SECOND, Ticks},
     },
-    bucket::{Bucket, Limits},
-    decide::Side,
+    classify::Side,
 };
 
 use super::{Count, key::FlowKey};
 use crate::{
-    datapath::view::View,
+    datapath::{memory::region::Words, view::View},
     policy::{PolicyEntry, syntax::problems::Problems},
 };
 
@@ -43,19 +42,28 @@ pub struct Flow {
     pub would_drop: Option<Count>,
 }
 
-/// The fuller of a bucket's two levels. The last packet admitted may overfill it, which is not shown.
-pub fn fill(bucket: &Bucket, limits: &Limits, now: Ticks) -> f64 {
-    let shares = bucket.levels(limits, now).into_iter().zip([limits.rate, limits.ceiling]);
-    let fullest = shares
+/// The fuller of a bucket's two levels, as its next packet would find them. The last packet admitted
+/// may overfill it, which is not shown.
+pub fn fill(bucket: &Bucket, limits: &Limits, revised_at: Ticks, now: Ticks) -> f64 {
+    let bucket = bucket.duplicate();
+    bucket.adopt(limits, revised_at, now);
+    let levels = [(&bucket.empty_at, limits.rate), (&bucket.second, limits.ceiling)].into_iter();
+    let fullest = levels
         .filter(|(_, limit)| limit.capacity != 0)
-        .map(|(level, limit)| level as f64 / limit.capacity as f64)
+        .map(|(empty_at, limit)| empty_at.get().saturating_sub(now) as f64 / limit.capacity as f64)
         .fold(0.0, f64::max);
     (fullest.min(1.0) * 1e4).round() / 1e4
 }
 
 /// The same under whichever of its rule's rates the bucket was last charged at.
-pub fn fill_of(entry: PolicyEntry, side: usize, bucket: &Bucket, now: Ticks) -> f64 {
-    entry.config.sizes(side).map(|(_, limits)| fill(bucket, &limits, now)).fold(0.0, f64::max)
+pub fn fill_of(view: &View, entry: PolicyEntry, side: usize, bucket: &Bucket, now: Ticks) -> f64 {
+    let all = || entry.config.sizes(side).map(|(_, limits)| limits);
+    if let Some(limits) = all().find(|limits| bucket.is_under(limits)) {
+        return fill(bucket, &limits, now, now);
+    }
+    let revised_at =
+        view.entry(entry.id).map_or(now, |(_, it)| view.state(it, side).ownership.revised_at.get());
+    all().next().map_or(0.0, |limits| fill(bucket, &limits, revised_at, now))
 }
 
 /// A bucket, with all that it takes to say whose it is.
@@ -70,7 +78,7 @@ pub struct Owned<'a> {
 
 impl Flow {
     fn new(view: &View, Owned { entry, side, key, bucket, dropped }: Owned, now: Ticks) -> Self {
-        let level = fill_of(entry, side, bucket, now);
+        let level = fill_of(view, entry, side, bucket, now);
         Self::counted(
             entry,
             side,
@@ -124,13 +132,13 @@ impl<'a> Owners<'a> {
 
     /// A label counts only if it hashes to the tag: it may be torn, or from an earlier policy.
     pub fn identify(&self, key: Key, tag: u64, bucket: &'a Bucket) -> Option<Owned<'a>> {
-        let (image, header) = (self.view.image(), self.view.header());
+        let (blocks, header) = (self.view.compiled(), self.view.header());
         self.by_label.get(&key.get(Field::OWNER))?.iter().find_map(|(entry, compiled)| {
             let is_its = |side: Side| {
-                side.plan.has(CompiledAction::PER_FLOW) && side.tag(header, &key).0 == tag
+                side.action.has(CompiledAction::PER_FLOW) && side.tag(header, &key).0 == tag
             };
             let side = entry.sides().find(|side| {
-                Side::new(&image, header, compiled, *side as u32).is_some_and(is_its)
+                Side::new(&blocks, header, compiled, *side as u32).is_some_and(is_its)
             })?;
             let dropped = self.view.drops(*entry, *compiled, side, bucket);
             Some(Owned { entry: *entry, side, key, bucket, dropped })
@@ -145,14 +153,11 @@ impl Flows {
         let wanted = |entry: PolicyEntry| only.is_none_or(|only| only.id == entry.id);
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
-        let (owners, streaks) = (Owners::new(view, wanted), streaks(view));
+        let owners = Owners::new(view, wanted);
         for (bucket, label) in
-            view.memory.sets.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
+            view.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
         {
-            let mut dropped = Count::from(&bucket.dropped);
-            if dropped.packets != 0 {
-                dropped += streaks.get(&bucket.tag.get()).copied().unwrap_or_default();
-            }
+            let dropped = view.drops_in_table(bucket);
             heaviest.offer(bucket, dropped.bytes, || {
                 owners.identify(label.get(), bucket.tag.get(), bucket)
             });
@@ -161,7 +166,7 @@ impl Flows {
             let has_own =
                 entry.config.sizes(0).next().is_some() && entry.config.scope.parts.is_empty();
             for side in entry.sides().filter(|_| has_own) {
-                let bucket = view.own_bucket(entry, compiled, side);
+                let bucket = &view.state(compiled, side).bucket;
                 let dropped = view.drops(entry, compiled, side, bucket);
                 heaviest.offer(bucket, dropped.bytes, || {
                     Some(Owned { entry, side, key: Key::default(), bucket, dropped })
@@ -175,18 +180,6 @@ impl Flows {
             .map(|Reverse((_, index))| Flow::new(view, buckets[index], now));
         Ok(Self { flows: flows.collect() })
     }
-}
-
-/// The drops that buckets have yet to hear of, by their tags.
-fn streaks(view: &View) -> HashMap<u64, Count> {
-    let mut streaks = HashMap::<_, Count>::default();
-    for (entry, compiled) in view.entries().take(view.policy.rules.len()) {
-        let accounts = entry.sides().flat_map(|side| view.accounts(entry, compiled, side));
-        for Streak { tag, dropped } in accounts.map(|account| &account.streak) {
-            *streaks.entry(tag.get()).or_default() += dropped;
-        }
-    }
-    streaks
 }
 
 struct Heaviest<'a> {

@@ -1,15 +1,18 @@
 //! How overloaded each pool is, and why.
 
 use serde::{Deserialize, Serialize};
-use shaper_common::{abi::time::Ticks, pool::Signal};
+use shaper_common::abi::{state::Signal, time::Ticks};
 
 use super::{Count, flows::fill};
 use crate::{
     datapath::view::View,
-    policy::model::pool::{Pool, threshold, to_percent},
+    policy::model::{
+        shedding::{overload_at, threshold, to_percent},
+        tree::Tree,
+    },
 };
 
-/// Those of signals are in the order of `Account::signals`.
+/// Those of signals are in the order of `PoolState::signals`.
 const CAUSES: [&str; 4] = ["fill", "cpu", "flows", "injected"];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,43 +32,39 @@ pub struct PoolStats {
 }
 
 impl PoolStats {
-    pub fn read(view: &View, pool: usize, egress: bool, now: Ticks) -> Self {
-        let (account, pool) = (view.pool_account(pool, egress), &view.policy.pools[pool]);
-        let limits = pool.limits();
-        let signals = account.signals().into_iter().map(|signal| Signal(signal.get()).at(now));
-        let overloads = [Pool::overload_at(&limits, account.bucket.levels(&limits, now)[0])]
-            .into_iter()
-            .chain(signals);
+    pub fn read(view: &View, index: usize, side: usize, now: Ticks) -> Self {
+        let (state, limits, pool) = (
+            view.pool_state(index, side),
+            view.pool_limits(index, side),
+            &view.policy.pools[index],
+        );
+        let level = fill(&state.bucket, limits, state.ownership.revised_at.get(), now);
+        let signals = state.signals.iter().map(|signal| Signal(signal.get()).at(now));
+        let capacity = limits.rate.capacity;
+        let overloads =
+            [overload_at(capacity, (level * capacity as f64) as Ticks)].into_iter().chain(signals);
         let (overload, cause) = overloads.zip(CAUSES).max().unwrap_or_default();
         let to_tenths = |value: f64| (value * 10.0).round() / 10.0;
         Self {
             name: pool.name.clone(),
-            direction: if egress { "egress" } else { "ingress" }.into(),
-            rate: pool.rate.to_string(),
-            level: fill(&account.bucket, &limits, now),
+            direction: pool.side_name(side).into(),
+            rate: pool.rates[side].to_string(),
+            level,
             overload: to_tenths(to_percent(overload)),
             cause: (overload > 0).then(|| cause.into()),
             threshold: to_tenths(threshold(overload)).max(0.0),
-            passed: (&account.bucket.passed).into(),
-            dropped: (&account.bucket.dropped).into(),
+            passed: (&state.bucket.passed).into(),
+            dropped: (&state.bucket.dropped).into(),
         }
     }
 
-    /// For each pool, the directions that its members look at.
+    /// For each pool, the sides that its members use.
     pub fn all(view: &View, now: Ticks) -> Vec<Self> {
-        let mut is_used = vec![[false; 2]; view.policy.pools.len()];
-        for entry in view.policy.entries().take(if is_used.is_empty() { 0 } else { usize::MAX }) {
-            let pool = entry
-                .config
-                .extras
-                .pool
-                .as_ref()
-                .and_then(|share| view.policy.pool_index(&share.name));
-            pool.iter().for_each(|pool| entry.sides().for_each(|side| is_used[*pool][side] = true));
-        }
-        let sides = is_used.iter().enumerate().flat_map(|(pool, [ingress, egress])| {
-            [(*ingress || !egress).then_some((pool, false)), egress.then_some((pool, true))]
+        let tree = Tree::of(&view.policy);
+        let sides = tree.0.iter().enumerate().flat_map(|(pool, branch)| {
+            let [first, second] = branch.is_used;
+            [(first || !second).then_some((pool, 0)), second.then_some((pool, 1))]
         });
-        sides.flatten().map(|(pool, egress)| Self::read(view, pool, egress, now)).collect()
+        sides.flatten().map(|(pool, side)| Self::read(view, pool, side, now)).collect()
     }
 }

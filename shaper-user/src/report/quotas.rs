@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use shaper_common::{abi::key::Key, quota::Usage};
+use shaper_common::abi::{key::Key, quota::Usage};
 
 use super::key::FlowKey;
 use crate::{
@@ -45,8 +45,7 @@ impl QuotaUse {
     ) -> Self {
         let allowance = holder.allowance();
         let running = usage.filter(|usage| usage.is_running(&allowance, now.ticks));
-        let [used, granted] =
-            running.map_or([0, 0], |usage| [usage.used.get(), usage.granted.get()]);
+        let [used, granted] = running.map_or([0, 0], |usage| [usage.used(), usage.granted.get()]);
         let on_schedule = running.filter(|usage| usage.is_on_schedule(&allowance));
         let by_calendar = || {
             (allowance.ends[0] != 0 || running.is_some()).then(|| allowance.next_end(now.ticks, 0))
@@ -60,7 +59,7 @@ impl QuotaUse {
             used,
             remaining: (allowance.amount + granted).saturating_sub(used),
             resets_at: on_schedule
-                .map(|usage| usage.ends_at.get())
+                .map(|usage| usage.period().end())
                 .or_else(by_calendar)
                 .map(|end| now.wall_at(end)),
         }
@@ -94,7 +93,7 @@ impl Quotas {
                 only.ok_or_else(|| Problems::of("a key belongs to a rule: name that too"))?;
             let label = holder.label(&FlowKey::parse(key, holder.entry)?);
             return Ok(Self {
-                quotas: vec![QuotaUse::new(view, holder, &label, holder.usage(&label, None), now)],
+                quotas: vec![QuotaUse::new(view, holder, &label, holder.usage(&label), now)],
                 keys: 1,
             });
         }
@@ -105,7 +104,7 @@ impl Quotas {
         let own = view
             .holders()
             .filter(|holder| !holder.is_keyed())
-            .map(|it| (it, Key::default(), it.usage(&Key::default(), None)));
+            .map(|it| (it, Key::default(), it.usage(&Key::default())));
         let mut all = Vec::from_iter(
             own.chain(keyed)
                 .filter(|(holder, ..)| only.is_none_or(|only| only.entry.id == holder.entry.id)),

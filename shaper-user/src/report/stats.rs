@@ -5,13 +5,17 @@ use std::{borrow::Cow, collections::BTreeMap};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     compiled_policy::CompiledEntry,
-    counters::{Account, HostCounter, Verdict},
+    counters::{Counter, HostCounter, Verdict},
     time::Ticks,
 };
 
 use super::{Count, pools::PoolStats, status::Limit};
 use crate::{
-    datapath::{Attachment, attach::queues::drops_and_backlog, view::View},
+    datapath::{
+        Attachment,
+        attach::queues::drops_and_backlog,
+        view::{View, count::Counts},
+    },
     host::netlink::Netlink,
     policy::{
         PolicyEntry,
@@ -108,20 +112,17 @@ pub struct Counters {
 }
 
 impl Counters {
-    fn of<'a>(accounts: impl Iterator<Item = &'a Account>) -> Self {
-        let mut counters = Self::default();
-        for account in accounts {
-            counters.passed += &account.tallies[Verdict::Pass as usize];
-            counters.would_drop += &account.would_drop;
-            counters.untracked += &account.untracked;
-            counters.marked += &account.marked;
-            for reason in Verdict::DROPS {
-                let dropped = Count::from(&account.tallies[reason as usize]);
-                if dropped.packets != 0 {
-                    counters.dropped += dropped;
-                    *counters.reasons.entry(reason.name().into()).or_default() += dropped.packets;
-                }
-            }
+    fn of(counts: Counts) -> Self {
+        let mut counters = Self {
+            passed: counts[Verdict::Pass],
+            would_drop: counts[Counter::WOULD_DROP],
+            untracked: counts[Counter::UNTRACKED],
+            marked: counts[Counter::MARKED],
+            ..Self::default()
+        };
+        for reason in Verdict::DROPS.iter().filter(|reason| counts[**reason].packets != 0) {
+            counters.dropped += counts[*reason];
+            counters.reasons.insert(reason.name().into(), counts[*reason].packets);
         }
         counters
     }
@@ -142,7 +143,7 @@ impl RuleStats {
     pub fn read(view: &View, entry: PolicyEntry, compiled: CompiledEntry) -> Self {
         let (mut total, mut directions) = (Counters::default(), Vec::new());
         for side in 0..2 {
-            let counters = Counters::of(view.accounts(entry, compiled, side));
+            let counters = Counters::of(view.counts(compiled, side));
             total.add(&counters);
             // A direction that the rule has given up keeps what it counted.
             if entry.sides().any(|it| it == side) || counters != Counters::default() {
@@ -182,17 +183,17 @@ impl Stats {
 
     /// It has no queues, which only netlink knows of.
     pub fn of(view: &View, wanted: impl Fn(PolicyEntry) -> bool, now: Ticks) -> Self {
-        let remark = |remark| view.remarks(remark);
+        let count = |counter| view.host_count(counter);
         let entries = view.entries().filter(|(entry, _)| wanted(*entry));
         Self {
             rules: entries
                 .map(|(entry, compiled)| RuleStats::read(view, entry, compiled))
                 .collect(),
-            unmatched: remark(HostCounter::Unmatched),
-            exempt: remark(HostCounter::Exempt),
-            malformed: remark(HostCounter::Malformed),
-            evictions: remark(HostCounter::Evicted).packets,
-            without_quota_slot: remark(HostCounter::NoQuotaSlot),
+            unmatched: count(HostCounter::Unmatched),
+            exempt: count(HostCounter::Exempt),
+            malformed: count(HostCounter::Malformed),
+            evictions: count(HostCounter::Evicted).packets,
+            without_quota_slot: count(HostCounter::NoQuotaSlot),
             pools: PoolStats::all(view, now),
             queues: Vec::new(),
         }

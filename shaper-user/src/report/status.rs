@@ -35,6 +35,20 @@ pub struct Status {
     pub confirm_within_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fleet: Option<FleetStatus>,
+    #[serde(default)]
+    pub quotas: QuotaStatus,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QuotaStatus {
+    /// Why the last save has failed.
+    pub save_error: Option<String>,
+    /// New keys of some rule find no slot.
+    pub table_full: bool,
+}
+
+impl QuotaStatus {
+    pub const TABLE_FULL: &str = "the table of quotas is full, so new keys of a rule that has its part of it are not metered; raise max_quota_keys";
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -14,14 +14,14 @@ use shaper_common::{
         key::{Field, Key, traits},
         time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
     },
-    decide::{Ruling, Side, decide},
+    decide::Ruling,
     parse::Packet,
 };
 
 use self::capture::Frame;
 pub use self::capture::{Flaws, peek_start};
 use crate::{
-    datapath::view::{View, machines::Replay},
+    datapath::view::{View, machines::InProcess},
     policy::{
         Policy, PolicyEntry,
         model::calendar::Moment,
@@ -95,7 +95,7 @@ struct Shadow {
 
 pub struct Simulation<'a> {
     view: &'a View,
-    machine: Replay<'a>,
+    machine: InProcess<'a>,
     local: [Ranges; FAMILIES],
     shadows: HashMap<u64, Shadow>,
     sweep_at: usize,
@@ -118,7 +118,7 @@ impl<'a> Simulation<'a> {
         };
         Self {
             view,
-            machine: Replay::new(view, view.dimensions.memos),
+            machine: InProcess::replay(view, view.dimensions.matches),
             local: std::array::from_fn(of),
             shadows: HashMap::default(),
             sweep_at: FLOWS_REMEMBERED,
@@ -160,8 +160,7 @@ impl<'a> Simulation<'a> {
         self.headers_cut +=
             u64::from(packet.notes & Packet::MALFORMED != 0 && bytes.len() < envelope.len as usize);
 
-        let ruling =
-            decide(&self.machine, self.view.image(), &packet).expect("a replay puts nothing off");
+        let ruling = self.machine.decide(&mut packet);
         if packet.notes & Packet::EXEMPT == 0 {
             self.shadow(&packet, ruling.verdict, now);
         }
@@ -169,15 +168,20 @@ impl<'a> Simulation<'a> {
     }
 
     fn shadow(&mut self, packet: &Packet, verdict: Verdict, now: Ticks) {
-        let (image, header) = (self.view.image(), self.view.header());
-        let side = Side::of(&self.machine, &image, header, &packet.key).flatten();
-        let Some(side) = side.filter(|side| side.plan.limits.rate.capacity != 0) else { return };
-        let key = side.flow_of(&self.machine, &packet.key);
-        let new =
-            || Shadow { owner: (side.entry.id, side.index as usize), key, ..Shadow::default() };
-        let shadow = self.shadows.entry(side.tag(header, &key).0).or_insert_with(new);
+        let (machine, header) = (&self.machine, self.view.header());
+        let found = machine.with_side(&packet.key, |side| {
+            let key = side.flow_of(machine, &packet.key);
+            (
+                (side.entry.id, side.index as usize),
+                key,
+                side.tag(header, &key),
+                side.action.limits.rate,
+            )
+        });
+        let Some((owner, key, tag, limit)) = found.filter(|it| it.3.capacity != 0) else { return };
+        let shadow =
+            self.shadows.entry(tag.0).or_insert_with(|| Shadow { owner, key, ..Shadow::default() });
 
-        let limit = side.plan.limits.rate;
         let units = limit.units(packet.bytes.into(), packet.segments.into());
         shadow.peak = shadow.peak.max(shadow.empty_at.saturating_sub(now));
         shadow.empty_at = shadow.empty_at.max(now).saturating_add(limit.cost(units, shadow.units));
@@ -224,7 +228,7 @@ impl<'a> Simulation<'a> {
             let (entry, side) = (entries[&shadow.owner.0], shadow.owner.1);
             let level = view
                 .bucket_of(entry, side, *tag)
-                .map_or(0.0, |bucket| fill_of(entry, side, bucket, now));
+                .map_or(0.0, |bucket| fill_of(view, entry, side, bucket, now));
             let flow = Flow::counted(
                 entry,
                 side,

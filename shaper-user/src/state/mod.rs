@@ -6,6 +6,7 @@ pub mod desired;
 pub mod lock;
 pub mod netns_owner;
 pub mod policy_store;
+pub mod quota_store;
 pub mod records;
 pub mod run_dir;
 #[cfg(feature = "fleet")]

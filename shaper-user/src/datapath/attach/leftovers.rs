@@ -21,12 +21,17 @@ pub fn list(run_dir: &Path) -> Result<Vec<(String, Point)>> {
     Ok(hooks.sites().into_iter().filter_map(|(index, point)| Some((name(index)?, point))).collect())
 }
 
-/// Removes all that any daemon of this run directory has left in the kernel.
-pub fn remove(run_dir: &Path) -> Result<()> {
+/// Lifts the limits, and leaves the maps.
+pub fn detach(run_dir: &Path) -> Result<()> {
     let (netlink, pins) = (Netlink::open()?, Pins::find(run_dir));
     Hooks::find(Some(run_dir), pins.as_ref(), &netlink)?.detach_all(&netlink)?;
-    Queues::open(Some(run_dir))?.remove_all(&netlink)?;
-    pins.into_iter().try_for_each(Pins::remove)?;
+    Queues::open(Some(run_dir))?.remove_all(&netlink)
+}
+
+/// Removes all that any daemon of this run directory has left in the kernel.
+pub fn remove(run_dir: &Path) -> Result<()> {
+    detach(run_dir)?;
+    Pins::find(run_dir).into_iter().try_for_each(Pins::remove)?;
     netns_owner::release(run_dir);
     Ok(())
 }

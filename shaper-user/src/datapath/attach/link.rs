@@ -13,9 +13,10 @@ use std::{
     path::Path,
 };
 
-use nix::{errno::Errno, libc};
+use nix::libc;
 
 use super::site::{Point, Site};
+use crate::datapath::bpf::sys::bpf;
 
 const BPF_OBJ_PIN: u32 = 6;
 const BPF_OBJ_GET: u32 = 7;
@@ -103,12 +104,4 @@ fn attach_type(point: Point) -> u32 {
         Point::TcIngress | Point::Divert => BPF_TCX_INGRESS,
         Point::TcEgress => BPF_TCX_EGRESS,
     }
-}
-
-/// # Safety
-/// `attributes` must be the start of `bpf_attr` for `command`, with valid pointers.
-unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i32> {
-    // SAFETY: the caller vouches for the attributes.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) };
-    Ok(Errno::result(result)? as i32)
 }

@@ -9,7 +9,7 @@ pub mod leftovers;
 mod link;
 mod queue_size;
 pub mod queues;
-mod site;
+pub mod site;
 #[cfg(test)]
 mod tests;
 pub mod unpinned;

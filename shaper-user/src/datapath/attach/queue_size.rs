@@ -24,13 +24,13 @@ impl Size {
         const MOST_PACKETS: u64 = 1 << 20;
         let (mut all, mut most, mut longest) = (10_000u64, 100, 0);
         for entry in policy.entries().filter(|entry| entry.config.delays()) {
-            let pool = entry.config.extras.pool.as_ref().filter(|share| share.queues);
-            let pool = pool.and_then(|share| policy.pools.get(policy.pool_index(&share.name)?));
-            let own = entry.sides().flat_map(|side| entry.config.sizes(side));
-            for (size, limits) in
-                own.chain(pool.and_then(|pool| Some((pool.size().ok()?, pool.limits()))))
+            let pool = entry.config.extras.pool.as_ref().filter(|member| member.waits_in_line);
+            let pool = pool.and_then(|member| policy.pools.get(policy.pool_index(&member.name)?));
+            let own = entry.sides().flat_map(|side| entry.config.sizes(side)).map(|(size, _)| size);
+            for size in
+                own.chain(pool.iter().flat_map(|pool| [0, 1].map(|side| pool.size(side))).flatten())
             {
-                // Twice, since a change of rate can admit a second queueful behind the first.
+                // Twice, since the flows in a bucket are paced by their shares, and may lag behind it.
                 let packets = 2
                     * (1 + size.capacity
                         / if size.rate.unit == Unit::Bits { SMALLEST_PACKET } else { 1 });
@@ -38,7 +38,7 @@ impl Size {
                     if entry.config.scope.parts.is_empty() { 1 } else { FULL_FLOWS_PER_RULE };
                 (all, most) =
                     (all.saturating_add(packets.saturating_mul(flows)), most.max(packets));
-                longest = longest.max(limits.rate.capacity);
+                longest = longest.max(size.limit(0).capacity);
             }
         }
         let horizon_us =

@@ -1,227 +1,164 @@
-//! The maps that hold the policy and its state, and what a take-over finds of them.
+//! The maps that hold what packets change, and what a take-over finds of them.
 
-use std::{
-    fs,
-    os::fd::AsFd,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use aya::maps::{Array, IterableMap, Map, MapData, MapInfo, MapType};
-use bytemuck::Zeroable;
-use shaper_common::{
-    abi::{
-        compiled_policy::MAX_IMAGE_PAGES,
-        counters::{ACCOUNTS_PER_PAGE, Account, MAX_PAGES},
-        key::Secret,
+use anyhow::{Context, Result};
+use aya::maps::{Array, Map, MapData};
+use shaper_common::abi::{
+    bucket::Revision,
+    counters::{Counter, CounterLine},
+    flows::{Set, Tag},
+    key::Secret,
+    quota::QuotaSet,
+    state::{
+        FRAGMENT_SLOTS, MAX_PAGES, NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE, PoolState,
+        RuleState, SLOTS_PER_PAGE,
     },
-    flows::{Set, Tag, Vacancy},
-    quota::{self, QuotaSet},
 };
 
-use super::{pages::Pages, pins::Pins, programs::Programs, sys};
+use super::{
+    pages::{Pages, side_by_side},
+    pinned::{Pinned, Shape, duplicate},
+    programs::Programs,
+    quota_table::QuotaTables,
+};
 use crate::{
     datapath::{
         memory::{
+            Lengths, Memory,
             interface_ids::Names,
             region::{Region, Words},
         },
-        view::{Memory, now},
+        view::{now, random_secret},
     },
-    host::folder::names,
     policy::compile::Dimensions,
 };
-
-pub const MAPPABLE: u32 = 1 << 10;
-const ANY_LENGTH: u32 = 1 << 12;
-
-type Shelves = Array<MapData, [u64; size_of::<QuotaSet>() / 8]>;
-type SecretMap = Array<MapData, [[u64; 2]; 6]>;
 
 pub struct Maps {
     pub memory: Memory,
     pub secret: Secret,
-    accounts: Pages<Account, { size_of::<Account>() / 8 }>,
-    quotas: MapData,
-    folder: Option<PathBuf>,
-    /// Tables of other sizes, which the programs of an earlier daemon may still be using.
-    outgrown: Vec<PathBuf>,
-}
-
-/// The pin of each map of the object that has one.
-pub fn pinned(pins: &Pins, dimensions: Dimensions) -> Result<Vec<(&'static str, PathBuf)>> {
-    let flows = format!("flows-{}", dimensions.sets);
-    let maps = [
-        ("GENERATION", "generation", MapType::Array, size_of::<u64>(), Some(1)),
-        ("IMAGES", "images", MapType::ArrayOfMaps, size_of::<u32>(), Some(MAX_IMAGE_PAGES)),
-        ("ACCOUNTS", "accounts", MapType::ArrayOfMaps, size_of::<u32>(), Some(MAX_PAGES)),
-        ("QUOTAS", "quotas", MapType::ArrayOfMaps, size_of::<u32>(), Some(32)),
-        ("FLOWS", &flows, MapType::Array, size_of::<Set>(), Some(dimensions.sets)),
-        ("INTERFACES", "interfaces", MapType::Hash, size_of::<u32>(), None),
-    ];
-    let checked = maps.into_iter().map(|(map, name, kind, value_size, entries)| {
-        let pin = pins.maps().join(name);
-        open(&pin, kind, value_size, entries).map(|_| (map, pin))
-    });
-    checked.collect()
-}
-
-/// Opens a pinned map if there is one. aya would take any map for the one that it expects.
-pub fn open(
-    pin: &Path,
-    kind: MapType,
-    value_size: usize,
-    entries: Option<u32>,
-) -> Result<Option<MapData>> {
-    if !pin.exists() {
-        return Ok(None);
-    }
-    let info = MapInfo::from_pin(pin).with_context(|| format!("cannot open {}", pin.display()))?;
-    let fits = info.map_type()? == kind
-        && info.value_size() as usize == value_size
-        && entries.is_none_or(|entries| info.max_entries() == entries);
-    ensure!(
-        fits,
-        "{} is not the map that its name says: start afresh with `shaper detach`",
-        pin.display()
-    );
-    Ok(Some(MapData::from_pin(pin)?))
+    /// A table of quotas of another size, which the policy that we have taken over uses.
+    pub outgrown_quotas: Option<Arc<Region<QuotaSet>>>,
+    rules: Pages<RuleState>,
+    counters: Vec<Pages<CounterLine>>,
+    pools: Pages<PoolState>,
+    nodes: Pages<NodeSet>,
+    quotas: QuotaTables,
+    pinned: Pinned,
+    /// The pins of flow tables of other sizes, which an earlier daemon's programs may still be using.
+    outgrown_flows: Vec<String>,
 }
 
 impl Maps {
+    /// `quota_order` is that of the policy in force, if there is one.
     pub fn new(
         programs: &mut Programs,
         dimensions: Dimensions,
-        pins: Option<&Pins>,
+        pinned: &Pinned,
+        quota_order: Option<u32>,
     ) -> Result<Self> {
-        let folder = pins.map(Pins::maps);
-        let sets =
-            Arc::new(Region::of_map(&programs.share_map("FLOWS")?, dimensions.sets as usize)?);
-        let mut maps = Self {
-            memory: Memory { sets, pages: Vec::new(), shelves: None, names: Names::default() },
-            secret: secret(folder.as_deref())?,
-            accounts: Pages::open(
-                programs.share_map("ACCOUNTS")?,
-                ACCOUNTS_PER_PAGE,
-                folder.clone().map(|folder| (folder, "accounts")),
-            )?,
-            quotas: programs.share_map("QUOTAS")?,
-            folder: folder.clone(),
-            outgrown: Vec::new(),
+        let mut map = |name| programs.share_map(name);
+        let rules = Pages::open((map("RULES")?, 0), SLOTS_PER_PAGE, pinned, "rules")?;
+        let pools = Pages::open((map("POOLS")?, 0), POOLS_PER_PAGE, pinned, "pools")?;
+        let nodes = Pages::open((map("NODES")?, 0), NODE_SETS_PER_PAGE, pinned, "nodes")?;
+        let plane = |plane| {
+            Pages::open(
+                (map("COUNTERS")?, plane * MAX_PAGES),
+                SLOTS_PER_PAGE,
+                pinned,
+                &format!("counters-{plane}"),
+            )
         };
-        if let Some(folder) = folder {
-            maps.inherit(&folder, dimensions)?;
-        }
-        maps.grow_to(dimensions.host_accounts())?;
-        Ok(maps)
-    }
-
-    fn inherit(&mut self, folder: &Path, dimensions: Dimensions) -> Result<()> {
-        for name in names(folder) {
-            let sets = name.strip_prefix("flows-").and_then(|sets| sets.parse().ok());
-            let pin = folder.join(name);
-            if let Some(sets) = sets.filter(|sets| *sets != dimensions.sets)
-                && let Some(map) = open(&pin, MapType::Array, size_of::<Set>(), Some(sets))?
-            {
-                carry_over(&Region::of_map(&map, sets as usize)?, &self.memory.sets);
-                self.outgrown.push(pin);
-            }
-        }
-        Ok(())
-    }
-
-    /// Opens or makes the table of quotas, and copies into it what a table of another size holds.
-    pub fn ensure_shelves(&mut self, order: u32) -> Result<()> {
-        if self.memory.shelves.is_some() {
-            return Ok(());
-        }
-        let pin =
-            |order: u32| self.folder.as_ref().map(|folder| folder.join(format!("shelves-{order}")));
-        let pinned = |order: u32| {
-            pin(order).map_or(Ok(None), |pin| {
-                open(&pin, MapType::Array, size_of::<QuotaSet>(), Some(1 << order))
-            })
+        let counters: Vec<_> = (0..Counter::PLANES).map(plane).collect::<Result<_>>()?;
+        let memory = Memory {
+            flows: Region::of_map(&map("FLOWS")?, dimensions.sets as usize)?.into(),
+            rules: rules.mapped.clone(),
+            counters: Vec::new(),
+            pools: pools.mapped.clone(),
+            nodes: nodes.mapped.clone(),
+            quotas: None,
+            cpus: Region::of_map(&map("CPUS")?, dimensions.cpus as usize)?.into(),
+            host: Region::of_map(&map("HOST")?, 1)?.into(),
+            fragments: Region::of_map(&map("FRAGMENTS")?, FRAGMENT_SLOTS as usize)?.into(),
+            names: Names::default(),
         };
-        if let Some(map) = pinned(order)? {
-            self.memory.shelves = Some(Arc::new(Region::of_map(&map, 1 << order)?));
-            return Ok(());
+        let outgrown_flows = inherit_flows(pinned, &memory)?;
+        let quotas = QuotaTables::new(map("QUOTAS")?, pinned, quota_order)?;
+        let (secret, pinned) = (secret(pinned)?, pinned.clone());
+        Ok(Self {
+            memory,
+            secret,
+            outgrown_quotas: None,
+            rules,
+            counters,
+            pools,
+            nodes,
+            quotas,
+            pinned,
+            outgrown_flows,
+        })
+    }
+
+    /// Makes what is missing.
+    pub fn grow_to(&mut self, lengths: Lengths) -> Result<()> {
+        let planes = self.counters.iter_mut().map(|plane| growth(plane, lengths.slots));
+        let others = [
+            growth(&mut self.rules, lengths.slots),
+            growth(&mut self.pools, lengths.pool_slots),
+            growth(&mut self.nodes, lengths.node_sets),
+        ];
+        side_by_side(planes.chain(others).flatten())
+            .context("the kernel has no room for more rules")?;
+        let memory = &mut self.memory;
+        memory.counters = self.counters.iter().map(|plane| plane.mapped.clone()).collect();
+        (memory.rules, memory.pools, memory.nodes) =
+            (self.rules.mapped.clone(), self.pools.mapped.clone(), self.nodes.mapped.clone());
+        if let Some(order) = lengths.quota_order.filter(|_| memory.quotas.is_none()) {
+            let (table, outgrown) = self.quotas.open(order)?;
+            (memory.quotas, self.outgrown_quotas) = (Some(table), outgrown);
         }
-        let map = Shelves::create(1 << order, MAPPABLE | ANY_LENGTH)
-            .context("the kernel has no room for the quotas; try a smaller max_quota_keys")?;
-        let (table, mut outgrown) = (Region::of_map(map.map(), 1 << order)?, Vec::new());
-        for other in (0..32).filter(|other| *other != order) {
-            if let Some(old) = pinned(other)? {
-                carry_quotas_over(&Region::of_map(&old, 1 << other)?, &table);
-                outgrown.extend(pin(other));
-            }
-        }
-        sys::set_inner_map(self.quotas.fd().as_fd(), order, map.map().fd().as_fd())?;
-        pin(order).map(|pin| map.pin(pin)).transpose()?;
-        self.outgrown.append(&mut outgrown);
-        self.memory.shelves = Some(Arc::new(table));
         Ok(())
     }
 
-    /// Call this once no program of an earlier daemon is left.
-    pub fn drop_outgrown(&mut self) -> Result<()> {
-        Ok(self.outgrown.drain(..).try_for_each(fs::remove_file)?)
-    }
-
-    /// Adds pages until there are so many accounts.
-    pub fn grow_to(&mut self, accounts: u32) -> Result<()> {
-        let pages = accounts.div_ceil(ACCOUNTS_PER_PAGE);
-        self.accounts.grow_to(pages).context("the kernel has no room for more counters")?;
-        self.memory.pages.clone_from(&self.accounts.regions);
-        Ok(())
+    /// Call this once no program and no policy of an earlier daemon is left.
+    pub fn drop_outgrown(&mut self, quota_order: u32) -> Result<()> {
+        self.outgrown_flows.drain(..).try_for_each(|name| self.pinned.remove(&name))?;
+        self.quotas.keep_only(quota_order)
     }
 }
 
-pub fn random_secret() -> Result<Secret> {
-    let mut secret = Secret::zeroed();
-    getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
-    Ok(secret)
+type Growth<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+
+fn growth<T: Words + Send + Sync>(pages: &mut Pages<T>, len: u32) -> Option<Growth<'_>> {
+    pages.is_shorter_than(len).then(|| Box::new(move || pages.grow_to(len)) as Growth)
 }
 
 /// Flows can be found again only under the secret that they were hashed with.
-fn secret(folder: Option<&Path>) -> Result<Secret> {
-    let Some(pin) = folder.map(|folder| folder.join("secret")) else { return random_secret() };
-    if let Some(map) = open(&pin, MapType::Array, size_of::<Secret>(), Some(1))? {
-        return Ok(Secret(SecretMap::try_from(Map::Array(map))?.get(&0, 0)?));
-    }
-    let (secret, mut map) = (random_secret()?, SecretMap::create(1, 0)?);
-    map.set(0, secret.0, 0)?;
-    map.pin(pin)?;
-    Ok(secret)
+fn secret(pinned: &Pinned) -> Result<Secret> {
+    let array = |map: &MapData| {
+        anyhow::Ok(Array::<_, [[u64; 2]; 6]>::try_from(Map::Array(duplicate(map)?))?)
+    };
+    let fill = |map: &MapData| Ok(array(map)?.set(0, random_secret()?.0, 0)?);
+    let map = pinned.open_or_create("secret", Shape::array::<Secret>(1), 0, fill)?;
+    Ok(Secret(array(&map)?.get(&0, 0)?))
 }
 
-/// Copies flows into a table of another size, as far as there is room.
-fn carry_over(old: &Region<Set>, new: &[Set]) {
-    let now = now();
-    for (bucket, label) in old.iter().flat_map(|set| set.buckets.iter().zip(&set.labels)) {
-        let tag = Tag(bucket.tag.get());
-        let set = &new[tag.set_among(new.len() as u32) as usize];
-        if tag.0 != 0
-            && set.find(tag).is_none()
-            && let (Vacancy::Free, way) = set.vacancy(tag, now, 0)
-            && let Some(slot) = set.claim(way, tag, || label.get())
-        {
-            slot.copy_from(bucket);
-        }
-    }
-}
-
-fn carry_quotas_over(old: &Region<QuotaSet>, new: &[QuotaSet]) {
-    let now = now();
-    for ((tag, usage), label) in
-        old.iter().flat_map(|shelf| shelf.tags.iter().zip(&shelf.usages).zip(&shelf.labels))
+/// Copies the flows of tables of other sizes, as far as there is room, and gives those tables' pins.
+fn inherit_flows(pinned: &Pinned, memory: &Memory) -> Result<Vec<String>> {
+    let (mut outgrown, now) = (Vec::new(), now());
+    for sets in
+        pinned.numbered("flows-").into_iter().filter(|it| *it as usize != memory.flows.len())
     {
-        let tag = Tag(tag.get());
-        let shelves = quota::shelves_of(tag, new.len().ilog2()).map(|index| &new[index as usize]);
-        if usage.ends_at.get() > now
-            && let Some(slot) = quota::enter(shelves, tag, || label.get(), now, false)
-        {
-            slot.copy_from(usage);
+        let name = format!("flows-{sets}");
+        let Some(map) = pinned.open(&name, Shape::array::<Set>(sets))? else { continue };
+        let old = Region::<Set>::of_map(&map, sets as usize)?;
+        for (bucket, label) in old.iter().flat_map(|set| set.buckets.iter().zip(&set.labels)) {
+            // Of two copies, one is left from a start that failed.
+            let slot = memory.flow_slot(Tag(bucket.tag.get()), Revision::default(), label, now);
+            slot.filter(|slot| slot.drained_at() < bucket.drained_at())
+                .inspect(|slot| slot.copy_from(bucket));
         }
+        outgrown.push(name);
     }
+    Ok(outgrown)
 }

@@ -1,9 +1,12 @@
 //! The eBPF object: its programs, its maps and their pins.
 
+pub mod interfaces;
 pub mod maps;
 pub mod notices;
 pub mod pages;
+pub mod pinned;
 pub mod pins;
 pub mod policy_buffers;
 pub mod programs;
+pub mod quota_table;
 pub mod sys;

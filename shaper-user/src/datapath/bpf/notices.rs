@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use aya::maps::{Array, Map, MapData, RingBuf};
-use shaper_common::decide::Notice;
+use shaper_common::abi::notice::Notice;
 use tokio::io::unix::AsyncFd;
 
 use super::programs::{Programs, watch_readable};

@@ -1,57 +1,54 @@
 //! An array that grows by pages, which never move. Each is a map of fixed length inside an array of
 //! maps, and the kernel inlines a lookup in both.
 
-use std::{os::fd::AsFd, path::PathBuf, sync::Arc, thread};
+use std::{os::fd::AsFd, sync::Arc, thread};
 
 use anyhow::Result;
-use aya::maps::{Array, IterableMap, MapData, MapType};
+use aya::maps::MapData;
 
 use super::{
-    maps::{MAPPABLE, open},
-    sys,
+    pinned::{Pinned, Shape},
+    sys::{self, MAPPABLE},
 };
-use crate::datapath::memory::region::{Region, Words};
+use crate::datapath::memory::region::{Paged, Region, Words};
 
-/// `WORDS` is the size of a `T`.
-pub struct Pages<T, const WORDS: usize> {
-    pub regions: Vec<Arc<Region<T>>>,
+pub struct Pages<T> {
+    pub mapped: Paged<T>,
     outer: MapData,
+    /// Where the pages start in `outer`.
+    offset: u32,
     first: Option<MapData>,
-    items_per_page: u32,
-    /// The folder of the pins, and what their names begin with.
-    pins: Option<(PathBuf, &'static str)>,
+    pinned: Pinned,
+    /// What the names of the pins begin with.
+    prefix: String,
 }
 
-impl<T: Words + Send + Sync, const WORDS: usize> Pages<T, WORDS> {
+impl<T: Words + Send + Sync> Pages<T> {
     /// Inherits the pages that are pinned.
     pub fn open(
-        outer: MapData,
-        items_per_page: u32,
-        pins: Option<(PathBuf, &'static str)>,
+        (outer, offset): (MapData, u32),
+        per_page: u32,
+        pinned: &Pinned,
+        prefix: &str,
     ) -> Result<Self> {
-        const { assert!(size_of::<T>() == WORDS * 8) };
-        let mut pages = Self { regions: Vec::new(), outer, first: None, items_per_page, pins };
-        while let Some(pin) = pages.pin_of_next()
-            && let Some(map) = open(&pin, MapType::Array, size_of::<T>(), Some(items_per_page))?
-        {
-            pages.adopt(&map)?;
+        let (mapped, prefix) = (Paged::new(per_page), format!("{prefix}-"));
+        let mut pages = Self { mapped, outer, offset, first: None, pinned: pinned.clone(), prefix };
+        while let Some(map) = pinned.open(&pages.name_of_next(), Shape::array::<T>(per_page))? {
+            pages.adopt(map)?;
         }
         Ok(pages)
     }
 
-    pub fn grow_to(&mut self, pages: u32) -> Result<()> {
+    pub fn is_shorter_than(&self, len: u32) -> bool {
+        (self.mapped.pages.len() as u32) < len.div_ceil(self.mapped.per_page())
+    }
+
+    pub fn grow_to(&mut self, len: u32) -> Result<()> {
         const AT_ONCE: usize = 64;
-        for numbers in Vec::from_iter(self.regions.len() as u32..pages).chunks(AT_ONCE) {
-            // Each insertion waits for an RCU grace period. Side by side, they wait for the same one.
-            let added: Result<Vec<_>> = thread::scope(|scope| {
-                let threads =
-                    Vec::from_iter(numbers.iter().map(|it| scope.spawn(|| self.add(*it))));
-                threads.into_iter().map(|it| it.join().expect("it does not panic")).collect()
-            });
-            for page in added? {
-                self.pin_of_next().map(|pin| page.map().pin(pin)).transpose()?;
-                self.adopt(page.map())?;
-            }
+        let missing = self.mapped.pages.len() as u32..len.div_ceil(self.mapped.per_page());
+        for numbers in Vec::from_iter(missing).chunks(AT_ONCE) {
+            let added = side_by_side(numbers.iter().map(|number| || self.add(*number)))?;
+            added.into_iter().try_for_each(|page| self.adopt(page))?;
         }
         Ok(())
     }
@@ -63,26 +60,33 @@ impl<T: Words + Send + Sync, const WORDS: usize> Pages<T, WORDS> {
     }
 
     fn insert(&self, number: u32, page: &MapData) -> Result<()> {
-        Ok(sys::set_inner_map(self.outer.fd().as_fd(), number, page.fd().as_fd())?)
+        Ok(sys::set_inner_map(self.outer.fd().as_fd(), self.offset + number, page.fd().as_fd())?)
     }
 
-    fn add(&self, number: u32) -> Result<Array<MapData, [u64; WORDS]>> {
-        let page = Array::create(self.items_per_page, MAPPABLE)?;
-        self.insert(number, page.map())?;
+    fn add(&self, number: u32) -> Result<MapData> {
+        let page = sys::create_array(size_of::<T>(), self.mapped.per_page(), MAPPABLE)?;
+        self.insert(number, &page)?;
         Ok(page)
     }
 
-    fn adopt(&mut self, page: &MapData) -> Result<()> {
-        self.regions.push(Arc::new(Region::of_map(page, self.items_per_page as usize)?));
-        if self.first.is_none() {
-            self.first = Some(MapData::from_fd(page.fd().as_fd().try_clone_to_owned()?)?);
-        }
+    fn adopt(&mut self, page: MapData) -> Result<()> {
+        self.pinned.keep(&self.name_of_next(), &page)?;
+        self.mapped.pages.push(Arc::new(Region::of_map(&page, self.mapped.per_page() as usize)?));
+        self.first.get_or_insert(page);
         Ok(())
     }
 
-    fn pin_of_next(&self) -> Option<PathBuf> {
-        self.pins
-            .as_ref()
-            .map(|(folder, name)| folder.join(format!("{name}-{}", self.regions.len())))
+    fn name_of_next(&self) -> String {
+        format!("{}{}", self.prefix, self.mapped.pages.len())
     }
+}
+
+/// Each insertion of a page waits for an RCU grace period. Side by side, they wait for the same one.
+pub fn side_by_side<T: Send>(
+    jobs: impl IntoIterator<Item = impl FnOnce() -> Result<T> + Send>,
+) -> Result<Vec<T>> {
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(jobs.into_iter().map(|job| scope.spawn(job)));
+        threads.into_iter().map(|it| it.join().expect("it does not panic")).collect()
+    })
 }

@@ -12,9 +12,13 @@ use nix::{
     sys::statfs::{BPF_FS_MAGIC, statfs},
     unistd::getppid,
 };
-use shaper_common::LAYOUT_VERSION;
+use shaper_common::abi::LAYOUT_VERSION;
 
 use crate::host::folder::names;
+
+const FIRST_LAYOUT: &str = "v1";
+/// What an earlier layout's folder is renamed to, so that it goes in one step.
+const RETIRED: &str = "retired";
 
 #[derive(Clone, Debug)]
 pub struct Pins {
@@ -51,12 +55,14 @@ impl Pins {
     /// Makes the folders, unless there are maps that this version could misread.
     pub fn claim(&self) -> Result<()> {
         let ours = format!("v{LAYOUT_VERSION}");
-        if let Some(other) = names(&self.root).find(|name| name.starts_with('v') && *name != ours) {
+        let is_unknown = |name: &str| name.starts_with('v') && name != ours && name != FIRST_LAYOUT;
+        if let Some(other) = names(&self.root).find(|name| is_unknown(name)) {
             bail!(
-                "the limits in force have layout {other}, and this shaper knows only {ours}: \
+                "the limits in force have layout {other}, and this shaper knows only those up to {ours}: \
                  run the newer shaper, or lift them with `shaper detach`"
             );
         }
+        fs::remove_dir_all(self.root.join(RETIRED)).ok();
         make_folder(&self.maps())?;
         make_folder(&self.links())
     }
@@ -65,13 +71,25 @@ impl Pins {
         self.root.join(format!("v{LAYOUT_VERSION}"))
     }
 
+    /// The maps of the first release, if it has left any.
+    pub fn first_layout(&self) -> Option<PathBuf> {
+        Some(self.root.join(FIRST_LAYOUT)).filter(|folder| folder.exists())
+    }
+
+    pub fn retire_first_layout(&self) -> Result<()> {
+        fs::rename(self.root.join(FIRST_LAYOUT), self.root.join(RETIRED))?;
+        Ok(fs::remove_dir_all(self.root.join(RETIRED))?)
+    }
+
     /// Links have no layout, so every version finds them here.
     pub fn links(&self) -> PathBuf {
         self.root.join("links")
     }
 
     pub fn remove(self) -> Result<()> {
-        for name in names(&self.root).filter(|name| name.starts_with('v') || name == "links") {
+        for name in names(&self.root)
+            .filter(|name| name.starts_with('v') || name == "links" || name == RETIRED)
+        {
             let folder = self.root.join(name);
             fs::remove_dir_all(&folder)
                 .with_context(|| format!("cannot remove {}", folder.display()))?;

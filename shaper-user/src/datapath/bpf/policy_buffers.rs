@@ -1,5 +1,5 @@
-//! Puts an image in force. It is written into the bank that no packet reads, and then one word turns
-//! all packets to that bank.
+//! Puts a compiled policy in force. It is written into the buffer that no packet reads, and then one
+//! word turns all packets to that buffer.
 
 use std::sync::atomic::{Ordering::Release, fence};
 
@@ -10,47 +10,53 @@ use shaper_common::abi::{
     word::Word,
 };
 
-use super::{pages::Pages, pins::Pins, programs::Programs};
+use super::{pages::Pages, pinned::Pinned, programs::Programs};
+use crate::policy::compile::size::LIMIT_MIB;
 
-const WORDS: usize = size_of::<Block>() / 8;
+pub type SharedBlock = [Word; size_of::<Block>() / 8];
 
 pub struct PolicyBuffers {
-    pages: Pages<[Word; WORDS], WORDS>,
+    pages: Pages<SharedBlock>,
     in_force: Array<MapData, u64>,
 }
 
 impl PolicyBuffers {
-    pub fn open(programs: &mut Programs, pins: Option<&Pins>) -> Result<Self> {
-        let pins = pins.map(|pins| (pins.maps(), "images"));
-        let pages = Pages::open(programs.share_map("IMAGES")?, BLOCKS_PER_PAGE, pins)?;
-        // The last daemon may have died before the last packet left the other bank.
+    pub fn open(programs: &mut Programs, pinned: &Pinned) -> Result<Self> {
+        let pages =
+            Pages::open((programs.share_map("POLICIES")?, 0), BLOCKS_PER_PAGE, pinned, "policies")?;
+        // The last daemon may have died before the last packet left the other buffer.
         pages.wait_for_programs()?;
         Ok(Self { pages, in_force: Map::Array(programs.share_map("GENERATION")?).try_into()? })
     }
 
     pub fn header_in_force(&self) -> Result<Option<Header>> {
-        let (page, offset) = Generation(self.in_force.get(&0, 0)?).place_of(0);
-        let block = self.pages.regions.get(page as usize).map(|page| &page[offset as usize]);
-        Ok(block.map(|words| bytemuck::cast(words.each_ref().map(Word::get))))
+        let generation = Some(self.in_force.get(&0, 0)?).filter(|it| *it != 0).map(Generation);
+        Ok(generation.map(|it| bytemuck::cast(self.block(it, 0).each_ref().map(Word::get))))
     }
 
-    /// Returns once no packet can see the image before.
-    pub fn publish(&mut self, image: &[Block]) -> Result<()> {
+    /// Returns once no packet can see the policy before.
+    pub fn publish(&mut self, blocks: &[Block]) -> Result<()> {
         ensure!(
-            image.len() <= MAX_BLOCKS as usize,
-            "the policy compiles to more than the limit of {} MiB: shorten its address lists",
-            (MAX_BLOCKS as usize * size_of::<Block>()) >> 20
+            blocks.len() <= MAX_BLOCKS as usize,
+            "the policy compiles to more than the limit of {LIMIT_MIB} MiB: shorten its address lists"
         );
-        let pages = Generation::BANKS * (image.len() as u32).div_ceil(BLOCKS_PER_PAGE);
-        self.pages.grow_to(pages).context("the kernel has no room for the policy")?;
+        let len = Generation::BUFFERS * (blocks.len() as u32).next_multiple_of(BLOCKS_PER_PAGE);
+        self.pages.grow_to(len).context("the kernel has no room for the policy")?;
         let next = Generation(self.in_force.get(&0, 0)? + 1);
-        for (block, index) in image.iter().zip(0..) {
-            let (page, offset) = next.place_of(index);
-            let words = &self.pages.regions[page as usize][offset as usize];
-            words.iter().zip(block).for_each(|(word, value)| word.set(*value));
+        for (block, index) in blocks.iter().zip(0..) {
+            self.block(next, index).iter().zip(block).for_each(|(word, value)| word.set(*value));
         }
         fence(Release);
         self.in_force.set(0, next.0, 0).context("the kernel refused the policy")?;
+        self.wait_for_programs()
+    }
+
+    pub fn wait_for_programs(&self) -> Result<()> {
         self.pages.wait_for_programs()
+    }
+
+    fn block(&self, generation: Generation, index: u32) -> &SharedBlock {
+        let (page, offset) = generation.place_of(index);
+        &self.pages.mapped.pages[page as usize][offset as usize]
     }
 }

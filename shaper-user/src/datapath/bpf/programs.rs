@@ -1,18 +1,27 @@
 //! The eBPF object. Each of its programs is verified when a hook first needs it.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Map, MapData, RingBuf},
+    maps::{Map, MapData, MapType, RingBuf},
     programs::{ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
+use shaper_common::abi::{
+    compiled_policy::MAX_POLICY_PAGES,
+    counters::MAX_PLANES,
+    flows::Set,
+    state::{
+        CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES,
+        MAX_POOL_PAGES,
+    },
+};
 use tokio::io::{Interest, unix::AsyncFd};
 use tracing::debug;
 
-use super::{maps, pins::Pins};
+use super::pinned::{Pinned, Shape, duplicate};
 use crate::policy::compile::Dimensions;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/shaper.o");
@@ -28,14 +37,14 @@ pub struct Options {
 
 pub struct Programs {
     object: Ebpf,
-    /// Whether to hand out the programs that have pools, quotas and queues.
+    /// Whether to hand out the programs that have the optional stages.
     pub staged: bool,
     pub diagnostics: Option<Diagnostics>,
 }
 
 impl Programs {
     /// Makes the maps, or opens those that are pinned.
-    pub fn new(dimensions: Dimensions, pins: Option<&Pins>, options: Options) -> Result<Self> {
+    pub fn new(dimensions: Dimensions, pinned: &Pinned, options: Options) -> Result<Self> {
         let [diagnose, test_clock] = [options.diagnose, options.test_clock].map(u8::from);
         let mut loader = EbpfLoader::new();
         loader
@@ -43,11 +52,13 @@ impl Programs {
             .override_global("DIAGNOSE", &diagnose, true)
             .override_global("USE_TEST_CLOCK", &test_clock, true)
             .override_global("SET_COUNT", &dimensions.sets, true)
-            .override_global("MEMO_COUNT", &dimensions.memos, true)
+            .override_global("MATCH_COUNT", &dimensions.matches, true)
             .map_max_entries("FLOWS", dimensions.sets)
-            .map_max_entries("MEMOS", dimensions.memos);
-        if let Some(pins) = pins {
-            for (map, pin) in maps::pinned(pins, dimensions)? {
+            .map_max_entries("CPUS", dimensions.cpus)
+            .map_max_entries("MATCHES", dimensions.matches);
+        let lasting = lasting_maps(dimensions);
+        for (map, name, shape) in &lasting {
+            if let Some((_, pin)) = pinned.open(name, *shape)?.zip(pinned.path(name)) {
                 loader.map_pin_path(map, pin);
             }
         }
@@ -55,7 +66,11 @@ impl Programs {
             .load(OBJECT)
             .context("the kernel refused shaper's maps; try a smaller max_flows")?;
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
-        Ok(Self { object, staged: false, diagnostics })
+        let mut programs = Self { object, staged: false, diagnostics };
+        for (map, name, _) in &lasting {
+            pinned.keep(name, &programs.share_map(map)?)?;
+        }
+        Ok(programs)
     }
 
     /// The map stays with the object too, since programs that are loaded later refer to it.
@@ -65,11 +80,12 @@ impl Programs {
 
     /// Another handle on a map of the object.
     pub fn share_map(&mut self, name: &str) -> Result<MapData> {
-        let (Map::Array(data) | Map::ArrayOfMaps(data) | Map::RingBuf(data)) = self.map(name)?
+        let (Map::Array(data) | Map::ArrayOfMaps(data) | Map::HashMap(data) | Map::RingBuf(data)) =
+            self.map(name)?
         else {
             bail!("map {name} cannot be shared")
         };
-        Ok(MapData::from_fd(data.fd().as_fd().try_clone_to_owned()?)?)
+        duplicate(data)
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
@@ -111,6 +127,28 @@ impl Programs {
             .program_mut(name)
             .with_context(|| format!("the eBPF object has no program {name}"))
     }
+}
+
+/// The maps of the object that are pinned, with the names of their pins.
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 12] {
+    let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
+    [
+        named("GENERATION", Shape::array::<u64>(1)),
+        named("POLICIES", Shape::of_maps(MAX_POLICY_PAGES)),
+        named("RULES", Shape::of_maps(MAX_PAGES)),
+        named("COUNTERS", Shape::of_maps(MAX_PLANES * MAX_PAGES)),
+        named("POOLS", Shape::of_maps(MAX_POOL_PAGES)),
+        named("NODES", Shape::of_maps(MAX_NODE_PAGES)),
+        named("QUOTAS", Shape::of_maps(32)),
+        named("CPUS", Shape::array::<CpuState>(dimensions.cpus)),
+        named("HOST", Shape::array::<HostState>(1)),
+        named("FRAGMENTS", Shape::array::<FragmentSlot>(FRAGMENT_SLOTS)),
+        named(
+            "INTERFACES",
+            Shape { kind: MapType::Hash, value_size: size_of::<u32>(), entries: None },
+        ),
+        ("FLOWS", format!("flows-{}", dimensions.sets), Shape::array::<Set>(dimensions.sets)),
+    ]
 }
 
 fn refusal(error: ProgramError) -> anyhow::Error {

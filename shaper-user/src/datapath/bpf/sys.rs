@@ -10,25 +10,31 @@ use std::{
     path::Path,
 };
 
+use aya::maps::{MapData, MapType};
 use nix::{errno::Errno, libc};
 
+pub const MAPPABLE: u32 = 1 << 10;
+pub const ANY_LENGTH: u32 = 1 << 12;
+
+const BPF_MAP_CREATE: u32 = 0;
 const BPF_MAP_UPDATE_ELEM: u32 = 2;
+const BPF_MAP_DELETE_ELEM: u32 = 3;
 const BPF_OBJ_GET: u32 = 7;
 const BPF_LINK_DETACH: u32 = 34;
 
 /// # Safety
 /// `attributes` must be the start of `bpf_attr` for `command`, with valid pointers.
-unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i64> {
+pub unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i32> {
     // SAFETY: the caller vouches for the attributes.
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) };
-    Ok(Errno::result(result)?)
+    Ok(Errno::result(result)? as i32)
 }
 
 /// Takes a pinned link off its hook now. Removing the pin does so only some time later.
 pub fn detach_pinned_link(pin: &Path) -> io::Result<()> {
     let pin = CString::new(pin.as_os_str().as_bytes())?;
     // SAFETY: the first attribute is the path, and the result is a new descriptor.
-    let link = unsafe { OwnedFd::from_raw_fd(bpf(BPF_OBJ_GET, &mut (pin.as_ptr() as u64))? as _) };
+    let link = unsafe { OwnedFd::from_raw_fd(bpf(BPF_OBJ_GET, &mut (pin.as_ptr() as u64))?) };
     // SAFETY: the only attribute is the link.
     unsafe { bpf(BPF_LINK_DETACH, &mut link.as_raw_fd()) }.map(drop)
 }
@@ -42,4 +48,20 @@ pub fn set_inner_map(outer: BorrowedFd, index: u32, inner: BorrowedFd) -> io::Re
     // SAFETY: an array of maps has four-byte keys and values.
     unsafe { bpf(BPF_MAP_UPDATE_ELEM, &mut Update([outer.as_raw_fd() as u32, 0], key, value)) }
         .map(drop)
+}
+
+/// Unlike aya's, this takes the size of a value at run time.
+pub fn create_array(value_size: usize, len: u32, flags: u32) -> anyhow::Result<MapData> {
+    let mut attributes =
+        [MapType::Array as u32, size_of::<u32>() as u32, value_size as u32, len, flags];
+    // SAFETY: there is no pointer among these, and the result is a new descriptor.
+    Ok(MapData::from_fd(unsafe { OwnedFd::from_raw_fd(bpf(BPF_MAP_CREATE, &mut attributes)?) })?)
+}
+
+pub fn remove_inner_map(outer: BorrowedFd, index: u32) -> io::Result<()> {
+    #[repr(C)]
+    struct Delete([u32; 2], u64);
+    let mut attributes = Delete([outer.as_raw_fd() as u32, 0], (&raw const index) as u64);
+    // SAFETY: an array of maps has four-byte keys.
+    unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut attributes) }.map(drop)
 }

@@ -1,5 +1,8 @@
 //! The state that packets change, as mapped memory.
 
-pub mod counter_allocator;
 pub mod interface_ids;
 pub mod region;
+pub mod slot_allocator;
+mod tables;
+
+pub use self::tables::{Lengths, Memory};

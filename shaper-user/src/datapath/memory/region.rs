@@ -1,13 +1,24 @@
 //! An array in mapped memory: that of a BPF map, or an anonymous stand-in for one.
 
-use std::{io, marker::PhantomData, ops::Deref, os::fd::AsFd, slice};
+use std::{
+    io,
+    marker::PhantomData,
+    ops::{Deref, Index},
+    os::fd::AsFd,
+    slice,
+    sync::Arc,
+};
 
 use aya::maps::MapData;
 use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
-use shaper_common::{
-    abi::{counters::Account, word::Word},
+use shaper_common::abi::{
+    bucket::Bucket,
+    counters::CounterLine,
     flows::Set,
+    quota::{QuotaSet, Usage},
+    state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+    word::Word,
 };
 
 /// # Safety
@@ -29,18 +40,28 @@ pub unsafe trait Words: Zeroable {
     }
 }
 
-// SAFETY: it is `repr(C)` and made of words, like those below.
-unsafe impl Words for Account {}
-// SAFETY: see above.
-unsafe impl Words for shaper_common::bucket::Bucket {}
-// SAFETY: see above.
+macro_rules! made_of_words {
+    ($($record:ty),*) => {$(
+        // SAFETY: it is `repr(C)` and made of words, as the tests of `abi` hold.
+        unsafe impl Words for $record {}
+    )*};
+}
+
+made_of_words!(
+    Bucket,
+    CounterLine,
+    CpuState,
+    FragmentSlot,
+    HostState,
+    NodeSet,
+    PoolState,
+    QuotaSet,
+    RuleState,
+    Set,
+    Usage
+);
+// SAFETY: it is an array of words.
 unsafe impl<const LEN: usize> Words for [Word; LEN] {}
-// SAFETY: see above.
-unsafe impl Words for Set {}
-// SAFETY: see above.
-unsafe impl Words for shaper_common::quota::QuotaSet {}
-// SAFETY: see above.
-unsafe impl Words for shaper_common::quota::Usage {}
 
 pub struct Region<T> {
     mapping: MmapRaw,
@@ -66,5 +87,49 @@ impl<T: Words> Deref for Region<T> {
     fn deref(&self) -> &[T] {
         // SAFETY: the mapping is page-aligned, holds `len` items and lives as long as `self`.
         unsafe { slice::from_raw_parts(self.mapping.as_ptr().cast(), self.len) }
+    }
+}
+
+/// An array of regions of one length. A clone shares them.
+pub struct Paged<T> {
+    pub pages: Vec<Arc<Region<T>>>,
+    per_page: u32,
+}
+
+impl<T> Clone for Paged<T> {
+    fn clone(&self) -> Self {
+        Self { pages: self.pages.clone(), per_page: self.per_page }
+    }
+}
+
+impl<T: Words> Paged<T> {
+    pub fn new(per_page: u32) -> Self {
+        Self { pages: Vec::new(), per_page }
+    }
+
+    pub fn anonymous(per_page: u32, len: u32) -> io::Result<Self> {
+        let pages =
+            (0..len.div_ceil(per_page)).map(|_| Region::anonymous(per_page as usize).map(Arc::new));
+        Ok(Self { pages: pages.collect::<Result<_, _>>()?, per_page })
+    }
+
+    pub fn per_page(&self) -> u32 {
+        self.per_page
+    }
+
+    pub fn get(&self, index: u32) -> Option<&T> {
+        self.pages.get((index / self.per_page) as usize)?.get((index % self.per_page) as usize)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.pages.iter().flat_map(|page| page.iter())
+    }
+}
+
+impl<T: Words> Index<u32> for Paged<T> {
+    type Output = T;
+
+    fn index(&self, index: u32) -> &T {
+        self.get(index).expect("a slot has its page")
     }
 }

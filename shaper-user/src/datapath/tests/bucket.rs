@@ -137,15 +137,43 @@ fn a_large_packet_in_xdp_buffers() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_changed_rule_forgets_its_debt_and_gains_one_capacity_at_most() {
+fn a_changed_rule_stays_as_full_as_it_was_and_leaks_at_its_new_rate() {
     let (mut rig, frame) =
         (Rig::rule(Engine::Tc, "rate = '1/hour'; capacity = 5"), Frame::default());
     assert_eq!(rig.offer(&frame, 20, 0), 5);
     rig.set("a", json!({"dport": 5000}));
     assert_eq!(rig.offer(&frame, 20, 0), 0);
     rig.set("a", json!({"rate": "100pps"}));
-    assert_eq!(rig.offer(&frame, 20, 0), 5);
-    rig.ns += SECOND / 100;
+    assert_eq!(rig.offer(&frame, 20, 0), 0);
+    rig.ns += SECOND / 100 - 1000;
     assert_eq!(rig.offer(&frame, 20, 0), 1);
-    assert_eq!(rig.counters("a").passed.packets, 11);
+    // It leaks from the change on, and not only from its next packet.
+    rig.set("a", json!({"rate": "1/hour", "capacity": 50}));
+    assert_eq!(rig.offer(&frame, 20, 0), 0);
+    rig.set("a", json!({"rate": "10pps"}));
+    rig.ns += 2 * SECOND + SECOND / 20;
+    assert_eq!(rig.offer(&frame, 50, 0), 21);
+    assert_eq!(rig.counters("a").passed.packets, 27);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn retuning_twenty_times_a_second_grants_no_burst() {
+    let rates = [json!({"rate": "990kbit"}), json!({"rate": "1010kbit"})];
+    let capacities = [json!({"capacity": "15kB"}), json!({"capacity": "1MB"})];
+    let both = [
+        json!({"rate": "500kbit", "capacity": "20kB"}),
+        json!({"rate": "1500kbit", "capacity": "1s"}),
+    ];
+    for (per, changes) in [("all", &rates), ("flow", &capacities), ("src", &both)] {
+        let mut rig = Rig::rule(Engine::Tc, &format!("per = '{per}'; rate = '1mbit'"));
+        let frame = Frame::default().sized(1250);
+        rig.offer(&frame, 100, 0);
+        let passed = changes.iter().cycle().take(40).map(|change| {
+            rig.set("a", change.clone());
+            rig.offer(&frame, 50, SECOND / 1000)
+        });
+        let passed: u64 = passed.sum();
+        assert!((185..=202).contains(&passed), "{per}: {passed} of 200");
+    }
 }

@@ -3,29 +3,46 @@
 use std::sync::Arc;
 
 use shaper_lab::{capture, frame::Frame};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 use super::rig::{Engine, Rig};
 use crate::{
-    datapath::{Options, bpf::programs::Programs},
+    datapath::{
+        Options,
+        bpf::{pinned::Pinned, programs::Programs},
+    },
     policy::{compile::Dimensions, model::limits::MAX_RULES, tests::policy},
     simulate::{Simulation, offline_view},
 };
 
+/// Each step of a stage is verified once, on a stack frame beside those of the others. So twice the
+/// stages take less than twice these instructions, and no more stack.
 #[test]
 #[ignore = "needs root"]
 fn the_verifier_has_half_its_budget_left() {
     const BUDGET: u32 = 1_000_000;
+    // A refusal comes with the verifier's log.
+    let log = tracing_subscriber::fmt::layer().with_test_writer();
+    tracing_subscriber::registry()
+        .with(log)
+        .with(Targets::new().with_target("shaper", Level::DEBUG))
+        .try_init()
+        .ok();
+    let options = Options { diagnose: true, test_clock: true };
     let mut programs =
-        Programs::new(Dimensions::new(1024, 2), None, Options { diagnose: true, test_clock: true })
-            .unwrap();
-    let mut counts = Vec::new();
+        Programs::new(Dimensions::new(1024, 2), &Pinned::default(), options).unwrap();
+    let mut counts = vec![programs.divert().unwrap().info()];
     for staged in [false, true] {
         programs.staged = staged;
-        let xdp = programs.xdp().unwrap().info();
-        let tc = [false, true].map(|it| programs.tc(it, it).unwrap().info());
-        let all = tc.into_iter().chain([xdp]);
-        counts.extend(all.map(|info| info.unwrap().verified_instruction_count().unwrap()));
+        counts.push(programs.xdp().unwrap().info());
+        for (egress, bare) in [(false, false), (false, true), (true, false), (true, true)] {
+            counts.push(programs.tc(egress, bare).unwrap().info());
+        }
     }
+    let counts = Vec::from_iter(
+        counts.into_iter().map(|info| info.unwrap().verified_instruction_count().unwrap()),
+    );
     println!("verified instructions: {counts:?}");
     assert!(counts.iter().all(|count| *count < BUDGET / 2), "{counts:?}");
 }

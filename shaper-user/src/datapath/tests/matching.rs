@@ -46,7 +46,8 @@ fn the_link_needs_no_permission(engine: Engine) {
     for (kind, hop_limit, passes) in
         [(133, 255, true), (137, 255, true), (135, 254, false), (128, 255, false)]
     {
-        let mut icmp = Frame { proto: 58, sport: kind << 8, ..Frame::v6() }.bytes();
+        let mut icmp =
+            Frame { proto: 58, sport: kind << 8, ..Frame::between("fe80::1", "ff02::1") }.bytes();
         icmp[21] = hop_limit;
         assert_eq!(rig.passes(&icmp), passes);
     }

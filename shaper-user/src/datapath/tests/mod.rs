@@ -24,6 +24,7 @@ mod bucket;
 mod bytecode;
 mod matching;
 mod model;
+mod races;
 mod rig;
 mod stages;
 mod table;

@@ -6,23 +6,21 @@ use aya::{
     maps::Array,
     programs::{TestRun, TestRunOptions},
 };
-use bytemuck::Zeroable;
 use shaper_common::{
     abi::time::TICKS_PER_NS,
-    decide::decide,
-    flows::Set,
+    limiter::codel,
     parse::{Envelope, Packet},
-    queue,
 };
 use shaper_lab::frame::Frame;
 
 use crate::{
     datapath::{
         Datapath, OnFailure, Options,
-        memory::{interface_ids, region::Words},
-        view::{View, machines::Replay, moment},
+        bpf::interfaces,
+        memory::region::Words,
+        view::{View, machines::InProcess, moment, now},
     },
-    policy::{Policy, tests::policy},
+    policy::{Policy, compile::Interfaces, tests::policy},
     report::stats::{Counters, Stats},
 };
 
@@ -51,16 +49,27 @@ pub struct Rig {
     pub departure_ns: u64,
 }
 
-fn interfaces() -> Vec<(u32, String)> {
+fn interface_names() -> Vec<(u32, String)> {
     vec![(INTERFACE, "eth0".into())]
 }
 
 fn enforce(datapath: &mut Datapath, policy: Policy) -> Arc<View> {
     datapath.programs.staged = false;
     datapath.choose_programs(&policy);
-    let view = datapath.publish(&Arc::new(policy), interfaces(), OnFailure::Refuse).unwrap();
+    let view = datapath
+        .publish(
+            &Arc::new(policy),
+            Interfaces { names: interface_names(), are_stacked: false },
+            OnFailure::Refuse,
+        )
+        .unwrap();
     datapath.allocator.keep_only(&view.policy, &view.memory);
     view
+}
+
+fn clear<'a, T: Words + 'a>(records: impl Iterator<Item = &'a T>) {
+    let blank = T::zeroed();
+    records.for_each(|record| record.copy_from(&blank));
 }
 
 impl Rig {
@@ -75,7 +84,8 @@ impl Rig {
 
     pub fn with(engine: Engine, policy: Policy) -> Self {
         if engine == Engine::Core {
-            let view = Arc::new(View::offline(Arc::new(policy), interfaces(), moment()).unwrap());
+            let view =
+                Arc::new(View::offline(Arc::new(policy), interface_names(), moment()).unwrap());
             return Self {
                 engine,
                 view,
@@ -87,31 +97,36 @@ impl Rig {
             };
         }
         let max_flows = policy.settings.max_flows;
-        let spare =
-            SPARE.lock().unwrap().extract_if(.., |it| it.dimensions.sets * 4 == max_flows).next();
+        let spare = SPARE
+            .lock()
+            .unwrap()
+            .extract_if(.., |it| it.compiler.dimensions.sets * 4 == max_flows)
+            .next();
         let options = Options { test_clock: true, ..Options::default() };
         let mut datapath =
             spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
-        interface_ids::introduce(&mut datapath.programs, &interfaces()).unwrap();
+        interfaces::introduce(&mut datapath.programs, &interface_names()).unwrap();
         datapath.allocator.keep_only(&Policy::default(), &datapath.maps.memory);
         let view = enforce(&mut datapath, policy);
-        let blank = Set::zeroed();
-        view.memory
-            .sets
-            .iter()
-            .filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0))
-            .for_each(|set| set.copy_from(&blank));
-        let tags = view
-            .memory
-            .shelves
-            .iter()
-            .flat_map(|table| table.iter())
-            .flat_map(|shelf| shelf.tags.iter().zip(&shelf.usages));
-        for (tag, usage) in tags.filter(|(tag, _)| tag.get() != 0) {
-            tag.set(0);
-            usage.copy_from(&Zeroable::zeroed());
-        }
-        view.host_accounts().for_each(|account| account.copy_from(&Zeroable::zeroed()));
+        let memory = &view.memory;
+        clear(memory.flows.iter().filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0)));
+        clear(
+            memory
+                .quotas
+                .iter()
+                .flat_map(|table| table.iter())
+                .filter(|set| set.tags.iter().any(|it| it.get() != 0)),
+        );
+        clear(memory.nodes.iter().filter(|set| set.0.iter().any(|it| it.tag.get() != 0)));
+        clear(
+            memory
+                .counters
+                .iter()
+                .flat_map(|plane| plane.iter().take(view.dimensions.reserved_slots() as usize)),
+        );
+        clear(memory.fragments.iter());
+        clear(memory.cpus.iter());
+        clear(memory.host.iter());
         Self {
             engine,
             view,
@@ -125,9 +140,15 @@ impl Rig {
 
     /// Changes fields of a rule, live. Only the kernel has changes.
     pub fn set(&mut self, name: &str, fields: serde_json::Value) {
-        let patch = serde_json::from_value(fields).unwrap();
+        let (patch, before) = (serde_json::from_value(fields).unwrap(), now());
         let (policy, _) = self.view.policy.set(name, &patch, &Default::default()).unwrap();
         self.view = enforce(self.datapath.as_mut().unwrap(), policy);
+        // The daemon has noted the time of the change by the real clock.
+        let (rules, pools) = (self.view.memory.rules.iter(), self.view.memory.pools.iter());
+        let times = rules
+            .map(|it| &it.ownership.revised_at)
+            .chain(pools.map(|it| &it.ownership.revised_at));
+        times.filter(|time| time.get() >= before).for_each(|time| time.set(self.ns * TICKS_PER_NS));
     }
 
     pub fn passes(&mut self, frame: &[u8]) -> bool {
@@ -135,7 +156,7 @@ impl Rig {
         const XDP_PASS: u32 = 2;
         const TC_ACT_UNSPEC: u32 = -1i32 as u32;
         let Some(Datapath { programs, .. }) = &mut self.datapath else {
-            let machine = Replay::new(&self.view, 1);
+            let machine = InProcess::replay(&self.view, 1);
             machine.now.set(self.ns * TICKS_PER_NS);
             let envelope = Envelope {
                 len: frame.len() as u32,
@@ -143,11 +164,11 @@ impl Rig {
                 egress: self.egress,
                 ..Envelope::default()
             };
-            let packet = Packet::parse(frame, &envelope);
-            let ruling = decide(&machine, self.view.image(), &packet).unwrap();
-            self.sent = frame.into();
+            let mut packet = Packet::parse(frame, &envelope);
+            let ruling = machine.decide(&mut packet);
+            (self.sent, self.departure_ns) = (frame.into(), ruling.departure / TICKS_PER_NS);
             if ruling.mark {
-                queue::mark(self.sent[packet.ip_offset.into()..].first_chunk_mut().unwrap());
+                codel::mark(self.sent[packet.ip_offset.into()..].first_chunk_mut().unwrap());
             }
             return ruling.passes();
         };

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use serde_json::json;
-use shaper_common::{
-    abi::time::TICKS_PER_NS,
-    pool::{Cause, Signal},
+use shaper_common::abi::{
+    state::{Cause, Signal},
+    time::TICKS_PER_NS,
 };
 use shaper_lab::frame::{Frame, checksum};
 
 use super::rig::{Engine, Rig, SECOND};
-use crate::policy::{model::pool::from_percent, tests::policy};
+use crate::policy::{model::shedding::from_percent, tests::policy};
 
 const MS: u64 = SECOND / 1000;
 
@@ -110,7 +110,11 @@ fn pools_and_quotas_agree_with_a_model(engine: Engine) {
     };
     let mut rig = Rig::new(
         engine,
-        &format!("[[pool]]\nname = 'p'\nrate = '500pps'\ncapacity = 8\n{}{}", rule(0), rule(100)),
+        &format!(
+            "[[pool]]\nname = 'p'\nrate = '500pps'\ncapacity = 8\nfair = false\n{}{}",
+            rule(0),
+            rule(100)
+        ),
     );
     let (mut random, mut pool, mut keys) =
         (fastrand::Rng::with_seed(3), 0u64, HashMap::<_, (u64, u64, usize)>::new());
@@ -156,7 +160,7 @@ fn a_flood_of_keys_fills_the_table_and_evicts_none() {
             [rig.offer(&Frame::default(), 5, 0), rig.offer(&Frame::v6(), 5, 0)],
             [0, unlimited]
         );
-        assert_eq!(rig.stats().without_quota_slot.packets, 5005 - 127);
+        assert_eq!(rig.stats().without_quota_slot.packets, 5005 - 63);
     }
 }
 
@@ -191,7 +195,7 @@ fn use_follows_every_edit_but_that_of_the_unit() {
 
 #[test]
 fn a_calendar_that_moves_grants_no_second_allowance() {
-    let allowance = shaper_common::quota::Allowance {
+    let allowance = shaper_common::abi::quota::Allowance {
         length: 1000,
         ends: std::array::from_fn(|n| 5010 + 1000 * n as u64),
         ..Default::default()
@@ -224,7 +228,7 @@ fn departures_are_even_and_keep_their_order_across_a_change() {
     };
     assert_eq!(burst(&mut rig), Vec::from_iter(0..20));
     rig.set("a", json!({"rate": "4mbit", "capacity": "26ms"}));
-    assert_eq!(burst(&mut rig), [19, 19, 19, 19, 19, 19, 19, 19, 19, 19, 20, 22, 24]);
+    assert_eq!(burst(&mut rig), [20, 22, 24]);
 }
 
 #[test]

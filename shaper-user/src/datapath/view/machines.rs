@@ -1,33 +1,86 @@
-//! Runs the decision in user space, on a view.
+//! Runs the kernel's decision in user space, on a view.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, Ref, RefCell};
 
+use bytemuck::Zeroable;
 use shaper_common::{
-    abi::{counters::Account, time::Ticks},
-    classify::MatchCache,
-    decide::Machine,
-    flows::{Set, Tag},
-    quota::QuotaSet,
+    abi::{
+        compiled_policy::{CompiledPolicy, Generation},
+        counters::CounterLine,
+        flows::{Set, Tag},
+        key::Key,
+        quota::QuotaSet,
+        state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+        time::Ticks,
+        word::Word,
+    },
+    classify::{MatchCache, Side},
+    decide::{Ruling, decide},
+    machine::Machine,
+    parse::Packet,
+    stages::{Runner, fragment, job::Job},
 };
 
-use super::View;
+use super::whole::View;
 use crate::datapath::memory::region::Words;
 
-/// Runs decisions on a view's own memory.
-pub struct Replay<'a> {
+/// It has one CPU, and a clock that its user sets.
+pub struct InProcess<'a> {
     view: &'a View,
-    memos: Vec<MatchCache>,
     pub now: Cell<Ticks>,
+    matches: Vec<[Word; 2]>,
+    job: RefCell<Job>,
+    /// In a dry run: a copy of each record that has been looked up, by the original's address.
+    copies: Option<RefCell<Vec<(usize, Vec<Word>)>>>,
 }
 
-impl<'a> Replay<'a> {
-    /// `memos` is a power of two.
-    pub fn new(view: &'a View, memos: u32) -> Self {
-        Self { view, memos: bytemuck::zeroed_vec(memos as usize), now: Cell::new(0) }
+impl<'a> InProcess<'a> {
+    /// Charges the view's own memory. `matches` is a power of two.
+    pub fn replay(view: &'a View, matches: u32) -> Self {
+        let (matches, job) = (bytemuck::zeroed_vec(matches as usize), Job::zeroed().into());
+        Self { view, now: Cell::new(0), matches, job, copies: None }
+    }
+
+    /// Works on copies of what it touches, and so charges nothing.
+    pub fn dry_run(view: &'a View, now: Ticks) -> Self {
+        Self { now: now.into(), copies: Some(RefCell::default()), ..Self::replay(view, 1) }
+    }
+
+    pub fn decide(&self, packet: &mut Packet) -> Ruling {
+        let mut job = self.job.borrow_mut();
+        job.packet = *packet;
+        let ruling = decide(self, &mut job).expect("a view has a policy");
+        *packet = job.packet;
+        ruling
+    }
+
+    /// Calls `read` with the side that a packet matches, if there is one.
+    pub fn with_side<T>(&self, key: &Key, read: impl FnOnce(Side) -> T) -> Option<T> {
+        let policy = self.view.compiled();
+        Side::of(self, &policy, self.view.header(), key, || self.search(Generation(0), key))
+            .map(read)
+    }
+
+    /// That of the last packet that went through the stages.
+    pub fn last_job(&self) -> Ref<'_, Job> {
+        self.job.borrow()
+    }
+
+    fn record<'r, T: Words>(&'r self, original: Option<&'r T>) -> Option<&'r T> {
+        let Some((copies, original)) = self.copies.as_ref().zip(original) else { return original };
+        let (mut copies, address) = (copies.borrow_mut(), (&raw const *original).addr());
+        let index = copies.iter().position(|copy| copy.0 == address).unwrap_or_else(|| {
+            let words = bytemuck::zeroed_vec::<Word>(original.words().len());
+            words.iter().zip(original.words()).for_each(|(to, from)| to.set(from.get()));
+            copies.push((address, words));
+            copies.len() - 1
+        });
+        // SAFETY: the words make up a `T`, and stay where they are for as long as `self` lives.
+        Some(unsafe { &*copies[index].1.as_ptr().cast() })
     }
 }
 
-impl Machine for Replay<'_> {
+impl Machine for InProcess<'_> {
     fn now(&self) -> Ticks {
         self.now.get()
     }
@@ -36,74 +89,52 @@ impl Machine for Replay<'_> {
         0
     }
 
-    fn set(&self, tag: Tag) -> Option<&Set> {
-        Some(self.view.memory.set(tag))
+    fn generation(&self) -> Option<Generation> {
+        Some(Generation(0))
     }
 
-    fn account(&self, index: u32) -> Option<&Account> {
-        Some(&self.view.memory[index])
+    fn policy(&self, _: Generation) -> impl CompiledPolicy {
+        self.view.compiled()
     }
 
-    fn shelf(&self, _: u32, index: u32) -> Option<&QuotaSet> {
-        self.view.memory.shelves.as_ref()?.get(index as usize)
+    fn flows(&self, tag: Tag) -> Option<&Set> {
+        self.record(Some(self.view.memory.flow_set(tag)))
     }
 
-    fn memo(&self, hash: u64) -> Option<&MatchCache> {
-        self.memos.get(MatchCache::index(hash, self.memos.len() as u32) as usize)
+    fn nodes(&self, index: u32) -> Option<&NodeSet> {
+        self.record(self.view.memory.nodes.get(index))
     }
 
-    fn interface_id(&self, index: u32) -> u32 {
-        self.view.interface_id(index)
-    }
-}
-
-/// Runs the decision about one packet on copies of what it touches, and so charges nothing.
-pub struct DryRun<'a> {
-    view: &'a View,
-    now: Ticks,
-    set: OnceCell<Set>,
-    accounts: [OnceCell<(u32, Account)>; 8],
-    shelves: [OnceCell<(u32, QuotaSet)>; 2],
-    memo: MatchCache,
-}
-
-impl<'a> DryRun<'a> {
-    pub fn new(view: &'a View, now: Ticks) -> Self {
-        Self {
-            view,
-            now,
-            set: OnceCell::new(),
-            accounts: Default::default(),
-            shelves: Default::default(),
-            memo: MatchCache::default(),
-        }
-    }
-}
-
-impl Machine for DryRun<'_> {
-    fn now(&self) -> Ticks {
-        self.now
+    fn quotas(&self, _: u32, index: u32) -> Option<&QuotaSet> {
+        self.record(self.view.memory.quotas.as_ref()?.get(index as usize))
     }
 
-    fn cpu(&self) -> u32 {
-        0
+    fn fragments(&self, index: u32) -> Option<&FragmentSlot> {
+        self.record(self.view.memory.fragments.get(index as usize))
     }
 
-    fn set(&self, tag: Tag) -> Option<&Set> {
-        Some(self.set.get_or_init(|| self.view.memory.set(tag).duplicate()))
+    fn match_cache(&self, hash: u64) -> Option<&[Word; 2]> {
+        self.matches.get(MatchCache::index(hash, self.matches.len() as u32) as usize)
     }
 
-    fn account(&self, index: u32) -> Option<&Account> {
-        copy_in(&self.accounts, index, &self.view.memory[index])
+    fn rule_state(&self, slot: u32) -> Option<&RuleState> {
+        self.record(self.view.memory.rules.get(slot))
     }
 
-    fn shelf(&self, _: u32, index: u32) -> Option<&QuotaSet> {
-        let table = self.view.memory.shelves.as_ref()?;
-        copy_in(&self.shelves, index, table.get(index as usize)?)
+    fn pool_state(&self, slot: u32) -> Option<&PoolState> {
+        self.record(self.view.memory.pools.get(slot))
     }
 
-    fn memo(&self, _: u64) -> Option<&MatchCache> {
-        Some(&self.memo)
+    fn cpu_state(&self, cpu: u32) -> Option<&CpuState> {
+        self.record(self.view.memory.cpus.get(cpu as usize))
+    }
+
+    fn host_state(&self) -> Option<&HostState> {
+        self.record(self.view.memory.host.first())
+    }
+
+    fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine> {
+        self.record(self.view.memory.counters.get(plane as usize)?.get(slot))
     }
 
     fn interface_id(&self, index: u32) -> u32 {
@@ -111,11 +142,8 @@ impl Machine for DryRun<'_> {
     }
 }
 
-fn copy_in<'a, T: Words>(
-    copies: &'a [OnceCell<(u32, T)>],
-    index: u32,
-    original: &T,
-) -> Option<&'a T> {
-    let mut copies = copies.iter().map(|cell| cell.get_or_init(|| (index, original.duplicate())));
-    copies.find(|copy| copy.0 == index).map(|copy| &copy.1)
+impl Runner for InProcess<'_> {
+    fn complete_fragment(&self, generation: Generation, packet: &mut Packet) {
+        fragment::complete(self, generation, packet);
+    }
 }

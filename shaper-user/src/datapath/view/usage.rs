@@ -1,18 +1,28 @@
-//! Finds what keys have used of their quotas, wherever that is kept.
+//! Finds what keys have used of their quotas, wherever that is kept, and looks after their table.
 
 use foldhash::HashMap;
 use shaper_common::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledEntry},
+        compiled_policy::CompiledEntry,
+        flows::{Label, Tag},
+        id::Id,
         key::{Field, Key},
+        quota::{Allowance, QuotaSet, SLOTS, Usage},
         time::Ticks,
+        word::Word,
     },
-    decide::Side,
-    quota::{self, Allowance, Usage},
+    classify::Side,
+    limiter::{
+        quota_table::{self, Entry, Newcomer},
+        usage::Reading,
+    },
 };
 
-use super::View;
+use super::whole::View;
 use crate::policy::{PolicyEntry, model::calendar::Terms};
+
+/// Which period or flow of an older record has been carried into a newer one, and how much of it.
+pub type Carried = [Word; 2];
 
 /// A rule or subscriber that has a quota.
 #[derive(Clone, Copy)]
@@ -21,6 +31,37 @@ pub struct Holder<'a> {
     pub entry: PolicyEntry<'a>,
     compiled: CompiledEntry,
     terms: &'a Terms,
+}
+
+/// Those that have a quota for each key by the bits of their ids that labels keep, and the others by id.
+pub struct Holders<'a>(HashMap<u64, Vec<Holder<'a>>>);
+
+impl<'a> Holders<'a> {
+    pub fn of(view: &'a View) -> Self {
+        let mut holders = HashMap::<_, Vec<_>>::default();
+        for holder in view.holders() {
+            let mask = if holder.is_keyed() { Field::OWNER.all_ones() } else { u64::MAX };
+            holders.entry(holder.compiled.id & mask).or_default().push(holder);
+        }
+        Self(holders)
+    }
+
+    /// A label counts only if it hashes to the tag: it may be torn, or from an earlier policy.
+    pub fn identify(&self, tag: u64, label: &Key) -> Option<Holder<'a>> {
+        let mut candidates = self.0.get(&label.get(Field::OWNER))?.iter();
+        candidates.find(|it| it.is_keyed() && it.tag(label).0 == tag & !QuotaSet::ENTERING).copied()
+    }
+
+    pub fn unkeyed(&self, id: Id) -> Option<Holder<'a>> {
+        self.0.get(&id.0)?.iter().find(|it| !it.is_keyed()).copied()
+    }
+}
+
+/// The tag, usage and label of each slot.
+pub fn slots_of(table: &[QuotaSet]) -> impl Iterator<Item = (&Word, &Usage, &Label)> {
+    table.iter().flat_map(|set| {
+        (0..SLOTS).map(|slot| (&set.tags[slot], &set.usages[slot], &set.labels[slot]))
+    })
 }
 
 impl View {
@@ -36,25 +77,22 @@ impl View {
         Some(Holder { view: self, entry, compiled, terms: entry.config.extras.quota.as_ref()? })
     }
 
+    fn quota_slots(&self) -> impl Iterator<Item = (&Word, &Usage, &Label)> {
+        self.memory
+            .quotas
+            .iter()
+            .flat_map(|table| slots_of(table))
+            .filter(|(tag, ..)| tag.get() != 0)
+    }
+
     /// Every usage whose period is running, with its label. That of an entry's only usage is blank.
     pub fn usages(&self, now: Ticks) -> impl Iterator<Item = (Holder<'_>, Key, &Usage)> {
-        let mut by_label = HashMap::<_, Vec<_>>::default();
-        for holder in self.holders().filter(Holder::is_keyed) {
-            by_label.entry(holder.compiled.id & Field::OWNER.all_ones()).or_default().push(holder);
-        }
-        let shelves = self.memory.shelves.iter().flat_map(|table| table.iter());
-        let slots =
-            shelves.flat_map(|shelf| shelf.tags.iter().zip(&shelf.usages).zip(&shelf.labels));
-        let keyed = slots.filter(move |((_, usage), _)| usage.ends_at.get() > now).filter_map(
-            move |((tag, usage), label)| {
-                let label = label.get();
-                let holder = by_label
-                    .get(&label.get(Field::OWNER))?
-                    .iter()
-                    .find(|it| it.tag(&label).0 == tag.get())?;
-                Some((*holder, label, usage))
-            },
-        );
+        let holders = Holders::of(self);
+        let keyed = self.quota_slots().filter(move |(_, usage, _)| usage.period().end() > now);
+        let keyed = keyed.filter_map(move |(tag, usage, label)| {
+            let label = label.get();
+            Some((holders.identify(tag.get(), &label)?, label, usage))
+        });
         let own = self
             .holders()
             .filter(|holder| !holder.is_keyed())
@@ -62,26 +100,87 @@ impl View {
         own.chain(keyed)
             .filter(move |(holder, _, usage)| usage.is_running(&holder.allowance(), now))
     }
+
+    /// Frees the slots of keys that have no rule or no running period, and those that `is_spare`.
+    /// Then it counts what each rule holds. This view must be the one in force.
+    pub fn sweep_quotas(&self, now: Ticks, is_spare: impl Fn(Holder, &Key, &Usage) -> bool) {
+        let (holders, mut counts) = (Holders::of(self), HashMap::<u64, u64>::default());
+        for (tag, usage, label) in self.quota_slots() {
+            let (seen, period, label) = (tag.get(), usage.period(), label.get());
+            let holder = holders.identify(seen, &label);
+            let is_needed =
+                holder.is_some_and(|it| period.end() > now && !is_spare(it, &label, usage));
+            if let Some(holder) = holder.filter(|_| is_needed) {
+                *counts.entry(holder.compiled.id).or_default() += 1;
+            } else if seen & QuotaSet::ENTERING == 0 && tag.replace(seen, seen | QuotaSet::ENTERING)
+            {
+                // Nobody else can take it now, but its own key may just have begun a new period.
+                let is_ended = usage.period.replace(period.0, period.number());
+                tag.set(if is_ended { 0 } else { seen });
+            }
+        }
+        let (mut all, mut enforced) = (0, 0);
+        for holder in self.holders().take(self.policy.rules.len()).filter(Holder::is_keyed) {
+            let count = counts.get(&holder.compiled.id).copied().unwrap_or_default();
+            self.state(holder.compiled, 0).quota_keys.set(count);
+            (all, enforced) =
+                (all + count, enforced + if holder.entry.config.observe { 0 } else { count });
+        }
+        self.memory.host[0].quota_keys.set(all);
+        self.memory.host[0].enforced_quota_keys.set(enforced);
+    }
+
+    /// Whether a rule's new keys find no slot.
+    pub fn is_quota_table_full(&self) -> bool {
+        let header = self.header();
+        self.memory.host[0].enforced_quota_keys.get() >= header.quota_keys.into()
+            && self.memory.quotas.is_some()
+    }
+
+    /// Carries over what a table of another size has counted since the last call, and gives the
+    /// number of keys that have found no room.
+    pub fn carry_quotas(&self, old: &[QuotaSet], carried: &[Carried], now: Ticks) -> usize {
+        let holders = Holders::of(self);
+        let running =
+            slots_of(old).zip(carried).filter(|((_, usage, _), _)| usage.period().end() > now);
+        let outcomes = running.filter_map(|((tag, usage, label), carried)| {
+            Some(holders.identify(tag.get(), &label.get())?.carry(
+                &label.get(),
+                usage.read(),
+                carried,
+                now,
+            ))
+        });
+        outcomes.filter(|has_room| !has_room).count()
+    }
 }
 
 impl<'a> Holder<'a> {
     pub fn is_keyed(&self) -> bool {
-        self.entry.config.plans[0].has(CompiledAction::PER_FLOW)
+        self.entry.config.has_keyed_quota()
     }
 
     fn with_side<T>(&self, read: impl FnOnce(Side) -> T) -> T {
-        let image = self.view.image();
-        read(Side::new(&image, self.view.header(), &self.compiled, 0).expect("an entry has plans"))
+        let blocks = self.view.compiled();
+        read(
+            Side::new(&blocks, self.view.header(), &self.compiled, 0)
+                .expect("an entry has actions"),
+        )
     }
 
     pub fn allowance(&self) -> Allowance {
-        let stages = self.with_side(|side| side.plan.stages);
-        self.view.header().stages.get(&self.view.image(), stages).expect("a quota is a stage").quota
+        let stages = self.with_side(|side| side.action.stages);
+        self.view
+            .header()
+            .stages
+            .get(&self.view.compiled(), stages)
+            .expect("a quota is a stage")
+            .quota
     }
 
     /// What has been used of the allowance and its grants, from 0 to 1.
     pub fn share_used(&self, usage: &Usage) -> f64 {
-        usage.used.get() as f64 / (self.terms.quota.amount.units + usage.granted.get()) as f64
+        usage.used() as f64 / (self.terms.quota.amount.units + usage.granted.get()) as f64
     }
 
     /// The label of the flow that a packet with this key belongs to.
@@ -89,24 +188,56 @@ impl<'a> Holder<'a> {
         if self.is_keyed() { self.with_side(|side| side.label(flow)) } else { Key::default() }
     }
 
-    fn tag(&self, label: &Key) -> shaper_common::flows::Tag {
+    fn tag(&self, label: &Key) -> Tag {
         self.with_side(|side| side.quota_tag(self.view.header(), label))
     }
 
     fn own_usage(&self) -> &'a Usage {
-        &self.view.memory[self.compiled.account].usage
+        &self.view.state(self.compiled, 0).usage
     }
 
-    /// With a time to `enter` it at, a key that has no usage yet gets one, if there is room.
-    pub fn usage(&self, label: &Key, enter: Option<Ticks>) -> Option<&'a Usage> {
+    pub fn usage(&self, label: &Key) -> Option<&'a Usage> {
         if !self.is_keyed() {
             return Some(self.own_usage());
         }
-        let (table, tag) = (self.view.memory.shelves.as_ref()?, self.tag(label));
-        let shelves =
-            quota::shelves_of(tag, table.len().ilog2()).map(|index| &table[index as usize]);
-        let observes = self.entry.config.plans[0].has(CompiledAction::OBSERVE);
-        quota::find(shelves, tag)
-            .or_else(|| quota::enter(shelves, tag, || *label, enter?, observes))
+        let tag = self.tag(label);
+        let sets = self.view.memory.quota_sets(tag)?;
+        let (set, slot) = quota_table::locate(sets, quota_table::find(sets, tag)?);
+        Some(&set.usages[slot])
+    }
+
+    /// Gives a key's usage, if there is room for it. `begin` has to start a period, and is called
+    /// unless one is running.
+    pub fn enter(&self, label: &Key, now: Ticks, begin: impl FnOnce(&Usage)) -> Option<&'a Usage> {
+        if let Some(usage) = self.usage(label) {
+            (usage.period().end() <= now).then(|| begin(usage));
+            return Some(usage);
+        }
+        let tag = self.tag(label);
+        let sets = self.view.memory.quota_sets(tag)?;
+        let newcomer = Newcomer { tag, owner: label.get(Field::OWNER), may_grow: true, now };
+        let mut attempts = std::iter::repeat_with(|| newcomer.enter(sets));
+        let (entry, position) = attempts
+            .find(|(entry, _)| *entry != Entry::Contended)
+            .filter(|it| it.0 != Entry::Full)?;
+        let (set, slot) = quota_table::locate(sets, position);
+        if entry != Entry::Found {
+            begin(&set.usages[slot]);
+            set.admit(slot, tag, label);
+        }
+        Some(&set.usages[slot])
+    }
+
+    /// Adds what an older record of the key has counted since the last call. Tells whether there was room.
+    pub fn carry(&self, label: &Key, old: Reading, [period, used]: &Carried, now: Ticks) -> bool {
+        let Some(usage) = self.enter(label, now, |usage| usage.write(Reading { used: 0, ..old }))
+        else {
+            return false;
+        };
+        let already = if period.get() == old.ends_at { used.get() } else { 0 };
+        usage.used.add(old.used.saturating_sub(already));
+        used.set(old.used.max(already));
+        period.set(old.ends_at);
+        true
     }
 }

@@ -13,7 +13,7 @@ use crate::policy::{
         fleet::Fleet,
         limits::{MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS},
         policy::{Interface, Policy},
-        pool::Pool,
+        pool::{Pool, PoolFields},
         rule::{ListSource, Rule},
         settings::Settings,
         subscribers::{Roster, SubscriberFile, misplaced},
@@ -25,7 +25,7 @@ use crate::policy::{
         problems::{Place, Problems},
         section::Section,
         sections::{Kind, Sections},
-        values::{FileName, Glob, Hook},
+        values::{FileName, Glob, Hook, Name, Number, Switch},
     },
 };
 
@@ -137,18 +137,50 @@ impl<'a> Reader<'a> {
 
     fn pool(&mut self, section: &Section) {
         let problems = &mut self.problems;
-        section.allow_only(&["name", "rate", "capacity", "shed_on_cpu", "shed_on_flows"], problems);
-        let (name, rate) = (section.name(problems), section.require("rate", problems));
-        let (capacity, shed_on_cpu) =
-            (section.get("capacity", problems), section.get("shed_on_cpu", problems));
-        let shed_on_flows = section.get("shed_on_flows", problems);
-        let (Some(name), Some(rate)) = (name, rate) else { return };
+        let keys = [
+            "name",
+            "rate",
+            "egress_rate",
+            "download",
+            "upload",
+            "capacity",
+            "shed_on_cpu",
+            "shed_on_flows",
+            "parent",
+            "weight",
+            "min_rate",
+            "min_download",
+            "min_upload",
+            "fair",
+        ];
+        section.allow_only(&keys, problems);
+        let name = section.name(problems);
+        let fields = PoolFields {
+            rate: section.get("rate", problems),
+            egress_rate: section.get("egress_rate", problems),
+            download: section.get("download", problems),
+            upload: section.get("upload", problems),
+            capacity: section.get("capacity", problems),
+            shed_on_cpu: section.get("shed_on_cpu", problems),
+            shed_on_flows: section.get("shed_on_flows", problems),
+            parent: section.get("parent", problems).map(|Name(name)| name),
+            weight: section.get("weight", problems).map(|Number::<1, 10000>(weight)| weight),
+            min_rate: section.get("min_rate", problems),
+            min_download: section.get("min_download", problems),
+            min_upload: section.get("min_upload", problems),
+            fair: section.get("fair", problems).map(|Switch(is_on)| is_on),
+        };
+        let rates =
+            [fields.download.or(fields.rate), fields.upload.or(fields.egress_rate).or(fields.rate)];
+        let (Some(name), [Some(first), Some(second)]) = (name, rates) else {
+            return drop(section.require::<Name>("rate", problems));
+        };
         let indices = Arc::make_mut(&mut self.policy.pool_indices);
         if indices.insert(name.clone(), self.policy.pools.len()).is_some() {
             problems.error(section.place_of("name"), format!("pool `{name}`: the name is taken"));
         }
-        let pool = Pool { name, rate, capacity, shed_on_cpu, shed_on_flows };
-        if let Err((field, why)) = pool.size() {
+        let pool = Pool { name, fields, rates: [first, second] };
+        if let Err((field, why)) = pool.size(0).and(pool.size(1)) {
             problems.error(section.place_of(field), format!("pool `{}`: {why}", pool.name));
         }
         self.policy.pools.push(pool);

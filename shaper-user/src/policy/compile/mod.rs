@@ -1,7 +1,9 @@
-//! Turns a policy into the image that the decision runs on.
+//! Turns a policy into the blocks that the decision runs on.
 
 pub mod classifier;
+mod dimensions;
 pub mod size;
+mod stages;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -11,63 +13,58 @@ use std::{
 use bytemuck::{Pod, Zeroable};
 use shaper_common::{
     abi::{
-        compiled_policy::{
-            Axis, Block, CompiledAction, CompiledEntry, Header, Stages, Table, axis,
-        },
+        bucket::Limits,
+        compiled_policy::{Axis, Block, CompiledAction, CompiledEntry, Header, Slice, axis},
         key::{Field, Mask, Secret, family, scramble},
     },
-    classify::{Match, MatchCache},
-    flows::WAYS,
+    classify::Match,
+    limiter::quota_table,
 };
 
-use self::classifier::{Classifier, Interner};
-use super::{
-    model::{
-        action::{Extras, Share},
-        calendar::Moment,
-        conditions::{Conditions, axis_of},
-        limits::{MAX_RULES, MAX_SUBSCRIBERS},
-        policy::Policy,
-        steps::Steps,
-    },
-    syntax::values::WhenFull,
+pub use self::dimensions::Dimensions;
+use self::{
+    classifier::{Classifier, Interner},
+    stages::StageCompiler,
 };
-use shaper_common::abi::id::Id;
+use super::model::{
+    action::ActionConfig,
+    calendar::Moment,
+    conditions::{self, Conditions, axis_of},
+    limits::{MAX_RULES, MAX_SUBSCRIBERS},
+    policy::Policy,
+    rule::Rule,
+    steps::Steps,
+};
 
 const _: () = assert!(MAX_RULES + MAX_SUBSCRIBERS < Match::MAX_ENTRIES as usize);
 
-/// The sizes of the tables that outlast any one policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Dimensions {
-    pub sets: u32,
-    pub memos: u32,
-    pub cpus: u32,
+pub struct Compiled {
+    pub blocks: Vec<Block>,
+    /// By pool and side.
+    pub pool_limits: Vec<[Limits; 2]>,
 }
 
-impl Dimensions {
-    pub fn new(max_flows: u32, cpus: u32) -> Self {
-        const FEWEST_MEMOS: u32 = 1 << 12;
-        let memos = (1 << (max_flows / 2).ilog2()).clamp(FEWEST_MEMOS, MatchCache::MAX_COUNT);
-        Self { sets: max_flows.div_ceil(WAYS as u32), memos, cpus }
-    }
+/// Where a policy is to run.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Interfaces {
+    /// By index. An interface comes once under each of its names, the primary one first.
+    pub names: Vec<(u32, String)>,
+    /// A packet may cross several of them on its way in or out.
+    pub are_stacked: bool,
+}
 
-    /// The host's own accounts come first: one for each CPU, then one for each side of the
-    /// subscribers that have been removed.
-    pub fn host_accounts(self) -> u32 {
-        self.cpus + 2
-    }
-
-    /// How many accounts each side of a rule or subscriber has.
-    pub fn accounts_per_side(self, id: Id) -> u32 {
-        if id.is_rule() { self.cpus } else { 1 }
-    }
+/// The first slot of each of [`Policy::ids`], and of each pool.
+#[derive(Clone, Default)]
+pub struct Slots {
+    pub entries: Vec<u32>,
+    pub pools: Vec<u32>,
 }
 
 /// Keeps the last classifier, since most changes leave all conditions as they were.
 pub struct Compiler {
-    dimensions: Dimensions,
+    pub dimensions: Dimensions,
     secret: Secret,
-    images: u64,
+    generations: u64,
     built_for: (Vec<Arc<Conditions>>, Vec<(u32, String)>),
     classifier: Classifier,
 }
@@ -75,25 +72,23 @@ pub struct Compiler {
 impl Compiler {
     pub fn new(dimensions: Dimensions, secret: Secret) -> Self {
         // An earlier daemon's programs may still remember answers under the salts that it used.
-        let images = RandomState::new().hash_one(());
+        let generations = RandomState::new().hash_one(());
         Self {
             dimensions,
             secret,
-            images,
+            generations,
             built_for: Default::default(),
             classifier: Classifier::default(),
         }
     }
 
-    /// `interfaces` are those that packets can come from, by index and name. `accounts` has the
-    /// first account of each of [`Policy::ids`].
     pub fn compile(
         &mut self,
         policy: &Policy,
-        interfaces: &[(u32, String)],
-        accounts: &[u32],
+        Interfaces { names: interfaces, are_stacked }: &Interfaces,
+        slots: &Slots,
         now: Moment,
-    ) -> Vec<Block> {
+    ) -> Compiled {
         let wanted = (
             policy.rules.iter().map(|rule| rule.conditions.clone()).collect(),
             interfaces.to_vec(),
@@ -102,45 +97,40 @@ impl Compiler {
             self.built_for = wanted;
             self.classifier = Classifier::build(&self.built_for.0, Some(interfaces));
         }
-        self.images = self.images.wrapping_add(1);
+        self.generations = self.generations.wrapping_add(1);
         let (classifier, roster) = (&self.classifier, &policy.roster);
 
-        let (mut plans, mut extras) = (Interner::default(), Interner::default());
-        let mut plan_of = |config: &crate::policy::model::action::ActionConfig| {
+        let (mut actions, mut extras) = (Interner::default(), Interner::default());
+        let mut action_of = |config: &ActionConfig| {
             let stages = extras.index_of(&config.extras);
-            2 * plans.index_of(&config.plans.map(|plan| CompiledAction { stages, ..plan }))
+            2 * actions.index_of(&config.compiled.map(|action| CompiledAction { stages, ..action }))
         };
         let services: Vec<_> =
-            roster.services.iter().map(|service| plan_of(&service.config)).collect();
-        let (rule_accounts, subscriber_accounts) = accounts.split_at(policy.rules.len());
-        let subscribers = roster.subscribers.iter().zip(subscriber_accounts);
+            roster.services.iter().map(|service| action_of(&service.config)).collect();
+        let (rule_slots, subscriber_slots) = slots.entries.split_at(policy.rules.len());
+        let subscribers = roster.subscribers.iter().zip(subscriber_slots);
         let mut entries: Vec<_> = subscribers
-            .map(|(it, &account)| CompiledEntry {
-                id: it.id.0,
-                account,
-                plan: services[it.service],
-            })
+            .map(|(it, &slot)| CompiledEntry { id: it.id.0, slot, action: services[it.service] })
             .collect();
         for (index, exception) in &policy.exceptions {
-            entries[*index].plan = plan_of(&exception.service.config);
+            entries[*index].action = action_of(&exception.service.config);
         }
         let first_rule = entries.len();
-        let rules = policy.rules.iter().zip(rule_accounts);
-        entries.extend(rules.map(|(it, &account)| CompiledEntry {
+        let rules = policy.rules.iter().zip(rule_slots);
+        entries.extend(rules.map(|(it, &slot)| CompiledEntry {
             id: it.id.0,
-            account,
-            plan: plan_of(&it.config),
+            slot,
+            action: action_of(&it.config),
         }));
 
-        let pool_accounts = &accounts[entries.len()..];
-        let stages = Vec::from_iter(
-            extras.items.iter().map(|extras| stages(extras, policy, pool_accounts, now)),
-        );
+        let mut stage_compiler = StageCompiler::new(policy, &slots.pools);
+        let stages =
+            Vec::from_iter(extras.items.iter().map(|extras| stage_compiler.compile(extras, now)));
         let catch_all = [false, true].map(|egress| {
             catch_all(policy, egress)
                 .map_or(CompiledEntry::zeroed(), |rule| entries[first_rule + rule])
         });
-        let all_plans = plans.items.as_flattened();
+        let all_actions = actions.items.as_flattened();
 
         let mut draft = Draft(vec![Block::zeroed()]);
         let mut axes: Vec<_> =
@@ -149,48 +139,39 @@ impl Compiler {
         axes.push(draft.axis(&files));
         let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
         let header = Header {
-            cpus: self.dimensions.cpus,
+            rule_slots: self.dimensions.rule_slots(),
             catch_all,
-            catch_all_plans: [0, 1].map(|side| {
-                all_plans.get(catch_all[side].plan as usize + side).copied().unwrap_or_default()
+            catch_all_actions: [0, 1].map(|side| {
+                all_actions.get(catch_all[side].action as usize + side).copied().unwrap_or_default()
             }),
             stages: draft.add(&stages),
-            quota_order: policy.settings.quota_order(),
-            plans: draft.add(all_plans),
+            quota_order: quota_table::order_for(policy.settings.max_quota_keys),
+            quota_keys: policy.settings.max_quota_keys,
+            quota_keys_per_rule: quota_keys_per_rule(policy),
+            levels: draft.add(&stage_compiler.levels),
+            node_sets: self.dimensions.node_sets,
+            actions: draft.add(all_actions),
             entries: draft.add(&entries),
             secret: self.secret,
             tested: tested(classifier, policy, &files),
-            memo_salt: scramble(self.images),
+            cache_salt: scramble(self.generations),
             axes: draft.add(&axes),
             rows: draft.add(&classifier.rows),
             chunks: draft.add(&classifier.chunks),
             chunks_per_row: classifier.chunks_per_row as u32,
             terms: draft.add(&terms),
             subscribers: first_rule as u32,
-            is_staged: policy.is_staged().into(),
-            reserved: Default::default(),
+            flags: if policy.has(CompiledAction::STAGED) { Header::STAGED } else { 0 }
+                | if *are_stacked { Header::STACKED_INTERFACES } else { 0 },
         };
-        draft.finish(header)
+        Compiled { blocks: draft.finish(header), pool_limits: stage_compiler.limits }
     }
 }
 
-fn stages(extras: &Extras, policy: &Policy, pool_accounts: &[u32], now: Moment) -> Stages {
-    let membership = |share: &Share| {
-        let index = policy.pool_index(&share.name)?;
-        Some(policy.pools[index].membership(
-            pool_accounts[index],
-            share.score,
-            share.overhead,
-            share.queues,
-        ))
-    };
-    Stages {
-        pool: extras.pool.as_ref().and_then(membership).unwrap_or_default(),
-        then: extras.then.map(|(_, limits)| limits).unwrap_or_default(),
-        drops_without_slot: (policy.settings.on_quota_table_full == WhenFull::Drop).into(),
-        quota: extras.quota.as_ref().map(|terms| terms.allowance(now)).unwrap_or_default(),
-        ..Stages::default()
-    }
+/// Each rule that enforces a quota for each key is sure of an equal part of the table.
+fn quota_keys_per_rule(policy: &Policy) -> u32 {
+    let has_keys = |rule: &&Arc<Rule>| rule.config.has_keyed_quota() && !rule.config.observe;
+    policy.settings.max_quota_keys / policy.rules.iter().filter(has_keys).count().max(1) as u32
 }
 
 /// The first rule for a direction, if it has no other condition.
@@ -208,18 +189,16 @@ fn files_by_interface(policy: &Policy, interfaces: &[(u32, String)]) -> Steps {
     if tables.iter().all(|table| table.0.is_none()) {
         return steps;
     }
-    let files = |name: Option<&str>| {
-        let applying = (0..)
-            .zip(&tables)
-            .filter(|(_, it)| name.map_or(it.0.is_none(), |name| it.include(name)));
-        applying.map(|(file, _)| 1 << file).sum()
+    let files = |names: &[(u32, String)]| {
+        let applies = |it: &conditions::Interfaces| {
+            it.0.is_none() || names.iter().any(|(_, name)| it.include(name))
+        };
+        (0..).zip(&tables).filter(|(_, it)| applies(it)).map(|(file, _)| 1 << file).sum()
     };
-    let mut interfaces = Vec::from_iter(interfaces);
-    interfaces.sort();
-    steps.set_from(0, files(None));
-    for (index, name) in interfaces {
-        steps.set_from((*index).into(), files(Some(name)));
-        steps.set_from(u128::from(*index) + 1, files(None));
+    steps.set_from(0, files(&[]));
+    for names in interfaces.chunk_by(|a, b| a.0 == b.0) {
+        steps.set_from(names[0].0.into(), files(names));
+        steps.set_from(u128::from(names[0].0) + 1, files(&[]));
     }
     steps
 }
@@ -251,15 +230,15 @@ fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
     mask
 }
 
-/// An image that has yet to get its header.
+/// A compiled policy that has yet to get its header.
 struct Draft(Vec<Block>);
 
 impl Draft {
-    fn add<T: Pod>(&mut self, items: &[T]) -> Table<T> {
+    fn add<T: Pod>(&mut self, items: &[T]) -> Slice<T> {
         let (first, bytes) = (self.0.len(), bytemuck::cast_slice::<_, u8>(items));
         self.0.resize(first + bytes.len().div_ceil(size_of::<Block>()), Block::zeroed());
         bytemuck::cast_slice_mut(&mut self.0[first..])[..bytes.len()].copy_from_slice(bytes);
-        Table::at(first as u32)
+        Slice::at(first as u32)
     }
 
     fn axis(&mut self, steps: &Steps) -> Axis {

@@ -1,14 +1,16 @@
-//! Tells whether a policy's image would fit into the kernel's maps, without building it.
+//! Tells whether a compiled policy would fit into the kernel's maps, without building it.
 
 use std::sync::Arc;
 
 use foldhash::HashSet;
 use shaper_common::abi::{
-    compiled_policy::{Axis, Block, Chunk, CompiledAction, CompiledEntry, MAX_BLOCKS, Stages},
+    compiled_policy::{
+        Axis, Block, Chunk, CompiledAction, CompiledEntry, Level, MAX_BLOCKS, Stages,
+    },
     key::Address,
 };
 
-use super::classifier::Lengths;
+use super::{classifier::Lengths, stages::StageCompiler};
 use crate::policy::model::{conditions::Conditions, policy::Policy};
 
 pub const LIMIT_MIB: usize = (MAX_BLOCKS as usize * size_of::<Block>()) >> 20;
@@ -20,11 +22,11 @@ pub fn fits(policy: &Policy) -> bool {
         || blocks_up_to(policy, limit) <= limit
 }
 
-/// The length of the image on a host with no interfaces, or else some length over `limit`.
+/// The length of the compiled policy on a host with no interfaces, or else some length over `limit`.
 fn blocks_up_to(policy: &Policy, limit: usize) -> usize {
-    let plans = HashSet::from_iter(policy.action_configs().map(|it| (&it.plans, &it.extras)));
+    let actions = HashSet::from_iter(policy.action_configs().map(|it| (&it.compiled, &it.extras)));
     let stages = HashSet::from_iter(policy.action_configs().map(|it| &it.extras));
-    let others = other_blocks(policy, plans.len(), stages.len());
+    let others = other_blocks(policy, actions.len(), stages.len());
     let total = |lengths: &Lengths| others + classifier_blocks(lengths);
     total(&Lengths::count(&conditions(policy), |lengths| total(lengths) <= limit))
 }
@@ -38,7 +40,7 @@ fn classifier_blocks(Lengths { axes, rows, chunks, terms }: &Lengths) -> usize {
     axes + blocks::<u32>(*rows) + blocks::<Chunk>(*chunks) + blocks::<u32>(*terms)
 }
 
-fn other_blocks(policy: &Policy, plans: usize, stages: usize) -> usize {
+fn other_blocks(policy: &Policy, actions: usize, stages: usize) -> usize {
     const HEADER: usize = 1;
     let roster = &policy.roster;
     let owners: usize = roster.owners.iter().map(|steps| axis_blocks(steps.starts.len())).sum();
@@ -48,8 +50,18 @@ fn other_blocks(policy: &Policy, plans: usize, stages: usize) -> usize {
         + owners
         + axis_blocks(names_interfaces.into())
         + blocks::<CompiledEntry>(policy.rules.len() + roster.subscribers.len())
-        + blocks::<[CompiledAction; 2]>(plans)
+        + blocks::<[CompiledAction; 2]>(actions)
         + blocks::<Stages>(stages)
+        + blocks::<Level>(levels(policy))
+}
+
+fn levels(policy: &Policy) -> usize {
+    let slots = vec![0; policy.pools.len()];
+    let mut compiler = StageCompiler::new(policy, &slots);
+    for member in policy.action_configs().filter_map(|it| it.extras.pool.as_ref()) {
+        compiler.join(member, &mut Stages::default());
+    }
+    compiler.levels.len()
 }
 
 fn axis_blocks(steps: usize) -> usize {
@@ -66,13 +78,13 @@ mod tests {
 
     use super::*;
     use crate::policy::{
-        compile::{Compiler, Dimensions},
+        compile::{Compiler, Dimensions, Slots},
         model::calendar::Moment,
         tests::policy_with,
     };
 
     #[test]
-    fn the_count_is_the_length_of_the_image() {
+    fn the_count_is_the_length_of_the_compiled_policy() {
         let rule = |n: u32| {
             let (host, rate) = (n % 250, n % 90 + 1);
             format!(
@@ -82,15 +94,16 @@ mod tests {
         };
         let rows = (0..300).map(|n| format!("s{n},2001:db8:{n}::/56,{}mbit\n", n % 20 + 1));
         let rows = format!("name,ip,download\n{}", String::from_iter(rows));
-        let file = "[[subscribers]]\nfile = 'rows'\ninterface = 'eth0'\nrate = '1mbit'\n";
+        let file = "[[subscribers]]\nfile = 'rows'\ninterface = 'eth0'\nrate = '1mbit'\npool = 'p'\n[[pool]]\nname = 'p'\nrate = '1gbit'";
         for rules in [0, 1, 700] {
             let sections = String::from_iter((0..rules).map(rule)) + file;
             let policy = policy_with(&sections, &[("rows", &rows)]);
-            let (accounts, now) =
+            let (entries, now) =
                 (vec![0; policy.ids().count()], Moment { ticks: 0, wall: Default::default() });
             let mut compiler = Compiler::new(Dimensions::new(64, 1), Zeroable::zeroed());
-            let image = compiler.compile(&policy, &[], &accounts, now);
-            assert_eq!(blocks_up_to(&policy, usize::MAX), image.len());
+            let slots = Slots { entries, pools: vec![0] };
+            let compiled = compiler.compile(&policy, &Default::default(), &slots, now);
+            assert_eq!(blocks_up_to(&policy, usize::MAX), compiled.blocks.len());
         }
     }
 }

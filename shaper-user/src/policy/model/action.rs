@@ -1,21 +1,19 @@
 //! What a rule or a subscriber does with its packets: its fields with defaults filled in, checked
-//! against each other, and turned into the kernel's plans.
+//! against each other, and turned into the kernel's actions.
 
 use std::time::Duration;
 
-use shaper_common::{
-    abi::{
-        compiled_policy::CompiledAction,
-        time::{TICKS_PER_SECOND, Ticks},
-    },
-    bucket::{Limit, Limits},
+use shaper_common::abi::{
+    bucket::{Limit, Limits, Revision},
+    compiled_policy::CompiledAction,
+    time::{TICKS_PER_SECOND, Ticks},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{calendar::Terms, scope::Scope};
-use crate::policy::syntax::problems::Fault;
 use crate::policy::syntax::{
     fields::{Fields, is_on},
+    problems::Fault,
     quantity::{Capacity, Rate, Time, Unit},
     values::Action,
 };
@@ -38,25 +36,32 @@ pub struct ActionConfig {
     /// For ingress and egress, or download and upload, if it has a rate.
     pub buckets: Option<[BucketSize; 2]>,
     /// Their `stages` are for the compiler to fill in, from `extras`.
-    pub plans: [CompiledAction; 2],
+    pub compiled: [CompiledAction; 2],
     pub extras: Extras,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Extras {
-    pub pool: Option<Share>,
+    pub pool: Option<PoolMember>,
     pub quota: Option<Terms>,
     /// The bucket once the quota is spent.
     pub then: Option<(BucketSize, Limits)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Share {
+pub struct PoolMember {
     pub name: String,
     pub score: u32,
     pub overhead: u16,
-    /// Its packets wait in the pool.
-    pub queues: bool,
+    pub weight: u32,
+    /// By side.
+    pub minimums: [Option<Rate>; 2],
+    /// Its packets wait for their share of a fair pool.
+    pub waits: bool,
+    /// It has no rate of its own, so they wait in any pool.
+    pub waits_in_line: bool,
+    /// How long they may wait: by side, the capacity of its own queue if it has one.
+    pub longest_waits: [Option<Ticks>; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,7 +74,12 @@ pub struct BucketSize {
 impl ActionConfig {
     pub fn of_rule(fields: &Fields) -> Result<Self, Fault> {
         let rates = [("rate", fields.rate), ("egress_rate", fields.egress_rate.or(fields.rate))];
-        Self::new(fields, Scope::new(fields)?, rates, 0)
+        let names_transport = fields.proto.is_some()
+            || fields.sport.is_some()
+            || fields.dport.is_some()
+            || fields.port.is_some();
+        let flags = if names_transport { CompiledAction::NAMES_TRANSPORT } else { 0 };
+        Self::new(fields, Scope::new(fields)?, rates, flags)
     }
 
     pub fn of_subscriber(fields: &Fields) -> Result<Self, Fault> {
@@ -90,7 +100,7 @@ impl ActionConfig {
     ) -> Result<Self, Fault> {
         let (action, observe) = (fields.action.unwrap_or(Action::Police), is_on(fields.observe));
         let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
-        let mut plan = CompiledAction {
+        let mut compiled = CompiledAction {
             flags: flags
                 | flag(observe, CompiledAction::OBSERVE)
                 | flag(action == Action::Drop, CompiledAction::DROP),
@@ -102,14 +112,14 @@ impl ActionConfig {
                 observe,
                 scope,
                 buckets: None,
-                plans: [plan; 2],
+                compiled: [compiled; 2],
                 extras: Extras::default(),
             });
         }
 
         let (delays, has_rate) =
             (action == Action::Delay, rates.iter().any(|rate| rate.1.is_some()));
-        let extras = Extras::new(fields, has_rate)?;
+        let mut extras = Extras::new(fields, has_rate)?;
         let [ecn, early_drop] =
             [fields.ecn, fields.early_drop].map(|switch| switch.map_or(delays, |it| it.0));
         if early_drop && !delays && fields.packet_rate.is_some() {
@@ -118,19 +128,33 @@ impl ActionConfig {
                 "`early_drop` does not go with `packet_rate` under `police`: unset one".into(),
             ));
         }
-        plan.flags |= flag(delays, CompiledAction::DELAY)
+        compiled.flags |= flag(delays, CompiledAction::DELAY)
             | flag(ecn, CompiledAction::ECN)
             | flag(early_drop, CompiledAction::EARLY_DROP);
-        let is_staged = delays || ecn || early_drop || extras != Extras::default();
-        plan.flags |= flag(is_staged, CompiledAction::STAGED)
+        let wants_fairness =
+            fields.fair.map_or(delays || flags & CompiledAction::SUBSCRIBER != 0, |it| it.0);
+        let has_queue = has_rate || extras.pool.is_some() || extras.then.is_some();
+        let is_fair = wants_fairness && has_queue && !scope.is_one_flow();
+        compiled.flags |= flag(is_fair, CompiledAction::FAIR)
+            | flag(extras.pool.is_some(), CompiledAction::POOL)
+            | flag(extras.quota.is_some(), CompiledAction::QUOTA);
+        let is_staged = delays || ecn || early_drop || is_fair || extras != Extras::default();
+        compiled.flags |= flag(is_staged, CompiledAction::STAGED)
             | flag(!scope.parts.is_empty(), CompiledAction::PER_FLOW);
-        plan.scope = scope.mask();
-        plan.scope_salt = xxh3_64(bytemuck::bytes_of(&plan.scope));
+        compiled.scope = scope.mask();
+        compiled.scope_salt = xxh3_64(bytemuck::bytes_of(&compiled.scope));
 
         let needs_no_rate =
             extras.pool.is_some() || extras.then.is_some() || (extras.quota.is_some() && !delays);
         if !has_rate && needs_no_rate && fields.packet_rate.is_none() {
-            return Ok(Self { action, observe, scope, buckets: None, plans: [plan; 2], extras });
+            return Ok(Self {
+                action,
+                observe,
+                scope,
+                buckets: None,
+                compiled: [compiled; 2],
+                extras,
+            });
         }
         let [first, second] = rates.map(|(name, rate)| {
             let missing = || (name, format!("needs `{name}`, or else `action` pass or drop"));
@@ -143,20 +167,27 @@ impl ActionConfig {
                 size,
                 CompiledAction {
                     limits,
-                    flags: plan.flags | flag(is_deep, CompiledAction::DEEP),
-                    ..plan
+                    flags: compiled.flags | flag(is_deep, CompiledAction::DEEP),
+                    ..compiled
                 },
             ))
         });
         let (first, second) = (first?, second?);
+        if let Some(member) = extras.pool.as_mut().filter(|member| member.waits) {
+            member.longest_waits = [first, second].map(|(_, it)| Some(it.limits.rate.capacity));
+        }
         Ok(Self {
             action,
             observe,
             scope,
             buckets: Some([first.0, second.0]),
-            plans: [first.1, second.1],
+            compiled: [first.1, second.1],
             extras,
         })
+    }
+
+    pub fn has_keyed_quota(&self) -> bool {
+        self.extras.quota.is_some() && !self.scope.parts.is_empty()
     }
 
     pub fn delays(&self) -> bool {
@@ -166,7 +197,7 @@ impl ActionConfig {
     /// The bucket that one side has under each of its rates: its own, then that of a spent quota.
     pub fn sizes(&self, side: usize) -> impl Iterator<Item = (BucketSize, Limits)> {
         self.buckets
-            .map(|sizes| (sizes[side], self.plans[side].limits))
+            .map(|sizes| (sizes[side], self.compiled[side].limits))
             .into_iter()
             .chain(self.extras.then)
     }
@@ -180,12 +211,16 @@ impl Extras {
         );
         let overhead = fields.overhead.map_or(0, |it| it.0 as u16);
         // What is critical never waits behind others.
-        let queues = !has_rate && (!delays || score > 0);
-        let pool = fields.pool.as_ref().map(|name| Share {
+        let waits = delays && score > 0 && !is_on(fields.observe);
+        let pool = fields.pool.as_ref().map(|name| PoolMember {
             name: name.0.clone(),
             score,
             overhead,
-            queues,
+            weight: fields.weight.map_or(1, |it| it.0),
+            minimums: [fields.min_download, fields.min_upload].map(|it| it.or(fields.min_rate)),
+            waits,
+            waits_in_line: waits && !has_rate,
+            longest_waits: [None; 2],
         });
         let then = fields.quota.and(fields.quota_then).and_then(|then| then.0).map(|rate| {
             let size = BucketSize::new(
@@ -227,13 +262,9 @@ fn limits(size: BucketSize, fields: &Fields, ceiling: Option<Rate>) -> Result<Li
             limits.ceiling.capacity = 0;
         }
     }
-    Ok(fingerprinted(limits, delays, is_on(fields.observe)))
-}
-
-pub fn fingerprinted(limits: Limits, is_queue: bool, observe: bool) -> Limits {
-    // An observing bucket's level says nothing about what an enforcing one has let through.
-    let fingerprint = (xxh3_64(bytemuck::bytes_of(&limits)) as u32).wrapping_add(observe.into());
-    Limits { revision: fingerprint << 1 | if is_queue { Limits::QUEUE } else { 0 }, ..limits }
+    let flags = if delays { Revision::QUEUE } else { 0 }
+        | if is_on(fields.observe) { Revision::OBSERVED } else { 0 };
+    Ok(Limits::new(limits.rate, limits.ceiling, flags))
 }
 
 impl BucketSize {

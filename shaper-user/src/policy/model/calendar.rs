@@ -7,9 +7,9 @@ use jiff::{
     civil::{Date, Weekday},
     tz::TimeZone,
 };
-use shaper_common::{
-    abi::time::{TICKS_PER_NS, Ticks},
+use shaper_common::abi::{
     quota::{Allowance, KNOWN_ENDS, Usage},
+    time::{TICKS_PER_NS, Ticks},
 };
 
 use crate::policy::syntax::{

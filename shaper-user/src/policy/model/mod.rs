@@ -10,5 +10,7 @@ pub mod pool;
 pub mod rule;
 pub mod scope;
 pub mod settings;
+pub mod shedding;
 pub mod steps;
 pub mod subscribers;
+pub mod tree;

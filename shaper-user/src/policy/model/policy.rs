@@ -106,11 +106,11 @@ impl Policy {
         self.rules.iter().map(|rule| rule.entry()).chain(subscribers)
     }
 
-    /// All that have accounts: the entries, then the pools.
+    /// Those of the entries, in their order.
     pub fn ids(&self) -> impl Iterator<Item = Id> {
         let (rules, subscribers) =
             (self.rules.iter().map(|it| it.id), self.roster.subscribers.iter().map(|it| it.id));
-        rules.chain(subscribers).chain(self.pools.iter().map(Pool::id))
+        rules.chain(subscribers)
     }
 
     pub fn pool_index(&self, name: &str) -> Option<usize> {
@@ -124,13 +124,13 @@ impl Policy {
         self.rules.iter().map(|rule| &rule.config).chain(services.map(|service| &service.config))
     }
 
-    /// Whether it takes the programs that have pools, quotas and queues.
-    pub fn is_staged(&self) -> bool {
-        self.action_configs().any(|it| it.plans[0].has(CompiledAction::STAGED))
+    /// Whether any entry has any of these flags of a [`CompiledAction`].
+    pub fn has(&self, flags: u32) -> bool {
+        self.action_configs().any(|it| it.compiled[0].has(flags))
     }
 
     pub fn has_quotas(&self) -> bool {
-        self.action_configs().any(|config| config.extras.quota.is_some())
+        self.has(CompiledAction::QUOTA)
     }
 
     /// Whether any rule or subscriber can delay a packet that goes this way on the interface.

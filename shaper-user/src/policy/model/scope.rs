@@ -46,6 +46,12 @@ impl Scope {
         })
     }
 
+    /// Whether each bucket has the packets of one flow only.
+    pub fn is_one_flow(&self) -> bool {
+        let is_whole = (self.prefix4, self.prefix6) == (Self::ALL.prefix4, Self::ALL.prefix6);
+        is_whole && Self::FLOW.iter().all(|part| self.parts.contains(part))
+    }
+
     pub fn mask(&self) -> Mask {
         let ([v4, _], v6) = (halves(prefix_mask(self.prefix4)), halves(prefix_mask(self.prefix6)));
         let mut mask = Mask::default();

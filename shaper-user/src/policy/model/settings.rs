@@ -63,14 +63,6 @@ impl Settings {
             on_quota_table_full: on_quota_table_full.unwrap_or(default.on_quota_table_full),
         }
     }
-
-    /// The table of quotas has `1 << order` shelves, a fifth of whose slots are to spare.
-    pub fn quota_order(&self) -> u32 {
-        (self.max_quota_keys / 4 * 5)
-            .div_ceil(shaper_common::quota::SLOTS as u32)
-            .next_power_of_two()
-            .ilog2()
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -142,6 +142,12 @@ fields! {
         pool: Name = "POOL",
         /// Within the pool: from 0 (never shed) to 100 (shed first) [default: 50]
         priority: Number<0, 100> = "SCORE",
+        /// Within the pool: how many shares each key gets when it is full [default: 1]
+        weight: Number<1, 10000> = "SHARES",
+        /// Within the pool: what each key gets at least
+        min_rate: Rate = "RATE",
+        /// The flows in each bucket share it, so light ones get through [default: on under delay, and for subscribers]
+        fair: Switch = "",
         /// An allowance for each key and period: 2TB/month, 10GB/day, "100 packets/60s"
         quota: Quota = "QUOTA",
         /// Once the quota is spent: drop, or a slower rate [default: drop]
@@ -156,6 +162,10 @@ fields! {
         download: Rate = "RATE",
         /// The rate from a subscriber's addresses
         upload: Rate = "RATE",
+        /// What a subscriber gets at least of its pool, towards its addresses
+        min_download: Rate = "RATE",
+        /// The same from its addresses
+        min_upload: Rate = "RATE",
     }
 }
 

@@ -34,6 +34,12 @@ pub struct Time(pub Duration);
 impl Rate {
     const ONE_PER_SECOND: u128 = 1000 * SECONDS_PER_HOUR;
 
+    /// In bytes or packets.
+    pub fn per_second(self) -> f64 {
+        let (seconds, units) = self.seconds_per_unit();
+        units as f64 / seconds as f64
+    }
+
     /// The seconds that a byte or a packet takes, as a fraction.
     pub fn seconds_per_unit(self) -> (u128, u128) {
         let size = if self.unit == Unit::Bits { 8 } else { 1 };

@@ -12,17 +12,16 @@
 
 use core::hint::black_box;
 
-use bytemuck::Zeroable;
-
 use crate::abi::{
-    compiled_policy::{Chunk, Header, Image, NONE, TERMS_PER_CHUNK, axis},
+    compiled_policy::{Chunk, CompiledPolicy, Header, NONE, TERMS_PER_CHUNK, axis},
     key::{Field, Key},
     word::Word,
 };
+use crate::machine::Machine;
 
 /// An index into [`Header::entries`] and a side, or [`Match::NOTHING`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Match(u32);
+pub struct Match(pub u32);
 
 impl Match {
     const BITS: u32 = 21;
@@ -45,29 +44,11 @@ impl Match {
     }
 }
 
-/// A [`Match`] below the upper bits of the hash that it is for, so it is read and written whole.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Answer(pub u64);
+/// The two latest matches for one value of a hash's low bits. Each lies below the upper bits of
+/// its hash, so it is read and written whole.
+pub struct MatchCache<'a>(pub &'a [Word; 2]);
 
-impl Answer {
-    #[inline(always)]
-    pub fn new(hash: u64, found: Match) -> Self {
-        Self(hash >> Match::BITS << Match::BITS | u64::from(found.0))
-    }
-
-    #[inline(always)]
-    pub fn to(self, hash: u64) -> Option<Match> {
-        ((self.0 ^ hash) >> Match::BITS == 0).then_some(Match(self.0 as u32 & Match::NOTHING.0))
-    }
-}
-
-/// The two latest [`Answer`]s for one value of the hash's low bits.
-#[repr(C)]
-#[derive(Debug, Default, Zeroable)]
-pub struct MatchCache([Word; 2]);
-
-impl MatchCache {
+impl MatchCache<'_> {
     pub const MAX_COUNT: u32 = 1 << Match::BITS;
 
     /// `count` is a power of two.
@@ -77,49 +58,54 @@ impl MatchCache {
     }
 
     #[inline(always)]
-    pub fn recall(&self, hash: u64, search: impl FnOnce() -> Option<Match>) -> Option<Match> {
-        self.0.iter().find_map(|word| Answer(word.get()).to(hash)).or_else(|| {
-            let found = search()?;
-            self.0[1].set(self.0[0].get());
-            self.0[0].set(Answer::new(hash, found).0);
-            Some(found)
-        })
+    pub fn recall(&self, hash: u64, search: impl FnOnce() -> Match) -> Match {
+        let [latest, earlier] = self.0;
+        for word in self.0 {
+            let word = word.get();
+            if (word ^ hash) >> Match::BITS == 0 {
+                return Match(word as u32 & Match::NOTHING.0);
+            }
+        }
+        let found = search();
+        earlier.set(latest.get());
+        latest.set(hash >> Match::BITS << Match::BITS | u64::from(found.0));
+        found
     }
 }
 
-/// Packets with the same question get the same answer, under one image.
+/// Packets with the same question get the same answer, under one policy.
 #[inline(always)]
 pub fn question(header: &Header, key: &Key) -> u64 {
-    header.secret.hash(key, &header.tested, header.memo_salt)
+    header.secret.hash(key, &header.tested, header.cache_salt)
 }
 
-#[inline(never)]
-pub fn search<I: Image>(image: I, header: &Header, key: &Key) -> Match {
-    match first_rule(image, header, key) {
+#[inline(always)]
+pub fn search<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Key) -> Match {
+    match first_rule::<M>(policy, header, key) {
         NONE if header.subscribers == 0 => Match::NOTHING,
-        NONE => subscriber(image, header, key),
+        NONE => subscriber::<M>(policy, header, key),
         entry => Match::new(entry, key.is_egress()),
     }
 }
 
 #[inline(always)]
-fn first_rule<I: Image>(image: I, header: &Header, key: &Key) -> u32 {
+fn first_rule<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Key) -> u32 {
     let family = key.get(Field::FAMILY) as u32;
     // Hidden from the optimiser, which would hold each row twice on a stack of 512 bytes.
     let mut rows = [NONE; 2 + axis::FIELDS.len()];
     let (rows, key) = black_box((&mut rows, key));
-    rows[0] = value(image, header, axis::SRC + family, key.src[0], key.src[1]);
-    rows[1] = value(image, header, axis::DST + family, key.dst[0], key.dst[1]);
+    rows[0] = value::<M>(policy, header, axis::SRC + family, key.src[0], key.src[1]);
+    rows[1] = value::<M>(policy, header, axis::DST + family, key.dst[0], key.dst[1]);
     for ((row, field), axis) in rows[2..].iter_mut().zip(axis::FIELDS).zip(axis::FIRST_FIELD..) {
-        *row = value(image, header, axis, 0, key.get(field));
+        *row = value::<M>(policy, header, axis, 0, key.get(field));
     }
 
     let mut term = NONE;
     let (found, rows) = (&mut term, &*rows);
-    I::repeat(header.chunks_per_row, move |column| {
+    M::repeat(header.chunks_per_row, move |column| {
         let mut shared: Chunk = [u64::MAX; 8];
         for &row in rows {
-            if row != NONE && !intersect(image, header, row + column, &mut shared) {
+            if row != NONE && !intersect(policy, header, row + column, &mut shared) {
                 return true;
             }
         }
@@ -130,13 +116,13 @@ fn first_rule<I: Image>(image: I, header: &Header, key: &Key) -> u32 {
     if term == NONE {
         return NONE;
     }
-    header.terms.get(&image, term).map_or(NONE, |entry| *entry)
+    header.terms.get(&policy, term).map_or(NONE, |entry| *entry)
 }
 
 /// Tells whether any bit is left.
 #[inline(always)]
-fn intersect(image: impl Image, header: &Header, cell: u32, shared: &mut Chunk) -> bool {
-    let chunk = header.rows.get(&image, cell).and_then(|chunk| header.chunks.get(&image, *chunk));
+fn intersect(policy: impl CompiledPolicy, header: &Header, cell: u32, shared: &mut Chunk) -> bool {
+    let chunk = header.rows.get(&policy, cell).and_then(|chunk| header.chunks.get(&policy, *chunk));
     for (word, other) in shared.iter_mut().zip(chunk.into_iter().flatten()) {
         *word &= other;
     }
@@ -153,12 +139,12 @@ fn lowest_bit(chunk: &Chunk) -> Option<u32> {
 /// Between two subscribers, a packet is the sender's upload on its way in, and the receiver's
 /// download on its way out.
 #[inline(always)]
-fn subscriber(image: impl Image, header: &Header, key: &Key) -> Match {
-    let files = value(image, header, axis::FILES, 0, key.get(Field::INTERFACE));
+fn subscriber<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Key) -> Match {
+    let files = value::<M>(policy, header, axis::FILES, 0, key.get(Field::INTERFACE));
     let owners = axis::OWNER + key.get(Field::FAMILY) as u32;
     for upload in [!key.is_egress(), key.is_egress()] {
         let [high, low] = if upload { key.src } else { key.dst };
-        let owner = value(image, header, owners, high, low);
+        let owner = value::<M>(policy, header, owners, high, low);
         if owner != NONE && files.wrapping_shr(owner >> axis::OWNER_FILE_SHIFT) & 1 != 0 {
             return Match::new(owner % (1 << axis::OWNER_FILE_SHIFT), upload);
         }
@@ -168,16 +154,22 @@ fn subscriber(image: impl Image, header: &Header, key: &Key) -> Match {
 
 /// The value of an axis at a point, by binary search.
 #[inline(never)]
-fn value<I: Image>(image: I, header: &Header, axis: u32, high: u64, low: u64) -> u32 {
-    let Some(axis) = header.axes.get(&image, axis).filter(|axis| axis.steps != 0) else {
+fn value<M: Machine>(
+    policy: impl CompiledPolicy,
+    header: &Header,
+    axis: u32,
+    high: u64,
+    low: u64,
+) -> u32 {
+    let Some(axis) = header.axes.get(&policy, axis).filter(|axis| axis.steps != 0) else {
         return NONE;
     };
     // The step is one of `count` from `first` on.
     let mut span = (0, axis.steps);
     let (first, count) = (&mut span.0, &mut span.1);
-    I::repeat(u32::BITS, move |_| {
+    M::repeat(u32::BITS, move |_| {
         let half = *count / 2;
-        if let Some(start) = axis.starts.get(&image, *first + half)
+        if let Some(start) = axis.starts.get(&policy, *first + half)
             && (start[0], start[1]) <= (high, low)
         {
             *first += half;
@@ -185,5 +177,5 @@ fn value<I: Image>(image: I, header: &Header, axis: u32, high: u64, low: u64) ->
         *count -= half;
         *count > 1
     });
-    axis.values.get(&image, span.0).map_or(NONE, |value| *value)
+    axis.values.get(&policy, span.0).map_or(NONE, |value| *value)
 }

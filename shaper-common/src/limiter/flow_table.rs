@@ -18,79 +18,17 @@
 //! **Limits.** A flow's own counters go when its slot does. Two CPUs may give a new key two slots,
 //! but every later packet finds the same one of them.
 
-use bytemuck::Zeroable;
-
-use crate::{
-    abi::{
-        key::{Key, scramble},
-        time::{TICKS_PER_SECOND, Ticks},
-        word::Word,
-    },
-    bucket::Bucket,
+use crate::abi::{
+    bucket::{Bucket, Revision},
+    flows::{Set, Tag, WAYS},
+    key::{Field, Key, scramble},
+    time::{TICKS_PER_SECOND, Ticks},
 };
 
-pub const WAYS: usize = 4;
 const TRIES_PER_PACKET_HELD: u64 = 16;
 const LIMITED_IN_A_CROWD: u32 = 3;
 /// An empty bucket is taken last while it is this fresh, so that a light flow keeps its counters.
 const FRESH_FOR: Ticks = 8 * TICKS_PER_SECOND;
-
-#[repr(C)]
-#[derive(Debug, Default, Zeroable)]
-pub struct Set {
-    pub buckets: [Bucket; WAYS],
-    /// Written once for a flow, and read only by the daemon.
-    pub labels: [Label; WAYS],
-}
-
-const _: () = assert!(size_of::<Set>() / WAYS == 112);
-
-/// The [`Key`] that a tag stands for.
-#[repr(C)]
-#[derive(Debug, Default, Zeroable)]
-pub struct Label([Word; 6]);
-
-impl Label {
-    #[inline(always)]
-    pub fn set(&self, key: &Key) {
-        let words: &[u64; 6] = bytemuck::cast_ref(key);
-        for (word, value) in self.0.iter().zip(words) {
-            word.set(*value);
-        }
-    }
-
-    /// May be torn or stale: it is to be trusted only if it hashes to the bucket's tag.
-    pub fn get(&self) -> Key {
-        bytemuck::cast(self.0.each_ref().map(Word::get))
-    }
-}
-
-/// The identity of a flow under a rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tag(pub u64);
-
-impl Tag {
-    #[inline(always)]
-    pub fn new(hash: u64, observing: bool) -> Self {
-        Self(hash & !1 | u64::from(observing))
-    }
-
-    #[inline(always)]
-    pub fn set_among(self, sets: u32) -> u32 {
-        (((self.0 >> 32) * u64::from(sets)) >> 32) as u32
-    }
-
-    /// The slots in the order they are tried. Most flows sit in the first and touch one cache line.
-    #[inline(always)]
-    pub fn way(self, attempt: usize) -> usize {
-        ((self.0 >> 1) as usize + attempt) % WAYS
-    }
-
-    #[inline(always)]
-    fn is_observing(self) -> bool {
-        self.0 & 1 != 0
-    }
-}
 
 /// What a new key can get in its set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,20 +53,25 @@ mod rank {
 impl Set {
     #[inline(always)]
     pub fn find(&self, tag: Tag) -> Option<&Bucket> {
-        (0..WAYS).map(|attempt| &self.buckets[tag.way(attempt)]).find(|it| it.tag.get() == tag.0)
+        self.way_of(tag).map(|way| &self.buckets[way % WAYS])
+    }
+
+    #[inline(always)]
+    pub fn way_of(&self, tag: Tag) -> Option<usize> {
+        (0..WAYS).map(|attempt| tag.way(attempt)).find(|way| self.buckets[*way].tag.get() == tag.0)
     }
 
     /// Asks for the labels' cache lines, so that a claim need not wait for memory a second time.
     #[inline(always)]
     pub fn prefetch_labels(&self) {
         for label in &self.labels {
-            label.0[0].get();
+            label.field(Field::OWNER);
         }
     }
 
     /// Gives the way that it is about, too. `tries` must differ from one call to the next.
     #[inline(always)]
-    pub fn vacancy(&self, tag: Tag, now: Ticks, tries: u64) -> (Vacancy, usize) {
+    pub fn vacancy(&self, tag: Tag, now: Ticks, tries: impl FnOnce() -> u64) -> (Vacancy, usize) {
         let (mut lowest, mut way) = (rank::UNTOUCHABLE, 0);
         let mut limited = 0;
         for attempt in 0..WAYS {
@@ -162,13 +105,19 @@ impl Set {
             return (Vacancy::Crowded, way);
         }
         let odds = (lowest - rank::BUSY) / WAYS as u64 * TRIES_PER_PACKET_HELD;
-        let lucky = scramble(scramble(tag.0 ^ tries)).checked_rem(odds) == Some(0);
+        let lucky = scramble(scramble(tag.0 ^ tries())).checked_rem(odds) == Some(0);
         (if lowest != rank::UNTOUCHABLE && lucky { Vacancy::Evict } else { Vacancy::Missed }, way)
     }
 
     /// Gives the slot to `tag`, unless another key takes it at this very moment.
     #[inline(always)]
-    pub fn claim(&self, way: usize, tag: Tag, label: impl FnOnce() -> Key) -> Option<&Bucket> {
+    pub fn claim(
+        &self,
+        way: usize,
+        tag: Tag,
+        revision: Revision,
+        label: impl FnOnce() -> Key,
+    ) -> Option<&Bucket> {
         let bucket = &self.buckets[way % WAYS];
         let holder = bucket.tag.get();
         if holder == tag.0 {
@@ -179,7 +128,7 @@ impl Set {
             return (winner == tag.0).then_some(bucket);
         }
         bucket.drain();
-        bucket.stamp.set(0);
+        bucket.stamp.set(revision.0.into());
         bucket.passed.clear();
         bucket.dropped.clear();
         self.labels[way % WAYS].set(&label());

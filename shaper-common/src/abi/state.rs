@@ -1,0 +1,148 @@
+//! What packets change, apart from counters and the tables of flows and quotas.
+//!
+//! Rules, subscribers and pools are found by *slot*: an index into arrays that grow by pages, and
+//! whose records never move.
+
+use bytemuck::Zeroable;
+
+use super::{bucket::Bucket, flows::WAYS, quota::Usage, tally::Streak, time::Ticks, word::Word};
+
+pub const SLOTS_PER_PAGE: u32 = 2048;
+pub const MAX_PAGES: u32 = 16_384;
+pub const POOLS_PER_PAGE: u32 = 512;
+pub const MAX_POOL_PAGES: u32 = 256;
+pub const NODE_SETS_PER_PAGE: u32 = 2048;
+pub const MAX_NODE_PAGES: u32 = 1024;
+
+/// What a side of a rule, a subscriber or a pool starts with.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Ownership {
+    /// In the first side only: the [`Id`](super::id::Id) of the owner, or zero for a free slot.
+    pub id: Word,
+    /// The revision of the limits in force, and since when they have been.
+    pub revision: Word,
+    pub revised_at: Word,
+}
+
+/// One side of a rule or a subscriber.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct RuleState {
+    /// That of a `per = "all"` rule or a subscriber. Other rules have theirs in the flow table, and
+    /// this one is shared by the flows that are crowded out of it.
+    pub bucket: Bucket,
+    pub node: Node,
+    pub ownership: Ownership,
+    /// In the first side only: how many slots its keys hold in the table of quotas.
+    pub quota_keys: Word,
+    /// In the first side only: its quota, unless it has one for each key.
+    pub usage: Usage,
+}
+
+/// One side of a pool.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct PoolState {
+    pub bucket: Bucket,
+    pub node: Node,
+    pub ownership: Ownership,
+    /// A [`Signal`] for each [`Cause`].
+    pub signals: [Word; 3],
+    pub reserved: [Word; 2],
+}
+
+/// A place in the tree of fair shares: a pool, a key of a rule, a subscriber or a flow.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Node {
+    /// In the table of nodes: whose it is.
+    pub tag: Word,
+    /// As a member of its parent: a leaky bucket that is charged at its share.
+    pub empty_at: Word,
+    /// As a leaf under `delay`: when its last packet leaves, and CoDel's word.
+    pub last_departure: Word,
+    pub codel: Word,
+    /// As a parent.
+    pub share: Share,
+}
+
+/// What a parent knows of its members, of which it has no list.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Share {
+    /// The parent's rate over the share of a member of weight 1, in 65,536ths.
+    pub stretch: Word,
+    pub steered_at: Word,
+    /// Until when it counts as having several members, above some bits of the last one's tag.
+    pub contended: Word,
+    /// Until when it counts as having overflowed.
+    pub congested_until: Word,
+}
+
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct NodeSet(pub [Node; WAYS]);
+
+/// What one CPU keeps to itself.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct CpuState {
+    pub streak: Streak,
+    /// A tick of the kernel, and a time in nanoseconds that was read during it.
+    pub last_tick: Word,
+    pub last_reading: Word,
+    pub reserved: [Word; 3],
+}
+
+/// What all rules share.
+#[repr(C)]
+#[derive(Debug, Zeroable)]
+pub struct HostState {
+    /// The slots of the table of quotas that are held: by all rules, and by those that enforce.
+    pub quota_keys: Word,
+    pub enforced_quota_keys: Word,
+    /// When the budgets for a link's upkeep will be empty: that of all senders, and those of each,
+    /// by a hash of its addresses.
+    pub upkeep: Word,
+    pub reserved: [Word; 5],
+    pub upkeep_by_sender: [Word; 1024],
+}
+
+pub const FRAGMENT_SLOTS: u32 = 1 << 14;
+
+/// What became of the first fragment of a datagram. `check` is the datagram's hash XOR `fate`, so a
+/// slot that is torn or another's is never believed.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct FragmentSlot {
+    pub check: Word,
+    pub fate: Word,
+}
+
+/// In 65,535ths.
+pub type Overload = u16;
+
+/// An overload that the daemon has asked for, which ends by itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Signal(pub u64);
+
+impl Signal {
+    #[inline(always)]
+    pub fn new(overload: Overload, until: Ticks) -> Self {
+        Self(until & !u64::from(Overload::MAX) | u64::from(overload))
+    }
+
+    #[inline(always)]
+    pub fn at(self, now: Ticks) -> Overload {
+        if now < self.0 { self.0 as Overload } else { 0 }
+    }
+}
+
+/// The order of [`PoolState::signals`].
+#[derive(Clone, Copy, Debug)]
+pub enum Cause {
+    Cpu,
+    Flows,
+    Injected,
+}

@@ -1,0 +1,232 @@
+//! Fair shares, with no lock and no list of members. One mechanism serves every level: pools in a
+//! pool, keys in a pool, and flows in a bucket.
+//!
+//! **Problem.** A parent has to give each busy member its weight times a common share, and knows
+//! neither how many members it has nor what they want.
+//!
+//! **Approach.** Each member has a leaky bucket of its own, which is charged at its share. The
+//! parent's level decides two things, so the two steer each other:
+//!
+//! - How far a member may run ahead: its window, times the part of the parent that is still empty.
+//!   As the parent fills, the heaviest members are refused first, and light ones keep their room.
+//!   The parent's own bucket stays the hard limit, so nothing is overdrawn.
+//! - What a packet costs a member: its cost at the parent's rate times a *stretch*, over the member's
+//!   weight, but no more than at the member's minimum. The stretch rises with the level, around a
+//!   base that slowly follows it. So the level comes to rest at its target, and by then the stretch
+//!   is the number of busy members. An empty policer charges nothing, so no rate is left unused.
+//!
+//! Members at their limit pay the same and leak alike, so they get equal shares even before the
+//! stretch has settled. A member that is held back is in turn a parent with a level.
+//!
+//! A parent shares only while it has several members, and a policer only once it has overflowed.
+//! Until then it is exactly a leaky bucket.
+//!
+//! **Limits.** A flood of ever new members looks light, and meets only the hard limit.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::abi::{
+    compiled_policy::Membership,
+    state::Share,
+    time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
+};
+
+/// Fills and stretches are in 65,536ths.
+pub const ONE: u64 = 1 << 16;
+/// The window of a member that is policed. TCP needs about this long to make up for a loss.
+pub const POLICED_WINDOW: Ticks = TICKS_PER_SECOND;
+
+/// How long a parent remembers that it has had several members, and that it has overflowed.
+const MEMORY: Ticks = 8 * TICKS_PER_SECOND;
+/// Members that come this close together count as contending.
+const TOGETHER: Ticks = 250 * TICKS_PER_MS;
+const STEERING_INTERVAL: Ticks = TICKS_PER_MS;
+/// The time in which the base follows the stretch.
+const SETTLING: Ticks = TICKS_PER_SECOND;
+/// The level at which a queue is held, and the rise in it that doubles the stretch.
+const QUEUE_TARGET: Ticks = 10 * TICKS_PER_MS;
+const QUEUE_DOUBLING: Ticks = 150 * TICKS_PER_MS;
+/// The most that a level can multiply the base by, or pull it down by.
+const STEEPEST: u64 = 16;
+/// Beyond this stretch only minimums can be filling the parent, and they shrink in proportion.
+const SQUEEZE_FROM: u64 = ONE << 20;
+const MOST_STRETCH: u64 = SQUEEZE_FROM << 6;
+/// So that no member is locked out for long by what it was charged in a rush.
+const DEAREST: Ticks = 3 * TICKS_PER_SECOND / 2;
+
+/// How full a parent is: by its own bucket, or by what holds it back further up.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Pressure {
+    pub level: Ticks,
+    /// Up to [`ONE`], and what it is a part of.
+    pub fill: u64,
+    pub limit: Ticks,
+    /// What the packet and a full frame cost at the rate that the parent can have.
+    pub price: [Ticks; 2],
+}
+
+impl Pressure {
+    /// Adds a bucket that the packet has to pass, and tells whether it is the fullest so far.
+    #[inline(always)]
+    pub fn add(&mut self, level: Ticks, limit: Ticks, price: [Ticks; 2]) -> bool {
+        let fill = if level >= limit { ONE } else { level / ((limit >> 16) + 1) };
+        self.merge(&Self { level, fill, limit, price })
+    }
+
+    #[inline(always)]
+    pub fn merge(&mut self, other: &Self) -> bool {
+        let is_fullest = other.fill >= self.fill;
+        if is_fullest {
+            (self.fill, self.limit) = (other.fill, other.limit);
+        }
+        self.level = self.level.max(other.level);
+        self.price = [self.price[0].max(other.price[0]), self.price[1].max(other.price[1])];
+        is_fullest
+    }
+
+    /// What the base stretch is multiplied by. It is [`ONE`] where the level is at its target: half
+    /// of a policer, or a few milliseconds of a queue.
+    #[inline(always)]
+    fn factor(&self, is_queue: bool) -> u64 {
+        let factor = if is_queue {
+            let target = QUEUE_TARGET.max(2 * self.price[1]);
+            let linear = (self.level + QUEUE_DOUBLING) / (((target + QUEUE_DOUBLING) >> 16) + 1);
+            linear.min(ONE * STEEPEST) * ONE / (ONE - self.fill * self.fill / ONE).max(1)
+        } else {
+            self.fill * ONE / (ONE - self.fill).max(1)
+        };
+        factor.min(ONE * STEEPEST)
+    }
+}
+
+/// What a parent asks of its members for one packet.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Terms {
+    pub stretch: u64,
+    /// The part of its window that a member may use.
+    pub room: u64,
+    /// What minimums are divided by.
+    pub squeeze: u64,
+    /// The packet and a full frame, in the parent's units.
+    pub units: [u64; 2],
+}
+
+impl Terms {
+    /// What the packet and a full frame cost a member.
+    #[inline(always)]
+    pub fn price(&self, parent: &Pressure, member: &Membership) -> [Ticks; 2] {
+        let stretch = self.stretch / member.weight.max(1);
+        [self.price_of(0, parent, member, stretch), self.price_of(1, parent, member, stretch)]
+    }
+
+    #[inline(always)]
+    fn price_of(
+        &self,
+        which: usize,
+        parent: &Pressure,
+        member: &Membership,
+        stretch: u64,
+    ) -> Ticks {
+        let price = parent.price[which];
+        let at_share = times(price, stretch).min(DEAREST.max(price.wrapping_mul(STEEPEST)));
+        if member.unit_at_minimum == 0 {
+            return at_share;
+        }
+        at_share
+            .min(times(self.units[which].wrapping_mul(member.unit_at_minimum) >> 8, self.squeeze))
+    }
+
+    #[inline(always)]
+    pub fn limit(&self, member: &Membership) -> Ticks {
+        (member.window >> 16).wrapping_mul(self.room)
+    }
+}
+
+impl Share {
+    const MEMBER: u64 = 0xffff;
+    const CLASS: u64 = 0x7f_0000;
+    const WHO: u64 = Self::CLASS | Self::MEMBER;
+
+    /// Notes a packet of a member. Members of different priorities do not contend: the more
+    /// important one simply goes first. `last_use` is when the parent's bucket is or was empty.
+    #[inline(always)]
+    pub fn meet(&self, member: u64, priority: u16, last_use: Ticks, now: Ticks) {
+        let (seen, who) =
+            (self.contended.get(), u64::from(priority) << 16 | (member >> 16) & Self::MEMBER);
+        let other = (seen ^ who) & Self::WHO;
+        if other != 0 && seen < now + MEMORY / 2 {
+            let contends = seen != 0 && other & Self::CLASS == 0 && now < last_use + TOGETHER;
+            self.contended.set(if contends { now + MEMORY } else { seen } & !Self::WHO | who);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_contended(&self, now: Ticks) -> bool {
+        now < self.contended.get() & !Self::WHO
+    }
+
+    #[inline(always)]
+    pub fn note_overflow(&self, now: Ticks) {
+        if self.congested_until.get() < now + MEMORY / 2 {
+            self.congested_until.set(now + MEMORY);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_congested(&self, now: Ticks) -> bool {
+        now < self.congested_until.get()
+    }
+
+    /// The terms for a packet, but for its units and what minimums are divided by.
+    #[inline(always)]
+    pub fn terms(&self, pressure: &Pressure, is_queue: bool) -> Terms {
+        let stretch = self.stretch_at(pressure, is_queue);
+        let squeeze = (stretch / (SQUEEZE_FROM / ONE)).max(ONE);
+        Terms { stretch, room: ONE - pressure.fill, squeeze, units: [0; 2] }
+    }
+
+    #[inline(always)]
+    pub fn stretch_at(&self, pressure: &Pressure, is_queue: bool) -> u64 {
+        let stretch = self.stretch.get().max(ONE).wrapping_mul(pressure.factor(is_queue)) / ONE;
+        // No member of a queue is paced faster than the queue itself.
+        if is_queue { stretch.max(ONE) } else { stretch }
+    }
+
+    /// Moves the base towards the stretch, if this is the first packet for a while.
+    #[inline(always)]
+    pub fn steer(&self, pressure: &Pressure, is_queue: bool, now: Ticks) {
+        let then = self.steered_at.get();
+        if now < then + STEERING_INTERVAL || !self.steered_at.replace(then, now) {
+            return;
+        }
+        if now - then > MEMORY {
+            return self.stretch.set(ONE);
+        }
+        // The level of a queue that has run dry does not tell by how much its members fall short.
+        let factor =
+            if is_queue && pressure.level == 0 { ONE / 4 } else { pressure.factor(is_queue) };
+        let step = (now - then).min(SETTLING / 8) / (SETTLING / ONE);
+        let base = self.stretch.get().max(ONE);
+        let base = if factor >= ONE {
+            base + base.wrapping_mul((factor - ONE) * step / ONE) / ONE
+        } else {
+            base.wrapping_mul(ONE)
+                / (ONE + (ONE * ONE / factor.max(ONE / STEEPEST) - ONE) * step / ONE).max(1)
+        };
+        self.stretch.set(base.clamp(ONE, MOST_STRETCH));
+    }
+}
+
+/// A time times a factor in 65,536ths. It is exact up to a quarter of a second, and never overflows.
+#[inline(always)]
+fn times(time: Ticks, factor: u64) -> Ticks {
+    if (time | factor) >> 32 == 0 {
+        (time * factor) >> 16
+    } else if time < factor {
+        time.min(u32::MAX.into()) * (factor >> 16).min(u32::MAX.into())
+    } else {
+        (time >> 16).min(u32::MAX.into()) * factor.min(u32::MAX.into())
+    }
+}

@@ -1,0 +1,9 @@
+//! The algorithms that the stages are made of. Each works on records that it is handed.
+
+pub mod bucket;
+pub mod codel;
+pub mod fair;
+pub mod flow_table;
+pub mod node_table;
+pub mod quota_table;
+pub mod usage;

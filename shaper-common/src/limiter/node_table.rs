@@ -1,0 +1,54 @@
+//! The nodes of keys and flows that share a parent fairly.
+//!
+//! A node that has nothing left to wait for holds no information. A new member takes the one of its
+//! set that is nearest to that, so a flood of light members cannot make a heavy one be forgotten.
+
+use crate::abi::{
+    flows::{Tag, WAYS},
+    state::{Node, NodeSet},
+    time::Ticks,
+};
+
+impl Node {
+    #[inline(always)]
+    fn needed_until(&self) -> Ticks {
+        self.empty_at.get().max(self.last_departure.get()).max(self.share.congested_until.get())
+    }
+}
+
+impl NodeSet {
+    #[inline(always)]
+    pub fn find(&self, tag: Tag) -> Option<usize> {
+        (0..WAYS).map(|attempt| tag.way(attempt)).find(|way| self.0[*way].tag.get() == tag.0)
+    }
+
+    /// Gives the way of the member's node. Two new members that race for one share it for a packet.
+    #[inline(always)]
+    pub fn enter(&self, tag: Tag, now: Ticks) -> usize {
+        if let Some(way) = self.find(tag) {
+            return way;
+        }
+        let (mut way, mut soonest) = (0, Ticks::MAX);
+        for attempt in 0..WAYS {
+            let until = self.0[tag.way(attempt)].needed_until().max(now);
+            if until < soonest {
+                (way, soonest) = (tag.way(attempt), until);
+            }
+        }
+        let node = &self.0[way % WAYS];
+        let holder = node.tag.get();
+        if holder != tag.0 && node.tag.replace(holder, tag.0) {
+            for word in [
+                &node.empty_at,
+                &node.last_departure,
+                &node.codel,
+                &node.share.stretch,
+                &node.share.contended,
+                &node.share.congested_until,
+            ] {
+                word.set(0);
+            }
+        }
+        way
+    }
+}

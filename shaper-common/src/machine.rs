@@ -1,0 +1,80 @@
+//! The clock and the memory that a decision runs on.
+
+use crate::abi::{
+    compiled_policy::{CompiledPolicy, Generation},
+    counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
+    flows::{Set, Tag},
+    key::Key,
+    notice::{Notice, Topic},
+    quota::QuotaSet,
+    state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+    tally::Tally,
+    time::Ticks,
+    word::Word,
+};
+use crate::parse::Packet;
+
+/// A lookup gives `None` only to satisfy the verifier. The step that asked is then left out.
+pub trait Machine {
+    fn now(&self) -> Ticks;
+    fn cpu(&self) -> u32;
+    /// That of the policy in force. It stays readable until the decision is made.
+    fn generation(&self) -> Option<Generation>;
+    fn policy(&self, generation: Generation) -> impl CompiledPolicy;
+
+    fn flows(&self, tag: Tag) -> Option<&Set>;
+    fn nodes(&self, index: u32) -> Option<&NodeSet>;
+    fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet>;
+    fn fragments(&self, index: u32) -> Option<&FragmentSlot>;
+    fn match_cache(&self, hash: u64) -> Option<&[Word; 2]>;
+
+    fn rule_state(&self, slot: u32) -> Option<&RuleState>;
+    fn pool_state(&self, slot: u32) -> Option<&PoolState>;
+    fn cpu_state(&self, cpu: u32) -> Option<&CpuState>;
+    fn host_state(&self) -> Option<&HostState>;
+    fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine>;
+
+    /// An id that follows an interface's name when the interface is made again.
+    fn interface_id(&self, index: u32) -> u32;
+
+    /// Calls `step` with 0, 1, … until it gives `false`, at most `times` times. The verifier could
+    /// not follow a plain loop of that length.
+    #[inline(always)]
+    fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
+        (0..times).all(step);
+    }
+
+    /// A cheaper time, which is never later than `now`.
+    #[inline(always)]
+    fn lately(&self, _cpu: &CpuState) -> Ticks {
+        self.now()
+    }
+
+    /// Tells the daemon, unless it has heard too much of this kind lately.
+    #[inline(always)]
+    fn send(&self, _topic: Topic, _notice: impl FnOnce() -> Notice) {}
+
+    #[inline(always)]
+    fn notify(&self, topic: Topic, subject: u64, side: u32, key: &Key) {
+        // Read afresh. Left to itself, the optimiser keeps a copy on a stack of 512 bytes.
+        self.send(topic, || Notice {
+            topic: topic as u32,
+            side,
+            subject,
+            key: *core::hint::black_box(key),
+        });
+    }
+
+    #[inline(always)]
+    fn tally(&self, slot: u32, counter: Counter) -> Option<&Tally> {
+        let (plane, index) = counter.place();
+        Some(&self.counters(plane, slot)?.0[index % COUNTERS_PER_LINE as usize])
+    }
+
+    #[inline(always)]
+    fn count_for_host(&self, counter: HostCounter, packet: &Packet) {
+        if let Some(tally) = self.tally(self.cpu(), counter.into()) {
+            tally.add_unshared(packet.segments.into(), packet.bytes.into());
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What is known of a packet before it is parsed, and after.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::abi::key::Key;
+
+pub(super) const VLAN_TAG_LEN: u32 = 4;
+
+/// What the hook knows about a frame without reading it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Envelope {
+    pub len: u32,
+    pub interface: u32,
+    pub egress: bool,
+    /// It is a GSO or GRO aggregate.
+    pub is_aggregate: bool,
+    /// The EtherType, for a frame with no link header.
+    pub bare: Option<u16>,
+    /// The control field of an outer VLAN tag that was taken out of the frame.
+    pub stripped_tag: Option<u16>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Packet {
+    pub key: Key,
+    /// On the wire, over all segments.
+    pub bytes: u32,
+    pub segments: u32,
+    /// The length of the headers that every segment repeats.
+    pub headers: u32,
+    /// Any of the constants below. Most packets have none.
+    pub notes: u8,
+    /// The ECN field.
+    pub ecn: u8,
+    /// Where the IP header starts.
+    pub ip_offset: u16,
+    /// Of a fragment: the id of its datagram.
+    pub datagram: u32,
+    /// Of a link's upkeep: some bits of the sender's MAC address.
+    pub sender: u16,
+    /// What an earlier hook has left on it: see [`Ruling::receipt`](crate::decide::Ruling::receipt).
+    pub receipt: u16,
+}
+
+impl Packet {
+    /// No rule applies, since it carries no IP.
+    pub const EXEMPT: u8 = 1;
+    pub const MALFORMED: u8 = 1 << 1;
+    /// The first fragment of a datagram, or a later one.
+    pub const FRAGMENT: u8 = 1 << 2;
+    /// Plausible neighbour discovery, MLD, DHCP or DHCPv6.
+    pub const UPKEEP: u8 = 1 << 3;
+    /// The first of those.
+    pub const NEIGHBOUR_DISCOVERY: u8 = 1 << 4;
+
+    /// Whether it has any of `notes`.
+    #[inline(always)]
+    pub fn is(&self, notes: u8) -> bool {
+        self.notes & notes != 0
+    }
+
+    #[inline(always)]
+    pub fn is_markable(&self) -> bool {
+        self.ecn != 0 && !self.is(Self::EXEMPT | Self::MALFORMED)
+    }
+
+    /// Makes a GSO or GRO aggregate count as the frames it stands for. `known_segments` is zero
+    /// where the kernel has not counted them, as behind a tap.
+    #[inline(always)]
+    pub fn split(&mut self, envelope: &Envelope, segment_size: u32, known_segments: u32) {
+        let payload = envelope.len.saturating_sub(self.headers);
+        let mut headers = self.headers;
+        if known_segments == 0 {
+            self.segments = payload.div_ceil(segment_size.max(1)).max(1);
+        } else {
+            self.segments = known_segments;
+            // What the segments cannot hold is header too: the inner headers of a tunnel.
+            headers += payload.saturating_sub(known_segments.wrapping_mul(segment_size));
+        }
+        let tag = if envelope.stripped_tag.is_some() { VLAN_TAG_LEN } else { 0 };
+        self.bytes += (self.segments - 1) * (headers + tag);
+    }
+}

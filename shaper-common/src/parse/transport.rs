@@ -1,0 +1,43 @@
+//! The ports of TCP and UDP.
+
+use super::{
+    cursor::{Bytes, Parser, len_of},
+    ip::protocol::{TCP, UDP},
+};
+use crate::abi::key::{Field, traits};
+
+const UDP_HEADER_LEN: u32 = 8;
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
+
+headers! {
+    struct Ports { src: u16, dst: u16 }
+    struct Tcp { ports: u32, seq: u32, ack: u32, words: u8, flags: u8, window: u16 }
+}
+
+impl<B: Bytes + ?Sized> Parser<'_, B> {
+    /// The IP packet has `room` bytes left.
+    #[inline(always)]
+    pub fn transport(&mut self, protocol: u8, room: u32) -> Option<()> {
+        if protocol != TCP && protocol != UDP {
+            return Some(());
+        }
+        room.checked_sub(len_of::<Ports>())?;
+        let ports: Ports = self.peek()?;
+        let (src, dst) = (u16::from_be(ports.src), u16::from_be(ports.dst));
+        self.packet.key.fill(Field::SPORT, src.into());
+        self.packet.key.fill(Field::DPORT, dst.into());
+        if protocol == UDP {
+            self.packet.headers += UDP_HEADER_LEN;
+            room.checked_sub(UDP_HEADER_LEN)?;
+            return self.dhcp(src, dst, room);
+        }
+        room.checked_sub(len_of::<Tcp>())?;
+        let tcp: Tcp = self.peek()?;
+        self.packet.headers += u32::from(tcp.words >> 4) * 4;
+        if tcp.flags & (SYN | ACK) == SYN {
+            self.packet.key.mark(Field::TRAITS, traits::OPENING_SYN);
+        }
+        Some(())
+    }
+}

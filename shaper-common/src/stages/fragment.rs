@@ -1,0 +1,160 @@
+//! Gives later fragments the fate of the first, so that what is admitted can be put together.
+//!
+//! The first fragment leaves its ports and its verdict under a hash of its datagram. A later one
+//! takes the ports, and so meets the same rule and bucket. There it is dropped if the first was, and
+//! otherwise is charged even to a bucket that is full by now.
+//!
+//! A later fragment that finds nothing is an ordinary packet with no ports. If no limit charges it,
+//! the first fragment pays for it when it comes.
+
+use super::{
+    job::Job,
+    stage::{Kind, Phase, Stage},
+};
+use crate::{
+    abi::{
+        compiled_policy::{CompiledAction, CompiledPolicy, Generation},
+        counters::Verdict,
+        key::{Field, Mask, traits},
+        state::{FRAGMENT_SLOTS, FragmentSlot},
+    },
+    machine::Machine,
+    parse::Packet,
+};
+
+const DATAGRAM: Mask = Mask::ADDRESSES.and(Field::INTERFACE);
+
+/// From the top: bits of the rule's id, how many more fragments may follow, the verdict, and the
+/// fields of the key that only a first fragment has. With [`Fate::PENDING`] for a verdict, those
+/// fields count the bytes that have gone ahead unpaid.
+#[derive(Clone, Copy)]
+struct Fate(u64);
+
+impl Fate {
+    const FIELDS: u64 = Mask::FLOW.fields[0] & !Mask::ADDRESSES.fields[0];
+    const VERDICT_SHIFT: u32 = Self::FIELDS.count_ones();
+    const PENDING: u32 = 31;
+    const ONE_MORE: u64 = 32 << Self::VERDICT_SHIFT;
+    const MORE: u64 = 127 * Self::ONE_MORE;
+    const RULE: u64 = !(Self::MORE | (Self::ONE_MORE - 1));
+
+    #[inline(always)]
+    fn new(rule: u64, verdict: u32, fields: u64) -> Self {
+        Self(
+            rule & Self::RULE
+                | Self::MORE
+                | u64::from(verdict) << Self::VERDICT_SHIFT
+                | fields & Self::FIELDS,
+        )
+    }
+
+    #[inline(always)]
+    fn verdict(self) -> u32 {
+        (self.0 >> Self::VERDICT_SHIFT) as u32 & Self::PENDING
+    }
+
+    #[inline(always)]
+    fn is_decided(self) -> bool {
+        self.0 & Self::MORE != 0 && self.verdict() != Self::PENDING
+    }
+
+    #[inline(always)]
+    fn unpaid_bytes(self) -> u32 {
+        if self.verdict() == Self::PENDING {
+            (self.0 & Self::FIELDS).min(u16::MAX.into()) as u32
+        } else {
+            0
+        }
+    }
+}
+
+struct Datagram<'a> {
+    slot: &'a FragmentSlot,
+    hash: u64,
+}
+
+impl<'a> Datagram<'a> {
+    #[inline(always)]
+    fn of(machine: &'a impl Machine, generation: Generation, packet: &Packet) -> Option<Self> {
+        let salt = u64::from(packet.datagram) << 8 | packet.key.get(Field::TRAITS) & traits::EGRESS;
+        let hash = machine.policy(generation).header()?.secret.hash(&packet.key, &DATAGRAM, salt);
+        Some(Self { slot: machine.fragments(hash as u32 % FRAGMENT_SLOTS)?, hash })
+    }
+
+    /// All zeros if there is none.
+    #[inline(always)]
+    fn fate(&self) -> Fate {
+        let fate = self.slot.fate.get();
+        Fate(if self.slot.check.get() ^ fate == self.hash { fate } else { 0 })
+    }
+
+    #[inline(always)]
+    fn record(&self, fate: Fate) {
+        self.slot.fate.set(fate.0);
+        self.slot.check.set(self.hash ^ fate.0);
+    }
+}
+
+/// Adds to a fragment what the others of its datagram have left for it. This comes before its rule is found.
+#[inline(always)]
+pub fn complete(machine: &impl Machine, generation: Generation, packet: &mut Packet) -> Option<()> {
+    let fate = Datagram::of(machine, generation, packet)?.fate();
+    if !packet.key.is_later_fragment() {
+        packet.bytes += fate.unpaid_bytes();
+    } else if fate.is_decided() {
+        packet.key.fields[0] = packet.key.fields[0] & !Fate::FIELDS | fate.0 & Fate::FIELDS;
+    }
+    Some(())
+}
+
+pub struct Fragment;
+
+impl Stage for Fragment {
+    const KIND: Kind = Kind::Fragment;
+    const IS_OPTIONAL: bool = false;
+
+    #[inline(always)]
+    fn turns(job: &Job, _: Phase) -> u32 {
+        job.packet.is(Packet::FRAGMENT).into()
+    }
+
+    #[inline(always)]
+    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
+        let datagram = Datagram::of(machine, job.generation, &job.packet)?;
+        let fate = datagram.fate();
+        // A rule on later fragments alone has no say from the first.
+        if !job.packet.key.is_later_fragment()
+            || !fate.is_decided()
+            || (fate.0 ^ job.entry.id) & Fate::RULE != 0
+        {
+            return None;
+        }
+        datagram.record(Fate(fate.0 - Fate::ONE_MORE));
+        job.flags |= Job::COMMITTED;
+        job.verdict = Verdict::from_number(fate.verdict());
+        Some(())
+    }
+
+    #[inline(always)]
+    fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
+        let datagram = Datagram::of(machine, job.generation, &job.packet)?;
+        let fate = datagram.fate();
+        let is_free =
+            job.action.limits.rate.capacity == 0 && !job.action.has(CompiledAction::STAGED);
+        if !job.packet.key.is_later_fragment() {
+            datagram.record(Fate::new(job.entry.id, job.verdict as u32, job.packet.key.fields[0]));
+        } else if is_free && !fate.is_decided() && job.verdict == Verdict::Pass {
+            datagram.record(Fate::new(
+                0,
+                Fate::PENDING,
+                u64::from(fate.unpaid_bytes()) + u64::from(job.packet.bytes),
+            ));
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn refused(machine: &impl Machine, job: &mut Job) -> Option<()> {
+        Self::charge(machine, job)
+    }
+}

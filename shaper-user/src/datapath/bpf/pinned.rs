@@ -1,0 +1,129 @@
+//! The maps that outlive the daemon, by name. Each is held as well as pinned, so that it can be
+//! pinned again if somebody empties the run directory.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{MapData, MapInfo, MapType};
+
+use super::sys;
+use crate::host::folder::names;
+
+/// What a map must be. aya would take any for the one that it expects.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub kind: MapType,
+    pub value_size: usize,
+    pub entries: Option<u32>,
+}
+
+impl Shape {
+    pub fn array<T>(len: u32) -> Self {
+        Self { kind: MapType::Array, value_size: size_of::<T>(), entries: Some(len) }
+    }
+
+    pub fn of_maps(len: u32) -> Self {
+        Self { kind: MapType::ArrayOfMaps, ..Self::array::<u32>(len) }
+    }
+}
+
+/// With no folder, nothing is pinned and nothing is found.
+#[derive(Clone, Default)]
+pub struct Pinned {
+    folder: Option<PathBuf>,
+    held: Arc<Mutex<BTreeMap<String, MapData>>>,
+}
+
+pub fn duplicate(map: &MapData) -> Result<MapData> {
+    Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+}
+
+impl Pinned {
+    pub fn new(folder: Option<PathBuf>) -> Self {
+        Self { folder, held: Arc::default() }
+    }
+
+    pub fn path(&self, name: &str) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(name))
+    }
+
+    /// The numbers that follow `prefix` in the names of pins.
+    pub fn numbered(&self, prefix: &str) -> Vec<u32> {
+        let all = self.folder.iter().flat_map(|folder| names(folder));
+        all.filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect()
+    }
+
+    pub fn open(&self, name: &str, shape: Shape) -> Result<Option<MapData>> {
+        self.path(name).filter(|pin| pin.exists()).map(|pin| open(&pin, shape)).transpose()
+    }
+
+    /// Opens a map, or else makes an array, lets `prepare` see to it, and pins it.
+    pub fn open_or_create(
+        &self,
+        name: &str,
+        shape: Shape,
+        flags: u32,
+        prepare: impl FnOnce(&MapData) -> Result<()>,
+    ) -> Result<MapData> {
+        let map = match self.open(name, shape)? {
+            Some(map) => map,
+            None => {
+                let map = sys::create_array(shape.value_size, shape.entries.unwrap_or(1), flags)?;
+                prepare(&map)?;
+                map
+            }
+        };
+        self.keep(name, &map)?;
+        Ok(map)
+    }
+
+    /// Pins a map, unless it is pinned.
+    pub fn keep(&self, name: &str, map: &MapData) -> Result<()> {
+        let Some(pin) = self.path(name) else { return Ok(()) };
+        if !pin.exists() {
+            map.pin(pin)?;
+        }
+        self.held().insert(name.into(), duplicate(map)?);
+        Ok(())
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        self.held().remove(name);
+        Ok(self.path(name).filter(|pin| pin.exists()).map_or(Ok(()), fs::remove_file)?)
+    }
+
+    /// Cheap enough to ask once a second.
+    pub fn is_whole(&self) -> bool {
+        self.folder.as_ref().is_none_or(|folder| names(folder).count() >= self.held().len())
+    }
+
+    pub fn pin_again(&self) -> Result<()> {
+        for (name, map) in self.held().iter() {
+            self.path(name).filter(|pin| !pin.exists()).map(|pin| map.pin(pin)).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn held(&self) -> MutexGuard<'_, BTreeMap<String, MapData>> {
+        self.held.lock().expect("pinning does not panic")
+    }
+}
+
+fn open(pin: &Path, shape: Shape) -> Result<MapData> {
+    let info = MapInfo::from_pin(pin).with_context(|| format!("cannot open {}", pin.display()))?;
+    let fits = info.map_type()? == shape.kind
+        && info.value_size() as usize == shape.value_size
+        && shape.entries.is_none_or(|entries| info.max_entries() == entries);
+    ensure!(
+        fits,
+        "{} is not the map that its name says: start afresh with `shaper detach`",
+        pin.display()
+    );
+    Ok(MapData::from_pin(pin)?)
+}

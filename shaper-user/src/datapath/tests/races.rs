@@ -1,0 +1,1 @@
+//! Two CPUs at each word that they share.

@@ -1,0 +1,233 @@
+//! Finds the records of rules, subscribers and pools.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytemuck::Zeroable;
+use shaper_common::abi::{
+    bucket::{Bucket, Limits},
+    compiled_policy::{Block, CompiledAction, CompiledEntry, Header},
+    counters::HostCounter,
+    flows::Tag,
+    id::Id,
+    key::Secret,
+    state::{Cause, Ownership, PoolState, RuleState, Signal},
+    time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
+};
+
+use super::count::{Count, Counts};
+use crate::{
+    datapath::memory::{Memory, interface_ids::interface_id, slot_allocator::SlotAllocator},
+    host,
+    policy::{
+        Policy, PolicyEntry,
+        compile::{Compiled, Compiler, Dimensions, Interfaces, Slots},
+        model::calendar::Moment,
+    },
+};
+
+pub struct View {
+    pub policy: Arc<Policy>,
+    pub interfaces: Interfaces,
+    pub dimensions: Dimensions,
+    pub memory: Memory,
+    compiled: Compiled,
+    pool_slots: Vec<u32>,
+}
+
+pub fn now() -> Ticks {
+    host::uptime().as_nanos() as u64 * TICKS_PER_NS
+}
+
+pub fn moment() -> Moment {
+    Moment { ticks: now(), wall: jiff::Timestamp::now() }
+}
+
+pub fn random_secret() -> Result<Secret> {
+    let mut secret = Secret::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
+    Ok(secret)
+}
+
+impl View {
+    /// Compiles a policy for slots that have been opened in `memory`.
+    pub fn new(
+        policy: Arc<Policy>,
+        interfaces: Interfaces,
+        (memory, slots): (Memory, Slots),
+        compiler: &mut Compiler,
+        now: Moment,
+    ) -> Self {
+        interfaces.names.iter().for_each(|(_, name)| memory.names.learn(name));
+        let compiled = compiler.compile(&policy, &interfaces, &slots, now);
+        Self {
+            policy,
+            interfaces,
+            dimensions: compiler.dimensions,
+            memory,
+            compiled,
+            pool_slots: slots.pools,
+        }
+    }
+
+    /// A view on fresh memory that no kernel program sees, for a host with one CPU.
+    pub fn offline(policy: Arc<Policy>, names: Vec<(u32, String)>, now: Moment) -> Result<Self> {
+        let dimensions = Dimensions::new(policy.settings.max_flows, 1);
+        let mut allocator = SlotAllocator::new(dimensions);
+        let allotment = allocator.allot(&policy);
+        let memory = Memory::anonymous(dimensions, allotment.lengths)?;
+        allocator.open(&allotment, &memory);
+        let (interfaces, compiler) = (
+            Interfaces { names, are_stacked: false },
+            &mut Compiler::new(dimensions, random_secret()?),
+        );
+        Ok(Self::new(policy, interfaces, (memory, allotment.slots), compiler, now))
+    }
+
+    pub fn compiled(&self) -> &[Block] {
+        &self.compiled.blocks
+    }
+
+    pub fn header(&self) -> &Header {
+        bytemuck::cast_ref(&self.compiled()[0])
+    }
+
+    /// Notes the time beside all limits that are new, so that buckets know since when they have
+    /// been leaking at those.
+    pub fn note_revisions(&self, now: Ticks) {
+        let note = |ownership: &Ownership, limits: &Limits| {
+            if ownership.revision.get() != u64::from(limits.revision.0) {
+                ownership.revised_at.set(now);
+                ownership.revision.set(limits.revision.0.into());
+            }
+        };
+        for (entry, compiled) in self.entries() {
+            entry.sides().for_each(|side| {
+                note(&self.state(compiled, side).ownership, &entry.config.compiled[side].limits)
+            });
+        }
+        for (pool, limits) in self.compiled.pool_limits.iter().enumerate() {
+            (0..2).for_each(|side| note(&self.pool_state(pool, side).ownership, &limits[side]));
+        }
+    }
+
+    /// The rules in order and then the subscribers, each as the kernel knows it.
+    pub fn entries(&self) -> impl Iterator<Item = (PolicyEntry<'_>, CompiledEntry)> {
+        let (header, rules) = (self.header(), self.policy.rules.len() as u32);
+        let indices = (header.subscribers..header.subscribers + rules).chain(0..header.subscribers);
+        let compiled = move |index| {
+            *header.entries.get(&self.compiled(), index).expect("each entry is compiled")
+        };
+        self.policy.entries().zip(indices.map(compiled))
+    }
+
+    pub fn entry(&self, id: Id) -> Option<(PolicyEntry<'_>, CompiledEntry)> {
+        let (entry, index) = match self.policy.roster.index_of_id(id) {
+            Some(index) => (self.policy.subscriber(index), index as u32),
+            None => {
+                let index = self.policy.rules.iter().position(|rule| rule.id == id)?;
+                (self.policy.rules[index].entry(), self.header().subscribers + index as u32)
+            }
+        };
+        Some((entry, *self.header().entries.get(&self.compiled(), index)?))
+    }
+
+    /// The first slot of a side.
+    pub fn slot(&self, entry: CompiledEntry, side: usize) -> u32 {
+        entry.slot + side as u32 * self.dimensions.slots_per_side(Id(entry.id))
+    }
+
+    pub fn state(&self, entry: CompiledEntry, side: usize) -> &RuleState {
+        &self.memory.rules[self.slot(entry, side)]
+    }
+
+    pub fn pool_slots(&self) -> &[u32] {
+        &self.pool_slots
+    }
+
+    pub fn pool_state(&self, pool: usize, side: usize) -> &PoolState {
+        &self.memory.pools[self.pool_slots[pool] + side as u32]
+    }
+
+    pub fn pool_limits(&self, pool: usize, side: usize) -> &Limits {
+        &self.compiled.pool_limits[pool][side]
+    }
+
+    /// The pool and the side that have this slot.
+    pub fn pool_at(&self, slot: u32) -> Option<(usize, usize)> {
+        let pool = self.pool_slots.iter().position(|first| slot.wrapping_sub(*first) < 2)?;
+        Some((pool, (slot - self.pool_slots[pool]) as usize))
+    }
+
+    pub fn signal(&self, pool: usize, cause: Cause, signal: Signal) {
+        (0..2).for_each(|side| self.pool_state(pool, side).signals[cause as usize].set(signal.0));
+    }
+
+    pub fn counts(&self, entry: CompiledEntry, side: usize) -> Counts {
+        let first = self.slot(entry, side);
+        Counts::of(&self.memory, first..first + self.dimensions.slots_per_side(Id(entry.id)))
+    }
+
+    pub fn counts_of_former_subscribers(&self, side: usize) -> Counts {
+        Counts::of(&self.memory, [self.dimensions.rule_slots() + side as u32])
+    }
+
+    /// Counts something of the daemon's own with the host's packets, so that it outlasts the daemon.
+    pub fn count(&self, counter: HostCounter, times: u64) {
+        self.memory.tally(self.dimensions.cpus, counter.into()).packets.add(times);
+    }
+
+    pub fn host_count(&self, counter: HostCounter) -> Count {
+        Counts::of(&self.memory, 0..self.dimensions.rule_slots())[counter]
+    }
+
+    /// How many flows have used their bucket in the last second. The hash spreads them evenly, so a
+    /// part of the table tells.
+    pub fn estimate_flows(&self, now: Ticks) -> f64 {
+        let sets = &self.memory.flows;
+        let sample = &sets[..sets.len().min(4096)];
+        let is_active = |bucket: &&Bucket| {
+            bucket.tag.get() != 0 && bucket.drained_at() + TICKS_PER_SECOND > now
+        };
+        sample.iter().flat_map(|set| &set.buckets).filter(is_active).count() as f64
+            * sets.len() as f64
+            / sample.len() as f64
+    }
+
+    /// The bucket that a flow with this tag is charged to, if it has one yet.
+    pub fn bucket_of(&self, entry: PolicyEntry, side: usize, tag: u64) -> Option<&Bucket> {
+        if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {
+            return self.memory.flow_set(Tag(tag)).find(Tag(tag));
+        }
+        Some(&self.state(self.entry(entry.id)?.1, side).bucket)
+    }
+
+    /// What the bucket of one side of an entry has refused.
+    pub fn drops(
+        &self,
+        entry: PolicyEntry,
+        compiled: CompiledEntry,
+        side: usize,
+        bucket: &Bucket,
+    ) -> Count {
+        if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {
+            return self.drops_in_table(bucket);
+        }
+        // Such a bucket leaves its drops to the counters, which each CPU has to itself.
+        self.counts(compiled, side).refused()
+    }
+
+    pub fn drops_in_table(&self, bucket: &Bucket) -> Count {
+        let mut count = Count::from(&bucket.dropped);
+        // A streak follows a drop that the bucket has heard of.
+        let cpus = if count.packets == 0 { &[] } else { &self.memory.cpus[..] };
+        cpus.iter()
+            .filter(|cpu| cpu.streak.tag.get() == bucket.tag.get())
+            .for_each(|cpu| count += &cpu.streak.dropped);
+        count
+    }
+
+    pub(super) fn interface_id(&self, index: u32) -> u32 {
+        self.interfaces.names.iter().find(|it| it.0 == index).map_or(0, |it| interface_id(&it.1))
+    }
+}

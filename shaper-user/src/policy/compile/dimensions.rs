@@ -1,0 +1,44 @@
+//! The sizes of the tables that outlast any one policy.
+
+use shaper_common::{
+    abi::{
+        flows::WAYS,
+        id::Id,
+        state::{MAX_NODE_PAGES, NODE_SETS_PER_PAGE},
+    },
+    classify::MatchCache,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dimensions {
+    pub sets: u32,
+    pub matches: u32,
+    pub node_sets: u32,
+    pub cpus: u32,
+}
+
+impl Dimensions {
+    pub fn new(max_flows: u32, cpus: u32) -> Self {
+        const FEWEST_MATCHES: u32 = 1 << 12;
+        let matches = (1 << (max_flows / 2).ilog2()).clamp(FEWEST_MATCHES, MatchCache::MAX_COUNT);
+        let sets = max_flows.div_ceil(WAYS as u32);
+        // Only the members of parents that are contended need a node.
+        let node_pages = (sets / 2).div_ceil(NODE_SETS_PER_PAGE).clamp(1, MAX_NODE_PAGES);
+        Self { sets, matches, node_sets: node_pages * NODE_SETS_PER_PAGE, cpus }
+    }
+
+    /// One for each CPU, and one that only the daemon writes to.
+    pub fn rule_slots(self) -> u32 {
+        self.cpus + 1
+    }
+
+    /// The host's come first, as many as a side of a rule has. Then comes one for each side of the
+    /// subscribers that have been removed.
+    pub fn reserved_slots(self) -> u32 {
+        self.rule_slots() + 2
+    }
+
+    pub fn slots_per_side(self, id: Id) -> u32 {
+        if id.is_rule() { self.rule_slots() } else { 1 }
+    }
+}

@@ -1,0 +1,145 @@
+//! Compiles what rules and subscribers have beyond a bucket: quotas, and paths through the pools.
+
+use foldhash::HashMap;
+use shaper_common::{
+    abi::{
+        bucket::{Limit, Limits, Revision},
+        compiled_policy::{Level, Membership, Stages},
+        time::{TICKS_PER_SECOND, Ticks},
+    },
+    limiter::fair::{ONE, POLICED_WINDOW},
+};
+
+use crate::policy::{
+    model::{
+        action::{Extras, PoolMember},
+        calendar::Moment,
+        policy::Policy,
+        shedding::{level_above, spared_up_to},
+        tree::Tree,
+    },
+    syntax::{quantity::Rate, values::WhenFull},
+};
+
+pub struct StageCompiler<'a> {
+    policy: &'a Policy,
+    tree: Tree,
+    /// The first slot of each pool.
+    slots: &'a [u32],
+    /// By pool and side.
+    pub limits: Vec<[Limits; 2]>,
+    pub levels: Vec<Level>,
+    /// Where in `levels` a path starts, by pool, priority, side and direction.
+    paths: HashMap<(usize, u32, usize, bool), u32>,
+    /// By priority.
+    spared: [Option<u16>; 101],
+}
+
+impl<'a> StageCompiler<'a> {
+    pub fn new(policy: &'a Policy, slots: &'a [u32]) -> Self {
+        let tree = Tree::of(policy);
+        let limits = policy.pools.iter().zip(&tree.0).map(|(pool, branch)| {
+            let flags = if branch.is_queue { Revision::QUEUE } else { 0 };
+            let rate = |side| pool.size(side).map(|size| size.limit(0)).unwrap_or_default();
+            [0, 1].map(|side| Limits::new(rate(side), Limit::default(), flags))
+        });
+        Self {
+            policy,
+            limits: limits.collect(),
+            tree,
+            slots,
+            levels: Vec::new(),
+            paths: HashMap::default(),
+            spared: [None; 101],
+        }
+    }
+
+    pub fn compile(&mut self, extras: &Extras, now: Moment) -> Stages {
+        let drops_without_slot = self.policy.settings.on_quota_table_full == WhenFull::Drop;
+        let mut stages = Stages {
+            flags: if drops_without_slot { Stages::DROPS_WITHOUT_SLOT } else { 0 },
+            then: extras.then.map(|(_, limits)| limits).unwrap_or_default(),
+            quota: extras.quota.as_ref().map(|terms| terms.allowance(now)).unwrap_or_default(),
+            ..Stages::default()
+        };
+        extras.pool.iter().for_each(|member| self.join(member, &mut stages));
+        stages
+    }
+
+    pub fn join(&mut self, member: &PoolMember, stages: &mut Stages) {
+        let Some(pool) = self.policy.pool_index(&member.name) else { return };
+        stages.depth = self.tree.lineage(pool).count() as u16;
+        stages.overhead = member.overhead;
+        stages.flags |= if member.waits { Stages::WAITS_FOR_SHARE } else { 0 }
+            | if member.waits_in_line { Stages::WAITS_IN_LINE } else { 0 };
+        stages.paths = [0, 1]
+            .map(|side| [false, true].map(|egress| self.path(pool, member.score, side, egress)));
+        stages.membership = [0, 1].map(|side| {
+            let wait = member.longest_waits[side].unwrap_or(self.limits[pool][side].rate.capacity);
+            membership(member.weight, member.minimums[side], member.waits.then_some(wait))
+        });
+    }
+
+    fn path(&mut self, pool: usize, score: u32, side: usize, egress: bool) -> u32 {
+        let mut lineage = Vec::from_iter(self.tree.lineage(pool));
+        lineage.reverse();
+        // Where no pool goes by the direction, both directions take one path.
+        let pools = &self.policy.pools;
+        let egress = egress && lineage.iter().any(|it| !pools[*it].has_subscriber_sides());
+        if let Some(start) = self.paths.get(&(pool, score, side, egress)) {
+            return *start;
+        }
+        let start = self.levels.len() as u32;
+        for pool in lineage {
+            let level = self.level(pool, score, side, egress);
+            self.levels.push(level);
+        }
+        self.paths.insert((pool, score, side, egress), start);
+        start
+    }
+
+    fn level(&mut self, index: usize, score: u32, entry_side: usize, egress: bool) -> Level {
+        let (pool, branch) = (&self.policy.pools[index], &self.tree.0[index]);
+        let side = pool.side_for(entry_side, egress);
+        let (limits, capacity) = (self.limits[index][side], self.limits[index][side].rate.capacity);
+        let mut spared =
+            |score: u32| *self.spared[score as usize].get_or_insert_with(|| spared_up_to(score));
+        let (shed_above, less_important) = (spared(score), branch.priorities >> score >> 1);
+        let brim = level_above(capacity, shed_above);
+        let floor = match less_important {
+            0 => 0,
+            _ => level_above(capacity, spared(score + 1 + less_important.trailing_zeros())),
+        };
+        Level {
+            limits,
+            band: [floor.min(brim - 1), brim],
+            membership: membership(
+                pool.weight(),
+                pool.minimum(side),
+                branch.is_queue.then_some(capacity),
+            ),
+            overcommit: (branch.overcommit(entry_side, pool.rates[side]) * ONE as f64)
+                .min(f64::from(u32::MAX)) as u64,
+            slot: self.slots[index] + side as u32,
+            shed_above,
+            priority: score as u16,
+            flags: if pool.is_fair() { Level::FAIR } else { 0 }
+                | if branch.is_queue { Level::QUEUE } else { 0 },
+            reserved: Default::default(),
+        }
+    }
+}
+
+/// `longest_wait` is that of a member whose packets wait.
+fn membership(weight: u32, minimum: Option<Rate>, longest_wait: Option<Ticks>) -> Membership {
+    // The kernel multiplies it by the units of a packet, which may be millions.
+    const SLOWEST: f64 = (1u64 << 42) as f64;
+    let unit = |rate: Rate| {
+        (256.0 * TICKS_PER_SECOND as f64 / rate.per_second()).clamp(1.0, SLOWEST) as u64
+    };
+    Membership {
+        unit_at_minimum: minimum.map_or(0, unit),
+        window: longest_wait.unwrap_or(POLICED_WINDOW),
+        weight: weight.into(),
+    }
+}
