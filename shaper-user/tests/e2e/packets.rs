@@ -1,5 +1,10 @@
 //! Packets in the shapes that only a real device gives them.
 
+mod charged_once;
+mod fragments;
+mod upkeep;
+mod wrappings;
+
 use std::{fs::File, io::Write, net::UdpSocket, os::fd::AsRawFd};
 
 use nix::sys::socket::{setsockopt, sockopt};
@@ -12,6 +17,9 @@ use shaper_lab::{
 };
 
 use crate::{HOOKS, TEN_PACKETS, started};
+
+/// The two ways in which the program reads a packet.
+const XDP_AND_TC: [&str; 2] = ["xdp", "tc"];
 
 #[test]
 #[ignore = "needs root"]
@@ -53,16 +61,35 @@ fn an_aggregate_counts_as_its_segments_both_ways() {
     }
 }
 
+/// Writes a TCP aggregate over IPv4, with 1,000 bytes to a segment.
+fn write_aggregate(tap: &mut File, frame: &[u8]) {
+    let (needs_checksum, tcp_v4) = (1, 1);
+    let offsets = [54u16, 1000, 34, 16].map(u16::to_ne_bytes);
+    tap.write_all(&[&[needs_checksum, tcp_v4], offsets.as_flattened(), frame].concat()).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_aggregate_with_a_total_length_of_zero_matches_its_port() {
+    let host = Namespace::create();
+    let mut tap = raw::open_tap(&host, "tap0");
+    let shaper = started(&host, "tap0 --proto tcp --dport 5000 --action drop");
+    for port in [5001, 5000] {
+        let mut frame =
+            Frame { proto: 6, ..Frame::default() }.to_port(port).sized(54 + 9500).bytes();
+        frame[16..18].fill(0);
+        write_aggregate(&mut tap, &frame);
+    }
+    assert_eq!(shaper.settled("default", 10), [0, 10]);
+}
+
 #[test]
 #[ignore = "needs root"]
 fn an_aggregate_from_a_tap_counts_as_its_segments() {
     let host = Namespace::create();
     let mut tap: File = raw::open_tap(&host, "tap0");
     let shaper = started(&host, "tap0 --proto tcp --rate 1gbit");
-    let (needs_checksum, tcp_v4) = (1, 1);
-    let offsets = [54u16, 1000, 34, 16].map(u16::to_ne_bytes);
-    let frame = Frame { proto: 6, ..Frame::default() }.sized(54 + 9500).bytes();
-    tap.write_all(&[&[needs_checksum, tcp_v4], offsets.as_flattened(), &frame].concat()).unwrap();
+    write_aggregate(&mut tap, &Frame { proto: 6, ..Frame::default() }.sized(54 + 9500).bytes());
     shaper.settled("default", 10);
     assert_eq!(shaper.rule("default")["passed"]["bytes"], 9500 + 10 * 54);
 }
