@@ -17,15 +17,13 @@ pub struct Model<'a> {
     /// Those of a change that has no answer, and may or may not be in force.
     in_doubt: Option<Settings>,
     rates: BTreeMap<&'static str, Rates>,
-    /// How often a change of rate, or its undoing, can have emptied a bucket.
-    emptyings: u64,
 }
 
 impl<'a> Model<'a> {
     pub fn new(traffic: &'a Traffic) -> Self {
         let acknowledged = Settings::at_first(traffic.streams);
         let rates = acknowledged.rates.iter().map(|(name, pps)| (*name, Rates::starting_at(*pps)));
-        Self { traffic, rates: rates.collect(), acknowledged, in_doubt: None, emptyings: 0 }
+        Self { traffic, rates: rates.collect(), acknowledged, in_doubt: None }
     }
 
     pub fn ask(&mut self, change: &Change) {
@@ -35,7 +33,6 @@ impl<'a> Model<'a> {
                 change.result.rates[name].max(self.acknowledged.rates[name]),
             );
         }
-        self.emptyings += 2 * u64::from(change.result.rates != self.acknowledged.rates);
         self.in_doubt = Some(change.result.clone());
     }
 
@@ -94,9 +91,7 @@ impl<'a> Model<'a> {
                 }
                 Limit::Bucket(pps) => Rates::starting_at(pps).worst_ratio(burst, &arrivals),
                 Limit::Pool => Rates::starting_at(FIRST_RATE).worst_ratio(burst, &arrivals),
-                Limit::Retuned => {
-                    self.rates[stream.name].worst_ratio(burst * (1 + self.emptyings), &arrivals)
-                }
+                Limit::Retuned => self.rates[stream.name].worst_ratio(burst, &arrivals),
                 Limit::Quota => {
                     assert_eq!(quota(shaper, stream)["used"], arrivals.len(), "{}", stream.name);
                     arrivals.len() as f64 / (QUOTA + self.acknowledged.granted[stream.name]) as f64
