@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use hyper::Method;
 use serde_json::json;
 
 use super::{
-    flags::RuleFlags,
+    flags::{PoolFlags, RuleFlags},
     global::Global,
     output::{lines, say_all},
 };
@@ -31,9 +31,10 @@ const MOST_CHANGES_SHOWN: usize = 50;
 
 #[derive(clap::Subcommand)]
 pub enum Change {
-    /// Change a rule or a subscriber, live
+    /// Change a rule, a subscriber or a pool, live
     Set {
-        /// The name of a rule or a subscriber; the rule of `shaper run IFACE` is `default`
+        /// Its name, or pool:NAME for a pool that shares one; the rule of `shaper run IFACE` is `default`
+        #[arg(value_name = "NAME")]
         rule: String,
         /// Undo the change after this time
         #[arg(long = "for", value_name = "TIME")]
@@ -42,6 +43,8 @@ pub enum Change {
         care: Care,
         #[command(flatten)]
         flags: RuleFlags,
+        #[command(flatten)]
+        pool_flags: PoolFlags,
     },
     /// Add a rule: last, but ahead of any that would hide it
     Add {
@@ -107,12 +110,16 @@ impl Change {
             anyhow::Ok(Request::new(method, "rules").named(name))
         };
         match self {
-            Self::Set { flags, .. } if flags.is_empty() => {
-                Err(Problems::of("nothing to set: give a flag, such as --rate 10mbit").into())
+            Self::Set { rule: name, lasts, care, flags, pool_flags } => {
+                let mut body = flags.body()?;
+                pool_flags.add_to(&mut body.fields)?;
+                if body.fields.0.is_empty() {
+                    bail!(Problems::of("nothing to set: give a flag, such as --rate 10mbit"));
+                }
+                rule(Method::PATCH, &name)?
+                    .query(&ChangeQuery { lasts, ..care.query() })?
+                    .body(&body)
             }
-            Self::Set { rule: name, lasts, care, flags } => rule(Method::PATCH, &name)?
-                .query(&ChangeQuery { lasts, ..care.query() })?
-                .body(&flags.body()?),
             Self::Add { rule: name, before, lasts, care, flags } => rule(Method::PUT, &name)?
                 .query(&ChangeQuery { before, lasts, ..care.query() })?
                 .body(&flags.body()?),

@@ -10,12 +10,12 @@ use crate::{
     api::RuleBody,
     policy::{
         Interface, Policy,
-        model::settings::Settings,
+        model::{pool::PoolFields, settings::Settings},
         syntax::{
             fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
             files::{Files, Missing},
             problems::Problems,
-            values::Shape,
+            values::{Action, Direction, List, Per, Shape, Switch},
         },
     },
 };
@@ -39,7 +39,7 @@ fn arguments(field: &Definition) -> Vec<Arg> {
         Role::Condition => "Which packets",
         Role::Scope => "Which buckets",
         Role::Action => "What happens to them",
-        Role::Subscriber => "For a subscriber",
+        Role::Subscriber => "For a subscriber, a pool or a whole link",
     };
     let aliases =
         ALIASES.iter().filter(|(_, meant)| *meant == field.name).map(|(alias, _)| flag(alias));
@@ -118,25 +118,102 @@ impl RuleFlags {
         for name in self.unset.iter().map(|name| name.replace('-', "_")) {
             let name =
                 ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, meant)| meant);
-            Fields::default().set(name, &Json::Null).map_err(Problems::of)?;
+            if !PoolFields::NAMES.contains(&name) {
+                Fields::default().set(name, &Json::Null).map_err(Problems::of)?;
+            }
             if patch.0.insert(name.into(), Json::Null).is_some_and(|value| !value.is_null()) {
-                return Err(
-                    Problems::of(format!("`{name}` is both set and unset: choose one")).into()
-                );
+                return Err(both_set_and_unset(name).into());
             }
         }
         Ok(RuleBody { files, fields: patch })
     }
 
     /// A policy with these flags as its one rule.
-    pub fn policy(&self, interfaces: Vec<Interface>, settings: Settings) -> Result<Policy> {
+    /// `lack_of_fq` tells why the host cannot delay, if it cannot.
+    pub fn policy(
+        &self,
+        interfaces: Vec<Interface>,
+        settings: Settings,
+        lack_of_fq: impl FnOnce() -> Option<&'static str>,
+    ) -> Result<Policy> {
         let RuleBody { files, fields } = self.body()?;
         let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;
+        let fields = for_a_link(fields, lack_of_fq)?;
         let (policy, warnings) = Policy { interfaces, settings, ..Policy::default() }
             .add("default", fields, None, &files)?;
         super::output::say_all(&warnings);
         Ok(policy)
     }
+}
+
+/// Turns `--download` and `--upload` into a rule that shapes a whole link.
+fn for_a_link(
+    mut fields: Fields,
+    lack_of_fq: impl FnOnce() -> Option<&'static str>,
+) -> Result<Fields, Problems> {
+    let (direction, rate, egress_rate) = match (fields.download.take(), fields.upload.take()) {
+        (None, None) => return Ok(fields),
+        (rate, None) => (Direction::Ingress, rate, None),
+        (None, rate) => (Direction::Egress, rate, None),
+        (download, upload) => (Direction::Both, download, upload),
+    };
+    if fields.rate.is_some() || fields.egress_rate.is_some() || fields.direction.is_some() {
+        let others = "--rate, --egress-rate and --direction";
+        return Err(Problems::of(format!(
+            "--download and --upload take the place of {others}: leave those out"
+        )));
+    }
+    let action = fields.action.unwrap_or_else(|| match lack_of_fq() {
+        Some(lack) => {
+            super::output::say(format!("warning: {lack}, so the link is policed and not delayed"));
+            Action::Police
+        }
+        None => Action::Delay,
+    });
+    Ok(fields.or(&Fields {
+        direction: Some(direction),
+        per: Some(List(vec![Per::All])),
+        action: Some(action),
+        rate,
+        egress_rate,
+        fair: Some(Switch(true)),
+        ..Fields::default()
+    }))
+}
+
+/// The keys that only pools have.
+#[derive(Args)]
+#[command(next_help_heading = "For a pool")]
+pub struct PoolFlags {
+    /// The pool that this one is a member of
+    #[arg(long, value_name = "POOL")]
+    parent: Option<String>,
+    /// The percentages of all CPUs at which overload starts and is total: 70,95
+    #[arg(long, value_name = "FROM,TO")]
+    shed_on_cpu: Option<String>,
+    /// The same in active flows
+    #[arg(long, value_name = "FROM,TO")]
+    shed_on_flows: Option<String>,
+}
+
+impl PoolFlags {
+    /// Checks each value.
+    pub fn add_to(self, Patch(patch): &mut Patch) -> Result<(), Problems> {
+        let Self { parent, shed_on_cpu, shed_on_flows } = self;
+        let flags =
+            [("parent", parent), ("shed_on_cpu", shed_on_cpu), ("shed_on_flows", shed_on_flows)];
+        for (name, value) in flags.into_iter().filter_map(|(name, it)| Some((name, it?.into()))) {
+            PoolFields::default().set(name, &value).map_err(Problems::of)?;
+            if patch.insert(name.into(), value).is_some() {
+                return Err(both_set_and_unset(name));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn both_set_and_unset(name: &str) -> Problems {
+    Problems::of(format!("`{name}` is both set and unset: choose one"))
 }
 
 /// Reads a policy file, and says what it warns of.

@@ -107,7 +107,7 @@ impl Run {
             hook,
             replace_qdisc: self.replace_qdisc,
         });
-        let policy = self.rule.policy(interfaces.collect(), settings)?;
+        let policy = self.rule.policy(interfaces.collect(), settings, host::lack_of_fq)?;
         self.interfaces
             .iter()
             .filter(|name| name.is_literal())

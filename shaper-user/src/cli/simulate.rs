@@ -51,6 +51,7 @@ impl Arguments {
             None => self.rule.policy(
                 vec![Interface { name: Glob("*".into()), hook: Hook::Auto, replace_qdisc: false }],
                 Settings::default(),
+                || None,
             )?,
         };
         let of_the_flags = policy.rules.first().filter(|_| self.config.is_none());

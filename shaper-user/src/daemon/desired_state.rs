@@ -112,10 +112,11 @@ impl Edit {
         let (mut expiries, mut temporary) = (old.expiries.clone(), old.temporary.clone());
         let (base, warnings) = match self {
             Self::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
-                let (name, patch, files) = (name.clone(), patch.clone(), files.clone());
+                let ((name, patch), files) = (old.base.spell_out(name, patch)?, files.clone());
                 return with_temporary(old, Temporary { name, patch, files, until: now + *lasts });
             }
             Self::Set { name, patch, files, lasts: None } => {
+                let (name, patch) = &old.base.spell_out(name, patch)?;
                 for change in temporary.iter_mut().filter(|change| change.name == *name) {
                     change.patch.0.retain(|key, _| !patch.0.contains_key(key));
                 }

@@ -69,7 +69,7 @@ fn pools(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
     for pool in new.pools.iter() {
         match old.pool_index(&pool.name).map(|index| &old.pools[index]) {
             None => found.push(Difference::Added(Kind::Pool, pool.name.clone())),
-            Some(before) if before == pool => {}
+            Some(before) if before.fields == pool.fields => {}
             Some(before) => {
                 let keys = key_changes(&json!(before), &json!(pool));
                 found.push(Difference::Changed(Kind::Pool, pool.name.clone(), keys));
@@ -149,9 +149,9 @@ fn field_changes(old: &Fields, new: &Fields) -> Vec<KeyChange> {
     // A switch that is off is as good as none, unless it may be on by default.
     let [old, new] = [old, new].map(|fields| {
         let entries = fields.entries().into_iter();
-        Json::from_iter(
-            entries.filter(|(name, value)| *value != false || ["ecn", "early_drop"].contains(name)),
-        )
+        Json::from_iter(entries.filter(|(name, value)| {
+            *value != false || ["ecn", "early_drop", "fair"].contains(name)
+        }))
     });
     key_changes(&old, &new)
 }

@@ -1,17 +1,19 @@
-//! Changes to one rule or subscriber. Each gives a new policy and leaves the old one as it was.
+//! Changes to one rule, subscriber or pool. Each gives a new policy and leaves the old one as it was.
 
 use std::{collections::HashSet, sync::Arc};
 
 use serde_json::Value as Json;
 
 use super::{
-    hidden, overrides, placement,
+    hidden, overrides, placement, pools,
     references::{self, References, Standing},
+    shares::{self, Claim, IdleClaims},
+    target::Target,
 };
 use crate::policy::{
     model::{
         limits::MAX_RULES,
-        policy::{Exception, Policy},
+        policy::{Exception, Policy, PolicyEntry},
         rule::{ListSource, Rule},
         subscribers::{Service, misplaced},
     },
@@ -29,45 +31,112 @@ pub type Edited = Result<(Policy, Problems), Problems>;
 impl Policy {
     /// `files` holds the lists that the patch names.
     pub fn set(&self, name: &str, patch: &Patch, files: &Files) -> Edited {
-        self.entry(name)?;
+        let (_, patch) = self.spell_out(name, patch)?;
         let (mut policy, mut problems) = self.with_files(files)?;
-        if let Some(index) = self.roster.index_of(name) {
-            let own = self.exceptions.get(&index).map(|it| it.own.clone()).unwrap_or_default();
-            let mut own = patch.applied_to(&own).map_err(Problems::of)?;
-            // For a subscriber `rate` only stands in for the two, which its row most likely has.
-            if let Some(rate) = own.rate.take() {
-                for (field, value) in [("download", &mut own.download), ("upload", &mut own.upload)]
-                {
-                    if !patch.0.contains_key(field) {
-                        *value = Some(rate);
-                    }
-                }
-            }
-            policy
-                .make_exception(index, own)
-                .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
-            let mut references = References::of(&policy, Standing::New);
-            references.check_subscriber(index, || Place::NOWHERE, &mut problems);
-            let row = &self.roster.services[self.roster.subscribers[index].service].fields;
-            for (field, _) in
-                row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
-            {
-                let cure = format!(
-                    "`{name}` has its `{field}` from here: edit the file and apply the policy"
-                );
-                problems.warn(self.roster.place_of(index), cure);
-            }
-        } else if let Some(index) = self.rule_index(name) {
-            let fields = patch.applied_to(&self.rules[index].fields).map_err(Problems::of)?;
-            policy.rules[index] = policy.check_rule(name, fields, &mut problems)?;
-            let role = |it: &Self| (it.rules[index].config.action, it.rules[index].config.observe);
-            if self.rules[index].conditions != policy.rules[index].conditions
-                || role(self) != role(&policy)
-            {
-                policy.warn_of_rule(index, &mut problems);
-            }
+        match self.target(name)? {
+            Target::Subscriber(index) => policy.set_subscriber(index, &patch, &mut problems)?,
+            Target::Rule(index) => policy.set_rule(index, &patch, &mut problems)?,
+            Target::Pool(index) => policy.set_pool(index, &patch, &mut problems)?,
         }
         policy.finish(self, problems)
+    }
+
+    fn set_subscriber(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        let name = self.roster.subscribers[index].name.clone();
+        let own = self.exceptions.get(&index).map(|it| it.own.clone()).unwrap_or_default();
+        let mut own = patch.applied_to(&own).map_err(Problems::of)?;
+        // These only stand in for the two sides, which its row most likely has.
+        for (both, sides) in [
+            (own.rate.take(), [("download", &mut own.download), ("upload", &mut own.upload)]),
+            (
+                own.min_rate.take(),
+                [("min_download", &mut own.min_download), ("min_upload", &mut own.min_upload)],
+            ),
+        ] {
+            for (_, value) in sides.into_iter().filter(|(field, _)| !patch.0.contains_key(*field)) {
+                *value = both.or(*value);
+            }
+        }
+        if patch.0.get("min_rate").is_some_and(Json::is_null) {
+            for (field, value) in
+                [("min_download", &mut own.min_download), ("min_upload", &mut own.min_upload)]
+            {
+                value.take_if(|_| !patch.0.contains_key(field));
+            }
+        }
+        self.make_exception(index, own)
+            .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
+        References::of(self, Standing::New).check_subscriber(index, || Place::NOWHERE, problems);
+        let row = &self.roster.services[self.roster.subscribers[index].service].fields;
+        for (field, _) in
+            row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
+        {
+            let cure =
+                format!("`{name}` has its `{field}` from here: edit the file and apply the policy");
+            problems.warn(self.roster.place_of(index), cure);
+        }
+        self.warn_of_minimum(self.subscriber(index), problems);
+        Ok(())
+    }
+
+    fn set_rule(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        let old = self.rules[index].clone();
+        let fields = patch.applied_to(&old.fields).map_err(Problems::of)?;
+        self.rules[index] = self.check_rule(&old.name, fields, problems)?;
+        let (new, role) = (&self.rules[index], |it: &Rule| (it.config.action, it.config.observe));
+        if old.conditions != new.conditions || role(&old) != role(new) {
+            self.warn_of_rule(index, problems);
+        }
+        self.warn_of_minimum(new.entry(), problems);
+        Ok(())
+    }
+
+    fn set_pool(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        let mut fields = self.pools[index].fields.clone();
+        let said = |why| Problems::of(format!("pool `{}`: {why}", self.pools[index].name));
+        patch.0.iter().try_for_each(|(key, json)| fields.set(key, json)).map_err(said)?;
+        let pools = pools::with_fields(self, index, fields)?;
+        let old = std::mem::replace(&mut self.pools, pools);
+
+        // Pools below it may have taken their rates from it, so every minimum is checked again.
+        let (pool, mut idle) = (&self.pools[index], IdleClaims::default());
+        let has_stopped_sharing = old[index].is_fair() && !pool.is_fair();
+        idle.warn(self, &Claim::of_pool(pool), |_| Place::NOWHERE, problems);
+        for claim in
+            self.pools.iter().map(Claim::of_pool).chain(self.entries().map(Claim::of_entry))
+        {
+            claim.check(self, |_| Place::NOWHERE, problems);
+            if has_stopped_sharing && claim.is_in(pool) {
+                idle.warn(self, &claim, |_| Place::NOWHERE, problems);
+            }
+        }
+        let parent = pool.parent().and_then(|name| self.pool_index(name));
+        let is_news = |other: usize| Some(other) == parent || old[other] != self.pools[other];
+        shares::warn_of_overcommitment(self, is_news, |_| Place::NOWHERE, problems);
+        Ok(())
+    }
+
+    fn warn_of_minimum(&self, entry: PolicyEntry, problems: &mut Problems) {
+        let claim = Claim::of_entry(entry);
+        if claim.has_minimum() {
+            let is_its = |pool: usize| claim.is_in(&self.pools[pool]);
+            shares::warn_of_overcommitment(self, is_its, |_| Place::NOWHERE, problems);
+        }
     }
 
     /// With no `before`, [`placement::insert`] finds its place. Adding it again changes nothing.
@@ -97,6 +166,7 @@ impl Policy {
             None => placement::insert(&mut policy.rules, rule),
         };
         policy.warn_of_rule(index, &mut problems);
+        policy.warn_of_minimum(policy.rules[index].entry(), &mut problems);
         policy.finish(self, problems)
     }
 

@@ -5,5 +5,8 @@ mod edit;
 mod hidden;
 mod overrides;
 mod placement;
+mod pools;
 mod reader;
 mod references;
+mod shares;
+mod target;

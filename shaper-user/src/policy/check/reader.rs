@@ -5,15 +5,15 @@ use std::{path::Path, sync::Arc};
 use foldhash::HashMap;
 
 use super::{
-    hidden, overrides,
+    hidden, overrides, pools,
     references::{self, References, Standing},
+    shares::{self, Claim},
 };
 use crate::policy::{
     model::{
         fleet::Fleet,
         limits::{MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS},
         policy::{Interface, Policy},
-        pool::{Pool, PoolFields},
         rule::{ListSource, Rule},
         settings::Settings,
         subscribers::{Roster, SubscriberFile, misplaced},
@@ -25,7 +25,7 @@ use crate::policy::{
         problems::{Place, Problems},
         section::Section,
         sections::{Kind, Sections},
-        values::{FileName, Glob, Hook, Name, Number, Switch},
+        values::{FileName, Glob, Hook},
     },
 };
 
@@ -66,7 +66,9 @@ impl<'a> Reader<'a> {
         self.each(&sections.take("fleet"), |reader, section| {
             reader.policy.fleet = Fleet::read(section, reader.folder(), &mut reader.problems);
         });
-        self.each(&sections.take("pool"), Self::pool);
+        let pools = sections.take("pool");
+        let pools = pools::read(&pools, &mut self.policy, &mut self.problems);
+        self.check_pools(&pools);
         let interfaces = sections.take("interface");
         if interfaces.is_empty() {
             let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
@@ -91,6 +93,13 @@ impl<'a> Reader<'a> {
             if self.problems.error_count() == 0 {
                 self.warn_of_idle_interfaces(&interfaces);
                 self.warn_of_rules();
+                let place_of = |pool: usize| pools[pool].place.clone();
+                shares::warn_of_overcommitment(
+                    &self.policy,
+                    |_| true,
+                    place_of,
+                    &mut self.problems,
+                );
             }
         }
         self.problems.finish(self.policy)
@@ -135,55 +144,15 @@ impl<'a> Reader<'a> {
         self.path.parent().unwrap_or(self.path)
     }
 
-    fn pool(&mut self, section: &Section) {
-        let problems = &mut self.problems;
-        let keys = [
-            "name",
-            "rate",
-            "egress_rate",
-            "download",
-            "upload",
-            "capacity",
-            "shed_on_cpu",
-            "shed_on_flows",
-            "parent",
-            "weight",
-            "min_rate",
-            "min_download",
-            "min_upload",
-            "fair",
-        ];
-        section.allow_only(&keys, problems);
-        let name = section.name(problems);
-        let fields = PoolFields {
-            rate: section.get("rate", problems),
-            egress_rate: section.get("egress_rate", problems),
-            download: section.get("download", problems),
-            upload: section.get("upload", problems),
-            capacity: section.get("capacity", problems),
-            shed_on_cpu: section.get("shed_on_cpu", problems),
-            shed_on_flows: section.get("shed_on_flows", problems),
-            parent: section.get("parent", problems).map(|Name(name)| name),
-            weight: section.get("weight", problems).map(|Number::<1, 10000>(weight)| weight),
-            min_rate: section.get("min_rate", problems),
-            min_download: section.get("min_download", problems),
-            min_upload: section.get("min_upload", problems),
-            fair: section.get("fair", problems).map(|Switch(is_on)| is_on),
-        };
-        let rates =
-            [fields.download.or(fields.rate), fields.upload.or(fields.egress_rate).or(fields.rate)];
-        let (Some(name), [Some(first), Some(second)]) = (name, rates) else {
-            return drop(section.require::<Name>("rate", problems));
-        };
-        let indices = Arc::make_mut(&mut self.policy.pool_indices);
-        if indices.insert(name.clone(), self.policy.pools.len()).is_some() {
-            problems.error(section.place_of("name"), format!("pool `{name}`: the name is taken"));
+    fn check_pools(&mut self, sections: &[&Section]) {
+        let mut references = References::of(&self.policy, self.standing);
+        for (pool, section) in self.policy.pools.iter().zip(sections) {
+            references.check_claim(
+                &Claim::of_pool(pool),
+                |key| section.place_of(key),
+                &mut self.problems,
+            );
         }
-        let pool = Pool { name, fields, rates: [first, second] };
-        if let Err((field, why)) = pool.size(0).and(pool.size(1)) {
-            problems.error(section.place_of(field), format!("pool `{}`: {why}", pool.name));
-        }
-        self.policy.pools.push(pool);
     }
 
     fn interface(&mut self, section: &Section) {

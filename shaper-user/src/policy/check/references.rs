@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::shares::{Claim, IdleClaims};
 use crate::policy::{
     compile::size,
     model::{
@@ -10,7 +11,7 @@ use crate::policy::{
         rule::Rule,
     },
     syntax::{
-        problems::{Place, Problems, suggest},
+        problems::{Place, Problems},
         values::{Glob, Hook, List},
     },
 };
@@ -29,21 +30,40 @@ pub struct References<'a> {
     standing: Standing,
     /// For each file of subscribers that has been asked about.
     xdp_of_files: HashMap<usize, Option<Glob>>,
+    idle_claims: IdleClaims<'a>,
 }
 
 impl<'a> References<'a> {
     pub fn of(policy: &'a Policy, standing: Standing) -> Self {
-        Self { policy, standing, xdp_of_files: HashMap::default() }
+        Self {
+            policy,
+            standing,
+            xdp_of_files: HashMap::default(),
+            idle_claims: IdleClaims::default(),
+        }
     }
 
     pub fn check_rule(
-        &self,
-        rule: &Rule,
+        &mut self,
+        rule: &'a Rule,
         place_of: impl Fn(&str) -> Place,
         problems: &mut Problems,
     ) {
         let on_xdp = || self.forced_to_xdp(&rule.conditions.interfaces);
-        check(self.policy, "rule", rule.entry(), on_xdp, place_of, problems);
+        check(self.policy, "rule", rule.entry(), on_xdp, &place_of, problems);
+        self.check_claim(&Claim::of_entry(rule.entry()), place_of, problems);
+    }
+
+    pub fn check_claim(
+        &mut self,
+        claim: &Claim<'a>,
+        place_of: impl Fn(&str) -> Place,
+        problems: &mut Problems,
+    ) {
+        if self.standing == Standing::New {
+            claim.check(self.policy, &place_of, problems);
+            self.idle_claims.warn(self.policy, claim, place_of, problems);
+        }
     }
 
     /// By its place in the roster.
@@ -62,7 +82,9 @@ impl<'a> References<'a> {
             }
             self.xdp_of_files[&file].clone()
         };
-        check(policy, "subscriber", policy.subscriber(index), on_xdp, |_| place(), problems);
+        let entry = policy.subscriber(index);
+        check(policy, "subscriber", entry, on_xdp, |_| place(), problems);
+        self.check_claim(&Claim::of_entry(entry), |_| place(), problems);
     }
 
     /// A pattern for some of `interfaces` whose first section gives them an XDP hook.
@@ -91,7 +113,7 @@ fn check(
         config.extras.pool.as_ref().filter(|it| policy.pool_index(&it.name).is_none())
     {
         problems.error_with(|| {
-            let hint = suggest(&share.name, policy.pools.iter().map(|pool| pool.name.as_str()));
+            let hint = policy.suggest_pool(&share.name);
             let cause = format!("no [[pool]] is named `{}`; {hint}", share.name);
             (place_of("pool"), format!("{kind} `{name}`: {cause}"))
         });

@@ -117,6 +117,13 @@ impl Policy {
         self.pool_indices.get(name).copied()
     }
 
+    /// Offers the likeliest pool for a name that none has.
+    pub fn suggest_pool(&self, name: &str) -> String {
+        let mut known = Vec::from_iter(self.pool_indices.iter());
+        known.sort_unstable_by_key(|(_, index)| **index);
+        suggest(name, known.into_iter().map(|(name, _)| name.as_str()))
+    }
+
     /// Those of all entries, some more than once.
     pub fn action_configs(&self) -> impl Iterator<Item = &ActionConfig> {
         let services =

@@ -64,10 +64,16 @@ impl Rule {
         if let Err(why) = check_name(name) {
             problems.error(place_of("name"), why);
         }
-        if fields.download.is_some() || fields.upload.is_some() {
+        let by_side = [fields.download, fields.upload, fields.min_download, fields.min_upload];
+        if by_side.iter().any(Option::is_some) {
             for field in fields.names_in(Role::Subscriber) {
+                let instead = if field.starts_with("min_") {
+                    "`min_rate`"
+                } else {
+                    "`rate` and `egress_rate`"
+                };
                 let cure =
-                    format!("only subscribers have `{field}`; a rule has `rate` and `egress_rate`");
+                    format!("only subscribers and pools have `{field}`; a rule has {instead}");
                 problems.error(place_of(field), said(&cure));
             }
         }
@@ -101,6 +107,11 @@ impl Rule {
             ("rate", fields.rate.is_some() && !limits, &*action),
             ("pool", fields.pool.is_some() && !limits, &action),
             ("quota", fields.quota.is_some() && !limits, &action),
+            (
+                "fair",
+                is_on(fields.fair) && limits && config.scope.is_one_flow(),
+                "while each flow has a bucket of its own: set `per`",
+            ),
             ("priority", fields.priority.is_some() && fields.pool.is_none(), "with no `pool`"),
             (
                 "quota_then",

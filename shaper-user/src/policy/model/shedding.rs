@@ -1,6 +1,5 @@
 //! The curve by which a pool sheds.
 
-use serde::Serialize;
 use serde_json::Value as Json;
 use shaper_common::abi::{state::Overload, time::Ticks};
 
@@ -10,7 +9,7 @@ use crate::policy::syntax::values::{List, Number, Value};
 const KNOTS: [(f64, f64); 4] = [(0.0, 100.0), (35.0, 95.0), (80.0, 50.0), (100.0, 0.0)];
 
 /// Where overload starts, and where it is total.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ramp<const MAX: u32>([u32; 2]);
 
 impl<const MAX: u32> Value for Ramp<MAX> {

@@ -10,7 +10,10 @@ use shaper_common::abi::{
 
 use super::{action::ActionConfig, conditions::Interfaces, limits::MAX_SUBSCRIBERS, steps::Steps};
 use crate::policy::syntax::{
-    csv::rows::{self, Row},
+    csv::{
+        columns::is_about_shares,
+        rows::{self, Row},
+    },
     fields::{Fields, Role},
     files::File,
     problems::{Fault, Place, Problems},
@@ -95,7 +98,7 @@ impl Roster {
             let before = (roster.subscribers.len(), problems.error_count());
             rows::read(path, file, problems, |row, problems| {
                 let place = Place::new(path, Some(row.line));
-                if let Err(why) = roster.admit(table, row, &mut services) {
+                if let Err(why) = roster.admit(table, row, &mut services, problems) {
                     problems.error(place, why);
                 }
                 roster.subscribers.len() <= MAX_SUBSCRIBERS
@@ -153,18 +156,27 @@ impl Roster {
         table: usize,
         row: Row,
         services: &mut HashMap<Offer, usize>,
+        problems: &mut Problems,
     ) -> Result<(), String> {
-        let Row { name, addresses, rates: [download, upload], extras, line } = row;
+        let Row { name, addresses, rates: [download, upload], extras, line, .. } = row;
         if let Some(index) = self.index_of(&name) {
+            let (shares, others): (Vec<_>, Vec<_>) =
+                extras.into_iter().partition(|(field, _)| is_about_shares(field));
             let known = &self.services[self.subscribers[index].service].fields;
             let agree = |new: Option<Rate>, old| new.is_none() || new == old;
             let fault = if self.subscribers[index].table != table {
                 "is in another file too"
             } else if !agree(download, known.download) || !agree(upload, known.upload) {
                 "has other rates"
-            } else if !extras.is_empty() && read(&extras)?.or(known) != *known {
+            } else if !others.is_empty() && read(&others)?.or(known) != *known {
                 "has another pool, priority or quota"
             } else {
+                if !shares.is_empty() && read(&shares)?.or(known) != *known {
+                    let first = self.place_of(index);
+                    let doubt =
+                        format!("subscriber `{name}` has other shares at {first}, and those count");
+                    problems.warn(Place::new(&self.tables[table].path, Some(line)), doubt);
+                }
                 self.subscribers[index].addresses.extend(addresses);
                 return Ok(());
             };

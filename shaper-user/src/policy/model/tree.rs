@@ -1,8 +1,6 @@
 //! The pools as a tree, and what their members add up to.
 
-use shaper_common::abi::compiled_policy::MAX_DEPTH;
-
-use super::{action::ActionConfig, policy::Policy};
+use super::{action::ActionConfig, policy::Policy, pool::Pool};
 use crate::policy::syntax::quantity::Rate;
 
 /// By the pools' places in the policy.
@@ -24,11 +22,9 @@ pub struct Branch {
 
 impl Tree {
     pub fn of(policy: &Policy) -> Self {
-        let parent_of = |name: &Option<String>| policy.pool_index(name.as_ref()?);
-        let branches = policy
-            .pools
-            .iter()
-            .map(|pool| Branch { parent: parent_of(&pool.fields.parent), ..Branch::default() });
+        let parent_of = |pool: &Pool| policy.pool_index(pool.parent()?);
+        let branches =
+            policy.pools.iter().map(|pool| Branch { parent: parent_of(pool), ..Branch::default() });
         let mut tree = Self(branches.collect());
         if tree.0.is_empty() {
             return tree;
@@ -54,9 +50,14 @@ impl Tree {
         tree
     }
 
-    /// A pool, its parent, and so on up to the root. It ends even if they make a cycle.
+    /// A pool, its parent, and so on up to the root.
     pub fn lineage(&self, pool: usize) -> impl Iterator<Item = usize> {
-        std::iter::successors(Some(pool), |pool| self.0[*pool].parent).take(MAX_DEPTH + 1)
+        std::iter::successors(Some(pool), |pool| self.0[*pool].parent)
+    }
+
+    /// Each pool ahead of those below it, and otherwise in the order of the policy.
+    pub fn top_down(&self) -> Vec<usize> {
+        top_down(&Vec::from_iter(self.0.iter().map(|branch| branch.parent)))
     }
 
     fn enter(&mut self, policy: &Policy, config: &ActionConfig, sides: [bool; 2], times: u32) {
@@ -87,4 +88,14 @@ impl Branch {
     pub fn overcommit(&self, side: usize, rate: Rate) -> f64 {
         (self.minimums[side] / rate.per_second()).max(1.0)
     }
+}
+
+/// Depth first from the roots, given the parent of each. It leaves out what is in or below a cycle.
+pub fn top_down(parents: &[Option<usize>]) -> Vec<usize> {
+    let (mut children, mut pending) = (vec![Vec::new(); parents.len()], Vec::new());
+    for (index, parent) in parents.iter().enumerate().rev() {
+        parent.map_or(&mut pending, |parent| &mut children[parent]).push(index);
+    }
+    let visit = || pending.pop().inspect(|next| pending.append(&mut children[*next]));
+    std::iter::from_fn(visit).collect()
 }

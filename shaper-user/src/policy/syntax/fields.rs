@@ -158,9 +158,9 @@ fields! {
         quota_timezone: Zone = "ZONE",
     }
     Subscriber {
-        /// The rate towards a subscriber's addresses
+        /// The rate towards a subscriber's addresses, or into the link
         download: Rate = "RATE",
-        /// The rate from a subscriber's addresses
+        /// The rate from a subscriber's addresses, or out of the link
         upload: Rate = "RATE",
         /// What a subscriber gets at least of its pool, towards its addresses
         min_download: Rate = "RATE",

@@ -53,12 +53,24 @@ impl Section {
 
     /// Every key but `own` as a rule field, and whether all of them could be read.
     pub fn fields(&self, own: &str, problems: &mut Problems) -> (Fields, bool) {
-        let (mut fields, before) = (Fields::default(), problems.error_count());
+        let mut fields = Fields::default();
+        let all_read = self.read_all(own, |key, json| fields.set(key, json), problems);
+        (fields, all_read)
+    }
+
+    /// Hands every key but `own` to `set`, and tells whether that took them all.
+    pub fn read_all(
+        &self,
+        own: &str,
+        mut set: impl FnMut(&str, &Json) -> Result<(), String>,
+        problems: &mut Problems,
+    ) -> bool {
+        let before = problems.error_count();
         for (key, line, json) in self.entries.iter().filter(|entry| entry.0 != own) {
-            if let Err(why) = fields.set(key, json) {
+            if let Err(why) = set(key, json) {
                 problems.error(self.at(*line), why);
             }
         }
-        (fields, problems.error_count() == before)
+        problems.error_count() == before
     }
 }

@@ -1,6 +1,7 @@
 //! Policy files, subscriber files and edits, as people write them.
 
 mod edits;
+mod pools;
 mod sizes;
 
 use std::{path::PathBuf, sync::Arc};

@@ -3,8 +3,17 @@
 use crate::policy::syntax::{files::lines, quantity::Rate};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-const FIELDS: [&str; 6] =
-    ["pool", "priority", "quota", "quota_then", "quota_reset_day", "quota_timezone"];
+const FIELDS: [&str; 8] = [
+    "pool",
+    "priority",
+    "weight",
+    "fair",
+    "quota",
+    "quota_then",
+    "quota_reset_day",
+    "quota_timezone",
+];
+pub const MINIMUMS: [&str; 2] = ["min_download", "min_upload"];
 const MOST_TITLE_LINES: usize = 100;
 /// Room for the titles and the header of the widest spreadsheet.
 const LONGEST_HEAD: usize = 1 << 20;
@@ -15,8 +24,16 @@ pub enum Column {
     Addresses,
     /// Download (0) or upload (1), with the unit that the heading gives to bare numbers.
     Rate(usize, Option<String>),
+    /// The same for the least that it gets of its pool.
+    Minimum(usize, Option<String>),
     Field(&'static str),
     Unused,
+}
+
+/// Whether a field has to do with shares. The first release left such columns unused, so a file
+/// may mean something else by them, and must still load.
+pub fn is_about_shares(field: &str) -> bool {
+    ["weight", "fair"].contains(&field) || MINIMUMS.contains(&field)
 }
 
 pub struct Header {
@@ -68,7 +85,8 @@ impl Header {
     /// Two headings for something of which a subscriber has one.
     pub fn rivals(&self) -> Option<(&str, &str)> {
         let same = |a: &Column, b: &Column| match (a, b) {
-            (Column::Rate(a, _), Column::Rate(b, _)) => a == b,
+            (Column::Rate(a, _), Column::Rate(b, _))
+            | (Column::Minimum(a, _), Column::Minimum(b, _)) => a == b,
             _ => a == b,
         };
         let is_single = |column: &Column| !matches!(column, Column::Addresses | Column::Unused);
@@ -104,7 +122,9 @@ fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
 
 fn meaning(heading: &str) -> Column {
     let lower = words(heading);
-    let side = match lower.split(' ').next() {
+    let is_minimum = lower.starts_with("min ");
+    let column = if is_minimum { Column::Minimum } else { Column::Rate };
+    let side = match lower.split(' ').nth(is_minimum.into()) {
         Some("download") => 0,
         Some("upload") => 1,
         _ => {
@@ -121,17 +141,15 @@ fn meaning(heading: &str) -> Column {
         }
     };
     let rest = tokens(heading)
-        .skip(1)
+        .skip(1 + usize::from(is_minimum))
         .filter(|word| !["max", "rate", "speed"].contains(&&*word.to_lowercase()));
     match rest.collect::<Vec<_>>().as_slice() {
-        [] => Column::Rate(side, None),
+        [] => column(side, None),
         // Headings come in any letter case, and no billing system sells megabytes a second.
         [unit] if unit.to_lowercase().ends_with("bps") => {
-            Column::Rate(side, Some(unit.to_lowercase().replace("bps", "bit")))
+            column(side, Some(unit.to_lowercase().replace("bps", "bit")))
         }
-        [unit] if format!("1{unit}").parse::<Rate>().is_ok() => {
-            Column::Rate(side, Some((*unit).into()))
-        }
+        [unit] if format!("1{unit}").parse::<Rate>().is_ok() => column(side, Some((*unit).into())),
         _ => Column::Unused,
     }
 }

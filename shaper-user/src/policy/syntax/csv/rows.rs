@@ -5,8 +5,9 @@ use std::path::Path;
 use csv::StringRecord;
 use foldhash::HashMap;
 
-use super::columns::{Column, Header, reader};
+use super::columns::{Column, Header, MINIMUMS, is_about_shares, reader};
 use crate::policy::syntax::{
+    fields::Fields,
     files::{File, LineIndex, NOT_UTF8, lines},
     problems::{Place, Problems},
     quantity::Rate,
@@ -25,6 +26,20 @@ pub struct Row {
     /// The cells of other fields, by the field's name.
     pub extras: Vec<(&'static str, String)>,
     pub line: usize,
+    /// What is wrong with the cells that were left out.
+    doubts: Vec<String>,
+}
+
+impl Row {
+    fn add_share(&mut self, heading: &str, field: &'static str, text: Result<String, String>) {
+        let text = text.map_err(|why| format!("{heading}: {why}"));
+        match text
+            .and_then(|text| Fields::default().set(field, &text.as_str().into()).and(Ok(text)))
+        {
+            Ok(text) => self.extras.push((field, text)),
+            Err(why) => self.doubts.push(format!("{why}; the cell is not used")),
+        }
+    }
 }
 
 /// Hands each sound row to `take`, until that gives `false`.
@@ -80,7 +95,8 @@ pub fn read(
             continue;
         }
         match cells.row(&record) {
-            Ok(row) => {
+            Ok(mut row) => {
+                row.doubts.drain(..).for_each(|why| problems.warn(at(line), why));
                 if !take(Row { line, ..row }, problems) {
                     return;
                 }
@@ -129,6 +145,13 @@ impl Cells<'_> {
             let mut fault = |why: String| faults.push(format!("{heading}: {why}"));
             match column {
                 Column::Unused => {}
+                Column::Minimum(side, unit) if !cell.is_empty() => {
+                    let text = self.with_unit(cell, unit.as_deref());
+                    row.add_share(heading, MINIMUMS[*side], text);
+                }
+                Column::Field(field) if is_about_shares(field) && !cell.is_empty() => {
+                    row.add_share(heading, field, Ok(cell.into()));
+                }
                 _ if self.file.has_garbled(cell) => fault(NOT_UTF8.into()),
                 Column::Name => row.name = cell.into(),
                 Column::Addresses => {
@@ -145,7 +168,7 @@ impl Cells<'_> {
                     );
                 }
                 Column::Field(field) if !cell.is_empty() => row.extras.push((field, cell.into())),
-                Column::Rate(..) | Column::Field(_) => {}
+                Column::Rate(..) | Column::Minimum(..) | Column::Field(_) => {}
             }
         }
         if faults.is_empty() {
@@ -158,13 +181,16 @@ impl Cells<'_> {
         if let Some(rate) = self.rates[side].get(cell) {
             return Ok(*rate);
         }
-        let mut text = self.with_decimal_point(cell)?;
-        if text.ends_with(|c: char| c.is_ascii_digit()) {
-            text += unit.unwrap_or_default();
-        }
-        let rate = text.parse()?;
+        let rate = self.with_unit(cell, unit)?.parse()?;
         self.rates[side].insert(cell.into(), rate);
         Ok(rate)
+    }
+
+    /// `unit` is for a bare number.
+    fn with_unit(&self, cell: &str, unit: Option<&str>) -> Result<String, String> {
+        let text = self.with_decimal_point(cell)?;
+        let is_bare = text.ends_with(|c: char| c.is_ascii_digit());
+        Ok(text + unit.filter(|_| is_bare).unwrap_or_default())
     }
 
     fn with_decimal_point(&self, cell: &str) -> Result<String, String> {
