@@ -16,7 +16,11 @@ use crate::{
         PolicyEntry,
         syntax::quantity::{Rate, Unit},
     },
-    report::{pools::PoolStats, stats::QueueStats, status::FleetStatus},
+    report::{
+        pools::{PoolStats, Speed},
+        stats::QueueStats,
+        status::FleetStatus,
+    },
 };
 
 /// Stands for all subscribers, unless each has series of its own. No name can be empty.
@@ -55,6 +59,20 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("flow_table_evictions_total", &[], "Buckets that lost their slot before they were empty"),
     ("pool_rate_bytes_per_second", &["pool"], "The configured rate of a pool"),
     ("pool_rate_packets_per_second", &["pool"], "The configured packet rate of a pool"),
+    ("pool_limit_bytes_per_second", &["pool", "direction"], "The rate of a pool each way"),
+    ("pool_limit_packets_per_second", &["pool", "direction"], "The packet rate of a pool each way"),
+    (
+        "pool_share_bytes_per_second",
+        &["pool", "direction"],
+        "What a busy member of weight 1 gets, while a pool holds members back",
+    ),
+    (
+        "pool_share_packets_per_second",
+        &["pool", "direction"],
+        "The same for a pool with a packet rate",
+    ),
+    ("pool_info", &["pool", "parent"], "Always 1; a pool at the top has an empty parent"),
+    ("pool_bytes_total", &["pool", "direction", "verdict"], "Bytes that a pool took or refused"),
     ("pool_overload_ratio", &["pool", "direction"], "How overloaded a pool is, from 0 to 1"),
     ("pool_threshold", &["pool", "direction"], "The score above which a pool sheds"),
     (
@@ -214,14 +232,29 @@ impl Sheet {
                 &[&pool.name],
                 pool.rates[0],
             );
+            self.add("pool_info", &[&pool.name, pool.parent().unwrap_or_default()], 1);
         }
-        for PoolStats { name, direction, overload, threshold, passed, dropped, .. } in
-            &PoolStats::all(view, now())
+        for PoolStats {
+            name, direction, rate, share, overload, threshold, passed, dropped, ..
+        } in &PoolStats::all(view, now())
         {
             *self.cell("pool_overload_ratio", &[name, direction]) = overload / 100.0;
             *self.cell("pool_threshold", &[name, direction]) = *threshold;
-            self.add("pool_packets_total", &[name, direction, "passed"], passed.packets);
-            self.add("pool_packets_total", &[name, direction, "dropped"], dropped.packets);
+            for (verdict, count) in [("passed", passed), ("dropped", dropped)] {
+                self.add("pool_packets_total", &[name, direction, verdict], count.packets);
+                self.add("pool_bytes_total", &[name, direction, verdict], count.bytes);
+            }
+            self.rate(
+                ["pool_limit_bytes_per_second", "pool_limit_packets_per_second"],
+                &[name, direction],
+                *rate,
+            );
+            let (family, share) = match share {
+                Some(Speed::BytesPerSecond(share)) => ("pool_share_bytes_per_second", share),
+                Some(Speed::PacketsPerSecond(share)) => ("pool_share_packets_per_second", share),
+                None => continue,
+            };
+            *self.cell(family, &[name, direction]) = *share;
         }
         for attachment in &snapshot.attachments {
             self.add(

@@ -1,6 +1,6 @@
 //! The routes that only read.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
@@ -15,18 +15,20 @@ use tokio::sync::{Mutex, Semaphore, broadcast::error::RecvError};
 
 use super::{
     reply::{self, Reply, refuse},
-    wire::{Config, QuotaQuery, ReportQuery},
+    wire::{Config, QuotaQuery, ReportQuery, TreeQuery},
 };
 use crate::{
     daemon::handle::{Handle, Snapshot},
     datapath::view::{View, moment, now},
     host,
+    policy::syntax::{problems::Problems, quantity::Time},
     report::{
         events::Event,
         explain::Question,
         flows::Flows,
         quotas::Quotas,
         stats::{QueueStats, RuleStats, Stats},
+        tree::Baseline,
     },
     text::toml_of,
 };
@@ -97,6 +99,23 @@ pub async fn flows(
         Ok(Flows::read(&it.view, top.unwrap_or(DEFAULT_TOP), rule.as_deref(), now())?)
     })
     .await
+}
+
+pub async fn tree(
+    State(daemon): State<Handle>,
+    Query(TreeQuery { interval, top }): Query<TreeQuery>,
+) -> Reply {
+    const LONGEST: Time = Time(Duration::from_secs(5));
+    const DEFAULT_MEMBERS: usize = 3;
+    let interval = interval.map_or(Duration::from_secs(1), |it| it.0);
+    if interval > LONGEST.0 {
+        return Err(Problems::of(format!("the interval may be {LONGEST} at most")).into());
+    }
+    let view = daemon.snapshot().view.clone();
+    let baseline = tokio::task::spawn_blocking(move || Baseline::read(&view, now())).await?;
+    tokio::time::sleep(interval).await;
+    report(daemon, move |it| Ok(baseline.compare(&it.view, top.unwrap_or(DEFAULT_MEMBERS), now())))
+        .await
 }
 
 pub async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {

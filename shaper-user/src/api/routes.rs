@@ -7,7 +7,7 @@ use axum::{
 
 use super::{
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
-    reports::{config, events, explain, flows, metrics, quotas, stats, status},
+    reports::{config, events, explain, flows, metrics, quotas, stats, status, tree},
 };
 use crate::daemon::handle::Handle;
 
@@ -16,6 +16,7 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/status", get(status))
         .route("/v1/stats", get(stats))
         .route("/v1/flows", get(flows))
+        .route("/v1/tree", get(tree))
         .route("/v1/explain", get(explain))
         .route("/v1/policy", get(config).put(apply))
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))

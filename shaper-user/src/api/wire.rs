@@ -47,6 +47,15 @@ pub struct ReportQuery {
     pub top: Option<usize>,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TreeQuery {
+    /// Between the two readings.
+    pub interval: Option<Time>,
+    /// How many members of each pool.
+    pub top: Option<usize>,
+}
+
 /// Rule fields, with the texts of the lists that they name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RuleBody {

@@ -1,6 +1,11 @@
 //! `shaper explain`.
 
-use std::{net::IpAddr, path::PathBuf, sync::Arc};
+use std::{
+    iter::{once, repeat},
+    net::IpAddr,
+    path::PathBuf,
+    sync::Arc,
+};
 
 use anyhow::Result;
 
@@ -11,7 +16,10 @@ use crate::{
         model::calendar::Moment,
         syntax::values::{Direction, Dscp, Proto},
     },
-    report::explain::{Explanation, Question},
+    report::{
+        explain::{Explanation, Question},
+        pools::PoolStats,
+    },
     simulate::offline_view,
 };
 
@@ -133,20 +141,30 @@ fn describe(explanation: &Explanation) -> String {
             amount(quota, quota.allowance)
         ));
     }
-    if let (Some(pool), Some(score)) = (&explanation.pool, explanation.priority) {
+    let path = explanation.pool.iter().chain(&explanation.parents);
+    for (pool, heading) in path.zip(once("pool").chain(repeat("within"))) {
+        let PoolStats { name, rate, overload, threshold, share, .. } = pool;
+        let score = explanation.priority.unwrap_or_default();
+        let share = share.map(|it| format!("; a share of its {rate} is {it}")).unwrap_or_default();
         said.push(format!(
-            "pool     {}: {}% overloaded, shedding scores above {}; this has {score}",
-            pool.name, pool.overload, pool.threshold
+            "{heading:8} {name}: {overload}% overloaded, shedding scores above {threshold}; this has {score}{share}"
         ));
     }
+    let culprit = explanation
+        .dropped_by
+        .as_ref()
+        .map(|pool| format!(", by pool `{pool}`"))
+        .unwrap_or_default();
     said.push(match reason {
         None if explanation.delay_seconds > 0.0 => {
             format!("verdict  {verdict}, after {:.1} ms", explanation.delay_seconds * 1000.0)
         }
         Some(reason) if *observe => {
-            format!("verdict  {verdict}, as the rule only observes; it would drop ({reason})")
+            format!(
+                "verdict  {verdict}, as the rule only observes; it would drop ({reason}){culprit}"
+            )
         }
-        Some(reason) => format!("verdict  {verdict} ({reason})"),
+        Some(reason) => format!("verdict  {verdict} ({reason}){culprit}"),
         None => format!("verdict  {verdict}"),
     });
     lines(said)

@@ -1,5 +1,7 @@
 //! `shaper inject`.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::Result;
 use hyper::Method;
 use serde::Serialize;
@@ -47,7 +49,7 @@ struct Loss {
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let (client, Self { pool, overload, lasts }) = (global.client()?, self);
-        let before: Stats = client.ask(Request::get("stats"))?;
+        let Stats { rules: before, pools, .. } = client.ask(Request::get("stats"))?;
         let request = Request::new(Method::POST, "pools").named(&pool).named("inject");
         let PoolStats { overload, threshold, .. } =
             client.ask(request.query(&InjectQuery { overload, lasts })?)?;
@@ -56,14 +58,20 @@ impl Arguments {
         ));
         std::thread::sleep(lasts.0);
 
-        let before = std::collections::HashMap::<_, _>::from_iter(
-            before.rules.into_iter().map(|rule| (rule.name, rule.total)),
-        );
+        let before =
+            HashMap::<_, _>::from_iter(before.into_iter().map(|rule| (rule.name, rule.total)));
+        // A pool comes after its parent.
+        let mut below = HashSet::from([pool.clone()]);
+        for PoolStats { name, position, .. } in pools {
+            if position.parent.is_some_and(|parent| below.contains(&parent)) {
+                below.insert(name);
+            }
+        }
         let members = client
             .ask::<Stats>(Request::get("stats"))?
             .rules
             .into_iter()
-            .filter(|it| it.pool.as_ref() == Some(&pool));
+            .filter(|it| it.pool.as_ref().is_some_and(|pool| below.contains(pool)));
         let losses = members.map(|rule| {
             let (old, new) = (before.get(&rule.name).cloned().unwrap_or_default(), rule.total);
             let [shed_before, shed] =

@@ -19,6 +19,7 @@ mod simulate;
 mod stats;
 mod status;
 mod top;
+mod tree;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -36,6 +37,8 @@ Examples:
   shaper run eth0 --rate 10mbit    limit each incoming flow, until Ctrl-C
   shaper set default --rate 5mbit  change that while it runs
   shaper stats --watch             see what passes and what is dropped
+  shaper run eth0 --download 95mbit --upload 19mbit
+                                   share a home link fairly, with short queues
 
 Exit status: 0 done, 1 failed, 2 bad usage or policy.";
 
@@ -65,6 +68,8 @@ enum Command {
     Stats(stats::Arguments),
     /// Show the heaviest flows and their buckets
     Flows(flows::Arguments),
+    /// Show the pools as a tree, with their rates, shares and busiest members
+    Tree(tree::Arguments),
     /// Watch rules, flows, pools and quotas live, and change rates in place
     Top,
     /// Follow what happens: flows that are limited, quotas, shedding, changes
@@ -111,6 +116,7 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Status => status::run(global),
         Command::Stats(arguments) => arguments.run(global),
         Command::Flows(arguments) => arguments.run(global),
+        Command::Tree(arguments) => arguments.run(global),
         Command::Top => top::run(global),
         Command::Events => events::run(global),
         Command::Quota(command) => command.run(global),

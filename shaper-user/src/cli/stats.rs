@@ -106,20 +106,20 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
             "POOL",
             "DIRECTION",
             ">RATE",
+            ">SHARE",
             ">OVERLOAD",
             "CAUSE",
             ">SHEDS ABOVE",
             ">PASSED",
             ">DROPPED",
         ]);
-        for PoolStats {
-            name, direction, rate, overload, cause, threshold, passed, dropped, ..
-        } in stats.pools.clone()
-        {
+        for pool in &stats.pools {
+            let PoolStats { direction, rate, overload, cause, threshold, passed, dropped, .. } =
+                pool.clone();
             let state =
                 [format!("{overload:.0}%"), cause.unwrap_or_default(), format!("{threshold:.0}")];
             pools.row(
-                [name, direction, rate]
+                [pool.label(), direction, rate.to_string(), pool.share_text()]
                     .into_iter()
                     .chain(state)
                     .chain([passed, dropped].map(|it| grouped(it.packets))),

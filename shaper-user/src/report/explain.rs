@@ -59,6 +59,9 @@ pub struct Explanation {
     pub level: Option<f64>,
     pub quota: Option<QuotaUse>,
     pub pool: Option<PoolStats>,
+    /// The pools above that one, up to the root.
+    #[serde(default)]
+    pub parents: Vec<PoolStats>,
     pub priority: Option<u32>,
     /// How long it would wait.
     pub delay_seconds: f64,
@@ -66,6 +69,8 @@ pub struct Explanation {
     pub verdict: String,
     /// Why it is dropped, or would be if the rule did not just observe.
     pub reason: Option<String>,
+    /// The pool that is the cause, if the reason is `pool` or `shed`.
+    pub dropped_by: Option<String>,
 }
 
 impl Question {
@@ -84,10 +89,12 @@ impl Question {
             level: None,
             quota: None,
             pool: None,
+            parents: Vec::new(),
             priority: None,
             delay_seconds: 0.0,
             verdict: "pass".into(),
             reason: None,
+            dropped_by: None,
         };
         let machine = InProcess::dry_run(view, now);
         let found = machine.with_side(&packet.key, |side| {
@@ -115,20 +122,23 @@ impl Question {
         }
         if let Some(share) = &config.extras.pool {
             explanation.priority = Some(share.score);
-            explanation.pool = view.policy.pool_index(&share.name).map(|pool| {
-                PoolStats::read(
-                    view,
-                    pool,
-                    view.policy.pools[pool].side_for(index, packet.key.is_egress()),
-                    now,
-                )
+            let own = view.policy.pool_index(&share.name);
+            let mut path = own.into_iter().flat_map(|pool| view.policy.lineage(pool)).map(|pool| {
+                let side = view.policy.pools[pool].side_for(index, packet.key.is_egress());
+                PoolStats::read(view, pool, side, now)
             });
+            (explanation.pool, explanation.parents) = (path.next(), path.collect());
         }
         let ruling = machine.decide(&mut packet);
         explanation.delay_seconds =
             ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
         explanation.reason =
             (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
+        if matches!(ruling.verdict, Verdict::Pool | Verdict::Shed) {
+            let slot = machine.last_job().culprit(&view.compiled()).map(|level| level.slot);
+            let culprit = slot.and_then(|slot| view.pool_at(slot));
+            explanation.dropped_by = culprit.map(|(pool, _)| view.policy.pools[pool].name.clone());
+        }
         explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
         Ok(explanation)
     }

@@ -8,5 +8,6 @@ pub mod pools;
 pub mod quotas;
 pub mod stats;
 pub mod status;
+pub mod tree;
 
 pub use crate::datapath::view::count::Count;

@@ -11,6 +11,7 @@ mod packets;
 mod stock;
 mod systemd;
 mod traffic;
+mod tree;
 mod upgrade;
 mod usage;
 

@@ -26,6 +26,9 @@ fn its_policy_is_valid_and_it_lists_every_field() {
     let (manual, file) = (page("docs/policy.md"), tempfile::NamedTempFile::new().unwrap());
     fs::write(&file, manual.split("```").nth(1).unwrap().trim_start_matches("toml")).unwrap();
     assert!(run(&format!("check {}", file.path().display())).contains("2 rules"));
+    let pools = manual.split("```").nth(3).unwrap().trim_start_matches("toml");
+    fs::write(&file, format!("[[interface]]\nname = 'eth0'{pools}")).unwrap();
+    assert!(run(&format!("check {}", file.path().display())).contains("is valid"));
     let help = run("add --help");
     let (fields, _) =
         help.split_once("Which packets").unwrap().1.split_once("For a subscriber").unwrap();

@@ -45,6 +45,7 @@ fn each_example_is_valid_and_does_what_it_says() {
             "answers",
         ),
         ("isp", "--src 2001:db8:ffff::1 --dst 2001:db8:11:5::1", "library"),
+        ("home", "--src 192.168.1.5 --dst 203.0.113.1 --direction egress", "default"),
         ("vm-host", "--src 192.0.2.1 --dst 198.51.100.1 --interface tap7", "guests"),
         (
             "calls-and-backup",

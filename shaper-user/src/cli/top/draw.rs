@@ -168,17 +168,19 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
                 ("POOL", Fill(1)),
                 ("DIRECTION", Length(9)),
                 ("RATE", Length(11)),
-                ("SHEDS ABOVE", Length(11)),
+                ("SHARE", Length(11)),
+                ("SHEDS", Length(5)),
                 ("CAUSE", Length(8)),
                 ("OVERLOAD", gauge),
             ],
-            reading.stats.pools.iter().cloned().map(|it| {
+            reading.stats.pools.iter().map(|it| {
                 [
-                    it.name,
-                    it.direction,
-                    it.rate,
-                    format!("{:.0}", it.threshold),
-                    it.cause.unwrap_or_default(),
+                    it.label(),
+                    it.direction.clone(),
+                    it.rate.to_string(),
+                    it.share_text(),
+                    format!("> {:.0}", it.threshold),
+                    it.cause.clone().unwrap_or_default(),
                     level(it.overload / 100.0),
                 ]
             }),

@@ -117,6 +117,11 @@ impl Policy {
         self.pool_indices.get(name).copied()
     }
 
+    /// A pool, its parent, and so on up to the root.
+    pub fn lineage(&self, pool: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(pool), |pool| self.pool_index(self.pools[*pool].parent()?))
+    }
+
     /// Offers the likeliest pool for a name that none has.
     pub fn suggest_pool(&self, name: &str) -> String {
         let mut known = Vec::from_iter(self.pool_indices.iter());

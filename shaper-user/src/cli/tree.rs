@@ -1,0 +1,88 @@
+//! `shaper tree`.
+
+use anyhow::Result;
+
+use super::{global::Global, output::Table};
+use crate::{
+    api::{TreeQuery, client::Request},
+    policy::syntax::quantity::{Time, Unit},
+    report::{
+        pools::Speed,
+        tree::{Branch, Direction, PoolTree, Traffic},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// How many of the busiest members of each pool to show [default: 3]
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+    /// The time over which rates are measured [default: 1s]
+    #[arg(long, value_name = "TIME")]
+    interval: Option<Time>,
+}
+
+impl Arguments {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let query = TreeQuery { interval: self.interval, top: self.top };
+        let tree: PoolTree = global.client()?.ask(Request::get("tree").query(&query)?)?;
+        global.output().report(&tree, describe)
+    }
+}
+
+fn describe(tree: &PoolTree) -> String {
+    if tree.pools.is_empty() {
+        return "the policy has no pools".into();
+    }
+    let mut table = Table::new([
+        "POOL",
+        "DIRECTION",
+        ">RATE",
+        ">MINIMUM",
+        ">WEIGHT",
+        ">SHARE",
+        ">PASSING",
+        ">DROPPING",
+    ]);
+    for Branch { directions, busiest, .. } in &tree.pools {
+        let Some(first) = directions.first().map(|it| &it.stats) else { continue };
+        let unit = first.rate.unit;
+        for Direction { stats, traffic } in directions {
+            let limits = [
+                stats.rate.to_string(),
+                text(stats.position.min_rate),
+                text(stats.position.weight),
+                stats.share_text(),
+            ];
+            table.row(
+                [stats.label(), stats.direction.clone()]
+                    .into_iter()
+                    .chain(limits)
+                    .chain(speeds(*traffic, unit)),
+            );
+        }
+        for member in busiest {
+            let label = format!("{}· {}", "  ".repeat(first.position.depth + 1), member.name);
+            let limits =
+                [String::new(), text(member.min_rate), member.weight.to_string(), String::new()];
+            table.row(
+                [label, member.direction.clone()]
+                    .into_iter()
+                    .chain(limits)
+                    .chain(speeds(member.traffic, unit)),
+            );
+        }
+    }
+    table.to_string()
+}
+
+fn text(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+fn speeds(Traffic { passing, dropping }: Traffic, unit: Unit) -> [String; 2] {
+    [passing, dropping].map(|count| {
+        let per_second = if unit == Unit::Bits { count.bytes } else { count.packets };
+        Speed::new(per_second as f64, unit).to_string()
+    })
+}
