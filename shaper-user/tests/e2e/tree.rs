@@ -96,7 +96,7 @@ fn a_busy_tree_shows_its_shares_and_busiest_members() {
         ] {
             assert!(metrics.contains(series), "{metrics}");
         }
-        println!("{text}");
+
         is_done.store(true, Relaxed);
     });
 }
@@ -148,8 +148,9 @@ mod kernel {
     #[ignore = "needs root"]
     fn a_link_is_shaped_with_one_line() {
         let pair = Pair::create();
+        let mut tc = pair.sender.command("tc");
         let has_fq =
-            pair.sender.command("tc qdisc add dev eth0 root fq").status().unwrap().success();
+            tc.args("qdisc add dev eth0 root fq".split(' ')).output().unwrap().status.success();
         let shaper = started(&pair.receiver, "eth0 --download 95mbit --upload 19mbit");
         assert_eq!(shaper.log().contains("policed and not delayed"), !has_fq);
         shaper.ok("set default --download 50mbit");
