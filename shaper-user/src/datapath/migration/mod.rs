@@ -15,7 +15,7 @@ use anyhow::Result;
 use foldhash::HashMap;
 use shaper_common::{
     abi::{
-        bucket::{Bucket, Stamp},
+        bucket::{Bucket, Revision, Stamp},
         compiled_policy::CompiledEntry,
         counters::Counter,
         flows::Tag,
@@ -183,9 +183,13 @@ impl Migration {
             new.empty_at.set(empty_at.min(now));
         }
         let already = if tag.get() == old.tag.get() { until.get() } else { 0 };
-        if Stamp(new.stamp.get()).revision() == revision && empty_at > already.max(now) {
-            pour(&new.empty_at, empty_at - already.max(now), now);
-            new.second.set(new.second.get().max(old.second.get()));
+        if Stamp(new.stamp.get()).revision() == revision {
+            if let charged @ 1.. = empty_at.saturating_sub(already.max(now)) {
+                pour(&new.empty_at, charged, now);
+            }
+            if revision.has(Revision::CEILING) && old.second.get() > new.second.get() {
+                new.second.set(old.second.get());
+            }
         }
         until.set(empty_at);
         tag.set(old.tag.get());
