@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod bpf;
+mod clock;
 pub mod memory;
 mod migration;
 #[cfg(test)]
@@ -119,10 +120,6 @@ impl Datapath {
             if let Some(view) = self.view.clone().filter(|_| !is_whole) {
                 self.try_enforce(&view.policy, OnFailure::Report)?;
             }
-            // The first release refuses to start beside a later layout.
-            if self.migration.is_some() && self.buffers.header_in_force()?.is_none() {
-                self.pins.iter().try_for_each(|pins| std::fs::remove_dir_all(pins.maps()))?;
-            }
         }
         outcome
     }
@@ -169,8 +166,8 @@ impl Datapath {
         let mut view = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
         // New maps must have a policy before a hook that is limiting gets a program that reads them.
         if self.migration.is_some() && view.is_none() {
-            view = Some(self.publish(policy, interfaces.clone(), on_failure)?);
             self.load_programs_in_use()?;
+            view = Some(self.publish(policy, interfaces.clone(), on_failure)?);
             self.migration.iter().zip(&view).for_each(|(migration, view)| migration.catch_up(view));
         }
         let attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
@@ -187,7 +184,7 @@ impl Datapath {
         }
     }
 
-    /// Verifying takes long, and the less happens between a catch-up and the swap, the better.
+    /// Verifying takes long and may fail, so it comes while the first release can still take over again.
     fn load_programs_in_use(&mut self) -> Result<()> {
         self.wiring.sites().into_iter().try_for_each(|(_, point)| match point {
             Point::Xdp | Point::XdpGeneric => self.programs.xdp().map(drop),
@@ -241,6 +238,15 @@ impl Datapath {
         let view = View::new(policy.clone(), interfaces, memory, &mut self.compiler, moment());
         self.migration.iter().for_each(|migration| migration.catch_up(&view));
         Ok(view)
+    }
+}
+
+impl Drop for Datapath {
+    /// The first release refuses to start beside a later layout, so one that never had a policy goes.
+    fn drop(&mut self) {
+        if self.migration.is_some() && matches!(self.buffers.header_in_force(), Ok(None)) {
+            self.pins.iter().for_each(|pins| drop(std::fs::remove_dir_all(pins.maps())));
+        }
     }
 }
 

@@ -24,12 +24,13 @@ use super::{
 };
 use crate::{
     datapath::{
+        clock::now,
         memory::{
             Lengths, Memory,
             interface_ids::Names,
+            random_secret,
             region::{Region, Words},
         },
-        view::{now, random_secret},
     },
     policy::compile::Dimensions,
 };

@@ -5,4 +5,4 @@ pub mod region;
 pub mod slot_allocator;
 mod tables;
 
-pub use self::tables::{Lengths, Memory};
+pub use self::tables::{Lengths, Memory, random_secret};

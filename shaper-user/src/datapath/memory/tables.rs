@@ -2,11 +2,13 @@
 
 use std::{io, sync::Arc};
 
+use bytemuck::Zeroable;
 use shaper_common::{
     abi::{
         bucket::{Bucket, Revision},
         counters::{Counter, CounterLine},
         flows::{Label, Set, Tag},
+        key::Secret,
         quota::QuotaSet,
         state::{
             CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, NODE_SETS_PER_PAGE, NodeSet,
@@ -47,6 +49,13 @@ pub struct Lengths {
     pub pool_slots: u32,
     pub node_sets: u32,
     pub quota_order: Option<u32>,
+}
+
+/// For tables that hold no key yet.
+pub fn random_secret() -> Result<Secret, getrandom::Error> {
+    let mut secret = Secret::zeroed();
+    getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
+    Ok(secret)
 }
 
 impl Memory {

@@ -5,4 +5,5 @@ pub mod machines;
 pub mod usage;
 mod whole;
 
-pub use self::whole::{View, moment, now, random_secret};
+pub use self::whole::View;
+pub use super::clock::{moment, now};

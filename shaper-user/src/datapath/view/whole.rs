@@ -3,22 +3,21 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bytemuck::Zeroable;
 use shaper_common::abi::{
     bucket::{Bucket, Limits},
     compiled_policy::{Block, CompiledAction, CompiledEntry, Header},
     counters::HostCounter,
     flows::Tag,
     id::Id,
-    key::Secret,
     state::{Cause, Ownership, PoolState, RuleState, Signal},
-    time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
+    time::{TICKS_PER_SECOND, Ticks},
 };
 
 use super::count::{Count, Counts};
 use crate::{
-    datapath::memory::{Memory, interface_ids::interface_id, slot_allocator::SlotAllocator},
-    host,
+    datapath::memory::{
+        Memory, interface_ids::interface_id, random_secret, slot_allocator::SlotAllocator,
+    },
     policy::{
         Policy, PolicyEntry,
         compile::{Compiled, Compiler, Dimensions, Interfaces, Slots},
@@ -33,20 +32,6 @@ pub struct View {
     pub memory: Memory,
     compiled: Compiled,
     pool_slots: Vec<u32>,
-}
-
-pub fn now() -> Ticks {
-    host::uptime().as_nanos() as u64 * TICKS_PER_NS
-}
-
-pub fn moment() -> Moment {
-    Moment { ticks: now(), wall: jiff::Timestamp::now() }
-}
-
-pub fn random_secret() -> Result<Secret> {
-    let mut secret = Secret::zeroed();
-    getrandom::fill(bytemuck::bytes_of_mut(&mut secret))?;
-    Ok(secret)
 }
 
 impl View {

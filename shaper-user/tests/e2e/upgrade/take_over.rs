@@ -1,11 +1,13 @@
 //! This version takes over what the release has left in the kernel and on the disk.
 
+use std::fs;
+
 use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
 use shaper_lab::{frame::Frame, net::Pair, traffic::Wire, wait_until};
 
 use super::{
     host::{Host, RUN},
-    released,
+    release, released,
 };
 use crate::{SHAPER, TEN_PACKETS, fingerprint};
 
@@ -57,6 +59,27 @@ fn a_rule_from_flags_keeps_its_bucket_and_meets_its_deadlines() {
     });
     wire.repeat(&Frame::default(), 8);
     assert_eq!(shaper.settled("default", 12), [10, 2]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_release_takes_over_again_after_an_upgrade_that_is_refused() {
+    let pair = Pair::create();
+    let mut host = Host::create(&pair, "tc");
+    host.upgrade(|shaper| {
+        shaper.stop(SIGUSR2);
+        let saved = fs::read(shaper.path("data/quotas.redb")).unwrap();
+        shaper.write("data/quotas.redb", "damaged");
+        shaper.fails(&format!("run {RUN}"), 1, &["stay in force", "damaged"]);
+        shaper.write("data/quotas.redb", saved);
+        shaper.program = release();
+        shaper.start(RUN);
+    });
+    host.upgrade(|shaper| {
+        shaper.stop(SIGUSR2);
+        shaper.start(RUN);
+    });
+    host.assert_all_is_kept();
 }
 
 #[test]
