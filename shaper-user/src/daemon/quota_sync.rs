@@ -67,33 +67,10 @@ struct Mirror {
 }
 
 impl Witness for QuotaSync {
-    /// Gives the quotas that are new in `next` what they had used.
     fn before_switch(&self, next: &View) -> Result<()> {
         let mut mirror = self.mirror();
         mirror.is_switching = true;
-        let before = mirror.in_force.iter().flat_map(|view| view.holders());
-        let known: HashSet<_> =
-            before.map(|it| (it.entry.id, it.entry.config.scope.mask())).collect();
-        let new = next
-            .holders()
-            .filter(|it| !known.contains(&(it.entry.id, it.entry.config.scope.mask())));
-        let (holders, now): (HashMap<_, _>, _) =
-            (new.map(|it| (it.entry.id, it)).collect(), moment());
-        if holders.is_empty() {
-            return Ok(());
-        }
-        if mirror.records.is_none() {
-            let (records, interfaces) = self.store.load(now)?;
-            interfaces.iter().for_each(|name| next.memory.names.learn(name));
-            mirror.records = Some(records.into_iter().collect());
-        }
-        for (name, reading) in mirror.records.iter().flatten().filter(|it| it.1.ends_at > now.ticks)
-        {
-            let holder = holders.get(&name.id()).filter(|it| it.label(&name.label) == name.label);
-            holder
-                .map(|holder| holder.enter(&name.label, now.ticks, |usage| usage.write(*reading)));
-        }
-        Ok(())
+        self.restore(&mut mirror, next)
     }
 
     fn after_switch(&self, in_force: Option<&Arc<View>>) {
@@ -178,6 +155,12 @@ impl QuotaSync {
     /// Writes what has changed since the last time, and returns once that is on the disk.
     pub fn save(&self) -> Result<()> {
         let (_saving, mut mirror, now) = (lock(&self.saving), self.mirror(), moment());
+        // A rollback goes ahead even if the saved use cannot be read.
+        if let Some(view) =
+            mirror.in_force.clone().filter(|it| mirror.records.is_none() && it.policy.has_quotas())
+        {
+            self.restore(&mut mirror, &view).context(NotSaved)?;
+        }
         mirror.read_kernel(now.ticks);
         mirror.sweep(now.ticks);
         let unsaved = std::mem::take(&mut mirror.unsaved);
@@ -220,6 +203,34 @@ impl QuotaSync {
                 || view.is_some_and(|it| it.is_quota_table_full());
             self.report(QuotaStatus { save_error, table_full });
         }
+    }
+
+    /// Gives the quotas that are new in `next` what they had used.
+    fn restore(&self, mirror: &mut Mirror, next: &View) -> Result<()> {
+        let restored = mirror.in_force.iter().filter(|_| mirror.records.is_some());
+        let before = restored.flat_map(|view| view.holders());
+        let known: HashSet<_> =
+            before.map(|it| (it.entry.id, it.entry.config.scope.mask())).collect();
+        let new = next
+            .holders()
+            .filter(|it| !known.contains(&(it.entry.id, it.entry.config.scope.mask())));
+        let (holders, now): (HashMap<_, _>, _) =
+            (new.map(|it| (it.entry.id, it)).collect(), moment());
+        if holders.is_empty() {
+            return Ok(());
+        }
+        if mirror.records.is_none() {
+            let (records, interfaces) = self.store.load(now)?;
+            interfaces.iter().for_each(|name| next.memory.names.learn(name));
+            mirror.records = Some(records.into_iter().collect());
+        }
+        for (name, reading) in mirror.records.iter().flatten().filter(|it| it.1.ends_at > now.ticks)
+        {
+            let holder = holders.get(&name.id()).filter(|it| it.label(&name.label) == name.label);
+            holder
+                .map(|holder| holder.enter(&name.label, now.ticks, |usage| usage.write(*reading)));
+        }
+        Ok(())
     }
 
     fn report(&self, status: QuotaStatus) {

@@ -95,12 +95,12 @@ fn a_take_over_that_fails_leaves_the_limits_in_force() {
     );
 
     let swap = |a: &str, b: &str| fs::rename(shaper.path(a), shaper.path(b)).unwrap();
-    swap("run/bpf/v1", "run/bpf/v999");
+    swap("run/bpf/v2", "run/bpf/v999");
     shaper.fails(&format!("run {flags}"), 1, &["stay in force", "layout v999"]);
-    swap("run/bpf/v999", "run/bpf/v1");
-    swap("run/bpf/v1/secret", "run/bpf/v1/accounts-1");
+    swap("run/bpf/v999", "run/bpf/v2");
+    swap("run/bpf/v2/secret", "run/bpf/v2/rules-1");
     shaper.fails(&format!("run {flags}"), 1, &["stay in force", "not the map"]);
-    fs::remove_file(shaper.path("run/bpf/v1/accounts-1")).unwrap();
+    fs::remove_file(shaper.path("run/bpf/v2/rules-1")).unwrap();
 
     Wire::open(&pair.sender, "eth0").repeat(&Frame::default(), 3);
     shaper.start(flags);

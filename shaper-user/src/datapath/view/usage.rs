@@ -209,23 +209,27 @@ impl<'a> Holder<'a> {
     /// Gives a key's usage, if there is room for it. `begin` has to start a period, and is called
     /// unless one is running.
     pub fn enter(&self, label: &Key, now: Ticks, begin: impl FnOnce(&Usage)) -> Option<&'a Usage> {
-        if let Some(usage) = self.usage(label) {
+        let running = |usage: &'a Usage| {
             (usage.period().end() <= now).then(|| begin(usage));
-            return Some(usage);
+            usage
+        };
+        if !self.is_keyed() {
+            return Some(running(self.own_usage()));
         }
         let tag = self.tag(label);
         let sets = self.view.memory.quota_sets(tag)?;
         let newcomer = Newcomer { tag, owner: label.get(Field::OWNER), may_grow: true, now };
         let mut attempts = std::iter::repeat_with(|| newcomer.enter(sets));
-        let (entry, position) = attempts
+        let (_, position) = attempts
             .find(|(entry, _)| *entry != Entry::Contended)
             .filter(|it| it.0 != Entry::Full)?;
         let (set, slot) = quota_table::locate(sets, position);
-        if entry != Entry::Found {
-            begin(&set.usages[slot]);
+        let usage = running(&set.usages[slot]);
+        // A daemon that was killed here has left its entry to be completed, too.
+        if set.tags[slot].get() == tag.0 | QuotaSet::ENTERING {
             set.admit(slot, tag, label);
         }
-        Some(&set.usages[slot])
+        Some(usage)
     }
 
     /// Adds what an older record of the key has counted since the last call. Tells whether there was room.

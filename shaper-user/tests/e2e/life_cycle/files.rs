@@ -77,13 +77,14 @@ fn a_vanished_data_directory_comes_back_whole() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_vanished_run_directory_comes_back_with_socket_lock_and_changes() {
+fn a_vanished_run_directory_comes_back_with_socket_lock_changes_and_pins() {
     let pair = Pair::create();
     let flags = format!("eth0 {TEN_PACKETS}");
     let mut shaper = started(&pair.receiver, &flags);
     shaper.write("ban", "203.0.113.9");
     shaper.ok("add ban --src-file ban --action drop --for 1h");
-    let config = shaper.ok("config");
+    let (config, wire) = (shaper.ok("config"), Wire::open(&pair.sender, "eth0"));
+    wire.repeat(&Frame::default(), 12);
     wipe(&shaper, "run");
     wait_until("it is restored", || {
         shaper.log().contains("files had vanished from the run directory, and are restored")
@@ -92,6 +93,9 @@ fn a_vanished_run_directory_comes_back_with_socket_lock_and_changes() {
     });
     shaper.fails(&format!("run {flags}"), 1, &["running already"]);
     shaper.stop(SIGKILL);
+    wire.repeat(&Frame::default(), 3);
     shaper.start(&flags);
     assert_eq!(shaper.ok("config"), config);
+    wire.repeat(&Frame::default(), 5);
+    assert_eq!(shaper.settled("default", 20), [10, 10]);
 }

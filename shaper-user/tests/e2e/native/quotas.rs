@@ -1,8 +1,10 @@
 //! Quotas are never forgotten.
 
+mod slots;
+
 use std::{fs, thread};
 
-use nix::sys::signal::{SIGKILL, SIGTERM};
+use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
 use shaper_lab::{
     disk::SmallDisk,
     frame::Frame,
@@ -12,7 +14,21 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::{shaper, started};
+use crate::{shaper, started, started_with};
+
+const METRICS: &str = "127.0.0.1:9469";
+
+fn metric(shaper: &Shaper, name: &str) -> u64 {
+    let metrics = shaper.namespace.run(&format!("curl -sf http://{METRICS}/metrics"));
+    let value = metrics.lines().find_map(|line| line.strip_prefix(&format!("shaper_{name} ")));
+    value.unwrap().parse().unwrap()
+}
+
+/// One packet of 100 bytes from each of these sources.
+fn send_from(pair: &Pair, sources: std::ops::Range<u32>, port: u16) {
+    let frames = Vec::from_iter(sources.map(|it| Frame::from_source(it).to_port(port).bytes()));
+    Wire::open(&pair.sender, "eth0").send_all(&frames);
+}
 
 fn remaining(shaper: &Shaper) -> u64 {
     shaper.json("quota show")["quotas"][0]["remaining"].as_u64().unwrap()
@@ -56,19 +72,108 @@ fn use_outlives_stops_crashes_and_every_map() {
 
 #[test]
 #[ignore = "needs root"]
-fn saving_goes_on_after_a_full_disk() {
+fn use_outlives_a_failed_start_and_resizes() {
     let pair = Pair::create();
-    let (mut shaper, flags) = (shaper(&pair.receiver), "eth0 --proto udp --per src --quota 1MB/7d");
+    let policy = |keys: u32| {
+        format!(
+            "[daemon]\nmax_quota_keys = {keys}\n[[rule]]\nname = 'a'\ndport = 1\nquota = '1kB/7d'"
+        )
+    };
+    let mut shaper = started_with(&pair.receiver, &policy(1000));
+    let mut spent = 0;
+    let mut spend = || {
+        send_from(&pair, 0..500, 1);
+        spent += 100;
+        spent
+    };
+    spend();
+    shaper.stop(SIGUSR2);
+    // This start gets as far as filling its new table.
+    let saved = fs::read(shaper.path("data/quotas.redb")).unwrap();
+    shaper.write("data/quotas.redb", "damaged");
+    shaper.write_policy(&policy(50_000));
+    shaper.fails("run --config policy.toml", 1, &["stay in force", "damaged"]);
+    shaper.write("data/quotas.redb", saved);
+
+    for keys in [1000, 50_000, 600, 50_000] {
+        // With no daemon, only the kernel knows of this.
+        let used = spend();
+        shaper.start_with(&policy(keys));
+        let quotas = shaper.json("quota show");
+        assert_eq!(quotas["keys"], 500);
+        assert!(quotas["quotas"].as_array().unwrap().iter().all(|it| it["used"] == used), "{keys}");
+        spend();
+        shaper.stop(SIGKILL);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn use_outlives_the_removal_of_its_rule() {
+    let pair = Pair::create();
+    let mut shaper = started(&pair.receiver, "eth0 --dport 9 --rate 1mbit");
+    for per in ["all", "src"] {
+        let add = format!("add by-{per} --dport 1 --per {per} --quota 1kB/7d");
+        shaper.ok(&add);
+        for (left, restarts) in [(900, false), (800, false), (700, true)] {
+            send_from(&pair, 0..1, 1);
+            shaper.ok(&format!("remove by-{per}"));
+            if restarts {
+                shaper.stop(SIGTERM);
+                shaper.start("eth0 --dport 9 --rate 1mbit");
+            }
+            shaper.ok(&add);
+            assert_eq!(remaining(&shaper), left, "per {per}");
+        }
+        shaper.ok(&format!("remove by-{per}"));
+    }
+}
+
+fn with_a_full_disk(test: impl FnOnce(&mut Shaper, &SmallDisk, &str)) {
+    let pair = Pair::create();
+    let mut shaper = shaper(&pair.receiver);
+    let flags = format!("eth0 --proto udp --per src --quota 1MB/7d --metrics {METRICS}");
     let disk = SmallDisk::mount(shaper.path("data"), 16_000_000);
-    shaper.start(flags);
+    shaper.start(&flags);
     disk.fill();
-    let frames = Vec::from_iter((0..5000).map(|number| Frame::from_source(number).bytes()));
-    Wire::open(&pair.sender, "eth0").send_all(&frames);
-    wait_until("it is reported", || shaper.log().contains("cannot save the quotas"));
-    disk.empty();
+    send_from(&pair, 0..5000, 1);
+    test(&mut shaper, &disk, &flags);
     assert!(shaper.stop(SIGTERM).success());
-    shaper.start(flags);
+    assert!(!shaper.path("run/bpf").exists());
+    shaper.start(&flags);
     assert_eq!(shaper.json("quota show")["keys"], 5000);
+    assert_eq!(remaining(&shaper), 999_900);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_full_disk_shows_until_a_save_succeeds() {
+    with_a_full_disk(|shaper, disk, _| {
+        let error = || shaper.json("status")["quotas"]["save_error"].take();
+        wait_until("it is reported", || shaper.log().contains("cannot save the quotas"));
+        assert!(error().as_str().unwrap().contains("No space left"), "{}", error());
+        assert!(shaper.ok("status").contains("FAILED: cannot save the quotas"));
+        assert_eq!(metric(shaper, "quota_save_failing"), 1);
+        disk.empty();
+        wait_until("it is saved", || shaper.log().contains("the quotas are saved again"));
+        assert!(error().is_null());
+        assert_eq!(metric(shaper, "quota_save_failing"), 0);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_stop_with_a_full_disk_leaves_the_use_in_the_kernel() {
+    with_a_full_disk(|shaper, disk, flags| {
+        assert_eq!(shaper.stop(SIGTERM).code(), Some(1));
+        assert!(shaper.log().contains("the kernel keeps what quotas have counted"));
+        assert!(!shaper.namespace.run("ip link show eth0").contains("xdp"));
+        shaper.fails("detach", 1, &["No space left", "the kernel keeps"]);
+        // Limits must not wait for room on the disk.
+        shaper.start(flags);
+        assert_eq!(shaper.json("quota show")["keys"], 5000);
+        disk.empty();
+    });
 }
 
 #[test]
