@@ -1,0 +1,175 @@
+//! An emulator's CPUs seldom meet within nanoseconds, so these run only on the machine itself.
+
+use serde_json::json;
+use shaper_common::abi::time::TICKS_PER_NS;
+use shaper_lab::frame::Frame;
+
+use super::race;
+use crate::{
+    datapath::{
+        tests::rig::{Engine, Rig, SECOND},
+        view::usage::slots_of,
+    },
+    policy::tests::policy_with,
+};
+
+const ROUNDS: u32 = 20_000;
+const PACKETS: u64 = 2 * ROUNDS as u64;
+
+/// Its flow table is so large that no set overflows. Lines are parted by semicolons.
+fn rig(sections: &str) -> Rig {
+    let sections = format!("[daemon]\nmax_flows = 262144\n{}", sections.replace(';', "\n"));
+    let plans = "name,addresses,download,upload\na,192.0.2.2,1000pps,1000pps";
+    Rig::with(Engine::Xdp, policy_with(&sections, &[("plans", plans)]))
+}
+
+fn rule(fields: &str) -> Rig {
+    rig(&format!("[[rule]]; name = 'a'; {fields}"))
+}
+
+fn same_frame(_: u32, _: usize) -> Vec<u8> {
+    Frame::default().bytes()
+}
+
+/// What has passed in each run of so many rounds.
+fn sums(passed: &[u64], rounds: usize) -> impl Iterator<Item = u64> {
+    passed.chunks(rounds).map(|run| run.iter().sum())
+}
+
+#[track_caller]
+fn assert_each(counts: impl IntoIterator<Item = u64>, is_right: impl Fn(u64) -> bool) {
+    let wrong = Vec::from_iter(counts.into_iter().enumerate().filter(|(_, it)| !is_right(*it)));
+    assert!(wrong.is_empty(), "{} are wrong, such as {:?}", wrong.len(), wrong[0]);
+}
+
+#[track_caller]
+fn assert_counted(rig: &Rig, passed: &[u64]) {
+    let (counters, sum) = (rig.counters("a"), passed.iter().sum::<u64>());
+    let counted = [counters.passed.packets, counters.dropped.packets];
+    assert_eq!(counted, [sum, 2 * passed.len() as u64 - sum]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_key_gets_one_slot_for_its_quota() {
+    let mut rig = rule("per = 'src'; quota = '10 packets/1h'");
+    race(&mut rig, ROUNDS, |_| SECOND, |round, _| Frame::from_source(round).bytes());
+    let (memory, now) = (&rig.view.memory, rig.ns * TICKS_PER_NS);
+    let held = slots_of(memory.quotas.as_ref().unwrap()).filter(|(tag, ..)| tag.get() != 0);
+    let counts = [held.count(), rig.view.usages(now).count()].map(|it| it as u64);
+    assert_eq!((counts, memory.host[0].quota_keys.get()), ([ROUNDS.into(); 2], ROUNDS.into()));
+    assert_each(rig.view.usages(now).map(|(.., usage)| usage.used()), |used| used == 2);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_quota_renews_once_and_is_never_overdrawn() {
+    for per in ["all", "src"] {
+        let mut rig = rule(&format!("per = '{per}'; quota = '1 packets/1s'"));
+        let passed = race(&mut rig, ROUNDS, |round| (1 + round) * SECOND, same_frame);
+        assert_counted(&rig, &passed);
+        assert_each(passed, |passed| passed == 1);
+    }
+}
+
+/// Each is empty in one round, so that both CPUs restart it, and must be full in the next.
+#[test]
+#[ignore = "needs root"]
+fn a_bucket_a_pool_and_a_subscriber_lose_no_charge() {
+    for sections in [
+        "[[rule]]; name = 'a'; per = 'all'; rate = '1000pps'; capacity = CAPACITY",
+        "[[rule]]; name = 'a'; per = 'src'; rate = '1000pps'; capacity = CAPACITY",
+        "[[subscribers]]; file = 'plans'; capacity = CAPACITY",
+        "[[pool]]; name = 'p'; rate = '1000pps'; capacity = CAPACITY
+         [[rule]]; name = 'a'; pool = 'p'; priority = 0",
+    ] {
+        let mut exact = rig(&sections.replace("CAPACITY", "2"));
+        // The first packets may race for a slot, which has a test of its own.
+        let passed = race(&mut exact, ROUNDS, |round| (1 + round / 2) * SECOND, same_frame);
+        assert_counted(&exact, &passed);
+        assert_each(sums(&passed, 2).skip(1), |passed| passed == 2);
+        drop(exact);
+
+        // Both CPUs may see the last room, but what that overdraws is paid back.
+        let mut flooded = rig(&sections.replace("CAPACITY", "10"));
+        let passed = race(&mut flooded, ROUNDS, |round| SECOND + round * 100_000, same_frame);
+        assert_counted(&flooded, &passed);
+        assert_each(sums(&passed, passed.len()), |passed| (2009..=2012).contains(&passed));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_flow_gains_no_more_than_a_packet_for_each_cpu() {
+    let mut rig = rule("per = 'src'; rate = '1pps'; capacity = 2");
+    let passed =
+        race(&mut rig, ROUNDS, |_| SECOND, |round, _| Frame::from_source(round / 4).bytes());
+    assert_counted(&rig, &passed);
+    assert_each(sums(&passed, 4), |passed| (2..=4).contains(&passed));
+}
+
+/// While one CPU scales a level, the other may still see it unscaled, for one packet.
+#[test]
+#[ignore = "needs root"]
+fn a_change_of_rate_grants_no_burst_and_is_made_once() {
+    const KEYS: u32 = 2000;
+    let mut rig = rule("per = 'src'; rate = '10pps'; capacity = 10");
+    let flood = |rig: &mut Rig, later_by: u64| {
+        let ns = rig.ns + later_by;
+        race(rig, KEYS * 8, |_| ns, |round, _| Frame::from_source(round / 8).bytes())
+    };
+    flood(&mut rig, SECOND);
+    for pps in [1, 100, 2] {
+        rig.set("a", json!({"rate": format!("{pps}pps")}));
+        assert_each(sums(&flood(&mut rig, 0), 8), |passed| passed <= 2);
+        // Five packets' time later there is room for five, less what was overdrawn.
+        assert_each(sums(&flood(&mut rig, 5 * SECOND / pps), 8), |it| (2..=6).contains(&it));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn members_of_a_fair_pool_get_equal_shares() {
+    let mut rig = rig("[[pool]]; name = 'p'; rate = '1000pps'; capacity = 100
+        [[rule]]; name = 'a'; per = 'src'; pool = 'p'; priority = 0");
+    // One offers the pool's rate, and the other three times that.
+    let frame = |round, _| Frame::from_source(u32::from(round % 4 == 0)).bytes();
+    let passed = race(&mut rig, ROUNDS, |round| SECOND + round * SECOND / 2000, frame);
+    assert_counted(&rig, &passed);
+    let (all, quieter): (u64, u64) = (passed.iter().sum(), passed.iter().step_by(4).sum());
+    assert!((9900..=10_101).contains(&all), "{all}");
+    assert!((4500..=5500).contains(&quieter), "{quieter} of {all}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_budget_for_upkeep_is_spent_once() {
+    let mut rig = rule("per = 'all'; rate = '1/hour'; capacity = 1");
+    assert_eq!(rig.offer(&Frame::default(), 2, SECOND), 2);
+    let dhcp = Frame { sport: 68, dport: 67, ..Frame::default() };
+    let passed = race(&mut rig, ROUNDS, |round| (1 + round / 20) * 3 * SECOND, |_, _| dhcp.bytes());
+    assert_each(sums(&passed, 20), |passed| passed == 20);
+}
+
+/// Two first fragments of one datagram write its slot at once, with different ports and fates.
+#[test]
+#[ignore = "needs root"]
+fn a_fragment_never_gets_the_ports_of_one_and_the_fate_of_another() {
+    const MORE_FRAGMENTS: u8 = 0x20;
+    let mut rig = rig("[[rule]]; name = 'denied'; dport = 1; action = 'drop'
+        [[rule]]; name = 'open'; dport = 2; per = 'all'; rate = '100gbit'");
+    let fragment = |round: u32, cpu: usize| {
+        let frame = Frame { later_fragment: round % 2 == 1, ..Frame::default() };
+        let (header, mut bytes) = (frame.ip_offset(), frame.to_port(1 + cpu as u16).bytes());
+        bytes[header + 4..][..2].copy_from_slice(&((round / 2) as u16).to_be_bytes());
+        bytes[header + 6] |= MORE_FRAGMENTS;
+        bytes
+    };
+    race(&mut rig, ROUNDS, |round| (1 + round) * SECOND / 1000, fragment);
+    let [denied, open] = ["denied", "open"].map(|name| rig.counters(name));
+    assert_eq!([denied.passed.packets, open.dropped.packets], [0, 0]);
+    // A torn slot is not believed, which leaves a later fragment with no ports.
+    let (matched, torn) = (denied.dropped.packets + open.passed.packets, rig.stats().unmatched);
+    assert_eq!(matched + torn.packets, PACKETS);
+    assert!(torn.packets < PACKETS / 4, "{torn:?}");
+}
