@@ -1,1 +1,153 @@
+//! Holds all that is pinned against `layout.txt`.
 
+extern crate std;
+
+use core::{array, mem::offset_of};
+use std::{format, string::String, vec, vec::Vec};
+
+use super::{
+    LAYOUT_VERSION, bucket::*, compiled_policy::*, counters::*, flows::*, id::Id, key::*,
+    notice::*, quota::*, state::*, tally::*,
+};
+
+/// The size of each type, and the offset of each field. One that is not listed does not compile.
+macro_rules! records {
+    ($($record:ident { $($field:ident)* })*) => {
+        vec![$({
+            let _ = |$record { $($field: _),* }: $record| ();
+            let offsets = [$(format!("{} {}", stringify!($field), offset_of!($record, $field))),*];
+            format!("{} {}: {}", stringify!($record), size_of::<$record>(), offsets.join(", "))
+        }),*]
+    };
+}
+
+/// Constants or variants, a line for each owner.
+macro_rules! numbers {
+    ($($owner:ident { $($name:ident)* })*) => {
+        vec![$({
+            let values = [$(format!("{} {:?}", stringify!($name), $owner::$name as u64)),*];
+            format!("{}: {}", stringify!($owner), values.join(", "))
+        }),*]
+    };
+}
+
+macro_rules! values {
+    ($($value:expr),* $(,)?) => {
+        vec![$(format!("{} = {:x?}", stringify!($value), $value)),*]
+    };
+}
+
+fn records() -> Vec<String> {
+    records! {
+        Limit { capacity unit_ticks unit_fraction per_byte per_segment }
+        Limits { rate ceiling revision reserved }
+        Bucket { tag empty_at second stamp passed dropped }
+        Tally { packets bytes }
+        Streak { tag dropped }
+        Key { src dst fields }
+        Mask { v4 fields src6 dst6 }
+        Set { buckets labels }
+        Notice { topic side subject key }
+        Allowance { amount per_byte per_segment length schedule ends }
+        Usage { period used granted schedule }
+        QuotaSet { tags usages labels proposal reserved }
+        Ownership { id revision revised_at }
+        RuleState { bucket node ownership quota_keys usage }
+        PoolState { bucket node ownership signals reserved }
+        Node { tag empty_at last_departure codel share }
+        Share { stretch steered_at contended congested_until }
+        CpuState { streak last_tick last_reading reserved }
+        HostState { quota_keys enforced_quota_keys upkeep reserved upkeep_by_sender }
+        FragmentSlot { check fate }
+        Header {
+            rule_slots actions entries subscribers catch_all catch_all_actions secret tested
+            cache_salt axes rows chunks chunks_per_row terms stages quota_order quota_keys
+            quota_keys_per_rule levels node_sets flags
+        }
+        CompiledEntry { id slot action }
+        CompiledAction { flags stages limits scope scope_salt }
+        Stages { paths membership depth overhead flags then quota reserved }
+        Level { limits band membership overcommit slot shed_above priority flags reserved }
+        Membership { unit_at_minimum window weight }
+        Axis { starts values steps reserved }
+    }
+}
+
+fn numbers() -> Vec<String> {
+    use super::{compiled_policy, counters, flows, quota, state, time};
+    numbers! {
+        Verdict { Pass Overflow Denied TableFull Early Pool Shed QuotaSpent QuotaTooSmall }
+        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent }
+        Topic { Limited Shedding QuotaLow QuotaSpent }
+        Cause { Cpu Flows Injected }
+        Revision { QUEUE OBSERVED CEILING }
+        Stamp { LIMITED COST_SHIFT }
+        Usage { SPENT IN_PACKETS OBSERVED FLAG_BITS COUNT_BITS }
+        QuotaSet { ENTERING }
+        Header { STAGED STACKED_INTERFACES }
+        CompiledAction {
+            DROP STAGED OBSERVE PER_FLOW SUBSCRIBER DEEP DELAY ECN EARLY_DROP QUOTA FAIR
+            NAMES_TRANSPORT POOL
+        }
+        Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
+        Level { FAIR QUEUE }
+        family { UNKNOWN V4 V6 }
+        traits { OPENING_SYN LATER_FRAGMENT EGRESS }
+        axis { SRC DST FIRST_FIELD OWNER OWNER_FILE_SHIFT FILES }
+        compiled_policy { BLOCKS_PER_PAGE MAX_POLICY_PAGES TERMS_PER_CHUNK NONE }
+        counters { COUNTERS_PER_LINE MAX_PLANES }
+        flows { WAYS }
+        quota { SLOTS KNOWN_ENDS }
+        state {
+            SLOTS_PER_PAGE MAX_PAGES POOLS_PER_PAGE MAX_POOL_PAGES NODE_SETS_PER_PAGE MAX_NODE_PAGES
+            FRAGMENT_SLOTS
+        }
+        time { TICKS_PER_NS }
+    }
+}
+
+/// The ids, the hashes and the fields of a key are those of layout 1, which its migration counts on.
+fn values() -> Vec<String> {
+    let secret = Secret(array::from_fn(|n| [1, 2].map(|half| scramble(2 * n as u64 + half))));
+    let [v4, v6] = [family::V4, family::V6].map(|family| {
+        let mut key = Key { src: [1 << 60, 2], dst: [3 << 50, 4], fields: [0; 2] };
+        key.mark(Field::FAMILY, family);
+        key.fill(Field::DPORT, 53);
+        key
+    });
+    let bits = |field: Field| {
+        let mut key = Key::default();
+        key.mark(field, field.all_ones());
+        key.fields
+    };
+    let rate = Limit { capacity: 123_456_789, unit_ticks: 128, per_byte: 1, ..Limit::default() };
+    let tag = Tag(0x1234_5678_9abc_def6);
+    values![
+        [size_of::<CounterLine>(), size_of::<NodeSet>(), size_of::<Block>()],
+        [Counter::WOULD_DROP.0, Counter::UNTRACKED.0, Counter::MARKED.0],
+        axis::FIELDS.map(bits),
+        [Field::FAMILY, Field::OWNER].map(bits),
+        [Id::of_rule("a").0, Id::of_subscriber("a").0, Id::of_pool("a").0],
+        [v4, v6].map(|key| secret.hash(&key, &Mask::FLOW, 7)),
+        (Tag::new(6, true).0, tag.set_among(1000), tag.way(0)),
+        Limits::new(rate, Limit::default(), 0).revision,
+        Limits::new(rate, rate, Revision::QUEUE).revision,
+        Stamp::upper_half(1 << 20, true),
+        Period::new(0xabcdef, true, 5),
+        Signal::new(0x1234, 0xabcdef),
+        Generation(3).place_of(1000),
+    ]
+}
+
+#[test]
+fn the_layout_is_that_of_its_version() {
+    let now = [vec![format!("version {LAYOUT_VERSION}")], records(), numbers(), values()].concat();
+    let now = now.join("\n") + "\n";
+    let held = include_str!("layout.txt");
+    let changed = Vec::from_iter(now.lines().filter(|line| !held.lines().any(|it| it == *line)));
+    assert!(
+        now == held,
+        "The pinned layout has changed:\n{changed:#?}\nThat needs a new LAYOUT_VERSION and a \
+         migration from the last release. Then make this the text of layout.txt:\n{now}"
+    );
+}
