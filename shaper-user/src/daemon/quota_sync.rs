@@ -31,7 +31,7 @@ use crate::{
     },
     host,
     report::status::QuotaStatus,
-    state::quota_store::{Name, QuotaStore},
+    state::quota_store::{Name, QuotaStore, Saved},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -220,9 +220,9 @@ impl QuotaSync {
             return Ok(());
         }
         if mirror.records.is_none() {
-            let (records, interfaces) = self.store.load(now)?;
+            let Saved { records, interfaces } = self.store.load(now)?;
             interfaces.iter().for_each(|name| next.memory.names.learn(name));
-            mirror.records = Some(records.into_iter().collect());
+            mirror.records = Some(records);
         }
         for (name, reading) in mirror.records.iter().flatten().filter(|it| it.1.ends_at > now.ticks)
         {

@@ -209,7 +209,10 @@ impl Datapath {
             || outgrown.as_ref().map_or(0, |old| view.carry_quotas(old, &carried, now()));
         carry_quotas();
         let prepared = match self.witness.as_ref().map_or(Ok(()), |it| it.before_switch(&view)) {
-            Err(error) if on_failure == OnFailure::Report => Ok(error!("{error:#}")),
+            Err(error) if on_failure == OnFailure::Report => {
+                error!("{error:#}");
+                Ok(())
+            }
             prepared => prepared,
         };
         let published = prepared.and_then(|()| {

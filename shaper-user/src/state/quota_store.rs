@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
+use foldhash::HashMap;
 use redb::{ReadableTable, TableDefinition};
 use shaper_common::{
     abi::{
@@ -68,6 +69,12 @@ fn wall_ms(now: Moment) -> u64 {
     now.wall.as_millisecond().max(0) as u64
 }
 
+pub struct Saved {
+    pub records: HashMap<Name, Reading>,
+    /// The names of those that keys have.
+    pub interfaces: Vec<String>,
+}
+
 pub struct QuotaStore {
     boot: u64,
     database: Database,
@@ -83,8 +90,7 @@ impl QuotaStore {
         Ok(Self { boot: xxhash_rust::xxh3::xxh3_64(host::boot_id()?.as_bytes()), database })
     }
 
-    /// Gives every record, and the names of the interfaces that their keys have.
-    pub fn load(&self, now: Moment) -> Result<(Vec<(Name, Reading)>, Vec<String>)> {
+    pub fn load(&self, now: Moment) -> Result<Saved> {
         self.database.read(|transaction| {
             let (usages, interfaces) =
                 (transaction.open_table(USAGES)?, transaction.open_table(INTERFACES)?);
@@ -98,7 +104,10 @@ impl QuotaStore {
                 ))
             });
             let names = interfaces.iter()?.map(|row| Ok(row?.1.value().to_owned()));
-            Ok((records.collect::<Result<_>>()?, names.collect::<Result<_>>()?))
+            Ok(Saved {
+                records: records.collect::<Result<_>>()?,
+                interfaces: names.collect::<Result<_>>()?,
+            })
         })
     }
 

@@ -30,9 +30,12 @@ pub struct InProcess<'a> {
     pub now: Cell<Ticks>,
     matches: Vec<[Word; 2]>,
     job: RefCell<Job>,
-    /// In a dry run: a copy of each record that has been looked up, by the original's address.
-    copies: Option<RefCell<Vec<(usize, Vec<Word>)>>>,
+    /// Only in a dry run.
+    copies: Option<RefCell<Copies>>,
 }
+
+/// A copy of each record that has been looked up, by the original's address.
+type Copies = Vec<(usize, Vec<Word>)>;
 
 impl<'a> InProcess<'a> {
     /// Charges the view's own memory. `matches` is a power of two.
