@@ -112,13 +112,13 @@ impl Edit {
         let (mut expiries, mut temporary) = (old.expiries.clone(), old.temporary.clone());
         let (base, warnings) = match self {
             Self::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
-                let ((name, patch), files) = (old.base.spell_out(name, patch)?, files.clone());
+                let ((name, patch), files) = (old.effective.spell_out(name, patch)?, files.clone());
                 return with_temporary(old, Temporary { name, patch, files, until: now + *lasts });
             }
             Self::Set { name, patch, files, lasts: None } => {
-                let (name, patch) = &old.base.spell_out(name, patch)?;
-                for change in temporary.iter_mut().filter(|change| change.name == *name) {
-                    change.patch.0.retain(|key, _| !patch.0.contains_key(key));
+                let (target, Patch(keys)) = old.effective.spell_out(name, patch)?;
+                for change in temporary.iter_mut().filter(|change| change.name == target) {
+                    change.patch.0.retain(|key, _| !keys.contains_key(key));
                 }
                 old.base.set(name, patch, files)?
             }

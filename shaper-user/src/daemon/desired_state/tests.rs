@@ -115,3 +115,17 @@ fn set_keeps_a_rule_s_end_and_remove_forgets_it() {
     let removed = after(&banned, Edit::Remove { name: "ban".into() });
     assert!(removed.next_deadline().is_none() && has_ban_at(&add(&removed, None).desired, 99));
 }
+
+#[test]
+fn a_change_of_one_way_leaves_a_temporary_change_of_the_other() {
+    let link = policy("[[rule]]\nname = 'a'\ndirection = 'both'\nrate = '1mbit'");
+    let (desired, _) =
+        set(&DesiredState::new("", link), json!({"upload": "2mbit"}), Some(60), None);
+    let (desired, _) = set(&desired, json!({"download": "3mbit"}), Some(10), None);
+    assert_eq!(fields_at(&desired, 0)["egress_rate"], "2 Mbit/s");
+    let (desired, _) = set(&desired, json!({"download": "4mbit"}), None, None);
+    for (seconds, upload) in [(0, "2 Mbit/s"), (60, "1 Mbit/s")] {
+        let expected = json!({"direction": "both", "rate": "4 Mbit/s", "egress_rate": upload});
+        assert_eq!(fields_at(&desired, seconds), expected);
+    }
+}

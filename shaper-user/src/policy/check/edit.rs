@@ -113,13 +113,15 @@ impl Policy {
         let pools = pools::with_fields(self, index, fields)?;
         let old = std::mem::replace(&mut self.pools, pools);
 
-        // Pools below it may have taken their rates from it, so every minimum is checked again.
         let (pool, mut idle) = (&self.pools[index], IdleClaims::default());
         let has_stopped_sharing = old[index].is_fair() && !pool.is_fair();
         idle.warn(self, &Claim::of_pool(pool), |_| Place::NOWHERE, problems);
-        for claim in
-            self.pools.iter().map(Claim::of_pool).chain(self.entries().map(Claim::of_entry))
-        {
+        // Pools below it may take their rates from it. Its rules and subscribers, which may be many,
+        // care only for the unit and for whether it shares.
+        let concerns_entries =
+            has_stopped_sharing || old[index].rates[0].unit != pool.rates[0].unit;
+        let entries = concerns_entries.then(|| self.entries().map(Claim::of_entry));
+        for claim in self.pools.iter().map(Claim::of_pool).chain(entries.into_iter().flatten()) {
             claim.check(self, |_| Place::NOWHERE, problems);
             if has_stopped_sharing && claim.is_in(pool) {
                 idle.warn(self, &claim, |_| Place::NOWHERE, problems);

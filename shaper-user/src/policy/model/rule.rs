@@ -136,7 +136,7 @@ impl Rule {
 fn contradiction(fields: &Fields) -> &'static str {
     let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
     if is_on(fields.fragment) && has_ports {
-        "later fragments have no ports"
+        "`fragment` does not go with ports; a rule for a port takes its later fragments too"
     } else if fields.proto.is_some() && (has_ports || is_on(fields.tcp_syn)) {
         "only TCP and UDP have ports, and only TCP has SYNs"
     } else {
