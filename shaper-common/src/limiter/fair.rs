@@ -114,33 +114,25 @@ pub struct Terms {
 }
 
 impl Terms {
-    /// What the packet and a full frame cost a member.
+    /// What the packet and a full frame cost a member, and the highest level at which it is admitted.
     #[inline(always)]
-    pub fn price(&self, parent: &Pressure, member: &Membership) -> [Ticks; 2] {
+    pub fn for_member(&self, parent: &Pressure, member: &Membership) -> ([Ticks; 2], Ticks) {
         let stretch = self.stretch / member.weight.max(1);
-        [self.price_of(0, parent, member, stretch), self.price_of(1, parent, member, stretch)]
-    }
-
-    #[inline(always)]
-    fn price_of(
-        &self,
-        which: usize,
-        parent: &Pressure,
-        member: &Membership,
-        stretch: u64,
-    ) -> Ticks {
-        let price = parent.price[which];
-        let at_share = times(price, stretch).min(DEAREST.max(price.wrapping_mul(STEEPEST)));
-        if member.unit_at_minimum == 0 {
-            return at_share;
+        let at_share =
+            |price: Ticks| times(price, stretch).min(DEAREST.max(price.wrapping_mul(STEEPEST)));
+        let (mut price, mut room) =
+            ([at_share(parent.price[0]), at_share(parent.price[1])], self.room);
+        if member.unit_at_minimum != 0 {
+            let at_minimum =
+                |units: u64| times(units.wrapping_mul(member.unit_at_minimum) >> 8, self.squeeze);
+            let frame = at_minimum(self.units[1]);
+            if frame < price[1] {
+                // It makes no room for others until the parent is nearly full.
+                (price, room) =
+                    ([at_minimum(self.units[0]), frame], room.max((ONE / 2).min(8 * room)));
+            }
         }
-        at_share
-            .min(times(self.units[which].wrapping_mul(member.unit_at_minimum) >> 8, self.squeeze))
-    }
-
-    #[inline(always)]
-    pub fn limit(&self, member: &Membership) -> Ticks {
-        (member.window >> 16).wrapping_mul(self.room)
+        (price, (member.window >> 16).wrapping_mul(room))
     }
 }
 
@@ -200,6 +192,10 @@ impl Share {
         let then = self.steered_at.get();
         if now < then + STEERING_INTERVAL || !self.steered_at.replace(then, now) {
             return;
+        }
+        if pressure.fill > ONE / 4 {
+            // It would overflow if it did not share.
+            self.note_overflow(now);
         }
         if now - then > MEMORY {
             return self.stretch.set(ONE);

@@ -23,8 +23,7 @@ impl Job {
             return Some(if self.has(Self::TRACKING) { notes.pressure.price[0] } else { 0 });
         }
         let level = node.empty_at.get().saturating_sub(self.now);
-        let (price, limit) =
-            (notes.terms.price(&notes.pressure, membership), notes.terms.limit(membership));
+        let (price, limit) = notes.terms.for_member(&notes.pressure, membership);
         if level > limit + self.overdraft(price[1]) {
             self.verdict = self.blame();
             return None;

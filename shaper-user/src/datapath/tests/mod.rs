@@ -22,9 +22,11 @@ macro_rules! on_every_engine {
 
 mod bucket;
 mod bytecode;
+mod fair;
 mod matching;
 mod model;
 mod races;
 mod rig;
+mod senders;
 mod stages;
 mod table;

@@ -1,0 +1,265 @@
+//! Under contention the right packets get through.
+
+use std::ops::Range;
+
+use serde_json::json;
+use shaper_lab::frame::Frame;
+
+use super::{
+    rig::{Engine, Rig},
+    senders::{MS, Sender, run},
+};
+
+on_every_engine!(native:
+    three_levels_get_their_minimums_and_weights,
+    a_light_flow_beside_a_blast_loses_nothing,
+    a_thousand_members_get_alike,
+);
+
+mod depth {
+    use super::*;
+
+    on_every_engine!(kernel: the_deepest_tree_passes_a_share_down);
+}
+
+const ACTIONS: [&str; 2] = ["police", "delay"];
+
+/// The `flow`th flow of the rule for `port`.
+fn frame(port: u16, flow: u16) -> Frame {
+    Frame { sport: 1000 + flow, ..Frame::default() }.to_port(port).sized(1500)
+}
+
+fn section(kind: &str, name: &str, fields: &str) -> String {
+    format!("[[{kind}]]\nname = '{name}'\n{}\n", fields.replace(';', "\n"))
+}
+
+fn rule(port: u16, fields: &str) -> String {
+    section("rule", &format!("r{port}"), &format!("dport = {port}; per = 'all'; {fields}"))
+}
+
+/// A pool of 50 Mbit/s with rules for the ports from 1 on.
+fn pool_with(rules: u16, fields: &str) -> String {
+    let rules = (1..=rules).map(|port| rule(port, &format!("pool = 'p'; {fields}")));
+    section("pool", "p", "rate = '50mbit'") + &String::from_iter(rules)
+}
+
+#[track_caller]
+fn assert_shares(got: &[f64], due: &[f64], tolerance: f64) {
+    println!("{got:.2?} of {due:.2?}");
+    let is_near = |(got, due): (&f64, &f64)| (got / due - 1.0).abs() <= tolerance;
+    assert!(got.len() == due.len() && got.iter().zip(due).all(is_near), "{got:.2?}, not {due:.2?}");
+}
+
+fn rates(senders: &[Sender], seconds: Range<u64>) -> Vec<f64> {
+    senders.iter().map(|it| it.mbit(seconds.clone())).collect()
+}
+
+fn three_levels_get_their_minimums_and_weights(engine: Engine) {
+    for action in &ACTIONS[..if engine == Engine::Xdp { 1 } else { 2 }] {
+        let member = |port, fields: &str| rule(port, &format!("action = '{action}'; {fields}"));
+        let sections = [
+            section("pool", "root", "rate = '60mbit'"),
+            section("pool", "east", "parent = 'root'; rate = '60mbit'; weight = 2"),
+            section("pool", "west", "parent = 'root'; rate = '60mbit'"),
+            section("pool", "mast", "parent = 'east'; rate = '60mbit'; min_rate = '30mbit'"),
+            member(1, "pool = 'mast'; weight = 3"),
+            member(2, "pool = 'mast'"),
+            member(3, "pool = 'east'"),
+            member(4, "pool = 'west'; min_rate = '12mbit'"),
+            member(5, "pool = 'west'; rate = '2mbit'"),
+            member(6, "pool = 'west'"),
+            member(7, "pool = 'west'"),
+        ];
+        let mut rig = Rig::new(engine, &sections.concat());
+        let offered = (1..).zip([40.0, 60.0, 20.0, 25.0, 10.0, 30.0, 1.0]);
+        let mut senders =
+            Vec::from_iter(offered.map(|(port, mbit)| Sender::steady(frame(port, 0), mbit)));
+        run(&mut rig, &mut senders, 6);
+        assert_shares(&rates(&senders, 3..6), &[22.5, 7.5, 10.0, 12.0, 2.0, 5.0, 1.0], 0.05);
+        let total: f64 = rates(&senders, 0..6).iter().sum();
+        assert!(total <= 60.0 * 6.25 / 6.0, "{total}");
+    }
+}
+
+fn the_deepest_tree_passes_a_share_down(engine: Engine) {
+    let pool = |depth: u32| {
+        section("pool", &format!("p{depth}"), &format!("parent = 'p{}'; rate = '9mbit'", depth - 1))
+    };
+    let sections = [
+        section("pool", "p1", "rate = '1mbit'"),
+        (2..=8).map(pool).collect(),
+        rule(1, "pool = 'p1'"),
+        rule(2, "pool = 'p8'"),
+        rule(3, "pool = 'p8'"),
+    ];
+    let mut senders =
+        [(1, 2.0), (2, 3.0), (3, 1.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
+    run(&mut Rig::new(engine, &sections.concat()), &mut senders, 9);
+    assert_shares(&rates(&senders, 4..9), &[0.5, 0.25, 0.25], 0.05);
+}
+
+fn a_light_flow_beside_a_blast_loses_nothing(engine: Engine) {
+    for action in &ACTIONS[..if engine == Engine::Xdp { 1 } else { 2 }] {
+        let mut rig = Rig::new(
+            engine,
+            &rule(1, &format!("rate = '20mbit'; fair = true; action = '{action}'")),
+        );
+        let game = Sender::steady(frame(1, 1).sized(120), 0.06);
+        let mut senders = [game, Sender::steady(frame(1, 0), 80.0).during(1..7)];
+        run(&mut rig, &mut senders, 7);
+        assert_light_flow(&senders, 20.0, 2..7);
+    }
+}
+
+#[track_caller]
+fn assert_light_flow(senders: &[Sender], plan: f64, seconds: Range<u64>) {
+    let (used, light) = (rates(senders, seconds).iter().sum::<f64>() / plan, &senders[0]);
+    let facts = format!(
+        "used {used:.3}, loss {:.4}, wait {} ns; heavy wait {} ms",
+        light.loss(),
+        light.usual_wait(),
+        senders[1].usual_wait() / MS
+    );
+    println!("{facts}");
+    assert!(used >= 0.94 && light.loss() <= 0.005 && light.usual_wait() <= MS, "{facts}");
+    assert!(senders.iter().all(Sender::is_in_order));
+}
+
+fn a_thousand_members_get_alike(engine: Engine) {
+    let sections =
+        section("pool", "p", "rate = '20mbit'") + &section("rule", "a", "per = 'src'; pool = 'p'");
+    let sender = |number| {
+        Sender::steady(Frame::from_source(number).sized(200), 0.03 + f64::from(number % 7) * 0.01)
+    };
+    let mut senders = Vec::from_iter((0..1000).map(sender));
+    run(&mut Rig::new(engine, &sections), &mut senders, 6);
+    let rates = rates(&senders, 2..6);
+    let (sum, squares) = rates.iter().fold((0.0, 0.0), |sums, it| (sums.0 + it, sums.1 + it * it));
+    let jain = sum * sum / squares / 1000.0;
+    println!("Jain {jain} of {sum}");
+    assert!(jain >= 0.98 && sum >= 19.0, "{jain} of {sum}");
+}
+
+#[test]
+fn a_light_flow_beside_downloads_loses_nothing() {
+    for (action, round_trip, streams) in
+        ACTIONS.into_iter().flat_map(|it| [(it, 2, 4), (it, 20, 1), (it, 20, 4), (it, 80, 4)])
+    {
+        let mut rig = Rig::new(
+            Engine::Core,
+            &rule(1, &format!("rate = '20mbit'; fair = true; action = '{action}'")),
+        );
+        let downloads = (0..streams).map(|flow| Sender::cubic(frame(1, flow), round_trip * MS));
+        let mut senders = Vec::from_iter(
+            [Sender::steady(frame(1, 9).sized(120), 0.06)].into_iter().chain(downloads),
+        );
+        run(&mut rig, &mut senders, 15);
+        print!("{action} {round_trip} {streams}: ");
+        assert_light_flow(&senders, 20.0, 3..15);
+    }
+}
+
+#[test]
+fn more_streams_and_more_force_get_no_more() {
+    for (action, tolerance) in ACTIONS.into_iter().zip([0.15, 0.1]) {
+        for round_trip in [2, 20, 80] {
+            let mut rig = Rig::new(
+                Engine::Core,
+                &pool_with(4, &format!("action = '{action}'; fair = true; rate = '100mbit'")),
+            );
+            let cubic = |port, flow| Sender::cubic(frame(port, flow), round_trip * MS);
+            let others = [
+                cubic(1, 0),
+                Sender::steady(frame(2, 0), 60.0),
+                Sender::cubic(frame(3, 0), 10 * MS),
+            ];
+            let mut senders =
+                Vec::from_iter(others.into_iter().chain((0..8).map(|flow| cubic(4, flow))));
+            run(&mut rig, &mut senders, 16);
+            let mut got = rates(&senders, 4..16);
+            let eight = got.drain(3..).sum();
+            got.push(eight);
+            print!("{action} {round_trip}: ");
+            assert_shares(&got, &[12.5; 4], tolerance);
+            assert!(senders.iter().all(Sender::is_in_order));
+        }
+    }
+}
+
+#[test]
+fn shares_follow_a_member_that_starts_and_stops_within_two_seconds() {
+    for action in ACTIONS {
+        let mut rig = Rig::new(Engine::Core, &pool_with(3, &format!("action = '{action}'")));
+        let mut senders = [(1, 30.0, 0..12), (2, 60.0, 0..12), (3, 100.0, 4..8)]
+            .map(|(port, mbit, seconds)| Sender::steady(frame(port, 0), mbit).during(seconds));
+        run(&mut rig, &mut senders, 12);
+        for (seconds, due) in
+            [(2..3, &[25.0; 2][..]), (6..7, &[50.0 / 3.0; 3]), (10..11, &[25.0; 2])]
+        {
+            assert_shares(&rates(&senders[..due.len()], seconds), due, 0.05);
+        }
+    }
+}
+
+#[test]
+fn minimums_that_do_not_fit_shrink_in_proportion() {
+    let members =
+        rule(1, "pool = 'p'; min_rate = '40mbit'") + &rule(2, "pool = 'p'; min_rate = '20mbit'");
+    // In their own pool, and in one that its parent holds back.
+    let too_small = section("pool", "p", "rate = '45mbit'");
+    let held_back = section("pool", "root", "rate = '45mbit'")
+        + &section("pool", "p", "parent = 'root'; rate = '60mbit'");
+    for pools in [too_small, held_back] {
+        let mut senders = [1, 2].map(|port| Sender::steady(frame(port, 0), 60.0));
+        run(&mut Rig::new(Engine::Core, &(pools + &members)), &mut senders, 10);
+        assert_shares(&rates(&senders, 6..10), &[30.0, 15.0], 0.05);
+    }
+}
+
+#[test]
+fn priority_goes_first_and_shares_are_within_it() {
+    let rules = [(1, 10), (2, 10), (3, 90)]
+        .map(|(port, score)| rule(port, &format!("pool = 'p'; priority = {score}")));
+    let sections = section("pool", "p", "rate = '50mbit'") + &rules.concat();
+    for (offered, due) in
+        [([10.0, 35.0, 60.0], &[10.0, 35.0, 5.0][..]), ([30.0, 90.0, 60.0], &[25.0, 25.0])]
+    {
+        let mut senders =
+            [1, 2, 3].map(|port| Sender::steady(frame(port, 0), offered[usize::from(port - 1)]));
+        run(&mut Rig::new(Engine::Core, &sections), &mut senders, 9);
+        assert_shares(&rates(&senders[..due.len()], 5..9), due, 0.05);
+    }
+}
+
+#[test]
+fn a_pool_that_is_not_fair_serves_who_comes_first() {
+    let sections = pool_with(2, "").replace("'50mbit'", "'50mbit'\nfair = false");
+    let mut senders =
+        [(1, 25.0), (2, 75.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
+    run(&mut Rig::new(Engine::Core, &sections), &mut senders, 4);
+    let [modest, greedy] = [0, 1].map(|it| senders[it].mbit(1..4));
+    assert!(greedy > 2.5 * modest && (modest + greedy - 50.0).abs() < 0.1, "{modest} and {greedy}");
+}
+
+#[test]
+fn a_flood_of_flows_gets_a_member_no_more_and_harms_no_other() {
+    let mut rig = Rig::new(Engine::Core, &pool_with(2, "fair = true"));
+    let flood = (0..3000).map(|flow| Sender::steady(frame(2, flow), 0.04));
+    let mut senders = Vec::from_iter([Sender::steady(frame(1, 0), 40.0)].into_iter().chain(flood));
+    run(&mut rig, &mut senders, 6);
+    let rates = rates(&senders, 3..6);
+    assert_shares(&[rates[0], rates[1..].iter().sum()], &[25.0, 25.0], 0.05);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_rate_for_a_member_costs_the_others_nothing() {
+    let mut rig = Rig::new(Engine::Tc, &pool_with(2, "rate = '60mbit'"));
+    for rate in ["30mbit", "1gbit", "45mbit"] {
+        rig.set("r2", json!({"rate": rate}));
+        let mut senders =
+            [(1, 10.0), (2, 70.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
+        run(&mut rig, &mut senders, 1);
+        assert!(senders[0].loss() <= 0.005, "{rate}: {}", senders[0].loss());
+    }
+}

@@ -1,0 +1,136 @@
+//! Senders on the test clock: steady ones, and ones that keep a window as CUBIC does.
+
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+
+use shaper_lab::frame::Frame;
+
+use super::rig::{Rig, SECOND};
+
+pub const MS: u64 = SECOND / 1000;
+
+pub struct Sender {
+    frame: Vec<u8>,
+    pace: Pace,
+    active: Range<u64>,
+    /// When each packet was sent, and when it left; `None` if it was dropped.
+    pub log: Vec<(u64, Option<u64>)>,
+}
+
+enum Pace {
+    Steady { gap: u64 },
+    Cubic(Cubic),
+}
+
+#[derive(Default)]
+struct Cubic {
+    round_trip: u64,
+    window: f64,
+    in_flight: f64,
+    /// The window at the last loss, and when that was.
+    peak: Option<(f64, u64)>,
+}
+
+impl Cubic {
+    /// Hears what has become of a packet that was sent at `then`.
+    fn learn(&mut self, is_lost: bool, then: u64, now: u64) {
+        self.in_flight -= 1.0;
+        match self.peak {
+            _ if is_lost && self.peak.is_none_or(|(_, cut)| then > cut) => {
+                (self.peak, self.window) = (Some((self.window, now)), (self.window * 0.7).max(2.0));
+            }
+            None => self.window += 1.0,
+            Some((peak, cut)) if then > cut && !is_lost => {
+                let seconds = (now - cut) as f64 / SECOND as f64;
+                let cubic = 0.4 * (seconds - (peak * 0.3 / 0.4).cbrt()).powi(3) + peak;
+                self.window +=
+                    (cubic - self.window).clamp(0.53, self.window / 2.0 + 0.53) / self.window;
+            }
+            Some(_) => {}
+        }
+    }
+}
+
+impl Sender {
+    pub fn steady(frame: Frame, mbit: f64) -> Self {
+        let gap = (frame.len as f64 * 8000.0 / mbit) as u64;
+        Self {
+            frame: frame.bytes(),
+            pace: Pace::Steady { gap },
+            active: 0..u64::MAX,
+            log: Vec::new(),
+        }
+    }
+
+    pub fn cubic(frame: Frame, round_trip: u64) -> Self {
+        let pace = Pace::Cubic(Cubic { round_trip, window: 10.0, ..Cubic::default() });
+        Self { pace, ..Self::steady(frame, 1.0) }
+    }
+
+    pub fn during(self, seconds: Range<u64>) -> Self {
+        Self { active: seconds.start * SECOND..seconds.end * SECOND, ..self }
+    }
+
+    fn within(&self, seconds: &Range<u64>) -> impl Iterator<Item = (u64, Option<u64>)> {
+        let ns = seconds.start * SECOND..seconds.end * SECOND;
+        self.log.iter().copied().filter(move |(sent, _)| ns.contains(sent))
+    }
+
+    pub fn mbit(&self, seconds: Range<u64>) -> f64 {
+        let passed = self.within(&seconds).filter(|(_, left)| left.is_some()).count();
+        (passed * self.frame.len() * 8) as f64 / 1e6 / (seconds.end - seconds.start) as f64
+    }
+
+    pub fn loss(&self) -> f64 {
+        self.log.iter().filter(|(_, left)| left.is_none()).count() as f64 / self.log.len() as f64
+    }
+
+    /// The wait that 95% of its packets stay within.
+    pub fn usual_wait(&self) -> u64 {
+        let mut waits =
+            Vec::from_iter(self.log.iter().filter_map(|(sent, left)| Some((*left)? - sent)));
+        waits.sort_unstable();
+        waits[waits.len() * 95 / 100]
+    }
+
+    pub fn is_in_order(&self) -> bool {
+        self.log.iter().filter_map(|(_, left)| *left).is_sorted()
+    }
+}
+
+/// Times count from the rig's present.
+pub fn run(rig: &mut Rig, senders: &mut [Sender], seconds: u64) {
+    let (start, mut random) = (rig.ns.max(SECOND), fastrand::Rng::with_seed(1));
+    // When, who, and for a window: when the packet was sent that it hears of, and whether it was lost.
+    let firsts = senders
+        .iter()
+        .enumerate()
+        .map(|(index, it)| Reverse((it.active.start + random.u64(..20 * MS), index, None)));
+    let mut events = BinaryHeap::from_iter(firsts);
+    while let Some(Reverse((now, index, news))) =
+        events.pop().filter(|it| it.0.0 < seconds * SECOND)
+    {
+        let Sender { frame, pace, active, log } = &mut senders[index];
+        rig.ns = start + now;
+        let mut send = || {
+            let left = rig.passes(frame).then(|| rig.departure_ns.max(rig.ns) - start);
+            log.push((now, left));
+            left
+        };
+        match pace {
+            _ if !active.contains(&now) => {}
+            Pace::Steady { gap } => {
+                send();
+                events.push(Reverse((now + random.u64(*gap * 3 / 4..=*gap * 5 / 4), index, None)));
+            }
+            Pace::Cubic(cubic) => {
+                news.inspect(|(then, is_lost)| cubic.learn(*is_lost, *then, now));
+                while cubic.in_flight + 1.0 <= cubic.window {
+                    let left = send();
+                    cubic.in_flight += 1.0;
+                    let back = left.unwrap_or(now) + cubic.round_trip + random.u64(..MS / 2);
+                    events.push(Reverse((back, index, Some((now, left.is_none())))));
+                }
+            }
+        }
+    }
+}
