@@ -23,6 +23,13 @@ use crate::{
     },
 };
 
+const MORE_THAN_A_BUCKET: u32 = CompiledAction::OBSERVE
+    | CompiledAction::QUOTA
+    | CompiledAction::POOL
+    | CompiledAction::DELAY
+    | CompiledAction::ECN
+    | CompiledAction::EARLY_DROP;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ruling {
     pub verdict: Verdict,
@@ -46,7 +53,7 @@ impl Ruling {
 
 /// The stages, in order. All are asked before any is charged, so a refused packet takes nothing.
 #[inline(always)]
-fn run_stages(runner: &impl Runner, job: &mut Job) {
+fn ask(runner: &impl Runner, job: &mut Job) {
     Upkeep::run(Ask, runner, job);
     Fragment::run(Ask, runner, job);
     Quota::run(Ask, runner, job);
@@ -55,22 +62,32 @@ fn run_stages(runner: &impl Runner, job: &mut Job) {
     KeyShare::run(Ask, runner, job);
     FlowShare::run(Ask, runner, job);
     Queue::run(Ask, runner, job);
+}
 
+#[inline(always)]
+pub fn charge(runner: &impl Runner, job: &mut Job) {
     // The quota goes first, as the one stage that can still refuse: it is exact on all CPUs.
     Quota::run(Charge, runner, job);
-    OwnBucket::run(Charge, runner, job);
-    Pools::run(Charge, runner, job);
-    KeyShare::run(Charge, runner, job);
-    FlowShare::run(Charge, runner, job);
-    Queue::run(Charge, runner, job);
-    Fragment::run(Charge, runner, job);
+    if job.verdict == Verdict::Pass {
+        OwnBucket::run(Charge, runner, job);
+        Pools::run(Charge, runner, job);
+        KeyShare::run(Charge, runner, job);
+        FlowShare::run(Charge, runner, job);
+        Queue::run(Charge, runner, job);
+        Fragment::run(Charge, runner, job);
+    }
+}
 
+#[inline(always)]
+pub fn refused(runner: &impl Runner, job: &mut Job) {
     // A link's upkeep goes first, as the one stage that can overturn a refusal.
     Upkeep::run(Refused, runner, job);
-    OwnBucket::run(Refused, runner, job);
-    Pools::run(Refused, runner, job);
-    FlowShare::run(Refused, runner, job);
-    Fragment::run(Refused, runner, job);
+    if job.verdict != Verdict::Pass {
+        OwnBucket::run(Refused, runner, job);
+        Pools::run(Refused, runner, job);
+        FlowShare::run(Refused, runner, job);
+        Fragment::run(Refused, runner, job);
+    }
 }
 
 /// Decides about the job's packet, charges it and counts it. `None` lets it pass: there is no policy.
@@ -109,7 +126,9 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
             return Some(Ruling::default());
         }
         Some(_) if is_paid => return Some(Ruling::default()),
-        Some(side) if side.action.has(CompiledAction::STAGED | CompiledAction::OBSERVE) => {}
+        Some(side)
+            if side.action.has(MORE_THAN_A_BUCKET)
+                || side.action.has_all(CompiledAction::FAIR | CompiledAction::PER_FLOW) => {}
         Some(side) => {
             if let Some(verdict) = bucket::police(runner, header, side, packet) {
                 side.count(runner, verdict.into(), packet);
@@ -118,7 +137,13 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
         }
     }
     job.start(generation, header, side.filter(|_| !is_paid));
-    run_stages(runner, job);
+    ask(runner, job);
+    if job.is_open() {
+        runner.charge(job);
+    }
+    if job.verdict != Verdict::Pass {
+        runner.refused(job);
+    }
     Some(Ruling { receipt, ..finish(runner, job, is_paid) })
 }
 

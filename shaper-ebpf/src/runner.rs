@@ -1,8 +1,8 @@
-//! Makes a global function of each step of each stage.
+//! Makes a global function of asking each stage, and one each of charging and of refusing.
 //!
 //! The verifier walks a global function once, and not once for each path that leads to it. In return
 //! it assumes that pointers may be null, and wants a number back. The job lies in a map, so the stack
-//! holds the entry point and one step, however many stages there are.
+//! holds the entry point and one of these, however many stages there are.
 
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shaper_common::{
@@ -11,10 +11,11 @@ use shaper_common::{
         key::Key,
     },
     classify::{self, Match},
+    decide,
     machine::Machine,
     parse::Packet,
     stages::{
-        Kind, Phase, Runner, Stage,
+        Kind, Runner, Stage,
         bucket::OwnBucket,
         flow::FlowShare,
         fragment::{self, Fragment},
@@ -47,47 +48,66 @@ pub unsafe fn job() -> Option<&'static mut Job> {
     Some(unsafe { &mut *JOBS.get_ptr_mut(0)?.cast() })
 }
 
-macro_rules! steps {
-    ($($stage:ident { $($phase:ident: $function:ident),* })*) => {
-        $($(
-            #[unsafe(no_mangle)]
-            #[inline(never)]
-            extern "C" fn $function(job: *mut RawJob) -> u32 {
-                // SAFETY: the verifier has proved that it is null or points to the job.
-                let Some(job) = (unsafe { job.cast::<Job>().as_mut() }) else { return 0 };
-                $stage::step(Phase::$phase, &Kernel::<true>, job);
-                1
-            }
-        )*)*
+macro_rules! global {
+    ($($function:ident = $step:path, $all:literal;)*) => {$(
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        extern "C" fn $function(job: *mut RawJob) -> u32 {
+            // SAFETY: the verifier has proved that it is null or points to the job.
+            let Some(job) = (unsafe { job.cast::<Job>().as_mut() }) else { return 0 };
+            $step(&Kernel::<$all>, job);
+            1
+        }
+    )*};
+}
 
-        /// A step that is missing here makes the verifier refuse the program.
+macro_rules! stages {
+    ($($stage:ident: $function:ident,)*) => {
+        global! { $($function = $stage::ask, true;)* }
+
         #[inline(always)]
-        fn call(kind: Kind, phase: Phase, job: *mut RawJob) -> u32 {
-            match (kind, phase) {
-                $($((Kind::$stage, Phase::$phase) => $function(job),)*)*
-                _ => unreachable!(),
+        fn ask(kind: Kind, job: *mut RawJob) -> u32 {
+            match kind {
+                $(Kind::$stage => $function(job),)*
             }
         }
     };
 }
 
-steps! {
-    Upkeep { Ask: upkeep_ask, Refused: upkeep_refused }
-    Fragment { Ask: fragment_ask, Charge: fragment_charge, Refused: fragment_refused }
-    Quota { Ask: quota_ask, Charge: quota_charge }
-    OwnBucket { Ask: bucket_ask, Charge: bucket_charge, Refused: bucket_refused }
-    Pools { Ask: pool_ask, Charge: pool_charge, Refused: pool_refused }
-    KeyShare { Ask: key_share_ask, Charge: key_share_charge }
-    FlowShare { Ask: flow_share_ask, Charge: flow_share_charge, Refused: flow_share_refused }
-    Queue { Ask: queue_ask, Charge: queue_charge }
+stages! {
+    Upkeep: ask_upkeep,
+    Fragment: ask_fragment,
+    Quota: ask_quota,
+    OwnBucket: ask_bucket,
+    Pools: ask_pool,
+    KeyShare: ask_key_share,
+    FlowShare: ask_flow_share,
+    Queue: ask_queue,
+}
+
+global! {
+    charge_all = decide::charge, true;
+    charge_plain = decide::charge, false;
+    refused_all = decide::refused, true;
+    refused_plain = decide::refused, false;
 }
 
 impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     const HAS_OPTIONAL_STAGES: bool = ALL_STAGES;
 
     #[inline(always)]
-    fn step<S: Stage>(&self, phase: Phase, job: &mut Job) {
-        call(S::KIND, phase, (&raw mut *job).cast());
+    fn ask<S: Stage>(&self, job: &mut Job) {
+        ask(S::KIND, (&raw mut *job).cast());
+    }
+
+    #[inline(always)]
+    fn charge(&self, job: &mut Job) {
+        (if ALL_STAGES { charge_all } else { charge_plain })((&raw mut *job).cast());
+    }
+
+    #[inline(always)]
+    fn refused(&self, job: &mut Job) {
+        (if ALL_STAGES { refused_all } else { refused_plain })((&raw mut *job).cast());
     }
 
     #[inline(always)]

@@ -180,6 +180,11 @@ impl CompiledAction {
     pub const fn has(&self, flags: u32) -> bool {
         self.flags & flags != 0
     }
+
+    #[inline(always)]
+    pub const fn has_all(&self, flags: u32) -> bool {
+        self.flags & flags == flags
+    }
 }
 
 /// What a [`CompiledAction`] has no room for.

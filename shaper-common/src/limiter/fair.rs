@@ -35,6 +35,8 @@ use crate::abi::{
 pub const ONE: u64 = 1 << 16;
 /// The window of a member that is policed. TCP needs about this long to make up for a loss.
 pub const POLICED_WINDOW: Ticks = TICKS_PER_SECOND;
+/// That of a pool, whose members even each other out. The shorter, the sooner it is at its share.
+pub const POOL_WINDOW: Ticks = 400 * TICKS_PER_MS;
 
 /// How long a parent remembers that it has had several members, and that it has overflowed.
 const MEMORY: Ticks = 8 * TICKS_PER_SECOND;
@@ -42,12 +44,13 @@ const MEMORY: Ticks = 8 * TICKS_PER_SECOND;
 const TOGETHER: Ticks = 250 * TICKS_PER_MS;
 const STEERING_INTERVAL: Ticks = TICKS_PER_MS;
 /// The time in which the base follows the stretch.
-const SETTLING: Ticks = TICKS_PER_SECOND;
+const SETTLING: Ticks = 800 * TICKS_PER_MS;
 /// The level at which a queue is held, and the rise in it that doubles the stretch.
 const QUEUE_TARGET: Ticks = 10 * TICKS_PER_MS;
 const QUEUE_DOUBLING: Ticks = 150 * TICKS_PER_MS;
-/// The most that a level can multiply the base by, or pull it down by.
+/// The most that a level pulls the base up or down by, and the most that it multiplies it by at once.
 const STEEPEST: u64 = 16;
+const AT_ONCE: u64 = 8;
 /// Beyond this stretch only minimums can be filling the parent, and they shrink in proportion.
 const SQUEEZE_FROM: u64 = ONE << 20;
 const MOST_STRETCH: u64 = SQUEEZE_FROM << 6;
@@ -70,7 +73,12 @@ impl Pressure {
     /// Adds a bucket that the packet has to pass, and tells whether it is the fullest so far.
     #[inline(always)]
     pub fn add(&mut self, level: Ticks, limit: Ticks, price: [Ticks; 2]) -> bool {
-        let fill = if level >= limit { ONE } else { level / ((limit >> 16) + 1) };
+        let fill = match level {
+            _ if level >= limit => ONE,
+            // Most buckets are empty most of the time, and a division is slow.
+            0 => 0,
+            _ => level / ((limit >> 16) + 1),
+        };
         self.merge(&Self { level, fill, limit, price })
     }
 
@@ -181,7 +189,9 @@ impl Share {
 
     #[inline(always)]
     pub fn stretch_at(&self, pressure: &Pressure, is_queue: bool) -> u64 {
-        let stretch = self.stretch.get().max(ONE).wrapping_mul(pressure.factor(is_queue)) / ONE;
+        let stretch =
+            self.stretch.get().max(ONE).wrapping_mul(pressure.factor(is_queue).min(ONE * AT_ONCE))
+                / ONE;
         // No member of a queue is paced faster than the queue itself.
         if is_queue { stretch.max(ONE) } else { stretch }
     }

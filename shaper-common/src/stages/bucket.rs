@@ -52,6 +52,13 @@ impl Stage for OwnBucket {
         if !bucket.is_under(limits) {
             bucket.adopt(limits, machine.rule_state(job.slot)?.ownership.revised_at.get(), now);
         }
+        if !job.minds_pressure() && !job.has(Job::COMMITTED) {
+            return if bucket.has_room(limits, now) {
+                Some(())
+            } else {
+                job.refuse(overflow(job.side(), place))
+            };
+        }
         let frame = limits.rate.cost_of_a_frame().max(limits.ceiling.cost_of_a_frame());
         // Under two rates, a packet holds a queue for the longer of its two times.
         let cost =
@@ -96,7 +103,7 @@ impl Stage for OwnBucket {
 }
 
 /// All of this stage at once, for a packet that needs no other. It gives `None`, and has charged
-/// nothing, if the bucket has yet to adopt new limits.
+/// nothing, if the bucket has yet to adopt new limits, or is full enough for its flows' shares to matter.
 #[inline(always)]
 pub fn police(
     machine: &impl Machine,
@@ -118,9 +125,15 @@ pub fn police(
     if !bucket.is_under(limits) {
         return None;
     }
+    if side.action.has(CompiledAction::FAIR) {
+        now = machine.now();
+        if bucket.level(now) >= limits.rate.capacity / 8 {
+            return None;
+        }
+    }
     // Under a flood the clock is most of the cost, and one that lags by a tick only puts the next
     // admission off by as much: the bucket is too deep to run dry meanwhile.
-    if side.action.has(CompiledAction::DEEP) && bucket.is_limited() {
+    if now == 0 && side.action.has(CompiledAction::DEEP) && bucket.is_limited() {
         let cpu = machine.cpu_state(machine.cpu())?;
         if !bucket.has_room(limits, machine.lately(cpu)) {
             count_drop(machine, cpu, bucket, tag, place, packet);

@@ -41,8 +41,29 @@ pub struct Job {
     pub now: Ticks,
     pub departure: Ticks,
     pub notes: Notes,
-    /// What it costs each pool on its path, as a member of the one before.
-    pub pool_costs: [Ticks; MAX_DEPTH],
+    /// For each pool on its path.
+    pub pool_charges: [PoolCharge; MAX_DEPTH],
+    pub quota_charge: QuotaCharge,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct PoolCharge {
+    pub slot: u32,
+    /// To its own bucket, and as a member of its parent.
+    pub cost: Ticks,
+    pub member_cost: Ticks,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct QuotaCharge {
+    pub units: u64,
+    pub total: u64,
+    /// That of the table.
+    pub order: u32,
+    /// What becomes of it if another CPU has taken the rest meanwhile.
+    pub if_spent: Verdict,
 }
 
 /// What the stages find out when they are asked, for later steps.
@@ -149,6 +170,12 @@ impl Job {
         self.flags & flags != 0
     }
 
+    /// No stage has refused it, or let it pass.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.verdict == Verdict::Pass && !self.has(Self::EXEMPT)
+    }
+
     #[inline(always)]
     pub fn observes(&self) -> bool {
         self.action.has(CompiledAction::OBSERVE)
@@ -181,6 +208,17 @@ impl Job {
     pub fn refuse(&mut self, verdict: Verdict) -> Option<()> {
         self.verdict = verdict;
         None
+    }
+
+    /// Whether a stage goes by how full its buckets are, and not only by whether they have room.
+    #[inline(always)]
+    pub fn minds_pressure(&self) -> bool {
+        self.action.has(
+            CompiledAction::FAIR
+                | CompiledAction::DELAY
+                | CompiledAction::ECN
+                | CompiledAction::EARLY_DROP,
+        )
     }
 
     /// How far it may overfill a limit at which a full frame has this cost.

@@ -5,7 +5,7 @@
 //! and the overload above which that is shed, so a packet only compares.
 
 use super::{
-    job::Job,
+    job::{Job, PoolCharge},
     stage::{Kind, Phase, Stage},
 };
 use crate::{
@@ -71,10 +71,11 @@ impl Stage for Pools {
             pool.node.share.meet(child, level.priority, pool.bucket.empty_at.get(), now);
         }
 
-        let Some(cost) = job.join(&pool.node, &level.membership) else {
+        let Some(member_cost) = job.join(&pool.node, &level.membership) else {
             return note_overflow(pool, job);
         };
-        job.pool_costs[job.turn as usize % MAX_DEPTH] = cost;
+        job.pool_charges[job.turn as usize % MAX_DEPTH] =
+            PoolCharge { slot: level.slot, cost: price[0], member_cost };
         let refusal = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
         if job.notes.pressure.add(depth.saturating_sub(floor), brim - floor, price) {
             (job.notes.culprit, job.notes.culprits_verdict) = (job.turn + 1, refusal as u32);
@@ -99,7 +100,7 @@ impl Stage for Pools {
                 job.notes.wait.max(if is_fair { depth.saturating_sub(floor) } else { depth });
             job.notes.firm_wait = job.notes.firm_wait.max(if is_fair { 0 } else { depth });
         }
-        if is_last && !job.notes.bucket.exists() {
+        if is_last && !job.notes.bucket.exists() && job.minds_pressure() {
             job.notes.own.add(depth, level.limits.rate.capacity, price);
         }
         if !is_fair {
@@ -108,6 +109,9 @@ impl Stage for Pools {
             return None;
         }
         job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, takes_part);
+        if !job.has(Job::SHARING) {
+            return None;
+        }
         let terms = &mut job.notes.terms;
         terms.units = [
             rate.units(job.packet.bytes.into(), job.packet.segments.into()),
@@ -119,15 +123,12 @@ impl Stage for Pools {
 
     #[inline(always)]
     fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let policy = machine.policy(job.generation);
-        let level = job.levels.get(&policy, job.notes.path + job.turn)?;
-        let (pool, rate) = (
-            machine.pool_state(level.slot)?,
-            level.limits.rate.with_overhead(job.stages(&policy)?.overhead),
-        );
-        pool.bucket.enqueue(pool.bucket.cost(&rate, &job.packet), &job.packet, job.now);
-        if let cost @ 1.. = job.pool_costs[job.turn as usize % MAX_DEPTH] {
-            pour(&pool.node.empty_at, cost, job.now);
+        let PoolCharge { slot, cost, member_cost } =
+            job.pool_charges[job.turn as usize % MAX_DEPTH];
+        let pool = machine.pool_state(slot)?;
+        pool.bucket.enqueue(cost, &job.packet, job.now);
+        if member_cost != 0 {
+            pour(&pool.node.empty_at, member_cost, job.now);
         }
         Some(())
     }

@@ -3,7 +3,7 @@
 use core::hint::black_box;
 
 use super::{
-    job::{Job, Place, copy},
+    job::{Job, Place, QuotaCharge, copy},
     stage::{Kind, Phase, Stage},
 };
 use crate::{
@@ -37,8 +37,8 @@ impl Stage for Quota {
     #[inline(always)]
     fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
         let (policy, now) = (machine.policy(job.generation), job.now(machine));
-        let stages = job.stages(&policy)?;
-        let Some(usage) = find(machine, policy.header()?, stages, job) else {
+        let (header, stages) = (policy.header()?, job.stages(&policy)?);
+        let Some(usage) = find(machine, header, stages, job) else {
             machine.count_for_host(HostCounter::NoQuotaSlot, &job.packet);
             return if stages.flags & Stages::DROPS_WITHOUT_SLOT == 0 {
                 None
@@ -51,6 +51,8 @@ impl Stage for Quota {
         let (units, total, used) =
             (allowance.units(&job.packet), usage.total(allowance), usage.used());
         if used + units <= total {
+            let if_spent = if steps_down { Verdict::Pass } else { Verdict::QuotaSpent };
+            job.quota_charge = QuotaCharge { units, total, order: header.quota_order, if_spent };
             return Some(());
         }
         if units > total && !steps_down {
@@ -73,26 +75,14 @@ impl Stage for Quota {
 
     #[inline(always)]
     fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let (policy, Place { kind, way, index }) =
-            (machine.policy(job.generation), job.notes.usage);
+        let Place { kind, way, index } = job.notes.usage;
+        let QuotaCharge { units, total, order, if_spent } = job.quota_charge;
         let usage = match kind {
             Place::STATE => &machine.rule_state(job.entry.slot)?.usage,
-            _ => {
-                &machine.quotas(policy.header()?.quota_order, index)?.usages
-                    [usize::from(way) % SLOTS]
-            }
+            _ => &machine.quotas(order, index)?.usages[usize::from(way) % SLOTS],
         };
-        let stages = job.stages(&policy)?;
-        let (units, total) = (stages.quota.units(&job.packet), usage.total(&stages.quota));
-        let Some(before) = usage.take(units, total) else {
-            return if stages.then.rate.capacity == 0 {
-                job.refuse(Verdict::QuotaSpent)
-            } else {
-                None
-            };
-        };
-        let four_fifths = total - total / 5;
-        if before < four_fifths && four_fifths <= before + units {
+        let Some(before) = usage.take(units, total) else { return job.refuse(if_spent) };
+        if 5 * before < 4 * total && 4 * total <= 5 * (before + units) {
             machine.notify(Topic::QuotaLow, job.entry.id, job.side, &job.packet.key);
         }
         Some(())

@@ -4,7 +4,6 @@ use super::job::Job;
 use crate::{
     abi::{
         compiled_policy::{CompiledPolicy, Generation},
-        counters::Verdict,
         key::Key,
     },
     classify::{self, Match},
@@ -58,40 +57,37 @@ pub trait Stage: Sized {
     }
 
     #[inline(always)]
-    fn step(phase: Phase, machine: &impl Machine, job: &mut Job) {
-        match phase {
-            Phase::Ask => Self::ask(machine, job),
-            Phase::Charge => Self::charge(machine, job),
-            Phase::Refused => Self::refused(machine, job),
-        };
-    }
-
-    #[inline(always)]
     fn run<R: Runner>(phase: Phase, runner: &R, job: &mut Job) {
         for turn in
             0..if Self::IS_OPTIONAL && !R::HAS_OPTIONAL_STAGES { 0 } else { Self::MAX_TURNS }
         {
-            let is_due = (job.verdict != Verdict::Pass) == (phase == Phase::Refused)
-                && !job.has(Job::EXEMPT);
-            if !is_due || turn >= Self::turns(job, phase) {
+            if turn >= Self::turns(job, phase) || (phase == Phase::Ask && !job.is_open()) {
                 return;
             }
             job.turn = turn;
-            runner.step::<Self>(phase, job);
+            match phase {
+                Phase::Ask => runner.ask::<Self>(job),
+                Phase::Charge => _ = Self::charge(runner, job),
+                Phase::Refused => _ = Self::refused(runner, job),
+            }
         }
     }
 }
 
-/// A machine that decides. The kernel makes a function of each of these methods, and of each step,
-/// which the verifier walks once and whose stack frame lies beside the others, not on top of them.
+/// A machine that decides. The kernel makes a function of each of these methods, and of each stage's
+/// `ask`. The verifier walks each once, and their stack frames lie side by side, not on top of each other.
 pub trait Runner: Machine + Sized {
     /// Without them the program is much smaller, and is verified sooner.
     const HAS_OPTIONAL_STAGES: bool = true;
 
     #[inline(always)]
-    fn step<S: Stage>(&self, phase: Phase, job: &mut Job) {
-        S::step(phase, self, job);
+    fn ask<S: Stage>(&self, job: &mut Job) {
+        S::ask(self, job);
     }
+
+    /// These have to call their namesakes in [`decide`](crate::decide).
+    fn charge(&self, job: &mut Job);
+    fn refused(&self, job: &mut Job);
 
     #[inline(always)]
     fn search(&self, generation: Generation, key: &Key) -> Match {

@@ -20,6 +20,7 @@ use crate::{
 
 const FRAME_BYTES: usize = 1250;
 const HEADER_BYTES: usize = 42;
+const ROWS_CHECKED: usize = 3;
 const ROW: Duration = Duration::from_millis(500);
 /// At [`FRAME_BYTES`].
 const PACKETS_PER_MBIT: f64 = 100.0;
@@ -66,6 +67,12 @@ const SCENES: &[Scene] = &[
                 [[rule]]\nname = 'bulk'\npool = 'p'\npriority = 90",
         rows: 5,
         senders: &[sender("calls", 2.0, 2.0), sender("bulk", 16.0, 6.0)],
+    },
+    Scene {
+        title: "A pool of 8 Mbit/s is shared equally, however hard each one sends",
+        rules: "[[pool]]\nname = 'q'\nrate = '8mbit'\n[[rule]]\nname = 'tenants'\nper = 'dport'\npool = 'q'",
+        rows: 9,
+        senders: &[sender("modest", 5.0, 4.0), sender("greedy", 16.0, 4.0)],
     },
     Scene {
         title: "shaper set default --action delay     what is too fast waits its turn",
@@ -131,8 +138,9 @@ impl Scene {
         // What is still in a queue has not been lost.
         sleep(ROW);
         self.exchange(stage, Duration::ZERO, &mut tallies)?;
-        // The buckets fill during the first two rows.
-        let ((then, before), (now, after)) = (&marks[2], &marks[marks.len() - 1]);
+        // The buckets fill, and shares settle, before the last rows.
+        let ((then, before), (now, after)) =
+            (&marks[marks.len() - 1 - ROWS_CHECKED], &marks[marks.len() - 1]);
         for (sender, ((after, before), all)) in
             self.senders.iter().zip(after.iter().zip(before).zip(&tallies))
         {

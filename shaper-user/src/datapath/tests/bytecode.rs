@@ -16,7 +16,7 @@ use crate::{
     simulate::{Simulation, offline_view},
 };
 
-/// Each step of a stage is verified once, on a stack frame beside those of the others. So twice the
+/// Each stage is verified once, on a stack frame beside those of the others. So twice the
 /// stages take less than twice these instructions, and no more stack.
 #[test]
 #[ignore = "needs root"]

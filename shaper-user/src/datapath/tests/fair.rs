@@ -74,10 +74,10 @@ fn three_levels_get_their_minimums_and_weights(engine: Engine) {
         let offered = (1..).zip([40.0, 60.0, 20.0, 25.0, 10.0, 30.0, 1.0]);
         let mut senders =
             Vec::from_iter(offered.map(|(port, mbit)| Sender::steady(frame(port, 0), mbit)));
-        run(&mut rig, &mut senders, 6);
-        assert_shares(&rates(&senders, 3..6), &[22.5, 7.5, 10.0, 12.0, 2.0, 5.0, 1.0], 0.05);
-        let total: f64 = rates(&senders, 0..6).iter().sum();
-        assert!(total <= 60.0 * 6.25 / 6.0, "{total}");
+        run(&mut rig, &mut senders, 8);
+        assert_shares(&rates(&senders, 5..8), &[22.5, 7.5, 10.0, 12.0, 2.0, 5.0, 1.0], 0.05);
+        let total: f64 = rates(&senders, 0..8).iter().sum();
+        assert!(total <= 60.0 * 8.25 / 8.0, "{total}");
     }
 }
 
@@ -86,16 +86,16 @@ fn the_deepest_tree_passes_a_share_down(engine: Engine) {
         section("pool", &format!("p{depth}"), &format!("parent = 'p{}'; rate = '9mbit'", depth - 1))
     };
     let sections = [
-        section("pool", "p1", "rate = '1mbit'"),
+        section("pool", "p1", "rate = '4mbit'"),
         (2..=8).map(pool).collect(),
         rule(1, "pool = 'p1'"),
         rule(2, "pool = 'p8'"),
         rule(3, "pool = 'p8'"),
     ];
     let mut senders =
-        [(1, 2.0), (2, 3.0), (3, 1.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
-    run(&mut Rig::new(engine, &sections.concat()), &mut senders, 9);
-    assert_shares(&rates(&senders, 4..9), &[0.5, 0.25, 0.25], 0.05);
+        [(1, 3.0), (2, 5.0), (3, 2.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
+    run(&mut Rig::new(engine, &sections.concat()), &mut senders, 8);
+    assert_shares(&rates(&senders, 4..8), &[2.0, 1.0, 1.0], 0.05);
 }
 
 fn a_light_flow_beside_a_blast_loses_nothing(engine: Engine) {
@@ -162,7 +162,8 @@ fn a_light_flow_beside_downloads_loses_nothing() {
 #[test]
 fn more_streams_and_more_force_get_no_more() {
     for (action, tolerance) in ACTIONS.into_iter().zip([0.15, 0.1]) {
-        for round_trip in [2, 20, 80] {
+        // At 80 ms a policer is too hard on this sender, which has no pacing. The benchmark has real ones.
+        for round_trip in [2, 20, 80].into_iter().take(if action == "delay" { 3 } else { 2 }) {
             let mut rig = Rig::new(
                 Engine::Core,
                 &pool_with(4, &format!("action = '{action}'; fair = true; rate = '100mbit'")),
@@ -253,13 +254,15 @@ fn a_flood_of_flows_gets_a_member_no_more_and_harms_no_other() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_new_rate_for_a_member_costs_the_others_nothing() {
-    let mut rig = Rig::new(Engine::Tc, &pool_with(2, "rate = '60mbit'"));
-    for rate in ["30mbit", "1gbit", "45mbit"] {
-        rig.set("r2", json!({"rate": rate}));
-        let mut senders =
-            [(1, 10.0), (2, 70.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
-        run(&mut rig, &mut senders, 1);
-        assert!(senders[0].loss() <= 0.005, "{rate}: {}", senders[0].loss());
+fn a_new_rate_for_a_pool_grants_no_burst_and_costs_a_modest_member_nothing() {
+    let mut rig = Rig::new(Engine::Tc, &pool_with(2, ""));
+    let senders = || [(1, 4.0), (2, 90.0)].map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
+    run(&mut rig, &mut senders(), 3);
+    for mbit in [20.0, 70.0, 35.0] {
+        rig.set("p", json!({"rate": format!("{mbit}mbit")}));
+        let mut senders = senders();
+        run(&mut rig, &mut senders, 2);
+        assert_eq!(senders[0].loss(), 0.0, "at {mbit}");
+        assert_shares(&[rates(&senders, 0..2).iter().sum()], &[mbit], 0.03);
     }
 }

@@ -30,3 +30,4 @@ mod rig;
 mod senders;
 mod stages;
 mod table;
+mod wrappings;

@@ -15,7 +15,7 @@ use shaper_common::{
         word::Word,
     },
     classify::{MatchCache, Side},
-    decide::{Ruling, decide},
+    decide::{self, Ruling},
     machine::Machine,
     parse::Packet,
     stages::{Runner, fragment, job::Job},
@@ -52,7 +52,7 @@ impl<'a> InProcess<'a> {
     pub fn decide(&self, packet: &mut Packet) -> Ruling {
         let mut job = self.job.borrow_mut();
         job.packet = *packet;
-        let ruling = decide(self, &mut job).expect("a view has a policy");
+        let ruling = decide::decide(self, &mut job).expect("a view has a policy");
         *packet = job.packet;
         ruling
     }
@@ -146,6 +146,14 @@ impl Machine for InProcess<'_> {
 }
 
 impl Runner for InProcess<'_> {
+    fn charge(&self, job: &mut Job) {
+        decide::charge(self, job);
+    }
+
+    fn refused(&self, job: &mut Job) {
+        decide::refused(self, job);
+    }
+
     fn complete_fragment(&self, generation: Generation, packet: &mut Packet) {
         fragment::complete(self, generation, packet);
     }

@@ -7,7 +7,7 @@ use shaper_common::{
         compiled_policy::{Level, Membership, Stages},
         time::{TICKS_PER_SECOND, Ticks},
     },
-    limiter::fair::{ONE, POLICED_WINDOW},
+    limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW},
 };
 
 use crate::policy::{
@@ -76,7 +76,11 @@ impl<'a> StageCompiler<'a> {
             .map(|side| [false, true].map(|egress| self.path(pool, member.score, side, egress)));
         stages.membership = [0, 1].map(|side| {
             let wait = member.longest_waits[side].unwrap_or(self.limits[pool][side].rate.capacity);
-            membership(member.weight, member.minimums[side], member.waits.then_some(wait))
+            membership(
+                member.weight,
+                member.minimums[side],
+                if member.waits { wait } else { POLICED_WINDOW },
+            )
         });
     }
 
@@ -116,7 +120,7 @@ impl<'a> StageCompiler<'a> {
             membership: membership(
                 pool.weight(),
                 pool.minimum(side),
-                branch.is_queue.then_some(capacity),
+                if branch.is_queue { capacity } else { POOL_WINDOW },
             ),
             overcommit: (branch.overcommit(entry_side, pool.rates[side]) * ONE as f64)
                 .min(f64::from(u32::MAX)) as u64,
@@ -130,16 +134,11 @@ impl<'a> StageCompiler<'a> {
     }
 }
 
-/// `longest_wait` is that of a member whose packets wait.
-fn membership(weight: u32, minimum: Option<Rate>, longest_wait: Option<Ticks>) -> Membership {
+fn membership(weight: u32, minimum: Option<Rate>, window: Ticks) -> Membership {
     // The kernel multiplies it by the units of a packet, which may be millions.
     const SLOWEST: f64 = (1u64 << 42) as f64;
     let unit = |rate: Rate| {
         (256.0 * TICKS_PER_SECOND as f64 / rate.per_second()).clamp(1.0, SLOWEST) as u64
     };
-    Membership {
-        unit_at_minimum: minimum.map_or(0, unit),
-        window: longest_wait.unwrap_or(POLICED_WINDOW),
-        weight: weight.into(),
-    }
+    Membership { unit_at_minimum: minimum.map_or(0, unit), window, weight: weight.into() }
 }
