@@ -8,7 +8,7 @@ use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
 use shaper_lab::{
     disk::SmallDisk,
     frame::Frame,
-    net::Pair,
+    net::{Pair, stdout_of},
     shaper::Shaper,
     traffic::{Wire, pin_to_cpu},
     wait_until,
@@ -49,7 +49,9 @@ fn use_outlives_stops_crashes_and_every_map() {
         spend(3);
         shaper.stop(SIGKILL);
         spend(2);
-        shaper.ok("detach");
+        // The maps take more descriptors than this, as those of a large policy do of the usual 1024.
+        let mut detach = shaper.tool("prlimit");
+        stdout_of(detach.arg("--nofile=24:").arg(&shaper.program).arg("detach").output().unwrap());
         shaper.start(&flags);
         assert_eq!(remaining(&shaper), 2_000_000);
 
