@@ -102,8 +102,9 @@ fn a_bucket_a_pool_and_a_subscriber_lose_no_charge() {
 #[ignore = "needs root"]
 fn a_new_flow_gains_no_more_than_a_packet_for_each_cpu() {
     let mut rig = rule("per = 'src'; rate = '1pps'; capacity = 2");
-    let passed =
-        race(&mut rig, ROUNDS, |_| SECOND, |round, _| Frame::from_source(round / 4).bytes());
+    // It may get a slot from each CPU. Earlier flows have drained, so that those fill no set.
+    let ns = |round| (1 + round / 4) * 10 * SECOND;
+    let passed = race(&mut rig, ROUNDS, ns, |round, _| Frame::from_source(round / 4).bytes());
     assert_counted(&rig, &passed);
     assert_each(sums(&passed, 4), |passed| (2..=4).contains(&passed));
 }
@@ -118,7 +119,9 @@ fn a_change_of_rate_grants_no_burst_and_is_made_once() {
         let ns = rig.ns + later_by;
         race(rig, KEYS * 8, |_| ns, |round, _| Frame::from_source(round / 8).bytes())
     };
-    flood(&mut rig, SECOND);
+    // One CPU brings the keys in, so that each has one slot.
+    rig.ns = SECOND;
+    (0..KEYS).for_each(|key| assert_eq!(rig.offer(&Frame::from_source(key), 11, 0), 10));
     for pps in [1, 100, 2] {
         rig.set("a", json!({"rate": format!("{pps}pps")}));
         assert_each(sums(&flood(&mut rig, 0), 8), |passed| passed <= 2);
