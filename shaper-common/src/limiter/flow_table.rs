@@ -78,7 +78,8 @@ impl Set {
             let candidate = tag.way(attempt);
             let bucket = &self.buckets[candidate];
             let (holder, drained_at) = (Tag(bucket.tag.get()), bucket.drained_at());
-            let rank = if holder.0 == 0 {
+            // Another CPU may just have given the key this slot.
+            let rank = if holder.0 == 0 || holder.0 == tag.0 {
                 0
             } else if drained_at <= now {
                 FRESH_FOR.saturating_sub(now - drained_at)

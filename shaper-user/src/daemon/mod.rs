@@ -21,7 +21,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::sync::{
     mpsc::{UnboundedReceiver, unbounded_channel},
@@ -61,9 +60,6 @@ pub fn run<T>(
     host::check_capabilities()?;
     let run_dir = start.run_dir.clone();
     let mut lock = Lock::take(&run_dir)?;
-    // Clients must not be able to use up the descriptors that a change needs.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).ok();
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

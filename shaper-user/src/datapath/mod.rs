@@ -12,7 +12,6 @@ pub mod view;
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use shaper_common::abi::{
     compiled_policy::{CompiledAction, Header},
     quota::SLOTS,
@@ -74,8 +73,7 @@ impl Datapath {
         options: Options,
     ) -> Result<Self> {
         // Each page of each map takes a descriptor, and many subscribers take thousands of pages.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most).ok();
+        host::allow_many_files().ok();
         pins.iter().try_for_each(|pins| pins.claim())?;
         let (dimensions, pinned) =
             (Dimensions::new(max_flows, host::cpus()?), Pinned::new(pins.map(Pins::maps)));
