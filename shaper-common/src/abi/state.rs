@@ -73,6 +73,7 @@ pub struct Node {
 pub struct Share {
     /// The parent's rate over the share of a member of weight 1, in 65,536ths.
     pub stretch: Word,
+    /// A time, above the mean fill in 65,536ths.
     pub steered_at: Word,
     /// Until when it counts as having several members, above some bits of the last one's tag.
     pub contended: Word,

@@ -45,6 +45,10 @@ const TOGETHER: Ticks = 250 * TICKS_PER_MS;
 const STEERING_INTERVAL: Ticks = TICKS_PER_MS;
 /// The time in which the base follows the stretch.
 const SETTLING: Ticks = 800 * TICKS_PER_MS;
+/// The time over which a policer's fill is averaged: TCP that is close by sends in bursts.
+const SMOOTHING: Ticks = 100 * TICKS_PER_MS;
+/// Members whose frames are further apart than this answer late, and averaging would make them swing.
+const SPARSE: Ticks = 10 * TICKS_PER_MS;
 /// The level at which a queue is held, and the rise in it that doubles the stretch.
 const QUEUE_TARGET: Ticks = 10 * TICKS_PER_MS;
 const QUEUE_DOUBLING: Ticks = 150 * TICKS_PER_MS;
@@ -96,13 +100,13 @@ impl Pressure {
     /// What the base stretch is multiplied by. It is [`ONE`] where the level is at its target: half
     /// of a policer, or a few milliseconds of a queue.
     #[inline(always)]
-    fn factor(&self, is_queue: bool) -> u64 {
+    fn factor(&self, fill: u64, is_queue: bool) -> u64 {
         let factor = if is_queue {
             let target = QUEUE_TARGET.max(2 * self.price[1]);
             let linear = (self.level + QUEUE_DOUBLING) / (((target + QUEUE_DOUBLING) >> 16) + 1);
-            linear.min(ONE * STEEPEST) * ONE / (ONE - self.fill * self.fill / ONE).max(1)
+            linear.min(ONE * STEEPEST) * ONE / (ONE - fill * fill / ONE).max(1)
         } else {
-            self.fill * ONE / (ONE - self.fill).max(1)
+            fill * ONE / (ONE - fill).max(1)
         };
         factor.min(ONE * STEEPEST)
     }
@@ -148,6 +152,7 @@ impl Share {
     const MEMBER: u64 = 0xffff;
     const CLASS: u64 = 0x7f_0000;
     const WHO: u64 = Self::CLASS | Self::MEMBER;
+    const MEAN_FILL: u64 = ONE - 1;
 
     /// Notes a packet of a member. Members of different priorities do not contend: the more
     /// important one simply goes first. `last_use` is when the parent's bucket is or was empty.
@@ -189,9 +194,13 @@ impl Share {
 
     #[inline(always)]
     pub fn stretch_at(&self, pressure: &Pressure, is_queue: bool) -> u64 {
-        let stretch =
-            self.stretch.get().max(ONE).wrapping_mul(pressure.factor(is_queue).min(ONE * AT_ONCE))
-                / ONE;
+        // A burst must not raise its own price, so a policer goes by its mean fill unless it is
+        // nearly empty or nearly full.
+        let (fill, mean) = (pressure.fill, self.steered_at.get() & Self::MEAN_FILL);
+        let fill =
+            if is_queue { fill } else { mean.min(2 * fill).max((2 * fill).saturating_sub(ONE)) };
+        let factor = pressure.factor(fill, is_queue).min(ONE * AT_ONCE);
+        let stretch = self.stretch.get().max(ONE).wrapping_mul(factor) / ONE;
         // No member of a queue is paced faster than the queue itself.
         if is_queue { stretch.max(ONE) } else { stretch }
     }
@@ -200,7 +209,14 @@ impl Share {
     #[inline(always)]
     pub fn steer(&self, pressure: &Pressure, is_queue: bool, now: Ticks) {
         let then = self.steered_at.get();
-        if now < then + STEERING_INTERVAL || !self.steered_at.replace(then, now) {
+        if now < then + STEERING_INTERVAL {
+            return;
+        }
+        let is_sparse = times(pressure.price[1], self.stretch.get()) > SPARSE;
+        let age = if is_sparse { SMOOTHING } else { (now - then).min(SMOOTHING) };
+        let weight = age / (SMOOTHING / ONE + 1);
+        let mean = ((then & Self::MEAN_FILL) * (ONE - weight) + pressure.fill * weight) / ONE;
+        if !self.steered_at.replace(then, now & !Self::MEAN_FILL | mean & Self::MEAN_FILL) {
             return;
         }
         if pressure.fill > ONE / 4 {
@@ -211,8 +227,11 @@ impl Share {
             return self.stretch.set(ONE);
         }
         // The level of a queue that has run dry does not tell by how much its members fall short.
-        let factor =
-            if is_queue && pressure.level == 0 { ONE / 4 } else { pressure.factor(is_queue) };
+        let factor = if is_queue && pressure.level == 0 {
+            ONE / 4
+        } else {
+            pressure.factor(pressure.fill, is_queue)
+        };
         let step = (now - then).min(SETTLING / 8) / (SETTLING / ONE);
         let base = self.stretch.get().max(ONE);
         let base = if factor >= ONE {

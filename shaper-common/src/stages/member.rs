@@ -1,5 +1,7 @@
 //! What pools, keys and flows do alike in the tree of fair shares, as members and as parents.
 
+use core::hint::black_box;
+
 use super::job::{Job, Place};
 use crate::{
     abi::{
@@ -52,7 +54,8 @@ impl Job {
             if may_steer {
                 share.steer(&self.notes.pressure, is_queue, self.now);
             }
-            self.notes.terms = share.terms(&self.notes.pressure, is_queue);
+            // Read afresh, so that the optimiser keeps no copy on the stack.
+            self.notes.terms = share.terms(black_box(&self.notes.pressure), is_queue);
             self.flags |= Self::SHARING;
         } else {
             self.notes.pressure = Pressure::default();

@@ -140,6 +140,18 @@ fn a_thousand_members_get_alike(engine: Engine) {
     assert!(jain >= 0.98 && sum >= 19.0, "{jain} of {sum}");
 }
 
+/// A share is a frame every 133 ms, so a change of it takes long to act.
+#[test]
+fn members_with_few_packets_do_not_swing() {
+    let sections =
+        section("pool", "p", "rate = '60mbit'") + &section("rule", "a", "per = 'src'; pool = 'p'");
+    let offered = |number| 0.06 * (1.2 + 0.0018 * f64::from(number));
+    let sender = |number| Sender::steady(Frame::from_source(number).sized(1000), offered(number));
+    let mut senders = Vec::from_iter((0..1000).map(sender));
+    run(&mut Rig::new(Engine::Core, &sections), &mut senders, 12);
+    assert_shares(&rates(&senders, 4..12), &[0.06; 1000], 0.1);
+}
+
 #[test]
 fn a_light_flow_beside_downloads_loses_nothing() {
     for (action, round_trip, streams) in
