@@ -11,7 +11,9 @@ use crate::{
     stages::{
         Phase::{Ask, Charge, Refused},
         Runner, Stage,
+        ban::Bans,
         bucket::{self, OwnBucket},
+        defence::Defence,
         flow::FlowShare,
         fragment::Fragment,
         job::Job,
@@ -26,6 +28,7 @@ use crate::{
 const MORE_THAN_A_BUCKET: u32 = CompiledAction::OBSERVE
     | CompiledAction::QUOTA
     | CompiledAction::POOL
+    | CompiledAction::BANS
     | CompiledAction::DELAY
     | CompiledAction::ECN
     | CompiledAction::EARLY_DROP;
@@ -58,6 +61,7 @@ fn ask(runner: &impl Runner, job: &mut Job) {
     Fragment::run(Ask, runner, job);
     Quota::run(Ask, runner, job);
     OwnBucket::run(Ask, runner, job);
+    Defence::run(Ask, runner, job);
     Pools::run(Ask, runner, job);
     KeyShare::run(Ask, runner, job);
     FlowShare::run(Ask, runner, job);
@@ -84,9 +88,11 @@ pub fn refused(runner: &impl Runner, job: &mut Job) {
     Upkeep::run(Refused, runner, job);
     if job.verdict != Verdict::Pass {
         OwnBucket::run(Refused, runner, job);
+        Defence::run(Refused, runner, job);
         Pools::run(Refused, runner, job);
         FlowShare::run(Refused, runner, job);
         Fragment::run(Refused, runner, job);
+        Bans::run(Refused, runner, job);
     }
 }
 
@@ -111,6 +117,13 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
     }
     let side =
         Side::of(runner, &policy, header, &packet.key, || runner.search(generation, &packet.key));
+    if Bans::concern(runner, side, packet) {
+        runner.ask::<Bans>(job);
+        if job.verdict == Verdict::Banned {
+            return Some(Ruling { verdict: Verdict::Banned, ..Ruling::default() });
+        }
+    }
+    let packet = &job.packet;
     let mut receipt = 0;
     let mut is_paid = false;
     if let Some(side) = side.filter(|_| header.flags & Header::STACKED_INTERFACES != 0) {

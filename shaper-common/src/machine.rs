@@ -1,8 +1,10 @@
 //! The clock and the memory that a decision runs on.
 
 use crate::abi::{
+    ban::{Ban, Origin, Prefix},
     compiled_policy::{CompiledPolicy, Generation},
     counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
+    defence::SourceSet,
     flows::{Set, Tag},
     key::Key,
     notice::{Notice, Topic},
@@ -25,6 +27,11 @@ pub trait Machine {
     fn flows(&self, tag: Tag) -> Option<&Set>;
     fn nodes(&self, index: u32) -> Option<&NodeSet>;
     fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet>;
+    fn sources(&self, index: u32) -> Option<&SourceSet>;
+    fn strikes(&self, index: u32) -> Option<&SourceSet>;
+    fn ban(&self, origin: Origin, prefix: &Prefix) -> Option<&Ban>;
+    /// Adds an automatic ban from the words of a [`Ban`], and tells whether there was room.
+    fn add_ban(&self, prefix: &Prefix, ban: [u64; 5]) -> bool;
     fn fragments(&self, index: u32) -> Option<&FragmentSlot>;
     fn match_cache(&self, hash: u64) -> Option<&[Word; 2]>;
 

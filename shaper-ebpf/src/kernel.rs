@@ -14,8 +14,10 @@ use aya_ebpf::{
 };
 use shaper_common::{
     abi::{
+        ban::{Ban, Origin, Prefix, STRIKE_PAGES},
         compiled_policy::{BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES},
         counters::{CounterLine, MAX_PLANES},
+        defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Set, Tag},
         notice::{Notice, Topic},
         quota::QuotaSet,
@@ -49,6 +51,8 @@ type RulePage = records![RuleState; SLOTS_PER_PAGE];
 type CounterPage = records![CounterLine; SLOTS_PER_PAGE];
 type PoolPage = records![PoolState; POOLS_PER_PAGE];
 type NodePage = records![NodeSet; NODE_SETS_PER_PAGE];
+type SourcePage = records![SourceSet; SOURCE_SETS_PER_PAGE];
+type BanTable = HashMap<[u64; 3], [u64; 5], 1, { BPF_F_NO_PREALLOC as usize }>;
 type QuotaTable = Array<[u64; size_of::<QuotaSet>() / 8], 1, { MAPPED | ANY_LENGTH }>;
 
 #[btf_map]
@@ -68,6 +72,12 @@ static NODES: ArrayOfMaps<NodePage, { MAX_NODE_PAGES as usize }> = ArrayOfMaps::
 /// By the order of their size. A table is made when a policy first needs it.
 #[btf_map]
 static QUOTAS: ArrayOfMaps<QuotaTable, 32> = ArrayOfMaps::new();
+#[btf_map]
+static SOURCES: ArrayOfMaps<SourcePage, { (MAX_SOURCE_PAGES + STRIKE_PAGES) as usize }> =
+    ArrayOfMaps::new();
+/// By origin.
+#[btf_map]
+static BANS: ArrayOfMaps<BanTable, 2> = ArrayOfMaps::new();
 #[btf_map]
 static FLOWS: records![Set; SIZED_BY_LOADER] = Array::new();
 #[btf_map]
@@ -169,6 +179,29 @@ impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
     #[inline(always)]
     fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet> {
         record!(QUOTAS[order][index])
+    }
+
+    #[inline(always)]
+    fn sources(&self, index: u32) -> Option<&SourceSet> {
+        record!(SOURCES[index / SOURCE_SETS_PER_PAGE][index % SOURCE_SETS_PER_PAGE])
+    }
+
+    #[inline(always)]
+    fn strikes(&self, index: u32) -> Option<&SourceSet> {
+        self.sources(MAX_SOURCE_PAGES * SOURCE_SETS_PER_PAGE + index)
+    }
+
+    #[inline(always)]
+    fn ban(&self, origin: Origin, prefix: &Prefix) -> Option<&Ban> {
+        // A copy, since Linux 6.1 takes no key from the job.
+        let key: [u64; 3] = bytemuck::cast(*prefix);
+        record!(BANS[origin as u32][key])
+    }
+
+    #[inline(always)]
+    fn add_ban(&self, prefix: &Prefix, ban: [u64; 5]) -> bool {
+        let key: [u64; 3] = bytemuck::cast(*prefix);
+        BANS.get(Origin::Automatic as u32).is_some_and(|table| table.insert(key, ban, 0).is_ok())
     }
 
     #[inline(always)]

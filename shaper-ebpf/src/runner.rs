@@ -16,7 +16,9 @@ use shaper_common::{
     parse::Packet,
     stages::{
         Kind, Runner, Stage,
+        ban::Bans,
         bucket::OwnBucket,
+        defence::Defence,
         flow::FlowShare,
         fragment::{self, Fragment},
         job::Job,
@@ -75,10 +77,12 @@ macro_rules! stages {
 }
 
 stages! {
+    Bans: ask_bans,
     Upkeep: ask_upkeep,
     Fragment: ask_fragment,
     Quota: ask_quota,
     OwnBucket: ask_bucket,
+    Defence: ask_defence,
     Pools: ask_pool,
     KeyShare: ask_key_share,
     FlowShare: ask_flow_share,

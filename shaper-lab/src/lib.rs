@@ -1,6 +1,7 @@
 //! What tests and the benchmark share. All traffic stays in namespaces that have no route out, and
 //! everything here cleans up when it is dropped. Functions panic where they fail, as tests do.
 
+pub mod attack;
 pub mod broker;
 pub mod capture;
 pub mod disk;

@@ -1,8 +1,9 @@
 //! The `shaper` program. Dependencies point one way:
 //!
-//! `cli` → `fleet` → `api` → `daemon` → `report` → `datapath` → `state` → `policy`, `host`
+//! `cli` → `fleet` → `api` → `daemon` → `attacks` → `report` → `datapath` → `state` → `policy`, `host`
 
 mod api;
+mod attacks;
 mod cli;
 mod daemon;
 mod datapath;

@@ -17,6 +17,7 @@ const PACKAGES: &[&str] = &[
     "bpftool",
     "ca-certificates",
     "curl",
+    "fail2ban",
     "git",
     "iperf3",
     "iproute2",

@@ -10,7 +10,8 @@ pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 
 /// Tests start the servers that they need. None of these units may start by itself, on the machine's
 /// addresses, because we have installed its package.
-const SERVERS: [(&str, &str); 4] = [
+const SERVERS: [(&str, &str); 5] = [
+    ("fail2ban", "fail2ban"),
     ("prometheus", "prometheus"),
     ("rabbitmq-server", "rabbitmq-server"),
     ("rabbitmq-server", "epmd"),

@@ -8,6 +8,7 @@ use core::marker::PhantomData;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
+    ban::BanTerms,
     bucket::Limits,
     key::{Address, Mask, Secret},
     quota::Allowance,
@@ -156,7 +157,9 @@ pub struct CompiledAction {
 
 impl CompiledAction {
     pub const DROP: u32 = 1;
-    /// It has [`Stages`]: a pool, a quota, a queue, fair flows or a signal of congestion.
+    /// Its action is `pass`, which no ban overrides.
+    pub const PASS: u32 = 1 << 1;
+    /// It has [`Stages`]: a pool, a quota, a queue, fair flows, bans or a signal of congestion.
     pub const STAGED: u32 = 1 << 2;
     pub const OBSERVE: u32 = 1 << 3;
     /// Buckets and quotas come from the tables, not from its slot.
@@ -174,6 +177,10 @@ impl CompiledAction {
     /// The rule names ports or a protocol, and so makes no exception for a link's upkeep.
     pub const NAMES_TRANSPORT: u32 = 1 << 12;
     pub const POOL: u32 = 1 << 13;
+    /// Its pool, or one above that, is defended.
+    pub const DEFENDED: u32 = 1 << 14;
+    /// It bans sources that it drops too often.
+    pub const BANS: u32 = 1 << 15;
 
     /// Whether it has any of `flags`.
     #[inline(always)]
@@ -192,7 +199,8 @@ impl CompiledAction {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Stages {
     /// By side, and then by direction: the first of `depth` [`Level`]s, which lead from the root
-    /// of the tree down to the rule's own pool.
+    /// of the tree down to the rule's own pool. Under a defended pool, as many follow for each
+    /// [`Rank`](super::defence::Rank).
     pub paths: [[u32; 2]; 2],
     /// By side: that of each key in the rule's pool.
     pub membership: [Membership; 2],
@@ -204,7 +212,10 @@ pub struct Stages {
     /// The limits once the quota is spent; with no capacity where packets are dropped then.
     pub then: Limits,
     pub quota: Allowance,
-    pub reserved: [u64; 12],
+    pub ban: BanTerms,
+    /// The length of the table of sources.
+    pub source_sets: u32,
+    pub reserved: [u32; 17],
 }
 
 impl Stages {
@@ -235,13 +246,16 @@ pub struct Level {
     pub priority: u16,
     /// Any of the constants below.
     pub flags: u32,
-    pub reserved: [u32; 3],
+    /// Packets of one class share among themselves. The lower, the more important.
+    pub class: u32,
+    pub reserved: [u32; 2],
 }
 
 impl Level {
     pub const FAIR: u32 = 1;
     /// Packets wait in it, so its level is kept low.
     pub const QUEUE: u32 = 1 << 1;
+    pub const DEFENDED: u32 = 1 << 2;
 }
 
 /// What a member is owed by its parent.

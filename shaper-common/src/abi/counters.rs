@@ -51,6 +51,8 @@ macro_rules! verdicts {
             #[default]
             Pass = 0,
             $($(#[$doc])* $variant = $number,)*
+            /// Its source is banned. The ban counts it, and no rule does.
+            Banned = 30,
         }
 
         impl Verdict {
@@ -67,6 +69,7 @@ macro_rules! verdicts {
             pub const fn name(self) -> &'static str {
                 match self {
                     Self::Pass => "pass",
+                    Self::Banned => "banned",
                     $(Self::$variant => $name,)*
                 }
             }
@@ -113,6 +116,9 @@ pub enum HostCounter {
     /// The daemon counts these two here, so that they outlast it like all others.
     FailedReload,
     LostEvent,
+    Banned,
+    /// It should have got its source banned, and there was no room.
+    NoBanSlot,
 }
 
 impl From<HostCounter> for Counter {

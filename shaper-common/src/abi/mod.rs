@@ -1,9 +1,11 @@
 //! Everything that is pinned in the kernel, and so outlives the daemon that wrote it: the records,
 //! the hash and the ids. There are no decisions here.
 
+pub mod ban;
 pub mod bucket;
 pub mod compiled_policy;
 pub mod counters;
+pub mod defence;
 pub mod flows;
 pub mod id;
 pub mod key;

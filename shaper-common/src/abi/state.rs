@@ -5,7 +5,16 @@
 
 use bytemuck::Zeroable;
 
-use super::{bucket::Bucket, flows::WAYS, quota::Usage, tally::Streak, time::Ticks, word::Word};
+use super::{
+    ban::BanIndex,
+    bucket::Bucket,
+    defence::{FloodState, SAMPLES, Sample},
+    flows::WAYS,
+    quota::Usage,
+    tally::Streak,
+    time::Ticks,
+    word::Word,
+};
 
 pub const SLOTS_PER_PAGE: u32 = 2048;
 pub const MAX_PAGES: u32 = 16_384;
@@ -50,6 +59,7 @@ pub struct PoolState {
     /// A [`Signal`] for each [`Cause`].
     pub signals: [Word; 3],
     pub reserved: [Word; 2],
+    pub flood: FloodState,
 }
 
 /// A place in the tree of fair shares: a pool, a key of a rule, a subscriber or a flow.
@@ -71,7 +81,8 @@ pub struct Node {
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct Share {
-    /// The parent's rate over the share of a member of weight 1, in 65,536ths.
+    /// The parent's rate over the share of a member of weight 1, in 65,536ths. Above it is the
+    /// [class](super::compiled_policy::Level::class) that it holds for.
     pub stretch: Word,
     /// A time, above the mean fill in 65,536ths.
     pub steered_at: Word,
@@ -106,8 +117,12 @@ pub struct HostState {
     /// When the budgets for a link's upkeep will be empty: that of all senders, and those of each,
     /// by a hash of its addresses.
     pub upkeep: Word,
-    pub reserved: [Word; 5],
+    pub samples_taken: Word,
+    pub reserved: [Word; 4],
     pub upkeep_by_sender: [Word; 1024],
+    pub bans: BanIndex,
+    /// A ring that all flooded pools write to.
+    pub samples: [Sample; SAMPLES],
 }
 
 pub const FRAGMENT_SLOTS: u32 = 1 << 14;

@@ -6,8 +6,8 @@ use core::{array, mem::offset_of};
 use std::{format, string::String, vec, vec::Vec};
 
 use super::{
-    LAYOUT_VERSION, bucket::*, compiled_policy::*, counters::*, flows::*, id::Id, key::*,
-    notice::*, quota::*, state::*, tally::*,
+    LAYOUT_VERSION, ban::*, bucket::*, compiled_policy::*, counters::*, defence::*, flows::*,
+    id::Id, key::*, notice::*, quota::*, state::*, tally::*,
 };
 
 /// The size of each type, and the offset of each field. One that is not listed does not compile.
@@ -53,11 +53,11 @@ fn records() -> Vec<String> {
         QuotaSet { tags usages labels proposal reserved }
         Ownership { id revision revised_at }
         RuleState { bucket node ownership quota_keys usage }
-        PoolState { bucket node ownership signals reserved }
+        PoolState { bucket node ownership signals reserved flood }
         Node { tag empty_at last_departure codel share }
         Share { stretch steered_at contended congested_until }
         CpuState { streak last_tick last_reading reserved }
-        HostState { quota_keys enforced_quota_keys upkeep reserved upkeep_by_sender }
+        HostState { quota_keys enforced_quota_keys upkeep samples_taken reserved upkeep_by_sender bans samples }
         FragmentSlot { check fate }
         Header {
             rule_slots actions entries subscribers catch_all catch_all_actions secret tested
@@ -66,18 +66,25 @@ fn records() -> Vec<String> {
         }
         CompiledEntry { id slot action }
         CompiledAction { flags stages limits scope scope_salt }
-        Stages { paths membership depth overhead flags then quota reserved }
-        Level { limits band membership overcommit slot shed_above priority flags reserved }
+        Stages { paths membership depth overhead flags then quota ban source_sets reserved }
+        Level { limits band membership overcommit slot shed_above priority flags class reserved }
         Membership { unit_at_minimum window weight }
         Axis { starts values steps reserved }
+        FloodState { flooded_until excess reserve next_sample_at offered reserved signatures }
+        Signature { until sizes returning mask value }
+        Sample { key about taken_at }
+        Prefix { family len address }
+        Ban { since until rule dropped }
+        BanIndex { marks lengths }
+        BanTerms { within lasts drops verdicts lengths }
     }
 }
 
 fn numbers() -> Vec<String> {
-    use super::{compiled_policy, counters, flows, quota, state, time};
+    use super::{ban, compiled_policy, counters, defence, flows, quota, state, time};
     numbers! {
-        Verdict { Pass Overflow Denied TableFull Early Pool Shed QuotaSpent QuotaTooSmall }
-        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent }
+        Verdict { Pass Overflow Denied TableFull Early Pool Shed QuotaSpent QuotaTooSmall Banned }
+        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent Banned NoBanSlot }
         Topic { Limited Shedding QuotaLow QuotaSpent }
         Cause { Cpu Flows Injected }
         Revision { QUEUE OBSERVED CEILING }
@@ -87,10 +94,15 @@ fn numbers() -> Vec<String> {
         Header { STAGED STACKED_INTERFACES }
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER DEEP DELAY ECN EARLY_DROP QUOTA FAIR
-            NAMES_TRANSPORT POOL
+            NAMES_TRANSPORT POOL PASS DEFENDED BANS
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
-        Level { FAIR QUEUE }
+        Level { FAIR QUEUE DEFENDED }
+        Rank { Suspect ReturningSuspect Stranger Returning Regular Established }
+        Sample { RETURNING }
+        Origin { Manual Automatic }
+        ban { STRIKE_PAGES }
+        defence { SOURCE_SETS_PER_PAGE MAX_SOURCE_PAGES }
         family { UNKNOWN V4 V6 }
         traits { OPENING_SYN LATER_FRAGMENT EGRESS }
         axis { SRC DST FIRST_FIELD OWNER OWNER_FILE_SHIFT FILES }

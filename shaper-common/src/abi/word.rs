@@ -56,6 +56,11 @@ impl Word {
         self.0.fetch_add(amount, Relaxed)
     }
 
+    #[inline]
+    pub fn set_bits(&self, bits: u64) {
+        self.0.fetch_or(bits, AcqRel);
+    }
+
     /// Stores `new` if the word holds `expected`. Returns what it held.
     #[inline]
     pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {
@@ -98,6 +103,13 @@ impl Word {
         use core::intrinsics::{AtomicOrdering::SeqCst, atomic_xadd};
         // SAFETY: the pointer comes from an atomic.
         unsafe { atomic_xadd::<_, _, { SeqCst }>(self.0.as_ptr(), amount) }
+    }
+
+    #[inline(always)]
+    pub fn set_bits(&self, bits: u64) {
+        use core::intrinsics::{AtomicOrdering::SeqCst, atomic_or};
+        // SAFETY: the pointer comes from an atomic.
+        unsafe { atomic_or::<_, _, { SeqCst }>(self.0.as_ptr(), bits) };
     }
 
     #[inline(always)]

@@ -21,7 +21,8 @@
 //! A parent shares only while it has several members, and a policer only once it has overflowed.
 //! Until then it is exactly a leaky bucket.
 //!
-//! **Limits.** A flood of ever new members looks light, and meets only the hard limit.
+//! **Limits.** A flood of ever new members looks light, and meets only the hard limit. It drives the
+//! stretch up without end, so a stretch holds only for the class of packets that has steered it.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -153,6 +154,18 @@ impl Share {
     const CLASS: u64 = 0x7f_0000;
     const WHO: u64 = Self::CLASS | Self::MEMBER;
     const MEAN_FILL: u64 = ONE - 1;
+    const CLASS_SHIFT: u32 = 48;
+
+    /// The stretch that the level multiplies, of whichever class is being shared out.
+    #[inline(always)]
+    pub fn base(&self) -> u64 {
+        (self.stretch.get() % (1 << Self::CLASS_SHIFT)).max(ONE)
+    }
+
+    #[inline(always)]
+    fn class(&self) -> u64 {
+        self.stretch.get() >> Self::CLASS_SHIFT
+    }
 
     /// Notes a packet of a member. Members of different priorities do not contend: the more
     /// important one simply goes first. `last_use` is when the parent's bucket is or was empty.
@@ -186,33 +199,35 @@ impl Share {
 
     /// The terms for a packet, but for its units and what minimums are divided by.
     #[inline(always)]
-    pub fn terms(&self, pressure: &Pressure, is_queue: bool) -> Terms {
-        let stretch = self.stretch_at(pressure, is_queue);
+    pub fn terms(&self, pressure: &Pressure, class: u64, is_queue: bool) -> Terms {
+        let base = if class == self.class() { self.base() } else { ONE };
+        let stretch = self.stretch_at(base, pressure, is_queue);
         let squeeze = (stretch / (SQUEEZE_FROM / ONE)).max(ONE);
         Terms { stretch, room: ONE - pressure.fill, squeeze, units: [0; 2] }
     }
 
     #[inline(always)]
-    pub fn stretch_at(&self, pressure: &Pressure, is_queue: bool) -> u64 {
+    fn stretch_at(&self, base: u64, pressure: &Pressure, is_queue: bool) -> u64 {
         // A burst must not raise its own price, so a policer goes by its mean fill unless it is
         // nearly empty or nearly full.
         let (fill, mean) = (pressure.fill, self.steered_at.get() & Self::MEAN_FILL);
         let fill =
             if is_queue { fill } else { mean.min(2 * fill).max((2 * fill).saturating_sub(ONE)) };
         let factor = pressure.factor(fill, is_queue).min(ONE * AT_ONCE);
-        let stretch = self.stretch.get().max(ONE).wrapping_mul(factor) / ONE;
+        let stretch = base.wrapping_mul(factor) / ONE;
         // No member of a queue is paced faster than the queue itself.
         if is_queue { stretch.max(ONE) } else { stretch }
     }
 
     /// Moves the base towards the stretch, if this is the first packet for a while.
     #[inline(always)]
-    pub fn steer(&self, pressure: &Pressure, is_queue: bool, now: Ticks) {
+    pub fn steer(&self, pressure: &Pressure, class: u64, is_queue: bool, now: Ticks) {
         let then = self.steered_at.get();
-        if now < then + STEERING_INTERVAL {
+        // While a less important class still gets in, it is the one that is being shared out.
+        if now < then + if class < self.class() { SMOOTHING } else { STEERING_INTERVAL } {
             return;
         }
-        let is_sparse = times(pressure.price[1], self.stretch.get()) > SPARSE;
+        let is_sparse = times(pressure.price[1], self.base()) > SPARSE;
         let age = if is_sparse { SMOOTHING } else { (now - then).min(SMOOTHING) };
         let weight = age / (SMOOTHING / ONE + 1);
         let mean = ((then & Self::MEAN_FILL) * (ONE - weight) + pressure.fill * weight) / ONE;
@@ -223,8 +238,8 @@ impl Share {
             // It would overflow if it did not share.
             self.note_overflow(now);
         }
-        if now - then > MEMORY {
-            return self.stretch.set(ONE);
+        if now - then > MEMORY || class != self.class() {
+            return self.stretch.set(class << Self::CLASS_SHIFT | ONE);
         }
         // The level of a queue that has run dry does not tell by how much its members fall short.
         let factor = if is_queue && pressure.level == 0 {
@@ -233,14 +248,14 @@ impl Share {
             pressure.factor(pressure.fill, is_queue)
         };
         let step = (now - then).min(SETTLING / 8) / (SETTLING / ONE);
-        let base = self.stretch.get().max(ONE);
+        let base = self.base();
         let base = if factor >= ONE {
             base + base.wrapping_mul((factor - ONE) * step / ONE) / ONE
         } else {
             base.wrapping_mul(ONE)
                 / (ONE + (ONE * ONE / factor.max(ONE / STEEPEST) - ONE) * step / ONE).max(1)
         };
-        self.stretch.set(base.clamp(ONE, MOST_STRETCH));
+        self.stretch.set(class << Self::CLASS_SHIFT | base.clamp(ONE, MOST_STRETCH));
     }
 }
 

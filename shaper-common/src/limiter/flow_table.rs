@@ -15,8 +15,7 @@
 //! - Once three of the four have had to refuse packets, it does. Then nobody is evicted, and keys
 //!   without a slot share one bucket.
 //!
-//! **Limits.** A flow's own counters go when its slot does. Two CPUs may give a new key two slots,
-//! but every later packet finds the same one of them.
+//! **Limits.** A flow's own counters go when its slot does.
 
 use crate::abi::{
     bucket::{Bucket, Revision},

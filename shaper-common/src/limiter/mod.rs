@@ -1,9 +1,13 @@
 //! The algorithms that the stages are made of. Each works on records that it is handed.
 
+pub mod ban_table;
 pub mod bucket;
 pub mod codel;
 pub mod fair;
+pub mod flood;
 pub mod flow_table;
 pub mod node_table;
 pub mod quota_table;
+pub mod seniority;
+pub mod strikes;
 pub mod usage;

@@ -2,12 +2,19 @@
 //!
 //! A node that has nothing left to wait for holds no information. A new member takes the one of its
 //! set that is nearest to that, so a flood of light members cannot make a heavy one be forgotten.
+//! Each member has two sets, since five busy ones in one would forever take each other's nodes.
 
 use crate::abi::{
     flows::{Tag, WAYS},
-    state::{Node, NodeSet},
+    state::{NODE_SETS_PER_PAGE, Node, NodeSet},
     time::Ticks,
 };
+
+/// Another set of the same page.
+#[inline(always)]
+pub fn second_choice(first: u32, tag: Tag) -> u32 {
+    first ^ (((tag.0 >> 8) as u32 % NODE_SETS_PER_PAGE) | 1)
+}
 
 impl Node {
     #[inline(always)]
@@ -20,6 +27,12 @@ impl NodeSet {
     #[inline(always)]
     pub fn find(&self, tag: Tag) -> Option<usize> {
         (0..WAYS).map(|attempt| tag.way(attempt)).find(|way| self.0[*way].tag.get() == tag.0)
+    }
+
+    #[inline(always)]
+    pub fn is_full(&self, now: Ticks) -> bool {
+        let [a, b, c, d] = &self.0;
+        a.needed_until().min(b.needed_until()).min(c.needed_until()).min(d.needed_until()) > now
     }
 
     /// Gives the way of the member's node. Two new members that race for one share it for a packet.

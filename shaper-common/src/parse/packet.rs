@@ -65,6 +65,12 @@ impl Packet {
         self.ecn != 0 && !self.is(Self::EXEMPT | Self::MALFORMED)
     }
 
+    /// That of one segment.
+    #[inline(always)]
+    pub fn frame_len(&self) -> u32 {
+        if self.segments > 1 { self.bytes / self.segments } else { self.bytes }
+    }
+
     /// Makes a GSO or GRO aggregate count as the frames it stands for. `known_segments` is zero
     /// where the kernel has not counted them, as behind a tap.
     #[inline(always)]

@@ -40,6 +40,7 @@ impl Stage for FlowShare {
     fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
         let (key, flow) = meet(machine, job)?;
         job.add_own_bucket();
+        job.notes.class = 0;
         job.offer(&key.share, job.delays(), true);
         if !job.has(Job::SHARING | Job::TRACKING) {
             return None;

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     abi::{
+        ban::Prefix,
         compiled_policy::{
             CompiledAction, CompiledEntry, CompiledPolicy, Generation, Header, Level, MAX_DEPTH,
             Slice, Stages,
@@ -44,6 +45,18 @@ pub struct Job {
     /// For each pool on its path.
     pub pool_charges: [PoolCharge; MAX_DEPTH],
     pub quota_charge: QuotaCharge,
+    pub newcomer: Newcomer,
+    /// The ban that has refused it, or that it has earned.
+    pub banned: Prefix,
+}
+
+/// A defended pool that does not know the packet's source well, and what the packet costs there.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct Newcomer {
+    pub slot: u32,
+    pub cost: Ticks,
+    pub capacity: Ticks,
 }
 
 #[repr(C)]
@@ -79,6 +92,10 @@ pub struct Notes {
     /// The first of the levels of its pools, and how many there are.
     pub path: u32,
     pub depth: u32,
+    /// A byte for each of those pools: its rank there, or zero.
+    pub ranks: u64,
+    /// Its class in the parent that was asked last.
+    pub class: u64,
     /// The level that is to blame for a refusal, counted from 1; zero for the rule's own bucket.
     pub culprit: u32,
     pub culprits_verdict: u32,
@@ -141,6 +158,8 @@ impl Job {
     pub const LIGHT: u32 = 1 << 6;
     /// It may wait in pools.
     pub const WAITS: u32 = 1 << 7;
+    /// A flooded pool does not know its source well.
+    pub const NEWCOMER: u32 = 1 << 8;
 
     /// The longest datagram, in full frames.
     const OVERDRAFT: u64 = 48;
@@ -194,6 +213,13 @@ impl Job {
     #[inline(always)]
     pub fn stages<'a>(&self, policy: &'a impl CompiledPolicy) -> Option<&'a Stages> {
         self.stages.get(policy, self.action.stages)
+    }
+
+    #[inline(always)]
+    pub fn find_path(&mut self, stages: &Stages) {
+        self.notes.path =
+            stages.paths[self.side as usize % 2][usize::from(self.packet.key.is_egress())];
+        self.notes.depth = stages.depth.into();
     }
 
     #[inline(always)]

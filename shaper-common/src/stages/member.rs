@@ -11,7 +11,7 @@ use crate::{
         state::{Node, Share},
         time::Ticks,
     },
-    limiter::fair::Pressure,
+    limiter::{fair::Pressure, node_table},
     machine::Machine,
 };
 
@@ -52,10 +52,11 @@ impl Job {
             self.flags |= if is_queue { Self::TRACKING } else { 0 };
         } else if is_queue || self.has(Self::CONGESTED) {
             if may_steer {
-                share.steer(&self.notes.pressure, is_queue, self.now);
+                share.steer(&self.notes.pressure, self.notes.class, is_queue, self.now);
             }
             // Read afresh, so that the optimiser keeps no copy on the stack.
-            self.notes.terms = share.terms(black_box(&self.notes.pressure), is_queue);
+            self.notes.terms =
+                share.terms(black_box(&self.notes.pressure), self.notes.class, is_queue);
             self.flags |= Self::SHARING;
         } else {
             self.notes.pressure = Pressure::default();
@@ -98,7 +99,14 @@ impl Job {
         machine: &'a impl Machine,
         tag: Tag,
     ) -> Option<(&'a Node, Place)> {
-        let index = tag.set_among(self.node_sets);
+        let mut index = tag.set_among(self.node_sets);
+        let set = machine.nodes(index)?;
+        if set.find(tag).is_none() {
+            let second = node_table::second_choice(index, tag);
+            if set.is_full(self.now) || machine.nodes(second)?.find(tag).is_some() {
+                index = second;
+            }
+        }
         let set = machine.nodes(index)?;
         let way = set.enter(tag, self.now) % WAYS;
         Some((&set.0[way], Place::in_table(index, way)))

@@ -1,7 +1,9 @@
 //! What a packet has to get through. Each stage is one file with one [`Stage`] in it, and
 //! `decide.rs` has their order.
 
+pub mod ban;
 pub mod bucket;
+pub mod defence;
 pub mod flow;
 pub mod fragment;
 pub mod job;

@@ -47,11 +47,11 @@ impl Stage for Pools {
         let (policy, now) = (machine.policy(job.generation), job.now);
         let stages = job.stages(&policy)?;
         if job.turn == 0 {
-            job.notes.path =
-                stages.paths[job.side as usize % 2][usize::from(job.packet.key.is_egress())];
-            job.notes.depth = stages.depth.into();
+            job.find_path(stages);
         }
-        let level = job.levels.get(&policy, job.notes.path + job.turn)?;
+        let path = job.notes.path + job.rank() * job.notes.depth;
+        let level = job.levels.get(&policy, path + job.turn)?;
+        job.notes.class = level.class.into();
         let pool = machine.pool_state(level.slot)?;
         if !pool.bucket.is_under(&level.limits) {
             pool.bucket.adopt(&level.limits, pool.ownership.revised_at.get(), now);

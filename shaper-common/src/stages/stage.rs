@@ -13,10 +13,12 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
+    Bans,
     Upkeep,
     Fragment,
     Quota,
     OwnBucket,
+    Defence,
     Pools,
     KeyShare,
     FlowShare,

@@ -105,6 +105,13 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
         &["interface", "hook"],
         "1 if an interface is limited as the policy says, else 0",
     ),
+    ("attack_active", &["pool", "direction"], "1 while a defended pool is flooded, else 0"),
+    ("attack_packets_per_second", &["pool", "direction"], "The mean rate of the present flood"),
+    ("attacks_total", &["pool", "direction"], "Floods since the daemon started"),
+    ("bans", &["origin"], "Bans in force, made by hand or by rules"),
+    ("banned_packets_total", &[], "Packets that bans have dropped"),
+    ("ban_table_full", &[], "1 while there is no room for more automatic bans, else 0"),
+    ("ban_save_failing", &[], "1 while bans cannot be saved to disk, else 0"),
     ("reload_failures_total", &[], "Policies that could not be applied or read again"),
     ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
     ("fleet_connected", &["purpose"], "1 while a connection to the broker works, else 0"),
@@ -213,6 +220,7 @@ impl Sheet {
             ("malformed_packets_total", HostCounter::Malformed),
             ("flow_table_evictions_total", HostCounter::Evicted),
             ("quota_untracked_packets_total", HostCounter::NoQuotaSlot),
+            ("banned_packets_total", HostCounter::Banned),
             ("reload_failures_total", HostCounter::FailedReload),
             ("events_lost_total", HostCounter::LostEvent),
         ] {
@@ -269,6 +277,28 @@ impl Sheet {
         Ok(())
     }
 
+    fn defence(&mut self, daemon: &Handle, view: &View) {
+        let tracker = daemon.attacks();
+        for pool in view.policy.pools.iter().filter(|pool| pool.is_defended()) {
+            for family in ["attack_active", "attack_packets_per_second", "attacks_total"] {
+                (0..2).for_each(|side| self.add(family, &[&pool.name, pool.side_name(side)], 0));
+            }
+        }
+        for ((pool, direction), total) in &tracker.totals {
+            self.add("attacks_total", &[pool, direction], *total);
+        }
+        for attack in tracker.attacks().attacks.iter().filter(|it| it.active) {
+            let labels = [&*attack.pool, &attack.direction];
+            self.add("attack_active", &labels, 1);
+            *self.cell("attack_packets_per_second", &labels) = attack.packets_per_second;
+        }
+        let bans = daemon.bans.status();
+        self.add("bans", &["manual"], bans.manual as u64);
+        self.add("bans", &["automatic"], bans.automatic as u64);
+        self.add("ban_table_full", &[], bans.table_full.into());
+        self.add("ban_save_failing", &[], bans.save_error.is_some().into());
+    }
+
     fn fleet(&mut self, fleet: &FleetStatus) {
         for (purpose, connection) in fleet.connections() {
             self.add("fleet_connected", &[purpose], connection.connected.into());
@@ -282,6 +312,7 @@ pub fn render(daemon: &Handle) -> Result<String> {
     let (mut sheet, registry, snapshot) = (Sheet::default(), Registry::new(), daemon.snapshot());
     sheet.entries(&snapshot.view);
     sheet.host(&snapshot)?;
+    sheet.defence(daemon, &snapshot.view);
     let quotas = daemon.quota_status();
     sheet.add("quota_table_full", &[], quotas.table_full.into());
     sheet.add("quota_save_failing", &[], quotas.save_error.is_some().into());

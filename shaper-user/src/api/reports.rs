@@ -24,7 +24,7 @@ use crate::{
     policy::syntax::{problems::Problems, quantity::Time},
     report::{
         events::Event,
-        explain::Question,
+        explain::{Explanation, Question},
         flows::Flows,
         quotas::Quotas,
         stats::{QueueStats, RuleStats, Stats},
@@ -119,7 +119,17 @@ pub async fn tree(
 }
 
 pub async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {
-    report(daemon, move |snapshot| Ok(question.answer(&snapshot.view, moment())?)).await
+    let bans = daemon.bans.clone();
+    report(daemon, move |Snapshot { view, .. }| {
+        let (explanation, banned) = question.answer(view, moment())?;
+        let ban = banned.map(|prefix| bans.find(prefix, &view.policy)).transpose()?.flatten();
+        Ok(Explanation { ban, ..explanation })
+    })
+    .await
+}
+
+pub async fn attacks(State(daemon): State<Handle>) -> Response {
+    axum::Json(daemon.attacks().attacks()).into_response()
 }
 
 pub async fn config(State(daemon): State<Handle>) -> Reply {

@@ -6,8 +6,9 @@ use axum::{
 };
 
 use super::{
+    bans,
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
-    reports::{config, events, explain, flows, metrics, quotas, stats, status, tree},
+    reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, tree},
 };
 use crate::daemon::handle::Handle;
 
@@ -25,6 +26,9 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/quotas/grant", post(grant))
         .route("/v1/quotas/reset", post(reset))
         .route("/v1/pools/{name}/inject", post(inject))
+        .route("/v1/bans", get(bans::list).post(bans::ban))
+        .route("/v1/bans/lift", post(bans::unban))
+        .route("/v1/attacks", get(attacks))
         .route("/v1/events", get(events))
         .route("/metrics", get(metrics))
         .with_state(daemon)

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::syntax::{
     fields::Patch, files::Files, percent::Percent, problems::Problems, quantity::Time,
-    quota::Amount,
+    quota::Amount, values::Net,
 };
 
 /// Marks a request that a node passes on for the fleet.
@@ -37,6 +37,22 @@ pub struct InjectQuery {
     pub overload: Percent,
     #[serde(rename = "for")]
     pub lasts: Time,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BanBody {
+    pub addresses: Vec<Net>,
+    #[serde(rename = "for")]
+    pub lasts: Option<Time>,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BanQuery {
+    pub address: Option<Net>,
+    pub top: Option<usize>,
 }
 
 /// The query of a request for counters or flows.

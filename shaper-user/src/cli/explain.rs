@@ -105,14 +105,16 @@ impl Arguments {
         let explanation = match self.config {
             Some(file) => {
                 let now = Moment { ticks: 0, wall: jiff::Timestamp::now() };
-                question.answer(
-                    &offline_view(
-                        Arc::new(policy_from(&file)?),
-                        question.interface.as_deref(),
-                        now.wall,
-                    )?,
-                    now,
-                )?
+                question
+                    .answer(
+                        &offline_view(
+                            Arc::new(policy_from(&file)?),
+                            question.interface.as_deref(),
+                            now.wall,
+                        )?,
+                        now,
+                    )?
+                    .0
             }
             None => global.client()?.ask(Request::get("explain").query(&question)?)?,
         };
@@ -150,6 +152,11 @@ fn describe(explanation: &Explanation) -> String {
             "{heading:8} {name}: {overload}% overloaded, shedding scores above {threshold}; this has {score}{share}"
         ));
     }
+    if let Some(ban) = &explanation.ban {
+        let reason =
+            if ban.reason.is_empty() { String::new() } else { format!(": {}", ban.reason) };
+        said.push(format!("ban      {} ({}){reason}", ban.address, super::ban::time_left(ban)));
+    }
     let culprit = explanation
         .dropped_by
         .as_ref()
@@ -159,7 +166,7 @@ fn describe(explanation: &Explanation) -> String {
         None if explanation.delay_seconds > 0.0 => {
             format!("verdict  {verdict}, after {:.1} ms", explanation.delay_seconds * 1000.0)
         }
-        Some(reason) if *observe => {
+        Some(reason) if *observe && explanation.ban.is_none() => {
             format!(
                 "verdict  {verdict}, as the rule only observes; it would drop ({reason}){culprit}"
             )

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint};
 use serde_json::Value as Json;
 
+use super::total::TotalFlags;
 use crate::{
     api::RuleBody,
     policy::{
@@ -39,6 +40,7 @@ fn arguments(field: &Definition) -> Vec<Arg> {
         Role::Condition => "Which packets",
         Role::Scope => "Which buckets",
         Role::Action => "What happens to them",
+        Role::Ban => "Offenders",
         Role::Subscriber => "For a subscriber, a pool or a whole link",
     };
     let aliases =
@@ -132,15 +134,16 @@ impl RuleFlags {
     /// `lack_of_fq` tells why the host cannot delay, if it cannot.
     pub fn policy(
         &self,
+        total: &TotalFlags,
         interfaces: Vec<Interface>,
         settings: Settings,
         lack_of_fq: impl FnOnce() -> Option<&'static str>,
     ) -> Result<Policy> {
         let RuleBody { files, fields } = self.body()?;
         let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;
-        let fields = for_a_link(fields, lack_of_fq)?;
-        let (policy, warnings) = Policy { interfaces, settings, ..Policy::default() }
-            .add("default", fields, None, &files)?;
+        let mut policy = Policy { interfaces, settings, ..Policy::default() };
+        let fields = for_a_link(total.add_pool(fields, &mut policy)?, lack_of_fq)?;
+        let (policy, warnings) = policy.add("default", fields, None, &files)?;
         super::output::say_all(&warnings);
         Ok(policy)
     }
@@ -194,14 +197,24 @@ pub struct PoolFlags {
     /// The same in active flows
     #[arg(long, value_name = "FROM,TO")]
     shed_on_flows: Option<String>,
+    /// Serve known sources first under a flood [off: --no-defend]
+    #[arg(long)]
+    defend: bool,
+    #[arg(long, hide = true, conflicts_with = "defend")]
+    no_defend: bool,
 }
 
 impl PoolFlags {
     /// Checks each value.
     pub fn add_to(self, Patch(patch): &mut Patch) -> Result<(), Problems> {
-        let Self { parent, shed_on_cpu, shed_on_flows } = self;
-        let flags =
-            [("parent", parent), ("shed_on_cpu", shed_on_cpu), ("shed_on_flows", shed_on_flows)];
+        let Self { parent, shed_on_cpu, shed_on_flows, defend, no_defend } = self;
+        let defend = (defend || no_defend).then(|| defend.to_string());
+        let flags = [
+            ("parent", parent),
+            ("shed_on_cpu", shed_on_cpu),
+            ("shed_on_flows", shed_on_flows),
+            ("defend", defend),
+        ];
         for (name, value) in flags.into_iter().filter_map(|(name, it)| Some((name, it?.into()))) {
             PoolFields::default().set(name, &value).map_err(Problems::of)?;
             if patch.insert(name.into(), value).is_some() {
@@ -223,8 +236,8 @@ pub fn policy_from(file: &Path) -> Result<Policy> {
     Ok(policy)
 }
 
-pub fn refuse_beside_config(flags: &RuleFlags) -> Result<(), Problems> {
-    if flags.is_empty() {
+pub fn refuse_beside_config(flags: &RuleFlags, total: &TotalFlags) -> Result<(), Problems> {
+    if flags.is_empty() && total.is_empty() {
         Ok(())
     } else {
         Err(Problems::of("rule flags do not go with --config: put them in the file"))

@@ -1,5 +1,7 @@
 //! The command line. Data goes to stdout and messages to stderr.
 
+mod attacks;
+mod ban;
 mod change;
 mod demo;
 mod doctor;
@@ -19,6 +21,7 @@ mod simulate;
 mod stats;
 mod status;
 mod top;
+mod total;
 mod tree;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -77,6 +80,10 @@ enum Command {
     /// Show, grant and reset allowances
     #[command(subcommand)]
     Quota(quota::Command),
+    #[command(flatten)]
+    Ban(ban::Command),
+    /// List present and recent floods of defended pools
+    Attacks,
     /// Rehearse an overload of a pool, and report what each rule lost
     Inject(inject::Arguments),
     /// Show what would become of a packet, without charging it
@@ -120,6 +127,8 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Top => top::run(global),
         Command::Events => events::run(global),
         Command::Quota(command) => command.run(global),
+        Command::Ban(command) => command.run(global),
+        Command::Attacks => attacks::run(global),
         Command::Inject(arguments) => arguments.run(global),
         Command::Explain(arguments) => arguments.run(global),
         Command::Simulate(arguments) => arguments.run(global),

@@ -13,6 +13,7 @@ use super::{
     flags::{RuleFlags, policy_from, refuse_beside_config},
     global::Global,
     output::say,
+    total::TotalFlags,
 };
 #[cfg(feature = "fleet")]
 use crate::fleet::membership::Membership;
@@ -62,12 +63,14 @@ pub struct Run {
     replace_qdisc: bool,
     #[command(flatten)]
     rule: RuleFlags,
+    #[command(flatten)]
+    total: TotalFlags,
 }
 
 impl Run {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => refuse_beside_config(&self.rule)
+            Some(file) => refuse_beside_config(&self.rule, &self.total)
                 .map_err(Into::into)
                 .and_then(|()| policy_from(file))?,
             None => self.policy_of_flags()?,
@@ -107,7 +110,8 @@ impl Run {
             hook,
             replace_qdisc: self.replace_qdisc,
         });
-        let policy = self.rule.policy(interfaces.collect(), settings, host::lack_of_fq)?;
+        let policy =
+            self.rule.policy(&self.total, interfaces.collect(), settings, host::lack_of_fq)?;
         self.interfaces
             .iter()
             .filter(|name| name.is_literal())
@@ -136,7 +140,7 @@ pub fn detach(global: &Global) -> Result<()> {
     interfaces.dedup();
     // The limits go first, so that nothing is counted after the save.
     leftovers::detach(run_dir.path())?;
-    match daemon::save_quotas(&run_dir, &global.data_dir()) {
+    match daemon::save_state(&run_dir, &global.data_dir()) {
         Err(error) if error.is::<daemon::NotSaved>() => {
             bail!("{error:#}; {}", daemon::KEPT_IN_THE_KERNEL)
         }

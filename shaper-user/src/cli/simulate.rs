@@ -6,11 +6,12 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
-    Global,
+    Global, attacks, ban,
     flags::{RuleFlags, policy_from, refuse_beside_config},
     flows,
     output::{Table, say},
     stats,
+    total::TotalFlags,
 };
 use crate::{
     policy::{
@@ -40,15 +41,18 @@ pub struct Arguments {
     top: usize,
     #[command(flatten)]
     rule: RuleFlags,
+    #[command(flatten)]
+    total: TotalFlags,
 }
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => refuse_beside_config(&self.rule)
+            Some(file) => refuse_beside_config(&self.rule, &self.total)
                 .map_err(Into::into)
                 .and_then(|()| policy_from(file))?,
             None => self.rule.policy(
+                &self.total,
                 vec![Interface { name: Glob("*".into()), hook: Hook::Auto, replace_qdisc: false }],
                 Settings::default(),
                 || None,
@@ -103,6 +107,12 @@ fn warnings(flaws: &Flaws, report: &Report) -> impl Iterator<Item = String> {
 fn describe(report: &Report) -> String {
     let mut text = format!("{} over {:.3} s\n\n", counted(report.packets, "frame"), report.seconds);
     text += &stats::describe(&report.stats, None);
+    if !report.attacks.is_empty() {
+        text += &format!("\n\n{}", attacks::describe(&report.attacks).trim_end());
+    }
+    if report.bans.count > 0 {
+        text += &format!("\n\n{}", ban::describe(&report.bans).trim_end());
+    }
     let mut needs = Table::new(["RULE", ">RATE", ">CAPACITY", ">DROPS NOTHING FROM"]);
     let mut worst = Vec::from_iter(
         report.stats.rules.iter().filter_map(|rule| Some((rule, rule.need.as_ref()?))),

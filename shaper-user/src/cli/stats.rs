@@ -145,6 +145,7 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     };
     text += &format!("unmatched: {}", amount(stats.unmatched));
     for (what, count) in [
+        ("banned", stats.banned),
         ("exempt", stats.exempt),
         ("malformed", stats.malformed),
         ("with no slot for a quota", stats.without_quota_slot),

@@ -4,7 +4,7 @@ use std::{
     io::Write,
     os::unix::net::UnixStream,
     sync::{
-        Arc, Weak,
+        Arc, Mutex, MutexGuard, Weak,
         atomic::{AtomicBool, Ordering},
         mpsc::Sender,
     },
@@ -17,8 +17,9 @@ use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
 use super::desired_state::{Edit, Outcome};
-use super::quota_sync::QuotaSync;
+use super::{bans::Bans, quota_sync::QuotaSync};
 use crate::{
+    attacks::Tracker,
     datapath::{Attachment, view::View},
     host,
     policy::syntax::{fields::Patch, quantity::Time, values::OnExit},
@@ -124,6 +125,8 @@ pub struct Handle {
     pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
     pub(super) events: Events,
     pub(super) quotas: Arc<QuotaSync>,
+    pub bans: Arc<Bans>,
+    pub(super) attacks: Arc<Mutex<Tracker>>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
 }
@@ -141,6 +144,10 @@ impl Handle {
 
     pub fn quota_status(&self) -> QuotaStatus {
         self.quotas.status()
+    }
+
+    pub fn attacks(&self) -> MutexGuard<'_, Tracker> {
+        self.attacks.lock().expect("following attacks does not panic")
     }
 
     pub fn announce(&self, event: Event) {

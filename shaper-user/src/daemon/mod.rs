@@ -1,6 +1,8 @@
 //! The daemon's life: it takes the run directory, starts its helpers, obeys, and leaves.
 
+pub mod bans;
 mod control_loop;
+mod defence;
 pub mod desired_state;
 mod enforcer;
 pub mod handle;
@@ -31,12 +33,17 @@ use tracing::info;
 pub use self::quota_sync::NotSaved;
 pub use self::start::Start;
 use self::{
+    bans::{Bans, SavedBans},
     control_loop::Daemon,
     handle::{EventReceiver, Events, Handle, RescanFlag},
     quota_sync::QuotaSync,
 };
 use crate::{
-    datapath::{Datapath, Options, Witness, attach::leftovers, bpf::pins::Pins},
+    datapath::{
+        Datapath, Options, Witness,
+        attach::leftovers,
+        bpf::{ban_tables::BanTables, pins::Pins},
+    },
     host,
     policy::{Policy, model::settings::Listen, syntax::values::OnExit},
     state::{lock::Lock, policy_store::PolicyStore, run_dir::RunDir},
@@ -81,7 +88,13 @@ pub fn run<T>(
     let all_events = events.subscribe();
     // A port that is taken must not come to light after the limits have changed.
     let started = verify().and_then(|()| listen_for_metrics(&start.policy)).and_then(|metrics| {
+        let saved_bans = SavedBans::load(&start.data_dir)?;
         let (mut enforcer, quota_sync) = start.enforce(&mut store, events)?;
+        let bans = Arc::new(Bans::restore(
+            saved_bans,
+            &enforcer.snapshot().view,
+            enforcer.events.clone(),
+        )?);
         let _within_runtime = executor.enter();
         enforcer.datapath.take_diagnostics().map(signals::forward).transpose()?;
         let handle = Handle {
@@ -90,16 +103,21 @@ pub fn run<T>(
             events: enforcer.events.clone(),
             fleet: watch::Sender::new(None),
             quotas: quota_sync.clone(),
+            bans: bans.clone(),
+            attacks: Arc::default(),
         };
         tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
+        tokio::spawn(defence::watch(handle.clone()));
+        let daemon = handle.clone();
+        thread::spawn(move || daemon.bans.keep_up(&daemon));
         tokio::spawn(signals::follow_calendar(handle.clone()));
         let (saver, daemon) = (quota_sync.clone(), handle.clone());
         thread::spawn(move || saver.keep_saving(|| daemon.refresh_calendar()));
         sockets.send(lock.listen()?)?;
-        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, quota_sync))
+        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, quota_sync, bans))
     });
-    let (clients, enforcer, quota_sync) = match started {
+    let (clients, enforcer, quota_sync, bans) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
         Ok(started) => started,
@@ -111,12 +129,17 @@ pub fn run<T>(
     let (on_exit, mut enforcer) = (daemon.obey(&tasks, &rescan), daemon.enforcer);
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     drop(clients);
+    let policy = enforcer.snapshot().view.policy.clone();
+    let save = || {
+        let quotas = quota_sync.save();
+        bans.save_all(&policy).and(quotas)
+    };
     if on_exit == OnExit::Keep && enforcer.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
-        return quota_sync.save();
+        return save();
     }
     enforcer.datapath.wiring.detach_all()?;
-    let saved = quota_sync.save();
+    let saved = save();
     if enforcer.snapshot().pinned {
         saved.as_ref().map_err(|error| anyhow!("{error:#}; {KEPT_IN_THE_KERNEL}"))?;
     }
@@ -126,17 +149,17 @@ pub fn run<T>(
     saved
 }
 
-pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps what quotas have counted for the next start or `shaper detach`";
+pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps the bans and what quotas have counted for the next start or `shaper detach`";
 
-/// Saves what quotas have counted with no daemon there. The caller holds the run directory's lock.
-pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
+/// Saves the bans that rules have made, and what quotas have counted, with no daemon there. The caller holds the run directory's lock.
+pub fn save_state(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let (Some(pins), Some(desired)) =
         (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).restore(None)?)
     else {
         return Ok(());
     };
     let policy = desired.policy();
-    if !policy.has_quotas() {
+    if !policy.has_quotas() && !BanTables::are_pinned(&pins) {
         return Ok(());
     }
     let view = Datapath::open(
@@ -146,6 +169,11 @@ pub fn save_quotas(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
         Options::default(),
     )?
     .inspect(policy)?;
+    let save_bans =
+        || Bans::restore(SavedBans::load(data_dir)?, &view, Events::new())?.save_all(policy);
+    if BanTables::are_pinned(&pins) {
+        save_bans().context(NotSaved)?;
+    }
     let quota_sync = QuotaSync::new(data_dir)?;
     quota_sync.before_switch(&view).context(NotSaved)?;
     quota_sync.after_switch(Some(&Arc::new(view)));

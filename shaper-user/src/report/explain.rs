@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use shaper_common::{
     abi::{
+        ban::Prefix,
         counters::Verdict,
         key::{Field, Key, traits},
         time::TICKS_PER_SECOND,
@@ -12,7 +13,10 @@ use shaper_common::{
     parse::{Packet, protocol},
 };
 
-use super::{flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse, status::Limit};
+use super::{
+    bans::BanReport, flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse,
+    status::Limit,
+};
 use crate::{
     datapath::view::{View, machines::InProcess},
     policy::{
@@ -71,10 +75,18 @@ pub struct Explanation {
     pub reason: Option<String>,
     /// The pool that is the cause, if the reason is `pool` or `shed`.
     pub dropped_by: Option<String>,
+    /// The cause, if the reason is `banned`.
+    #[serde(default)]
+    pub ban: Option<BanReport>,
 }
 
 impl Question {
-    pub fn answer(&self, view: &View, moment: Moment) -> Result<Explanation, Problems> {
+    /// With the prefix of the ban that drops the packet, which only the daemon can describe.
+    pub fn answer(
+        &self,
+        view: &View,
+        moment: Moment,
+    ) -> Result<(Explanation, Option<Prefix>), Problems> {
         let now = moment.ticks;
         let interface = self.interface(view)?;
         let mut packet = self.packet(interface.map_or(0, |it| it.0))?;
@@ -95,13 +107,26 @@ impl Question {
             verdict: "pass".into(),
             reason: None,
             dropped_by: None,
+            ban: None,
         };
         let machine = InProcess::dry_run(view, now);
+        let ruling = machine.decide(&mut packet);
+        explanation.delay_seconds =
+            ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
+        explanation.reason =
+            (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
+        if matches!(ruling.verdict, Verdict::Pool | Verdict::Shed) {
+            let slot = machine.last_job().culprit(&view.compiled()).map(|level| level.slot);
+            let culprit = slot.and_then(|slot| view.pool_at(slot));
+            explanation.dropped_by = culprit.map(|(pool, _)| view.policy.pools[pool].name.clone());
+        }
+        explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
+        let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
         let found = machine.with_side(&packet.key, |side| {
             let flow = side.flow_of(&machine, &packet.key);
             (Id(side.entry.id), side.index as usize, flow, side.tag(view.header(), &flow))
         });
-        let Some((id, index, flow, tag)) = found else { return Ok(explanation) };
+        let Some((id, index, flow, tag)) = found else { return Ok((explanation, banned)) };
         let (entry, compiled) = view.entry(id).expect("what is compiled is in the policy");
         let config = entry.config;
         explanation.rule = Some(entry.name.into());
@@ -129,18 +154,7 @@ impl Question {
             });
             (explanation.pool, explanation.parents) = (path.next(), path.collect());
         }
-        let ruling = machine.decide(&mut packet);
-        explanation.delay_seconds =
-            ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
-        explanation.reason =
-            (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
-        if matches!(ruling.verdict, Verdict::Pool | Verdict::Shed) {
-            let slot = machine.last_job().culprit(&view.compiled()).map(|level| level.slot);
-            let culprit = slot.and_then(|slot| view.pool_at(slot));
-            explanation.dropped_by = culprit.map(|(pool, _)| view.policy.pools[pool].name.clone());
-        }
-        explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
-        Ok(explanation)
+        Ok((explanation, banned))
     }
 
     fn interface<'a>(&self, view: &'a View) -> Result<Option<&'a (u32, String)>, Problems> {

@@ -1,14 +1,10 @@
 //! The keys of buckets and quotas, as people read and write them.
 
-use std::{
-    fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-};
+use std::fmt;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
-use shaper_common::abi::key::{Address, Field, Key, family};
+use shaper_common::abi::key::{Address, Field, Key};
 
 use crate::{
     datapath::{memory::interface_ids::interface_id, view::View},
@@ -17,7 +13,7 @@ use crate::{
         diff::plain,
         syntax::{
             problems::Problems,
-            ranges::{halves, locate},
+            ranges::{halves, locate, net_at},
             values::{Net, Per, Proto, items},
         },
     },
@@ -30,18 +26,9 @@ pub struct FlowKey(pub Map<String, Json>);
 impl FlowKey {
     pub fn new(view: &View, entry: PolicyEntry, key: &Key) -> Self {
         let scope = &entry.config.scope;
-        let net = |[high, low]: Address| {
-            let (address, prefix) = match key.get(Field::FAMILY) {
-                family::V4 => {
-                    (IpAddr::from(Ipv4Addr::from_bits((high >> 32) as u32)), scope.prefix4)
-                }
-                family::V6 => (
-                    Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
-                    scope.prefix6,
-                ),
-                _ => return None,
-            };
-            Some(Net(IpNet::new(address, prefix as u8).ok()?.trunc()).to_string().into())
+        let net = |address: Address| {
+            let len = if key.is_v6() { scope.prefix6 } else { scope.prefix4 };
+            Some(Net(net_at(key.get(Field::FAMILY), address, len)?).to_string().into())
         };
         let value = |part| match part {
             Per::Src => net(key.src),

@@ -1,5 +1,7 @@
 //! What shaper tells about itself. These types are the JSON of the API and of `--json`.
 
+pub mod attacks;
+pub mod bans;
 pub mod events;
 pub mod explain;
 pub mod flows;

@@ -159,7 +159,7 @@ fn share(view: &View, index: usize, side: usize, now: Ticks) -> Option<f64> {
         is_congested |= pool.is_fair() && state.is_congested(now);
         let is_queue = view.pool_limits(index, side).revision.has(Revision::QUEUE);
         let is_sharing = pool.is_fair() && state.is_contended(now) && (is_queue || is_congested);
-        share = is_sharing.then(|| available * ONE as f64 / state.stretch.get().max(ONE) as f64);
+        share = is_sharing.then(|| available * ONE as f64 / state.base() as f64);
         passed_on = (pool.is_fair() && !state.is_contended(now)).then_some(available);
         unit = Some(rate.unit);
     }

@@ -30,6 +30,9 @@ pub struct Stats {
     pub unmatched: Count,
     /// No rule could apply: ARP, neighbour discovery and the like.
     pub exempt: Count,
+    /// Dropped by bans, ahead of any rule.
+    #[serde(default)]
+    pub banned: Count,
     /// These are also counted where they matched.
     pub malformed: Count,
     /// Buckets that lost their slot before they were empty.
@@ -191,6 +194,7 @@ impl Stats {
                 .collect(),
             unmatched: count(HostCounter::Unmatched),
             exempt: count(HostCounter::Exempt),
+            banned: count(HostCounter::Banned),
             malformed: count(HostCounter::Malformed),
             evictions: count(HostCounter::Evicted).packets,
             without_quota_slot: count(HostCounter::NoQuotaSlot),

@@ -21,6 +21,7 @@ use shaper_common::{
 use self::capture::Frame;
 pub use self::capture::{Flaws, peek_start};
 use crate::{
+    attacks::{PERIOD, Tracker},
     datapath::view::{View, machines::InProcess},
     policy::{
         Policy, PolicyEntry,
@@ -33,6 +34,8 @@ use crate::{
     },
     report::{
         Count,
+        attacks::Attack,
+        bans::{Bans, automatic},
         flows::{Flow, fill_of},
         key::FlowKey,
         stats::{Need, Stats},
@@ -54,6 +57,10 @@ pub struct Report {
     pub seconds: f64,
     /// Frames whose headers the capture lacks in part.
     pub headers_cut: u64,
+    pub attacks: Vec<Attack>,
+    /// Those that rules have made, with the time that is left when the capture ends.
+    #[serde(flatten)]
+    pub bans: Bans,
 }
 
 #[derive(Serialize)]
@@ -101,6 +108,8 @@ pub struct Simulation<'a> {
     sweep_at: usize,
     /// The highest peak among forgotten flows, by owner.
     peaks: HashMap<(u64, usize), Ticks>,
+    tracker: Tracker,
+    next_look: Ticks,
     first_ns: Option<i128>,
     packets: u64,
     headers_cut: u64,
@@ -123,6 +132,8 @@ impl<'a> Simulation<'a> {
             shadows: HashMap::default(),
             sweep_at: FLOWS_REMEMBERED,
             peaks: HashMap::default(),
+            tracker: Tracker::default(),
+            next_look: 0,
             first_ns: None,
             packets: 0,
             headers_cut: 0,
@@ -146,6 +157,12 @@ impl<'a> Simulation<'a> {
         let since_start = ns.map_or(0, |ns| ns - *self.first_ns.get_or_insert(ns));
         let since_start = since_start.saturating_mul(TICKS_PER_NS.into());
         let now = since_start.clamp(self.machine.now.get().into(), LATEST.into()) as Ticks;
+        // After a gap in the capture, the last looks before this packet are enough to end any attack.
+        self.next_look = self.next_look.max(now.saturating_sub(16 * PERIOD));
+        while self.next_look <= now && self.view.memory.sources.get(0).is_some() {
+            self.tracker.look(self.view, self.moment(self.next_look));
+            self.next_look += PERIOD;
+        }
         self.machine.now.set(now);
         envelope.interface = INTERFACE;
         let mut packet = Packet::parse(bytes, &envelope);
@@ -161,10 +178,15 @@ impl<'a> Simulation<'a> {
             u64::from(packet.notes & Packet::MALFORMED != 0 && bytes.len() < envelope.len as usize);
 
         let ruling = self.machine.decide(&mut packet);
-        if packet.notes & Packet::EXEMPT == 0 {
+        if packet.notes & Packet::EXEMPT == 0 && ruling.verdict != Verdict::Banned {
             self.shadow(&packet, ruling.verdict, now);
         }
         ruling
+    }
+
+    fn moment(&self, ticks: Ticks) -> Moment {
+        let ns = self.first_ns.unwrap_or(0).saturating_add((ticks / TICKS_PER_NS).into());
+        Moment { ticks, wall: Timestamp::from_nanosecond(ns).unwrap_or_default() }
     }
 
     fn shadow(&mut self, packet: &Packet, verdict: Verdict, now: Ticks) {
@@ -241,7 +263,11 @@ impl<'a> Simulation<'a> {
             Some(SimulatedFlow { flow, smallest_capacity })
         });
         let seconds = now as f64 / TICKS_PER_SECOND as f64;
+        let (end, bans) = (self.moment(now), self.machine.bans().into_iter());
+        let describe = automatic(&view.policy, end);
         Report {
+            attacks: self.tracker.attacks().attacks,
+            bans: Bans::of(bans.map(|(prefix, ban)| (prefix, describe(ban))).collect(), top, end),
             stats,
             flows: flows.collect(),
             packets: self.packets,

@@ -1,7 +1,9 @@
 //! All that shaper writes to disk. `docs/operations.md` lists the files and their versions.
 
+pub mod ban_store;
 mod checksum;
 pub mod database;
+mod deadline;
 pub mod desired;
 pub mod lock;
 pub mod netns_owner;

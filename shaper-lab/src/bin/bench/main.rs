@@ -2,6 +2,7 @@
 //! its baseline from the same run. `cargo xtask bench` builds and starts it.
 
 mod daemon;
+mod defence;
 mod delay;
 mod fair;
 mod fleet;
@@ -33,6 +34,8 @@ const PARTS: &[Part] = &[
     ("stages", program::stages_and_watching),
     ("tcp", tcp::policing),
     ("fair", fair::policing),
+    ("floods", defence::floods),
+    ("bans", defence::bans),
     ("fleet", fleet::one_change),
 ];
 
@@ -43,7 +46,7 @@ const VM_PARTS: &[Part] = &[
     ("fair-delay", fair::delaying),
 ];
 
-/// Arguments such as `row=mix,crowd`, which narrow the parts `fair` and `fair-delay`.
+/// Arguments such as `row=mix,crowd`, which narrow the parts `fair`, `fair-delay` and `floods`.
 const OPTIONS: [&str; 5] = ["row", "limiter", "rtt", "seconds", "at-once"];
 
 #[derive(Clone)]

@@ -25,6 +25,7 @@ const ROW: Duration = Duration::from_millis(500);
 /// At [`FRAME_BYTES`].
 const PACKETS_PER_MBIT: f64 = 100.0;
 const CHARACTERS_PER_MBIT: f64 = 2.0;
+const FORGED_FROM: Duration = Duration::from_millis(1500);
 /// Wide enough for a busy machine, where the sender is sometimes late.
 const TOLERANCE: f64 = 0.1;
 
@@ -41,10 +42,12 @@ struct Sender {
     offered_mbit: f64,
     /// What is to arrive once the buckets have filled.
     expected_mbit: f64,
+    /// It starts late, and each of its packets has another source.
+    is_forged: bool,
 }
 
 const fn sender(name: &'static str, offered_mbit: f64, expected_mbit: f64) -> Sender {
-    Sender { name, offered_mbit, expected_mbit }
+    Sender { name, offered_mbit, expected_mbit, is_forged: false }
 }
 
 const SCENES: &[Scene] = &[
@@ -73,6 +76,16 @@ const SCENES: &[Scene] = &[
         rules: "[[pool]]\nname = 'q'\nrate = '8mbit'\n[[rule]]\nname = 'tenants'\nper = 'dport'\npool = 'q'",
         rows: 9,
         senders: &[sender("modest", 5.0, 4.0), sender("greedy", 16.0, 4.0)],
+    },
+    Scene {
+        title: "shaper run receiver --rate 4mbit --defend   a client keeps its packets through a forged flood",
+        rules: "[[pool]]\nname = 'total'\nrate = '4mbit'\ncapacity = '1s'\ndefend = true
+                [[rule]]\nname = 'default'\nper = 'src'\npool = 'total'",
+        rows: 10,
+        senders: &[
+            sender("client", 2.0, 2.0),
+            Sender { is_forged: true, ..sender("forged", 16.0, 2.0) },
+        ],
     },
     Scene {
         title: "shaper set default --action delay     what is too fast waits its turn",
@@ -153,6 +166,7 @@ impl Scene {
     fn exchange(&self, stage: &Stage, elapsed: Duration, tallies: &mut [Tally]) -> Result<()> {
         let mut payload = [0; FRAME_BYTES - HEADER_BYTES];
         for ((sender, (from, to)), tally) in self.senders.iter().zip(&stage.sockets).zip(tallies) {
+            let elapsed = elapsed.saturating_sub(FORGED_FROM * sender.is_forged.into());
             loop {
                 while to.recv(&mut payload).is_ok() {
                     tally.received += 1;
@@ -162,7 +176,7 @@ impl Scene {
                 {
                     break;
                 }
-                from.send(&payload)?;
+                stage::send(from, &payload, sender.is_forged.then_some(tally.sent))?;
                 tally.sent += 1;
             }
         }

@@ -3,6 +3,7 @@
 //! Nothing here has a name or a pin, so all of it goes with the process, however that ends.
 
 use std::{
+    io::IoSlice,
     net::{Ipv4Addr, UdpSocket},
     os::fd::AsRawFd,
     sync::Arc,
@@ -10,7 +11,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::{
+    libc::{in_addr, in_pktinfo},
+    sys::socket::{ControlMessage, MsgFlags, sendmsg, setsockopt, sockopt},
+};
 use rtnetlink::{LinkUnspec, LinkVeth};
 
 use crate::{
@@ -21,6 +25,8 @@ use crate::{
 
 const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+/// Forged sources lie in its subnet, or a filter on reverse paths might drop them.
+const FORGERS_NEIGHBOUR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const PORTS: [u16; 2] = [5001, 5002];
 const BUFFER_BYTES: usize = 16 << 20;
 
@@ -44,18 +50,19 @@ impl Stage {
                 let moved = LinkUnspec::new_with_name("receiver").setns_by_fd(receiver.as_raw_fd());
                 handle.link().set(moved.build()).execute().await
             })?;
-            bring_up(&netlink, "sender", SENDER)?;
+            bring_up(&netlink, "sender", &[SENDER])?;
             PORTS
                 .iter()
                 .map(|port| Ok(UdpSocket::bind((SENDER, *port))?))
                 .collect::<Result<Vec<_>>>()
         });
         let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
-        bring_up(&Netlink::open()?, "receiver", RECEIVER)?;
+        bring_up(&Netlink::open()?, "receiver", &[RECEIVER, FORGERS_NEIGHBOUR])?;
         let sockets = senders.into_iter().zip(PORTS).map(|(sender, port)| {
             let receiver = UdpSocket::bind((RECEIVER, port))?;
             sender.connect((RECEIVER, port))?;
             receiver.set_nonblocking(true)?;
+            setsockopt(&sender, sockopt::IpTransparent, &true)?;
             // A queue holds on to its sender's buffer, and empties into the receiver's in one go.
             setsockopt(&sender, sockopt::SndBufForce, &BUFFER_BYTES)?;
             setsockopt(&receiver, sockopt::RcvBufForce, &BUFFER_BYTES)?;
@@ -75,7 +82,24 @@ impl Stage {
     }
 }
 
-fn bring_up(netlink: &Netlink, name: &str, address: Ipv4Addr) -> Result<()> {
+/// Sends from the socket's own address, or from the one with the number `forged`.
+pub fn send(socket: &UdpSocket, payload: &[u8], forged: Option<u64>) -> Result<()> {
+    let address =
+        |number: u64| in_addr { s_addr: (FORGERS_NEIGHBOUR.to_bits() + 1 + number as u32).to_be() };
+    let source =
+        forged.map(address).map(|it| in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: it, ipi_addr: it });
+    let control = source.as_ref().map(ControlMessage::Ipv4PacketInfo);
+    sendmsg::<()>(
+        socket.as_raw_fd(),
+        &[IoSlice::new(payload)],
+        control.as_slice(),
+        MsgFlags::empty(),
+        None,
+    )?;
+    Ok(())
+}
+
+fn bring_up(netlink: &Netlink, name: &str, addresses: &[Ipv4Addr]) -> Result<()> {
     let index = netlink
         .devices()?
         .into_iter()
@@ -83,7 +107,9 @@ fn bring_up(netlink: &Netlink, name: &str, address: Ipv4Addr) -> Result<()> {
         .context("the veth is gone")?
         .index;
     Ok(netlink.with(async |handle| {
-        handle.address().add(index, address.into(), 24).execute().await?;
+        for address in addresses {
+            handle.address().add(index, (*address).into(), 15).execute().await?;
+        }
         handle.link().set(LinkUnspec::new_with_index(index).up().build()).execute().await
     })?)
 }

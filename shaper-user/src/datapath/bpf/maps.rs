@@ -5,8 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData};
 use shaper_common::abi::{
+    ban::Origin,
     bucket::Revision,
     counters::{Counter, CounterLine},
+    defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
     flows::{Set, Tag},
     key::Secret,
     quota::QuotaSet,
@@ -17,6 +19,7 @@ use shaper_common::abi::{
 };
 
 use super::{
+    ban_tables::BanTables,
     pages::{Pages, side_by_side},
     pinned::{Pinned, Shape, duplicate},
     programs::Programs,
@@ -44,6 +47,8 @@ pub struct Maps {
     counters: Vec<Pages<CounterLine>>,
     pools: Pages<PoolState>,
     nodes: Pages<NodeSet>,
+    sources: Pages<SourceSet>,
+    strikes: Pages<SourceSet>,
     quotas: QuotaTables,
     pinned: Pinned,
     /// The pins of flow tables of other sizes, which an earlier daemon's programs may still be using.
@@ -62,6 +67,14 @@ impl Maps {
         let rules = Pages::open((map("RULES")?, 0), SLOTS_PER_PAGE, pinned, "rules")?;
         let pools = Pages::open((map("POOLS")?, 0), POOLS_PER_PAGE, pinned, "pools")?;
         let nodes = Pages::open((map("NODES")?, 0), NODE_SETS_PER_PAGE, pinned, "nodes")?;
+        let sources = Pages::open((map("SOURCES")?, 0), SOURCE_SETS_PER_PAGE, pinned, "sources")?;
+        let strikes = Pages::open(
+            (map("SOURCES")?, MAX_SOURCE_PAGES),
+            SOURCE_SETS_PER_PAGE,
+            pinned,
+            "strikes",
+        )?;
+        let host = Arc::new(Region::of_map(&map("HOST")?, 1)?);
         let plane = |plane| {
             Pages::open(
                 (map("COUNTERS")?, plane * MAX_PAGES),
@@ -77,9 +90,12 @@ impl Maps {
             counters: Vec::new(),
             pools: pools.mapped.clone(),
             nodes: nodes.mapped.clone(),
+            sources: sources.mapped.clone(),
+            strikes: strikes.mapped.clone(),
+            bans: Some(BanTables::open(map("BANS")?, pinned, host.clone())?.into()),
             quotas: None,
             cpus: Region::of_map(&map("CPUS")?, dimensions.cpus as usize)?.into(),
-            host: Region::of_map(&map("HOST")?, 1)?.into(),
+            host,
             fragments: Region::of_map(&map("FRAGMENTS")?, FRAGMENT_SLOTS as usize)?.into(),
             names: Names::default(),
         };
@@ -94,6 +110,8 @@ impl Maps {
             counters,
             pools,
             nodes,
+            sources,
+            strikes,
             quotas,
             pinned,
             outgrown_flows,
@@ -107,6 +125,8 @@ impl Maps {
             growth(&mut self.rules, lengths.slots),
             growth(&mut self.pools, lengths.pool_slots),
             growth(&mut self.nodes, lengths.node_sets),
+            growth(&mut self.sources, lengths.source_sets),
+            growth(&mut self.strikes, lengths.strike_sets),
         ];
         side_by_side(planes.chain(others).flatten())
             .context("the kernel has no room for more rules")?;
@@ -114,6 +134,11 @@ impl Maps {
         memory.counters = self.counters.iter().map(|plane| plane.mapped.clone()).collect();
         (memory.rules, memory.pools, memory.nodes) =
             (self.rules.mapped.clone(), self.pools.mapped.clone(), self.nodes.mapped.clone());
+        (memory.sources, memory.strikes) =
+            (self.sources.mapped.clone(), self.strikes.mapped.clone());
+        if let Some(bans) = memory.bans.as_ref().filter(|_| lengths.strike_sets > 0) {
+            bans.provide(Origin::Automatic)?;
+        }
         if let Some(order) = lengths.quota_order.filter(|_| memory.quotas.is_none()) {
             let (table, outgrown) = self.quotas.open(order)?;
             (memory.quotas, self.outgrown_quotas) = (Some(table), outgrown);

@@ -64,7 +64,7 @@ impl<T: Words + Send + Sync> Pages<T> {
     }
 
     fn add(&self, number: u32) -> Result<MapData> {
-        let page = sys::create_array(size_of::<T>(), self.mapped.per_page(), MAPPABLE)?;
+        let page = sys::create_map(Shape::array::<T>(self.mapped.per_page()), MAPPABLE)?;
         self.insert(number, &page)?;
         Ok(page)
     }

@@ -19,13 +19,19 @@ use crate::host::folder::names;
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub kind: MapType,
+    pub key_size: usize,
     pub value_size: usize,
     pub entries: Option<u32>,
 }
 
 impl Shape {
     pub fn array<T>(len: u32) -> Self {
-        Self { kind: MapType::Array, value_size: size_of::<T>(), entries: Some(len) }
+        Self {
+            kind: MapType::Array,
+            key_size: size_of::<u32>(),
+            value_size: size_of::<T>(),
+            entries: Some(len),
+        }
     }
 
     pub fn of_maps(len: u32) -> Self {
@@ -63,7 +69,7 @@ impl Pinned {
         self.path(name).filter(|pin| pin.exists()).map(|pin| open(&pin, shape)).transpose()
     }
 
-    /// Opens a map, or else makes an array, lets `prepare` see to it, and pins it.
+    /// Opens a map, or else makes it, lets `prepare` see to it, and pins it.
     pub fn open_or_create(
         &self,
         name: &str,
@@ -74,7 +80,7 @@ impl Pinned {
         let map = match self.open(name, shape)? {
             Some(map) => map,
             None => {
-                let map = sys::create_array(shape.value_size, shape.entries.unwrap_or(1), flags)?;
+                let map = sys::create_map(shape, flags)?;
                 prepare(&map)?;
                 map
             }

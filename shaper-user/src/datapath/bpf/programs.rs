@@ -10,8 +10,10 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use shaper_common::abi::{
+    ban::STRIKE_PAGES,
     compiled_policy::MAX_POLICY_PAGES,
     counters::MAX_PLANES,
+    defence::MAX_SOURCE_PAGES,
     flows::Set,
     state::{
         CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES,
@@ -130,7 +132,7 @@ impl Programs {
 }
 
 /// The maps of the object that are pinned, with the names of their pins.
-fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 12] {
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 14] {
     let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
     [
         named("GENERATION", Shape::array::<u64>(1)),
@@ -140,13 +142,12 @@ fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 12] {
         named("POOLS", Shape::of_maps(MAX_POOL_PAGES)),
         named("NODES", Shape::of_maps(MAX_NODE_PAGES)),
         named("QUOTAS", Shape::of_maps(32)),
+        named("SOURCES", Shape::of_maps(MAX_SOURCE_PAGES + STRIKE_PAGES)),
+        named("BANS", Shape::of_maps(2)),
         named("CPUS", Shape::array::<CpuState>(dimensions.cpus)),
         named("HOST", Shape::array::<HostState>(1)),
         named("FRAGMENTS", Shape::array::<FragmentSlot>(FRAGMENT_SLOTS)),
-        named(
-            "INTERFACES",
-            Shape { kind: MapType::Hash, value_size: size_of::<u32>(), entries: None },
-        ),
+        named("INTERFACES", Shape { kind: MapType::Hash, entries: None, ..Shape::array::<u32>(0) }),
         ("FLOWS", format!("flows-{}", dimensions.sets), Shape::array::<Set>(dimensions.sets)),
     ]
 }

@@ -4,15 +4,19 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
-use aya::maps::{MapData, MapType};
+use aya::maps::MapData;
+use bytemuck::Pod;
 use nix::{errno::Errno, libc};
 
+use super::pinned::Shape;
+
+pub const NO_PREALLOC: u32 = 1;
 pub const MAPPABLE: u32 = 1 << 10;
 pub const ANY_LENGTH: u32 = 1 << 12;
 
@@ -20,6 +24,7 @@ const BPF_MAP_CREATE: u32 = 0;
 const BPF_MAP_UPDATE_ELEM: u32 = 2;
 const BPF_MAP_DELETE_ELEM: u32 = 3;
 const BPF_OBJ_GET: u32 = 7;
+const BPF_MAP_LOOKUP_BATCH: u32 = 24;
 const BPF_LINK_DETACH: u32 = 34;
 
 /// # Safety
@@ -51,9 +56,10 @@ pub fn set_inner_map(outer: BorrowedFd, index: u32, inner: BorrowedFd) -> io::Re
 }
 
 /// Unlike aya's, this takes the size of a value at run time.
-pub fn create_array(value_size: usize, len: u32, flags: u32) -> anyhow::Result<MapData> {
+pub fn create_map(shape: Shape, flags: u32) -> anyhow::Result<MapData> {
+    let Shape { kind, key_size, value_size, entries } = shape;
     let mut attributes =
-        [MapType::Array as u32, size_of::<u32>() as u32, value_size as u32, len, flags];
+        [kind as u32, key_size as u32, value_size as u32, entries.unwrap_or(1), flags];
     // SAFETY: there is no pointer among these, and the result is a new descriptor.
     Ok(MapData::from_fd(unsafe { OwnedFd::from_raw_fd(bpf(BPF_MAP_CREATE, &mut attributes)?) })?)
 }
@@ -64,4 +70,46 @@ pub fn remove_inner_map(outer: BorrowedFd, index: u32) -> io::Result<()> {
     let mut attributes = Delete([outer.as_raw_fd() as u32, 0], (&raw const index) as u64);
     // SAFETY: an array of maps has four-byte keys.
     unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut attributes) }.map(drop)
+}
+
+/// All of a hash map. aya would take two calls for each entry.
+pub fn entries<K: Pod, V: Pod>(map: &MapData) -> anyhow::Result<Vec<(K, V)>> {
+    const AT_ONCE: usize = 4096;
+    #[repr(C)]
+    struct Batch {
+        from: u64,
+        next: u64,
+        keys: u64,
+        values: u64,
+        count: u32,
+        map: u32,
+    }
+    let info = map.info()?;
+    anyhow::ensure!(
+        [info.key_size(), info.value_size()].map(|it| it as usize)
+            == [size_of::<K>(), size_of::<V>()],
+        "a map has entries of another size"
+    );
+    let (mut keys, mut values) = (vec![K::zeroed(); AT_ONCE], vec![V::zeroed(); AT_ONCE]);
+    let (mut entries, mut bucket) = (Vec::new(), 0u32);
+    loop {
+        let cursor = (&raw mut bucket) as u64;
+        let mut batch = Batch {
+            from: cursor,
+            next: cursor,
+            keys: keys.as_mut_ptr() as u64,
+            values: values.as_mut_ptr() as u64,
+            count: AT_ONCE as u32,
+            map: map.fd().as_fd().as_raw_fd() as u32,
+        };
+        // SAFETY: both arrays have room for `count` entries, and a hash map's cursor is a `u32`.
+        let is_last = match unsafe { bpf(BPF_MAP_LOOKUP_BATCH, &mut batch) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+            result => result.map(|_| false)?,
+        };
+        entries.extend(keys.iter().copied().zip(values.iter().copied()).take(batch.count as usize));
+        if is_last {
+            return Ok(entries);
+        }
+    }
 }

@@ -13,8 +13,10 @@ use aya::maps::MapData;
 use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
 use shaper_common::abi::{
+    ban::Ban,
     bucket::Bucket,
     counters::CounterLine,
+    defence::SourceSet,
     flows::Set,
     quota::{QuotaSet, Usage},
     state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
@@ -48,6 +50,7 @@ macro_rules! made_of_words {
 }
 
 made_of_words!(
+    Ban,
     Bucket,
     CounterLine,
     CpuState,
@@ -58,6 +61,7 @@ made_of_words!(
     QuotaSet,
     RuleState,
     Set,
+    SourceSet,
     Usage
 );
 // SAFETY: it is an array of words.

@@ -6,7 +6,7 @@
 use bytemuck::Zeroable;
 use foldhash::{HashMap, HashSet};
 use shaper_common::{
-    abi::{compiled_policy::CompiledAction, counters::Counter, id::Id},
+    abi::{ban::STRIKE_SETS, compiled_policy::CompiledAction, counters::Counter, id::Id},
     limiter::quota_table,
 };
 
@@ -61,6 +61,12 @@ impl SlotAllocator {
             slots,
             pool_slots,
             node_sets: if has_nodes { self.entries.dimensions.node_sets } else { 0 },
+            source_sets: if policy.pools.iter().any(Pool::is_defended) {
+                Dimensions::source_sets(policy.settings.max_flows)
+            } else {
+                0
+            },
+            strike_sets: if policy.has(CompiledAction::BANS) { STRIKE_SETS } else { 0 },
             quota_order: has_quota_keys
                 .then(|| quota_table::order_for(policy.settings.max_quota_keys)),
         };

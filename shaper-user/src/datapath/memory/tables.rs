@@ -7,6 +7,7 @@ use shaper_common::{
     abi::{
         bucket::{Bucket, Revision},
         counters::{Counter, CounterLine},
+        defence::{SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Label, Set, Tag},
         key::Secret,
         quota::QuotaSet,
@@ -24,7 +25,7 @@ use super::{
     interface_ids::Names,
     region::{Paged, Region},
 };
-use crate::policy::compile::Dimensions;
+use crate::{datapath::bpf::ban_tables::BanTables, policy::compile::Dimensions};
 
 #[derive(Clone)]
 pub struct Memory {
@@ -34,6 +35,10 @@ pub struct Memory {
     pub counters: Vec<Paged<CounterLine>>,
     pub pools: Paged<PoolState>,
     pub nodes: Paged<NodeSet>,
+    pub sources: Paged<SourceSet>,
+    pub strikes: Paged<SourceSet>,
+    /// Only in the kernel.
+    pub bans: Option<Arc<BanTables>>,
     /// Once a policy has needed it.
     pub quotas: Option<Arc<Region<QuotaSet>>>,
     pub cpus: Arc<Region<CpuState>>,
@@ -48,6 +53,8 @@ pub struct Lengths {
     pub slots: u32,
     pub pool_slots: u32,
     pub node_sets: u32,
+    pub source_sets: u32,
+    pub strike_sets: u32,
     pub quota_order: Option<u32>,
 }
 
@@ -68,6 +75,9 @@ impl Memory {
             counters: planes.collect::<Result<_, _>>()?,
             pools: Paged::anonymous(POOLS_PER_PAGE, lengths.pool_slots)?,
             nodes: Paged::anonymous(NODE_SETS_PER_PAGE, lengths.node_sets)?,
+            sources: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.source_sets)?,
+            strikes: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.strike_sets)?,
+            bans: None,
             quotas: lengths
                 .quota_order
                 .map(|order| Region::anonymous(1 << order).map(Arc::new))

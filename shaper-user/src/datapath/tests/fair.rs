@@ -45,9 +45,9 @@ fn pool_with(rules: u16, fields: &str) -> String {
 
 #[track_caller]
 fn assert_shares(got: &[f64], due: &[f64], tolerance: f64) {
-    println!("{got:.2?} of {due:.2?}");
-    let is_near = |(got, due): (&f64, &f64)| (got / due - 1.0).abs() <= tolerance;
-    assert!(got.len() == due.len() && got.iter().zip(due).all(is_near), "{got:.2?}, not {due:.2?}");
+    let is_near = |(got, due): &(&f64, &f64)| (*got / *due - 1.0).abs() <= tolerance;
+    let wrong = Vec::from_iter(got.iter().zip(due).filter(|pair| !is_near(pair)).take(10));
+    assert!(got.len() == due.len() && wrong.is_empty(), "got and due: {wrong:.3?}");
 }
 
 fn rates(senders: &[Sender], seconds: Range<u64>) -> Vec<f64> {
@@ -138,6 +138,17 @@ fn a_thousand_members_get_alike(engine: Engine) {
     let jain = sum * sum / squares / 1000.0;
     println!("Jain {jain} of {sum}");
     assert!(jain >= 0.98 && sum >= 19.0, "{jain} of {sum}");
+}
+
+/// With so many, some five of them always want one set of the table of nodes.
+#[test]
+fn members_that_collide_keep_their_shares() {
+    let sections =
+        section("pool", "p", "rate = '24mbit'") + &section("rule", "a", "per = 'src'; pool = 'p'");
+    let sender = |number| Sender::steady(Frame::from_source(number).sized(100), 0.02);
+    let mut senders = Vec::from_iter((0..2400).map(sender));
+    run(&mut Rig::new(Engine::Core, &sections), &mut senders, 8);
+    assert_shares(&rates(&senders, 4..8), &[0.01; 2400], 0.2);
 }
 
 /// A share is a frame every 133 ms, so a change of it takes long to act.

@@ -9,6 +9,12 @@ macro_rules! on_every_engine {
                 super::$test(super::Engine::Core);
             }
         )*}
+        on_both_hooks!($kernel: $($test),*);
+    };
+}
+
+macro_rules! on_both_hooks {
+    ($kernel:ident: $($test:ident),* $(,)?) => {
         mod $kernel {$(
             #[test]
             #[ignore = "needs root"]
@@ -20,9 +26,11 @@ macro_rules! on_every_engine {
     };
 }
 
+mod bans;
 mod bucket;
 mod bytecode;
 mod fair;
+mod floods;
 mod matching;
 mod model;
 mod races;

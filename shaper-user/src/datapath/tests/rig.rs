@@ -7,7 +7,7 @@ use aya::{
     programs::{TestRun, TestRunOptions},
 };
 use shaper_common::{
-    abi::time::TICKS_PER_NS,
+    abi::{ban::Origin, time::TICKS_PER_NS},
     limiter::codel,
     parse::{Envelope, Packet},
 };
@@ -124,6 +124,16 @@ impl Rig {
                 .iter()
                 .flat_map(|plane| plane.iter().take(view.dimensions.reserved_slots() as usize)),
         );
+        let sources = memory.sources.iter().chain(memory.strikes.iter());
+        clear(sources.filter(|set| set.0.iter().any(|it| it.get() != 0)));
+        for (bans, origin) in
+            memory.bans.iter().flat_map(|it| Origin::ALL.map(|origin| (it, origin)))
+        {
+            bans.all(origin)
+                .unwrap()
+                .into_iter()
+                .for_each(|(prefix, _)| bans.remove(origin, prefix));
+        }
         clear(memory.fragments.iter());
         clear(memory.cpus.iter());
         clear(memory.host.iter());

@@ -3,10 +3,13 @@
 use std::cell::{Cell, Ref, RefCell};
 
 use bytemuck::Zeroable;
+use foldhash::HashMap;
 use shaper_common::{
     abi::{
+        ban::{Ban, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation},
         counters::CounterLine,
+        defence::SourceSet,
         flows::{Set, Tag},
         key::Key,
         quota::QuotaSet,
@@ -22,7 +25,7 @@ use shaper_common::{
 };
 
 use super::whole::View;
-use crate::datapath::memory::region::Words;
+use crate::datapath::{bpf::ban_tables::BanReading, memory::region::Words};
 
 /// It has one CPU, and a clock that its user sets.
 pub struct InProcess<'a> {
@@ -30,6 +33,8 @@ pub struct InProcess<'a> {
     pub now: Cell<Ticks>,
     matches: Vec<[Word; 2]>,
     job: RefCell<Job>,
+    /// Those that it has made, or has copied from the kernel. None is ever removed.
+    bans: RefCell<HashMap<(Origin, Prefix), Box<Ban>>>,
     /// Only in a dry run.
     copies: Option<RefCell<Copies>>,
 }
@@ -41,7 +46,7 @@ impl<'a> InProcess<'a> {
     /// Charges the view's own memory. `matches` is a power of two.
     pub fn replay(view: &'a View, matches: u32) -> Self {
         let (matches, job) = (bytemuck::zeroed_vec(matches as usize), Job::zeroed().into());
-        Self { view, now: Cell::new(0), matches, job, copies: None }
+        Self { view, now: Cell::new(0), matches, job, bans: RefCell::default(), copies: None }
     }
 
     /// Works on copies of what it touches, and so charges nothing.
@@ -67,6 +72,20 @@ impl<'a> InProcess<'a> {
     /// That of the last packet that went through the stages.
     pub fn last_job(&self) -> Ref<'_, Job> {
         self.job.borrow()
+    }
+
+    /// Those that a replay has made, ended or not.
+    pub fn bans(&self) -> Vec<(Prefix, BanReading)> {
+        let read = |ban: &Ban| {
+            bytemuck::cast(std::array::from_fn::<_, 5, _>(|index| ban.words()[index].get()))
+        };
+        self.bans.borrow().iter().map(|((_, prefix), ban)| (*prefix, read(ban))).collect()
+    }
+
+    fn put_ban(&self, origin: Origin, prefix: Prefix, words: [u64; 5]) {
+        let mut bans = self.bans.borrow_mut();
+        let ban = bans.entry((origin, prefix)).or_default();
+        ban.words().iter().zip(words).for_each(|(word, value)| word.set(value));
     }
 
     fn record<'r, T: Words>(&'r self, original: Option<&'r T>) -> Option<&'r T> {
@@ -110,6 +129,28 @@ impl Machine for InProcess<'_> {
 
     fn quotas(&self, _: u32, index: u32) -> Option<&QuotaSet> {
         self.record(self.view.memory.quotas.as_ref()?.get(index as usize))
+    }
+
+    fn sources(&self, index: u32) -> Option<&SourceSet> {
+        self.record(self.view.memory.sources.get(index))
+    }
+
+    fn strikes(&self, index: u32) -> Option<&SourceSet> {
+        self.record(self.view.memory.strikes.get(index))
+    }
+
+    fn ban(&self, origin: Origin, prefix: &Prefix) -> Option<&Ban> {
+        if let Some(ban) = self.view.memory.bans.as_ref().and_then(|it| it.get(origin, *prefix)) {
+            self.put_ban(origin, *prefix, bytemuck::cast(ban));
+        }
+        let ban: *const Ban = &**self.bans.borrow().get(&(origin, *prefix))?;
+        // SAFETY: its box stays where it is for as long as `self` lives, and changes only through atomics.
+        Some(unsafe { &*ban })
+    }
+
+    fn add_ban(&self, prefix: &Prefix, ban: [u64; 5]) -> bool {
+        self.put_ban(Origin::Automatic, *prefix, ban);
+        true
     }
 
     fn fragments(&self, index: u32) -> Option<&FragmentSlot> {

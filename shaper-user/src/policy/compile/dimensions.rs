@@ -2,6 +2,7 @@
 
 use shaper_common::{
     abi::{
+        defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE},
         flows::WAYS,
         id::Id,
         state::{MAX_NODE_PAGES, NODE_SETS_PER_PAGE},
@@ -25,6 +26,11 @@ impl Dimensions {
         // Only the members of parents that are contended need a node.
         let node_pages = (sets / 2).div_ceil(NODE_SETS_PER_PAGE).clamp(1, MAX_NODE_PAGES);
         Self { sets, matches, node_sets: node_pages * NODE_SETS_PER_PAGE, cpus }
+    }
+
+    /// Defended pools remember eight sources for each flow.
+    pub fn source_sets(max_flows: u32) -> u32 {
+        max_flows.div_ceil(SOURCE_SETS_PER_PAGE).min(MAX_SOURCE_PAGES) * SOURCE_SETS_PER_PAGE
     }
 
     /// One for each CPU, and one that only the daemon writes to.

@@ -103,7 +103,11 @@ impl Compiler {
         let (mut actions, mut extras) = (Interner::default(), Interner::default());
         let mut action_of = |config: &ActionConfig| {
             let stages = extras.index_of(&config.extras);
-            2 * actions.index_of(&config.compiled.map(|action| CompiledAction { stages, ..action }))
+            let defended =
+                if stages::is_defended(policy, config) { CompiledAction::DEFENDED } else { 0 };
+            let complete =
+                |it: CompiledAction| CompiledAction { stages, flags: it.flags | defended, ..it };
+            2 * actions.index_of(&config.compiled.map(complete))
         };
         let services: Vec<_> =
             roster.services.iter().map(|service| action_of(&service.config)).collect();

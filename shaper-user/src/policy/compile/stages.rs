@@ -5,14 +5,16 @@ use shaper_common::{
     abi::{
         bucket::{Limit, Limits, Revision},
         compiled_policy::{Level, Membership, Stages},
+        defence::Rank,
         time::{TICKS_PER_SECOND, Ticks},
     },
     limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW},
 };
 
+use super::Dimensions;
 use crate::policy::{
     model::{
-        action::{Extras, PoolMember},
+        action::{ActionConfig, Extras, PoolMember},
         calendar::Moment,
         policy::Policy,
         shedding::{level_above, spared_up_to},
@@ -20,6 +22,9 @@ use crate::policy::{
     },
     syntax::{quantity::Rate, values::WhenFull},
 };
+
+/// For each priority: one for each [`Rank`], and one for when there is no flood.
+const CLASSES: u32 = Rank::ALL.len() as u32 + 1;
 
 pub struct StageCompiler<'a> {
     policy: &'a Policy,
@@ -60,6 +65,8 @@ impl<'a> StageCompiler<'a> {
             flags: if drops_without_slot { Stages::DROPS_WITHOUT_SLOT } else { 0 },
             then: extras.then.map(|(_, limits)| limits).unwrap_or_default(),
             quota: extras.quota.as_ref().map(|terms| terms.allowance(now)).unwrap_or_default(),
+            ban: extras.ban.unwrap_or_default(),
+            source_sets: Dimensions::source_sets(self.policy.settings.max_flows),
             ..Stages::default()
         };
         extras.pool.iter().for_each(|member| self.join(member, &mut stages));
@@ -94,9 +101,12 @@ impl<'a> StageCompiler<'a> {
             return *start;
         }
         let start = self.levels.len() as u32;
-        for pool in lineage {
-            let level = self.level(pool, score, side, egress);
-            self.levels.push(level);
+        let path =
+            Vec::from_iter(lineage.into_iter().map(|it| self.level(it, score, side, egress)));
+        self.levels.extend(&path);
+        if path.iter().any(|level| level.flags & Level::DEFENDED != 0) {
+            let ranked = |rank| path.iter().map(move |level| for_rank(level, rank));
+            self.levels.extend(Rank::ALL.into_iter().flat_map(ranked));
         }
         self.paths.insert((pool, score, side, egress), start);
         start
@@ -128,9 +138,34 @@ impl<'a> StageCompiler<'a> {
             shed_above,
             priority: score as u16,
             flags: if pool.is_fair() { Level::FAIR } else { 0 }
-                | if branch.is_queue { Level::QUEUE } else { 0 },
+                | if branch.is_queue { Level::QUEUE } else { 0 }
+                | if pool.is_defended() { Level::DEFENDED } else { 0 },
+            class: score * CLASSES + CLASSES - 1,
             reserved: Default::default(),
         }
+    }
+}
+
+/// Whether its packets go through a defended pool, and are charged to it.
+pub fn is_defended(policy: &Policy, config: &ActionConfig) -> bool {
+    let pool = config.extras.pool.as_ref().and_then(|it| policy.pool_index(&it.name));
+    !config.observe
+        && pool.is_some_and(|pool| policy.lineage(pool).any(|it| policy.pools[it].is_defended()))
+}
+
+/// Ranks divide the band of their priority, as priorities divide the pool.
+fn for_rank(level: &Level, rank: Rank) -> Level {
+    const SIXTEENTHS: [u64; Rank::ALL.len() + 1] = [0, 2, 4, 6, 8, 10, 16];
+    let [floor, brim] = level.band;
+    let [low, high] = [rank as usize - 1, rank as usize]
+        .map(|it| brim - (brim - floor) * (16 - SIXTEENTHS[it]) / 16);
+    // Strangers send one packet each, so there is nothing to share among them.
+    let shares = !matches!(rank, Rank::Suspect | Rank::Stranger);
+    Level {
+        band: [low.min(high - 1), high],
+        flags: if shares { level.flags } else { level.flags & !Level::FAIR },
+        class: level.class - rank as u32,
+        ..*level
     }
 }
 

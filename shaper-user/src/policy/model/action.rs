@@ -4,13 +4,14 @@
 use std::time::Duration;
 
 use shaper_common::abi::{
+    ban::BanTerms,
     bucket::{Limit, Limits, Revision},
     compiled_policy::CompiledAction,
     time::{TICKS_PER_SECOND, Ticks},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{calendar::Terms, scope::Scope};
+use super::{ban, calendar::Terms, scope::Scope};
 use crate::policy::syntax::{
     fields::{Fields, is_on},
     problems::Fault,
@@ -46,6 +47,7 @@ pub struct Extras {
     pub quota: Option<Terms>,
     /// The bucket once the quota is spent.
     pub then: Option<(BucketSize, Limits)>,
+    pub ban: Option<BanTerms>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -78,8 +80,12 @@ impl ActionConfig {
             || fields.sport.is_some()
             || fields.dport.is_some()
             || fields.port.is_some();
-        let flags = if names_transport { CompiledAction::NAMES_TRANSPORT } else { 0 };
-        Self::new(fields, Scope::new(fields)?, rates, flags)
+        let scope = Scope::new(fields)?;
+        let ban = ban::terms(fields, &scope)?;
+        let flags = if names_transport { CompiledAction::NAMES_TRANSPORT } else { 0 }
+            | if ban.is_some() { CompiledAction::BANS | CompiledAction::STAGED } else { 0 };
+        let config = Self::new(fields, scope, rates, flags)?;
+        Ok(Self { extras: Extras { ban, ..config.extras }, ..config })
     }
 
     pub fn of_subscriber(fields: &Fields) -> Result<Self, Fault> {
@@ -103,6 +109,7 @@ impl ActionConfig {
         let mut compiled = CompiledAction {
             flags: flags
                 | flag(observe, CompiledAction::OBSERVE)
+                | flag(action == Action::Pass, CompiledAction::PASS)
                 | flag(action == Action::Drop, CompiledAction::DROP),
             ..CompiledAction::default()
         };
@@ -233,7 +240,7 @@ impl Extras {
                 limits(size, fields, fields.packet_rate.filter(|_| rate.unit == Unit::Bits))?,
             ))
         });
-        Ok(Self { pool, quota: Terms::new(fields)?, then: then.transpose()? })
+        Ok(Self { pool, quota: Terms::new(fields)?, then: then.transpose()?, ban: None })
     }
 }
 

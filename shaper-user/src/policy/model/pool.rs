@@ -73,6 +73,7 @@ pool_fields! {
     min_download: Rate,
     min_upload: Rate,
     fair: Switch,
+    defend: Switch,
 }
 
 impl PoolFields {
@@ -160,6 +161,10 @@ impl Pool {
 
     pub fn is_fair(&self) -> bool {
         self.fields.fair != Some(Switch(false))
+    }
+
+    pub fn is_defended(&self) -> bool {
+        self.fields.defend == Some(Switch(true))
     }
 
     pub fn weight(&self) -> u32 {

@@ -112,6 +112,12 @@ impl Rule {
                 is_on(fields.fair) && limits && config.scope.is_one_flow(),
                 "while each flow has a bucket of its own: set `per`",
             ),
+            (
+                "ban_for",
+                fields.ban_for.is_some() && fields.ban_after.is_none(),
+                "with no `ban_after`",
+            ),
+            ("ban_after", fields.ban_after.is_some() && config.observe, "while the rule observes"),
             ("priority", fields.priority.is_some() && fields.pool.is_none(), "with no `pool`"),
             (
                 "quota_then",

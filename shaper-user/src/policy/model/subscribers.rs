@@ -64,7 +64,8 @@ impl Service {
 
 /// The fields among `fields` that subscribers cannot have.
 pub fn misplaced(fields: &Fields) -> impl Iterator<Item = Fault> {
-    let names = fields.names_in(Role::Condition).chain(fields.names_in(Role::Scope));
+    let names =
+        [Role::Condition, Role::Scope, Role::Ban].into_iter().flat_map(|it| fields.names_in(it));
     names.map(|name| {
         (
             name,

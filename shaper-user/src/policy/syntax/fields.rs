@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 use super::{
+    ban::BanAfter,
     problems::suggest,
-    quantity::{Capacity, Rate},
+    quantity::{Capacity, Rate, Time},
     quota::{Quota, Then, Zone},
     values::{
         Action, Direction, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
@@ -31,6 +32,8 @@ pub enum Role {
     Scope,
     /// What it does with them. Subscribers have these too.
     Action,
+    /// When it bans a source.
+    Ban,
     Subscriber,
 }
 
@@ -156,6 +159,12 @@ fields! {
         quota_reset_day: Number<1, 31> = "DAY",
         /// The time zone of calendar periods [default: UTC]
         quota_timezone: Zone = "ZONE",
+    }
+    Ban {
+        /// Ban a source once so many of its packets have been dropped within a time: 100/10s
+        ban_after: BanAfter = "DROPS/TIME",
+        /// How long such a ban lasts [default: 1h]
+        ban_for: Time = "TIME",
     }
     Subscriber {
         /// The rate towards a subscriber's addresses, or into the link

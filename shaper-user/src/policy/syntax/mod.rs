@@ -1,6 +1,7 @@
 //! Text → values. Nothing here knows what a whole policy is.
 
 pub mod addresses;
+pub mod ban;
 pub mod csv;
 pub mod fields;
 pub mod files;

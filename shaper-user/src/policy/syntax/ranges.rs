@@ -2,7 +2,7 @@
 
 use std::{
     hash::{Hash, Hasher},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
 };
 
@@ -140,6 +140,28 @@ pub fn locate(address: IpAddr) -> (usize, u128) {
         IpAddr::V4(address) => (family::V4 as usize, u128::from(address.to_bits()) << 96),
         IpAddr::V6(address) => (family::V6 as usize, address.to_bits()),
     }
+}
+
+/// The prefix of this length around a point. There is none for an unknown family.
+pub fn net_at(family: u64, [high, low]: Address, len: u32) -> Option<IpNet> {
+    let address: IpAddr = match family {
+        family::V4 => Ipv4Addr::from_bits((high >> 32) as u32).into(),
+        family::V6 => Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
+        _ => return None,
+    };
+    Some(IpNet::new(address, len as u8).ok()?.trunc())
+}
+
+/// The fewest prefixes that make up a range.
+pub fn prefixes_in(family: usize, (first, last): (u128, u128)) -> impl Iterator<Item = IpNet> {
+    let mut rest = Some(first);
+    std::iter::from_fn(move || {
+        let first = rest?;
+        let fitting = (last - first).checked_add(1).map_or(u128::BITS, u128::ilog2);
+        let len = u128::BITS - fitting.min(first.trailing_zeros());
+        rest = (first | !prefix_mask(len)).checked_add(1).filter(|next| *next <= last);
+        net_at(family as u64, halves(first), len)
+    })
 }
 
 /// A prefix's family, and its range on that family's axis.

@@ -356,4 +356,4 @@ macro_rules! as_text {
 
 pub(super) use as_text;
 
-as_text!(Proto, Dscp, Glob, Capacity, Rate, Time);
+as_text!(Net, Proto, Dscp, Glob, Capacity, Rate, Time);

@@ -1,7 +1,7 @@
 //! An emulator's CPUs seldom meet within nanoseconds, so these run only on the machine itself.
 
 use serde_json::json;
-use shaper_common::abi::time::TICKS_PER_NS;
+use shaper_common::abi::{ban::Origin, time::TICKS_PER_NS};
 use shaper_lab::frame::Frame;
 
 use super::race;
@@ -102,7 +102,7 @@ fn a_bucket_a_pool_and_a_subscriber_lose_no_charge() {
 #[ignore = "needs root"]
 fn a_new_flow_gains_no_more_than_a_packet_for_each_cpu() {
     let mut rig = rule("per = 'src'; rate = '1pps'; capacity = 2");
-    // It may get a slot from each CPU. Earlier flows have drained, so that those fill no set.
+    // Earlier flows have drained, so that those fill no set.
     let ns = |round| (1 + round / 4) * 10 * SECOND;
     let passed = race(&mut rig, ROUNDS, ns, |round, _| Frame::from_source(round / 4).bytes());
     assert_counted(&rig, &passed);
@@ -175,4 +175,46 @@ fn a_fragment_never_gets_the_ports_of_one_and_the_fate_of_another() {
     let (matched, torn) = (denied.dropped.packets + open.passed.packets, rig.stats().unmatched);
     assert_eq!(matched + torn.packets, PACKETS);
     assert!(torn.packets < PACKETS / 4, "{torn:?}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_drop_towards_a_ban_is_lost() {
+    let mut rig = rule("action = 'drop'; ban_after = '10/s'");
+    race(&mut rig, ROUNDS, |_| SECOND, |round, _| Frame::from_source(round / 6).bytes());
+    // Each source is banned in its fifth round, and so its sixth meets the ban.
+    let bans = rig.view.memory.bans.as_ref().unwrap().all(Origin::Automatic).unwrap();
+    assert_eq!(bans.len() as u32, ROUNDS / 6);
+    assert_each(bans.iter().map(|(_, ban)| ban.dropped[0]), |dropped| dropped == 2);
+    assert_eq!(rig.stats().banned.packets, 2 * bans.len() as u64);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_flooded_pool_keeps_its_bound_its_clients_and_its_counts() {
+    let mut rig = rig("[[pool]]; name = 'p'; rate = '400pps'; defend = true
+                       [[rule]]; name = 'a'; per = 'src'; pool = 'p'");
+    // Both CPUs meet a client in each tenth round, and from the 2000th on a forged source in the others.
+    let is_client = |round: u32| round.is_multiple_of(10);
+    let frame = |round, _| match round {
+        _ if is_client(round) => Frame::default().bytes(),
+        ..2000 => vec![0; 60],
+        _ => Frame::from_source(round).bytes(),
+    };
+    let passed = race(&mut rig, ROUNDS, |round| SECOND + round * SECOND / 1000, frame);
+    assert_each(passed.iter().copied().step_by(10), |both| both == 2);
+    assert_each(sums(&passed[3000..], 1000), |second| (390..=410).contains(&second));
+    let [offered, _] = rig.view.pool_state(0, 0).flood.offered.get();
+    let before_the_pool_is_full = 2 * 9 * u64::from(ROUNDS - 2000) / 10 - offered;
+    assert!((80..=100).contains(&before_the_pool_is_full), "{before_the_pool_is_full}");
+    assert!(rig.view.memory.host[0].samples_taken.get() <= (offered + 1) / 2);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_flow_gets_one_slot() {
+    let mut rig = rule("per = 'src'; rate = '1/hour'; capacity = 10");
+    race(&mut rig, 5000, |_| SECOND, |round, _| Frame::from_source(round).bytes());
+    let buckets = rig.view.memory.flows.iter().flat_map(|set| &set.buckets);
+    assert_eq!(buckets.filter(|it| it.tag.get() != 0).count(), 5000);
 }

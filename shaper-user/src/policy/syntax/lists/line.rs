@@ -13,7 +13,7 @@ use crate::policy::syntax::{
 };
 
 /// A family, and a range on its axis.
-type Extent = (usize, (u128, u128));
+pub type Extent = (usize, (u128, u128));
 
 /// It borrows its words, since a bad file may have millions that are only counted.
 #[derive(Clone, Copy)]

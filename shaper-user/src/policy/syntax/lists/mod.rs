@@ -10,12 +10,13 @@ use std::{
     sync::Arc,
 };
 
-use self::line::{Flaw, LineReader};
+use self::line::{Extent, Flaw, LineReader};
 use super::{
     addresses::Addresses,
     files::lines,
     problems::{Place, Problems},
-    ranges::{FAMILIES, RangesBuilder},
+    ranges::{FAMILIES, RangesBuilder, prefixes_in},
+    values::Net,
 };
 
 /// The lists that have been read, so that the rules that name one share it. `None` was refused.
@@ -37,12 +38,42 @@ pub fn read(
     problems: &mut Problems,
 ) -> Option<Addresses> {
     let mut families: [RangesBuilder; FAMILIES] = Default::default();
+    let errors_before = problems.error_count();
+    read_lines(path, text, ambiguity, problems, |(family, range)| families[family].add(range));
+    if problems.error_count() > errors_before {
+        return None;
+    }
+    let addresses = Addresses(families.map(|ranges| Arc::new(ranges.build())));
+    if addresses.0.iter().all(|ranges| ranges.is_empty()) {
+        problems.note(Place::new(path, None), "it has no addresses, so it matches nothing");
+    }
+    Some(addresses)
+}
+
+/// The entries as they are written, with no neighbours joined.
+pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Vec<Net> {
+    let mut nets = Vec::new();
+    let take = |(family, range)| nets.extend(prefixes_in(family, range).map(Net));
+    read_lines(path, text, Ambiguity::Refuse, problems, take);
+    if nets.is_empty() && problems.error_count() == 0 {
+        problems.warn(Place::new(path, None), "it has no addresses");
+    }
+    nets
+}
+
+fn read_lines(
+    path: &Path,
+    text: &str,
+    ambiguity: Ambiguity,
+    problems: &mut Problems,
+    mut take: impl FnMut(Extent),
+) {
     let (mut reader, errors_before) = (LineReader::default(), problems.error_count());
     for (line, number) in lines(text).zip(1..) {
         let is_sound = problems.error_count() == errors_before;
-        let outcome = reader.read(line, |(family, range)| {
+        let outcome = reader.read(line, |extent| {
             if is_sound {
-                families[family].add(range);
+                take(extent);
             }
         });
         let said = |flaw: Flaw| (Place::new(path, Some(number)), flaw.to_string());
@@ -56,12 +87,4 @@ pub fn read(
             Err(flaw) => problems.error_with(|| said(flaw)),
         }
     }
-    if problems.error_count() > errors_before {
-        return None;
-    }
-    let addresses = Addresses(families.map(|ranges| Arc::new(ranges.build())));
-    if addresses.0.iter().all(|ranges| ranges.is_empty()) {
-        problems.note(Place::new(path, None), "it has no addresses, so it matches nothing");
-    }
-    Some(addresses)
 }

@@ -1,0 +1,76 @@
+//! Bans. There is a hash map of them for each [`Origin`], made when it is first needed.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{defence::SOURCE_SETS_PER_PAGE, key::Address, tally::Tally, time::Ticks, word::Word};
+
+/// Those of the table that counts drops towards a ban, which follow the pages of sources.
+pub const STRIKE_PAGES: u32 = 2;
+pub const STRIKE_SETS: u32 = STRIKE_PAGES * SOURCE_SETS_PER_PAGE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Origin {
+    /// Only the daemon adds these, so no packet can take their room.
+    Manual,
+    Automatic,
+}
+
+impl Origin {
+    pub const ALL: [Self; 2] = [Self::Manual, Self::Automatic];
+
+    pub const fn capacity(self) -> u32 {
+        match self {
+            Self::Manual => 1_000_000,
+            Self::Automatic => 250_000,
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Prefix {
+    /// One of [`family`](super::key::family).
+    pub family: u32,
+    /// From 1 on.
+    pub len: u32,
+    pub address: Address,
+}
+
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Ban {
+    pub since: Word,
+    /// [`Ban::FOREVER`] for one that has to be lifted.
+    pub until: Word,
+    /// The id of the rule that has made it.
+    pub rule: Word,
+    pub dropped: Tally,
+}
+
+impl Ban {
+    pub const FOREVER: Ticks = Ticks::MAX;
+}
+
+/// Tells a packet which lookups it needs. Mostly none.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct BanIndex {
+    /// By origin: zero while there is no ban. That of automatic ones changes with each new ban.
+    pub marks: [Word; 2],
+    /// By origin: the last bit of each length of prefix that is in use. The words stand for an IPv4
+    /// address, and for the two halves of an IPv6 one.
+    pub lengths: [[Word; 3]; 2],
+}
+
+/// When a rule bans a source.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct BanTerms {
+    pub within: Ticks,
+    pub lasts: Ticks,
+    pub drops: u16,
+    /// A bit for each [`Verdict`](super::counters::Verdict) that counts.
+    pub verdicts: u16,
+    /// The length of the prefix that is one source: in IPv4, and in IPv6.
+    pub lengths: [u16; 2],
+}

@@ -1,0 +1,76 @@
+//! Finds the ban on an address: one lookup in a hash map for each length of prefix that is in use.
+
+use crate::{
+    abi::{
+        ban::{BanIndex, Origin, Prefix},
+        key::{Field, Key, family},
+    },
+    machine::Machine,
+    parse::Packet,
+};
+
+impl Prefix {
+    /// That of a packet's source.
+    #[inline(always)]
+    pub fn of_source(key: &Key, len: u32) -> Self {
+        Self { family: key.get(Field::FAMILY) as u32, len, address: key.src }.shortened(len)
+    }
+
+    #[inline(always)]
+    pub fn shortened(self, len: u32) -> Self {
+        let mask = |bits: u32| !u64::MAX.unbounded_shr(bits);
+        let [high, low] = self.address;
+        Self { len, address: [high & mask(len), low & mask(len.saturating_sub(64))], ..self }
+    }
+
+    /// Its word and its bit in [`BanIndex::lengths`].
+    #[inline(always)]
+    pub fn place(&self) -> (usize, u64) {
+        let word =
+            if u64::from(self.family) == family::V4 { 0 } else { 1 + usize::from(self.len > 64) };
+        (word, 1 << (self.len.wrapping_neg() % 64))
+    }
+}
+
+impl BanIndex {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.marks[0].get() | self.marks[1].get() == 0
+    }
+
+    /// Makes packets look for a ban that has been added.
+    #[inline(always)]
+    pub fn announce(&self, origin: Origin, prefix: &Prefix) {
+        let (word, bit) = prefix.place();
+        self.lengths[origin as usize][word % 3].set_bits(bit);
+        self.marks[origin as usize].add(1);
+    }
+}
+
+/// Finds the longest ban of one origin that is in force on a packet's source, and counts the packet there.
+#[inline(always)]
+pub fn enforce(machine: &impl Machine, origin: Origin, packet: &Packet, found: &mut Prefix) -> bool {
+    let Some(host) = machine.host_state() else { return false };
+    let [v4, high, low] = &host.bans.lengths[origin as usize];
+    let mut lengths = match packet.key.get(Field::FAMILY) {
+        family::V4 => u128::from(v4.get()) << 64,
+        family::V6 => u128::from(high.get()) << 64 | u128::from(low.get()),
+        _ => 0,
+    };
+    for _ in 0..u128::BITS {
+        if lengths == 0 {
+            break;
+        }
+        // This counts the trailing zeros, for which BPF has no instruction.
+        let shorter_by = core::hint::black_box(!lengths & (lengths - 1)).count_ones();
+        lengths &= lengths - 1;
+        *found = Prefix::of_source(&packet.key, u128::BITS - shorter_by);
+        if let Some(ban) = machine.ban(origin, found)
+            && machine.now() < ban.until.get()
+        {
+            ban.dropped.add(packet.segments.into(), packet.bytes.into());
+            return true;
+        }
+    }
+    false
+}

@@ -1,0 +1,87 @@
+//! The routes for bans.
+
+use axum::{
+    Extension, Json,
+    body::Bytes,
+    extract::{Query, State},
+    response::IntoResponse,
+};
+use tokio::sync::Mutex;
+
+use super::{
+    changes::Peer,
+    reply::{self, Reply},
+    wire::{BanBody, BanQuery},
+};
+use crate::{
+    daemon::{bans::Bans, handle::Handle},
+    datapath::{Attachment, attach::site::Point},
+    policy::{Policy, syntax::problems::Problems},
+};
+
+/// One at a time, so that a disk that is stuck cannot take the threads that control needs.
+async fn in_turn<T: Send + 'static>(
+    daemon: Handle,
+    work: impl FnOnce(&Bans, &Policy) -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let turn = TURN.lock().await;
+    tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work(&daemon.bans, &daemon.snapshot().view.policy)
+    })
+    .await?
+}
+
+fn parse(body: &[u8], peer: &Peer) -> anyhow::Result<BanBody> {
+    let body: BanBody = serde_json::from_slice(body).map_err(|error| {
+        Problems::of(format!("the body is not the JSON that this route takes: {error}"))
+    })?;
+    peer.caller.ensure_waiting()?;
+    Ok(body)
+}
+
+pub async fn ban(
+    State(daemon): State<Handle>,
+    Extension(peer): Extension<Peer>,
+    body: Bytes,
+) -> Reply {
+    let warning = unseen(&daemon.snapshot().attachments);
+    let change = in_turn(daemon, move |bans, policy| {
+        let BanBody { addresses, lasts, reason } = parse(&body, &peer)?;
+        bans.add(&addresses, lasts, &reason.unwrap_or_default(), policy)
+    });
+    let mut change = change.await?;
+    change.warnings.extend(warning);
+    Ok(Json(change).into_response())
+}
+
+fn unseen(attachments: &[Attachment]) -> Option<String> {
+    let deaf = attachments.iter().filter(|it| it.attached == [Point::TcEgress]);
+    let names = Vec::from_iter(deaf.take(10).map(|it| it.name.as_str())).join(", ");
+    (!names.is_empty()).then(|| format!("bans have no effect on {names}, where only egress is limited: add a rule for ingress"))
+}
+
+pub async fn unban(
+    State(daemon): State<Handle>,
+    Extension(peer): Extension<Peer>,
+    body: Bytes,
+) -> Reply {
+    let change = in_turn(daemon, move |bans, policy| match parse(&body, &peer)? {
+        BanBody { addresses, lasts: None, reason: None } => bans.lift(&addresses, policy),
+        _ => Err(Problems::of("lifting a ban takes only `addresses`").into()),
+    });
+    Ok(Json(change.await?).into_response())
+}
+
+pub async fn list(
+    State(daemon): State<Handle>,
+    Query(BanQuery { address, top }): Query<BanQuery>,
+) -> Reply {
+    reply::stream(
+        in_turn(daemon, move |bans, policy| {
+            bans.report(address, top.unwrap_or(usize::MAX), policy)
+        })
+        .await?,
+    )
+}

@@ -1,0 +1,135 @@
+//! `shaper ban`, `unban` and `bans`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use hyper::Method;
+
+use super::{
+    Global,
+    output::{Table, cells, say, say_all},
+};
+use crate::{
+    api::{BanBody, BanQuery, client::Request},
+    policy::syntax::{
+        files::File,
+        lists,
+        problems::Problems,
+        quantity::Time,
+        values::{Net, items},
+    },
+    report::bans::{BanChange, BanReport, Bans},
+    text::{counted, duration, grouped},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Drop all that comes from some addresses, unless a `pass` rule takes it
+    Ban {
+        #[command(flatten)]
+        who: Addresses,
+        /// How long, such as 1h [default: until `shaper unban`]
+        #[arg(long = "for", value_name = "TIME")]
+        lasts: Option<Time>,
+        /// Why, for `shaper bans`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Lift bans
+    Unban {
+        #[command(flatten)]
+        who: Addresses,
+    },
+    /// List the bans, with the time left, the reason and what each has dropped
+    Bans {
+        /// Only those that cover this address
+        address: Option<Net>,
+        /// Only so many, those that have dropped most
+        #[arg(long, value_name = "N")]
+        top: Option<usize>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Addresses {
+    /// Addresses or prefixes
+    #[arg(value_name = "ADDRESS", required_unless_present = "file")]
+    addresses: Vec<String>,
+    /// A list of them, one a line
+    #[arg(long, value_name = "LIST")]
+    file: Option<PathBuf>,
+}
+
+impl Addresses {
+    fn read(self) -> Result<Vec<Net>, Problems> {
+        let given = self.addresses.iter().flat_map(|text| items(text)).map(str::parse);
+        let mut nets: Vec<Net> = given.collect::<Result<_, _>>().map_err(Problems::of)?;
+        let Some(path) = self.file else {
+            return if nets.is_empty() {
+                Err(Problems::of("the address is empty"))
+            } else {
+                Ok(nets)
+            };
+        };
+        let (file, mut problems) = (File::read(&path).map_err(Problems::of)?, Problems::default());
+        nets.extend(lists::prefixes(&path, &file.text, &mut problems));
+        let (nets, warnings) = problems.finish(nets)?;
+        say_all(&warnings);
+        Ok(nets)
+    }
+}
+
+impl Command {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let (route, body) = match self {
+            Self::Bans { address, top } => {
+                let request = Request::get("bans").query(&BanQuery { address, top })?;
+                return global.output().report(&global.client()?.ask(request)?, describe);
+            }
+            Self::Ban { who, lasts, reason } => {
+                ("bans", BanBody { addresses: who.read()?, lasts, reason })
+            }
+            Self::Unban { who } => {
+                ("bans/lift", BanBody { addresses: who.read()?, ..BanBody::default() })
+            }
+        };
+        let change: BanChange =
+            global.client()?.ask(Request::new(Method::POST, route).body(&body)?)?;
+        change.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+        global.output().report(&change, |change| {
+            let who = match &body.addresses[..] {
+                [only] => only.to_string(),
+                _ => counted(change.count as u64, "source"),
+            };
+            match (change.changed, route, body.lasts) {
+                (false, ..) => "no change".into(),
+                (_, "bans", Some(time)) => format!("banned {who} for {time}"),
+                (_, "bans", None) => format!("banned {who} until `shaper unban`"),
+                _ => format!("unbanned {who}"),
+            }
+        })
+    }
+}
+
+pub fn time_left(ban: &BanReport) -> String {
+    ban.seconds_left.map_or("no end".into(), duration)
+}
+
+pub fn describe(Bans { bans, count }: &Bans) -> String {
+    if *count == 0 {
+        return "no ban".into();
+    }
+    let mut table = Table::new(["ADDRESS", ">TIME LEFT", ">DROPPED", ">BYTES", "REASON"]);
+    for ban in bans {
+        table.row(
+            [ban.address.clone(), time_left(ban)]
+                .into_iter()
+                .chain(cells(ban.dropped))
+                .chain([ban.reason.clone()]),
+        );
+    }
+    match count - bans.len() {
+        0 => table.to_string(),
+        more => format!("{table}and {} more", grouped(more as u64)),
+    }
+}

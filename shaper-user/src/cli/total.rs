@@ -1,0 +1,64 @@
+//! The flags that put the one rule of `run` and `simulate` into a pool.
+
+use std::sync::Arc;
+
+use crate::policy::{
+    Policy,
+    model::pool::{Pool, PoolFields},
+    syntax::{
+        fields::Fields,
+        problems::Problems,
+        quantity::Rate,
+        values::{Direction, List, Name, Per, Switch},
+    },
+};
+
+const POOL: &str = "total";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Under a flood")]
+pub struct TotalFlags {
+    /// Limit the total, and serve known sources first. With no --total, --rate is the total
+    #[arg(long)]
+    defend: bool,
+    /// A limit on all buckets together: the pool `total`
+    #[arg(long, value_name = "RATE")]
+    total: Option<Rate>,
+}
+
+impl TotalFlags {
+    pub fn is_empty(&self) -> bool {
+        !self.defend && self.total.is_none()
+    }
+
+    /// Gives the fields that are left for the rule.
+    pub fn add_pool(&self, mut rule: Fields, policy: &mut Policy) -> Result<Fields, Problems> {
+        if self.is_empty() {
+            return Ok(rule);
+        }
+        let defend = self.defend.then_some(Switch(true));
+        let mut pool = PoolFields { rate: self.total, defend, ..PoolFields::default() };
+        if self.total.is_none() {
+            let is_for_all = rule.per.as_ref().is_none_or(|per| per.0 == [Per::All]);
+            if !is_for_all
+                || rule.rate.or(rule.download).is_none()
+                || rule.rate.and(rule.download).is_some()
+            {
+                return Err(Problems::of(
+                    "--defend needs one limit on the total: give --rate alone, or --total beside a --rate for each key of --per",
+                ));
+            }
+            if rule.upload.is_some() {
+                rule.direction.get_or_insert(Direction::Both);
+            }
+            pool.rate = rule.rate.take().or(rule.download.take());
+            pool.egress_rate = rule.egress_rate.take().or(rule.upload.take());
+            (pool.capacity, rule.per) = (rule.capacity.take(), Some(List(vec![Per::Src])));
+        }
+        policy.pools =
+            vec![Pool::new(POOL.into(), pool, None).map_err(|(_, why)| Problems::of(why))?];
+        policy.pool_indices = Arc::new([(POOL.into(), 0)].into_iter().collect());
+        rule.pool.get_or_insert(Name(POOL.into()));
+        Ok(rule)
+    }
+}

@@ -1,0 +1,207 @@
+//! All bans, kept in step with the kernel's tables. Those have what a packet needs, and this has the rest.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+use shaper_common::abi::{
+    ban::{Ban, Origin, Prefix},
+    time::Ticks,
+};
+
+use crate::{
+    datapath::bpf::ban_tables::{BanReading, BanTables},
+    policy::{Policy, model::calendar::Moment},
+    report::bans::automatic,
+    state::ban_store::SavedBan,
+};
+
+pub struct BanList {
+    tables: Arc<BanTables>,
+    pub bans: HashMap<Prefix, SavedBan>,
+    pub unsaved: HashSet<Prefix>,
+    /// By origin.
+    counts: [usize; 2],
+    /// How many bans by hand have each length, by its place in the kernel's index.
+    lengths: HashMap<(usize, u64), usize>,
+    /// No ban ends before this.
+    next_end: Ticks,
+    /// The kernel's mark for automatic bans, when they were last read.
+    mark: u64,
+}
+
+impl BanList {
+    /// Joins what was saved with what the kernel has. Where both have a ban, the kernel's is newer.
+    pub fn restore(
+        tables: Arc<BanTables>,
+        saved: Vec<(Prefix, SavedBan)>,
+        now: Moment,
+    ) -> Result<Self> {
+        let mut list = Self {
+            tables: tables.clone(),
+            bans: HashMap::default(),
+            unsaved: HashSet::default(),
+            counts: [0; 2],
+            lengths: HashMap::default(),
+            next_end: Ban::FOREVER,
+            mark: 0,
+        };
+        let mut by_hand = HashMap::from_iter(tables.all(Origin::Manual)?);
+        for (prefix, ban) in saved {
+            match by_hand.remove(&prefix) {
+                Some(BanReading { until, .. }) => {
+                    list.note(prefix, SavedBan { origin: Origin::Manual, until, ..ban })
+                }
+                None if ban.until <= now.ticks => _ = list.unsaved.insert(prefix),
+                None if tables.get(ban.origin, prefix).is_some() => list.note(prefix, ban),
+                None => list.enforce(prefix, ban)?,
+            }
+        }
+        for (prefix, BanReading { until, dropped, .. }) in by_hand {
+            list.note(
+                prefix,
+                SavedBan {
+                    origin: Origin::Manual,
+                    text: "".into(),
+                    since: now.wall,
+                    until,
+                    dropped,
+                },
+            );
+            list.unsaved.insert(prefix);
+        }
+        Ok(list)
+    }
+
+    pub fn count(&self, origin: Origin) -> usize {
+        self.counts[origin as usize]
+    }
+
+    /// It takes the place of any ban on the same prefix, and goes on with that one's count.
+    pub fn add(&mut self, prefix: Prefix, mut ban: SavedBan) -> Result<()> {
+        let earlier = self.bans.get(&prefix).map(|it| (it.origin, it.since));
+        if let Some((origin, since)) = earlier {
+            (ban.since, ban.dropped) =
+                (since, self.tables.get(origin, prefix).unwrap_or_default().dropped);
+        }
+        self.enforce(prefix, ban)?;
+        if let Some((Origin::Automatic, _)) = earlier {
+            self.tables.remove(Origin::Automatic, prefix);
+        }
+        self.unsaved.insert(prefix);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, prefix: Prefix) -> bool {
+        let Some(ban) = self.bans.remove(&prefix) else { return false };
+        self.tables.remove(ban.origin, prefix);
+        self.forget(prefix, ban.origin);
+        self.unsaved.insert(prefix);
+        true
+    }
+
+    /// Gives the bans that the kernel has made since the last call.
+    pub fn adopt_automatic(&mut self, policy: &Policy, now: Moment) -> Result<Vec<Prefix>> {
+        let (mark, mut new) =
+            (self.tables.index().marks[Origin::Automatic as usize].get(), Vec::new());
+        if mark == self.mark {
+            return Ok(new);
+        }
+        let describe = automatic(policy, now);
+        for (prefix, reading) in self.tables.all(Origin::Automatic)? {
+            match self.bans.get(&prefix) {
+                Some(known) if known.origin == Origin::Manual && known.until > now.ticks => {
+                    self.tables.remove(Origin::Automatic, prefix);
+                }
+                Some(known) if known.until == reading.until => {}
+                known => {
+                    known
+                        .filter(|it| it.origin == Origin::Manual)
+                        .inspect(|_| self.tables.remove(Origin::Manual, prefix));
+                    self.note(prefix, describe(reading));
+                    self.unsaved.insert(prefix);
+                    new.push(prefix);
+                }
+            }
+        }
+        self.mark = mark;
+        Ok(new)
+    }
+
+    /// Takes away the bans that have ended, and gives them.
+    pub fn expire(&mut self, now: Ticks) -> Vec<Prefix> {
+        if now < self.next_end {
+            return Vec::new();
+        }
+        // The kernel may have banned an offender anew.
+        let is_over = |(prefix, ban): &(&Prefix, &SavedBan)| {
+            ban.until <= now
+                && self.tables.get(ban.origin, **prefix).is_none_or(|it| it.until <= now)
+        };
+        let ended = Vec::from_iter(self.bans.iter().filter(is_over).map(|it| *it.0));
+        ended.iter().for_each(|prefix| _ = self.remove(*prefix));
+        self.next_end = self.bans.values().map(|it| it.until).min().unwrap_or(Ban::FOREVER);
+        ended
+    }
+
+    /// Reads what each has dropped, and gives those whose count has changed.
+    pub fn read_counts(&mut self) -> Result<Vec<Prefix>> {
+        let mut changed = Vec::new();
+        for origin in Origin::ALL {
+            for (prefix, BanReading { dropped, .. }) in self.tables.all(origin)? {
+                if let Some(ban) = self
+                    .bans
+                    .get_mut(&prefix)
+                    .filter(|it| it.origin == origin && it.dropped != dropped)
+                {
+                    ban.dropped = dropped;
+                    changed.push(prefix);
+                }
+            }
+        }
+        Ok(changed)
+    }
+
+    /// The bans that cover a prefix, the narrowest first, with their present counts.
+    pub fn covering(&self, prefix: Prefix) -> impl Iterator<Item = (Prefix, SavedBan)> {
+        (1..=prefix.len).rev().map(move |len| prefix.shortened(len)).filter_map(|wider| {
+            let ban = self.bans.get(&wider)?.clone();
+            Some((wider, SavedBan { dropped: self.tables.get(ban.origin, wider)?.dropped, ..ban }))
+        })
+    }
+
+    fn enforce(&mut self, prefix: Prefix, ban: SavedBan) -> Result<()> {
+        let reading =
+            BanReading { until: ban.until, dropped: ban.dropped, ..BanReading::default() };
+        self.tables.insert(ban.origin, prefix, reading)?;
+        self.note(prefix, ban);
+        Ok(())
+    }
+
+    fn note(&mut self, prefix: Prefix, ban: SavedBan) {
+        self.counts[ban.origin as usize] += 1;
+        if ban.origin == Origin::Manual {
+            *self.lengths.entry(prefix.place()).or_default() += 1;
+        }
+        self.next_end = self.next_end.min(ban.until);
+        self.bans.insert(prefix, ban).inspect(|earlier| self.forget(prefix, earlier.origin));
+    }
+
+    /// Spares packets the lookups that no ban by hand needs any more.
+    fn forget(&mut self, prefix: Prefix, origin: Origin) {
+        self.counts[origin as usize] -= 1;
+        if origin == Origin::Automatic {
+            return;
+        }
+        let (index, (word, bit)) = (self.tables.index(), prefix.place());
+        let left = self.lengths.entry((word, bit)).or_default();
+        *left -= 1;
+        if *left == 0 {
+            let lengths = &index.lengths[origin as usize][word];
+            lengths.set(lengths.get() & !bit);
+        }
+        if self.counts[origin as usize] == 0 {
+            index.marks[origin as usize].set(0);
+        }
+    }
+}

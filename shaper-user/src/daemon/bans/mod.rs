@@ -1,0 +1,279 @@
+//! Bans: state that people and the kernel add to, and that outlasts any policy.
+//!
+//! A change goes into the kernel first and onto the disk second, so a full disk cannot keep an
+//! offender in. None of this involves the thread that changes the policy.
+
+mod list;
+
+use std::{
+    path::Path,
+    sync::{Mutex, MutexGuard},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use foldhash::HashSet;
+use serde_json::{Value as Json, json};
+use shaper_common::abi::{
+    ban::{Ban, Origin, Prefix},
+    counters::HostCounter,
+};
+use tracing::{error, info, warn};
+
+use self::list::BanList;
+use super::handle::{Events, Handle};
+use crate::{
+    datapath::view::{View, moment},
+    policy::{
+        Policy,
+        syntax::{problems::Problems, quantity::Time, values::Net},
+    },
+    report::{
+        bans::{BanChange, BanReport, BanStatus, Bans as Listing, net_of, prefix_of},
+        events::Event,
+    },
+    state::ban_store::{BanStore, SavedBan},
+    text::{counted, grouped},
+};
+
+const PERIOD: Duration = Duration::from_millis(250);
+const LONGEST_REASON: usize = 255;
+const MOST_ADDRESSES_IN_AN_EVENT: usize = 100;
+
+/// What was saved, read before any limit changes so that a damaged file can refuse the start.
+pub struct SavedBans(BanStore, Vec<(Prefix, SavedBan)>);
+
+impl SavedBans {
+    pub fn load(data_dir: &Path) -> Result<Self> {
+        let store = BanStore::new(data_dir)?;
+        let bans = store.load(moment())?;
+        Ok(Self(store, bans))
+    }
+}
+
+pub struct Bans {
+    list: Mutex<BanList>,
+    store: BanStore,
+    /// Held from reading the list until that is on the disk.
+    saving: Mutex<()>,
+    status: Mutex<BanStatus>,
+    events: Events,
+}
+
+impl Bans {
+    pub(super) fn restore(
+        SavedBans(store, saved): SavedBans,
+        view: &View,
+        events: Events,
+    ) -> Result<Self> {
+        let tables = view.memory.bans.clone().context("only the kernel has tables of bans")?;
+        let list = BanList::restore(tables, saved, moment())?.into();
+        let bans = Self { list, store, saving: Mutex::default(), status: Mutex::default(), events };
+        bans.catch_up(&view.policy).map(drop)?;
+        Ok(bans)
+    }
+
+    pub fn status(&self) -> BanStatus {
+        lock(&self.status).clone()
+    }
+
+    pub fn add(
+        &self,
+        nets: &[Net],
+        lasts: Option<Time>,
+        reason: &str,
+        policy: &Policy,
+    ) -> Result<BanChange> {
+        if reason.chars().count() > LONGEST_REASON {
+            return Err(Problems::of(format!(
+                "a reason may have {LONGEST_REASON} characters at most"
+            ))
+            .into());
+        }
+        let (prefixes, now) = (prefixes_of(nets)?, moment());
+        let mut list = self.catch_up(policy)?;
+        let is_new =
+            |it: &&Prefix| list.bans.get(it).is_none_or(|ban| ban.origin != Origin::Manual);
+        let (new, held, room) = (
+            prefixes.iter().filter(is_new).count(),
+            list.count(Origin::Manual),
+            Origin::Manual.capacity(),
+        );
+        if held + new > room as usize {
+            let [new, held, room] = [new as u64, held as u64, room.into()].map(grouped);
+            return Err(Problems::of(format!(
+                "there is room for {room} bans, and {held} are in force; these {new} more do not fit, so none is made"
+            ))
+            .into());
+        }
+        let until = lasts.map_or(Ban::FOREVER, |time| now.ticks + time.ticks());
+        let ban = SavedBan {
+            origin: Origin::Manual,
+            text: reason.into(),
+            since: now.wall,
+            until,
+            dropped: [0; 2],
+        };
+        let added = prefixes.iter().try_for_each(|prefix| list.add(*prefix, ban.clone()));
+        self.count(list);
+        added.context("only some of the bans are in force")?;
+        let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
+        let details = json!({"reason": reason, "seconds": lasts.map(|it| it.0.as_secs_f64())});
+        self.announce("banned", &prefixes, &format!("banned by hand{how}"), details);
+        Ok(self.conclude(prefixes.len(), Vec::new()))
+    }
+
+    pub fn lift(&self, nets: &[Net], policy: &Policy) -> Result<BanChange> {
+        const MOST_WARNINGS: usize = 20;
+        let prefixes = prefixes_of(nets)?;
+        let mut list = self.catch_up(policy)?;
+        let lifted = Vec::from_iter(prefixes.iter().copied().filter(|prefix| list.remove(*prefix)));
+        let still_banned = prefixes.iter().filter_map(|prefix| {
+            let [own, wider] = [*prefix, list.covering(*prefix).next()?.0].map(net_of);
+            Some(format!("{own} is still banned, as a part of {wider}"))
+        });
+        let warnings = still_banned.take(MOST_WARNINGS).collect();
+        self.count(list);
+        self.announce("unbanned", &lifted, "unbanned by hand", json!({"expired": false}));
+        Ok(self.conclude(lifted.len(), warnings))
+    }
+
+    /// All bans, or those that cover an address. Those that have dropped most come first.
+    pub fn report(&self, covering: Option<Net>, top: usize, policy: &Policy) -> Result<Listing> {
+        let mut list = self.catch_up(policy)?;
+        let bans = match covering {
+            Some(net) => Vec::from_iter(list.covering(prefix_of(net))),
+            None => {
+                let changed = list.read_counts()?;
+                list.unsaved.extend(changed);
+                list.bans.iter().map(|(prefix, ban)| (*prefix, ban.clone())).collect()
+            }
+        };
+        drop(list);
+        Ok(Listing::of(bans, top, moment()))
+    }
+
+    pub fn find(&self, prefix: Prefix, policy: &Policy) -> Result<Option<BanReport>> {
+        let found = self.catch_up(policy)?.covering(prefix).next();
+        Ok(found.map(|(prefix, ban)| BanReport::new(prefix, &ban, moment())))
+    }
+
+    /// Follows the kernel and saves, for as long as the process lives.
+    pub(super) fn keep_up(&self, daemon: &Handle) {
+        let refused = || daemon.snapshot().view.host_count(HostCounter::NoBanSlot);
+        let mut before = refused();
+        loop {
+            thread::sleep(PERIOD);
+            let caught_up =
+                self.catch_up(&daemon.snapshot().view.policy).map(|it| it.count(Origin::Automatic));
+            let is_full = caught_up
+                .inspect_err(|error| error!("{error:#}"))
+                .is_ok_and(|count| count >= Origin::Automatic.capacity() as usize);
+            let is_full = is_full | (std::mem::replace(&mut before, refused()) != before);
+            if !std::mem::replace(&mut lock(&self.status).table_full, is_full) && is_full {
+                warn!("{}", BanStatus::TABLE_FULL);
+            }
+            self.save().ok();
+        }
+    }
+
+    /// Saves all, with what each has dropped.
+    pub(super) fn save_all(&self, policy: &Policy) -> Result<()> {
+        let mut list = self.catch_up(policy)?;
+        let changed = list.read_counts()?;
+        list.unsaved.extend(changed);
+        drop(list);
+        self.save()
+    }
+
+    /// Gives the list, with the kernel's new bans and without those that have ended.
+    fn catch_up(&self, policy: &Policy) -> Result<MutexGuard<'_, BanList>> {
+        let (mut list, now) = (lock(&self.list), moment());
+        let mut new = list.adopt_automatic(policy, now)?;
+        new.sort_by_key(|prefix| &list.bans[prefix].text);
+        for of_a_rule in new.chunk_by(|a, b| list.bans[a].text == list.bans[b].text) {
+            let rule = &list.bans[&of_a_rule[0]].text;
+            self.announce(
+                "banned",
+                of_a_rule,
+                &format!("banned by rule `{rule}`"),
+                json!({"rule": rule}),
+            );
+        }
+        self.announce(
+            "unbanned",
+            &list.expire(now.ticks),
+            "unbanned, as the time is up",
+            json!({"expired": true}),
+        );
+        lock(&self.status).set_counts(Origin::ALL.map(|origin| list.count(origin)));
+        Ok(list)
+    }
+
+    fn count(&self, list: MutexGuard<BanList>) {
+        lock(&self.status).set_counts(Origin::ALL.map(|origin| list.count(origin)));
+    }
+
+    fn conclude(&self, count: usize, mut warnings: Vec<String>) -> BanChange {
+        let unsaved = self.save().err();
+        warnings.extend(
+            unsaved
+                .map(|error| format!("this is in force, but would not outlast a stop: {error:#}")),
+        );
+        BanChange { changed: count > 0, count, warnings }
+    }
+
+    fn save(&self) -> Result<()> {
+        let (_saving, mut list) = (lock(&self.saving), lock(&self.list));
+        let unsaved = std::mem::take(&mut list.unsaved);
+        let mut changes =
+            Vec::from_iter(unsaved.iter().map(|it| (*it, list.bans.get(it).cloned())));
+        drop(list);
+        if changes.is_empty() {
+            return Ok(());
+        }
+        // The database is much faster in the order of its keys.
+        changes.sort_unstable_by_key(|(prefix, _)| bytemuck::cast::<_, [u64; 3]>(*prefix));
+        let saved = self.store.save(&changes, moment()).context("cannot save the bans");
+        if saved.is_err() {
+            lock(&self.list).unsaved.extend(unsaved);
+        }
+        let failure = saved.as_ref().err().map(|error| format!("{error:#}"));
+        match (std::mem::replace(&mut lock(&self.status).save_error, failure.clone()), failure) {
+            (None, Some(failure)) => error!("{failure}"),
+            (Some(_), None) => info!("the bans are saved again"),
+            _ => {}
+        }
+        saved
+    }
+
+    fn announce(&self, kind: &str, prefixes: &[Prefix], what: &str, mut details: Json) {
+        let who = match prefixes {
+            [] => return,
+            [only] => net_of(*only).to_string(),
+            all => counted(all.len() as u64, "source"),
+        };
+        let named =
+            prefixes.iter().take(MOST_ADDRESSES_IN_AN_EVENT).map(|it| net_of(*it).to_string());
+        (details["addresses"], details["count"]) = (named.collect(), prefixes.len().into());
+        let message = format!("{who}: {what}");
+        info!("{message}");
+        self.events.announce(Event::new(kind, message, details));
+    }
+}
+
+/// Each once, and in the order given.
+fn prefixes_of(nets: &[Net]) -> Result<Vec<Prefix>, Problems> {
+    if let Some(net) = nets.iter().find(|net| net.0.prefix_len() == 0) {
+        return Err(Problems::of(format!(
+            "{net} is everybody: use a rule with `--action drop` for that"
+        )));
+    }
+    let mut seen = HashSet::default();
+    Ok(nets.iter().copied().map(prefix_of).filter(|prefix| seen.insert(*prefix)).collect())
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("keeping bans does not panic")
+}

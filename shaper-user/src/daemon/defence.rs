@@ -1,0 +1,23 @@
+//! Looks after defended pools. With no daemon they still serve known sources first.
+
+use std::time::Duration;
+
+use shaper_common::abi::time::TICKS_PER_NS;
+use tracing::warn;
+
+use super::handle::Handle;
+use crate::{attacks::PERIOD, datapath::view::moment};
+
+pub async fn watch(mut daemon: Handle) {
+    loop {
+        if daemon.attacks().is_idle() {
+            daemon.wait_for(|it| it.view.policy.pools.iter().any(|pool| pool.is_defended())).await;
+        }
+        let events = daemon.attacks().look(&daemon.snapshot().view, moment());
+        for event in events {
+            warn!("{}", event.message);
+            daemon.announce(event);
+        }
+        tokio::time::sleep(Duration::from_nanos(PERIOD / TICKS_PER_NS)).await;
+    }
+}

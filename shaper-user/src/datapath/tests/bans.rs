@@ -1,0 +1,84 @@
+//! Rules ban offenders, with no daemon. A rig in the core forgets bans, so `simulate` tests those.
+
+use shaper_lab::frame::Frame;
+
+use super::{
+    rig::{Engine, Rig, SECOND},
+    senders::MS,
+};
+
+on_both_hooks!(kernel:
+    an_offender_is_banned_at_the_last_drop_and_on_time,
+    drops_that_are_spread_out_ban_nobody,
+    a_source_is_what_the_rule_takes_for_one,
+);
+
+on_both_hooks!(native: all_offenders_are_banned_amid_forged_sources);
+
+/// Port 1 is a trap, port 22 is safe, and the rest has no rule.
+fn rig(engine: Engine, trap: &str) -> Rig {
+    let sections = format!(
+        "[[rule]]; name = 'ssh'; dport = 22; action = 'pass'; [[rule]]; name = 'a'; dport = 1; {trap}"
+    );
+    let mut rig = Rig::new(engine, &sections.replace(';', "\n"));
+    rig.ns = SECOND;
+    rig
+}
+
+fn an_offender_is_banned_at_the_last_drop_and_on_time(engine: Engine) {
+    for frame in [Frame::default(), Frame::v6()] {
+        let mut rig = rig(
+            engine,
+            "per = 'src'; rate = '1/hour'; capacity = 1; ban_after = '5/10s'; ban_for = '1min'",
+        );
+        let [trap, safe, other] = [1, 22, 80].map(|port| frame.clone().to_port(port));
+        assert_eq!(rig.offer(&trap, 5, 0), 1);
+        assert_eq!(rig.offer(&other, 1, 0), 1);
+        assert_eq!(rig.offer(&trap, 3, 0) + rig.offer(&other, 1, 0), 0);
+        assert_eq!(rig.offer(&safe, 1, 0) + rig.offer(&Frame::from_source(1), 1, 0), 2);
+        assert_eq!([rig.counters("a").dropped.packets, rig.stats().banned.packets], [5, 3]);
+        rig.ns += 60 * SECOND - 1;
+        assert_eq!([rig.offer(&other, 1, 1), rig.offer(&other, 1, 0)], [0, 1]);
+        assert_eq!(rig.offer(&trap, 4, 0) + rig.offer(&other, 1, 0), 1);
+        assert_eq!(rig.offer(&trap, 1, 0) + rig.offer(&other, 1, 0), 0);
+    }
+}
+
+fn drops_that_are_spread_out_ban_nobody(engine: Engine) {
+    let mut rig = rig(engine, "action = 'drop'; ban_after = '5/10s'");
+    rig.offer(&Frame::default().to_port(1), 50, 2600 * MS);
+    assert_eq!(rig.stats().banned.packets, 0);
+    rig.offer(&Frame::from_source(1).to_port(1), 6, 2400 * MS);
+    assert_eq!(rig.stats().banned.packets, 1);
+}
+
+fn a_source_is_what_the_rule_takes_for_one(engine: Engine) {
+    for (len, inside, outside) in [
+        (56, "2001:db8:0:ff::9", "2001:db8:0:100::1"),
+        (64, "2001:db8::8000:0:0:9", "2001:db8:0:1::1"),
+        (120, "2001:db8::ff", "2001:db8::100"),
+    ] {
+        let mut rig = rig(
+            engine,
+            &format!(
+                "action = 'drop'; per = 'src'; prefix4 = 23; prefix6 = {len}; ban_after = '1/s'"
+            ),
+        );
+        rig.offer(&Frame::v6().to_port(1), 1, 0);
+        rig.offer(&Frame::from_source(1).to_port(1), 1, 0);
+        let [inside, outside] = [inside, outside].map(|it| Frame::between(it, "2001:db8::2"));
+        let frames = [inside, outside, Frame::from_source(511), Frame::from_source(512)];
+        assert_eq!(frames.map(|it| rig.offer(&it, 1, 0)), [0, 1, 0, 1], "/{len}");
+    }
+}
+
+fn all_offenders_are_banned_amid_forged_sources(engine: Engine) {
+    let (mut rig, mut forged) = (rig(engine, "action = 'drop'; ban_after = '20/10s'"), 1 << 20..);
+    for offender in (0..20).flat_map(|_| 0..2000) {
+        for source in forged.by_ref().take(3).chain([offender]) {
+            rig.offer(&Frame::from_source(source).to_port(1), 1, 10_000);
+        }
+    }
+    assert_eq!((0..4000).map(|it| rig.offer(&Frame::from_source(it), 1, 0)).sum::<u64>(), 2000);
+    assert_eq!(rig.stats().banned.packets, 2000);
+}

@@ -1,0 +1,107 @@
+//! Bans on disk.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable, cast};
+use foldhash::HashSet;
+use jiff::Timestamp;
+use redb::{ReadableTable, TableDefinition};
+use shaper_common::abi::{
+    ban::{Origin, Prefix},
+    time::Ticks,
+};
+
+use super::{
+    database::Database,
+    deadline::{Deadline, this_boot},
+};
+use crate::policy::model::calendar::Moment;
+
+const FORMAT_VERSION: u32 = 1;
+/// From a prefix to a [`Row`] and the text of its ban.
+const BANS: TableDefinition<[u64; 3], ([u64; 8], &str)> = TableDefinition::new("bans");
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SavedBan {
+    pub origin: Origin,
+    /// The reason for a ban by hand, or the rule that has made an automatic one.
+    pub text: Arc<str>,
+    pub since: Timestamp,
+    pub until: Ticks,
+    /// Packets and bytes, as they were when it was last saved.
+    pub dropped: [u64; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Row {
+    is_automatic: u64,
+    since_ms: i64,
+    until: Deadline,
+    dropped: [u64; 2],
+}
+
+pub struct BanStore {
+    boot: u64,
+    path: PathBuf,
+    database: Database,
+}
+
+impl BanStore {
+    pub fn new(data_dir: &Path) -> Result<Self> {
+        let path = data_dir.join("bans.redb");
+        let database =
+            Database::new(path.clone(), FORMAT_VERSION, |it| Ok(it.open_table(BANS).map(drop)?));
+        Ok(Self { boot: this_boot()?, path, database })
+    }
+
+    /// A host that has never banned anybody gets no file.
+    pub fn load(&self, now: Moment) -> Result<Vec<(Prefix, SavedBan)>> {
+        if !self.path.exists() {
+            return Ok(Vec::new());
+        }
+        // A whole list has one reason.
+        let mut texts = HashSet::<Arc<str>>::default();
+        self.database.read(|transaction| {
+            let table = transaction.open_table(BANS)?;
+            let bans = table.iter()?.map(|entry| {
+                let (prefix, value) = entry?;
+                let (row, text) = value.value();
+                let Row { is_automatic, since_ms, until, dropped } = cast(row);
+                let text = texts.get(text).cloned().unwrap_or_else(|| text.into());
+                texts.insert(text.clone());
+                let origin = if is_automatic == 0 { Origin::Manual } else { Origin::Automatic };
+                let (since, until) =
+                    (Timestamp::from_millisecond(since_ms)?, until.ticks(self.boot, now));
+                Ok((cast(prefix.value()), SavedBan { origin, text, since, until, dropped }))
+            });
+            bans.collect()
+        })
+    }
+
+    /// Writes bans, or removes them, and returns once that is on the disk.
+    pub fn save(&self, changes: &[(Prefix, Option<SavedBan>)], now: Moment) -> Result<()> {
+        self.database.write(|transaction| {
+            let mut table = transaction.open_table(BANS)?;
+            for (prefix, ban) in changes {
+                let prefix: [u64; 3] = cast(*prefix);
+                let Some(SavedBan { origin, text, since, until, dropped }) = ban else {
+                    table.remove(prefix)?;
+                    continue;
+                };
+                let row = Row {
+                    is_automatic: (*origin == Origin::Automatic).into(),
+                    since_ms: since.as_millisecond(),
+                    until: Deadline::new(*until, self.boot, now),
+                    dropped: *dropped,
+                };
+                table.insert(prefix, (cast::<_, [u64; 8]>(row), &**text))?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,254 @@
+//! Bans, by hand and by rules.
+
+use std::fs;
+
+use nix::sys::signal::{SIGKILL, SIGTERM};
+use serde_json::{Value as Json, json};
+use shaper_lab::{
+    disk::SmallDisk,
+    frame::Frame,
+    net::{Pair, Process, stdout_of},
+    shaper::Shaper,
+    traffic::{Udp, Wire},
+    wait_until,
+};
+
+use crate::{HOOKS, shaper, started, started_with};
+
+const RULES: &str = "[[rule]]\nname = 'ssh'\ndport = 22\naction = 'pass'
+                     [[rule]]\nname = 'trap'\ndport = 23\naction = 'drop'\nban_after = '3/10s'
+                     [[rule]]\nname = 'rest'\nrate = '1gbit'";
+
+fn bans(shaper: &Shaper) -> Vec<Json> {
+    serde_json::from_value(shaper.json("bans")["bans"].take()).unwrap()
+}
+
+fn addresses(shaper: &Shaper) -> Vec<String> {
+    let mut all =
+        Vec::from_iter(bans(shaper).iter().map(|ban| ban["address"].as_str().unwrap().to_owned()));
+    all.sort();
+    all
+}
+
+/// Tells for each frame whether a ban has dropped it.
+fn are_banned<const N: usize>(pair: &Pair, shaper: &Shaper, frames: [Frame; N]) -> [bool; N] {
+    let counts = || {
+        let stats = shaper.request("GET", "/v1/stats", "");
+        let rules = stats["rules"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .flat_map(|it| [&it["passed"], &it["dropped"]]);
+        let packets = |count: &Json| count["packets"].as_u64().unwrap();
+        (packets(&stats["banned"]), rules.map(packets).sum::<u64>())
+    };
+    frames.map(|frame| {
+        let before = counts();
+        Wire::open(&pair.sender, "eth0").repeat(&frame, 1);
+        wait_until("the frame is counted", || counts() != before);
+        counts().0 > before.0
+    })
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_ban_drops_its_source_behind_pass_rules() {
+    for hook in HOOKS {
+        let pair = Pair::create();
+        let shaper = started_with(&pair.receiver, &format!("hook = '{hook}'\n{RULES}"));
+        assert!(
+            shaper
+                .ok("ban 10.0.0.1 10.0.1.0/24,2001:db8:5::/48 2001:db8::9 --reason =scans")
+                .contains("4 sources")
+        );
+        let v6 = |src| Frame::between(src, "2001:db8::2");
+        let [banned, free] = [[1, 300], [2, 512]].map(|it| it.map(Frame::from_source));
+        assert_eq!(are_banned(&pair, &shaper, banned.clone()), [true; 2]);
+        assert_eq!(are_banned(&pair, &shaper, free), [false; 2]);
+        assert_eq!(are_banned(&pair, &shaper, banned.clone().map(|it| it.to_port(22))), [false; 2]);
+        let frames = ["2001:db8:5:6::7", "2001:db8::9", "2001:db8::8", "a00:1::"].map(v6);
+        assert_eq!(are_banned(&pair, &shaper, frames), [true, true, false, false]);
+        for ban in bans(&shaper) {
+            assert_eq!(
+                [&ban["dropped"]["packets"], &ban["reason"], &ban["seconds_left"]],
+                [&json!(1), &json!("=scans"), &Json::Null]
+            );
+        }
+
+        let question = "explain --src 10.0.1.7 --dst 192.0.2.2";
+        assert!(
+            shaper.ok(question).contains("10.0.1.0/24 (no end): =scans\nverdict  drop (banned)")
+        );
+        assert_eq!(shaper.json(&format!("{question} --dport 22"))["verdict"], "pass");
+        assert_eq!(shaper.json("bans 10.0.1.7")["bans"][0]["dropped"]["packets"], 1);
+        assert!(
+            shaper.json("unban 10.0.1.7")["warnings"][0]
+                .as_str()
+                .unwrap()
+                .contains("a part of 10.0.1.0/24")
+        );
+        shaper.ok("unban 10.0.1.0/24");
+        assert_eq!(are_banned(&pair, &shaper, banned), [true, false]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn bad_requests_change_nothing() {
+    let pair = Pair::create();
+    let shaper = started(&pair.receiver, "eth0 --direction egress --rate 1gbit");
+    shaper.write("bad", "10.0.0.1\nten\n");
+    shaper.fails("ban --file bad", 2, &["bad:2", "`ten`"]);
+    shaper.fails("ban 10.0.0.1 10.0.0.256", 2, &["10.0.0.256"]);
+    shaper.fails("ban 10.0.0.1 ::/0", 2, &["everybody"]);
+    shaper.fails(&format!("ban 10.0.0.1 --reason {}", "x".repeat(256)), 2, &["255"]);
+    shaper.fails("set default --ban-after 5/s", 2, &["incoming"]);
+    assert!(bans(&shaper).is_empty() && !shaper.path("data/bans.redb").exists());
+
+    shaper.write(
+        "list",
+        "\u{feff}# scanners\r\n10.0.0.2\r\n10.0.0.3 ; again\r\n10.0.0.2\r\n10.0.0.7-10.0.0.9\r\n",
+    );
+    let warning = shaper.json("ban --file list")["warnings"][0].take();
+    assert!(warning.as_str().unwrap().contains("eth0"), "{warning}");
+    assert_eq!(addresses(&shaper), ["10.0.0.2", "10.0.0.3", "10.0.0.7", "10.0.0.8/31"]);
+    assert_eq!(shaper.json("unban --file list")["count"], 4);
+    assert_eq!(shaper.json("unban 10.0.0.2")["changed"], false);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn bans_outlast_everything_and_end_with_no_daemon() {
+    let pair = Pair::create();
+    let mut shaper = started_with(&pair.receiver, RULES);
+    let offend = |source| {
+        Wire::open(&pair.sender, "eth0").repeat(&Frame::from_source(source).to_port(23), 3)
+    };
+    shaper.ok("ban 10.0.0.1 --for 2h --reason kept");
+    shaper.ok("ban 10.0.0.2 10.0.0.9");
+    shaper.ok("unban 10.0.0.9");
+    offend(3);
+    let frames = [1, 2, 3, 9].map(Frame::from_source);
+    assert_eq!(are_banned(&pair, &shaper, frames.clone()), [true, true, true, false]);
+    shaper.write_policy(&RULES.replace("1gbit", "2gbit"));
+    shaper.ok("apply policy.toml");
+    // A stop takes every map away, as a reboot does.
+    for signal in [SIGTERM, SIGKILL] {
+        shaper.stop(signal);
+        shaper.start("--config policy.toml");
+        assert_eq!(are_banned(&pair, &shaper, frames.clone()), [true, true, true, false]);
+    }
+    let [timed, _, automatic] = &bans(&shaper)[..] else { panic!("{:?}", bans(&shaper)) };
+    assert!((7000.0..7200.0).contains(&timed["seconds_left"].as_f64().unwrap()));
+    assert_eq!(
+        [&timed["reason"], &timed["dropped"]["packets"], &automatic["rule"]],
+        [&json!("kept"), &json!(3), &json!("trap")]
+    );
+
+    let udp = Udp::new(&pair.sender, &pair.receiver, "192.0.2.2:7000");
+    shaper.ok("ban 192.0.2.1 --for 2s");
+    shaper.stop(SIGKILL);
+    offend(4);
+    wait_until("the ban has ended", || {
+        udp.send(0, 100);
+        !udp.received().is_empty()
+    });
+    shaper.ok("detach");
+    shaper.start("--config policy.toml");
+    assert_eq!(addresses(&shaper), ["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4"]);
+
+    shaper.stop(SIGTERM);
+    shaper.write("data/bans.redb", "damaged");
+    shaper.fails("run --config policy.toml", 1, &["bans.redb is damaged"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn two_thousand_offenders_are_all_listed() {
+    let pair = Pair::create();
+    let shaper = started_with(&pair.receiver, RULES);
+    shaper.ok("ban 10.9.9.9");
+    let frames = (0..3).flat_map(|_| 0..2000).map(|it| Frame::from_source(it).to_port(23).bytes());
+    Wire::open(&pair.sender, "eth0").send_all(&Vec::from_iter(frames));
+    shaper.settled("trap", 6000);
+    assert_eq!(bans(&shaper).len(), 2001);
+    assert_eq!(
+        [&shaper.json("status")["bans"]["automatic"], &shaper.json("status")["bans"]["manual"]],
+        [2000, 1]
+    );
+    assert!(shaper.log().contains("banned by rule `trap`"));
+    shaper.ok("unban 10.0.0.5");
+    shaper.ok("ban 10.0.0.6 --reason mine");
+    assert_eq!(are_banned(&pair, &shaper, [5, 6].map(Frame::from_source)), [false, true]);
+    assert_eq!(shaper.json("bans 10.0.0.6")["bans"][0]["reason"], "mine");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn there_is_room_for_a_million_and_a_full_disk_keeps_no_offender_in() {
+    let pair = Pair::create();
+    let mut shaper = shaper(&pair.receiver);
+    let disk = SmallDisk::mount(shaper.path("data"), 8 << 20);
+    shaper.start_with(RULES);
+    disk.fill();
+    let list = (0..999_999).map(|it| format!("{}\n", Frame::from_source(it).src));
+    shaper.write("list", String::from_iter(list));
+    assert!(
+        shaper.json("ban --file list")["warnings"][0]
+            .as_str()
+            .unwrap()
+            .contains("would not outlast a stop")
+    );
+    assert!(shaper.ok("status").contains("cannot save the bans"));
+    shaper.fails("ban 11.0.0.1 11.0.0.2", 2, &["room for 1,000,000", "none is made"]);
+    shaper.ok("ban 11.0.0.1 10.0.0.1");
+    assert_eq!(
+        are_banned(&pair, &shaper, [999_998, 999_999].map(Frame::from_source)),
+        [true, false]
+    );
+    shaper.stop(SIGKILL);
+    // With no maps left, nothing tries to save them.
+    fs::remove_file(shaper.path("run/state/policy.json")).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn fail2ban_bans_and_unbans() {
+    let pair = Pair::create();
+    let shaper = started_with(&pair.receiver, RULES);
+    let at = |name| shaper.path(name).display().to_string();
+    for folder in ["action.d", "filter.d"] {
+        fs::create_dir(shaper.path(folder)).unwrap();
+    }
+    shaper.write("action.d/shaper.conf", include_str!("../../../../packaging/fail2ban.conf"));
+    shaper.write(
+        "filter.d/login.conf",
+        "[Definition]\nfailregex = failed from <HOST>\ndatepattern = {NONE}",
+    );
+    let (socket, pid, log, program) =
+        (at("f2b.sock"), at("f2b.pid"), at("auth.log"), shaper.program.display());
+    shaper.write("fail2ban.conf", format!("[Definition]\nsocket = {socket}\npidfile = {pid}\ndbfile = None\nlogtarget = STDERR\nloglevel = WARNING\nsyslogsocket = auto\nallowipv6 = yes"));
+    shaper.write("jail.conf", format!("[login]\nenabled = true\nfilter = login\nbackend = polling\nusedns = no\nignoreself = false\nlogpath = {log}\nmaxretry = 2\nbantime = 600\naction = shaper[shaper={program}]"));
+    shaper.write("auth.log", "");
+    let fail2ban = |program: &str, arguments: &str| {
+        let mut command = shaper.tool(program);
+        command.args(["-c", &at(""), "-s", &socket]).args(arguments.split(' '));
+        command
+    };
+    let _server = Process::spawn(&mut fail2ban("fail2ban-server", "-f start"));
+    wait_until("the jail runs", || {
+        fail2ban("fail2ban-client", "status login").output().unwrap().status.success()
+    });
+
+    shaper.write("auth.log", "failed from 10.0.0.1\nfailed from 2001:db8::7\n".repeat(2));
+    wait_until("both are banned", || addresses(&shaper) == ["10.0.0.1", "2001:db8::7"]);
+    let ban = bans(&shaper).remove(0);
+    assert_eq!(ban["reason"], "fail2ban: login");
+    assert!((500.0..=600.0).contains(&ban["seconds_left"].as_f64().unwrap()));
+    assert_eq!(are_banned(&pair, &shaper, [Frame::from_source(1)]), [true]);
+    for line in ["set login unbanip 10.0.0.1", "set login bantime -1", "set login banip 10.0.0.2"] {
+        stdout_of(fail2ban("fail2ban-client", line).output().unwrap());
+    }
+    wait_until("the list has followed", || addresses(&shaper) == ["10.0.0.2", "2001:db8::7"]);
+    assert_eq!(shaper.json("bans 10.0.0.2")["bans"][0]["seconds_left"], Json::Null);
+}
