@@ -1,12 +1,15 @@
 //! How one policy differs from another. Each difference prints as one sentence.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, ptr, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use serde_json::{Value as Json, json};
 
 use super::{
-    model::policy::{Interface, Policy},
+    model::{
+        policy::{Interface, Policy},
+        subscribers::{Roster, Subscriber, SubscriberFile},
+    },
     syntax::{fields::Fields, values::Net},
 };
 
@@ -32,6 +35,8 @@ pub enum Difference {
     },
     RuleOrder,
     SubscriberFiles,
+    /// They differ in what no subscriber has yet.
+    SubscriberDefaults,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,43 +112,79 @@ fn rules(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
 }
 
 fn subscribers(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
-    let mut candidates: Vec<_> =
-        old.exceptions.keys().chain(new.exceptions.keys()).copied().collect();
-    if old.roster.tables != new.roster.tables {
-        let removed =
-            old.roster.subscribers.iter().filter(|it| new.roster.index_of(&it.name).is_none());
-        found.extend(removed.map(|it| Difference::Removed(Kind::Subscriber, it.name.to_string())));
-        candidates = (0..new.roster.subscribers.len()).collect();
-        let [had, has] = [old, new].map(|it| it.roster.tables.iter().map(|table| &table.path));
-        if !had.eq(has) {
-            found.push(Difference::SubscriberFiles);
-        }
+    let (before, [had, has]) = (found.len(), unshared(&old.roster, &new.roster));
+    let removed =
+        old.roster.subscribers[had].iter().filter(|it| new.roster.index_of(&it.name).is_none());
+    found.extend(removed.map(|it| Difference::Removed(Kind::Subscriber, it.name.to_string())));
+    let [old_tables, new_tables] = [old, new].map(|it| it.roster.tables.iter());
+    if !old_tables
+        .clone()
+        .flat_map(SubscriberFile::paths)
+        .eq(new_tables.clone().flat_map(SubscriberFile::paths))
+    {
+        found.push(Difference::SubscriberFiles);
     }
+    let excepted = old
+        .exceptions
+        .keys()
+        .filter_map(|it| new.roster.index_of(&old.roster.subscribers[*it].name));
+    let mut candidates = Vec::from_iter(has.chain(excepted).chain(new.exceptions.keys().copied()));
     candidates.sort_unstable();
     candidates.dedup();
+    // Most subscribers share their fields with many others.
+    let mut known = HashMap::default();
     for index in candidates {
         let after = new.subscriber(index);
         let Some(old_index) = old.roster.index_of(after.name) else {
             found.push(Difference::Added(Kind::Subscriber, after.name.into()));
             continue;
         };
-        let mut keys = field_changes(old.subscriber(old_index).fields, after.fields);
-        let [had, has] = [(old, old_index), (new, index)]
-            .map(|(it, index)| &it.roster.subscribers[index].addresses);
-        if had != has {
-            let cell = |nets: &[Net]| {
-                Some(Vec::from_iter(nets.iter().map(Net::to_string)).join(" ").into())
-            };
-            keys.push(KeyChange { key: "addresses".into(), old: cell(had), new: cell(has) });
-        }
+        let fields = [old.subscriber(old_index).fields, after.fields];
+        let changes = known.entry(fields.map(ptr::from_ref));
+        let mut keys = changes.or_insert_with(|| field_changes(fields[0], fields[1])).clone();
+        keys.extend(row_changes(
+            &old.roster.subscribers[old_index],
+            &new.roster.subscribers[index],
+        ));
         if !keys.is_empty() {
             found.push(Difference::Changed(Kind::Subscriber, after.name.into(), keys));
         }
     }
+    let [had, has] = [old_tables, new_tables]
+        .map(|tables| tables.map(|it| &it.defaults).filter(|it| **it != Fields::default()));
+    if found.len() == before && !had.eq(has) {
+        found.push(Difference::SubscriberDefaults);
+    }
+}
+
+/// What is left of each roster without the subscribers that both share at their starts and ends.
+fn unshared(old: &Roster, new: &Roster) -> [Range<usize>; 2] {
+    let is_shared = |(old, new): &(&Arc<Subscriber>, &Arc<Subscriber>)| Arc::ptr_eq(old, new);
+    let (old, new) = (&old.subscribers, &new.subscribers);
+    let start = old.iter().zip(new).take_while(is_shared).count();
+    let end =
+        old[start..].iter().rev().zip(new[start..].iter().rev()).take_while(is_shared).count();
+    [old, new].map(|all| start..all.len() - end)
+}
+
+fn row_changes(old: &Subscriber, new: &Subscriber) -> impl Iterator<Item = KeyChange> {
+    let change = |key: &str, cell: fn(&Subscriber) -> Option<Json>| KeyChange {
+        key: key.into(),
+        old: cell(old),
+        new: cell(new),
+    };
+    let addresses = |it: &Subscriber| {
+        Some(Vec::from_iter(it.addresses.iter().map(Net::to_string)).join(" ").into())
+    };
+    let circuit = |it: &Subscriber| it.circuit.as_deref().map(Json::from);
+    let addresses = (old.addresses != new.addresses).then(|| change("addresses", addresses));
+    addresses
+        .into_iter()
+        .chain((old.circuit != new.circuit).then(|| change("circuit_name", circuit)))
 }
 
 fn field_changes(old: &Fields, new: &Fields) -> Vec<KeyChange> {
-    if old == new {
+    if ptr::eq(old, new) || old == new {
         return Vec::new();
     }
     // A switch that is off is as good as none, unless it may be on by default.
@@ -197,6 +238,7 @@ impl fmt::Display for Difference {
             Self::List { rule } => write!(f, "rule `{rule}`: its list has other addresses"),
             Self::RuleOrder => f.write_str("the rules are in another order"),
             Self::SubscriberFiles => f.write_str("subscribers come from other files"),
+            Self::SubscriberDefaults => f.write_str("[[subscribers]] has other defaults"),
         }
     }
 }

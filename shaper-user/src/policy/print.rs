@@ -1,18 +1,38 @@
 //! Writes a policy in the form in which it is read.
 
+use std::path::Path;
+
 use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
-use super::{model::policy::Policy, syntax::fields::Fields};
+use super::{
+    model::{
+        policy::Policy,
+        pool::Pool,
+        subscribers::{Origin, SubscriberFile},
+    },
+    syntax::{
+        fields::Fields,
+        values::{List, Value},
+    },
+};
 
-/// A table with one key of its own ahead of rule fields.
-struct Section<'a>(&'static str, &'a str, &'a Fields);
+/// A table with keys of its own ahead of rule fields.
+struct Section<'a>(Vec<(&'static str, Json)>, Option<&'a Fields>);
 
 impl Serialize for Section<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self(key, value, fields) = self;
-        serializer.collect_map([(*key, Json::from(*value))].into_iter().chain(fields.entries()))
+        let fields = self.1.map(Fields::entries).unwrap_or_default();
+        serializer.collect_map(self.0.iter().chain(&fields).map(|(key, value)| (key, value)))
     }
+}
+
+fn named(name: &str) -> Vec<(&'static str, Json)> {
+    vec![("name", name.into())]
+}
+
+fn path(key: &'static str, path: &Path) -> (&'static str, Json) {
+    (key, path.to_str().unwrap_or_default().into())
 }
 
 impl Serialize for Policy {
@@ -21,21 +41,16 @@ impl Serialize for Policy {
         root.serialize_entry("daemon", &self.settings)?;
         self.fleet.iter().try_for_each(|fleet| root.serialize_entry("fleet", fleet))?;
         root.serialize_entry("interface", &self.interfaces)?;
-        if !self.pools.is_empty() {
-            root.serialize_entry("pool", &self.pools)?;
+        let pools = Vec::from_iter(self.pools.iter().filter_map(|pool| self.pool_section(pool)));
+        if !pools.is_empty() {
+            root.serialize_entry("pool", &pools)?;
         }
 
-        let rules = self.rules.iter().map(|rule| Section("name", &rule.name, &rule.fields));
-        let tables = self.roster.tables.iter();
-        let tables =
-            tables.map(|it| Section("file", it.path.to_str().unwrap_or_default(), &it.defaults));
-        let exceptions = self.exceptions.iter();
-        let exceptions =
-            exceptions.map(|(index, it)| Section("name", self.subscriber(*index).name, &it.own));
+        let rules = self.rules.iter().map(|rule| Section(named(&rule.name), Some(&rule.fields)));
         for (key, sections) in [
             ("rule", Vec::from_iter(rules)),
-            ("subscribers", Vec::from_iter(tables)),
-            ("subscriber", Vec::from_iter(exceptions)),
+            ("subscribers", Vec::from_iter(self.roster.tables.iter().map(table_section))),
+            ("subscriber", Vec::from_iter(self.subscriber_sections())),
         ] {
             if !sections.is_empty() {
                 root.serialize_entry(key, &sections)?;
@@ -43,4 +58,43 @@ impl Serialize for Policy {
         }
         root.end()
     }
+}
+
+impl Policy {
+    /// A node needs one only for what differs from its network.
+    fn pool_section(&self, pool: &Pool) -> Option<Json> {
+        let mut section = json!(pool);
+        if let Some((node, keys)) = self.nodes.get(&pool.name).zip(section.as_object_mut()) {
+            node.leave_out_of(keys);
+            keys.keys().find(|key| *key != "name")?;
+        }
+        Some(section)
+    }
+
+    fn subscriber_sections(&self) -> impl Iterator<Item = Section<'_>> {
+        let roster = &self.roster;
+        let exceptions = self.exceptions.iter().map(|(index, exception)| {
+            let subscriber = &roster.subscribers[*index];
+            let mut keys = named(&subscriber.name);
+            if subscriber.origin == Origin::Added {
+                keys.push(("addresses", List(subscriber.addresses.clone()).write()));
+                keys.extend(subscriber.circuit.as_deref().map(|it| ("circuit_name", it.into())));
+                let file = roster.tables[subscriber.table].path.as_ref();
+                keys.extend(file.filter(|_| roster.tables.len() > 1).map(|it| path("file", it)));
+            }
+            Section(keys, Some(&exception.own))
+        });
+        let removed = roster.displaced.iter().filter(|name| roster.index_of(name).is_none());
+        exceptions.chain(
+            removed
+                .map(|name| Section([named(name), vec![("removed", true.into())]].concat(), None)),
+        )
+    }
+}
+
+fn table_section(table: &SubscriberFile) -> Section<'_> {
+    let mut keys = Vec::from_iter(table.path.iter().map(|it| path("file", it)));
+    keys.extend(table.network.iter().map(|network| path("network", &network.path)));
+    keys.extend(table.unlisted.iter().flat_map(|unlisted| unlisted.entries()));
+    Section(keys, Some(&table.defaults))
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{
     hidden, overrides, placement, pools,
@@ -15,7 +15,7 @@ use crate::policy::{
         limits::MAX_RULES,
         policy::{Exception, Policy, PolicyEntry},
         rule::{ListSource, Rule},
-        subscribers::{Service, misplaced},
+        subscribers::{Service, Subscriber, SubscriberFile, misplaced},
     },
     syntax::{
         fields::{Fields, Patch},
@@ -72,13 +72,15 @@ impl Policy {
         self.make_exception(index, own)
             .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
         References::of(self, Standing::New).check_subscriber(index, || Place::NOWHERE, problems);
-        let row = &self.roster.services[self.roster.subscribers[index].service].fields;
+        let (row, place) = (self.roster.fields_of(index), self.roster.place_of(index));
+        let source = if place.file.is_some() { "here" } else { "[[subscribers]]" };
         for (field, _) in
             row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
         {
-            let cure =
-                format!("`{name}` has its `{field}` from here: edit the file and apply the policy");
-            problems.warn(self.roster.place_of(index), cure);
+            let cure = format!(
+                "`{name}` has its `{field}` from {source}: edit the file and apply the policy"
+            );
+            problems.warn(place.clone(), cure);
         }
         self.warn_of_minimum(self.subscriber(index), problems);
         Ok(())
@@ -110,6 +112,17 @@ impl Policy {
         let mut fields = self.pools[index].fields.clone();
         let said = |why| Problems::of(format!("pool `{}`: {why}", self.pools[index].name));
         patch.0.iter().try_for_each(|(key, json)| fields.set(key, json)).map_err(said)?;
+        if let Some(node) = self.nodes.get(&self.pools[index].name) {
+            let own = json!(fields);
+            for (key, value) in node.beside(|key| own.get(key).is_some()) {
+                fields.set(key, &value).map_err(said)?;
+                let name = &self.pools[index].name;
+                let cure = format!(
+                    "pool `{name}` has its `{key}` from its network: edit the file and apply the policy"
+                );
+                problems.warn(Place::NOWHERE, cure);
+            }
+        }
         let pools = pools::with_fields(self, index, fields)?;
         let old = std::mem::replace(&mut self.pools, pools);
 
@@ -133,7 +146,7 @@ impl Policy {
         Ok(())
     }
 
-    fn warn_of_minimum(&self, entry: PolicyEntry, problems: &mut Problems) {
+    pub(super) fn warn_of_minimum(&self, entry: PolicyEntry, problems: &mut Problems) {
         let claim = Claim::of_entry(entry);
         if claim.has_minimum() {
             let is_its = |pool: usize| claim.is_in(&self.pools[pool]);
@@ -193,7 +206,7 @@ impl Policy {
         self.entry(name)?;
         let cure = || {
             Problems::of(format!(
-                "`{name}` is a subscriber, not a rule: edit its file and apply the policy"
+                "`{name}` is a subscriber, not a rule: see `shaper subscriber --help`"
             ))
         };
         self.rule_index(name).ok_or_else(cure)
@@ -227,7 +240,7 @@ impl Policy {
         for (path, file) in
             files.0.iter().filter(|(path, file)| self.files.0.get(*path) != Some(file))
         {
-            if self.roster.tables.iter().any(|table| table.path == *path) {
+            if self.roster.tables.iter().flat_map(SubscriberFile::paths).any(|it| it == path) {
                 return Err(Problems::of(format!(
                     "{} holds subscribers: apply the policy to read it again",
                     path.display()
@@ -249,9 +262,10 @@ impl Policy {
         if let Some(fault) = misplaced(&own).next() {
             return Err(fault);
         }
-        let row = &self.roster.services[self.roster.subscribers[index].service].fields;
-        let service = Service::new(own.or(row))?;
-        if service.fields == *row {
+        let (row, Subscriber { origin, service: of_row, .. }) =
+            (self.roster.fields_of(index), &*self.roster.subscribers[index]);
+        let service = Service::new(own.or(row), *origin)?;
+        if service.fields == *row && of_row.is_some() {
             self.exceptions.remove(&index);
         } else {
             self.exceptions.insert(index, Arc::new(Exception { own, service }));
@@ -262,7 +276,7 @@ impl Policy {
     pub(super) fn forget_unused_files(&mut self) {
         let lists = self.rules.iter().flat_map(|rule| rule.fields.lists());
         let used: HashSet<_> =
-            lists.chain(self.roster.tables.iter().map(|table| &table.path)).collect();
+            lists.chain(self.roster.tables.iter().flat_map(SubscriberFile::paths)).collect();
         self.files.0.retain(|path, _| used.contains(path));
         self.lists.0.retain(|path, _| used.contains(path));
     }

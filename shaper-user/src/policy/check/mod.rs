@@ -2,11 +2,15 @@
 
 pub mod document;
 mod edit;
+pub mod enrolment;
 mod hidden;
+mod nodes;
 mod overrides;
 mod placement;
 mod pools;
 mod reader;
 mod references;
+mod roster;
+mod rows;
 mod shares;
 mod target;

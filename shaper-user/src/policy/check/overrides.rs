@@ -6,7 +6,11 @@ use foldhash::{HashMap, HashSet};
 use shaper_common::abi::compiled_policy::axis;
 
 use crate::policy::{
-    model::{conditions::Term, rule::Rule, subscribers::Roster},
+    model::{
+        conditions::Term,
+        rule::Rule,
+        subscribers::{Origin, Roster},
+    },
     syntax::{
         problems::{Place, Problems},
         ranges::{FAMILIES, Ranges},
@@ -78,7 +82,10 @@ fn overridden(roster: &Roster, claims: &[Claim], files: &[bool]) -> Option<(usiz
     for (family, ranges) in claims.iter().flat_map(|claim| claim.iter().enumerate()) {
         for range in ranges.as_deref().unwrap_or(&all).iter() {
             let owners = roster.owners_within(family, range);
-            found.extend(owners.filter(|owner| files[roster.subscribers[*owner].table]));
+            found.extend(owners.filter(|owner| {
+                let subscriber = &roster.subscribers[*owner];
+                files[subscriber.table] && subscriber.origin != Origin::Unlisted
+            }));
         }
     }
     Some((found.len(), *found.iter().min()?))

@@ -5,8 +5,9 @@ use std::{path::Path, sync::Arc};
 use foldhash::HashMap;
 
 use super::{
-    hidden, overrides, pools,
+    hidden, nodes, overrides, pools,
     references::{self, References, Standing},
+    roster::{Places, RosterReader},
     shares::{self, Claim},
 };
 use crate::policy::{
@@ -16,16 +17,15 @@ use crate::policy::{
         policy::{Interface, Policy},
         rule::{ListSource, Rule},
         settings::Settings,
-        subscribers::{Roster, SubscriberFile, misplaced},
     },
     syntax::{
-        fields::{anchored, is_on},
+        fields::is_on,
         files::Missing,
         lists::Ambiguity,
         problems::{Place, Problems},
         section::Section,
         sections::{Kind, Sections},
-        values::{FileName, Glob, Hook},
+        values::{Glob, Hook},
     },
 };
 
@@ -66,9 +66,6 @@ impl<'a> Reader<'a> {
         self.each(&sections.take("fleet"), |reader, section| {
             reader.policy.fleet = Fleet::read(section, reader.folder(), &mut reader.problems);
         });
-        let pools = sections.take("pool");
-        let pools = pools::read(&pools, &mut self.policy, &mut self.problems);
-        self.check_pools(&pools);
         let interfaces = sections.take("interface");
         if interfaces.is_empty() {
             let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
@@ -76,16 +73,22 @@ impl<'a> Reader<'a> {
         }
         self.each(&interfaces, Self::interface);
 
-        let files = sections.take("subscribers");
-        let files = files.iter().filter_map(|section| self.subscriber_file(section)).collect();
-        self.policy.roster = Arc::new(Roster::read(files, &mut self.problems));
-        self.each(&sections.take("rule"), Self::rule);
-        self.each(&sections.take("subscriber"), Self::exception);
+        let (tables, source, ambiguity) =
+            (sections.take("subscribers"), (self.folder(), self.missing), self.ambiguity());
+        let roster = RosterReader::new(&tables, source, &mut self.policy, &mut self.problems);
+        let tables = roster.tables.iter().map(|(table, _)| table);
+        let pools =
+            nodes::join(sections.take("pool"), tables, &mut self.policy, &mut self.problems);
+        let pools = pools::read(&pools, &mut self.policy, &mut self.problems);
+        self.check_pools(&pools);
+        let amendments = sections.take("subscriber");
+        let places = roster.read(&amendments, ambiguity, &mut self.policy, &mut self.problems);
+        self.each(&sections.take("rule"), |reader, section| reader.rule(section, &places));
         self.policy.forget_unused_files();
         let (roster, mut references) =
             (&self.policy.roster, References::of(&self.policy, self.standing));
         for index in 0..roster.subscribers.len() {
-            references.check_subscriber(index, || roster.place_of(index), &mut self.problems);
+            references.check_subscriber(index, || places.of(roster, index), &mut self.problems);
         }
         if self.standing == Standing::New {
             references::check_size(&self.policy, Place::new(self.path, None), &mut self.problems);
@@ -140,6 +143,13 @@ impl<'a> Reader<'a> {
         }
     }
 
+    fn ambiguity(&self) -> Ambiguity {
+        match self.standing {
+            Standing::New => Ambiguity::Refuse,
+            Standing::Saved => Ambiguity::Tolerate,
+        }
+    }
+
     fn folder(&self) -> &'a Path {
         self.path.parent().unwrap_or(self.path)
     }
@@ -163,7 +173,7 @@ impl<'a> Reader<'a> {
         self.policy.interfaces.push(Interface { name, hook, replace_qdisc });
     }
 
-    fn rule(&mut self, section: &Section) {
+    fn rule(&mut self, section: &Section, places: &Places) {
         let name = section.name(&mut self.problems);
         let (mut fields, all_read) = section.fields("name", &mut self.problems);
         fields.anchor(self.folder());
@@ -173,17 +183,14 @@ impl<'a> Reader<'a> {
             .insert(name.clone(), section.place.line)
             .map(|line| Place::new(self.path, line));
         let roster = &self.policy.roster;
-        if let Some(other) = namesake.or_else(|| Some(roster.place_of(roster.index_of(&name)?))) {
+        if let Some(other) = namesake.or_else(|| Some(places.of(roster, roster.index_of(&name)?))) {
             self.problems.error(
                 section.place_of("name"),
                 format!("the name `{name}` is taken, at {other}: choose another"),
             );
         }
         let mut found = Problems::default();
-        let ambiguity = match self.standing {
-            Standing::New => Ambiguity::Refuse,
-            Standing::Saved => Ambiguity::Tolerate,
-        };
+        let ambiguity = self.ambiguity();
         let (files, lists) = (&mut self.policy.files, &mut self.policy.lists);
         let source = ListSource { files, lists, missing: self.missing, ambiguity };
         let place_of = |field: &str| section.place_of(field);
@@ -199,42 +206,5 @@ impl<'a> Reader<'a> {
             );
         }
         self.policy.rules.extend(rule.filter(|_| all_read).map(Arc::new));
-    }
-
-    fn subscriber_file(&mut self, section: &Section) -> Option<SubscriberFile> {
-        let name = section.require::<FileName>("file", &mut self.problems);
-        let (defaults, all_read) = section.fields("file", &mut self.problems);
-        for (field, why) in misplaced(&defaults).filter(|(field, _)| *field != "interface") {
-            self.problems.error(section.place_of(field), why);
-        }
-        let path = anchored(self.folder(), &name?.0);
-        let file = self.policy.files.fetch(&path, self.missing);
-        let file = file.map_err(|why| self.problems.error(section.place_of("file"), why)).ok()?;
-        let interfaces = &self.policy.interfaces;
-        if all_read && defaults.interface.is_none() && interfaces.len() > 1 {
-            let risk = "a packet that crosses two of the interfaces is charged twice: name one with `interface`";
-            self.problems.warn(section.place.clone(), risk);
-        }
-        Some(SubscriberFile { path, file, defaults })
-    }
-
-    fn exception(&mut self, section: &Section) {
-        let name = section.name(&mut self.problems);
-        let (fields, _) = section.fields("name", &mut self.problems);
-        let Some(name) = name else { return };
-        let Some(index) = self.policy.roster.index_of(&name) else {
-            let message = format!(
-                "no subscriber file has a row named `{name}`: add one, or remove this section"
-            );
-            return self.problems.error(section.place_of("name"), message);
-        };
-        if self.policy.exceptions.contains_key(&index) {
-            self.problems.error(
-                section.place_of("name"),
-                format!("subscriber `{name}` has two sections: merge them"),
-            );
-        } else if let Err((field, why)) = self.policy.make_exception(index, fields) {
-            self.problems.error(section.place_of(field), format!("subscriber `{name}`: {why}"));
-        }
     }
 }

@@ -114,7 +114,11 @@ impl Compiler {
         let (rule_slots, subscriber_slots) = slots.entries.split_at(policy.rules.len());
         let subscribers = roster.subscribers.iter().zip(subscriber_slots);
         let mut entries: Vec<_> = subscribers
-            .map(|(it, &slot)| CompiledEntry { id: it.id.0, slot, action: services[it.service] })
+            .map(|(it, &slot)| CompiledEntry {
+                id: it.id.0,
+                slot,
+                action: it.service.map_or(0, |service| services[service]),
+            })
             .collect();
         for (index, exception) in &policy.exceptions {
             entries[*index].action = action_of(&exception.service.config);

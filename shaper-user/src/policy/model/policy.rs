@@ -8,10 +8,11 @@ use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
 use super::{
     action::ActionConfig,
     fleet::Fleet,
+    nodes::NodeKeys,
     pool::Pool,
     rule::Rule,
     settings::Settings,
-    subscribers::{Roster, Service},
+    subscribers::{Origin, Roster, Service, SubscriberFile},
 };
 use crate::policy::syntax::{
     fields::Fields,
@@ -29,6 +30,8 @@ pub struct Policy {
     pub pools: Vec<Pool>,
     /// Into `pools`, by name.
     pub pool_indices: Arc<HashMap<String, usize>>,
+    /// The pools that come from networks, by name.
+    pub nodes: Arc<HashMap<String, NodeKeys>>,
     pub interfaces: Vec<Interface>,
     pub rules: Vec<Arc<Rule>>,
     pub roster: Arc<Roster>,
@@ -47,7 +50,7 @@ pub struct Interface {
     pub replace_qdisc: bool,
 }
 
-/// Fields of one subscriber that differ from its row.
+/// Fields of one subscriber that differ from its row, or from the defaults if it has none.
 #[derive(Debug)]
 pub struct Exception {
     pub own: Fields,
@@ -62,6 +65,8 @@ pub struct PolicyEntry<'a> {
     pub fields: &'a Fields,
     pub config: &'a ActionConfig,
     pub direction: Direction,
+    /// It has the sides of a subscriber, and like a rule a bucket for each address.
+    pub is_unlisted: bool,
 }
 
 impl PolicyEntry<'_> {
@@ -71,16 +76,22 @@ impl PolicyEntry<'_> {
     }
 
     pub fn side_name(self, side: usize) -> &'static str {
-        let names =
-            if self.id.is_subscriber() { ["download", "upload"] } else { ["ingress", "egress"] };
-        names[side]
+        let has_plan = self.id.is_subscriber() || self.is_unlisted;
+        (if has_plan { ["download", "upload"] } else { ["ingress", "egress"] })[side]
     }
 }
 
 impl Rule {
     pub fn entry(&self) -> PolicyEntry<'_> {
         let Self { name, id, fields, config, conditions } = self;
-        PolicyEntry { name, id: *id, fields, config, direction: conditions.direction }
+        PolicyEntry {
+            name,
+            id: *id,
+            fields,
+            config,
+            direction: conditions.direction,
+            is_unlisted: false,
+        }
     }
 }
 
@@ -89,7 +100,7 @@ impl Policy {
         let subscriber = &self.roster.subscribers[index];
         let Service { fields, config } = match self.exceptions.get(&index) {
             Some(exception) => &exception.service,
-            None => &self.roster.services[subscriber.service],
+            None => &self.roster.services[subscriber.service.expect("it has a row")],
         };
         PolicyEntry {
             name: &subscriber.name,
@@ -97,6 +108,7 @@ impl Policy {
             fields,
             config,
             direction: Direction::Both,
+            is_unlisted: subscriber.origin == Origin::Unlisted,
         }
     }
 
@@ -115,6 +127,18 @@ impl Policy {
 
     pub fn pool_index(&self, name: &str) -> Option<usize> {
         self.pool_indices.get(name).copied()
+    }
+
+    /// The pool for a subscriber of `table` with this parent node, if that is known. A pool will do
+    /// for a node, and a virtual node may have no pool above it.
+    pub fn pool_for_node<'a>(
+        &'a self,
+        table: &'a SubscriberFile,
+        id: &str,
+        name: &str,
+    ) -> Option<Option<&'a str>> {
+        let node = table.network.as_ref().and_then(|network| network.pool_for(id, name));
+        node.or_else(|| Some(Some(self.pool_indices.get_key_value(name)?.0.as_str())))
     }
 
     /// A pool, its parent, and so on up to the root.
@@ -150,7 +174,7 @@ impl Policy {
         let mut rules =
             self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
         let delays_in = |file: usize| {
-            self.roster.rows_delay[file]
+            self.roster.rows_delay >> file & 1 != 0
                 || self.exceptions.iter().any(|(index, it)| {
                     it.service.config.delays() && self.roster.subscribers[*index].table == file
                 })

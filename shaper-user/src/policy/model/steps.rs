@@ -2,7 +2,7 @@
 
 use shaper_common::abi::{compiled_policy::NONE, key::Address};
 
-use crate::policy::syntax::ranges::halves;
+use crate::policy::syntax::ranges::{Ranges, halves};
 
 /// A step function under construction. It is [`NONE`] until its first step.
 #[derive(Debug, Default)]
@@ -35,6 +35,29 @@ impl Steps {
     pub fn within(&self, (first, last): (u128, u128)) -> &[u32] {
         let up_to = |point| self.starts.partition_point(|start| *start <= halves(point));
         &self.values[up_to(first).saturating_sub(1)..up_to(last)]
+    }
+
+    /// This function, but `top` within `ranges`.
+    pub fn overlaid(&self, top: &Self, ranges: &Ranges) -> Self {
+        let room = self.starts.len() + top.starts.len() + 2;
+        let mut steps = Self { starts: Vec::with_capacity(room), values: Vec::with_capacity(room) };
+        let mut next = Some(0);
+        for (first, last) in ranges.iter() {
+            next.filter(|next| *next < first).inspect(|it| steps.follow(self, (*it, first - 1)));
+            steps.follow(top, (first, last));
+            next = last.checked_add(1);
+        }
+        next.inspect(|next| steps.follow(self, (*next, u128::MAX)));
+        if steps.values == [NONE] { Self::default() } else { steps }
+    }
+
+    /// Goes on as `other` does from `first` to `last`.
+    fn follow(&mut self, other: &Self, (first, last): (u128, u128)) {
+        let up_to = |point| other.starts.partition_point(|start| *start <= halves(point));
+        let later = up_to(first)..up_to(last);
+        self.set_from(first, later.start.checked_sub(1).map_or(NONE, |step| other.values[step]));
+        self.starts.extend_from_slice(&other.starts[later.clone()]);
+        self.values.extend_from_slice(&other.values[later]);
     }
 
     /// The leading bits that are enough to tell which step a point is on.

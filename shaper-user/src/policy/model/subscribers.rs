@@ -1,35 +1,30 @@
-//! Subscribers: rows of CSV files, each with its addresses and a bucket each way.
+//! Subscribers, each with its addresses and a bucket each way.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use foldhash::HashMap;
-use shaper_common::abi::{
-    compiled_policy::{NONE, axis},
-    id::Id,
-};
+use shaper_common::abi::{compiled_policy::NONE, id::Id};
 
-use super::{action::ActionConfig, conditions::Interfaces, limits::MAX_SUBSCRIBERS, steps::Steps};
+use super::{
+    action::ActionConfig,
+    conditions::Interfaces,
+    owners::{self, Clash, Owners},
+    unlisted::{self, Unlisted},
+};
 use crate::policy::syntax::{
-    csv::{
-        columns::is_about_shares,
-        rows::{self, Row},
-    },
     fields::{Fields, Role},
-    files::File,
-    problems::{Fault, Place, Problems},
-    quantity::Rate,
-    ranges::{FAMILIES, extent},
+    network::Network,
+    problems::{Fault, Place},
     values::Net,
 };
 
-/// The cells of a row that make up its service.
-type Offer = ([Option<Rate>; 2], Vec<(&'static str, String)>);
-
 /// A `[[subscribers]]` section.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct SubscriberFile {
-    pub path: PathBuf,
-    pub file: Arc<File>,
+    /// With none, its subscribers are those that are added.
+    pub path: Option<PathBuf>,
+    pub network: Option<Arc<Network>>,
+    pub unlisted: Option<Unlisted>,
     pub defaults: Fields,
 }
 
@@ -37,16 +32,41 @@ impl SubscriberFile {
     pub fn interfaces(&self) -> Interfaces {
         Interfaces(self.defaults.interface.clone())
     }
+
+    /// The files that it names.
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.path.iter().chain(self.network.iter().map(|network| &network.path))
+    }
+
+    /// What messages call it.
+    pub fn label(&self) -> String {
+        self.path.as_ref().map_or("the policy".into(), |path| path.display().to_string())
+    }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Subscriber {
     pub name: String,
     pub id: Id,
+    /// What people call it, where its name is a number from the billing system.
+    pub circuit: Option<String>,
     pub addresses: Vec<Net>,
     pub table: usize,
-    pub line: usize,
-    pub service: usize,
+    pub origin: Origin,
+    /// One that was added has none, and all its fields in an exception.
+    pub service: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Row {
+        line: usize,
+    },
+    /// By `shaper subscriber add`, or by a `[[subscriber]]` section with addresses.
+    Added,
+    /// It stands for a section's unlisted addresses. All CPUs may meet it at once, so it has the id
+    /// and the slots of a rule.
+    Unlisted,
 }
 
 /// What a subscriber gets. Many share one.
@@ -57,8 +77,12 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(fields: Fields) -> Result<Self, Fault> {
-        Ok(Self { config: ActionConfig::of_subscriber(&fields)?, fields })
+    pub fn new(fields: Fields, origin: Origin) -> Result<Self, Fault> {
+        let config = match origin {
+            Origin::Unlisted => unlisted::config(&fields)?,
+            _ => ActionConfig::of_subscriber(&fields)?,
+        };
+        Ok(Self { config, fields })
     }
 }
 
@@ -76,174 +100,115 @@ pub fn misplaced(fields: &Fields) -> impl Iterator<Item = Fault> {
     })
 }
 
+/// A roster with one subscriber changed shares all the others with this one.
 #[derive(Debug, Default)]
 pub struct Roster {
     pub tables: Vec<SubscriberFile>,
-    pub subscribers: Vec<Subscriber>,
-    pub services: Vec<Service>,
-    /// For each file, whether any of its rows delays.
-    pub rows_delay: Vec<bool>,
-    /// From an address of each family to its owner.
-    pub owners: [Steps; FAMILIES],
-    by_id: HashMap<Id, usize>,
+    pub subscribers: Vec<Arc<Subscriber>>,
+    pub services: Arc<Vec<Service>>,
+    /// A bit for each file in which some row delays.
+    pub rows_delay: u32,
+    pub owners: Owners,
+    /// The names of the rows that have been removed or replaced.
+    pub displaced: BTreeSet<String>,
+    /// By [`Id::of_subscriber`] of the name.
+    by_name: HashMap<Id, usize>,
 }
 
 impl Roster {
-    pub fn read(tables: Vec<SubscriberFile>, problems: &mut Problems) -> Self {
-        let mut roster = Self::default();
-        let files: Vec<_> =
-            tables.iter().map(|table| (table.path.clone(), table.file.clone())).collect();
-        roster.tables = tables;
-        for (table, (path, file)) in files.iter().enumerate() {
-            let mut services = HashMap::default();
-            let before = (roster.subscribers.len(), problems.error_count());
-            rows::read(path, file, problems, |row, problems| {
-                let place = Place::new(path, Some(row.line));
-                if let Err(why) = roster.admit(table, row, &mut services, problems) {
-                    problems.error(place, why);
-                }
-                roster.subscribers.len() <= MAX_SUBSCRIBERS
-            });
-            let delays = services.values().any(|it| roster.services[*it].config.delays());
-            roster.rows_delay.push(delays);
-            if before == (roster.subscribers.len(), problems.error_count()) {
-                problems
-                    .warn(Place::new(path, None), "it has no subscribers: did its export fail?");
-            }
-        }
-        if roster.subscribers.len() > MAX_SUBSCRIBERS {
-            let place = roster.place_of(MAX_SUBSCRIBERS);
-            problems.error(
-                place,
-                format!("there are more subscribers than the limit of {MAX_SUBSCRIBERS}"),
-            );
-            return Self::default();
-        }
-        for (index, subscriber) in roster.subscribers.iter().enumerate() {
-            if subscriber.addresses.is_empty() {
-                let name = &subscriber.name;
-                problems.warn_with(|| {
-                    let risk = format!("subscriber `{name}` has no address, so nothing limits it");
-                    (roster.place_of(index), risk)
-                });
-            }
-        }
-        roster.owners = std::array::from_fn(|family| roster.index_addresses(family, problems));
-        roster
+    /// It leaves the `owners` as they are.
+    pub fn push(&mut self, subscriber: Subscriber) -> usize {
+        self.by_name.insert(Id::of_subscriber(&subscriber.name), self.subscribers.len());
+        self.subscribers.push(Arc::new(subscriber));
+        self.subscribers.len() - 1
+    }
+
+    /// How many subscribers there are, which unlisted addresses are not.
+    pub fn count(&self) -> usize {
+        self.subscribers.len() - self.tables.iter().filter(|it| it.unlisted.is_some()).count()
     }
 
     pub fn index_of(&self, name: &str) -> Option<usize> {
-        self.index_of_id(Id::of_subscriber(name))
+        self.by_name.get(&Id::of_subscriber(name)).copied()
     }
 
     pub fn index_of_id(&self, id: Id) -> Option<usize> {
-        self.by_id.get(&id).copied()
+        // Ids of one name differ only in these bits.
+        let index = *self.by_name.get(&Id(id.0 | 0b11))?;
+        (self.subscribers[index].id == id).then_some(index)
     }
 
     /// The subscribers with an address in `range`, some more than once.
     pub fn owners_within(&self, family: usize, range: (u128, u128)) -> impl Iterator<Item = usize> {
         let owners = self.owners[family].within(range).iter().filter(|owner| **owner != NONE);
-        owners.map(|owner| *owner as usize % (1 << axis::OWNER_FILE_SHIFT))
+        owners.map(|owner| owners::index_in(*owner))
     }
 
+    /// That of its row, if it has one.
     pub fn place_of(&self, index: usize) -> Place {
         let subscriber = &self.subscribers[index];
-        Place::new(&self.tables[subscriber.table].path, Some(subscriber.line))
-    }
-
-    /// Adds a subscriber, or more addresses to one that an earlier row of the file named.
-    fn admit(
-        &mut self,
-        table: usize,
-        row: Row,
-        services: &mut HashMap<Offer, usize>,
-        problems: &mut Problems,
-    ) -> Result<(), String> {
-        let Row { name, addresses, rates: [download, upload], extras, line, .. } = row;
-        if let Some(index) = self.index_of(&name) {
-            let (shares, others): (Vec<_>, Vec<_>) =
-                extras.into_iter().partition(|(field, _)| is_about_shares(field));
-            let known = &self.services[self.subscribers[index].service].fields;
-            let agree = |new: Option<Rate>, old| new.is_none() || new == old;
-            let fault = if self.subscribers[index].table != table {
-                "is in another file too"
-            } else if !agree(download, known.download) || !agree(upload, known.upload) {
-                "has other rates"
-            } else if !others.is_empty() && read(&others)?.or(known) != *known {
-                "has another pool, priority or quota"
-            } else {
-                if !shares.is_empty() && read(&shares)?.or(known) != *known {
-                    let first = self.place_of(index);
-                    let doubt =
-                        format!("subscriber `{name}` has other shares at {first}, and those count");
-                    problems.warn(Place::new(&self.tables[table].path, Some(line)), doubt);
-                }
-                self.subscribers[index].addresses.extend(addresses);
-                return Ok(());
-            };
-            return Err(format!(
-                "subscriber `{name}` {fault}, at {}: keep one",
-                self.place_of(index)
-            ));
-        }
-        let service = match services.get(&([download, upload], extras.clone())) {
-            Some(service) => *service,
-            None => {
-                let fields =
-                    Fields { download, upload, ..read(&extras)? }.or(&self.tables[table].defaults);
-                self.services.push(
-                    Service::new(fields)
-                        .map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?,
-                );
-                *services.entry(([download, upload], extras)).or_insert(self.services.len() - 1)
+        match subscriber.origin {
+            Origin::Row { line } => {
+                Place { file: self.tables[subscriber.table].path.clone(), line: Some(line) }
             }
-        };
-        let id = Id::of_subscriber(&name);
-        self.by_id.insert(id, self.subscribers.len());
-        self.subscribers.push(Subscriber { name, id, addresses, table, line, service });
-        Ok(())
+            Origin::Added | Origin::Unlisted => Place::NOWHERE,
+        }
     }
 
-    fn index_addresses(&self, family: usize, problems: &mut Problems) -> Steps {
-        let mut claims = Vec::new();
-        for (index, subscriber) in self.subscribers.iter().enumerate() {
-            let extents = subscriber.addresses.iter().map(|net| (extent(net.0), net));
-            let own = extents.filter(|((of, _), _)| *of == family);
-            claims.extend(
-                own.map(|((_, (first, last)), net)| (first, std::cmp::Reverse(last), index, net)),
-            );
-        }
-        // Prefixes nest or are apart, so each overlap is with the widest one still open.
-        claims.sort_unstable_by_key(|&(first, last, index, _)| (first, last, index));
-        let mut steps = Steps::default();
-        let mut open: Option<(u128, usize, &Net)> = None;
-        for (first, std::cmp::Reverse(last), index, net) in claims {
-            match open {
-                Some((end, owner, _)) if first <= end && owner == index => {}
-                Some((end, owner, wider)) if first <= end => problems.error_with(|| {
-                    let [name, other] = [index, owner].map(|index| &self.subscribers[index].name);
-                    let overlap =
-                        format!("subscriber `{name}`: {net} overlaps {wider} of `{other}`");
-                    let message = format!(
-                        "{overlap}, at {}: give the address to one of them",
-                        self.place_of(owner)
-                    );
-                    (self.place_of(index), message)
-                }),
-                _ => {
-                    let file = self.subscribers[index].table as u32;
-                    steps.set_from(first, file << axis::OWNER_FILE_SHIFT | index as u32);
-                    last.checked_add(1).inspect(|after| steps.set_from(*after, NONE));
-                    open = Some((last, index, net));
-                }
+    /// What a subscriber has where no exception says otherwise.
+    pub fn fields_of(&self, index: usize) -> &Fields {
+        let Subscriber { service, table, .. } = *self.subscribers[index];
+        service.map_or(&self.tables[table].defaults, |service| &self.services[service].fields)
+    }
+
+    /// With `subscriber` in the place of its namesake, or else last.
+    pub fn with(&self, subscriber: Subscriber) -> Result<Self, Clash> {
+        let (mut changed, mut clash) = (subscriber.addresses.clone(), None);
+        let index = self.index_of(&subscriber.name);
+        let mut roster = self.displacing(index);
+        match index {
+            Some(index) => {
+                changed.extend(&self.subscribers[index].addresses);
+                roster.subscribers[index] = Arc::new(subscriber);
             }
+            None => drop(roster.push(subscriber)),
         }
-        steps
+        let all = roster.subscribers.iter().enumerate();
+        roster.owners = owners::updated(&self.owners, &changed, all, |it| clash = Some(it));
+        clash.map_or(Ok(roster), Err)
     }
-}
 
-fn read(cells: &[(&'static str, String)]) -> Result<Fields, String> {
-    let mut fields = Fields::default();
-    cells.iter().try_for_each(|(field, cell)| fields.set(field, &cell.as_str().into()))?;
-    Ok(fields)
+    /// Those after `index` move up.
+    pub fn without(&self, index: usize) -> Self {
+        let mut roster = self.displacing(Some(index));
+        let gone = roster.subscribers.remove(index);
+        roster.by_name.remove(&gone.id);
+        roster.by_name.values_mut().for_each(|other| *other -= usize::from(*other > index));
+        let others = self.subscribers.iter().enumerate().filter(|(other, _)| *other != index);
+        roster.owners = owners::updated(&self.owners, &gone.addresses, others, drop);
+        owners::close_gap(&mut roster.owners, index);
+        roster
+    }
+
+    /// With no subscriber but this one.
+    pub fn only(&self, index: usize) -> Self {
+        let mut roster = Self { tables: self.tables.clone(), ..Self::default() };
+        roster.push(Subscriber::clone(&self.subscribers[index]));
+        Self { owners: owners::of_all(&roster.subscribers, drop), ..roster }
+    }
+
+    /// A copy with no `owners`, in which the subscriber at `index` is about to give way.
+    fn displacing(&self, index: Option<usize>) -> Self {
+        let leaving = index.map(|index| &self.subscribers[index]);
+        let row = leaving.filter(|it| matches!(it.origin, Origin::Row { .. }));
+        Self {
+            tables: self.tables.clone(),
+            subscribers: self.subscribers.clone(),
+            services: self.services.clone(),
+            rows_delay: self.rows_delay,
+            owners: Owners::default(),
+            displaced: self.displaced.iter().chain(row.map(|it| &it.name)).cloned().collect(),
+            by_name: self.by_name.clone(),
+        }
+    }
 }

@@ -39,9 +39,9 @@ impl Tree {
             tree.enter(policy, &rule.config, sides, 1);
         }
         let mut users = vec![0; policy.roster.services.len()];
-        policy.roster.subscribers.iter().for_each(|it| users[it.service] += 1);
+        policy.roster.subscribers.iter().filter_map(|it| it.service).for_each(|it| users[it] += 1);
         for (index, exception) in &policy.exceptions {
-            users[policy.roster.subscribers[*index].service] -= 1;
+            policy.roster.subscribers[*index].service.inspect(|it| users[*it] -= 1);
             tree.enter(policy, &exception.service.config, [true; 2], 1);
         }
         for (service, users) in policy.roster.services.iter().zip(users).filter(|it| it.1 > 0) {

@@ -103,6 +103,10 @@ impl Ranges {
         self.from(first).first().is_some_and(|range| range[0] <= first && last <= range[1])
     }
 
+    pub fn touches(&self, (first, last): (u128, u128)) -> bool {
+        self.from(first).first().is_some_and(|range| range[0] <= last)
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         let whole = other.ranges.first().zip(other.ranges.last());
         self == other

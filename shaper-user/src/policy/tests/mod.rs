@@ -1,7 +1,9 @@
 //! Policy files, subscriber files and edits, as people write them.
 
 mod edits;
+mod libreqos;
 mod pools;
+mod roster;
 mod sizes;
 
 use std::{path::PathBuf, sync::Arc};
@@ -48,6 +50,14 @@ fn assert_problems(sections: &str, files: &[(&str, &str)], expected: &[&[&str]])
     for (message, words) in said.iter().zip(expected) {
         assert!(words.iter().all(|word| message.contains(word)), "{message}");
     }
+}
+
+/// What the daemon saves of a policy is what it prints.
+#[track_caller]
+fn assert_reads_back(policy: &Policy) {
+    let text = Arc::new(toml::to_string(&json!(policy)).unwrap().into());
+    let source = Source { path: "/elsewhere/x".into(), text, files: policy.files.clone() };
+    assert_eq!(diff::between(policy, &source.check(Missing::Refuse).unwrap().0), []);
 }
 
 const TABLE: &str = "[[subscribers]]\nfile = 'rows'";
@@ -126,19 +136,20 @@ fn libreqos_files_are_read_as_they_are() {
         subscribers(rows),
         ["1: 100.64.0.1 100.64.0.14 fdd7:b724:0:100::/56 100.64.0.3: 155.5 Mbit/s, 20 Mbit/s"]
     );
+    let pooled = format!("{TABLE}\npool = 'p'\n[[pool]]\nname = 'p'\nrate = '1gbit'");
     assert_problems(
-        TABLE,
+        &pooled,
         &[("rows", rows)],
-        &[&["note: columns not used: Circuit Name, Device ID, MAC, Download Min Mbps"]],
+        &[&["note: columns not used: Device ID, MAC, Comment"]],
     );
 }
 
 #[test]
 fn faults_in_subscriber_files_name_their_rows() {
-    let rows = "name,addresses,download,upload\na,10.0.0.0/24,1mbit,1mbit\nb,10.0.0.7,1mbit,1mbit
+    let rows = "name,addresses,download,upload\na,10.0.0.0/24,1mbit,1mbit\nb,10.0.0.0/24,1mbit,1mbit
 c,10.0.1.300,1mbit,1mbit\nd,10.0.2.1,\"1,500kbit\",1mbit\ne,10.0.3.1,50,1mbit\na,10.0.4.1,2mbit,1mbit\nf,10.0.5.1,1mbit,";
     let expected: &[&[&str]] = &[
-        &["/rows:3:", "overlaps 10.0.0.0/24 of `a`", "/rows:2"],
+        &["/rows:3:", "`a` has 10.0.0.0/24 too", "/rows:2"],
         &[":4:", "10.0.1.300"],
         &[":5:", "ambiguous"],
         &[":6:", "no unit"],
@@ -157,12 +168,8 @@ fn what_is_printed_reads_back_as_no_change() {
     let patch = serde_json::from_value(json!({"download": "5pps"})).unwrap();
     let (before, _) =
         policy_with(sections, &files).set("a\"\\", &patch, &Files::default()).unwrap();
-    let text = Arc::new(toml::to_string(&json!(before)).unwrap().into());
-    let (after, _) = Source { path: "/elsewhere/x".into(), text, files: before.files.clone() }
-        .check(Missing::Refuse)
-        .unwrap();
-    assert!(diff::between(&before, &after).is_empty());
-    assert_eq!(after.subscriber(0).config.buckets.unwrap()[0].rate.to_string(), "5 pps");
+    assert_reads_back(&before);
+    assert_eq!(before.subscriber(0).config.buckets.unwrap()[0].rate.to_string(), "5 pps");
 }
 
 #[test]

@@ -27,7 +27,29 @@ pub enum Column {
     /// The same for the least that it gets of its pool.
     Minimum(usize, Option<String>),
     Field(&'static str),
+    Circuit,
+    Parent,
+    ParentId,
     Unused,
+}
+
+impl Column {
+    fn rivals(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Rate(a, _), Self::Rate(b, _)) | (Self::Minimum(a, _), Self::Minimum(b, _)) => {
+                a == b
+            }
+            _ => self == other,
+        }
+    }
+}
+
+/// The files of LibreQoS. Their rates are in Mbit/s, whether or not the headings say so.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layout {
+    /// Up to version 1.1, with a row for each host.
+    Hosts,
+    Circuits,
 }
 
 /// Whether a field has to do with shares. The first release left such columns unused, so a file
@@ -40,6 +62,7 @@ pub struct Header {
     pub delimiter: u8,
     pub headings: Vec<String>,
     pub columns: Vec<Column>,
+    pub is_libreqos: bool,
     pub line: usize,
     /// Where the rows begin in the text.
     pub end: usize,
@@ -62,16 +85,22 @@ impl Header {
                         .into_records()
                         .next()?
                         .ok()?;
-                    let headings = record.iter().map(|heading| heading.trim().to_owned()).collect();
+                    let headings = Vec::from_iter(record.iter().map(|it| it.trim().to_owned()));
                     let columns = meanings(record.iter());
-                    is_header(&columns).then_some(Self { delimiter, headings, columns, line, end })
+                    let is_libreqos = layout(&Vec::from_iter(record.iter().map(words))).is_some();
+                    let header = Self { delimiter, headings, columns, is_libreqos, line, end };
+                    is_header(&header.columns).then_some(header)
                 })
             },
         )
     }
 
-    pub fn is_libreqos(&self) -> bool {
-        self.headings.iter().any(|heading| words(heading) == "circuit id")
+    /// Whether its minimums are headed as LibreQoS does it.
+    pub fn has_soft_minimums(&self) -> bool {
+        let mut pairs = self.headings.iter().zip(&self.columns);
+        pairs.any(|(it, column)| {
+            matches!(column, Column::Minimum(..)) && is_soft_minimum(&words(it))
+        })
     }
 
     pub fn unused(&self) -> Vec<&str> {
@@ -84,14 +113,9 @@ impl Header {
 
     /// Two headings for something of which a subscriber has one.
     pub fn rivals(&self) -> Option<(&str, &str)> {
-        let same = |a: &Column, b: &Column| match (a, b) {
-            (Column::Rate(a, _), Column::Rate(b, _))
-            | (Column::Minimum(a, _), Column::Minimum(b, _)) => a == b,
-            _ => a == b,
-        };
         let is_single = |column: &Column| !matches!(column, Column::Addresses | Column::Unused);
         self.columns.iter().enumerate().filter(|it| is_single(it.1)).find_map(|(later, column)| {
-            let earlier = self.columns[..later].iter().position(|other| same(column, other))?;
+            let earlier = self.columns[..later].iter().position(|other| column.rivals(other))?;
             Some((self.headings[earlier].as_str(), self.headings[later].as_str()))
         })
     }
@@ -107,14 +131,50 @@ fn is_header(columns: &[Column]) -> bool {
     columns.contains(&Column::Name) && columns.contains(&Column::Addresses)
 }
 
+fn layout(headings: &[String]) -> Option<Layout> {
+    let has = |wanted: &str| headings.iter().any(|heading| heading == wanted);
+    if has("circuit id") {
+        return Some(Layout::Circuits);
+    }
+    (["id", "hostname", "ipv4"].into_iter().all(has) && !has("name")).then_some(Layout::Hosts)
+}
+
+fn is_soft_minimum(heading: &str) -> bool {
+    heading.split(' ').skip(1).any(|word| word == "min")
+}
+
 fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
-    let headings = Vec::from_iter(headings);
-    let mut columns: Vec<_> = headings.iter().map(|heading| meaning(heading)).collect();
+    let (mut columns, headings): (Vec<_>, Vec<_>) =
+        headings.map(|heading| (meaning(heading), words(heading))).unzip();
     // Beside `addresses`, a column `address` is where the bill goes.
-    let has_addresses = columns.contains(&Column::Addresses);
-    for (column, heading) in columns.iter_mut().zip(headings) {
-        if !has_addresses && words(heading) == "address" {
-            *column = Column::Addresses;
+    let (has_addresses, layout) = (columns.contains(&Column::Addresses), layout(&headings));
+    for (column, heading) in columns.iter_mut().zip(&headings) {
+        match (&mut *column, heading.as_str(), layout) {
+            (_, "address", _) if !has_addresses => *column = Column::Addresses,
+            (_, "id", Some(Layout::Hosts)) => *column = Column::Name,
+            (_, "hostname", Some(Layout::Hosts)) => *column = Column::Circuit,
+            (_, "ap", Some(Layout::Hosts)) => *column = Column::Parent,
+            (Column::Rate(_, unit @ None) | Column::Minimum(_, unit @ None), _, Some(_)) => {
+                *unit = Some("mbit".into());
+            }
+            _ => {}
+        }
+    }
+    // The first release left these unused, so they give way to a column that means the same.
+    let gives_way = |column: &Column, heading: &str| match column {
+        Column::Minimum(..) => is_soft_minimum(heading),
+        _ => matches!(column, Column::Circuit | Column::Parent | Column::ParentId),
+    };
+    let mut taken = Vec::new();
+    for is_late in [false, true] {
+        for (column, heading) in columns.iter_mut().zip(&headings) {
+            if gives_way(column, heading) != is_late {
+                continue;
+            } else if !taken.iter().any(|other| column.rivals(other)) {
+                taken.push(column.clone());
+            } else if is_late {
+                *column = Column::Unused;
+            }
         }
     }
     columns
@@ -122,14 +182,18 @@ fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
 
 fn meaning(heading: &str) -> Column {
     let lower = words(heading);
-    let is_minimum = lower.starts_with("min ");
+    let leads_with_min = lower.starts_with("min ");
+    let is_minimum = leads_with_min || is_soft_minimum(&lower);
     let column = if is_minimum { Column::Minimum } else { Column::Rate };
-    let side = match lower.split(' ').nth(is_minimum.into()) {
+    let side = match lower.split(' ').nth(leads_with_min.into()) {
         Some("download") => 0,
         Some("upload") => 1,
         _ => {
             return match lower.as_str() {
                 "name" | "circuit id" => Column::Name,
+                "circuit name" => Column::Circuit,
+                "parent node" => Column::Parent,
+                "parent node id" => Column::ParentId,
                 "addresses" | "ip" | "ip address" | "ip addresses" | "ipv4" | "ipv6" => {
                     Column::Addresses
                 }
@@ -141,8 +205,8 @@ fn meaning(heading: &str) -> Column {
         }
     };
     let rest = tokens(heading)
-        .skip(1 + usize::from(is_minimum))
-        .filter(|word| !["max", "rate", "speed"].contains(&&*word.to_lowercase()));
+        .skip(1 + usize::from(leads_with_min))
+        .filter(|word| !["min", "max", "rate", "speed"].contains(&&*word.to_lowercase()));
     match rest.collect::<Vec<_>>().as_slice() {
         [] => column(side, None),
         // Headings come in any letter case, and no billing system sells megabytes a second.

@@ -2,3 +2,4 @@
 
 pub mod columns;
 pub mod rows;
+mod uneven;

@@ -5,10 +5,14 @@ use std::path::Path;
 use csv::StringRecord;
 use foldhash::HashMap;
 
-use super::columns::{Column, Header, MINIMUMS, is_about_shares, reader};
+use super::{
+    columns::{Column, Header, MINIMUMS, is_about_shares, reader},
+    uneven::UnevenRows,
+};
 use crate::policy::syntax::{
     fields::Fields,
     files::{File, LineIndex, NOT_UTF8, lines},
+    lists::Ambiguity,
     problems::{Place, Problems},
     quantity::Rate,
     values::{Net, check_name, items},
@@ -20,6 +24,14 @@ const MOST_FAULTS_IN_A_CELL: usize = 10;
 #[derive(Default)]
 pub struct Row {
     pub name: String,
+    /// Its name is that of its circuit, or else its first address.
+    pub has_no_id: bool,
+    pub circuit: Option<String>,
+    /// These two may be empty.
+    pub parent: String,
+    pub parent_id: String,
+    /// One that is too high is to be lowered, and not refused.
+    pub has_soft_minimums: bool,
     pub addresses: Vec<Net>,
     /// Download and upload.
     pub rates: [Option<Rate>; 2],
@@ -27,7 +39,7 @@ pub struct Row {
     pub extras: Vec<(&'static str, String)>,
     pub line: usize,
     /// What is wrong with the cells that were left out.
-    doubts: Vec<String>,
+    pub(super) doubts: Vec<String>,
 }
 
 impl Row {
@@ -46,6 +58,7 @@ impl Row {
 pub fn read(
     path: &Path,
     file: &File,
+    ambiguity: Ambiguity,
     problems: &mut Problems,
     mut take: impl FnMut(Row, &mut Problems) -> bool,
 ) {
@@ -81,6 +94,9 @@ pub fn read(
 
     let index = LineIndex::new(body);
     let mut cells = Cells { file, header: &header, rates: Default::default() };
+    let (mut uneven, has_soft_minimums) =
+        (UnevenRows::new(&header, ambiguity), header.has_soft_minimums());
+    let mut has_garbled_circuits = false;
     let mut records = reader(header.delimiter).comment(Some(b'#')).from_reader(body.as_bytes());
     let mut record = StringRecord::new();
     // Text in memory, in rows of any length, cannot fail to be read.
@@ -94,16 +110,26 @@ pub fn read(
         if is_header || record.iter().all(|cell| cell.trim().is_empty()) {
             continue;
         }
-        match cells.row(&record) {
+        if cells.has_open_quote(&record) {
+            problems.error(at(line), "a quote opens here and swallows the rows below: close it");
+            continue;
+        }
+        match uneven.judge(&record, line, cells.row(&record)) {
             Ok(mut row) => {
+                let is_garbled = row.circuit.as_ref().is_some_and(|it| file.has_garbled(it));
+                if is_garbled && !std::mem::replace(&mut has_garbled_circuits, true) {
+                    problems
+                        .warn(at(line), format!("circuit names lose letters, since {NOT_UTF8}"));
+                }
                 row.doubts.drain(..).for_each(|why| problems.warn(at(line), why));
-                if !take(Row { line, ..row }, problems) {
+                if !take(Row { line, has_soft_minimums, ..row }, problems) {
                     return;
                 }
             }
             Err(faults) => faults.into_iter().for_each(|why| problems.error(at(line), why)),
         }
     }
+    uneven.report(path, problems);
 }
 
 /// The first comment that looks like a subscriber, in a format where it may have been meant as one.
@@ -112,7 +138,7 @@ fn commented_row(header: &Header, body: &str) -> Option<usize> {
         line.split([',', ';', '\t', '|', ' ', '"']).any(|it| Net::parse(it.trim()).is_some())
     };
     let position = lines(body).position(|line| line.starts_with('#') && has_address(line))?;
-    (!header.is_libreqos()).then_some(header.line + 1 + position)
+    (!header.is_libreqos).then_some(header.line + 1 + position)
 }
 
 struct Cells<'a> {
@@ -123,21 +149,14 @@ struct Cells<'a> {
 }
 
 impl Cells<'_> {
+    fn has_open_quote(&self, record: &StringRecord) -> bool {
+        let Header { columns, delimiter, .. } = self.header;
+        let is_row = |line: &str| line.matches(char::from(*delimiter)).count() + 1 >= columns.len();
+        record.iter().any(|cell| lines(cell).skip(1).any(is_row))
+    }
+
     fn row(&mut self, record: &StringRecord) -> Result<Row, Vec<String>> {
-        let Header { columns, headings, delimiter, .. } = self.header;
-        if record.iter().skip(columns.len()).any(|cell| !cell.trim().is_empty()) {
-            let delimiter = char::from(*delimiter);
-            return Err(vec![format!(
-                "the row has more cells than the header: put a cell that holds {delimiter:?} in quotes"
-            )]);
-        }
-        if record.iter().any(|cell| {
-            lines(cell)
-                .skip(1)
-                .any(|line| line.matches(char::from(*delimiter)).count() + 1 >= columns.len())
-        }) {
-            return Err(vec!["a quote opens here and swallows the rows below: close it".into()]);
-        }
+        let Header { columns, headings, is_libreqos, .. } = self.header;
         let (mut row, mut faults) = (Row::default(), Vec::new());
         for ((column, heading), cell) in
             columns.iter().zip(headings).zip(record.iter().map(str::trim))
@@ -145,6 +164,10 @@ impl Cells<'_> {
             let mut fault = |why: String| faults.push(format!("{heading}: {why}"));
             match column {
                 Column::Unused => {}
+                Column::Circuit => row.circuit = (!cell.is_empty()).then(|| cell.into()),
+                Column::Parent => row.parent = cell.into(),
+                Column::ParentId => row.parent_id = cell.into(),
+                Column::Minimum(..) if cell.replace(',', ".").parse() == Ok(0.0) => {}
                 Column::Minimum(side, unit) if !cell.is_empty() => {
                     let text = self.with_unit(cell, unit.as_deref());
                     row.add_share(heading, MINIMUMS[*side], text);
@@ -170,6 +193,11 @@ impl Cells<'_> {
                 Column::Field(field) if !cell.is_empty() => row.extras.push((field, cell.into())),
                 Column::Rate(..) | Column::Minimum(..) | Column::Field(_) => {}
             }
+        }
+        if row.name.is_empty() && *is_libreqos {
+            let circuit = row.circuit.clone().filter(|it| !self.file.has_garbled(it));
+            let address = || Some(row.addresses.first()?.to_string());
+            (row.name, row.has_no_id) = (circuit.or_else(address).unwrap_or_default(), true);
         }
         if faults.is_empty() {
             faults.extend(check_name(&row.name).err());

@@ -23,11 +23,11 @@ use super::{
 #[derive(Clone, Debug, Default)]
 pub struct Lists(pub BTreeMap<PathBuf, Option<Addresses>>);
 
-/// What becomes of a line with two addresses that look like the ends of a range.
+/// What becomes of a line that could mean two things, such as two hosts or the ends of a range.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ambiguity {
     Refuse,
-    /// They are two hosts, as they were when the policy was saved.
+    /// It means what it did when the policy was saved.
     Tolerate,
 }
 
