@@ -42,7 +42,7 @@ pub struct Changer {
 }
 
 impl Changer {
-    async fn make(self, edit: Edit) -> Reply {
+    pub(super) async fn make(self, edit: Edit) -> Reply {
         let ChangeQuery { dry_run, confirm_within, lasts, before } = self.query.0;
         if lasts.is_some() && !matches!(edit, Edit::Set { .. } | Edit::Add { .. }) {
             return Err(Problems::of(
@@ -69,7 +69,7 @@ impl Changer {
 }
 
 /// On another thread, since a body may be large.
-async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) -> anyhow::Result<T> {
+pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) -> anyhow::Result<T> {
     Ok(tokio::task::spawn_blocking(move || body::parse(&bytes)).await??)
 }
 

@@ -88,7 +88,7 @@ pub struct Care {
 }
 
 impl Care {
-    fn query(self) -> ChangeQuery {
+    pub fn query(self) -> ChangeQuery {
         ChangeQuery {
             dry_run: self.dry_run,
             confirm_within: self.confirm_within,
@@ -99,9 +99,7 @@ impl Care {
 
 impl Change {
     pub fn run(self, global: &Global) -> Result<()> {
-        let outcome: Outcome = global.client()?.ask(self.request()?)?;
-        say_all(&outcome.warnings);
-        global.output().report(&outcome, describe)
+        send(self.request()?, global)
     }
 
     pub fn request(self) -> Result<Request> {
@@ -130,6 +128,13 @@ impl Change {
             Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
         }
     }
+}
+
+/// Asks for a change, and tells what came of it.
+pub fn send(request: Request, global: &Global) -> Result<()> {
+    let outcome: Outcome = global.client()?.ask(request)?;
+    say_all(&outcome.warnings);
+    global.output().report(&outcome, describe)
 }
 
 pub fn describe(outcome: &Outcome) -> String {
@@ -161,7 +166,7 @@ pub fn check(file: &Path, global: &Global) -> Result<()> {
         warnings.warn(Place::new(file, None), format!("it cannot run on this host: {lack}"));
     }
     say_all(&warnings);
-    let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.subscribers.len() as u64);
+    let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.count() as u64);
     let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});
     global.output().report(&report, |_| {
         lines([format!(

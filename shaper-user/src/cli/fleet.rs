@@ -15,6 +15,7 @@ use super::{
     change::{self, Change},
     global::Global,
     output::{Reported, Table, cells, say},
+    subscriber,
 };
 use crate::{
     api::{
@@ -41,6 +42,7 @@ use crate::{
         events::Event,
         stats::{Counters, Stats},
         status::Status,
+        subscribers::{Busiest, Subscribers},
     },
     text::{counted, duration},
 };
@@ -76,6 +78,9 @@ pub struct Arguments {
 enum Command {
     #[command(flatten)]
     Change(Box<Change>),
+    /// Add, remove and list the subscribers of each node
+    #[command(subcommand)]
+    Subscriber(subscriber::Command),
     /// Show what is in force on each node
     Status,
     /// Show what each node has passed and dropped, and the totals
@@ -130,6 +135,14 @@ impl Arguments {
                     refuse_a_password(file)?;
                 }
                 (change.request()?, describe_changes)
+            }
+            Command::Subscriber(command) => {
+                let describe = match command {
+                    subscriber::Command::List { unlisted: true, .. } => describe_unlisted,
+                    subscriber::Command::List { .. } => describe_subscribers,
+                    _ => describe_changes,
+                };
+                (command.request()?, describe)
             }
             Command::Status => (Request::get("status"), describe_statuses),
             Command::Stats { ref rule } => {
@@ -210,11 +223,22 @@ fn table<'a, T: Deserialize<'a>>(
     headings: &[&str],
     row: impl Fn(T) -> Vec<String>,
 ) -> Table {
+    long_table(replies, headings, |answer| vec![row(answer)])
+}
+
+/// The same, with any number of rows for each node.
+fn long_table<'a, T: Deserialize<'a>>(
+    replies: &'a [Reply],
+    headings: &[&str],
+    rows: impl Fn(T) -> Vec<Vec<String>>,
+) -> Table {
     let mut table = Table::new(["NODE"].iter().chain(headings).copied());
     for reply in replies {
-        let refusal = |why| [vec![String::new(); headings.len() - 1], vec![why]].concat();
-        let cells = answer_of(reply).map_or_else(refusal, &row);
-        table.row([reply.node.clone()].into_iter().chain(cells));
+        let remark = |text| vec![[vec![String::new(); headings.len() - 1], vec![text]].concat()];
+        let rows = answer_of(reply).map_or_else(remark, &rows);
+        for cells in if rows.is_empty() { remark("none".into()) } else { rows } {
+            table.row([reply.node.clone()].into_iter().chain(cells));
+        }
     }
     table
 }
@@ -226,6 +250,16 @@ fn describe_changes(report: &Report) -> String {
         vec![Vec::from_iter(said).join("; ")]
     };
     table(&report.nodes, &["RESULT"], row).to_string()
+}
+
+fn describe_subscribers(report: &Report) -> String {
+    let rows = |all: Subscribers| all.subscribers.iter().map(subscriber::row).collect();
+    long_table(&report.nodes, &subscriber::HEADINGS, rows).to_string()
+}
+
+fn describe_unlisted(report: &Report) -> String {
+    let rows = |all: Busiest| all.unlisted.iter().map(subscriber::stranger_row).collect();
+    long_table(&report.nodes, &subscriber::STRANGER_HEADINGS, rows).to_string()
 }
 
 fn describe_statuses(report: &Report) -> String {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     policy::{
         Source,
+        check::enrolment::Enrolment,
         diff::{self, Difference},
         syntax::{
             fields::{Fields, Patch},
@@ -39,6 +40,14 @@ pub enum Edit {
         lasts: Option<Time>,
     },
     Remove {
+        name: String,
+    },
+    AddSubscriber {
+        name: String,
+        enrolment: Box<Enrolment>,
+        replaces: bool,
+    },
+    RemoveSubscriber {
         name: String,
     },
     Apply(Source),
@@ -110,7 +119,7 @@ impl Edit {
 
     fn layers(&self, old: &Layers, now: Duration) -> Result<(Layers, Problems), Problems> {
         let (mut expiries, mut temporary) = (old.expiries.clone(), old.temporary.clone());
-        let (base, warnings) = match self {
+        let (base, mut warnings) = match self {
             Self::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
                 let ((name, patch), files) = (old.effective.spell_out(name, patch)?, files.clone());
                 return with_temporary(old, Temporary { name, patch, files, until: now + *lasts });
@@ -137,6 +146,10 @@ impl Edit {
                 (base, warnings)
             }
             Self::Remove { name } => old.base.remove(name)?,
+            Self::AddSubscriber { name, enrolment, replaces } => {
+                old.base.add_subscriber(name, enrolment, *replaces)?
+            }
+            Self::RemoveSubscriber { name } => old.base.remove_subscriber(name)?,
             Self::Apply(source) => source.check(Missing::Refuse)?,
             Self::ApplyFromAfar(source) => source.check_for_node(&old.base)?,
             Self::Confirm => return Ok((old.clone(), Problems::default())),
@@ -145,8 +158,14 @@ impl Edit {
             Self::Set { files, .. } | Self::Add { files, .. } => {
                 temporary.iter_mut().for_each(|change| change.files.update_from(files));
             }
-            Self::Apply(_) | Self::ApplyFromAfar(_) => (expiries, temporary) = <_>::default(),
-            Self::Remove { .. } | Self::Confirm => {}
+            Self::Apply(_) | Self::ApplyFromAfar(_) => {
+                old.base.warn_of_undone_enrolments(&base, &mut warnings);
+                (expiries, temporary) = <_>::default();
+            }
+            Self::Remove { .. }
+            | Self::AddSubscriber { .. }
+            | Self::RemoveSubscriber { .. }
+            | Self::Confirm => {}
         }
         Ok((Layers::new(&old.origin, Arc::new(base), expiries, temporary), warnings))
     }

@@ -1,0 +1,94 @@
+//! The routes under `/v1/subscribers`.
+
+use std::{ops::Range, sync::Arc};
+
+use axum::{
+    body::Bytes,
+    extract::{Path, Query, State},
+};
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::{
+    changes::{Changer, parse},
+    reply::{self, Reply},
+};
+use crate::{
+    daemon::{desired_state::Edit, handle::Handle},
+    datapath::view::now,
+    policy::{
+        Policy,
+        check::enrolment::Enrolment,
+        syntax::{fields::Patch, problems::Problems},
+    },
+    report::subscribers::{Busiest, Listed, Subscribers},
+};
+
+const DEFAULT_BUSIEST: usize = 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListQuery {
+    pub name: Option<String>,
+    #[serde(default)]
+    pub unlisted: bool,
+    pub top: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SubscriberBody {
+    #[serde(default)]
+    pub replace: bool,
+    /// Those of an [`Enrolment`].
+    #[serde(flatten)]
+    pub keys: Patch,
+}
+
+impl SubscriberBody {
+    pub fn enrolment(&self) -> Result<Enrolment, Problems> {
+        let mut enrolment = Enrolment::default();
+        let all_set = self.keys.0.iter().try_for_each(|(key, json)| enrolment.set(key, json));
+        all_set.map(|()| enrolment).map_err(Problems::of)
+    }
+}
+
+pub async fn add(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
+    let body: SubscriberBody = parse(body).await?;
+    let enrolment = Box::new(body.enrolment()?);
+    changer.make(Edit::AddSubscriber { name, enrolment, replaces: body.replace }).await
+}
+
+pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
+    changer.make(Edit::RemoveSubscriber { name }).await
+}
+
+/// Subscribers that are read one by one as they are written out.
+struct Lazy {
+    policy: Arc<Policy>,
+    indices: Range<usize>,
+    top: usize,
+}
+
+impl Serialize for Lazy {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let all = self.indices.clone().filter_map(|index| Listed::read(&self.policy, index));
+        serializer.collect_seq(all.take(self.top))
+    }
+}
+
+pub async fn list(State(daemon): State<Handle>, Query(query): Query<ListQuery>) -> Reply {
+    let (ListQuery { name, unlisted, top }, view) = (query, daemon.snapshot().view.clone());
+    if unlisted {
+        if name.is_some() {
+            return Err(Problems::of("`name` does not go with `unlisted`").into());
+        }
+        let read = move || Busiest::read(&view, top.unwrap_or(DEFAULT_BUSIEST), now());
+        return reply::stream(tokio::task::spawn_blocking(read).await??);
+    }
+    let policy = view.policy.clone();
+    // The hint for an unknown name takes a look at all.
+    let only = tokio::task::spawn_blocking(move || name.map(|name| view.policy.listed(&name)));
+    let indices =
+        only.await?.transpose()?.map_or(0..policy.roster.subscribers.len(), |it| it..it + 1);
+    let top = top.unwrap_or(usize::MAX);
+    reply::stream(Subscribers { subscribers: Lazy { policy, indices, top } })
+}

@@ -1,0 +1,187 @@
+//! `shaper subscriber`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Arg;
+use hyper::Method;
+use serde_json::Value as Json;
+
+use super::{
+    change::{self, Care},
+    flags::RuleFlags,
+    global::Global,
+    output::Table,
+};
+use crate::{
+    api::{
+        client::Request,
+        subscribers::{ListQuery, SubscriberBody},
+    },
+    policy::syntax::{
+        fields::{DEFINITIONS, Role},
+        problems::Problems,
+        quantity::Rate,
+        values::{Action, check_name},
+    },
+    report::subscribers::{Busiest, Listed, State, Stranger, Subscribers},
+    text::scaled,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add a subscriber, until the policy is next applied or reloaded; no file is written
+    Add(Box<Add>),
+    /// Remove a subscriber, until the policy is next applied or reloaded; no file is written
+    Remove {
+        name: String,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// List the subscribers, or the busiest addresses that belong to none
+    List {
+        /// Only this one
+        name: Option<String>,
+        /// Show the busiest of the addresses that have the plan for `unlisted`
+        #[arg(long, conflicts_with = "name")]
+        unlisted: bool,
+        /// How many to show [default: all, and 20 with --unlisted]
+        #[arg(long, value_name = "N")]
+        top: Option<usize>,
+    },
+}
+
+#[derive(clap::Args)]
+#[command(mut_args = for_a_subscriber)]
+pub struct Add {
+    /// Its name, or its circuit's id
+    name: String,
+    /// Its addresses and prefixes
+    #[arg(long, value_name = "NETS", required = true)]
+    addresses: Vec<String>,
+    /// What people call it
+    #[arg(long, value_name = "TEXT", alias = "circuit")]
+    circuit_name: Option<String>,
+    /// The node of the network that it hangs from
+    #[arg(long, value_name = "NODE", alias = "parent")]
+    parent_node: Option<String>,
+    /// Among several files of subscribers, the one whose defaults it takes
+    #[arg(long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Take the place of a subscriber with this name, and keep its counters
+    #[arg(long)]
+    replace: bool,
+    #[command(flatten)]
+    care: Care,
+    #[command(flatten)]
+    flags: RuleFlags,
+}
+
+/// Hides the flags that only rules have. They are still read, so that the refusal can say why.
+fn for_a_subscriber(flag: Arg) -> Arg {
+    let field = DEFINITIONS.iter().find(|field| flag.get_id() == field.name);
+    match field.map(|field| field.role) {
+        Some(Role::Subscriber) => flag.help_heading("Its plan"),
+        Some(Role::Action) => flag.help_heading("What happens to its packets"),
+        Some(_) => flag.hide(true),
+        None if flag.get_id() == "unset" => flag.hide(true),
+        None => flag,
+    }
+}
+
+impl Command {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let Self::List { unlisted, .. } = self else {
+            return change::send(self.request()?, global);
+        };
+        let (client, request) = (global.client()?, self.request()?);
+        if unlisted {
+            global.output().report(&client.ask(request)?, |Busiest { unlisted }| {
+                let rows = unlisted.iter().map(stranger_row);
+                table(&STRANGER_HEADINGS, rows, "no unlisted address has used a bucket yet")
+            })
+        } else {
+            global.output().report(&client.ask(request)?, |all: &Subscribers| {
+                table(&HEADINGS, all.subscribers.iter().map(row), "there are no subscribers")
+            })
+        }
+    }
+
+    pub fn request(self) -> Result<Request> {
+        let named = |method, name: &str, care: Care| {
+            check_name(name).map_err(Problems::of)?;
+            Request::new(method, "subscribers").named(name).query(&care.query())
+        };
+        match self {
+            Self::Add(add) => {
+                let Add { name, addresses, circuit_name, parent_node, file, replace, care, flags } =
+                    *add;
+                let file = file.map(|path| {
+                    path.components().skip_while(|it| it.as_os_str() == ".").collect::<PathBuf>()
+                });
+                let file = file.map(|path| path.to_string_lossy().into_owned());
+                let mut body = SubscriberBody { replace, keys: flags.body()?.fields };
+                body.keys.0.insert("addresses".into(), addresses.into());
+                for (key, text) in
+                    [("circuit_name", circuit_name), ("parent_node", parent_node), ("file", file)]
+                {
+                    body.keys.0.extend(text.map(|text| (key.into(), Json::from(text))));
+                }
+                // A slip is found here, and not by each node of a fleet.
+                body.enrolment()?;
+                named(Method::PUT, &name, care)?.body(&body)
+            }
+            Self::Remove { name, care } => named(Method::DELETE, &name, care),
+            Self::List { name, unlisted, top } => {
+                Request::get("subscribers").query(&ListQuery { name, unlisted, top })
+            }
+        }
+    }
+}
+
+fn table(
+    headings: &[&str],
+    rows: impl ExactSizeIterator<Item = Vec<String>>,
+    none: &str,
+) -> String {
+    if rows.len() == 0 {
+        return none.into();
+    }
+    let mut table = Table::new(headings.iter().copied());
+    rows.for_each(|row| table.row(row));
+    table.to_string()
+}
+
+pub const HEADINGS: [&str; 7] =
+    ["NAME", "CIRCUIT", "ADDRESSES", ">DOWNLOAD", ">UPLOAD", "POOL", "REMARKS"];
+
+pub fn row(subscriber: &Listed) -> Vec<String> {
+    let rate = |rate: Option<Rate>| match subscriber.action {
+        Action::Pass | Action::Drop => subscriber.action.to_string(),
+        _ => rate.map_or("-".into(), |rate| rate.to_string()),
+    };
+    let remark = match subscriber.state {
+        State::File => "",
+        State::Changed => "differs from its row",
+        State::Added => "added",
+    };
+    vec![
+        subscriber.name.clone(),
+        subscriber.circuit_name.clone().unwrap_or_default(),
+        subscriber.addresses.join(" "),
+        rate(subscriber.download),
+        rate(subscriber.upload),
+        subscriber.pool.clone().unwrap_or_default(),
+        remark.into(),
+    ]
+}
+
+pub const STRANGER_HEADINGS: [&str; 6] =
+    ["ADDRESS", ">DOWNLOADED", ">DROPPED", ">UPLOADED", ">DROPPED", "REMARKS"];
+
+pub fn stranger_row(Stranger { address, active, download, upload, .. }: &Stranger) -> Vec<String> {
+    let counts = [download, upload].into_iter().flat_map(|side| [side.passed, side.dropped]);
+    let amounts = counts.map(|count| scaled(count.bytes as f64, "B"));
+    let remark = if *active { "" } else { "quiet" };
+    [address.clone()].into_iter().chain(amounts).chain([remark.into()]).collect()
+}
