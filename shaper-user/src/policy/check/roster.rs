@@ -81,20 +81,23 @@ impl<'a> RosterReader<'a> {
         for (field, why) in misplaced(&defaults).filter(|(field, _)| *field != "interface") {
             problems.error(section.place_of(field), why);
         }
-        let errors = problems.error_count();
+        let before = problems.error_count();
         let [rows, network] = ["file", "network"].map(|key| {
             let path = anchored(self.folder, &section.get::<FileName>(key, problems)?.0);
             let file = policy.files.fetch(&path, missing);
             Some((path, file.map_err(|why| problems.error(section.place_of(key), why)).ok()?))
         });
-        if problems.error_count() > errors {
-            return None;
-        }
+        let is_missing = problems.error_count() > before;
         let network = network.map(|(path, file)| {
             let mut known = self.tables.iter().filter_map(|(table, _)| table.network.clone());
             let known = known.find(|network| network.path == path);
             known.unwrap_or_else(|| Arc::new(Network::read(&path, &file, problems)))
         });
+        // Without its nodes, all that could be said about the rows would mislead.
+        let has_nodes = network.as_ref().is_some_and(|it| !it.nodes.is_empty());
+        if is_missing || (problems.error_count() > before && !has_nodes) {
+            return None;
+        }
         if all_read && defaults.interface.is_none() && policy.interfaces.len() > 1 {
             let risk = "a packet that crosses two of the interfaces is charged twice: name one with `interface`";
             problems.warn(section.place.clone(), risk);

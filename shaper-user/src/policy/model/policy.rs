@@ -12,7 +12,7 @@ use super::{
     pool::Pool,
     rule::Rule,
     settings::Settings,
-    subscribers::{Origin, Roster, Service, SubscriberFile},
+    subscribers::{Origin, Roster, Service, Subscriber, SubscriberFile},
 };
 use crate::policy::syntax::{
     fields::Fields,
@@ -97,8 +97,15 @@ impl Rule {
 
 impl Policy {
     pub fn subscriber(&self, index: usize) -> PolicyEntry<'_> {
-        let subscriber = &self.roster.subscribers[index];
-        let Service { fields, config } = match self.exceptions.get(&index) {
+        self.entry_of(&self.roster.subscribers[index], self.exceptions.get(&index))
+    }
+
+    fn entry_of<'a>(
+        &'a self,
+        subscriber: &'a Subscriber,
+        exception: Option<&'a Arc<Exception>>,
+    ) -> PolicyEntry<'a> {
+        let Service { fields, config } = match exception {
             Some(exception) => &exception.service,
             None => &self.roster.services[subscriber.service.expect("it has a row")],
         };
@@ -114,7 +121,11 @@ impl Policy {
 
     /// The rules in order, then the subscribers.
     pub fn entries(&self) -> impl Iterator<Item = PolicyEntry<'_>> {
-        let subscribers = (0..self.roster.subscribers.len()).map(|index| self.subscriber(index));
+        // Each change takes several passes over them, so exceptions are not looked up one by one.
+        let mut exceptions = self.exceptions.iter().peekable();
+        let subscribers = self.roster.subscribers.iter().enumerate().map(move |(index, it)| {
+            self.entry_of(it, exceptions.next_if(|next| *next.0 == index).map(|next| next.1))
+        });
         self.rules.iter().map(|rule| rule.entry()).chain(subscribers)
     }
 

@@ -92,7 +92,7 @@ fn cells_that_may_have_moved_are_refused_and_other_uneven_rows_are_named() {
     );
     let expected: &[&[&str]] = &[
         UNUSED,
-        &[":2: error", "12 cells and the header has 13", "wrong columns"],
+        &[":2: error", "only 12 of the header's 13 cells", "wrong columns"],
         &[":3: error", "Upload Max Mbps is empty"],
         &[":4: error", "more cells"],
         &[":5: error", "more cells"],
@@ -170,6 +170,8 @@ fn faults_in_a_network_name_their_lines() {
     };
     let twice = format!("{{\"a\": {},\n\"a\": {}}}", node(""), node(""));
     let rows = "name,ip,download,upload\na,10.0.0.1,1mbit,1mbit";
+    let below = format!("{HEADER}\n1,,,,Mast,,10.0.0.1,,1,1,5,5,");
+    assert_problems(BOTH, &[("rows", &below), ("net", "")], &[&["/net:1: error", "no JSON"]]);
     for (network, expected) in [
         ("{\n\"a\": {},\n}", &["/net:3: error", "no JSON"][..]),
         ("[]", &["/net:1: error", "nodes by name"]),

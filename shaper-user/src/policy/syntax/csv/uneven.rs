@@ -51,7 +51,7 @@ impl<'a> UnevenRows<'a> {
         if cells < columns {
             if let Some(sign) = sign {
                 return Err(vec![format!(
-                    "the row has {cells} cells and the header has {columns}, so some may be in the \
+                    "the row has only {cells} of the header's {columns} cells, so some may be in the \
                      wrong columns ({sign}): give it a cell for each column"
                 )]);
             }
@@ -82,7 +82,7 @@ impl<'a> UnevenRows<'a> {
             let columns = headings.len();
             let mut message = match headings.get(cells..) {
                 Some(lacking) => format!(
-                    "the row has {cells} cells and the header has {columns}: it is read as lacking the last, `{}`",
+                    "the row has only {cells} of the header's {columns} cells: it is read as lacking the last, `{}`",
                     lacking.join("`, `")
                 ),
                 None => "the row has more cells than the header: the last are not used".into(),
