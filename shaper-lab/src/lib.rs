@@ -7,6 +7,7 @@ pub mod capture;
 pub mod disk;
 pub mod flood;
 pub mod frame;
+pub mod isp;
 pub mod net;
 pub mod raw;
 pub mod shaper;

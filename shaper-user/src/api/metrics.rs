@@ -226,7 +226,7 @@ impl Sheet {
         ] {
             self.add(family, &[], view.host_count(counter).packets);
         }
-        self.add("subscribers", &[], view.policy.roster.subscribers.len() as u64);
+        self.add("subscribers", &[], view.policy.roster.count() as u64);
         self.add("flow_table_slots", &[], view.policy.settings.max_flows.into());
         self.add("flow_table_active", &[], view.estimate_flows(now()) as u64);
         self.add(

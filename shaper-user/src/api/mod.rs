@@ -9,6 +9,7 @@ mod reply;
 mod reports;
 mod routes;
 pub mod server;
+pub mod subscribers;
 mod wire;
 
 pub use self::wire::*;

@@ -9,6 +9,7 @@ use super::{
     bans,
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
     reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, tree},
+    subscribers,
 };
 use crate::daemon::handle::Handle;
 
@@ -21,6 +22,8 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/explain", get(explain))
         .route("/v1/policy", get(config).put(apply))
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))
+        .route("/v1/subscribers", get(subscribers::list))
+        .route("/v1/subscribers/{name}", put(subscribers::add).delete(subscribers::remove))
         .route("/v1/confirm", post(confirm))
         .route("/v1/quotas", get(quotas))
         .route("/v1/quotas/grant", post(grant))

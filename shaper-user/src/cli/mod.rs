@@ -20,6 +20,7 @@ mod run;
 mod simulate;
 mod stats;
 mod status;
+mod subscriber;
 mod top;
 mod total;
 mod tree;
@@ -61,6 +62,9 @@ enum Command {
     Run(run::Run),
     #[command(flatten)]
     Change(change::Change),
+    /// Add, remove and list subscribers
+    #[command(subcommand)]
+    Subscriber(subscriber::Command),
     /// Find all that is wrong with a policy file
     Check { file: PathBuf },
     /// Print the running policy as TOML
@@ -118,6 +122,7 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
     match command {
         Command::Run(arguments) => arguments.run(global),
         Command::Change(change) => change.run(global),
+        Command::Subscriber(command) => command.run(global),
         Command::Check { file } => change::check(&file, global),
         Command::Config => change::config(global),
         Command::Status => status::run(global),

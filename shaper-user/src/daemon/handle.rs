@@ -224,7 +224,7 @@ impl Snapshot {
             interfaces: self.attachments.clone(),
             waiting_for: waiting_for(policy, &self.attachments),
             rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
-            subscribers: policy.roster.subscribers.len(),
+            subscribers: policy.roster.count(),
             temporary: temporary.collect(),
             confirm_within_seconds: self.desired.seconds_to_confirm(now),
             fleet,

@@ -97,7 +97,7 @@ fn announce(events: &Events, policy: &Policy, attachments: &[Attachment]) {
     journal::lines(
         rules.map(|rule| format!("rule `{}`: {}", rule.name, RuleStatus::from(&**rule))),
     );
-    if let subscribers @ 1.. = policy.roster.subscribers.len() {
+    if let subscribers @ 1.. = policy.roster.count() {
         info!("{subscribers} subscribers, with a bucket each way");
     }
 }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A flow whose bucket has been empty for longer comes after all others.
-const RECENT: Ticks = 10 * TICKS_PER_SECOND;
+pub const RECENT: Ticks = 10 * TICKS_PER_SECOND;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Flows {
@@ -119,9 +119,7 @@ pub struct Owners<'a> {
 impl<'a> Owners<'a> {
     pub fn new(view: &'a View, wanted: impl Fn(PolicyEntry) -> bool) -> Self {
         let mut by_label = HashMap::<_, Vec<_>>::default();
-        for (entry, compiled) in
-            view.entries().take(view.policy.rules.len()).filter(|it| wanted(it.0))
-        {
+        for (entry, compiled) in view.entries().filter(|it| it.0.id.is_rule() && wanted(it.0)) {
             by_label
                 .entry(compiled.id & Field::OWNER.all_ones())
                 .or_default()

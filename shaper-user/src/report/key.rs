@@ -31,6 +31,7 @@ impl FlowKey {
             Some(Net(net_at(key.get(Field::FAMILY), address, len)?).to_string().into())
         };
         let value = |part| match part {
+            _ if super::subscribers::is_far_end(view, entry, key, part) => None,
             Per::Src => net(key.src),
             Per::Dst => net(key.dst),
             Per::Sport => key.optional(Field::SPORT).map(Json::from),

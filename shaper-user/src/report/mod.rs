@@ -10,6 +10,7 @@ pub mod pools;
 pub mod quotas;
 pub mod stats;
 pub mod status;
+pub mod subscribers;
 pub mod tree;
 
 pub use crate::datapath::view::count::Count;

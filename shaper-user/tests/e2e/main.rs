@@ -9,6 +9,7 @@ mod native;
 mod offline;
 mod packets;
 mod stock;
+mod subscribers;
 mod systemd;
 mod traffic;
 mod tree;

@@ -7,6 +7,7 @@ mod delay;
 mod fair;
 mod fleet;
 mod harness;
+mod isp;
 mod plot;
 mod program;
 mod scale;
@@ -30,6 +31,7 @@ const PARTS: &[Part] = &[
     ("flows", daemon::heaviest_flows),
     ("policies", scale::cost_of_a_packet),
     ("changes", scale::loading_and_changing),
+    ("isp", isp::loading_and_changing),
     ("simulate", scale::simulating),
     ("stages", program::stages_and_watching),
     ("tcp", tcp::policing),
@@ -46,8 +48,8 @@ const VM_PARTS: &[Part] = &[
     ("fair-delay", fair::delaying),
 ];
 
-/// Arguments such as `row=mix,crowd`, which narrow the parts `fair`, `fair-delay` and `floods`.
-const OPTIONS: [&str; 5] = ["row", "limiter", "rtt", "seconds", "at-once"];
+/// Arguments such as `row=mix,crowd`, which narrow some parts.
+const OPTIONS: [&str; 6] = ["row", "limiter", "rtt", "seconds", "at-once", "subscribers"];
 
 #[derive(Clone)]
 struct Bench {
@@ -126,7 +128,7 @@ fn main() -> ExitCode {
         (&arguments[..], arguments.iter().skip(2).all(|it| names.contains(&&**it)))
     else {
         eprintln!("The parts are: {}", names.join(", "));
-        eprintln!("`fair` and `fair-delay` take NAME=VALUE for: {}", OPTIONS.join(", "));
+        eprintln!("`fair`, `fair-delay` and `isp` take NAME=VALUE for: {}", OPTIONS.join(", "));
         return ExitCode::FAILURE;
     };
     let bench = Bench { shaper: shaper.into(), baselines: baselines.into(), options };

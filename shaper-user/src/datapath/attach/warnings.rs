@@ -129,7 +129,7 @@ fn hidden_subscribers(coverage: &Coverage, netlink: &Netlink) -> Vec<(Vec<u32>, 
         if devices.iter().any(sees_them) {
             return None;
         }
-        let (path, inside) = (file.path.display(), list(inside)?);
+        let (path, inside) = (file.label(), list(inside)?);
         let warning = format!(
             "the subscribers of {path} have private addresses behind {inside}; if this host does \
              NAT, no packet here has their addresses and none is limited: put them on {inside}"

@@ -87,7 +87,7 @@ impl Header {
                         .ok()?;
                     let headings = Vec::from_iter(record.iter().map(|it| it.trim().to_owned()));
                     let columns = meanings(record.iter());
-                    let is_libreqos = layout(&Vec::from_iter(record.iter().map(words))).is_some();
+                    let is_libreqos = layout(record.iter()).is_some();
                     let header = Self { delimiter, headings, columns, is_libreqos, line, end };
                     is_header(&header.columns).then_some(header)
                 })
@@ -131,12 +131,16 @@ fn is_header(columns: &[Column]) -> bool {
     columns.contains(&Column::Name) && columns.contains(&Column::Addresses)
 }
 
-fn layout(headings: &[String]) -> Option<Layout> {
-    let has = |wanted: &str| headings.iter().any(|heading| heading == wanted);
-    if has("circuit id") {
-        return Some(Layout::Circuits);
+fn layout<'a>(headings: impl Iterator<Item = &'a str>) -> Option<Layout> {
+    const SIGNS: [&str; 5] = ["circuit id", "id", "hostname", "ipv4", "name"];
+    let found = headings.map(words).fold([false; SIGNS.len()], |found, heading| {
+        std::array::from_fn(|sign| found[sign] || heading == SIGNS[sign])
+    });
+    match found {
+        [true, ..] => Some(Layout::Circuits),
+        [_, true, true, true, false] => Some(Layout::Hosts),
+        _ => None,
     }
-    (["id", "hostname", "ipv4"].into_iter().all(has) && !has("name")).then_some(Layout::Hosts)
 }
 
 fn is_soft_minimum(heading: &str) -> bool {
@@ -144,12 +148,13 @@ fn is_soft_minimum(heading: &str) -> bool {
 }
 
 fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
-    let (mut columns, headings): (Vec<_>, Vec<_>) =
-        headings.map(|heading| (meaning(heading), words(heading))).unzip();
+    let headings = Vec::from_iter(headings);
+    let mut columns = Vec::from_iter(headings.iter().map(|heading| meaning(heading)));
     // Beside `addresses`, a column `address` is where the bill goes.
-    let (has_addresses, layout) = (columns.contains(&Column::Addresses), layout(&headings));
+    let (has_addresses, layout) =
+        (columns.contains(&Column::Addresses), layout(headings.iter().copied()));
     for (column, heading) in columns.iter_mut().zip(&headings) {
-        match (&mut *column, heading.as_str(), layout) {
+        match (&mut *column, words(heading).as_str(), layout) {
             (_, "address", _) if !has_addresses => *column = Column::Addresses,
             (_, "id", Some(Layout::Hosts)) => *column = Column::Name,
             (_, "hostname", Some(Layout::Hosts)) => *column = Column::Circuit,
@@ -162,7 +167,7 @@ fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
     }
     // The first release left these unused, so they give way to a column that means the same.
     let gives_way = |column: &Column, heading: &str| match column {
-        Column::Minimum(..) => is_soft_minimum(heading),
+        Column::Minimum(..) => is_soft_minimum(&words(heading)),
         _ => matches!(column, Column::Circuit | Column::Parent | Column::ParentId),
     };
     let mut taken = Vec::new();

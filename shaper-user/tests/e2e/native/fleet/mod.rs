@@ -3,6 +3,7 @@
 mod brokers;
 mod commands;
 mod events;
+mod subscribers;
 
 use std::{fs, process::Command};
 
