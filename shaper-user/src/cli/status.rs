@@ -81,7 +81,8 @@ fn describe(status: &Status) -> String {
         format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds))
     };
     notes.extend(status.confirm_within_seconds.map(warning));
-    notes.extend(status.quotas.save_error.iter().map(|error| format!("FAILED: {error}")));
+    let failures = status.quotas.save_error.iter().chain(&status.history.save_error);
+    notes.extend(failures.map(|error| format!("FAILED: {error}")));
     notes.extend(status.quotas.table_full.then(|| format!("warning: {}", QuotaStatus::TABLE_FULL)));
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
     let rules = if status.rules.is_empty() { String::new() } else { format!("{rules}\n") };

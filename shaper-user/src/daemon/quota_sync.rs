@@ -5,7 +5,6 @@
 //! again finds its use at once. A copy is read back only into a usage whose period is not running.
 
 use std::{
-    fmt,
     path::Path,
     sync::{Arc, Mutex, MutexGuard},
     thread,
@@ -24,6 +23,7 @@ use shaper_common::{
 };
 use tracing::{error, info, warn};
 
+use super::books::NotSaved;
 use crate::{
     datapath::{
         Witness,
@@ -35,16 +35,6 @@ use crate::{
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
-
-/// The kernel's count has been read, and the disk has not taken it.
-#[derive(Debug)]
-pub struct NotSaved;
-
-impl fmt::Display for NotSaved {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("cannot save the quotas")
-    }
-}
 
 pub struct QuotaSync {
     store: QuotaStore,
@@ -159,7 +149,7 @@ impl QuotaSync {
         if let Some(view) =
             mirror.in_force.clone().filter(|it| mirror.records.is_none() && it.policy.has_quotas())
         {
-            self.restore(&mut mirror, &view).context(NotSaved)?;
+            self.restore(&mut mirror, &view).context(NotSaved::QUOTAS)?;
         }
         mirror.read_kernel(now.ticks);
         mirror.sweep(now.ticks);
@@ -177,7 +167,7 @@ impl QuotaSync {
         let mut mirror = self.mirror();
         mirror.is_writing = false;
         mirror.unsaved.extend(unsaved.into_iter().filter(|_| saved.is_err()));
-        saved.context(NotSaved)
+        saved.context(NotSaved::QUOTAS)
     }
 
     /// Saves once a second for as long as the process lives. `after_suspend` has to work the calendar

@@ -6,10 +6,10 @@ use anyhow::Result;
 use tracing::{error, info, warn};
 
 use super::{
+    books::Books,
     enforcer::Enforcer,
     handle::{Events, Snapshot},
     journal,
-    quota_sync::QuotaSync,
 };
 use crate::{
     datapath::{Attachment, Datapath, OnFailure, Options, bpf::pins::Pins},
@@ -37,12 +37,13 @@ impl Start {
         self,
         store: &mut PolicyStore,
         events: Events,
-    ) -> Result<(Enforcer, Arc<QuotaSync>)> {
+    ) -> Result<(Enforcer, Books)> {
         let Self { run_dir, data_dir, policy, diagnose, .. } = self;
         let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
         let (restored, now) = (store.restore(Some(&origin))?, host::uptime());
         let is_rolled_back =
             restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
+        let migrates = pins.as_ref().is_some_and(|pins| pins.first_layout().is_some());
         let options = Options { diagnose, ..Options::default() };
         let mut datapath = Datapath::open(
             Some(run_dir.path()),
@@ -50,8 +51,8 @@ impl Start {
             policy.settings.max_flows,
             options,
         )?;
-        let quota_sync = Arc::new(QuotaSync::new(&data_dir)?);
-        datapath.witness = Some(quota_sync.clone());
+        let books = Books::new(&run_dir, &data_dir)?;
+        datapath.witness = Some(Arc::new(books.clone()));
         if !datapath.wiring.sites().is_empty() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
@@ -64,12 +65,15 @@ impl Start {
         if let Err(error) = pending.commit().and_then(|()| datapath.settle()) {
             error!("the policy is in force, but tidying up after it failed: {error:#}");
         }
+        if migrates {
+            books.history.start_from_here();
+        }
 
         let attachments = datapath.wiring.attachments.clone();
         announce(&events, &view.policy, &attachments);
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
-        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), quota_sync))
+        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), books))
     }
 }
 

@@ -1,5 +1,6 @@
 //! What is in force, and where.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -37,6 +38,16 @@ pub struct Status {
     pub fleet: Option<FleetStatus>,
     #[serde(default)]
     pub quotas: QuotaStatus,
+    #[serde(default)]
+    pub history: HistoryStatus,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HistoryStatus {
+    /// Why the last save has failed.
+    pub save_error: Option<String>,
+    /// The disk has all that was counted until then.
+    pub saved_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,0 +1,134 @@
+//! `shaper usage`.
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp, tz::TimeZone};
+
+use super::{
+    global::Global,
+    output::{Table, cells, lines, print_bytes, say},
+};
+use crate::{
+    api::{client::Request, history::UsageQuery},
+    policy::syntax::problems::Problems,
+    report::usage::{Account, Amounts, Usage},
+    text::Printable,
+};
+
+const COUNTS: [&str; 4] = [">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Only this subscriber, rule or pool, period by period; an address stands for its subscriber
+    name: Option<String>,
+    /// A time ago such as 1h or 30d, a day of UTC such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// The same for the end, which is left out [default: now]
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+    /// Report as CSV, in whole bytes
+    #[arg(long)]
+    csv: bool,
+}
+
+impl Arguments {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let Self { name, since, until, csv } = self;
+        if csv && global.json {
+            return Err(Problems::of("--csv does not go with --json: choose one").into());
+        }
+        let request = Request::get("usage").query(&UsageQuery { name, since, until })?;
+        let usage: Usage = global.client()?.ask(request)?;
+        usage.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+        if csv { print_bytes(&as_csv(&usage)?) } else { global.output().report(&usage, describe) }
+    }
+}
+
+fn describe(usage: &Usage) -> String {
+    // Days are those of UTC, and in another zone they would seem to start at an odd hour.
+    let (zone, format) = match usage.is_by_day() {
+        true => (TimeZone::UTC, "%F %Z"),
+        false => (TimeZone::system(), "%F %R %Z"),
+    };
+    let time = |time: Timestamp| time.to_zoned(zone.clone()).strftime(format).to_string();
+    let span = format!("from {} until {}", time(usage.since), time(usage.until));
+    match &usage.accounts[..] {
+        [] => format!("nothing was counted {span}"),
+        [Account { name, kind, directions, periods: Some(periods) }] => {
+            let mut table = Table::new(["FROM", "DIRECTION"].into_iter().chain(COUNTS));
+            periods.iter().for_each(|it| add_rows(&mut table, &[time(it.start)], &it.directions));
+            add_rows(&mut table, &["total".into()], directions);
+            let subject = format!("{} `{name}`", kind.name());
+            match periods.is_empty() {
+                true => lines([format!("{subject} has counted nothing {span}")]),
+                false => format!("{}\n{table}", lines([format!("{subject}, {span}")])),
+            }
+        }
+        accounts => {
+            let mut table = Table::new(["NAME", "KIND", "DIRECTION"].into_iter().chain(COUNTS));
+            for Account { name, kind, directions, .. } in accounts {
+                add_rows(&mut table, &[name.clone(), kind.name().into()], directions);
+            }
+            format!("{span}\n\n{table}")
+        }
+    }
+}
+
+fn add_rows(table: &mut Table, first: &[String], directions: &[Amounts]) {
+    for Amounts { direction, passed, dropped } in directions.iter().filter(|it| !it.is_empty()) {
+        let labels = first.iter().cloned().chain([direction.to_string()]);
+        table.row(labels.chain(cells(*passed)).chain(cells(*dropped)));
+    }
+}
+
+/// No row is a sum of others, so a column adds up.
+fn as_csv(usage: &Usage) -> Result<Vec<u8>> {
+    // The quotes keep a name in one cell where spreadsheets part cells at semicolons.
+    let needs_quotes = usage.accounts.iter().any(|it| it.name.contains(';'));
+    let style = if needs_quotes { csv::QuoteStyle::NonNumeric } else { csv::QuoteStyle::Necessary };
+    let mut csv = csv::WriterBuilder::new().quote_style(style).from_writer(Vec::new());
+    let counts = ["passed_bytes", "passed_packets", "dropped_bytes", "dropped_packets"];
+    csv.write_record(["name", "kind", "direction", "since", "until"].into_iter().chain(counts))?;
+    for Account { name, kind, directions, periods } in &usage.accounts {
+        let length = SignedDuration::from_secs(usage.period_seconds);
+        let spans = match periods {
+            Some(periods) => {
+                periods.iter().map(|it| (it.start, it.start + length, &it.directions)).collect()
+            }
+            None => vec![(usage.since, usage.until, directions)],
+        };
+        for (since, until, directions) in spans {
+            for Amounts { direction, passed, dropped } in directions {
+                let counts = [passed.bytes, passed.packets, dropped.bytes, dropped.packets];
+                csv.serialize((text_cell(name), kind.name(), direction, since, until, counts))?;
+            }
+        }
+    }
+    Ok(csv.into_inner()?)
+}
+
+/// An apostrophe keeps a spreadsheet from running a name as a formula, or turning it into a number or
+/// a date. A short whole number shows as it is written, and needs none.
+fn text_cell(name: &str) -> String {
+    let is_plain_number = name.parse::<u32>().is_ok_and(|number| number.to_string() == name);
+    let is_safe = is_plain_number || name.starts_with(char::is_alphabetic);
+    format!("{}{}", if is_safe { "" } else { "'" }, Printable(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_stay_text_in_a_spreadsheet() {
+        for name in
+            ["=1+1", "+31 20", "-x", "@a", " =1", "007", "1e5", "3-4", "'a", "12345678901234567"]
+        {
+            assert_eq!(text_cell(name), format!("'{name}"));
+        }
+        for name in ["ann", "Zoë = 1", "1001"] {
+            assert_eq!(text_cell(name), name);
+        }
+        assert_eq!(text_cell("\t=1\x1b"), r"'\t=1\u{1b}");
+    }
+}

@@ -1,0 +1,99 @@
+//! What the kernel counts and the disk has to keep: the use of quotas, and the history.
+
+use std::{fmt, path::Path, sync::Arc, thread};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use tracing::error;
+
+use super::{handle::Handle, history::History, quota_sync::QuotaSync};
+use crate::{
+    datapath::{Datapath, Options, Witness, bpf::pins::Pins, view::View},
+    state::{policy_store::PolicyStore, run_dir::RunDir},
+};
+
+pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps what quotas have counted, \
+    and the rest of the history, for the next start or `shaper detach`";
+
+/// The kernel's count has been read, and the disk has not taken it.
+#[derive(Debug)]
+pub struct NotSaved(&'static str);
+
+impl NotSaved {
+    pub(super) const QUOTAS: Self = Self("quotas");
+    pub(super) const HISTORY: Self = Self("history");
+}
+
+impl fmt::Display for NotSaved {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "cannot save the {}", self.0)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Books {
+    pub quotas: Arc<QuotaSync>,
+    pub history: Arc<History>,
+}
+
+impl Witness for Books {
+    fn before_switch(&self, next: &View) -> Result<()> {
+        self.history.before_switch(next).and(self.quotas.before_switch(next))
+    }
+
+    fn after_switch(&self, in_force: Option<&Arc<View>>) {
+        self.history.after_switch(in_force);
+        self.quotas.after_switch(in_force);
+    }
+}
+
+impl Books {
+    pub fn new(run_dir: &RunDir, data_dir: &Path) -> Result<Self> {
+        let saved = PolicyStore::new(run_dir.path());
+        let predecessor = Box::new(move || Some(saved.restore(None).ok()??.policy().clone()));
+        let history = History::new(run_dir.path(), data_dir, predecessor);
+        Ok(Self { quotas: QuotaSync::new(data_dir)?.into(), history: history.into() })
+    }
+
+    /// Each gets a thread, so that quotas never wait for the history.
+    pub fn keep_saving(&self, daemon: Handle) -> Result<()> {
+        let Self { quotas, history } = self.clone();
+        thread::spawn(move || quotas.keep_saving(|| daemon.refresh_calendar()));
+        thread::Builder::new().name("history".into()).spawn(move || history.keep_saving())?;
+        Ok(())
+    }
+
+    /// The last save of a process.
+    pub fn save(&self) -> Result<()> {
+        let quotas = self.quotas.save();
+        match self.history.save(Timestamp::now()) {
+            // A host that cannot have a history at all must still be able to stop.
+            Err(error) if quotas.is_err() || !self.history.has_file() => {
+                error!("{error:#}");
+                quotas
+            }
+            history => quotas.and(history),
+        }
+    }
+}
+
+/// Saves what was counted with no daemon there. The caller holds the run directory's lock.
+pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
+    let (Some(pins), Some(desired)) =
+        (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).restore(None)?)
+    else {
+        return Ok(());
+    };
+    // The first release kept no history, and its counters reach new maps only under a daemon.
+    let (policy, has_history) = (desired.policy(), pins.first_layout().is_none());
+    if !has_history && !policy.has_quotas() {
+        return Ok(());
+    }
+    let max_flows = policy.settings.max_flows;
+    let mut datapath =
+        Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())?;
+    let (view, books) = (Arc::new(datapath.inspect(policy)?), Books::new(run_dir, data_dir)?);
+    books.before_switch(&view).context(NotSaved::QUOTAS)?;
+    books.after_switch(Some(&view));
+    books.save()
+}

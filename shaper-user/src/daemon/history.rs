@@ -1,0 +1,181 @@
+//! Saves the kernel's counters at the end of each step, and answers questions about the past.
+//!
+//! Only its own thread and those who ask wait for the disk. Shaping and changes never do.
+
+mod accounts;
+mod meter;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use foldhash::HashSet;
+use jiff::Timestamp;
+use tracing::{error, info};
+
+pub use self::meter::Predecessor;
+use self::meter::{Meter, read_counters};
+use super::books::NotSaved;
+use crate::{
+    datapath::{Witness, view::View},
+    host,
+    report::status::HistoryStatus,
+    state::history::{
+        HistoryStore, Label, Reading,
+        periods::{Resolution, Window},
+        sheet::{self, Row, Totals},
+    },
+};
+
+const TICK: Duration = Duration::from_secs(1);
+/// After a failure the whole file is verified again, so a retry waits this many times as long as the try took.
+const PATIENCE: u32 = 20;
+
+pub struct History {
+    /// Held from reading the counters until they have been held against their marks.
+    store: Mutex<HistoryStore>,
+    meter: Mutex<Meter>,
+    status: Mutex<HistoryStatus>,
+}
+
+impl Witness for History {
+    fn before_switch(&self, next: &View) -> Result<()> {
+        lock(&self.meter).before_switch(next);
+        Ok(())
+    }
+
+    fn after_switch(&self, in_force: Option<&Arc<View>>) {
+        in_force.inspect(|view| lock(&self.meter).after_switch(view));
+    }
+}
+
+impl History {
+    pub fn new(run_dir: &Path, data_dir: &Path, predecessor: Predecessor) -> Self {
+        Self {
+            store: HistoryStore::new(data_dir).into(),
+            meter: Meter::new(run_dir.into(), predecessor).into(),
+            status: Mutex::default(),
+        }
+    }
+
+    pub fn status(&self) -> HistoryStatus {
+        lock(&self.status).clone()
+    }
+
+    /// For counters of which nobody knows when they rose.
+    pub fn start_from_here(&self) {
+        lock(&self.meter).start_from_here();
+    }
+
+    pub fn has_file(&self) -> bool {
+        lock(&self.store).exists()
+    }
+
+    /// Counts all that is new for the step of `at`, and returns once that is on the disk.
+    pub fn save(&self, at: Timestamp) -> Result<()> {
+        let store = lock(&self.store);
+        let (view, reading) = self.read(None);
+        let saved = store.save(&reading, at, |wanted| self.labels_at_hand(view.as_deref(), wanted));
+        saved.context(NotSaved::HISTORY)?;
+        lock(&self.meter).forget(&reading);
+        Ok(())
+    }
+
+    /// Saves now, and then whenever a step has ended, for as long as the process lives.
+    pub fn keep_saving(&self) {
+        let (mut last_tick, mut retry_at) = (Timestamp::now(), Some(Instant::now()));
+        loop {
+            // A short sleep also notices a clock that is set.
+            let (now, began) = (Timestamp::now(), Instant::now());
+            let [was, is] = [last_tick, now].map(|time| Resolution::STEPS.start_of(time));
+            if was != is || retry_at.is_some_and(|time| time <= began) {
+                let saved = self.save(last_tick);
+                retry_at = saved.is_err().then(|| Instant::now() + began.elapsed() * PATIENCE);
+                host::trim_heap();
+                self.report(saved, now);
+            }
+            last_tick = now;
+            let past_the_second = now.subsec_nanosecond().unsigned_abs();
+            thread::sleep(TICK - Duration::from_nanos(past_the_second.into()));
+        }
+    }
+
+    /// What one account has counted, by the start of each period in which it has.
+    pub fn periods(
+        &self,
+        id: u64,
+        window: Window,
+        now: Timestamp,
+    ) -> Result<BTreeMap<i64, Totals>> {
+        let (store, mut periods) = (lock(&self.store), BTreeMap::<_, Totals>::new());
+        store.visit((window, Some(id)), (&self.read(Some(id)).1, now), |start, rows| {
+            rows.iter().for_each(|row| *periods.entry(start).or_default() += row.totals);
+        })?;
+        Ok(periods)
+    }
+
+    /// What each account has counted in all.
+    pub fn totals(&self, window: Window, now: Timestamp) -> Result<Vec<Row>> {
+        let (store, mut sums) = (lock(&self.store), Vec::new());
+        store.visit((window, None), (&self.read(None).1, now), |_, rows| {
+            sums.extend(rows);
+            sums = sheet::merged(std::mem::take(&mut sums));
+        })?;
+        Ok(sums)
+    }
+
+    /// Those of the accounts that are in the policy or in the history.
+    pub fn labels(&self, ids: impl IntoIterator<Item = u64>) -> Result<BTreeMap<u64, Label>> {
+        let (store, wanted) = (lock(&self.store), HashSet::from_iter(ids));
+        let view = lock(&self.meter).in_force.clone();
+        let mut labels = BTreeMap::from_iter(self.labels_at_hand(view.as_deref(), &wanted));
+        let stored = store.labels(wanted.into_iter().filter(|id| !labels.contains_key(id)))?;
+        labels.extend(stored);
+        Ok(labels)
+    }
+
+    fn labels_at_hand(&self, view: Option<&View>, wanted: &HashSet<u64>) -> Vec<(u64, Label)> {
+        let mut labels = lock(&self.meter).labels_of_departed(wanted);
+        labels.extend(view.iter().flat_map(|view| accounts::labels(&view.policy, wanted)));
+        labels
+    }
+
+    /// Many counters take a while to read, so a change waits for that only if it is the second to interfere.
+    fn read(&self, only: Option<u64>) -> (Option<Arc<View>>, Reading) {
+        let counters_of =
+            |view: &Option<Arc<View>>| view.as_ref().map(|it| read_counters(it, only));
+        let mut view = lock(&self.meter).in_force.clone();
+        let mut counters = counters_of(&view);
+        let mut meter = lock(&self.meter);
+        if meter.in_force.as_ref().map(Arc::as_ptr) != view.as_ref().map(Arc::as_ptr) {
+            view = meter.in_force.clone();
+            counters = counters_of(&view);
+        }
+        let reading = meter.reading(counters.unwrap_or_default());
+        drop(meter);
+        (view, Reading { current: sheet::merged(reading.current), ..reading })
+    }
+
+    fn report(&self, saved: Result<()>, at: Timestamp) {
+        let (mut status, save_error) =
+            (lock(&self.status), saved.err().map(|it| format!("{it:#}")));
+        match (&status.save_error, &save_error) {
+            (None, Some(error)) => error!("{error}"),
+            (Some(_), None) => info!("the history is saved again"),
+            _ => {}
+        }
+        let saved_at = if save_error.is_none() { Some(at) } else { status.saved_at };
+        *status = HistoryStatus { save_error, saved_at };
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("keeping the history does not panic")
+}

@@ -1,0 +1,230 @@
+//! What each rule, subscriber and pool has passed and dropped, by the step and by the day.
+//!
+//! The kernel's counters only rise. A save adds what they have gained since their *marks*, and moves
+//! the marks in the same transaction. So whenever a save fails or the daemon dies, the next save
+//! counts exactly what is missing.
+
+pub mod periods;
+pub mod sheet;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use anyhow::Result;
+use foldhash::HashSet;
+use jiff::Timestamp;
+use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction};
+use serde::{Deserialize, Serialize};
+
+use self::{
+    periods::{Resolution, Window},
+    sheet::{PageKey, Row, Sheets},
+};
+use super::database::Database;
+
+const FORMAT_VERSION: u32 = 1;
+const STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("steps");
+const DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("days");
+/// One sheet, at time 0.
+const MARKS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("marks");
+/// The maps that the marks are of, and the tags of the last readings that have been counted.
+const SOURCE: TableDefinition<(), (u64, Vec<u64>)> = TableDefinition::new("source");
+/// By id: the last day with traffic, and the [`Label`].
+const LABELS: TableDefinition<u64, (i64, bool, &str)> = TableDefinition::new("labels");
+
+/// What a report needs to know of an account, also after it has left the policy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    pub name: String,
+    /// Its sides are download and upload.
+    pub has_subscriber_sides: bool,
+}
+
+/// What the kernel has counted. Accounts with nothing are left out.
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    /// Tells one life of the pinned maps from another.
+    pub maps: u64,
+    /// What the maps had counted before any history was kept of them. Sorted.
+    pub inherited: Vec<Row>,
+    /// The last readings of counters that have been cleared since, oldest first, each with a tag of its own.
+    pub cleared: Vec<(u64, Row)>,
+    /// Sorted.
+    pub current: Vec<Row>,
+}
+
+/// How much of a reading is in the history already.
+#[derive(Default)]
+struct Counted {
+    marks: Vec<Row>,
+    tags: HashSet<u64>,
+}
+
+impl Reading {
+    fn gains(&self, Counted { mut marks, tags }: Counted) -> Vec<Row> {
+        let cleared = self.cleared.iter().filter(|(tag, _)| !tags.contains(tag));
+        let gains = cleared.map(|(_, row)| row).chain(&self.current).map(|&Row { id, totals }| {
+            // A mark belongs to the oldest counters of its id.
+            let mark = sheet::find(&marks, id).map(|at| std::mem::take(&mut marks[at].totals));
+            Row { id, totals: totals.since(mark.unwrap_or_default()) }
+        });
+        sheet::merged(gains.filter(|row| !row.totals.is_zero()).collect())
+    }
+
+    fn counted_by_none(&self) -> Counted {
+        Counted { marks: self.inherited.clone(), ..Counted::default() }
+    }
+
+    fn counted_in(&self, transaction: &ReadTransaction, only: Option<u64>) -> Result<Counted> {
+        let source = transaction.open_table(SOURCE)?.get(())?.map(|it| it.value());
+        let Some((_, tags)) = source.filter(|(maps, _)| *maps == self.maps) else {
+            return Ok(self.counted_by_none());
+        };
+        let marks = transaction.open_table(MARKS)?.rows(0, only)?;
+        Ok(Counted { marks, tags: HashSet::from_iter(tags) })
+    }
+}
+
+/// Its file is made when there is first something to keep.
+pub struct HistoryStore {
+    path: PathBuf,
+    database: Database,
+    was_opened: AtomicBool,
+}
+
+impl HistoryStore {
+    pub fn new(data_dir: &Path) -> Self {
+        let path = data_dir.join("history.redb");
+        let database = Database::new(path.clone(), FORMAT_VERSION, |transaction| {
+            for sheets in [STEPS, DAYS, MARKS] {
+                transaction.open_table(sheets)?;
+            }
+            transaction.open_table(SOURCE)?;
+            transaction.open_table(LABELS)?;
+            Ok(())
+        });
+        Self { path, database, was_opened: AtomicBool::new(false) }
+    }
+
+    /// A file that vanishes once it is open comes back.
+    pub fn exists(&self) -> bool {
+        self.was_opened.load(Relaxed) || self.path.exists()
+    }
+
+    /// Adds what is new in `reading` to the step and the day of `at`. Returns once that is on the disk.
+    pub fn save(
+        &self,
+        reading: &Reading,
+        at: Timestamp,
+        labels_of: impl FnOnce(&HashSet<u64>) -> Vec<(u64, Label)>,
+    ) -> Result<()> {
+        let counted = self.read(|it| reading.counted_in(it, None))?;
+        let counted = counted.unwrap_or_else(|| reading.counted_by_none());
+        let marks_have_moved = counted.marks != reading.current || !reading.inherited.is_empty();
+        let gains = reading.gains(counted);
+        if gains.is_empty() && !marks_have_moved {
+            return Ok(());
+        }
+        self.database.write(|transaction| {
+            self.was_opened.store(true, Relaxed);
+            sheet::write(&mut transaction.open_table(MARKS)?, 0, &reading.current)?;
+            let tags = Vec::from_iter(reading.cleared.iter().map(|(tag, _)| *tag));
+            transaction.open_table(SOURCE)?.insert((), (reading.maps, tags))?;
+            add(&mut transaction.open_table(STEPS)?, Resolution::STEPS, at, &gains)?;
+            add_to_day(transaction, at, &gains, labels_of)
+        })
+    }
+
+    /// Hands `take` the rows of each period in the window, with its start. What has yet to be saved of
+    /// `reading` comes last, as part of the period of `now`.
+    pub fn visit(
+        &self,
+        (window, only): (Window, Option<u64>),
+        (reading, now): (&Reading, Timestamp),
+        mut take: impl FnMut(i64, Vec<Row>),
+    ) -> Result<()> {
+        let (span, present) = (window.since..window.until, window.resolution.start_of(now));
+        let counted = self.read(|transaction| {
+            let sheets = if window.resolution == Resolution::STEPS { STEPS } else { DAYS };
+            let sheets = transaction.open_table(sheets)?;
+            for start in sheets.starts(span.clone())? {
+                take(start, sheets.rows(start, only)?);
+            }
+            reading.counted_in(transaction, only)
+        })?;
+        if span.contains(&present) {
+            let mut gains = reading.gains(counted.unwrap_or_else(|| reading.counted_by_none()));
+            gains.retain(|row| only.is_none_or(|id| id == row.id));
+            take(present, gains);
+        }
+        Ok(())
+    }
+
+    /// Those that it has.
+    pub fn labels(&self, ids: impl IntoIterator<Item = u64>) -> Result<Vec<(u64, Label)>> {
+        let labels = self.read(|transaction| {
+            let (table, mut labels) = (transaction.open_table(LABELS)?, Vec::new());
+            for id in ids {
+                let Some(record) = table.get(id)? else { continue };
+                let (_, has_subscriber_sides, name) = record.value();
+                labels.push((id, Label { name: name.into(), has_subscriber_sides }));
+            }
+            Ok(labels)
+        });
+        Ok(labels?.unwrap_or_default())
+    }
+
+    /// Gives `None` while there is no file.
+    fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<Option<T>> {
+        let read = || self.database.read(work).inspect(|_| self.was_opened.store(true, Relaxed));
+        self.exists().then(read).transpose()
+    }
+}
+
+/// Gives the rows that the sheet had before.
+fn add(
+    sheets: &mut Table<PageKey, &'static [u8]>,
+    resolution: Resolution,
+    at: Timestamp,
+    gains: &[Row],
+) -> Result<Vec<Row>> {
+    let start = resolution.start_of(at);
+    let before = sheets.rows(start, None)?;
+    sheet::write(sheets, start, &sheet::merged([&before, gains].concat()))?;
+    // Going by their number too keeps a clock that is far ahead from wiping the history.
+    let starts = sheets.starts(i64::MIN..i64::MAX)?;
+    let surplus = &starts[..starts.len().saturating_sub(resolution.kept as usize)];
+    for old in surplus.iter().filter(|start| **start < resolution.horizon(at)) {
+        sheet::remove(sheets, *old)?;
+    }
+    Ok(before)
+}
+
+/// A label is written once a day, and goes with the last day of its account.
+fn add_to_day(
+    transaction: &WriteTransaction,
+    at: Timestamp,
+    gains: &[Row],
+    labels_of: impl FnOnce(&HashSet<u64>) -> Vec<(u64, Label)>,
+) -> Result<()> {
+    let (mut days, mut labels) = (transaction.open_table(DAYS)?, transaction.open_table(LABELS)?);
+    let before = add(&mut days, Resolution::DAYS, at, gains)?;
+    let ids = gains.iter().map(|row| row.id).filter(|id| sheet::find(&before, *id).is_none());
+    let mut newcomers = labels_of(&ids.collect());
+    newcomers.sort_by_key(|(id, _)| *id);
+    for (id, Label { name, has_subscriber_sides }) in newcomers {
+        let last_day = labels.get(id)?.map_or(i64::MIN, |it| it.value().0);
+        let last_day = last_day.max(Resolution::DAYS.start_of(at));
+        labels.insert(id, (last_day, has_subscriber_sides, &*name))?;
+    }
+    if before.is_empty()
+        && let Some((oldest, _)) = days.first()?.map(|(key, _)| key.value())
+    {
+        labels.retain(|_, (last_day, ..)| last_day >= oldest)?;
+    }
+    Ok(())
+}
