@@ -76,11 +76,11 @@ fn describe(tree: &PoolTree) -> String {
     table.to_string()
 }
 
-fn text(value: Option<impl ToString>) -> String {
+pub fn text(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-fn speeds(Traffic { passing, dropping }: Traffic, unit: Unit) -> [String; 2] {
+pub fn speeds(Traffic { passing, dropping }: Traffic, unit: Unit) -> [String; 2] {
     [passing, dropping].map(|count| {
         let per_second = if unit == Unit::Bits { count.bytes } else { count.packets };
         Speed::new(per_second as f64, unit).to_string()

@@ -17,7 +17,10 @@ use shaper_common::{
 use super::{Count, key::FlowKey};
 use crate::{
     datapath::{memory::region::Words, view::View},
-    policy::{PolicyEntry, syntax::problems::Problems},
+    policy::{
+        PolicyEntry,
+        syntax::{problems::Problems, values::Net},
+    },
 };
 
 /// A flow whose bucket has been empty for longer comes after all others.
@@ -74,6 +77,15 @@ pub struct Owned<'a> {
     pub key: Key,
     pub bucket: &'a Bucket,
     pub dropped: Count,
+}
+
+impl Owned<'_> {
+    fn may_be_of(&self, view: &View, Net(net): Net) -> bool {
+        let FlowKey(key) = FlowKey::new(view, self.entry, &self.key);
+        let ends = ["src", "dst"].map(|end| Net::parse(key.get(end)?.as_str()?));
+        ends.iter().all(Option::is_none)
+            || ends.iter().flatten().any(|Net(end)| end.contains(&net) || net.contains(end))
+    }
 }
 
 impl Flow {
@@ -148,16 +160,27 @@ impl Flows {
     /// By bytes offered, with flows that have gone quiet last.
     pub fn read(view: &View, top: usize, only: Option<&str>, now: Ticks) -> Result<Self, Problems> {
         let only = only.map(|name| view.policy.entry(name)).transpose()?;
-        let wanted = |entry: PolicyEntry| only.is_none_or(|only| only.id == entry.id);
+        Ok(Self::of(view, top, |entry| only.is_none_or(|only| only.id == entry.id), None, now))
+    }
+
+    /// With `near`, it leaves out the keys whose addresses all lie elsewhere.
+    pub fn of(
+        view: &View,
+        top: usize,
+        wanted: impl Fn(PolicyEntry) -> bool,
+        near: Option<Net>,
+        now: Ticks,
+    ) -> Self {
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
-        let owners = Owners::new(view, wanted);
+        let owners = Owners::new(view, &wanted);
         for (bucket, label) in
             view.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
         {
             let dropped = view.drops_in_table(bucket);
             heaviest.offer(bucket, dropped.bytes, || {
-                owners.identify(label.get(), bucket.tag.get(), bucket)
+                let owned = owners.identify(label.get(), bucket.tag.get(), bucket)?;
+                near.is_none_or(|net| owned.may_be_of(view, net)).then_some(owned)
             });
         }
         for (entry, compiled) in view.entries().filter(|(entry, _)| wanted(*entry)) {
@@ -176,7 +199,7 @@ impl Flows {
             .into_sorted_vec()
             .into_iter()
             .map(|Reverse((_, index))| Flow::new(view, buckets[index], now));
-        Ok(Self { flows: flows.collect() })
+        Self { flows: flows.collect() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The pools with their present rates and busiest members, from two readings of the counters.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,13 @@ use shaper_common::abi::{
 use super::{Count, pools::PoolStats};
 use crate::{
     datapath::view::View,
-    policy::{PolicyEntry, syntax::quantity::Rate},
+    policy::{
+        PolicyEntry,
+        syntax::{
+            problems::Problems,
+            quantity::{Rate, Time},
+        },
+    },
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,6 +64,25 @@ pub struct Traffic {
     pub dropping: Count,
 }
 
+impl Traffic {
+    /// From what was passed and dropped in so many seconds.
+    pub fn of(counts: [Count; 2], seconds: f64) -> Self {
+        let per_second = |amount: u64| (amount as f64 / seconds).round() as u64;
+        let [passing, dropping] =
+            counts.map(|it| Count { packets: per_second(it.packets), bytes: per_second(it.bytes) });
+        Self { passing, dropping }
+    }
+}
+
+/// The time between two readings, given what a client has asked for.
+pub fn interval(asked: Option<Time>) -> Result<Duration, Problems> {
+    const LONGEST: Time = Time(Duration::from_secs(5));
+    match asked.map_or(Duration::from_secs(1), |it| it.0) {
+        interval if interval <= LONGEST.0 => Ok(interval),
+        _ => Err(Problems::of(format!("the interval may be {LONGEST} at most"))),
+    }
+}
+
 /// The first of the two readings. It goes by ids, so the policy may change before the second.
 pub struct Baseline {
     at: Ticks,
@@ -96,13 +121,8 @@ impl Baseline {
     pub fn compare(&self, view: &View, top: usize, now: Ticks) -> PoolTree {
         let seconds = now.saturating_sub(self.at).max(1) as f64 / TICKS_PER_SECOND as f64;
         let traffic = |counts: [Count; 2], earlier: Option<&[Count; 2]>| {
-            let per_second = |amount: u64| (amount as f64 / seconds).round() as u64;
-            let [passing, dropping] = [0, 1].map(|verdict| {
-                let Count { packets, bytes } =
-                    counts[verdict].since(earlier.map(|it| it[verdict]).unwrap_or_default());
-                Count { packets: per_second(packets), bytes: per_second(bytes) }
-            });
-            Traffic { passing, dropping }
+            let earlier = earlier.copied().unwrap_or_default();
+            Traffic::of([0, 1].map(|verdict| counts[verdict].since(earlier[verdict])), seconds)
         };
         let all = PoolStats::all(view, now);
         let mut busy = HashMap::<_, Vec<_>>::default();

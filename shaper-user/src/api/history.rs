@@ -1,0 +1,137 @@
+//! The routes that read the history.
+
+use std::{sync::Arc, thread, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::extract::{Query, State};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, oneshot};
+
+use super::reply::{self, Reply};
+use crate::{
+    daemon::{handle::Handle, history::History},
+    policy::{
+        Policy,
+        syntax::{problems::Problems, quantity::Time},
+    },
+    report::{
+        show::Overview,
+        subject::{Subject, ids_named},
+        tree,
+        usage::{Usage, window},
+    },
+    state::history::periods::{Resolution, Window},
+};
+
+const DEFAULT_TOP: usize = 5;
+/// `show` goes without its chart rather than wait longer for a large query or save.
+const WAIT_FOR_CHART: Duration = Duration::from_secs(5);
+
+/// The store answers one at a time.
+static READERS: Semaphore = Semaphore::const_new(1);
+static WATCHERS: Semaphore = Semaphore::const_new(8);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UsageQuery {
+    pub name: Option<String>,
+    pub since: Option<String>,
+    pub until: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ShowQuery {
+    /// Or an address.
+    pub name: String,
+    pub interval: Option<Time>,
+    pub top: Option<usize>,
+}
+
+pub async fn usage(State(daemon): State<Handle>, Query(query): Query<UsageQuery>) -> Reply {
+    reply::stream(aside(&READERS, move || past(&daemon, &query)).await?)
+}
+
+pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) -> Reply {
+    let (interval, top) = (tree::interval(query.interval)?, query.top.unwrap_or(DEFAULT_TOP));
+    let (view, name) = (daemon.snapshot().view.clone(), query.name.clone());
+    let watch =
+        move || Ok(Overview::watch(&view, Subject::find(&view.policy, &name)?, top, interval));
+    let mut overview = aside(&WATCHERS, watch).await?;
+    // The counters of one that has left meanwhile may be another's by now.
+    let policy = daemon.snapshot().view.policy.clone();
+    let id = Subject::find(&policy, &query.name)?.id(&policy);
+
+    let history = Arc::clone(&daemon.history);
+    let last_day = aside(&READERS, move || {
+        let now = Timestamp::now();
+        of_one(&history, id.0, window(None, None, now)?, now)
+    });
+    match tokio::time::timeout(WAIT_FOR_CHART, last_day)
+        .await
+        .context("the history is busy")
+        .flatten()
+    {
+        Ok(usage) => overview.last_day = Some(usage),
+        Err(error) => overview.warnings.push(format!("its last day is not shown: {error:#}")),
+    }
+    reply::stream(overview)
+}
+
+/// Runs slow work on a thread of its own, so that it takes none of those that other requests need.
+async fn aside<T: Send + 'static>(
+    turns: &'static Semaphore,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (turn, (sender, outcome)) = (turns.acquire().await?, oneshot::channel());
+    thread::Builder::new().spawn(move || {
+        sender.send(work()).ok();
+        drop(turn);
+    })?;
+    outcome.await?
+}
+
+fn past(daemon: &Handle, UsageQuery { name, since, until }: &UsageQuery) -> Result<Usage> {
+    let (history, now) = (&daemon.history, Timestamp::now());
+    let window = window(since.as_deref(), until.as_deref(), now)?;
+    let mut usage = match name {
+        Some(name) => {
+            of_one(history, id_of(history, &daemon.snapshot().view.policy, name)?, window, now)?
+        }
+        None => {
+            let rows = history.totals(window, now)?;
+            let labels = history.labels(rows.iter().map(|row| row.id))?;
+            Usage::of_all(window, rows, labels)
+        }
+    };
+    let horizon = Resolution::DAYS.horizon(now);
+    if window.since < horizon {
+        let day = Timestamp::from_second(horizon)?.strftime("%F");
+        usage.warnings.push(format!("days before {day} may be missing: 13 months are kept"));
+    }
+    let failure = history.status().save_error;
+    usage
+        .warnings
+        .extend(failure.map(|why| format!("what is not saved yet counts for now: {why}")));
+    Ok(usage)
+}
+
+fn of_one(history: &History, id: u64, window: Window, now: Timestamp) -> Result<Usage> {
+    let label = history.labels([id])?.remove(&id);
+    let label =
+        label.ok_or_else(|| Problems::of("it has just been removed, and has used nothing"))?;
+    Ok(Usage::of_one(window, id, label, history.periods(id, window, now)?))
+}
+
+/// A name in the policy comes first, then one that has left it, then an address.
+fn id_of(history: &History, policy: &Policy, name: &str) -> Result<u64> {
+    if let Some(subject) = Subject::named(policy, name) {
+        return Ok(subject.id(policy).0);
+    }
+    let known = history.labels(ids_named(name).map(|id| id.0))?;
+    match ids_named(name).find(|id| known.contains_key(&id.0)) {
+        Some(id) => Ok(id.0),
+        None => Ok(Subject::addressed(policy, name)?.id(policy).0),
+    }
+}

@@ -1,0 +1,200 @@
+//! `shaper show`.
+
+use anyhow::Result;
+use jiff::tz::TimeZone;
+
+use super::{
+    flows,
+    global::Global,
+    output::{Table, lines},
+    quota,
+    tree::{speeds, text},
+};
+use crate::{
+    api::{client::Request, history::ShowQuery},
+    policy::{
+        diff::plain,
+        syntax::quantity::{Time, Unit},
+    },
+    report::{
+        pools::Speed,
+        show::{
+            Overview, Present,
+            cause::{Cause, load},
+        },
+        tree::Direction,
+        usage::Usage,
+    },
+    text::{grouped, scaled},
+};
+
+const MOST_ADDRESSES: usize = 8;
+/// Each bar of the chart is so many seconds.
+const BAR_SECONDS: i64 = 1800;
+const BARS: i64 = 48;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A subscriber, a rule or a pool, or an address that one has
+    #[arg(value_name = "NAME|ADDRESS")]
+    name: String,
+    /// How many flows, members and quotas to show [default: 5]
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+    /// The time over which rates are measured [default: 1s]
+    #[arg(long, value_name = "TIME")]
+    interval: Option<Time>,
+}
+
+impl Arguments {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let query = ShowQuery { name: self.name, interval: self.interval, top: self.top };
+        global
+            .output()
+            .report(&global.client()?.ask(Request::get("show").query(&query)?)?, describe)
+    }
+}
+
+fn describe(overview: &Overview) -> String {
+    let parts = [
+        Some(heading(overview)),
+        Some(present(overview)),
+        (!overview.path.is_empty()).then(|| path(overview)),
+        (!overview.busiest.is_empty()).then(|| members(overview)),
+        (!overview.flows.is_empty()).then(|| buckets(overview)),
+        (!overview.sampled_flows.is_empty()).then(|| sampled_flows(overview)),
+        (!overview.quotas.is_empty())
+            .then(|| quota::listed(&overview.quotas, overview.quotas.len())),
+        overview.last_day.as_ref().map(chart),
+        Some(lines(overview.warnings.iter().map(|it| format!("warning: {it}")))),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join("\n")
+}
+
+fn heading(Overview { name, kind, circuit, addresses, plan, .. }: &Overview) -> String {
+    let circuit = circuit.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
+    let mut shown = Vec::from_iter(addresses.iter().take(MOST_ADDRESSES).cloned());
+    if addresses.len() > MOST_ADDRESSES {
+        shown.push(format!("and {} more", addresses.len() - MOST_ADDRESSES));
+    }
+    let plan = Vec::from_iter(plan.iter().map(|(key, value)| format!("{key} {}", plain(value))));
+    let details =
+        [("addresses", shown), ("plan", plan)].into_iter().filter(|(_, it)| !it.is_empty());
+    let details = details.map(|(what, items)| format!("{what}: {}", items.join(", ")));
+    lines([format!("{} `{name}`{circuit}", kind.name())].into_iter().chain(details))
+}
+
+fn unit_of(present: &Present) -> Unit {
+    present.rate.map_or(Unit::Bits, |rate| rate.unit)
+}
+
+fn present(overview: &Overview) -> String {
+    let mut table =
+        Table::new(["NOW", ">RATE", ">PASSING", ">DROPPING", ">WAIT", "HELD BACK BY", "DROPS"]);
+    for it in &overview.directions {
+        let cause = match &it.held_by {
+            None => "nothing".into(),
+            Some(Cause::OwnRate) => "its own rate".into(),
+            Some(Cause::Quota) => "its quota".into(),
+            Some(Cause::Action) => "its action, drop".into(),
+            Some(Cause::FullTable) => "a full table".into(),
+            Some(Cause::Pool(name)) => format!("pool `{name}`"),
+        };
+        let marks = (it.marked > 0).then(|| format!("marked {}", grouped(it.marked)));
+        let reasons =
+            it.reasons.iter().map(|(reason, count)| format!("{reason} {}", grouped(*count)));
+        let [passing, dropping] = speeds(it.traffic, unit_of(it));
+        let wait = format!("{:.0} ms", it.wait_seconds * 1000.0);
+        let reasons = Vec::from_iter(reasons.chain(marks)).join(", ");
+        table.row([it.direction.clone(), text(it.rate), passing, dropping, wait, cause, reasons]);
+    }
+    table.to_string()
+}
+
+fn path(overview: &Overview) -> String {
+    let mut table =
+        Table::new(["ABOVE IT", "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
+    for direction @ Direction { stats, traffic } in
+        overview.path.iter().flat_map(|it| &it.directions)
+    {
+        let [passing, dropping] = speeds(*traffic, stats.rate.unit);
+        let (name, load) = (stats.name.clone(), flows::level(load(direction)));
+        table.row([
+            name,
+            stats.direction.clone(),
+            stats.rate.to_string(),
+            passing,
+            dropping,
+            stats.share_text(),
+            load,
+        ]);
+    }
+    table.to_string()
+}
+
+fn members(overview: &Overview) -> String {
+    let unit = overview.directions.first().map_or(Unit::Bits, unit_of);
+    let mut table = Table::new(["MEMBER", "DIRECTION", ">PASSING", ">DROPPING"]);
+    for it in &overview.busiest {
+        table.row(
+            [it.name.clone(), it.direction.clone()].into_iter().chain(speeds(it.traffic, unit)),
+        );
+    }
+    table.to_string()
+}
+
+fn buckets(overview: &Overview) -> String {
+    let mut table = Table::new(flows::HEADINGS);
+    overview.flows.iter().for_each(|flow| table.row(flows::row(flow)));
+    table.to_string()
+}
+
+fn sampled_flows(overview: &Overview) -> String {
+    let mut table = Table::new(["FLOW", "DIRECTION", "SHARE"]);
+    for it in &overview.sampled_flows {
+        table.row([it.key.to_string(), it.direction.clone(), flows::level(it.share)]);
+    }
+    table.to_string()
+}
+
+/// A line of bars for each direction, up to its own peak.
+fn chart(usage: &Usage) -> String {
+    let Some(account) = usage.accounts.first() else { return String::new() };
+    let (periods, end) = (account.periods.as_deref().unwrap_or_default(), usage.until.as_second());
+    if periods.is_empty() {
+        return "it has counted nothing in the last day\n".into();
+    }
+    let [since, until] = [usage.since, usage.until]
+        .map(|it| it.to_zoned(TimeZone::system()).strftime("%a %R").to_string());
+    let axis = format!("{since}{until:>width$}", width = BARS as usize - since.len());
+    let mut table = Table::new(["LAST DAY", &axis, ">PASSED", ">DROPPED", ">PEAK"]);
+    for (side, total) in account.directions.iter().enumerate().filter(|(_, it)| !it.is_empty()) {
+        let (mut sums, mut peak) = ([0; BARS as usize], 0);
+        for period in periods {
+            let age = ((end - 1 - period.start.as_second()) / BAR_SECONDS).clamp(0, BARS - 1);
+            let bytes = period.directions[side].passed.bytes;
+            sums[(BARS - 1 - age) as usize] += bytes;
+            peak = bytes.max(peak);
+        }
+        let peak = Speed::new(peak as f64 / usage.period_seconds as f64, Unit::Bits).to_string();
+        let [passed, dropped] =
+            [total.passed, total.dropped].map(|it| scaled(it.bytes as f64, "B"));
+        table.row([total.direction.to_string(), bars(&sums), passed, dropped, peak]);
+    }
+    table.to_string()
+}
+
+fn bars(values: &[u64]) -> String {
+    const HEIGHTS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let most = values.iter().fold(1, |most, it| u128::from(*it).max(most));
+    values.iter().map(|it| HEIGHTS[(u128::from(*it) * 8).div_ceil(most) as usize]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_little_shows_apart_from_nothing() {
+        assert_eq!(super::bars(&[0, 1, 500, 1000]), "·▁▄█");
+        assert_eq!(super::bars(&[0, 0]), "··");
+    }
+}
