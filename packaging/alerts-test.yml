@@ -10,7 +10,13 @@ tests:
       - { series: shaper_flow_table_evictions_total, values: "0x20 0+5x20" }
       - { series: shaper_reload_failures_total, values: "0x30 1x10" }
       - { series: 'shaper_fleet_connected{purpose="commands"}', values: "1x20 0x20" }
+      - { series: shaper_quota_save_failing, values: "0x40" }
+      - { series: shaper_history_save_failing, values: "0x20 1x20" }
+      - { series: 'shaper_pool_limit_bytes_per_second{pool="town", direction="download"}', values: "100x40" }
+      - { series: 'shaper_pool_bytes_total{pool="town", direction="download", verdict="passed"}', values: "0+3000x20 66000+6000x19" }
     alert_rule_test:
+      - { eval_time: 19m, alertname: ShaperCannotSave }
+      - { eval_time: 19m, alertname: ShaperPoolNearlyFull }
       - { eval_time: 19m, alertname: ShaperInterfaceNotLimited }
       - { eval_time: 19m, alertname: ShaperDropsMostPackets }
       - { eval_time: 19m, alertname: ShaperPoolOverloaded }
@@ -45,3 +51,12 @@ tests:
         exp_alerts:
           - exp_labels: { purpose: commands }
             exp_annotations: { summary: The connection for commands is down; see shaper status }
+      - eval_time: 38m
+        alertname: ShaperCannotSave
+        exp_alerts:
+          - exp_annotations: { summary: Quotas or the history cannot be saved; see shaper status }
+      - eval_time: 38m
+        alertname: ShaperPoolNearlyFull
+        exp_alerts:
+          - exp_labels: { pool: town, direction: download }
+            exp_annotations: { summary: Pool town is above 90% of its download rate }

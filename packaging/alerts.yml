@@ -32,3 +32,15 @@ groups:
         for: 5m
         annotations:
           summary: "The connection for {{ $labels.purpose }} is down; see shaper status"
+      - alert: ShaperCannotSave
+        expr: shaper_quota_save_failing == 1 or shaper_history_save_failing == 1
+        for: 5m
+        annotations:
+          summary: "Quotas or the history cannot be saved; see shaper status"
+      - alert: ShaperPoolNearlyFull
+        expr: >
+          rate(shaper_pool_bytes_total{verdict="passed"}[5m])
+          / ignoring (verdict) shaper_pool_limit_bytes_per_second > 0.9
+        for: 10m
+        annotations:
+          summary: "Pool {{ $labels.pool }} is above 90% of its {{ $labels.direction }} rate"

@@ -10,8 +10,11 @@ use crate::system::root;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const UNITS: &str = "usr/lib/systemd/system";
 
-const FILES: [(&str, &str); 5] = [
-    ("packaging/alerts.yml", "usr/share/doc/shaper/alerts.yml"),
+pub const DOCS: &str = "usr/share/doc/shaper";
+/// For Prometheus and Grafana. The first release has only the alerts.
+pub const MONITORING: [&str; 2] = ["alerts.yml", "dashboard.json"];
+
+const FILES: [(&str, &str); 4] = [
     ("packaging/sysusers.conf", "usr/lib/sysusers.d/shaper.conf"),
     ("packaging/policy.toml", "etc/shaper/policy.toml"),
     ("README.md", "usr/share/doc/shaper/README.md"),
@@ -80,9 +83,11 @@ impl Recipe {
             let script = cmd!(sh, "{shaper} completions {shell}").read()?;
             sh.write_file(tree.join(target), script + "\n")?;
         }
-        let (docs, manuals) =
-            (tree.join("usr/share/doc/shaper"), sh.create_dir(tree.join("usr/share/man/man1"))?);
+        let (docs, manuals) = (tree.join(DOCS), sh.create_dir(tree.join("usr/share/man/man1"))?);
         cmd!(sh, "cp --recursive docs examples LICENSE-APACHE {docs}").quiet().run()?;
+        for file in packaging.iter().filter(|it| MONITORING.iter().any(|name| it.ends_with(name))) {
+            sh.copy_file(file, &docs)?;
+        }
         cmd!(sh, "{shaper} manuals {manuals}").quiet().run()?;
         cmd!(sh, "gzip --no-name --recursive {manuals}").quiet().run()?;
         Ok(cmd!(sh, "chmod -R u=rwX,go=rX {tree}").quiet().run()?)

@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     build,
-    deb::{Compression, Recipe, UNITS, VERSION},
+    deb::{Compression, DOCS, MONITORING, Recipe, UNITS, VERSION},
     system::{self, root},
 };
 
@@ -54,6 +54,9 @@ fn check_deb(sh: &Shell, deb: &Path) -> Result<()> {
     cmd!(sh, "dpkg --extract {deb} {unpacked}").run()?;
     let shaper = unpacked.join("usr/bin/shaper");
     cmd!(sh, "{shaper} check {unpacked}/etc/shaper/policy.toml").run()?;
+    for name in MONITORING {
+        ensure!(unpacked.join(DOCS).join(name).exists(), "the .deb lacks {name}");
+    }
 
     let units = sh.read_dir(unpacked.join(UNITS))?;
     for unit in &units {
