@@ -94,7 +94,7 @@ pub fn missing(before: &[Id], after: &[Id]) -> HashSet<u64> {
 }
 
 pub fn labels(policy: &Policy, wanted: &HashSet<u64>) -> Vec<(u64, Label)> {
-    let entries = policy.entries().map(|it| (it.id, it.name, it.id.is_subscriber()));
+    let entries = policy.entries().map(|it| (it.id, it.name, it.side_name(0) == "download"));
     let pools = policy.pools.iter().map(|it| (it.id(), &*it.name, it.has_subscriber_sides()));
     let found = pools.chain(entries).filter(|(id, ..)| wanted.contains(&id.0)).take(wanted.len());
     found
