@@ -111,3 +111,47 @@ fn longest_queues_of_keys(view: &View, entry: PolicyEntry, waits: &mut [Waits; 2
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use shaper_common::{
+        abi::key::{Field, family},
+        parse::Packet,
+    };
+
+    use super::*;
+    use crate::{
+        datapath::view::{machines::InProcess, moment},
+        policy::tests::policy,
+        report::show::cause::{self, Cause},
+    };
+
+    #[test]
+    fn with_no_drops_the_longer_queue_is_the_cause() {
+        let (slow, fast) = ("1pps", "100kpps");
+        for (own, pool, expected) in
+            [(slow, fast, Cause::OwnRate), (fast, slow, Cause::Pool("p".into()))]
+        {
+            let policy = policy(&format!(
+                "[[pool]]\nname = 'p'\nrate = '{pool}'\ncapacity = '20min'
+                [[rule]]\nname = 'a'\nper = 'all'\naction = 'delay'\nearly_drop = false
+                rate = '{own}'\ncapacity = '20min'\npool = 'p'"
+            ));
+            let view = View::offline(policy.into(), vec![(1, "eth0".into())], moment()).unwrap();
+            let (machine, (entry, compiled)) =
+                (InProcess::replay(&view, 1), view.entries().next().unwrap());
+            machine.now.set(now());
+            let mut packet = Packet { bytes: 100, segments: 1, ..Packet::default() };
+            packet.key.mark(Field::INTERFACE, 1);
+            packet.key.mark(Field::FAMILY, family::V4);
+            assert!((0..100).all(|_| machine.decide(&mut packet.clone()).passes()));
+
+            let Watch { tree, waits: [waits, _], .. } =
+                Watch::keep(&view, Subject::Entry(entry, None), 0, Instant::now());
+            let gains = Gains([Counts::default(), view.counts(compiled, 0)]);
+            assert!((10.0..=100.0).contains(&waits.own.max(waits.above)));
+            let path = [&tree.pools[0].directions[0]];
+            assert_eq!(cause::of_entry(&gains, waits, false, &path), Some(expected));
+        }
+    }
+}

@@ -99,7 +99,7 @@ fn those_who_leave_are_kept_through_a_crash() {
         shaper.start(RUN);
         assert_eq!(["ann", "bob", "eve"].map(|name| uploaded(&shaper, name)), [5, 25, 6]);
         assert!(shaper.stop(SIGTERM).success());
-        assert!(!shaper.path("run").exists());
+        assert_eq!(fs::read_dir(shaper.path("run")).unwrap().count(), 0);
     }
 }
 
@@ -212,6 +212,7 @@ fn a_full_disk_is_reported_and_costs_no_limit_and_no_count() {
         "{status}"
     );
 
+    assert_eq!(uploaded(&shaper, "ann --since 30d"), 21);
     write_plans(&shaper, &["ann"]);
     shaper.ok("apply policy.toml");
     Wire::open(&pair.sender, "eth0").repeat(&Frame::default().to_port(53), 25);

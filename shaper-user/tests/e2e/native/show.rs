@@ -114,7 +114,6 @@ fn it_shows_the_flows_and_quotas_of_the_one_that_is_asked_for() {
             ]
         );
         let text = shaper.ok("show ann");
-        println!("{text}{}", shaper.ok("show town"));
         for words in [
             "subscriber `ann`",
             "10.0.0.1, 2001:db8:1::/48",
