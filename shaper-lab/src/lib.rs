@@ -4,6 +4,7 @@
 pub mod attack;
 pub mod broker;
 pub mod capture;
+pub mod clock;
 pub mod disk;
 pub mod flood;
 pub mod frame;
@@ -12,6 +13,7 @@ pub mod net;
 pub mod raw;
 pub mod shaper;
 pub mod soak;
+pub mod steady;
 pub mod traffic;
 
 use std::{

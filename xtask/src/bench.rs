@@ -6,8 +6,16 @@ use xshell::Shell;
 
 use crate::{build, ebpf, released, system, vm};
 
-pub const PACKAGES: &[&str] =
-    &["bpftool", "iperf3", "iproute2", "iptables", "iputils-ping", "nftables", "rabbitmq-server"];
+pub const PACKAGES: &[&str] = &[
+    "bpftool",
+    "iperf3",
+    "iproute2",
+    "iptables",
+    "iputils-ping",
+    "libfaketime",
+    "nftables",
+    "rabbitmq-server",
+];
 
 const VM_PARTS: [&str; 3] = ["delay", "distance", "fair-delay"];
 const BESIDE_THE_RELEASE: [&str; 2] = ["program", "stages"];

@@ -22,6 +22,7 @@ const PACKAGES: &[&str] = &[
     "iperf3",
     "iproute2",
     "iputils-ping",
+    "libfaketime",
     "nftables",
     "openssl",
     "prometheus",

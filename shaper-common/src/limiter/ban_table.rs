@@ -49,7 +49,12 @@ impl BanIndex {
 
 /// Finds the longest ban of one origin that is in force on a packet's source, and counts the packet there.
 #[inline(always)]
-pub fn enforce(machine: &impl Machine, origin: Origin, packet: &Packet, found: &mut Prefix) -> bool {
+pub fn enforce(
+    machine: &impl Machine,
+    origin: Origin,
+    packet: &Packet,
+    found: &mut Prefix,
+) -> bool {
     let Some(host) = machine.host_state() else { return false };
     let [v4, high, low] = &host.bans.lengths[origin as usize];
     let mut lengths = match packet.key.get(Field::FAMILY) {

@@ -59,7 +59,11 @@ pub async fn ban(
 fn unseen(attachments: &[Attachment]) -> Option<String> {
     let deaf = attachments.iter().filter(|it| it.attached == [Point::TcEgress]);
     let names = Vec::from_iter(deaf.take(10).map(|it| it.name.as_str())).join(", ");
-    (!names.is_empty()).then(|| format!("bans have no effect on {names}, where only egress is limited: add a rule for ingress"))
+    (!names.is_empty()).then(|| {
+        format!(
+            "bans have no effect on {names}, where only egress is limited: add a rule for ingress"
+        )
+    })
 }
 
 pub async fn unban(

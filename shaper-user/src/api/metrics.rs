@@ -89,6 +89,7 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ),
     ("quota_table_full", &[], "1 while new keys of some rule find no slot for their quota, else 0"),
     ("quota_save_failing", &[], "1 while the use of quotas cannot be saved to disk, else 0"),
+    ("history_save_failing", &[], "1 while the history cannot be saved to disk, else 0"),
     ("quota_table_slots", &[], "Slots in the table of quotas"),
     (
         "quota_untracked_packets_total",
@@ -316,6 +317,7 @@ pub fn render(daemon: &Handle) -> Result<String> {
     let quotas = daemon.quota_status();
     sheet.add("quota_table_full", &[], quotas.table_full.into());
     sheet.add("quota_save_failing", &[], quotas.save_error.is_some().into());
+    sheet.add("history_save_failing", &[], daemon.history.status().save_error.is_some().into());
     daemon.fleet.borrow().iter().for_each(|fleet| sheet.fleet(fleet));
     for (name, labels, help) in FAMILIES {
         let (options, rows) =

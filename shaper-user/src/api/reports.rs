@@ -1,6 +1,6 @@
 //! The routes that only read.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     body::Body,
@@ -21,14 +21,13 @@ use crate::{
     daemon::handle::{Handle, Snapshot},
     datapath::view::{View, moment, now},
     host,
-    policy::syntax::{problems::Problems, quantity::Time},
     report::{
         events::Event,
         explain::{Explanation, Question},
         flows::Flows,
         quotas::Quotas,
         stats::{QueueStats, RuleStats, Stats},
-        tree::Baseline,
+        tree::{self, Baseline},
     },
     text::toml_of,
 };
@@ -51,9 +50,7 @@ async fn report<T: Serialize>(
 }
 
 pub async fn status(State(daemon): State<Handle>) -> Reply {
-    let fleet = daemon.fleet.borrow().clone();
-    let quotas = daemon.quota_status();
-    report(daemon, |snapshot| Ok(snapshot.status(fleet, quotas))).await
+    report(daemon.clone(), move |_| Ok(daemon.status())).await
 }
 
 /// [`Stats`] whose rules are read one by one as they are written out.
@@ -105,12 +102,8 @@ pub async fn tree(
     State(daemon): State<Handle>,
     Query(TreeQuery { interval, top }): Query<TreeQuery>,
 ) -> Reply {
-    const LONGEST: Time = Time(Duration::from_secs(5));
     const DEFAULT_MEMBERS: usize = 3;
-    let interval = interval.map_or(Duration::from_secs(1), |it| it.0);
-    if interval > LONGEST.0 {
-        return Err(Problems::of(format!("the interval may be {LONGEST} at most")).into());
-    }
+    let interval = tree::interval(interval)?;
     let view = daemon.snapshot().view.clone();
     let baseline = tokio::task::spawn_blocking(move || Baseline::read(&view, now())).await?;
     tokio::time::sleep(interval).await;

@@ -8,6 +8,7 @@ use axum::{
 use super::{
     bans,
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
+    history::{show, usage},
     reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, tree},
     subscribers,
 };
@@ -19,6 +20,8 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/stats", get(stats))
         .route("/v1/flows", get(flows))
         .route("/v1/tree", get(tree))
+        .route("/v1/show", get(show))
+        .route("/v1/usage", get(usage))
         .route("/v1/explain", get(explain))
         .route("/v1/policy", get(config).put(apply))
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))

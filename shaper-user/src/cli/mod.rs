@@ -17,6 +17,7 @@ mod logging;
 mod output;
 mod quota;
 mod run;
+mod show;
 mod simulate;
 mod stats;
 mod status;
@@ -24,6 +25,7 @@ mod subscriber;
 mod top;
 mod total;
 mod tree;
+mod usage;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -77,6 +79,10 @@ enum Command {
     Flows(flows::Arguments),
     /// Show the pools as a tree, with their rates, shares and busiest members
     Tree(tree::Arguments),
+    /// Show one subscriber, rule or pool: its plan, what holds it back, its flows and its last day
+    Show(show::Arguments),
+    /// Show what subscribers, rules and pools have used, for up to 13 months
+    Usage(usage::Arguments),
     /// Watch rules, flows, pools and quotas live, and change rates in place
     Top,
     /// Follow what happens: flows that are limited, quotas, shedding, changes
@@ -129,6 +135,8 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Stats(arguments) => arguments.run(global),
         Command::Flows(arguments) => arguments.run(global),
         Command::Tree(arguments) => arguments.run(global),
+        Command::Show(arguments) => arguments.run(global),
+        Command::Usage(arguments) => arguments.run(global),
         Command::Top => top::run(global),
         Command::Events => events::run(global),
         Command::Quota(command) => command.run(global),

@@ -87,7 +87,7 @@ pub fn amount(quota: &QuotaUse, units: u64) -> String {
     if quota.unit == "bytes" { scaled(units as f64, "B") } else { counted(units, "packet") }
 }
 
-fn listed(quotas: &[QuotaUse], keys: usize) -> String {
+pub fn listed(quotas: &[QuotaUse], keys: usize) -> String {
     let mut table =
         Table::new(["RULE", "KEY", ">ALLOWANCE", ">USED", ">REMAINING", "SHARE", "NEXT RESET"]);
     for quota in quotas {

@@ -140,13 +140,13 @@ pub fn detach(global: &Global) -> Result<()> {
     interfaces.dedup();
     // The limits go first, so that nothing is counted after the save.
     leftovers::detach(run_dir.path())?;
-    match daemon::save_state(&run_dir, &global.data_dir()) {
+    match daemon::save_counts(&run_dir, &global.data_dir()) {
         Err(error) if error.is::<daemon::NotSaved>() => {
             bail!("{error:#}; {}", daemon::KEPT_IN_THE_KERNEL)
         }
-        Err(error) => say(format!(
-            "warning: what quotas have counted since the daemon stopped is lost: {error:#}"
-        )),
+        Err(error) => {
+            say(format!("warning: what was counted since the daemon stopped is lost: {error:#}"))
+        }
         Ok(()) => {}
     }
     daemon::remove(&run_dir)?;

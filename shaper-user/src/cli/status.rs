@@ -14,7 +14,10 @@ use crate::{
         diff::plain,
         syntax::fields::{Fields, Role},
     },
-    report::status::{FleetStatus, QuotaStatus, Status},
+    report::{
+        bans::BanStatus,
+        status::{FleetStatus, QuotaStatus, Status},
+    },
     text::{counted, duration, grouped},
 };
 
@@ -65,6 +68,9 @@ fn describe(status: &Status) -> String {
     let mut notes = Vec::from_iter(
         (status.subscribers > 0).then(|| counted(status.subscribers as u64, "subscriber")),
     );
+    if let bans @ 1.. = status.bans.manual + status.bans.automatic {
+        notes.push(format!("{} in force: see `shaper bans`", counted(bans as u64, "ban")));
+    }
     for Attachment { name, warnings, .. } in &status.interfaces {
         notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));
     }
@@ -81,8 +87,9 @@ fn describe(status: &Status) -> String {
         format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds))
     };
     notes.extend(status.confirm_within_seconds.map(warning));
-    let failures = status.quotas.save_error.iter().chain(&status.history.save_error);
-    notes.extend(failures.map(|error| format!("FAILED: {error}")));
+    let failures = [&status.quotas.save_error, &status.history.save_error, &status.bans.save_error];
+    notes.extend(failures.into_iter().flatten().map(|error| format!("FAILED: {error}")));
+    notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));
     notes.extend(status.quotas.table_full.then(|| format!("warning: {}", QuotaStatus::TABLE_FULL)));
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
     let rules = if status.rules.is_empty() { String::new() } else { format!("{rules}\n") };

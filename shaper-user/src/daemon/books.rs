@@ -1,4 +1,4 @@
-//! What the kernel counts and the disk has to keep: the use of quotas, and the history.
+//! What the kernel counts and the disk has to keep: the use of quotas, the history and bans.
 
 use std::{fmt, path::Path, sync::Arc, thread};
 
@@ -6,14 +6,23 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use tracing::error;
 
-use super::{handle::Handle, history::History, quota_sync::QuotaSync};
+use super::{
+    bans::{Bans, SavedBans},
+    handle::{Events, Handle},
+    history::History,
+    quota_sync::QuotaSync,
+};
 use crate::{
-    datapath::{Datapath, Options, Witness, bpf::pins::Pins, view::View},
+    datapath::{
+        Datapath, Options, Witness,
+        bpf::{ban_tables::BanTables, pins::Pins},
+        view::View,
+    },
     state::{policy_store::PolicyStore, run_dir::RunDir},
 };
 
 pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps what quotas have counted, \
-    and the rest of the history, for the next start or `shaper detach`";
+    the bans and the rest of the history for the next start or `shaper detach`";
 
 /// The kernel's count has been read, and the disk has not taken it.
 #[derive(Debug)]
@@ -21,6 +30,7 @@ pub struct NotSaved(&'static str);
 
 impl NotSaved {
     pub(super) const QUOTAS: Self = Self("quotas");
+    pub(super) const BANS: Self = Self("bans");
     pub(super) const HISTORY: Self = Self("history");
 }
 
@@ -95,5 +105,10 @@ pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let (view, books) = (Arc::new(datapath.inspect(policy)?), Books::new(run_dir, data_dir)?);
     books.before_switch(&view).context(NotSaved::QUOTAS)?;
     books.after_switch(Some(&view));
-    books.save()
+    let saved = books.save();
+    if BanTables::are_pinned(&pins) {
+        let bans = SavedBans::load(data_dir).context(NotSaved::BANS)?;
+        Bans::restore(bans, &view, Events::new())?.save_all(policy)?;
+    }
+    saved
 }

@@ -17,7 +17,7 @@ use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
 use super::desired_state::{Edit, Outcome};
-use super::{bans::Bans, quota_sync::QuotaSync};
+use super::{bans::Bans, history::History, quota_sync::QuotaSync};
 use crate::{
     attacks::Tracker,
     datapath::{Attachment, view::View},
@@ -127,6 +127,7 @@ pub struct Handle {
     pub(super) quotas: Arc<QuotaSync>,
     pub bans: Arc<Bans>,
     pub(super) attacks: Arc<Mutex<Tracker>>,
+    pub history: Arc<History>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
 }
@@ -139,6 +140,37 @@ impl Handle {
     pub(super) async fn wait_for(&mut self, condition: impl Fn(&Snapshot) -> bool) {
         if self.snapshots.wait_for(|snapshot| condition(snapshot)).await.is_err() {
             std::future::pending().await
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let snapshot = self.snapshot();
+        let (policy, now) = (&snapshot.view.policy, host::uptime());
+        let layers = &snapshot.desired.layers;
+        let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
+        let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));
+        let temporary = rules.chain(changes).map(|(name, fields, until)| TemporaryStatus {
+            rule: name.clone(),
+            fields,
+            seconds_left: seconds_until(until, now),
+        });
+        Status {
+            state: "running".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: (now - snapshot.started).as_secs(),
+            pinned: snapshot.pinned,
+            max_flows: policy.settings.max_flows,
+            interfaces: snapshot.attachments.clone(),
+            waiting_for: waiting_for(policy, &snapshot.attachments),
+            rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
+            subscribers: policy.roster.count(),
+            temporary: temporary.collect(),
+            confirm_within_seconds: snapshot.desired.seconds_to_confirm(now),
+            fleet: self.fleet.borrow().clone(),
+            quotas: self.quotas.status(),
+            history: self.history.status(),
+            bans: self.bans.status(),
         }
     }
 
@@ -202,33 +234,5 @@ impl RescanFlag {
 impl Snapshot {
     pub(super) fn count(&self, counter: HostCounter, times: u64) {
         self.view.count(counter, times);
-    }
-
-    pub fn status(&self, fleet: Option<FleetStatus>, quotas: QuotaStatus) -> Status {
-        let (policy, now) = (&self.view.policy, host::uptime());
-        let layers = &self.desired.layers;
-        let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
-        let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));
-        let temporary = rules.chain(changes).map(|(name, fields, until)| TemporaryStatus {
-            rule: name.clone(),
-            fields,
-            seconds_left: seconds_until(until, now),
-        });
-        Status {
-            state: "running".into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            uptime_seconds: (now - self.started).as_secs(),
-            pinned: self.pinned,
-            max_flows: policy.settings.max_flows,
-            interfaces: self.attachments.clone(),
-            waiting_for: waiting_for(policy, &self.attachments),
-            rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
-            subscribers: policy.roster.count(),
-            temporary: temporary.collect(),
-            confirm_within_seconds: self.desired.seconds_to_confirm(now),
-            fleet,
-            quotas,
-        }
     }
 }

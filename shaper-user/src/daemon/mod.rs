@@ -1,11 +1,13 @@
 //! The daemon's life: it takes the run directory, starts its helpers, obeys, and leaves.
 
 pub mod bans;
+mod books;
 mod control_loop;
 mod defence;
 pub mod desired_state;
 mod enforcer;
 pub mod handle;
+pub mod history;
 mod journal;
 mod load;
 pub mod overrides;
@@ -17,7 +19,6 @@ mod watcher;
 use std::{
     net::TcpListener,
     os::unix::net::UnixListener,
-    path::Path,
     sync::{Arc, mpsc},
     thread,
 };
@@ -30,23 +31,18 @@ use tokio::sync::{
 };
 use tracing::info;
 
-pub use self::quota_sync::NotSaved;
+pub use self::books::{KEPT_IN_THE_KERNEL, NotSaved, save_counts};
 pub use self::start::Start;
 use self::{
     bans::{Bans, SavedBans},
     control_loop::Daemon,
     handle::{EventReceiver, Events, Handle, RescanFlag},
-    quota_sync::QuotaSync,
 };
 use crate::{
-    datapath::{
-        Datapath, Options, Witness,
-        attach::leftovers,
-        bpf::{ban_tables::BanTables, pins::Pins},
-    },
+    datapath::attach::leftovers,
     host,
     policy::{Policy, model::settings::Listen, syntax::values::OnExit},
-    state::{lock::Lock, policy_store::PolicyStore, run_dir::RunDir},
+    state::{departures::Departures, lock::Lock, policy_store::PolicyStore, run_dir::RunDir},
 };
 
 pub struct Listeners {
@@ -89,7 +85,7 @@ pub fn run<T>(
     // A port that is taken must not come to light after the limits have changed.
     let started = verify().and_then(|()| listen_for_metrics(&start.policy)).and_then(|metrics| {
         let saved_bans = SavedBans::load(&start.data_dir)?;
-        let (mut enforcer, quota_sync) = start.enforce(&mut store, events)?;
+        let (mut enforcer, books) = start.enforce(&mut store, events)?;
         let bans = Arc::new(Bans::restore(
             saved_bans,
             &enforcer.snapshot().view,
@@ -102,7 +98,8 @@ pub fn run<T>(
             snapshots: enforcer.snapshots.subscribe(),
             events: enforcer.events.clone(),
             fleet: watch::Sender::new(None),
-            quotas: quota_sync.clone(),
+            quotas: books.quotas.clone(),
+            history: books.history.clone(),
             bans: bans.clone(),
             attacks: Arc::default(),
         };
@@ -112,12 +109,11 @@ pub fn run<T>(
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(&daemon));
         tokio::spawn(signals::follow_calendar(handle.clone()));
-        let (saver, daemon) = (quota_sync.clone(), handle.clone());
-        thread::spawn(move || saver.keep_saving(|| daemon.refresh_calendar()));
+        books.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
-        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, quota_sync, bans))
+        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, books, bans))
     });
-    let (clients, enforcer, quota_sync, bans) = match started {
+    let (clients, enforcer, books, bans) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
         Ok(started) => started,
@@ -130,10 +126,7 @@ pub fn run<T>(
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     drop(clients);
     let policy = enforcer.snapshot().view.policy.clone();
-    let save = || {
-        let quotas = quota_sync.save();
-        bans.save_all(&policy).and(quotas)
-    };
+    let save = || bans.save_all(&policy).and(books.save());
     if on_exit == OnExit::Keep && enforcer.snapshot().pinned {
         info!("stopped; the limits stay in force until `shaper detach`");
         return save();
@@ -149,37 +142,6 @@ pub fn run<T>(
     saved
 }
 
-pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps the bans and what quotas have counted for the next start or `shaper detach`";
-
-/// Saves the bans that rules have made, and what quotas have counted, with no daemon there. The caller holds the run directory's lock.
-pub fn save_state(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
-    let (Some(pins), Some(desired)) =
-        (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).restore(None)?)
-    else {
-        return Ok(());
-    };
-    let policy = desired.policy();
-    if !policy.has_quotas() && !BanTables::are_pinned(&pins) {
-        return Ok(());
-    }
-    let view = Datapath::open(
-        Some(run_dir.path()),
-        Some(&pins),
-        policy.settings.max_flows,
-        Options::default(),
-    )?
-    .inspect(policy)?;
-    let save_bans =
-        || Bans::restore(SavedBans::load(data_dir)?, &view, Events::new())?.save_all(policy);
-    if BanTables::are_pinned(&pins) {
-        save_bans().context(NotSaved)?;
-    }
-    let quota_sync = QuotaSync::new(data_dir)?;
-    quota_sync.before_switch(&view).context(NotSaved)?;
-    quota_sync.after_switch(Some(&Arc::new(view)));
-    quota_sync.save()
-}
-
 fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {
     let bind = |Listen(address)| {
         TcpListener::bind(address).with_context(|| format!("cannot serve metrics on {address}"))
@@ -191,5 +153,6 @@ fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {
 pub fn remove(run_dir: &RunDir) -> Result<()> {
     // In this order, a crash in between leaves limits with no stale policy to come back.
     PolicyStore::new(run_dir.path()).remove()?;
-    leftovers::remove(run_dir.path())
+    leftovers::remove(run_dir.path())?;
+    Departures::remove(run_dir.path())
 }

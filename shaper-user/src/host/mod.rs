@@ -3,6 +3,7 @@
 mod clock;
 pub mod folder;
 pub mod netlink;
+pub mod tap;
 pub mod topology;
 
 use std::{

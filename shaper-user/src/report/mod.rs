@@ -8,9 +8,12 @@ pub mod flows;
 pub mod key;
 pub mod pools;
 pub mod quotas;
+pub mod show;
 pub mod stats;
 pub mod status;
+pub mod subject;
 pub mod subscribers;
 pub mod tree;
+pub mod usage;
 
 pub use crate::datapath::view::count::Count;

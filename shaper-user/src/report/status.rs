@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::bans::BanStatus;
 use crate::{
     datapath::Attachment,
     policy::{
@@ -40,6 +41,8 @@ pub struct Status {
     pub quotas: QuotaStatus,
     #[serde(default)]
     pub history: HistoryStatus,
+    #[serde(default)]
+    pub bans: BanStatus,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

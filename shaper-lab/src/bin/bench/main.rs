@@ -7,6 +7,7 @@ mod delay;
 mod fair;
 mod fleet;
 mod harness;
+mod history;
 mod isp;
 mod plot;
 mod program;
@@ -32,6 +33,7 @@ const PARTS: &[Part] = &[
     ("policies", scale::cost_of_a_packet),
     ("changes", scale::loading_and_changing),
     ("isp", isp::loading_and_changing),
+    ("history", history::size_and_cost),
     ("simulate", scale::simulating),
     ("stages", program::stages_and_watching),
     ("tcp", tcp::policing),

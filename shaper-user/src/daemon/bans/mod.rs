@@ -22,7 +22,10 @@ use shaper_common::abi::{
 use tracing::{error, info, warn};
 
 use self::list::BanList;
-use super::handle::{Events, Handle};
+use super::{
+    NotSaved,
+    handle::{Events, Handle},
+};
 use crate::{
     datapath::view::{View, moment},
     policy::{
@@ -235,7 +238,7 @@ impl Bans {
         }
         // The database is much faster in the order of its keys.
         changes.sort_unstable_by_key(|(prefix, _)| bytemuck::cast::<_, [u64; 3]>(*prefix));
-        let saved = self.store.save(&changes, moment()).context("cannot save the bans");
+        let saved = self.store.save(&changes, moment()).context(NotSaved::BANS);
         if saved.is_err() {
             lock(&self.list).unsaved.extend(unsaved);
         }

@@ -3,9 +3,13 @@
 mod abuse;
 mod bans;
 #[cfg(feature = "fleet")]
+mod dashboard;
+#[cfg(feature = "fleet")]
 mod fleet;
 mod floods;
+mod history;
 mod quotas;
 mod shedding;
+mod show;
 mod soak;
 mod watching;

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "fleet")]
 mod fleet;
+mod history;
 mod host;
 mod interface;
 mod kills;
