@@ -56,7 +56,7 @@ impl Host {
             slots: 64,
             pool_slots: 8,
             node_sets: dimensions.node_sets,
-            quota_order: None,
+            ..Lengths::default()
         };
         Self {
             history: History::new(folder.path(), folder.path(), Box::new(|| None)),
