@@ -14,7 +14,9 @@ tests:
       - { series: shaper_history_save_failing, values: "0x20 1x20" }
       - { series: 'shaper_pool_limit_bytes_per_second{pool="town", direction="download"}', values: "100x40" }
       - { series: 'shaper_pool_bytes_total{pool="town", direction="download", verdict="passed"}', values: "0+3000x20 66000+6000x19" }
+      - { series: 'shaper_attack_active{pool="server"}', values: "0x20 1x20" }
     alert_rule_test:
+      - { eval_time: 19m, alertname: ShaperUnderAttack }
       - { eval_time: 19m, alertname: ShaperCannotSave }
       - { eval_time: 19m, alertname: ShaperPoolNearlyFull }
       - { eval_time: 19m, alertname: ShaperInterfaceNotLimited }
@@ -41,7 +43,7 @@ tests:
       - eval_time: 38m
         alertname: ShaperTableFull
         exp_alerts:
-          - exp_annotations: { summary: A table is full; raise max_flows or max_quota_keys }
+          - exp_annotations: { summary: "A table is full; raise max_flows or max_quota_keys, or see shaper bans" }
       - eval_time: 38m
         alertname: ShaperReloadFailed
         exp_alerts:
@@ -54,9 +56,14 @@ tests:
       - eval_time: 38m
         alertname: ShaperCannotSave
         exp_alerts:
-          - exp_annotations: { summary: Quotas or the history cannot be saved; see shaper status }
+          - exp_annotations: { summary: Something cannot be saved; see shaper status }
       - eval_time: 38m
         alertname: ShaperPoolNearlyFull
         exp_alerts:
           - exp_labels: { pool: town, direction: download }
             exp_annotations: { summary: Pool town is above 90% of its download rate }
+      - eval_time: 38m
+        alertname: ShaperUnderAttack
+        exp_alerts:
+          - exp_labels: { pool: server }
+            exp_annotations: { summary: Pool server is flooded; see shaper attacks }

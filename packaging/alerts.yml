@@ -19,10 +19,12 @@ groups:
         annotations:
           summary: "Pool {{ $labels.pool }} sheds normal traffic"
       - alert: ShaperTableFull
-        expr: rate(shaper_flow_table_evictions_total[5m]) > 0 or rate(shaper_quota_untracked_packets_total[5m]) > 0
+        expr: >
+          rate(shaper_flow_table_evictions_total[5m]) > 0
+          or rate(shaper_quota_untracked_packets_total[5m]) > 0 or shaper_ban_table_full == 1
         for: 5m
         annotations:
-          summary: "A table is full; raise max_flows or max_quota_keys"
+          summary: "A table is full; raise max_flows or max_quota_keys, or see shaper bans"
       - alert: ShaperReloadFailed
         expr: increase(shaper_reload_failures_total[15m]) > 0
         annotations:
@@ -33,10 +35,10 @@ groups:
         annotations:
           summary: "The connection for {{ $labels.purpose }} is down; see shaper status"
       - alert: ShaperCannotSave
-        expr: shaper_quota_save_failing == 1 or shaper_history_save_failing == 1
+        expr: shaper_quota_save_failing == 1 or shaper_ban_save_failing == 1 or shaper_history_save_failing == 1
         for: 5m
         annotations:
-          summary: "Quotas or the history cannot be saved; see shaper status"
+          summary: "Something cannot be saved; see shaper status"
       - alert: ShaperPoolNearlyFull
         expr: >
           rate(shaper_pool_bytes_total{verdict="passed"}[5m])
@@ -44,3 +46,8 @@ groups:
         for: 10m
         annotations:
           summary: "Pool {{ $labels.pool }} is above 90% of its {{ $labels.direction }} rate"
+      - alert: ShaperUnderAttack
+        expr: shaper_attack_active == 1
+        for: 1m
+        annotations:
+          summary: "Pool {{ $labels.pool }} is flooded; see shaper attacks"

@@ -10,9 +10,12 @@ use crate::system::root;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const UNITS: &str = "usr/lib/systemd/system";
 
-pub const DOCS: &str = "usr/share/doc/shaper";
-/// For Prometheus and Grafana. The first release has only the alerts.
-pub const MONITORING: [&str; 2] = ["alerts.yml", "dashboard.json"];
+/// What other programs read. The first release has only the alerts.
+pub const INTEGRATIONS: [(&str, &str); 3] = [
+    ("packaging/alerts.yml", "usr/share/doc/shaper/alerts.yml"),
+    ("packaging/dashboard.json", "usr/share/doc/shaper/dashboard.json"),
+    ("packaging/fail2ban.conf", "etc/fail2ban/action.d/shaper.conf"),
+];
 
 const FILES: [(&str, &str); 4] = [
     ("packaging/sysusers.conf", "usr/lib/sysusers.d/shaper.conf"),
@@ -72,7 +75,8 @@ impl Recipe {
         let (shaper, _in_source) = (&self.shaper, sh.push_dir(&self.source));
         let installed = sh.create_dir(tree.join("usr/bin"))?.join("shaper");
         cmd!(sh, "strip -o {installed} {shaper}").quiet().run()?;
-        for (source, target) in FILES {
+        let integrations = INTEGRATIONS.into_iter().filter(|(source, _)| sh.path_exists(source));
+        for (source, target) in FILES.into_iter().chain(integrations) {
             sh.write_file(tree.join(target), sh.read_file(source)?)?;
         }
         let (packaging, units) = (sh.read_dir("packaging")?, sh.create_dir(tree.join(UNITS))?);
@@ -83,11 +87,8 @@ impl Recipe {
             let script = cmd!(sh, "{shaper} completions {shell}").read()?;
             sh.write_file(tree.join(target), script + "\n")?;
         }
-        let (docs, manuals) = (tree.join(DOCS), sh.create_dir(tree.join("usr/share/man/man1"))?);
+        let (docs, manuals) = (tree.join("usr/share/doc/shaper"), sh.create_dir(tree.join("usr/share/man/man1"))?);
         cmd!(sh, "cp --recursive docs examples LICENSE-APACHE {docs}").quiet().run()?;
-        for file in packaging.iter().filter(|it| MONITORING.iter().any(|name| it.ends_with(name))) {
-            sh.copy_file(file, &docs)?;
-        }
         cmd!(sh, "{shaper} manuals {manuals}").quiet().run()?;
         cmd!(sh, "gzip --no-name --recursive {manuals}").quiet().run()?;
         Ok(cmd!(sh, "chmod -R u=rwX,go=rX {tree}").quiet().run()?)
@@ -106,13 +107,14 @@ impl Recipe {
              Description: packet shaper with per-flow leaky buckets at XDP and TC\n"
         );
         sh.write_file(tree.join("DEBIAN/control"), control)?;
-        sh.write_file(tree.join("DEBIAN/conffiles"), "/etc/shaper/policy.toml\n")?;
         for (name, commands) in self.scripts {
             let script = tree.join("DEBIAN").join(name);
             sh.write_file(&script, format!("#!/bin/sh\nset -e\n{commands}\n"))?;
             cmd!(sh, "chmod 755 {script}").quiet().run()?;
         }
         self.lay_out(sh, tree)?;
+        let conffiles = cmd!(sh, "find {tree}/etc -type f -printf '/etc/%P\n'").read()?;
+        sh.write_file(tree.join("DEBIAN/conffiles"), conffiles + "\n")?;
         let deb = sh.create_dir(folder)?.join(format!("shaper_{VERSION}_{architecture}.deb"));
         let compression = match compression {
             Compression::Xz => "-Zxz",

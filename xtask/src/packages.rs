@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     build,
-    deb::{Compression, DOCS, MONITORING, Recipe, UNITS, VERSION},
+    deb::{Compression, INTEGRATIONS, Recipe, UNITS, VERSION},
     system::{self, root},
 };
 
@@ -54,8 +54,8 @@ fn check_deb(sh: &Shell, deb: &Path) -> Result<()> {
     cmd!(sh, "dpkg --extract {deb} {unpacked}").run()?;
     let shaper = unpacked.join("usr/bin/shaper");
     cmd!(sh, "{shaper} check {unpacked}/etc/shaper/policy.toml").run()?;
-    for name in MONITORING {
-        ensure!(unpacked.join(DOCS).join(name).exists(), "the .deb lacks {name}");
+    for (_, path) in INTEGRATIONS {
+        ensure!(unpacked.join(path).exists(), "the .deb lacks {path}");
     }
 
     let units = sh.read_dir(unpacked.join(UNITS))?;
