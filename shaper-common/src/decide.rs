@@ -115,8 +115,8 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
             runner.complete_fragment(generation, packet);
         }
     }
-    let side =
-        Side::of(runner, &policy, header, &packet.key, || runner.search(generation, &packet.key));
+    let search = || runner.search(generation, &packet.key);
+    let side = Side::of(runner, &policy, header, &packet.key, search).unwrap_or(Side::NONE);
     if Bans::concern(runner, side, packet) {
         runner.ask::<Bans>(job);
         if job.verdict == Verdict::Banned {
@@ -126,30 +126,29 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
     let packet = &job.packet;
     let mut receipt = 0;
     let mut is_paid = false;
-    if let Some(side) = side.filter(|_| header.flags & Header::STACKED_INTERFACES != 0) {
+    if side.exists() && header.flags & Header::STACKED_INTERFACES != 0 {
         receipt = side.receipt(header);
         is_paid = receipt == packet.receipt;
     }
 
     // Most packets need one stage at most, and are spared the rest of the machinery.
-    match side {
-        _ if packet.notes & !Packet::MALFORMED != 0 => {}
-        None => {
+    if packet.notes & !Packet::MALFORMED == 0 {
+        if !side.exists() {
             runner.count_for_host(HostCounter::Unmatched, packet);
             return Some(Ruling::default());
         }
-        Some(_) if is_paid => return Some(Ruling::default()),
-        Some(side)
-            if side.action.has(MORE_THAN_A_BUCKET)
-                || side.action.has_all(CompiledAction::FAIR | CompiledAction::PER_FLOW) => {}
-        Some(side) => {
-            if let Some(verdict) = bucket::police(runner, header, side, packet) {
-                side.count(runner, verdict.into(), packet);
-                return Some(Ruling { verdict, receipt, ..Ruling::default() });
-            }
+        if is_paid {
+            return Some(Ruling::default());
+        }
+        if !side.action.has(MORE_THAN_A_BUCKET)
+            && !side.action.has_all(CompiledAction::FAIR | CompiledAction::PER_FLOW)
+            && let Some(verdict) = bucket::police(runner, header, side, packet)
+        {
+            side.count(runner, verdict.into(), packet);
+            return Some(Ruling { verdict, receipt, ..Ruling::default() });
         }
     }
-    job.start(generation, header, side.filter(|_| !is_paid));
+    job.start(generation, header, if is_paid { Side::NONE } else { side });
     ask(runner, job);
     if job.is_open() {
         runner.charge(job);
@@ -164,7 +163,7 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
 #[inline(always)]
 fn finish(runner: &impl Runner, job: &Job, is_paid: bool) -> Ruling {
     let (side, packet, verdict) = (job.side(), &job.packet, job.verdict);
-    if job.has(Job::EXEMPT) || side.entry.id == 0 {
+    if job.has(Job::EXEMPT) || !side.exists() {
         if !is_paid {
             runner.count_for_host(
                 if job.has(Job::EXEMPT) { HostCounter::Exempt } else { HostCounter::Unmatched },

@@ -87,7 +87,8 @@ impl Recipe {
             let script = cmd!(sh, "{shaper} completions {shell}").read()?;
             sh.write_file(tree.join(target), script + "\n")?;
         }
-        let (docs, manuals) = (tree.join("usr/share/doc/shaper"), sh.create_dir(tree.join("usr/share/man/man1"))?);
+        let (docs, manuals) =
+            (tree.join("usr/share/doc/shaper"), sh.create_dir(tree.join("usr/share/man/man1"))?);
         cmd!(sh, "cp --recursive docs examples LICENSE-APACHE {docs}").quiet().run()?;
         cmd!(sh, "{shaper} manuals {manuals}").quiet().run()?;
         cmd!(sh, "gzip --no-name --recursive {manuals}").quiet().run()?;

@@ -1,5 +1,7 @@
 //! One direction of a rule, or a subscriber's download or upload.
 
+use bytemuck::zeroed;
+
 use super::search::{Match, MatchCache, question};
 use crate::{
     abi::{
@@ -23,6 +25,15 @@ pub struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
+    /// That of a packet with no rule. Unlike `None` it has no unset part, so the verifier lets it be
+    /// kept across a call.
+    pub const NONE: Self = Self { entry: zeroed(), index: 0, action: &zeroed(), slot: 0 };
+
+    #[inline(always)]
+    pub fn exists(&self) -> bool {
+        self.entry.id != 0
+    }
+
     /// The side that a packet matches. `search` is asked what the cache does not know.
     #[inline(always)]
     pub fn of(

@@ -23,11 +23,11 @@ pub struct Bans;
 impl Bans {
     /// Whether a packet has to be asked about. That comes ahead of its job, and of every limit.
     #[inline(always)]
-    pub fn concern(machine: &impl Machine, side: Option<Side>, packet: &Packet) -> bool {
+    pub fn concern(machine: &impl Machine, side: Side, packet: &Packet) -> bool {
         machine.host_state().is_some_and(|host| !host.bans.is_empty())
             && !packet.key.is_egress()
             && !packet.is(Packet::NEIGHBOUR_DISCOVERY)
-            && !side.is_some_and(|side| side.action.has(CompiledAction::PASS))
+            && !side.action.has(CompiledAction::PASS)
     }
 }
 

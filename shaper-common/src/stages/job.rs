@@ -165,16 +165,9 @@ impl Job {
     const OVERDRAFT: u64 = 48;
 
     #[inline(always)]
-    pub fn start(&mut self, generation: Generation, header: &Header, side: Option<Side>) {
-        match side {
-            Some(side) => {
-                copy(&mut self.action, side.action);
-                (self.entry, self.side, self.slot) = (side.entry, side.index, side.slot);
-            }
-            None => {
-                (self.action.flags, self.action.limits.rate.capacity, self.entry.id) = (0, 0, 0)
-            }
-        }
+    pub fn start(&mut self, generation: Generation, header: &Header, side: Side) {
+        copy(&mut self.action, side.action);
+        (self.entry, self.side, self.slot) = (side.entry, side.index, side.slot);
         (self.generation, self.stages, self.levels) = (generation, header.stages, header.levels);
         self.node_sets = header.node_sets;
         (self.verdict, self.flags, self.now, self.departure) = (Verdict::Pass, 0, 0, 0);
