@@ -97,7 +97,8 @@ fn past(daemon: &Handle, UsageQuery { name, since, until }: &UsageQuery) -> Resu
     let window = window(since.as_deref(), until.as_deref(), now)?;
     let mut usage = match name {
         Some(name) => {
-            of_one(history, id_of(history, &daemon.snapshot().view.policy, name)?, window, now)?
+            let (id, caveat) = look_up(history, &daemon.snapshot().view.policy, name)?;
+            Usage { warnings: Vec::from_iter(caveat), ..of_one(history, id, window, now)? }
         }
         None => {
             let rows = history.totals(window, now)?;
@@ -124,14 +125,14 @@ fn of_one(history: &History, id: u64, window: Window, now: Timestamp) -> Result<
     Ok(Usage::of_one(window, id, label, history.periods(id, window, now)?))
 }
 
-/// A name in the policy comes first, then one that has left it, then an address.
-fn id_of(history: &History, policy: &Policy, name: &str) -> Result<u64> {
-    if let Some(subject) = Subject::named(policy, name) {
-        return Ok(subject.id(policy).0);
+/// Gives an id and its caveat. A name in the policy comes first, then one that has left it, then an address.
+fn look_up(history: &History, policy: &Policy, name: &str) -> Result<(u64, Option<String>)> {
+    if Subject::named(policy, name).is_none() {
+        let known = history.labels(ids_named(name).map(|id| id.0))?;
+        if let Some(id) = ids_named(name).find(|id| known.contains_key(&id.0)) {
+            return Ok((id.0, None));
+        }
     }
-    let known = history.labels(ids_named(name).map(|id| id.0))?;
-    match ids_named(name).find(|id| known.contains_key(&id.0)) {
-        Some(id) => Ok(id.0),
-        None => Ok(Subject::addressed(policy, name)?.id(policy).0),
-    }
+    let subject = Subject::find(policy, name)?;
+    Ok((subject.id(policy).0, subject.caveat(policy)))
 }

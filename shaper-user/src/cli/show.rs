@@ -35,7 +35,7 @@ const BARS: i64 = 48;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A subscriber, a rule or a pool, or an address that one has
+    /// A subscriber, a rule or a pool, or an address or circuit name that one has
     #[arg(value_name = "NAME|ADDRESS")]
     name: String,
     /// How many flows, members and quotas to show [default: 5]

@@ -32,7 +32,10 @@ use crate::{
     datapath::view::{View, moment, now},
     policy::{
         PolicyEntry,
-        syntax::{quantity::Rate, values::Net},
+        syntax::{
+            quantity::Rate,
+            values::{Action, Net},
+        },
     },
 };
 
@@ -122,17 +125,16 @@ impl Overview {
         let quotas = quotas.unwrap_or_default().quotas;
         let is_spent = has_one_bucket && quotas.iter().any(|it| it.remaining == 0);
         let then = entry.config.extras.then.filter(|_| is_spent).map(|(size, _)| size.rate);
+        // These hold it back even while it sends nothing.
+        let block = match entry.config.action {
+            Action::Drop => Some(Cause::Action),
+            _ => (is_spent && then.is_none()).then_some(Cause::Quota),
+        };
+        let block = block.filter(|_| !entry.config.observe);
         let is_spent = is_spent || gains.iter().any(|it| it.packets(Verdict::QuotaSpent) > 0);
 
         let directions = entry.sides().map(|side| {
-            // Which way a subscriber's download crosses a pool of ingress and egress depends on the interface.
-            let is_crossed = |it: &&Direction| {
-                let pool = &view.policy.pools[view.policy.pool_indices[&it.stats.name]];
-                it.stats.direction == pool.side_name(side)
-                    || (subscriber.is_some() && !pool.has_subscriber_sides())
-            };
-            let pools =
-                Vec::from_iter(path.iter().flat_map(|it| &it.directions).filter(is_crossed));
+            let pools = crossed(view, &path, side, subscriber.is_some());
             let (gains, waits) = (&gains[side], waits[side]);
             Present {
                 direction: entry.side_name(side).into(),
@@ -141,19 +143,20 @@ impl Overview {
                 reasons: reasons(gains),
                 marked: gains.packets(Counter::MARKED),
                 wait_seconds: waits.own.max(waits.above),
-                held_by: cause::of_entry(gains, waits, is_spent, &pools),
+                held_by: cause::of_entry(gains, waits, is_spent, &pools).or(block.clone()),
             }
         });
         let directions = directions.collect();
-        let (sampled_flows, warnings) = match sampled.transpose() {
-            Ok(flows) => (flows.unwrap_or_default(), Vec::new()),
-            Err(error) => (Vec::new(), vec![format!("its flows are not shown: {error:#}")]),
-        };
+        let mut warnings = Vec::from_iter(Subject::Entry(entry, address).caveat(&view.policy));
+        let sampled_flows = sampled.unwrap_or(Ok(Vec::new())).unwrap_or_else(|error| {
+            warnings.push(format!("its flows are not shown: {error:#}"));
+            Vec::new()
+        });
         let is_wanted = |it: PolicyEntry| it.id == entry.id && !has_one_bucket;
         Self {
             name: entry.name.into(),
             kind: Kind::of(entry.id),
-            circuit: None,
+            circuit: subscriber.and_then(|it| it.circuit.clone()),
             addresses: subscriber.iter().flat_map(|it| &it.addresses).map(Net::to_string).collect(),
             plan: object(entry.fields),
             seconds: tree.seconds,
@@ -184,8 +187,7 @@ impl Overview {
         let (mut path, busiest) = path_from(view, Some(index), tree.pools);
         let directions = path[0].directions.iter().map(|own| {
             let side = usize::from(own.stats.direction == pool.side_name(1));
-            let all = path.iter().flat_map(|it| &it.directions);
-            let pools = Vec::from_iter(all.filter(|it| it.stats.direction == own.stats.direction));
+            let pools = crossed(view, &path, side, pool.has_subscriber_sides());
             // The counters are not read at one instant, so a small rest says nothing.
             let refused = own.traffic.dropping.packets > 0
                 || gains[side].dropped_by_pools() as f64 > 1.1 * dropped_below[side];
@@ -230,6 +232,22 @@ fn path_from(view: &View, pool: Option<usize>, mut all: Vec<Branch>) -> (Vec<Lev
     });
     let (path, busiest): (Vec<_>, Vec<_>) = branches.unzip();
     (path, busiest.into_iter().next().unwrap_or_default())
+}
+
+/// The directions of the pools on `path` that the traffic of one side may go through.
+fn crossed<'a>(
+    view: &View,
+    path: &'a [Level],
+    side: usize,
+    has_subscriber_sides: bool,
+) -> Vec<&'a Direction> {
+    // Which way a download crosses a pool of ingress and egress depends on the interface.
+    let is_crossed = |it: &&Direction| {
+        let pool = &view.policy.pools[view.policy.pool_indices[&it.stats.name]];
+        it.stats.direction == pool.side_name(side)
+            || (has_subscriber_sides && !pool.has_subscriber_sides())
+    };
+    path.iter().flat_map(|it| &it.directions).filter(is_crossed).collect()
 }
 
 fn traffic(Gains([before, after]): &Gains, seconds: f64) -> Traffic {

@@ -5,7 +5,7 @@ use shaper_common::abi::{compiled_policy::axis, id::Id};
 
 use crate::policy::{
     Policy, PolicyEntry,
-    model::conditions::Term,
+    model::{conditions::Term, subscribers::Origin},
     syntax::{
         problems::{Problems, suggest},
         ranges::extent,
@@ -56,52 +56,82 @@ pub fn ids_named(name: &str) -> impl Iterator<Item = Id> + use<> {
 
 impl<'a> Subject<'a> {
     pub fn find(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
-        Self::named(policy, text).map_or_else(|| Self::addressed(policy, text), Ok)
+        Self::named(policy, text).map_or_else(|| Self::described(policy, text), Ok)
     }
 
     pub fn named(policy: &'a Policy, name: &str) -> Option<Self> {
         ids_named(name).find_map(|id| {
-            let entry = match Kind::of(id) {
-                Kind::Subscriber => policy.subscriber(policy.roster.index_of_id(id)?),
-                Kind::Rule => policy.rules.iter().find(|it| it.id == id)?.entry(),
-                Kind::Pool => {
-                    return policy.pools.iter().position(|it| it.id() == id).map(Self::Pool);
-                }
-            };
-            Some(Self::Entry(entry, None))
+            let subscriber = policy.roster.index_of_id(id).map(|it| policy.subscriber(it));
+            let entry =
+                subscriber.or_else(|| Some(policy.rules.iter().find(|it| it.id == id)?.entry()));
+            let pool = || policy.pools.iter().position(|it| it.id() == id).map(Self::Pool);
+            entry.map(|it| Self::Entry(it, None)).or_else(pool)
         })
     }
 
-    /// The subscriber that has the address, or else the first rule that names it.
-    pub fn addressed(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
-        let Some(net) = Net::parse(text) else {
-            let pools = policy.pools.iter().map(|pool| pool.name.as_str());
-            let hint = suggest(text, policy.entries().map(|entry| entry.name).chain(pools));
-            return Err(Problems::of(format!(
-                "no subscriber, rule or pool is named `{text}`; {hint}"
-            )));
+    /// The subscriber with that circuit name or address, or else the first rule that names the address.
+    fn described(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
+        let (roster, net) = (&policy.roster, Net::parse(text));
+        let mut owners = match net {
+            Some(Net(net)) => {
+                let (family, range) = extent(net);
+                Vec::from_iter(roster.owners_within(family, range))
+            }
+            None => {
+                let called =
+                    roster.subscribers.iter().filter(|it| it.circuit.as_deref() == Some(text));
+                called.filter_map(|it| roster.index_of_id(it.id)).collect()
+            }
         };
-        let (family, range) = extent(net.0);
-        let mut owners = policy.roster.owners_within(family, range).map(|it| policy.subscriber(it));
-        if let Some(first) = owners.next() {
-            return match owners.find(|it| it.id != first.id) {
-                None => Ok(Self::Entry(first, Some(net))),
-                Some(second) => Err(Problems::of(format!(
-                    "{net} has addresses of `{}` and of `{}`: give one address or a name",
-                    first.name, second.name
-                ))),
-            };
+        let has_just_that =
+            |it: &usize| net.is_some_and(|net| roster.subscribers[*it].addresses.contains(&net));
+        if owners.iter().any(has_just_that) {
+            owners.retain(has_just_that);
         }
-        let names_it = |term: &Term| {
-            let ends = [axis::SRC, axis::DST].map(|end| &term.0[end as usize + family]);
-            ends.into_iter().flatten().any(|ranges| ranges.contains(range))
-        };
-        let rule = policy.rules.iter().find(|it| it.conditions.terms.iter().any(names_it));
-        rule.map(|rule| Self::Entry(rule.entry(), Some(net))).ok_or_else(|| {
-            Problems::of(format!(
-                "no subscriber has {net}, and no rule names it; `shaper explain` tells what becomes of its packets"
-            ))
-        })
+        owners.dedup();
+        match (&owners[..], net) {
+            ([only], _) => Ok(Self::Entry(policy.subscriber(*only), net)),
+            ([first, second, ..], _) => {
+                let [first, second] = [first, second].map(|it| &roster.subscribers[*it].name);
+                let what = if net.is_some() { "has addresses" } else { "is the circuit name" };
+                Err(Problems::of(format!(
+                    "{text} {what} of `{first}` and of `{second}`: give one address or a name"
+                )))
+            }
+            ([], Some(net)) => rule_naming(policy, net).map(|it| Self::Entry(it, Some(net))).ok_or_else(|| {
+                Problems::of(format!(
+                    "no subscriber has {net}, and no rule names it; `shaper explain` tells what becomes of its packets"
+                ))
+            }),
+            ([], None) => {
+                let pools = policy.pools.iter().map(|pool| pool.name.as_str());
+                let hint = suggest(text, policy.entries().map(|entry| entry.name).chain(pools));
+                Err(Problems::of(format!("no subscriber, rule or pool is named `{text}`; {hint}")))
+            }
+        }
+    }
+
+    /// Says so if its figures take in more than was asked for, or leave a part of that out.
+    pub fn caveat(self, policy: &Policy) -> Option<String> {
+        let Self::Entry(entry, address) = self else { return None };
+        let subscriber =
+            policy.roster.index_of_id(entry.id).map(|it| &policy.roster.subscribers[it]);
+        match subscriber {
+            None => Some(format!(
+                "the totals are those of all of rule `{}`, and not of {} alone",
+                entry.name, address?
+            )),
+            Some(it) if it.origin == Origin::Unlisted => Some(format!(
+                "{} is in no row: the totals are those of all unlisted addresses",
+                address?
+            )),
+            Some(it) => address.iter().chain(&it.addresses).find_map(|net| {
+                let rule = rule_naming(policy, *net)?.name;
+                Some(format!(
+                    "rule `{rule}` names {net} and comes first: what it takes is not counted here"
+                ))
+            }),
+        }
     }
 
     pub fn id(self, policy: &Policy) -> Id {
@@ -110,4 +140,13 @@ impl<'a> Subject<'a> {
             Self::Pool(index) => policy.pools[index].id(),
         }
     }
+}
+
+fn rule_naming(policy: &Policy, net: Net) -> Option<PolicyEntry<'_>> {
+    let (family, range) = extent(net.0);
+    let names_it = |term: &Term| {
+        let ends = [axis::SRC, axis::DST].map(|end| &term.0[end as usize + family]);
+        ends.into_iter().flatten().any(|ranges| ranges.contains(range))
+    };
+    Some(policy.rules.iter().find(|it| it.conditions.terms.iter().any(names_it))?.entry())
 }

@@ -152,6 +152,35 @@ fn it_shows_the_flows_and_quotas_of_the_one_that_is_asked_for() {
 
 #[test]
 #[ignore = "needs root"]
+fn it_finds_a_caller_and_says_whose_figures_it_shows() {
+    let pair = Pair::create();
+    let mut shaper = shaper(&pair.receiver);
+    shaper.start_with(
+        "[[pool]]\nname = 'uplink'\nrate = '100kbit'
+         [[pool]]\nname = 'mast'\nparent = 'uplink'\ndownload = '1gbit'\nupload = '1gbit'
+         [[rule]]\nname = 'dns'\ndst = '10.0.0.9'\nrate = '1mbit'
+         [[subscribers]]\nunlisted = '10.0.0.0/8'\nrate = '1gbit'\npool = 'mast'",
+    );
+    shaper.ok("subscriber add 1001 --addresses 10.0.0.0/28 --circuit-name Bakery");
+    shaper.ok("subscriber add 1002 --addresses 10.0.0.4 --action drop");
+    let show = |name: &str| shaper.json(&format!("show {name} --interval 1ms"));
+    for name in ["1001", "Bakery", "10.0.0.0/28"] {
+        assert_eq!([&show(name)["name"], &show(name)["circuit"]], ["1001", "Bakery"]);
+    }
+    assert_eq!(show("1002")["directions"][0]["held_by"]["level"], "action");
+    assert_eq!(show("unlisted")["warnings"], json!([]));
+    for (address, words) in [("10.0.0.9", "rule `dns`"), ("10.7.7.7", "is in no row")] {
+        for report in [show(address), shaper.json(&format!("usage {address}"))] {
+            assert!(report["warnings"].to_string().contains(words), "{report}");
+        }
+    }
+    flowing(&pair.sender, &[Frame::from_source(1).sized(1000)], || {
+        once_held(&shaper, "mast", json!({"level": "pool", "name": "uplink"}));
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_daemon_that_may_not_sample_says_so() {
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);
