@@ -14,7 +14,7 @@ use super::{
 use crate::{
     datapath::{Attachment, Datapath, OnFailure, Options, bpf::pins::Pins},
     host,
-    policy::Policy,
+    policy::{Policy, syntax::problems::Problems},
     report::status::{RuleStatus, waiting_for},
     state::{
         desired::DesiredState,
@@ -57,6 +57,13 @@ impl Start {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
             info!("taking over the limits in force, {policy}");
+        }
+        if restored.is_none()
+            && let Ok(Some(old)) = store.restore(None)
+        {
+            let mut undone = Problems::default();
+            old.layers.base.warn_of_undone_enrolments(&policy, &mut undone);
+            undone.0.iter().for_each(|problem| warn!("{}", problem.message));
         }
         let desired =
             restored.map_or_else(|| DesiredState::new(&origin, policy), |desired| desired.at(now));

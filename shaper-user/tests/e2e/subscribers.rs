@@ -138,7 +138,8 @@ fn live_changes_outlast_the_daemon_and_give_way_to_the_file() {
     let add = "subscriber add =new/1 --addresses 100.64.0.8,2001:db8:5::/56 --download 2/hour --upload 3/hour";
     assert!(shaper.ok(&format!("{add} --dry-run")).contains("nothing has changed"));
     assert_eq!(shaper.json(add)["changes"], json!(["added subscriber `=new/1`"]));
-    assert_eq!(shaper.json(add)["changed"], false);
+    let reordered = add.replace("100.64.0.8,2001:db8:5::/56", "2001:db8:5::/56,100.64.0.8");
+    assert_eq!([&shaper.json(add)["changed"], &shaper.json(&reordered)["changed"]], [false; 2]);
     shaper.fails(&format!("{add} --circuit-name Mill"), 2, &["exists already", "--replace"]);
     shaper.fails("subscriber add b --addresses 100.64.0.7", 2, &["`flat` has 100.64.0.7"]);
     shaper.fails("subscriber add b --addresses 100.64.0.300", 2, &["no address"]);
@@ -176,6 +177,12 @@ fn live_changes_outlast_the_daemon_and_give_way_to_the_file() {
     assert_eq!(listed(&shaper), ["block file", "flat file", "api file"]);
     let log = shaper.log();
     assert!(log.contains("and go: `=new/1`\n") && log.contains("come back: `block`"), "{log}");
+
+    shaper.ok("subscriber add late --addresses 10.0.0.2");
+    shaper.stop(SIGKILL);
+    shaper.write("plans.csv", ROWS);
+    shaper.start("--config policy.toml");
+    assert!(shaper.log().contains("and go: `late`"), "{}", shaper.log());
 }
 
 #[test]

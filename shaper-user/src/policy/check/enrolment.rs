@@ -1,6 +1,6 @@
 //! Adds and removes one subscriber, without reading any file again.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::Value as Json;
 use shaper_common::abi::id::Id;
@@ -145,8 +145,8 @@ impl Policy {
         let resolved = enrolment.resolve(name, old.map(|it| it.table), &mut tables, self);
         let (new, exception) = resolved.map_err(|(_, why)| refuse(why))?;
         if let Some((index, old)) = known.zip(old) {
-            if (&old.addresses, &old.circuit, old.table)
-                == (&new.addresses, &new.circuit, new.table)
+            let nets = |it: &Subscriber| BTreeSet::from_iter(it.addresses.iter().map(|net| net.0));
+            if (nets(old), &old.circuit, old.table) == (nets(&new), &new.circuit, new.table)
                 && *self.subscriber(index).fields == exception.service.fields
             {
                 return Ok((self.clone(), Problems::default()));

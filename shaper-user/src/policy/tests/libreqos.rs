@@ -88,7 +88,8 @@ fn cells_that_may_have_moved_are_refused_and_other_uneven_rows_are_named() {
 4,d,,,Mast,,10.0.0.4,10.0.0.5,,1,1,50,10,note
 5,e,,,Mast,,10.0.0.6,,1,1,50,10
 6,f,,,Mast,,10.0.0.7,,1,1,50,10
-7,g,,,Mast,,10.0.0.8,,1,1,50,10,42,"
+7,g,,,Mast,,10.0.0.8,,1,1,50,10,42,
+8,h,,,Mast,,10.0.0.9,,1,50,10,2024"
     );
     let expected: &[&[&str]] = &[
         UNUSED,
@@ -97,6 +98,7 @@ fn cells_that_may_have_moved_are_refused_and_other_uneven_rows_are_named() {
         &[":4: error", "more cells"],
         &[":5: error", "more cells"],
         &[":6: warning", "lacking the last, `Comment`", "line 7"],
+        &[":9: error", "minimum upload, 50 Mbit/s, is above its download"],
     ];
     assert_problems(
         &format!("{BOTH}\nrate = '1mbit'"),

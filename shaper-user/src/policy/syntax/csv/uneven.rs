@@ -14,6 +14,7 @@ use super::{
 use crate::policy::syntax::{
     lists::Ambiguity,
     problems::{Place, Problems},
+    quantity::Rate,
     values::{Net, items},
 };
 
@@ -124,8 +125,16 @@ impl<'a> UnevenRows<'a> {
                 cell => format!("{heading} is `{cell}`"),
             })
         });
-        sign.or_else(|| row.doubts.first().filter(|_| *is_libreqos).cloned())
+        let doubt = || row.doubts.first().cloned().or_else(|| rate_among_minimums(row));
+        sign.or_else(|| doubt().filter(|_| *is_libreqos))
     }
+}
+
+/// LibreQoS has the download right after the minimum upload, where a shift to the left puts it.
+fn rate_among_minimums(row: &Row) -> Option<String> {
+    let minimum: Rate = row.extras.iter().find(|it| it.0 == "min_upload")?.1.parse().ok()?;
+    (minimum.per_second() > row.rates[0]?.per_second())
+        .then(|| format!("its minimum upload, {minimum}, is above its download"))
 }
 
 fn is_number(cell: &str) -> bool {
