@@ -6,12 +6,13 @@ use axum::{
     extract::{Query, State},
     response::IntoResponse,
 };
+use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use super::{
     changes::Peer,
     reply::{self, Reply},
-    wire::{BanBody, BanQuery},
+    wire::{BanBody, BanQuery, UnbanBody},
 };
 use crate::{
     daemon::{bans::Bans, handle::Handle},
@@ -33,8 +34,8 @@ async fn in_turn<T: Send + 'static>(
     .await?
 }
 
-fn parse(body: &[u8], peer: &Peer) -> anyhow::Result<BanBody> {
-    let body: BanBody = serde_json::from_slice(body).map_err(|error| {
+fn parse<T: DeserializeOwned>(body: &[u8], peer: &Peer) -> anyhow::Result<T> {
+    let body = serde_json::from_slice(body).map_err(|error| {
         Problems::of(format!("the body is not the JSON that this route takes: {error}"))
     })?;
     peer.caller.ensure_waiting()?;
@@ -48,8 +49,8 @@ pub async fn ban(
 ) -> Reply {
     let warning = unseen(&daemon.snapshot().attachments);
     let change = in_turn(daemon, move |bans, policy| {
-        let BanBody { addresses, lasts, reason } = parse(&body, &peer)?;
-        bans.add(&addresses, lasts, &reason.unwrap_or_default(), policy)
+        let BanBody { addresses, lasts, reason, keep_longer } = parse(&body, &peer)?;
+        bans.add(&addresses, lasts, &reason.unwrap_or_default(), keep_longer, policy)
     });
     let mut change = change.await?;
     change.warnings.extend(warning);
@@ -71,9 +72,12 @@ pub async fn unban(
     Extension(peer): Extension<Peer>,
     body: Bytes,
 ) -> Reply {
-    let change = in_turn(daemon, move |bans, policy| match parse(&body, &peer)? {
-        BanBody { addresses, lasts: None, reason: None } => bans.lift(&addresses, policy),
-        _ => Err(Problems::of("lifting a ban takes only `addresses`").into()),
+    let change = in_turn(daemon, move |bans, policy| {
+        let UnbanBody { addresses, all, reason } = parse(&body, &peer)?;
+        if all && !addresses.is_empty() {
+            return Err(Problems::of("give either `addresses` or `all`").into());
+        }
+        bans.lift((!all).then_some(&addresses), reason.as_deref(), policy)
     });
     Ok(Json(change.await?).into_response())
 }

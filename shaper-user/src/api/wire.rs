@@ -46,6 +46,21 @@ pub struct BanBody {
     #[serde(rename = "for")]
     pub lasts: Option<Time>,
     pub reason: Option<String>,
+    /// A ban that ends later stays as it is.
+    #[serde(default)]
+    pub keep_longer: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UnbanBody {
+    #[serde(default)]
+    pub addresses: Vec<Net>,
+    /// In place of `addresses`.
+    #[serde(default)]
+    pub all: bool,
+    /// Only bans with this reason, or those that the rule of this name has made.
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

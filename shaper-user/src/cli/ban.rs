@@ -10,7 +10,7 @@ use super::{
     output::{Table, cells, say, say_all},
 };
 use crate::{
-    api::{BanBody, BanQuery, client::Request},
+    api::{BanBody, BanQuery, UnbanBody, client::Request},
     policy::syntax::{
         files::File,
         lists,
@@ -34,15 +34,25 @@ pub enum Command {
         /// Why, for `shaper bans`
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
+        /// Leave a ban that ends later as it is
+        #[arg(long)]
+        keep_longer: bool,
     },
     /// Lift bans
+    #[command(mut_arg("addresses", |it| it.required_unless_present("all")))]
     Unban {
         #[command(flatten)]
         who: Addresses,
+        /// Every ban, or with --reason all that have it
+        #[arg(long, conflicts_with_all = ["addresses", "file"])]
+        all: bool,
+        /// Only bans with this reason, or those that the rule of this name has made
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
     },
     /// List the bans, with the time left, the reason and what each has dropped
     Bans {
-        /// Only those that cover this address
+        /// Only those that cover this address, or lie in this prefix
         address: Option<Net>,
         /// Only so many, those that have dropped most
         #[arg(long, value_name = "N")]
@@ -81,34 +91,40 @@ impl Addresses {
 
 impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
-        let (route, body) = match self {
+        match self {
             Self::Bans { address, top } => {
                 let request = Request::get("bans").query(&BanQuery { address, top })?;
-                return global.output().report(&global.client()?.ask(request)?, describe);
+                global.output().report(&global.client()?.ask(request)?, describe)
             }
-            Self::Ban { who, lasts, reason } => {
-                ("bans", BanBody { addresses: who.read()?, lasts, reason })
+            Self::Ban { who, lasts, reason, keep_longer } => {
+                let body = BanBody { addresses: who.read()?, lasts, reason, keep_longer };
+                let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
+                let request = Request::new(Method::POST, "bans").body(&body)?;
+                change(global, request, &body.addresses, |who| format!("banned {who} {end}"))
             }
-            Self::Unban { who } => {
-                ("bans/lift", BanBody { addresses: who.read()?, ..BanBody::default() })
+            Self::Unban { who, all, reason } => {
+                let addresses = if all { Vec::new() } else { who.read()? };
+                let body = UnbanBody { addresses, all, reason };
+                let request = Request::new(Method::POST, "bans/lift").body(&body)?;
+                change(global, request, &body.addresses, |who| format!("unbanned {who}"))
             }
-        };
-        let change: BanChange =
-            global.client()?.ask(Request::new(Method::POST, route).body(&body)?)?;
-        change.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
-        global.output().report(&change, |change| {
-            let who = match &body.addresses[..] {
-                [only] => only.to_string(),
-                _ => counted(change.count as u64, "source"),
-            };
-            match (change.changed, route, body.lasts) {
-                (false, ..) => "no change".into(),
-                (_, "bans", Some(time)) => format!("banned {who} for {time}"),
-                (_, "bans", None) => format!("banned {who} until `shaper unban`"),
-                _ => format!("unbanned {who}"),
-            }
-        })
+        }
     }
+}
+
+fn change(
+    global: &Global,
+    request: Request,
+    addresses: &[Net],
+    done: impl Fn(String) -> String,
+) -> Result<()> {
+    let change: BanChange = global.client()?.ask(request)?;
+    change.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+    global.output().report(&change, |change| match addresses {
+        _ if !change.changed => "no change".into(),
+        [only] => done(only.to_string()),
+        _ => done(counted(change.count as u64, "source")),
+    })
 }
 
 pub fn time_left(ban: &BanReport) -> String {

@@ -12,7 +12,7 @@ use shaper_common::abi::{
 use crate::{
     datapath::bpf::ban_tables::{BanReading, BanTables},
     policy::{Policy, model::calendar::Moment},
-    report::bans::automatic,
+    report::bans::{automatic, net_of},
     state::ban_store::SavedBan,
 };
 
@@ -164,10 +164,20 @@ impl BanList {
 
     /// The bans that cover a prefix, the narrowest first, with their present counts.
     pub fn covering(&self, prefix: Prefix) -> impl Iterator<Item = (Prefix, SavedBan)> {
-        (1..=prefix.len).rev().map(move |len| prefix.shortened(len)).filter_map(|wider| {
-            let ban = self.bans.get(&wider)?.clone();
-            Some((wider, SavedBan { dropped: self.tables.get(ban.origin, wider)?.dropped, ..ban }))
-        })
+        (1..=prefix.len).rev().filter_map(move |len| self.read(prefix.shortened(len)))
+    }
+
+    /// The same for those on its parts. A single address has none, and is spared the search.
+    pub fn inside(&self, prefix: Prefix) -> impl Iterator<Item = (Prefix, SavedBan)> {
+        let has_parts = prefix.len < net_of(prefix).0.max_prefix_len().into();
+        let all = has_parts.then(|| self.bans.keys()).into_iter().flatten();
+        let parts = all.filter(move |it| it.len > prefix.len && it.shortened(prefix.len) == prefix);
+        parts.filter_map(|part| self.read(*part))
+    }
+
+    fn read(&self, prefix: Prefix) -> Option<(Prefix, SavedBan)> {
+        let ban = self.bans.get(&prefix)?.clone();
+        Some((prefix, SavedBan { dropped: self.tables.get(ban.origin, prefix)?.dropped, ..ban }))
     }
 
     fn enforce(&mut self, prefix: Prefix, ban: SavedBan) -> Result<()> {

@@ -42,6 +42,7 @@ use crate::{
 
 const PERIOD: Duration = Duration::from_millis(250);
 const LONGEST_REASON: usize = 255;
+const MOST_WARNINGS: usize = 20;
 const MOST_ADDRESSES_IN_AN_EVENT: usize = 100;
 
 /// What was saved, read before any limit changes so that a damaged file can refuse the start.
@@ -86,6 +87,7 @@ impl Bans {
         nets: &[Net],
         lasts: Option<Time>,
         reason: &str,
+        keeps_longer: bool,
         policy: &Policy,
     ) -> Result<BanChange> {
         if reason.chars().count() > LONGEST_REASON {
@@ -94,8 +96,15 @@ impl Bans {
             ))
             .into());
         }
-        let (prefixes, now) = (prefixes_of(nets)?, moment());
+        let (mut prefixes, now) = (prefixes_of(nets)?, moment());
+        let until = lasts.map_or(Ban::FOREVER, |time| now.ticks + time.ticks());
         let mut list = self.catch_up(policy)?;
+        let ends_later = |prefix: &Prefix| list.bans.get(prefix).is_some_and(|it| it.until > until);
+        prefixes.retain(|prefix| !(keeps_longer && ends_later(prefix)));
+        let shortened = prefixes.iter().filter(|it| ends_later(it)).take(MOST_WARNINGS).map(|it| {
+            format!("{} was banned for longer; --keep-longer leaves such a ban alone", net_of(*it))
+        });
+        let warnings = shortened.collect();
         let is_new =
             |it: &&Prefix| list.bans.get(it).is_none_or(|ban| ban.origin != Origin::Manual);
         let (new, held, room) = (
@@ -110,7 +119,6 @@ impl Bans {
             ))
             .into());
         }
-        let until = lasts.map_or(Ban::FOREVER, |time| now.ticks + time.ticks());
         let ban = SavedBan {
             origin: Origin::Manual,
             text: reason.into(),
@@ -124,29 +132,48 @@ impl Bans {
         let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
         let details = json!({"reason": reason, "seconds": lasts.map(|it| it.0.as_secs_f64())});
         self.announce("banned", &prefixes, &format!("banned by hand{how}"), details);
-        Ok(self.conclude(prefixes.len(), Vec::new()))
+        Ok(self.conclude(prefixes.len(), warnings))
     }
 
-    pub fn lift(&self, nets: &[Net], policy: &Policy) -> Result<BanChange> {
-        const MOST_WARNINGS: usize = 20;
-        let prefixes = prefixes_of(nets)?;
+    /// Lifts the bans on `nets`, or else all. With a `reason`, only those that have it.
+    pub fn lift(
+        &self,
+        nets: Option<&[Net]>,
+        reason: Option<&str>,
+        policy: &Policy,
+    ) -> Result<BanChange> {
+        let named = nets.map(prefixes_of).transpose()?;
         let mut list = self.catch_up(policy)?;
-        let lifted = Vec::from_iter(prefixes.iter().copied().filter(|prefix| list.remove(*prefix)));
-        let still_banned = prefixes.iter().filter_map(|prefix| {
-            let [own, wider] = [*prefix, list.covering(*prefix).next()?.0].map(net_of);
-            Some(format!("{own} is still banned, as a part of {wider}"))
+        let mut lifted = named.clone().unwrap_or_else(|| list.bans.keys().copied().collect());
+        lifted.retain(|prefix| {
+            let is_meant = |ban: &SavedBan| reason.is_none_or(|reason| reason == &*ban.text);
+            list.bans.get(prefix).is_some_and(is_meant) && list.remove(*prefix)
         });
-        let warnings = still_banned.take(MOST_WARNINGS).collect();
+        let still_banned = named.iter().flatten().filter_map(|prefix| {
+            let [own, wider] = [*prefix, list.covering(*prefix).next()?.0].map(net_of);
+            Some(match own == wider {
+                true => format!("{own} is still banned, for another reason"),
+                false => format!("{own} is still banned, as a part of {wider}"),
+            })
+        });
+        let mut warnings = Vec::from_iter(still_banned.take(MOST_WARNINGS));
+        if let Some(&[prefix]) = named.as_deref()
+            && let inside @ 1.. = list.inside(prefix).count()
+        {
+            let (inside, net) = (counted(inside as u64, "ban"), net_of(prefix));
+            warnings
+                .push(format!("that leaves {inside} inside it, which `shaper bans {net}` lists"));
+        }
         self.count(list);
         self.announce("unbanned", &lifted, "unbanned by hand", json!({"expired": false}));
         Ok(self.conclude(lifted.len(), warnings))
     }
 
-    /// All bans, or those that cover an address. Those that have dropped most come first.
-    pub fn report(&self, covering: Option<Net>, top: usize, policy: &Policy) -> Result<Listing> {
+    /// All bans, or those that overlap a prefix. Those that have dropped most come first.
+    pub fn report(&self, around: Option<Net>, top: usize, policy: &Policy) -> Result<Listing> {
         let mut list = self.catch_up(policy)?;
-        let bans = match covering {
-            Some(net) => Vec::from_iter(list.covering(prefix_of(net))),
+        let bans = match around.map(prefix_of) {
+            Some(prefix) => Vec::from_iter(list.covering(prefix).chain(list.inside(prefix))),
             None => {
                 let changed = list.read_counts()?;
                 list.unsaved.extend(changed);

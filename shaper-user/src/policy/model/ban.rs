@@ -32,9 +32,7 @@ pub fn terms(fields: &Fields, scope: &Scope) -> Result<Option<BanTerms>, Fault> 
         return Err(("ban_after", format!("`ban_after` cannot work: {why}")));
     }
     // A full pool drops the innocent too, so it counts only where nothing else can drop.
-    let has_own_limit =
-        fields.rate.is_some() || fields.quota.is_some() || fields.action == Some(Action::Drop);
-    let counted: &[_] = match has_own_limit {
+    let counted: &[_] = match has_own_limit(fields) {
         true => &[Verdict::Overflow, Verdict::Denied, Verdict::QuotaSpent],
         false => &[Verdict::Pool, Verdict::Shed],
     };
@@ -45,4 +43,15 @@ pub fn terms(fields: &Fields, scope: &Scope) -> Result<Option<BanTerms>, Fault> 
         verdicts: counted.iter().map(|verdict| 1 << *verdict as u32).sum(),
         lengths: [*prefix4 as u16, *prefix6 as u16],
     }))
+}
+
+/// Whether one source can fill the limit whose drops count, and so get the others banned.
+pub fn hits_bystanders(fields: &Fields, scope: &Scope) -> bool {
+    fields.ban_after.is_some()
+        && fields.action != Some(Action::Drop)
+        && !(has_own_limit(fields) && scope.parts.contains(&Per::Src))
+}
+
+fn has_own_limit(fields: &Fields) -> bool {
+    fields.rate.is_some() || fields.quota.is_some() || fields.action == Some(Action::Drop)
 }

@@ -129,6 +129,11 @@ impl Rule {
                 problems.warn(place_of(field), said(&format!("`{field}` has no effect {why}")));
             }
         }
+        if super::ban::hits_bystanders(&fields, &config.scope) {
+            let risk = "`ban_after` counts the drops of a limit that sources share, so a flood gets \
+                        its victims banned: give the rule a `rate` with `per = \"src\"`";
+            problems.warn(place_of("ban_after"), said(risk));
+        }
         Some(Self {
             name: name.into(),
             id: Id::of_rule(name),

@@ -181,6 +181,27 @@ fn two_thousand_offenders_are_all_listed() {
     shaper.ok("ban 10.0.0.6 --reason mine");
     assert_eq!(are_banned(&pair, &shaper, [5, 6].map(Frame::from_source)), [false, true]);
     assert_eq!(shaper.json("bans 10.0.0.6")["bans"][0]["reason"], "mine");
+    assert_eq!(shaper.json("unban --all --reason trap")["count"], 1998);
+    assert_eq!(addresses(&shaper), ["10.0.0.6", "10.9.9.9"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_ban_is_cut_short_or_left_behind_silently() {
+    let pair = Pair::create();
+    let shaper = started_with(&pair.receiver, RULES);
+    let warning = |command| shaper.json(command)["warnings"][0].to_string();
+    shaper.ok("ban 10.0.0.1 10.0.0.2 10.1.0.0/16");
+    assert_eq!(shaper.json("ban 10.0.0.1 --for 1h --keep-longer")["changed"], false);
+    assert!(warning("ban 10.0.0.1 --for 1h").contains("was banned for longer"));
+    assert!(warning("unban 10.0.0.1 --reason other").contains("for another reason"));
+    assert!(warning("unban 10.0.0.0/16").contains("leaves 2 bans inside"));
+    assert_eq!(shaper.json("bans 10.0.0.0/8")["bans"].as_array().unwrap().len(), 3);
+    shaper.fails("unban", 2, &["ADDRESS"]);
+    assert_eq!(shaper.json("unban --all")["count"], 3);
+
+    let shared = shaper.json("add shared --dport 53 --per all --rate 1mbit --ban-after 5/s");
+    assert!(shared["warnings"].to_string().contains("victims"), "{shared}");
 }
 
 #[test]
@@ -246,9 +267,15 @@ fn fail2ban_bans_and_unbans() {
     assert_eq!(ban["reason"], "fail2ban: login");
     assert!((500.0..=600.0).contains(&ban["seconds_left"].as_f64().unwrap()));
     assert_eq!(are_banned(&pair, &shaper, [Frame::from_source(1)]), [true]);
-    for line in ["set login unbanip 10.0.0.1", "set login bantime -1", "set login banip 10.0.0.2"] {
-        stdout_of(fail2ban("fail2ban-client", line).output().unwrap());
+    shaper.ok("ban 10.0.0.3 --reason mine");
+    for line in
+        ["banip 10.0.0.3", "unbanip 10.0.0.3", "unbanip 10.0.0.1", "bantime -1", "banip 10.0.0.2"]
+    {
+        stdout_of(fail2ban("fail2ban-client", &format!("set login {line}")).output().unwrap());
     }
-    wait_until("the list has followed", || addresses(&shaper) == ["10.0.0.2", "2001:db8::7"]);
+    wait_until("the list has followed", || {
+        addresses(&shaper) == ["10.0.0.2", "10.0.0.3", "2001:db8::7"]
+    });
+    assert_eq!(shaper.json("bans 10.0.0.3")["bans"][0]["reason"], "mine");
     assert_eq!(shaper.json("bans 10.0.0.2")["bans"][0]["seconds_left"], Json::Null);
 }
