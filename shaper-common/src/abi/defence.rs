@@ -51,7 +51,8 @@ pub struct FloodState {
     pub excess: Word,
     /// One that holds the part of the pool that regular newcomers are sure of.
     pub reserve: Word,
-    pub next_sample_at: Word,
+    /// The daemon keeps it in step with the flood. Zero for the default.
+    pub sample_one_in: Word,
     /// What newcomers have offered during floods.
     pub offered: PackedTally,
     pub reserved: [Word; 2],

@@ -70,7 +70,7 @@ fn records() -> Vec<String> {
         Level { limits band membership overcommit slot shed_above priority flags class reserved }
         Membership { unit_at_minimum window weight }
         Axis { starts values steps reserved }
-        FloodState { flooded_until excess reserve next_sample_at offered reserved signatures }
+        FloodState { flooded_until excess reserve sample_one_in offered reserved signatures }
         Signature { until sizes returning mask value }
         Sample { key about taken_at }
         Prefix { family len address }

@@ -43,6 +43,13 @@ impl Bucket {
     /// Charges a packet that there is room for.
     #[inline(always)]
     pub fn charge(&self, limits: &Limits, packet: &Packet, now: Ticks) {
+        let (cost, was_empty) = self.fill(limits, packet, now);
+        self.record(packet, cost, was_empty);
+    }
+
+    /// The same without counting it as passed. Gives its cost, and whether the bucket was empty.
+    #[inline(always)]
+    pub fn fill(&self, limits: &Limits, packet: &Packet, now: Ticks) -> (Ticks, bool) {
         let mut cost = self.cost(&limits.rate, packet);
         let mut was_empty = pour(&self.empty_at, cost, now) == now;
         if limits.ceiling.capacity != 0 {
@@ -50,7 +57,7 @@ impl Bucket {
             was_empty &= pour(&self.second, ceiling_cost, now) == now;
             cost = cost.max(ceiling_cost);
         }
-        self.record(packet, cost, was_empty);
+        (cost, was_empty)
     }
 
     /// Charges a queue, and gives the time at which the packet's turn comes.

@@ -7,7 +7,8 @@ use super::bucket::pour;
 use crate::{
     abi::{
         defence::{FloodState, Signature},
-        time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
+        key::scramble,
+        time::{TICKS_PER_SECOND, Ticks},
     },
     parse::Packet,
 };
@@ -16,7 +17,7 @@ use crate::{
 pub const LINGERS: Ticks = TICKS_PER_SECOND;
 /// Regular newcomers are sure of the pool's rate over this, however much established clients want.
 const RESERVE: u64 = 16;
-const SAMPLE_EVERY: Ticks = TICKS_PER_MS;
+const SAMPLE_ONE_IN: u64 = 16;
 
 impl FloodState {
     #[inline(always)]
@@ -60,10 +61,12 @@ impl FloodState {
         has_room
     }
 
+    /// It goes by lot. Going by time would favour steady clients over a flood that comes in bursts.
     #[inline(always)]
-    pub fn is_sample_due(&self, now: Ticks) -> bool {
-        let due = self.next_sample_at.get();
-        now >= due && self.next_sample_at.replace(due, now + SAMPLE_EVERY)
+    pub fn is_sample_due(&self) -> bool {
+        let ([packets, _], one_in) = (self.offered.lately(), self.sample_one_in.get());
+        let lot = scramble(packets);
+        lot.checked_rem(one_in).unwrap_or(lot % SAMPLE_ONE_IN) == 0
     }
 
     #[inline(always)]

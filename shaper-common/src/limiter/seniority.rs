@@ -2,6 +2,7 @@
 //!
 //! Each source has one word: who it is, when it was last seen, and how often. It counts *visits*,
 //! which are the quarters of a second in which it has sent anything, so sending harder earns nothing.
+//! Only one visit a second counts towards being established, so a flood fills the pool sooner than that.
 //!
 //! A word is safe for a time that grows with the source's rank. Until then no other source can take
 //! it, and a stranger that finds no room is not recorded. So a flood cannot wash a client out.
@@ -18,6 +19,7 @@ struct Record(u64);
 
 /// Time counts in steps of 268 ms here.
 const STEP_SHIFT: u32 = 32;
+const STEPS_A_SECOND: u64 = 4;
 const TIME: u64 = (1 << 28) - 1;
 const TAG: u64 = !0 << 42;
 /// A visit counts as a return within 6.4 s, since a resolver tries again after 5.
@@ -114,14 +116,16 @@ impl SourceSet {
 impl Record {
     #[inline(always)]
     fn after_visit(self, hash: u64, step: u64, ports: u64, is_flooded: bool) -> Self {
-        let returns = match self.age(step) {
+        let age = self.age(step);
+        let returns = match age {
             0 => return self,
-            age if age > RETURNS_WITHIN => 0,
+            _ if age > RETURNS_WITHIN => 0,
             _ if self.has_ports(ports) => REGULAR_FROM,
             _ => self.returns() + 1,
         };
         // A newcomer starts over with each flood, so one that comes in pulses never gets established.
         let starts_over = is_flooded && self.rank() != Rank::Established;
-        Self::new(hash, step, ports, if starts_over { 0 } else { self.calm_visits() + 1 }, returns)
+        let calm_visits = self.calm_visits() + u64::from(age > step % STEPS_A_SECOND);
+        Self::new(hash, step, ports, if starts_over { 0 } else { calm_visits }, returns)
     }
 }

@@ -98,6 +98,12 @@ impl Stage for OwnBucket {
         if job.verdict == Verdict::Overflow {
             announce(machine, job.side(), bucket, &job.packet);
         }
+        // Or a full pool would keep an offender's bucket from overflowing, and so spare it the ban.
+        if job.action.has(CompiledAction::BANS)
+            && matches!(job.verdict, Verdict::Pool | Verdict::Shed)
+        {
+            bucket.fill(&job.action.limits, &job.packet, job.now);
+        }
         Some(())
     }
 }

@@ -98,7 +98,7 @@ fn screen(machine: &impl Machine, flood: &FloodState, job: &mut Job, rank: Rank)
     job.flags |= Job::NEWCOMER;
     let (packet, now, is_returning) = (&job.packet, job.now, rank != Rank::Stranger);
     flood.offered.add(packet.segments.into(), packet.bytes.into());
-    if flood.is_sample_due(now) {
+    if flood.is_sample_due() {
         let host = machine.host_state()?;
         let sample = &host.samples[host.samples_taken.fetch_add(1) as usize % SAMPLES];
         let returning = if is_returning { Sample::RETURNING } else { 0 };
@@ -125,6 +125,11 @@ impl Job {
         let below = u64::MAX << (self.turn % 8 * 8);
         self.notes.ranks =
             self.notes.ranks & !below | (rank as u64 * 0x0101_0101_0101_0101) & below;
+    }
+
+    /// That in the rule's own pool. There is none unless that pool, or one above it, is flooded.
+    pub fn flood_rank(&self) -> Option<Rank> {
+        Rank::ALL.into_iter().find(|rank| *rank as u64 == self.notes.ranks >> 56)
     }
 
     /// That in the pool whose turn it is, as a number. It is zero where there is no flood.

@@ -28,6 +28,7 @@ const ATTACK_FROM: Ticks = 2 * PERIOD + PERIOD / 2;
 /// A signature, and an attack, end this long after the last look that found the flood.
 const OVER_AFTER: Ticks = 2 * TICKS_PER_SECOND;
 const SAMPLES: std::ops::RangeInclusive<usize> = 16..=512;
+const SAMPLES_A_PERIOD: u64 = 256;
 const MOST_RECENT: usize = 100;
 
 #[derive(Default)]
@@ -88,6 +89,8 @@ impl Tracker {
                     samples: Vec::new(),
                     flood: None,
                 });
+                let offered = reading.offered.since(watch.last.offered).packets;
+                state.flood.sample_one_in.set(offered.div_ceil(SAMPLES_A_PERIOD));
                 if state.flood.is_flooded(now.ticks) {
                     watch.take_samples(
                         view,
@@ -198,9 +201,11 @@ fn heavy_aggregates(samples: &[Sampled], load: f64) -> Vec<Aggregate> {
     let least_loads = [0.125, if is_forged { 1.0 } else { 0.125 }];
     let mut aggregates = Vec::new();
     while aggregates.len() < SIGNATURES {
+        // A light rest that the flood's signature does not cover is more likely to be new clients.
+        let least_rest = if aggregates.is_empty() { 0.0 } else { 0.5 };
         let is_heavy = |group: &usize| {
             groups[*group].len() >= *SAMPLES.start() / 2
-                && load_of(weight_of(&groups[*group])) >= least_loads[*group]
+                && load_of(weight_of(&groups[*group])) >= f64::max(least_loads[*group], least_rest)
         };
         let Some(group) = (0..2).filter(is_heavy).max_by_key(|it| weight_of(&groups[*it])) else {
             break;

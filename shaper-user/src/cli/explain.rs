@@ -152,6 +152,9 @@ fn describe(explanation: &Explanation) -> String {
             "{heading:8} {name}: {overload}% overloaded, shedding scores above {threshold}; this has {score}{share}"
         ));
     }
+    if let Some(rank) = &explanation.flood_rank {
+        said.push(format!("flood    the pool is under attack, and ranks this source as `{rank}`"));
+    }
     if let Some(ban) = &explanation.ban {
         let reason =
             if ban.reason.is_empty() { String::new() } else { format!(": {}", ban.reason) };

@@ -41,6 +41,7 @@ impl TotalFlags {
         if self.total.is_none() {
             let is_for_all = rule.per.as_ref().is_none_or(|per| per.0 == [Per::All]);
             if !is_for_all
+                || rule.packet_rate.is_some()
                 || rule.rate.or(rule.download).is_none()
                 || rule.rate.and(rule.download).is_some()
             {

@@ -7,6 +7,7 @@ use shaper_common::{
     abi::{
         ban::Prefix,
         counters::Verdict,
+        defence::Rank,
         key::{Field, Key, traits},
         time::TICKS_PER_SECOND,
     },
@@ -67,6 +68,9 @@ pub struct Explanation {
     #[serde(default)]
     pub parents: Vec<PoolStats>,
     pub priority: Option<u32>,
+    /// That of its source, while its pool is flooded.
+    #[serde(default)]
+    pub flood_rank: Option<String>,
     /// How long it would wait.
     pub delay_seconds: f64,
     /// `pass` or `drop`.
@@ -103,6 +107,7 @@ impl Question {
             pool: None,
             parents: Vec::new(),
             priority: None,
+            flood_rank: None,
             delay_seconds: 0.0,
             verdict: "pass".into(),
             reason: None,
@@ -120,6 +125,7 @@ impl Question {
             let culprit = slot.and_then(|slot| view.pool_at(slot));
             explanation.dropped_by = culprit.map(|(pool, _)| view.policy.pools[pool].name.clone());
         }
+        explanation.flood_rank = machine.last_job().flood_rank().map(|rank| rank_name(rank).into());
         explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
         let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
         let found = machine.with_side(&packet.key, |side| {
@@ -209,5 +215,15 @@ impl Question {
             segments: 1,
             ..Packet::default()
         })
+    }
+}
+
+fn rank_name(rank: Rank) -> &'static str {
+    match rank {
+        Rank::Suspect | Rank::ReturningSuspect => "suspect",
+        Rank::Stranger => "stranger",
+        Rank::Returning => "returning",
+        Rank::Regular => "regular",
+        Rank::Established => "established",
     }
 }

@@ -25,7 +25,7 @@ const ROW: Duration = Duration::from_millis(500);
 /// At [`FRAME_BYTES`].
 const PACKETS_PER_MBIT: f64 = 100.0;
 const CHARACTERS_PER_MBIT: f64 = 2.0;
-const FORGED_FROM: Duration = Duration::from_millis(1500);
+const FORGED_FROM: Duration = Duration::from_millis(3500);
 /// Wide enough for a busy machine, where the sender is sometimes late.
 const TOLERANCE: f64 = 0.1;
 
@@ -81,7 +81,7 @@ const SCENES: &[Scene] = &[
         title: "shaper run receiver --rate 4mbit --defend   a client keeps its packets through a forged flood",
         rules: "[[pool]]\nname = 'total'\nrate = '4mbit'\ncapacity = '1s'\ndefend = true
                 [[rule]]\nname = 'default'\nper = 'src'\npool = 'total'",
-        rows: 10,
+        rows: 14,
         senders: &[
             sender("client", 2.0, 2.0),
             Sender { is_forged: true, ..sender("forged", 16.0, 2.0) },

@@ -13,7 +13,10 @@ on_both_hooks!(kernel:
     a_source_is_what_the_rule_takes_for_one,
 );
 
-on_both_hooks!(native: all_offenders_are_banned_amid_forged_sources);
+on_both_hooks!(native:
+    all_offenders_are_banned_amid_forged_sources,
+    a_full_pool_spares_no_offender_and_gets_nobody_else_banned,
+);
 
 /// Port 1 is a trap, port 22 is safe, and the rest has no rule.
 fn rig(engine: Engine, trap: &str) -> Rig {
@@ -39,7 +42,7 @@ fn an_offender_is_banned_at_the_last_drop_and_on_time(engine: Engine) {
         assert_eq!([rig.counters("a").dropped.packets, rig.stats().banned.packets], [5, 3]);
         rig.ns += 60 * SECOND - 1;
         assert_eq!([rig.offer(&other, 1, 1), rig.offer(&other, 1, 0)], [0, 1]);
-        assert_eq!(rig.offer(&trap, 4, 0) + rig.offer(&other, 1, 0), 1);
+        assert_eq!([rig.offer(&trap, 5, 0), rig.offer(&other, 1, 0)], [1, 1]);
         assert_eq!(rig.offer(&trap, 1, 0) + rig.offer(&other, 1, 0), 0);
     }
 }
@@ -81,4 +84,20 @@ fn all_offenders_are_banned_amid_forged_sources(engine: Engine) {
     }
     assert_eq!((0..4000).map(|it| rig.offer(&Frame::from_source(it), 1, 0)).sum::<u64>(), 2000);
     assert_eq!(rig.stats().banned.packets, 2000);
+}
+
+fn a_full_pool_spares_no_offender_and_gets_nobody_else_banned(engine: Engine) {
+    for pool in ["fair = false", "fair = true", "defend = true"] {
+        let trap = format!(
+            "per = 'src'; rate = '100pps'; ban_after = '100/10s'; pool = 'p'
+             [[pool]]; name = 'p'; rate = '200pps'; {pool}"
+        );
+        let mut rig = rig(engine, &trap);
+        // Sources 0 to 19 send 80 packets a second, and the next twenty send 320.
+        for source in (0..160).flat_map(|_| (0..20).chain((0..4).flat_map(|_| 20..40))) {
+            rig.offer(&Frame::from_source(source).to_port(1), 1, 125_000);
+        }
+        let banned = (0..40).filter(|it| rig.offer(&Frame::from_source(*it), 1, 0) == 0);
+        assert_eq!(Vec::from_iter(banned), Vec::from_iter(20..40), "{pool}");
+    }
 }

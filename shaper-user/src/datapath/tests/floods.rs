@@ -148,8 +148,8 @@ fn clients_get_through_each_kind_of_flood(engine: Engine) {
 
 fn a_client_goes_first_with_no_daemon(engine: Engine) {
     let mut hosts =
-        [Host::client(1, false, 100, 0..2500), Host::flood(Kind::Botnet, false, 5, 1500..2500)];
-    run(&mut rig(engine, "", ""), &mut hosts, 2500, None);
+        [Host::client(1, false, 100, 0..4500), Host::flood(Kind::Botnet, false, 5, 3500..4500)];
+    run(&mut rig(engine, "", ""), &mut hosts, 4500, None);
     assert_eq!(hosts[0].loss_from(0), 0.0);
     assert!(hosts[1].loss_from(0) > 0.8);
 }
@@ -157,12 +157,12 @@ fn a_client_goes_first_with_no_daemon(engine: Engine) {
 /// The table has room for 131,072 sources, and the client is silent while twice as many come.
 fn the_flood_cannot_wash_a_client_out(engine: Engine) {
     let mut hosts = [
-        Host::client(1, false, 10, 0..2000),
-        Host::flood(Kind::Forged, false, 250, 2000..4700),
-        Host::flood(Kind::Botnet, false, 10, 2000..4700),
-        Host::client(1, false, 200, 4600..4700),
+        Host::client(1, false, 10, 0..4000),
+        Host::flood(Kind::Forged, false, 250, 4000..6700),
+        Host::flood(Kind::Botnet, false, 10, 4000..6700),
+        Host::client(1, false, 200, 6600..6700),
     ];
-    run(&mut rig(engine, "", ""), &mut hosts, 4700, None);
+    run(&mut rig(engine, "", ""), &mut hosts, 6700, None);
     assert_eq!(hosts[3].loss_from(0), 0.0);
 }
 
@@ -180,29 +180,52 @@ fn a_pool_that_is_not_overloaded_drops_nothing() {
 #[test]
 fn clients_that_fill_the_pool_are_no_flood_and_keep_nobody_out() {
     let mut hosts = [
-        Host::client(1, false, 300, 0..2000),
-        Host::client(1, false, 2000, 2000..9000),
-        Host::client(2, false, 50, 4000..9000),
+        Host::client(1, false, 300, 0..4000),
+        Host::client(1, false, 2000, 4000..11_000),
+        Host::client(2, false, 50, 6000..11_000),
     ];
     let events =
-        run(&mut rig(Engine::Core, "", ""), &mut hosts, 9000, Some(&mut Tracker::default()));
-    assert_eq!((hosts[2].loss_from(5000), events.len()), (0.0, 0));
+        run(&mut rig(Engine::Core, "", ""), &mut hosts, 11_000, Some(&mut Tracker::default()));
+    assert_eq!((hosts[2].loss_from(7000), events.len()), (0.0, 0));
 }
 
 #[test]
 fn a_newcomer_gets_in_while_both_a_client_and_a_flood_fill_the_pool() {
     let mut hosts = [
-        Host::client(1, false, 1000, 0..7000),
-        Host::flood(Kind::Forged, false, 10, 2000..7000),
-        Host::client(2, false, 20, 3000..7000),
+        Host::client(1, false, 100, 0..4000),
+        Host::client(1, false, 1000, 4000..10_000),
+        Host::flood(Kind::Forged, false, 10, 5000..10_000),
+        Host::client(2, false, 20, 6000..10_000),
     ];
-    run(&mut rig(Engine::Core, "", ""), &mut hosts, 7000, None);
-    assert!(hosts[2].loss_from(4000) < 0.05, "{}", hosts[2].loss_from(4000));
+    run(&mut rig(Engine::Core, "", ""), &mut hosts, 10_000, None);
+    assert!(hosts[3].loss_from(7000) < 0.05, "{}", hosts[3].loss_from(7000));
+}
+
+/// The pool takes over a second to fill, and each of the hosts has come back several times by then.
+#[test]
+fn a_botnet_that_is_only_just_too_much_never_gets_established() {
+    let bots =
+        (100..168).map(|it| Host::client(it, false, 5, 5000 + 3 * u64::from(it % 68)..12_000));
+    let mut hosts =
+        Vec::from_iter([Host::client(1, false, 120, 0..12_000)].into_iter().chain(bots));
+    run(&mut rig(Engine::Core, "", ""), &mut hosts, 12_000, None);
+    assert!(hosts[0].loss_from(5000) <= 0.01, "{}", hosts[0].loss_from(5000));
+}
+
+/// The client's packets come just ahead of the flood's bursts, where a sampler that goes by time would look.
+#[test]
+fn newcomers_that_fit_into_the_pool_get_no_signature() {
+    let mut hosts = [
+        Host::client(1, false, POOL / 5, 1000..8000),
+        Host::flood(Kind::Reflected, false, 10, 0..8000),
+    ];
+    run(&mut rig(Engine::Core, "", ""), &mut hosts, 8000, Some(&mut Tracker::default()));
+    assert_eq!(hosts[0].loss_from(4000), 0.0);
 }
 
 #[test]
 fn a_flood_in_pulses_never_gets_established() {
-    let pulses = (1..8).map(|it| Host::flood(Kind::Botnet, false, 20, it * 3000..it * 3000 + 800));
+    let pulses = (2..8).map(|it| Host::flood(Kind::Botnet, false, 20, it * 3000..it * 3000 + 800));
     let mut hosts =
         Vec::from_iter([Host::client(1, false, 200, 0..22_000)].into_iter().chain(pulses));
     run(&mut rig(Engine::Core, "", ""), &mut hosts, 22_000, None);
@@ -257,11 +280,11 @@ fn it_holds_below_and_above_other_pools_and_under_delay() {
             rig = Rig::with(Engine::Core, policy);
         }
         let mut hosts = [
-            Host::client(1, false, 100, 0..5000),
-            Host::flood(Kind::Forged, false, 10, 2000..5000),
+            Host::client(1, false, 100, 0..7000),
+            Host::flood(Kind::Forged, false, 10, 4000..7000),
         ];
-        run(&mut rig, &mut hosts, 5000, None);
-        assert!(hosts[0].loss_from(2000) <= 0.01, "{pool}{rule}: {}", hosts[0].loss_from(2000));
+        run(&mut rig, &mut hosts, 7000, None);
+        assert!(hosts[0].loss_from(4000) <= 0.01, "{pool}{rule}: {}", hosts[0].loss_from(4000));
     }
 }
 

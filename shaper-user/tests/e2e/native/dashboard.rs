@@ -19,7 +19,7 @@ const DAEMON: &str = "127.0.0.1:9469";
 const POLICY: &str = "[daemon]\nmetrics = '127.0.0.1:9469'
     [fleet]\nurl = 'amqp://127.0.0.1:5672'\nnode = 'edge'
     [[pool]]\nname = 'town'\ndownload = '1mbit'\nupload = '200kbit'
-    [[pool]]\nname = 'queries'\nrate = '100pps'
+    [[pool]]\nname = 'queries'\nrate = '100pps'\ndefend = true
     [[rule]]\nname = 'dns'\ndport = 53\nper = 'src'\nrate = '10pps'\nquota = '1GB/day'\npool = 'queries'
     [[subscribers]]\nfile = 'plans.csv'\npool = 'town'";
 

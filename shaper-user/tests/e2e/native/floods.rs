@@ -17,7 +17,7 @@ use crate::{shaper, started};
 const FLAGS: &str = "--rate 1000pps --capacity 1s --defend";
 
 fn attack(kind: Kind, is_v6: bool) -> Attack {
-    Attack { kind, is_v6, packets_per_second: 10_000.0, calm: Duration::from_secs(3) }
+    Attack { kind, is_v6, packets_per_second: 10_000.0, calm: Duration::from_secs(5) }
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn simulate_shows_floods_and_bans() {
     let (host, mut random) = (Namespace::create(), fastrand::Rng::with_seed(1));
     let frames = (0..60_000).filter_map(|tick: u64| match tick {
         _ if tick.is_multiple_of(100) => Some((tick, Frame::default().to_port(7))),
-        ..30_000 => None,
+        ..35_000 => None,
         _ => Some((tick, Kind::Forged.frame(false, &mut random))),
     });
     let shaper = shaper(&host);
@@ -102,5 +102,7 @@ fn simulate_shows_floods_and_bans() {
         [&report["bans"][0]["dropped"]["packets"], &report["banned"]["packets"]],
         [500, 500]
     );
-    shaper.fails("simulate flood.pcap --per src --rate 1mbit --defend", 2, &["--total"]);
+    for flags in ["--per src --rate 1mbit", "--rate 1mbit --packet-rate 500pps"] {
+        shaper.fails(&format!("simulate flood.pcap {flags} --defend"), 2, &["--total"]);
+    }
 }

@@ -194,20 +194,21 @@ fn no_drop_towards_a_ban_is_lost() {
 fn a_flooded_pool_keeps_its_bound_its_clients_and_its_counts() {
     let mut rig = rig("[[pool]]; name = 'p'; rate = '400pps'; defend = true
                        [[rule]]; name = 'a'; per = 'src'; pool = 'p'");
-    // Both CPUs meet a client in each tenth round, and from the 2000th on a forged source in the others.
+    // Both CPUs meet a client in each tenth round, and from the 4000th on a forged source in the others.
     let is_client = |round: u32| round.is_multiple_of(10);
     let frame = |round, _| match round {
         _ if is_client(round) => Frame::default().bytes(),
-        ..2000 => vec![0; 60],
+        ..4000 => vec![0; 60],
         _ => Frame::from_source(round).bytes(),
     };
     let passed = race(&mut rig, ROUNDS, |round| SECOND + round * SECOND / 1000, frame);
     assert_each(passed.iter().copied().step_by(10), |both| both == 2);
-    assert_each(sums(&passed[3000..], 1000), |second| (390..=410).contains(&second));
+    assert_each(sums(&passed[5000..], 1000), |second| (390..=410).contains(&second));
     let [offered, _] = rig.view.pool_state(0, 0).flood.offered.get();
-    let before_the_pool_is_full = 2 * 9 * u64::from(ROUNDS - 2000) / 10 - offered;
+    let before_the_pool_is_full = 2 * 9 * u64::from(ROUNDS - 4000) / 10 - offered;
     assert!((80..=100).contains(&before_the_pool_is_full), "{before_the_pool_is_full}");
-    assert!(rig.view.memory.host[0].samples_taken.get() <= (offered + 1) / 2);
+    let samples = rig.view.memory.host[0].samples_taken.get();
+    assert!((offered / 20..offered / 13).contains(&samples), "{samples} of {offered}");
 }
 
 #[test]
