@@ -9,9 +9,9 @@ use shaper_common::{limiter::codel, parse::Packet};
 use crate::context::{Context, Tc, Xdp};
 
 const MONOTONIC: u8 = 1;
-/// The top bit of `tc_index`: the packet is to take a detour through the IFB. The others hold the
-/// receipt of the rule that has charged it.
-const DIVERT: u32 = 0x8000;
+/// In `tc_index`: the packet is to take a detour through the IFB. The first release's mark, 0x5348, has
+/// this bit too, so none is lost in an upgrade. The others hold the receipt of the rule that has charged it.
+const DIVERT: u32 = 0x4000;
 
 type IpHeader = [u8; 12];
 
@@ -65,12 +65,14 @@ impl Tc {
 
     #[inline(always)]
     pub fn receipt(self) -> u16 {
-        index(self.skb) as u16
+        let index = index(self.skb);
+        ((index % DIVERT) | (index >> 1 & DIVERT)) as u16
     }
 
     #[inline(always)]
     pub fn leave_receipt(self, receipt: u16) {
-        set_index(self.skb, receipt.into());
+        let receipt = u32::from(receipt);
+        set_index(self.skb, (receipt % DIVERT) | (receipt & DIVERT) << 1);
     }
 
     /// Has `fq` hold the packet, here or on the IFB. A later time that its sender has set stays.

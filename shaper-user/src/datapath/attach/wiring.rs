@@ -189,6 +189,13 @@ impl Wiring {
             }
             return Ok(Some(Attachment { error: Some(message), ..attachment }));
         }
+        // An older program there would not know the new one's mark. `add_queues` reports a failure.
+        if limited.delays(false)
+            && self.hooks.has((device.index, Point::Divert))
+            && !self.verified.contains(&(device.index, Point::TcIngress))
+        {
+            self.divert(pass, device).ok();
+        }
         let hooked = self.add_hooks(pass, limited, &mut attachment);
         if let Err(error) = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment)) {
             let message = format!("{error:#}");
@@ -245,29 +252,35 @@ impl Wiring {
         limited @ Limited { device, entry, .. }: Limited,
         attachment: &mut Attachment,
     ) -> Result<()> {
-        let (name, netlink) = (&device.name, &self.netlink);
+        let name = &device.name;
         let failure = |direction| move || format!("cannot delay the {direction} of {name}");
         if limited.delays(false) {
             ensure!(
                 attachment.hook == Hook::Tc,
                 "XDP cannot delay: give {name} the hook `auto` or `tc`"
             );
-            let ifb = pass.ifb.take().map_or_else(|| self.queues.ifb(netlink, pass.queue_size), Ok);
-            let ifb = pass.ifb.insert(ifb.with_context(failure("ingress"))?);
-            attachment.queues.push(Queue::new(Direction::Ingress, ifb));
-            self.hooks
-                .divert(pass.programs, netlink, device.index, ifb.index)
-                .with_context(failure("ingress"))?;
+            let diverted = self.divert(pass, device);
+            attachment
+                .queues
+                .extend(pass.ifb.as_ref().map(|it| Queue::new(Direction::Ingress, it)));
+            diverted.with_context(failure("ingress"))?;
             attachment.attached.push(Point::Divert);
         }
         if limited.delays(true) {
             // Even if it fails, since the record of what was there must stay.
             attachment.queues.push(Queue::new(Direction::Egress, device));
             self.queues
-                .install(netlink, device, pass.queue_size, entry.replace_qdisc)
+                .install(&self.netlink, device, pass.queue_size, entry.replace_qdisc)
                 .with_context(failure("egress"))?;
         }
         Ok(())
+    }
+
+    /// Sends a device's delayed packets through the IFB.
+    fn divert(&mut self, pass: &mut Pass, device: &Device) -> Result<()> {
+        let netlink = &self.netlink;
+        let ifb = pass.ifb.take().map_or_else(|| self.queues.ifb(netlink, pass.queue_size), Ok)?;
+        self.hooks.divert(pass.programs, netlink, device.index, pass.ifb.insert(ifb).index)
     }
 
     /// Attaches native XDP, or says why not.
