@@ -51,9 +51,14 @@ pub(super) struct Daemon<'a> {
 impl Daemon<'_> {
     pub fn obey(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
         let (mut looked_at, mut is_failing) = (Instant::now(), false);
+        let mut has_worked = false;
         host::trim_heap();
         loop {
             if looked_at.elapsed() >= LOOK_FOR_FILES_EVERY {
+                // Not after each task, or a run of changes would fault the same pages in each time.
+                if std::mem::take(&mut has_worked) {
+                    host::trim_heap();
+                }
                 let restored = self.restore_files();
                 if !is_failing && let Err(error) = &restored {
                     error!("{error:#}");
@@ -88,7 +93,7 @@ impl Daemon<'_> {
                 }
             };
             done.unwrap_or_else(|error| error!("{error:#}"));
-            host::trim_heap();
+            has_worked = true;
         }
     }
 

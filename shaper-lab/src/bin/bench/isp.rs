@@ -48,6 +48,8 @@ fn measure(bench: &Bench, subscribers: u32, nodes: u32) -> (String, String) {
         isp.write(&shaper, edition);
         seconds(|| shaper.ok("apply policy.toml"))
     }));
+    // The daemon hands freed memory back once a second.
+    std::thread::sleep(std::time::Duration::from_secs(2));
     let [resident, peak] = ["VmRSS", "VmHWM"].map(|field| shaper.memory(field) as f64);
     let figures = [check * 1e3, start * 1e3, reload * 1e3].into_iter();
     let figures = figures.chain([resident, peak, bytes_in_maps_since(&maps)].map(|it| it / 1e6));

@@ -26,7 +26,7 @@ impl Account {
     /// Those of the view's policy.
     pub fn all(view: &View) -> impl Iterator<Item = Self> {
         let pools = view.policy.pools.iter().zip(view.pool_slots());
-        let entries = view.entries().map(|(entry, it)| Self { id: entry.id, slot: it.slot });
+        let entries = view.compiled_entries().map(|it| Self { id: Id(it.id), slot: it.slot });
         entries.chain(pools.map(|(pool, slot)| Self { id: pool.id(), slot: *slot }))
     }
 

@@ -4,7 +4,7 @@ use rtnetlink::{
     packet_core::DefaultNla,
     packet_route::tc::{TcAttribute, TcOption},
 };
-use shaper_common::abi::time::TICKS_PER_NS;
+use shaper_common::abi::{compiled_policy::CompiledAction, time::TICKS_PER_NS};
 
 use crate::policy::{Policy, syntax::quantity::Unit};
 
@@ -23,7 +23,8 @@ impl Size {
         // At a few kilobytes each, this is as much memory as a queue should ever hold.
         const MOST_PACKETS: u64 = 1 << 20;
         let (mut all, mut most, mut longest) = (10_000u64, 100, 0);
-        for entry in policy.entries().filter(|entry| entry.config.delays()) {
+        let entries = policy.has(CompiledAction::DELAY).then(|| policy.entries());
+        for entry in entries.into_iter().flatten().filter(|entry| entry.config.delays()) {
             let pool = entry.config.extras.pool.as_ref().filter(|member| member.waits_in_line);
             let pool = pool.and_then(|member| policy.pools.get(policy.pool_index(&member.name)?));
             let own = entry.sides().flat_map(|side| entry.config.sizes(side)).map(|(size, _)| size);

@@ -66,7 +66,8 @@ pub fn slots_of(table: &[QuotaSet]) -> impl Iterator<Item = (&Word, &Usage, &Lab
 
 impl View {
     pub fn holders(&self) -> impl Iterator<Item = Holder<'_>> {
-        self.entries().filter_map(|(entry, compiled)| self.holder(entry, compiled))
+        let entries = self.policy.has_quotas().then(|| self.entries());
+        entries.into_iter().flatten().filter_map(|(entry, compiled)| self.holder(entry, compiled))
     }
 
     pub fn holder<'a>(

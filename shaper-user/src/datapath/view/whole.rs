@@ -86,10 +86,12 @@ impl View {
                 ownership.revision.set(limits.revision.0.into());
             }
         };
-        for (entry, compiled) in self.entries() {
-            entry.sides().for_each(|side| {
-                note(&self.state(compiled, side).ownership, &entry.config.compiled[side].limits)
-            });
+        let (header, compiled) = (self.header(), self.compiled());
+        for entry in self.compiled_entries() {
+            for side in 0..2 {
+                let action = header.actions.get(&compiled, entry.action + side as u32);
+                action.inspect(|it| note(&self.state(entry, side).ownership, &it.limits));
+            }
         }
         for (pool, limits) in self.compiled.pool_limits.iter().enumerate() {
             (0..2).for_each(|side| note(&self.pool_state(pool, side).ownership, &limits[side]));
@@ -98,12 +100,15 @@ impl View {
 
     /// The rules in order and then the subscribers, each as the kernel knows it.
     pub fn entries(&self) -> impl Iterator<Item = (PolicyEntry<'_>, CompiledEntry)> {
+        self.policy.entries().zip(self.compiled_entries())
+    }
+
+    pub fn compiled_entries(&self) -> impl Iterator<Item = CompiledEntry> {
         let (header, rules) = (self.header(), self.policy.rules.len() as u32);
         let indices = (header.subscribers..header.subscribers + rules).chain(0..header.subscribers);
-        let compiled = move |index| {
+        indices.map(move |index| {
             *header.entries.get(&self.compiled(), index).expect("each entry is compiled")
-        };
-        self.policy.entries().zip(indices.map(compiled))
+        })
     }
 
     pub fn entry(&self, id: Id) -> Option<(PolicyEntry<'_>, CompiledEntry)> {

@@ -112,7 +112,7 @@ impl Compiler {
         let services: Vec<_> =
             roster.services.iter().map(|service| action_of(&service.config)).collect();
         let (rule_slots, subscriber_slots) = slots.entries.split_at(policy.rules.len());
-        let subscribers = roster.subscribers.iter().zip(subscriber_slots);
+        let subscribers = roster.summaries.iter().zip(subscriber_slots);
         let mut entries: Vec<_> = subscribers
             .map(|(it, &slot)| CompiledEntry {
                 id: it.id.0,

@@ -9,7 +9,7 @@ use super::{
     subscribers::{Origin, Subscriber},
 };
 use crate::policy::syntax::{
-    ranges::{FAMILIES, Ranges, extent},
+    ranges::{FAMILIES, Ranges, extent, halves},
     values::Net,
 };
 
@@ -20,6 +20,25 @@ pub struct Clash {
     pub net: Net,
     pub first: usize,
     pub second: usize,
+}
+
+/// For each family, the upper halves of the lowest and the highest of some addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Hull([(u64, u64); FAMILIES]);
+
+impl Hull {
+    pub fn of(nets: &[Net]) -> Self {
+        let mut hull = [(u64::MAX, 0); FAMILIES];
+        for (family, (first, last)) in nets.iter().map(|net| extent(net.0)) {
+            let (lowest, highest) = hull[family];
+            hull[family] = (lowest.min(halves(first)[0]), highest.max(halves(last)[0]));
+        }
+        Self(hull)
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).any(|(a, b)| a.0 <= b.1 && b.0 <= a.1)
+    }
 }
 
 struct Claim<'a> {

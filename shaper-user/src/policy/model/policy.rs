@@ -132,7 +132,7 @@ impl Policy {
     /// Those of the entries, in their order.
     pub fn ids(&self) -> impl Iterator<Item = Id> {
         let (rules, subscribers) =
-            (self.rules.iter().map(|it| it.id), self.roster.subscribers.iter().map(|it| it.id));
+            (self.rules.iter().map(|it| it.id), self.roster.summaries.iter().map(|it| it.id));
         rules.chain(subscribers)
     }
 

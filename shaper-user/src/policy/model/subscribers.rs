@@ -8,7 +8,7 @@ use shaper_common::abi::{compiled_policy::NONE, id::Id};
 use super::{
     action::ActionConfig,
     conditions::Interfaces,
-    owners::{self, Clash, Owners},
+    owners::{self, Clash, Hull, Owners},
     unlisted::{self, Unlisted},
 };
 use crate::policy::syntax::{
@@ -100,11 +100,30 @@ pub fn misplaced(fields: &Fields) -> impl Iterator<Item = Fault> {
     })
 }
 
+/// What each change has to know of every subscriber. These lie side by side, and so miss no cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    pub id: Id,
+    pub service: Option<usize>,
+    hull: Hull,
+}
+
+impl Summary {
+    fn of(subscriber: &Subscriber) -> Self {
+        Self {
+            id: subscriber.id,
+            service: subscriber.service,
+            hull: Hull::of(&subscriber.addresses),
+        }
+    }
+}
+
 /// A roster with one subscriber changed shares all the others with this one.
 #[derive(Debug, Default)]
 pub struct Roster {
     pub tables: Vec<SubscriberFile>,
     pub subscribers: Vec<Arc<Subscriber>>,
+    pub summaries: Vec<Summary>,
     pub services: Arc<Vec<Service>>,
     /// A bit for each file in which some row delays.
     pub rows_delay: u32,
@@ -119,6 +138,7 @@ impl Roster {
     /// It leaves the `owners` as they are.
     pub fn push(&mut self, subscriber: Subscriber) -> usize {
         self.by_name.insert(Id::of_subscriber(&subscriber.name), self.subscribers.len());
+        self.summaries.push(Summary::of(&subscriber));
         self.subscribers.push(Arc::new(subscriber));
         self.subscribers.len() - 1
     }
@@ -169,12 +189,13 @@ impl Roster {
         match index {
             Some(index) => {
                 changed.extend(&self.subscribers[index].addresses);
+                roster.summaries[index] = Summary::of(&subscriber);
                 roster.subscribers[index] = Arc::new(subscriber);
             }
             None => drop(roster.push(subscriber)),
         }
-        let all = roster.subscribers.iter().enumerate();
-        roster.owners = owners::updated(&self.owners, &changed, all, |it| clash = Some(it));
+        let near = roster.near(&changed);
+        roster.owners = owners::updated(&self.owners, &changed, near, |it| clash = Some(it));
         clash.map_or(Ok(roster), Err)
     }
 
@@ -182,9 +203,10 @@ impl Roster {
     pub fn without(&self, index: usize) -> Self {
         let mut roster = self.displacing(Some(index));
         let gone = roster.subscribers.remove(index);
+        roster.summaries.remove(index);
         roster.by_name.remove(&gone.id);
         roster.by_name.values_mut().for_each(|other| *other -= usize::from(*other > index));
-        let others = self.subscribers.iter().enumerate().filter(|(other, _)| *other != index);
+        let others = self.near(&gone.addresses).filter(|(other, _)| *other != index);
         roster.owners = owners::updated(&self.owners, &gone.addresses, others, drop);
         owners::close_gap(&mut roster.owners, index);
         roster
@@ -197,6 +219,13 @@ impl Roster {
         Self { owners: owners::of_all(&roster.subscribers, drop), ..roster }
     }
 
+    /// All that have an address in `nets`, and some more.
+    fn near(&self, nets: &[Net]) -> impl Iterator<Item = (usize, &Arc<Subscriber>)> {
+        let hull = Hull::of(nets);
+        let all = self.subscribers.iter().enumerate().zip(&self.summaries);
+        all.filter(move |(_, summary)| summary.hull.meets(&hull)).map(|(it, _)| it)
+    }
+
     /// A copy with no `owners`, in which the subscriber at `index` is about to give way.
     fn displacing(&self, index: Option<usize>) -> Self {
         let leaving = index.map(|index| &self.subscribers[index]);
@@ -204,6 +233,7 @@ impl Roster {
         Self {
             tables: self.tables.clone(),
             subscribers: self.subscribers.clone(),
+            summaries: self.summaries.clone(),
             services: self.services.clone(),
             rows_delay: self.rows_delay,
             owners: Owners::default(),

@@ -39,7 +39,7 @@ impl Tree {
             tree.enter(policy, &rule.config, sides, 1);
         }
         let mut users = vec![0; policy.roster.services.len()];
-        policy.roster.subscribers.iter().filter_map(|it| it.service).for_each(|it| users[it] += 1);
+        policy.roster.summaries.iter().filter_map(|it| it.service).for_each(|it| users[it] += 1);
         for (index, exception) in &policy.exceptions {
             policy.roster.subscribers[*index].service.inspect(|it| users[*it] -= 1);
             tree.enter(policy, &exception.service.config, [true; 2], 1);
