@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 use super::{
+    body::malformed,
     changes::Peer,
     reply::{self, Reply},
     wire::{BanBody, BanQuery, UnbanBody},
@@ -34,10 +35,9 @@ async fn in_turn<T: Send + 'static>(
     .await?
 }
 
+/// A list of bans may be larger than [`super::body::parse`] lets fields be.
 fn parse<T: DeserializeOwned>(body: &[u8], peer: &Peer) -> anyhow::Result<T> {
-    let body = serde_json::from_slice(body).map_err(|error| {
-        Problems::of(format!("the body is not the JSON that this route takes: {error}"))
-    })?;
+    let body = serde_json::from_slice(body).map_err(malformed)?;
     peer.caller.ensure_waiting()?;
     Ok(body)
 }

@@ -28,11 +28,12 @@ struct Texts<'a> {
     files: Option<&'a RawValue>,
 }
 
+pub fn malformed(error: serde_json::Error) -> Problems {
+    Problems::of(format!("the body is not the JSON that this route takes: {error}"))
+}
+
 /// Whatever the content type says: curl's default is not JSON.
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problems> {
-    let malformed = |error: serde_json::Error| {
-        Problems::of(format!("the body is not the JSON that this route takes: {error}"))
-    };
     let Texts { text, files } = serde_json::from_slice(body).map_err(malformed)?;
     let text = text.filter(|text| text.get().starts_with('"'));
     let bytes_of_texts: usize = text.iter().chain(&files).map(|raw| raw.get().len()).sum();

@@ -14,7 +14,10 @@ use crate::{
     api::{client::Request, history::ShowQuery},
     policy::{
         diff::plain,
-        syntax::quantity::{Time, Unit},
+        syntax::{
+            problems::first_few,
+            quantity::{Time, Unit},
+        },
     },
     report::{
         pools::Speed,
@@ -73,14 +76,10 @@ fn describe(overview: &Overview) -> String {
 
 fn heading(Overview { name, kind, circuit, addresses, plan, .. }: &Overview) -> String {
     let circuit = circuit.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
-    let mut shown = Vec::from_iter(addresses.iter().take(MOST_ADDRESSES).cloned());
-    if addresses.len() > MOST_ADDRESSES {
-        shown.push(format!("and {} more", addresses.len() - MOST_ADDRESSES));
-    }
-    let plan = Vec::from_iter(plan.iter().map(|(key, value)| format!("{key} {}", plain(value))));
-    let details =
-        [("addresses", shown), ("plan", plan)].into_iter().filter(|(_, it)| !it.is_empty());
-    let details = details.map(|(what, items)| format!("{what}: {}", items.join(", ")));
+    let addresses = first_few(addresses, MOST_ADDRESSES, String::clone);
+    let plan = first_few(plan, usize::MAX, |(key, value)| format!("{key} {}", plain(value)));
+    let details = [("addresses", addresses), ("plan", plan)].into_iter();
+    let details = details.filter_map(|(what, items)| Some(format!("{what}: {}", items?)));
     lines([format!("{} `{name}`{circuit}", kind.name())].into_iter().chain(details))
 }
 

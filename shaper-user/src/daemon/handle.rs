@@ -179,7 +179,7 @@ impl Handle {
     }
 
     pub fn attacks(&self) -> MutexGuard<'_, Tracker> {
-        self.attacks.lock().expect("following attacks does not panic")
+        super::lock(&self.attacks)
     }
 
     pub fn announce(&self, event: Event) {

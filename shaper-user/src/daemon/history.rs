@@ -10,7 +10,7 @@ mod tests;
 use std::{
     collections::BTreeMap,
     path::Path,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -22,7 +22,7 @@ use tracing::{error, info};
 
 pub use self::meter::Predecessor;
 use self::meter::{Meter, read_counters};
-use super::books::NotSaved;
+use super::{books::NotSaved, lock};
 use crate::{
     datapath::{Witness, view::View},
     host,
@@ -174,8 +174,4 @@ impl History {
         let saved_at = if save_error.is_none() { Some(at) } else { status.saved_at };
         *status = HistoryStatus { save_error, saved_at };
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("keeping the history does not panic")
 }

@@ -19,7 +19,7 @@ mod watcher;
 use std::{
     net::TcpListener,
     os::unix::net::UnixListener,
-    sync::{Arc, mpsc},
+    sync::{Arc, Mutex, MutexGuard, mpsc},
     thread,
 };
 
@@ -155,4 +155,8 @@ pub fn remove(run_dir: &RunDir) -> Result<()> {
     PolicyStore::new(run_dir.path()).remove()?;
     leftovers::remove(run_dir.path())?;
     Departures::remove(run_dir.path())
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("the daemon's threads do not panic")
 }

@@ -23,7 +23,7 @@ use shaper_common::{
 };
 use tracing::{error, info, warn};
 
-use super::books::NotSaved;
+use super::{books::NotSaved, lock};
 use crate::{
     datapath::{
         Witness,
@@ -240,8 +240,4 @@ impl QuotaSync {
     fn mirror(&self) -> MutexGuard<'_, Mirror> {
         lock(&self.mirror)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("keeping quotas does not panic")
 }

@@ -144,9 +144,8 @@ impl BanList {
         ended
     }
 
-    /// Reads what each has dropped, and gives those whose count has changed.
-    pub fn read_counts(&mut self) -> Result<Vec<Prefix>> {
-        let mut changed = Vec::new();
+    /// Reads what each has dropped, and notes those whose count has changed as unsaved.
+    pub fn read_counts(&mut self) -> Result<()> {
         for origin in Origin::ALL {
             for (prefix, BanReading { dropped, .. }) in self.tables.all(origin)? {
                 if let Some(ban) = self
@@ -155,11 +154,11 @@ impl BanList {
                     .filter(|it| it.origin == origin && it.dropped != dropped)
                 {
                     ban.dropped = dropped;
-                    changed.push(prefix);
+                    self.unsaved.insert(prefix);
                 }
             }
         }
-        Ok(changed)
+        Ok(())
     }
 
     /// The bans that cover a prefix, the narrowest first, with their present counts.

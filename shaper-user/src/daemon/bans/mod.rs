@@ -25,6 +25,7 @@ use self::list::BanList;
 use super::{
     NotSaved,
     handle::{Events, Handle},
+    lock,
 };
 use crate::{
     datapath::view::{View, moment},
@@ -175,8 +176,7 @@ impl Bans {
         let bans = match around.map(prefix_of) {
             Some(prefix) => Vec::from_iter(list.covering(prefix).chain(list.inside(prefix))),
             None => {
-                let changed = list.read_counts()?;
-                list.unsaved.extend(changed);
+                list.read_counts()?;
                 list.bans.iter().map(|(prefix, ban)| (*prefix, ban.clone())).collect()
             }
         };
@@ -211,8 +211,7 @@ impl Bans {
     /// Saves all, with what each has dropped.
     pub(super) fn save_all(&self, policy: &Policy) -> Result<()> {
         let mut list = self.catch_up(policy)?;
-        let changed = list.read_counts()?;
-        list.unsaved.extend(changed);
+        list.read_counts()?;
         drop(list);
         self.save()
     }
@@ -302,8 +301,4 @@ fn prefixes_of(nets: &[Net]) -> Result<Vec<Prefix>, Problems> {
     }
     let mut seen = HashSet::default();
     Ok(nets.iter().copied().map(prefix_of).filter(|prefix| seen.insert(*prefix)).collect())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("keeping bans does not panic")
 }

@@ -19,7 +19,7 @@ use crate::policy::{
     },
     syntax::{
         fields::Fields,
-        problems::{Fault, Place, Problems, suggest},
+        problems::{Fault, Place, Problems, first_few, suggest},
         values::{FileName, List, Name, Net, Value, check_name},
     },
 };
@@ -219,13 +219,8 @@ impl Policy {
             (lost, "added subscribers are in no file, and go"),
             (back, "removed subscribers are still in a file, and come back"),
         ] {
-            let mut shown =
-                Vec::from_iter(names.iter().take(MOST_NAMED).map(|it| format!("`{it}`")));
-            if let Some(more @ 1..) = names.len().checked_sub(MOST_NAMED) {
-                shown.push(format!("and {more} more"));
-            }
-            if !names.is_empty() {
-                problems.warn(Place::NOWHERE, format!("these {fate}: {}", shown.join(", ")));
+            if let Some(names) = first_few(names, MOST_NAMED, |it| format!("`{it}`")) {
+                problems.warn(Place::NOWHERE, format!("these {fate}: {names}"));
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::policy::{
     model::{conditions::Conditions, rule::Rule},
     syntax::{
         fields::Fields,
-        problems::{Place, Problems},
+        problems::{Place, Problems, first_few},
         values::Action,
     },
 };
@@ -69,13 +69,8 @@ pub fn warn_of_rivals(rules: &[Arc<Rule>], index: usize, problems: &mut Problems
     }
 }
 
-fn listed<'a>(mut rules: impl Iterator<Item = &'a Arc<Rule>>) -> Option<String> {
-    let named = rules.by_ref().take(MOST_NAMED);
-    let mut names = Vec::from_iter(named.map(|it| format!("`{}` ({})", it.name, it.config.action)));
-    if let more @ 1.. = rules.count() {
-        names.push(format!("and {more} more"));
-    }
-    (!names.is_empty()).then(|| names.join(", "))
+fn listed<'a>(rules: impl Iterator<Item = &'a Arc<Rule>>) -> Option<String> {
+    first_few(rules, MOST_NAMED, |it| format!("`{}` ({})", it.name, it.config.action))
 }
 
 /// One that only observes would, ahead of a limit, let its packets off that limit.

@@ -211,3 +211,17 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
 
 /// Why a field cannot stay as it is.
 pub type Fault = (&'static str, String);
+
+/// Names the first `most` of some items, and counts the rest. `None` if there are none.
+pub fn first_few<T>(
+    items: impl IntoIterator<Item = T>,
+    most: usize,
+    name: impl Fn(T) -> String,
+) -> Option<String> {
+    let mut items = items.into_iter().fuse();
+    let mut names = Vec::from_iter(items.by_ref().take(most).map(name));
+    if let more @ 1.. = items.count() {
+        names.push(format!("and {more} more"));
+    }
+    (!names.is_empty()).then(|| names.join(", "))
+}
