@@ -16,6 +16,7 @@ use crate::{
             fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
             files::{Files, Missing},
             problems::Problems,
+            tunnel::{self, Tunnel},
             values::{Action, Direction, List, Per, Shape, Switch},
         },
     },
@@ -182,6 +183,20 @@ fn for_a_link(
         fair: Some(Switch(true)),
         ..Fields::default()
     }))
+}
+
+#[derive(Args)]
+pub struct TunnelFlags {
+    /// Match the packets inside these tunnels: vxlan, geneve, gre, ipip, gtp; another port as in vxlan:8472
+    #[arg(long, value_name = "KINDS", value_delimiter = ',', conflicts_with = "config")]
+    tunnels: Vec<Tunnel>,
+}
+
+impl TunnelFlags {
+    pub fn list(&self) -> Result<Vec<Tunnel>, Problems> {
+        tunnel::check_ports(&self.tunnels).map_err(Problems::of)?;
+        Ok(self.tunnels.clone())
+    }
 }
 
 /// The keys that only pools have.

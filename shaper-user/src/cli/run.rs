@@ -10,7 +10,7 @@ use nix::unistd::User;
 use serde_json::{Value as Json, json};
 
 use super::{
-    flags::{RuleFlags, policy_from, refuse_beside_config},
+    flags::{RuleFlags, TunnelFlags, policy_from, refuse_beside_config},
     global::Global,
     output::say,
     total::TotalFlags,
@@ -62,6 +62,8 @@ pub struct Run {
     #[arg(long)]
     replace_qdisc: bool,
     #[command(flatten)]
+    tunnels: TunnelFlags,
+    #[command(flatten)]
     rule: RuleFlags,
     #[command(flatten)]
     total: TotalFlags,
@@ -104,11 +106,12 @@ impl Run {
             metrics: self.metrics,
             ..defaults
         };
-        let hook = self.hook.unwrap_or(Hook::Auto);
+        let (hook, tunnels) = (self.hook.unwrap_or(Hook::Auto), self.tunnels.list()?);
         let interfaces = self.interfaces.iter().map(|name| Interface {
             name: name.clone(),
             hook,
             replace_qdisc: self.replace_qdisc,
+            tunnels: tunnels.clone(),
         });
         let policy =
             self.rule.policy(&self.total, interfaces.collect(), settings, host::lack_of_fq)?;

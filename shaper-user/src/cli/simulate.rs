@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
     Global, attacks, ban,
-    flags::{RuleFlags, policy_from, refuse_beside_config},
+    flags::{RuleFlags, TunnelFlags, policy_from, refuse_beside_config},
     flows,
     output::{Table, say},
     stats,
@@ -17,7 +17,7 @@ use crate::{
     policy::{
         Interface,
         model::settings::Settings,
-        syntax::values::{Glob, Hook, Net},
+        syntax::values::{Glob, Net},
     },
     simulate::{Flaws, Report, Simulation, offline_view, peek_start},
     text::{counted, grouped},
@@ -40,6 +40,8 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 10)]
     top: usize,
     #[command(flatten)]
+    tunnels: TunnelFlags,
+    #[command(flatten)]
     rule: RuleFlags,
     #[command(flatten)]
     total: TotalFlags,
@@ -53,7 +55,10 @@ impl Arguments {
                 .and_then(|()| policy_from(file))?,
             None => self.rule.policy(
                 &self.total,
-                vec![Interface { name: Glob("*".into()), hook: Hook::Auto, replace_qdisc: false }],
+                vec![Interface {
+                    tunnels: self.tunnels.list()?,
+                    ..Interface::named(Glob("*".into()))
+                }],
                 Settings::default(),
                 || None,
             )?,

@@ -7,7 +7,8 @@ use serde_json::{Value as Json, json};
 
 use super::{
     model::{
-        policy::{Interface, Policy},
+        interface::Interface,
+        policy::Policy,
         subscribers::{Roster, Subscriber, SubscriberFile},
     },
     syntax::{fields::Fields, values::Net},
@@ -215,14 +216,8 @@ impl fmt::Display for Difference {
         match self {
             Self::Setting(key) => key.fmt(f),
             Self::Interfaces { old, new } => {
-                let shown = |Interface { name, hook, replace_qdisc }: &Interface| {
-                    format!(
-                        "{name} ({hook}{})",
-                        if *replace_qdisc { ", replace_qdisc" } else { "" }
-                    )
-                };
-                let [old, new] =
-                    [old, new].map(|it| Vec::from_iter(it.iter().map(shown)).join(", "));
+                let [old, new] = [old, new]
+                    .map(|it| Vec::from_iter(it.iter().map(Interface::to_string)).join(", "));
                 write!(f, "interfaces: {old} → {new}")
             }
             Self::RuleAdded { name, ahead_of: Some(next) } => {

@@ -13,5 +13,8 @@ pub mod tests;
 
 pub use self::{
     check::document::Source,
-    model::policy::{Interface, Policy, PolicyEntry},
+    model::{
+        interface::Interface,
+        policy::{Policy, PolicyEntry},
+    },
 };

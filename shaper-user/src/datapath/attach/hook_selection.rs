@@ -75,11 +75,7 @@ mod tests {
 
     /// For the first device, under a policy that lists `names`.
     fn objection(first: Device, others: &[Device], names: &[&str]) -> Option<String> {
-        let entry = |name: &&str| Interface {
-            name: Glob((*name).into()),
-            hook: Hook::Auto,
-            replace_qdisc: false,
-        };
+        let entry = |name: &&str| Interface::named(Glob((*name).into()));
         let policy = Policy { interfaces: names.iter().map(entry).collect(), ..Policy::default() };
         let topology = Topology::new([&[first], others].concat());
         let coverage = Coverage::new(&policy, &topology);

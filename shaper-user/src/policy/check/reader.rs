@@ -13,19 +13,19 @@ use super::{
 use crate::policy::{
     model::{
         fleet::Fleet,
+        interface::Interface,
         limits::{MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS},
-        policy::{Interface, Policy},
+        policy::Policy,
         rule::{ListSource, Rule},
         settings::Settings,
     },
     syntax::{
-        fields::is_on,
         files::Missing,
         lists::Ambiguity,
         problems::{Place, Problems},
         section::Section,
         sections::{Kind, Sections},
-        values::{Glob, Hook},
+        values::Glob,
     },
 };
 
@@ -166,11 +166,7 @@ impl<'a> Reader<'a> {
     }
 
     fn interface(&mut self, section: &Section) {
-        section.allow_only(&["name", "hook", "replace_qdisc"], &mut self.problems);
-        let hook = section.get("hook", &mut self.problems).unwrap_or(Hook::Auto);
-        let Some(name) = section.require::<Glob>("name", &mut self.problems) else { return };
-        let replace_qdisc = is_on(section.get("replace_qdisc", &mut self.problems));
-        self.policy.interfaces.push(Interface { name, hook, replace_qdisc });
+        self.policy.interfaces.extend(Interface::read(section, &mut self.problems));
     }
 
     fn rule(&mut self, section: &Section, places: &Places) {

@@ -5,6 +5,7 @@ pub mod ban;
 pub mod calendar;
 pub mod conditions;
 pub mod fleet;
+pub mod interface;
 pub mod limits;
 pub mod nodes;
 pub mod owners;

@@ -8,6 +8,7 @@ use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
 use super::{
     action::ActionConfig,
     fleet::Fleet,
+    interface::Interface,
     nodes::NodeKeys,
     pool::Pool,
     rule::Rule,
@@ -19,7 +20,7 @@ use crate::policy::syntax::{
     files::Files,
     lists::Lists,
     problems::{Problems, suggest},
-    values::{Direction, Glob, Hook, Per},
+    values::{Direction, Per},
 };
 
 /// A policy with no errors. Cloning it copies no rule and no subscriber.
@@ -39,15 +40,6 @@ pub struct Policy {
     pub exceptions: BTreeMap<usize, Arc<Exception>>,
     pub files: Files,
     pub lists: Lists,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-pub struct Interface {
-    pub name: Glob,
-    pub hook: Hook,
-    /// `delay` may replace a qdisc that somebody has configured.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub replace_qdisc: bool,
 }
 
 /// Fields of one subscriber that differ from its row, or from the defaults if it has none.

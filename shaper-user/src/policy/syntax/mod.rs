@@ -16,4 +16,5 @@ pub mod quota;
 pub mod ranges;
 pub mod section;
 pub mod sections;
+pub mod tunnel;
 pub mod values;

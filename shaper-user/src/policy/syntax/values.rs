@@ -321,6 +321,7 @@ words! {
         Proto = "proto", Vlan = "vlan", Interface = "interface"
     }
     Hook { Auto = "auto", Xdp = "xdp", XdpGeneric = "xdp-generic", Tc = "tc" }
+    TunnelKind { Vxlan = "vxlan", Geneve = "geneve", Gre = "gre", Ipip = "ipip", Gtp = "gtp" }
     WhenFull { Pass = "pass", Drop = "drop" }
     OnExit { Detach = "detach", Keep = "keep" }
 }
