@@ -85,13 +85,16 @@ fn tag(hash: u64) -> u64 {
     (hash | 1) << 42
 }
 
-impl SourceSet {
+/// The words that a source may take. One set alone would by chance have no room for some clients,
+/// even in a table that is mostly empty.
+pub struct SetPair<'a>(pub [&'a SourceSet; 2]);
+
+impl SetPair<'_> {
     /// Notes a packet, and gives its source's rank. Of two CPUs that write one word, one is ignored.
     #[inline(always)]
     pub fn visit(&self, hash: u64, ports: u64, is_flooded: bool, now: Ticks) -> Rank {
-        let step = now >> STEP_SHIFT;
-        let (mut victim, mut victims_word, mut longest) = (0, 0, 0);
-        for (way, word) in self.0.iter().enumerate() {
+        let (step, [first, second]) = (now >> STEP_SHIFT, self.0);
+        for word in first.0.iter().chain(&second.0) {
             let seen = Record(word.get());
             if seen.0 & TAG == tag(hash) {
                 let next = seen.after_visit(hash, step, ports, is_flooded);
@@ -100,16 +103,31 @@ impl SourceSet {
                 }
                 return next.rank();
             }
+        }
+        let record = Record::new(hash, step, ports, (!is_flooded).into(), 0);
+        if !first.admit(record, step) {
+            second.admit(record, step);
+        }
+        Rank::Stranger
+    }
+}
+
+impl SourceSet {
+    /// Takes the word that has been free the longest, and tells whether there was one.
+    #[inline(always)]
+    fn admit(&self, record: Record, step: u64) -> bool {
+        let (mut victim, mut victims_word, mut longest) = (0, 0, 0);
+        for (way, word) in self.0.iter().enumerate() {
+            let seen = Record(word.get());
             let overdue = seen.overdue(step);
             if overdue > longest {
                 (victim, victims_word, longest) = (way, seen.0, overdue);
             }
         }
         if longest > 0 {
-            let record = Record::new(hash, step, ports, (!is_flooded).into(), 0);
             self.0[victim % self.0.len()].replace(victims_word, record.0);
         }
-        Rank::Stranger
+        longest > 0
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{
         key::{Field, Mask, scramble},
         state::PoolState,
     },
+    limiter::seniority::SetPair,
     machine::Machine,
 };
 
@@ -51,7 +52,8 @@ impl Stage for Defence {
         let (pool, key) = (machine.pool_state(level.slot)?, &job.packet.key);
         let hash = policy.header()?.secret.hash(key, &SOURCE, level.slot.into());
         let ports = scramble(key.get(Field::SPORT) << 17 | key.get(Field::DPORT));
-        let sources = machine.sources(Tag(hash).set_among(stages.source_sets))?;
+        let set = Tag(hash).set_among(stages.source_sets);
+        let sources = SetPair([machine.sources(set)?, machine.sources(set ^ 1)?]);
         let rank = sources.visit(hash, ports, pool.flood.is_flooded(now), now);
 
         let rate = level.limits.rate.with_overhead(stages.overhead);
