@@ -112,6 +112,26 @@ impl Bucket {
         }
     }
 
+    /// For the daemon, as `outgoing` limits end that have been in force `since` then. A bucket that
+    /// has met no packet under them would seem to have leaked at its older rate all that time. Where
+    /// that is faster, this puts the difference back.
+    ///
+    /// The daemon may be interrupted anywhere, so this is one write, and never lowers the level.
+    pub fn catch_up(&self, outgoing: Revision, since: Ticks, now: Ticks) {
+        let (empty_at, stamp) = (self.empty_at.get(), Stamp(self.stamp.get()));
+        let (own, since) = (stamp.revision(), superseded_at(empty_at, stamp, since, now));
+        let keeps_no_share = Revision(own.0 | outgoing.0).has(Revision::OBSERVED)
+            || Revision(own.0 & outgoing.0).has(Revision::QUEUE);
+        if keeps_no_share || own.capacity() >= outgoing.capacity() {
+            return;
+        }
+        let leaked = u128::from(now - since) * u128::from(own.capacity());
+        let leaked = (leaked / u128::from(outgoing.capacity())) as Ticks;
+        if let level @ 1.. = empty_at.saturating_sub(since + leaked) {
+            self.empty_at.replace(empty_at, now + level);
+        }
+    }
+
     /// If the slot has just changed hands, the cost of our packet may be hours to its new owner.
     #[inline(always)]
     pub fn verify_owner(&self, tag: u64) {
@@ -169,9 +189,7 @@ impl Bucket {
 #[inline(always)]
 fn rescaled(empty_at: Ticks, stamp: Stamp, limits: &Limits, since: Ticks, now: Ticks) -> Ticks {
     let (old, new) = (stamp.revision().capacity(), limits.revision.capacity());
-    // It may have been charged later than that: a spent quota changes the limits of one key.
-    let last_cost = stamp.cost_rounded_down() + (1 << Stamp::COST_SHIFT);
-    let since = since.max(empty_at.saturating_sub(old + old / 1024 + last_cost)).min(now);
+    let since = superseded_at(empty_at, stamp, since, now);
     let level = empty_at.saturating_sub(since);
     if level == 0 {
         return empty_at;
@@ -179,6 +197,15 @@ fn rescaled(empty_at: Ticks, stamp: Stamp, limits: &Limits, since: Ticks, now: T
     // What the last packet overfilled it by is still owed, but is no more than a frame.
     let excess = scale(level.saturating_sub(old), new, old).min(limits.rate.cost_of_a_frame());
     since + if level >= old { limits.rate.capacity + excess } else { scale(level, new, old) }
+}
+
+/// When the limits of its stamp ceased to hold for a bucket. That is `since`, unless it has been
+/// charged later: a spent quota changes the limits of one key.
+#[inline(always)]
+fn superseded_at(empty_at: Ticks, stamp: Stamp, since: Ticks, now: Ticks) -> Ticks {
+    let capacity = stamp.revision().capacity();
+    let last_cost = stamp.cost_rounded_down() + (1 << Stamp::COST_SHIFT);
+    since.max(empty_at.saturating_sub(capacity + capacity / 1024 + last_cost)).min(now)
 }
 
 /// `value * times / over`, to one part in a million of `times`, for a `value` below 4096 times `over`.

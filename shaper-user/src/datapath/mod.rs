@@ -218,7 +218,7 @@ impl Datapath {
             prepared => prepared,
         };
         let published = prepared.and_then(|()| {
-            view.note_revisions(now());
+            view.note_revisions(self.programs.now()?);
             self.buffers.publish(view.compiled())
         });
         if published.is_ok() {

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Map, MapData, MapType, RingBuf},
+    maps::{Array, Map, MapData, MapType, RingBuf},
     programs::{ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
@@ -19,12 +19,13 @@ use shaper_common::abi::{
         CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES,
         MAX_POOL_PAGES,
     },
+    time::{TICKS_PER_NS, Ticks},
 };
 use tokio::io::{Interest, unix::AsyncFd};
 use tracing::debug;
 
 use super::pinned::{Pinned, Shape, duplicate};
-use crate::policy::compile::Dimensions;
+use crate::{datapath::clock, policy::compile::Dimensions};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/shaper.o");
 
@@ -41,6 +42,7 @@ pub struct Programs {
     object: Ebpf,
     /// Whether to hand out the programs that have the optional stages.
     pub staged: bool,
+    has_test_clock: bool,
     pub diagnostics: Option<Diagnostics>,
 }
 
@@ -68,11 +70,20 @@ impl Programs {
             .load(OBJECT)
             .context("the kernel refused shaper's maps; try a smaller max_flows")?;
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
-        let mut programs = Self { object, staged: false, diagnostics };
+        let mut programs =
+            Self { object, staged: false, has_test_clock: options.test_clock, diagnostics };
         for (map, name, _) in &lasting {
             pinned.keep(name, &programs.share_map(map)?)?;
         }
         Ok(programs)
+    }
+
+    /// By the programs' clock.
+    pub fn now(&mut self) -> Result<Ticks> {
+        if !self.has_test_clock {
+            return Ok(clock::now());
+        }
+        Ok(Array::<_, u64>::try_from(self.map("CLOCK_NS")?)?.get(&0, 0)? * TICKS_PER_NS)
     }
 
     /// The map stays with the object too, since programs that are loaded later refer to it.

@@ -158,6 +158,22 @@ fn a_changed_rule_stays_as_full_as_it_was_and_leaks_at_its_new_rate() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_slow_rate_holds_for_a_bucket_that_meets_no_packet_under_it() {
+    for (per, last_rate) in [("all", "100pps"), ("flow", "100pps"), ("src", "50pps")] {
+        let mut rig =
+            Rig::rule(Engine::Tc, &format!("per = '{per}'; rate = '100pps'; capacity = 10"));
+        assert_eq!(rig.offer(&Frame::default(), 20, 0), 10);
+        // Two packets leak at the first of these, and one and a half at the second.
+        for rate in ["2pps", "90/min", last_rate] {
+            rig.set("a", json!({"rate": rate}));
+            rig.ns += if rate == last_rate { 0 } else { SECOND };
+        }
+        assert_eq!(rig.offer(&Frame::default(), 20, 0), 4, "{per}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn retuning_twenty_times_a_second_grants_no_burst() {
     let rates = [json!({"rate": "990kbit"}), json!({"rate": "1010kbit"})];
     let capacities = [json!({"capacity": "15kB"}), json!({"capacity": "1MB"})];

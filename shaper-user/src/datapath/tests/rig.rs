@@ -16,9 +16,9 @@ use shaper_lab::frame::Frame;
 use crate::{
     datapath::{
         Datapath, OnFailure, Options,
-        bpf::interfaces,
+        bpf::{interfaces, programs::Programs},
         memory::region::Words,
-        view::{View, machines::InProcess, moment, now},
+        view::{View, machines::InProcess, moment},
     },
     policy::{Policy, compile::Interfaces, tests::policy},
     report::stats::{Counters, Stats},
@@ -53,7 +53,12 @@ fn interface_names() -> Vec<(u32, String)> {
     vec![(INTERFACE, "eth0".into())]
 }
 
-fn enforce(datapath: &mut Datapath, policy: Policy) -> Arc<View> {
+fn set_clock(programs: &mut Programs, ns: u64) {
+    Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, ns, 0).unwrap();
+}
+
+fn enforce(datapath: &mut Datapath, policy: Policy, ns: u64) -> Arc<View> {
+    set_clock(&mut datapath.programs, ns);
     datapath.programs.staged = false;
     datapath.choose_programs(&policy);
     let view = datapath
@@ -107,7 +112,7 @@ impl Rig {
             spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
         interfaces::introduce(&mut datapath.programs, &interface_names()).unwrap();
         datapath.allocator.keep_only(&Policy::default(), &datapath.maps.memory);
-        let view = enforce(&mut datapath, policy);
+        let view = enforce(&mut datapath, policy, 0);
         let memory = &view.memory;
         clear(memory.flows.iter().filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0)));
         clear(
@@ -150,15 +155,9 @@ impl Rig {
 
     /// Changes fields of a rule, live. Only the kernel has changes.
     pub fn set(&mut self, name: &str, fields: serde_json::Value) {
-        let (patch, before) = (serde_json::from_value(fields).unwrap(), now());
+        let patch = serde_json::from_value(fields).unwrap();
         let (policy, _) = self.view.policy.set(name, &patch, &Default::default()).unwrap();
-        self.view = enforce(self.datapath.as_mut().unwrap(), policy);
-        // The daemon has noted the time of the change by the real clock.
-        let (rules, pools) = (self.view.memory.rules.iter(), self.view.memory.pools.iter());
-        let times = rules
-            .map(|it| &it.ownership.revised_at)
-            .chain(pools.map(|it| &it.ownership.revised_at));
-        times.filter(|time| time.get() >= before).for_each(|time| time.set(self.ns * TICKS_PER_NS));
+        self.view = enforce(self.datapath.as_mut().unwrap(), policy, self.ns);
     }
 
     pub fn passes(&mut self, frame: &[u8]) -> bool {
@@ -182,7 +181,7 @@ impl Rig {
             }
             return ruling.passes();
         };
-        Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, self.ns, 0).unwrap();
+        set_clock(programs, self.ns);
         self.sent.resize(frame.len(), 0);
         let options = TestRunOptions {
             data_in: Some(frame),

@@ -2,6 +2,7 @@
 
 pub mod count;
 pub mod machines;
+mod revisions;
 pub mod usage;
 mod whole;
 

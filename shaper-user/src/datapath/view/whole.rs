@@ -9,7 +9,7 @@ use shaper_common::abi::{
     counters::HostCounter,
     flows::Tag,
     id::Id,
-    state::{Cause, Ownership, PoolState, RuleState, Signal},
+    state::{Cause, PoolState, RuleState, Signal},
     time::{TICKS_PER_SECOND, Ticks},
 };
 
@@ -75,27 +75,6 @@ impl View {
 
     pub fn header(&self) -> &Header {
         bytemuck::cast_ref(&self.compiled()[0])
-    }
-
-    /// Notes the time beside all limits that are new, so that buckets know since when they have
-    /// been leaking at those.
-    pub fn note_revisions(&self, now: Ticks) {
-        let note = |ownership: &Ownership, limits: &Limits| {
-            if ownership.revision.get() != u64::from(limits.revision.0) {
-                ownership.revised_at.set(now);
-                ownership.revision.set(limits.revision.0.into());
-            }
-        };
-        let (header, compiled) = (self.header(), self.compiled());
-        for entry in self.compiled_entries() {
-            for side in 0..2 {
-                let action = header.actions.get(&compiled, entry.action + side as u32);
-                action.inspect(|it| note(&self.state(entry, side).ownership, &it.limits));
-            }
-        }
-        for (pool, limits) in self.compiled.pool_limits.iter().enumerate() {
-            (0..2).for_each(|side| note(&self.pool_state(pool, side).ownership, &limits[side]));
-        }
     }
 
     /// The rules in order and then the subscribers, each as the kernel knows it.
