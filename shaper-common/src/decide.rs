@@ -2,11 +2,12 @@
 
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Header},
+        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header},
         counters::{Counter, HostCounter, Verdict},
+        key::Field,
         time::Ticks,
     },
-    classify::Side,
+    classify::{Hook, Side},
     parse::Packet,
     stages::{
         Phase::{Ask, Charge, Refused},
@@ -98,9 +99,27 @@ pub fn refused(runner: &impl Runner, job: &mut Job) {
 
 /// Decides about the job's packet, charges it and counts it. `None` lets it pass: there is no policy.
 #[inline(always)]
-pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
-    let packet = &mut job.packet;
+pub fn decide<H: Hook>(runner: &impl Runner, hook: H, job: &mut Job) -> Option<Ruling> {
     let generation = runner.generation()?;
+    if !H::HAS_METADATA {
+        return rule(runner, hook, generation, job);
+    }
+    hook.open_tunnel(generation, job);
+    // Its rule may put a tunnel's id or a cgroup there.
+    let interface = job.packet.key.get(Field::INTERFACE);
+    let ruling = rule(runner, hook, generation, job);
+    job.packet.key.replace(Field::INTERFACE, interface);
+    ruling
+}
+
+#[inline(always)]
+fn rule<H: Hook>(
+    runner: &impl Runner,
+    hook: H,
+    generation: Generation,
+    job: &mut Job,
+) -> Option<Ruling> {
+    let packet = &mut job.packet;
     let policy = runner.policy(generation);
     let header = policy.header()?;
     if packet.notes != 0 {
@@ -115,9 +134,16 @@ pub fn decide(runner: &impl Runner, job: &mut Job) -> Option<Ruling> {
             runner.complete_fragment(generation, packet);
         }
     }
-    let search = || runner.search(generation, &packet.key);
-    let side = Side::of(runner, &policy, header, &packet.key, search).unwrap_or(Side::NONE);
-    if Bans::concern(runner, side, packet) {
+    if H::HAS_METADATA {
+        hook.read_socket(generation, job);
+    }
+    let (key, metadata) = (&job.packet.key, H::HAS_METADATA.then_some(&job.metadata));
+    let search = || runner.search(generation, key, metadata);
+    let side = Side::of(runner, &policy, header, (key, metadata), search).unwrap_or(Side::NONE);
+    if H::HAS_METADATA {
+        job.metadata.complete(&mut job.packet.key, side.action);
+    }
+    if Bans::concern(runner, side, &job.packet) {
         runner.ask::<Bans>(job);
         if job.verdict == Verdict::Banned {
             return Some(Ruling { verdict: Verdict::Banned, ..Ruling::default() });

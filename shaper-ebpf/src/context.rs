@@ -62,9 +62,7 @@ extern "C" fn shaper_parse_tc(skb: *mut __sk_buff, packet: *mut Packet, egress: 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn shaper_parse_buffers(context: *mut xdp_md, packet: *mut Packet) -> u32 {
-    // SAFETY: the pointer is the program's context.
-    let len = unsafe { bpf_xdp_get_buff_len(context) } as u32;
-    let envelope = Envelope { len, ..Xdp(context).envelope() };
+    let envelope = Xdp(context).whole_envelope();
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_mut() };
     packet.map(|packet| packet.read(&Paged(Xdp(context)), &envelope)).is_some().into()
@@ -126,7 +124,7 @@ impl Bytes for Glance {
     }
 }
 
-struct Paged<C>(C);
+pub struct Paged<C>(pub C);
 
 impl<C: Context> Bytes for Paged<C> {
     #[inline(always)]
@@ -150,6 +148,15 @@ macro_rules! field {
 
 #[derive(Clone, Copy)]
 pub struct Xdp(pub *mut xdp_md);
+
+impl Xdp {
+    /// With the length of all buffers.
+    #[inline(always)]
+    pub fn whole_envelope(self) -> Envelope {
+        // SAFETY: the pointer is the program's context.
+        Envelope { len: unsafe { bpf_xdp_get_buff_len(self.0) } as u32, ..self.envelope() }
+    }
+}
 
 impl Context for Xdp {
     #[inline(always)]
@@ -236,10 +243,21 @@ impl Context for Tc {
 
 #[cfg(not(feature = "baselines"))]
 impl Tc {
-    /// Parses the headers, and makes an aggregate count as its segments.
     #[inline(always)]
-    pub fn read(self, packet: &mut Packet) {
-        self.headers(packet);
+    pub fn firewall_mark(self) -> u32 {
+        field!(self.skb, mark)
+    }
+
+    /// Its MAC address is not this device's.
+    #[inline(always)]
+    pub fn is_for_another_host(self) -> bool {
+        const PACKET_OTHERHOST: u32 = 3;
+        field!(self.skb, pkt_type) == PACKET_OTHERHOST
+    }
+
+    /// Makes an aggregate count as its segments.
+    #[inline(always)]
+    pub fn split(self, packet: &mut Packet) {
         let segment_size = field!(self.skb, gso_size);
         if segment_size != 0 {
             packet.split(&self.envelope(), segment_size, field!(self.skb, gso_segs));

@@ -18,6 +18,8 @@ mod diagnostics;
 #[cfg(not(feature = "baselines"))]
 mod kernel;
 #[cfg(not(feature = "baselines"))]
+mod metadata;
+#[cfg(not(feature = "baselines"))]
 mod notices;
 #[cfg(not(feature = "baselines"))]
 mod programs;
@@ -25,6 +27,8 @@ mod programs;
 mod records;
 #[cfg(not(feature = "baselines"))]
 mod runner;
+#[cfg(not(feature = "baselines"))]
+mod socket;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

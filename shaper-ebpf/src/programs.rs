@@ -1,5 +1,5 @@
-//! The entry points. They differ in how they read a frame and spell a verdict, and each comes with
-//! and without the optional stages, so that a policy that needs none pays for none.
+//! The entry points. They differ in how they read a frame and spell a verdict. Each comes plain, with
+//! the optional stages, and with those and metadata, so that a policy pays only for what it needs.
 
 use aya_ebpf::{
     bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action},
@@ -8,6 +8,7 @@ use aya_ebpf::{
 };
 use shaper_common::{
     abi::time::TICKS_PER_NS,
+    classify::Hook,
     decide::{Ruling, decide},
     stages::job::Job,
 };
@@ -17,27 +18,33 @@ use crate::{
     context::{Context, Tc, Xdp},
     diagnostics,
     kernel::Kernel,
+    metadata::Headers,
     runner,
 };
 
 #[xdp(frags)]
 pub fn shaper_xdp(context: XdpContext) -> u32 {
-    xdp::<false>(&context)
+    xdp::<false>(&context, Headers)
 }
 
 #[xdp(frags)]
 pub fn staged_xdp(context: XdpContext) -> u32 {
-    xdp::<true>(&context)
+    xdp::<true>(&context, Headers)
+}
+
+#[xdp(frags)]
+pub fn full_xdp(context: XdpContext) -> u32 {
+    xdp::<true>(&context, Xdp(context.ctx))
 }
 
 #[inline(always)]
-fn xdp<const STAGES: bool>(context: &XdpContext) -> u32 {
+fn xdp<const STAGES: bool>(context: &XdpContext, hook: impl Hook) -> u32 {
     // SAFETY: this is the only call.
     let (context, Some(job)) = (Xdp(context.ctx), unsafe { runner::job() }) else {
         return xdp_action::XDP_PASS;
     };
     context.headers(&mut job.packet);
-    let ruling = rule::<STAGES>(job);
+    let ruling = rule::<STAGES>(hook, job);
     if STAGES && ruling.mark {
         context.mark(&job.packet);
     }
@@ -45,24 +52,30 @@ fn xdp<const STAGES: bool>(context: &XdpContext) -> u32 {
 }
 
 macro_rules! classifiers {
-    ($($plain:ident, $staged:ident: egress $egress:literal, bare $bare:literal;)*) => {$(
+    ($($plain:ident, $staged:ident, $full:ident: egress $egress:literal, bare $bare:literal;)*) => {$(
         #[classifier]
         pub fn $plain(context: TcContext) -> i32 {
-            tc::<false>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare })
+            tc::<false, _>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare }, Headers)
         }
 
         #[classifier]
         pub fn $staged(context: TcContext) -> i32 {
-            tc::<true>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare })
+            tc::<true, _>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare }, Headers)
+        }
+
+        #[classifier]
+        pub fn $full(context: TcContext) -> i32 {
+            let context = Tc { skb: context.skb.skb, egress: $egress, bare: $bare };
+            tc::<true, _>(context, context)
         }
     )*};
 }
 
 classifiers! {
-    shaper_in, staged_in: egress false, bare false;
-    shaper_out, staged_out: egress true, bare false;
-    shaper_in_bare, staged_in_bare: egress false, bare true;
-    shaper_out_bare, staged_out_bare: egress true, bare true;
+    shaper_in, staged_in, full_in: egress false, bare false;
+    shaper_out, staged_out, full_out: egress true, bare false;
+    shaper_in_bare, staged_in_bare, full_in_bare: egress false, bare true;
+    shaper_out_bare, staged_out_bare, full_out_bare: egress true, bare true;
 }
 
 /// The condition of the last filter on ingress, whose action takes delayed packets to the IFB.
@@ -73,12 +86,15 @@ pub fn shaper_divert(context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn tc<const STAGES: bool>(context: Tc) -> i32 {
+fn tc<const STAGES: bool, H: Hook>(context: Tc, hook: H) -> i32 {
     // SAFETY: this is the only call.
     let Some(job) = (unsafe { runner::job() }) else { return TC_ACT_UNSPEC };
-    context.read(&mut job.packet);
+    context.headers(&mut job.packet);
+    if !H::HAS_METADATA {
+        context.split(&mut job.packet);
+    }
     job.packet.receipt = context.receipt();
-    let ruling = rule::<STAGES>(job);
+    let ruling = rule::<STAGES>(hook, job);
     if !ruling.passes() {
         return TC_ACT_SHOT;
     }
@@ -96,8 +112,8 @@ fn tc<const STAGES: bool>(context: Tc) -> i32 {
 }
 
 #[inline(always)]
-fn rule<const STAGES: bool>(job: &mut Job) -> Ruling {
-    let ruling = decide(&Kernel::<STAGES>, job).unwrap_or_default();
+fn rule<const STAGES: bool>(hook: impl Hook, job: &mut Job) -> Ruling {
+    let ruling = decide(&Kernel::<STAGES>, hook, job).unwrap_or_default();
     diagnostics::report(&job.packet, ruling.passes());
     ruling
 }

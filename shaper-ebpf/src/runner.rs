@@ -4,13 +4,15 @@
 //! it assumes that pointers may be null, and wants a number back. The job lies in a map, so the stack
 //! holds the entry point and one of these, however many stages there are.
 
+use core::ptr;
+
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shaper_common::{
     abi::{
         compiled_policy::{CompiledPolicy, Generation},
         key::Key,
     },
-    classify::{self, Match},
+    classify::{self, Match, Metadata},
     decide,
     machine::Machine,
     parse::Packet,
@@ -36,7 +38,16 @@ type Words = [u64; size_of::<Job>() / 8];
 
 /// A job as the verifier sees it.
 #[repr(C)]
-struct RawJob(Words);
+pub struct RawJob(Words);
+
+/// # Safety
+/// `job` must be the argument of a global function, of which the verifier has proved that it is
+/// null or points to the job.
+#[inline(always)]
+pub unsafe fn job_at<'a>(job: *mut RawJob) -> Option<&'a mut Job> {
+    // SAFETY: the caller vouches for it.
+    unsafe { job.cast::<Job>().as_mut() }
+}
 
 /// A program is never interrupted by another on its CPU: both hooks run with softirqs off.
 #[btf_map]
@@ -55,8 +66,8 @@ macro_rules! global {
         #[unsafe(no_mangle)]
         #[inline(never)]
         extern "C" fn $function(job: *mut RawJob) -> u32 {
-            // SAFETY: the verifier has proved that it is null or points to the job.
-            let Some(job) = (unsafe { job.cast::<Job>().as_mut() }) else { return 0 };
+            // SAFETY: this is a global function.
+            let Some(job) = (unsafe { job_at(job) }) else { return 0 };
             $step(&Kernel::<$all>, job);
             1
         }
@@ -115,8 +126,8 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     }
 
     #[inline(always)]
-    fn search(&self, generation: Generation, key: &Key) -> Match {
-        Match(shaper_search(generation.0, key))
+    fn search(&self, generation: Generation, key: &Key, metadata: Option<&Metadata>) -> Match {
+        Match(shaper_search(generation.0, key, metadata.map_or(ptr::null(), ptr::from_ref)))
     }
 
     #[inline(always)]
@@ -127,11 +138,12 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_search(generation: u64, key: *const Key) -> u32 {
+extern "C" fn shaper_search(generation: u64, key: *const Key, metadata: *const Metadata) -> u32 {
     let policy = Kernel::<true>.policy(Generation(generation));
-    // SAFETY: the verifier has proved that it is null or points to a key.
-    match (policy.header(), unsafe { key.as_ref() }) {
-        (Some(header), Some(key)) => classify::search::<Kernel>(policy, header, key).0,
+    // SAFETY: the verifier has proved that each is null or points to what its type says.
+    let (key, metadata) = unsafe { (key.as_ref(), metadata.as_ref()) };
+    match (policy.header(), key) {
+        (Some(header), Some(key)) => classify::search::<Kernel>(policy, header, key, metadata).0,
         _ => Match::NOTHING.0,
     }
 }

@@ -1,6 +1,10 @@
 //! Builds frames from descriptions.
 
+mod tunnel;
+
 use std::net::IpAddr;
+
+pub use self::tunnel::Tunnel;
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;

@@ -126,6 +126,14 @@ impl Header {
     pub const STAGED: u32 = 1;
     /// A packet may cross several of the interfaces on its way in or out.
     pub const STACKED_INTERFACES: u32 = 1 << 1;
+    /// It needs the programs that read [`Metadata`](crate::classify::Metadata). The rest say which.
+    pub const METADATA: u32 = 1 << 2;
+    pub const TUNNELS: u32 = 1 << 3;
+    pub const MARKS: u32 = 1 << 4;
+    pub const CGROUPS_IN: u32 = 1 << 5;
+    pub const CGROUPS_OUT: u32 = 1 << 6;
+    /// A condition looks at the tunnel's id.
+    pub const TESTS_VNI: u32 = 1 << 7;
 }
 
 /// A rule or a subscriber.
@@ -181,6 +189,9 @@ impl CompiledAction {
     pub const DEFENDED: u32 = 1 << 14;
     /// It bans sources that it drops too often.
     pub const BANS: u32 = 1 << 15;
+    /// Its keys have a tunnel's id, or a cgroup, in place of an interface.
+    pub const PER_VNI: u32 = 1 << 16;
+    pub const PER_CGROUP: u32 = 1 << 17;
 
     /// Whether it has any of `flags`.
     #[inline(always)]
@@ -278,7 +289,8 @@ pub struct Axis {
     pub values: Slice<u32>,
     /// Zero where the policy does not ask.
     pub steps: u32,
-    pub reserved: u32,
+    /// On an axis of marks: the bits that it goes by.
+    pub mask: u32,
 }
 
 /// The order of [`Header::axes`]. An address has an axis for each [`family`](super::key::family).
@@ -297,13 +309,36 @@ pub mod axis {
         Field::INTERFACE,
         Field::TRAITS,
     ];
+    pub const VNI: u32 = FIRST_FIELD + FIELDS.len() as u32;
+    pub const CGROUP: u32 = VNI + 1;
+    /// The marks that fit a mask are no range, so each mask has an axis.
+    pub const FIRST_MARK: u32 = CGROUP + 1;
+    pub const MARK_MASKS: u32 = 4;
     /// The axes before this one lead to rows.
-    pub const OF_RULES: u32 = FIRST_FIELD + FIELDS.len() as u32;
+    pub const OF_RULES: u32 = FIRST_MARK + MARK_MASKS;
     /// From an address to its subscriber: the entry, below the number of the subscriber's file.
     pub const OWNER: u32 = OF_RULES;
     pub const OWNER_FILE_SHIFT: u32 = 24;
     /// From an interface to a bit for each file of subscribers that applies on it.
     pub const FILES: u32 = OWNER + 3;
+    /// From the id of a cgroup that matters to the policy, to the id of its path.
+    pub const CGROUP_NAMES: u32 = FILES + 1;
+    /// From an interface, above a [`tunnel_point`], to a kind of [`tunnel`](super::tunnel).
+    pub const TUNNELS: u32 = CGROUP_NAMES + 1;
+    pub const COUNT: u32 = TUNNELS + 1;
+
+    /// Of a protocol and a destination port, as a key holds them.
+    pub const fn tunnel_point(proto: u64, dport: u64) -> u64 {
+        proto << 32 | dport
+    }
+}
+
+pub mod tunnel {
+    pub const VXLAN: u32 = 0;
+    pub const GENEVE: u32 = 1;
+    pub const GRE: u32 = 2;
+    pub const IPIP: u32 = 3;
+    pub const GTP: u32 = 4;
 }
 
 /// A bit for each of 512 terms.

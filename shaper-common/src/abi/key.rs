@@ -35,7 +35,10 @@ impl Field {
     pub const FAMILY: Self = Self::new(0, 56, 2);
     /// Any of [`traits`].
     pub const TRAITS: Self = Self::new(0, 58, 3);
-    /// The interface's index in a packet, and the id of its name in a flow's key.
+    /// In a flow's key only: [`Self::INTERFACE`] holds a tunnel's id.
+    pub const HAS_VNI: Self = Self::new(0, 61, 1);
+    /// The interface's index in a packet. A flow's key has the id of its name instead, or that of a
+    /// cgroup's path or of a tunnel, as its rule asks.
     pub const INTERFACE: Self = Self::new(1, 0, 32);
     pub const DSCP: Self = Self::new(1, 32, 7);
     /// In the flow table only: some bits of the id of the flow's rule.

@@ -69,7 +69,7 @@ fn records() -> Vec<String> {
         Stages { paths membership depth overhead flags then quota ban source_sets reserved }
         Level { limits band membership overcommit slot shed_above priority flags class reserved }
         Membership { unit_at_minimum window weight }
-        Axis { starts values steps reserved }
+        Axis { starts values steps mask }
         FloodState { flooded_until excess reserve sample_one_in offered reserved signatures }
         Signature { until sizes returning mask value }
         Sample { key about taken_at }
@@ -91,10 +91,10 @@ fn numbers() -> Vec<String> {
         Stamp { LIMITED COST_SHIFT }
         Usage { SPENT IN_PACKETS OBSERVED FLAG_BITS COUNT_BITS }
         QuotaSet { ENTERING }
-        Header { STAGED STACKED_INTERFACES }
+        Header { STAGED STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER DEEP DELAY ECN EARLY_DROP QUOTA FAIR
-            NAMES_TRANSPORT POOL PASS DEFENDED BANS
+            NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
         Level { FAIR QUEUE DEFENDED }
@@ -105,7 +105,8 @@ fn numbers() -> Vec<String> {
         defence { SOURCE_SETS_PER_PAGE MAX_SOURCE_PAGES }
         family { UNKNOWN V4 V6 }
         traits { OPENING_SYN LATER_FRAGMENT EGRESS }
-        axis { SRC DST FIRST_FIELD OWNER OWNER_FILE_SHIFT FILES }
+        axis { SRC DST FIRST_FIELD VNI CGROUP FIRST_MARK OWNER OWNER_FILE_SHIFT FILES CGROUP_NAMES TUNNELS }
+        tunnel { VXLAN GENEVE GRE IPIP GTP }
         compiled_policy { BLOCKS_PER_PAGE MAX_POLICY_PAGES TERMS_PER_CHUNK NONE }
         counters { COUNTERS_PER_LINE MAX_PLANES }
         flows { WAYS }
@@ -138,7 +139,7 @@ fn values() -> Vec<String> {
         [size_of::<CounterLine>(), size_of::<NodeSet>(), size_of::<Block>()],
         [Counter::WOULD_DROP.0, Counter::UNTRACKED.0, Counter::MARKED.0],
         axis::FIELDS.map(bits),
-        [Field::FAMILY, Field::OWNER].map(bits),
+        [Field::FAMILY, Field::OWNER, Field::HAS_VNI].map(bits),
         [Id::of_rule("a").0, Id::of_subscriber("a").0, Id::of_pool("a").0],
         [v4, v6].map(|key| secret.hash(&key, &Mask::FLOW, 7)),
         (Tag::new(6, true).0, tag.set_among(1000), tag.way(0)),

@@ -12,6 +12,7 @@
 
 use core::hint::black_box;
 
+use super::metadata::Metadata;
 use crate::abi::{
     compiled_policy::{Chunk, CompiledPolicy, Header, NONE, TERMS_PER_CHUNK, axis},
     key::{Field, Key},
@@ -75,13 +76,19 @@ impl MatchCache<'_> {
 
 /// Packets with the same question get the same answer, under one policy.
 #[inline(always)]
-pub fn question(header: &Header, key: &Key) -> u64 {
-    header.secret.hash(key, &header.tested, header.cache_salt)
+pub fn question(header: &Header, key: &Key, metadata: Option<&Metadata>) -> u64 {
+    let digest = metadata.map_or(0, |metadata| metadata.digest(header));
+    header.secret.hash(key, &header.tested, header.cache_salt ^ digest)
 }
 
 #[inline(always)]
-pub fn search<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Key) -> Match {
-    match first_rule::<M>(policy, header, key) {
+pub fn search<M: Machine>(
+    policy: impl CompiledPolicy,
+    header: &Header,
+    key: &Key,
+    metadata: Option<&Metadata>,
+) -> Match {
+    match first_rule::<M>(policy, header, key, metadata) {
         NONE if header.subscribers == 0 => Match::NOTHING,
         NONE => subscriber::<M>(policy, header, key),
         entry => Match::new(entry, key.is_egress()),
@@ -89,15 +96,30 @@ pub fn search<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Ke
 }
 
 #[inline(always)]
-fn first_rule<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Key) -> u32 {
+fn first_rule<M: Machine>(
+    policy: impl CompiledPolicy,
+    header: &Header,
+    key: &Key,
+    metadata: Option<&Metadata>,
+) -> u32 {
+    const OF_KEY: usize = 2 + axis::FIELDS.len();
+    const OF_METADATA: usize = (axis::OF_RULES - axis::VNI) as usize;
+
     let family = key.get(Field::FAMILY) as u32;
     // Hidden from the optimiser, which would hold each row twice on a stack of 512 bytes.
-    let mut rows = [NONE; 2 + axis::FIELDS.len()];
+    let mut rows = [NONE; OF_KEY + OF_METADATA];
     let (rows, key) = black_box((&mut rows, key));
     rows[0] = value::<M>(policy, header, axis::SRC + family, key.src[0], key.src[1]);
     rows[1] = value::<M>(policy, header, axis::DST + family, key.dst[0], key.dst[1]);
     for ((row, field), axis) in rows[2..].iter_mut().zip(axis::FIELDS).zip(axis::FIRST_FIELD..) {
         *row = value::<M>(policy, header, axis, 0, key.get(field));
+    }
+    // Also in a program that reads none, which may meet such a policy just before it is detached.
+    if header.flags & Header::METADATA != 0 {
+        for (row, axis) in rows[OF_KEY..].iter_mut().zip(axis::VNI..) {
+            let point = metadata.map_or(0, |it| it.point_on(policy, header, axis));
+            *row = value::<M>(policy, header, axis, 0, point);
+        }
     }
 
     let mut term = NONE;
@@ -154,7 +176,7 @@ fn subscriber<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Ke
 
 /// The value of an axis at a point, by binary search.
 #[inline(never)]
-fn value<M: Machine>(
+pub(super) fn value<M: Machine>(
     policy: impl CompiledPolicy,
     header: &Header,
     axis: u32,

@@ -2,7 +2,10 @@
 
 use bytemuck::zeroed;
 
-use super::search::{Match, MatchCache, question};
+use super::{
+    metadata::Metadata,
+    search::{Match, MatchCache, question},
+};
 use crate::{
     abi::{
         compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Header},
@@ -40,7 +43,7 @@ impl<'a> Side<'a> {
         machine: &impl Machine,
         policy: &'a impl CompiledPolicy,
         header: &'a Header,
-        key: &Key,
+        (key, metadata): (&Key, Option<&Metadata>),
         search: impl FnOnce() -> Match,
     ) -> Option<Self> {
         let index = usize::from(key.is_egress());
@@ -52,7 +55,7 @@ impl<'a> Side<'a> {
                 &header.catch_all_actions[index],
             ));
         }
-        let question = question(header, key);
+        let question = question(header, key, metadata);
         let found = MatchCache(machine.match_cache(question)?).recall(question, search);
         if found == Match::NOTHING {
             return None;
@@ -96,7 +99,9 @@ impl<'a> Side<'a> {
     #[inline(always)]
     pub fn flow_of(&self, machine: &impl Machine, packet: &Key) -> Key {
         let mut key = *packet;
-        if self.action.scope.keeps(Field::INTERFACE) {
+        if self.action.scope.keeps(Field::INTERFACE)
+            && !self.action.has(CompiledAction::PER_VNI | CompiledAction::PER_CGROUP)
+        {
             let id = machine.interface_id(key.get(Field::INTERFACE) as u32);
             key.replace(Field::INTERFACE, id.into());
         }

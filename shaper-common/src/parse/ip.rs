@@ -8,10 +8,13 @@ use crate::abi::key::{Field, family, traits};
 
 pub mod protocol {
     pub const HOP_BY_HOP: u8 = 0;
+    pub const IPV4: u8 = 4;
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
+    pub const IPV6: u8 = 41;
     pub const ROUTING: u8 = 43;
     pub const FRAGMENT: u8 = 44;
+    pub const GRE: u8 = 47;
     pub const AUTHENTICATION: u8 = 51;
     pub const ICMPV6: u8 = 58;
     pub const DESTINATION_OPTIONS: u8 = 60;
@@ -48,6 +51,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     #[inline(always)]
     fn note_fragment(&mut self, datagram: u32) {
         self.packet.datagram = datagram;
+        self.packet.place_datagram(self.envelope.interface);
         self.note(Packet::FRAGMENT);
     }
 

@@ -17,6 +17,8 @@ pub mod ether_type {
     pub const PPPOE_SESSION: u16 = 0x8864;
     pub const MPLS: u16 = 0x8847;
     pub const MPLS_MULTICAST: u16 = 0x8848;
+    /// A whole Ethernet frame, in a tunnel.
+    pub const ETHERNET: u16 = 0x6558;
     /// A reserved one, which here stands for a frame that may hold IP where the parser cannot follow.
     pub const UNREADABLE: u16 = 0xffff;
 }
@@ -42,7 +44,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         let mut next = match self.envelope.bare {
             Some(ether_type) => ether_type,
             None => {
-                self.packet.headers = MAC_ADDRESSES_LEN;
+                self.packet.headers += MAC_ADDRESSES_LEN;
                 u16::from_be(self.take()?)
             }
         };
@@ -112,18 +114,23 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         }
     }
 
-    /// MPLS does not say what it carries. Like Linux, this goes by the version of an IP header.
     #[inline(always)]
     fn labels(&mut self) -> Option<u16> {
         for _ in 0..MAX_LABELS {
             if self.take::<Label>()?.class_and_bottom & 1 != 0 {
-                return match self.peek::<u8>()? >> 4 {
-                    4 => Some(IPV4),
-                    6 => Some(IPV6),
-                    _ => None,
-                };
+                return self.ip_by_version();
             }
         }
         Some(UNREADABLE)
+    }
+
+    /// MPLS and GTP do not say what they carry. Like Linux, this goes by the version of an IP header.
+    #[inline(always)]
+    pub fn ip_by_version(&mut self) -> Option<u16> {
+        match self.peek::<u8>()? >> 4 {
+            4 => Some(IPV4),
+            6 => Some(IPV6),
+            _ => None,
+        }
     }
 }

@@ -18,6 +18,7 @@ mod ip;
 mod link;
 mod packet;
 mod transport;
+mod tunnel;
 mod upkeep;
 
 pub use bytemuck::Pod as Plain;
@@ -28,6 +29,7 @@ pub use self::{
     ip::protocol,
     link::ether_type,
     packet::{Envelope, Packet},
+    tunnel::Vni,
 };
 use crate::abi::key::{Field, traits};
 
@@ -42,7 +44,12 @@ impl Packet {
     /// Parses in place. On BPF a packet that is returned takes its room on the stack twice.
     #[inline(always)]
     pub fn read(&mut self, frame: &(impl Bytes + ?Sized), envelope: &Envelope) {
-        *self = Self { bytes: envelope.len, segments: 1, ..Self::default() };
+        self.read_from(0, frame, envelope);
+    }
+
+    #[inline(always)]
+    fn read_from(&mut self, start: u32, frame: &(impl Bytes + ?Sized), envelope: &Envelope) {
+        *self = Self { bytes: envelope.len, segments: 1, headers: start, ..Self::default() };
         self.key.mark(Field::INTERFACE, envelope.interface.into());
         if envelope.egress {
             self.key.mark(Field::TRAITS, traits::EGRESS);

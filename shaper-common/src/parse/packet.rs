@@ -35,7 +35,7 @@ pub struct Packet {
     pub ecn: u8,
     /// Where the IP header starts.
     pub ip_offset: u16,
-    /// Of a fragment: the id of its datagram.
+    /// Of a fragment: the id of its datagram, mixed with those of its interface and its tunnel.
     pub datagram: u32,
     /// Of a link's upkeep: some bits of the sender's MAC address.
     pub sender: u16,
@@ -63,6 +63,13 @@ impl Packet {
     #[inline(always)]
     pub fn is_markable(&self) -> bool {
         self.ecn != 0 && !self.is(Self::EXEMPT | Self::MALFORMED)
+    }
+
+    /// Tells a datagram from those with its addresses and its id in another place.
+    #[inline(always)]
+    pub(super) fn place_datagram(&mut self, place: u32) {
+        const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+        self.datagram = self.datagram.wrapping_mul(GOLDEN_RATIO) ^ place;
     }
 
     /// That of one segment.

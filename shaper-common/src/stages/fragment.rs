@@ -22,8 +22,6 @@ use crate::{
     parse::Packet,
 };
 
-const DATAGRAM: Mask = Mask::ADDRESSES.and(Field::INTERFACE);
-
 /// From the top: bits of the rule's id, how many more fragments may follow, the verdict, and the
 /// fields of the key that only a first fragment has. With [`Fate::PENDING`] for a verdict, those
 /// fields count the bytes that have gone ahead unpaid.
@@ -77,7 +75,8 @@ impl<'a> Datagram<'a> {
     #[inline(always)]
     fn of(machine: &'a impl Machine, generation: Generation, packet: &Packet) -> Option<Self> {
         let salt = u64::from(packet.datagram) << 8 | packet.key.get(Field::TRAITS) & traits::EGRESS;
-        let hash = machine.policy(generation).header()?.secret.hash(&packet.key, &DATAGRAM, salt);
+        let hash =
+            machine.policy(generation).header()?.secret.hash(&packet.key, &Mask::ADDRESSES, salt);
         Some(Self { slot: machine.fragments(hash as u32 % FRAGMENT_SLOTS)?, hash })
     }
 

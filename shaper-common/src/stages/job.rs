@@ -12,7 +12,7 @@ use crate::{
         counters::Verdict,
         time::Ticks,
     },
-    classify::Side,
+    classify::{Metadata, Side},
     limiter::fair::{Pressure, Terms},
     machine::Machine,
     parse::Packet,
@@ -48,6 +48,8 @@ pub struct Job {
     pub newcomer: Newcomer,
     /// The ban that has refused it, or that it has earned.
     pub banned: Prefix,
+    /// Only a [`Hook`](crate::classify::Hook) that has any fills this in.
+    pub metadata: Metadata,
 }
 
 /// A defended pool that does not know the packet's source well, and what the packet costs there.

@@ -6,7 +6,7 @@ use crate::{
         compiled_policy::{CompiledPolicy, Generation},
         key::Key,
     },
-    classify::{self, Match},
+    classify::{self, Match, Metadata},
     machine::Machine,
     parse::Packet,
 };
@@ -92,11 +92,11 @@ pub trait Runner: Machine + Sized {
     fn refused(&self, job: &mut Job);
 
     #[inline(always)]
-    fn search(&self, generation: Generation, key: &Key) -> Match {
+    fn search(&self, generation: Generation, key: &Key, metadata: Option<&Metadata>) -> Match {
         let policy = self.policy(generation);
-        policy
-            .header()
-            .map_or(Match::NOTHING, |header| classify::search::<Self>(policy, header, key))
+        policy.header().map_or(Match::NOTHING, |header| {
+            classify::search::<Self>(policy, header, key, metadata)
+        })
     }
 
     fn complete_fragment(&self, generation: Generation, packet: &mut Packet);

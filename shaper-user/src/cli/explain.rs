@@ -14,7 +14,10 @@ use crate::{
     api::client::Request,
     policy::{
         model::calendar::Moment,
-        syntax::values::{Direction, Dscp, Proto},
+        syntax::{
+            meta::{self, CgroupPath, Unit},
+            values::{Direction, Dscp, Proto},
+        },
     },
     report::{
         explain::{Explanation, Question},
@@ -70,6 +73,18 @@ struct PacketFlags {
     /// The length of the frame [default: 1514]
     #[arg(long, value_name = "BYTES")]
     size: Option<u16>,
+    /// The id of its tunnel; the other flags then describe the inner packet
+    #[arg(long, value_name = "ID")]
+    vni: Option<u32>,
+    /// Its firewall mark [default: 0]
+    #[arg(long, value_parser = |text: &str| meta::number(text).ok_or("write one like 7 or 0x100"))]
+    mark: Option<u32>,
+    /// The cgroup of its socket
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<CgroupPath>,
+    /// The systemd unit of its socket
+    #[arg(long, conflicts_with = "cgroup")]
+    unit: Option<Unit>,
 }
 
 impl Arguments {
@@ -87,6 +102,10 @@ impl Arguments {
             interface,
             direction,
             size,
+            vni,
+            mark,
+            cgroup,
+            unit,
         } = self.packet;
         let question = Question {
             src,
@@ -101,6 +120,10 @@ impl Arguments {
             interface,
             direction,
             size,
+            vni,
+            mark,
+            cgroup,
+            unit,
         };
         let explanation = match self.config {
             Some(file) => {

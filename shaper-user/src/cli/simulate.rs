@@ -16,7 +16,7 @@ use super::{
 use crate::{
     policy::{
         Interface,
-        model::settings::Settings,
+        model::{rule::Rule, settings::Settings},
         syntax::values::{Glob, Net},
     },
     simulate::{Flaws, Report, Simulation, offline_view, peek_start},
@@ -66,6 +66,12 @@ impl Arguments {
         let of_the_flags = policy.rules.first().filter(|_| self.config.is_none());
         let named = of_the_flags.and_then(|rule| rule.fields.interface.as_ref()?.0.first());
         let on = self.on.or(named.map(Glob::example));
+        let needs_host = |rule: &&Arc<Rule>| rule.reads_cgroups() || rule.fields.mark.is_some();
+        for Rule { name, .. } in policy.rules.iter().filter(needs_host).map(Arc::as_ref) {
+            say(format!(
+                "warning: a capture has no cgroups and no marks, which rule `{name}` asks for"
+            ));
+        }
         let failure = || format!("cannot read {}", self.capture.display());
         let file = File::open(&self.capture).with_context(failure)?;
         let style = ProgressStyle::with_template(

@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod bpf;
+mod cgroups;
 mod clock;
 pub mod memory;
 mod migration;
@@ -12,10 +13,7 @@ pub mod view;
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use shaper_common::abi::{
-    compiled_policy::{CompiledAction, Header},
-    quota::SLOTS,
-};
+use shaper_common::abi::quota::SLOTS;
 use tracing::{error, warn};
 
 pub use self::{
@@ -28,6 +26,7 @@ use self::{
         interfaces, maps::Maps, notices::Notices, pinned::Pinned, pins::Pins,
         policy_buffers::PolicyBuffers, programs::Programs,
     },
+    cgroups::{Cgroups, Found},
     memory::slot_allocator::SlotAllocator,
     migration::Migration,
     view::{View, moment, now},
@@ -36,7 +35,7 @@ use crate::{
     host,
     policy::{
         Policy,
-        compile::{Compiler, Dimensions, Interfaces},
+        compile::{Compiler, Dimensions, Host},
     },
     text::counted,
 };
@@ -52,6 +51,7 @@ pub trait Witness: Send + Sync {
 
 pub struct Datapath {
     pub wiring: Wiring,
+    pub cgroups: Cgroups,
     pub witness: Option<Arc<dyn Witness>>,
     programs: Programs,
     maps: Maps,
@@ -87,9 +87,10 @@ impl Datapath {
         let maps =
             Maps::new(&mut programs, dimensions, &pinned, in_force.map(|it| it.quota_order))?;
         // Our programs go in while the last daemon's policy is still in force.
-        programs.staged = in_force.is_some_and(|header| header.flags & Header::STAGED != 0);
+        programs.provide(in_force.map_or(0, |header| header.flags))?;
         Ok(Self {
             wiring: Wiring::open(run_dir, pins)?,
+            cgroups: Cgroups::default(),
             witness: None,
             allocator: SlotAllocator::read(&maps.memory, dimensions),
             compiler: Compiler::new(dimensions, maps.secret),
@@ -135,7 +136,7 @@ impl Datapath {
             migration.finish(view, &self.pinned)?;
         }
         self.allocator.keep_only(&view.policy, &self.maps.memory);
-        interfaces::keep_only(&mut self.programs, &view.interfaces.names)?;
+        interfaces::keep_only(&mut self.programs, &view.host.interfaces)?;
         self.maps.drop_outgrown(view.header().quota_order)
     }
 
@@ -152,38 +153,48 @@ impl Datapath {
 
     /// What is pinned, as seen under a policy, which is not put in force.
     pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
-        self.stage(policy, Interfaces::default())
+        self.stage(policy, Host::default())
     }
 
     fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
-        let interfaces = Interfaces {
-            names: self.wiring.interfaces(policy),
-            are_stacked: !self.wiring.stacked(policy).is_empty(),
+        let Found { cgroups, warnings } = match self.cgroups.find(policy) {
+            Err(error) if on_failure == OnFailure::Report => {
+                Found { warnings: vec![format!("{error:#}")], ..Found::default() }
+            }
+            found => found?,
         };
-        let current = self.view.clone().filter(|view| view.interfaces == interfaces);
+        let host = Host {
+            interfaces: self.wiring.interfaces(policy),
+            are_stacked: !self.wiring.stacked(policy).is_empty(),
+            cgroups,
+        };
+        let current = self.view.clone().filter(|view| view.host == host);
         if current.is_none() {
-            interfaces::introduce(&mut self.programs, &interfaces.names)?;
+            interfaces::introduce(&mut self.programs, &host.interfaces)?;
         }
-        self.choose_programs(policy);
+        self.choose_programs(policy)?;
         let mut view = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
         // New maps must have a policy before a hook that is limiting gets a program that reads them.
         if self.migration.is_some() && view.is_none() {
             self.load_programs_in_use()?;
-            view = Some(self.publish(policy, interfaces.clone(), on_failure)?);
+            view = Some(self.publish(policy, host.clone(), on_failure)?);
             self.migration.iter().zip(&view).for_each(|(migration, view)| migration.catch_up(view));
         }
-        let attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
-        let view = view.map_or_else(|| self.publish(policy, interfaces, on_failure), Ok)?;
+        let mut attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
+        if let Some(first) = attachments.first_mut() {
+            first.warnings.extend(warnings);
+        }
+        let view = view.map_or_else(|| self.publish(policy, host, on_failure), Ok)?;
         (self.wiring.attachments, self.view) = (attachments, Some(view.clone()));
         Ok(view)
     }
 
-    /// Programs with stages run any policy, so they go in ahead of the first that needs them, and stay.
-    fn choose_programs(&mut self, policy: &Policy) {
-        if !self.programs.staged && policy.has(CompiledAction::STAGED) {
-            self.programs.staged = true;
+    /// Larger programs run any policy, so they go in ahead of the first that needs them, and stay.
+    fn choose_programs(&mut self, policy: &Policy) -> Result<()> {
+        if self.programs.provide(policy.needs())? {
             self.wiring.renew_programs();
         }
+        Ok(())
     }
 
     /// Verifying takes long and may fail, so it comes while the first release can still take over again.
@@ -200,10 +211,10 @@ impl Datapath {
     fn publish(
         &mut self,
         policy: &Arc<Policy>,
-        interfaces: Interfaces,
+        host: Host,
         on_failure: OnFailure,
     ) -> Result<Arc<View>> {
-        let view = Arc::new(self.stage(policy, interfaces)?);
+        let view = Arc::new(self.stage(policy, host)?);
         let outgrown = self.maps.outgrown_quotas.clone();
         let old_quotas = outgrown.as_ref().map_or(&[][..], |table| table);
         let carried = bytemuck::zeroed_vec(old_quotas.len() * SLOTS);
@@ -235,12 +246,12 @@ impl Datapath {
         published.map(|()| view)
     }
 
-    fn stage(&mut self, policy: &Arc<Policy>, interfaces: Interfaces) -> Result<View> {
+    fn stage(&mut self, policy: &Arc<Policy>, host: Host) -> Result<View> {
         let allotment = self.allocator.allot(policy);
         self.maps.grow_to(allotment.lengths)?;
         self.allocator.open(&allotment, &self.maps.memory);
         let memory = (self.maps.memory.clone(), allotment.slots);
-        let view = View::new(policy.clone(), interfaces, memory, &mut self.compiler, moment());
+        let view = View::new(policy.clone(), host, memory, &mut self.compiler, moment());
         self.migration.iter().for_each(|migration| migration.catch_up(&view));
         Ok(view)
     }

@@ -1,5 +1,7 @@
 //! What the datapath needs of the process and the kernel that it runs in.
 
+pub mod btf;
+pub mod cgroups;
 mod clock;
 pub mod folder;
 pub mod netlink;

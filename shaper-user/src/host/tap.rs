@@ -20,7 +20,7 @@ use nix::{
         time::TimeVal,
     },
 };
-use shaper_common::parse::{Envelope, Packet, ether_type};
+use shaper_common::parse::{Envelope, ether_type};
 
 const BUFFER_BYTES: usize = 8 << 20;
 const HEADER_BYTES: usize = 256;
@@ -52,8 +52,12 @@ impl Tap {
         Ok(Self(socket))
     }
 
-    /// Gives `None` once the time is up.
-    pub fn next(&self, until: Instant) -> Result<Option<Packet>> {
+    /// What `read` makes of the start of the next frame, or `None` once the time is up.
+    pub fn next<T>(
+        &self,
+        until: Instant,
+        read: impl FnOnce(&[u8], &Envelope) -> T,
+    ) -> Result<Option<T>> {
         let mut start = [0; HEADER_BYTES];
         while Instant::now() < until {
             let mut buffers = [IoSliceMut::new(&mut start)];
@@ -71,7 +75,7 @@ impl Tap {
                 bare: Some(u16::from_be(link.protocol())),
                 ..Envelope::default()
             };
-            return Ok(Some(Packet::parse(&start[..len.min(HEADER_BYTES)], &envelope)));
+            return Ok(Some(read(&start[..len.min(HEADER_BYTES)], &envelope)));
         }
         Ok(None)
     }

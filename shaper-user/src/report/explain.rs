@@ -11,7 +11,8 @@ use shaper_common::{
         key::{Field, Key, traits},
         time::TICKS_PER_SECOND,
     },
-    parse::{Packet, protocol},
+    classify::Metadata,
+    parse::{Packet, Vni, protocol},
 };
 
 use super::{
@@ -21,8 +22,10 @@ use super::{
 use crate::{
     datapath::view::{View, machines::InProcess},
     policy::{
+        compile::{Host, name_id},
         model::calendar::Moment,
         syntax::{
+            meta::{CgroupPath, Unit},
             problems::{Problems, suggest},
             ranges::{halves, locate},
             values::{Action, Direction, Dscp, Proto},
@@ -30,6 +33,8 @@ use crate::{
     },
 };
 use shaper_common::abi::id::Id;
+
+const CGROUP_ID: u32 = 1;
 
 /// A packet, as far as rules can tell it from others.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +54,10 @@ pub struct Question {
     pub interface: Option<String>,
     pub direction: Option<Direction>,
     pub size: Option<u16>,
+    pub vni: Option<u32>,
+    pub mark: Option<u32>,
+    pub cgroup: Option<CgroupPath>,
+    pub unit: Option<Unit>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -91,8 +100,15 @@ impl Question {
         view: &View,
         moment: Moment,
     ) -> Result<(Explanation, Option<Prefix>), Problems> {
-        let now = moment.ticks;
+        let (now, cgroup) = (moment.ticks, self.cgroup(view)?);
+        // The policy in force knows only the cgroups that exist, and not all of those.
+        let with_cgroup = cgroup.as_ref().map(|path| {
+            let cgroups = vec![(CGROUP_ID, path.clone())];
+            view.moved_to(Host { cgroups, ..view.host.clone() }, moment)
+        });
+        let view = with_cgroup.as_ref().unwrap_or(view);
         let interface = self.interface(view)?;
+        let metadata = self.metadata(view, interface.map(|it| &*it.1), cgroup.as_deref())?;
         let mut packet = self.packet(interface.map_or(0, |it| it.0))?;
         let mut explanation = Explanation {
             interface: interface.map(|it| it.1.clone()),
@@ -115,7 +131,7 @@ impl Question {
             ban: None,
         };
         let machine = InProcess::dry_run(view, now);
-        let ruling = machine.decide(&mut packet);
+        let ruling = machine.decide(&mut packet, &metadata);
         explanation.delay_seconds =
             ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
         explanation.reason =
@@ -128,8 +144,7 @@ impl Question {
         explanation.flood_rank = machine.last_job().flood_rank().map(|rank| rank_name(rank).into());
         explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
         let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
-        let found = machine.with_side(&packet.key, |side| {
-            let flow = side.flow_of(&machine, &packet.key);
+        let found = machine.with_side(&packet.key, &metadata, |side, flow| {
             (Id(side.entry.id), side.index as usize, flow, side.tag(view.header(), &flow))
         });
         let Some((id, index, flow, tag)) = found else { return Ok((explanation, banned)) };
@@ -164,10 +179,43 @@ impl Question {
     }
 
     fn interface<'a>(&self, view: &'a View) -> Result<Option<&'a (u32, String)>, Problems> {
-        let Some(name) = &self.interface else { return Ok(view.interfaces.names.first()) };
-        view.interfaces.names.iter().find(|it| it.1 == *name).map(Some).ok_or_else(|| {
-            let hint = suggest(name, view.interfaces.names.iter().map(|it| it.1.as_str()));
+        let Some(name) = &self.interface else { return Ok(view.host.interfaces.first()) };
+        view.host.interfaces.iter().find(|it| it.1 == *name).map(Some).ok_or_else(|| {
+            let hint = suggest(name, view.host.interfaces.iter().map(|it| it.1.as_str()));
             Problems::of(format!("no interface named `{name}` is limited; {hint}"))
+        })
+    }
+
+    fn cgroup(&self, view: &View) -> Result<Option<String>, Problems> {
+        Ok(match (&self.cgroup, &self.unit) {
+            (Some(_), Some(_)) => return Err(Problems::of("give a cgroup or a unit, not both")),
+            (None, Some(unit)) => {
+                let running = view.host.cgroups.iter().map(|it| &it.1).filter(|it| unit.owns(it));
+                Some(running.min().cloned().unwrap_or_else(|| unit.usual_cgroup().0))
+            }
+            (path, None) => path.clone().map(|path| path.0),
+        })
+    }
+
+    fn metadata(
+        &self,
+        view: &View,
+        interface: Option<&str>,
+        cgroup: Option<&str>,
+    ) -> Result<Metadata, Problems> {
+        let section = interface.and_then(|name| view.policy.interface(name));
+        if let Some(section) = section.filter(|it| self.vni.is_some() && it.tunnels.is_empty()) {
+            let name = &section.name;
+            return Err(Problems::of(format!(
+                "no packet has a vni, as interface `{name}` has no `tunnels`"
+            )));
+        }
+        Ok(Metadata {
+            vni: self.vni.map_or(Vni::NONE, Vni::new),
+            mark: self.mark.unwrap_or(0),
+            cgroup: cgroup.map_or(0, |_| CGROUP_ID),
+            cgroup_name: cgroup.map_or(0, name_id),
+            reserved: 0,
         })
     }
 

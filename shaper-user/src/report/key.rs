@@ -7,11 +7,13 @@ use serde_json::{Map, Value as Json};
 use shaper_common::abi::key::{Address, Field, Key};
 
 use crate::{
-    datapath::{memory::interface_ids::interface_id, view::View},
+    datapath::view::View,
     policy::{
         PolicyEntry,
+        compile::name_id,
         diff::plain,
         syntax::{
+            meta::CgroupPath,
             problems::Problems,
             ranges::{halves, locate, net_at},
             values::{Net, Per, Proto, items},
@@ -25,7 +27,7 @@ pub struct FlowKey(pub Map<String, Json>);
 
 impl FlowKey {
     pub fn new(view: &View, entry: PolicyEntry, key: &Key) -> Self {
-        let scope = &entry.config.scope;
+        let (scope, id) = (&entry.config.scope, key.get(Field::INTERFACE) as u32);
         let net = |address: Address| {
             let len = if key.is_v6() { scope.prefix6 } else { scope.prefix4 };
             Some(Net(net_at(key.get(Field::FAMILY), address, len)?).to_string().into())
@@ -40,8 +42,9 @@ impl FlowKey {
             Per::Proto => {
                 key.optional(Field::PROTO).map(|number| Proto(number as u8).to_string().into())
             }
-            Per::Interface => {
-                let id = key.get(Field::INTERFACE) as u32;
+            Per::Vni => (key.get(Field::HAS_VNI) != 0).then(|| id.into()),
+            Per::Cgroup if id == 0 => None,
+            Per::Interface | Per::Cgroup => {
                 Some(view.memory.names.of(id).unwrap_or_else(|| format!("#{id:08x}")).into())
             }
             Per::Flow | Per::All => None,
@@ -86,7 +89,17 @@ impl FlowKey {
                     continue;
                 }
                 Per::Interface => {
-                    key.mark(Field::INTERFACE, interface_id(value).into());
+                    key.mark(Field::INTERFACE, name_id(value).into());
+                    continue;
+                }
+                Per::Cgroup => {
+                    let CgroupPath(path) = value.parse().map_err(Problems::of)?;
+                    key.mark(Field::INTERFACE, name_id(&path).into());
+                    continue;
+                }
+                Per::Vni => {
+                    key.mark(Field::INTERFACE, value.parse::<u32>().map_err(|_| unfit())?.into());
+                    key.mark(Field::HAS_VNI, 1);
                     continue;
                 }
                 Per::Proto => {
@@ -98,12 +111,9 @@ impl FlowKey {
             };
             key.fill(field, value);
         }
-        // Packets may lack ports and tags, and then so do their keys.
-        if missing.iter().all(|part| matches!(part, Per::Sport | Per::Dport | Per::Vlan)) {
-            Ok(key)
-        } else {
-            Err(unfit())
-        }
+        // Packets may lack these, and then so do their keys.
+        let optional = [Per::Sport, Per::Dport, Per::Vlan, Per::Vni, Per::Cgroup];
+        if missing.iter().all(|part| optional.contains(part)) { Ok(key) } else { Err(unfit()) }
     }
 }
 

@@ -10,10 +10,12 @@ use jiff::Timestamp;
 use serde::Serialize;
 use shaper_common::{
     abi::{
+        compiled_policy::Header,
         counters::Verdict,
         key::{Field, Key, traits},
         time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
     },
+    classify::Metadata,
     decide::Ruling,
     parse::Packet,
 };
@@ -165,11 +167,16 @@ impl<'a> Simulation<'a> {
         }
         self.machine.now.set(now);
         envelope.interface = INTERFACE;
-        let mut packet = Packet::parse(bytes, &envelope);
+        let (mut packet, metadata) = self.machine.parse(bytes, &envelope);
         packet.bytes = packet.bytes.saturating_add(lost_header);
-        let [high, low] = packet.key.src.map(u128::from);
-        if self.local[packet.key.get(Field::FAMILY) as usize]
-            .contains((high << 64 | low, high << 64 | low))
+        let is_local = |key: &Key| {
+            let [high, low] = key.src.map(u128::from);
+            self.local[key.get(Field::FAMILY) as usize]
+                .contains((high << 64 | low, high << 64 | low))
+        };
+        // Either address of a tunnel's near end will do.
+        let has_tunnels = self.view.header().flags & Header::TUNNELS != 0;
+        if is_local(&packet.key) || (has_tunnels && is_local(&Packet::parse(bytes, &envelope).key))
         {
             packet.key.mark(Field::TRAITS, traits::EGRESS);
         }
@@ -177,9 +184,9 @@ impl<'a> Simulation<'a> {
         self.headers_cut +=
             u64::from(packet.notes & Packet::MALFORMED != 0 && bytes.len() < envelope.len as usize);
 
-        let ruling = self.machine.decide(&mut packet);
+        let ruling = self.machine.decide(&mut packet, &metadata);
         if packet.notes & Packet::EXEMPT == 0 && ruling.verdict != Verdict::Banned {
-            self.shadow(&packet, ruling.verdict, now);
+            self.shadow(&packet, &metadata, ruling.verdict, now);
         }
         ruling
     }
@@ -189,10 +196,9 @@ impl<'a> Simulation<'a> {
         Moment { ticks, wall: Timestamp::from_nanosecond(ns).unwrap_or_default() }
     }
 
-    fn shadow(&mut self, packet: &Packet, verdict: Verdict, now: Ticks) {
+    fn shadow(&mut self, packet: &Packet, metadata: &Metadata, verdict: Verdict, now: Ticks) {
         let (machine, header) = (&self.machine, self.view.header());
-        let found = machine.with_side(&packet.key, |side| {
-            let key = side.flow_of(machine, &packet.key);
+        let found = machine.with_side(&packet.key, metadata, |side, key| {
             (
                 (side.entry.id, side.index as usize),
                 key,

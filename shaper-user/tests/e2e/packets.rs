@@ -2,6 +2,9 @@
 
 mod charged_once;
 mod fragments;
+mod marks;
+mod stock;
+mod tunnels;
 mod upkeep;
 mod wrappings;
 

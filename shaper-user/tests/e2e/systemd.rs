@@ -170,6 +170,21 @@ fn after_a_reboot() {
     traffic.assert_ten_of_twelve_pass();
     assert_eq!(quota_used(), sent + 12);
 
+    a_unit_is_found_after_each_start();
+
     run("dpkg --remove --no-triggers shaper");
     traffic.assert_unlimited();
+}
+
+fn a_unit_is_found_after_each_start() {
+    run("shaper add backup --unit restic.service --direction both --action delay --rate 20mbit");
+    let script = "for _ in {1..1200}; do echo >/dev/udp/192.0.2.1/9; sleep 0.1; done";
+    fs::write("/run/restic.sh", script).unwrap();
+    let sent = || report("stats backup")["rules"][0]["passed"]["packets"].as_u64();
+    for _ in 0..2 {
+        let before = sent();
+        run("systemd-run --collect --unit=restic bash /run/restic.sh");
+        wait_until("the unit's packets are counted", || sent() > before);
+        run("systemctl stop restic");
+    }
 }

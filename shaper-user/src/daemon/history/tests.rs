@@ -11,7 +11,7 @@ use crate::{
     },
     policy::{
         Policy,
-        compile::{Compiler, Dimensions, Interfaces},
+        compile::{Compiler, Dimensions},
         tests::policy_with,
     },
 };
@@ -72,13 +72,8 @@ impl Host {
         let allotment = self.allocator.allot(&policy);
         self.allocator.open(&allotment, &self.memory);
         let memory = (self.memory.clone(), allotment.slots);
-        let view = Arc::new(View::new(
-            policy,
-            Interfaces::default(),
-            memory,
-            &mut self.compiler,
-            moment(),
-        ));
+        let view =
+            Arc::new(View::new(policy, Default::default(), memory, &mut self.compiler, moment()));
         self.history.before_switch(&view).unwrap();
         self.history.after_switch(Some(&view));
         self.view = Some(view);

@@ -52,7 +52,7 @@ impl<'a> Coverage<'a> {
     }
 }
 
-impl Limited<'_> {
+impl<'a> Limited<'a> {
     /// Whether any rule or subscriber can match a packet that goes this way.
     pub fn is_matched(self, egress: bool) -> bool {
         self.device.names().any(|name| self.policy.looks_at(name, egress))
@@ -61,6 +61,14 @@ impl Limited<'_> {
     /// With no rule at all the way in stays hooked, so that unmatched packets are counted.
     pub fn needs_ingress(self) -> bool {
         self.is_matched(false) || !self.is_matched(true)
+    }
+
+    /// The first rule that asks for the mark or the cgroup of an incoming packet.
+    pub fn rule_that_needs_tc(self) -> Option<&'a str> {
+        let mut rules = self.policy.rules.iter().filter(|rule| rule.needs_tc_ingress());
+        let rule = rules
+            .find(|it| self.device.names().any(|name| it.conditions.interfaces.include(name)))?;
+        Some(&rule.name)
     }
 
     pub fn delays(self, egress: bool) -> bool {

@@ -33,6 +33,9 @@ pub(super) fn objection_to_xdp(
     if limited.delays(false) {
         return Some("only TC can delay".into());
     }
+    if let Some(rule) = limited.rule_that_needs_tc() {
+        return Some(format!("only TC knows the cgroup or the mark that rule `{rule}` asks for"));
+    }
     if let Some(Device { name, .. }) = coverage.above(device).next() {
         return Some(format!("its packets also cross {name}, and only TC can charge them once"));
     }

@@ -229,6 +229,10 @@ impl Wiring {
                 None => (Hook::Xdp, "its driver offers it, and it is the fastest".into()),
             };
         }
+        // The policy's check cannot know which names belong to one device.
+        if let Some(rule) = limited.rule_that_needs_tc().filter(|_| attachment.hook != Hook::Tc) {
+            bail!("XDP cannot match rule `{rule}`: give {} the hook `auto` or `tc`", device.name);
+        }
         let inward = match attachment.hook {
             Hook::Xdp => Point::Xdp,
             Hook::XdpGeneric => Point::XdpGeneric,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use aya::maps::{HashMap, MapData};
 
 use super::programs::Programs;
-use crate::datapath::memory::interface_ids::interface_id;
+use crate::policy::compile::name_id;
 
 fn ids(programs: &mut Programs) -> Result<HashMap<&mut MapData, u32, u32>> {
     Ok(programs.map("INTERFACES")?.try_into()?)
@@ -14,7 +14,7 @@ fn ids(programs: &mut Programs) -> Result<HashMap<&mut MapData, u32, u32>> {
 pub fn introduce(programs: &mut Programs, interfaces: &[(u32, String)]) -> Result<()> {
     let mut ids = ids(programs)?;
     let mut primary = interfaces.chunk_by(|a, b| a.0 == b.0).map(|names| &names[0]);
-    Ok(primary.try_for_each(|(index, name)| ids.insert(index, interface_id(name), 0))?)
+    Ok(primary.try_for_each(|(index, name)| ids.insert(index, name_id(name), 0))?)
 }
 
 /// `interfaces` are in the order of their indices.

@@ -30,7 +30,7 @@ use crate::{
         clock::now,
         memory::{
             Lengths, Memory,
-            interface_ids::Names,
+            names::Names,
             random_secret,
             region::{Region, Words},
         },

@@ -11,7 +11,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use shaper_common::abi::{
     ban::STRIKE_PAGES,
-    compiled_policy::MAX_POLICY_PAGES,
+    compiled_policy::{Header, MAX_POLICY_PAGES},
     counters::MAX_PLANES,
     defence::MAX_SOURCE_PAGES,
     flows::Set,
@@ -25,7 +25,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tracing::debug;
 
 use super::pinned::{Pinned, Shape, duplicate};
-use crate::{datapath::clock, policy::compile::Dimensions};
+use crate::{datapath::clock, host::btf, policy::compile::Dimensions};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/shaper.o");
 
@@ -40,8 +40,8 @@ pub struct Options {
 
 pub struct Programs {
     object: Ebpf,
-    /// Whether to hand out the programs that have the optional stages.
-    pub staged: bool,
+    /// The flags of all policies that the programs have had to run. They decide which are handed out.
+    pub needs: u32,
     has_test_clock: bool,
     pub diagnostics: Option<Diagnostics>,
 }
@@ -71,11 +71,24 @@ impl Programs {
             .context("the kernel refused shaper's maps; try a smaller max_flows")?;
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
         let mut programs =
-            Self { object, staged: false, has_test_clock: options.test_clock, diagnostics };
+            Self { object, needs: 0, has_test_clock: options.test_clock, diagnostics };
         for (map, name, _) in &lasting {
             pinned.keep(name, &programs.share_map(map)?)?;
         }
         Ok(programs)
+    }
+
+    /// Gets ready for a policy with these flags, and tells whether that takes other programs.
+    pub fn provide(&mut self, needs: u32) -> Result<bool> {
+        if needs & !self.needs & Header::CGROUPS_IN != 0 {
+            let failure =
+                "cannot tell the cgroup of an incoming packet; give such rules direction `egress`";
+            let offsets = bytemuck::cast::<_, [u32; 5]>(btf::kernel_offsets().context(failure)?);
+            Array::<_, [u32; 5]>::try_from(self.map("OFFSETS")?)?.set(0, offsets, 0)?;
+        }
+        let before = self.family();
+        self.needs |= needs;
+        Ok(self.family() != before)
     }
 
     /// By the programs' clock.
@@ -132,7 +145,11 @@ impl Programs {
     }
 
     fn family(&self) -> &'static str {
-        if self.staged { "staged" } else { "shaper" }
+        match self.needs {
+            needs if needs & Header::METADATA != 0 => "full",
+            needs if needs & Header::STAGED != 0 => "staged",
+            _ => "shaper",
+        }
     }
 
     fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {

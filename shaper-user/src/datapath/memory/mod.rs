@@ -1,6 +1,6 @@
 //! The state that packets change, as mapped memory.
 
-pub mod interface_ids;
+pub mod names;
 pub mod region;
 pub mod slot_allocator;
 mod tables;

@@ -22,7 +22,7 @@ use shaper_common::{
 };
 
 use super::{
-    interface_ids::Names,
+    names::Names,
     region::{Paged, Region},
 };
 use crate::{datapath::bpf::ban_tables::BanTables, policy::compile::Dimensions};

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use shaper_common::abi::compiled_policy::Header;
 use shaper_lab::{capture, frame::Frame};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
@@ -33,8 +34,8 @@ fn the_verifier_has_half_its_budget_left() {
     let mut programs =
         Programs::new(Dimensions::new(1024, 2), &Pinned::default(), options).unwrap();
     let mut counts = vec![programs.divert().unwrap().info()];
-    for staged in [false, true] {
-        programs.staged = staged;
+    for needs in [0, Header::STAGED, Header::METADATA] {
+        programs.needs = needs;
         counts.push(programs.xdp().unwrap().info());
         for (egress, bare) in [(false, false), (false, true), (true, false), (true, true)] {
             counts.push(programs.tc(egress, bare).unwrap().info());

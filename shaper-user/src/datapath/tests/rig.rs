@@ -8,8 +8,9 @@ use aya::{
 };
 use shaper_common::{
     abi::{ban::Origin, time::TICKS_PER_NS},
+    classify::Metadata,
     limiter::codel,
-    parse::{Envelope, Packet},
+    parse::Envelope,
 };
 use shaper_lab::frame::Frame;
 
@@ -20,7 +21,7 @@ use crate::{
         memory::region::Words,
         view::{View, machines::InProcess, moment},
     },
-    policy::{Policy, compile::Interfaces, tests::policy},
+    policy::{Policy, compile::Host, tests::policy},
     report::stats::{Counters, Stats},
 };
 
@@ -44,6 +45,8 @@ pub struct Rig {
     pub datapath: Option<Datapath>,
     pub ns: u64,
     pub egress: bool,
+    /// The firewall mark of the frames, which XDP does not see.
+    pub mark: u32,
     /// The last frame as it went on, and the time that TC stamped on it.
     pub sent: Vec<u8>,
     pub departure_ns: u64,
@@ -59,14 +62,10 @@ fn set_clock(programs: &mut Programs, ns: u64) {
 
 fn enforce(datapath: &mut Datapath, policy: Policy, ns: u64) -> Arc<View> {
     set_clock(&mut datapath.programs, ns);
-    datapath.programs.staged = false;
-    datapath.choose_programs(&policy);
+    datapath.programs.needs = 0;
+    datapath.choose_programs(&policy).unwrap();
     let view = datapath
-        .publish(
-            &Arc::new(policy),
-            Interfaces { names: interface_names(), are_stacked: false },
-            OnFailure::Refuse,
-        )
+        .publish(&Arc::new(policy), Host::with(interface_names()), OnFailure::Refuse)
         .unwrap();
     datapath.allocator.keep_only(&view.policy, &view.memory);
     view
@@ -97,6 +96,7 @@ impl Rig {
                 datapath: None,
                 ns: 0,
                 egress: false,
+                mark: 0,
                 sent: Vec::new(),
                 departure_ns: 0,
             };
@@ -148,6 +148,7 @@ impl Rig {
             datapath: Some(datapath),
             ns: 0,
             egress: false,
+            mark: 0,
             sent: Vec::new(),
             departure_ns: 0,
         }
@@ -161,6 +162,7 @@ impl Rig {
     }
 
     pub fn passes(&mut self, frame: &[u8]) -> bool {
+        const MARK_OFFSET: usize = 8;
         const TSTAMP_OFFSET: usize = 152;
         const XDP_PASS: u32 = 2;
         const TC_ACT_UNSPEC: u32 = -1i32 as u32;
@@ -173,8 +175,8 @@ impl Rig {
                 egress: self.egress,
                 ..Envelope::default()
             };
-            let mut packet = Packet::parse(frame, &envelope);
-            let ruling = machine.decide(&mut packet);
+            let (mut packet, metadata) = machine.parse(frame, &envelope);
+            let ruling = machine.decide(&mut packet, &Metadata { mark: self.mark, ..metadata });
             (self.sent, self.departure_ns) = (frame.into(), ruling.departure / TICKS_PER_NS);
             if ruling.mark {
                 codel::mark(self.sent[packet.ip_offset.into()..].first_chunk_mut().unwrap());
@@ -191,8 +193,10 @@ impl Rig {
         if self.engine == Engine::Xdp && !self.egress {
             return programs.xdp().unwrap().test_run(options).unwrap().return_value == XDP_PASS;
         }
-        let mut context = [0; 256];
-        let options = TestRunOptions { ctx_out: Some(&mut context), ..options };
+        let (mut given, mut context) = ([0; MARK_OFFSET + 4], [0; 256]);
+        given[MARK_OFFSET..].copy_from_slice(&self.mark.to_ne_bytes());
+        let options =
+            TestRunOptions { ctx_in: Some(&given), ctx_out: Some(&mut context), ..options };
         let verdict =
             programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value;
         self.departure_ns = u64::from_ne_bytes(*context[TSTAMP_OFFSET..].first_chunk().unwrap());

@@ -17,10 +17,10 @@ use shaper_common::{
         time::Ticks,
         word::Word,
     },
-    classify::{MatchCache, Side},
+    classify::{Hook, MatchCache, Metadata, Side},
     decide::{self, Ruling},
     machine::Machine,
-    parse::Packet,
+    parse::{Envelope, Packet},
     stages::{Runner, fragment, job::Job},
 };
 
@@ -39,6 +39,14 @@ pub struct InProcess<'a> {
     copies: Option<RefCell<Copies>>,
 }
 
+/// The job comes with its metadata.
+#[derive(Clone, Copy)]
+struct Given;
+
+impl Hook for Given {
+    const HAS_METADATA: bool = true;
+}
+
 /// A copy of each record that has been looked up, by the original's address.
 type Copies = Vec<(usize, Vec<Word>)>;
 
@@ -54,19 +62,33 @@ impl<'a> InProcess<'a> {
         Self { now: now.into(), copies: Some(RefCell::default()), ..Self::replay(view, 1) }
     }
 
-    pub fn decide(&self, packet: &mut Packet) -> Ruling {
+    /// A frame tells of its tunnel, but of no mark and no cgroup.
+    pub fn parse(&self, frame: &[u8], envelope: &Envelope) -> (Packet, Metadata) {
+        let mut packet = Packet::parse(frame, envelope);
+        let vni = Metadata::of_tunnel::<Self>(self.view.compiled(), &mut packet, frame, envelope);
+        (packet, Metadata { vni: vni.unwrap_or_default(), ..Metadata::default() })
+    }
+
+    pub fn decide(&self, packet: &mut Packet, metadata: &Metadata) -> Ruling {
         let mut job = self.job.borrow_mut();
-        job.packet = *packet;
-        let ruling = decide::decide(self, &mut job).expect("a view has a policy");
+        (job.packet, job.metadata) = (*packet, *metadata);
+        let ruling = decide::decide(self, Given, &mut job).expect("a view has a policy");
         *packet = job.packet;
         ruling
     }
 
-    /// Calls `read` with the side that a packet matches, if there is one.
-    pub fn with_side<T>(&self, key: &Key, read: impl FnOnce(Side) -> T) -> Option<T> {
-        let policy = self.view.compiled();
-        Side::of(self, &policy, self.view.header(), key, || self.search(Generation(0), key))
-            .map(read)
+    /// Calls `read` with the side that a packet matches, if there is one, and with its flow there.
+    pub fn with_side<T>(
+        &self,
+        key: &Key,
+        metadata: &Metadata,
+        read: impl FnOnce(Side, Key) -> T,
+    ) -> Option<T> {
+        let (policy, mut flow) = (self.view.compiled(), *key);
+        let search = || self.search(Generation(0), key, Some(metadata));
+        let side = Side::of(self, &policy, self.view.header(), (key, Some(metadata)), search)?;
+        metadata.complete(&mut flow, side.action);
+        Some(read(side, side.flow_of(self, &flow)))
     }
 
     /// That of the last packet that went through the stages.

@@ -15,19 +15,17 @@ use shaper_common::abi::{
 
 use super::count::{Count, Counts};
 use crate::{
-    datapath::memory::{
-        Memory, interface_ids::interface_id, random_secret, slot_allocator::SlotAllocator,
-    },
+    datapath::memory::{Memory, random_secret, slot_allocator::SlotAllocator},
     policy::{
         Policy, PolicyEntry,
-        compile::{Compiled, Compiler, Dimensions, Interfaces, Slots},
+        compile::{Compiled, Compiler, Dimensions, Host, Slots, name_id},
         model::calendar::Moment,
     },
 };
 
 pub struct View {
     pub policy: Arc<Policy>,
-    pub interfaces: Interfaces,
+    pub host: Host,
     pub dimensions: Dimensions,
     pub memory: Memory,
     compiled: Compiled,
@@ -38,16 +36,18 @@ impl View {
     /// Compiles a policy for slots that have been opened in `memory`.
     pub fn new(
         policy: Arc<Policy>,
-        interfaces: Interfaces,
+        host: Host,
         (memory, slots): (Memory, Slots),
         compiler: &mut Compiler,
         now: Moment,
     ) -> Self {
-        interfaces.names.iter().for_each(|(_, name)| memory.names.learn(name));
-        let compiled = compiler.compile(&policy, &interfaces, &slots, now);
+        let are_keys = policy.rules.iter().any(|rule| rule.has_bucket_per_cgroup());
+        let keys = host.cgroups.iter().filter(|_| are_keys);
+        host.interfaces.iter().chain(keys).for_each(|(_, name)| memory.names.learn(name));
+        let compiled = compiler.compile(&policy, &host, &slots, now);
         Self {
             policy,
-            interfaces,
+            host,
             dimensions: compiler.dimensions,
             memory,
             compiled,
@@ -62,11 +62,16 @@ impl View {
         let allotment = allocator.allot(&policy);
         let memory = Memory::anonymous(dimensions, allotment.lengths)?;
         allocator.open(&allotment, &memory);
-        let (interfaces, compiler) = (
-            Interfaces { names, are_stacked: false },
-            &mut Compiler::new(dimensions, random_secret()?),
-        );
-        Ok(Self::new(policy, interfaces, (memory, allotment.slots), compiler, now))
+        let compiler = &mut Compiler::new(dimensions, random_secret()?);
+        Ok(Self::new(policy, Host::with(names), (memory, allotment.slots), compiler, now))
+    }
+
+    /// The same policy and memory on another host.
+    pub fn moved_to(&self, host: Host, now: Moment) -> Self {
+        let entries = self.compiled_entries().map(|entry| entry.slot).collect();
+        let memory = (self.memory.clone(), Slots { entries, pools: self.pool_slots.clone() });
+        let compiler = &mut Compiler::new(self.dimensions, self.header().secret);
+        Self::new(self.policy.clone(), host, memory, compiler, now)
     }
 
     pub fn compiled(&self) -> &[Block] {
@@ -197,6 +202,6 @@ impl View {
     }
 
     pub(super) fn interface_id(&self, index: u32) -> u32 {
-        self.interfaces.names.iter().find(|it| it.0 == index).map_or(0, |it| interface_id(&it.1))
+        self.host.interfaces.iter().find(|it| it.0 == index).map_or(0, |it| name_id(&it.1))
     }
 }

@@ -8,6 +8,7 @@ use shaper_common::abi::compiled_policy::axis;
 use crate::policy::{
     model::{
         conditions::Term,
+        meta::Meta,
         rule::Rule,
         subscribers::{Origin, Roster},
     },
@@ -35,7 +36,8 @@ pub fn warn(
     }
     // Rules that share a list share the count.
     let mut known = HashMap::default();
-    let overriding = rules.iter().filter_map(|rule| {
+    let rules = rules.iter().filter(|rule| rule.conditions.meta == Meta::default());
+    let overriding = rules.filter_map(|rule| {
         let interfaces = &rule.conditions.interfaces;
         let files =
             Vec::from_iter(roster.tables.iter().map(|it| it.interfaces().overlap(interfaces)));

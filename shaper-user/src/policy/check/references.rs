@@ -1,18 +1,20 @@
 //! Checks what rules and subscribers say about other parts of the policy.
 
 use foldhash::HashMap;
+use shaper_common::abi::compiled_policy::axis::MARK_MASKS;
 
 use super::shares::{Claim, IdleClaims};
 use crate::policy::{
     compile::size,
     model::{
         conditions::Interfaces,
+        meta,
         policy::{Policy, PolicyEntry},
         rule::Rule,
     },
     syntax::{
         problems::{Place, Problems},
-        values::{Glob, Hook, List},
+        values::{Glob, Hook, List, TunnelKind},
     },
 };
 
@@ -51,7 +53,26 @@ impl<'a> References<'a> {
     ) {
         let on_xdp = || self.forced_to_xdp(&rule.conditions.interfaces);
         check(self.policy, "rule", rule.entry(), on_xdp, &place_of, problems);
+        let said = |cause: &str| format!("rule `{}`: {cause}", rule.name);
+        if let Some(interface) = rule.needs_tc_ingress().then(on_xdp).flatten() {
+            let cause = format!(
+                "XDP knows no cgroup and no mark: give interface `{interface}` the hook `auto` or `tc`"
+            );
+            problems.error(place_of("direction"), said(&cause));
+        }
+        if rule.reads_vni() && !self.meets_tunnel_ids(&rule.conditions.interfaces) {
+            let cause =
+                "no packet has a `vni`, unless its [[interface]] has `tunnels` other than ipip";
+            problems.warn(place_of("vni"), said(cause));
+        }
         self.check_claim(&Claim::of_entry(rule.entry()), place_of, problems);
+    }
+
+    fn meets_tunnel_ids(&self, interfaces: &Interfaces) -> bool {
+        self.policy.interfaces.iter().any(|section| {
+            section.tunnels.iter().any(|tunnel| tunnel.kind != TunnelKind::Ipip)
+                && interfaces.overlap(&Interfaces(Some(List(vec![section.name.clone()]))))
+        })
     }
 
     pub fn check_claim(
@@ -128,7 +149,12 @@ fn check(
 }
 
 pub fn check_size(policy: &Policy, place: Place, problems: &mut Problems) {
-    if problems.error_count() == 0 && !size::fits(policy) {
+    let masks = meta::masks(policy.rules.iter().map(|rule| &rule.conditions.meta)).len();
+    if masks > MARK_MASKS as usize {
+        let cause =
+            format!("the marks have {masks} different masks, over the limit of {MARK_MASKS}");
+        problems.error(place, format!("{cause}; a mark with no mask counts as one of them"));
+    } else if problems.error_count() == 0 && !size::fits(policy) {
         let cause =
             format!("the policy compiles to more than the limit of {} MiB", size::LIMIT_MIB);
         problems.error(place, format!("{cause}: shorten its address lists"));

@@ -12,14 +12,16 @@ use std::{
 
 use foldhash::HashMap;
 use shaper_common::abi::{
-    compiled_policy::{Chunk, TERMS_PER_CHUNK},
+    compiled_policy::{Chunk, TERMS_PER_CHUNK, axis},
     key::Field,
 };
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::Host;
 use crate::policy::{
     model::{
         conditions::{AXES, Conditions, Term, axis_of},
+        meta::{self, Meta},
         steps::Steps,
     },
     syntax::ranges::Ranges,
@@ -35,17 +37,19 @@ pub struct Classifier {
     pub chunks_per_row: usize,
     /// The rule of each term.
     pub terms: Vec<u32>,
+    /// That of each axis of marks.
+    pub masks: Vec<u32>,
     /// For each axis, the row of the terms that ask nothing of it.
     indifferent: [Vec<Chunk>; AXES],
 }
 
 impl Classifier {
-    /// With no `interfaces` to match them against, conditions on the interface are left out. An
-    /// interface may be there under several names.
-    pub fn build(rules: &[Arc<Conditions>], interfaces: Option<&[(u32, String)]>) -> Self {
-        let (owners, terms) = terms(rules, interfaces);
+    /// With no `host`, conditions on the interface, the cgroup and the mark are left out.
+    pub fn build(rules: &[Arc<Conditions>], host: Option<&Host>) -> Self {
+        let (owners, terms) = terms(rules, host);
         let chunks_per_row = terms.len().div_ceil(PER_CHUNK);
-        let mut classifier = Self { chunks_per_row, terms: owners, ..Self::default() };
+        let mut classifier =
+            Self { chunks_per_row, terms: owners, masks: masks(rules), ..Self::default() };
         let mut numbers = Numbers::default();
         for axis in 0..AXES {
             let groups = Group::all(&terms, axis);
@@ -102,7 +106,7 @@ pub struct Lengths {
 impl Lengths {
     /// A bound that takes no sweep.
     pub fn at_most(rules: &[Arc<Conditions>]) -> Self {
-        let (_, terms) = terms(rules, Some(&[]));
+        let (_, terms) = terms(rules, Some(&Host::default()));
         let mut lengths = Self { terms: terms.len(), chunks: 1, ..Self::default() };
         for axis in 0..AXES {
             for group in Group::all(&terms, axis) {
@@ -117,7 +121,7 @@ impl Lengths {
 
     /// Sweeps while `go_on` allows, and keeps nothing. Interfaces would add a few rows.
     pub fn count(rules: &[Arc<Conditions>], go_on: impl Fn(&Self) -> bool) -> Self {
-        let (_, terms) = terms(rules, Some(&[]));
+        let (_, terms) = terms(rules, Some(&Host::default()));
         let mut lengths = Self { terms: terms.len(), ..Self::default() };
         let (mut numbers, columns) = (Numbers::default(), terms.len().div_ceil(PER_CHUNK));
         for axis in 0..AXES {
@@ -134,19 +138,47 @@ impl Lengths {
     }
 }
 
+fn masks(rules: &[Arc<Conditions>]) -> Vec<u32> {
+    meta::masks(rules.iter().map(|rule| &rule.meta))
+}
+
 /// The rule of each term, and the terms.
-fn terms(rules: &[Arc<Conditions>], interfaces: Option<&[(u32, String)]>) -> (Vec<u32>, Vec<Term>) {
+fn terms(rules: &[Arc<Conditions>], host: Option<&Host>) -> (Vec<u32>, Vec<Term>) {
+    let masks = masks(rules);
     let of_rule = |(rule, conditions): (u32, &Arc<Conditions>)| {
-        let indices = conditions.interfaces.0.as_ref().and(interfaces).map(|interfaces| {
-            let included = interfaces.iter().filter(|it| conditions.interfaces.include(&it.1));
-            Arc::new(Ranges::of_points(included.map(|(index, _)| (*index).into())))
-        });
-        conditions.terms.clone().into_iter().map(move |mut term| {
-            term.0[axis_of(Field::INTERFACE)].clone_from(&indices);
-            (rule, term)
-        })
+        let terms =
+            host.map_or_else(|| conditions.terms.clone(), |it| on_host(conditions, it, &masks));
+        terms.into_iter().map(move |term| (rule, term))
     };
     (0..).zip(rules).flat_map(of_rule).unzip()
+}
+
+fn on_host(conditions: &Conditions, host: &Host, masks: &[u32]) -> Vec<Term> {
+    let Conditions { interfaces, meta: meta @ Meta { marks, .. }, terms, .. } = conditions;
+    let ids = |named: &[(u32, String)], includes: &dyn Fn(&str) -> bool| {
+        Arc::new(Ranges::of_points(named.iter().filter(|it| includes(&it.1)).map(|it| it.0.into())))
+    };
+    let indices =
+        interfaces.0.is_some().then(|| ids(&host.interfaces, &|it| interfaces.include(it)));
+    let cgroups = meta.asks_for_cgroup().then(|| ids(&host.cgroups, &|it| meta.includes(it)));
+    let terms = terms.iter().cloned().map(|mut term| {
+        term.0[axis_of(Field::INTERFACE)].clone_from(&indices);
+        term.0[axis::CGROUP as usize].clone_from(&cgroups);
+        term
+    });
+    let Some(marks) = marks else { return terms.collect() };
+    let by_axis = (axis::FIRST_MARK..axis::OF_RULES).zip(masks).map(|(axis, mask)| {
+        let values = marks.0.iter().filter(|it| it.mask == *mask).map(|it| it.value.into());
+        (axis as usize, Arc::new(Ranges::of_points(values)))
+    });
+    let by_axis = by_axis.filter(|(_, values)| !values.is_empty());
+    let on_axis = |(axis, values): (usize, Arc<Ranges>)| {
+        terms.clone().map(move |mut term| {
+            term.0[axis] = Some(values.clone());
+            term
+        })
+    };
+    by_axis.flat_map(on_axis).collect()
 }
 
 /// The terms that ask the same of an axis.

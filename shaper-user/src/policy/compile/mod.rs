@@ -2,6 +2,7 @@
 
 pub mod classifier;
 mod dimensions;
+mod host;
 pub mod size;
 mod stages;
 
@@ -21,16 +22,20 @@ use shaper_common::{
     limiter::quota_table,
 };
 
-pub use self::dimensions::Dimensions;
 use self::{
     classifier::{Classifier, Interner},
     stages::StageCompiler,
 };
+pub use self::{
+    dimensions::Dimensions,
+    host::{Host, name_id},
+};
 use super::model::{
     action::ActionConfig,
     calendar::Moment,
-    conditions::{self, Conditions, axis_of},
+    conditions::{Conditions, axis_of},
     limits::{MAX_RULES, MAX_SUBSCRIBERS},
+    meta::Meta,
     policy::Policy,
     rule::Rule,
     steps::Steps,
@@ -42,15 +47,6 @@ pub struct Compiled {
     pub blocks: Vec<Block>,
     /// By pool and side.
     pub pool_limits: Vec<[Limits; 2]>,
-}
-
-/// Where a policy is to run.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Interfaces {
-    /// By index. An interface comes once under each of its names, the primary one first.
-    pub names: Vec<(u32, String)>,
-    /// A packet may cross several of them on its way in or out.
-    pub are_stacked: bool,
 }
 
 /// The first slot of each of [`Policy::ids`], and of each pool.
@@ -65,7 +61,7 @@ pub struct Compiler {
     pub dimensions: Dimensions,
     secret: Secret,
     generations: u64,
-    built_for: (Vec<Arc<Conditions>>, Vec<(u32, String)>),
+    built_for: (Vec<Arc<Conditions>>, Host),
     classifier: Classifier,
 }
 
@@ -85,17 +81,15 @@ impl Compiler {
     pub fn compile(
         &mut self,
         policy: &Policy,
-        Interfaces { names: interfaces, are_stacked }: &Interfaces,
+        host: &Host,
         slots: &Slots,
         now: Moment,
     ) -> Compiled {
-        let wanted = (
-            policy.rules.iter().map(|rule| rule.conditions.clone()).collect(),
-            interfaces.to_vec(),
-        );
+        let wanted =
+            (policy.rules.iter().map(|rule| rule.conditions.clone()).collect(), host.clone());
         if self.built_for != wanted {
             self.built_for = wanted;
-            self.classifier = Classifier::build(&self.built_for.0, Some(interfaces));
+            self.classifier = Classifier::build(&self.built_for.0, Some(host));
         }
         self.generations = self.generations.wrapping_add(1);
         let (classifier, roster) = (&self.classifier, &policy.roster);
@@ -143,8 +137,11 @@ impl Compiler {
         let mut draft = Draft(vec![Block::zeroed()]);
         let mut axes: Vec<_> =
             classifier.axes.iter().chain(&roster.owners).map(|steps| draft.axis(steps)).collect();
-        let files = files_by_interface(policy, interfaces);
-        axes.push(draft.axis(&files));
+        let files = host.files(policy);
+        axes.extend([&files, &host.cgroup_names(), &host.tunnels(policy)].map(|it| draft.axis(it)));
+        for (axis, mask) in axes[axis::FIRST_MARK as usize..].iter_mut().zip(&classifier.masks) {
+            axis.mask = *mask;
+        }
         let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
         let header = Header {
             rule_slots: self.dimensions.rule_slots(),
@@ -169,8 +166,7 @@ impl Compiler {
             chunks_per_row: classifier.chunks_per_row as u32,
             terms: draft.add(&terms),
             subscribers: first_rule as u32,
-            flags: if policy.has(CompiledAction::STAGED) { Header::STAGED } else { 0 }
-                | if *are_stacked { Header::STACKED_INTERFACES } else { 0 },
+            flags: policy.needs() | if host.are_stacked { Header::STACKED_INTERFACES } else { 0 },
         };
         Compiled { blocks: draft.finish(header), pool_limits: stage_compiler.limits }
     }
@@ -185,30 +181,9 @@ fn quota_keys_per_rule(policy: &Policy) -> u32 {
 /// The first rule for a direction, if it has no other condition.
 fn catch_all(policy: &Policy, egress: bool) -> Option<usize> {
     let first = policy.rules.iter().position(|rule| rule.conditions.direction.includes(egress))?;
-    let Conditions { interfaces, terms, .. } = &*policy.rules[first].conditions;
-    (interfaces.0.is_none() && terms.iter().any(|term| term.takes_all(egress, 0..0)))
-        .then_some(first)
-}
-
-/// Empty where every file applies everywhere.
-fn files_by_interface(policy: &Policy, interfaces: &[(u32, String)]) -> Steps {
-    let tables: Vec<_> = policy.roster.tables.iter().map(|table| table.interfaces()).collect();
-    let mut steps = Steps::default();
-    if tables.iter().all(|table| table.0.is_none()) {
-        return steps;
-    }
-    let files = |names: &[(u32, String)]| {
-        let applies = |it: &conditions::Interfaces| {
-            it.0.is_none() || names.iter().any(|(_, name)| it.include(name))
-        };
-        (0..).zip(&tables).filter(|(_, it)| applies(it)).map(|(file, _)| 1 << file).sum()
-    };
-    steps.set_from(0, files(&[]));
-    for names in interfaces.chunk_by(|a, b| a.0 == b.0) {
-        steps.set_from(names[0].0.into(), files(names));
-        steps.set_from(u128::from(names[0].0) + 1, files(&[]));
-    }
-    steps
+    let Conditions { interfaces, meta, terms, .. } = &*policy.rules[first].conditions;
+    let is_everywhere = interfaces.0.is_none() && *meta == Meta::default();
+    (is_everywhere && terms.iter().any(|term| term.takes_all(egress, 0..0))).then_some(first)
 }
 
 /// The fewer bits a policy tests, the more packets share one remembered answer.
@@ -251,7 +226,7 @@ impl Draft {
 
     fn axis(&mut self, steps: &Steps) -> Axis {
         let (starts, values) = (self.add(&steps.starts), self.add(&steps.values));
-        Axis { starts, values, steps: steps.starts.len() as u32, reserved: 0 }
+        Axis { starts, values, steps: steps.starts.len() as u32, mask: 0 }
     }
 
     fn finish(mut self, header: Header) -> Vec<Block> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use shaper_common::abi::{
     compiled_policy::{
-        Axis, Block, Chunk, CompiledAction, CompiledEntry, Level, MAX_BLOCKS, Stages,
+        Axis, Block, Chunk, CompiledAction, CompiledEntry, Level, MAX_BLOCKS, Stages, axis,
     },
     key::Address,
 };
@@ -46,7 +46,7 @@ fn other_blocks(policy: &Policy, actions: usize, stages: usize) -> usize {
     let owners: usize = roster.owners.iter().map(|steps| axis_blocks(steps.starts.len())).sum();
     let names_interfaces = roster.tables.iter().any(|table| table.defaults.interface.is_some());
     HEADER
-        + blocks::<Axis>(Lengths::default().axes.len() + roster.owners.len() + 1)
+        + blocks::<Axis>(axis::COUNT as usize)
         + owners
         + axis_blocks(names_interfaces.into())
         + blocks::<CompiledEntry>(policy.rules.len() + roster.subscribers.len())

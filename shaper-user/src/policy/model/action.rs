@@ -146,8 +146,7 @@ impl ActionConfig {
             | flag(extras.pool.is_some(), CompiledAction::POOL)
             | flag(extras.quota.is_some(), CompiledAction::QUOTA);
         let is_staged = delays || ecn || early_drop || is_fair || extras != Extras::default();
-        compiled.flags |= flag(is_staged, CompiledAction::STAGED)
-            | flag(!scope.parts.is_empty(), CompiledAction::PER_FLOW);
+        compiled.flags |= flag(is_staged, CompiledAction::STAGED) | scope.flags();
         compiled.scope = scope.mask();
         compiled.scope_salt = xxh3_64(bytemuck::bytes_of(&compiled.scope));
 

@@ -7,9 +7,13 @@ use shaper_common::{
         compiled_policy::axis,
         key::{Field, traits},
     },
-    parse::protocol::{TCP, UDP},
+    parse::{
+        Vni,
+        protocol::{TCP, UDP},
+    },
 };
 
+use super::meta::Meta;
 use crate::policy::syntax::{
     addresses::Addresses,
     fields::{Fields, is_on},
@@ -87,11 +91,12 @@ fn any_packet(is_open: impl Fn(usize) -> bool) -> bool {
     (axis::FIRST_FIELD as usize..AXES).all(&is_open) && (0..FAMILIES).any(has_both_ends)
 }
 
-/// A packet matches if it is on one of the interfaces and meets one of the terms.
+/// A packet matches if it is on one of the interfaces, and meets `meta` and one of the terms.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Conditions {
     pub direction: Direction,
     pub interfaces: Interfaces,
+    pub meta: Meta,
     /// More than one where either end may match, or a list adds addresses; none if no packet can.
     pub terms: Vec<Term>,
 }
@@ -147,6 +152,12 @@ impl Conditions {
             term = ranges.iter().fold(term, |term, ranges| term.with(field, ranges));
         }
 
+        if let Some(List(ids)) = &fields.vni {
+            let point = |id| u128::from(Vni::new(id).0);
+            let ranges = ids.iter().map(|span| (point(span.first), point(span.last))).collect();
+            term.narrow(axis::VNI as usize, &Arc::new(ranges));
+        }
+
         let mut terms = vec![term];
         // What is written and what is listed get a term each, so that no rule has a copy of a list.
         for (end, written, listed) in
@@ -174,7 +185,8 @@ impl Conditions {
             terms = terms.iter().flat_map(ends).collect();
         }
         terms.retain(|term| term.is_satisfiable() && !(has_ports && is_on(fields.fragment)));
-        Self { direction, interfaces: Interfaces(fields.interface.clone()), terms }
+        let (interfaces, meta) = (Interfaces(fields.interface.clone()), Meta::new(fields));
+        Self { direction, interfaces, meta, terms }
     }
 
     /// These conditions, split into one set for each of their directions.
@@ -184,7 +196,7 @@ impl Conditions {
             let traits = accepted_traits(&Fields::default(), direction);
             let terms =
                 self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
-            Self { direction, interfaces: self.interfaces.clone(), terms }
+            Self { direction, interfaces: self.interfaces.clone(), meta: self.meta.clone(), terms }
         })
     }
 
@@ -192,6 +204,7 @@ impl Conditions {
     pub fn overlap(&self, other: &Self) -> bool {
         self.terms.iter().any(|ours| other.terms.iter().any(|theirs| ours.overlaps(theirs)))
             && self.interfaces.overlap(&other.interfaces)
+            && self.meta.overlaps(&other.meta)
     }
 
     /// Whether it is plain that every packet that matches `other` matches these too.
@@ -199,6 +212,7 @@ impl Conditions {
         !other.terms.is_empty()
             && other.terms.iter().all(|theirs| self.terms.iter().any(|ours| ours.covers(theirs)))
             && self.interfaces.cover(&other.interfaces)
+            && self.meta.covers(&other.meta)
     }
 }
 

@@ -7,6 +7,7 @@ pub mod conditions;
 pub mod fleet;
 pub mod interface;
 pub mod limits;
+pub mod meta;
 pub mod nodes;
 pub mod owners;
 pub mod policy;

@@ -129,6 +129,11 @@ impl Rule {
                 problems.warn(place_of(field), said(&format!("`{field}` has no effect {why}")));
             }
         }
+        if fields.mark.is_some() && conditions.direction == Direction::Ingress {
+            let risk = "nftables and iptables mark an incoming packet only after shaper has met it; \
+                        for their marks, set direction `egress`";
+            problems.warn(place_of("mark"), said(risk));
+        }
         if super::ban::hits_bystanders(&fields, &config.scope) {
             let risk = "`ban_after` counts the drops of a limit that sources share, so a flood gets \
                         its victims banned: give the rule a `rate` with `per = \"src\"`";

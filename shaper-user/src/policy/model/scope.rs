@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use shaper_common::abi::key::{Field, Mask};
+use shaper_common::abi::{
+    compiled_policy::CompiledAction,
+    key::{Field, Mask},
+};
 
 use crate::policy::syntax::{
     fields::Fields,
@@ -13,7 +16,7 @@ use crate::policy::syntax::{
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scope {
-    /// Neither `Flow` nor `All`: those stand for five parts and for none.
+    /// In order. Neither `Flow` nor `All`: those stand for five parts and for none.
     pub parts: Vec<Per>,
     pub prefix4: u32,
     pub prefix6: u32,
@@ -25,6 +28,8 @@ impl Scope {
 
     pub fn new(fields: &Fields) -> Result<Self, Fault> {
         let mut parts = match fields.per.as_ref().map(|list| list.0.as_slice()) {
+            // Whoever limits a service means the whole of it.
+            None if fields.cgroup.is_some() || fields.unit.is_some() => Vec::new(),
             None => vec![Per::Flow],
             Some([Per::All]) => Vec::new(),
             Some([]) => return Err(("per", "`per` is empty: write `all` for one bucket".into())),
@@ -39,6 +44,10 @@ impl Scope {
         }
         parts.sort();
         parts.dedup();
+        // They share one field of a key.
+        if let [.., one @ (Per::Interface | Per::Vni), other] = parts[..] {
+            return Err(("per", format!("`per` takes `{one}` or `{other}`, but not both")));
+        }
         Ok(Self {
             parts,
             prefix4: fields.prefix4.map_or(Self::ALL.prefix4, |bits| bits.0),
@@ -52,6 +61,16 @@ impl Scope {
         is_whole && Self::FLOW.iter().all(|part| self.parts.contains(part))
     }
 
+    /// Those of a [`CompiledAction`].
+    pub fn flags(&self) -> u32 {
+        match self.parts.last() {
+            None => 0,
+            Some(Per::Vni) => CompiledAction::PER_FLOW | CompiledAction::PER_VNI,
+            Some(Per::Cgroup) => CompiledAction::PER_FLOW | CompiledAction::PER_CGROUP,
+            Some(_) => CompiledAction::PER_FLOW,
+        }
+    }
+
     pub fn mask(&self) -> Mask {
         let ([v4, _], v6) = (halves(prefix_mask(self.prefix4)), halves(prefix_mask(self.prefix6)));
         let mut mask = Mask::default();
@@ -59,6 +78,7 @@ impl Scope {
             match part {
                 Per::Src => (mask.v4, mask.src6) = (mask.v4 | v4, v6),
                 Per::Dst => (mask.v4, mask.dst6) = (mask.v4 | v4 >> 32, v6),
+                Per::Vni => mask.keep(Field::HAS_VNI),
                 _ => {}
             }
             mask.keep(match part {
@@ -67,7 +87,7 @@ impl Scope {
                 Per::Dport => Field::DPORT,
                 Per::Proto => Field::PROTO,
                 Per::Vlan => Field::VLAN,
-                Per::Interface => Field::INTERFACE,
+                Per::Interface | Per::Vni | Per::Cgroup => Field::INTERFACE,
             });
         }
         mask

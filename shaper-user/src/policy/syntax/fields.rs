@@ -7,6 +7,7 @@ use serde_json::{Map, Value as Json};
 
 use super::{
     ban::BanAfter,
+    meta::{CgroupPath, Mark, Unit},
     problems::suggest,
     quantity::{Capacity, Rate, Time},
     quota::{Quota, Then, Zone},
@@ -113,9 +114,17 @@ fields! {
         tcp_syn: Switch = "",
         /// Only fragments after the first
         fragment: Switch = "",
+        /// Ids of tunnels, or ranges, on an interface with `tunnels`
+        vni: List<Span<{ u32::MAX }>> = "IDS",
+        /// Packets of the processes in these cgroups, or below them
+        cgroup: List<CgroupPath> = "PATHS",
+        /// Packets of these systemd units; * and ? are wildcards
+        unit: List<Unit> = "UNITS",
+        /// Firewall marks, each with an optional mask: 7, 0x100/0xff00
+        mark: List<Mark> = "MARKS",
     }
     Scope {
-        /// What gets a bucket: flow, all, or any of src, dst, sport, dport, proto, vlan, interface [default: flow]
+        /// What gets a bucket: flow, all, or any of src, dst, sport, dport, proto, vlan, interface, vni, cgroup [default: flow; all with a cgroup or unit]
         per: List<Per> = "KEYS",
         /// IPv4 addresses with this many bits in common share a bucket [default: 32]
         prefix4: Number<0, 32> = "BITS",

@@ -7,6 +7,7 @@ pub mod fields;
 pub mod files;
 mod glob;
 pub mod lists;
+pub mod meta;
 pub mod network;
 pub mod percent;
 mod pieces;

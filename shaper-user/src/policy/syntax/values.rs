@@ -318,7 +318,7 @@ words! {
     Direction { Ingress = "ingress", Egress = "egress", Both = "both" }
     Per {
         Flow = "flow", All = "all", Src = "src", Dst = "dst", Sport = "sport", Dport = "dport",
-        Proto = "proto", Vlan = "vlan", Interface = "interface"
+        Proto = "proto", Vlan = "vlan", Interface = "interface", Vni = "vni", Cgroup = "cgroup"
     }
     Hook { Auto = "auto", Xdp = "xdp", XdpGeneric = "xdp-generic", Tc = "tc" }
     TunnelKind { Vxlan = "vxlan", Geneve = "geneve", Gre = "gre", Ipip = "ipip", Gtp = "gtp" }

@@ -2,6 +2,7 @@
 
 mod edits;
 mod libreqos;
+mod meta;
 mod pools;
 mod roster;
 mod sizes;
@@ -35,6 +36,15 @@ fn check(sections: &str, files: &[(&str, &str)]) -> Result<(Policy, Problems), P
 /// A policy for `eth0`.
 pub fn policy(sections: &str) -> Policy {
     policy_with(sections, &[])
+}
+
+/// With more keys in the section of `eth0`.
+pub fn policy_on(keys: &str, sections: &str) -> Policy {
+    check_on(keys, sections).unwrap().0
+}
+
+fn check_on(keys: &str, sections: &str) -> Result<(Policy, Problems), Problems> {
+    source(&format!("[[interface]]\nname = 'eth0'\n{keys}\n{sections}"), &[]).check(Missing::Refuse)
 }
 
 pub fn policy_with(sections: &str, files: &[(&str, &str)]) -> Policy {

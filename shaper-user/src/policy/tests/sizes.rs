@@ -69,7 +69,7 @@ fn rules_that_share_a_list_share_its_memory() {
     long.dedup();
     assert_eq!(long.len(), 1);
 
-    let built = Classifier::build(&conditions, Some(&[]));
+    let built = Classifier::build(&conditions, Some(&Default::default()));
     let (counted, bound) = (Lengths::count(&conditions, |_| true), Lengths::at_most(&conditions));
     assert_eq!((counted.rows, counted.chunks), (built.rows.len(), built.chunks.len()));
     assert!(counted.rows <= bound.rows && counted.chunks <= bound.chunks);

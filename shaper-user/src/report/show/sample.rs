@@ -41,13 +41,17 @@ pub fn heaviest(
     top: usize,
     until: Instant,
 ) -> Result<Vec<SampledFlow>> {
+    // The tap's filter knows only outer addresses.
+    let nets = if view.policy.has_tunnels() { &[] } else { nets };
     let (tap, machine) = (Tap::open(nets)?, InProcess::dry_run(view, now()));
     let mut seen = HashMap::<_, Count>::default();
     for _ in 0..MOST_PACKETS {
-        let Some(packet) = tap.next(until)? else { break };
+        let parsed = tap.next(until, |frame, envelope| machine.parse(frame, envelope))?;
+        let Some((packet, metadata)) = parsed else { break };
         let interface = packet.key.get(Field::INTERFACE) as u32;
-        let is_limited = view.interfaces.names.iter().any(|(index, _)| *index == interface);
-        let owner = || machine.with_side(&packet.key, |it| (it.entry.id, it.index as usize));
+        let is_limited = view.host.interfaces.iter().any(|(index, _)| *index == interface);
+        let owner =
+            || machine.with_side(&packet.key, &metadata, |it, _| (it.entry.id, it.index as usize));
         if let Some((_, side)) =
             is_limited.then(owner).flatten().filter(|(id, _)| *id == entry.id.0)
         {

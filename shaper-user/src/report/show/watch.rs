@@ -144,7 +144,9 @@ mod tests {
             let mut packet = Packet { bytes: 100, segments: 1, ..Packet::default() };
             packet.key.mark(Field::INTERFACE, 1);
             packet.key.mark(Field::FAMILY, family::V4);
-            assert!((0..100).all(|_| machine.decide(&mut packet.clone()).passes()));
+            assert!(
+                (0..100).all(|_| machine.decide(&mut packet.clone(), &Default::default()).passes())
+            );
 
             let Watch { tree, waits: [waits, _], .. } =
                 Watch::keep(&view, Subject::Entry(entry, None), 0, Instant::now());

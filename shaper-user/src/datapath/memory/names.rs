@@ -1,18 +1,16 @@
-//! Keys name an interface by an id that follows from its name, so that they outlast the device.
+//! The names behind the ids that keys have for interfaces and cgroups.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub fn interface_id(name: &str) -> u32 {
-    xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32
-}
+use crate::policy::compile::name_id;
 
-/// The way back from an id, also for an interface that has gone and whose quota is still running.
+/// It also knows one that has gone, and whose quota is still running.
 #[derive(Clone, Default)]
 pub struct Names(Arc<Mutex<foldhash::HashMap<u32, String>>>);
 
 impl Names {
     pub fn learn(&self, name: &str) {
-        self.lock().insert(interface_id(name), name.into());
+        self.lock().insert(name_id(name), name.into());
     }
 
     pub fn of(&self, id: u32) -> Option<String> {

@@ -1,0 +1,125 @@
+//! What rules can ask about a packet beside its [`Key`]: its tunnel, its mark and its cgroup.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::search::value;
+use crate::{
+    abi::{
+        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header, NONE, axis},
+        key::{Field, Key, Mask},
+    },
+    machine::Machine,
+    parse::{Bytes, Envelope, Packet, Vni, protocol},
+    stages::job::Job,
+};
+
+/// A cgroup that lies deeper counts as its ancestor at this level.
+pub const MAX_CGROUP_LEVELS: u32 = 32;
+
+/// Zeros for what a packet lacks, or the policy does not ask about.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Zeroable)]
+pub struct Metadata {
+    pub vni: Vni,
+    pub mark: u32,
+    /// The ids of a cgroup and of its path: the nearest to the packet's socket that the policy knows.
+    pub cgroup: u32,
+    pub cgroup_name: u32,
+    pub reserved: u32,
+}
+
+/// Where a packet is met. It fills in the job's metadata.
+pub trait Hook: Copy {
+    /// If not, neither method is called, and a packet pays nothing.
+    const HAS_METADATA: bool;
+
+    /// Comes first, and may replace the job's packet with an inner one.
+    fn open_tunnel(self, _generation: Generation, _job: &mut Job) {}
+    /// Comes once a fragment has its ports.
+    fn read_socket(self, _generation: Generation, _job: &mut Job) {}
+}
+
+/// Where the running kernel has the fields that lead from a socket to its cgroups.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct KernelOffsets {
+    pub socket_cgroup: u32,
+    pub cgroup_level: u32,
+    pub cgroup_ancestors: u32,
+    pub cgroup_node: u32,
+    pub node_id: u32,
+}
+
+impl Metadata {
+    /// Replaces a packet with the one inside, if its interface looks into such tunnels.
+    #[inline(always)]
+    pub fn of_tunnel<M: Machine>(
+        policy: impl CompiledPolicy,
+        packet: &mut Packet,
+        frame: &(impl Bytes + ?Sized),
+        envelope: &Envelope,
+    ) -> Option<Vni> {
+        let (header, key) = (policy.header()?, &packet.key);
+        let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
+        // The later fragments of a datagram do not show its inner packet, and must meet the same rule.
+        if header.flags & Header::TUNNELS == 0 || is_tcp || packet.notes != 0 {
+            return None;
+        }
+        let point = axis::tunnel_point(key.get(Field::PROTO), key.get(Field::DPORT));
+        match value::<M>(policy, header, axis::TUNNELS, key.get(Field::INTERFACE), point) {
+            NONE => None,
+            kind => packet.enter_tunnel(kind, frame, envelope),
+        }
+    }
+
+    /// `ancestor` gives the id of the socket's cgroup at a level, and zero below the last. So a cgroup
+    /// that is newer than the policy counts as its parent, and is limited from its first packet.
+    #[inline(always)]
+    pub fn find_cgroup<M: Machine>(
+        &mut self,
+        policy: impl CompiledPolicy,
+        header: &Header,
+        ancestor: impl Fn(u32) -> u32,
+    ) {
+        M::repeat(MAX_CGROUP_LEVELS, move |level| {
+            let id = ancestor(level);
+            if id == 0 {
+                return false;
+            }
+            let name = value::<M>(policy, header, axis::CGROUP_NAMES, 0, id.into());
+            if name != NONE {
+                (self.cgroup, self.cgroup_name) = (id, name);
+            }
+            true
+        });
+    }
+
+    /// Of all that conditions look at.
+    #[inline(always)]
+    pub(super) fn digest(&self, header: &Header) -> u64 {
+        const WHOLE: Mask = Mask { v4: 0, fields: [!0; 2], src6: [0; 2], dst6: [0; 2] };
+        let vni = if header.flags & Header::TESTS_VNI == 0 { 0 } else { self.vni.0 };
+        let fields = [vni, u64::from(self.mark) << 32 | u64::from(self.cgroup)];
+        header.secret.hash(&Key { fields, ..Key::default() }, &WHOLE, 0)
+    }
+
+    #[inline(always)]
+    pub(super) fn point_on(&self, policy: impl CompiledPolicy, header: &Header, axis: u32) -> u64 {
+        match axis {
+            axis::VNI => self.vni.0,
+            axis::CGROUP => self.cgroup.into(),
+            _ => header.axes.get(&policy, axis).map_or(0, |axis| self.mark & axis.mask).into(),
+        }
+    }
+
+    /// Puts into a packet's key what `action` has in place of the interface, if anything.
+    #[inline(always)]
+    pub fn complete(&self, key: &mut Key, action: &CompiledAction) {
+        if action.has(CompiledAction::PER_VNI) {
+            key.replace(Field::INTERFACE, (self.vni.0 as u32).into());
+            key.mark(Field::HAS_VNI, (self.vni != Vni::NONE).into());
+        } else if action.has(CompiledAction::PER_CGROUP) {
+            key.replace(Field::INTERFACE, self.cgroup_name.into());
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Those that only a VM may run.
+
+mod cgroups;
+mod tunnels;
