@@ -82,6 +82,11 @@ impl Wiring {
         self.hooks.sites()
     }
 
+    /// The devices as they were last listed.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
     /// Lists the devices again, for the next [`Self::attach_all`].
     pub fn rescan(&mut self) -> Result<()> {
         self.topology = Topology::new(self.netlink.devices()?).into();
