@@ -60,6 +60,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read(mut self, mut sections: Sections) -> Result<(Policy, Problems), Problems> {
+        // A host of containers needs no interface. A file that has lost its text is no such policy.
+        let is_for_containers = (sections.has("daemon") || sections.has("pool"))
+            && !["rule", "subscribers", "subscriber"].iter().any(|kind| sections.has(kind));
         self.each(&sections.take("daemon"), |reader, section| {
             reader.policy.settings = Settings::read(section, &mut reader.problems);
         });
@@ -67,7 +70,7 @@ impl<'a> Reader<'a> {
             reader.policy.fleet = Fleet::read(section, reader.folder(), &mut reader.problems);
         });
         let interfaces = sections.take("interface");
-        if interfaces.is_empty() {
+        if interfaces.is_empty() && !is_for_containers {
             let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
             self.problems.error(Place::new(self.path, None), cure);
         }
