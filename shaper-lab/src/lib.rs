@@ -5,6 +5,7 @@ pub mod attack;
 pub mod broker;
 pub mod capture;
 pub mod clock;
+pub mod containers;
 pub mod disk;
 pub mod flood;
 pub mod frame;
@@ -20,6 +21,14 @@ use std::{
     thread::sleep,
     time::{Duration, Instant},
 };
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// Raises the limit on open files, for a test with hundreds of processes at once.
+pub fn allow_many_files() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+}
 
 /// Polls until `condition` holds. The limit is there for an emulator on a busy machine.
 #[track_caller]

@@ -1,10 +1,11 @@
 //! The `shaper` program. Dependencies point one way:
 //!
-//! `cli` → `fleet` → `api` → `daemon` → `attacks` → `report` → `datapath` → `state` → `policy`, `host`
+//! `cli`, `cni` → `fleet` → `api` → `daemon` → `attacks` → `report` → `datapath` → `state` → `policy`, `host`
 
 mod api;
 mod attacks;
 mod cli;
+mod cni;
 mod daemon;
 mod datapath;
 #[cfg(feature = "fleet")]
@@ -17,5 +18,5 @@ mod state;
 mod text;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    if cni::is_called() { cni::main() } else { cli::main() }
 }

@@ -8,6 +8,7 @@ use crate::{build, ebpf, released, system, vm};
 
 pub const PACKAGES: &[&str] = &[
     "bpftool",
+    "containernetworking-plugins",
     "iperf3",
     "iproute2",
     "iptables",
@@ -17,7 +18,7 @@ pub const PACKAGES: &[&str] = &[
     "rabbitmq-server",
 ];
 
-const VM_PARTS: [&str; 3] = ["delay", "distance", "fair-delay"];
+const VM_PARTS: [&str; 4] = ["delay", "distance", "fair-delay", "containers-delay"];
 const BESIDE_THE_RELEASE: [&str; 2] = ["program", "stages"];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {

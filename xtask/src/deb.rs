@@ -1,6 +1,9 @@
 //! Lays out the files of an installation, and makes a .deb of them.
 
-use std::path::{Path, PathBuf};
+use std::{
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -16,6 +19,11 @@ pub const INTEGRATIONS: [(&str, &str); 3] = [
     ("packaging/dashboard.json", "usr/share/doc/shaper/dashboard.json"),
     ("packaging/fail2ban.conf", "etc/fail2ban/action.d/shaper.conf"),
 ];
+
+/// Where runtimes look for CNI plugins: most in the first, and Debian's builds in the second. Each
+/// has the way back to the program.
+pub const CNI_LINKS: [(&str, &str); 2] =
+    [("opt/cni/bin", "../../../usr/bin/shaper"), ("usr/lib/cni", "../../bin/shaper")];
 
 const FILES: [(&str, &str); 4] = [
     ("packaging/sysusers.conf", "usr/lib/sysusers.d/shaper.conf"),
@@ -82,6 +90,10 @@ impl Recipe {
         let (packaging, units) = (sh.read_dir("packaging")?, sh.create_dir(tree.join(UNITS))?);
         for unit in packaging.iter().filter(|it| it.extension() == Some("service".as_ref())) {
             sh.copy_file(unit, &units)?;
+        }
+        // The first release is no plugin.
+        for (folder, program) in CNI_LINKS.iter().filter(|_| sh.path_exists("docs/containers.md")) {
+            symlink(program, sh.create_dir(tree.join(folder))?.join("shaper"))?;
         }
         for (shell, target) in COMPLETIONS {
             let script = cmd!(sh, "{shaper} completions {shell}").read()?;

@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     build,
-    deb::{Compression, INTEGRATIONS, Recipe, UNITS, VERSION},
+    deb::{CNI_LINKS, Compression, INTEGRATIONS, Recipe, UNITS, VERSION},
     system::{self, root},
 };
 
@@ -56,6 +56,10 @@ fn check_deb(sh: &Shell, deb: &Path) -> Result<()> {
     cmd!(sh, "{shaper} check {unpacked}/etc/shaper/policy.toml").run()?;
     for (_, path) in INTEGRATIONS {
         ensure!(unpacked.join(path).exists(), "the .deb lacks {path}");
+    }
+    for (folder, _) in CNI_LINKS {
+        let plugin = cmd!(sh, "{unpacked}/{folder}/shaper").env("CNI_COMMAND", "VERSION");
+        ensure!(plugin.stdin("{}").read()?.contains("supportedVersions"), "{folder} has no plugin");
     }
 
     let units = sh.read_dir(unpacked.join(UNITS))?;

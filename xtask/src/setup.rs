@@ -16,6 +16,7 @@ const PACKAGES: &[&str] = &[
     "binutils",
     "bpftool",
     "ca-certificates",
+    "containernetworking-plugins",
     "curl",
     "fail2ban",
     "git",
@@ -35,6 +36,7 @@ const PACKAGES: &[&str] = &[
 ];
 
 const RABBITMQ_4: &str = "4.2.5";
+const CNI: &str = "1.0.1";
 
 /// What `lint` and `unit` need.
 pub fn basics(sh: &Shell) -> Result<()> {
@@ -45,7 +47,7 @@ pub fn basics(sh: &Shell) -> Result<()> {
 pub fn for_tests(sh: &Shell) -> Result<()> {
     basics(sh)?;
     system::install(sh, PACKAGES)?;
-    rabbitmq_4(sh).map(drop)
+    rabbitmq_4(sh).and(cnitool(sh)).map(drop)
 }
 
 pub fn for_vms(sh: &Shell) -> Result<()> {
@@ -58,17 +60,36 @@ pub fn rabbitmq_4(sh: &Shell) -> Result<Option<PathBuf>> {
     if let Some(prefix) = sh.var_os("SHAPER_RABBITMQ4") {
         return Ok(Some(prefix.into()));
     }
-    let prefix = cache()?.join(format!("rabbitmq-{RABBITMQ_4}"));
+    let stand_in = "RabbitMQ 3 with the defaults of 4 stands in for 4";
+    from_conda(sh, ["rabbitmq", "rabbitmq-server", RABBITMQ_4], stand_in)
+}
+
+/// Debian has CNI's plugins, but not its client.
+pub fn cnitool(sh: &Shell) -> Result<Option<PathBuf>> {
+    if let Some(program) = sh.var_os("SHAPER_CNITOOL") {
+        return Ok(Some(program.into()));
+    }
+    let prefix = from_conda(sh, ["cnitool", "cni", CNI], "the tests stand in for cnitool")?;
+    Ok(prefix.map(|prefix| prefix.join("bin/cnitool")))
+}
+
+/// Gives the prefix that it is installed in.
+fn from_conda(
+    sh: &Shell,
+    [name, package, version]: [&str; 3],
+    stand_in: &str,
+) -> Result<Option<PathBuf>> {
+    let prefix = cache()?.join(format!("{name}-{version}"));
     let marker = prefix.join("complete");
     let _lock = lock_cache(sh)?;
     if !marker.exists() {
         if cmd!(sh, "micromamba --version").ignore_stderr().read().is_err() {
-            eprintln!("With no micromamba, RabbitMQ 3 with the defaults of 4 stands in for 4.");
+            eprintln!("With no micromamba, {stand_in}.");
             return Ok(None);
         }
-        eprintln!("RabbitMQ {RABBITMQ_4} is missing; installing it.");
+        eprintln!("{name} {version} is missing; installing it.");
         sh.remove_path(&prefix)?;
-        cmd!(sh, "micromamba create -qy -p {prefix} -c conda-forge rabbitmq-server={RABBITMQ_4}")
+        cmd!(sh, "micromamba create -qy -p {prefix} -c conda-forge {package}={version}")
             .quiet()
             .run()?;
         sh.write_file(marker, "")?;

@@ -85,6 +85,7 @@ pub fn script(sh: &Shell, place: Place, filter: Option<&str>) -> Result<Option<S
     }
     let mut script = export("SHAPER_RELEASED", &released::build(sh)?);
     script.extend(setup::rabbitmq_4(sh)?.map(|prefix| export("SHAPER_RABBITMQ4", &prefix)));
+    script.extend(setup::cnitool(sh)?.map(|program| export("SHAPER_CNITOOL", &program)));
     Ok(Some(script + &commands.join(" && ")))
 }
 

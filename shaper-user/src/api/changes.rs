@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     daemon::{
-        desired_state::Edit,
+        desired_state::{Edit, Outcome},
         handle::{Author, Caller, Change, Handle},
         overrides,
     },
@@ -32,7 +32,7 @@ pub struct Peer {
 }
 
 /// What all requests for a change have in common.
-#[derive(axum::extract::FromRequestParts)]
+#[derive(Clone, axum::extract::FromRequestParts)]
 #[from_request(state(Handle))]
 pub struct Changer {
     daemon: State<Handle>,
@@ -43,6 +43,10 @@ pub struct Changer {
 
 impl Changer {
     pub(super) async fn make(self, edit: Edit) -> Reply {
+        Ok(Json(self.outcome(edit).await?).into_response())
+    }
+
+    pub(super) async fn outcome(self, edit: Edit) -> anyhow::Result<Outcome> {
         let ChangeQuery { dry_run, confirm_within, lasts, before } = self.query.0;
         if lasts.is_some() && !matches!(edit, Edit::Set { .. } | Edit::Add { .. }) {
             return Err(Problems::of(
@@ -52,6 +56,9 @@ impl Changer {
         }
         if before.is_some() && !matches!(edit, Edit::Add { .. }) {
             return Err(Problems::of("only a new rule can be put `before` another").into());
+        }
+        if confirm_within.is_some() && matches!(edit, Edit::Containers(_)) {
+            return Err(Problems::of("a change of containers cannot await a confirmation").into());
         }
         let Peer { user, caller } = self.peer.0;
         let remote = self.headers.get(REMOTE_HEADER);
@@ -64,7 +71,7 @@ impl Changer {
             (edit, _) => edit,
         };
         let change = Change { edit, dry_run, confirm_within, author, caller: Some(caller) };
-        Ok(Json(self.daemon.change(change).await?).into_response())
+        self.daemon.change(change).await
     }
 }
 

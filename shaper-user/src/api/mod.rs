@@ -4,6 +4,7 @@ mod bans;
 mod body;
 mod changes;
 pub mod client;
+pub mod containers;
 pub mod history;
 mod metrics;
 mod reply;

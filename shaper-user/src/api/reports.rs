@@ -127,7 +127,7 @@ pub async fn attacks(State(daemon): State<Handle>) -> Response {
 
 pub async fn config(State(daemon): State<Handle>) -> Reply {
     report(daemon, |snapshot| {
-        let policy = serde_json::to_value(&*snapshot.view.policy)?;
+        let policy = serde_json::to_value(snapshot.written_policy())?;
         Ok(Config { toml: toml_of(&policy), policy })
     })
     .await

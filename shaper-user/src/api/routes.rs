@@ -2,12 +2,13 @@
 
 use axum::{
     Router,
-    routing::{get, post, put},
+    routing::{delete, get, post, put},
 };
 
 use super::{
     bans,
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
+    containers,
     history::{show, usage},
     reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, tree},
     subscribers,
@@ -27,6 +28,9 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))
         .route("/v1/subscribers", get(subscribers::list))
         .route("/v1/subscribers/{name}", put(subscribers::add).delete(subscribers::remove))
+        .route("/v1/containers", get(containers::list).post(containers::add))
+        .route("/v1/containers/keep", post(containers::keep))
+        .route("/v1/containers/{network}/{id}/{ifname}", delete(containers::remove))
         .route("/v1/confirm", post(confirm))
         .route("/v1/quotas", get(quotas))
         .route("/v1/quotas/grant", post(grant))

@@ -1,5 +1,7 @@
 //! `shaper status`.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde_json::json;
 
@@ -16,7 +18,8 @@ use crate::{
     },
     report::{
         bans::BanStatus,
-        status::{FleetStatus, QuotaStatus, Status},
+        containers::ContainerStatus,
+        status::{FleetStatus, Limit, QuotaStatus, Status},
     },
     text::{counted, duration, grouped},
 };
@@ -61,7 +64,10 @@ fn describe(status: &Status) -> String {
         interfaces.row([name, "-", "-", "no such interface yet"].map(String::from));
     }
     let mut rules = Table::new(["RULE", "MATCHES", "DOES"]);
-    for rule in &status.rules {
+    let of_containers = BTreeSet::from_iter(status.containers.iter().flat_map(|it| &it.rule));
+    let own_rules =
+        Vec::from_iter(status.rules.iter().filter(|it| !of_containers.contains(&it.name)));
+    for rule in &own_rules {
         rules.row([rule.name.clone(), conditions(&rule.fields), rule.to_string()]);
     }
 
@@ -74,6 +80,7 @@ fn describe(status: &Status) -> String {
     for Attachment { name, warnings, .. } in &status.interfaces {
         notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));
     }
+    notes.extend(container_notes(&status.containers));
     for change in &status.temporary {
         let fields = Vec::from_iter(change.fields.0.keys().map(String::as_str)).join(", ");
         let what = if fields.is_empty() { "rule".into() } else { format!("change of {fields}") };
@@ -92,8 +99,35 @@ fn describe(status: &Status) -> String {
     notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));
     notes.extend(status.quotas.table_full.then(|| format!("warning: {}", QuotaStatus::TABLE_FULL)));
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
-    let rules = if status.rules.is_empty() { String::new() } else { format!("{rules}\n") };
-    format!("{heading}\n\n{interfaces}\n{rules}{}", lines(notes))
+    let rules = if own_rules.is_empty() { String::new() } else { format!("{rules}\n") };
+    let containers = container_table(&status.containers);
+    format!("{heading}\n\n{interfaces}\n{rules}{containers}{}", lines(notes))
+}
+
+fn container_table(containers: &[ContainerStatus]) -> String {
+    let mut table = Table::new(["CONTAINER", "INTERFACE", "ACTION", "RECEIVES", "SENDS", "POOL"]);
+    let limit = |Limit { rate, capacity }: &Limit| format!("{rate}, capacity {capacity}");
+    for it in containers {
+        let cells = [
+            Some(it.name().into()),
+            Some(it.container.device.clone()),
+            it.action.map(|action| action.to_string()),
+            it.receives.as_ref().map(limit),
+            it.sends.as_ref().map(limit),
+            it.pool.clone(),
+        ];
+        table.row(cells.map(|cell| cell.unwrap_or_else(|| "-".into())));
+    }
+    if containers.is_empty() { String::new() } else { format!("{table}\n") }
+}
+
+fn container_notes(containers: &[ContainerStatus]) -> impl Iterator<Item = String> {
+    let reasons =
+        BTreeSet::from_iter(containers.iter().flat_map(|it| &it.container.policed_because));
+    let warnings = containers.iter().flat_map(|it| {
+        it.warnings.iter().map(|warning| format!("warning: container `{}`: {warning}", it.name()))
+    });
+    reasons.into_iter().map(|why| format!("policed and not delayed: {why}")).chain(warnings)
 }
 
 fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {

@@ -14,6 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tracing::{error, info, warn};
 
 use super::{
+    containers::ContainerEdit,
     desired_state::{self, Edit, Edited, Outcome},
     enforcer::Enforcer,
     handle::{Author, Caller, Change, RescanFlag, Task},
@@ -24,11 +25,11 @@ use crate::{
     host,
     policy::{
         Source,
-        model::fleet::Fleet,
+        model::{container::Container, fleet::Fleet},
         syntax::{problems::Problems, values::OnExit},
     },
     state::{
-        desired::DesiredState,
+        desired::{DesiredState, has_its_device},
         lock::Lock,
         policy_store::{self, Pending, PolicyStore},
     },
@@ -80,7 +81,7 @@ impl Daemon<'_> {
                 }
                 Task::Rescan => {
                     rescan.lower();
-                    self.enforcer.rescan().context("cannot follow the interfaces")
+                    self.rescan()
                 }
                 Task::Reload => self
                     .reload()
@@ -97,7 +98,31 @@ impl Daemon<'_> {
         }
     }
 
+    fn rescan(&mut self) -> Result<()> {
+        let Self { enforcer, store, .. } = self;
+        if enforcer.rescan().context("cannot follow the interfaces")? {
+            let snapshot = enforcer.snapshot();
+            enforcer.meeting_deadlines(|| store.prepare(&snapshot.desired)?.commit())?;
+        }
+        Ok(())
+    }
+
+    /// A runtime's request can come sooner than the kernel's news of the device.
+    fn find_device(&mut self, container: &Container) -> Result<()> {
+        let is_known =
+            |it: &Self| has_its_device(container, it.enforcer.datapath.wiring.topology());
+        if !is_known(self) {
+            self.rescan()?;
+        }
+        let Container { device, index, .. } = container;
+        let why = format!("the daemon's network namespace has no {device} with the index {index}");
+        if is_known(self) { Ok(()) } else { Err(Problems::of(why).into()) }
+    }
+
     fn answer(&mut self, change: Change) -> Result<Outcome> {
+        if let Edit::Containers(ContainerEdit::Add(container)) = &change.edit {
+            self.find_device(container)?;
+        }
         let is_apply = matches!(change.edit, Edit::Apply(_) | Edit::ApplyFromAfar(_));
         self.change(&change).inspect_err(|_| {
             let failures = u64::from(is_apply && !change.dry_run);
@@ -145,6 +170,8 @@ impl Daemon<'_> {
             return Ok(None);
         }
         let (desired, outcome, pending) = planned?;
+        // A container that comes or goes must not make a late `confirm` look timely.
+        let is_rolled_back = enforcer.is_rolled_back && matches!(change.edit, Edit::Containers(_));
         if let Some(pending) = pending {
             let ensure_waiting = || {
                 let waiting = change.caller.iter().try_for_each(Caller::ensure_waiting);
@@ -159,14 +186,14 @@ impl Daemon<'_> {
             if outcome.changed {
                 journal::changes(&enforcer.events, &outcome.changes, &change.author);
             }
-            enforcer.is_rolled_back = false;
+            enforcer.is_rolled_back = is_rolled_back;
             enforcer.publish(view, desired);
             let committed = enforcer.meeting_deadlines(|| pending.commit());
             if let Err(error) = committed.and_then(|()| enforcer.datapath.settle()) {
                 error!("the change is in force, but tidying up after it failed: {error:#}");
             }
         } else if !change.dry_run {
-            enforcer.is_rolled_back = false;
+            enforcer.is_rolled_back = is_rolled_back;
         }
         Ok(Some(outcome))
     }

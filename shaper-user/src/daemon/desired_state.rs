@@ -7,6 +7,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::containers::{self, ContainerEdit};
 use crate::{
     policy::{
         Source,
@@ -54,6 +55,7 @@ pub enum Edit {
     /// It takes `[daemon]` and `[fleet]` as they are, and may not ask for others.
     ApplyFromAfar(Source),
     Confirm,
+    Containers(ContainerEdit),
 }
 
 /// One thing that an edit does. An edit with none changes nothing.
@@ -65,6 +67,8 @@ pub enum Effect {
     /// A rule from `add --for` no longer ends.
     RuleStays(String),
     Confirmed,
+    ContainerAdded(String),
+    ContainerRemoved(String),
 }
 
 pub struct Edited {
@@ -91,6 +95,18 @@ impl Edit {
         confirm_within: Option<Time>,
         now: Duration,
     ) -> Result<Edited, Problems> {
+        match self {
+            Self::Containers(edit) => return edit.applied_to(before),
+            Self::Set { name, .. } | Self::Add { name, .. } | Self::Remove { name } => {
+                containers::refuse_to_edit(before.policy(), name)?;
+            }
+            _ => {}
+        }
+        if matches!(self, Self::Add { .. } | Self::AddSubscriber { .. })
+            && before.layers.base.interfaces.is_empty()
+        {
+            return Err(Problems::of("the policy names no interface: apply one that does"));
+        }
         let (layers, mut warnings) = self.layers(&before.layers, now)?;
         if let Some(setting) = before.policy().fixed_difference(&layers.effective) {
             return Err(needs_a_restart(setting));
@@ -113,7 +129,8 @@ impl Edit {
                 "an earlier change awaits `shaper confirm`; without it, this is undone too",
             );
         }
-        let desired = DesiredState { layers, fallback, last_command: before.last_command.clone() };
+        let desired = before.with_layers(layers, fallback);
+        containers::warn_of_news(before.policy(), &desired, &mut warnings);
         Ok(Edited { desired, effects, warnings })
     }
 
@@ -152,7 +169,7 @@ impl Edit {
             Self::RemoveSubscriber { name } => old.base.remove_subscriber(name)?,
             Self::Apply(source) => source.check(Missing::Refuse)?,
             Self::ApplyFromAfar(source) => source.check_for_node(&old.base)?,
-            Self::Confirm => return Ok((old.clone(), Problems::default())),
+            Self::Confirm | Self::Containers(_) => return Ok((old.clone(), Problems::default())),
         };
         match self {
             Self::Set { files, .. } | Self::Add { files, .. } => {
@@ -165,7 +182,8 @@ impl Edit {
             Self::Remove { .. }
             | Self::AddSubscriber { .. }
             | Self::RemoveSubscriber { .. }
-            | Self::Confirm => {}
+            | Self::Confirm
+            | Self::Containers(_) => {}
         }
         Ok((Layers::new(&old.origin, Arc::new(base), expiries, temporary), warnings))
     }
@@ -225,6 +243,8 @@ impl fmt::Display for Effect {
             Self::TemporaryEnded => f.write_str("a temporary change has ended"),
             Self::RuleStays(name) => write!(f, "rule `{name}` now stays for good"),
             Self::Confirmed => f.write_str("confirmed"),
+            Self::ContainerAdded(name) => write!(f, "added container `{name}`"),
+            Self::ContainerRemoved(name) => write!(f, "removed container `{name}`"),
         }
     }
 }

@@ -11,13 +11,14 @@ use tokio::sync::watch;
 use tracing::error;
 
 use super::{
+    containers,
     handle::{Author, Events, Snapshot},
     journal,
 };
 use crate::{
     datapath::{Datapath, OnFailure, view::View},
     host,
-    policy::{Policy, diff},
+    policy::diff,
     state::desired::DesiredState,
 };
 
@@ -89,30 +90,41 @@ impl Enforcer {
         let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
         let differences = diff::between(&before.view.policy, &view.policy);
         let sentences = Vec::from_iter(differences.iter().map(ToString::to_string));
-        journal::changes(&self.events, &sentences, &Author::Deadline(why));
+        journal::changes(&self.events, &sentences, &Author::Daemon(why));
         self.publish(view, desired);
         self.datapath.settle()
     }
 
     pub fn refresh_calendar(&mut self) -> Result<()> {
-        let mut desired = self.snapshot().desired.clone();
-        if desired.policy().has_quotas() {
-            // A policy that the datapath has not seen is compiled afresh.
-            desired.layers.effective = Arc::new(Policy::clone(desired.policy()));
+        let before = self.snapshot();
+        if before.desired.policy().has_quotas() {
+            let desired = before.desired.renewed();
             let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
             self.publish(view, desired);
         }
         Ok(())
     }
 
-    pub fn rescan(&mut self) -> Result<()> {
+    /// Tells whether a container has gone with its device.
+    pub fn rescan(&mut self) -> Result<bool> {
         self.datapath.wiring.rescan()?;
-        self.reassert()
+        let before = self.snapshot();
+        let desired = before.desired.among(self.datapath.wiring.topology());
+        let gone = containers::effects(&before.desired.containers, &desired.containers);
+        self.assert(desired)?;
+        if !gone.is_empty() {
+            let sentences = Vec::from_iter(gone.iter().map(ToString::to_string));
+            journal::changes(&self.events, &sentences, &Author::Daemon("its device has gone"));
+        }
+        Ok(!gone.is_empty())
     }
 
     /// Puts the kernel back to the state that was last published.
     pub fn reassert(&mut self) -> Result<()> {
-        let desired = self.snapshot().desired.clone();
+        self.assert(self.snapshot().desired.clone())
+    }
+
+    fn assert(&mut self, desired: DesiredState) -> Result<()> {
         let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
         self.publish(view, desired);
         self.datapath.settle()

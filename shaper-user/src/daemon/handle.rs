@@ -22,8 +22,12 @@ use crate::{
     attacks::Tracker,
     datapath::{Attachment, view::View},
     host,
-    policy::syntax::{fields::Patch, quantity::Time, values::OnExit},
+    policy::{
+        Policy,
+        syntax::{fields::Patch, quantity::Time, values::OnExit},
+    },
     report::{
+        containers::ContainerStatus,
         events::Event,
         status::{FleetStatus, QuotaStatus, Status, TemporaryStatus, waiting_for},
     },
@@ -64,8 +68,8 @@ pub enum Author {
     User(u32),
     Fleet(Remote),
     Signal,
-    /// With what has run out.
-    Deadline(&'static str),
+    /// With what has run out or gone.
+    Daemon(&'static str),
 }
 
 /// Where a change from the fleet comes from.
@@ -165,6 +169,7 @@ impl Handle {
             waiting_for: waiting_for(policy, &snapshot.attachments),
             rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
             subscribers: policy.roster.count(),
+            containers: snapshot.containers(),
             temporary: temporary.collect(),
             confirm_within_seconds: snapshot.desired.seconds_to_confirm(now),
             fleet: self.fleet.borrow().clone(),
@@ -232,6 +237,15 @@ impl RescanFlag {
 }
 
 impl Snapshot {
+    /// As a file would have it, with no containers.
+    pub fn written_policy(&self) -> &Policy {
+        &self.desired.layers.effective
+    }
+
+    pub fn containers(&self) -> Vec<ContainerStatus> {
+        ContainerStatus::all(&self.desired.containers, self.desired.policy(), &self.attachments)
+    }
+
     pub(super) fn count(&self, counter: HostCounter, times: u64) {
         self.view.count(counter, times);
     }

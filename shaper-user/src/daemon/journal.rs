@@ -28,11 +28,11 @@ pub fn changes(events: &Events, changes: &[String], author: &Author) {
             (format!("by {name}, over the fleet"), None, operator.as_ref())
         }
         Author::Signal => ("on SIGHUP".into(), None, None),
-        Author::Deadline(why) => ((*why).into(), None, None),
+        Author::Daemon(why) => ((*why).into(), None, None),
     };
     lines(changes.iter().map(|change| format!("{change} ({cause})")));
     let shown = &changes[..changes.len().min(MOST_LINES)];
-    let reason = matches!(author, Author::Signal | Author::Deadline(_)).then_some(&cause);
+    let reason = matches!(author, Author::Signal | Author::Daemon(_)).then_some(&cause);
     let details = json!({
         "changes": shown, "count": changes.len(),
         "user": user, "operator": operator, "reason": reason,

@@ -2,6 +2,7 @@
 
 pub mod bans;
 mod books;
+pub mod containers;
 mod control_loop;
 mod defence;
 pub mod desired_state;

@@ -15,7 +15,10 @@ use crate::{
     datapath::{Attachment, Datapath, OnFailure, Options, bpf::pins::Pins},
     host,
     policy::{Policy, syntax::problems::Problems},
-    report::status::{RuleStatus, waiting_for},
+    report::{
+        containers::ContainerStatus,
+        status::{RuleStatus, waiting_for},
+    },
     state::{
         desired::DesiredState,
         policy_store::{self, PolicyStore},
@@ -65,8 +68,11 @@ impl Start {
             old.layers.base.warn_of_undone_enrolments(&policy, &mut undone);
             undone.0.iter().for_each(|problem| warn!("{}", problem.message));
         }
-        let desired =
-            restored.map_or_else(|| DesiredState::new(&origin, policy), |desired| desired.at(now));
+        let desired = match restored {
+            Some(desired) => desired.at(now),
+            None => DesiredState::new(&origin, policy).with_containers(store.containers()?),
+        };
+        let desired = desired.among(datapath.wiring.topology());
         let pending = store.prepare(&desired)?;
         let view = datapath.enforce(desired.policy(), OnFailure::Refuse)?;
         if let Err(error) = pending.commit().and_then(|()| datapath.settle()) {
@@ -78,6 +84,12 @@ impl Start {
 
         let attachments = datapath.wiring.attachments.clone();
         announce(&events, &view.policy, &attachments);
+        for container in ContainerStatus::all(&desired.containers, &view.policy, &attachments) {
+            container
+                .warnings
+                .iter()
+                .for_each(|it| warn!("container `{}`: {it}", container.name()));
+        }
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
         Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), books))

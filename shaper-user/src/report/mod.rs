@@ -2,6 +2,7 @@
 
 pub mod attacks;
 pub mod bans;
+pub mod containers;
 pub mod events;
 pub mod explain;
 pub mod flows;

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::bans::BanStatus;
+use super::{bans::BanStatus, containers::ContainerStatus};
 use crate::{
     datapath::Attachment,
     policy::{
@@ -32,6 +32,8 @@ pub struct Status {
     pub waiting_for: Vec<String>,
     pub rules: Vec<RuleStatus>,
     pub subscribers: usize,
+    #[serde(default)]
+    pub containers: Vec<ContainerStatus>,
     pub temporary: Vec<TemporaryStatus>,
     /// The time left to confirm a change.
     pub confirm_within_seconds: Option<f64>,

@@ -4,9 +4,13 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use crate::policy::{
-    Policy,
-    syntax::{fields::Patch, files::Files},
+use crate::{
+    host::topology::Topology,
+    policy::{
+        Policy,
+        model::container::{Container, Containers},
+        syntax::{fields::Patch, files::Files},
+    },
 };
 
 #[derive(Clone)]
@@ -17,6 +21,10 @@ pub struct DesiredState {
     /// The id of the fleet's last change. It is saved with that change, so that no crash can come
     /// between making it and knowing of it.
     pub last_command: Option<String>,
+    /// They lie beside the layers, so that no change of those and no rollback takes them away.
+    pub containers: Arc<Containers>,
+    /// The layers' effective policy with the containers.
+    policy: Arc<Policy>,
 }
 
 /// A base policy under temporary changes.
@@ -78,11 +86,49 @@ impl Layers {
 impl DesiredState {
     pub fn new(origin: &str, policy: Policy) -> Self {
         let layers = Layers::new(origin, Arc::new(policy), Expiries::new(), Vec::new());
-        Self { layers, fallback: None, last_command: None }
+        Self::of(layers, None, None, Arc::default())
     }
 
+    pub fn of(
+        layers: Layers,
+        fallback: Option<(Layers, Duration)>,
+        last_command: Option<String>,
+        containers: Arc<Containers>,
+    ) -> Self {
+        let policy = match containers.is_empty() {
+            true => layers.effective.clone(),
+            false => Arc::new(layers.effective.with_containers(&containers)),
+        };
+        Self { layers, fallback, last_command, containers, policy }
+    }
+
+    pub fn with_layers(&self, layers: Layers, fallback: Option<(Layers, Duration)>) -> Self {
+        Self::of(layers, fallback, self.last_command.clone(), self.containers.clone())
+    }
+
+    pub fn with_containers(&self, containers: Arc<Containers>) -> Self {
+        Self::of(self.layers.clone(), self.fallback.clone(), self.last_command.clone(), containers)
+    }
+
+    /// Without the containers whose devices have gone.
+    pub fn among(&self, devices: &Topology) -> Self {
+        let is_there = |container: &Container| has_its_device(container, devices);
+        if self.containers.values().all(is_there) {
+            return self.clone();
+        }
+        let mut containers = Containers::clone(&self.containers);
+        containers.retain(|_, container| is_there(container));
+        self.with_containers(Arc::new(containers))
+    }
+
+    /// The same, with a policy that the datapath has not seen and so compiles afresh.
+    pub fn renewed(&self) -> Self {
+        Self { policy: Arc::new(Policy::clone(&self.policy)), ..self.clone() }
+    }
+
+    /// What the kernel is to enforce.
     pub fn policy(&self) -> &Arc<Policy> {
-        &self.layers.effective
+        &self.policy
     }
 
     pub fn seconds_to_confirm(&self, now: Duration) -> Option<f64> {
@@ -103,8 +149,12 @@ impl DesiredState {
             Some((layers, deadline)) if *deadline <= now => (layers, None),
             pending => (&self.layers, pending.clone()),
         };
-        Self { layers: layers.at(now), fallback, last_command: self.last_command.clone() }
+        self.with_layers(layers.at(now), fallback)
     }
+}
+
+pub fn has_its_device(container: &Container, devices: &Topology) -> bool {
+    devices.get(container.index).is_some_and(|device| device.name == container.device)
 }
 
 pub fn seconds_until(deadline: Duration, now: Duration) -> f64 {

@@ -2,6 +2,7 @@
 
 pub mod ban_store;
 mod checksum;
+mod container_store;
 pub mod database;
 mod deadline;
 pub mod departures;

@@ -22,13 +22,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{
-    checksum,
+    checksum, container_store,
     desired::{DesiredState, Expiries, Layers, Temporary},
 };
 use crate::{
     host::{boot_id, folder::names, uptime},
     policy::{
         Policy, Source,
+        model::container::Containers,
         syntax::{
             fields::Patch,
             files::{File, Files},
@@ -75,12 +76,15 @@ pub struct PolicyStore {
     folder: PathBuf,
     /// The texts of the last commit. One that was there before may be damaged, and is written anew.
     written: HashSet<String>,
+    /// The last commit had some.
+    has_containers: bool,
 }
 
 /// A state that is on disk, and not yet the one that counts.
 pub struct Pending<'a> {
     store: &'a mut PolicyStore,
     texts: HashSet<String>,
+    has_containers: bool,
 }
 
 pub fn digest(policy: &Policy) -> String {
@@ -91,7 +95,7 @@ pub fn digest(policy: &Policy) -> String {
 
 impl PolicyStore {
     pub fn new(run_dir: &Path) -> Self {
-        Self { folder: run_dir.join("state"), written: HashSet::new() }
+        Self { folder: run_dir.join("state"), written: HashSet::new(), has_containers: false }
     }
 
     pub fn exists(&self) -> bool {
@@ -100,12 +104,19 @@ impl PolicyStore {
 
     /// Whether the files of the last commit are all still there.
     pub fn is_complete(&self) -> bool {
-        self.exists() && self.written.iter().all(|digest| self.folder.join(digest).exists())
+        self.exists()
+            && self.written.iter().all(|digest| self.folder.join(digest).exists())
+            && (!self.has_containers || container_store::exists(&self.folder))
+    }
+
+    /// Those of the last daemon, whatever its policy was and however it has ended.
+    pub fn containers(&self) -> Result<Arc<Containers>> {
+        container_store::read(&self.folder).map(Arc::new)
     }
 
     /// What the last daemon enforced, unless it was started from another `origin`.
     pub fn restore(&self, origin: Option<&str>) -> Result<Option<DesiredState>> {
-        let path = self.folder.join(STATE);
+        let (path, containers) = (self.folder.join(STATE), self.containers()?);
         let restored = || {
             let bytes = fs::read(&path)?;
             let json: Json = serde_json::from_slice(&bytes).context("it is damaged")?;
@@ -125,11 +136,8 @@ impl PolicyStore {
             }
             let fallback =
                 state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
-            Ok(Some(DesiredState {
-                layers: self.read(state.layers)?,
-                fallback: fallback.transpose()?,
-                last_command: state.last_command,
-            }))
+            let (layers, fallback) = (self.read(state.layers)?, fallback.transpose()?);
+            Ok(Some(DesiredState::of(layers, fallback, state.last_command, containers)))
         };
         let failure = || {
             format!(
@@ -178,9 +186,11 @@ impl PolicyStore {
     /// Does all that can fail for want of space.
     pub fn prepare(&mut self, desired: &DesiredState) -> Result<Pending<'_>> {
         let folder = self.folder.clone();
-        let mut pending = Pending { store: self, texts: HashSet::new() };
+        let has_containers = !desired.containers.is_empty();
+        let mut pending = Pending { store: self, texts: HashSet::new(), has_containers };
         let mut write = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+            container_store::prepare(&folder, &desired.containers)?;
             let fallback = desired
                 .fallback
                 .as_ref()
@@ -199,6 +209,7 @@ impl PolicyStore {
         Ok(pending)
     }
 
+    /// The containers stay.
     pub fn remove(&self) -> Result<()> {
         let ours = names(&self.folder).filter(|it| it == STATE || it == PENDING || is_digest(it));
         for path in ours.map(|name| self.folder.join(name)) {
@@ -257,6 +268,9 @@ impl Pending<'_> {
     pub fn commit(mut self) -> Result<()> {
         let folder = &self.store.folder;
         fs::rename(folder.join(PENDING), folder.join(STATE)).context("cannot save the policy")?;
+        container_store::commit(folder, self.has_containers)
+            .context("cannot save the containers")?;
+        self.store.has_containers = self.has_containers;
         self.store.written = std::mem::take(&mut self.texts);
         let mut unused =
             names(folder).filter(|name| is_digest(name) && !self.store.written.contains(name));
@@ -267,5 +281,6 @@ impl Pending<'_> {
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         fs::remove_file(self.store.folder.join(PENDING)).ok();
+        container_store::abandon(&self.store.folder);
     }
 }

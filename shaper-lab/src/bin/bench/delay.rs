@@ -3,7 +3,7 @@
 use std::{io::read_to_string, process::Stdio, time::Duration};
 
 use shaper_lab::{
-    net::{Pair, Process},
+    net::{Namespace, Pair, Process},
     traffic::{Udp, iperf, pace},
 };
 
@@ -42,20 +42,20 @@ pub fn queueing(bench: &Bench) {
 fn tcp_and_ping(pair: &Pair, mbit: u32, ecn: bool) -> String {
     pair.sender.sysctl("net.ipv4.tcp_ecn", if ecn { "1" } else { "0" });
     // What the last run has left in the queue drains first.
-    median_ms(ping(pair, 5));
-    let idle = median_ms(ping(pair, 9));
-    let beside = ping(pair, 80);
+    median_ms(ping(&pair.sender, 5));
+    let idle = median_ms(ping(&pair.sender, 9));
+    let beside = ping(&pair.sender, 80);
     let report = iperf(&pair.sender, &pair.receiver, "--time 8 --congestion cubic");
     let (goodput, _, retransmits) = shares(&report, mbit);
     format!("{goodput:.1}%, {retransmits}, {:.1} ms", median_ms(beside) - idle)
 }
 
-fn ping(pair: &Pair, count: u32) -> Process {
+pub fn ping(from: &Namespace, count: u32) -> Process {
     let arguments = format!("-n -s 16 -i 0.1 -W 1 -c {count} 192.0.2.2");
-    Process::spawn(pair.sender.command("ping").args(arguments.split(' ')).stdout(Stdio::piped()))
+    Process::spawn(from.command("ping").args(arguments.split(' ')).stdout(Stdio::piped()))
 }
 
-fn median_ms(mut ping: Process) -> f64 {
+pub fn median_ms(mut ping: Process) -> f64 {
     let answers = read_to_string(ping.0.stdout.take().unwrap()).unwrap();
     median(
         answers.split("time=").skip(1).map(|rest| rest.split(' ').next().unwrap().parse().unwrap()),

@@ -1,6 +1,7 @@
 //! The benchmark. It measures the real `shaper` program from outside, and sets each figure beside
 //! its baseline from the same run. `cargo xtask bench` builds and starts it.
 
+mod containers;
 mod daemon;
 mod defence;
 mod delay;
@@ -40,6 +41,7 @@ const PARTS: &[Part] = &[
     ("fair", fair::policing),
     ("floods", defence::floods),
     ("bans", defence::bans),
+    ("containers", containers::beside_bandwidth),
     ("fleet", fleet::one_change),
 ];
 
@@ -48,6 +50,7 @@ const VM_PARTS: &[Part] = &[
     ("delay", delay::queueing),
     ("distance", tcp::policing_at_a_distance),
     ("fair-delay", fair::delaying),
+    ("containers-delay", containers::beside_bandwidth),
 ];
 
 /// Arguments such as `row=mix,crowd`, which narrow some parts.
@@ -130,7 +133,10 @@ fn main() -> ExitCode {
         (&arguments[..], arguments.iter().skip(2).all(|it| names.contains(&&**it)))
     else {
         eprintln!("The parts are: {}", names.join(", "));
-        eprintln!("`fair`, `fair-delay` and `isp` take NAME=VALUE for: {}", OPTIONS.join(", "));
+        eprintln!(
+            "`fair`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
+            OPTIONS.join(", ")
+        );
         return ExitCode::FAILURE;
     };
     let bench = Bench { shaper: shaper.into(), baselines: baselines.into(), options };

@@ -38,6 +38,8 @@ pub struct Device {
     pub master: Option<u32>,
     /// The device in this namespace of which it is a VLAN, macvlan or the like.
     pub parent: Option<u32>,
+    /// The other end of a veth, by its index in the namespace where that is.
+    pub peer: Option<u32>,
 }
 
 /// What a TC program finds at the start of a device's frames.
@@ -61,6 +63,7 @@ impl Device {
         let bus = link.get(IFLA_PARENT_DEV_BUS_NAME).map(Attributes::text);
         let has_parent = kind.as_deref().is_some_and(|kind| PASS_TO_PARENT.contains(&kind))
             && link.get(IFLA_LINK_NETNSID).is_none();
+        let is_veth = kind.as_deref() == Some("veth");
         let is_loopback = header.link_layer_type == LinkLayerType::Loopback;
         let alternative_names = nested(IFLA_PROP_LIST).all(IFLA_ALT_IFNAME).map(Attributes::text);
         Ok(Self {
@@ -76,6 +79,7 @@ impl Device {
             has_xdp_program: nested(IFLA_XDP).get(IFLA_XDP_PROG_ID).is_some(),
             master: link.number(IFLA_MASTER),
             parent: link.number(IFLA_LINK).filter(|_| has_parent),
+            peer: link.number(IFLA_LINK).filter(|_| is_veth),
         })
     }
 

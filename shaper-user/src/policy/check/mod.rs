@@ -1,5 +1,6 @@
 //! Makes a policy from a file, or from another policy and an edit, and says what is wrong with it.
 
+mod containers;
 pub mod document;
 mod edit;
 pub mod enrolment;

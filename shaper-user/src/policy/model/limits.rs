@@ -1,6 +1,7 @@
 //! How large a policy may be.
 
 pub const MAX_RULES: usize = 16_384;
+pub const MAX_CONTAINERS: usize = 4096;
 pub const MAX_POOLS: usize = 16_384;
 pub const MAX_SUBSCRIBERS: usize = 500_000;
 pub const MAX_SUBSCRIBER_FILES: usize = 31;

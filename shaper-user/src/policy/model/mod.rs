@@ -4,6 +4,7 @@ pub mod action;
 pub mod ban;
 pub mod calendar;
 pub mod conditions;
+pub mod container;
 pub mod fleet;
 pub mod interface;
 pub mod limits;

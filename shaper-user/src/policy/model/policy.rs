@@ -7,6 +7,7 @@ use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
 
 use super::{
     action::ActionConfig,
+    container::Guest,
     fleet::Fleet,
     interface::Interface,
     nodes::NodeKeys,
@@ -38,6 +39,9 @@ pub struct Policy {
     pub roster: Arc<Roster>,
     /// By the subscriber's place in the roster.
     pub exceptions: BTreeMap<usize, Arc<Exception>>,
+    /// The containers, by the name of their device. Only a policy that is in force has any, and their
+    /// rules and interfaces are then among the others.
+    pub guests: Arc<HashMap<String, Guest>>,
     pub files: Files,
     pub lists: Lists,
 }
@@ -174,6 +178,9 @@ impl Policy {
 
     /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
     pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
+        if let Some(rule) = self.only_rule_at(interface) {
+            return rule.config.delays() && rule.conditions.direction.includes(egress);
+        }
         let mut rules =
             self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
         let delays_in = |file: usize| {
@@ -218,11 +225,20 @@ impl Policy {
 
     /// Whether any rule or subscriber can match a packet that goes this way on the interface.
     pub fn looks_at(&self, interface: &str, egress: bool) -> bool {
+        if let Some(rule) = self.only_rule_at(interface) {
+            return rule.conditions.direction.includes(egress);
+        }
         self.roster.tables.iter().any(|table| table.interfaces().include(interface))
             || self.rules.iter().any(|rule| {
                 rule.conditions.direction.includes(egress)
                     && rule.conditions.interfaces.include(interface)
             })
+    }
+
+    /// A device that is limited only for its container's sake gets no hook where that has no limit,
+    /// which keeps the rules for any interface away from it.
+    fn only_rule_at(&self, interface: &str) -> Option<&Rule> {
+        self.guests.get(interface).filter(|guest| guest.is_apart)?.rule.as_deref()
     }
 
     pub fn reads_vlans(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod abuse;
 mod bans;
+mod containers;
 #[cfg(feature = "fleet")]
 mod dashboard;
 #[cfg(feature = "fleet")]

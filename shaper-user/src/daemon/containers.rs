@@ -1,0 +1,93 @@
+//! How a runtime's requests change the containers. Nothing here has side effects.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use super::desired_state::{Edited, Effect};
+use crate::{
+    policy::{
+        Policy,
+        model::{
+            container::{Container, Containers, Endpoint},
+            limits::MAX_CONTAINERS,
+        },
+        syntax::problems::{Place, Problems},
+    },
+    state::desired::DesiredState,
+};
+
+pub enum ContainerEdit {
+    /// It replaces any that has its endpoint or its device.
+    Add(Box<Container>),
+    Remove(Endpoint),
+    /// Removes all others of the network.
+    Keep {
+        network: String,
+        endpoints: HashSet<Endpoint>,
+    },
+}
+
+impl ContainerEdit {
+    pub fn applied_to(&self, before: &DesiredState) -> Result<Edited, Problems> {
+        let mut containers = Containers::clone(&before.containers);
+        containers.retain(|_, container| !self.removes(container));
+        if let Self::Add(new) = self {
+            before.layers.effective.check_container(new)?;
+            if containers.len() >= MAX_CONTAINERS {
+                let why = format!("there are {MAX_CONTAINERS} containers, which is the limit");
+                return Err(Problems::of(why));
+            }
+            // Chosen once, so that it does not take over the counters of a namesake that leaves.
+            let name = new.free_name(|name| containers.values().any(|it| it.name == name));
+            containers.insert(new.index, Container { name, ..Container::clone(new) });
+        }
+        let effects = effects(&before.containers, &containers);
+        let desired = before.with_containers(Arc::new(containers));
+        let mut warnings = Problems::default();
+        warn_of_news(before.policy(), &desired, &mut warnings);
+        Ok(Edited { desired, effects, warnings })
+    }
+
+    fn removes(&self, Container { endpoint, device, index, .. }: &Container) -> bool {
+        match self {
+            Self::Add(new) => {
+                new.endpoint == *endpoint || new.device == *device || new.index == *index
+            }
+            Self::Remove(gone) => gone == endpoint,
+            Self::Keep { network, endpoints } => {
+                endpoint.network == *network && !endpoints.contains(endpoint)
+            }
+        }
+    }
+}
+
+pub fn effects(old: &Containers, new: &Containers) -> Vec<Effect> {
+    let only_in = |these: &Containers, those: &Containers, effect: fn(String) -> Effect| {
+        let only = these.values().filter(|it| those.get(&it.index) != Some(it));
+        Vec::from_iter(only.map(|it| effect(it.name.clone())))
+    };
+    let mut effects = only_in(old, new, Effect::ContainerRemoved);
+    effects.extend(only_in(new, old, Effect::ContainerAdded));
+    effects
+}
+
+/// Passes on the warnings about containers that the policy `before` did not have.
+pub fn warn_of_news(before: &Policy, after: &DesiredState, problems: &mut Problems) {
+    for Container { name, device, .. } in after.containers.values() {
+        let [old, new] = [before, after.policy()]
+            .map(|policy| policy.guests.get(device).map_or(&[][..], |guest| &guest.warnings));
+        for warning in new.iter().filter(|warning| !old.contains(warning)) {
+            problems.warn(Place::NOWHERE, format!("container `{name}`: {warning}"));
+        }
+    }
+}
+
+/// A container's rule is in every report, but in no policy that could be edited.
+pub fn refuse_to_edit(policy: &Policy, name: &str) -> Result<(), Problems> {
+    if policy.guests.values().flat_map(|guest| &guest.rule).any(|rule| rule.name == name) {
+        let cure = "its limits come from its runtime, and change when that starts it again";
+        return Err(Problems::of(format!("`{name}` is a container: {cure}")));
+    }
+    Ok(())
+}
