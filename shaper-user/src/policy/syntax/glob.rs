@@ -10,8 +10,16 @@ use wildmatch::WildMatch;
 pub struct Glob(pub String);
 
 impl Glob {
+    /// Each change tries every pattern on every device, so this stops at the first byte that differs.
     pub fn matches(&self, name: &str) -> bool {
-        if self.is_literal() { self.0 == name } else { WildMatch::new(&self.0).matches(name) }
+        let mut rests = (self.0.as_bytes(), name.as_bytes());
+        loop {
+            rests = match rests {
+                ([b'*' | b'?', ..], _) => return WildMatch::new(&self.0).matches(name),
+                ([a, ours @ ..], [b, theirs @ ..]) if *a == *b => (ours, theirs),
+                (ours, theirs) => return ours.is_empty() && theirs.is_empty(),
+            };
+        }
     }
 
     pub fn is_literal(&self) -> bool {
