@@ -1,5 +1,6 @@
 //! Policy files, subscriber files and edits, as people write them.
 
+mod containers;
 mod edits;
 mod libreqos;
 mod meta;

@@ -39,6 +39,8 @@ fn two_hundred_and_fifty_come_and_go_side_by_side() {
             runtime.add(pod)
         })
     });
+    // An address that is used again must not lead to its last owner.
+    host.ip("neighbour flush dev cni0");
     assert_limited(returning, &results);
 
     side_by_side(returning, |pod| runtime.del(pod));
