@@ -83,6 +83,11 @@ impl Daemon<'_> {
                     rescan.lower();
                     self.rescan()
                 }
+                Task::Reassert(done) => {
+                    let reasserted = self.enforcer.reassert();
+                    done.send(()).ok();
+                    reasserted.context("cannot follow the cgroups")
+                }
                 Task::Reload => self
                     .reload()
                     .inspect_err(|_| self.enforcer.snapshot().count(HostCounter::FailedReload, 1))

@@ -86,6 +86,8 @@ pub(super) enum Task {
     /// Changes what the kernel has counted, which only the policy in force tells how to find.
     Adjust(Box<dyn FnOnce(&View) + Send>),
     Rescan,
+    /// Puts the policy in force again, for cgroups that have come or gone, and then answers.
+    Reassert(oneshot::Sender<()>),
     Reload,
     /// Calendar periods have to be worked out again.
     RefreshCalendar,

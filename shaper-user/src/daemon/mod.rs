@@ -110,6 +110,7 @@ pub fn run<T>(
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(&daemon));
         tokio::spawn(signals::follow_calendar(handle.clone()));
+        tokio::spawn(signals::follow_cgroups(handle.clone(), enforcer.datapath.cgroups.changed.clone()));
         books.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
         Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, books, bans))

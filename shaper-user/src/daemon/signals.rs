@@ -1,9 +1,15 @@
-//! Turns signals and device events into tasks, and passes on what the programs log.
+//! Turns signals and the events of devices and cgroups into tasks, and passes on what the programs log.
 
-use std::{sync::mpsc::Sender, time::Duration};
+use std::{
+    sync::{Arc, mpsc::Sender},
+    time::Duration,
+};
 
 use anyhow::Result;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{Notify, oneshot},
+};
 
 use super::handle::{Handle, RescanFlag, Task};
 use crate::{
@@ -39,6 +45,16 @@ pub fn forward(diagnostics: Diagnostics) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// One task at a time, however many cgroups change meanwhile.
+pub async fn follow_cgroups(daemon: Handle, changed: Arc<Notify>) {
+    loop {
+        changed.notified().await;
+        let (done, is_done) = oneshot::channel();
+        daemon.tasks.send(Task::Reassert(done)).ok();
+        is_done.await.ok();
+    }
 }
 
 /// The compiled policy knows the ends of only so many periods, by a wall clock that may since have been set.
