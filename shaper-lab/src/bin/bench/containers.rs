@@ -54,7 +54,8 @@ fn row(bench: &Bench, plugin: &str, (burst, bits): (&str, u32), time: Duration) 
         let (goodput, _, retransmits) = shares(&iperf(&host, &pods[0].namespace, &arguments), MBIT);
         format!("{goodput:.1}%, {retransmits}, {:.1} ms", median_ms(beside) - idle)
     });
-    let action = shaper.json("status")["containers"][0]["action"].take();
-    let action = action.as_str().map(|action| format!(", {action}")).unwrap_or_default();
+    let status = shaper.json("status");
+    let action = status["containers"][0]["action"].as_str();
+    let action = action.map(|action| format!(", {action}")).unwrap_or_default();
     format!("{plugin}{action}|{burst}|{receiving}|{sending}|{adding:.0}")
 }

@@ -121,8 +121,10 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
     let filter =
         if state.filter.is_empty() { String::new() } else { format!(", with `{}`", state.filter) };
     let title = format!("Rules, by {}{filter} ", format!("{:?}", state.order).to_lowercase());
+    // The names of pods are long, and differ at their ends.
+    let name_share = if reading.status.containers.is_empty() { 1 } else { 4 };
     let columns = [
-        ("RULE", Fill(1)),
+        ("RULE", Fill(name_share)),
         ("LIMIT", Length(11)),
         ("PASSING", Length(11)),
         ("DROPPING", Length(11)),

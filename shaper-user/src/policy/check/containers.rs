@@ -26,6 +26,8 @@ use crate::policy::{
 
 /// The queue of the reference plugin holds so much at its rate, on top of the burst.
 const QUEUE_SECONDS: f64 = 0.025;
+/// TCP's shortest timeout. A policer that empties sooner stands idle for the rest of it.
+const TCP_TIMEOUT_SECONDS: f64 = 0.2;
 const MOST_NAMED: usize = 5;
 
 impl Policy {
@@ -84,6 +86,10 @@ impl Policy {
             warnings.push(format!("it is in no pool for now: {why}"));
             rule_for(container, name, None).ok().flatten()
         });
+        if rule.as_ref().is_some_and(starves_tcp) {
+            let cause = "it is policed with a burst of under 200 ms at its rate";
+            warnings.push(format!("{cause}, so TCP may get far less than that rate"));
+        }
         let is_apart = self.interface(&container.device).is_none();
         Guest { rule: rule.map(Arc::new), is_apart, warnings }
     }
@@ -151,6 +157,12 @@ fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Op
     fields.egress_rate = of_second.rate.filter(|_| direction == Direction::Both);
     let conditions = Arc::new(Conditions::new(&fields, None, None));
     Ok(Some(Rule { name: name.into(), id: Id::of_rule(name), fields, conditions, config }))
+}
+
+fn starves_tcp(Rule { config, .. }: &Rule) -> bool {
+    let mut sizes = config.buckets.iter().flatten();
+    !config.delays()
+        && sizes.any(|size| (size.capacity as f64) < size.rate.per_second() * TCP_TIMEOUT_SECONDS)
 }
 
 fn capacity(Bandwidth { rate, burst_bytes }: Bandwidth, delays: bool) -> Option<Capacity> {

@@ -22,6 +22,8 @@ fn each_way_has_its_burst_and_a_queue_25_ms_more() {
         [(Some("no fq"), [1000, 100_000]), (None, [51_000, 125_000])]
     {
         let policy = with_container("", "veth0", policed_because);
+        let warnings = &policy.guests["veth0"].warnings;
+        assert_eq!(warnings.iter().any(|it| it.contains("TCP")), policed_because.is_some());
         let config = &policy.rules[0].config;
         assert_eq!(config.buckets.unwrap().map(|size| size.capacity), capacities);
         assert_eq!(

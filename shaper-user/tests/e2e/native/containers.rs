@@ -3,13 +3,13 @@
 mod crowd;
 mod protocol;
 
-use std::time::Duration;
+use std::{fs, process::Stdio, time::Duration};
 
 use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
 use serde_json::{Value as Json, json};
 use shaper_lab::{
     containers::{Pod, Runtime},
-    net::{Namespace, stdout_of},
+    net::{Namespace, Process, stdout_of},
     shaper::{Shaper, expect_failure},
     traffic::{Udp, pace},
     wait_until,
@@ -69,6 +69,15 @@ fn assert_unlimited(udp: &Udp) {
     udp.expect(20);
 }
 
+fn assert_top_shows(shaper: &Shaper, text: &str) {
+    let top = format!("stty cols 100 rows 30; exec {} top", crate::SHAPER);
+    let mut terminal = shaper.tool("script");
+    terminal.args(["--flush", "--command", &top, "screen"]);
+    let _top = Process::spawn(terminal.stdin(Stdio::piped()).stdout(Stdio::null()));
+    let screen = || fs::read(shaper.path("screen")).unwrap_or_default();
+    wait_until("top shows it", || String::from_utf8_lossy(&screen()).contains(text));
+}
+
 #[test]
 #[ignore = "needs root"]
 fn each_way_gets_its_own_rate_and_burst_under_the_pods_name() {
@@ -95,6 +104,7 @@ fn each_way_gets_its_own_rate_and_burst_under_the_pods_name() {
         for report in ["status", "stats", "show shop/web"] {
             assert!(shaper.ok(report).contains("shop/web"), "{report}");
         }
+        assert_top_shows(&shaper, "shop/web");
         let socket = shaper.socket();
         let metrics =
             host.run(&format!("curl -s --unix-socket {} shaper/metrics", socket.display()));
@@ -141,12 +151,12 @@ fn limits_outlast_apply_a_rollback_and_each_kind_of_restart() {
     assert_eq!(passed_of_20(&shaper, "shop/first", &udp), 10);
 
     let saved = shaper.path("run/state/containers.json");
-    std::fs::remove_file(&saved).unwrap();
+    fs::remove_file(&saved).unwrap();
     wait_until("the file is back", || saved.exists());
     shaper.stop(SIGTERM);
     shaper.write(
         "run/state/containers.json",
-        std::fs::read_to_string(&saved).unwrap().replace("48", "49"),
+        fs::read_to_string(&saved).unwrap().replace("48", "49"),
     );
     shaper.fails("run --config policy.toml", 1, &["containers.json", "damaged"]);
 }
