@@ -21,6 +21,7 @@ pub struct Record<'a> {
 /// What the blocks so far say about those to come.
 #[derive(Default)]
 pub struct Section {
+    is_pcapng: bool,
     is_big_endian: bool,
     interfaces: Vec<Interface>,
 }
@@ -38,6 +39,11 @@ impl Section {
         self.interfaces.len() > 1
     }
 
+    /// Whether the next block is too short for its own type and lengths. The parser panics on some.
+    pub fn is_stunted(&self, next: &[u8]) -> bool {
+        self.is_pcapng && next.get(4..8).is_some_and(|len| self.number(len) < 12)
+    }
+
     pub fn packet<'a>(&mut self, block: &'a PcapBlockOwned) -> Result<Option<Record<'a>>> {
         match block {
             PcapBlockOwned::LegacyHeader(header) => self.interfaces.push(Interface {
@@ -48,7 +54,8 @@ impl Section {
                 offset_seconds: 0,
             }),
             PcapBlockOwned::NG(Block::SectionHeader(header)) => {
-                *self = Self { is_big_endian: header.big_endian(), interfaces: Vec::new() };
+                let is_big_endian = header.big_endian();
+                *self = Self { is_pcapng: true, is_big_endian, interfaces: Vec::new() };
             }
             PcapBlockOwned::NG(Block::InterfaceDescription(block)) => self.describe(block),
             PcapBlockOwned::Legacy(packet) => {

@@ -9,7 +9,7 @@ use std::{
     ops::ControlFlow,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use flate2::read::MultiGzDecoder;
 use jiff::Timestamp;
 use pcap_parser::{PcapError, create_reader};
@@ -97,6 +97,11 @@ fn parse(
     let (mut section, mut repeats) = (Section::default(), Repeats::default());
     let mut flaws = Flaws::default();
     loop {
+        ensure!(
+            !section.is_stunted(reader.data()),
+            "it is damaged after byte {}",
+            reader.consumed()
+        );
         match reader.next() {
             Ok((len, block)) => {
                 if let Some(record) = section.packet(&block)? {
@@ -155,5 +160,24 @@ struct Recorded<'a, R> {
 impl<R: Read> Read for Recorded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.input.read(buffer).inspect(|len| self.copy.extend(&buffer[..*len]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_that_is_shorter_than_its_header_is_damage() {
+        const APPLES_PROCESS: u32 = 0x8000_0001;
+        let section = [0x0a0d_0d0a, 28, 0x1a2b_3c4d, 1, u32::MAX, u32::MAX, 28];
+        for (kind, len) in (0..12).chain([APPLES_PROCESS]).flat_map(|kind| [(kind, 4), (kind, 8)]) {
+            let words = section.into_iter().chain([kind, len, 0, 0]);
+            let file = Vec::from_iter(words.flat_map(u32::to_le_bytes));
+            assert_eq!(
+                read(&file[..], |_| {}).unwrap_err().to_string(),
+                "it is damaged after byte 28"
+            );
+        }
     }
 }
