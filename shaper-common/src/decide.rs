@@ -135,11 +135,12 @@ fn rule<H: Hook>(
         }
     }
     if H::HAS_METADATA {
-        hook.read_socket(generation, job);
+        hook.read_socket(generation, header, job);
     }
-    let (key, metadata) = (&job.packet.key, H::HAS_METADATA.then_some(&job.metadata));
+    let (key, metadata) = (&job.packet.key, H::HAS_METADATA.then_some(&mut job.metadata));
+    let digest = metadata.as_ref().map_or(0, |metadata| metadata.digest(header));
     let search = || runner.search(generation, key, metadata);
-    let side = Side::of(runner, &policy, header, (key, metadata), search).unwrap_or(Side::NONE);
+    let side = Side::of(runner, &policy, header, (key, digest), search).unwrap_or(Side::NONE);
     if H::HAS_METADATA {
         job.metadata.complete(&mut job.packet.key, side.action);
     }

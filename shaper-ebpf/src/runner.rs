@@ -4,8 +4,6 @@
 //! it assumes that pointers may be null, and wants a number back. The job lies in a map, so the stack
 //! holds the entry point and one of these, however many stages there are.
 
-use core::ptr;
-
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shaper_common::{
     abi::{
@@ -126,8 +124,10 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     }
 
     #[inline(always)]
-    fn search(&self, generation: Generation, key: &Key, metadata: Option<&Metadata>) -> Match {
-        Match(shaper_search(generation.0, key, metadata.map_or(ptr::null(), ptr::from_ref)))
+    fn search(&self, generation: Generation, key: &Key, metadata: Option<&mut Metadata>) -> Match {
+        let Some(metadata) = metadata else { return Match(shaper_search(generation.0, key)) };
+        find_rows(generation.0, metadata);
+        Match(search_with_rows(generation.0, key, metadata))
     }
 
     #[inline(always)]
@@ -138,14 +138,39 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_search(generation: u64, key: *const Key, metadata: *const Metadata) -> u32 {
-    let policy = Kernel::<true>.policy(Generation(generation));
+extern "C" fn shaper_search(generation: u64, key: *const Key) -> u32 {
+    // SAFETY: the verifier has proved that it is null or points to a key.
+    search(generation, unsafe { key.as_ref() }, &[])
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_with_rows(generation: u64, key: *const Key, metadata: *const Metadata) -> u32 {
     // SAFETY: the verifier has proved that each is null or points to what its type says.
     let (key, metadata) = unsafe { (key.as_ref(), metadata.as_ref()) };
+    metadata.map_or(Match::NOTHING.0, |metadata| search(generation, key, &metadata.rows))
+}
+
+#[inline(always)]
+fn search<const N: usize>(generation: u64, key: Option<&Key>, more_rows: &[u32; N]) -> u32 {
+    let policy = Kernel::<true>.policy(Generation(generation));
     match (policy.header(), key) {
-        (Some(header), Some(key)) => classify::search::<Kernel>(policy, header, key, metadata).0,
+        (Some(header), Some(key)) => {
+            classify::search::<Kernel, N>(policy, header, key, more_rows).0
+        }
         _ => Match::NOTHING.0,
     }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_rows(generation: u64, metadata: *mut Metadata) -> u32 {
+    let policy = Kernel::<true>.policy(Generation(generation));
+    // SAFETY: the verifier has proved that it is null or points to metadata.
+    if let (Some(header), Some(metadata)) = (policy.header(), unsafe { metadata.as_mut() }) {
+        metadata.find_rows::<Kernel>(policy, header);
+    }
+    1
 }
 
 #[unsafe(no_mangle)]

@@ -8,7 +8,7 @@ use core::{ffi::c_void, hint::black_box};
 
 use aya_ebpf::{
     bindings::{
-        BPF_F_CURRENT_NETNS, BPF_FIB_LKUP_RET_FWD_DISABLED, BPF_FIB_LKUP_RET_NOT_FWDED,
+        __sk_buff, BPF_F_CURRENT_NETNS, BPF_FIB_LKUP_RET_FWD_DISABLED, BPF_FIB_LKUP_RET_NOT_FWDED,
         bpf_fib_lookup as RouteQuery,
     },
     btf_maps::Array,
@@ -31,35 +31,26 @@ static OFFSETS: Array<KernelOffsets, 1> = Array::new();
 
 /// The low half of an id is unique among the cgroups that exist.
 #[inline(always)]
-pub fn senders_ancestor(context: Tc, level: u32) -> u32 {
+pub fn senders_ancestor(skb: *mut __sk_buff, level: u32) -> u32 {
     // SAFETY: the pointer is the program's context.
-    unsafe { bpf_skb_ancestor_cgroup_id(context.skb, level as i32) as u32 }
+    unsafe { bpf_skb_ancestor_cgroup_id(skb, level as i32) as u32 }
 }
 
-/// A `struct cgroup` in the kernel's memory.
-#[derive(Clone, Copy)]
-pub struct Cgroup {
-    address: u64,
-    level: u32,
-    offsets: &'static KernelOffsets,
+/// The address of its `struct cgroup`.
+#[inline(always)]
+pub fn receivers_cgroup(context: Tc, key: &Key) -> Option<u64> {
+    Some(read(receiver(context, key)?, OFFSETS.get(0)?.socket_cgroup))
 }
 
-impl Cgroup {
-    #[inline(always)]
-    pub fn of_receiver(context: Tc, key: &Key) -> Option<Self> {
-        let offsets = OFFSETS.get(0)?;
-        let address = read(receiver(context, key)?, offsets.socket_cgroup);
-        Some(Self { address, level: read(address, offsets.cgroup_level), offsets })
+/// Like [`senders_ancestor`], for the cgroup at an address.
+#[inline(always)]
+pub fn ancestor(cgroup: u64, level: u32) -> Option<u32> {
+    let offsets = OFFSETS.get(0)?;
+    if level > read(cgroup, offsets.cgroup_level) {
+        return None;
     }
-
-    #[inline(always)]
-    pub fn ancestor(self, level: u32) -> u32 {
-        if level > self.level {
-            return 0;
-        }
-        let ancestor = read(self.address, self.offsets.cgroup_ancestors + 8 * level);
-        read::<u64>(read(ancestor, self.offsets.cgroup_node), self.offsets.node_id) as u32
-    }
+    let ancestor = read(cgroup, offsets.cgroup_ancestors + 8 * level);
+    Some(read::<u64>(read(ancestor, offsets.cgroup_node), offsets.node_id) as u32)
 }
 
 /// The socket's address. RCU keeps its memory until the program returns.

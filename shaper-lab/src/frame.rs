@@ -29,6 +29,8 @@ pub struct Frame {
     pub syn: bool,
     /// It is made longer if its headers need that.
     pub len: usize,
+    /// A frame inside a tunnel, which then decides the protocol, the ports and the length.
+    pub inner: Option<(Tunnel, Box<Frame>)>,
 }
 
 impl Default for Frame {
@@ -54,6 +56,7 @@ impl Frame {
             dport: 5000,
             syn: false,
             len: 100,
+            inner: None,
         }
     }
 
@@ -89,6 +92,9 @@ impl Frame {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
+        if let Some((tunnel, inner)) = &self.inner {
+            return tunnel.wrap(1, self, inner);
+        }
         let len = self.len.max(self.transport_offset() + if self.proto == TCP { 20 } else { 8 });
         let mut bytes = [RECEIVER_MAC, SENDER_MAC].concat();
         let ip_len = (len - self.ip_offset()) as u16;

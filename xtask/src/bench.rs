@@ -19,7 +19,7 @@ pub const PACKAGES: &[&str] = &[
 ];
 
 const VM_PARTS: [&str; 4] = ["delay", "distance", "fair-delay", "containers-delay"];
-const BESIDE_THE_RELEASE: [&str; 2] = ["program", "stages"];
+const BESIDE_THE_RELEASE: [&str; 3] = ["program", "stages", "tunnels"];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     system::install(sh, PACKAGES)?;

@@ -9,7 +9,7 @@ use crate::{
         key::{Field, Key, Mask},
     },
     machine::Machine,
-    parse::{Bytes, Envelope, Packet, Vni, protocol},
+    parse::{Packet, Vni, protocol},
     stages::job::Job,
 };
 
@@ -21,11 +21,14 @@ pub const MAX_CGROUP_LEVELS: u32 = 32;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Zeroable)]
 pub struct Metadata {
     pub vni: Vni,
+    /// Nonzero for the packet inside a tunnel, which may have no id.
+    pub is_inner: u32,
     pub mark: u32,
     /// The ids of a cgroup and of its path: the nearest to the packet's socket that the policy knows.
     pub cgroup: u32,
     pub cgroup_name: u32,
-    pub reserved: u32,
+    /// What these lead to along their axes. Only a search needs that.
+    pub rows: [u32; (axis::OF_RULES - axis::VNI) as usize],
 }
 
 /// Where a packet is met. It fills in the job's metadata.
@@ -36,7 +39,7 @@ pub trait Hook: Copy {
     /// Comes first, and may replace the job's packet with an inner one.
     fn open_tunnel(self, _generation: Generation, _job: &mut Job) {}
     /// Comes once a fragment has its ports.
-    fn read_socket(self, _generation: Generation, _job: &mut Job) {}
+    fn read_socket(self, _generation: Generation, _header: &Header, _job: &mut Job) {}
 }
 
 /// Where the running kernel has the fields that lead from a socket to its cgroups.
@@ -51,14 +54,9 @@ pub struct KernelOffsets {
 }
 
 impl Metadata {
-    /// Replaces a packet with the one inside, if its interface looks into such tunnels.
+    /// The kind of [`tunnel`](crate::abi::compiled_policy::tunnel) that a packet is to be taken for.
     #[inline(always)]
-    pub fn of_tunnel<M: Machine>(
-        policy: impl CompiledPolicy,
-        packet: &mut Packet,
-        frame: &(impl Bytes + ?Sized),
-        envelope: &Envelope,
-    ) -> Option<Vni> {
+    pub fn tunnel_of<M: Machine>(policy: impl CompiledPolicy, packet: &Packet) -> Option<u32> {
         let (header, key) = (policy.header()?, &packet.key);
         let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
         // The later fragments of a datagram do not show its inner packet, and must meet the same rule.
@@ -66,37 +64,21 @@ impl Metadata {
             return None;
         }
         let point = axis::tunnel_point(key.get(Field::PROTO), key.get(Field::DPORT));
-        match value::<M>(policy, header, axis::TUNNELS, key.get(Field::INTERFACE), point) {
-            NONE => None,
-            kind => packet.enter_tunnel(kind, frame, envelope),
-        }
+        let kind = value::<M>(policy, header, axis::TUNNELS, key.get(Field::INTERFACE), point);
+        (kind != NONE).then_some(kind)
     }
 
-    /// `ancestor` gives the id of the socket's cgroup at a level, and zero below the last. So a cgroup
-    /// that is newer than the policy counts as its parent, and is limited from its first packet.
+    /// Takes note of one of the socket's cgroups, from the root down. The last that the policy knows
+    /// stays. So one that is newer than the policy counts as its parent, and is limited all the same.
     #[inline(always)]
-    pub fn find_cgroup<M: Machine>(
-        &mut self,
-        policy: impl CompiledPolicy,
-        header: &Header,
-        ancestor: impl Fn(u32) -> u32,
-    ) {
-        M::repeat(MAX_CGROUP_LEVELS, move |level| {
-            let id = ancestor(level);
-            if id == 0 {
-                return false;
-            }
-            let name = value::<M>(policy, header, axis::CGROUP_NAMES, 0, id.into());
-            if name != NONE {
-                (self.cgroup, self.cgroup_name) = (id, name);
-            }
-            true
-        });
+    pub fn meet_cgroup<M: Machine>(&mut self, policy: impl CompiledPolicy, id: u32) -> Option<()> {
+        let name = value::<M>(policy, policy.header()?, axis::CGROUP_NAMES, 0, id.into());
+        (name != NONE).then(|| (self.cgroup, self.cgroup_name) = (id, name))
     }
 
     /// Of all that conditions look at.
     #[inline(always)]
-    pub(super) fn digest(&self, header: &Header) -> u64 {
+    pub fn digest(&self, header: &Header) -> u64 {
         const WHOLE: Mask = Mask { v4: 0, fields: [!0; 2], src6: [0; 2], dst6: [0; 2] };
         let vni = if header.flags & Header::TESTS_VNI == 0 { 0 } else { self.vni.0 };
         let fields = [vni, u64::from(self.mark) << 32 | u64::from(self.cgroup)];
@@ -104,11 +86,14 @@ impl Metadata {
     }
 
     #[inline(always)]
-    pub(super) fn point_on(&self, policy: impl CompiledPolicy, header: &Header, axis: u32) -> u64 {
-        match axis {
-            axis::VNI => self.vni.0,
-            axis::CGROUP => self.cgroup.into(),
-            _ => header.axes.get(&policy, axis).map_or(0, |axis| self.mark & axis.mask).into(),
+    pub fn find_rows<M: Machine>(&mut self, policy: impl CompiledPolicy, header: &Header) {
+        for (row, axis) in self.rows.iter_mut().zip(axis::VNI..) {
+            let point = match axis {
+                axis::VNI => self.vni.0,
+                axis::CGROUP => self.cgroup.into(),
+                _ => header.axes.get(&policy, axis).map_or(0, |axis| self.mark & axis.mask).into(),
+            };
+            *row = value::<M>(policy, header, axis, 0, point);
         }
     }
 

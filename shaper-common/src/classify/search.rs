@@ -12,7 +12,6 @@
 
 use core::hint::black_box;
 
-use super::metadata::Metadata;
 use crate::abi::{
     compiled_policy::{Chunk, CompiledPolicy, Header, NONE, TERMS_PER_CHUNK, axis},
     key::{Field, Key},
@@ -74,21 +73,25 @@ impl MatchCache<'_> {
     }
 }
 
-/// Packets with the same question get the same answer, under one policy.
+/// Packets with the same question get the same answer, under one policy. `digest` is that of their metadata.
 #[inline(always)]
-pub fn question(header: &Header, key: &Key, metadata: Option<&Metadata>) -> u64 {
-    let digest = metadata.map_or(0, |metadata| metadata.digest(header));
+pub fn question(header: &Header, key: &Key, digest: u64) -> u64 {
     header.secret.hash(key, &header.tested, header.cache_salt ^ digest)
 }
 
+/// `more_rows` are those of the packet's metadata, or none.
 #[inline(always)]
-pub fn search<M: Machine>(
+pub fn search<M: Machine, const N: usize>(
     policy: impl CompiledPolicy,
     header: &Header,
     key: &Key,
-    metadata: Option<&Metadata>,
+    more_rows: &[u32; N],
 ) -> Match {
-    match first_rule::<M>(policy, header, key, metadata) {
+    // A hook that a change takes away keeps its old program until that change is in force.
+    if N == 0 && header.flags & Header::METADATA != 0 {
+        return Match::NOTHING;
+    }
+    match first_rule::<M, N>(policy, header, key, more_rows) {
         NONE if header.subscribers == 0 => Match::NOTHING,
         NONE => subscriber::<M>(policy, header, key),
         entry => Match::new(entry, key.is_egress()),
@@ -96,40 +99,30 @@ pub fn search<M: Machine>(
 }
 
 #[inline(always)]
-fn first_rule<M: Machine>(
+fn first_rule<M: Machine, const N: usize>(
     policy: impl CompiledPolicy,
     header: &Header,
     key: &Key,
-    metadata: Option<&Metadata>,
+    more_rows: &[u32; N],
 ) -> u32 {
-    const OF_KEY: usize = 2 + axis::FIELDS.len();
-    const OF_METADATA: usize = (axis::OF_RULES - axis::VNI) as usize;
-
     let family = key.get(Field::FAMILY) as u32;
     // Hidden from the optimiser, which would hold each row twice on a stack of 512 bytes.
-    let mut rows = [NONE; OF_KEY + OF_METADATA];
+    let mut rows = [NONE; 2 + axis::FIELDS.len()];
     let (rows, key) = black_box((&mut rows, key));
     rows[0] = value::<M>(policy, header, axis::SRC + family, key.src[0], key.src[1]);
     rows[1] = value::<M>(policy, header, axis::DST + family, key.dst[0], key.dst[1]);
     for ((row, field), axis) in rows[2..].iter_mut().zip(axis::FIELDS).zip(axis::FIRST_FIELD..) {
         *row = value::<M>(policy, header, axis, 0, key.get(field));
     }
-    // Also in a program that reads none, which may meet such a policy just before it is detached.
-    if header.flags & Header::METADATA != 0 {
-        for (row, axis) in rows[OF_KEY..].iter_mut().zip(axis::VNI..) {
-            let point = metadata.map_or(0, |it| it.point_on(policy, header, axis));
-            *row = value::<M>(policy, header, axis, 0, point);
-        }
-    }
 
     let mut term = NONE;
     let (found, rows) = (&mut term, &*rows);
     M::repeat(header.chunks_per_row, move |column| {
         let mut shared: Chunk = [u64::MAX; 8];
-        for &row in rows {
-            if row != NONE && !intersect(policy, header, row + column, &mut shared) {
-                return true;
-            }
+        if !intersect_all(policy, header, rows, column, &mut shared)
+            || !intersect_all(policy, header, more_rows, column, &mut shared)
+        {
+            return true;
         }
         let Some(bit) = lowest_bit(&shared) else { return true };
         *found = column * TERMS_PER_CHUNK + bit;
@@ -141,7 +134,23 @@ fn first_rule<M: Machine>(
     header.terms.get(&policy, term).map_or(NONE, |entry| *entry)
 }
 
-/// Tells whether any bit is left.
+/// Tells whether any bit is left, as the next does.
+#[inline(always)]
+fn intersect_all<const N: usize>(
+    policy: impl CompiledPolicy,
+    header: &Header,
+    rows: &[u32; N],
+    column: u32,
+    shared: &mut Chunk,
+) -> bool {
+    for &row in rows {
+        if row != NONE && !intersect(policy, header, row + column, shared) {
+            return false;
+        }
+    }
+    true
+}
+
 #[inline(always)]
 fn intersect(policy: impl CompiledPolicy, header: &Header, cell: u32, shared: &mut Chunk) -> bool {
     let chunk = header.rows.get(&policy, cell).and_then(|chunk| header.chunks.get(&policy, *chunk));

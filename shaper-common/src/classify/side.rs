@@ -2,10 +2,7 @@
 
 use bytemuck::zeroed;
 
-use super::{
-    metadata::Metadata,
-    search::{Match, MatchCache, question},
-};
+use super::search::{Match, MatchCache, question};
 use crate::{
     abi::{
         compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Header},
@@ -43,7 +40,7 @@ impl<'a> Side<'a> {
         machine: &impl Machine,
         policy: &'a impl CompiledPolicy,
         header: &'a Header,
-        (key, metadata): (&Key, Option<&Metadata>),
+        (key, digest): (&Key, u64),
         search: impl FnOnce() -> Match,
     ) -> Option<Self> {
         let index = usize::from(key.is_egress());
@@ -55,7 +52,7 @@ impl<'a> Side<'a> {
                 &header.catch_all_actions[index],
             ));
         }
-        let question = question(header, key, metadata);
+        let question = question(header, key, digest);
         let found = MatchCache(machine.match_cache(question)?).recall(question, search);
         if found == Match::NOTHING {
             return None;

@@ -94,15 +94,12 @@ impl SetPair<'_> {
     #[inline(always)]
     pub fn visit(&self, hash: u64, ports: u64, is_flooded: bool, now: Ticks) -> Rank {
         let (step, [first, second]) = (now >> STEP_SHIFT, self.0);
-        for word in first.0.iter().chain(&second.0) {
-            let seen = Record(word.get());
-            if seen.0 & TAG == tag(hash) {
-                let next = seen.after_visit(hash, step, ports, is_flooded);
-                if next.0 != seen.0 {
-                    word.replace(seen.0, next.0);
-                }
-                return next.rank();
-            }
+        // One loop for both would not be unrolled, and the verifier could not tell where it ends.
+        if let Some(rank) = first.revisit(hash, step, ports, is_flooded) {
+            return rank;
+        }
+        if let Some(rank) = second.revisit(hash, step, ports, is_flooded) {
+            return rank;
         }
         let record = Record::new(hash, step, ports, (!is_flooded).into(), 0);
         if !first.admit(record, step) {
@@ -113,7 +110,22 @@ impl SetPair<'_> {
 }
 
 impl SourceSet {
-    /// Takes the word that has been free the longest, and tells whether there was one.
+    #[inline(always)]
+    fn revisit(&self, hash: u64, step: u64, ports: u64, is_flooded: bool) -> Option<Rank> {
+        for word in &self.0 {
+            let seen = Record(word.get());
+            if seen.0 & TAG == tag(hash) {
+                let next = seen.after_visit(hash, step, ports, is_flooded);
+                if next.0 != seen.0 {
+                    word.replace(seen.0, next.0);
+                }
+                return Some(next.rank());
+            }
+        }
+        None
+    }
+
+    /// Takes the word that has been free the longest, and tells whether it could.
     #[inline(always)]
     fn admit(&self, record: Record, step: u64) -> bool {
         let (mut victim, mut victims_word, mut longest) = (0, 0, 0);
@@ -124,10 +136,7 @@ impl SourceSet {
                 (victim, victims_word, longest) = (way, seen.0, overdue);
             }
         }
-        if longest > 0 {
-            self.0[victim % self.0.len()].replace(victims_word, record.0);
-        }
-        longest > 0
+        longest > 0 && self.0[victim % self.0.len()].replace(victims_word, record.0)
     }
 }
 

@@ -92,11 +92,16 @@ pub trait Runner: Machine + Sized {
     fn refused(&self, job: &mut Job);
 
     #[inline(always)]
-    fn search(&self, generation: Generation, key: &Key, metadata: Option<&Metadata>) -> Match {
+    fn search(&self, generation: Generation, key: &Key, metadata: Option<&mut Metadata>) -> Match {
         let policy = self.policy(generation);
-        policy.header().map_or(Match::NOTHING, |header| {
-            classify::search::<Self>(policy, header, key, metadata)
-        })
+        match (policy.header(), metadata) {
+            (None, _) => Match::NOTHING,
+            (Some(header), None) => classify::search::<Self, 0>(policy, header, key, &[]),
+            (Some(header), Some(metadata)) => {
+                metadata.find_rows::<Self>(policy, header);
+                classify::search::<Self, _>(policy, header, key, &metadata.rows)
+            }
+        }
     }
 
     fn complete_fragment(&self, generation: Generation, packet: &mut Packet);

@@ -59,7 +59,7 @@ impl Tunnel {
         };
         let start = outer.transport_offset() + if proto == UDP { 8 } else { 0 };
         let len = start + 2 * words.len() + payload.len();
-        let mut frame = Frame { proto, dport, len, ..outer.clone() }.bytes();
+        let mut frame = Frame { proto, dport, len, inner: None, ..outer.clone() }.bytes();
         frame.truncate(start);
         put(&mut frame, &words);
         frame.extend(payload);

@@ -82,7 +82,7 @@ struct PacketFlags {
     /// The cgroup of its socket
     #[arg(long, value_name = "PATH")]
     cgroup: Option<CgroupPath>,
-    /// The systemd unit of its socket
+    /// The systemd unit of its socket; it counts as in system.slice, unless a rule has found it elsewhere
     #[arg(long, conflicts_with = "cgroup")]
     unit: Option<Unit>,
 }

@@ -187,7 +187,15 @@ impl Question {
     }
 
     fn cgroup(&self, view: &View) -> Result<Option<String>, Problems> {
+        let has_socket = self.direction == Some(Direction::Egress)
+            || (self.vni.is_none()
+                && self.proto.is_none_or(|it| [protocol::TCP, protocol::UDP].contains(&it.0)));
         Ok(match (&self.cgroup, &self.unit) {
+            (Some(_), _) | (_, Some(_)) if !has_socket => {
+                return Err(Problems::of(
+                    "on the way in, only TCP and UDP outside a tunnel have a cgroup",
+                ));
+            }
             (Some(_), Some(_)) => return Err(Problems::of("give a cgroup or a unit, not both")),
             (None, Some(unit)) => {
                 let running = view.host.cgroups.iter().map(|it| &it.1).filter(|it| unit.owns(it));
@@ -215,7 +223,7 @@ impl Question {
             mark: self.mark.unwrap_or(0),
             cgroup: cgroup.map_or(0, |_| CGROUP_ID),
             cgroup_name: cgroup.map_or(0, name_id),
-            reserved: 0,
+            ..Metadata::default()
         })
     }
 

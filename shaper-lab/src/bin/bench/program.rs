@@ -3,7 +3,7 @@
 use std::{process::Stdio, sync::Barrier, thread};
 
 use shaper_lab::{
-    frame::Frame,
+    frame::{Frame, Tunnel},
     net::{Pair, Process},
     traffic::pin_to_cpu,
 };
@@ -96,6 +96,28 @@ pub fn on_two_cpus(bench: &Bench) {
                 "flood on|one CPU|two CPUs|ratio",
                 rows,
             );
+        },
+    );
+}
+
+pub fn tunnels(bench: &Bench) {
+    let (plain, released) = (rule(ALL_PASSING), bench.released());
+    let opening = format!("tunnels = ['vxlan', 'geneve', 'gre', 'ipip', 'gtp']\n{plain}");
+    let frames =
+        [("plain UDP", None), ("VXLAN", Some(Tunnel::Vxlan)), ("GTP", Some(Tunnel::Gtp(1)))];
+    with_programs(
+        &[(&released, plain.clone()), (bench, plain), (bench, opening)],
+        |_| {},
+        |programs| {
+            let rows = frames.map(|(name, tunnel)| {
+                let frame =
+                    Frame { inner: tunnel.map(|it| (it, Box::default())), ..Frame::default() };
+                let costs = Harness::new(bench).compare(&Vec::from_iter(&programs), &frame, 0);
+                let [released, off, on] = costs[..] else { unreachable!() };
+                format!("{name}|{off}|{}|{on}|{:.2}", beside_released(off, released), on / off)
+            });
+            let headings = "frame|tunnels off|released|/ released|tunnels on|/ off";
+            table("Nanoseconds a packet of one flow, all passing", headings, rows);
         },
     );
 }

@@ -6,18 +6,18 @@ use shaper_lab::frame::Frame;
 use super::rig::{Engine, Rig};
 
 fn the_first_rule_whose_mark_fits_decides(engine: Engine) {
-    let rules: [(&[(u32, u32)], _); 5] = [
-        (&[(7, !0), (0x100, 0xff00)], 5001),
-        (&[(1, 1)], 5000),
-        (&[(0x8000_0000, 0xf000_0000), (0x200, 0xff00)], 5000),
-        (&[(0, !0)], 5001),
-        (&[(0, 1)], 5000),
+    let rules = [
+        (vec![(7, u32::MAX), (0x100, 0xff00)], 5001),
+        (vec![(1, 1)], 5000),
+        (vec![(0x8000_0000, 0xf000_0000), (0x200, 0xff00)], 5000),
+        (vec![(0, u32::MAX)], 5001),
+        (vec![(0, 1)], 5000),
     ];
-    let section = |(index, (marks, port)): (usize, &(&[(u32, u32)], u16))| {
+    let sections = rules.iter().enumerate().map(|(index, (marks, port))| {
         let marks = Vec::from_iter(marks.iter().map(|(value, mask)| format!("{value}/{mask:#x}")));
         format!("[[rule]]\nname = '{index}'\nmark = {marks:?}\ndport = {port}\naction = 'pass'\n")
-    };
-    let mut rig = Rig::new(engine, &String::from_iter(rules.iter().enumerate().map(section)));
+    });
+    let mut rig = Rig::new(engine, &String::from_iter(sections));
     let (mut random, mut expected) = (fastrand::Rng::with_seed(1), [0; 5]);
     for _ in 0..2000 {
         let port = random.u16(5000..=5001);
@@ -25,7 +25,10 @@ fn the_first_rule_whose_mark_fits_decides(engine: Engine) {
         rig.passes(&Frame::default().to_port(port).bytes());
         let fits =
             |marks: &[(u32, u32)]| marks.iter().any(|(value, mask)| rig.mark & mask == *value);
-        rules.iter().position(|it| it.1 == port && fits(it.0)).inspect(|rule| expected[*rule] += 1);
+        rules
+            .iter()
+            .position(|it| it.1 == port && fits(&it.0))
+            .inspect(|rule| expected[*rule] += 1);
     }
     assert!(!expected.contains(&0));
     assert_eq!(

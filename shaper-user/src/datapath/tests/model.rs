@@ -90,6 +90,7 @@ fn port(random: &mut Rng) -> u16 {
 fn random_frame(random: &mut Rng) -> Frame {
     let v6 = random.bool();
     Frame {
+        inner: None,
         tags: (0..pick(random, &[0, 0, 1, 2]))
             .map(|_| random.u16(..3) | random.u16(..8) << 13)
             .collect(),

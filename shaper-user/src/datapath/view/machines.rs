@@ -65,7 +65,8 @@ impl<'a> InProcess<'a> {
     /// A frame tells of its tunnel, but of no mark and no cgroup.
     pub fn parse(&self, frame: &[u8], envelope: &Envelope) -> (Packet, Metadata) {
         let mut packet = Packet::parse(frame, envelope);
-        let vni = Metadata::of_tunnel::<Self>(self.view.compiled(), &mut packet, frame, envelope);
+        let kind = Metadata::tunnel_of::<Self>(self.view.compiled(), &packet);
+        let vni = kind.and_then(|kind| packet.enter_tunnel(kind, frame, envelope));
         (packet, Metadata { vni: vni.unwrap_or_default(), ..Metadata::default() })
     }
 
@@ -85,8 +86,9 @@ impl<'a> InProcess<'a> {
         read: impl FnOnce(Side, Key) -> T,
     ) -> Option<T> {
         let (policy, mut flow) = (self.view.compiled(), *key);
-        let search = || self.search(Generation(0), key, Some(metadata));
-        let side = Side::of(self, &policy, self.view.header(), (key, Some(metadata)), search)?;
+        let search = || self.search(Generation(0), key, Some(&mut { *metadata }));
+        let header = self.view.header();
+        let side = Side::of(self, &policy, header, (key, metadata.digest(header)), search)?;
         metadata.complete(&mut flow, side.action);
         Some(read(side, side.flow_of(self, &flow)))
     }

@@ -53,6 +53,7 @@ impl fmt::Display for CgroupPath {
 pub struct Unit(pub String);
 
 impl Unit {
+    const ROOT: &str = "-.slice";
     const WITH_PROCESSES: [&str; 6] = ["service", "scope", "slice", "socket", "mount", "swap"];
     const OTHERS: [&str; 5] = ["timer", "target", "path", "device", "automount"];
 
@@ -66,7 +67,7 @@ impl Unit {
         // systemd puts `_` ahead of a name that could clash with one of the kernel's files.
         let mut units =
             components(path).take(slices + 1).map(|it| it.strip_prefix('_').unwrap_or(it));
-        units.any(|unit| pattern.matches(unit))
+        self.0 == Self::ROOT || units.any(|unit| pattern.matches(unit))
     }
 
     /// Two services with plain names are apart, and a slice or a pattern may hold anything.
@@ -224,6 +225,7 @@ mod tests {
                 && owns("cpu", "/system.slice/_cpu.service")
         );
         assert!(!owns("a", "/user.slice/user-1000.slice/user@1000.service/app.slice/a.service"));
+        assert!(owns("-.slice", "/") && owns("-.slice", "/system.slice/a.service"));
         assert!(!owns("a", "/machine.slice/box.scope/system.slice/a.service"));
     }
 

@@ -55,7 +55,10 @@ impl Cgroup {
 impl Drop for Cgroup {
     fn drop(&mut self) {
         fs::write(format!("{ROOT}/cgroup.procs"), "0").ok();
-        fs::remove_dir(&self.0).ok();
+        // A thread that has been joined takes a moment more to leave.
+        wait_until("the cgroup is gone", || {
+            fs::remove_dir(&self.0).is_ok() || std::thread::panicking()
+        });
     }
 }
 
@@ -73,7 +76,7 @@ fn probe(shaper: &Shaper, rule: &str, udp: &Udp) {
 fn a_unit_is_delayed_when_it_starts_later_and_when_it_restarts() {
     let (pair, _slice) = (Pair::create(), Cgroup::create("/system.slice"));
     let shaper = started(&pair.sender, "eth0 --direction egress --proto udp --rate 1gbit");
-    shaper.ok("add backup --unit restic.service --direction egress --proto udp --action delay --rate 500kbit --capacity 1s --no-early-drop");
+    shaper.ok("add backup --unit restic.service --direction egress --proto udp --action delay --rate 500kbit --capacity 1s --no-early-drop --no-fair");
     assert!(shaper.ok("status").contains("waits for restic.service"));
     for _ in 0..2 {
         let unit = Cgroup::create("/system.slice/restic.service");
