@@ -7,6 +7,7 @@ pub mod capture;
 pub mod clock;
 pub mod containers;
 pub mod disk;
+pub mod fleet;
 pub mod flood;
 pub mod frame;
 pub mod isp;

@@ -267,6 +267,8 @@ impl Level {
     /// Packets wait in it, so its level is kept low.
     pub const QUEUE: u32 = 1 << 1;
     pub const DEFENDED: u32 = 1 << 2;
+    /// This host has only a [`Part`](super::state::Part) of its rate.
+    pub const SHARED: u32 = 1 << 3;
 }
 
 /// What a member is owed by its parent.

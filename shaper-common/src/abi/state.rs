@@ -60,6 +60,36 @@ pub struct PoolState {
     pub signals: [Word; 3],
     pub reserved: [Word; 2],
     pub flood: FloodState,
+    pub part: Part,
+}
+
+/// This host's part of a pool that a fleet shares. A *stretch* is the pool's rate over a part, in
+/// 65,536ths: what each packet's cost is multiplied by.
+#[repr(C)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Part {
+    /// Zero until a daemon has set it.
+    pub own_stretch: Word,
+    /// With what it has borrowed. That ends by itself, in case the daemon does.
+    pub borrowed_stretch: Word,
+    pub borrowed_until: Word,
+    /// The sum of all costs, which tells the daemon for how long the bucket has been empty.
+    pub charged: Word,
+    pub reserved: [Word; 4],
+}
+
+impl Part {
+    /// The rate over the part of a host that the others may not know of.
+    pub const NEWCOMERS_STRETCH: u64 = 32;
+
+    #[inline(always)]
+    pub fn stretch(&self, now: Ticks) -> u64 {
+        match self.own_stretch.get() {
+            0 => Self::NEWCOMERS_STRETCH << 16,
+            _ if now < self.borrowed_until.get() => self.borrowed_stretch.get(),
+            own => own,
+        }
+    }
 }
 
 /// A place in the tree of fair shares: a pool, a key of a rule, a subscriber or a flow.

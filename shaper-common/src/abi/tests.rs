@@ -53,7 +53,8 @@ fn records() -> Vec<String> {
         QuotaSet { tags usages labels proposal reserved }
         Ownership { id revision revised_at }
         RuleState { bucket node ownership quota_keys usage }
-        PoolState { bucket node ownership signals reserved flood }
+        PoolState { bucket node ownership signals reserved flood part }
+        Part { own_stretch borrowed_stretch borrowed_until charged reserved }
         Node { tag empty_at last_departure codel share }
         Share { stretch steered_at contended congested_until }
         CpuState { streak last_tick last_reading reserved }
@@ -97,7 +98,7 @@ fn numbers() -> Vec<String> {
             NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
-        Level { FAIR QUEUE DEFENDED }
+        Level { FAIR QUEUE DEFENDED SHARED }
         Rank { Suspect ReturningSuspect Stranger Returning Regular Established }
         Sample { RETURNING }
         Origin { Manual Automatic }

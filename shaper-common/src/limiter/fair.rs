@@ -261,7 +261,7 @@ impl Share {
 
 /// A time times a factor in 65,536ths. It is exact up to a quarter of a second, and never overflows.
 #[inline(always)]
-fn times(time: Ticks, factor: u64) -> Ticks {
+pub fn times(time: Ticks, factor: u64) -> Ticks {
     if (time | factor) >> 32 == 0 {
         (time * factor) >> 16
     } else if time < factor {

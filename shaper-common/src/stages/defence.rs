@@ -59,6 +59,7 @@ impl Stage for Defence {
         let rate = level.limits.rate.with_overhead(stages.overhead);
         let cost = rate.cost(rate.units(job.packet.bytes.into(), job.packet.segments.into()), 0);
         if rank != Rank::Established {
+            let cost = pool.cost_here(level, cost, now);
             job.newcomer = Newcomer { slot: level.slot, cost, capacity: rate.capacity };
             press(pool, level, job);
         }

@@ -65,6 +65,8 @@ pub struct Newcomer {
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct PoolCharge {
     pub slot: u32,
+    /// Those of its [`Level`].
+    pub flags: u32,
     /// To its own bucket, and as a member of its parent.
     pub cost: Ticks,
     pub member_cost: Ticks,

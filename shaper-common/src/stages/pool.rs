@@ -15,10 +15,11 @@ use crate::{
         key::scramble,
         notice::Topic,
         state::{PoolState, Signal},
+        time::Ticks,
     },
     limiter::{
         bucket::{FULL_FRAME, pour},
-        fair::{ONE, Pressure},
+        fair::{ONE, Pressure, times},
     },
     machine::Machine,
 };
@@ -61,7 +62,10 @@ impl Stage for Pools {
         // Only the priority that is being shared out says how much there is to share.
         let takes_part = !job.observes() && depth >= floor;
         let rate = level.limits.rate.with_overhead(stages.overhead);
-        let price = [pool.bucket.cost(&rate, &job.packet), rate.cost_of_a_frame()];
+        let price = [
+            pool.cost_here(level, pool.bucket.cost(&rate, &job.packet), now),
+            pool.cost_here(level, rate.cost_of_a_frame(), now),
+        ];
         if is_fair && takes_part && depth < brim + price[1] {
             let child = if is_last {
                 job.notes.tag
@@ -75,7 +79,7 @@ impl Stage for Pools {
             return note_overflow(pool, job);
         };
         job.pool_charges[job.turn as usize % MAX_DEPTH] =
-            PoolCharge { slot: level.slot, cost: price[0], member_cost };
+            PoolCharge { slot: level.slot, flags: level.flags, cost: price[0], member_cost };
         let refusal = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
         if job.notes.pressure.add(depth.saturating_sub(floor), brim - floor, price) {
             (job.notes.culprit, job.notes.culprits_verdict) = (job.turn + 1, refusal as u32);
@@ -123,10 +127,13 @@ impl Stage for Pools {
 
     #[inline(always)]
     fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let PoolCharge { slot, cost, member_cost } =
+        let PoolCharge { slot, flags, cost, member_cost } =
             job.pool_charges[job.turn as usize % MAX_DEPTH];
         let pool = machine.pool_state(slot)?;
         pool.bucket.enqueue(cost, &job.packet, job.now);
+        if flags & Level::SHARED != 0 {
+            pool.part.charged.add(cost);
+        }
         if member_cost != 0 {
             pour(&pool.node.empty_at, member_cost, job.now);
         }
@@ -143,6 +150,14 @@ impl Stage for Pools {
             machine.notify(Topic::Shedding, slot.into(), 0, &job.packet.key);
         }
         Some(())
+    }
+}
+
+impl PoolState {
+    /// What this host is charged for something that has this `cost` at the pool's whole rate.
+    #[inline(always)]
+    pub(super) fn cost_here(&self, level: &Level, cost: Ticks, now: Ticks) -> Ticks {
+        if level.flags & Level::SHARED == 0 { cost } else { times(cost, self.part.stretch(now)) }
     }
 }
 

@@ -116,6 +116,18 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("reload_failures_total", &[], "Policies that could not be applied or read again"),
     ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
     ("fleet_connected", &["purpose"], "1 while a connection to the broker works, else 0"),
+    ("fleet_part_bytes_per_second", &["pool", "direction"], "This node's part of a shared pool"),
+    (
+        "fleet_part_packets_per_second",
+        &["pool", "direction"],
+        "The same for a pool with a packet rate",
+    ),
+    (
+        "fleet_part_stale",
+        &["pool", "direction"],
+        "1 while that part cannot follow the demand, else 0",
+    ),
+    ("fleet_silent_nodes", &["pool", "direction"], "Nodes that keep their parts and are not heard"),
     ("fleet_spooled_events", &[], "Events that the broker has yet to confirm"),
     ("fleet_overflowed_events_total", &[], "Events that were lost because the spool was full"),
 ];
@@ -303,6 +315,16 @@ impl Sheet {
     fn fleet(&mut self, fleet: &FleetStatus) {
         for (purpose, connection) in fleet.connections() {
             self.add("fleet_connected", &[purpose], connection.connected.into());
+        }
+        for pool in &fleet.shared_pools {
+            let labels = [pool.name.as_str(), &pool.direction];
+            let (family, part) = match pool.part {
+                Speed::BytesPerSecond(part) => ("fleet_part_bytes_per_second", part),
+                Speed::PacketsPerSecond(part) => ("fleet_part_packets_per_second", part),
+            };
+            *self.cell(family, &labels) = part;
+            self.add("fleet_part_stale", &labels, pool.stale.into());
+            self.add("fleet_silent_nodes", &labels, pool.silent.len() as u64);
         }
         self.add("fleet_spooled_events", &[], fleet.spooled);
         self.add("fleet_overflowed_events_total", &[], fleet.overflowed);

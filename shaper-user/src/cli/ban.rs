@@ -89,42 +89,55 @@ impl Addresses {
     }
 }
 
+/// Puts the answer to `ban` or `unban` into words.
+pub type Wording = Box<dyn Fn(&BanChange) -> String>;
+
 impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
-        match self {
+        let (request, wording) = self.request()?;
+        let Some(wording) = wording else {
+            return global.output().report(&global.client()?.ask(request)?, describe);
+        };
+        let change: BanChange = global.client()?.ask(request)?;
+        change.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+        global.output().report(&change, wording)
+    }
+
+    /// There is no wording for `bans`, which changes nothing.
+    pub fn request(self) -> Result<(Request, Option<Wording>)> {
+        Ok(match self {
             Self::Bans { address, top } => {
-                let request = Request::get("bans").query(&BanQuery { address, top })?;
-                global.output().report(&global.client()?.ask(request)?, describe)
+                (Request::get("bans").query(&BanQuery { address, top })?, None)
             }
             Self::Ban { who, lasts, reason, keep_longer } => {
                 let body = BanBody { addresses: who.read()?, lasts, reason, keep_longer };
                 let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
                 let request = Request::new(Method::POST, "bans").body(&body)?;
-                change(global, request, &body.addresses, |who| format!("banned {who} {end}"))
+                (request, Some(wording(body.addresses, move |who| format!("banned {who} {end}"))))
             }
             Self::Unban { who, all, reason } => {
                 let addresses = if all { Vec::new() } else { who.read()? };
                 let body = UnbanBody { addresses, all, reason };
                 let request = Request::new(Method::POST, "bans/lift").body(&body)?;
-                change(global, request, &body.addresses, |who| format!("unbanned {who}"))
+                (request, Some(wording(body.addresses, |who| format!("unbanned {who}"))))
             }
-        }
+        })
     }
 }
 
-fn change(
-    global: &Global,
-    request: Request,
-    addresses: &[Net],
-    done: impl Fn(String) -> String,
-) -> Result<()> {
-    let change: BanChange = global.client()?.ask(request)?;
-    change.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
-    global.output().report(&change, |change| match addresses {
+fn wording(addresses: Vec<Net>, done: impl Fn(String) -> String + 'static) -> Wording {
+    Box::new(move |change| match addresses[..] {
         _ if !change.changed => "no change".into(),
         [only] => done(only.to_string()),
         _ => done(counted(change.count as u64, "source")),
     })
+}
+
+pub const HEADINGS: [&str; 5] = ["ADDRESS", ">TIME LEFT", ">DROPPED", ">BYTES", "REASON"];
+
+pub fn row(ban: &BanReport) -> Vec<String> {
+    let start = [ban.address.clone(), time_left(ban)].into_iter();
+    start.chain(cells(ban.dropped)).chain([ban.reason.clone()]).collect()
 }
 
 pub fn time_left(ban: &BanReport) -> String {
@@ -135,15 +148,8 @@ pub fn describe(Bans { bans, count }: &Bans) -> String {
     if *count == 0 {
         return "no ban".into();
     }
-    let mut table = Table::new(["ADDRESS", ">TIME LEFT", ">DROPPED", ">BYTES", "REASON"]);
-    for ban in bans {
-        table.row(
-            [ban.address.clone(), time_left(ban)]
-                .into_iter()
-                .chain(cells(ban.dropped))
-                .chain([ban.reason.clone()]),
-        );
-    }
+    let mut table = Table::new(HEADINGS);
+    bans.iter().for_each(|ban| table.row(row(ban)));
     match count - bans.len() {
         0 => table.to_string(),
         more => format!("{table}and {} more", grouped(more as u64)),

@@ -88,6 +88,10 @@ pub struct Care {
 }
 
 impl Care {
+    pub fn apply(self, source: &Source) -> Result<Request> {
+        Request::new(Method::PUT, "policy").query(&self.query())?.body(source)
+    }
+
     pub fn query(self) -> ChangeQuery {
         ChangeQuery {
             dry_run: self.dry_run,
@@ -122,9 +126,7 @@ impl Change {
                 .query(&ChangeQuery { before, lasts, ..care.query() })?
                 .body(&flags.body()?),
             Self::Remove { rule: name, care } => rule(Method::DELETE, &name)?.query(&care.query()),
-            Self::Apply { file, care } => Request::new(Method::PUT, "policy")
-                .query(&care.query())?
-                .body(&Source::with_its_files(&file)?),
+            Self::Apply { file, care } => care.apply(&Source::with_its_files(&file)?),
             Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
         }
     }

@@ -217,18 +217,25 @@ pub struct PoolFlags {
     defend: bool,
     #[arg(long, hide = true, conflicts_with = "defend")]
     no_defend: bool,
+    /// Make its rate a limit for the whole fleet [off: --no-shared]
+    #[arg(long)]
+    shared: bool,
+    #[arg(long, hide = true, conflicts_with = "shared")]
+    no_shared: bool,
 }
 
 impl PoolFlags {
     /// Checks each value.
     pub fn add_to(self, Patch(patch): &mut Patch) -> Result<(), Problems> {
-        let Self { parent, shed_on_cpu, shed_on_flows, defend, no_defend } = self;
-        let defend = (defend || no_defend).then(|| defend.to_string());
+        let Self { parent, shed_on_cpu, shed_on_flows, defend, no_defend, shared, no_shared } =
+            self;
+        let switch = |on: bool, off: bool| (on || off).then(|| on.to_string());
         let flags = [
             ("parent", parent),
             ("shed_on_cpu", shed_on_cpu),
             ("shed_on_flows", shed_on_flows),
-            ("defend", defend),
+            ("defend", switch(defend, no_defend)),
+            ("shared", switch(shared, no_shared)),
         ];
         for (name, value) in flags.into_iter().filter_map(|(name, it)| Some((name, it?.into()))) {
             PoolFields::default().set(name, &value).map_err(Problems::of)?;

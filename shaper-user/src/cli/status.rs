@@ -19,7 +19,7 @@ use crate::{
     report::{
         bans::BanStatus,
         containers::ContainerStatus,
-        status::{FleetStatus, Limit, QuotaStatus, Status},
+        status::{FleetStatus, Limit, QuotaStatus, SharedPool, Status},
     },
     text::{counted, duration, grouped},
 };
@@ -138,10 +138,20 @@ fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {
         counted(*spooled, "event"),
         grouped(*overflowed),
     )];
-    let down = fleet.connections().into_iter().filter(|(_, it)| !it.connected);
+    let down = fleet.connections().filter(|(_, it)| !it.connected);
     notes.extend(down.map(|(what, connection)| {
         format!("no {what} for now: {}", connection.error.as_deref().unwrap_or("connecting"))
     }));
+    for SharedPool { name, direction, rate, part, nodes, stale, warnings, .. } in
+        &fleet.shared_pools
+    {
+        let (nodes, stale) =
+            (counted(*nodes as u64, "node"), if *stale { ", which is stale" } else { "" });
+        let pool = format!("pool `{name}` ({direction})");
+        notes.push(format!("{pool}: {rate} among {nodes}; this one's part is {part}{stale}"));
+        notes.extend(warnings.iter().map(|warning| format!("warning: {pool}: {warning}")));
+    }
+    notes.extend(fleet.save_error.iter().map(|error| format!("FAILED: {error}")));
     notes
 }
 

@@ -49,7 +49,9 @@ fn describe(tree: &PoolTree) -> String {
         let unit = first.rate.unit;
         for Direction { stats, traffic } in directions {
             let limits = [
-                stats.rate.to_string(),
+                stats
+                    .part
+                    .map_or(stats.rate.to_string(), |part| format!("{part} of {}", stats.rate)),
                 text(stats.position.min_rate),
                 text(stats.position.weight),
                 stats.share_text(),

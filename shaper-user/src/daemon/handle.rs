@@ -134,6 +134,8 @@ pub struct Handle {
     pub bans: Arc<Bans>,
     pub(super) attacks: Arc<Mutex<Tracker>>,
     pub history: Arc<History>,
+    /// The daemon is stopping, and takes its limits along.
+    pub is_leaving: Arc<AtomicBool>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
 }
@@ -143,7 +145,7 @@ impl Handle {
         self.snapshots.borrow().clone()
     }
 
-    pub(super) async fn wait_for(&mut self, condition: impl Fn(&Snapshot) -> bool) {
+    pub async fn wait_for(&mut self, condition: impl Fn(&Snapshot) -> bool) {
         if self.snapshots.wait_for(|snapshot| condition(snapshot)).await.is_err() {
             std::future::pending().await
         }

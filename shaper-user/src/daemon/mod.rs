@@ -20,7 +20,11 @@ mod watcher;
 use std::{
     net::TcpListener,
     os::unix::net::UnixListener,
-    sync::{Arc, Mutex, MutexGuard, mpsc},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread,
 };
 
@@ -82,7 +86,7 @@ pub fn run<T>(
     let (file, fleet) = (start.file.clone(), start.policy.fleet.clone());
     let (sockets, control) = unbounded_channel();
     let events = Events::new();
-    let all_events = events.subscribe();
+    let (all_events, is_leaving) = (events.subscribe(), Arc::new(AtomicBool::new(false)));
     // A port that is taken must not come to light after the limits have changed.
     let started = verify().and_then(|()| listen_for_metrics(&start.policy)).and_then(|metrics| {
         let saved_bans = SavedBans::load(&start.data_dir)?;
@@ -98,6 +102,7 @@ pub fn run<T>(
             tasks: sender,
             snapshots: enforcer.snapshots.subscribe(),
             events: enforcer.events.clone(),
+            is_leaving: Arc::clone(&is_leaving),
             fleet: watch::Sender::new(None),
             quotas: books.quotas.clone(),
             history: books.history.clone(),
@@ -110,7 +115,10 @@ pub fn run<T>(
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(&daemon));
         tokio::spawn(signals::follow_calendar(handle.clone()));
-        tokio::spawn(signals::follow_cgroups(handle.clone(), enforcer.datapath.cgroups.changed.clone()));
+        tokio::spawn(signals::follow_cgroups(
+            handle.clone(),
+            enforcer.datapath.cgroups.changed.clone(),
+        ));
         books.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
         Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, books, bans))
@@ -126,10 +134,12 @@ pub fn run<T>(
     let mut daemon = Daemon { enforcer, store, lock: &mut lock, sockets, file, fleet };
     let (on_exit, mut enforcer) = (daemon.obey(&tasks, &rescan), daemon.enforcer);
     sd_notify::notify(&[NotifyState::Stopping]).ok();
+    let keeps_limits = on_exit == OnExit::Keep && enforcer.snapshot().pinned;
+    is_leaving.store(!keeps_limits, Ordering::Relaxed);
     drop(clients);
     let policy = enforcer.snapshot().view.policy.clone();
     let save = || bans.save_all(&policy).and(books.save());
-    if on_exit == OnExit::Keep && enforcer.snapshot().pinned {
+    if keeps_limits {
         info!("stopped; the limits stay in force until `shaper detach`");
         return save();
     }

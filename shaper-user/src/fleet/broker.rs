@@ -5,11 +5,11 @@ use std::{fs, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{Stream, StreamExt};
 use lapin::{
-    BasicProperties, Channel, Connection, ConnectionProperties, DefaultConnectionBuilder,
-    ErrorKind, Event, ExchangeKind,
-    options::{ExchangeDeclareOptions, QueueDeclareOptions},
+    BasicProperties, Channel, Connection, ConnectionProperties, Consumer, DefaultConnectionBuilder,
+    ErrorKind, Event, ExchangeKind, Queue,
+    options::{BasicConsumeOptions, ExchangeDeclareOptions, QueueDeclareOptions},
     tcp::OwnedTLSConfig,
-    types::ShortString,
+    types::{FieldTable, ShortString},
     uri::{AMQPScheme, AMQPUri},
 };
 
@@ -21,6 +21,8 @@ use crate::policy::{
 pub const URL_VARIABLE: &str = "SHAPER_FLEET_URL";
 pub const EVENTS: &str = "shaper.events";
 pub const CONTROL: &str = "shaper.control";
+pub const SHARES: &str = "shaper.shares";
+pub const BANS: &str = "shaper.bans";
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The broker's own minute would keep a node that was cut off from its queue for two.
@@ -106,8 +108,18 @@ impl Line {
             exclusive: name.is_none(),
             ..Default::default()
         };
-        let name = ShortString::try_new(name.unwrap_or_default()).context("bad name of a queue")?;
-        let queue = self.channel.queue_declare(name, options, <_>::default()).await?;
+        self.queue_with(name.unwrap_or_default(), options, FieldTable::default(), patterns).await
+    }
+
+    pub async fn queue_with(
+        &self,
+        name: &str,
+        options: QueueDeclareOptions,
+        arguments: FieldTable,
+        patterns: &[&Topic],
+    ) -> Result<ShortString> {
+        let name = ShortString::try_new(name).context("bad name of a queue")?;
+        let queue = self.channel.queue_declare(name, options, arguments).await?;
         for pattern in patterns {
             let (queue, key) = (queue.name().clone(), pattern.to_string().into());
             self.channel
@@ -117,13 +129,16 @@ impl Line {
         Ok(queue.name().clone())
     }
 
-    pub async fn consumers_of(&self, queue: &ShortString) -> Result<u32> {
+    /// With its present counts of messages and consumers.
+    pub async fn inspect(&self, queue: &ShortString) -> Result<Queue> {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        Ok(self
-            .channel
-            .queue_declare(queue.clone(), passive, <_>::default())
-            .await?
-            .consumer_count())
+        Ok(self.channel.queue_declare(queue.clone(), passive, <_>::default()).await?)
+    }
+
+    /// The broker forgets each message as it sends it.
+    pub async fn consume_unacknowledged(&self, queue: ShortString) -> Result<Consumer> {
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        Ok(self.channel.basic_consume(queue, "".into(), options, <_>::default()).await?)
     }
 
     /// For a message that the broker may refuse, since it then closes the channel.

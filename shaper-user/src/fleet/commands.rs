@@ -30,11 +30,11 @@ pub async fn obey(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     // consumer is exclusive, so we also count them, and again in case two have come at once.
     let twin =
         format!("another node is named `{name}`, and takes its commands: give each its own `node`");
-    ensure!(line.consumers_of(&queue).await? == 0, twin);
+    ensure!(line.inspect(&queue).await?.consumer_count() == 0, twin);
     let alone = BasicConsumeOptions { exclusive: true, ..Default::default() };
     let deliveries =
         line.channel.basic_consume(queue.clone(), "".into(), alone, <_>::default()).await?;
-    ensure!(line.consumers_of(&queue).await? <= 1, twin);
+    ensure!(line.inspect(&queue).await?.consumer_count() <= 1, twin);
     health.set_up();
     health.watching(&line, take(node, &line, deliveries, &patterns)).await
 }

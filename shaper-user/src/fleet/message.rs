@@ -80,7 +80,8 @@ impl Command {
         ensure!((1..=Self::LONGEST_ID).contains(&id.len()), "its id is empty or too long");
         let path = target.split('?').next().unwrap_or_default();
         let is_allowed = match (method.as_str(), path) {
-            ("GET", "/v1/status" | "/v1/stats" | "/v1/subscribers") => true,
+            ("GET", "/v1/status" | "/v1/stats" | "/v1/subscribers" | "/v1/bans") => true,
+            ("POST", "/v1/bans" | "/v1/bans/lift") => true,
             ("PUT" | "DELETE", _) if path.starts_with("/v1/subscribers/") => true,
             ("PUT", "/v1/policy") | ("POST", "/v1/confirm") => true,
             ("PUT" | "PATCH" | "DELETE", _) => path.starts_with("/v1/rules/"),

@@ -1,4 +1,4 @@
-//! What a node's two connections share, and how they show in its status.
+//! What a node's connections share, and how they show in its status.
 
 use std::{convert::Infallible, pin::pin, sync::Arc};
 
@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
-use super::broker::{Broker, Line};
+use super::broker::{Broker, Line, cause, pause_after};
 use crate::{
     api::client::Client,
     daemon::handle::Handle,
@@ -26,7 +26,7 @@ pub struct Node {
     pub spooled: Notify,
 }
 
-/// Picks one of a node's two connections. They are apart, since a broker that is short of room stops
+/// Picks one of a node's connections. They are apart, since a broker that is short of room stops
 /// reading from those that publish.
 type Side = fn(&mut FleetStatus) -> &mut Connection;
 
@@ -48,6 +48,20 @@ impl Node {
 }
 
 impl Health<'_> {
+    /// Starts `session` again whenever it fails.
+    pub async fn keep_up(
+        self,
+        session: impl AsyncFn(&Node, &Self) -> Result<Infallible>,
+    ) -> Infallible {
+        self.node.report(|status| _ = (self.side)(status));
+        let mut failures = 0;
+        loop {
+            let Err(error) = session(self.node, &self).await;
+            failures = if self.set_down(cause(&error)) { 0 } else { failures + 1 };
+            tokio::time::sleep(pause_after(failures)).await;
+        }
+    }
+
     pub fn set_up(&self) {
         self.node.report(|status| {
             let up = Connection { connected: true, error: None };

@@ -10,11 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use lapin::{
-    BasicProperties, Consumer,
-    options::{BasicConsumeOptions, BasicPublishOptions},
-    types::ShortString,
-};
+use lapin::{BasicProperties, Consumer, options::BasicPublishOptions, types::ShortString};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
@@ -50,11 +46,8 @@ impl Call {
     }
 
     async fn exchange(&self, line: &Line, user: &str, request: Request) -> Result<Vec<Reply>> {
-        let channel = &line.channel;
         let inbox = line.queue(None, &[]).await?;
-        let unacknowledged = BasicConsumeOptions { no_ack: true, ..Default::default() };
-        let mut deliveries =
-            channel.basic_consume(inbox.clone(), "".into(), unacknowledged, <_>::default()).await?;
+        let mut deliveries = line.consume_unacknowledged(inbox.clone()).await?;
 
         let command = Command::new(request, Timestamp::now().checked_add(self.expires_after)?)?;
         let id = ShortString::from(command.id.as_str());

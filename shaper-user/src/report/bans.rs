@@ -38,6 +38,9 @@ pub struct BanReport {
     pub reason: String,
     /// The rule that has made it. There is none for a ban by hand.
     pub rule: Option<String>,
+    /// The other node of the fleet whose rule that is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     pub since: Timestamp,
     /// There is none for a ban that lasts until it is lifted.
     pub seconds_left: Option<f64>,
@@ -87,14 +90,16 @@ impl BanReport {
     pub fn new(prefix: Prefix, ban: &SavedBan, now: Moment) -> Self {
         let (text, [packets, bytes]) = (ban.text.to_string(), ban.dropped);
         let left = ban.until.saturating_sub(now.ticks) as f64 / TICKS_PER_SECOND as f64;
+        let place = ban.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
         let (reason, rule) = match ban.origin {
             Origin::Manual => (text, None),
-            Origin::Automatic => (format!("too many drops under rule `{text}`"), Some(text)),
+            Origin::Automatic => (format!("too many drops under rule `{text}`{place}"), Some(text)),
         };
         Self {
             address: net_of(prefix).to_string(),
             reason,
             rule,
+            node: ban.node.as_deref().map(String::from),
             since: ban.since,
             seconds_left: (ban.until != Ban::FOREVER).then_some((left * 1000.0).ceil() / 1000.0),
             dropped: Count { packets, bytes },
@@ -110,6 +115,8 @@ pub fn automatic(policy: &Policy, now: Moment) -> impl Fn(BanReading) -> SavedBa
     move |BanReading { since, until, rule, dropped }| SavedBan {
         origin: Origin::Automatic,
         text: names.get(&rule).cloned().unwrap_or_else(|| "(removed)".into()),
+        node: None,
+        is_shared: false,
         since: now.wall - Duration::from_nanos(now.ticks.saturating_sub(since) / TICKS_PER_NS),
         until,
         dropped,

@@ -45,6 +45,9 @@ pub struct PoolStats {
     /// What a busy member of weight 1 gets, while the pool holds members back.
     #[serde(default)]
     pub share: Option<Speed>,
+    /// What this host has of the rate, if a fleet shares the pool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<Speed>,
 }
 
 /// Where a pool stands in the tree.
@@ -120,6 +123,9 @@ impl PoolStats {
                 fair: pool.is_fair(),
             },
             share: share(view, index, side, now).map(|it| Speed::new(it, pool.rates[side].unit)),
+            part: pool
+                .is_shared()
+                .then(|| Speed::new(rate_here(view, index, side, now), pool.rates[side].unit)),
         }
     }
 
@@ -135,12 +141,17 @@ impl PoolStats {
     /// For each pool, the sides that its members use. A pool comes ahead of those below it.
     pub fn all(view: &View, now: Ticks) -> Vec<Self> {
         let tree = Tree::of(&view.policy);
-        let sides = tree.top_down().into_iter().flat_map(|pool| {
-            let [first, second] = tree.0[pool].is_used;
-            [(first || !second).then_some((pool, 0)), second.then_some((pool, 1))]
-        });
-        sides.flatten().map(|(pool, side)| Self::read(view, pool, side, now)).collect()
+        let sides =
+            |pool: usize| tree.0[pool].sides().map(move |side| Self::read(view, pool, side, now));
+        tree.top_down().into_iter().flat_map(sides).collect()
     }
+}
+
+fn rate_here(view: &View, index: usize, side: usize, now: Ticks) -> f64 {
+    let pool = &view.policy.pools[index];
+    let stretch =
+        if pool.is_shared() { view.pool_state(index, side).part.stretch(now) } else { ONE };
+    pool.rates[side].per_second() * ONE as f64 / stretch as f64
 }
 
 /// In bytes or packets a second. It follows a packet's way down from the root: each pool divides what
@@ -154,7 +165,7 @@ fn share(view: &View, index: usize, side: usize, now: Ticks) -> Option<f64> {
         let minimum = pool.minimum(side).map_or(0.0, Rate::per_second);
         let due = share.map(|share: f64| (share * f64::from(pool.weight())).max(minimum));
         let allowed = due.or(passed_on).filter(|_| unit == Some(rate.unit));
-        let available = allowed.unwrap_or(f64::INFINITY).min(rate.per_second());
+        let available = allowed.unwrap_or(f64::INFINITY).min(rate_here(view, index, side, now));
 
         is_congested |= pool.is_fair() && state.is_congested(now);
         let is_queue = view.pool_limits(index, side).revision.has(Revision::QUEUE);

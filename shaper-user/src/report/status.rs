@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{bans::BanStatus, containers::ContainerStatus};
+use super::{bans::BanStatus, containers::ContainerStatus, pools::Speed};
 use crate::{
     datapath::Attachment,
     policy::{
@@ -75,10 +75,38 @@ pub struct FleetStatus {
     pub accept_commands: bool,
     pub events: Connection,
     pub commands: Connection,
+    /// These two are there once the node has needed them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Connection>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bans: Option<Connection>,
+    #[serde(default)]
+    pub shared_pools: Vec<SharedPool>,
+    /// Why the last save of what it knows of those has failed.
+    #[serde(default)]
+    pub save_error: Option<String>,
     /// Events that the broker has yet to confirm.
     pub spooled: u64,
     /// Events that had to make room in the spool.
     pub overflowed: u64,
+}
+
+/// One side of a pool that the fleet shares, as one node sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SharedPool {
+    pub name: String,
+    pub direction: String,
+    /// The lowest in any node's policy.
+    pub rate: Speed,
+    pub demand: Speed,
+    pub part: Speed,
+    /// With this one.
+    pub nodes: usize,
+    /// The node does not hear the broker, so its part no longer follows the demand.
+    pub stale: bool,
+    /// The nodes that it does not hear. Their parts are kept for them.
+    pub silent: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -88,8 +116,10 @@ pub struct Connection {
 }
 
 impl FleetStatus {
-    pub fn connections(&self) -> [(&'static str, &Connection); 2] {
-        [("events", &self.events), ("commands", &self.commands)]
+    pub fn connections(&self) -> impl Iterator<Item = (&'static str, &Connection)> {
+        let optional = [("shares", &self.shares), ("bans", &self.bans)];
+        let optional = optional.into_iter().filter_map(|(what, it)| Some((what, it.as_ref()?)));
+        [("events", &self.events), ("commands", &self.commands)].into_iter().chain(optional)
     }
 }
 

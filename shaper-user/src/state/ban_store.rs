@@ -22,14 +22,21 @@ use super::{
 use crate::policy::model::calendar::Moment;
 
 const FORMAT_VERSION: u32 = 1;
-/// From a prefix to a [`Row`] and the text of its ban.
-const BANS: TableDefinition<[u64; 3], ([u64; 8], &str)> = TableDefinition::new("bans");
+/// By prefix.
+const BANS: TableDefinition<[u64; 3], Value> = TableDefinition::new("bans");
+
+/// A [`Row`], the text of its ban, and its node.
+type Value = ([u64; 8], &'static str, Option<&'static str>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SavedBan {
     pub origin: Origin,
     /// The reason for a ban by hand, or the rule that has made an automatic one.
     pub text: Arc<str>,
+    /// The other node of the fleet that has made it.
+    pub node: Option<Arc<str>>,
+    /// The fleet has heard of it.
+    pub is_shared: bool,
     pub since: Timestamp,
     pub until: Ticks,
     /// Packets and bytes, as they were when it was last saved.
@@ -39,7 +46,8 @@ pub struct SavedBan {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Row {
-    is_automatic: u64,
+    is_automatic: u32,
+    is_shared: u32,
     since_ms: i64,
     until: Deadline,
     dropped: [u64; 2],
@@ -66,18 +74,26 @@ impl BanStore {
         }
         // A whole list has one reason.
         let mut texts = HashSet::<Arc<str>>::default();
+        let mut intern = |text: &str| {
+            let text = texts.get(text).cloned().unwrap_or_else(|| text.into());
+            texts.insert(text.clone());
+            text
+        };
         self.database.read(|transaction| {
             let table = transaction.open_table(BANS)?;
             let bans = table.iter()?.map(|entry| {
                 let (prefix, value) = entry?;
-                let (row, text) = value.value();
-                let Row { is_automatic, since_ms, until, dropped } = cast(row);
-                let text = texts.get(text).cloned().unwrap_or_else(|| text.into());
-                texts.insert(text.clone());
+                let (row, text, node) = value.value();
+                let Row { is_automatic, is_shared, since_ms, until, dropped } = cast(row);
+                let (text, node) = (intern(text), node.map(&mut intern));
                 let origin = if is_automatic == 0 { Origin::Manual } else { Origin::Automatic };
+                let is_shared = is_shared != 0;
                 let (since, until) =
                     (Timestamp::from_millisecond(since_ms)?, until.ticks(self.boot, now));
-                Ok((cast(prefix.value()), SavedBan { origin, text, since, until, dropped }))
+                Ok((
+                    cast(prefix.value()),
+                    SavedBan { origin, text, node, is_shared, since, until, dropped },
+                ))
             });
             bans.collect()
         })
@@ -89,17 +105,19 @@ impl BanStore {
             let mut table = transaction.open_table(BANS)?;
             for (prefix, ban) in changes {
                 let prefix: [u64; 3] = cast(*prefix);
-                let Some(SavedBan { origin, text, since, until, dropped }) = ban else {
+                let Some(SavedBan { origin, text, node, is_shared, since, until, dropped }) = ban
+                else {
                     table.remove(prefix)?;
                     continue;
                 };
                 let row = Row {
                     is_automatic: (*origin == Origin::Automatic).into(),
+                    is_shared: (*is_shared).into(),
                     since_ms: since.as_millisecond(),
                     until: Deadline::new(*until, self.boot, now),
                     dropped: *dropped,
                 };
-                table.insert(prefix, (cast::<_, [u64; 8]>(row), &**text))?;
+                table.insert(prefix, (cast::<_, [u64; 8]>(row), &**text, node.as_deref()))?;
             }
             Ok(())
         })

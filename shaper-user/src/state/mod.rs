@@ -15,4 +15,6 @@ pub mod quota_store;
 pub mod records;
 pub mod run_dir;
 #[cfg(feature = "fleet")]
+pub mod share_store;
+#[cfg(feature = "fleet")]
 pub mod spool;

@@ -13,6 +13,7 @@ mod isp;
 mod plot;
 mod program;
 mod scale;
+mod shared;
 mod tcp;
 mod veth;
 
@@ -37,12 +38,14 @@ const PARTS: &[Part] = &[
     ("history", history::size_and_cost),
     ("simulate", scale::simulating),
     ("stages", program::stages_and_watching),
+    ("tunnels", program::tunnels),
     ("tcp", tcp::policing),
     ("fair", fair::policing),
     ("floods", defence::floods),
     ("bans", defence::bans),
     ("containers", containers::beside_bandwidth),
     ("fleet", fleet::one_change),
+    ("shared", shared::one_limit),
 ];
 
 /// These need the modules of a stock kernel, and run only when named.

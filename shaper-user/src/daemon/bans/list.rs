@@ -20,6 +20,8 @@ pub struct BanList {
     tables: Arc<BanTables>,
     pub bans: HashMap<Prefix, SavedBan>,
     pub unsaved: HashSet<Prefix>,
+    /// Automatic ones of this host that the fleet may not have heard of.
+    pub unshared: HashSet<Prefix>,
     /// By origin.
     counts: [usize; 2],
     /// How many bans by hand have each length, by its place in the kernel's index.
@@ -41,6 +43,7 @@ impl BanList {
             tables: tables.clone(),
             bans: HashMap::default(),
             unsaved: HashSet::default(),
+            unshared: HashSet::default(),
             counts: [0; 2],
             lengths: HashMap::default(),
             next_end: Ban::FOREVER,
@@ -63,6 +66,8 @@ impl BanList {
                 SavedBan {
                     origin: Origin::Manual,
                     text: "".into(),
+                    node: None,
+                    is_shared: false,
                     since: now.wall,
                     until,
                     dropped,
@@ -84,8 +89,9 @@ impl BanList {
             (ban.since, ban.dropped) =
                 (since, self.tables.get(origin, prefix).unwrap_or_default().dropped);
         }
+        let is_manual = ban.origin == Origin::Manual;
         self.enforce(prefix, ban)?;
-        if let Some((Origin::Automatic, _)) = earlier {
+        if is_manual && let Some((Origin::Automatic, _)) = earlier {
             self.tables.remove(Origin::Automatic, prefix);
         }
         self.unsaved.insert(prefix);
@@ -96,6 +102,7 @@ impl BanList {
         let Some(ban) = self.bans.remove(&prefix) else { return false };
         self.tables.remove(ban.origin, prefix);
         self.forget(prefix, ban.origin);
+        self.unshared.remove(&prefix);
         self.unsaved.insert(prefix);
         true
     }
@@ -191,6 +198,11 @@ impl BanList {
         self.counts[ban.origin as usize] += 1;
         if ban.origin == Origin::Manual {
             *self.lengths.entry(prefix.place()).or_default() += 1;
+        }
+        if ban.origin == Origin::Automatic && !ban.is_shared {
+            self.unshared.insert(prefix);
+        } else {
+            self.unshared.remove(&prefix);
         }
         self.next_end = self.next_end.min(ban.until);
         self.bans.insert(prefix, ban).inspect(|earlier| self.forget(prefix, earlier.origin));

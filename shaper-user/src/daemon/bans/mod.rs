@@ -4,6 +4,8 @@
 //! offender in. None of this involves the thread that changes the policy.
 
 mod list;
+#[cfg(feature = "fleet")]
+mod sharing;
 
 use std::{
     path::Path,
@@ -19,6 +21,7 @@ use shaper_common::abi::{
     ban::{Ban, Origin, Prefix},
     counters::HostCounter,
 };
+use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
 use self::list::BanList;
@@ -64,6 +67,8 @@ pub struct Bans {
     saving: Mutex<()>,
     status: Mutex<BanStatus>,
     events: Events,
+    /// Hears when the kernel has banned somebody.
+    pub made: Notify,
 }
 
 impl Bans {
@@ -74,7 +79,14 @@ impl Bans {
     ) -> Result<Self> {
         let tables = view.memory.bans.clone().context("only the kernel has tables of bans")?;
         let list = BanList::restore(tables, saved, moment())?.into();
-        let bans = Self { list, store, saving: Mutex::default(), status: Mutex::default(), events };
+        let bans = Self {
+            list,
+            store,
+            saving: Mutex::default(),
+            status: Mutex::default(),
+            events,
+            made: Notify::new(),
+        };
         bans.catch_up(&view.policy).map(drop)?;
         Ok(bans)
     }
@@ -123,6 +135,8 @@ impl Bans {
         let ban = SavedBan {
             origin: Origin::Manual,
             text: reason.into(),
+            node: None,
+            is_shared: false,
             since: now.wall,
             until,
             dropped: [0; 2],
@@ -229,6 +243,7 @@ impl Bans {
                 &format!("banned by rule `{rule}`"),
                 json!({"rule": rule}),
             );
+            self.made.notify_one();
         }
         self.announce(
             "unbanned",

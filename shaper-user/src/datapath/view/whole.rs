@@ -12,6 +12,7 @@ use shaper_common::abi::{
     state::{Cause, PoolState, RuleState, Signal},
     time::{TICKS_PER_SECOND, Ticks},
 };
+use shaper_common::limiter::fair::ONE;
 
 use super::count::{Count, Counts};
 use crate::{
@@ -63,7 +64,10 @@ impl View {
         let memory = Memory::anonymous(dimensions, allotment.lengths)?;
         allocator.open(&allotment, &memory);
         let compiler = &mut Compiler::new(dimensions, random_secret()?);
-        Ok(Self::new(policy, Host::with(names), (memory, allotment.slots), compiler, now))
+        let view = Self::new(policy, Host::with(names), (memory, allotment.slots), compiler, now);
+        // With no fleet around it, it has the whole of each shared pool.
+        view.memory.pools.iter().for_each(|pool| pool.part.own_stretch.set(ONE));
+        Ok(view)
     }
 
     /// The same policy and memory on another host.

@@ -13,7 +13,7 @@ use super::{
     references::Standing,
 };
 use crate::policy::{
-    model::policy::Policy,
+    model::{fleet::Fleet, policy::Policy},
     syntax::{
         files::{File, Files, Missing},
         problems::{Place, Problems},
@@ -52,22 +52,29 @@ impl Source {
 
     /// Gives the policy with its warnings, or its errors and warnings.
     pub fn check(&self, missing: Missing) -> Result<(Policy, Problems), Problems> {
-        self.read(self.sections()?, missing, Standing::New)
+        self.read(self.sections()?, missing, Standing::New, None)
     }
 
     /// Reads a policy that has been in force, perhaps under a version that checked less.
     pub fn restore(&self) -> Result<Policy, Problems> {
-        Ok(self.read(self.sections()?, Missing::Refuse, Standing::Saved)?.0)
+        Ok(self.read(self.sections()?, Missing::Refuse, Standing::Saved, None)?.0)
+    }
+
+    /// Checks a policy before it is sent to many nodes, each of which has its own `[fleet]`.
+    #[cfg(feature = "fleet")]
+    pub fn check_for_fleet(&self) -> Result<(Policy, Problems), Problems> {
+        self.read(self.sections()?, Missing::ReadFromDisk, Standing::New, Some(Fleet::stand_in()))
     }
 
     /// Checks a policy that is meant for many nodes, and gives it the settings of one.
     pub fn check_for_node(&self, running: &Policy) -> Result<(Policy, Problems), Problems> {
         let sections = self.sections()?;
         let has_settings = sections.0.has("daemon");
-        let (policy, mut problems) = self.read(sections, Missing::Refuse, Standing::New)?;
+        let (policy, mut problems) =
+            self.read(sections, Missing::Refuse, Standing::New, running.fleet.clone())?;
         let same_settings = !has_settings || policy.settings == running.settings;
         // Without passwords, so that no answer tells whether one was guessed.
-        let same_fleet = policy.fleet.is_none() || json!(policy.fleet) == json!(running.fleet);
+        let same_fleet = json!(policy.fleet) == json!(running.fleet);
         for (section, _) in
             [("daemon", same_settings), ("fleet", same_fleet)].iter().filter(|it| !it.1)
         {
@@ -90,13 +97,15 @@ impl Source {
         }
     }
 
+    /// `fleet` holds unless the text has its own.
     fn read(
         &self,
         (sections, problems): (Sections, Problems),
         missing: Missing,
         standing: Standing,
+        fleet: Option<Fleet>,
     ) -> Result<(Policy, Problems), Problems> {
-        let policy = Policy { files: self.files.clone(), ..Policy::default() };
+        let policy = Policy { files: self.files.clone(), fleet, ..Policy::default() };
         Reader::new(&self.path, missing, standing, policy, problems).read(sections)
     }
 }

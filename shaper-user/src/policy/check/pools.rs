@@ -11,6 +11,7 @@ use crate::policy::{
         tree::top_down,
     },
     syntax::{
+        fields::is_on,
         problems::{Fault, Place, Problems},
         section::Section,
     },
@@ -93,6 +94,11 @@ fn join(
     let mut unknown_parents = 0;
     for index in top_down(&parents) {
         let (name, fields) = drafts[index].clone();
+        if is_on(fields.shared) && policy.fleet.is_none() {
+            let cure = "`shared` needs a [fleet] section, which says how to reach the other nodes";
+            refuse(index, ("shared", cure.into()));
+            continue;
+        }
         let pool = match (&fields.parent, parents[index].map(|parent| &pools[parent])) {
             (None, _) => Pool::new(name, fields, None).map(|pool| (pool, 1)),
             (Some(parent), None) => {

@@ -139,7 +139,8 @@ impl<'a> StageCompiler<'a> {
             priority: score as u16,
             flags: if pool.is_fair() { Level::FAIR } else { 0 }
                 | if branch.is_queue { Level::QUEUE } else { 0 }
-                | if pool.is_defended() { Level::DEFENDED } else { 0 },
+                | if pool.is_defended() { Level::DEFENDED } else { 0 }
+                | if pool.is_shared() { Level::SHARED } else { 0 },
             class: score * CLASSES + CLASSES - 1,
             reserved: Default::default(),
         }

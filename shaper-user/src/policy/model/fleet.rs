@@ -29,12 +29,22 @@ pub struct Fleet {
     pub node: Topic,
     pub subscribe: Vec<Topic>,
     pub accept_commands: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub share_bans: bool,
     pub max_spooled_events: u32,
 }
 
 impl Fleet {
     pub fn read(section: &Section, folder: &Path, problems: &mut Problems) -> Option<Self> {
-        let keys = ["url", "ca_file", "node", "subscribe", "accept_commands", "max_spooled_events"];
+        let keys = [
+            "url",
+            "ca_file",
+            "node",
+            "subscribe",
+            "accept_commands",
+            "share_bans",
+            "max_spooled_events",
+        ];
         section.allow_only(&keys, problems);
         if !cfg!(feature = "fleet") {
             problems
@@ -52,9 +62,26 @@ impl Fleet {
             ca_file: ca_file.map(|name| anchored(folder, &name.0)),
             subscribe: subscribe.map_or_else(|| vec![Topic("all".into())], |list| list.0),
             accept_commands: is_on(section.get("accept_commands", problems)),
+            share_bans: is_on(section.get("share_bans", problems)),
             max_spooled_events: spooled.map_or(100_000, |it| it.0),
             node: node?,
         })
+    }
+
+    /// For that of any node.
+    #[cfg(feature = "fleet")]
+    pub fn stand_in() -> Self {
+        let (node, subscribe) = (Topic("node".into()), Vec::new());
+        let (accept_commands, share_bans) = (true, false);
+        Self {
+            url: None,
+            ca_file: None,
+            node,
+            subscribe,
+            accept_commands,
+            share_bans,
+            max_spooled_events: 1,
+        }
     }
 
     /// Whether `new` asks for nothing else. It may leave the password out, as `config` does.
@@ -134,6 +161,11 @@ pub struct Topic(String);
 impl Topic {
     /// AMQP allows 255 bytes, of which a queue's prefix or an event's kind takes some.
     const LONGEST: usize = 200;
+
+    #[cfg(feature = "fleet")]
+    pub fn any() -> Self {
+        Self("#".into())
+    }
 
     fn is_pattern(&self) -> bool {
         self.0.contains(['*', '#'])

@@ -74,6 +74,7 @@ pool_fields! {
     min_upload: Rate,
     fair: Switch,
     defend: Switch,
+    shared: Switch,
 }
 
 impl PoolFields {
@@ -165,6 +166,10 @@ impl Pool {
 
     pub fn is_defended(&self) -> bool {
         self.fields.defend == Some(Switch(true))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.fields.shared == Some(Switch(true))
     }
 
     pub fn weight(&self) -> u32 {

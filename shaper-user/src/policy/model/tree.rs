@@ -84,6 +84,12 @@ impl Branch {
         }
     }
 
+    /// Those that its members use, or else the first.
+    pub fn sides(&self) -> impl Iterator<Item = usize> + use<> {
+        let [first, second] = self.is_used;
+        [(first || !second).then_some(0), second.then_some(1)].into_iter().flatten()
+    }
+
     /// How many times the pool's rate its members' minimums add up to, or 1 if they fit.
     pub fn overcommit(&self, side: usize, rate: Rate) -> f64 {
         (self.minimums[side] / rate.per_second()).max(1.0)

@@ -9,6 +9,7 @@ use nix::sys::signal::{SIGTERM, SIGUSR2};
 use serde_json::Value as Json;
 use shaper_lab::{
     broker::Broker,
+    fleet::wait_until_joined,
     frame::Frame,
     net::{Pair, Process, stdout_of},
     shaper::{Shaper, expect_failure},
@@ -102,6 +103,20 @@ fn either_operator_commands_and_follows_both_nodes() {
     let answers = call_both(&desks[1], "add brief --dport 9 --action drop --for 1h");
     expect_failure(&answers, 1, &["old", "REFUSED", "`for` a time"]);
     assert_eq!(nodes.each_ref().map(|node| node.ok("config").contains("brief")), [false, true]);
+    expect_failure(
+        &call_both(&desks[1], "ban 203.0.113.9"),
+        1,
+        &["not open to the fleet", "banned 203"],
+    );
+
+    // It goes on beside a node that shares a pool.
+    nodes[1].write(
+        "shared.toml",
+        nodes[1].ok("config") + "\n[[pool]]\nname = 'p'\nrate = '20mbit'\nshared = true",
+    );
+    nodes[1].ok("apply shared.toml");
+    wait_until_joined(&nodes[1..]);
+    stdout_of(call_both(&desks[0], "status"));
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Real daemons around a real broker.
 
+mod bans;
 mod brokers;
 mod commands;
 mod events;
+mod shares;
 mod subscribers;
 
 use std::{fs, process::Command};
