@@ -102,7 +102,10 @@ pub fn on_two_cpus(bench: &Bench) {
 
 pub fn tunnels(bench: &Bench) {
     let (plain, released) = (rule(ALL_PASSING), bench.released());
-    let opening = format!("tunnels = ['vxlan', 'geneve', 'gre', 'ipip', 'gtp']\n{plain}");
+    // Test runs come in on the loopback.
+    let loopback =
+        "[[interface]]\nname = 'lo'\ntunnels = ['vxlan', 'geneve', 'gre', 'ipip', 'gtp']";
+    let opening = format!("{loopback}\n{plain}");
     let frames =
         [("plain UDP", None), ("VXLAN", Some(Tunnel::Vxlan)), ("GTP", Some(Tunnel::Gtp(1)))];
     with_programs(
