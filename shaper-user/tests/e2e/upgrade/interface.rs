@@ -56,7 +56,8 @@ const REQUESTS: [&str; 17] = [
     "GET /v1/quotas?rule=metered&top=5 ",
     "POST /v1/quotas/grant?rule=metered&key=192.0.2.0/24&amount=1kB ",
     "POST /v1/quotas/reset?rule=metered&key=192.0.2.0/24 ",
-    "POST /v1/pools/uplink/inject?overload=100&for=100ms ",
+    // It outlasts the commands, or what they say would depend on their speed.
+    "POST /v1/pools/uplink/inject?overload=100&for=1h ",
     r#"PUT /v1/rules/new?before=flows {"src_file": "a", "files": {"a": "10.0.0.1"}, "action": "drop"}"#,
     r#"PATCH /v1/rules/new?for=1h {"dport": 3, "sport": null}"#,
     "DELETE /v1/rules/new?confirm_within=1h ",
