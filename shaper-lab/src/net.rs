@@ -154,6 +154,8 @@ impl Pair {
             self.receiver.name
         ));
         for (host, own, other) in [(&self.sender, 1, 2), (&self.receiver, 2, 1)] {
+            // Or MLD repeats its report up to a second later, among the packets that a test counts.
+            host.sysctl("net.ipv6.conf.eth0.mldv2_unsolicited_report_interval", "1");
             host.ip(&format!(
                 "link set lo up; link set eth0 address 02:00:00:00:00:0{own} addrgenmode none; link set eth0 up;
                  address add 192.0.2.{own}/24 dev eth0; address add 2001:db8::{own}/64 dev eth0 nodad"
