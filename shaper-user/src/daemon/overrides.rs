@@ -5,7 +5,6 @@ use shaper_common::abi::{
     key::Key,
     quota::Usage,
     state::{Cause, Signal},
-    time::TICKS_PER_NS,
 };
 
 use crate::{
@@ -116,7 +115,7 @@ pub fn inject(
         .policy
         .pool_index(pool)
         .ok_or_else(|| Problems::of(format!("no pool is named `{pool}`; {}", hint())))?;
-    let until = now.ticks + lasts.0.as_nanos() as u64 * TICKS_PER_NS;
+    let until = now.ticks + lasts.ticks();
     view.signal(index, Cause::Injected, Signal::new(from_percent(overload), until));
     Ok(PoolStats::read(view, index, 0, now.ticks))
 }

@@ -107,16 +107,19 @@ impl Roster {
             (Census::default(), Limit { in_packets: !limit.in_packets, ..limit.clone() });
         for (node, peer) in &self.0 {
             let Some(stake) = peer.report.stake_in(limit) else {
-                peer.report.stake_in(&twin).inspect(|_| census.in_other_unit = Some(node.clone()));
+                if peer.report.stake_in(&twin).is_some() {
+                    census.in_other_unit = Some(node.clone());
+                }
                 continue;
             };
             census.nodes += 1;
-            if peer.is_silent(now) {
+            let is_silent = peer.is_silent(now);
+            if is_silent {
                 census.silent.push(node.clone());
             } else {
                 census.most_known = census.most_known.max(stake.nodes);
             }
-            if peer.is_silent(now) || stake.is_listening {
+            if is_silent || stake.is_listening {
                 census.reserved += stake.claim;
             } else {
                 census.active += 1;
