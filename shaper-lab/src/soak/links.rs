@@ -2,11 +2,17 @@
 
 use fastrand::Rng;
 
+use super::traffic::Traffic;
 use crate::{net::Pair, shaper::Shaper, wait_until};
 
 /// An event that `eth0` outlasts, and that may open no gap even with no daemon.
-pub fn disturb(pair: &Pair, random: &mut Rng) {
+pub fn disturb(pair: &Pair, traffic: &Traffic, hook: &str, random: &mut Rng) {
     let commands = match random.u8(..5) {
+        // veth drops its native XDP program before it stops receiving, whoever's that is.
+        0 if hook == "xdp" => {
+            traffic.pause_while(|| pair.receiver.ip("link set eth0 down"));
+            "link set eth0 up".into()
+        }
         0 => "link set eth0 down; link set eth0 up".into(),
         1 => format!("link set eth0 mtu {}", random.u16(1280..=1500)),
         2 => {

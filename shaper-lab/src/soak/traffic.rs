@@ -142,10 +142,10 @@ impl<'a> Traffic<'a> {
         inbox.arrivals.lock().unwrap().clone()
     }
 
-    /// Sends nothing while `replace` makes the veth again.
-    pub fn move_to_new_veth(&self, replace: impl FnOnce()) {
+    /// Sends nothing during `work`, which may make the veth again.
+    pub fn pause_while(&self, work: impl FnOnce()) {
         let mut held = self.wires.write().unwrap();
-        replace();
+        work();
         *held = wires(self.pair);
     }
 }

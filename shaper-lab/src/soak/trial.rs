@@ -23,6 +23,7 @@ struct Trial<'a> {
     is_full: bool,
     shaper: Shaper<'a>,
     pair: &'a Pair,
+    hook: &'static str,
     traffic: &'a Traffic<'a>,
     model: Model<'a>,
     figures: &'a mut Figures,
@@ -47,19 +48,21 @@ pub fn run(
         pair.receiver.sysctl(&format!("net.ipv4.conf.{devices}.rp_filter"), "0");
     }
     let (traffic, shaper) = (Traffic::new(&pair, streams), Shaper::new(release, &pair.receiver));
+    let mut random = Rng::with_seed(seed);
+    let hook = random.choice(["tc", "tc", "xdp", "xdp-generic"]).unwrap();
     let mut trial = Trial {
         disks: ["run", "data"].map(|name| SmallDisk::mount(shaper.path(name), 4_000_000)),
         is_full: false,
         shaper,
         pair: &pair,
+        hook,
         traffic: &traffic,
         model: Model::new(&traffic),
         figures,
-        random: Rng::with_seed(seed),
+        random,
         start_time: Duration::ZERO,
         change_time: Duration::ZERO,
     };
-    let hook = trial.random.choice(["tc", "tc", "xdp", "xdp-generic"]).unwrap();
     trial.shaper.write("policy.toml", streams::policy(streams, hook));
     trial.start();
     // The release can give two slots to a key that two CPUs meet at once.
@@ -206,14 +209,14 @@ impl Trial<'_> {
 
     fn maybe_disturb_link(&mut self) {
         if self.one_in(12) {
-            links::disturb(self.pair, &mut self.random);
+            links::disturb(self.pair, self.traffic, self.hook, &mut self.random);
             self.figures.link_events += 1;
         }
     }
 
     /// A new interface is not limited until a daemon has seen it, so the traffic waits for that.
     fn replace_veth(&mut self) {
-        self.traffic.move_to_new_veth(|| {
+        self.traffic.pause_while(|| {
             let has_no_daemon = self.random.bool();
             if has_no_daemon {
                 self.kill();
