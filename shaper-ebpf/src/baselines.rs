@@ -14,7 +14,7 @@ use crate::context::{Context, Xdp};
 /// The program that `vary_source` hands its frame to.
 #[map]
 static SUBJECT: ProgramArray = ProgramArray::with_max_entries(1, 0);
-/// A running number, a mask for the number of sources, and where the source address ends.
+/// A running number, a mask for the number of sources, and which four bytes of the source address vary.
 #[map]
 static SOURCES: Array<[u32; 3]> = Array::with_max_entries(1, 0);
 /// Packets, bytes and the last time seen.
@@ -47,6 +47,11 @@ pub fn vary_source(context: XdpContext) -> u32 {
 #[xdp(frags)]
 pub fn empty(_: XdpContext) -> u32 {
     XDP_DROP
+}
+
+#[xdp(frags)]
+pub fn pass(_: XdpContext) -> u32 {
+    XDP_PASS
 }
 
 /// The least that any limiter does: parse, read the clock, count.

@@ -19,7 +19,8 @@ pub const PACKAGES: &[&str] = &[
 ];
 
 const VM_PARTS: [&str; 4] = ["delay", "distance", "fair-delay", "containers-delay"];
-const BESIDE_THE_RELEASE: [&str; 3] = ["program", "stages", "tunnels"];
+const BESIDE_THE_RELEASE: [&str; 8] =
+    ["program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels"];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     system::install(sh, PACKAGES)?;

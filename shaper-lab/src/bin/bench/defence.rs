@@ -12,7 +12,7 @@ use shaper_lab::{
 
 use crate::{
     Bench,
-    harness::{Harness, shaper_program, source},
+    harness::{Family, Harness, shaper_program, source, with_programs},
     median, seconds, table,
 };
 
@@ -97,6 +97,37 @@ pub fn floods(bench: &Bench) {
     );
 }
 
+/// What a packet of a forged flood costs.
+pub fn cost_of_a_flood(bench: &Bench) {
+    let pool_only = |defend| policy(defend).replace("per = 'src'\nrate = '100pps'\n", "");
+    let mut rows = Vec::new();
+    for (name, policies) in [
+        ("a pool", [false, true].map(pool_only)),
+        ("and a limit for each source", [false, true].map(policy)),
+    ] {
+        with_programs(
+            &policies.map(|policy| (bench, policy)),
+            |_| {},
+            |programs| {
+                for family in Family::BOTH {
+                    let costs = Harness::new(bench).compare(
+                        &Vec::from_iter(&programs),
+                        &family.frame(),
+                        u32::MAX,
+                    );
+                    rows.push(format!(
+                        "{name}|{family}|{}|{}|{}",
+                        costs[0],
+                        costs[1],
+                        costs[1].over(&costs[0])
+                    ));
+                }
+            },
+        );
+    }
+    table("Nanoseconds a packet of a forged flood", "policy|family|plain|`defend`|ratio", rows);
+}
+
 pub fn bans(bench: &Bench) {
     const BATCH: u32 = 100_000;
     let (pair, mut harness) = (Pair::create(), Harness::new(bench));
@@ -105,7 +136,7 @@ pub fn bans(bench: &Bench) {
     let (mut rows, mut from_file) = (Vec::new(), Vec::new());
     for batch in 0..10 {
         if batch == 0 || batch == 1 || batch == 9 {
-            let packet = harness.compare(&[&program], &Frame::default(), u32::MAX)[0];
+            let packet = harness.compare(&[&program], &Frame::default(), u32::MAX).remove(0);
             let one = median((0..21).map(|_| {
                 let took = seconds(|| {
                     shaper.request("POST", "/v1/bans", r#"{"addresses": ["192.0.2.9"]}"#)

@@ -1,6 +1,9 @@
 //! Runs XDP programs under `BPF_PROG_TEST_RUN`, with the source address varied in the kernel.
 
-use std::net::Ipv4Addr;
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use aya::{
     Ebpf,
@@ -10,7 +13,10 @@ use aya::{
 use serde_json::Value as Json;
 use shaper_lab::{frame::Frame, net::Pair, shaper::Shaper};
 
-use crate::{Bench, in_turns};
+use crate::{
+    Bench,
+    samples::{Samples, in_turns},
+};
 
 const PACKETS: u32 = 1 << 19;
 const ROUNDS: usize = 21;
@@ -25,6 +31,54 @@ pub const PER_SOURCE: &str = "per = 'src'\nrate = '100pps'\ncapacity = 25";
 /// As `vary_source` makes them.
 pub fn source(number: u32) -> Ipv4Addr {
     number.wrapping_mul(0x9e37_79b1).into()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    /// In both families the same four bytes of the header vary, so each IPv6 source has a /64 of its own.
+    pub fn source(self, number: u32) -> IpAddr {
+        let varied = source(number);
+        match self {
+            Self::V4 => varied.into(),
+            Self::V6 => {
+                Ipv6Addr::from_bits(0x2001_0db8 << 96 | u128::from(varied.to_bits()) << 64 | 1)
+                    .into()
+            }
+        }
+    }
+
+    pub fn frame(self) -> Frame {
+        if self == Self::V4 { Frame::default() } else { Frame::between("2001:db8::1", "3fff::2") }
+    }
+
+    pub fn frame_from(self, number: u32) -> Frame {
+        Frame { src: self.source(number), ..self.frame() }
+    }
+
+    /// The type of a set of addresses, and the source of a packet.
+    pub fn in_nftables(self) -> (&'static str, &'static str) {
+        if self == Self::V4 { ("ipv4_addr", "ip saddr") } else { ("ipv6_addr", "ip6 saddr") }
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(if *self == Self::V4 { "IPv4" } else { "IPv6" })
+    }
+}
+
+/// Fair pools of one rate, over a rule `a` with a bucket for each source.
+pub fn tree_of_three(rate: &str) -> String {
+    let pools = [("top", ""), ("middle", "parent = 'top'"), ("low", "parent = 'middle'")]
+        .map(|(name, parent)| format!("[[pool]]\nname = '{name}'\nrate = '{rate}'\n{parent}\n"));
+    pools.concat() + "[[rule]]\nname = 'a'\nper = 'src'\nrate = '100gbit'\npool = 'low'"
 }
 
 pub struct Harness {
@@ -64,13 +118,13 @@ pub fn with_programs(
 impl Harness {
     pub fn new(bench: &Bench) -> Self {
         let mut harness = Self { object: Ebpf::load_file(&bench.baselines).unwrap(), number: 0 };
-        for name in ["vary_source", "empty", "floor", "textbook"] {
+        for name in ["vary_source", "empty", "pass", "floor", "textbook"] {
             harness.program(name).load().unwrap();
         }
         harness
     }
 
-    fn program(&mut self, name: &str) -> &mut Xdp {
+    pub fn program(&mut self, name: &str) -> &mut Xdp {
         self.object.program_mut(name).unwrap().try_into().unwrap()
     }
 
@@ -80,14 +134,14 @@ impl Harness {
 
     /// Nanoseconds a packet, with the harness's own included.
     pub fn run(&mut self, subject: &ProgramFd, frame: &Frame, mask: u32, packets: u32) -> f64 {
-        let last_of_source = frame.ip_offset() + if frame.src.is_ipv4() { 12 } else { 20 };
+        let varied = frame.ip_offset() + 12;
         ProgramArray::try_from(self.object.map_mut("SUBJECT").unwrap())
             .unwrap()
             .set(0, subject, 0)
             .unwrap();
         let mut sources =
             Array::<_, [u32; 3]>::try_from(self.object.map_mut("SOURCES").unwrap()).unwrap();
-        sources.set(0, [self.number, mask, last_of_source as u32], 0).unwrap();
+        sources.set(0, [self.number, mask, varied as u32], 0).unwrap();
         self.number = self.number.wrapping_add(packets);
         let (bytes, program) = (frame.bytes(), self.program("vary_source"));
         let result = program
@@ -102,13 +156,13 @@ impl Harness {
     }
 
     /// Nanoseconds a packet for each subject, less those of an empty program.
-    pub fn compare(&mut self, subjects: &[&ProgramFd], frame: &Frame, mask: u32) -> Vec<f64> {
+    pub fn compare(&mut self, subjects: &[&ProgramFd], frame: &Frame, mask: u32) -> Vec<Samples> {
         let empty = self.baseline("empty");
         let subjects = [subjects, &[&empty]].concat();
         let mut costs = in_turns(ROUNDS, subjects.len(), |subject| {
             self.run(subjects[subject], frame, mask, PACKETS)
         });
         let harness = costs.pop().unwrap();
-        costs.iter().map(|cost| cost - harness).collect()
+        costs.iter().map(|cost| cost - &harness).collect()
     }
 }

@@ -12,6 +12,7 @@ mod history;
 mod isp;
 mod plot;
 mod program;
+mod samples;
 mod scale;
 mod shared;
 mod tcp;
@@ -29,6 +30,8 @@ const PARTS: &[Part] = &[
     ("program", program::beside_baselines),
     ("cpus", program::on_two_cpus),
     ("veth", veth::beside_netfilter),
+    ("lists", veth::lists),
+    ("htb", veth::beside_htb),
     ("attach", veth::cost_of_attaching),
     ("footprint", daemon::footprint),
     ("flows", daemon::heaviest_flows),
@@ -42,6 +45,7 @@ const PARTS: &[Part] = &[
     ("tcp", tcp::policing),
     ("fair", fair::policing),
     ("floods", defence::floods),
+    ("defend", defence::cost_of_a_flood),
     ("bans", defence::bans),
     ("containers", containers::beside_bandwidth),
     ("fleet", fleet::one_change),
@@ -109,14 +113,6 @@ fn percentile(percent: usize, values: impl IntoIterator<Item = f64>) -> f64 {
     values.get(values.len() * percent / 100).copied().unwrap_or(f64::NAN)
 }
 
-/// The median of each subject over rounds that take them in turn, so that noise hits all alike.
-fn in_turns(rounds: usize, subjects: usize, mut measure: impl FnMut(usize) -> f64) -> Vec<f64> {
-    let all = Vec::from_iter((0..rounds * subjects).map(|turn| measure(turn % subjects)));
-    (0..subjects)
-        .map(|subject| median(all.iter().skip(subject).step_by(subjects).copied()))
-        .collect()
-}
-
 fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
     let start = Instant::now();
     work();
@@ -137,7 +133,7 @@ fn main() -> ExitCode {
     else {
         eprintln!("The parts are: {}", names.join(", "));
         eprintln!(
-            "`fair`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
+            "`fair`, `veth`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
             OPTIONS.join(", ")
         );
         return ExitCode::FAILURE;

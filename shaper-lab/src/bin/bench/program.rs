@@ -2,6 +2,7 @@
 
 use std::{process::Stdio, sync::Barrier, thread};
 
+use aya::programs::ProgramFd;
 use shaper_lab::{
     frame::{Frame, Tunnel},
     net::{Pair, Process},
@@ -10,14 +11,15 @@ use shaper_lab::{
 
 use crate::{
     Bench,
-    harness::{Harness, PER_SOURCE, SOURCES, shaper_program, source, with_programs},
-    in_turns, table,
+    harness::{Family, Harness, PER_SOURCE, SOURCES, shaper_program, tree_of_three, with_programs},
+    samples::{Samples, in_turns},
+    table,
 };
 
 const ALL_PASSING: &str = "per = 'src'\nrate = '1Gpps'";
 
-fn beside_released(cost: f64, released: f64) -> String {
-    format!("{released}|{:.2}", cost / released)
+fn beside_released(cost: &Samples, released: &Samples) -> String {
+    format!("{released}|{}", cost.over(released))
 }
 
 fn rule(fields: &str) -> String {
@@ -33,20 +35,18 @@ pub fn beside_baselines(bench: &Bench) {
         |programs| {
             let mut harness = Harness::new(bench);
             let [floor, textbook] = ["floor", "textbook"].map(|name| harness.baseline(name));
-            let cases = SOURCES.into_iter().flat_map(|sources| {
-                [("IPv4", Frame::default(), sources), ("IPv6", Frame::v6(), sources)]
-            });
-            let rows = cases.map(|(family, frame, (sources, mask))| {
+            let cases = SOURCES.into_iter().flat_map(|it| Family::BOTH.map(|family| (it, family)));
+            let rows = cases.map(|((sources, mask), family)| {
                 let subjects = Vec::from_iter([&floor, &textbook].into_iter().chain(&programs));
-                let costs = harness.compare(&subjects, &frame, mask);
-                let [floor, textbook, shaper, released, passing, released_passing] = costs[..]
+                let costs = harness.compare(&subjects, &family.frame(), mask);
+                let [floor, textbook, shaper, released, passing, released_passing] = &costs[..]
                 else {
                     unreachable!()
                 };
                 format!(
-                    "{sources}|{family}|{floor}|{textbook}|{shaper}|{:.2}|{:.2}|{}|{passing}|{}",
-                    shaper / floor,
-                    shaper / textbook,
+                    "{sources}|{family}|{floor}|{textbook}|{shaper}|{}|{}|{}|{passing}|{}",
+                    shaper.over(floor),
+                    shaper.over(textbook),
                     beside_released(shaper, released),
                     beside_released(passing, released_passing),
                 )
@@ -61,43 +61,53 @@ pub fn beside_baselines(bench: &Bench) {
 }
 
 pub fn on_two_cpus(bench: &Bench) {
+    let pooled =
+        format!("[[pool]]\nname = 'p'\nrate = '1Gpps'\n{}", rule("rate = '1Gpps'\npool = 'p'"));
+    // Each CPU has a port of its own, which only a bucket for each flow tells apart.
     let cases = [
-        ("one bucket for all", "per = 'all'\nrate = '100pps'"),
-        ("one flow", PER_SOURCE),
-        ("one flow, all passing", "rate = '1Gpps'"),
+        ("one bucket, dropping", rule("per = 'all'\nrate = '100pps'")),
+        ("one source, dropping", rule(PER_SOURCE)),
+        ("one bucket, passing", rule("per = 'all'\nrate = '1Gpps'")),
+        ("one source, passing", rule(ALL_PASSING)),
+        ("one root pool, passing", pooled),
     ];
-    with_programs(
-        &cases.map(|case| (bench, rule(case.1))),
-        |_| {},
-        |programs| {
-            let mut harnesses = [Harness::new(bench), Harness::new(bench)];
-            let rows = cases.iter().zip(&programs).map(|((name, _), program)| {
-                let rates = in_turns(7, 2, |more| {
-                    let start = &Barrier::new(1 + more);
-                    thread::scope(|scope| {
-                        let threads =
-                            harnesses[..=more].iter_mut().enumerate().map(|(cpu, harness)| {
-                                scope.spawn(move || {
-                                    pin_to_cpu(cpu);
-                                    start.wait();
-                                    1000.0 / harness.run(program, &Frame::default(), 0, 1 << 23)
-                                })
-                            });
-                        Vec::from_iter(threads)
-                            .into_iter()
-                            .map(|thread| thread.join().unwrap())
-                            .sum()
-                    })
-                });
-                format!("{name}|{:.1}|{:.1}|{:.2}", rates[0], rates[1], rates[1] / rates[0])
-            });
-            table(
-                "Millions of packets a second, harness included",
-                "flood on|one CPU|two CPUs|ratio",
-                rows,
-            );
-        },
-    );
+    let (released, mut harnesses) = (bench.released(), [Harness::new(bench), Harness::new(bench)]);
+    let mut rows = Vec::new();
+    for (name, policy) in cases {
+        let policies = [(bench, policy.clone()), (&released, policy)];
+        with_programs(
+            &policies,
+            |_| {},
+            |programs| {
+                for family in Family::BOTH {
+                    let rates = in_turns(15, 4, |turn| {
+                        flood(&mut harnesses[..=turn % 2], &programs[turn / 2], family)
+                    });
+                    let [one, two, released_one, released_two] = &rates[..] else { unreachable!() };
+                    let ratios = [two.over(one), released_two.over(released_one)].join("|");
+                    rows.push(format!("{name}|{family}|{one:.1}|{two:.1}|{ratios}"));
+                }
+            },
+        );
+    }
+    let headings = "flood on|family|one CPU|two CPUs|ratio|the release's ratio";
+    table("Millions of packets a second, harness included", headings, rows);
+}
+
+/// Millions of packets a second, with a CPU for each harness.
+fn flood(harnesses: &mut [Harness], program: &ProgramFd, family: Family) -> f64 {
+    let start = &Barrier::new(harnesses.len());
+    thread::scope(|scope| {
+        let threads = harnesses.iter_mut().enumerate().map(|(cpu, harness)| {
+            scope.spawn(move || {
+                pin_to_cpu(cpu);
+                start.wait();
+                1000.0
+                    / harness.run(program, &family.frame().to_port(5000 + cpu as u16), 0, 1 << 20)
+            })
+        });
+        Vec::from_iter(threads).into_iter().map(|thread| thread.join().unwrap()).sum()
+    })
 }
 
 pub fn tunnels(bench: &Bench) {
@@ -116,8 +126,8 @@ pub fn tunnels(bench: &Bench) {
                 let frame =
                     Frame { inner: tunnel.map(|it| (it, Box::default())), ..Frame::default() };
                 let costs = Harness::new(bench).compare(&Vec::from_iter(&programs), &frame, 0);
-                let [released, off, on] = costs[..] else { unreachable!() };
-                format!("{name}|{off}|{}|{on}|{:.2}", beside_released(off, released), on / off)
+                let [released, off, on] = &costs[..] else { unreachable!() };
+                format!("{name}|{off}|{}|{on}|{}", beside_released(off, released), on.over(off))
             });
             let headings = "frame|tunnels off|released|/ released|tunnels on|/ off";
             table("Nanoseconds a packet of one flow, all passing", headings, rows);
@@ -137,12 +147,6 @@ fn stages(bench: &Bench) {
             "[[pool]]\nname = 'p'\nrate = '1Gpps'\n{options}\n{rule}\npool = 'p'\nquota = '100TB/month'"
         )
     };
-    let tree = |rate: &str| {
-        let pools = [("top", ""), ("middle", "parent = 'top'"), ("low", "parent = 'middle'")].map(
-            |(name, parent)| format!("[[pool]]\nname = '{name}'\nrate = '{rate}'\n{parent}\n"),
-        );
-        pools.concat() + &rule("per = 'src'\nrate = '100gbit'\npool = 'low'")
-    };
     let subscribers = || "[[subscribers]]\nfile = 'plans.csv'".to_owned();
     // Each with the nearest policy that the release can run.
     let cases = [
@@ -150,29 +154,33 @@ fn stages(bench: &Bench) {
         ("quota, and pool with fair = false", pooled("fair = false"), Some(pooled(""))),
         ("quota and fair pool", pooled(""), Some(pooled(""))),
         ("subscriber", subscribers(), Some(subscribers())),
-        ("fair tree of three levels", tree("100gbit"), None),
-        ("the same, overloaded", tree("1gbit"), None),
+        ("fair tree of three levels", tree_of_three("100gbit"), None),
+        ("the same, overloaded", tree_of_three("1gbit"), None),
     ];
     let released = bench.released();
     let new = cases.iter().map(|case| (bench, case.1.clone()));
     let old = cases.iter().filter_map(|case| Some((&released, case.2.clone()?)));
-    let plans = (0..=SOURCES[1].1).map(|n| format!("s{n},{},100gbit,100gbit\n", source(n)));
+    let plans = (0..=SOURCES[1].1).map(|n| {
+        format!("s{n},{} {},100gbit,100gbit\n", Family::V4.source(n), Family::V6.source(n))
+    });
     let plans = format!("name,addresses,download,upload\n{}", String::from_iter(plans));
     with_programs(
         &Vec::from_iter(new.chain(old)),
         |shaper| shaper.write("plans.csv", &plans),
         |programs| {
             let subjects = Vec::from_iter(&programs);
-            let costs = Harness::new(bench).compare(&subjects, &Frame::default(), SOURCES[1].1);
-            let mut old = costs[cases.len()..].iter();
-            let rows = cases.iter().zip(&costs).map(|((name, _, policy), &cost)| {
-                let old = policy.as_ref().and_then(|_| old.next());
-                let old = old.map_or("|".into(), |&old| beside_released(cost, old));
-                format!("{name}|{cost}|{:.2}|{old}", cost / costs[0])
+            let rows = Family::BOTH.into_iter().flat_map(|family| {
+                let costs = Harness::new(bench).compare(&subjects, &family.frame(), SOURCES[1].1);
+                let mut old = costs[cases.len()..].iter();
+                Vec::from_iter(cases.iter().zip(&costs).map(|((name, _, policy), cost)| {
+                    let old = policy.as_ref().and_then(|_| old.next());
+                    let old = old.map_or("|".into(), |old| beside_released(cost, old));
+                    format!("{name}|{family}|{cost}|{}|{old}", cost.over(&costs[0]))
+                }))
             });
             table(
-                "Nanoseconds a packet among 1k sources, all passing but in the last row",
-                "policy|shaper|/ plain rule|released|/ released",
+                "Nanoseconds a packet among 1k sources, all passing unless overloaded",
+                "policy|family|shaper|/ plain rule|released|/ released",
                 rows,
             );
         },
@@ -191,7 +199,7 @@ fn watching(bench: &Bench) {
         );
         harness.run(&program, &Frame::default(), SOURCES[1].1, 1 << 21)
     });
-    let row = format!("{}|{}|{:.2}", costs[0], costs[1], costs[1] / costs[0]);
+    let row = format!("{}|{}|{}", costs[0], costs[1], costs[1].over(&costs[0]));
     table(
         "Nanoseconds a packet, harness included",
         "unwatched|with events, stats and flows|ratio",

@@ -12,8 +12,10 @@ use shaper_lab::{
 use crate::{
     Bench,
     daemon::{bytes_in_maps_since, map_sizes},
-    harness::{Harness, PER_SOURCE, SOURCES, source, with_programs},
-    median, seconds, table,
+    harness::{Family, Harness, PER_SOURCE, SOURCES, source, with_programs},
+    median,
+    samples::Samples,
+    seconds, table,
 };
 
 const SUBSCRIBERS: &str = "[[subscribers]]\nfile = 'plans.csv'";
@@ -23,12 +25,13 @@ fn rules(count: u32) -> String {
     let mut numbers = Vec::from_iter(0..count);
     fastrand::Rng::with_seed(1).shuffle(&mut numbers);
     let rules = numbers.into_iter().map(|number| {
-        let (address, port) = (source(number), 10_000 + number);
+        let (address, address6, port) =
+            (source(number), Family::V6.source(number), 10_000 + number);
         let conditions = match if number < 1024 { number % 2 } else { number % 5 } {
-            0 => format!("src = '{address}/24'"),
-            1 => format!("src = '{address}'\nproto = 'udp'\ndport = '4000-{port}'"),
+            0 => format!("src = ['{address}/24', '{address6}/56']"),
+            1 => format!("src = ['{address}', '{address6}']\nproto = 'udp'\ndport = '4000-{port}'"),
             2 => format!("proto = 'tcp'\nport = {port}"),
-            3 => format!("addr = '2001:db8:{number:x}::/48'\ndscp = {}", number % 64),
+            3 => format!("addr = '2001:db9:{number:x}::/48'\ndscp = {}", number % 64),
             _ => format!("dst = '{address}/28'\nvlan = {}", number % 4096),
         };
         format!("[[rule]]\nname = 'r{number}'\n{conditions}\n{PER_SOURCE}\n")
@@ -38,83 +41,82 @@ fn rules(count: u32) -> String {
 
 fn plans(count: u32) -> String {
     let row = |n: u32| {
-        format!(
-            "customer-{n},{} 2001:db8:{:x}:{:x}::/64,{}mbit,80kbit\n",
-            source(n),
-            n >> 16,
-            n & 0xffff,
-            10 + n % 20
-        )
+        let [v4, v6] = Family::BOTH.map(|family| family.source(n));
+        let v6 = v6.to_string();
+        format!("customer-{n},{v4} {}/64,{}mbit,80kbit\n", v6.trim_end_matches('1'), 10 + n % 20)
     };
     ["name,addresses,download,upload\n".into()].into_iter().chain((0..count).map(row)).collect()
 }
 
 pub fn cost_of_a_packet(bench: &Bench) {
-    let policies = [
-        format!("[[rule]]\nname = 'a'\n{PER_SOURCE}"),
-        rules(10_000),
-        format!("{SUBSCRIBERS}\ncapacity = '2500B'"),
+    let one_rule = format!("[[rule]]\nname = 'a'\n{PER_SOURCE}");
+    let cases = [
+        ("one rule", one_rule.clone()),
+        ("10,000 rules", rules(10_000)),
+        ("the same, and that one rule last", rules(10_000) + &one_rule),
+        ("100,000 subscribers", format!("{SUBSCRIBERS}\ncapacity = '2500B'")),
     ];
+    let released = bench.released();
+    let policies = cases.each_ref().map(|(_, it)| [(bench, it.clone()), (&released, it.clone())]);
     with_programs(
-        &policies.map(|policy| (bench, policy)),
+        policies.as_flattened(),
         |shaper| shaper.write("plans.csv", plans(100_000)),
         |programs| {
-            let mut harness = Harness::new(bench);
-            let rows = [SOURCES[1], SOURCES[3]].map(|(sources, mask)| {
-                let costs = harness.compare(&Vec::from_iter(&programs), &Frame::default(), mask);
-                format!(
-                    "{sources}|{}|{} ({:.2}x)|{} ({:.2}x)",
-                    costs[0],
-                    costs[1],
-                    costs[1] / costs[0],
-                    costs[2],
-                    costs[2] / costs[0]
-                )
-            });
-            table(
-                "Nanoseconds a packet under large policies",
-                "sources|one rule|10,000 rules|100,000 subscribers",
-                rows,
-            );
+            let (mut harness, mut rows) = (Harness::new(bench), Vec::new());
+            for (sources, mask) in [SOURCES[1], SOURCES[3]] {
+                for family in Family::BOTH {
+                    let costs = harness.compare(&Vec::from_iter(&programs), &family.frame(), mask);
+                    rows.extend(cases.iter().zip(costs.as_chunks().0).map(
+                        |((name, _), [cost, old])| {
+                            let ratios = [cost.over(&costs[0]), old.over(&costs[1])];
+                            format!(
+                                "{sources}|{family}|{name}|{cost}|{}|{old}|{}",
+                                ratios[0], ratios[1]
+                            )
+                        },
+                    ));
+                }
+            }
+            let headings = "sources|family|policy|shaper|/ one rule|released|/ its one rule";
+            table("Nanoseconds a packet under large policies", headings, rows);
         },
     );
 }
 
 pub fn loading_and_changing(bench: &Bench) {
-    let rows =
-        [(1000, 0), (10_000, 0), (0, 10_000), (0, 100_000)].map(|(rule_count, subscribers)| {
-            let (pair, maps) = (Pair::create(), map_sizes());
-            let mut shaper = bench.shaper(&pair.receiver);
-            shaper.write("plans.csv", plans(subscribers));
-            shaper.write_policy(&if subscribers > 0 {
-                SUBSCRIBERS.into()
-            } else {
-                rules(rule_count)
-            });
-            let check = median((0..3).map(|_| seconds(|| shaper.ok("check policy.toml"))));
-            let start = seconds(|| shaper.start("--config policy.toml"));
-            let (peak, kernel) = (shaper.memory("VmHWM") as f64, bytes_in_maps_since(&maps));
-            let name = if subscribers > 0 { "customer-7" } else { "r7" };
-            let set = median(
-                (1..22)
-                    .map(|round| seconds(|| shaper.ok(&format!("set {name} --rate {round}kpps")))),
-            );
-            format!(
-                "{rule_count}|{subscribers}|{:.0}|{:.0}|{:.0}|{:.0}|{:.0}",
-                check * 1e3,
-                start * 1e3,
-                peak / 1e6,
-                kernel / 1e6,
-                set * 1e3
-            )
-        });
-    table(
-        "Loading and changing",
-        "rules|subscribers|check, ms|start, ms|peak resident MB|maps, MB|set, ms",
-        rows,
-    );
-    reporting(bench);
-    stopping(bench);
+    let versions = [bench, &bench.released()];
+    let cases = [
+        ("10,000 rules", rules(10_000), "r7"),
+        ("100,000 subscribers", SUBSCRIBERS.into(), "customer-7"),
+    ];
+    let rows = cases.into_iter().flat_map(|(name, policy, changed)| {
+        let runs = Vec::from_iter(
+            (0..7).map(|_| versions.map(|it| load_and_change(it, &policy, changed))),
+        );
+        let figures = ["check, ms", "start, ms", "set, ms", "peak resident MB", "maps, MB"];
+        figures.into_iter().enumerate().map(move |(index, figure)| {
+            let both =
+                [0, 1].map(|version| Samples(runs.iter().map(|it| it[version][index]).collect()));
+            format!("{name}|{figure}|{}|{}|{}", both[0], both[1], both[0].over(&both[1]))
+        })
+    });
+    table("Loading and changing", "policy|figure|shaper|released|/ released", rows);
+    if bench.wants("row", "report") {
+        reporting(bench);
+        stopping(bench);
+    }
+}
+
+fn load_and_change(bench: &Bench, policy: &str, changed: &str) -> [f64; 5] {
+    let (pair, maps) = (Pair::create(), map_sizes());
+    let mut shaper = bench.shaper(&pair.receiver);
+    shaper.write("plans.csv", plans(100_000));
+    shaper.write_policy(policy);
+    let check = seconds(|| shaper.ok("check policy.toml"));
+    let start = seconds(|| shaper.start("--config policy.toml"));
+    let (peak, kernel) = (shaper.memory("VmHWM") as f64, bytes_in_maps_since(&maps));
+    let set = |round| seconds(|| shaper.ok(&format!("set {changed} --rate {round}kpps")));
+    [check * 1e3, start * 1e3, median((1..8).map(set)) * 1e3, peak / 1e6, kernel / 1e6]
 }
 
 fn reporting(bench: &Bench) {

@@ -1,87 +1,222 @@
 //! What limiters add to frames that cross a veth.
 
+use std::fmt::Write;
+
+use aya::programs::XdpMode;
 use shaper_lab::{
-    frame::Frame,
-    net::{Pair, stdout_of},
+    net::{Namespace, Pair, stdout_of},
+    shaper::Shaper,
     traffic::{Wire, iperf},
 };
 
 use crate::{
     Bench,
-    harness::{PER_SOURCE, SOURCES, source},
-    in_turns, seconds, table,
+    harness::{Family, Harness, SOURCES, tree_of_three},
+    samples::{Samples, in_turns},
+    seconds, table,
 };
 
-const FRAMES: u32 = 1 << 14;
-const ROUNDS: usize = 61;
+const FRAMES: u32 = 1 << 13;
+const ROUNDS: usize = 41;
 
-const NFTABLES: &str = "table netdev bench {
-    set v4 { type ipv4_addr; flags dynamic, timeout; timeout 1s; size 262144; }
-    set v6 { type ipv6_addr; flags dynamic, timeout; timeout 1s; size 262144; }
-    chain in {
-        type filter hook ingress device eth0 priority 0;
-        update @v4 { ip saddr limit rate over 100/second burst 25 packets } drop
-        update @v6 { ip6 saddr limit rate over 100/second burst 25 packets } drop
-    }
-}";
-const HASHLIMIT: &str =
-    "-m hashlimit --hashlimit-name bench --hashlimit-mode srcip --hashlimit-above 100/second
-    --hashlimit-burst 25 --hashlimit-htable-size 262144 --hashlimit-htable-max 262144";
-
-/// Frames are for another host, so that what a limiter passes is dropped right behind it. iptables
-/// comes too late to see those, and is held against a plain DROP of its own.
-pub fn beside_netfilter(bench: &Bench) {
-    let pairs: [_; 5] = std::array::from_fn(|_| Pair::create());
-    let [_plain, with_shaper, with_nftables, with_drop, with_hashlimit] =
-        pairs.each_ref().map(|pair| &pair.receiver);
-    let mut shaper = bench.shaper(with_shaper);
-    shaper.start_with(&format!("[[rule]]\nname = 'a'\n{PER_SOURCE}"));
-    stdout_of(with_nftables.command("nft").arg(NFTABLES).output().unwrap());
-    for (host, condition) in [(with_hashlimit, HASHLIMIT), (with_hashlimit, ""), (with_drop, "")] {
-        for iptables in ["iptables-legacy", "ip6tables-legacy"] {
-            host.run(&format!("{iptables} -t raw -A PREROUTING {condition} -j DROP"));
+/// Nanoseconds a frame on each veth. `frame` gets a running number, and the first `warm_up` do not count.
+fn cost_of_frames(pairs: &[Pair], warm_up: u32, frame: impl Fn(u32) -> Vec<u8>) -> Vec<Samples> {
+    let wires = Vec::from_iter(pairs.iter().map(|pair| Wire::open(&pair.sender, "eth0")));
+    let (mut frames, mut next) = (Vec::from_iter((0..warm_up).map(&frame)), warm_up);
+    wires.iter().for_each(|wire| wire.send_all(&frames));
+    in_turns(ROUNDS, wires.len(), |subject| {
+        if subject == 0 {
+            frames = (next..next + FRAMES).map(&frame).collect();
+            next += FRAMES;
         }
-    }
-    for pair in &pairs[..3] {
-        pair.receiver.ip("link set eth0 address 02:00:00:00:00:99");
-    }
-    let wires = pairs.each_ref().map(|pair| Wire::open(&pair.sender, "eth0"));
+        seconds(|| wires[subject].send_all(&frames)) * 1e9 / f64::from(FRAMES)
+    })
+}
 
-    let rows = SOURCES.into_iter().flat_map(|sources| [(sources, false), (sources, true)]).map(
-        |((sources, mask), v6)| {
-            let (mut frames, mut first) = (Vec::new(), 0);
-            let costs = in_turns(ROUNDS, wires.len(), |subject| {
-                if subject == 0 {
-                    frames =
-                        (first..first + FRAMES).map(|number| frame(number & mask, v6)).collect();
-                    first += FRAMES;
-                }
-                seconds(|| wires[subject].send_all(&frames)) * 1e9 / f64::from(FRAMES)
-            });
-            let (shaper, nftables, hashlimit) =
-                (costs[1] - costs[0], costs[2] - costs[0], costs[4] - costs[3]);
-            let family = if v6 { "IPv6" } else { "IPv4" };
+/// Its frames are for another host, so that what a limiter passes ends right behind it.
+fn dead_end() -> Pair {
+    let pair = Pair::create();
+    pair.receiver.ip("link set eth0 address 02:00:00:00:00:99");
+    pair
+}
+
+fn started<'a>(bench: &Bench, host: &'a Namespace, sections: &str) -> Shaper<'a> {
+    let mut shaper = bench.shaper(host);
+    shaper.start_with(sections);
+    shaper
+}
+
+/// Gives a chain on netdev ingress, the earliest hook that nftables has, these sets and rules.
+fn nftables(host: &Namespace, sets: &str, rules: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let hook = "type filter hook ingress device eth0 priority 0";
+    let table = format!("table netdev bench {{\n{sets}\nchain in {{\n{hook};\n{rules}\n}}\n}}");
+    std::fs::write(&file, table).unwrap();
+    stdout_of(host.command("nft").arg("--file").arg(file.path()).output().unwrap());
+}
+
+/// A limit for each source, in a form that all three limiters can take.
+struct Limit {
+    name: &'static str,
+    packets: u32,
+    period: &'static str,
+    burst: u32,
+    /// For how long the peers keep an idle source.
+    timeout_seconds: u32,
+}
+
+const DROPPING: Limit =
+    Limit { name: "dropping", packets: 10, period: "hour", burst: 1, timeout_seconds: 3600 };
+const PASSING: Limit =
+    Limit { name: "passing", packets: 10_000, period: "second", burst: 2500, timeout_seconds: 3 };
+
+pub fn beside_netfilter(bench: &Bench) {
+    let [one, thousand, many, random] = SOURCES;
+    let cases = [one, thousand, many].map(|sources| (&DROPPING, sources));
+    let cases =
+        cases.into_iter().chain([thousand, many, random].map(|sources| (&PASSING, sources)));
+    let cases = cases.filter(|(_, (sources, _))| bench.wants("row", sources));
+    let rows = cases.flat_map(|(limit, (sources, mask))| {
+        Family::BOTH.map(|family| {
+            let [tc, xdp, released, nftables, hashlimit] = &per_source(bench, limit, family, mask);
+            let ratios =
+                [tc.over(hashlimit), xdp.over(hashlimit), tc.over(nftables), xdp.over(nftables)];
+            let (name, ratios) = (limit.name, ratios.join("|"));
             format!(
-                "{sources}|{family}|{:.0}|{shaper:.0}|{nftables:.0}|{hashlimit:.0}|{:.2}",
-                costs[0],
-                shaper / nftables
+                "{name}|{sources}|{family}|{tc}|{xdp}|{released}|{hashlimit}|{nftables}|{ratios}"
             )
-        },
-    );
+        })
+    });
     table(
-        "Nanoseconds added to a frame on a veth",
-        "sources|family|no limiter|shaper|nftables|hashlimit|shaper / nftables",
+        "Nanoseconds that a limit for each source adds to a frame on a veth",
+        "limit|sources|family|TC|XDP|released, TC|hashlimit|nftables|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
         rows,
     );
 }
 
-fn frame(number: u32, v6: bool) -> Vec<u8> {
-    let (base, src) = if v6 {
-        (Frame::v6(), source(number).to_ipv6_compatible().into())
-    } else {
-        (Frame::default(), source(number).into())
-    };
-    Frame { src, ..base }.bytes()
+/// Native XDP costs a veth a copy of each frame, so shaper is held against an empty program there.
+/// iptables never sees frames for another host, and is held against a plain DROP of its own.
+fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Samples; 5] {
+    let Limit { packets, period, burst, timeout_seconds, .. } = limit;
+    let pairs: [_; 8] = std::array::from_fn(|it| if it < 6 { dead_end() } else { Pair::create() });
+    let [_plain, at_tc, released, with_nftables, empty_xdp, at_xdp, plain_drop, hashlimit] =
+        pairs.each_ref().map(|pair| &pair.receiver);
+
+    let rule = format!(
+        "[[rule]]\nname = 'a'\nper = 'src'\nrate = '{packets}/{period}'\ncapacity = {burst}"
+    );
+    let shapers =
+        [(bench, at_tc, "tc"), (bench, at_xdp, "xdp"), (&bench.released(), released, "tc")]
+            .map(|(bench, host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rule}")));
+    let (mut harness, drops) = (Harness::new(bench), limit.name == DROPPING.name);
+    let program = harness.program(if drops { "empty" } else { "pass" });
+    empty_xdp.within(|| program.attach("eth0", XdpMode::Driver).unwrap());
+
+    let (kind, source) = family.in_nftables();
+    nftables(
+        with_nftables,
+        &format!(
+            "set seen {{ type {kind}; flags dynamic, timeout; timeout {timeout_seconds}s; size 262144; }}"
+        ),
+        &format!(
+            "update @seen {{ {source} limit rate over {packets}/{period} burst {burst} packets }} drop"
+        ),
+    );
+    let over_the_limit = format!(
+        "-m hashlimit --hashlimit-name bench --hashlimit-mode srcip --hashlimit-above {packets}/{period}
+         --hashlimit-burst {burst} --hashlimit-htable-size 262144 --hashlimit-htable-max 262144
+         --hashlimit-htable-expire {timeout_seconds}000"
+    );
+    let iptables = if family == Family::V4 { "iptables-legacy" } else { "ip6tables-legacy" };
+    for (host, condition) in [(hashlimit, &*over_the_limit), (hashlimit, ""), (plain_drop, "")] {
+        host.run(&format!("{iptables} -t raw -A PREROUTING {condition} -j DROP"));
+    }
+
+    let warm_up = mask.saturating_add(1).min(1 << 16) * 2;
+    let costs = cost_of_frames(&pairs, warm_up, |number| family.frame_from(number & mask).bytes());
+    for shaper in &shapers {
+        let [passed, dropped] = shaper.verdicts("a");
+        assert!(if drops { dropped > 4 * passed } else { dropped == 0 }, "{passed}, {dropped}");
+    }
+    [(1, 0), (5, 4), (2, 0), (3, 0), (7, 6)].map(|(with, without)| &costs[with] - &costs[without])
+}
+
+/// nftables has a plain hash set, its fastest for single addresses.
+pub fn lists(bench: &Bench) {
+    let cases = [("a list", 100_000), ("bans", 1_000_000)];
+    let rows = cases.into_iter().flat_map(|(name, count)| {
+        Family::BOTH.into_iter().flat_map(move |family| {
+            let pairs: [_; 4] = std::array::from_fn(|_| dead_end());
+            let list = (0..count).fold(String::new(), |mut list, number| {
+                writeln!(list, "{},", family.source(number)).unwrap();
+                list
+            });
+            let (kind, source) = family.in_nftables();
+            let set = format!("set listed {{ type {kind}; size {count}; elements = {{ {list} }} }}");
+            nftables(&pairs[1].receiver, &set, &format!("{source} @listed drop"));
+            // The release has no bans, and gets a list.
+            let _shapers = [(bench, 2, name == "bans"), (&bench.released(), 3, false)].map(|(bench, host, bans)| {
+                let mut shaper = bench.shaper(&pairs[host].receiver);
+                shaper.write("list", list.replace(',', ""));
+                shaper.start_with(match bans {
+                    true => "[[rule]]\nname = 'a'\ndirection = 'ingress'\nrate = '1Gpps'\nper = 'all'",
+                    false => "[[rule]]\nname = 'a'\nsrc_file = 'list'\naction = 'drop'",
+                });
+                if bans {
+                    shaper.ok("ban --file list");
+                }
+                shaper
+            });
+            [("random", count..u32::MAX), ("listed", 0..count)].map(|(sources, numbers)| {
+                // A stride, since the peers' memory is in the order of the list.
+                let pick = |turn: u32| numbers.start + turn.wrapping_mul(7919) % numbers.len() as u32;
+                let costs = cost_of_frames(&pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
+                let [nftables, shaper, released] = [1, 2, 3].map(|it| &costs[it] - &costs[0]);
+                let ratio = shaper.over(&nftables);
+                format!("{name}|{count}|{sources}|{family}|{shaper}|{released}|{nftables}|{ratio}")
+            })
+        })
+    });
+    table(
+        "Nanoseconds that dropping listed sources adds to a frame on a veth, at TC",
+        "kept as|addresses|sources|family|shaper|released, as a list|nftables|/ nftables",
+        rows,
+    );
+}
+
+/// Both limit what leaves, to a rate that is never reached. HTB finds its leaf by a hashed `u32` filter.
+pub fn beside_htb(bench: &Bench) {
+    let (_, mask) = SOURCES[1];
+    let rows = Family::BOTH.map(|family| {
+        let pairs: [_; 3] = std::array::from_fn(|_| dead_end());
+        let tree = format!("{}\ndirection = 'egress'", tree_of_three("100gbit"));
+        let shaper = started(bench, &pairs[1].sender, &tree);
+        let class = |parent: &str, id: u32| {
+            format!("class add dev eth0 parent {parent} classid 1:{id:x} htb rate 100gbit burst 10mb cburst 10mb quantum 1514;")
+        };
+        let mut htb = "qdisc add dev eth0 root handle 1: htb;".to_owned();
+        htb.extend([class("1:", 1), class("1:1", 2), class("1:2", 3)]);
+        let filter = "filter add dev eth0 parent 1: prio 1 protocol all";
+        write!(htb, "{filter} handle 2: u32 divisor 256;").unwrap();
+        write!(htb, "{filter} u32 ht 800: match u32 0 0 hashkey mask 0xff at 12 link 2:;").unwrap();
+        for number in 0..=mask {
+            let (word, leaf) = (crate::harness::source(number).to_bits(), 16 + number);
+            htb += &class("1:3", leaf);
+            write!(htb, "{filter} u32 ht 2:{:x}: match u32 {word:#x} 0xffffffff at 12 flowid 1:{leaf:x};", word & 0xff).unwrap();
+        }
+        pairs[2].sender.tc(&htb);
+        let costs = cost_of_frames(&pairs, FRAMES, |number| family.frame_from(number & mask).bytes());
+        assert_eq!(shaper.verdicts("a")[1], 0);
+        let unclassified = pairs[2].sender.run("tc qdisc show dev eth0");
+        assert!(unclassified.contains("direct_packets_stat 0"), "{unclassified}");
+        let [shaper, htb] = [1, 2].map(|it| &costs[it] - &costs[0]);
+        format!("{family}|{shaper}|{htb}|{}", shaper.over(&htb))
+    });
+    table(
+        "Nanoseconds that three levels over 1k leaves add to a frame that leaves a veth",
+        "family|shaper|HTB|/ HTB",
+        rows,
+    );
 }
 
 pub fn cost_of_attaching(bench: &Bench) {
@@ -95,6 +230,6 @@ pub fn cost_of_attaching(bench: &Bench) {
     table(
         "TCP over a veth in Gbit/s, with no rule matching",
         "unattached|attached|ratio",
-        [format!("{:.1}|{:.1}|{:.2}", gbit[0], gbit[1], gbit[1] / gbit[0])],
+        [format!("{:.1}|{:.1}|{}", gbit[0], gbit[1], gbit[1].over(&gbit[0]))],
     );
 }
