@@ -2,7 +2,7 @@
 
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header},
+        compiled_policy::{CompiledPolicy, Generation, Header},
         counters::{Counter, HostCounter, Verdict},
         key::Field,
         time::Ticks,
@@ -13,8 +13,9 @@ use crate::{
         Phase::{Ask, Charge, Refused},
         Runner, Stage,
         ban::Bans,
-        bucket::{self, OwnBucket},
+        bucket::OwnBucket,
         defence::Defence,
+        fast_path,
         flow::FlowShare,
         fragment::Fragment,
         job::Job,
@@ -25,14 +26,6 @@ use crate::{
         upkeep::Upkeep,
     },
 };
-
-const MORE_THAN_A_BUCKET: u32 = CompiledAction::OBSERVE
-    | CompiledAction::QUOTA
-    | CompiledAction::POOL
-    | CompiledAction::BANS
-    | CompiledAction::DELAY
-    | CompiledAction::ECN
-    | CompiledAction::EARLY_DROP;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ruling {
@@ -137,10 +130,7 @@ fn rule<H: Hook>(
     if H::HAS_METADATA {
         hook.read_socket(generation, header, job);
     }
-    let (key, metadata) = (&job.packet.key, H::HAS_METADATA.then_some(&mut job.metadata));
-    let digest = metadata.as_ref().map_or(0, |metadata| metadata.digest(header));
-    let search = || runner.search(generation, key, metadata);
-    let side = Side::of(runner, &policy, header, (key, digest), search).unwrap_or(Side::NONE);
+    let side = Side::of::<H>(runner, &policy, header, generation, job).unwrap_or(Side::NONE);
     if H::HAS_METADATA {
         job.metadata.complete(&mut job.packet.key, side.action);
     }
@@ -158,7 +148,7 @@ fn rule<H: Hook>(
         is_paid = receipt == packet.receipt;
     }
 
-    // Most packets need one stage at most, and are spared the rest of the machinery.
+    // Most packets need no job.
     if packet.notes & !Packet::MALFORMED == 0 {
         if !side.exists() {
             runner.count_for_host(HostCounter::Unmatched, packet);
@@ -167,10 +157,7 @@ fn rule<H: Hook>(
         if is_paid {
             return Some(Ruling::default());
         }
-        if !side.action.has(MORE_THAN_A_BUCKET)
-            && !side.action.has_all(CompiledAction::FAIR | CompiledAction::PER_FLOW)
-            && let Some(verdict) = bucket::police(runner, header, side, packet)
-        {
+        if let Some(verdict) = fast_path::decide(runner, (generation, header), side, packet) {
             side.count(runner, verdict.into(), packet);
             return Some(Ruling { verdict, receipt, ..Ruling::default() });
         }

@@ -4,12 +4,13 @@ use crate::abi::{
     ban::{Ban, Origin, Prefix},
     compiled_policy::{CompiledPolicy, Generation},
     counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
+    cpu::CpuState,
     defence::SourceSet,
     flows::{Set, Tag},
     key::Key,
     notice::{Notice, Topic},
     quota::QuotaSet,
-    state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+    state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
     tally::Tally,
     time::Ticks,
     word::Word,
@@ -51,10 +52,16 @@ pub trait Machine {
         (0..times).all(step);
     }
 
-    /// A cheaper time, which is never later than `now`.
+    /// The time for a packet, which on a busy CPU is that of its [batch](crate::limiter::batch).
     #[inline(always)]
-    fn lately(&self, _cpu: &CpuState) -> Ticks {
+    fn batch_time(&self, _cpu: &CpuState) -> Ticks {
         self.now()
+    }
+
+    /// A word of the filter in front of a table of bans. With no filter, each ban is looked up.
+    #[inline(always)]
+    fn ban_filter(&self, _origin: Origin, _index: u32) -> Option<&Word> {
+        None
     }
 
     /// Tells the daemon, unless it has heard too much of this kind lately.

@@ -14,17 +14,17 @@ use aya_ebpf::{
 };
 use shaper_common::{
     abi::{
-        ban::{Ban, Origin, Prefix, STRIKE_PAGES},
+        ban::{Ban, FILTER_WORDS, Origin, Prefix, STRIKE_PAGES},
         compiled_policy::{BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES},
         counters::{CounterLine, MAX_PLANES},
+        cpu::CpuState,
         defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Set, Tag},
         notice::{Notice, Topic},
         quota::QuotaSet,
         state::{
-            CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES,
-            MAX_POOL_PAGES, NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE, PoolState, RuleState,
-            SLOTS_PER_PAGE,
+            FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES, MAX_POOL_PAGES,
+            NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE, PoolState, RuleState, SLOTS_PER_PAGE,
         },
         time::{TICKS_PER_NS, Ticks},
         word::Word,
@@ -79,6 +79,8 @@ static SOURCES: ArrayOfMaps<SourcePage, { (MAX_SOURCE_PAGES + STRIKE_PAGES) as u
 #[btf_map]
 static BANS: ArrayOfMaps<BanTable, 2> = ArrayOfMaps::new();
 #[btf_map]
+static FILTERS: ArrayOfMaps<records![Word; 2 * FILTER_WORDS], 2> = ArrayOfMaps::new();
+#[btf_map]
 static FLOWS: records![Set; SIZED_BY_LOADER] = Array::new();
 #[btf_map]
 static CPUS: records![CpuState; SIZED_BY_LOADER] = Array::new();
@@ -99,9 +101,10 @@ static SET_COUNT: Global<u32> = Global::new(1);
 #[unsafe(no_mangle)]
 static MATCH_COUNT: Global<u32> = Global::new(1);
 
-/// Tests set the time here. Unless the loader asks for that, the verifier removes the branch.
+/// Tests set the time here, and the length of a tick. Unless the loader asks for that, the verifier
+/// removes the branches.
 #[btf_map]
-static CLOCK_NS: Array<u64, 1> = Array::new();
+static CLOCK_NS: Array<u64, 2> = Array::new();
 #[unsafe(no_mangle)]
 static USE_TEST_CLOCK: Global<u8> = Global::new(0);
 
@@ -109,10 +112,8 @@ static USE_TEST_CLOCK: Global<u8> = Global::new(0);
 pub struct Kernel<const ALL_STAGES: bool = true>;
 
 #[inline(always)]
-fn time(real_ns: impl FnOnce() -> u64) -> Ticks {
-    let ns =
-        if USE_TEST_CLOCK.load() == 0 { real_ns() } else { CLOCK_NS.get(0).map_or(0, |ns| *ns) };
-    ns * TICKS_PER_NS
+fn test_clock(index: u32) -> Option<u64> {
+    (USE_TEST_CLOCK.load() != 0).then(|| CLOCK_NS.get(index).map_or(0, |ns| *ns))
 }
 
 /// Looks a record up in an array, or in the pages of one.
@@ -131,21 +132,17 @@ impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
     #[inline(always)]
     fn now(&self) -> Ticks {
         // SAFETY: the helper takes no arguments.
-        time(|| unsafe { bpf_ktime_get_ns() })
+        test_clock(0).unwrap_or_else(|| unsafe { bpf_ktime_get_ns() }) * TICKS_PER_NS
     }
 
-    /// The kernel has a coarse clock too, but that takes three calls, and the count of ticks takes none.
     #[inline(always)]
-    fn lately(&self, cpu: &CpuState) -> Ticks {
-        // SAFETY: the helpers take no arguments.
-        time(|| unsafe {
-            let tick = bpf_jiffies64();
-            if cpu.last_tick.get() != tick {
-                cpu.last_reading.set(bpf_ktime_get_ns());
-                cpu.last_tick.set(tick);
-            }
-            cpu.last_reading.get()
-        })
+    fn batch_time(&self, cpu: &CpuState) -> Ticks {
+        let tick = match test_clock(1) {
+            Some(length) => self.now() / TICKS_PER_NS / length.max(1),
+            // SAFETY: the helper takes no arguments. The kernel replaces its call with a load.
+            None => unsafe { bpf_jiffies64() },
+        };
+        cpu.clock.read(tick, || self.now())
     }
 
     #[inline(always)]
@@ -196,6 +193,11 @@ impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
         // A copy, since Linux 6.1 takes no key from the job.
         let key: [u64; 3] = bytemuck::cast(*prefix);
         record!(BANS[origin as u32][key])
+    }
+
+    #[inline(always)]
+    fn ban_filter(&self, origin: Origin, index: u32) -> Option<&Word> {
+        record!(FILTERS[origin as u32][index])
     }
 
     #[inline(always)]
@@ -252,9 +254,7 @@ impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
 
     #[inline(always)]
     fn send(&self, topic: Topic, notice: impl FnOnce() -> Notice) {
-        if let Some(cpu) = self.cpu_state(self.cpu()) {
-            crate::notices::send(topic, self.lately(cpu), notice);
-        }
+        crate::notices::send(topic, self.now(), notice);
     }
 }
 

@@ -7,7 +7,6 @@ use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use shaper_common::{
     abi::compiled_policy::{Generation, Header, NONE},
     classify::{Hook, MAX_CGROUP_LEVELS, Metadata},
-    machine::Machine,
     parse::Envelope,
     stages::job::Job,
 };
@@ -33,9 +32,7 @@ impl Hook for Xdp {
 
     #[inline(always)]
     fn open_tunnel(self, generation: Generation, job: &mut Job) {
-        job.metadata = Metadata::default();
-        let kind = find_tunnel(generation.0, raw(job));
-        if kind != NONE {
+        if let Some(kind) = tunnel_of(generation, job) {
             open_tunnel_xdp(self.0, kind, raw(job));
         }
     }
@@ -46,9 +43,7 @@ impl Hook for Tc {
 
     #[inline(always)]
     fn open_tunnel(self, generation: Generation, job: &mut Job) {
-        job.metadata = Metadata::default();
-        let kind = find_tunnel(generation.0, raw(job));
-        if kind != NONE {
+        if let Some(kind) = tunnel_of(generation, job) {
             open_tunnel_tc(self.skb, kind, raw(job), self.egress);
         }
         // Only now is it known how many headers each segment repeats.
@@ -73,6 +68,13 @@ impl Hook for Tc {
     }
 }
 
+/// Starts the job's metadata afresh, and gives the kind of tunnel that its packet belongs to.
+#[inline(always)]
+fn tunnel_of(generation: Generation, job: &mut Job) -> Option<u32> {
+    job.metadata = Metadata::default();
+    Some(find_tunnel(generation.0, raw(job))).filter(|kind| *kind != NONE)
+}
+
 #[inline(always)]
 fn raw(job: &mut Job) -> *mut RawJob {
     (&raw mut *job).cast()
@@ -83,8 +85,7 @@ fn raw(job: &mut Job) -> *mut RawJob {
 extern "C" fn find_tunnel(generation: u64, job: *mut RawJob) -> u32 {
     // SAFETY: this is a global function.
     let Some(job) = (unsafe { job_at(job) }) else { return NONE };
-    let policy = Kernel::<true>.policy(Generation(generation));
-    Metadata::tunnel_of::<Kernel>(policy, &job.packet).unwrap_or(NONE)
+    Metadata::tunnel_of(&Kernel::<true>, Generation(generation), &job.packet).unwrap_or(NONE)
 }
 
 #[inline(always)]
@@ -151,6 +152,5 @@ extern "C" fn meet_receivers_cgroups(cgroup: u64, generation: u64, job: *mut Raw
 extern "C" fn meet_cgroup(generation: u64, id: u32, job: *mut RawJob) -> u32 {
     // SAFETY: this is a global function.
     let Some(job) = (unsafe { job_at(job) }) else { return 0 };
-    let policy = Kernel::<true>.policy(Generation(generation));
-    job.metadata.meet_cgroup::<Kernel>(policy, id).is_some().into()
+    job.metadata.meet_cgroup(&Kernel::<true>, Generation(generation), id).is_some().into()
 }

@@ -23,16 +23,19 @@ use crate::{
 };
 
 #[xdp(frags)]
+#[inline(always)]
 pub fn shaper_xdp(context: XdpContext) -> u32 {
     xdp::<false>(&context, Headers)
 }
 
 #[xdp(frags)]
+#[inline(always)]
 pub fn staged_xdp(context: XdpContext) -> u32 {
     xdp::<true>(&context, Headers)
 }
 
 #[xdp(frags)]
+#[inline(always)]
 pub fn full_xdp(context: XdpContext) -> u32 {
     xdp::<true>(&context, Xdp(context.ctx))
 }
@@ -54,16 +57,19 @@ fn xdp<const STAGES: bool>(context: &XdpContext, hook: impl Hook) -> u32 {
 macro_rules! classifiers {
     ($($plain:ident, $staged:ident, $full:ident: egress $egress:literal, bare $bare:literal;)*) => {$(
         #[classifier]
+        #[inline(always)]
         pub fn $plain(context: TcContext) -> i32 {
             tc::<false, _>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare }, Headers)
         }
 
         #[classifier]
+        #[inline(always)]
         pub fn $staged(context: TcContext) -> i32 {
             tc::<true, _>(Tc { skb: context.skb.skb, egress: $egress, bare: $bare }, Headers)
         }
 
         #[classifier]
+        #[inline(always)]
         pub fn $full(context: TcContext) -> i32 {
             let context = Tc { skb: context.skb.skb, egress: $egress, bare: $bare };
             tc::<true, _>(context, context)

@@ -7,18 +7,22 @@
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shaper_common::{
     abi::{
-        compiled_policy::{CompiledPolicy, Generation},
-        key::Key,
+        compiled_policy::{CompiledAction, CompiledEntry, Generation, Slice},
+        flows::Tag,
+        key::Address,
+        time::Ticks,
+        trie::TrieNode,
     },
-    classify::{self, Match, Metadata},
+    classify::{self, Hook, Match, Side},
     decide,
     machine::Machine,
     parse::Packet,
     stages::{
         Kind, Runner, Stage,
         ban::Bans,
-        bucket::OwnBucket,
+        bucket::{self, Admission, OwnBucket},
         defence::Defence,
+        fast_path,
         flow::FlowShare,
         fragment::{self, Fragment},
         job::Job,
@@ -124,10 +128,39 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     }
 
     #[inline(always)]
-    fn search(&self, generation: Generation, key: &Key, metadata: Option<&mut Metadata>) -> Match {
-        let Some(metadata) = metadata else { return Match(shaper_search(generation.0, key)) };
-        find_rows(generation.0, metadata);
-        Match(search_with_rows(generation.0, key, metadata))
+    fn search<H: Hook>(&self, generation: Generation, job: &mut Job) -> Match {
+        let search = if H::HAS_METADATA { search_metadata } else { search_headers };
+        Match(search(generation.0, (&raw mut *job).cast()))
+    }
+
+    #[inline(always)]
+    fn descend(
+        &self,
+        generation: Generation,
+        nodes: Slice<TrieNode>,
+        child: u32,
+        [high, low]: Address,
+    ) -> u32 {
+        descend_trie(generation.0, nodes.first_block, child, high, low)
+    }
+
+    #[inline(always)]
+    fn admit(&self, side: Side, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
+        // A function has five arguments at most, and a label keeps only the low bits of the id.
+        let id_and_slot = side.entry.id << 32 | u64::from(side.slot);
+        Admission(admit_flow(side.action, id_and_slot, packet, tag.0, now))
+    }
+
+    #[inline(always)]
+    fn pass_calm_pools(
+        &self,
+        generation: Generation,
+        route: u32,
+        tag: Tag,
+        packet: &Packet,
+        now: Ticks,
+    ) -> bool {
+        pass_calm_pools(generation.0, route, tag.0, packet, now) != 0
     }
 
     #[inline(always)]
@@ -138,39 +171,48 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_search(generation: u64, key: *const Key) -> u32 {
-    // SAFETY: the verifier has proved that it is null or points to a key.
-    search(generation, unsafe { key.as_ref() }, &[])
+extern "C" fn search_headers(generation: u64, job: *mut RawJob) -> u32 {
+    // SAFETY: this is a global function.
+    search::<false>(generation, unsafe { job_at(job) })
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn search_with_rows(generation: u64, key: *const Key, metadata: *const Metadata) -> u32 {
-    // SAFETY: the verifier has proved that each is null or points to what its type says.
-    let (key, metadata) = unsafe { (key.as_ref(), metadata.as_ref()) };
-    metadata.map_or(Match::NOTHING.0, |metadata| search(generation, key, &metadata.rows))
+extern "C" fn search_metadata(generation: u64, job: *mut RawJob) -> u32 {
+    // SAFETY: this is a global function.
+    search::<true>(generation, unsafe { job_at(job) })
 }
 
 #[inline(always)]
-fn search<const N: usize>(generation: u64, key: Option<&Key>, more_rows: &[u32; N]) -> u32 {
-    let policy = Kernel::<true>.policy(Generation(generation));
-    match (policy.header(), key) {
-        (Some(header), Some(key)) => {
-            classify::search::<Kernel, N>(policy, header, key, more_rows).0
-        }
-        _ => Match::NOTHING.0,
-    }
+fn search<const HAS_METADATA: bool>(generation: u64, job: Option<&mut Job>) -> u32 {
+    let Some(job) = job else { return Match::NOTHING.0 };
+    let found = classify::search::<HAS_METADATA>(&Kernel::<true>, Generation(generation), job);
+    found.unwrap_or(Match::NOTHING).0
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn find_rows(generation: u64, metadata: *mut Metadata) -> u32 {
+extern "C" fn descend_trie(generation: u64, nodes: u32, child: u32, high: u64, low: u64) -> u32 {
     let policy = Kernel::<true>.policy(Generation(generation));
-    // SAFETY: the verifier has proved that it is null or points to metadata.
-    if let (Some(header), Some(metadata)) = (policy.header(), unsafe { metadata.as_mut() }) {
-        metadata.find_rows::<Kernel>(policy, header);
-    }
-    1
+    classify::descend(policy, Slice::at(nodes), child, [high, low])
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn admit_flow(
+    action: *const CompiledAction,
+    id_and_slot: u64,
+    packet: *const Packet,
+    tag: u64,
+    now: Ticks,
+) -> u32 {
+    // SAFETY: the verifier has proved that each is null or points to what its type says.
+    let (Some(action), Some(packet)) = (unsafe { (action.as_ref(), packet.as_ref()) }) else {
+        return Admission::MISSED.0;
+    };
+    let entry = CompiledEntry { id: id_and_slot >> 32, ..CompiledEntry::default() };
+    let side = Side { entry, index: 0, action, slot: id_and_slot as u32 };
+    bucket::admit(&Kernel::<true>, side, packet, Tag(tag), now).0
 }
 
 #[unsafe(no_mangle)]
@@ -179,4 +221,19 @@ extern "C" fn fragment_complete(generation: u64, packet: *mut Packet) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
     fragment::complete(&Kernel::<true>, Generation(generation), packet).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn pass_calm_pools(
+    generation: u64,
+    route: u32,
+    tag: u64,
+    packet: *const Packet,
+    now: Ticks,
+) -> u32 {
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
+    let (kernel, generation) = (&Kernel::<true>, Generation(generation));
+    fast_path::pass_calm_pools(kernel, generation, route, Tag(tag), packet, now).is_some().into()
 }

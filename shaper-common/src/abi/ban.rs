@@ -2,11 +2,20 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{defence::SOURCE_SETS_PER_PAGE, key::Address, tally::Tally, time::Ticks, word::Word};
+use super::{
+    defence::SOURCE_SETS_PER_PAGE,
+    key::{Address, scramble},
+    tally::Tally,
+    time::Ticks,
+    word::Word,
+};
 
 /// Those of the table that counts drops towards a ban, which follow the pages of sources.
 pub const STRIKE_PAGES: u32 = 2;
 pub const STRIKE_SETS: u32 = STRIKE_PAGES * SOURCE_SETS_PER_PAGE;
+
+/// In each of the two copies of an origin's filter: sixteen bits for each ban of a full table.
+pub const FILTER_WORDS: u32 = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
@@ -36,6 +45,19 @@ pub struct Prefix {
     pub address: Address,
 }
 
+impl Prefix {
+    /// Its word in one copy of a filter, and its four bits there. The hash needs no secret, since
+    /// all that a sender gains by aiming at them is a lookup.
+    #[inline(always)]
+    pub fn in_filter(&self, copy: u64) -> (u32, u64) {
+        let [high, low] = self.address;
+        let hash = scramble(scramble(high ^ u64::from(self.len)) ^ low);
+        let bits = [0, 6, 12, 18].map(|shift| 1 << (hash >> shift & 63));
+        let index = (hash >> 32) as u32 % FILTER_WORDS + (copy & 1) as u32 * FILTER_WORDS;
+        (index, bits[0] | bits[1] | bits[2] | bits[3])
+    }
+}
+
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct Ban {
@@ -60,6 +82,9 @@ pub struct BanIndex {
     /// By origin: the last bit of each length of prefix that is in use. The words stand for an IPv4
     /// address, and for the two halves of an IPv6 one.
     pub lengths: [[Word; 3]; 2],
+    /// By origin: the copy of its filter that packets read.
+    pub filters: [Word; 2],
+    pub reserved: [Word; 6],
 }
 
 /// When a rule bans a source.

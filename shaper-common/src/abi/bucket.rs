@@ -106,7 +106,8 @@ impl Revision {
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct Bucket {
-    /// In the flow table: whose bucket this is, or zero for nobody's.
+    /// In the flow table: whose bucket this is, or zero for nobody's. Elsewhere it is zero until a
+    /// [`PendingCharge`](super::cpu::PendingCharge) needs to know the bucket again.
     pub tag: Word,
     pub empty_at: Word,
     /// The same for a packet ceiling beside a byte rate. With none, it is CoDel's word.

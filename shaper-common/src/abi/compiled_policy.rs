@@ -10,16 +10,17 @@ use bytemuck::{Pod, Zeroable};
 use super::{
     ban::BanTerms,
     bucket::Limits,
-    key::{Address, Mask, Secret},
+    key::{Mask, Secret},
     quota::Allowance,
     state::Overload,
     time::Ticks,
+    trie::TrieNode,
 };
 
 pub type Block = [u64; 64];
 
 pub const BLOCKS_PER_PAGE: u32 = 256;
-pub const MAX_BLOCKS: u32 = 1 << 19;
+pub const MAX_BLOCKS: u32 = 1 << 21;
 pub const MAX_POLICY_PAGES: u32 = MAX_BLOCKS / BLOCKS_PER_PAGE * Generation::BUFFERS;
 
 /// Counts the policies that have been in force. They take turns in two buffers of pages.
@@ -58,7 +59,7 @@ impl CompiledPolicy for &[Block] {
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Slice<T> {
-    first_block: u32,
+    pub first_block: u32,
     items: PhantomData<T>,
 }
 
@@ -70,6 +71,12 @@ impl<T: Pod> Slice<T> {
 
     pub const fn at(first_block: u32) -> Self {
         Self { first_block, items: PhantomData }
+    }
+
+    /// The same memory, as items of another type.
+    #[inline(always)]
+    pub const fn cast<U: Pod>(self) -> Slice<U> {
+        Slice::at(self.first_block)
     }
 
     #[inline(always)]
@@ -99,9 +106,9 @@ pub struct Header {
     /// New for each policy, so that what was remembered under another is not found.
     pub cache_salt: u64,
 
-    /// By [`axis`].
-    pub axes: Slice<Axis>,
-    /// Each row is `chunks_per_row` indices into `chunks`.
+    /// It has one item.
+    pub axes: Slice<Axes>,
+    /// Each row is a [summary](summary_shift) and `chunks_per_row` indices into `chunks`.
     pub rows: Slice<u32>,
     pub chunks: Slice<Chunk>,
     pub chunks_per_row: u32,
@@ -174,7 +181,7 @@ impl CompiledAction {
     pub const PER_FLOW: u32 = 1 << 4;
     /// One slot serves every CPU: there are too many subscribers for more.
     pub const SUBSCRIBER: u32 = 1 << 5;
-    /// The capacity lasts many ticks of the kernel.
+    /// It only polices, and each capacity on its way lasts many ticks of the kernel.
     pub const DEEP: u32 = 1 << 6;
     pub const DELAY: u32 = 1 << 7;
     pub const ECN: u32 = 1 << 8;
@@ -283,17 +290,20 @@ pub struct Membership {
     pub weight: u64,
 }
 
-/// A step function: `values[i]` holds from `starts[i]` up to the next start. The first start is 0.
+/// A step function.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Axis {
-    pub starts: Slice<Address>,
-    pub values: Slice<u32>,
+    pub nodes: Slice<TrieNode>,
     /// Zero where the policy does not ask.
-    pub steps: u32,
+    pub len: u32,
     /// On an axis of marks: the bits that it goes by.
     pub mask: u32,
+    pub reserved: u32,
 }
+
+/// By [`axis`].
+pub type Axes = [Axis; 32];
 
 /// The order of [`Header::axes`]. An address has an axis for each [`family`](super::key::family).
 pub mod axis {
@@ -327,7 +337,6 @@ pub mod axis {
     pub const CGROUP_NAMES: u32 = FILES + 1;
     /// From an interface, above a [`tunnel_point`], to a kind of [`tunnel`](super::tunnel).
     pub const TUNNELS: u32 = CGROUP_NAMES + 1;
-    pub const COUNT: u32 = TUNNELS + 1;
 
     /// Of a protocol and a destination port, as a key holds them.
     pub const fn tunnel_point(proto: u64, dport: u64) -> u64 {
@@ -346,6 +355,18 @@ pub mod tunnel {
 /// A bit for each of 512 terms.
 pub type Chunk = [u64; 8];
 pub const TERMS_PER_CHUNK: u32 = 512;
+
+/// A row starts with a summary, whose bit `column >> shift` is set if that column's chunk has any.
+#[inline(always)]
+pub const fn summary_shift(chunks_per_row: u32) -> u32 {
+    // With no loop and no logarithm, for which BPF has no instruction.
+    match chunks_per_row {
+        ..=32 => 0,
+        ..=128 => 2,
+        ..=1024 => 5,
+        _ => 16,
+    }
+}
 
 /// No row, no entry, no owner.
 pub const NONE: u32 = u32::MAX;

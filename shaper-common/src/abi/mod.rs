@@ -5,6 +5,7 @@ pub mod ban;
 pub mod bucket;
 pub mod compiled_policy;
 pub mod counters;
+pub mod cpu;
 pub mod defence;
 pub mod flows;
 pub mod id;
@@ -16,6 +17,7 @@ pub mod tally;
 #[cfg(test)]
 mod tests;
 pub mod time;
+pub mod trie;
 pub mod word;
 
 /// A change to anything in this module needs a new version and a migration. `tests.rs` fails until

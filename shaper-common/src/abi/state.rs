@@ -11,7 +11,6 @@ use super::{
     defence::{FloodState, SAMPLES, Sample},
     flows::WAYS,
     quota::Usage,
-    tally::Streak,
     time::Ticks,
     word::Word,
 };
@@ -125,17 +124,6 @@ pub struct Share {
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct NodeSet(pub [Node; WAYS]);
-
-/// What one CPU keeps to itself.
-#[repr(C)]
-#[derive(Debug, Default, Zeroable)]
-pub struct CpuState {
-    pub streak: Streak,
-    /// A tick of the kernel, and a time in nanoseconds that was read during it.
-    pub last_tick: Word,
-    pub last_reading: Word,
-    pub reserved: [Word; 3],
-}
 
 /// What all rules share.
 #[repr(C)]

@@ -6,8 +6,8 @@ use core::{array, mem::offset_of};
 use std::{format, string::String, vec, vec::Vec};
 
 use super::{
-    LAYOUT_VERSION, ban::*, bucket::*, compiled_policy::*, counters::*, defence::*, flows::*,
-    id::Id, key::*, notice::*, quota::*, state::*, tally::*,
+    LAYOUT_VERSION, ban::*, bucket::*, compiled_policy::*, counters::*, cpu::*, defence::*,
+    flows::*, id::Id, key::*, notice::*, quota::*, state::*, tally::*, trie::*,
 };
 
 /// The size of each type, and the offset of each field. One that is not listed does not compile.
@@ -57,7 +57,9 @@ fn records() -> Vec<String> {
         Part { own_stretch borrowed_stretch borrowed_until charged reserved }
         Node { tag empty_at last_departure codel share }
         Share { stretch steered_at contended congested_until }
-        CpuState { streak last_tick last_reading reserved }
+        CpuState { streak clock reserved own pools }
+        CachedClock { reading tick uses_left in_a_row }
+        PendingCharge { tag at credit passed place price }
         HostState { quota_keys enforced_quota_keys upkeep samples_taken reserved upkeep_by_sender bans samples }
         FragmentSlot { check fate }
         Header {
@@ -70,13 +72,14 @@ fn records() -> Vec<String> {
         Stages { paths membership depth overhead flags then quota ban source_sets reserved }
         Level { limits band membership overcommit slot shed_above priority flags class reserved }
         Membership { unit_at_minimum window weight }
-        Axis { starts values steps mask }
+        Axis { nodes len mask reserved }
+        TrieNode { high base shape cells }
         FloodState { flooded_until excess reserve sample_one_in offered reserved signatures }
         Signature { until sizes returning mask value }
         Sample { key about taken_at }
         Prefix { family len address }
         Ban { since until rule dropped }
-        BanIndex { marks lengths }
+        BanIndex { marks lengths filters reserved }
         BanTerms { within lasts drops verdicts lengths }
     }
 }
@@ -101,8 +104,10 @@ fn numbers() -> Vec<String> {
         Level { FAIR QUEUE DEFENDED SHARED }
         Rank { Suspect ReturningSuspect Stranger Returning Regular Established }
         Sample { RETURNING }
+        TrieNode { LOW LEAF LAST_CELL_SHIFT FIRST_CHILD }
         Origin { Manual Automatic }
-        ban { STRIKE_PAGES }
+        PendingCharge { IN_TABLE }
+        ban { STRIKE_PAGES FILTER_WORDS }
         defence { SOURCE_SETS_PER_PAGE MAX_SOURCE_PAGES }
         family { UNKNOWN V4 V6 }
         traits { OPENING_SYN LATER_FRAGMENT EGRESS }
@@ -150,6 +155,8 @@ fn values() -> Vec<String> {
         Period::new(0xabcdef, true, 5),
         Signal::new(0x1234, 0xabcdef),
         Generation(3).place_of(1000),
+        Prefix { family: 2, len: 96, address: [1 << 61, 5 << 32] }.in_filter(1),
+        [32, 33, 129, 1025].map(summary_shift),
     ]
 }
 

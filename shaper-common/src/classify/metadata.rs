@@ -2,15 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::search::value;
+use super::axis::value;
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header, NONE, axis},
+        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header, axis},
         key::{Field, Key, Mask},
     },
-    machine::Machine,
     parse::{Packet, Vni, protocol},
-    stages::job::Job,
+    stages::{Runner, job::Job},
 };
 
 /// A cgroup that lies deeper counts as its ancestor at this level.
@@ -27,8 +26,6 @@ pub struct Metadata {
     /// The ids of a cgroup and of its path: the nearest to the packet's socket that the policy knows.
     pub cgroup: u32,
     pub cgroup_name: u32,
-    /// What these lead to along their axes. Only a search needs that.
-    pub rows: [u32; (axis::OF_RULES - axis::VNI) as usize],
 }
 
 /// Where a packet is met. It fills in the job's metadata.
@@ -56,7 +53,8 @@ pub struct KernelOffsets {
 impl Metadata {
     /// The kind of [`tunnel`](crate::abi::compiled_policy::tunnel) that a packet is to be taken for.
     #[inline(always)]
-    pub fn tunnel_of<M: Machine>(policy: impl CompiledPolicy, packet: &Packet) -> Option<u32> {
+    pub fn tunnel_of(runner: &impl Runner, generation: Generation, packet: &Packet) -> Option<u32> {
+        let policy = runner.policy(generation);
         let (header, key) = (policy.header()?, &packet.key);
         let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
         // The later fragments of a datagram do not show its inner packet, and must meet the same rule.
@@ -64,16 +62,21 @@ impl Metadata {
             return None;
         }
         let point = axis::tunnel_point(key.get(Field::PROTO), key.get(Field::DPORT));
-        let kind = value::<M>(policy, header, axis::TUNNELS, key.get(Field::INTERFACE), point);
-        (kind != NONE).then_some(kind)
+        value(runner, generation, axis::TUNNELS, [key.get(Field::INTERFACE), point])
     }
 
     /// Takes note of one of the socket's cgroups, from the root down. The last that the policy knows
     /// stays. So one that is newer than the policy counts as its parent, and is limited all the same.
     #[inline(always)]
-    pub fn meet_cgroup<M: Machine>(&mut self, policy: impl CompiledPolicy, id: u32) -> Option<()> {
-        let name = value::<M>(policy, policy.header()?, axis::CGROUP_NAMES, 0, id.into());
-        (name != NONE).then(|| (self.cgroup, self.cgroup_name) = (id, name))
+    pub fn meet_cgroup(
+        &mut self,
+        runner: &impl Runner,
+        generation: Generation,
+        id: u32,
+    ) -> Option<()> {
+        let name = value(runner, generation, axis::CGROUP_NAMES, [0, id.into()])?;
+        (self.cgroup, self.cgroup_name) = (id, name);
+        Some(())
     }
 
     /// Of all that conditions look at.
@@ -85,15 +88,13 @@ impl Metadata {
         header.secret.hash(&Key { fields, ..Key::default() }, &WHOLE, 0)
     }
 
+    /// Where it lies along an axis of metadata, which has this mask.
     #[inline(always)]
-    pub fn find_rows<M: Machine>(&mut self, policy: impl CompiledPolicy, header: &Header) {
-        for (row, axis) in self.rows.iter_mut().zip(axis::VNI..) {
-            let point = match axis {
-                axis::VNI => self.vni.0,
-                axis::CGROUP => self.cgroup.into(),
-                _ => header.axes.get(&policy, axis).map_or(0, |axis| self.mark & axis.mask).into(),
-            };
-            *row = value::<M>(policy, header, axis, 0, point);
+    pub fn point(&self, axis: u32, mask: u32) -> u64 {
+        match axis {
+            axis::VNI => self.vni.0,
+            axis::CGROUP => self.cgroup.into(),
+            _ => (self.mark & mask).into(),
         }
     }
 

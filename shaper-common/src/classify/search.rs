@@ -3,21 +3,31 @@
 //! **Problem.** Trying ten thousand rules in turn neither verifies nor runs at line rate.
 //!
 //! **Approach.** The daemon turns each rule into terms: plain conjunctions, with a set of values
-//! on each axis. A binary search along an axis gives a row with a bit for each term that accepts
-//! the packet's value, and the lowest bit that all rows share is the match. Rows are cut into
-//! chunks, and equal chunks are stored once. The answer is remembered under a hash of the fields
-//! that the policy tests, so only a flow's first packet pays for the search.
+//! on each axis. A trie for each axis gives a row with a bit for each term that accepts the packet's
+//! value, and the first rule among the bits that all rows share is the match. Rows are cut into
+//! columns, and equal chunks are stored once.
+//!
+//! Terms that ask about the same axes share columns, and each row starts with a summary of the
+//! columns in which it has any bit. So the summaries alone rule most columns out, and often all.
+//! The answer is remembered under a hash of the fields that the policy tests.
 //!
 //! **Limits.** A flood that varies a tested field pays for a search with every packet.
 
 use core::hint::black_box;
 
+use bytemuck::Zeroable;
+
 use crate::abi::{
-    compiled_policy::{Chunk, CompiledPolicy, Header, NONE, TERMS_PER_CHUNK, axis},
+    compiled_policy::{
+        Axes, Chunk, CompiledPolicy, Generation, Header, NONE, TERMS_PER_CHUNK, axis, summary_shift,
+    },
     key::{Field, Key},
     word::Word,
 };
-use crate::machine::Machine;
+use crate::{
+    parse::Packet,
+    stages::{Runner, job::Job},
+};
 
 /// An index into [`Header::entries`] and a side, or [`Match::NOTHING`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,72 +89,143 @@ pub fn question(header: &Header, key: &Key, digest: u64) -> u64 {
     header.secret.hash(key, &header.tested, header.cache_salt ^ digest)
 }
 
-/// `more_rows` are those of the packet's metadata, or none.
+const ROWS_OF_KEY: usize = 2 + axis::FIELDS.len();
+const ROWS: usize = ROWS_OF_KEY + (axis::OF_RULES - axis::VNI) as usize;
+
+/// A search under way. It lies in the job, since the stack has no room for it.
+#[repr(C)]
+#[derive(Debug, Zeroable)]
+pub struct Search {
+    /// What the packet leads to along each axis of rules: its addresses, its fields and its metadata.
+    rows: [u32; ROWS],
+    /// The columns in which all of them have a bit.
+    summary: u32,
+    /// The next of those to look at, and what the rows share there.
+    column: u32,
+    shared: Chunk,
+    /// The first of the rules that have matched.
+    entry: u32,
+}
+
 #[inline(always)]
-pub fn search<M: Machine, const N: usize>(
-    policy: impl CompiledPolicy,
-    header: &Header,
-    key: &Key,
-    more_rows: &[u32; N],
-) -> Match {
+pub fn search<const HAS_METADATA: bool>(
+    runner: &impl Runner,
+    generation: Generation,
+    job: &mut Job,
+) -> Option<Match> {
+    let policy = runner.policy(generation);
+    let header = policy.header()?;
     // A hook that a change takes away keeps its old program until that change is in force.
-    if N == 0 && header.flags & Header::METADATA != 0 {
-        return Match::NOTHING;
+    if !HAS_METADATA && header.flags & Header::METADATA != 0 {
+        return None;
     }
-    match first_rule::<M, N>(policy, header, key, more_rows) {
-        NONE if header.subscribers == 0 => Match::NOTHING,
-        NONE => subscriber::<M>(policy, header, key),
-        entry => Match::new(entry, key.is_egress()),
+    let axes = header.axes.get(&policy, 0)?;
+    if header.chunks_per_row != 0
+        && find_rows::<HAS_METADATA>(runner, generation, header, axes, job).is_some()
+        && let Some(entry) =
+            first_rule::<_, HAS_METADATA>(runner, generation, header, &mut job.search)
+    {
+        return Some(Match::new(entry, job.packet.key.is_egress()));
+    }
+    if header.subscribers == 0 {
+        None
+    } else {
+        subscriber(runner, generation, axes, &job.packet.key)
     }
 }
 
 #[inline(always)]
-fn first_rule<M: Machine, const N: usize>(
-    policy: impl CompiledPolicy,
-    header: &Header,
-    key: &Key,
-    more_rows: &[u32; N],
-) -> u32 {
-    let family = key.get(Field::FAMILY) as u32;
-    // Hidden from the optimiser, which would hold each row twice on a stack of 512 bytes.
-    let mut rows = [NONE; 2 + axis::FIELDS.len()];
-    let (rows, key) = black_box((&mut rows, key));
-    rows[0] = value::<M>(policy, header, axis::SRC + family, key.src[0], key.src[1]);
-    rows[1] = value::<M>(policy, header, axis::DST + family, key.dst[0], key.dst[1]);
-    for ((row, field), axis) in rows[2..].iter_mut().zip(axis::FIELDS).zip(axis::FIRST_FIELD..) {
-        *row = value::<M>(policy, header, axis, 0, key.get(field));
-    }
+const fn row_count(has_metadata: bool) -> usize {
+    if has_metadata { ROWS } else { ROWS_OF_KEY }
+}
 
-    let mut term = NONE;
-    let (found, rows) = (&mut term, &*rows);
-    M::repeat(header.chunks_per_row, move |column| {
-        let mut shared: Chunk = [u64::MAX; 8];
-        if !intersect_all(policy, header, rows, column, &mut shared)
-            || !intersect_all(policy, header, more_rows, column, &mut shared)
-        {
-            return true;
-        }
-        let Some(bit) = lowest_bit(&shared) else { return true };
-        *found = column * TERMS_PER_CHUNK + bit;
-        false
-    });
-    if term == NONE {
-        return NONE;
+/// Gives up as soon as their summaries leave no column.
+#[inline(always)]
+fn find_rows<const HAS_METADATA: bool>(
+    runner: &impl Runner,
+    generation: Generation,
+    header: &Header,
+    axes: &Axes,
+    job: &mut Job,
+) -> Option<()> {
+    // The row of each field starts as its point.
+    for (row, field) in job.search.rows[2..].iter_mut().zip(axis::FIELDS) {
+        *row = job.packet.key.get(field) as u32;
     }
-    header.terms.get(&policy, term).map_or(NONE, |entry| *entry)
+    let policy = runner.policy(generation);
+    job.search.summary = u32::MAX;
+    for index in 0..row_count(HAS_METADATA) {
+        // Read afresh. Left to itself, the optimiser keeps every point on a stack of 512 bytes.
+        let Job {
+            packet: Packet { key, .. }, metadata, search: Search { rows, summary, .. }, ..
+        } = black_box(&mut *job);
+        let number = match index as u32 {
+            0 => axis::SRC + key.get(Field::FAMILY) as u32,
+            1 => axis::DST + key.get(Field::FAMILY) as u32,
+            later => axis::FIRST_FIELD + later - 2,
+        };
+        let axis = &axes[number as usize % axes.len()];
+        let point = match index {
+            0 => key.src,
+            1 => key.dst,
+            ..ROWS_OF_KEY => [0, rows[index].into()],
+            _ => [0, metadata.point(number, axis.mask)],
+        };
+        rows[index] = axis.value(runner, generation, point);
+        if rows[index] != NONE {
+            *summary &= header.rows.get(&policy, rows[index])?;
+            if *summary == 0 {
+                return None;
+            }
+        }
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn first_rule<R: Runner, const HAS_METADATA: bool>(
+    runner: &R,
+    generation: Generation,
+    header: &Header,
+    search: &mut Search,
+) -> Option<u32> {
+    (search.column, search.entry) = (next_column(header, search.summary, 0), NONE);
+    let (policy, step) = (runner.policy(generation), &mut *search);
+    R::repeat(header.chunks_per_row, move |_| {
+        let Search { rows, summary, column, shared, entry } = step;
+        *shared = [u64::MAX; 8];
+        if intersect_all(policy, header, &rows[..row_count(HAS_METADATA)], *column, shared)
+            && let Some(bit) = lowest_bit(shared)
+            // The verifier cannot bound the sum as the optimiser does.
+            && let Some(found) = header.terms.get(&policy, black_box(*column * TERMS_PER_CHUNK + bit))
+        {
+            *entry = *found.min(entry);
+        }
+        *column = next_column(header, *summary, *column + 1);
+        *column < header.chunks_per_row
+    });
+    Some(search.entry).filter(|entry| *entry != NONE)
+}
+
+/// The first from `column` on that the summary leaves open, or one past the end.
+#[inline(always)]
+fn next_column(header: &Header, summary: u32, column: u32) -> u32 {
+    let shift = summary_shift(header.chunks_per_row);
+    let open = u64::from(summary) & u64::MAX.wrapping_shl(column >> shift) | 1 << u32::BITS;
+    column.max(zeros_below(open) << shift)
 }
 
 /// Tells whether any bit is left, as the next does.
 #[inline(always)]
-fn intersect_all<const N: usize>(
+fn intersect_all(
     policy: impl CompiledPolicy,
     header: &Header,
-    rows: &[u32; N],
+    rows: &[u32],
     column: u32,
     shared: &mut Chunk,
 ) -> bool {
     for &row in rows {
-        if row != NONE && !intersect(policy, header, row + column, shared) {
+        if row != NONE && !intersect(policy, header, row + 1 + column, shared) {
             return false;
         }
     }
@@ -163,50 +244,32 @@ fn intersect(policy: impl CompiledPolicy, header: &Header, cell: u32, shared: &m
 #[inline(always)]
 fn lowest_bit(chunk: &Chunk) -> Option<u32> {
     let (word, index) = chunk.iter().zip(0..).find(|(word, _)| **word != 0)?;
-    // Counting the zeros below it needs no lookup table, unlike `trailing_zeros` on BPF.
-    Some(index * u64::BITS + u64::BITS - (word | word.wrapping_neg()).count_ones())
+    Some(index * u64::BITS + zeros_below(*word))
+}
+
+/// Unlike `trailing_zeros` on BPF, this needs no lookup table.
+#[inline(always)]
+fn zeros_below(word: u64) -> u32 {
+    u64::BITS - (word | word.wrapping_neg()).count_ones()
 }
 
 /// Between two subscribers, a packet is the sender's upload on its way in, and the receiver's
 /// download on its way out.
 #[inline(always)]
-fn subscriber<M: Machine>(policy: impl CompiledPolicy, header: &Header, key: &Key) -> Match {
-    let files = value::<M>(policy, header, axis::FILES, 0, key.get(Field::INTERFACE));
-    let owners = axis::OWNER + key.get(Field::FAMILY) as u32;
+fn subscriber(
+    runner: &impl Runner,
+    generation: Generation,
+    axes: &Axes,
+    key: &Key,
+) -> Option<Match> {
+    let files =
+        axes[axis::FILES as usize].value(runner, generation, [0, key.get(Field::INTERFACE)]);
+    let owners = &axes[(axis::OWNER as usize + key.get(Field::FAMILY) as usize) % axes.len()];
     for upload in [!key.is_egress(), key.is_egress()] {
-        let [high, low] = if upload { key.src } else { key.dst };
-        let owner = value::<M>(policy, header, owners, high, low);
+        let owner = owners.value(runner, generation, if upload { key.src } else { key.dst });
         if owner != NONE && files.wrapping_shr(owner >> axis::OWNER_FILE_SHIFT) & 1 != 0 {
-            return Match::new(owner % (1 << axis::OWNER_FILE_SHIFT), upload);
+            return Some(Match::new(owner % (1 << axis::OWNER_FILE_SHIFT), upload));
         }
     }
-    Match::NOTHING
-}
-
-/// The value of an axis at a point, by binary search.
-#[inline(never)]
-pub(super) fn value<M: Machine>(
-    policy: impl CompiledPolicy,
-    header: &Header,
-    axis: u32,
-    high: u64,
-    low: u64,
-) -> u32 {
-    let Some(axis) = header.axes.get(&policy, axis).filter(|axis| axis.steps != 0) else {
-        return NONE;
-    };
-    // The step is one of `count` from `first` on.
-    let mut span = (0, axis.steps);
-    let (first, count) = (&mut span.0, &mut span.1);
-    M::repeat(u32::BITS, move |_| {
-        let half = *count / 2;
-        if let Some(start) = axis.starts.get(&policy, *first + half)
-            && (start[0], start[1]) <= (high, low)
-        {
-            *first += half;
-        }
-        *count -= half;
-        *count > 1
-    });
-    axis.values.get(&policy, span.0).map_or(NONE, |value| *value)
+    None
 }

@@ -2,10 +2,13 @@
 
 use bytemuck::zeroed;
 
-use super::search::{Match, MatchCache, question};
+use super::{
+    Hook,
+    search::{Match, MatchCache, question},
+};
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Header},
+        compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Generation, Header},
         counters::Counter,
         flows::Tag,
         key::{Field, Key},
@@ -13,6 +16,7 @@ use crate::{
     },
     machine::Machine,
     parse::Packet,
+    stages::{Runner, job::Job},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -34,16 +38,16 @@ impl<'a> Side<'a> {
         self.entry.id != 0
     }
 
-    /// The side that a packet matches. `search` is asked what the cache does not know.
+    /// The side that the job's packet matches.
     #[inline(always)]
-    pub fn of(
-        machine: &impl Machine,
+    pub fn of<H: Hook>(
+        runner: &impl Runner,
         policy: &'a impl CompiledPolicy,
         header: &'a Header,
-        (key, digest): (&Key, u64),
-        search: impl FnOnce() -> Match,
+        generation: Generation,
+        job: &mut Job,
     ) -> Option<Self> {
-        let index = usize::from(key.is_egress());
+        let index = usize::from(job.packet.key.is_egress());
         if header.catch_all[index].id != 0 {
             return Some(Self::with(
                 header,
@@ -52,8 +56,10 @@ impl<'a> Side<'a> {
                 &header.catch_all_actions[index],
             ));
         }
-        let question = question(header, key, digest);
-        let found = MatchCache(machine.match_cache(question)?).recall(question, search);
+        let digest = if H::HAS_METADATA { job.metadata.digest(header) } else { 0 };
+        let question = question(header, &job.packet.key, digest);
+        let search = || runner.search::<H>(generation, job);
+        let found = MatchCache(runner.match_cache(question)?).recall(question, search);
         if found == Match::NOTHING {
             return None;
         }

@@ -1,4 +1,8 @@
 //! Finds the ban on an address: one lookup in a hash map for each length of prefix that is in use.
+//!
+//! A lookup among a million bans is several misses of the cache, and a flood comes mostly from
+//! addresses that have none. So a Bloom filter answers first, from one word. Bits cannot be taken out
+//! of it, so it has two copies: the daemon rebuilds one while packets read the other.
 
 use crate::{
     abi::{
@@ -47,6 +51,20 @@ impl BanIndex {
     }
 }
 
+/// Adds an automatic ban from the words of a [`Ban`](crate::abi::ban::Ban), and tells whether there was room.
+#[inline(always)]
+pub fn add(machine: &impl Machine, prefix: &Prefix, ban: [u64; 5]) -> bool {
+    if !machine.add_ban(prefix, ban) {
+        return false;
+    }
+    for copy in 0..2 {
+        let (index, bits) = prefix.in_filter(copy);
+        machine.ban_filter(Origin::Automatic, index).inspect(|word| word.set_bits(bits));
+    }
+    machine.host_state().inspect(|host| host.bans.announce(Origin::Automatic, prefix));
+    true
+}
+
 /// Finds the longest ban of one origin that is in force on a packet's source, and counts the packet there.
 #[inline(always)]
 pub fn enforce(
@@ -70,7 +88,9 @@ pub fn enforce(
         let shorter_by = core::hint::black_box(!lengths & (lengths - 1)).count_ones();
         lengths &= lengths - 1;
         *found = Prefix::of_source(&packet.key, u128::BITS - shorter_by);
-        if let Some(ban) = machine.ban(origin, found)
+        let (index, bits) = found.in_filter(host.bans.filters[origin as usize].get());
+        if machine.ban_filter(origin, index).is_none_or(|word| word.get() & bits == bits)
+            && let Some(ban) = machine.ban(origin, found)
             && machine.now() < ban.until.get()
         {
             ban.dropped.add(packet.segments.into(), packet.bytes.into());

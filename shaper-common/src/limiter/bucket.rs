@@ -70,11 +70,13 @@ impl Bucket {
 
     #[inline(always)]
     pub fn cost(&self, limit: &Limit, packet: &Packet) -> Ticks {
-        let [packets, bytes] = self.passed.lately();
-        limit.cost(
-            limit.units(packet.bytes.into(), packet.segments.into()),
-            limit.units(bytes, packets),
-        )
+        self.cost_of(limit, packet.segments.into(), packet.bytes.into())
+    }
+
+    #[inline(always)]
+    pub fn cost_of(&self, limit: &Limit, packets: u64, bytes: u64) -> Ticks {
+        let [earlier_packets, earlier_bytes] = self.passed.lately();
+        limit.cost(limit.units(bytes, packets), limit.units(earlier_bytes, earlier_packets))
     }
 
     #[inline(always)]

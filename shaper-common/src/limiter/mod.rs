@@ -1,6 +1,7 @@
 //! The algorithms that the stages are made of. Each works on records that it is handed.
 
 pub mod ban_table;
+pub mod batch;
 pub mod bucket;
 pub mod codel;
 pub mod fair;

@@ -69,9 +69,7 @@ impl Stage for Bans {
         if !strikes.strike(hash, job.packet.segments.into(), terms, now) {
             return None;
         }
-        if machine.add_ban(&job.banned, [now, now + terms.lasts, job.entry.id, 0, 0]) {
-            machine.host_state()?.bans.announce(Origin::Automatic, &job.banned);
-        } else {
+        if !ban_table::add(machine, &job.banned, [now, now + terms.lasts, job.entry.id, 0, 0]) {
             machine.count_for_host(HostCounter::NoBanSlot, &job.packet);
         }
         Some(())

@@ -4,16 +4,16 @@ use core::hint::black_box;
 
 use super::{
     job::{Job, Place},
-    stage::{Kind, Phase, Stage},
+    stage::{Kind, Phase, Runner, Stage},
 };
 use crate::{
     abi::{
         bucket::Bucket,
         compiled_policy::{CompiledAction, CompiledPolicy, Header},
         counters::{Counter, HostCounter, Verdict},
+        cpu::CpuState,
         flows::{Tag, WAYS},
         notice::Topic,
-        state::CpuState,
         time::Ticks,
     },
     classify::Side,
@@ -36,9 +36,12 @@ impl Stage for OwnBucket {
     }
 
     #[inline(always)]
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
+    fn ask(machine: &impl Runner, job: &mut Job) -> Option<()> {
         if job.action.has(CompiledAction::DROP) {
             return job.refuse(Verdict::Denied);
+        }
+        if job.action.has(CompiledAction::DEEP) && job.packet.notes == 0 {
+            job.now = machine.batch_time(machine.cpu_state(machine.cpu())?);
         }
         let (policy, now) = (machine.policy(job.generation), job.now(machine));
         let tag = tag_of(machine, policy.header()?, job.side(), &job.packet);
@@ -46,7 +49,7 @@ impl Stage for OwnBucket {
         if job.action.limits.rate.capacity == 0 {
             return None;
         }
-        let BucketRef { bucket, place } = find(machine, job.side(), &job.packet, tag, &mut { now });
+        let BucketRef { bucket, place } = find(machine, job.side(), &job.packet, tag, Some(now));
         let (bucket, limits) = (bucket?, &job.action.limits);
         job.notes.bucket = place;
         if !bucket.is_under(limits) {
@@ -108,73 +111,21 @@ impl Stage for OwnBucket {
     }
 }
 
-/// All of this stage at once, for a packet that needs no other. It gives `None`, and has charged
-/// nothing, if the bucket has yet to adopt new limits, or is full enough for its flows' shares to matter.
-#[inline(always)]
-pub fn police(
-    machine: &impl Machine,
-    header: &Header,
-    side: Side,
-    packet: &Packet,
-) -> Option<Verdict> {
-    let (limits, mut now) = (&side.action.limits, 0);
-    if limits.rate.capacity == 0 {
-        return Some(if side.action.has(CompiledAction::DROP) {
-            Verdict::Denied
-        } else {
-            Verdict::Pass
-        });
-    }
-    let tag = tag_of(machine, header, side, packet);
-    let BucketRef { bucket, place } = find(machine, side, packet, tag, &mut now);
-    let Some(bucket) = bucket else { return Some(Verdict::Pass) };
-    if !bucket.is_under(limits) {
-        return None;
-    }
-    if side.action.has(CompiledAction::FAIR) {
-        now = machine.now();
-        if bucket.level(now) >= limits.rate.capacity / 8 {
-            return None;
-        }
-    }
-    // Under a flood the clock is most of the cost, and one that lags by a tick only puts the next
-    // admission off by as much: the bucket is too deep to run dry meanwhile.
-    if now == 0 && side.action.has(CompiledAction::DEEP) && bucket.is_limited() {
-        let cpu = machine.cpu_state(machine.cpu())?;
-        if !bucket.has_room(limits, machine.lately(cpu)) {
-            count_drop(machine, cpu, bucket, tag, place, packet);
-            return Some(overflow(side, place));
-        }
-    }
-    if now == 0 {
-        now = machine.now();
-    }
-    if !bucket.has_room(limits, now) {
-        count_drop(machine, machine.cpu_state(machine.cpu())?, bucket, tag, place, packet);
-        let verdict = overflow(side, place);
-        if verdict == Verdict::Overflow {
-            announce(machine, side, bucket, packet);
-        }
-        return Some(verdict);
-    }
-    bucket.charge(limits, packet, now);
-    if place.kind == Place::TABLE {
-        bucket.verify_owner(tag.0);
-    }
-    Some(Verdict::Pass)
-}
-
 /// It is set in full, and so is no enum: the verifier refuses a program that copies unset bytes.
 #[derive(Clone, Copy)]
-struct BucketRef<'a> {
-    /// `None` for a flow that has found no slot this time.
-    bucket: Option<&'a Bucket>,
-    place: Place,
+pub(super) struct BucketRef<'a> {
+    /// `None` for a flow that has no slot.
+    pub bucket: Option<&'a Bucket>,
+    pub place: Place,
+}
+
+impl BucketRef<'_> {
+    const NONE: Self = Self { bucket: None, place: Place::IN_STATE };
 }
 
 /// That of a side's only bucket tells it from other sides.
 #[inline(always)]
-fn tag_of(machine: &impl Machine, header: &Header, side: Side, packet: &Packet) -> Tag {
+pub(super) fn tag_of(machine: &impl Machine, header: &Header, side: Side, packet: &Packet) -> Tag {
     if side.action.has(CompiledAction::PER_FLOW) {
         side.tag(header, &side.flow_of(machine, &packet.key))
     } else {
@@ -182,54 +133,72 @@ fn tag_of(machine: &impl Machine, header: &Header, side: Side, packet: &Packet) 
     }
 }
 
-/// Gives a new flow a slot, or counts its packet as untracked. `now` is zero until the clock is read.
+/// With the time, it gives a new flow a slot too.
 #[inline(always)]
-fn find<'a>(
-    machine: &'a impl Machine,
+pub(super) fn find<'a>(
+    runner: &'a impl Runner,
     side: Side,
     packet: &Packet,
     tag: Tag,
-    now: &mut Ticks,
+    now: Option<Ticks>,
 ) -> BucketRef<'a> {
-    let untracked = BucketRef { bucket: None, place: Place::IN_STATE };
     // With no closures: one that is not inlined takes a frame of its own on the stack.
     if side.action.has(CompiledAction::PER_FLOW) {
-        let Some(set) = machine.flows(tag) else { return untracked };
-        if let Some(way) = set.way_of(tag) {
-            return BucketRef {
-                bucket: Some(&set.buckets[way % WAYS]),
-                place: Place::in_table(0, way),
-            };
-        }
-        set.prefetch_labels();
-        if *now == 0 {
-            *now = machine.now();
-        }
-        let tries = || {
-            machine
-                .tally(side.slot + machine.cpu(), Counter::UNTRACKED)
-                .map_or(0, |it| it.packets.get())
+        let Some(set) = runner.flows(tag) else { return BucketRef::NONE };
+        let Admission(way) = match (set.way_of(tag), now) {
+            (Some(way), _) => Admission(way as u32),
+            (None, Some(now)) => runner.admit(side, packet, tag, now),
+            (None, None) => Admission::MISSED,
         };
-        let (vacancy, way) = set.vacancy(tag, *now, tries);
-        if vacancy == Vacancy::Evict {
-            machine.count_for_host(HostCounter::Evicted, packet);
+        if let Some(bucket) = set.buckets.get(way as usize) {
+            return BucketRef { bucket: Some(bucket), place: Place::in_table(0, way as usize) };
         }
-        // Read afresh. Left to itself, the optimiser keeps a copy on a stack of 512 bytes.
-        let label = || side.label(&side.flow_of(machine, &black_box(packet).key));
-        if let Vacancy::Free | Vacancy::Evict = vacancy
-            && let Some(bucket) = set.claim(way, tag, side.action.limits.revision, label)
-        {
-            return BucketRef { bucket: Some(bucket), place: Place::in_table(0, way) };
-        }
-        side.count(machine, Counter::UNTRACKED, packet);
-        if vacancy != Vacancy::Crowded {
-            return untracked;
+        if Admission(way) == Admission::MISSED {
+            return BucketRef::NONE;
         }
     }
-    BucketRef {
-        bucket: machine.rule_state(side.slot).map(|state| &state.bucket),
-        place: Place::IN_STATE,
+    BucketRef { bucket: runner.rule_state(side.slot).map(|state| &state.bucket), ..BucketRef::NONE }
+}
+
+/// The way that a new flow has been given, or one of the constants below.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Admission(pub u32);
+
+impl Admission {
+    pub const MISSED: Self = Self(WAYS as u32);
+    /// It is to share the rule's one bucket.
+    pub const CROWDED_OUT: Self = Self(WAYS as u32 + 1);
+}
+
+/// Gives a new flow a slot, or counts its packet as untracked.
+#[inline(always)]
+pub fn admit(
+    machine: &impl Machine,
+    side: Side,
+    packet: &Packet,
+    tag: Tag,
+    now: Ticks,
+) -> Admission {
+    let Some(set) = machine.flows(tag) else { return Admission::MISSED };
+    set.prefetch_labels();
+    let tries = || {
+        machine
+            .tally(side.slot + machine.cpu(), Counter::UNTRACKED)
+            .map_or(0, |it| it.packets.get())
+    };
+    let (vacancy, way) = set.vacancy(tag, now, tries);
+    if vacancy == Vacancy::Evict {
+        machine.count_for_host(HostCounter::Evicted, packet);
     }
+    // Read afresh. Left to itself, the optimiser keeps a copy on a stack of 512 bytes.
+    let label = || side.label(&side.flow_of(machine, &black_box(packet).key));
+    if let Vacancy::Free | Vacancy::Evict = vacancy
+        && set.claim(way, tag, side.action.limits.revision, label).is_some()
+    {
+        return Admission(way as u32);
+    }
+    side.count(machine, Counter::UNTRACKED, packet);
+    if vacancy == Vacancy::Crowded { Admission::CROWDED_OUT } else { Admission::MISSED }
 }
 
 #[inline(always)]
@@ -244,14 +213,14 @@ pub(super) fn bucket_of<'a>(machine: &'a impl Machine, job: &Job) -> Option<&'a 
 }
 
 #[inline(always)]
-fn overflow(side: Side, place: Place) -> Verdict {
+pub(super) fn overflow(side: Side, place: Place) -> Verdict {
     let is_crowded_out = place.kind == Place::STATE && side.action.has(CompiledAction::PER_FLOW);
     if is_crowded_out { Verdict::TableFull } else { Verdict::Overflow }
 }
 
 /// A bucket in a rule's state leaves this to the rule's counters, which each CPU has to itself.
 #[inline(always)]
-fn count_drop(
+pub(super) fn count_drop(
     machine: &impl Machine,
     cpu: &CpuState,
     bucket: &Bucket,
@@ -270,7 +239,7 @@ fn count_drop(
 }
 
 #[inline(always)]
-fn announce(machine: &impl Machine, side: Side, bucket: &Bucket, packet: &Packet) {
+pub(super) fn announce(machine: &impl Machine, side: Side, bucket: &Bucket, packet: &Packet) {
     if bucket.flag_limited() {
         machine.notify(Topic::Limited, side.entry.id, side.index, &packet.key);
     }

@@ -12,7 +12,7 @@ use crate::{
         counters::Verdict,
         time::Ticks,
     },
-    classify::{Metadata, Side},
+    classify::{Metadata, Search, Side},
     limiter::fair::{Pressure, Terms},
     machine::Machine,
     parse::Packet,
@@ -50,6 +50,7 @@ pub struct Job {
     pub banned: Prefix,
     /// Only a [`Hook`](crate::classify::Hook) that has any fills this in.
     pub metadata: Metadata,
+    pub search: Search,
 }
 
 /// A defended pool that does not know the packet's source well, and what the packet costs there.

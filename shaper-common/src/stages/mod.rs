@@ -4,6 +4,7 @@
 pub mod ban;
 pub mod bucket;
 pub mod defence;
+pub mod fast_path;
 pub mod flow;
 pub mod fragment;
 pub mod job;

@@ -1,12 +1,19 @@
 //! The shape of a stage, and how stages are run.
 
-use super::job::Job;
+use super::{
+    bucket::{self, Admission},
+    fast_path,
+    job::Job,
+};
 use crate::{
     abi::{
-        compiled_policy::{CompiledPolicy, Generation},
-        key::Key,
+        compiled_policy::{Generation, Slice},
+        flows::Tag,
+        key::Address,
+        time::Ticks,
+        trie::TrieNode,
     },
-    classify::{self, Match, Metadata},
+    classify::{self, Hook, Match, Side},
     machine::Machine,
     parse::Packet,
 };
@@ -44,7 +51,7 @@ pub trait Stage: Sized {
     fn turns(job: &Job, phase: Phase) -> u32;
 
     /// May refuse the packet, and takes nothing from any limit.
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()>;
+    fn ask(machine: &impl Runner, job: &mut Job) -> Option<()>;
 
     /// All stages have agreed.
     #[inline(always)]
@@ -92,16 +99,36 @@ pub trait Runner: Machine + Sized {
     fn refused(&self, job: &mut Job);
 
     #[inline(always)]
-    fn search(&self, generation: Generation, key: &Key, metadata: Option<&mut Metadata>) -> Match {
-        let policy = self.policy(generation);
-        match (policy.header(), metadata) {
-            (None, _) => Match::NOTHING,
-            (Some(header), None) => classify::search::<Self, 0>(policy, header, key, &[]),
-            (Some(header), Some(metadata)) => {
-                metadata.find_rows::<Self>(policy, header);
-                classify::search::<Self, _>(policy, header, key, &metadata.rows)
-            }
-        }
+    fn search<H: Hook>(&self, generation: Generation, job: &mut Job) -> Match {
+        classify::search::<true>(self, generation, job).unwrap_or(Match::NOTHING)
+    }
+
+    #[inline(always)]
+    fn descend(
+        &self,
+        generation: Generation,
+        nodes: Slice<TrieNode>,
+        child: u32,
+        point: Address,
+    ) -> u32 {
+        classify::descend(self.policy(generation), nodes, child, point)
+    }
+
+    #[inline(always)]
+    fn admit(&self, side: Side, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
+        bucket::admit(self, side, packet, tag, now)
+    }
+
+    #[inline(always)]
+    fn pass_calm_pools(
+        &self,
+        generation: Generation,
+        route: u32,
+        tag: Tag,
+        packet: &Packet,
+        now: Ticks,
+    ) -> bool {
+        fast_path::pass_calm_pools(self, generation, route, tag, packet, now).is_some()
     }
 
     fn complete_fragment(&self, generation: Generation, packet: &mut Packet);

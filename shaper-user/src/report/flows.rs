@@ -96,7 +96,7 @@ impl Flow {
             side,
             FlowKey::new(view, entry, &key),
             level,
-            [(&bucket.passed).into(), dropped],
+            [view.passed(bucket), dropped],
         )
     }
 

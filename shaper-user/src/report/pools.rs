@@ -113,7 +113,7 @@ impl PoolStats {
             overload: to_tenths(to_percent(overload)),
             cause: (overload > 0).then(|| cause.into()),
             threshold: to_tenths(threshold(overload)).max(0.0),
-            passed: (&state.bucket.passed).into(),
+            passed: view.passed(&state.bucket),
             dropped: (&state.bucket.dropped).into(),
             position: Position {
                 parent: pool.parent().map(String::from),

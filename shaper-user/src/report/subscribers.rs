@@ -138,7 +138,7 @@ impl Busiest {
                 [Traffic::default(); 2],
             ));
             *active |= bucket.drained_at() + RECENT > now;
-            sides[side] = Traffic { passed: (&bucket.passed).into(), dropped };
+            sides[side] = Traffic { passed: view.passed(bucket), dropped };
             if entry.config.observe {
                 let would_drop = std::mem::take(&mut sides[side].dropped);
                 sides[side].passed += would_drop;

@@ -110,7 +110,7 @@ impl Baseline {
         let pools = view.policy.pools.iter().enumerate().flat_map(|(index, pool)| {
             [0, 1].map(|side| {
                 let bucket = &view.pool_state(index, side).bucket;
-                ((pool.id(), side), [(&bucket.passed).into(), (&bucket.dropped).into()])
+                ((pool.id(), side), [view.passed(bucket), (&bucket.dropped).into()])
             })
         });
         let members = members(view).map(|(entry, side, counts)| ((entry.id, side), counts));

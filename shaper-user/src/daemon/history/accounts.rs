@@ -1,7 +1,7 @@
 //! Rules, subscribers and pools seen alike, as far as history is concerned.
 
 use foldhash::HashSet;
-use shaper_common::abi::{counters::Verdict, id::Id, tally::PackedTally};
+use shaper_common::abi::{counters::Verdict, id::Id};
 
 use crate::{
     datapath::view::{
@@ -58,7 +58,7 @@ impl Account {
     fn passed_and_dropped(self, view: &View, side: u32) -> [Count; 2] {
         if self.is_pool() {
             let bucket = &view.memory.pools[self.slot + side].bucket;
-            return [&bucket.passed, &bucket.dropped].map(settled);
+            return [settled(|| view.passed(bucket)), settled(|| (&bucket.dropped).into())];
         }
         let slots = view.dimensions.slots_per_side(self.id);
         let first = self.slot + side * slots;
@@ -69,12 +69,12 @@ impl Account {
     }
 }
 
-/// A reading in the middle of a carry is short, and would look like a counter that was cleared.
-fn settled(tally: &PackedTally) -> Count {
-    let [packets, bytes] = (0..3)
-        .map(|_| tally.get())
-        .fold([0; 2], |most, it| [most[0].max(it[0]), most[1].max(it[1])]);
-    Count { packets, bytes }
+/// A reading in the middle of a carry or a charge is short, and would look like a counter that was cleared.
+fn settled(read: impl Fn() -> Count) -> Count {
+    (0..3).map(|_| read()).fold(Count::default(), |most, it| Count {
+        packets: most.packets.max(it.packets),
+        bytes: most.bytes.max(it.bytes),
+    })
 }
 
 pub fn ids(policy: &Policy) -> impl Iterator<Item = Id> {

@@ -12,9 +12,12 @@ use shaper_common::abi::{
     ban::{Ban, BanIndex, Origin, Prefix},
     state::HostState,
     time::Ticks,
+    word::Word,
 };
+use tracing::warn;
 
 use super::{
+    ban_filter::BanFilter,
     pinned::{Pinned, Shape},
     pins::Pins,
     sys::{self, NO_PREALLOC},
@@ -22,6 +25,7 @@ use super::{
 use crate::datapath::memory::region::Region;
 
 const PREFIX: &str = "bans-";
+const NO_ROOM: &str = "the kernel has no room for bans";
 
 /// A copy of a [`Ban`].
 #[repr(C)]
@@ -34,10 +38,27 @@ pub struct BanReading {
     pub dropped: [u64; 2],
 }
 
-type Table = HashMap<MapData, [u64; 3], [u64; size_of::<Ban>() / 8]>;
+struct Table {
+    map: HashMap<MapData, [u64; 3], [u64; size_of::<Ban>() / 8]>,
+    filter: BanFilter,
+    /// How many bans have gone whose bits are still in the filter.
+    stale: u32,
+}
+
+impl Table {
+    fn entries(&self) -> Result<Vec<(Prefix, BanReading)>> {
+        sys::entries(self.map.map()).context("cannot read the bans")
+    }
+
+    fn rebuild_filter(&mut self, in_use: &Word) -> Result<()> {
+        self.stale = 0;
+        self.filter.rebuild(in_use, || Ok(self.entries()?.iter().map(|it| it.0).collect()))
+    }
+}
 
 pub struct BanTables {
-    outer: MapData,
+    /// Those that hold the tables, and their filters.
+    outer: [MapData; 2],
     pinned: Pinned,
     host: Arc<Region<HostState>>,
     /// By origin.
@@ -58,7 +79,11 @@ impl BanTables {
     }
 
     /// Inherits the tables that are pinned.
-    pub fn open(outer: MapData, pinned: &Pinned, host: Arc<Region<HostState>>) -> Result<Self> {
+    pub fn open(
+        outer: [MapData; 2],
+        pinned: &Pinned,
+        host: Arc<Region<HostState>>,
+    ) -> Result<Self> {
         let tables = Self { outer, pinned: pinned.clone(), host, tables: Default::default() };
         for origin in
             Origin::ALL.into_iter().filter(|it| pinned.numbered(PREFIX).contains(&(*it as u32)))
@@ -72,13 +97,18 @@ impl BanTables {
     pub fn provide(&self, origin: Origin) -> Result<()> {
         let mut table = self.table(origin);
         if table.is_none() {
-            let (name, shape) = pin_of(origin);
+            let ([tables, filters], (name, shape)) = (&self.outer, pin_of(origin));
             let install = |map: &MapData| {
-                Ok(sys::set_inner_map(self.outer.fd().as_fd(), origin as u32, map.fd().as_fd())?)
+                Ok(sys::set_inner_map(tables.fd().as_fd(), origin as u32, map.fd().as_fd())?)
             };
+            // The filter goes first, so that it hears of every ban that the kernel makes.
+            let filter = BanFilter::open(filters, origin, &self.pinned).context(NO_ROOM)?;
             let map = self.pinned.open_or_create(&name, shape, NO_PREALLOC, install);
-            *table =
-                Some(Map::HashMap(map.context("the kernel has no room for bans")?).try_into()?);
+            let map = Map::HashMap(map.context(NO_ROOM)?).try_into()?;
+            // The last daemon may have left the bits of many bans that have gone.
+            let mut opened = Table { map, filter, stale: 0 };
+            opened.rebuild_filter(&self.index().filters[origin as usize])?;
+            *table = Some(opened);
         }
         Ok(())
     }
@@ -88,19 +118,20 @@ impl BanTables {
     }
 
     pub fn get(&self, origin: Origin, prefix: Prefix) -> Option<BanReading> {
-        self.table(origin).as_ref()?.get(&cast(prefix), 0).ok().map(cast)
+        self.table(origin).as_ref()?.map.get(&cast(prefix), 0).ok().map(cast)
     }
 
     pub fn all(&self, origin: Origin) -> Result<Vec<(Prefix, BanReading)>> {
-        let entries = self.table(origin).as_ref().map(|table| sys::entries(table.map()));
-        Ok(entries.transpose().context("cannot read the bans")?.unwrap_or_default())
+        self.table(origin).as_ref().map_or(Ok(Vec::new()), Table::entries)
     }
 
     /// It is in force when this returns.
     pub fn insert(&self, origin: Origin, prefix: Prefix, ban: BanReading) -> Result<()> {
         self.provide(origin)?;
         for table in self.table(origin).iter_mut() {
+            table.filter.add(&prefix);
             table
+                .map
                 .insert(cast::<_, [u64; 3]>(prefix), cast::<_, [u64; 5]>(ban), 0)
                 .context("the kernel has refused a ban")?;
         }
@@ -109,8 +140,15 @@ impl BanTables {
     }
 
     pub fn remove(&self, origin: Origin, prefix: Prefix) {
-        // It can fail only because there is no such ban.
-        self.table(origin).iter_mut().for_each(|table| drop(table.remove(&cast(prefix))));
+        for table in self.table(origin).iter_mut() {
+            // It can fail only because there is no such ban.
+            table.stale += u32::from(table.map.remove(&cast(prefix)).is_ok());
+            if table.stale >= origin.capacity() / 4
+                && let Err(error) = table.rebuild_filter(&self.index().filters[origin as usize])
+            {
+                warn!("looking for a packet's ban may get slower: {error:#}");
+            }
+        }
     }
 
     fn table(&self, origin: Origin) -> MutexGuard<'_, Option<Table>> {

@@ -92,7 +92,9 @@ impl Maps {
             nodes: nodes.mapped.clone(),
             sources: sources.mapped.clone(),
             strikes: strikes.mapped.clone(),
-            bans: Some(BanTables::open(map("BANS")?, pinned, host.clone())?.into()),
+            bans: Some(
+                BanTables::open([map("BANS")?, map("FILTERS")?], pinned, host.clone())?.into(),
+            ),
             quotas: None,
             cpus: Region::of_map(&map("CPUS")?, dimensions.cpus as usize)?.into(),
             host,

@@ -1,5 +1,6 @@
 //! The eBPF object: its programs, its maps and their pins.
 
+mod ban_filter;
 pub mod ban_tables;
 pub mod interfaces;
 pub mod maps;

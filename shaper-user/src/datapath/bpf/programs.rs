@@ -13,12 +13,10 @@ use shaper_common::abi::{
     ban::STRIKE_PAGES,
     compiled_policy::{Header, MAX_POLICY_PAGES},
     counters::MAX_PLANES,
+    cpu::CpuState,
     defence::MAX_SOURCE_PAGES,
     flows::Set,
-    state::{
-        CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES,
-        MAX_POOL_PAGES,
-    },
+    state::{FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES, MAX_POOL_PAGES},
     time::{TICKS_PER_NS, Ticks},
 };
 use tokio::io::{Interest, unix::AsyncFd};
@@ -160,7 +158,7 @@ impl Programs {
 }
 
 /// The maps of the object that are pinned, with the names of their pins.
-fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 14] {
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 15] {
     let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
     [
         named("GENERATION", Shape::array::<u64>(1)),
@@ -172,6 +170,7 @@ fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 14] {
         named("QUOTAS", Shape::of_maps(32)),
         named("SOURCES", Shape::of_maps(MAX_SOURCE_PAGES + STRIKE_PAGES)),
         named("BANS", Shape::of_maps(2)),
+        named("FILTERS", Shape::of_maps(2)),
         named("CPUS", Shape::array::<CpuState>(dimensions.cpus)),
         named("HOST", Shape::array::<HostState>(1)),
         named("FRAGMENTS", Shape::array::<FragmentSlot>(FRAGMENT_SLOTS)),

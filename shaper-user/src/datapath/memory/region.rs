@@ -16,10 +16,11 @@ use shaper_common::abi::{
     ban::Ban,
     bucket::Bucket,
     counters::CounterLine,
+    cpu::CpuState,
     defence::SourceSet,
     flows::Set,
     quota::{QuotaSet, Usage},
-    state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+    state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
     word::Word,
 };
 

@@ -7,13 +7,14 @@ use shaper_common::{
     abi::{
         bucket::{Bucket, Revision},
         counters::{Counter, CounterLine},
+        cpu::CpuState,
         defence::{SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Label, Set, Tag},
         key::Secret,
         quota::QuotaSet,
         state::{
-            CpuState, FRAGMENT_SLOTS, FragmentSlot, HostState, NODE_SETS_PER_PAGE, NodeSet,
-            POOLS_PER_PAGE, PoolState, RuleState, SLOTS_PER_PAGE,
+            FRAGMENT_SLOTS, FragmentSlot, HostState, NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE,
+            PoolState, RuleState, SLOTS_PER_PAGE,
         },
         tally::Tally,
         time::Ticks,

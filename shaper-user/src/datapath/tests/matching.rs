@@ -14,6 +14,7 @@ on_every_engine!(kernel:
     keys_follow_the_scope,
     subscribers_have_a_bucket_each_way,
     lists_and_interfaces,
+    the_first_of_thousands_of_rules_matches,
 );
 
 fn both_families_share_one_budget(engine: Engine) {
@@ -125,4 +126,44 @@ fn lists_and_interfaces(engine: Engine) {
     let dropped =
         Vec::from_iter((0..12).filter(|number| !rig.passes(&Frame::from_source(*number).bytes())));
     assert_eq!(dropped, [0, 1, 2, 3, 9]);
+}
+
+/// Rules of several kinds overlap in random order, so the first match may lie in any column.
+fn the_first_of_thousands_of_rules_matches(engine: Engine) {
+    const RULES: usize = 4500;
+    let random = &mut fastrand::Rng::with_seed(3);
+    let rules = Vec::from_iter((0..RULES).map(|_| {
+        let (source, port) = (random.u32(..8000), random.u16(1..8000));
+        match random.u8(..40) {
+            0 => (Some(source..source + 30), Some(port..port + 3000)),
+            ..20 => (Some(source..source + 1), None),
+            _ => (None, Some(port..port + 2)),
+        }
+    }));
+    let sections = rules.iter().enumerate().map(|(number, (sources, ports))| {
+        let addresses =
+            sources.clone().map(|it| Vec::from_iter(it.map(|it| Frame::from_source(it).src)));
+        let src = addresses.map(|it| format!("src = {}", json!(it))).unwrap_or_default();
+        let dport = ports.clone().map(|it| format!("dport = '{}-{}'", it.start, it.end - 1));
+        let action = ["pass", "drop"][number % 2];
+        format!(
+            "[[rule]]\nname = '{number}'\n{src}\n{}\naction = '{action}'\n",
+            dport.unwrap_or_default()
+        )
+    });
+    let mut rig = Rig::new(engine, &String::from_iter(sections));
+    let mut expected = vec![0; RULES];
+    for _ in 0..2000 {
+        let (source, port) = (random.u32(..8000), random.u16(1..8000));
+        let first = rules.iter().position(|(sources, ports)| {
+            sources.as_ref().is_none_or(|it| it.contains(&source))
+                && ports.as_ref().is_none_or(|it| it.contains(&port))
+        });
+        first.into_iter().for_each(|first| expected[first] += 1);
+        let passes = rig.passes(&Frame::from_source(source).to_port(port).bytes());
+        assert_eq!(passes, first.is_none_or(|first| first % 2 == 0));
+    }
+    let counted =
+        rig.stats().rules.into_iter().map(|it| it.total.passed.packets + it.total.dropped.packets);
+    assert_eq!(Vec::from_iter(counted), expected);
 }

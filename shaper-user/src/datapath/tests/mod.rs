@@ -27,6 +27,7 @@ macro_rules! on_both_hooks {
 }
 
 mod bans;
+mod batches;
 mod bucket;
 mod bytecode;
 mod fair;

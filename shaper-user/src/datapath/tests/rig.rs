@@ -6,13 +6,14 @@ use aya::{
     maps::Array,
     programs::{TestRun, TestRunOptions},
 };
+use nix::sched::sched_getcpu;
 use shaper_common::{
     abi::{ban::Origin, time::TICKS_PER_NS},
     classify::Metadata,
     limiter::codel,
     parse::Envelope,
 };
-use shaper_lab::frame::Frame;
+use shaper_lab::{frame::Frame, traffic::pin_to_cpu};
 
 use crate::{
     datapath::{
@@ -22,7 +23,10 @@ use crate::{
         view::{View, machines::InProcess, moment},
     },
     policy::{Policy, compile::Host, tests::policy},
-    report::stats::{Counters, Stats},
+    report::{
+        flows::Flows,
+        stats::{Counters, Stats},
+    },
 };
 
 pub const SECOND: u64 = 1_000_000_000;
@@ -58,6 +62,10 @@ fn interface_names() -> Vec<(u32, String)> {
 
 fn set_clock(programs: &mut Programs, ns: u64) {
     Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, ns, 0).unwrap();
+}
+
+fn set_tick(programs: &mut Programs, ns: u64) {
+    Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(1, ns, 0).unwrap();
 }
 
 fn enforce(datapath: &mut Datapath, policy: Policy, ns: u64) -> Arc<View> {
@@ -101,6 +109,8 @@ impl Rig {
                 departure_ns: 0,
             };
         }
+        // A CPU keeps the charge for its last batch to itself, so exact counts need one CPU.
+        pin_to_cpu(sched_getcpu().unwrap());
         let max_flows = policy.settings.max_flows;
         let spare = SPARE
             .lock()
@@ -112,6 +122,7 @@ impl Rig {
             spare.unwrap_or_else(|| Datapath::open(None, None, max_flows, options).unwrap());
         interfaces::introduce(&mut datapath.programs, &interface_names()).unwrap();
         datapath.allocator.keep_only(&Policy::default(), &datapath.maps.memory);
+        set_tick(&mut datapath.programs, 0);
         let view = enforce(&mut datapath, policy, 0);
         let memory = &view.memory;
         clear(memory.flows.iter().filter(|set| set.buckets.iter().any(|it| it.tag.get() != 0)));
@@ -159,6 +170,15 @@ impl Rig {
         let patch = serde_json::from_value(fields).unwrap();
         let (policy, _) = self.view.policy.set(name, &patch, &Default::default()).unwrap();
         self.view = enforce(self.datapath.as_mut().unwrap(), policy, self.ns);
+    }
+
+    /// Gives the test clock ticks of this length. With none, even a batch has the exact time.
+    pub fn set_tick(&mut self, ns: u64) {
+        set_tick(&mut self.datapath.as_mut().unwrap().programs, ns);
+    }
+
+    pub fn flows(&self) -> serde_json::Value {
+        serde_json::json!(Flows::read(&self.view, 100, None, self.ns * TICKS_PER_NS).unwrap())
     }
 
     pub fn passes(&mut self, frame: &[u8]) -> bool {

@@ -9,11 +9,12 @@ use shaper_common::{
         ban::{Ban, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation},
         counters::CounterLine,
+        cpu::CpuState,
         defence::SourceSet,
         flows::{Set, Tag},
         key::Key,
         quota::QuotaSet,
-        state::{CpuState, FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+        state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
         time::Ticks,
         word::Word,
     },
@@ -65,7 +66,7 @@ impl<'a> InProcess<'a> {
     /// A frame tells of its tunnel, but of no mark and no cgroup.
     pub fn parse(&self, frame: &[u8], envelope: &Envelope) -> (Packet, Metadata) {
         let mut packet = Packet::parse(frame, envelope);
-        let kind = Metadata::tunnel_of::<Self>(self.view.compiled(), &packet);
+        let kind = Metadata::tunnel_of(self, Generation(0), &packet);
         let vni = kind.and_then(|kind| packet.enter_tunnel(kind, frame, envelope));
         (packet, Metadata { vni: vni.unwrap_or_default(), ..Metadata::default() })
     }
@@ -86,9 +87,9 @@ impl<'a> InProcess<'a> {
         read: impl FnOnce(Side, Key) -> T,
     ) -> Option<T> {
         let (policy, mut flow) = (self.view.compiled(), *key);
-        let search = || self.search(Generation(0), key, Some(&mut { *metadata }));
-        let header = self.view.header();
-        let side = Side::of(self, &policy, header, (key, metadata.digest(header)), search)?;
+        let mut job = Job { metadata: *metadata, ..Job::zeroed() };
+        job.packet.key = *key;
+        let side = Side::of::<Given>(self, &policy, self.view.header(), Generation(0), &mut job)?;
         metadata.complete(&mut flow, side.action);
         Some(read(side, side.flow_of(self, &flow)))
     }

@@ -195,6 +195,20 @@ impl View {
         self.counts(compiled, side).refused()
     }
 
+    /// What a bucket has admitted, with what the CPUs have yet to charge to it.
+    pub fn passed(&self, bucket: &Bucket) -> Count {
+        let (mut count, tag) = (Count::from(&bucket.passed), bucket.tag.get());
+        let cpus = if tag == 0 { &[] } else { &self.memory.cpus[..] };
+        for pending in cpus.iter().flat_map(|cpu| cpu.pools.iter().chain([&cpu.own])) {
+            // The CPU may turn to another bucket while this is read.
+            let (before, passed) = (pending.tag.get(), Count::from(&pending.passed));
+            if [before, pending.tag.get()] == [tag; 2] {
+                count += passed;
+            }
+        }
+        count
+    }
+
     pub fn drops_in_table(&self, bucket: &Bucket) -> Count {
         let mut count = Count::from(&bucket.dropped);
         // A streak follows a drop that the bucket has heard of.

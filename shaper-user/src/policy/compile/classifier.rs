@@ -12,7 +12,7 @@ use std::{
 
 use foldhash::HashMap;
 use shaper_common::abi::{
-    compiled_policy::{Chunk, TERMS_PER_CHUNK, axis},
+    compiled_policy::{Chunk, NONE, TERMS_PER_CHUNK, axis, summary_shift},
     key::Field,
 };
 use xxhash_rust::xxh3::xxh3_128;
@@ -35,7 +35,7 @@ pub struct Classifier {
     pub rows: Vec<u32>,
     pub chunks: Vec<Chunk>,
     pub chunks_per_row: usize,
-    /// The rule of each term.
+    /// The rule of each term, or `NONE` where a column is not filled.
     pub terms: Vec<u32>,
     /// That of each axis of marks.
     pub masks: Vec<u32>,
@@ -44,7 +44,8 @@ pub struct Classifier {
 }
 
 impl Classifier {
-    /// With no `host`, conditions on the interface, the cgroup and the mark are left out.
+    /// With no `host`, conditions on the interface, the cgroup and the mark are left out, and the
+    /// terms stay in the order of their rules.
     pub fn build(rules: &[Arc<Conditions>], host: Option<&Host>) -> Self {
         let (owners, terms) = terms(rules, host);
         let chunks_per_row = terms.len().div_ceil(PER_CHUNK);
@@ -81,7 +82,7 @@ impl Classifier {
             .collect();
         let words = (0..self.chunks_per_row).flat_map(move |column| {
             let chunks =
-                rows.iter().map(|row| self.chunks[self.rows[*row as usize + column] as usize]);
+                rows.iter().map(|row| self.chunks[self.rows[*row as usize + 1 + column] as usize]);
             let open = self.indifferent.iter().zip(&term.0).filter(|(_, ranges)| ranges.is_none());
             chunks.chain(open.map(|(row, _)| row[column])).fold([u64::MAX; 8], |shared, chunk| {
                 std::array::from_fn(|word| shared[word] & chunk[word])
@@ -112,7 +113,7 @@ impl Lengths {
             for group in Group::all(&terms, axis) {
                 let edges = group.ranges.map_or(1, |ranges| 2 * ranges.len()) + 1;
                 lengths.axes[axis] += edges;
-                lengths.rows += edges * terms.len().div_ceil(PER_CHUNK);
+                lengths.rows += edges * (1 + terms.len().div_ceil(PER_CHUNK));
                 lengths.chunks += edges * group.bits.len();
             }
         }
@@ -143,14 +144,36 @@ fn masks(rules: &[Arc<Conditions>]) -> Vec<u32> {
 }
 
 /// The rule of each term, and the terms.
-fn terms(rules: &[Arc<Conditions>], host: Option<&Host>) -> (Vec<u32>, Vec<Term>) {
+fn terms(rules: &[Arc<Conditions>], host: Option<&Host>) -> (Vec<u32>, Vec<Option<Term>>) {
     let masks = masks(rules);
     let of_rule = |(rule, conditions): (u32, &Arc<Conditions>)| {
         let terms =
             host.map_or_else(|| conditions.terms.clone(), |it| on_host(conditions, it, &masks));
-        terms.into_iter().map(move |term| (rule, term))
+        terms.into_iter().map(move |term| (rule, Some(term)))
     };
-    (0..).zip(rules).flat_map(of_rule).unzip()
+    let terms = Vec::from_iter((0..).zip(rules).flat_map(of_rule));
+    if host.is_some() { in_columns(terms) } else { terms }.into_iter().unzip()
+}
+
+/// Gives terms that ask about the same axes columns of their own, so that one axis can rule a whole
+/// column out. Within a column they stay in the order of their rules.
+fn in_columns(mut terms: Vec<(u32, Option<Term>)>) -> Vec<(u32, Option<Term>)> {
+    let kind = |(_, term): &(u32, Option<Term>)| {
+        term.as_ref().map(|term| term.0.each_ref().map(|it| Some(it.as_ref()?.is_empty())))
+    };
+    terms.sort_by_cached_key(kind);
+    let kinds = terms.chunk_by(|a, b| kind(a) == kind(b)).map(<[_]>::len);
+    let (lengths, mut terms) = (Vec::from_iter(kinds), terms.into_iter());
+    let mut columns = Vec::with_capacity(terms.len());
+    for len in lengths {
+        // Rare kinds share a column, so that none is less than half used on average.
+        if len > PER_CHUNK / 2 {
+            columns.resize(columns.len().next_multiple_of(PER_CHUNK), (NONE, None));
+        }
+        columns.extend(terms.by_ref().take(len));
+    }
+    columns.chunks_mut(PER_CHUNK).for_each(|column| column.sort_by_key(|(rule, _)| *rule));
+    columns
 }
 
 fn on_host(conditions: &Conditions, host: &Host, masks: &[u32]) -> Vec<Term> {
@@ -189,9 +212,10 @@ struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    fn all(terms: &'a [Term], axis: usize) -> Vec<Self> {
+    fn all(terms: &'a [Option<Term>], axis: usize) -> Vec<Self> {
         let mut groups = HashMap::default();
-        for (index, term) in terms.iter().enumerate() {
+        for (index, term) in terms.iter().enumerate().filter_map(|it| Some((it.0, it.1.as_ref()?)))
+        {
             let bits: &mut Vec<(usize, Chunk)> = groups.entry(term.0[axis].as_deref()).or_default();
             let (column, bit) = (index / PER_CHUNK, index % PER_CHUNK);
             if bits.last().is_none_or(|last| last.0 != column) {
@@ -251,7 +275,7 @@ fn sweep(
         groups.iter().enumerate().filter_map(|(group, it)| Some((it.edge(0)?, group)));
     let mut edges = BinaryHeap::from_iter(first_edges.map(Reverse));
     let mut passed = vec![0; groups.len()];
-    let (mut bits, mut row) = (vec![Chunk::default(); columns], vec![0; columns]);
+    let (mut bits, mut row) = (vec![Chunk::default(); columns], vec![0; 1 + columns]);
     let (mut point, mut changed) = (0, Vec::from_iter(0..columns));
     loop {
         while let Some(mut edge) = edges.peek_mut().filter(|edge| edge.0.0 == point) {
@@ -270,7 +294,11 @@ fn sweep(
         changed.dedup();
         for column in changed.drain(..) {
             let (chunk, is_new) = number(&mut numbers.chunks, bytemuck::bytes_of(&bits[column]));
-            row[column] = chunk;
+            row[1 + column] = chunk;
+            let shift = summary_shift(columns as u32);
+            let mut summarised = bits.iter().skip(column >> shift << shift).take(1 << shift);
+            let has_any = summarised.any(|chunk| *chunk != Chunk::default());
+            row[0] = row[0] & !(1 << (column >> shift)) | u32::from(has_any) << (column >> shift);
             if is_new {
                 tell(Found::Chunk(&bits[column]));
             }
@@ -279,7 +307,7 @@ fn sweep(
         if is_new {
             tell(Found::Row(&row));
         }
-        match (tell(Found::Step(point, index * columns as u32)), edges.peek()) {
+        match (tell(Found::Step(point, index * row.len() as u32)), edges.peek()) {
             (true, Some(Reverse((next, _)))) => point = *next,
             _ => return,
         }

@@ -21,7 +21,8 @@ pub struct Dimensions {
 impl Dimensions {
     pub fn new(max_flows: u32, cpus: u32) -> Self {
         const FEWEST_MATCHES: u32 = 1 << 12;
-        let matches = (1 << (max_flows / 2).ilog2()).clamp(FEWEST_MATCHES, MatchCache::MAX_COUNT);
+        let matches =
+            (1 << (max_flows / 8).max(1).ilog2()).clamp(FEWEST_MATCHES, MatchCache::MAX_COUNT);
         let sets = max_flows.div_ceil(WAYS as u32);
         // Only the members of parents that are contended need a node.
         let node_pages = (sets / 2).div_ceil(NODE_SETS_PER_PAGE).clamp(1, MAX_NODE_PAGES);

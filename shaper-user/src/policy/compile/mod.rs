@@ -5,6 +5,7 @@ mod dimensions;
 mod host;
 pub mod size;
 mod stages;
+mod trie;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -15,7 +16,7 @@ use bytemuck::{Pod, Zeroable};
 use shaper_common::{
     abi::{
         bucket::Limits,
-        compiled_policy::{Axis, Block, CompiledAction, CompiledEntry, Header, Slice, axis},
+        compiled_policy::{Axes, Axis, Block, CompiledAction, CompiledEntry, Header, Slice, axis},
         key::{Field, Mask, Secret, family, scramble},
     },
     classify::Match,
@@ -25,6 +26,7 @@ use shaper_common::{
 use self::{
     classifier::{Classifier, Interner},
     stages::StageCompiler,
+    trie::Trie,
 };
 pub use self::{
     dimensions::Dimensions,
@@ -39,6 +41,7 @@ use super::model::{
     policy::Policy,
     rule::Rule,
     steps::Steps,
+    subscribers::Roster,
 };
 
 const _: () = assert!(MAX_RULES + MAX_SUBSCRIBERS < Match::MAX_ENTRIES as usize);
@@ -56,13 +59,15 @@ pub struct Slots {
     pub pools: Vec<u32>,
 }
 
-/// Keeps the last classifier, since most changes leave all conditions as they were.
+/// Keeps the last classifier and tries, since most changes leave all conditions and addresses as they were.
 pub struct Compiler {
     pub dimensions: Dimensions,
     secret: Secret,
     generations: u64,
     built_for: (Vec<Arc<Conditions>>, Host),
     classifier: Classifier,
+    tries: Vec<Trie>,
+    owners: (Arc<Roster>, Vec<Trie>),
 }
 
 impl Compiler {
@@ -75,6 +80,8 @@ impl Compiler {
             generations,
             built_for: Default::default(),
             classifier: Classifier::default(),
+            tries: Vec::new(),
+            owners: Default::default(),
         }
     }
 
@@ -90,17 +97,23 @@ impl Compiler {
         if self.built_for != wanted {
             self.built_for = wanted;
             self.classifier = Classifier::build(&self.built_for.0, Some(host));
+            self.tries = self.classifier.axes.iter().map(Trie::of).collect();
+        }
+        if !Arc::ptr_eq(&self.owners.0, &policy.roster) {
+            self.owners =
+                (policy.roster.clone(), policy.roster.owners.iter().map(Trie::of).collect());
         }
         self.generations = self.generations.wrapping_add(1);
         let (classifier, roster) = (&self.classifier, &policy.roster);
 
+        let mut stage_compiler = StageCompiler::new(policy, &slots.pools);
         let (mut actions, mut extras) = (Interner::default(), Interner::default());
         let mut action_of = |config: &ActionConfig| {
             let stages = extras.index_of(&config.extras);
-            let defended =
-                if stages::is_defended(policy, config) { CompiledAction::DEFENDED } else { 0 };
-            let complete =
-                |it: CompiledAction| CompiledAction { stages, flags: it.flags | defended, ..it };
+            let complete = |it: CompiledAction| {
+                let flags = it.flags | stage_compiler.flags_of(&it, config);
+                CompiledAction { stages, flags, ..it }
+            };
             2 * actions.index_of(&config.compiled.map(complete))
         };
         let services: Vec<_> =
@@ -125,7 +138,6 @@ impl Compiler {
             action: action_of(&it.config),
         }));
 
-        let mut stage_compiler = StageCompiler::new(policy, &slots.pools);
         let stages =
             Vec::from_iter(extras.items.iter().map(|extras| stage_compiler.compile(extras, now)));
         let catch_all = [false, true].map(|egress| {
@@ -134,15 +146,9 @@ impl Compiler {
         });
         let all_actions = actions.items.as_flattened();
 
-        let mut draft = Draft(vec![Block::zeroed()]);
-        let mut axes: Vec<_> =
-            classifier.axes.iter().chain(&roster.owners).map(|steps| draft.axis(steps)).collect();
-        let files = host.files(policy);
-        axes.extend([&files, &host.cgroup_names(), &host.tunnels(policy)].map(|it| draft.axis(it)));
-        for (axis, mask) in axes[axis::FIRST_MARK as usize..].iter_mut().zip(&classifier.masks) {
-            axis.mask = *mask;
-        }
-        let terms: Vec<_> = classifier.terms.iter().map(|rule| first_rule as u32 + rule).collect();
+        let (mut draft, files) = (Draft::default(), host.files(policy));
+        let terms = classifier.terms.iter().map(|rule| rule.saturating_add(first_rule as u32));
+        let terms = Vec::from_iter(terms);
         let header = Header {
             rule_slots: self.dimensions.rule_slots(),
             catch_all,
@@ -160,13 +166,18 @@ impl Compiler {
             secret: self.secret,
             tested: tested(classifier, policy, &files),
             cache_salt: scramble(self.generations),
-            axes: draft.add(&axes),
             rows: draft.add(&classifier.rows),
             chunks: draft.add(&classifier.chunks),
             chunks_per_row: classifier.chunks_per_row as u32,
             terms: draft.add(&terms),
             subscribers: first_rule as u32,
             flags: policy.needs() | if host.are_stacked { Header::STACKED_INTERFACES } else { 0 },
+            axes: {
+                let of_host = [&files, &host.cgroup_names(), &host.tunnels(policy)].map(Trie::of);
+                let tries =
+                    [(0, &self.tries[..]), (axis::OWNER, &self.owners.1), (axis::FILES, &of_host)];
+                draft.axes(tries, &classifier.masks)
+            },
         };
         Compiled { blocks: draft.finish(header), pool_limits: stage_compiler.limits }
     }
@@ -216,6 +227,12 @@ fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
 /// A compiled policy that has yet to get its header.
 struct Draft(Vec<Block>);
 
+impl Default for Draft {
+    fn default() -> Self {
+        Self(vec![Block::zeroed()])
+    }
+}
+
 impl Draft {
     fn add<T: Pod>(&mut self, items: &[T]) -> Slice<T> {
         let (first, bytes) = (self.0.len(), bytemuck::cast_slice::<_, u8>(items));
@@ -224,9 +241,20 @@ impl Draft {
         Slice::at(first as u32)
     }
 
-    fn axis(&mut self, steps: &Steps) -> Axis {
-        let (starts, values) = (self.add(&steps.starts), self.add(&steps.values));
-        Axis { starts, values, steps: steps.starts.len() as u32, mask: 0 }
+    fn axis(&mut self, Trie(nodes): &Trie) -> Axis {
+        Axis { nodes: self.add(nodes), len: nodes.len() as u32, ..Axis::zeroed() }
+    }
+
+    /// Each run of `tries` comes with the number of its first axis.
+    fn axes(&mut self, tries: [(u32, &[Trie]); 3], masks: &[u32]) -> Slice<Axes> {
+        let mut axes = Axes::zeroed();
+        for (number, trie) in tries.into_iter().flat_map(|(first, tries)| (first..).zip(tries)) {
+            axes[number as usize] = self.axis(trie);
+        }
+        for (axis, mask) in axes[axis::FIRST_MARK as usize..].iter_mut().zip(masks) {
+            axis.mask = *mask;
+        }
+        self.add(&[axes])
     }
 
     fn finish(mut self, header: Header) -> Vec<Block> {

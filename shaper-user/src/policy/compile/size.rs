@@ -1,11 +1,14 @@
 //! Tells whether a compiled policy would fit into the kernel's maps, without building it.
+//!
+//! The size of a trie is known only once it is built. So each step of an axis counts as an address and
+//! a value, and the maps have room for four times the limit.
 
 use std::sync::Arc;
 
 use foldhash::HashSet;
 use shaper_common::abi::{
     compiled_policy::{
-        Axis, Block, Chunk, CompiledAction, CompiledEntry, Level, MAX_BLOCKS, Stages, axis,
+        Axes, Block, Chunk, CompiledAction, CompiledEntry, Level, MAX_BLOCKS, Stages,
     },
     key::Address,
 };
@@ -13,13 +16,13 @@ use shaper_common::abi::{
 use super::{classifier::Lengths, stages::StageCompiler};
 use crate::policy::model::{conditions::Conditions, policy::Policy};
 
-pub const LIMIT_MIB: usize = (MAX_BLOCKS as usize * size_of::<Block>()) >> 20;
+const LIMIT: usize = MAX_BLOCKS as usize / 4;
+pub const LIMIT_MIB: usize = (LIMIT * size_of::<Block>()) >> 20;
 
 pub fn fits(policy: &Policy) -> bool {
     let (rules, configs) = (conditions(policy), policy.action_configs().count());
-    let limit = MAX_BLOCKS as usize;
-    classifier_blocks(&Lengths::at_most(&rules)) + other_blocks(policy, configs, configs) <= limit
-        || blocks_up_to(policy, limit) <= limit
+    classifier_blocks(&Lengths::at_most(&rules)) + other_blocks(policy, configs, configs) <= LIMIT
+        || blocks_up_to(policy, LIMIT) <= LIMIT
 }
 
 /// The length of the compiled policy on a host with no interfaces, or else some length over `limit`.
@@ -46,7 +49,7 @@ fn other_blocks(policy: &Policy, actions: usize, stages: usize) -> usize {
     let owners: usize = roster.owners.iter().map(|steps| axis_blocks(steps.starts.len())).sum();
     let names_interfaces = roster.tables.iter().any(|table| table.defaults.interface.is_some());
     HEADER
-        + blocks::<Axis>(axis::COUNT as usize)
+        + blocks::<Axes>(1)
         + owners
         + axis_blocks(names_interfaces.into())
         + blocks::<CompiledEntry>(policy.rules.len() + roster.subscribers.len())
@@ -75,6 +78,7 @@ fn blocks<T>(items: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use bytemuck::Zeroable;
+    use shaper_common::abi::{compiled_policy::CompiledPolicy, trie::TrieNode};
 
     use super::*;
     use crate::policy::{
@@ -103,7 +107,13 @@ mod tests {
             let mut compiler = Compiler::new(Dimensions::new(64, 1), Zeroable::zeroed());
             let slots = Slots { entries, pools: vec![0] };
             let compiled = compiler.compile(&policy, &Default::default(), &slots, now);
-            assert_eq!(blocks_up_to(&policy, usize::MAX), compiled.blocks.len());
+            let image = &compiled.blocks[..];
+            let axes = image.header().unwrap().axes.get(&image, 0).unwrap();
+            let tries: usize = axes.iter().map(|it| blocks::<TrieNode>(it.len as usize)).sum();
+            let steps = compiler.classifier.axes.iter().chain(&policy.roster.owners);
+            let steps = steps.map(|it| it.starts.len()).chain([1]).map(axis_blocks).sum::<usize>();
+            assert_eq!(blocks_up_to(&policy, usize::MAX) - steps, image.len() - tries);
+            assert!(tries <= 4 * steps);
         }
     }
 }

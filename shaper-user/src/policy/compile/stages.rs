@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use shaper_common::{
     abi::{
         bucket::{Limit, Limits, Revision},
-        compiled_policy::{Level, Membership, Stages},
+        compiled_policy::{CompiledAction, Level, Membership, Stages},
         defence::Rank,
         time::{TICKS_PER_SECOND, Ticks},
     },
@@ -25,6 +25,9 @@ use crate::policy::{
 
 /// For each priority: one for each [`Rank`], and one for when there is no flood.
 const CLASSES: u32 = Rank::ALL.len() as u32 + 1;
+
+/// Twenty ticks of the coarsest kernel clock, so a time that is one tick old hardly matters.
+const DEEP: Ticks = TICKS_PER_SECOND / 5;
 
 pub struct StageCompiler<'a> {
     policy: &'a Policy,
@@ -71,6 +74,22 @@ impl<'a> StageCompiler<'a> {
         };
         extras.pool.iter().for_each(|member| self.join(member, &mut stages));
         stages
+    }
+
+    /// The flags of an action that depend on the pools over it.
+    pub fn flags_of(&self, action: &CompiledAction, config: &ActionConfig) -> u32 {
+        const TIMED: u32 = CompiledAction::QUOTA
+            | CompiledAction::DELAY
+            | CompiledAction::ECN
+            | CompiledAction::EARLY_DROP;
+        let pool = config.extras.pool.as_ref().and_then(|it| self.policy.pool_index(&it.name));
+        let pools = || pool.into_iter().flat_map(|pool| self.tree.lineage(pool));
+        let limits = pools().flat_map(|pool| self.limits[pool]).chain([action.limits]);
+        let mut capacities = limits.flat_map(|it| [it.rate.capacity, it.ceiling.capacity]);
+        let is_deep = !action.has(TIMED) && capacities.all(|it| it == 0 || it >= DEEP);
+        let is_defended = !config.observe && pools().any(|it| self.policy.pools[it].is_defended());
+        (CompiledAction::DEEP * u32::from(is_deep))
+            | (CompiledAction::DEFENDED * u32::from(is_defended))
     }
 
     pub fn join(&mut self, member: &PoolMember, stages: &mut Stages) {
@@ -145,13 +164,6 @@ impl<'a> StageCompiler<'a> {
             reserved: Default::default(),
         }
     }
-}
-
-/// Whether its packets go through a defended pool, and are charged to it.
-pub fn is_defended(policy: &Policy, config: &ActionConfig) -> bool {
-    let pool = config.extras.pool.as_ref().and_then(|it| policy.pool_index(&it.name));
-    !config.observe
-        && pool.is_some_and(|pool| policy.lineage(pool).any(|it| policy.pools[it].is_defended()))
 }
 
 /// Ranks divide the band of their priority, as priorities divide the pool.

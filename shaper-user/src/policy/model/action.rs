@@ -25,8 +25,6 @@ const DEFAULT_CAPACITY: (Duration, u64, u64) = (Duration::from_millis(250), 15_0
 const DEFAULT_QUEUE: (Duration, u64, u64) = (Duration::from_millis(100), 64_000, 44);
 /// `fq` can look about 70 minutes ahead.
 const LONGEST_QUEUE: Duration = Duration::from_mins(30);
-/// Twenty ticks of the coarsest kernel clock.
-const DEEP: Ticks = TICKS_PER_SECOND / 5;
 const DEFAULT_SCORE: u32 = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -166,17 +164,7 @@ impl ActionConfig {
             let missing = || (name, format!("needs `{name}`, or else `action` pass or drop"));
             let size = BucketSize::new(rate.ok_or_else(missing)?, fields.capacity, delays)?;
             let limits = limits(size, fields, fields.packet_rate)?;
-            let is_deep = [limits.rate, limits.ceiling]
-                .iter()
-                .all(|it| it.capacity == 0 || it.capacity >= DEEP);
-            Ok((
-                size,
-                CompiledAction {
-                    limits,
-                    flags: compiled.flags | flag(is_deep, CompiledAction::DEEP),
-                    ..compiled
-                },
-            ))
+            Ok((size, CompiledAction { limits, ..compiled }))
         });
         let (first, second) = (first?, second?);
         if let Some(member) = extras.pool.as_mut().filter(|member| member.waits) {

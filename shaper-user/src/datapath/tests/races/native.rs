@@ -1,8 +1,14 @@
 //! An emulator's CPUs seldom meet within nanoseconds, so these run only on the machine itself.
 
+use std::thread;
+
 use serde_json::json;
-use shaper_common::abi::{ban::Origin, time::TICKS_PER_NS};
-use shaper_lab::frame::Frame;
+use shaper_common::abi::{
+    ban::{Origin, Prefix},
+    time::TICKS_PER_NS,
+};
+use shaper_common::limiter::batch::CREDIT;
+use shaper_lab::{frame::Frame, traffic::pin_to_cpu};
 
 use super::race;
 use crate::{
@@ -218,4 +224,78 @@ fn a_new_flow_gets_one_slot() {
     race(&mut rig, 5000, |_| SECOND, |round, _| Frame::from_source(round).bytes());
     let buckets = rig.view.memory.flows.iter().flat_map(|set| &set.buckets);
     assert_eq!(buckets.filter(|it| it.tag.get() != 0).count(), 5000);
+}
+
+/// The clock stands still, so both CPUs are busy and hold charges back.
+#[test]
+#[ignore = "needs root"]
+fn batches_lose_no_count_and_overdraw_no_more_than_their_credit() {
+    const CAPACITY: u64 = 30_000;
+    for sections in [
+        "[[rule]]; name = 'a'; per = 'src'; rate = '1000pps'; capacity = 30000",
+        "[[pool]]; name = 'p'; rate = '1000pps'; capacity = 30000
+         [[rule]]; name = 'a'; per = 'src'; pool = 'p'; priority = 0",
+    ] {
+        let mut rig = rig(sections);
+        rig.ns = SECOND;
+        rig.offer(&Frame::default(), 1, 0);
+        let passed = 1 + race(&mut rig, ROUNDS, |_| SECOND, same_frame).iter().sum::<u64>();
+        assert!((CAPACITY..=CAPACITY + 2 * (1 + CAPACITY / CREDIT)).contains(&passed), "{passed}");
+        let bucket = match rig.view.policy.pools.is_empty() {
+            true => rig
+                .view
+                .memory
+                .flows
+                .iter()
+                .flat_map(|it| &it.buckets)
+                .find(|it| it.tag.get() != 0)
+                .unwrap(),
+            false => &rig.view.pool_state(0, 0).bucket,
+        };
+        assert_eq!(
+            [rig.view.passed(bucket).packets, rig.counters("a").passed.packets],
+            [passed; 2]
+        );
+        assert!(
+            rig.view
+                .memory
+                .cpus
+                .iter()
+                .take(2)
+                .all(|cpu| cpu.own.at.get() | cpu.pools[0].at.get() != 0)
+        );
+    }
+}
+
+/// The daemon adds and removes so many bans that it rebuilds the filter, while the kernel makes others.
+#[test]
+#[ignore = "needs root"]
+fn no_ban_is_lost_while_the_filter_is_rebuilt() {
+    let mut rig = rule("dport = 1; action = 'drop'; ban_after = '1/s'");
+    let tables = rig.view.memory.bans.clone().unwrap();
+    let churn = || {
+        let copy = || tables.index().filters[Origin::Automatic as usize].get();
+        pin_to_cpu(1);
+        let mut turns = 0;
+        for number in 0..u64::from(Origin::Automatic.capacity()) {
+            let (prefix, before) = (Prefix { family: 2, len: 64, address: [number, 0] }, copy());
+            tables.insert(Origin::Automatic, prefix, Default::default()).unwrap();
+            tables.remove(Origin::Automatic, prefix);
+            turns += u32::from(copy() != before);
+        }
+        turns
+    };
+    pin_to_cpu(0);
+    rig.ns = SECOND;
+    let (offenders, turns) = thread::scope(|scope| {
+        let daemon = scope.spawn(churn);
+        let numbers = (0..100_000).take_while(|number| *number == 0 || !daemon.is_finished());
+        let offenders =
+            numbers.map(|it| rig.offer(&Frame::from_source(it).to_port(1), 1, 0)).count();
+        (offenders as u32, daemon.join().unwrap())
+    });
+    assert_eq!(turns, 4);
+    let bans = tables.all(Origin::Automatic).unwrap();
+    let passed = (0..offenders).map(|it| rig.offer(&Frame::from_source(it), 1, 0)).sum::<u64>();
+    assert_eq!((passed, bans.len() as u32), (0, offenders));
 }

@@ -1,0 +1,132 @@
+//! A busy CPU reads the clock and charges a bucket once for a batch, and calm pools need no stages.
+
+use fastrand::Rng;
+use serde_json::json;
+use shaper_common::limiter::batch::BATCH;
+use shaper_lab::frame::Frame;
+
+use super::{
+    rig::{Engine, Rig, SECOND},
+    senders::MS,
+};
+
+on_both_hooks!(kernel: a_batch_is_charged_and_counted_as_its_packets_would_be);
+on_both_hooks!(native: an_old_time_gains_one_tick_at_most, a_new_limit_is_not_charged_at_the_old_price);
+on_every_engine!(bytecode: calm_pools_give_the_verdicts_of_the_stages);
+
+fn rig(engine: Engine, sections: &str) -> Rig {
+    let mut rig = Rig::new(engine, &sections.replace(';', "\n"));
+    rig.ns = SECOND;
+    rig
+}
+
+fn has_pending_charges(rig: &Rig) -> bool {
+    let mut all = rig.view.memory.cpus.iter().flat_map(|cpu| cpu.pools.iter().chain([&cpu.own]));
+    all.any(|pending| pending.passed.packets.get() != 0)
+}
+
+/// The core has no batches. At these rates a frame lasts no whole number of ticks.
+fn a_batch_is_charged_and_counted_as_its_packets_would_be(engine: Engine) {
+    const RUNS: u64 = 12;
+    let sections = "[[pool]]; name = 'root'; rate = '390gbit'
+        [[pool]]; name = 'p'; rate = '370gbit'; parent = 'root'
+        [[rule]]; name = 'a'; dport = 1; per = 'all'; rate = '330gbit'; pool = 'p'
+        [[rule]]; name = 'b'; per = 'src'; rate = '310gbit'; overhead = 24; pool = 'p'";
+    let levels_and_counts = |engine| {
+        let (mut rig, random) = (rig(engine, sections), &mut Rng::with_seed(1));
+        let (mut counts, mut has_batched) = (Vec::new(), false);
+        for _ in 0..RUNS {
+            let frame = Frame::from_source(random.u32(..2)).to_port(random.u16(1..3));
+            rig.offer(&frame.sized(random.usize(60..1500)), random.u64(1..2 * BATCH), 0);
+            has_batched |= has_pending_charges(&rig);
+            counts.push(json!([rig.flows(), rig.stats().pools]));
+        }
+        // The next packet's time differs, which ends the batch.
+        rig.ns += 1;
+        rig.offer(&Frame::default().to_port(1), 1, 0);
+        assert_eq!((has_batched, has_pending_charges(&rig)), (engine != Engine::Core, false));
+        let own = rig.view.state(rig.view.entries().next().unwrap().1, 0);
+        let buckets =
+            [&own.bucket, &rig.view.pool_state(0, 0).bucket, &rig.view.pool_state(1, 0).bucket];
+        (buckets.map(|bucket| bucket.empty_at.get()), passed_in(&json!(counts)))
+    };
+    let [(levels, counts), (unbatched_levels, unbatched_counts)] =
+        [engine, Engine::Core].map(levels_and_counts);
+    assert_eq!((levels[0], counts), (unbatched_levels[0], unbatched_counts));
+    // In the pools, each change of overhead rounds to a whole tick.
+    let mut errors =
+        levels.iter().zip(unbatched_levels).map(|(level, other)| level.abs_diff(other));
+    assert!(errors.all(|ticks| ticks <= RUNS), "{levels:?} and {unbatched_levels:?}");
+}
+
+/// Every count of passed packets in a report, in order of size.
+fn passed_in(report: &serde_json::Value) -> Vec<u64> {
+    let children = report
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(report.as_object().into_iter().flat_map(|it| it.values()));
+    let mut counts =
+        Vec::from_iter(children.flat_map(passed_in).chain(report["passed"]["packets"].as_u64()));
+    counts.sort_unstable();
+    counts
+}
+
+/// The worst case: the CPU gets busy early in a tick, and the burst comes at the end of that tick.
+fn an_old_time_gains_one_tick_at_most(engine: Engine) {
+    const TICK: u64 = 4 * MS;
+    let burst_after = |others: u64, gap_ns: u64| {
+        let mut rig = rig(
+            engine,
+            "[[rule]]; name = 'a'; dport = 1; per = 'all'; rate = '2000pps'; capacity = 500
+             [[rule]]; name = 'b'; per = 'all'; rate = '1Mpps'",
+        );
+        rig.set_tick(TICK);
+        rig.offer(&Frame::default(), others, gap_ns);
+        rig.ns = SECOND + TICK - 1;
+        let frame = Frame::default().to_port(1);
+        // No more is gained later on.
+        let burst = rig.offer(&frame, 600, 0);
+        (burst, rig.offer(&frame, 2000, MS / 4))
+    };
+    assert_eq!(burst_after(BATCH + 1, 0), (500 + 2000 * TICK / SECOND, 1000));
+    for (packets, gap_ns) in [(BATCH - 1, 0), (4 * BATCH, 9000)] {
+        assert_eq!(burst_after(packets, gap_ns), (500, 1000), "the CPU is not busy");
+    }
+}
+
+fn a_new_limit_is_not_charged_at_the_old_price(engine: Engine) {
+    let mut rig =
+        rig(engine, "[[rule]]; name = 'a'; per = 'all'; rate = '100pps'; capacity = '1h'");
+    assert_eq!(rig.offer(&Frame::default(), 2 * BATCH - 2, 0), 2 * BATCH - 2);
+    assert!(has_pending_charges(&rig));
+    rig.set("a", json!({"rate": "1000pps", "capacity": 200}));
+    rig.ns += MS;
+    assert_eq!(rig.offer(&Frame::default(), 300, 0), 200);
+    assert_eq!(rig.flows()["flows"][0]["passed"]["packets"], 2 * BATCH - 2 + 200);
+}
+
+/// A quota that is never spent sends each packet through the stages.
+fn calm_pools_give_the_verdicts_of_the_stages(engine: Engine) {
+    let verdicts = |quota: &str| {
+        let mut rig = rig(
+            engine,
+            &format!(
+                "[[pool]]; name = 'root'; rate = '300pps'
+                 [[pool]]; name = 'p'; rate = '200pps'; parent = 'root'
+                 [[rule]]; name = 'a'; dport = 1; per = 'src'; rate = '150pps'; pool = 'p'; {quota}
+                 [[rule]]; name = 'b'; dport = 2; per = 'src'; pool = 'root'; {quota}
+                 [[rule]]; name = 'c'; per = 'src'; pool = 'p'; priority = 90; {quota}"
+            ),
+        );
+        let random = &mut Rng::with_seed(2);
+        let gaps = [60 * MS, 2 * MS, 60 * MS, 4 * MS].into_iter().flat_map(|gap| [gap; 400]);
+        Vec::from_iter(gaps.map(|gap| {
+            let frame = Frame::from_source(random.u32(..3) / 2).to_port(random.u16(1..4));
+            rig.offer(&frame, 1, random.u64(..gap))
+        }))
+    };
+    let fast = verdicts("");
+    assert!(fast.contains(&0) && !fast[..400].contains(&0));
+    assert_eq!(fast, verdicts("quota = '1TB/day'"));
+}
