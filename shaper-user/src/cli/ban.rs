@@ -31,10 +31,10 @@ pub enum Command {
         /// How long, such as 1h [default: until `shaper unban`]
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
-        /// Why, for `shaper bans`
+        /// A note that `shaper bans` shows
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
-        /// Leave a ban that ends later as it is
+        /// Do not shorten a ban that is there already
         #[arg(long)]
         keep_longer: bool,
     },
@@ -43,7 +43,7 @@ pub enum Command {
     Unban {
         #[command(flatten)]
         who: Addresses,
-        /// Every ban, or with --reason all that have it
+        /// Lift every ban, or with --reason all that have that reason
         #[arg(long, conflicts_with_all = ["addresses", "file"])]
         all: bool,
         /// Only bans with this reason, or those that the rule of this name has made
@@ -54,7 +54,7 @@ pub enum Command {
     Bans {
         /// Only those that cover this address, or lie in this prefix
         address: Option<Net>,
-        /// Only so many, those that have dropped most
+        /// Only the N that have dropped most
         #[arg(long, value_name = "N")]
         top: Option<usize>,
     },
@@ -65,7 +65,7 @@ pub struct Addresses {
     /// Addresses or prefixes
     #[arg(value_name = "ADDRESS", required_unless_present = "file")]
     addresses: Vec<String>,
-    /// A list of them, one a line
+    /// A file of them, one a line, or the output of `ipset save`
     #[arg(long, value_name = "LIST")]
     file: Option<PathBuf>,
 }

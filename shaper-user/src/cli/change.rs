@@ -33,20 +33,20 @@ const MOST_CHANGES_SHOWN: usize = 50;
 pub enum Change {
     /// Change a rule, a subscriber or a pool, live
     Set {
-        /// Its name, or pool:NAME for a pool that shares one; the rule of `shaper run IFACE` is `default`
+        /// Its name; the rule of `shaper run IFACE` is `default`. Write pool:NAME if a rule or a subscriber has a pool's name
         #[arg(value_name = "NAME")]
         rule: String,
         /// Undo the change after this time
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
         #[command(flatten)]
         flags: RuleFlags,
         #[command(flatten)]
         pool_flags: PoolFlags,
     },
-    /// Add a rule: last, but ahead of any that would hide it
+    /// Add a rule; it goes last, but ahead of any rule that would take all its packets
     Add {
         /// A name for it
         rule: String,
@@ -57,37 +57,39 @@ pub enum Change {
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
         #[command(flatten)]
         flags: RuleFlags,
     },
     /// Remove a rule
     Remove {
+        /// Its name, as `shaper status` lists it
         rule: String,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
     },
     /// Replace the running policy with a file's
     Apply {
+        /// The policy, in TOML
         file: PathBuf,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
     },
     /// Keep the changes that were made with --confirm-within
     Confirm,
 }
 
 #[derive(clap::Args)]
-pub struct Care {
+pub struct SafetyFlags {
     /// Say what would change, and change nothing
-    #[arg(long)]
+    #[arg(long, help_heading = "Safety")]
     dry_run: bool,
     /// Undo the change unless `shaper confirm` follows within this time
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", help_heading = "Safety")]
     confirm_within: Option<Time>,
 }
 
-impl Care {
+impl SafetyFlags {
     pub fn apply(self, source: &Source) -> Result<Request> {
         Request::new(Method::PUT, "policy").query(&self.query())?.body(source)
     }
@@ -112,21 +114,23 @@ impl Change {
             anyhow::Ok(Request::new(method, "rules").named(name))
         };
         match self {
-            Self::Set { rule: name, lasts, care, flags, pool_flags } => {
+            Self::Set { rule: name, lasts, safety, flags, pool_flags } => {
                 let mut body = flags.body()?;
                 pool_flags.add_to(&mut body.fields)?;
                 if body.fields.0.is_empty() {
                     bail!(Problems::of("nothing to set: give a flag, such as --rate 10mbit"));
                 }
                 rule(Method::PATCH, &name)?
-                    .query(&ChangeQuery { lasts, ..care.query() })?
+                    .query(&ChangeQuery { lasts, ..safety.query() })?
                     .body(&body)
             }
-            Self::Add { rule: name, before, lasts, care, flags } => rule(Method::PUT, &name)?
-                .query(&ChangeQuery { before, lasts, ..care.query() })?
+            Self::Add { rule: name, before, lasts, safety, flags } => rule(Method::PUT, &name)?
+                .query(&ChangeQuery { before, lasts, ..safety.query() })?
                 .body(&flags.body()?),
-            Self::Remove { rule: name, care } => rule(Method::DELETE, &name)?.query(&care.query()),
-            Self::Apply { file, care } => care.apply(&Source::with_its_files(&file)?),
+            Self::Remove { rule: name, safety } => {
+                rule(Method::DELETE, &name)?.query(&safety.query())
+            }
+            Self::Apply { file, safety } => safety.apply(&Source::with_its_files(&file)?),
             Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
         }
     }

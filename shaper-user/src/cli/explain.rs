@@ -26,6 +26,9 @@ use crate::{
     simulate::offline_view,
 };
 
+const HEADERS: &str = "The packet";
+const PATH: &str = "Its way through the host";
+
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -38,52 +41,52 @@ pub struct Arguments {
 #[derive(clap::Args)]
 struct PacketFlags {
     /// The source address
-    #[arg(long)]
+    #[arg(long, value_name = "ADDRESS", help_heading = HEADERS)]
     src: IpAddr,
     /// The destination address
-    #[arg(long)]
+    #[arg(long, value_name = "ADDRESS", help_heading = HEADERS)]
     dst: IpAddr,
     /// The IP protocol [default: tcp]
-    #[arg(long)]
+    #[arg(long, help_heading = HEADERS)]
     proto: Option<Proto>,
     /// The source port [default: one that no rule names]
-    #[arg(long)]
+    #[arg(long, value_name = "PORT", help_heading = HEADERS)]
     sport: Option<u16>,
     /// The destination port [default: one that no rule names]
-    #[arg(long)]
+    #[arg(long, value_name = "PORT", help_heading = HEADERS)]
     dport: Option<u16>,
     /// The outer VLAN id
-    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096))]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096), value_name = "ID", help_heading = HEADERS)]
     vlan: Option<u16>,
     /// The DSCP value [default: 0]
-    #[arg(long)]
+    #[arg(long, help_heading = HEADERS)]
     dscp: Option<Dscp>,
     /// It is a SYN that opens a connection
-    #[arg(long)]
+    #[arg(long, help_heading = HEADERS)]
     tcp_syn: bool,
     /// It is a fragment after the first
-    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"])]
+    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"], help_heading = HEADERS)]
     fragment: bool,
     /// The interface that it crosses [default: the first]
-    #[arg(long)]
+    #[arg(long, value_name = "IFACE", help_heading = PATH)]
     interface: Option<String>,
     /// ingress or egress [default: ingress]
-    #[arg(long)]
+    #[arg(long, help_heading = PATH)]
     direction: Option<Direction>,
     /// The length of the frame [default: 1514]
-    #[arg(long, value_name = "BYTES")]
+    #[arg(long, value_name = "BYTES", help_heading = HEADERS)]
     size: Option<u16>,
     /// The id of its tunnel; the other flags then describe the inner packet
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", help_heading = HEADERS)]
     vni: Option<u32>,
     /// Its firewall mark [default: 0]
-    #[arg(long, value_parser = |text: &str| meta::number(text).ok_or("write one like 7 or 0x100"))]
+    #[arg(long, value_parser = |text: &str| meta::number(text).ok_or("write one like 7 or 0x100"), help_heading = PATH)]
     mark: Option<u32>,
     /// The cgroup of its socket
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", help_heading = PATH)]
     cgroup: Option<CgroupPath>,
     /// The systemd unit of its socket; it counts as in system.slice, unless a rule has found it elsewhere
-    #[arg(long, conflicts_with = "cgroup")]
+    #[arg(long, conflicts_with = "cgroup", help_heading = PATH)]
     unit: Option<Unit>,
 }
 

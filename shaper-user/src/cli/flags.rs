@@ -40,8 +40,12 @@ fn arguments(field: &Definition) -> Vec<Arg> {
     let heading = match field.role {
         Role::Condition => "Which packets",
         Role::Scope => "Which buckets",
-        Role::Action => "What happens to them",
-        Role::Ban => "Offenders",
+        Role::Action if field.name.starts_with("quota") => "Quota",
+        Role::Action if ["pool", "priority", "weight", "min_rate"].contains(&field.name) => {
+            "Within a pool"
+        }
+        Role::Action => "What happens to the packets",
+        Role::Ban => "Automatic bans",
         Role::Subscriber => "For a subscriber, a pool or a whole link",
     };
     let aliases =
@@ -75,7 +79,9 @@ impl Args for RuleFlags {
             .value_name("FIELD")
             .action(ArgAction::Append)
             .value_delimiter(',');
-        command.args(DEFINITIONS.iter().flat_map(arguments)).arg(unset.help("Clear a field"))
+        command
+            .args(DEFINITIONS.iter().flat_map(arguments))
+            .arg(unset.help("Put a field back to its default, as in --unset capacity"))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -188,7 +194,13 @@ fn for_a_link(
 #[derive(Args)]
 pub struct TunnelFlags {
     /// Match the packets inside these tunnels: vxlan, geneve, gre, ipip, gtp; another port as in vxlan:8472
-    #[arg(long, value_name = "KINDS", value_delimiter = ',', conflicts_with = "config")]
+    #[arg(
+        long,
+        value_name = "KINDS",
+        value_delimiter = ',',
+        conflicts_with = "config",
+        help_heading = "On each interface"
+    )]
     tunnels: Vec<Tunnel>,
 }
 
@@ -206,10 +218,10 @@ pub struct PoolFlags {
     /// The pool that this one is a member of
     #[arg(long, value_name = "POOL")]
     parent: Option<String>,
-    /// The percentages of all CPUs at which overload starts and is total: 70,95
+    /// Shed load as the CPUs get busy: 70,95 starts at 70% and is at its fullest at 95%
     #[arg(long, value_name = "FROM,TO")]
     shed_on_cpu: Option<String>,
-    /// The same in active flows
+    /// Shed load likewise as the number of active flows grows
     #[arg(long, value_name = "FROM,TO")]
     shed_on_flows: Option<String>,
     /// Serve known sources first under a flood [off: --no-defend]

@@ -15,10 +15,10 @@ pub struct Global {
     /// Work in this namespace of `ip netns`
     #[arg(long, global = true, value_name = "NAME")]
     pub netns: Option<String>,
-    /// For the socket, pins and running policy [default: under /run/shaper, for each namespace]
+    /// The folder for the socket, pinned maps and running policy [default: under /run/shaper, for each namespace]
     #[arg(long, global = true, env = "SHAPER_RUN_DIR", value_name = "DIR")]
     pub run_dir: Option<PathBuf>,
-    /// For what outlives a reboot [default: under /var/lib/shaper]
+    /// The folder for what outlives a reboot: quotas, bans and history [default: under /var/lib/shaper]
     #[arg(long, global = true, env = "SHAPER_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
     /// Also log a sample of dropped packets, and the verifier's reasons

@@ -19,11 +19,12 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// The pool, as `shaper tree` lists it
     pool: String,
-    /// From 0 to 100; 0 ends a rehearsal early
+    /// How overloaded it is, from 0 to 100; 0 ends an earlier `inject`
     #[arg(long, value_name = "PERCENT")]
     overload: Percent,
-    /// How long it lasts, whatever becomes of this command or the daemon
+    /// How long it lasts, even if this command or the daemon stops
     #[arg(long = "for", value_name = "TIME")]
     lasts: Time,
 }

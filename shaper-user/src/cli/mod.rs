@@ -12,6 +12,7 @@ mod flags;
 mod fleet;
 mod flows;
 mod global;
+mod help;
 mod inject;
 mod logging;
 mod output;
@@ -30,7 +31,7 @@ mod usage;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
 
 use self::{
     global::Global,
@@ -38,19 +39,9 @@ use self::{
 };
 use crate::{host, policy::syntax::problems::Problems};
 
-const EXAMPLES: &str = "\
-Examples:
-  shaper run eth0 --rate 10mbit    limit each incoming flow, until Ctrl-C
-  shaper set default --rate 5mbit  change that while it runs
-  shaper stats --watch             see what passes and what is dropped
-  shaper run eth0 --download 95mbit --upload 19mbit
-                                   share a home link fairly, with short queues
-
-Exit status: 0 done, 1 failed, 2 bad usage or policy.";
-
 /// Limits traffic inside the kernel, with a leaky bucket for each flow
 #[derive(Parser)]
-#[command(name = "shaper", version, after_help = EXAMPLES, max_term_width = 110)]
+#[command(name = "shaper", version, max_term_width = 110)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -67,11 +58,14 @@ enum Command {
     /// Add, remove and list subscribers
     #[command(subcommand)]
     Subscriber(subscriber::Command),
-    /// Find all that is wrong with a policy file
-    Check { file: PathBuf },
+    /// Check a policy file, and list every error and warning
+    Check {
+        /// The policy, in TOML
+        file: PathBuf,
+    },
     /// Print the running policy as TOML
     Config,
-    /// Show what is in force, and where
+    /// Show the interfaces and rules in force, and any warnings
     Status,
     /// Show what was passed and dropped
     Stats(stats::Arguments),
@@ -87,23 +81,23 @@ enum Command {
     Top,
     /// Follow what happens: flows that are limited, quotas, shedding, changes
     Events,
-    /// Show, grant and reset allowances
+    /// Show, raise and reset quotas
     #[command(subcommand)]
     Quota(quota::Command),
     #[command(flatten)]
     Ban(ban::Command),
     /// List present and recent floods of defended pools
     Attacks,
-    /// Rehearse an overload of a pool, and report what each rule lost
+    /// Treat a pool as overloaded for a while, and report what each rule lost
     Inject(inject::Arguments),
-    /// Show what would become of a packet, without charging it
+    /// Show which rule would take a packet, and whether it would pass
     Explain(explain::Arguments),
     /// Show what a policy would do to a capture
     Simulate(simulate::Arguments),
     /// Change many hosts with one command, and follow their events
     #[cfg(feature = "fleet")]
     Fleet(fleet::Arguments),
-    /// Watch it work on real traffic, in namespaces of its own
+    /// Watch shaper limit real traffic, in network namespaces of its own
     Demo,
     /// Check that this host has all that shaper needs
     Doctor(doctor::Arguments),
@@ -116,10 +110,16 @@ enum Command {
         user: String,
     },
     /// Print completions for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that is to read them
+        shell: clap_complete::Shell,
+    },
     /// Write the manual pages into a folder
     #[command(hide = true)]
-    Manuals { folder: PathBuf },
+    Manuals {
+        /// A folder that exists
+        folder: PathBuf,
+    },
 }
 
 fn dispatch(command: Command, global: &Global) -> Result<()> {
@@ -153,16 +153,22 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Prepare { user } => run::prepare(&user, global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "shaper", &mut script);
+            clap_complete::generate(shell, &mut help::command(), "shaper", &mut script);
             output::print(String::from_utf8_lossy(&script).trim_end())
         }
-        Command::Manuals { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+        Command::Manuals { folder } => Ok(clap_mangen::generate_to(help::command(), folder)?),
     }
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    let arguments = Vec::from_iter(std::env::args_os());
+    let matches = help::command().try_get_matches_from(&arguments);
+    Cli::from_arg_matches(&matches.map_err(|error| help::with_tip(error, &arguments))?)
 }
 
 pub fn main() -> ExitCode {
     const BAD_USAGE: u8 = 2;
-    let Cli { command, global } = Cli::parse();
+    let Cli { command, global } = parse().unwrap_or_else(|error| error.exit());
     let log = logging::start(global.verbose, global.json, matches!(command, Command::Run(_)));
     let done = dispatch(command, &global);
     drop(log);
@@ -174,14 +180,4 @@ pub fn main() -> ExitCode {
         global.output().failure(&error);
     }
     if error.is::<Problems>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_two_flags_clash() {
-        Cli::command().debug_assert();
-    }
 }

@@ -28,6 +28,7 @@ pub enum Command {
     },
     /// Add to this period's allowance
     Grant {
+        /// The rule or subscriber that has the quota
         rule: String,
         /// Such as 10GB or "100 packets"
         amount: Amount,
@@ -36,6 +37,7 @@ pub enum Command {
     },
     /// Clear this period's use, of one key or of all
     Reset {
+        /// The rule or subscriber that has the quota
         rule: String,
         #[command(flatten)]
         key: Key,
@@ -44,7 +46,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Key {
-    /// A value for each part of the rule's `per`: 192.0.2.1, or src=192.0.2.1,dport=53
+    /// Whose quota, with a value for each part of the rule's `per`: 192.0.2.1, or src=192.0.2.1,dport=53
     #[arg(long)]
     key: Option<String>,
 }

@@ -46,20 +46,20 @@ pub struct Run {
     /// A policy file in place of interfaces and flags; SIGHUP reads it again
     #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit", "metrics", "replace_qdisc"])]
     config: Option<PathBuf>,
-    /// Where packets are met on their way in: auto, xdp, xdp-generic or tc [default: auto]
-    #[arg(long)]
+    /// Where to attach for incoming packets: auto, xdp, xdp-generic or tc [default: auto]
+    #[arg(long, help_heading = "On each interface")]
     hook: Option<Hook>,
     /// How many buckets are tracked at once [default: 262144]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "The daemon")]
     max_flows: Option<MaxFlows>,
-    /// Whether the limits go with the daemon: detach or keep [default: detach]
-    #[arg(long, value_name = "CHOICE")]
+    /// When the daemon stops, `detach` lifts the limits and `keep` leaves them in force [default: detach]
+    #[arg(long, value_name = "CHOICE", help_heading = "The daemon")]
     on_exit: Option<OnExit>,
     /// Serve Prometheus metrics here, such as on 127.0.0.1:9469
-    #[arg(long, value_name = "ADDRESS")]
+    #[arg(long, value_name = "ADDRESS", help_heading = "The daemon")]
     metrics: Option<Listen>,
-    /// Let `delay` replace a qdisc that somebody has configured, until it stops
-    #[arg(long)]
+    /// Let `delay` replace a qdisc that somebody has configured; it is put back afterwards
+    #[arg(long, help_heading = "On each interface")]
     replace_qdisc: bool,
     #[command(flatten)]
     tunnels: TunnelFlags,

@@ -30,11 +30,11 @@ pub struct Arguments {
     /// A policy file in place of rule flags
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The interface that the capture stands for [default: the policy's first]
-    #[arg(long, value_name = "IFACE")]
+    /// Treat the packets as crossing this interface [default: the policy's first]
+    #[arg(long, value_name = "IFACE", help_heading = "The capture")]
     on: Option<String>,
     /// Packets from these addresses are egress [default: as the capture says, or else all ingress]
-    #[arg(long, value_name = "NETS", value_delimiter = ',')]
+    #[arg(long, value_name = "NETS", value_delimiter = ',', help_heading = "The capture")]
     local: Vec<Net>,
     /// How many flows to show
     #[arg(long, value_name = "N", default_value_t = 10)]

@@ -8,7 +8,7 @@ use hyper::Method;
 use serde_json::Value as Json;
 
 use super::{
-    change::{self, Care},
+    change::{self, SafetyFlags},
     flags::RuleFlags,
     global::Global,
     output::Table,
@@ -34,9 +34,10 @@ pub enum Command {
     Add(Box<Add>),
     /// Remove a subscriber, until the policy is next applied or reloaded; no file is written
     Remove {
+        /// Its name, or its circuit's id
         name: String,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
     },
     /// List the subscribers, or the busiest addresses that belong to none
     List {
@@ -57,13 +58,13 @@ pub struct Add {
     /// Its name, or its circuit's id
     name: String,
     /// Its addresses and prefixes
-    #[arg(long, value_name = "NETS", required = true)]
+    #[arg(long, value_name = "NETS", required = true, help_heading = "Who it is")]
     addresses: Vec<String>,
-    /// What people call it
-    #[arg(long, value_name = "TEXT", alias = "circuit")]
+    /// A name for people to read, such as the customer's
+    #[arg(long, value_name = "TEXT", alias = "circuit", help_heading = "Who it is")]
     circuit_name: Option<String>,
-    /// The node of the network that it hangs from
-    #[arg(long, value_name = "NODE", alias = "parent")]
+    /// The node of network.json that it is connected to
+    #[arg(long, value_name = "NODE", alias = "parent", help_heading = "Who it is")]
     parent_node: Option<String>,
     /// Among several files of subscribers, the one whose defaults it takes
     #[arg(long, value_name = "FILE")]
@@ -72,7 +73,7 @@ pub struct Add {
     #[arg(long)]
     replace: bool,
     #[command(flatten)]
-    care: Care,
+    safety: SafetyFlags,
     #[command(flatten)]
     flags: RuleFlags,
 }
@@ -82,7 +83,7 @@ fn for_a_subscriber(flag: Arg) -> Arg {
     let field = DEFINITIONS.iter().find(|field| flag.get_id() == field.name);
     match field.map(|field| field.role) {
         Some(Role::Subscriber) => flag.help_heading("Its plan"),
-        Some(Role::Action) => flag.help_heading("What happens to its packets"),
+        Some(Role::Action) => flag,
         Some(_) => flag.hide(true),
         None if flag.get_id() == "unset" => flag.hide(true),
         None => flag,
@@ -108,14 +109,22 @@ impl Command {
     }
 
     pub fn request(self) -> Result<Request> {
-        let named = |method, name: &str, care: Care| {
+        let named = |method, name: &str, safety: SafetyFlags| {
             check_name(name).map_err(Problems::of)?;
-            Request::new(method, "subscribers").named(name).query(&care.query())
+            Request::new(method, "subscribers").named(name).query(&safety.query())
         };
         match self {
             Self::Add(add) => {
-                let Add { name, addresses, circuit_name, parent_node, file, replace, care, flags } =
-                    *add;
+                let Add {
+                    name,
+                    addresses,
+                    circuit_name,
+                    parent_node,
+                    file,
+                    replace,
+                    safety,
+                    flags,
+                } = *add;
                 let file = file.map(|path| {
                     path.components().skip_while(|it| it.as_os_str() == ".").collect::<PathBuf>()
                 });
@@ -129,9 +138,9 @@ impl Command {
                 }
                 // A slip is found here, and not by each node of a fleet.
                 body.enrolment()?;
-                named(Method::PUT, &name, care)?.body(&body)
+                named(Method::PUT, &name, safety)?.body(&body)
             }
-            Self::Remove { name, care } => named(Method::DELETE, &name, care),
+            Self::Remove { name, safety } => named(Method::DELETE, &name, safety),
             Self::List { name, unlisted, top } => {
                 Request::get("subscribers").query(&ListQuery { name, unlisted, top })
             }

@@ -20,10 +20,10 @@ const COUNTS: [&str; 4] = [">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
 pub struct Arguments {
     /// Only this subscriber, rule or pool, period by period; an address stands for its subscriber
     name: Option<String>,
-    /// A time ago such as 1h or 30d, a day of UTC such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
+    /// The start: a time ago such as 1h or 30d, a day of UTC such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
     #[arg(long, value_name = "TIME")]
     since: Option<String>,
-    /// The same for the end, which is left out [default: now]
+    /// The end, written the same way; it is not included [default: now]
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
     /// Report as CSV, in whole bytes

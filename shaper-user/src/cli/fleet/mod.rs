@@ -53,22 +53,34 @@ const LONGEST_EXPIRY: Duration = Duration::from_secs(30 * 86_400);
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The broker, such as amqps://USER:PASSWORD@HOST [default: $SHAPER_FLEET_URL]
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "The broker")]
     url: Option<String>,
     /// Also trust the certificates in this PEM file
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "The broker")]
     ca_file: Option<PathBuf>,
     /// Who gets the command: a node's name, or a topic that nodes subscribe to, such as `all`
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "The nodes")]
     topic: Option<Topic>,
     /// Return once so many nodes have answered, and fail if fewer do
-    #[arg(long, global = true, value_name = "N")]
+    #[arg(long, global = true, value_name = "N", help_heading = "The nodes")]
     expect: Option<NonZero<usize>>,
     /// How long to wait for answers
-    #[arg(long, global = true, value_name = "TIME", default_value = "5s")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "TIME",
+        default_value = "5s",
+        help_heading = "The nodes"
+    )]
     timeout: Time,
     /// How long a change waits for a node that is away
-    #[arg(long, global = true, value_name = "TIME", default_value = "1h")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "TIME",
+        default_value = "1h",
+        help_heading = "The nodes"
+    )]
     expires: Time,
     #[command(subcommand)]
     command: Command,
@@ -85,7 +97,7 @@ enum Command {
     Ban(ban::Command),
     /// Show each shared pool, with every node's demand and part
     Tree,
-    /// Free the parts of a node that has gone without a clean stop
+    /// Free what the shared pools keep for a node that has gone without a clean stop
     Forget {
         /// Its name
         node: Topic,
@@ -99,13 +111,13 @@ enum Command {
     },
     /// Follow the events of all nodes
     Events {
-        /// Events go under NODE.KIND; * stands for one word, and # for any number
+        /// Which events, as NODE.KIND; * stands for one word, and # for any number
         #[arg(default_value = "#")]
         pattern: Topic,
         /// Share this durable queue with other readers; it keeps events while none is there
         #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
         queue: Option<String>,
-        /// How many events to take ahead [default: 1 with --queue, else 256]
+        /// How many events the broker may send before any is acknowledged [default: 1 with --queue, else 256]
         #[arg(long, value_name = "N")]
         prefetch: Option<NonZero<u16>>,
     },
@@ -120,7 +132,7 @@ impl Arguments {
         let (request, describe): (_, Describe) = match self.command {
             Command::Change(change) => {
                 let request = match *change {
-                    Change::Apply { file, care } => care.apply(&source_for_all(&file)?)?,
+                    Change::Apply { file, safety } => safety.apply(&source_for_all(&file)?)?,
                     change => change.request()?,
                 };
                 (request, Box::new(describe_changes))

@@ -114,7 +114,7 @@ fields! {
         tcp_syn: Switch = "",
         /// Only fragments after the first
         fragment: Switch = "",
-        /// Ids of tunnels, or ranges, on an interface with `tunnels`
+        /// Tunnel ids or ranges; the interface needs `tunnels`
         vni: List<Span<{ u32::MAX }>> = "IDS",
         /// Packets of the processes in these cgroups, or below them
         cgroup: List<CgroupPath> = "PATHS",
@@ -130,7 +130,7 @@ fields! {
         prefix4: Number<0, 32> = "BITS",
         /// IPv6 addresses with this many bits in common share a bucket [default: 128]
         prefix6: Number<0, 128> = "BITS",
-        /// Another rate on the way out, under direction both
+        /// With direction both: another rate for outgoing packets
         egress_rate: Rate = "RATE",
     }
     Action {
@@ -140,7 +140,7 @@ fields! {
         rate: Rate = "RATE",
         /// How much a bucket holds: 64kB, 200ms, or a number of packets [default: 250ms, and 100ms under delay]
         capacity: Capacity = "SIZE",
-        /// A ceiling on packets beside a byte rate
+        /// A limit on packets a second, on top of a rate in bits or bytes
         packet_rate: Rate = "RATE",
         /// Bytes added to the length of each packet
         overhead: Number<0, 1024> = "BYTES",
@@ -150,17 +150,17 @@ fields! {
         ecn: Switch = "",
         /// Drop a few packets before the bucket is full, to slow TCP down [default: on under delay]
         early_drop: Switch = "",
-        /// A pool that is a ceiling over this and other rules
+        /// The pool whose rate it shares with other rules and subscribers
         pool: Name = "POOL",
-        /// Within the pool: from 0 (never shed) to 100 (shed first) [default: 50]
+        /// Who loses packets when the pool is overloaded: from 0 (never) to 100 (first) [default: 50]
         priority: Number<0, 100> = "SCORE",
-        /// Within the pool: how many shares each key gets when it is full [default: 1]
+        /// How many shares each bucket gets when the pool is full [default: 1]
         weight: Number<1, 10000> = "SHARES",
-        /// Within the pool: what each key gets at least
+        /// What each bucket gets of the pool at least
         min_rate: Rate = "RATE",
-        /// The flows in each bucket share it, so light ones get through [default: on under delay, and for subscribers]
+        /// Share each bucket fairly among its flows, so light ones get through [default: on under delay, and for subscribers]
         fair: Switch = "",
-        /// An allowance for each key and period: 2TB/month, 10GB/day, "100 packets/60s"
+        /// How much each bucket may pass in a period: 2TB/month, 10GB/day, "100 packets/60s"
         quota: Quota = "QUOTA",
         /// Once the quota is spent: drop, or a slower rate [default: drop]
         quota_then: Then = "RATE",
@@ -182,7 +182,7 @@ fields! {
         upload: Rate = "RATE",
         /// What a subscriber gets at least of its pool, towards its addresses
         min_download: Rate = "RATE",
-        /// The same from its addresses
+        /// What a subscriber gets at least of its pool, from its addresses
         min_upload: Rate = "RATE",
     }
 }
