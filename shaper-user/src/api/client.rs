@@ -103,7 +103,7 @@ impl Client {
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let body = block_on(self.fetch(request))?;
         serde_json::from_slice(&body)
-            .context("cannot read the daemon's answer; is it another version of shaper?")
+            .context("cannot read the daemon's answer; is it another version of shaper? Use the program that it runs, or restart it")
     }
 
     pub async fn fetch(&self, request: Request) -> Result<Bytes> {
@@ -154,7 +154,7 @@ impl Client {
             head = head.header(REMOTE_HEADER, serde_urlencoded::to_string(remote)?);
         }
         let response = sender.send_request(head.body(Full::new(Bytes::from(request.body)))?).await;
-        let response = response.context("the daemon went away before it answered")?;
+        let response = response.context("the daemon went away before it answered (see its log, and `shaper status` for what is in force)")?;
         hangup.0 = None;
         if response.status().is_success() {
             return Ok(response);

@@ -165,7 +165,13 @@ pub fn sentences(outcome: &Outcome, most_changes: usize) -> Vec<String> {
 }
 
 pub fn check(file: &Path, global: &Global) -> Result<()> {
-    let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk)?;
+    let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk).map_err(|mut problems| {
+        if file.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv")) {
+            let cure = "to check subscribers, check a policy that has this as `file` in [[subscribers]]";
+            problems.note(Place::NOWHERE, cure);
+        }
+        problems
+    })?;
     if let Some(lack) =
         policy.action_configs().any(ActionConfig::delays).then(host::lack_of_fq).flatten()
     {

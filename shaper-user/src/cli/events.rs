@@ -11,6 +11,8 @@ pub fn run(global: &Global) -> Result<()> {
         while let Some(event) = events.next().await? {
             global.output().report(&event, Event::to_string)?;
         }
-        bail!("the daemon has stopped, or has given up on a reader that took nothing")
+        bail!(
+            "the daemon has stopped, or has given up on a reader that took nothing: `shaper status` tells which"
+        )
     })
 }

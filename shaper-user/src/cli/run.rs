@@ -166,7 +166,9 @@ pub fn detach(global: &Global) -> Result<()> {
 }
 
 pub fn prepare(user: &str, global: &Global) -> Result<()> {
-    let user = User::from_name(user)?.with_context(|| format!("there is no user `{user}`"))?;
+    let user = User::from_name(user)?.with_context(|| {
+        format!("there is no user `{user}`: make one with `useradd --system {user}`")
+    })?;
     let run_dir = global.run_dir()?;
     run_dir.make()?;
     let pins = Pins::find_or_mount(run_dir.path())?;

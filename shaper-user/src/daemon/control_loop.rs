@@ -156,7 +156,7 @@ impl Daemon<'_> {
         }
         ensure!(
             !(enforcer.is_rolled_back && matches!(change.edit, Edit::Confirm)),
-            "too late: the change was not confirmed in time, and has been undone"
+            "too late: the change was not confirmed in time, and has been undone; make it again"
         );
         let planned = enforcer.meeting_deadlines(|| {
             let now = host::uptime();
@@ -207,7 +207,7 @@ impl Daemon<'_> {
         let file = self
             .file
             .as_ref()
-            .context("there is no file to read again, since the policy came from flags")?;
+            .context("there is no file to read again, since the policy came from flags: use `shaper set` or `shaper apply`")?;
         let log = |problems: &Problems| {
             problems.0.iter().take(journal::MOST_LINES).for_each(|it| warn!("{it}"))
         };

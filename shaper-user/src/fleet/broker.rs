@@ -47,7 +47,7 @@ impl Broker {
     pub fn new(url: Option<BrokerUrl>, ca_file: Option<&Path>) -> Result<Self, Problems> {
         let from_environment = || {
             let text = std::env::var(URL_VARIABLE).map_err(|_| {
-                format!("the fleet needs a broker: give `url`, or set {URL_VARIABLE}")
+                format!("the fleet needs a broker: set {URL_VARIABLE}, or give `url` in [fleet] to a daemon and --url to `shaper fleet`")
             })?;
             BrokerUrl::parse(&text).map_err(|why| format!("{URL_VARIABLE}: {why}"))
         };

@@ -41,7 +41,7 @@ impl Hierarchy {
         let is_v2 =
             |path: &&str| statfs(*path).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC);
         let root =
-            MOUNTS.into_iter().find(is_v2).context("cgroup v2 is not mounted on /sys/fs/cgroup")?;
+            MOUNTS.into_iter().find(is_v2).context("cgroup v2 is not mounted on /sys/fs/cgroup: mount it, or use no `cgroup` or `unit` in rules")?;
         let inotify =
             Arc::new(Inotify::init(InitFlags::IN_CLOEXEC).context("cannot watch the cgroups")?);
         let events = inotify.clone();

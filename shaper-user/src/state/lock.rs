@@ -65,7 +65,10 @@ impl Lock {
         };
         let listener = bind();
         fs::remove_dir_all(&private).ok();
-        listener.with_context(|| format!("cannot listen on {}", self.run_dir.socket().display()))
+        listener.with_context(|| {
+            let socket = self.run_dir.socket();
+            format!("cannot listen on {} (choose another folder with --run-dir)", socket.display())
+        })
     }
 }
 
@@ -103,7 +106,10 @@ fn acquire(run_dir: &RunDir) -> Result<(File, File)> {
             .mode(0o600)
             .custom_flags(nix::libc::O_NOFOLLOW)
             .open(&path)
-            .with_context(|| format!("cannot open {}", path.display()))?;
+            .with_context(|| {
+                let cure = "run this with sudo, or hand the folder over with `shaper prepare`";
+                format!("cannot open {} ({cure})", path.display())
+            })?;
         // What root leaves here must not lock out the user whose folder it is.
         fchown(&file, Some(folder.metadata()?.uid()), None).ok();
         ensure!(

@@ -205,7 +205,12 @@ impl PolicyStore {
             };
             fs::write(folder.join(PENDING), checksum::append(serde_json::to_vec(&state)?))
         };
-        write().with_context(|| format!("cannot save the policy in {}", folder.display()))?;
+        write().with_context(|| {
+            format!(
+                "cannot save the policy in {} (check its free space and its owner)",
+                folder.display()
+            )
+        })?;
         Ok(pending)
     }
 
