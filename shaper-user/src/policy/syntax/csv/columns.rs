@@ -1,8 +1,9 @@
-//! Finds the header of a subscriber file, and what its columns mean.
+//! What the headings of a subscriber file mean.
 
-use crate::policy::syntax::{files::lines, quantity::Rate};
+use foldhash::HashSet;
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
+use crate::policy::syntax::quantity::Rate;
+
 const FIELDS: [&str; 8] = [
     "pool",
     "priority",
@@ -14,11 +15,8 @@ const FIELDS: [&str; 8] = [
     "quota_timezone",
 ];
 pub const MINIMUMS: [&str; 2] = ["min_download", "min_upload"];
-const MOST_TITLE_LINES: usize = 100;
-/// Room for the titles and the header of the widest spreadsheet.
-const LONGEST_HEAD: usize = 1 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Column {
     Name,
     Addresses,
@@ -34,19 +32,19 @@ pub enum Column {
 }
 
 impl Column {
-    fn rivals(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Rate(a, _), Self::Rate(b, _)) | (Self::Minimum(a, _), Self::Minimum(b, _)) => {
-                a == b
-            }
-            _ => self == other,
+    /// Equal for two columns that say the same thing, in whatever unit.
+    pub(super) fn without_unit(&self) -> Self {
+        match self {
+            Self::Rate(side, _) => Self::Rate(*side, None),
+            Self::Minimum(side, _) => Self::Minimum(*side, None),
+            other => other.clone(),
         }
     }
 }
 
 /// The files of LibreQoS. Their rates are in Mbit/s, whether or not the headings say so.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Layout {
+pub(super) enum Layout {
     /// Up to version 1.1, with a row for each host.
     Hosts,
     Circuits,
@@ -58,102 +56,27 @@ pub fn is_about_shares(field: &str) -> bool {
     ["weight", "fair"].contains(&field) || MINIMUMS.contains(&field)
 }
 
-pub struct Header {
-    pub delimiter: u8,
-    pub headings: Vec<String>,
-    pub columns: Vec<Column>,
-    pub is_libreqos: bool,
-    pub line: usize,
-    /// Where the rows begin in the text.
-    pub end: usize,
-}
-
-impl Header {
-    /// The header is the first line that names both subscribers and addresses. That also settles
-    /// the delimiter, which counting characters could get wrong.
-    pub fn find(text: &str) -> Option<Self> {
-        let mut end = 0;
-        lines(&text[..text.floor_char_boundary(LONGEST_HEAD)]).zip(1..=MOST_TITLE_LINES).find_map(
-            |(text, line)| {
-                end += text.len();
-                // A CSV reader is slow to make, so only a line with the right words gets one.
-                let is_likely =
-                    |delimiter: &u8| is_header(&meanings(text.split(char::from(*delimiter))));
-                DELIMITERS.into_iter().filter(is_likely).find_map(|delimiter| {
-                    let record = reader(delimiter)
-                        .from_reader(text.as_bytes())
-                        .into_records()
-                        .next()?
-                        .ok()?;
-                    let headings = Vec::from_iter(record.iter().map(|it| it.trim().to_owned()));
-                    let columns = meanings(record.iter());
-                    let is_libreqos = layout(record.iter()).is_some();
-                    let header = Self { delimiter, headings, columns, is_libreqos, line, end };
-                    is_header(&header.columns).then_some(header)
-                })
-            },
-        )
-    }
-
-    /// Whether its minimums are headed as LibreQoS does it.
-    pub fn has_soft_minimums(&self) -> bool {
-        let mut pairs = self.headings.iter().zip(&self.columns);
-        pairs.any(|(it, column)| {
-            matches!(column, Column::Minimum(..)) && is_soft_minimum(&words(it))
-        })
-    }
-
-    pub fn unused(&self) -> Vec<&str> {
-        let pairs = self.headings.iter().zip(&self.columns);
-        pairs
-            .filter(|(it, column)| **column == Column::Unused && !it.is_empty())
-            .map(|it| it.0.as_str())
-            .collect()
-    }
-
-    /// Two headings for something of which a subscriber has one.
-    pub fn rivals(&self) -> Option<(&str, &str)> {
-        let is_single = |column: &Column| !matches!(column, Column::Addresses | Column::Unused);
-        self.columns.iter().enumerate().filter(|it| is_single(it.1)).find_map(|(later, column)| {
-            let earlier = self.columns[..later].iter().position(|other| column.rivals(other))?;
-            Some((self.headings[earlier].as_str(), self.headings[later].as_str()))
-        })
+impl Layout {
+    pub(super) fn of(headings: &[String]) -> Option<Self> {
+        let has = |wanted: &str| headings.iter().any(|heading| words(heading) == wanted);
+        if has("circuit id") {
+            Some(Self::Circuits)
+        } else {
+            (has("id") && has("hostname") && has("ipv4") && !has("name")).then_some(Self::Hosts)
+        }
     }
 }
 
-pub fn reader(delimiter: u8) -> csv::ReaderBuilder {
-    let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true);
-    builder
+/// Whether a heading has `min` where LibreQoS puts it, as in `Download Min Mbps`.
+pub(super) fn is_soft_minimum(heading: &str) -> bool {
+    words(heading).split(' ').skip(1).any(|word| word == "min")
 }
 
-fn is_header(columns: &[Column]) -> bool {
-    columns.contains(&Column::Name) && columns.contains(&Column::Addresses)
-}
-
-fn layout<'a>(headings: impl Iterator<Item = &'a str>) -> Option<Layout> {
-    const SIGNS: [&str; 5] = ["circuit id", "id", "hostname", "ipv4", "name"];
-    let found = headings.map(words).fold([false; SIGNS.len()], |found, heading| {
-        std::array::from_fn(|sign| found[sign] || heading == SIGNS[sign])
-    });
-    match found {
-        [true, ..] => Some(Layout::Circuits),
-        [_, true, true, true, false] => Some(Layout::Hosts),
-        _ => None,
-    }
-}
-
-fn is_soft_minimum(heading: &str) -> bool {
-    heading.split(' ').skip(1).any(|word| word == "min")
-}
-
-fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
-    let headings = Vec::from_iter(headings);
+pub(super) fn meanings(headings: &[String], layout: Option<Layout>) -> Vec<Column> {
     let mut columns = Vec::from_iter(headings.iter().map(|heading| meaning(heading)));
     // Beside `addresses`, a column `address` is where the bill goes.
-    let (has_addresses, layout) =
-        (columns.contains(&Column::Addresses), layout(headings.iter().copied()));
-    for (column, heading) in columns.iter_mut().zip(&headings) {
+    let has_addresses = columns.contains(&Column::Addresses);
+    for (column, heading) in columns.iter_mut().zip(headings) {
         match (&mut *column, words(heading).as_str(), layout) {
             (_, "address", _) if !has_addresses => *column = Column::Addresses,
             (_, "id", Some(Layout::Hosts)) => *column = Column::Name,
@@ -165,30 +88,30 @@ fn meanings<'a>(headings: impl Iterator<Item = &'a str>) -> Vec<Column> {
             _ => {}
         }
     }
-    // The first release left these unused, so they give way to a column that means the same.
+    ignore_harmless_repeats(&mut columns, headings);
+    columns
+}
+
+/// The first release left some columns unused, so it read files that have them twice. Such a column
+/// gives way to another that means the same.
+fn ignore_harmless_repeats(columns: &mut [Column], headings: &[String]) {
     let gives_way = |column: &Column, heading: &str| match column {
-        Column::Minimum(..) => is_soft_minimum(&words(heading)),
+        Column::Minimum(..) => is_soft_minimum(heading),
         _ => matches!(column, Column::Circuit | Column::Parent | Column::ParentId),
     };
-    let mut taken = Vec::new();
-    for is_late in [false, true] {
-        for (column, heading) in columns.iter_mut().zip(&headings) {
-            if gives_way(column, heading) != is_late {
-                continue;
-            } else if !taken.iter().any(|other| column.rivals(other)) {
-                taken.push(column.clone());
-            } else if is_late {
-                *column = Column::Unused;
-            }
+    let others = columns.iter().zip(headings).filter(|(column, it)| !gives_way(column, it));
+    let mut taken = HashSet::from_iter(others.map(|(column, _)| column.without_unit()));
+    for (column, heading) in columns.iter_mut().zip(headings) {
+        if gives_way(column, heading) && !taken.insert(column.without_unit()) {
+            *column = Column::Unused;
         }
     }
-    columns
 }
 
 fn meaning(heading: &str) -> Column {
     let lower = words(heading);
     let leads_with_min = lower.starts_with("min ");
-    let is_minimum = leads_with_min || is_soft_minimum(&lower);
+    let is_minimum = leads_with_min || is_soft_minimum(heading);
     let column = if is_minimum { Column::Minimum } else { Column::Rate };
     let side = match lower.split(' ').nth(leads_with_min.into()) {
         Some("download") => 0,

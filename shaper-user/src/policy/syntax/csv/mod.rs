@@ -1,5 +1,6 @@
 //! The CSV files of subscribers.
 
 pub mod columns;
+mod header;
 pub mod rows;
 mod uneven;

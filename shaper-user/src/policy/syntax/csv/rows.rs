@@ -6,7 +6,8 @@ use csv::StringRecord;
 use foldhash::HashMap;
 
 use super::{
-    columns::{Column, Header, MINIMUMS, is_about_shares, reader},
+    columns::{Column, MINIMUMS, is_about_shares},
+    header::{Header, reader},
     uneven::UnevenRows,
 };
 use crate::policy::syntax::{
@@ -67,7 +68,7 @@ pub fn read(
         let cure = "found no header: it needs the columns name, addresses, download and upload";
         return problems.error(at(1), cure);
     };
-    if let Some((first, second)) = header.rivals() {
+    if let Some((first, second)) = header.duplicate() {
         return problems.error(
             at(header.line),
             format!("columns `{first}` and `{second}` mean the same: keep one"),

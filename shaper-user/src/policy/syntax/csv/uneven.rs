@@ -7,10 +7,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use csv::StringRecord;
 
-use super::{
-    columns::{Column, Header},
-    rows::Row,
-};
+use super::{columns::Column, header::Header, rows::Row};
 use crate::policy::syntax::{
     lists::Ambiguity,
     problems::{Place, Problems},
