@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::User;
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use super::{
     flags::{RuleFlags, TunnelFlags, policy_from, refuse_beside_config},
@@ -34,7 +34,7 @@ use crate::{
         },
     },
     report::status::Status,
-    state::lock::Lock,
+    state::{lock::Lock, policy_store::PolicyStore},
     text::Printable,
 };
 
@@ -187,9 +187,7 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
 
 /// Gives the pins that it has made for a daemon that has none.
 fn pin_for_first_release(run_dir: &Path, pins: &Pins, global: &Global) -> Result<Vec<PathBuf>> {
-    // Every later daemon saves its policy in a later version.
-    let saved = std::fs::read(run_dir.join("state/policy.json")).unwrap_or_default();
-    let is_first = serde_json::from_slice(&saved).is_ok_and(|it: Json| it["version"] == 1);
+    let is_first = PolicyStore::new(run_dir).is_of_first_release();
     let client = global.client()?;
     if !is_first || UnixStream::connect(&client.socket).is_err() {
         return Ok(Vec::new());

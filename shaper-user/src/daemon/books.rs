@@ -18,6 +18,7 @@ use crate::{
         bpf::{ban_tables::BanTables, pins::Pins},
         view::View,
     },
+    policy::Policy,
     state::{policy_store::PolicyStore, run_dir::RunDir},
 };
 
@@ -58,10 +59,12 @@ impl Witness for Books {
 }
 
 impl Books {
-    pub fn new(run_dir: &RunDir, data_dir: &Path) -> Result<Self> {
-        let saved = PolicyStore::new(run_dir.path());
-        let predecessor = Box::new(move || Some(saved.restore(None).ok()??.policy().clone()));
-        let history = History::new(run_dir.path(), data_dir, predecessor);
+    pub fn new(
+        run_dir: &RunDir,
+        data_dir: &Path,
+        last_policy: Option<Arc<Policy>>,
+    ) -> Result<Self> {
+        let history = History::new(run_dir.path(), data_dir, last_policy);
         Ok(Self { quotas: QuotaSync::new(data_dir)?.into(), history: history.into() })
     }
 
@@ -89,11 +92,12 @@ impl Books {
 
 /// Saves what was counted with no daemon there. The caller holds the run directory's lock.
 pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
-    let (Some(pins), Some(desired)) =
-        (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).restore(None)?)
+    let (Some(pins), Some(saved)) =
+        (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).load()?)
     else {
         return Ok(());
     };
+    let desired = saved.desired?;
     // The first release kept no history, and its counters reach new maps only under a daemon.
     let (policy, has_history) = (desired.policy(), pins.first_layout().is_none());
     if !has_history && !policy.has_quotas() {
@@ -102,7 +106,8 @@ pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let max_flows = policy.settings.max_flows;
     let mut datapath =
         Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())?;
-    let (view, books) = (Arc::new(datapath.inspect(policy)?), Books::new(run_dir, data_dir)?);
+    let view = Arc::new(datapath.inspect(policy)?);
+    let books = Books::new(run_dir, data_dir, Some(policy.clone()))?;
     books.before_switch(&view).context(NotSaved::QUOTAS)?;
     books.after_switch(Some(&view));
     let saved = books.save();

@@ -107,7 +107,7 @@ impl Daemon<'_> {
         let Self { enforcer, store, .. } = self;
         if enforcer.rescan().context("cannot follow the interfaces")? {
             let snapshot = enforcer.snapshot();
-            enforcer.meeting_deadlines(|| store.prepare(&snapshot.desired)?.commit())?;
+            enforcer.meeting_deadlines(|| store.save_containers(&snapshot.desired.containers))?;
         }
         Ok(())
     }

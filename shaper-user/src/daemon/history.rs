@@ -20,12 +20,12 @@ use foldhash::HashSet;
 use jiff::Timestamp;
 use tracing::{error, info};
 
-pub use self::meter::Predecessor;
 use self::meter::{Meter, read_counters};
 use super::{books::NotSaved, lock};
 use crate::{
     datapath::{Witness, view::View},
     host,
+    policy::Policy,
     report::status::HistoryStatus,
     state::history::{
         HistoryStore, Label, Reading,
@@ -57,10 +57,10 @@ impl Witness for History {
 }
 
 impl History {
-    pub fn new(run_dir: &Path, data_dir: &Path, predecessor: Predecessor) -> Self {
+    pub fn new(run_dir: &Path, data_dir: &Path, last_policy: Option<Arc<Policy>>) -> Self {
         Self {
             store: HistoryStore::new(data_dir).into(),
-            meter: Meter::new(run_dir.into(), predecessor).into(),
+            meter: Meter::new(run_dir.into(), last_policy).into(),
             status: Mutex::default(),
         }
     }

@@ -43,7 +43,11 @@ impl Start {
     ) -> Result<(Enforcer, Books)> {
         let Self { run_dir, data_dir, policy, diagnose, .. } = self;
         let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
-        let (restored, now) = (store.restore(Some(&origin))?, host::uptime());
+        let (restored, replaced) = match store.load()? {
+            Some(saved) if saved.origin == origin => (Some(saved.desired?), None),
+            saved => (None, saved.and_then(|saved| saved.desired.ok())),
+        };
+        let now = host::uptime();
         let is_rolled_back =
             restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
         let migrates = pins.as_ref().is_some_and(|pins| pins.first_layout().is_some());
@@ -54,16 +58,15 @@ impl Start {
             policy.settings.max_flows,
             options,
         )?;
-        let books = Books::new(&run_dir, &data_dir)?;
+        let last_policy = restored.as_ref().or(replaced.as_ref()).map(|it| it.policy().clone());
+        let books = Books::new(&run_dir, &data_dir, last_policy)?;
         datapath.witness = Some(Arc::new(books.clone()));
         if !datapath.wiring.sites().is_empty() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
             info!("taking over the limits in force, {policy}");
         }
-        if restored.is_none()
-            && let Ok(Some(old)) = store.restore(None)
-        {
+        if let Some(old) = replaced {
             let mut undone = Problems::default();
             old.layers.base.warn_of_undone_enrolments(&policy, &mut undone);
             undone.0.iter().for_each(|problem| warn!("{}", problem.message));

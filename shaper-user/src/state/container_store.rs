@@ -5,69 +5,68 @@
 
 use std::{fs, io, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::checksum;
-use crate::{
-    host::boot_id,
-    policy::model::container::{Container, Containers},
-};
+use super::checked_file::CheckedFile;
+use crate::policy::model::container::{Container, Containers};
 
 const FORMAT_VERSION: u32 = 1;
-const SAVED: &str = "containers.json";
-const PENDING: &str = "containers.pending";
 
 #[derive(Serialize, Deserialize)]
 struct Saved<C> {
-    version: u32,
-    /// The indices of devices mean nothing after a reboot.
-    boot: String,
-    containers: C,
+    containers: Vec<C>,
 }
 
-pub fn exists(folder: &Path) -> bool {
-    folder.join(SAVED).exists()
+pub struct ContainerStore {
+    file: CheckedFile,
+    /// The last commit had some. A host with no containers has no file.
+    has_containers: bool,
 }
 
-pub fn read(folder: &Path) -> Result<Containers> {
-    let path = folder.join(SAVED);
-    let read = || {
-        let bytes = fs::read(&path)?;
-        checksum::verify(&bytes)?;
-        let Saved::<serde_json::Value> { version, boot, containers } =
-            serde_json::from_slice(&bytes)?;
-        ensure!(version <= FORMAT_VERSION, "it has version {version}, which a newer shaper wrote");
-        let containers =
-            if boot == boot_id()? { Vec::deserialize(containers)? } else { Vec::new() };
-        Ok(containers.into_iter().map(|it: Container| (it.index, it)).collect())
-    };
-    let failure = || {
-        let cure = "remove that file, and they have no limits until they are started again";
-        format!("cannot take over the containers of {} ({cure})", path.display())
-    };
-    if exists(folder) { read().with_context(failure) } else { Ok(Containers::new()) }
-}
-
-/// A host with no containers has no file.
-pub fn prepare(folder: &Path, containers: &Containers) -> io::Result<()> {
-    if containers.is_empty() {
-        return Ok(());
+impl ContainerStore {
+    pub fn new(folder: &Path) -> Self {
+        let file = CheckedFile {
+            path: folder.join("containers.json"),
+            pending: folder.join("containers.pending"),
+            version: FORMAT_VERSION,
+            unchecked_version: None,
+        };
+        Self { file, has_containers: false }
     }
-    let containers = Vec::from_iter(containers.values());
-    let saved = Saved { version: FORMAT_VERSION, boot: boot_id()?, containers };
-    fs::write(folder.join(PENDING), checksum::append(serde_json::to_vec(&saved)?))
-}
 
-pub fn commit(folder: &Path, has_containers: bool) -> io::Result<()> {
-    let saved = folder.join(SAVED);
-    if has_containers { fs::rename(folder.join(PENDING), saved) } else { remove(&saved) }
-}
+    /// Whether the file of the last commit is still there.
+    pub fn is_complete(&self) -> bool {
+        !self.has_containers || self.file.exists()
+    }
 
-pub fn abandon(folder: &Path) {
-    remove(&folder.join(PENDING)).ok();
-}
+    pub fn read(&self) -> Result<Containers> {
+        let saved: Option<Saved<Container>> = self.file.read().with_context(|| {
+            let cure = "remove that file, and they have no limits until they are started again";
+            format!("cannot take over the containers of {} ({cure})", self.file.path.display())
+        })?;
+        Ok(saved.into_iter().flat_map(|it| it.containers).map(|it| (it.index, it)).collect())
+    }
 
-fn remove(path: &Path) -> io::Result<()> {
-    if path.exists() { fs::remove_file(path) } else { Ok(()) }
+    pub fn prepare(&self, containers: &Containers) -> io::Result<()> {
+        if containers.is_empty() {
+            return Ok(());
+        }
+        self.file.prepare(Saved { containers: containers.values().collect() })
+    }
+
+    /// `has_containers` tells whether [`Self::prepare`] was given any.
+    pub fn commit(&mut self, has_containers: bool) -> io::Result<()> {
+        if has_containers {
+            self.file.commit()?;
+        } else if self.file.exists() {
+            fs::remove_file(&self.file.path)?;
+        }
+        self.has_containers = has_containers;
+        Ok(())
+    }
+
+    pub fn abandon(&self) {
+        self.file.abandon();
+    }
 }

@@ -1,7 +1,7 @@
 //! All that shaper writes to disk. `docs/operations.md` lists the files and their versions.
 
 pub mod ban_store;
-mod checksum;
+mod checked_file;
 mod container_store;
 pub mod database;
 mod deadline;

@@ -22,11 +22,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{
-    checksum, container_store,
+    checked_file::CheckedFile,
+    container_store::ContainerStore,
     desired::{DesiredState, Expiries, Layers, Temporary},
 };
 use crate::{
-    host::{boot_id, folder::names, uptime},
+    host::{folder::names, uptime},
     policy::{
         Policy, Source,
         model::container::Containers,
@@ -37,16 +38,14 @@ use crate::{
     },
 };
 
-/// Version 1 had no checksum and no expiries.
 const FORMAT_VERSION: u32 = 2;
+/// It had no checksum and no expiries.
+const FIRST_VERSION: u32 = 1;
 const STATE: &str = "policy.json";
 const PENDING: &str = "pending";
 
 #[derive(Serialize, Deserialize)]
 struct State<P> {
-    version: u32,
-    /// Deadlines, like pins, mean nothing after a reboot.
-    boot: String,
     layers: StoredLayers<P>,
     fallback: Option<(StoredLayers<P>, Duration)>,
     last_command: Option<String>,
@@ -74,10 +73,17 @@ type Digests = BTreeMap<PathBuf, String>;
 
 pub struct PolicyStore {
     folder: PathBuf,
+    file: CheckedFile,
     /// The texts of the last commit. One that was there before may be damaged, and is written anew.
     written: HashSet<String>,
-    /// The last commit had some.
-    has_containers: bool,
+    containers: ContainerStore,
+}
+
+pub struct Saved {
+    /// That of the layers that are due now: see [`Layers::origin`].
+    pub origin: String,
+    /// It may be unreadable, which need not stop a start from another origin.
+    pub desired: Result<DesiredState>,
 }
 
 /// A state that is on disk, and not yet the one that counts.
@@ -95,57 +101,57 @@ pub fn digest(policy: &Policy) -> String {
 
 impl PolicyStore {
     pub fn new(run_dir: &Path) -> Self {
-        Self { folder: run_dir.join("state"), written: HashSet::new(), has_containers: false }
+        let folder = run_dir.join("state");
+        let file = CheckedFile {
+            path: folder.join(STATE),
+            pending: folder.join(PENDING),
+            version: FORMAT_VERSION,
+            unchecked_version: Some(FIRST_VERSION),
+        };
+        Self { containers: ContainerStore::new(&folder), file, folder, written: HashSet::new() }
     }
 
     pub fn exists(&self) -> bool {
-        self.folder.join(STATE).exists()
+        self.file.exists()
+    }
+
+    /// Every later daemon saves its policy in a later version.
+    pub fn is_of_first_release(&self) -> bool {
+        self.file.stated_version() == Some(FIRST_VERSION.into())
     }
 
     /// Whether the files of the last commit are all still there.
     pub fn is_complete(&self) -> bool {
         self.exists()
             && self.written.iter().all(|digest| self.folder.join(digest).exists())
-            && (!self.has_containers || container_store::exists(&self.folder))
+            && self.containers.is_complete()
     }
 
     /// Those of the last daemon, whatever its policy was and however it has ended.
     pub fn containers(&self) -> Result<Arc<Containers>> {
-        container_store::read(&self.folder).map(Arc::new)
+        self.containers.read().map(Arc::new)
     }
 
-    /// What the last daemon enforced, unless it was started from another `origin`.
-    pub fn restore(&self, origin: Option<&str>) -> Result<Option<DesiredState>> {
-        let (path, containers) = (self.folder.join(STATE), self.containers()?);
-        let restored = || {
-            let bytes = fs::read(&path)?;
-            let json: Json = serde_json::from_slice(&bytes).context("it is damaged")?;
-            let version = &json["version"];
-            if *version != 1 || json.get(checksum::KEY).is_some() {
-                ensure!(
-                    version.as_u64() <= Some(FORMAT_VERSION.into()),
-                    "it has version {version}, which a newer shaper wrote"
-                );
-                checksum::verify(&bytes)?;
-            }
-            let state: State<Json> = serde_json::from_value(json)?;
-            let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
-            let due = overdue.map_or(&state.layers, |(layers, _)| layers);
-            if state.boot != boot_id()? || origin.is_some_and(|origin| origin != due.origin) {
-                return Ok(None);
-            }
-            let fallback =
-                state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
-            let (layers, fallback) = (self.read(state.layers)?, fallback.transpose()?);
-            Ok(Some(DesiredState::of(layers, fallback, state.last_command, containers)))
-        };
+    /// What the last daemon of this boot has left.
+    pub fn load(&self) -> Result<Option<Saved>> {
+        let containers = self.containers()?;
         let failure = || {
-            format!(
-                "cannot take over from {} (remove that file to start from the flags or policy given)",
-                path.display()
-            )
+            let cure = "remove that file to start from the flags or policy given";
+            format!("cannot take over from {} ({cure})", self.file.path.display())
         };
-        if path.exists() { restored().with_context(failure) } else { Ok(None) }
+        let Some(state) = self.file.read::<State<Json>>().with_context(failure)? else {
+            return Ok(None);
+        };
+        let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
+        let origin = overdue.map_or(&state.layers, |(layers, _)| layers).origin.clone();
+        Ok(Some(Saved { origin, desired: self.desired(state, containers).with_context(failure) }))
+    }
+
+    fn desired(&self, state: State<Json>, containers: Arc<Containers>) -> Result<DesiredState> {
+        let fallback =
+            state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
+        let (layers, fallback) = (self.read(state.layers)?, fallback.transpose()?);
+        Ok(DesiredState::of(layers, fallback, state.last_command, containers))
     }
 
     fn read(&self, layers: StoredLayers<Json>) -> Result<Layers> {
@@ -189,21 +195,15 @@ impl PolicyStore {
         let has_containers = !desired.containers.is_empty();
         let mut pending = Pending { store: self, texts: HashSet::new(), has_containers };
         let mut write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-            container_store::prepare(&folder, &desired.containers)?;
+            pending.store.make_folder()?;
+            pending.store.containers.prepare(&desired.containers)?;
             let fallback = desired
                 .fallback
                 .as_ref()
                 .map(|(layers, deadline)| io::Result::Ok((pending.layers(layers)?, *deadline)));
             let (fallback, layers) = (fallback.transpose()?, pending.layers(&desired.layers)?);
-            let state = State {
-                version: FORMAT_VERSION,
-                boot: boot_id()?,
-                layers,
-                fallback,
-                last_command: desired.last_command.clone(),
-            };
-            fs::write(folder.join(PENDING), checksum::append(serde_json::to_vec(&state)?))
+            let last_command = desired.last_command.clone();
+            pending.store.file.prepare(State { layers, fallback, last_command })
         };
         write().with_context(|| {
             format!(
@@ -212,6 +212,17 @@ impl PolicyStore {
             )
         })?;
         Ok(pending)
+    }
+
+    /// For a change that leaves the policy as it is.
+    pub fn save_containers(&mut self, containers: &Containers) -> Result<()> {
+        let prepared = self.make_folder().and_then(|()| self.containers.prepare(containers));
+        let saved = prepared.and_then(|()| self.containers.commit(!containers.is_empty()));
+        saved.inspect_err(|_| self.containers.abandon()).context("cannot save the containers")
+    }
+
+    fn make_folder(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
     }
 
     /// The containers stay.
@@ -271,11 +282,9 @@ impl Pending<'_> {
     }
 
     pub fn commit(mut self) -> Result<()> {
+        self.store.file.commit().context("cannot save the policy")?;
+        self.store.containers.commit(self.has_containers).context("cannot save the containers")?;
         let folder = &self.store.folder;
-        fs::rename(folder.join(PENDING), folder.join(STATE)).context("cannot save the policy")?;
-        container_store::commit(folder, self.has_containers)
-            .context("cannot save the containers")?;
-        self.store.has_containers = self.has_containers;
         self.store.written = std::mem::take(&mut self.texts);
         let mut unused =
             names(folder).filter(|name| is_digest(name) && !self.store.written.contains(name));
@@ -285,7 +294,7 @@ impl Pending<'_> {
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        fs::remove_file(self.store.folder.join(PENDING)).ok();
-        container_store::abandon(&self.store.folder);
+        self.store.file.abandon();
+        self.store.containers.abandon();
     }
 }

@@ -20,12 +20,10 @@ use crate::{
     },
 };
 
-/// Gives the policy of the last daemon, which knows the names of those that the first policy lacks.
-pub type Predecessor = Box<dyn FnOnce() -> Option<Arc<Policy>> + Send>;
-
 pub struct Meter {
     run_dir: PathBuf,
-    predecessor: Option<Predecessor>,
+    /// That of the last daemon, which knows the names of those that the first policy lacks.
+    last_policy: Option<Arc<Policy>>,
     pub in_force: Option<Arc<View>>,
     /// Those of the policy in force.
     ids: Vec<Id>,
@@ -41,13 +39,12 @@ pub fn read_counters(view: &View, only: Option<u64>) -> Vec<Row> {
 }
 
 impl Meter {
-    pub fn new(run_dir: PathBuf, predecessor: Predecessor) -> Self {
+    pub fn new(run_dir: PathBuf, last_policy: Option<Arc<Policy>>) -> Self {
         let departures = Departures::load(&run_dir).unwrap_or_else(|error| {
             warn!("the history may lack the last minutes of what was removed: {error:#}");
             Departures::default()
         });
-        let predecessor = Some(predecessor);
-        Self { run_dir, predecessor, in_force: None, ids: Vec::new(), departures, is_dirty: true }
+        Self { run_dir, last_policy, in_force: None, ids: Vec::new(), departures, is_dirty: true }
     }
 
     /// Counters that `next` has cleared must be known as such before they rise again.
@@ -153,7 +150,7 @@ impl Meter {
         if readings.is_empty() {
             return;
         }
-        let policy = before.map(|it| it.policy.clone()).or_else(|| self.predecessor.take()?());
+        let policy = before.map(|it| it.policy.clone()).or_else(|| self.last_policy.take());
         let mut labels =
             HashMap::from_iter(policy.iter().flat_map(|it| accounts::labels(it, gone)));
         // The clock never repeats itself while the maps exist, and outruns this count.
@@ -164,8 +161,8 @@ impl Meter {
     }
 
     fn persist(&mut self) {
-        // Once the first policy is in force, the predecessor's is only a weight.
-        self.predecessor.take_if(|_| self.in_force.is_some());
+        // Once the first policy is in force, the last one only takes up memory.
+        self.last_policy.take_if(|_| self.in_force.is_some());
         if std::mem::take(&mut self.is_dirty)
             && let Err(error) = self.departures.save(&self.run_dir)
         {

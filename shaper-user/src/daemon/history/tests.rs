@@ -59,7 +59,7 @@ impl Host {
             ..Lengths::default()
         };
         Self {
-            history: History::new(folder.path(), folder.path(), Box::new(|| None)),
+            history: History::new(folder.path(), folder.path(), None),
             memory: Memory::anonymous(dimensions, lengths).unwrap(),
             compiler: Compiler::new(dimensions, random_secret().unwrap()),
             allocator: SlotAllocator::new(dimensions),
@@ -85,7 +85,7 @@ impl Host {
 
     fn crash(&mut self) {
         let (path, last) = (self.folder.path(), self.view.take().map(|it| it.policy.clone()));
-        self.history = History::new(path, path, Box::new(|| last));
+        self.history = History::new(path, path, last);
         self.allocator = SlotAllocator::read(&self.memory, self.compiler.dimensions);
     }
 

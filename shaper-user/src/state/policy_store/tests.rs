@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::policy::syntax::files::Missing;
+use crate::{host::boot_id, policy::syntax::files::Missing};
 
 /// As the first release saved it, less the boot's id.
 const RELEASED: &str = r#"{"version":1,"boot":"BOOT","layers":{"origin":"cfc069c950be1d63ae60a6688c408f04","policy":{"daemon":{"max_flows":262144,"on_exit":"detach","metrics_per_subscriber":false,"max_quota_keys":100000,"on_quota_table_full":"pass"},"interface":[{"name":"eth*","hook":"auto"}],"pool":[{"name":"p","rate":"1 Gbit/s"}],"rule":[{"name":"a","src":["10.0.0.0/8","2001:db8::/32"],"dport":[80,"1000-2000"],"per":"src","rate":"1 Mbit/s","capacity":"200 ms","pool":"p","quota":"1 GB/day"}]},"files":{},"temporary":[{"name":"a","patch":{"rate":"2 Mbit/s"},"files":{},"until":{"secs":4900,"nanos":348129086}}]},"fallback":null,"last_command":null}"#;
@@ -24,7 +24,9 @@ fn a_restart_from_the_same_file_takes_over_from_the_first_release() {
     fs::create_dir(&store.folder).unwrap();
     fs::write(store.folder.join(STATE), RELEASED.replace("BOOT", &boot_id().unwrap())).unwrap();
     let origin = digest(&policy(STARTED_WITH, json!({})));
-    let desired = store.restore(Some(&origin)).unwrap().expect("the origin is the same");
+    let saved = store.load().unwrap().unwrap();
+    assert!(saved.origin == origin && store.is_of_first_release());
+    let desired = saved.desired.unwrap();
     assert_eq!(json!(desired.policy().rules[0].fields)["rate"], "2 Mbit/s");
 }
 
@@ -35,6 +37,7 @@ fn any_damage_is_refused_and_the_next_save_mends_it() {
     let desired = DesiredState::new("", policy(text, json!({"ban": "10.0.0.1\n10.0.0.2\n"})));
     let store = || PolicyStore::new(folder.path());
     let save = || store().prepare(&desired).unwrap().commit().unwrap();
+    let restore = || store().load()?.map(|saved| saved.desired).transpose();
     save();
     for path in Vec::from_iter(names(&store().folder).map(|name| store().folder.join(name))) {
         let whole = fs::read(&path).unwrap();
@@ -46,9 +49,9 @@ fn any_damage_is_refused_and_the_next_save_mends_it() {
             });
         for damaged in flipped.chain([whole[..9].to_vec()]) {
             fs::write(&path, &damaged).unwrap();
-            assert!(store().restore(Some("")).is_err(), "{}", String::from_utf8_lossy(&damaged));
+            assert!(restore().is_err(), "{}", String::from_utf8_lossy(&damaged));
         }
         save();
-        assert!(store().restore(Some("")).unwrap().is_some());
+        assert!(restore().unwrap().is_some());
     }
 }
