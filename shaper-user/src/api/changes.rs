@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     daemon::{
-        desired_state::{Edit, Outcome},
+        edit::{Edit, Outcome, PolicyEdit},
         handle::{Author, Caller, Change, Handle},
         overrides,
     },
@@ -42,24 +42,13 @@ pub struct Changer {
 }
 
 impl Changer {
-    pub(super) async fn make(self, edit: Edit) -> Reply {
-        Ok(Json(self.outcome(edit).await?).into_response())
+    pub(super) async fn make(self, edit: impl Into<Edit>) -> Reply {
+        Ok(Json(self.outcome(edit.into()).await?).into_response())
     }
 
     pub(super) async fn outcome(self, edit: Edit) -> anyhow::Result<Outcome> {
-        let ChangeQuery { dry_run, confirm_within, lasts, before } = self.query.0;
-        if lasts.is_some() && !matches!(edit, Edit::Set { .. } | Edit::Add { .. }) {
-            return Err(Problems::of(
-                "only a new rule or a change to its fields can be `for` a time",
-            )
-            .into());
-        }
-        if before.is_some() && !matches!(edit, Edit::Add { .. }) {
-            return Err(Problems::of("only a new rule can be put `before` another").into());
-        }
-        if confirm_within.is_some() && matches!(edit, Edit::Containers(_)) {
-            return Err(Problems::of("a change of containers cannot await a confirmation").into());
-        }
+        refuse_misplaced(&self.query, &edit).map_err(Problems::of)?;
+        let ChangeQuery { dry_run, confirm_within, .. } = self.query.0;
         let Peer { user, caller } = self.peer.0;
         let remote = self.headers.get(REMOTE_HEADER);
         let author = match remote.map(|header| serde_urlencoded::from_bytes(header.as_bytes())) {
@@ -67,11 +56,28 @@ impl Changer {
             None => Author::User(user),
         };
         let edit = match (edit, &author) {
-            (Edit::Apply(source), Author::Fleet(_)) => Edit::ApplyFromAfar(source),
+            (Edit::Policy(PolicyEdit::Apply(source)), Author::Fleet(_)) => {
+                PolicyEdit::ApplyFromFleet(source).into()
+            }
             (edit, _) => edit,
         };
         let change = Change { edit, dry_run, confirm_within, author, caller: Some(caller) };
         self.daemon.change(change).await
+    }
+}
+
+/// A parameter that means nothing for an edit must not pass as if it had an effect.
+fn refuse_misplaced(query: &ChangeQuery, edit: &Edit) -> Result<(), &'static str> {
+    let is_add = matches!(edit, Edit::Policy(PolicyEdit::Add { .. }));
+    let is_set = matches!(edit, Edit::Policy(PolicyEdit::Set { .. }));
+    if query.lasts.is_some() && !is_add && !is_set {
+        Err("only a new rule or a change to its fields can be `for` a time")
+    } else if query.before.is_some() && !is_add {
+        Err("only a new rule can be put `before` another")
+    } else if query.confirm_within.is_some() && matches!(edit, Edit::Containers(_)) {
+        Err("a change of containers cannot await a confirmation")
+    } else {
+        Ok(())
     }
 }
 
@@ -82,26 +88,26 @@ pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) ->
 
 pub async fn set(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
     let (RuleBody { files, fields }, lasts) = (parse(body).await?, changer.query.lasts);
-    changer.make(Edit::Set { name, patch: fields, files, lasts }).await
+    changer.make(PolicyEdit::Set { name, patch: fields, files, lasts }).await
 }
 
 pub async fn add(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
     let RuleBody { files, fields } = parse(body).await?;
     let ChangeQuery { before, lasts, .. } = changer.query.0.clone();
     let fields = Box::new(fields.applied_to(&Fields::default()).map_err(Problems::of)?);
-    changer.make(Edit::Add { name, fields, files, before, lasts }).await
+    changer.make(PolicyEdit::Add { name, fields, files, before, lasts }).await
 }
 
 pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
-    changer.make(Edit::Remove { name }).await
+    changer.make(PolicyEdit::Remove { name }).await
 }
 
 pub async fn apply(changer: Changer, body: Bytes) -> Reply {
-    changer.make(Edit::Apply(parse(body).await?)).await
+    changer.make(PolicyEdit::Apply(parse(body).await?)).await
 }
 
 pub async fn confirm(changer: Changer) -> Reply {
-    changer.make(Edit::Confirm).await
+    changer.make(PolicyEdit::Confirm).await
 }
 
 /// A request to change what the kernel has counted.

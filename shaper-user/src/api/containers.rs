@@ -15,7 +15,7 @@ use super::{
     reply::Reply,
 };
 use crate::{
-    daemon::{containers::ContainerEdit, desired_state::Edit, handle::Handle},
+    daemon::{containers::ContainerEdit, edit::Edit, handle::Handle},
     host,
     policy::model::container::{Container, Endpoint},
 };

@@ -13,7 +13,7 @@ use super::{
     reply::{self, Reply},
 };
 use crate::{
-    daemon::{desired_state::Edit, handle::Handle},
+    daemon::{edit::PolicyEdit, handle::Handle},
     datapath::view::now,
     policy::{
         Policy,
@@ -54,11 +54,11 @@ impl SubscriberBody {
 pub async fn add(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
     let body: SubscriberBody = parse(body).await?;
     let enrolment = Box::new(body.enrolment()?);
-    changer.make(Edit::AddSubscriber { name, enrolment, replaces: body.replace }).await
+    changer.make(PolicyEdit::AddSubscriber { name, enrolment, replaces: body.replace }).await
 }
 
 pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
-    changer.make(Edit::RemoveSubscriber { name }).await
+    changer.make(PolicyEdit::RemoveSubscriber { name }).await
 }
 
 /// Subscribers that are read one by one as they are written out.

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{ChangeQuery, Config, client::Request},
-    daemon::desired_state::Outcome,
+    daemon::edit::Outcome,
     host,
     policy::{
         Source,

@@ -25,7 +25,7 @@ use crate::{
         client::{NoDaemon, Request},
         containers::KeepBody,
     },
-    daemon::desired_state::Outcome,
+    daemon::edit::Outcome,
     policy::model::container::{Container, Limits},
     report::containers::ContainerStatus,
     text::Printable,

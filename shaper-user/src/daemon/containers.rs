@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::desired_state::{Edited, Effect};
+use super::edit::{Edited, Effect};
 use crate::{
     policy::{
         Policy,
@@ -45,7 +45,7 @@ impl ContainerEdit {
         let effects = effects(&before.containers, &containers);
         let desired = before.with_containers(Arc::new(containers));
         let mut warnings = Problems::default();
-        warn_of_news(before.policy(), &desired, &mut warnings);
+        pass_on_new_warnings(before.policy(), &desired, &mut warnings);
         Ok(Edited { desired, effects, warnings })
     }
 
@@ -73,7 +73,7 @@ pub fn effects(old: &Containers, new: &Containers) -> Vec<Effect> {
 }
 
 /// Passes on the warnings about containers that the policy `before` did not have.
-pub fn warn_of_news(before: &Policy, after: &DesiredState, problems: &mut Problems) {
+pub fn pass_on_new_warnings(before: &Policy, after: &DesiredState, problems: &mut Problems) {
     for Container { name, device, .. } in after.containers.values() {
         let [old, new] = [before, after.policy()]
             .map(|policy| policy.guests.get(device).map_or(&[][..], |guest| &guest.warnings));

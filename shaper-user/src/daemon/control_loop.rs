@@ -15,7 +15,7 @@ use tracing::{error, info, warn};
 
 use super::{
     containers::ContainerEdit,
-    desired_state::{self, Edit, Edited, Outcome},
+    edit::{self, Edit, Edited, Outcome, PolicyEdit},
     enforcer::Enforcer,
     handle::{Author, Caller, Change, RescanFlag, Task},
     journal,
@@ -128,7 +128,10 @@ impl Daemon<'_> {
         if let Edit::Containers(ContainerEdit::Add(container)) = &change.edit {
             self.find_device(container)?;
         }
-        let is_apply = matches!(change.edit, Edit::Apply(_) | Edit::ApplyFromAfar(_));
+        let is_apply = matches!(
+            change.edit,
+            Edit::Policy(PolicyEdit::Apply(_) | PolicyEdit::ApplyFromFleet(_))
+        );
         self.change(&change).inspect_err(|_| {
             let failures = u64::from(is_apply && !change.dry_run);
             self.enforcer.snapshot().count(HostCounter::FailedReload, failures);
@@ -155,7 +158,7 @@ impl Daemon<'_> {
             return Ok(Some(Outcome::of_a_repeat()));
         }
         ensure!(
-            !(enforcer.is_rolled_back && matches!(change.edit, Edit::Confirm)),
+            !(enforcer.is_rolled_back && matches!(change.edit, Edit::Policy(PolicyEdit::Confirm))),
             "too late: the change was not confirmed in time, and has been undone; make it again"
         );
         let planned = enforcer.meeting_deadlines(|| {
@@ -213,7 +216,7 @@ impl Daemon<'_> {
         };
         let source = self.enforcer.meeting_deadlines(|| Source::with_its_files(file));
         let outcome = self.change(&Change {
-            edit: Edit::Apply(source.inspect_err(log)?),
+            edit: PolicyEdit::Apply(source.inspect_err(log)?).into(),
             dry_run: false,
             confirm_within: None,
             author: Author::Signal,
@@ -266,16 +269,20 @@ fn plan(
     fleet: Option<&Fleet>,
     now: Duration,
 ) -> Result<Edited, Problems> {
-    let mut edited = change.edit.applied_to(before, change.confirm_within, now)?;
+    let mut edited = match &change.edit {
+        Edit::Policy(edit) => edit.applied_to(before, change.confirm_within, now)?,
+        Edit::Containers(edit) => edit.applied_to(before)?,
+    };
     let desired = &mut edited.desired;
     if let (Some(running), Some(new)) = (fleet, &desired.policy().fleet)
         && !running.satisfies(new)
     {
-        return Err(desired_state::needs_a_restart("[fleet]"));
+        return Err(edit::needs_a_restart("[fleet]"));
     }
     desired.last_command = change.command().cloned().or(desired.last_command.take());
     // Once its own file is applied, a restart with that file counts as unchanged.
-    if matches!(&change.edit, Edit::Apply(source) if file == Some(&source.path)) {
+    if matches!(&change.edit, Edit::Policy(PolicyEdit::Apply(source)) if file == Some(&source.path))
+    {
         desired.layers.origin = policy_store::digest(&desired.layers.base);
     }
     Ok(edited)

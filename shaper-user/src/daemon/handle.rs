@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
-use super::desired_state::{Edit, Outcome};
+use super::edit::{Edit, Outcome};
 use super::{bans::Bans, history::History, quota_sync::QuotaSync};
 use crate::{
     attacks::Tracker,

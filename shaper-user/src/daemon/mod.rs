@@ -5,7 +5,7 @@ mod books;
 pub mod containers;
 mod control_loop;
 mod defence;
-pub mod desired_state;
+pub mod edit;
 mod enforcer;
 pub mod handle;
 pub mod history;

@@ -16,9 +16,7 @@ use super::{
     message::{Answer, Command, GZIP, Reply, unpack},
     node::{Health, Node},
 };
-use crate::{
-    api::Failure, daemon::desired_state::Outcome, policy::model::fleet::Topic, text::scaled,
-};
+use crate::{api::Failure, daemon::edit::Outcome, policy::model::fleet::Topic, text::scaled};
 
 pub async fn obey(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     let name = &node.settings.node;

@@ -10,7 +10,7 @@ use crate::{
         output::{Table, cells},
         stats, subscriber,
     },
-    daemon::desired_state::Outcome,
+    daemon::edit::Outcome,
     fleet::message::{Answer, Reply},
     report::{
         Count,

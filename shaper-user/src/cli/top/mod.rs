@@ -24,7 +24,7 @@ use crate::{
         QuotaQuery, ReportQuery,
         client::{Client, Request, block_on},
     },
-    daemon::desired_state::Outcome,
+    daemon::edit::Outcome,
     report::{flows::Flows, quotas::Quotas},
 };
 

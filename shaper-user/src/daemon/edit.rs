@@ -27,6 +27,18 @@ use crate::{
 const MAX_TEMPORARY: usize = 1000;
 
 pub enum Edit {
+    Policy(PolicyEdit),
+    /// Containers lie beside the policy: no deadline or confirmation applies to them.
+    Containers(ContainerEdit),
+}
+
+impl From<PolicyEdit> for Edit {
+    fn from(edit: PolicyEdit) -> Self {
+        Self::Policy(edit)
+    }
+}
+
+pub enum PolicyEdit {
     Set {
         name: String,
         patch: Patch,
@@ -53,9 +65,8 @@ pub enum Edit {
     },
     Apply(Source),
     /// It takes `[daemon]` and `[fleet]` as they are, and may not ask for others.
-    ApplyFromAfar(Source),
+    ApplyFromFleet(Source),
     Confirm,
-    Containers(ContainerEdit),
 }
 
 /// One thing that an edit does. An edit with none changes nothing.
@@ -88,19 +99,15 @@ pub struct Outcome {
     pub confirm_within_seconds: Option<f64>,
 }
 
-impl Edit {
+impl PolicyEdit {
     pub fn applied_to(
         &self,
         before: &DesiredState,
         confirm_within: Option<Time>,
         now: Duration,
     ) -> Result<Edited, Problems> {
-        match self {
-            Self::Containers(edit) => return edit.applied_to(before),
-            Self::Set { name, .. } | Self::Add { name, .. } | Self::Remove { name } => {
-                containers::refuse_to_edit(before.policy(), name)?;
-            }
-            _ => {}
+        if let Self::Set { name, .. } | Self::Add { name, .. } | Self::Remove { name } = self {
+            containers::refuse_to_edit(before.policy(), name)?;
         }
         if matches!(self, Self::Add { .. } | Self::AddSubscriber { .. })
             && before.layers.base.interfaces.is_empty()
@@ -130,7 +137,7 @@ impl Edit {
             );
         }
         let desired = before.with_layers(layers, fallback);
-        containers::warn_of_news(before.policy(), &desired, &mut warnings);
+        containers::pass_on_new_warnings(before.policy(), &desired, &mut warnings);
         Ok(Edited { desired, effects, warnings })
     }
 
@@ -168,22 +175,21 @@ impl Edit {
             }
             Self::RemoveSubscriber { name } => old.base.remove_subscriber(name)?,
             Self::Apply(source) => source.check(Missing::Refuse)?,
-            Self::ApplyFromAfar(source) => source.check_for_node(&old.base)?,
-            Self::Confirm | Self::Containers(_) => return Ok((old.clone(), Problems::default())),
+            Self::ApplyFromFleet(source) => source.check_for_node(&old.base)?,
+            Self::Confirm => return Ok((old.clone(), Problems::default())),
         };
         match self {
             Self::Set { files, .. } | Self::Add { files, .. } => {
                 temporary.iter_mut().for_each(|change| change.files.update_from(files));
             }
-            Self::Apply(_) | Self::ApplyFromAfar(_) => {
+            Self::Apply(_) | Self::ApplyFromFleet(_) => {
                 old.base.warn_of_undone_enrolments(&base, &mut warnings);
                 (expiries, temporary) = <_>::default();
             }
             Self::Remove { .. }
             | Self::AddSubscriber { .. }
             | Self::RemoveSubscriber { .. }
-            | Self::Confirm
-            | Self::Containers(_) => {}
+            | Self::Confirm => {}
         }
         Ok((Layers::new(&old.origin, Arc::new(base), expiries, temporary), warnings))
     }

@@ -15,7 +15,8 @@ fn set(
 ) -> (DesiredState, bool) {
     let time = |seconds: Option<u64>| seconds.map(|seconds| Time(Duration::from_secs(seconds)));
     let patch = serde_json::from_value(fields).unwrap();
-    let edit = Edit::Set { name: "a".into(), patch, files: Files::default(), lasts: time(lasts) };
+    let edit =
+        PolicyEdit::Set { name: "a".into(), patch, files: Files::default(), lasts: time(lasts) };
     let edited = edit.applied_to(desired, time(confirm), Duration::ZERO).unwrap();
     (edited.desired, !edited.effects.is_empty())
 }
@@ -49,7 +50,7 @@ fn setting_a_temporary_value_for_good_is_a_change_and_a_repeat_is_none() {
 fn a_temporary_change_brings_back_no_old_list() {
     let with = |desired: &DesiredState, fields, list: &str, lasts: Option<u64>| {
         let [patch, files] = [fields, json!({"ban": list})];
-        let edit = Edit::Set {
+        let edit = PolicyEdit::Set {
             name: "a".into(),
             patch: serde_json::from_value(patch).unwrap(),
             files: serde_json::from_value(files).unwrap(),
@@ -68,12 +69,12 @@ fn unconfirmed_changes_go_back_to_before_the_first() {
     let (desired, _) = set(&desired, json!({"rate": "3mbit"}), None, Some(20));
     assert_eq!(fields_at(&desired, 19), json!({"rate": "3 Mbit/s"}));
     assert_eq!(fields_at(&desired, 20), json!({"rate": "1 Mbit/s"}));
-    let confirmed = Edit::Confirm.applied_to(&desired, None, Duration::ZERO).unwrap().desired;
+    let confirmed = PolicyEdit::Confirm.applied_to(&desired, None, Duration::ZERO).unwrap().desired;
     assert_eq!(fields_at(&confirmed, 20), json!({"rate": "3 Mbit/s"}));
 }
 
 fn add(desired: &DesiredState, lasts: Option<u64>) -> Edited {
-    let edit = Edit::Add {
+    let edit = PolicyEdit::Add {
         name: "ban".into(),
         fields: serde_json::from_value(json!({"src": "10.0.0.1", "action": "drop"})).unwrap(),
         files: Files::default(),
@@ -102,17 +103,17 @@ fn a_rule_for_a_time_ends_when_the_last_add_says() {
 
 #[test]
 fn set_keeps_a_rule_s_end_and_remove_forgets_it() {
-    let after = |desired: &DesiredState, edit: Edit| {
+    let after = |desired: &DesiredState, edit: PolicyEdit| {
         edit.applied_to(desired, None, Duration::ZERO).unwrap().desired
     };
     let banned = add(&start(), Some(10)).desired;
     for lasts in [None, Some(Time(Duration::from_secs(60)))] {
         let patch = serde_json::from_value(json!({"src": "10.0.0.2"})).unwrap();
-        let set = Edit::Set { name: "ban".into(), patch, files: Files::default(), lasts };
+        let set = PolicyEdit::Set { name: "ban".into(), patch, files: Files::default(), lasts };
         let ended = after(&banned, set).at(Duration::from_secs(10));
         assert!(!has_ban_at(&ended, 0) && ended.next_deadline().is_none());
     }
-    let removed = after(&banned, Edit::Remove { name: "ban".into() });
+    let removed = after(&banned, PolicyEdit::Remove { name: "ban".into() });
     assert!(removed.next_deadline().is_none() && has_ban_at(&add(&removed, None).desired, 99));
 }
 
