@@ -18,10 +18,9 @@ use std::{
 use anyhow::{Context, Result};
 use foldhash::HashSet;
 use jiff::Timestamp;
-use tracing::{error, info};
 
 use self::meter::{Meter, read_counters};
-use super::{books::NotSaved, lock};
+use super::{books::NotSaved, journal, lock};
 use crate::{
     datapath::{Witness, view::View},
     host,
@@ -166,11 +165,11 @@ impl History {
     fn report(&self, saved: Result<()>, at: Timestamp) {
         let (mut status, save_error) =
             (lock(&self.status), saved.err().map(|it| format!("{it:#}")));
-        match (&status.save_error, &save_error) {
-            (None, Some(error)) => error!("{error}"),
-            (Some(_), None) => info!("the history is saved again"),
-            _ => {}
-        }
+        journal::save(
+            status.save_error.as_deref(),
+            save_error.as_deref(),
+            "the history is saved again",
+        );
         let saved_at = if save_error.is_none() { Some(at) } else { status.saved_at };
         *status = HistoryStatus { save_error, saved_at };
     }

@@ -20,6 +20,15 @@ pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
     }
 }
 
+/// Logs the first of a run of failed saves, and `recovery` at the end of that run.
+pub fn save(last_error: Option<&str>, error: Option<&str>, recovery: &str) {
+    match (last_error, error) {
+        (None, Some(error)) => error!("{error}"),
+        (Some(_), None) => info!("{recovery}"),
+        _ => {}
+    }
+}
+
 pub fn changes(events: &Events, changes: &[String], author: &Author) {
     let (cause, user, operator) = match author {
         Author::User(user) => (format!("by user {user}"), Some(user), None),

@@ -21,9 +21,9 @@ use shaper_common::{
     },
     limiter::usage::Reading,
 };
-use tracing::{error, info, warn};
+use tracing::{info, warn};
 
-use super::{books::NotSaved, lock};
+use super::{books::NotSaved, journal, lock};
 use crate::{
     datapath::{
         Witness,
@@ -225,11 +225,11 @@ impl QuotaSync {
 
     fn report(&self, status: QuotaStatus) {
         let before = std::mem::replace(&mut *lock(&self.status), status.clone());
-        match (before.save_error, status.save_error) {
-            (None, Some(error)) => error!("{error}"),
-            (Some(_), None) => info!("the quotas are saved again"),
-            _ => {}
-        }
+        journal::save(
+            before.save_error.as_deref(),
+            status.save_error.as_deref(),
+            "the quotas are saved again",
+        );
         match (before.table_full, status.table_full) {
             (false, true) => warn!("{}", QuotaStatus::TABLE_FULL),
             (true, false) => info!("the table of quotas has room again"),
