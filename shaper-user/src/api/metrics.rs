@@ -134,9 +134,9 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
 
 /// The values of each family, by their labels.
 #[derive(Default)]
-struct Sheet(HashMap<&'static str, BTreeMap<Vec<String>, f64>>);
+struct Samples(HashMap<&'static str, BTreeMap<Vec<String>, f64>>);
 
-impl Sheet {
+impl Samples {
     fn cell(&mut self, family: &'static str, labels: &[&str]) -> &mut f64 {
         self.0
             .entry(family)
@@ -332,18 +332,21 @@ impl Sheet {
 }
 
 pub fn render(daemon: &Handle) -> Result<String> {
-    let (mut sheet, registry, snapshot) = (Sheet::default(), Registry::new(), daemon.snapshot());
-    sheet.entries(&snapshot.view);
-    sheet.host(&snapshot)?;
-    sheet.defence(daemon, &snapshot.view);
+    let (mut samples, registry, snapshot) =
+        (Samples::default(), Registry::new(), daemon.snapshot());
+    samples.entries(&snapshot.view);
+    samples.host(&snapshot)?;
+    samples.defence(daemon, &snapshot.view);
     let quotas = daemon.quota_status();
-    sheet.add("quota_table_full", &[], quotas.table_full.into());
-    sheet.add("quota_save_failing", &[], quotas.save_error.is_some().into());
-    sheet.add("history_save_failing", &[], daemon.history.status().save_error.is_some().into());
-    daemon.fleet.borrow().iter().for_each(|fleet| sheet.fleet(fleet));
+    samples.add("quota_table_full", &[], quotas.table_full.into());
+    samples.add("quota_save_failing", &[], quotas.save_error.is_some().into());
+    samples.add("history_save_failing", &[], daemon.history.status().save_error.is_some().into());
+    daemon.fleet.borrow().iter().for_each(|fleet| samples.fleet(fleet));
     for (name, labels, help) in FAMILIES {
-        let (options, rows) =
-            (Opts::new(format!("shaper_{name}"), *help), sheet.0.remove(name).unwrap_or_default());
+        let (options, rows) = (
+            Opts::new(format!("shaper_{name}"), *help),
+            samples.0.remove(name).unwrap_or_default(),
+        );
         if name.ends_with("_total") {
             let family = CounterVec::new(options, labels)?;
             rows.iter().for_each(|(labels, value)| family.with_label_values(labels).inc_by(*value));
@@ -354,6 +357,6 @@ pub fn render(daemon: &Handle) -> Result<String> {
             registry.register(Box::new(family))?;
         }
     }
-    debug_assert!(sheet.0.is_empty(), "every family is declared");
+    debug_assert!(samples.0.is_empty(), "every family is declared");
     Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
 }

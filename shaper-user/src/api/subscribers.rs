@@ -17,7 +17,7 @@ use crate::{
     datapath::view::now,
     policy::{
         Policy,
-        check::enrolment::Enrolment,
+        check::subscriber_spec::SubscriberSpec,
         syntax::{fields::Patch, problems::Problems},
     },
     report::subscribers::{Busiest, Listed, Subscribers},
@@ -38,23 +38,23 @@ pub struct ListQuery {
 pub struct SubscriberBody {
     #[serde(default)]
     pub replace: bool,
-    /// Those of an [`Enrolment`].
+    /// Those of a [`SubscriberSpec`].
     #[serde(flatten)]
     pub keys: Patch,
 }
 
 impl SubscriberBody {
-    pub fn enrolment(&self) -> Result<Enrolment, Problems> {
-        let mut enrolment = Enrolment::default();
-        let all_set = self.keys.0.iter().try_for_each(|(key, json)| enrolment.set(key, json));
-        all_set.map(|()| enrolment).map_err(Problems::of)
+    pub fn spec(&self) -> Result<SubscriberSpec, Problems> {
+        let mut spec = SubscriberSpec::default();
+        let all_set = self.keys.0.iter().try_for_each(|(key, json)| spec.set(key, json));
+        all_set.map(|()| spec).map_err(Problems::of)
     }
 }
 
 pub async fn add(changer: Changer, Path(name): Path<String>, body: Bytes) -> Reply {
     let body: SubscriberBody = parse(body).await?;
-    let enrolment = Box::new(body.enrolment()?);
-    changer.make(PolicyEdit::AddSubscriber { name, enrolment, replaces: body.replace }).await
+    let spec = Box::new(body.spec()?);
+    changer.make(PolicyEdit::AddSubscriber { name, spec, replaces: body.replace }).await
 }
 
 pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {

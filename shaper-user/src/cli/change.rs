@@ -1,10 +1,9 @@
-//! The commands that change the running policy, check one or print it.
+//! The commands that change the running policy.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use hyper::Method;
-use serde_json::json;
 
 use super::{
     flags::{PoolFlags, RuleFlags},
@@ -12,19 +11,13 @@ use super::{
     output::{lines, say_all},
 };
 use crate::{
-    api::{ChangeQuery, Config, client::Request},
+    api::{ChangeQuery, client::Request},
     daemon::edit::Outcome,
-    host,
     policy::{
         Source,
-        model::action::ActionConfig,
-        syntax::{
-            files::Missing,
-            problems::{Place, Problems},
-            quantity::Time,
-        },
+        syntax::{problems::Problems, quantity::Time},
     },
-    text::{counted, duration, toml_of},
+    text::duration,
 };
 
 const MOST_CHANGES_SHOWN: usize = 50;
@@ -162,35 +155,4 @@ pub fn sentences(outcome: &Outcome, most_changes: usize) -> Vec<String> {
     };
     said.extend(outcome.confirm_within_seconds.map(warning));
     said
-}
-
-pub fn check(file: &Path, global: &Global) -> Result<()> {
-    let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk).map_err(|mut problems| {
-        if file.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv")) {
-            let cure = "to check subscribers, check a policy that has this as `file` in [[subscribers]]";
-            problems.note(Place::NOWHERE, cure);
-        }
-        problems
-    })?;
-    if let Some(lack) =
-        policy.action_configs().any(ActionConfig::delays).then(host::lack_of_fq).flatten()
-    {
-        warnings.warn(Place::new(file, None), format!("it cannot run on this host: {lack}"));
-    }
-    say_all(&warnings);
-    let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.count() as u64);
-    let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});
-    global.output().report(&report, |_| {
-        lines([format!(
-            "{} is valid: {}, {}",
-            file.display(),
-            counted(rules, "rule"),
-            counted(subscribers, "subscriber")
-        )])
-    })
-}
-
-pub fn config(global: &Global) -> Result<()> {
-    let config: Config = global.client()?.ask(Request::get("policy"))?;
-    global.output().report(&config.policy, toml_of)
 }

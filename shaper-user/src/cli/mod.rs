@@ -16,8 +16,10 @@ mod help;
 mod inject;
 mod logging;
 mod output;
+mod policy;
 mod quota;
 mod run;
+mod run_dir;
 mod show;
 mod simulate;
 mod stats;
@@ -129,8 +131,8 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Run(arguments) => arguments.run(global),
         Command::Change(change) => change.run(global),
         Command::Subscriber(command) => command.run(global),
-        Command::Check { file } => change::check(&file, global),
-        Command::Config => change::config(global),
+        Command::Check { file } => policy::check(&file, global),
+        Command::Config => policy::config(global),
         Command::Status => status::run(global),
         Command::Stats(arguments) => arguments.run(global),
         Command::Flows(arguments) => arguments.run(global),
@@ -149,8 +151,8 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Fleet(arguments) => arguments.run(global),
         Command::Demo => demo::run(global),
         Command::Doctor(arguments) => arguments.run(global),
-        Command::Detach => run::detach(global),
-        Command::Prepare { user } => run::prepare(&user, global),
+        Command::Detach => run_dir::detach(global),
+        Command::Prepare { user } => run_dir::prepare(&user, global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut help::command(), "shaper", &mut script);

@@ -24,7 +24,7 @@ use crate::{
         quantity::Rate,
         values::{Action, check_name},
     },
-    report::subscribers::{Busiest, Listed, State, Stranger, Subscribers},
+    report::subscribers::{Busiest, Listed, State, Subscribers, UnlistedAddress},
     text::scaled,
 };
 
@@ -98,8 +98,8 @@ impl Command {
         let (client, request) = (global.client()?, self.request()?);
         if unlisted {
             global.output().report(&client.ask(request)?, |Busiest { unlisted }| {
-                let rows = unlisted.iter().map(stranger_row);
-                table(&STRANGER_HEADINGS, rows, "no unlisted address has used a bucket yet")
+                let rows = unlisted.iter().map(unlisted_row);
+                table(&UNLISTED_HEADINGS, rows, "no unlisted address has used a bucket yet")
             })
         } else {
             global.output().report(&client.ask(request)?, |all: &Subscribers| {
@@ -137,7 +137,7 @@ impl Command {
                     body.keys.0.extend(text.map(|text| (key.into(), Json::from(text))));
                 }
                 // A slip is found here, and not by each node of a fleet.
-                body.enrolment()?;
+                body.spec()?;
                 named(Method::PUT, &name, safety)?.body(&body)
             }
             Self::Remove { name, safety } => named(Method::DELETE, &name, safety),
@@ -185,10 +185,12 @@ pub fn row(subscriber: &Listed) -> Vec<String> {
     ]
 }
 
-pub const STRANGER_HEADINGS: [&str; 6] =
+pub const UNLISTED_HEADINGS: [&str; 6] =
     ["ADDRESS", ">DOWNLOADED", ">DROPPED", ">UPLOADED", ">DROPPED", "REMARKS"];
 
-pub fn stranger_row(Stranger { address, active, download, upload, .. }: &Stranger) -> Vec<String> {
+pub fn unlisted_row(
+    UnlistedAddress { address, active, download, upload, .. }: &UnlistedAddress,
+) -> Vec<String> {
     let counts = [download, upload].into_iter().flat_map(|side| [side.passed, side.dropped]);
     let amounts = counts.map(|count| scaled(count.bytes as f64, "B"));
     let remark = if *active { "" } else { "quiet" };

@@ -75,8 +75,9 @@ pub fn effects(old: &Containers, new: &Containers) -> Vec<Effect> {
 /// Passes on the warnings about containers that the policy `before` did not have.
 pub fn pass_on_new_warnings(before: &Policy, after: &DesiredState, problems: &mut Problems) {
     for Container { name, device, .. } in after.containers.values() {
-        let [old, new] = [before, after.policy()]
-            .map(|policy| policy.guests.get(device).map_or(&[][..], |guest| &guest.warnings));
+        let [old, new] = [before, after.policy()].map(|policy| {
+            policy.container_rules.get(device).map_or(&[][..], |entry| &entry.warnings)
+        });
         for warning in new.iter().filter(|warning| !old.contains(warning)) {
             problems.warn(Place::NOWHERE, format!("container `{name}`: {warning}"));
         }
@@ -85,7 +86,7 @@ pub fn pass_on_new_warnings(before: &Policy, after: &DesiredState, problems: &mu
 
 /// A container's rule is in every report, but in no policy that could be edited.
 pub fn refuse_to_edit(policy: &Policy, name: &str) -> Result<(), Problems> {
-    if policy.guests.values().flat_map(|guest| &guest.rule).any(|rule| rule.name == name) {
+    if policy.container_rules.values().flat_map(|entry| &entry.rule).any(|rule| rule.name == name) {
         let cure = "its limits come from its runtime, and change when that starts it again";
         return Err(Problems::of(format!("`{name}` is a container: {cure}")));
     }

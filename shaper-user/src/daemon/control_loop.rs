@@ -50,7 +50,7 @@ pub(super) struct Daemon<'a> {
 }
 
 impl Daemon<'_> {
-    pub fn obey(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
+    pub fn run_until_stopped(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
         let (mut looked_at, mut is_failing) = (Instant::now(), false);
         let mut has_worked = false;
         host::trim_heap();

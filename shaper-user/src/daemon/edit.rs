@@ -11,7 +11,7 @@ use super::containers::{self, ContainerEdit};
 use crate::{
     policy::{
         Source,
-        check::enrolment::Enrolment,
+        check::subscriber_spec::SubscriberSpec,
         diff::{self, Difference},
         syntax::{
             fields::{Fields, Patch},
@@ -57,7 +57,7 @@ pub enum PolicyEdit {
     },
     AddSubscriber {
         name: String,
-        enrolment: Box<Enrolment>,
+        spec: Box<SubscriberSpec>,
         replaces: bool,
     },
     RemoveSubscriber {
@@ -170,8 +170,8 @@ impl PolicyEdit {
                 (base, warnings)
             }
             Self::Remove { name } => old.base.remove(name)?,
-            Self::AddSubscriber { name, enrolment, replaces } => {
-                old.base.add_subscriber(name, enrolment, *replaces)?
+            Self::AddSubscriber { name, spec, replaces } => {
+                old.base.add_subscriber(name, spec, *replaces)?
             }
             Self::RemoveSubscriber { name } => old.base.remove_subscriber(name)?,
             Self::Apply(source) => source.check(Missing::Refuse)?,
@@ -183,7 +183,7 @@ impl PolicyEdit {
                 temporary.iter_mut().for_each(|change| change.files.update_from(files));
             }
             Self::Apply(_) | Self::ApplyFromFleet(_) => {
-                old.base.warn_of_undone_enrolments(&base, &mut warnings);
+                old.base.warn_of_undone_subscriber_edits(&base, &mut warnings);
                 (expiries, temporary) = <_>::default();
             }
             Self::Remove { .. }

@@ -20,7 +20,7 @@ use foldhash::HashSet;
 use jiff::Timestamp;
 
 use self::meter::{Meter, read_counters};
-use super::{books::NotSaved, journal, lock};
+use super::{accounting::NotSaved, journal, lock};
 use crate::{
     datapath::{Witness, view::View},
     host,

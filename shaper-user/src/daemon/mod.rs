@@ -1,7 +1,7 @@
-//! The daemon's life: it takes the run directory, starts its helpers, obeys, and leaves.
+//! The daemon's life: it takes the run directory, starts its helpers, makes changes, and stops.
 
+mod accounting;
 pub mod bans;
-mod books;
 pub mod containers;
 mod control_loop;
 mod defence;
@@ -36,7 +36,7 @@ use tokio::sync::{
 };
 use tracing::info;
 
-pub use self::books::{KEPT_IN_THE_KERNEL, NotSaved, save_counts};
+pub use self::accounting::{KEPT_IN_THE_KERNEL, NotSaved, save_counts};
 pub use self::start::Start;
 use self::{
     bans::{Bans, SavedBans},
@@ -90,7 +90,7 @@ pub fn run<T>(
     // A port that is taken must not come to light after the limits have changed.
     let started = verify().and_then(|()| listen_for_metrics(&start.policy)).and_then(|metrics| {
         let saved_bans = SavedBans::load(&start.data_dir)?;
-        let (mut enforcer, books) = start.enforce(&mut store, events)?;
+        let (mut enforcer, accounting) = start.enforce(&mut store, events)?;
         let bans = Arc::new(Bans::restore(
             saved_bans,
             &enforcer.snapshot().view,
@@ -104,8 +104,8 @@ pub fn run<T>(
             events: enforcer.events.clone(),
             is_leaving: Arc::clone(&is_leaving),
             fleet: watch::Sender::new(None),
-            quotas: books.quotas.clone(),
-            history: books.history.clone(),
+            quotas: accounting.quotas.clone(),
+            history: accounting.history.clone(),
             bans: bans.clone(),
             attacks: Arc::default(),
         };
@@ -119,11 +119,11 @@ pub fn run<T>(
             handle.clone(),
             enforcer.datapath.cgroups.changed.clone(),
         ));
-        books.keep_saving(handle.clone())?;
+        accounting.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
-        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, books, bans))
+        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, accounting, bans))
     });
-    let (clients, enforcer, books, bans) = match started {
+    let (clients, enforcer, accounting, bans) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
         Ok(started) => started,
@@ -132,13 +132,13 @@ pub fn run<T>(
     sd_notify::notify(&[NotifyState::Ready]).ok();
 
     let mut daemon = Daemon { enforcer, store, lock: &mut lock, sockets, file, fleet };
-    let (on_exit, mut enforcer) = (daemon.obey(&tasks, &rescan), daemon.enforcer);
+    let (on_exit, mut enforcer) = (daemon.run_until_stopped(&tasks, &rescan), daemon.enforcer);
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     let keeps_limits = on_exit == OnExit::Keep && enforcer.snapshot().pinned;
     is_leaving.store(!keeps_limits, Ordering::Relaxed);
     drop(clients);
     let policy = enforcer.snapshot().view.policy.clone();
-    let save = || bans.save_all(&policy).and(books.save());
+    let save = || bans.save_all(&policy).and(accounting.save());
     if keeps_limits {
         info!("stopped; the limits stay in force until `shaper detach`");
         return save();

@@ -23,7 +23,7 @@ use shaper_common::{
 };
 use tracing::{info, warn};
 
-use super::{books::NotSaved, journal, lock};
+use super::{accounting::NotSaved, journal, lock};
 use crate::{
     datapath::{
         Witness,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tracing::{error, info, warn};
 
 use super::{
-    books::Books,
+    accounting::Accounting,
     enforcer::Enforcer,
     handle::{Events, Snapshot},
     journal,
@@ -40,7 +40,7 @@ impl Start {
         self,
         store: &mut PolicyStore,
         events: Events,
-    ) -> Result<(Enforcer, Books)> {
+    ) -> Result<(Enforcer, Accounting)> {
         let Self { run_dir, data_dir, policy, diagnose, .. } = self;
         let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
         let (restored, replaced) = match store.load()? {
@@ -59,8 +59,8 @@ impl Start {
             options,
         )?;
         let last_policy = restored.as_ref().or(replaced.as_ref()).map(|it| it.policy().clone());
-        let books = Books::new(&run_dir, &data_dir, last_policy)?;
-        datapath.witness = Some(Arc::new(books.clone()));
+        let accounting = Accounting::new(&run_dir, &data_dir, last_policy)?;
+        datapath.witness = Some(Arc::new(accounting.clone()));
         if !datapath.wiring.sites().is_empty() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
@@ -68,7 +68,7 @@ impl Start {
         }
         if let Some(old) = replaced {
             let mut undone = Problems::default();
-            old.layers.base.warn_of_undone_enrolments(&policy, &mut undone);
+            old.layers.base.warn_of_undone_subscriber_edits(&policy, &mut undone);
             undone.0.iter().for_each(|problem| warn!("{}", problem.message));
         }
         let desired = match restored {
@@ -82,7 +82,7 @@ impl Start {
             error!("the policy is in force, but tidying up after it failed: {error:#}");
         }
         if migrates {
-            books.history.start_from_here();
+            accounting.history.start_from_here();
         }
 
         let attachments = datapath.wiring.attachments.clone();
@@ -95,7 +95,7 @@ impl Start {
         }
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
-        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), books))
+        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), accounting))
     }
 }
 

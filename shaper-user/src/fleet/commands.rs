@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{api::Failure, daemon::edit::Outcome, policy::model::fleet::Topic, text::scaled};
 
-pub async fn obey(node: &Node, health: &Health<'_>) -> Result<Infallible> {
+pub async fn serve(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     let name = &node.settings.node;
     let line = node.broker.open(CONTROL, &format!("{name} commands")).await?;
     let patterns = Vec::from_iter(node.settings.subscribe.iter().chain([name]));

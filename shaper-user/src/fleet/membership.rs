@@ -78,7 +78,7 @@ fn spawn(work: impl AsyncFnOnce(oneshot::Receiver<()>) -> Result<()> + Send + 's
 
 async fn run(node: &Node, events: EventReceiver, stopped: oneshot::Receiver<()>) -> Result<()> {
     let events_out = node.health("events", |it| &mut it.events).keep_up(relay::publish);
-    let commands_in = node.health("commands", |it| &mut it.commands).keep_up(commands::obey);
+    let commands_in = node.health("commands", |it| &mut it.commands).keep_up(commands::serve);
     let bans = node.health("bans", |it| it.bans.get_or_insert_default()).keep_up(bans::exchange);
     tokio::select! {
         () = relay::collect(node, events, stopped) => Ok(()),

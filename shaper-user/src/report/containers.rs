@@ -30,8 +30,8 @@ pub struct ContainerStatus {
 impl ContainerStatus {
     pub fn all(containers: &Containers, policy: &Policy, attachments: &[Attachment]) -> Vec<Self> {
         let read = |container: &Container| {
-            let guest = &policy.guests[&container.device];
-            let rule = guest.rule.as_deref();
+            let entry = &policy.container_rules[&container.device];
+            let rule = entry.rule.as_deref();
             let [sends, receives] = [false, true].map(|egress| {
                 let rule = rule.filter(|rule| rule.conditions.direction.includes(egress))?;
                 Some(rule.config.buckets?[usize::from(egress)].into())
@@ -48,7 +48,7 @@ impl ContainerStatus {
                     Some(attachment) => attachment.error.clone(),
                     None => rule.map(|_| format!("its device, {}, has gone", container.device)),
                 },
-                warnings: guest.warnings.clone(),
+                warnings: entry.warnings.clone(),
             }
         };
         containers.values().map(read).collect()

@@ -92,12 +92,12 @@ impl Listed {
 
 #[derive(Serialize, Deserialize)]
 pub struct Busiest {
-    pub unlisted: Vec<Stranger>,
+    pub unlisted: Vec<UnlistedAddress>,
 }
 
 /// An unlisted address, with what it has sent and received since it got its buckets.
 #[derive(Serialize, Deserialize)]
-pub struct Stranger {
+pub struct UnlistedAddress {
     pub address: String,
     /// The name that its plan has in `set` and `stats`.
     pub plan: String,
@@ -149,13 +149,13 @@ impl Busiest {
             let bytes = sides.iter().flat_map(|it| [it.passed.bytes, it.dropped.bytes]);
             (Reverse((*active, bytes.fold(0, u64::saturating_add))), *family, *address)
         });
-        let strangers =
+        let unlisted =
             found.into_iter().take(top).map(|(_, (owned, active, [download, upload]))| {
                 let address =
                     FlowKey::new(view, owned.entry, &owned.key).0.values().map(plain).collect();
-                Stranger { address, plan: owned.entry.name.into(), active, download, upload }
+                UnlistedAddress { address, plan: owned.entry.name.into(), active, download, upload }
             });
-        Ok(Self { unlisted: strangers.collect() })
+        Ok(Self { unlisted: unlisted.collect() })
     }
 }
 

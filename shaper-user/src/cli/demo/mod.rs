@@ -1,6 +1,6 @@
 //! `shaper demo`: real packets through the real datapath, drawn as they go and checked afterwards.
 
-mod stage;
+mod testbed;
 
 use std::{
     thread::sleep,
@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 
-use self::stage::Stage;
+use self::testbed::Testbed;
 use super::{Global, output::print};
 use crate::{
     host,
@@ -104,7 +104,7 @@ struct Tally {
 
 pub fn run(global: &Global) -> Result<()> {
     let tell = |line: String| if global.json { Ok(()) } else { print(line) };
-    let mut stage = Stage::new()?;
+    let mut testbed = Testbed::new()?;
     tell(
         "UDP crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into(),
     )?;
@@ -115,8 +115,8 @@ pub fn run(global: &Global) -> Result<()> {
             tell(format!("  left out: {lack}"))?;
             continue;
         }
-        stage.enforce(scene.rules)?;
-        let tallies = scene.play(&stage, &tell)?;
+        testbed.enforce(scene.rules)?;
+        let tallies = scene.play(&testbed, &tell)?;
         results
             .extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
     }
@@ -133,13 +133,13 @@ pub fn run(global: &Global) -> Result<()> {
 }
 
 impl Scene {
-    fn play(&self, stage: &Stage, tell: &impl Fn(String) -> Result<()>) -> Result<Vec<Tally>> {
+    fn play(&self, testbed: &Testbed, tell: &impl Fn(String) -> Result<()>) -> Result<Vec<Tally>> {
         let (start, mut tallies) = (Instant::now(), vec![Tally::default(); self.senders.len()]);
         let mut marks = vec![(Duration::ZERO, tallies.clone())];
         for row in 1..=self.rows {
             while start.elapsed() < ROW * row {
                 sleep(Duration::from_millis(2));
-                self.exchange(stage, start.elapsed(), &mut tallies)?;
+                self.exchange(testbed, start.elapsed(), &mut tallies)?;
             }
             let (now, (then, before)) = (start.elapsed(), &marks[marks.len() - 1]);
             let bars = self.senders.iter().zip(tallies.iter().zip(before));
@@ -150,7 +150,7 @@ impl Scene {
         }
         // What is still in a queue has not been lost.
         sleep(ROW);
-        self.exchange(stage, Duration::ZERO, &mut tallies)?;
+        self.exchange(testbed, Duration::ZERO, &mut tallies)?;
         // The buckets fill, and shares settle, before the last rows.
         let ((then, before), (now, after)) =
             (&marks[marks.len() - 1 - ROWS_CHECKED], &marks[marks.len() - 1]);
@@ -163,9 +163,10 @@ impl Scene {
     }
 
     /// Sends what is due by `elapsed`, and counts what has arrived.
-    fn exchange(&self, stage: &Stage, elapsed: Duration, tallies: &mut [Tally]) -> Result<()> {
+    fn exchange(&self, testbed: &Testbed, elapsed: Duration, tallies: &mut [Tally]) -> Result<()> {
         let mut payload = [0; FRAME_BYTES - HEADER_BYTES];
-        for ((sender, (from, to)), tally) in self.senders.iter().zip(&stage.sockets).zip(tallies) {
+        for ((sender, (from, to)), tally) in self.senders.iter().zip(&testbed.sockets).zip(tallies)
+        {
             let elapsed = elapsed.saturating_sub(FORGED_FROM * sender.is_forged.into());
             loop {
                 while to.recv(&mut payload).is_ok() {
@@ -176,7 +177,7 @@ impl Scene {
                 {
                     break;
                 }
-                stage::send(from, &payload, sender.is_forged.then_some(tally.sent))?;
+                testbed::send(from, &payload, sender.is_forged.then_some(tally.sent))?;
                 tally.sent += 1;
             }
         }

@@ -98,8 +98,8 @@ pub fn describe_subscribers(report: &Report) -> String {
 }
 
 pub fn describe_unlisted(report: &Report) -> String {
-    let rows = |all: Busiest| all.unlisted.iter().map(subscriber::stranger_row).collect();
-    long_table(&report.nodes, &subscriber::STRANGER_HEADINGS, rows).to_string()
+    let rows = |all: Busiest| all.unlisted.iter().map(subscriber::unlisted_row).collect();
+    long_table(&report.nodes, &subscriber::UNLISTED_HEADINGS, rows).to_string()
 }
 
 pub fn describe_bans(report: &Report) -> String {

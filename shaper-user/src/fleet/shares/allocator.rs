@@ -14,7 +14,7 @@ use shaper_common::abi::state::Part;
 use super::{
     credit::{Credit, Usage},
     message::{Limit, Message, Report, Stake, Stamp, patience},
-    roster::{Census, LATE, Roster},
+    peers::{Census, LATE, Peers},
 };
 
 pub const STEP: Duration = Duration::from_millis(100);
@@ -83,7 +83,7 @@ impl Saved {
 pub struct Allocator {
     node: Arc<str>,
     run: u64,
-    roster: Roster,
+    peers: Peers,
     pub holdings: BTreeMap<Limit, Holding>,
     /// Those of the last run, until the first step.
     saved_parts: Vec<(Limit, f64)>,
@@ -104,7 +104,7 @@ impl Allocator {
         Self {
             node: node.into(),
             run: run.max(saved.run + 1),
-            roster: Roster::restore(saved.peers, now),
+            peers: Peers::restore(saved.peers, now),
             holdings: BTreeMap::new(),
             is_known: !saved.parts.is_empty(),
             saved_parts: saved.parts,
@@ -117,7 +117,7 @@ impl Allocator {
     }
 
     pub fn to_save(&self) -> Saved {
-        let peers = self.roster.reports().filter(|_| self.has_business()).cloned().collect();
+        let peers = self.peers.reports().filter(|_| self.has_business()).cloned().collect();
         Saved { run: self.run, parts: self.parts(), peers }
     }
 
@@ -162,7 +162,7 @@ impl Allocator {
             Message::Loan { node, stamp, limit, amount } => {
                 let is_fresh = match *node == self.node {
                     true => stamp.run == self.run && now.abs_diff(sent_at(*stamp)) < LATE,
-                    false => self.roster.is_fresh(node, limit, *stamp, now),
+                    false => self.peers.is_fresh(node, limit, *stamp, now),
                 };
                 if let Some(holding) = self.holdings.get_mut(limit).filter(|_| is_fresh)
                     && holding.loans.get(node).is_none_or(|last| last < stamp)
@@ -171,14 +171,14 @@ impl Allocator {
                     holding.credit.receive(amount.min(holding.rate()));
                 }
             }
-            Message::Forget { node } => self.roster.forget(node, now),
+            Message::Forget { node } => self.peers.forget(node, now),
         }
     }
 
     fn note(&mut self, report: &Arc<Report>, is_first_hand: bool, now: Duration) {
         let (Stamp { run, .. }, sent) = (report.stamp, sent_at(report.stamp));
         if report.node != self.node {
-            self.roster.note(report.clone(), is_first_hand, now);
+            self.peers.note(report.clone(), is_first_hand, now);
         } else if run > self.run && is_first_hand {
             self.namesake_at = Some(now);
         } else if run > self.run {
@@ -252,7 +252,7 @@ impl Allocator {
         let online_since =
             self.echo.filter(|_| self.is_online(now) && !has_namesake).map(|[_, since]| since);
         for (limit, holding) in &mut self.holdings {
-            holding.census = self.roster.census(limit, now);
+            holding.census = self.peers.census(limit, now);
             let (census, rate) = (&holding.census, holding.rate());
             let equal_part = rate / (census.nodes + 1) as f64;
             let least = equal_part.min(rate * NEWCOMERS_PART);
@@ -292,7 +292,7 @@ impl Allocator {
         let (node, stamp, period_ms) =
             (self.node.clone(), self.stamp(now), period.as_millis() as u32);
         let report = Arc::new(Report { node, stamp, period_ms, stakes: stakes.collect() });
-        let silent = self.random.choose_multiple(self.roster.silent(now), SILENT_PER_HEARTBEAT);
+        let silent = self.random.choose_multiple(self.peers.silent(now), SILENT_PER_HEARTBEAT);
         Message::Heartbeat { report, silent }
     }
 

@@ -15,7 +15,7 @@ mod credit;
 mod driver;
 mod message;
 mod meter;
-mod roster;
+mod peers;
 mod session;
 #[cfg(test)]
 mod simulation;

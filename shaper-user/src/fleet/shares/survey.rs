@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     message::{Limit, Message, Stake},
-    roster::Roster,
+    peers::Peers,
     session::publish,
 };
 use crate::{
@@ -59,14 +59,14 @@ impl Survey {
         foldhash::HashSet::from_iter(nodes.map(|it| &it.node)).len()
     }
 
-    fn of(roster: &Roster) -> Self {
+    fn of(peers: &Peers) -> Self {
         let mut limits = BTreeMap::<_, Vec<_>>::new();
-        for report in roster.reports() {
+        for report in peers.reports() {
             report.stakes.iter().for_each(|stake| {
                 limits.entry(&stake.limit).or_default().push((&*report.node, stake))
             });
         }
-        let censuses = Vec::from_iter(limits.keys().map(|limit| roster.census(limit, uptime())));
+        let censuses = Vec::from_iter(limits.keys().map(|limit| peers.census(limit, uptime())));
         let pools = limits.iter().zip(&censuses).map(|((limit, stakes), census)| {
             SurveyedPool::of(limit, stakes, |node| census.silent.iter().any(|it| **it == *node))
         });
@@ -128,7 +128,7 @@ async fn listen(line: &Line, expect: usize, timeout: Duration) -> Result<Survey>
     const LOOK_EVERY: Duration = Duration::from_millis(100);
     let mut deliveries =
         line.consume_unacknowledged(line.queue(None, &[&Topic::any()]).await?).await?;
-    let (start, mut roster, mut period) = (Instant::now(), Roster::default(), Duration::ZERO);
+    let (start, mut peers, mut period) = (Instant::now(), Peers::default(), Duration::ZERO);
     loop {
         let look_at = Instant::now() + LOOK_EVERY;
         while let Ok(delivery) = timeout_at(look_at, deliveries.try_next()).await {
@@ -136,11 +136,11 @@ async fn listen(line: &Line, expect: usize, timeout: Duration) -> Result<Survey>
                 delivery?.ok_or_else(|| anyhow!("the broker has closed the connection"))?;
             if let Ok(Message::Heartbeat { report, silent }) = Message::read(&delivery.data) {
                 period = period.max(Duration::from_millis(report.period_ms.into()));
-                roster.note(report, true, uptime());
-                silent.into_iter().for_each(|report| roster.note(report, false, uptime()));
+                peers.note(report, true, uptime());
+                silent.into_iter().for_each(|report| peers.note(report, false, uptime()));
             }
         }
-        let survey = Survey::of(&roster);
+        let survey = Survey::of(&peers);
         let is_done = start.elapsed() > period && survey.complete && survey.heard() >= expect;
         if is_done || start.elapsed() >= timeout {
             return Ok(survey);

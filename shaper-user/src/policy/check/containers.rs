@@ -11,7 +11,7 @@ use crate::policy::{
     model::{
         action::ActionConfig,
         conditions::Conditions,
-        container::{Bandwidth, Container, Containers, Guest},
+        container::{Bandwidth, Container, ContainerRule, Containers},
         policy::Policy,
         pool::Pool,
         rule::Rule,
@@ -49,34 +49,38 @@ impl Policy {
     /// This cannot fail, since containers outlast any change of the policy. What one of them no
     /// longer gets is among its warnings.
     pub fn with_containers(&self, containers: &Containers) -> Self {
-        let (mut policy, mut guests) = (self.clone(), HashMap::default());
+        let (mut policy, mut container_rules) = (self.clone(), HashMap::default());
         let mut names = HashSet::from_iter(self.rules.iter().map(|rule| rule.name.clone()));
         // By how many of the policy's own rules come first.
         let mut placed = Vec::new();
         for container @ Container { device, .. } in containers.values() {
             let name =
                 container.free_name(|it| names.contains(it) || self.roster.index_of(it).is_some());
-            let mut guest = self.guest(container, &name);
-            match &guest.rule {
-                Some(rule) if guest.is_apart => {
+            let mut entry = self.container_rule(container, &name);
+            match &entry.rule {
+                Some(rule) if entry.is_apart => {
                     policy.interfaces.push(Interface::named(Glob(device.clone())));
                     placed.push((0, rule.clone()));
                 }
                 Some(rule) => {
-                    placed.push((self.place(rule, device, &mut guest.warnings), rule.clone()));
+                    placed.push((self.place(rule, device, &mut entry.warnings), rule.clone()));
                 }
                 None => {}
             }
             names.insert(name);
-            guests.insert(device.clone(), guest);
+            container_rules.insert(device.clone(), entry);
         }
         let mut rules =
             Vec::from_iter(placed.into_iter().chain(policy.rules.into_iter().enumerate()));
         rules.sort_by_key(|(place, _)| *place);
-        Self { rules: rules.into_iter().map(|it| it.1).collect(), guests: guests.into(), ..policy }
+        Self {
+            rules: rules.into_iter().map(|it| it.1).collect(),
+            container_rules: container_rules.into(),
+            ..policy
+        }
     }
 
-    fn guest(&self, container: &Container, name: &str) -> Guest {
+    fn container_rule(&self, container: &Container, name: &str) -> ContainerRule {
         let mut warnings = Vec::new();
         let pool = container.limits.pool.as_ref().and_then(|pool| {
             let found = self.pool_for_containers(pool);
@@ -91,7 +95,7 @@ impl Policy {
             warnings.push(format!("{cause}, so TCP may get far less than that rate"));
         }
         let is_apart = self.interface(&container.device).is_none();
-        Guest { rule: rule.map(Arc::new), is_apart, warnings }
+        ContainerRule { rule: rule.map(Arc::new), is_apart, warnings }
     }
 
     fn pool_for_containers(&self, name: &str) -> Result<&Pool, String> {

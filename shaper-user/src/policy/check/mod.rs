@@ -3,7 +3,6 @@
 mod containers;
 pub mod document;
 mod edit;
-pub mod enrolment;
 mod hidden;
 mod nodes;
 mod overrides;
@@ -11,7 +10,9 @@ mod placement;
 mod pools;
 mod reader;
 mod references;
-mod roster;
 mod rows;
 mod shares;
+mod subscriber_edit;
+pub mod subscriber_spec;
+mod subscribers;
 mod target;

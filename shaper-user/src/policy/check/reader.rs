@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use super::{
     hidden, nodes, overrides, pools,
     references::{self, References, Standing},
-    roster::{Places, RosterReader},
     shares::{self, Claim},
+    subscribers::{Places, SubscriberReader},
 };
 use crate::policy::{
     model::{
@@ -78,14 +78,15 @@ impl<'a> Reader<'a> {
 
         let (tables, source, ambiguity) =
             (sections.take("subscribers"), (self.folder(), self.missing), self.ambiguity());
-        let roster = RosterReader::new(&tables, source, &mut self.policy, &mut self.problems);
-        let tables = roster.tables.iter().map(|(table, _)| table);
+        let subscribers =
+            SubscriberReader::new(&tables, source, &mut self.policy, &mut self.problems);
+        let tables = subscribers.tables.iter().map(|(table, _)| table);
         let pools =
             nodes::join(sections.take("pool"), tables, &mut self.policy, &mut self.problems);
         let pools = pools::read(&pools, &mut self.policy, &mut self.problems);
         self.check_pools(&pools);
-        let amendments = sections.take("subscriber");
-        let places = roster.read(&amendments, ambiguity, &mut self.policy, &mut self.problems);
+        let singles = sections.take("subscriber");
+        let places = subscribers.read(&singles, ambiguity, &mut self.policy, &mut self.problems);
         self.each(&sections.take("rule"), |reader, section| reader.rule(section, &places));
         self.policy.forget_unused_files();
         let (roster, mut references) =

@@ -53,7 +53,7 @@ pub struct Bandwidth {
 
 /// What a policy has made of a container.
 #[derive(Debug)]
-pub struct Guest {
+pub struct ContainerRule {
     /// It has none while its only limit is a pool that is missing.
     pub rule: Option<Arc<Rule>>,
     /// No `[[interface]]` names its device, so the policy's own rules do not apply there.

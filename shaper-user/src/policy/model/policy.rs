@@ -7,7 +7,7 @@ use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
 
 use super::{
     action::ActionConfig,
-    container::Guest,
+    container::ContainerRule,
     fleet::Fleet,
     interface::Interface,
     nodes::NodeKeys,
@@ -41,7 +41,7 @@ pub struct Policy {
     pub exceptions: BTreeMap<usize, Arc<Exception>>,
     /// The containers, by the name of their device. Only a policy that is in force has any, and their
     /// rules and interfaces are then among the others.
-    pub guests: Arc<HashMap<String, Guest>>,
+    pub container_rules: Arc<HashMap<String, ContainerRule>>,
     pub files: Files,
     pub lists: Lists,
 }
@@ -238,7 +238,7 @@ impl Policy {
     /// A device that is limited only for its container's sake gets no hook where that has no limit,
     /// which keeps the rules for any interface away from it.
     fn only_rule_at(&self, interface: &str) -> Option<&Rule> {
-        self.guests.get(interface).filter(|guest| guest.is_apart)?.rule.as_deref()
+        self.container_rules.get(interface).filter(|entry| entry.is_apart)?.rule.as_deref()
     }
 
     pub fn reads_vlans(&self) -> bool {

@@ -22,7 +22,7 @@ fn each_way_has_its_burst_and_a_queue_25_ms_more() {
         [(Some("no fq"), [1000, 100_000]), (None, [51_000, 125_000])]
     {
         let policy = with_container("", "veth0", policed_because);
-        let warnings = &policy.guests["veth0"].warnings;
+        let warnings = &policy.container_rules["veth0"].warnings;
         assert_eq!(warnings.iter().any(|it| it.contains("TCP")), policed_because.is_some());
         let config = &policy.rules[0].config;
         assert_eq!(config.buckets.unwrap().map(|size| size.capacity), capacities);
@@ -45,9 +45,11 @@ fn a_container_lets_nothing_through_that_the_policy_drops_on_its_device() {
     let (named, apart) =
         (with_container(rules, "eth0", None), with_container(rules, "veth0", None));
     assert_eq!([place(&named), place(&apart)], [2, 0]);
-    let [missed, displaced] = &named.guests["eth0"].warnings[..] else { panic!("two warnings") };
+    let [missed, displaced] = &named.container_rules["eth0"].warnings[..] else {
+        panic!("two warnings")
+    };
     assert!(missed.ends_with("first: `ssh`") && displaced.ends_with("rules: `rest`"));
-    assert!(apart.guests["veth0"].warnings.is_empty());
+    assert!(apart.container_rules["veth0"].warnings.is_empty());
 }
 
 #[test]

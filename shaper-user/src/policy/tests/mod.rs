@@ -5,8 +5,8 @@ mod edits;
 mod libreqos;
 mod meta;
 mod pools;
-mod roster;
 mod sizes;
+mod subscriber_edits;
 
 use std::{path::PathBuf, sync::Arc};
 

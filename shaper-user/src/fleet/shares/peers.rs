@@ -11,7 +11,7 @@ pub const LATE: Duration = Duration::from_millis(500);
 const FAREWELL: Duration = Duration::from_hours(24);
 
 #[derive(Default)]
-pub struct Roster(BTreeMap<Arc<str>, Peer>);
+pub struct Peers(BTreeMap<Arc<str>, Peer>);
 
 struct Peer {
     report: Arc<Report>,
@@ -43,7 +43,7 @@ pub struct Census {
     pub most_known: usize,
 }
 
-impl Roster {
+impl Peers {
     pub fn restore(reports: Vec<Arc<Report>>, now: Duration) -> Self {
         let peer = |report: Arc<Report>| {
             (report.node.clone(), Peer { report, noted_at: now, clock: None })

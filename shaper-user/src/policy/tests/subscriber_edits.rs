@@ -6,13 +6,13 @@ use serde_json::Value as Json;
 
 use super::*;
 use crate::policy::{
-    check::enrolment::Enrolment, model::subscribers::Origin, syntax::ranges::locate,
+    check::subscriber_spec::SubscriberSpec, model::subscribers::Origin, syntax::ranges::locate,
 };
 
 fn add(policy: &Policy, name: &str, keys: Json) -> Result<(Policy, Problems), Problems> {
-    let mut enrolment = Enrolment::default();
-    keys.as_object().unwrap().iter().for_each(|(key, json)| enrolment.set(key, json).unwrap());
-    policy.add_subscriber(name, &enrolment, true)
+    let mut spec = SubscriberSpec::default();
+    keys.as_object().unwrap().iter().for_each(|(key, json)| spec.set(key, json).unwrap());
+    policy.add_subscriber(name, &spec, true)
 }
 
 fn owner(policy: &Policy, address: Ipv4Addr) -> Option<&str> {

@@ -42,12 +42,12 @@ impl fmt::Display for NotSaved {
 }
 
 #[derive(Clone)]
-pub(super) struct Books {
+pub(super) struct Accounting {
     pub quotas: Arc<QuotaSync>,
     pub history: Arc<History>,
 }
 
-impl Witness for Books {
+impl Witness for Accounting {
     fn before_switch(&self, next: &View) -> Result<()> {
         self.history.before_switch(next).and(self.quotas.before_switch(next))
     }
@@ -58,7 +58,7 @@ impl Witness for Books {
     }
 }
 
-impl Books {
+impl Accounting {
     pub fn new(
         run_dir: &RunDir,
         data_dir: &Path,
@@ -107,10 +107,10 @@ pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let mut datapath =
         Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())?;
     let view = Arc::new(datapath.inspect(policy)?);
-    let books = Books::new(run_dir, data_dir, Some(policy.clone()))?;
-    books.before_switch(&view).context(NotSaved::QUOTAS)?;
-    books.after_switch(Some(&view));
-    let saved = books.save();
+    let accounting = Accounting::new(run_dir, data_dir, Some(policy.clone()))?;
+    accounting.before_switch(&view).context(NotSaved::QUOTAS)?;
+    accounting.after_switch(Some(&view));
+    let saved = accounting.save();
     if BanTables::are_pinned(&pins) {
         let bans = SavedBans::load(data_dir).context(NotSaved::BANS)?;
         Bans::restore(bans, &view, Events::new())?.save_all(policy)?;

@@ -1,11 +1,11 @@
-//! Makes the roster of `[[subscribers]]` sections, their files, and `[[subscriber]]` sections.
+//! Reads the subscribers of `[[subscribers]]` sections, their files, and `[[subscriber]]` sections.
 
 use std::{path::Path, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use shaper_common::abi::id::Id;
 
-use super::{enrolment::Enrolment, rows::RowReader};
+use super::{rows::RowReader, subscriber_spec::SubscriberSpec};
 use crate::policy::{
     model::{
         limits::MAX_SUBSCRIBERS,
@@ -25,7 +25,7 @@ use crate::policy::{
     },
 };
 
-pub struct RosterReader<'a> {
+pub struct SubscriberReader<'a> {
     folder: &'a Path,
     pub tables: Vec<(SubscriberFile, &'a Section)>,
     roster: Roster,
@@ -43,7 +43,7 @@ impl Places {
     }
 }
 
-impl<'a> RosterReader<'a> {
+impl<'a> SubscriberReader<'a> {
     /// Reads `[[subscribers]]` sections and their networks, which the pools need. Rows come later.
     pub fn new(
         sections: &'a [Section],
@@ -122,12 +122,12 @@ impl<'a> RosterReader<'a> {
         policy: &mut Policy,
         problems: &mut Problems,
     ) -> Places {
-        let amendments = sections.iter().map_while(|section| {
-            (!problems.are_too_many()).then(|| Amendment::read(section, problems))
+        let singles = sections.iter().map_while(|section| {
+            (!problems.are_too_many()).then(|| SubscriberSection::read(section, problems))
         });
-        let amendments = Vec::from_iter(amendments.flatten());
+        let singles = Vec::from_iter(singles.flatten());
         let mut displaced = HashSet::default();
-        for it in amendments.iter().filter(|it| it.displaces_a_row()) {
+        for it in singles.iter().filter(|it| it.displaces_a_row()) {
             if !displaced.insert(it.name.as_str()) {
                 problems.error(it.section.place_of("name"), it.twice());
             }
@@ -140,7 +140,7 @@ impl<'a> RosterReader<'a> {
             }
             self.add_unlisted(index, section, problems);
         }
-        for it in amendments.iter().filter(|it| it.displaces_a_row()) {
+        for it in singles.iter().filter(|it| it.displaces_a_row()) {
             self.displace(it, policy, problems);
         }
         let (mut roster, places) = (self.roster, Places(self.places));
@@ -153,7 +153,7 @@ impl<'a> RosterReader<'a> {
         roster.services = Arc::new(self.services);
         roster.owners = find_owners(&roster, &places, problems);
         policy.roster = Arc::new(roster);
-        for it in amendments.into_iter().filter(|it| !it.displaces_a_row()) {
+        for it in singles.into_iter().filter(|it| !it.displaces_a_row()) {
             it.make_exception(policy, problems);
         }
         places
@@ -193,8 +193,13 @@ impl<'a> RosterReader<'a> {
         self.places.insert(index, place);
     }
 
-    fn displace(&mut self, amendment: &Amendment, policy: &mut Policy, problems: &mut Problems) {
-        let Amendment { name, section, enrolment, is_removed } = amendment;
+    fn displace(
+        &mut self,
+        single: &SubscriberSection,
+        policy: &mut Policy,
+        problems: &mut Problems,
+    ) {
+        let SubscriberSection { name, section, spec, is_removed } = single;
         if let Some(index) = self.roster.index_of(name) {
             if self.roster.subscribers[index].origin == Origin::Unlisted {
                 let cure = format!(
@@ -203,7 +208,7 @@ impl<'a> RosterReader<'a> {
                 problems.error(section.place_of("name"), cure);
             }
         } else if !is_removed {
-            match enrolment.resolve(name, None, &mut self.roster.tables, policy) {
+            match spec.resolve(name, None, &mut self.roster.tables, policy) {
                 Ok((subscriber, exception)) => {
                     let index = self.roster.push(subscriber);
                     policy.exceptions.insert(index, Arc::new(exception));
@@ -241,28 +246,28 @@ fn find_owners(roster: &Roster, places: &Places, problems: &mut Problems) -> own
 }
 
 /// A `[[subscriber]]` section. It removes a row, is a subscriber of its own, or overrides some fields.
-struct Amendment<'a> {
+struct SubscriberSection<'a> {
     name: String,
     section: &'a Section,
-    enrolment: Box<Enrolment>,
+    spec: Box<SubscriberSpec>,
     is_removed: bool,
 }
 
-impl<'a> Amendment<'a> {
+impl<'a> SubscriberSection<'a> {
     fn read(section: &'a Section, problems: &mut Problems) -> Option<Self> {
-        let (name, mut enrolment) = (section.name(problems), Box::<Enrolment>::default());
+        let (name, mut spec) = (section.name(problems), Box::<SubscriberSpec>::default());
         let is_removed = is_on(section.get("removed", problems));
         let set = |key: &str, json: &_| match key {
             "removed" => Ok(()),
             _ if is_removed => Err(format!("`{key}` does not go with `removed`")),
-            _ => enrolment.set(key, json),
+            _ => spec.set(key, json),
         };
         let all_read = section.read_all("name", set, problems);
-        Some(Self { name: name.filter(|_| all_read)?, section, enrolment, is_removed })
+        Some(Self { name: name.filter(|_| all_read)?, section, spec, is_removed })
     }
 
     fn displaces_a_row(&self) -> bool {
-        self.is_removed || !self.enrolment.has_only_fields()
+        self.is_removed || !self.spec.has_only_fields()
     }
 
     fn twice(&self) -> String {
@@ -278,7 +283,7 @@ impl<'a> Amendment<'a> {
         };
         if policy.exceptions.contains_key(&index) {
             problems.error(section.place_of("name"), self.twice());
-        } else if let Err((field, why)) = policy.make_exception(index, self.enrolment.fields) {
+        } else if let Err((field, why)) = policy.make_exception(index, self.spec.fields) {
             problems.error(section.place_of(field), format!("subscriber `{name}`: {why}"));
         }
     }

@@ -30,13 +30,13 @@ const FORGERS_NEIGHBOUR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const PORTS: [u16; 2] = [5001, 5002];
 const BUFFER_BYTES: usize = 16 << 20;
 
-pub struct Stage {
+pub struct Testbed {
     pub datapath: Datapath,
     /// For each of [`PORTS`]: a socket that sends to it, and one that receives there.
     pub sockets: Vec<(UdpSocket, UdpSocket)>,
 }
 
-impl Stage {
+impl Testbed {
     /// Moves the calling thread into the receiver's namespace.
     pub fn new() -> Result<Self> {
         host::check_kernel()?;

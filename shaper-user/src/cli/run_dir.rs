@@ -1,0 +1,87 @@
+//! `shaper detach` and `shaper prepare`, which work on the run directory and not through a daemon.
+
+use std::{
+    os::unix::{fs::chown, net::UnixStream},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::User;
+use serde_json::json;
+
+use super::{global::Global, output::say};
+use crate::{
+    api, daemon,
+    datapath::{
+        attach::{leftovers, unpinned},
+        bpf::pins::Pins,
+    },
+    host,
+    report::status::Status,
+    state::{lock::Lock, policy_store::PolicyStore},
+    text::Printable,
+};
+
+pub fn detach(global: &Global) -> Result<()> {
+    host::check_capabilities()?;
+    let run_dir = global.run_dir()?;
+    let _lock = Lock::take(&run_dir)?;
+    let mut interfaces =
+        Vec::from_iter(leftovers::list(run_dir.path())?.into_iter().map(|(name, _)| name));
+    interfaces.dedup();
+    // The limits go first, so that nothing is counted after the save.
+    leftovers::detach(run_dir.path())?;
+    match daemon::save_counts(&run_dir, &global.data_dir()) {
+        Err(error) if error.is::<daemon::NotSaved>() => {
+            bail!("{error:#}; {}", daemon::KEPT_IN_THE_KERNEL)
+        }
+        Err(error) => {
+            say(format!("warning: what was counted since the daemon stopped is lost: {error:#}"))
+        }
+        Ok(()) => {}
+    }
+    daemon::remove(&run_dir)?;
+    global.output().report(
+        &json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}),
+        |_| {
+            if interfaces.is_empty() {
+                "nothing was attached".into()
+            } else {
+                format!("detached from {}", Printable(&interfaces.join(", ")))
+            }
+        },
+    )
+}
+
+pub fn prepare(user: &str, global: &Global) -> Result<()> {
+    let user = User::from_name(user)?.with_context(|| {
+        format!("there is no user `{user}`: make one with `useradd --system {user}`")
+    })?;
+    let run_dir = global.run_dir()?;
+    run_dir.make()?;
+    let pins = Pins::find_or_mount(run_dir.path())?;
+    let pinned = pin_for_first_release(run_dir.path(), &pins, global)
+        .context("cannot pin the limits of the running daemon")?;
+    for folder in pinned.iter().map(PathBuf::as_path).chain([run_dir.path(), pins.root()]) {
+        let given = chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
+        given.with_context(|| {
+            format!("cannot hand {} over; run this with sudo", folder.display())
+        })?;
+    }
+    global
+        .output()
+        .report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
+}
+
+/// Gives the pins that it has made for a daemon that has none.
+fn pin_for_first_release(run_dir: &Path, pins: &Pins, global: &Global) -> Result<Vec<PathBuf>> {
+    let is_first = PolicyStore::new(run_dir).is_of_first_release();
+    let client = global.client()?;
+    if !is_first || UnixStream::connect(&client.socket).is_err() {
+        return Ok(Vec::new());
+    }
+    match client.ask(api::client::Request::get("status"))? {
+        Status { pinned: true, .. } => Ok(Vec::new()),
+        Status { pid, interfaces, .. } => unpinned::pin_all(pid, &interfaces, pins.root()),
+    }
+}
