@@ -17,6 +17,7 @@ use crate::{
         syntax::fields::{Fields, Role},
     },
     report::{
+        attacks::Attack,
         bans::BanStatus,
         containers::ContainerStatus,
         status::{FleetStatus, Limit, QuotaStatus, SharedPool, Status},
@@ -76,6 +77,12 @@ fn describe(status: &Status) -> String {
     );
     if let bans @ 1.. = status.bans.manual + status.bans.automatic {
         notes.push(format!("{} in force: see `shaper bans`", counted(bans as u64, "ban")));
+    }
+    for Attack { pool, direction, seconds, .. } in &status.attacks {
+        let time = duration(*seconds);
+        notes.push(format!(
+            "warning: pool `{pool}` ({direction}) has been flooded for {time}: see `shaper attacks`"
+        ));
     }
     for Attachment { name, warnings, .. } in &status.interfaces {
         notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));

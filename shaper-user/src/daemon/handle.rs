@@ -180,6 +180,7 @@ impl Handle {
             quotas: self.quotas.status(),
             history: self.history.status(),
             bans: self.bans.status(),
+            attacks: self.attacks().attacks().attacks.into_iter().filter(|it| it.active).collect(),
         }
     }
 

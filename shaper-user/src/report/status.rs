@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{bans::BanStatus, containers::ContainerStatus, pools::Speed};
+use super::{attacks::Attack, bans::BanStatus, containers::ContainerStatus, pools::Speed};
 use crate::{
     datapath::Attachment,
     policy::{
@@ -45,6 +45,9 @@ pub struct Status {
     pub history: HistoryStatus,
     #[serde(default)]
     pub bans: BanStatus,
+    /// The floods that are going on.
+    #[serde(default)]
+    pub attacks: Vec<Attack>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -29,14 +29,17 @@ fn a_reflected_flood_is_named_and_limited_first() {
     let _reader = Process::spawn(shaper.command("--json events").stdout(log));
     assert!(shaper.ok("attacks").contains("no defended pool"));
 
+    let is_in_status = || shaper.ok("status").contains("`total` (ingress) has been flooded");
+    let events = || std::fs::read_to_string(shaper.path("events")).unwrap();
     let outcome = attack(Kind::Reflected, true).run(&pair);
+    // An attack counts as going on for two seconds after its last packet.
+    wait_until("status tells of it", || is_in_status() || events().contains("attack_ended"));
     assert!(
         outcome.clients_lost <= 0.01 && outcome.joiners_lost <= 0.05 && outcome.connected >= 0.95,
         "{outcome:?}"
     );
-    let events = || std::fs::read_to_string(shaper.path("events")).unwrap();
     wait_until("the attack is over", || events().contains("attack_ended"));
-    assert!(events().contains("attack_started"));
+    assert!(events().contains("attack_started") && !is_in_status());
     let attack = shaper.json("attacks")["attacks"][0].take();
     assert_eq!((&attack["pool"], &attack["active"]), (&"total".into(), &false.into()));
     assert_eq!(attack["signatures"][0]["sport"], 123);
