@@ -14,7 +14,7 @@ use crate::{
     policy::syntax::{
         files::File,
         lists,
-        problems::Problems,
+        problems::{Place, Problems},
         quantity::Time,
         values::{Net, items},
     },
@@ -71,7 +71,8 @@ pub struct Addresses {
 }
 
 impl Addresses {
-    fn read(self) -> Result<Vec<Net>, Problems> {
+    /// With `is_for_good`, the list is for bans that have no end.
+    fn read(self, is_for_good: bool) -> Result<Vec<Net>, Problems> {
         let given = self.addresses.iter().flat_map(|text| items(text)).map(str::parse);
         let mut nets: Vec<Net> = given.collect::<Result<_, _>>().map_err(Problems::of)?;
         let Some(path) = self.file else {
@@ -82,7 +83,13 @@ impl Addresses {
             };
         };
         let (file, mut problems) = (File::read(&path).map_err(Problems::of)?, Problems::default());
-        nets.extend(lists::prefixes(&path, &file.text, &mut problems));
+        let list = lists::prefixes(&path, &file.text, &mut problems);
+        if list.has_timeouts && is_for_good {
+            let risk =
+                "ipset's timeouts are not used, so these bans have no end: give one with --for";
+            problems.warn(Place::new(&path, None), risk);
+        }
+        nets.extend(list.nets);
         let (nets, warnings) = problems.finish(nets)?;
         say_all(&warnings);
         Ok(nets)
@@ -110,13 +117,14 @@ impl Command {
                 (Request::get("bans").query(&BanQuery { address, top })?, None)
             }
             Self::Ban { who, lasts, reason, keep_longer } => {
-                let body = BanBody { addresses: who.read()?, lasts, reason, keep_longer };
+                let body =
+                    BanBody { addresses: who.read(lasts.is_none())?, lasts, reason, keep_longer };
                 let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
                 let request = Request::new(Method::POST, "bans").body(&body)?;
                 (request, Some(wording(body.addresses, move |who| format!("banned {who} {end}"))))
             }
             Self::Unban { who, all, reason } => {
-                let addresses = if all { Vec::new() } else { who.read()? };
+                let addresses = if all { Vec::new() } else { who.read(false)? };
                 let body = UnbanBody { addresses, all, reason };
                 let request = Request::new(Method::POST, "bans/lift").body(&body)?;
                 (request, Some(wording(body.addresses, |who| format!("unbanned {who}"))))

@@ -114,6 +114,18 @@ fn bad_requests_change_nothing() {
     assert_eq!(addresses(&shaper), ["10.0.0.2", "10.0.0.3", "10.0.0.7", "10.0.0.8/31"]);
     assert_eq!(shaper.json("unban --file list")["count"], 4);
     assert_eq!(shaper.json("unban 10.0.0.2")["changed"], false);
+
+    for (options, command, is_warned) in [
+        ("timeout 60", "ban", true),
+        ("timeout 60", "ban --for 1h", false),
+        ("timeout 60", "unban", false),
+        ("timeout 0 comment \"a timeout 60\"", "ban", false),
+    ] {
+        shaper.write("set", format!("add scanners 10.0.0.2 {options}"));
+        let output = shaper.output(&format!("{command} --file set"));
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && said.contains("timeouts") == is_warned, "{said}");
+    }
 }
 
 #[test]

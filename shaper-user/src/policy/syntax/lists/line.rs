@@ -71,6 +71,8 @@ impl fmt::Display for Flaw<'_> {
 pub struct LineReader<'a> {
     /// The ipset that the addresses of each family have come from.
     sets: [Option<&'a str>; FAMILIES],
+    /// Some entry of an ipset had an end.
+    pub has_timeouts: bool,
 }
 
 impl<'a> LineReader<'a> {
@@ -87,7 +89,10 @@ impl<'a> LineReader<'a> {
                     return Err(Flaw::SecondSet(set));
                 }
                 take(extent);
-                refuse(&["nomatch"], words.take_while(|word| *word != "comment"))
+                let options = words.take_while(|word| *word != "comment");
+                let timeout = options.clone().skip_while(|word| *word != "timeout").nth(1);
+                self.has_timeouts |= timeout.is_some_and(|seconds| seconds != "0");
+                refuse(&["nomatch"], options)
             }
             Some("add") => Err(Flaw::NoAddress("add")),
             _ => entries(words.flat_map(items).map(|word| word.trim_matches('"')), take),

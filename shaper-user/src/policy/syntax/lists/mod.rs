@@ -51,23 +51,29 @@ pub fn read(
 }
 
 /// The entries as they are written, with no neighbours joined.
-pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Vec<Net> {
+pub struct Prefixes {
+    pub nets: Vec<Net>,
+    /// ipset would have let some of them expire.
+    pub has_timeouts: bool,
+}
+
+pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Prefixes {
     let mut nets = Vec::new();
     let take = |(family, range)| nets.extend(prefixes_in(family, range).map(Net));
-    read_lines(path, text, Ambiguity::Refuse, problems, take);
+    let has_timeouts = read_lines(path, text, Ambiguity::Refuse, problems, take).has_timeouts;
     if nets.is_empty() && problems.error_count() == 0 {
         problems.warn(Place::new(path, None), "it has no addresses");
     }
-    nets
+    Prefixes { nets, has_timeouts }
 }
 
-fn read_lines(
+fn read_lines<'a>(
     path: &Path,
-    text: &str,
+    text: &'a str,
     ambiguity: Ambiguity,
     problems: &mut Problems,
     mut take: impl FnMut(Extent),
-) {
+) -> LineReader<'a> {
     let (mut reader, errors_before) = (LineReader::default(), problems.error_count());
     for (line, number) in lines(text).zip(1..) {
         let is_sound = problems.error_count() == errors_before;
@@ -87,4 +93,5 @@ fn read_lines(
             Err(flaw) => problems.error_with(|| said(flaw)),
         }
     }
+    reader
 }
