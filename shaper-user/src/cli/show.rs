@@ -22,7 +22,7 @@ use crate::{
     report::{
         pools::Speed,
         show::{
-            Overview, Present,
+            Level, Overview, Present,
             cause::{Cause, load},
         },
         tree::Direction,
@@ -41,7 +41,7 @@ pub struct Arguments {
     /// A subscriber, a rule or a pool, or an address or circuit name that one has
     #[arg(value_name = "NAME|ADDRESS")]
     name: String,
-    /// How many flows, members and quotas to show [default: 5]
+    /// How many flows, members, pools below it and quotas to show [default: 5]
     #[arg(long, value_name = "N")]
     top: Option<usize>,
     /// The time over which rates are measured [default: 1s]
@@ -62,7 +62,8 @@ fn describe(overview: &Overview) -> String {
     let parts = [
         Some(heading(overview)),
         Some(present(overview)),
-        (!overview.path.is_empty()).then(|| path(overview)),
+        (!overview.path.is_empty()).then(|| pools("ABOVE IT", &overview.path)),
+        (overview.child_count > 0).then(|| children(overview)),
         (!overview.busiest.is_empty()).then(|| members(overview)),
         (!overview.flows.is_empty()).then(|| buckets(overview)),
         (!overview.sampled_flows.is_empty()).then(|| sampled_flows(overview)),
@@ -110,12 +111,18 @@ fn present(overview: &Overview) -> String {
     table.to_string()
 }
 
-fn path(overview: &Overview) -> String {
+fn children(Overview { children, child_count, .. }: &Overview) -> String {
+    let table = pools("BELOW IT", children);
+    match child_count - children.len() {
+        0 => table,
+        more => format!("{table}and {} more, which --top shows\n", grouped(more as u64)),
+    }
+}
+
+fn pools(heading: &str, pools: &[Level]) -> String {
     let mut table =
-        Table::new(["ABOVE IT", "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
-    for direction @ Direction { stats, traffic } in
-        overview.path.iter().flat_map(|it| &it.directions)
-    {
+        Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
+    for direction @ Direction { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
         let [passing, dropping] = speeds(*traffic, stats.rate.unit);
         let (name, load) = (stats.name.clone(), flows::level(load(direction)));
         table.row([

@@ -5,6 +5,7 @@ pub mod sample;
 mod watch;
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     thread,
     time::{Duration, Instant},
@@ -53,6 +54,11 @@ pub struct Overview {
     pub directions: Vec<Present>,
     /// The pools above it, the nearest first.
     pub path: Vec<Level>,
+    /// The busiest of the pools right below a pool, and how many of those there are in all.
+    #[serde(default)]
+    pub children: Vec<Level>,
+    #[serde(default)]
+    pub child_count: usize,
     /// Of a pool.
     pub busiest: Vec<Member>,
     /// The heaviest buckets of rules that have one for each key.
@@ -162,6 +168,8 @@ impl Overview {
             seconds: tree.seconds,
             directions,
             path,
+            children: Vec::new(),
+            child_count: 0,
             busiest: Vec::new(),
             flows: Flows::of(view, top, is_wanted, address.filter(|_| !has_one_bucket), now())
                 .flows,
@@ -184,7 +192,10 @@ impl Overview {
             let below = below.filter(|it| it.stats.direction == pool.side_name(side));
             below.map(|it| it.traffic.dropping.packets as f64 * tree.seconds).sum::<f64>()
         });
-        let (mut path, busiest) = path_from(view, Some(index), tree.pools);
+        let (children, others): (Vec<_>, _) = (tree.pools.into_iter()).partition(|it| {
+            policy.pools[policy.pool_indices[&it.name]].parent() == Some(&pool.name)
+        });
+        let (mut path, busiest) = path_from(view, Some(index), others);
         let directions = path[0].directions.iter().map(|own| {
             let side = usize::from(own.stats.direction == pool.side_name(1));
             let pools = crossed(view, &path, side, pool.has_subscriber_sides());
@@ -212,6 +223,8 @@ impl Overview {
             seconds: tree.seconds,
             directions,
             path: path.split_off(1),
+            child_count: children.len(),
+            children: busiest_pools(children, top),
             busiest,
             flows: Flows::of(view, top, is_wanted, None, now()).flows,
             sampled_flows: Vec::new(),
@@ -232,6 +245,17 @@ fn path_from(view: &View, pool: Option<usize>, mut all: Vec<Branch>) -> (Vec<Lev
     });
     let (path, busiest): (Vec<_>, Vec<_>) = branches.unzip();
     (path, busiest.into_iter().next().unwrap_or_default())
+}
+
+fn busiest_pools(mut pools: Vec<Branch>, top: usize) -> Vec<Level> {
+    let passing =
+        |pool: &Branch| pool.directions.iter().map(|it| it.traffic.passing.bytes).sum::<u64>();
+    pools.sort_by_key(|pool| Reverse(passing(pool)));
+    pools
+        .into_iter()
+        .take(top)
+        .map(|Branch { name, directions, .. }| Level { name, directions })
+        .collect()
 }
 
 /// The directions of the pools on `path` that the traffic of one side may go through.

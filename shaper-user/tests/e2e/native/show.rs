@@ -177,6 +177,10 @@ fn it_finds_a_caller_and_says_whose_figures_it_shows() {
     flowing(&pair.sender, &[Frame::from_source(1).sized(1000)], || {
         once_held(&shaper, "mast", json!({"level": "pool", "name": "uplink"}));
     });
+    assert_eq!(show("uplink")["children"][0]["name"], "mast");
+    assert_eq!(show("mast")["child_count"], 0);
+    assert!(shaper.ok("show uplink --interval 1ms").contains("\nmast "));
+    assert!(shaper.ok("show uplink --interval 1ms --top 0").contains("and 1 more"));
 }
 
 #[test]
