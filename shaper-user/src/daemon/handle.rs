@@ -135,6 +135,7 @@ pub struct Handle {
     pub(super) attacks: Arc<Mutex<Tracker>>,
     pub history: Arc<History>,
     /// The daemon is stopping, and takes its limits along.
+    #[cfg_attr(not(feature = "fleet"), expect(dead_code))]
     pub is_leaving: Arc<AtomicBool>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
