@@ -14,7 +14,7 @@ use crate::{
     policy::syntax::{
         files::File,
         lists,
-        problems::Problems,
+        problems::{Place, Problems},
         quantity::Time,
         values::{Net, items},
     },
@@ -31,10 +31,10 @@ pub enum Command {
         /// How long, such as 1h [default: until `shaper unban`]
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
-        /// Why, for `shaper bans`
+        /// A note that `shaper bans` shows
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
-        /// Leave a ban that ends later as it is
+        /// Do not shorten a ban that is there already
         #[arg(long)]
         keep_longer: bool,
     },
@@ -43,7 +43,7 @@ pub enum Command {
     Unban {
         #[command(flatten)]
         who: Addresses,
-        /// Every ban, or with --reason all that have it
+        /// Lift every ban, or with --reason all that have that reason
         #[arg(long, conflicts_with_all = ["addresses", "file"])]
         all: bool,
         /// Only bans with this reason, or those that the rule of this name has made
@@ -54,7 +54,7 @@ pub enum Command {
     Bans {
         /// Only those that cover this address, or lie in this prefix
         address: Option<Net>,
-        /// Only so many, those that have dropped most
+        /// Only the N that have dropped most
         #[arg(long, value_name = "N")]
         top: Option<usize>,
     },
@@ -65,13 +65,14 @@ pub struct Addresses {
     /// Addresses or prefixes
     #[arg(value_name = "ADDRESS", required_unless_present = "file")]
     addresses: Vec<String>,
-    /// A list of them, one a line
+    /// A file of them, one a line, or the output of `ipset save`
     #[arg(long, value_name = "LIST")]
     file: Option<PathBuf>,
 }
 
 impl Addresses {
-    fn read(self) -> Result<Vec<Net>, Problems> {
+    /// With `is_for_good`, the list is for bans that have no end.
+    fn read(self, is_for_good: bool) -> Result<Vec<Net>, Problems> {
         let given = self.addresses.iter().flat_map(|text| items(text)).map(str::parse);
         let mut nets: Vec<Net> = given.collect::<Result<_, _>>().map_err(Problems::of)?;
         let Some(path) = self.file else {
@@ -82,7 +83,13 @@ impl Addresses {
             };
         };
         let (file, mut problems) = (File::read(&path).map_err(Problems::of)?, Problems::default());
-        nets.extend(lists::prefixes(&path, &file.text, &mut problems));
+        let list = lists::prefixes(&path, &file.text, &mut problems);
+        if list.has_timeouts && is_for_good {
+            let risk =
+                "ipset's timeouts are not used, so these bans have no end: give one with --for";
+            problems.warn(Place::new(&path, None), risk);
+        }
+        nets.extend(list.nets);
         let (nets, warnings) = problems.finish(nets)?;
         say_all(&warnings);
         Ok(nets)
@@ -110,13 +117,14 @@ impl Command {
                 (Request::get("bans").query(&BanQuery { address, top })?, None)
             }
             Self::Ban { who, lasts, reason, keep_longer } => {
-                let body = BanBody { addresses: who.read()?, lasts, reason, keep_longer };
+                let body =
+                    BanBody { addresses: who.read(lasts.is_none())?, lasts, reason, keep_longer };
                 let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
                 let request = Request::new(Method::POST, "bans").body(&body)?;
                 (request, Some(wording(body.addresses, move |who| format!("banned {who} {end}"))))
             }
             Self::Unban { who, all, reason } => {
-                let addresses = if all { Vec::new() } else { who.read()? };
+                let addresses = if all { Vec::new() } else { who.read(false)? };
                 let body = UnbanBody { addresses, all, reason };
                 let request = Request::new(Method::POST, "bans/lift").body(&body)?;
                 (request, Some(wording(body.addresses, |who| format!("unbanned {who}"))))

@@ -1,10 +1,9 @@
-//! The commands that change the running policy, check one or print it.
+//! The commands that change the running policy.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use hyper::Method;
-use serde_json::json;
 
 use super::{
     flags::{PoolFlags, RuleFlags},
@@ -12,19 +11,13 @@ use super::{
     output::{lines, say_all},
 };
 use crate::{
-    api::{ChangeQuery, Config, client::Request},
-    daemon::desired_state::Outcome,
-    host,
+    api::{ChangeQuery, client::Request},
+    daemon::edit::Outcome,
     policy::{
         Source,
-        model::action::ActionConfig,
-        syntax::{
-            files::Missing,
-            problems::{Place, Problems},
-            quantity::Time,
-        },
+        syntax::{problems::Problems, quantity::Time},
     },
-    text::{counted, duration, toml_of},
+    text::duration,
 };
 
 const MOST_CHANGES_SHOWN: usize = 50;
@@ -33,20 +26,20 @@ const MOST_CHANGES_SHOWN: usize = 50;
 pub enum Change {
     /// Change a rule, a subscriber or a pool, live
     Set {
-        /// Its name, or pool:NAME for a pool that shares one; the rule of `shaper run IFACE` is `default`
+        /// Its name; the rule of `shaper run IFACE` is `default`. Write pool:NAME if a rule or a subscriber has a pool's name
         #[arg(value_name = "NAME")]
         rule: String,
         /// Undo the change after this time
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
         #[command(flatten)]
         flags: RuleFlags,
         #[command(flatten)]
         pool_flags: PoolFlags,
     },
-    /// Add a rule: last, but ahead of any that would hide it
+    /// Add a rule; it goes last, but ahead of any rule that would take all its packets
     Add {
         /// A name for it
         rule: String,
@@ -57,37 +50,39 @@ pub enum Change {
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
         #[command(flatten)]
         flags: RuleFlags,
     },
     /// Remove a rule
     Remove {
+        /// Its name, as `shaper status` lists it
         rule: String,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
     },
     /// Replace the running policy with a file's
     Apply {
+        /// The policy, in TOML
         file: PathBuf,
         #[command(flatten)]
-        care: Care,
+        safety: SafetyFlags,
     },
     /// Keep the changes that were made with --confirm-within
     Confirm,
 }
 
 #[derive(clap::Args)]
-pub struct Care {
+pub struct SafetyFlags {
     /// Say what would change, and change nothing
-    #[arg(long)]
+    #[arg(long, help_heading = "Safety")]
     dry_run: bool,
     /// Undo the change unless `shaper confirm` follows within this time
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", help_heading = "Safety")]
     confirm_within: Option<Time>,
 }
 
-impl Care {
+impl SafetyFlags {
     pub fn apply(self, source: &Source) -> Result<Request> {
         Request::new(Method::PUT, "policy").query(&self.query())?.body(source)
     }
@@ -112,21 +107,23 @@ impl Change {
             anyhow::Ok(Request::new(method, "rules").named(name))
         };
         match self {
-            Self::Set { rule: name, lasts, care, flags, pool_flags } => {
+            Self::Set { rule: name, lasts, safety, flags, pool_flags } => {
                 let mut body = flags.body()?;
                 pool_flags.add_to(&mut body.fields)?;
                 if body.fields.0.is_empty() {
                     bail!(Problems::of("nothing to set: give a flag, such as --rate 10mbit"));
                 }
                 rule(Method::PATCH, &name)?
-                    .query(&ChangeQuery { lasts, ..care.query() })?
+                    .query(&ChangeQuery { lasts, ..safety.query() })?
                     .body(&body)
             }
-            Self::Add { rule: name, before, lasts, care, flags } => rule(Method::PUT, &name)?
-                .query(&ChangeQuery { before, lasts, ..care.query() })?
+            Self::Add { rule: name, before, lasts, safety, flags } => rule(Method::PUT, &name)?
+                .query(&ChangeQuery { before, lasts, ..safety.query() })?
                 .body(&flags.body()?),
-            Self::Remove { rule: name, care } => rule(Method::DELETE, &name)?.query(&care.query()),
-            Self::Apply { file, care } => care.apply(&Source::with_its_files(&file)?),
+            Self::Remove { rule: name, safety } => {
+                rule(Method::DELETE, &name)?.query(&safety.query())
+            }
+            Self::Apply { file, safety } => safety.apply(&Source::with_its_files(&file)?),
             Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
         }
     }
@@ -158,29 +155,4 @@ pub fn sentences(outcome: &Outcome, most_changes: usize) -> Vec<String> {
     };
     said.extend(outcome.confirm_within_seconds.map(warning));
     said
-}
-
-pub fn check(file: &Path, global: &Global) -> Result<()> {
-    let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk)?;
-    if let Some(lack) =
-        policy.action_configs().any(ActionConfig::delays).then(host::lack_of_fq).flatten()
-    {
-        warnings.warn(Place::new(file, None), format!("it cannot run on this host: {lack}"));
-    }
-    say_all(&warnings);
-    let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.count() as u64);
-    let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});
-    global.output().report(&report, |_| {
-        lines([format!(
-            "{} is valid: {}, {}",
-            file.display(),
-            counted(rules, "rule"),
-            counted(subscribers, "subscriber")
-        )])
-    })
-}
-
-pub fn config(global: &Global) -> Result<()> {
-    let config: Config = global.client()?.ask(Request::get("policy"))?;
-    global.output().report(&config.policy, toml_of)
 }

@@ -15,7 +15,7 @@ use tracing::{error, info, warn};
 
 use super::{
     containers::ContainerEdit,
-    desired_state::{self, Edit, Edited, Outcome},
+    edit::{self, Edit, Edited, Outcome, PolicyEdit},
     enforcer::Enforcer,
     handle::{Author, Caller, Change, RescanFlag, Task},
     journal,
@@ -50,7 +50,7 @@ pub(super) struct Daemon<'a> {
 }
 
 impl Daemon<'_> {
-    pub fn obey(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
+    pub fn run_until_stopped(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
         let (mut looked_at, mut is_failing) = (Instant::now(), false);
         let mut has_worked = false;
         host::trim_heap();
@@ -107,7 +107,7 @@ impl Daemon<'_> {
         let Self { enforcer, store, .. } = self;
         if enforcer.rescan().context("cannot follow the interfaces")? {
             let snapshot = enforcer.snapshot();
-            enforcer.meeting_deadlines(|| store.prepare(&snapshot.desired)?.commit())?;
+            enforcer.meeting_deadlines(|| store.save_containers(&snapshot.desired.containers))?;
         }
         Ok(())
     }
@@ -128,7 +128,10 @@ impl Daemon<'_> {
         if let Edit::Containers(ContainerEdit::Add(container)) = &change.edit {
             self.find_device(container)?;
         }
-        let is_apply = matches!(change.edit, Edit::Apply(_) | Edit::ApplyFromAfar(_));
+        let is_apply = matches!(
+            change.edit,
+            Edit::Policy(PolicyEdit::Apply(_) | PolicyEdit::ApplyFromFleet(_))
+        );
         self.change(&change).inspect_err(|_| {
             let failures = u64::from(is_apply && !change.dry_run);
             self.enforcer.snapshot().count(HostCounter::FailedReload, failures);
@@ -155,8 +158,8 @@ impl Daemon<'_> {
             return Ok(Some(Outcome::of_a_repeat()));
         }
         ensure!(
-            !(enforcer.is_rolled_back && matches!(change.edit, Edit::Confirm)),
-            "too late: the change was not confirmed in time, and has been undone"
+            !(enforcer.is_rolled_back && matches!(change.edit, Edit::Policy(PolicyEdit::Confirm))),
+            "too late: the change was not confirmed in time, and has been undone; make it again"
         );
         let planned = enforcer.meeting_deadlines(|| {
             let now = host::uptime();
@@ -207,13 +210,13 @@ impl Daemon<'_> {
         let file = self
             .file
             .as_ref()
-            .context("there is no file to read again, since the policy came from flags")?;
+            .context("there is no file to read again, since the policy came from flags: use `shaper set` or `shaper apply`")?;
         let log = |problems: &Problems| {
             problems.0.iter().take(journal::MOST_LINES).for_each(|it| warn!("{it}"))
         };
         let source = self.enforcer.meeting_deadlines(|| Source::with_its_files(file));
         let outcome = self.change(&Change {
-            edit: Edit::Apply(source.inspect_err(log)?),
+            edit: PolicyEdit::Apply(source.inspect_err(log)?).into(),
             dry_run: false,
             confirm_within: None,
             author: Author::Signal,
@@ -266,16 +269,20 @@ fn plan(
     fleet: Option<&Fleet>,
     now: Duration,
 ) -> Result<Edited, Problems> {
-    let mut edited = change.edit.applied_to(before, change.confirm_within, now)?;
+    let mut edited = match &change.edit {
+        Edit::Policy(edit) => edit.applied_to(before, change.confirm_within, now)?,
+        Edit::Containers(edit) => edit.applied_to(before)?,
+    };
     let desired = &mut edited.desired;
     if let (Some(running), Some(new)) = (fleet, &desired.policy().fleet)
         && !running.satisfies(new)
     {
-        return Err(desired_state::needs_a_restart("[fleet]"));
+        return Err(edit::needs_a_restart("[fleet]"));
     }
     desired.last_command = change.command().cloned().or(desired.last_command.take());
     // Once its own file is applied, a restart with that file counts as unchanged.
-    if matches!(&change.edit, Edit::Apply(source) if file == Some(&source.path)) {
+    if matches!(&change.edit, Edit::Policy(PolicyEdit::Apply(source)) if file == Some(&source.path))
+    {
         desired.layers.origin = policy_store::digest(&desired.layers.base);
     }
     Ok(edited)

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::HostCounter;
 use tokio::sync::{broadcast, oneshot, watch};
 
-use super::desired_state::{Edit, Outcome};
+use super::edit::{Edit, Outcome};
 use super::{bans::Bans, history::History, quota_sync::QuotaSync};
 use crate::{
     attacks::Tracker,
@@ -135,6 +135,7 @@ pub struct Handle {
     pub(super) attacks: Arc<Mutex<Tracker>>,
     pub history: Arc<History>,
     /// The daemon is stopping, and takes its limits along.
+    #[cfg_attr(not(feature = "fleet"), expect(dead_code))]
     pub is_leaving: Arc<AtomicBool>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
@@ -180,6 +181,7 @@ impl Handle {
             quotas: self.quotas.status(),
             history: self.history.status(),
             bans: self.bans.status(),
+            attacks: self.attacks().attacks().attacks.into_iter().filter(|it| it.active).collect(),
         }
     }
 

@@ -18,14 +18,13 @@ use std::{
 use anyhow::{Context, Result};
 use foldhash::HashSet;
 use jiff::Timestamp;
-use tracing::{error, info};
 
-pub use self::meter::Predecessor;
 use self::meter::{Meter, read_counters};
-use super::{books::NotSaved, lock};
+use super::{accounting::NotSaved, journal, lock};
 use crate::{
     datapath::{Witness, view::View},
     host,
+    policy::Policy,
     report::status::HistoryStatus,
     state::history::{
         HistoryStore, Label, Reading,
@@ -57,10 +56,10 @@ impl Witness for History {
 }
 
 impl History {
-    pub fn new(run_dir: &Path, data_dir: &Path, predecessor: Predecessor) -> Self {
+    pub fn new(run_dir: &Path, data_dir: &Path, last_policy: Option<Arc<Policy>>) -> Self {
         Self {
             store: HistoryStore::new(data_dir).into(),
-            meter: Meter::new(run_dir.into(), predecessor).into(),
+            meter: Meter::new(run_dir.into(), last_policy).into(),
             status: Mutex::default(),
         }
     }
@@ -166,11 +165,11 @@ impl History {
     fn report(&self, saved: Result<()>, at: Timestamp) {
         let (mut status, save_error) =
             (lock(&self.status), saved.err().map(|it| format!("{it:#}")));
-        match (&status.save_error, &save_error) {
-            (None, Some(error)) => error!("{error}"),
-            (Some(_), None) => info!("the history is saved again"),
-            _ => {}
-        }
+        journal::save(
+            status.save_error.as_deref(),
+            save_error.as_deref(),
+            "the history is saved again",
+        );
         let saved_at = if save_error.is_none() { Some(at) } else { status.saved_at };
         *status = HistoryStatus { save_error, saved_at };
     }

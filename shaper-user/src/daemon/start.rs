@@ -6,7 +6,7 @@ use anyhow::Result;
 use tracing::{error, info, warn};
 
 use super::{
-    books::Books,
+    accounting::Accounting,
     enforcer::Enforcer,
     handle::{Events, Snapshot},
     journal,
@@ -40,10 +40,14 @@ impl Start {
         self,
         store: &mut PolicyStore,
         events: Events,
-    ) -> Result<(Enforcer, Books)> {
+    ) -> Result<(Enforcer, Accounting)> {
         let Self { run_dir, data_dir, policy, diagnose, .. } = self;
         let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
-        let (restored, now) = (store.restore(Some(&origin))?, host::uptime());
+        let (restored, replaced) = match store.load()? {
+            Some(saved) if saved.origin == origin => (Some(saved.desired?), None),
+            saved => (None, saved.and_then(|saved| saved.desired.ok())),
+        };
+        let now = host::uptime();
         let is_rolled_back =
             restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
         let migrates = pins.as_ref().is_some_and(|pins| pins.first_layout().is_some());
@@ -54,18 +58,17 @@ impl Start {
             policy.settings.max_flows,
             options,
         )?;
-        let books = Books::new(&run_dir, &data_dir)?;
-        datapath.witness = Some(Arc::new(books.clone()));
+        let last_policy = restored.as_ref().or(replaced.as_ref()).map(|it| it.policy().clone());
+        let accounting = Accounting::new(&run_dir, &data_dir, last_policy)?;
+        datapath.witness = Some(Arc::new(accounting.clone()));
         if !datapath.wiring.sites().is_empty() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
             info!("taking over the limits in force, {policy}");
         }
-        if restored.is_none()
-            && let Ok(Some(old)) = store.restore(None)
-        {
+        if let Some(old) = replaced {
             let mut undone = Problems::default();
-            old.layers.base.warn_of_undone_enrolments(&policy, &mut undone);
+            old.layers.base.warn_of_undone_subscriber_edits(&policy, &mut undone);
             undone.0.iter().for_each(|problem| warn!("{}", problem.message));
         }
         let desired = match restored {
@@ -79,7 +82,7 @@ impl Start {
             error!("the policy is in force, but tidying up after it failed: {error:#}");
         }
         if migrates {
-            books.history.start_from_here();
+            accounting.history.start_from_here();
         }
 
         let attachments = datapath.wiring.attachments.clone();
@@ -92,7 +95,7 @@ impl Start {
         }
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
-        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), books))
+        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), accounting))
     }
 }
 

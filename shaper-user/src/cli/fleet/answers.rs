@@ -10,7 +10,7 @@ use crate::{
         output::{Table, cells},
         stats, subscriber,
     },
-    daemon::desired_state::Outcome,
+    daemon::edit::Outcome,
     fleet::message::{Answer, Reply},
     report::{
         Count,
@@ -98,8 +98,8 @@ pub fn describe_subscribers(report: &Report) -> String {
 }
 
 pub fn describe_unlisted(report: &Report) -> String {
-    let rows = |all: Busiest| all.unlisted.iter().map(subscriber::stranger_row).collect();
-    long_table(&report.nodes, &subscriber::STRANGER_HEADINGS, rows).to_string()
+    let rows = |all: Busiest| all.unlisted.iter().map(subscriber::unlisted_row).collect();
+    long_table(&report.nodes, &subscriber::UNLISTED_HEADINGS, rows).to_string()
 }
 
 pub fn describe_bans(report: &Report) -> String {
