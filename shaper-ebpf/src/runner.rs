@@ -148,7 +148,8 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     fn admit(&self, side: Side, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
         // A function has five arguments at most, and a label keeps only the low bits of the id.
         let id_and_slot = side.entry.id << 32 | u64::from(side.slot);
-        Admission(admit_flow(side.action, id_and_slot, packet, tag.0, now))
+        // The verifier does not know the range of the result, so the optimiser must not either.
+        Admission(core::hint::black_box(admit_flow(side.action, id_and_slot, packet, tag.0, now)))
     }
 
     #[inline(always)]

@@ -67,8 +67,8 @@ pub fn add(machine: &impl Machine, prefix: &Prefix, ban: [u64; 5]) -> bool {
 
 /// Finds the longest ban of one origin that is in force on a packet's source, and counts the packet there.
 #[inline(always)]
-pub fn enforce(
-    machine: &impl Machine,
+pub fn enforce<M: Machine>(
+    machine: &M,
     origin: Origin,
     packet: &Packet,
     found: &mut Prefix,
@@ -80,22 +80,42 @@ pub fn enforce(
         family::V6 => u128::from(high.get()) << 64 | u128::from(low.get()),
         _ => 0,
     };
-    for _ in 0..u128::BITS {
-        if lengths == 0 {
-            break;
-        }
-        // This counts the trailing zeros, for which BPF has no instruction.
-        let shorter_by = core::hint::black_box(!lengths & (lengths - 1)).count_ones();
-        lengths &= lengths - 1;
-        *found = Prefix::of_source(&packet.key, u128::BITS - shorter_by);
-        let (index, bits) = found.in_filter(host.bans.filters[origin as usize].get());
-        if machine.ban_filter(origin, index).is_none_or(|word| word.get() & bits == bits)
-            && let Some(ban) = machine.ban(origin, found)
-            && machine.now() < ban.until.get()
-        {
-            ban.dropped.add(packet.segments.into(), packet.bytes.into());
-            return true;
-        }
+    if lengths == 0 {
+        return false;
+    }
+    // Most tables have one length, and are spared the calls of a loop.
+    let copy = host.bans.filters[origin as usize].get();
+    let mut is_banned = try_longest(machine, (origin, copy), &mut lengths, packet, found);
+    if !is_banned && lengths != 0 {
+        let (is_banned, lengths) = (&mut is_banned, &mut lengths);
+        M::repeat(u128::BITS, move |_| {
+            *is_banned = try_longest(machine, (origin, copy), lengths, packet, found);
+            !*is_banned && *lengths != 0
+        });
+    }
+    is_banned
+}
+
+/// Takes the longest out of `lengths`, and looks for a ban of that length.
+#[inline(always)]
+fn try_longest(
+    machine: &impl Machine,
+    (origin, copy_of_filter): (Origin, u64),
+    lengths: &mut u128,
+    packet: &Packet,
+    found: &mut Prefix,
+) -> bool {
+    // This counts the trailing zeros, for which BPF has no instruction.
+    let shorter_by = core::hint::black_box(!*lengths & lengths.wrapping_sub(1)).count_ones();
+    *lengths &= lengths.wrapping_sub(1);
+    *found = Prefix::of_source(&packet.key, u128::BITS - shorter_by);
+    let (index, bits) = found.in_filter(copy_of_filter);
+    if machine.ban_filter(origin, index).is_none_or(|word| word.get() & bits == bits)
+        && let Some(ban) = machine.ban(origin, found)
+        && machine.now() < ban.until.get()
+    {
+        ban.dropped.add(packet.segments.into(), packet.bytes.into());
+        return true;
     }
     false
 }

@@ -145,16 +145,21 @@ pub(super) fn find<'a>(
     // With no closures: one that is not inlined takes a frame of its own on the stack.
     if side.action.has(CompiledAction::PER_FLOW) {
         let Some(set) = runner.flows(tag) else { return BucketRef::NONE };
-        let Admission(way) = match (set.way_of(tag), now) {
+        let way = match (set.way_of(tag), now) {
             (Some(way), _) => Admission(way as u32),
             (None, Some(now)) => runner.admit(side, packet, tag, now),
             (None, None) => Admission::MISSED,
         };
-        if let Some(bucket) = set.buckets.get(way as usize) {
-            return BucketRef { bucket: Some(bucket), place: Place::in_table(0, way as usize) };
-        }
-        if Admission(way) == Admission::MISSED {
-            return BucketRef::NONE;
+        match way {
+            Admission::MISSED => return BucketRef::NONE,
+            Admission::CROWDED_OUT => {}
+            Admission(way) => {
+                let way = way as usize % WAYS;
+                return BucketRef {
+                    bucket: Some(&set.buckets[way]),
+                    place: Place::in_table(0, way),
+                };
+            }
         }
     }
     BucketRef { bucket: runner.rule_state(side.slot).map(|state| &state.bucket), ..BucketRef::NONE }
