@@ -159,10 +159,13 @@ ssl_options.keyfile = {folder}/server.key
 
     pub fn set_memory_alarm(&self, is_on: bool) {
         let share_of_memory = if is_on { "0" } else { "0.9" };
-        let mut control = self.program("rabbitmqctl");
-        stdout_of(
-            control.args(["set_vm_memory_high_watermark", share_of_memory]).output().unwrap(),
-        );
+        self.control(&["set_vm_memory_high_watermark", share_of_memory]);
+    }
+
+    /// Runs `rabbitmqctl`, and gives its output.
+    #[track_caller]
+    pub fn control(&self, arguments: &[&str]) -> String {
+        stdout_of(self.program("rabbitmqctl").args(arguments).output().unwrap())
     }
 
     pub fn start(&mut self) {

@@ -15,6 +15,8 @@ use nix::{
     sys::{prctl::set_pdeathsig, signal::Signal},
 };
 
+use crate::traffic::Udp;
+
 pub struct Namespace {
     pub name: String,
     file: File,
@@ -108,6 +110,26 @@ impl Namespace {
         thread::scope(|scope| scope.spawn(entered).join().unwrap())
     }
 
+    /// Makes a veth from `device` here to `eth0` in `peer`, with an IPv4 address at each end.
+    pub fn link(&self, device: &str, address: &str, peer: &Self, peers_address: &str) {
+        self.ip(&format!("link add {device} type veth peer name eth0 netns {}", peer.name));
+        let ends = [(self, device, address, peers_address), (peer, "eth0", peers_address, address)];
+        for (host, device, own, other) in ends {
+            host.ip(&format!(
+                "link set {device} addrgenmode none; link set {device} up;
+                 address add {own} peer {other} dev {device}"
+            ));
+        }
+        ends.iter().for_each(|(host, device, ..)| host.wait_until_up(device));
+    }
+
+    /// The kernel gives a device its queue a moment after its carrier comes up.
+    fn wait_until_up(&self, device: &str) {
+        crate::wait_until("the veth is up", || {
+            self.run(&format!("ip -brief link show {device}")).contains(" UP ")
+        });
+    }
+
     /// A veth hands each frame to the CPU that sent it, and one CPU can overtake another.
     pub fn receive_in_order(&self) {
         let steer =
@@ -165,11 +187,13 @@ impl Pair {
                  neighbour add 2001:db8::{other} lladdr 02:00:00:00:00:0{other} dev eth0"
             ));
         }
-        // The kernel gives a device its queue a moment after its carrier comes up.
-        for host in [&self.sender, &self.receiver] {
-            crate::wait_until("the veth is up", || {
-                host.run("ip -brief link show eth0").contains(" UP ")
-            });
-        }
+        [&self.sender, &self.receiver].iter().for_each(|host| host.wait_until_up("eth0"));
+    }
+
+    /// Gives the sender one more IPv4 address, and opens a stream from that to the receiver.
+    pub fn udp_from(&self, source: &str, address: &str) -> Udp {
+        self.sender.ip(&format!("address replace {source} dev eth0"));
+        self.receiver.ip(&format!("route replace {source} via 192.0.2.1"));
+        Udp::from_source(&self.sender, source, &self.receiver, address)
     }
 }

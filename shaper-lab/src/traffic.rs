@@ -136,11 +136,18 @@ pub struct Udp {
 
 impl Udp {
     pub fn new(from: &Namespace, to: &Namespace, address: &str) -> Self {
-        let address: SocketAddr = address.parse().unwrap();
-        let any: IpAddr = if address.is_ipv4() { [0u8; 4].into() } else { [0u8; 16].into() };
+        let is_v4 = address.parse::<SocketAddr>().unwrap().is_ipv4();
+        Self::from_source(from, if is_v4 { "0.0.0.0" } else { "::" }, to, address)
+    }
+
+    /// `source` is one of the addresses of `from`. With port 0 in `address`, the kernel chooses one.
+    pub fn from_source(from: &Namespace, source: &str, to: &Namespace, address: &str) -> Self {
+        let (source, address): (IpAddr, SocketAddr) =
+            (source.parse().unwrap(), address.parse().unwrap());
         let to = to.within(|| UdpSocket::bind(address).unwrap());
-        let from = from.within(|| UdpSocket::bind((any, 0)).unwrap());
-        from.connect(address).unwrap();
+        let from = from.within(|| UdpSocket::bind((source, 0)).unwrap());
+        let port = to.local_addr().unwrap().port();
+        from.connect((address.ip(), port)).unwrap();
         to.set_nonblocking(true).unwrap();
         setsockopt(&to, sockopt::RcvBufForce, &(256 << 20)).unwrap();
         setsockopt(&from, sockopt::SndBufForce, &(256 << 20)).unwrap();
