@@ -3,6 +3,7 @@
 
 mod changes;
 mod devices;
+mod guides;
 mod life_cycle;
 mod manual;
 mod native;

@@ -1,0 +1,88 @@
+//! `docs/guides/server.md`.
+
+use std::{
+    net::{TcpListener, TcpStream},
+    time::{Duration, Instant},
+};
+
+use shaper_lab::{attack::Kind, flood::flood_during, net::Pair, traffic::Wire, wait_until};
+
+use super::{
+    Guide, Machine,
+    bans::{assert_banned, offend},
+    limit::{Limit, assert_gets_through},
+};
+
+const GAME: &str = "192.0.2.2:27015";
+
+#[test]
+#[ignore = "needs root"]
+fn players_and_ssh_get_through_and_offenders_and_floods_do_not() {
+    let pair = Pair::create();
+    let (mut guide, mut server) = (Guide::open("server"), Machine::new(&pair.receiver));
+    let (each_player, rest) = (Limit::pps(200.0), Limit::mbit(20.0));
+    let client = |source| pair.udp_from(source, GAME);
+    guide.follow_to("systemctl enable", &mut server);
+    each_player.assert_lifted(&client("198.51.100.7"));
+
+    guide.follow_to("shaper apply", &mut server);
+    assert_ssh_works(&pair);
+    guide.follow_to("cp ", &mut server);
+    rest.assert_holds(&[&pair.udp_from("203.0.113.8", "192.0.2.2:9000")]);
+    each_player.assert_holds(&[&client("203.0.113.7")]);
+    {
+        let offender = client("203.0.113.9");
+        offend(&server.shaper, &offender);
+        assert_banned(&server.shaper, &offender);
+    }
+
+    // From here on the policy is the one that a reboot would read.
+    guide.follow_to("systemctl reload", &mut server);
+    let player = client("198.51.100.7");
+    // Each takes a second, and a source is established after four.
+    for _ in 0..5 {
+        assert_gets_through(&player);
+    }
+    let start = Instant::now();
+    player.received();
+    flood(&pair, || {
+        wait_until("the flood is seen", || {
+            server.shaper.json("attacks")["attacks"][0]["active"] == true
+        });
+        let arrived = assert_gets_through(&player) + player.received().len();
+        assert!(arrived as f64 <= Limit::pps(5000.0).bound(start), "{arrived} arrived");
+        assert_ssh_works(&pair);
+        guide.follow_to("shaper attacks", &mut server);
+    });
+    drop(player);
+
+    let cheater = client("203.0.113.66");
+    guide.follow_to("shaper ban", &mut server);
+    assert_banned(&server.shaper, &cheater);
+    pair.sender.ip("route add 192.0.2.2 dev eth0 src 203.0.113.66");
+    assert_ssh_works(&pair);
+    guide.follow_to("shaper unban", &mut server);
+    assert_gets_through(&cheater);
+    drop(cheater);
+
+    guide.follow_to("systemctl disable", &mut server);
+    each_player.assert_lifted(&client("203.0.113.9"));
+}
+
+#[track_caller]
+fn assert_ssh_works(pair: &Pair) {
+    let listener = pair.receiver.within(|| TcpListener::bind("192.0.2.2:22").unwrap());
+    let address = listener.local_addr().unwrap();
+    pair.sender.within(|| TcpStream::connect_timeout(&address, Duration::from_secs(60))).unwrap();
+}
+
+/// Floods the game's port from forged addresses, with packets like a player's, while `work` runs.
+fn flood(pair: &Pair, work: impl FnOnce()) {
+    // The server has no route back to them.
+    for device in ["all", "eth0"] {
+        pair.receiver.sysctl(&format!("net.ipv4.conf.{device}.rp_filter"), "0");
+    }
+    let (wire, mut random) = (Wire::open(&pair.sender, "eth0"), fastrand::Rng::with_seed(1));
+    let mut forged = || Kind::Forged.frame(false, &mut random).to_port(27015).bytes();
+    flood_during(250.0, || wire.send_all(&Vec::from_iter((0..100).map(|_| forged()))), work);
+}

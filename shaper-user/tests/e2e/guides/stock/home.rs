@@ -1,0 +1,58 @@
+//! `docs/guides/home.md`, whose queues need the kernel's `fq`.
+
+use std::time::Duration;
+
+use shaper_lab::{net::Pair, traffic::Udp};
+
+use crate::{
+    fingerprint,
+    guides::{
+        Guide, Machine,
+        limit::{Limit, assert_gets_through},
+    },
+};
+
+/// With jumbo frames an emulator can outrun the line.
+const FRAME_BYTES: usize = 9000;
+
+fn delayed(mbit: f64) -> Limit {
+    Limit {
+        frames_per_second: mbit * 1e6 / 8.0 / FRAME_BYTES as f64,
+        frame_bytes: FRAME_BYTES,
+        capacity: Duration::from_millis(100).max(Duration::from_secs_f64(0.512 / mbit)),
+    }
+}
+
+#[test]
+#[ignore = "needs root and a stock kernel"]
+fn the_line_is_shaped_both_ways_and_a_call_gets_past_a_download() {
+    let pair = Pair::create();
+    let Pair { sender: internet, receiver: home } = &pair;
+    [internet, home].iter().for_each(|host| host.ip(&format!("link set eth0 mtu {FRAME_BYTES}")));
+    let (mut guide, mut router) = (Guide::open("home"), Machine::new(home));
+    let before = fingerprint(home);
+    let download = |port| Udp::new(internet, home, &format!("192.0.2.2:{port}"));
+    let upload = |port| Udp::new(home, internet, &format!("192.0.2.1:{port}"));
+
+    guide.follow_to("shaper run", &mut router);
+    delayed(20.0).assert_holds(&[&download(5000)]);
+    delayed(4.5).assert_holds(&[&upload(5000)]);
+    delayed(20.0).exceed_during(&[&download(5001)], || {
+        assert_gets_through(&download(5002));
+        guide.follow_to("shaper show", &mut router);
+    });
+    guide.follow_to("shaper set", &mut router);
+    delayed(18.0).assert_holds(&[&download(5003)]);
+
+    router.press_ctrl_c();
+    assert_eq!(fingerprint(home), before);
+    guide.follow_to("systemctl enable", &mut router);
+    assert!(home.run("tc qdisc show dev eth0").contains("qdisc fq "));
+    delayed(18.0).assert_holds(&[&download(5004)]);
+    delayed(4.5).assert_holds(&[&upload(5004)]);
+
+    guide.follow_to("systemctl disable", &mut router);
+    assert_eq!(fingerprint(home), before);
+    delayed(18.0).assert_lifted(&download(5005));
+    delayed(4.5).assert_lifted(&upload(5005));
+}
