@@ -152,6 +152,8 @@ ssl_options.keyfile = {folder}/server.key
         ] {
             command.env(variable, self.path(name));
         }
+        // On a busy machine, `rabbitmqctl` loses its turns by spinning while it waits for work.
+        command.env("ERL_FLAGS", "+sbwt none +sbwtdcpu none +sbwtdio none");
         // The second makes the script become the server, so that there is one process to kill.
         command.env("RABBITMQ_NODENAME", "rabbit@localhost").env("RUNNING_UNDER_SYSTEMD", "1");
         command
