@@ -8,7 +8,10 @@ use shaper_lab::{
     wait_until,
 };
 
-use super::{Guide, Machine, limit::Limit};
+use super::{
+    Guide, Machine,
+    limit::{JUMBO_BYTES, Limit},
+};
 
 /// What a guest receives, and what it sends.
 fn streams(host: &Namespace, guest: &Namespace, network: &str) -> [Udp; 2] {
@@ -19,8 +22,10 @@ fn streams(host: &Namespace, guest: &Namespace, network: &str) -> [Udp; 2] {
 }
 
 fn start_vm(host: &Namespace, guest: &Namespace, number: u8) -> [Udp; 2] {
-    let network = format!("10.0.{number}");
-    host.link(&format!("tap{number}"), &format!("{network}.1"), guest, &format!("{network}.2"));
+    let (tap, network) = (format!("tap{number}"), format!("10.0.{number}"));
+    host.link(&tap, &format!("{network}.1"), guest, &format!("{network}.2"));
+    host.ip(&format!("link set {tap} mtu {JUMBO_BYTES}"));
+    guest.ip(&format!("link set eth0 mtu {JUMBO_BYTES}"));
     streams(host, guest, &network)
 }
 
@@ -48,7 +53,7 @@ fn vms_and_containers_get_their_rates_and_a_spent_quota_slows_one_vm() {
     guide.follow_to("quota grant", &mut host);
     plan.assert_holds(&[&to_first]);
     guide.follow_to("shaper config", &mut host);
-    Limit::mbit(60.0).assert_holds(&[&to_second]);
+    Limit::mbit(60.0).in_jumbo_frames().assert_holds(&[&to_second]);
 
     guide.follow_to(".conflist", &mut host);
     let network: Json = host.read("/etc/cni/net.d/10-pods.conflist").parse().unwrap();

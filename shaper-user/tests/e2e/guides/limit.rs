@@ -10,6 +10,7 @@ use shaper_lab::{flood::flood_during, traffic::Udp, wait_until};
 /// The bucket leaks at least this long between two bursts.
 const PAUSE: Duration = Duration::from_millis(40);
 const BURSTS: u32 = 25;
+pub const JUMBO_BYTES: usize = 9000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
@@ -26,6 +27,13 @@ impl Limit {
 
     pub fn mbit(rate: f64) -> Self {
         Self::pps(100.0 * rate)
+    }
+
+    /// The same bit rate, which a slow sender can outrun too. The link needs `JUMBO_BYTES` as its MTU.
+    pub fn in_jumbo_frames(self) -> Self {
+        let frames_per_second =
+            self.frames_per_second * self.frame_bytes as f64 / JUMBO_BYTES as f64;
+        Self { frames_per_second, frame_bytes: JUMBO_BYTES, ..self }
     }
 
     /// The most frames that it may pass from `start` until now.

@@ -8,19 +8,14 @@ use crate::{
     fingerprint,
     guides::{
         Guide, Machine,
-        limit::{Limit, assert_gets_through},
+        limit::{JUMBO_BYTES, Limit, assert_gets_through},
     },
 };
 
-/// With jumbo frames an emulator can outrun the line.
-const FRAME_BYTES: usize = 9000;
-
+/// The default queue holds 100 ms, and at least 64 kB.
 fn delayed(mbit: f64) -> Limit {
-    Limit {
-        frames_per_second: mbit * 1e6 / 8.0 / FRAME_BYTES as f64,
-        frame_bytes: FRAME_BYTES,
-        capacity: Duration::from_millis(100).max(Duration::from_secs_f64(0.512 / mbit)),
-    }
+    let seconds = f64::max(0.1, 64e3 * 8.0 / (mbit * 1e6));
+    Limit { capacity: Duration::from_secs_f64(seconds), ..Limit::mbit(mbit).in_jumbo_frames() }
 }
 
 #[test]
@@ -28,7 +23,7 @@ fn delayed(mbit: f64) -> Limit {
 fn the_line_is_shaped_both_ways_and_a_call_gets_past_a_download() {
     let pair = Pair::create();
     let Pair { sender: internet, receiver: home } = &pair;
-    [internet, home].iter().for_each(|host| host.ip(&format!("link set eth0 mtu {FRAME_BYTES}")));
+    [internet, home].iter().for_each(|host| host.ip(&format!("link set eth0 mtu {JUMBO_BYTES}")));
     let (mut guide, mut router) = (Guide::open("home"), Machine::new(home));
     let before = fingerprint(home);
     let download = |port| Udp::new(internet, home, &format!("192.0.2.2:{port}"));
