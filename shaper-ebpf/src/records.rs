@@ -15,6 +15,7 @@ pub unsafe fn shared<T, const WORDS: usize>(
     // keeps LLVM from adding a field's offset ahead of the check for null, which Linux 6.1 refuses.
     unsafe {
         asm!("{0} = {0}", inout(reg) words, options(nomem, nostack, preserves_flags));
+        core::hint::assert_unchecked(!words.is_null());
         Some(&*words.cast())
     }
 }

@@ -299,7 +299,8 @@ pub struct Axis {
     pub len: u32,
     /// On an axis of marks: the bits that it goes by.
     pub mask: u32,
-    pub reserved: u32,
+    /// On an axis of rules: the [summary](summary_shift) of the columns whose terms ask about it.
+    pub asked_by: u32,
 }
 
 /// By [`axis`].

@@ -72,7 +72,7 @@ fn records() -> Vec<String> {
         Stages { paths membership depth overhead flags then quota ban source_sets reserved }
         Level { limits band membership overcommit slot shed_above priority flags class reserved }
         Membership { unit_at_minimum window weight }
-        Axis { nodes len mask reserved }
+        Axis { nodes len mask asked_by }
         TrieNode { high base shape cells }
         FloodState { flooded_until excess reserve sample_one_in offered reserved signatures }
         Signature { until sizes returning mask value }

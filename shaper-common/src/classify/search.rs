@@ -165,6 +165,10 @@ fn find_rows<const HAS_METADATA: bool>(
             later => axis::FIRST_FIELD + later - 2,
         };
         let axis = &axes[number as usize % axes.len()];
+        if *summary & axis.asked_by == 0 {
+            rows[index] = NONE;
+            continue;
+        }
         let point = match index {
             0 => key.src,
             1 => key.dst,

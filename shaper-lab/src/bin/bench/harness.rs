@@ -159,8 +159,12 @@ impl Harness {
     pub fn compare(&mut self, subjects: &[&ProgramFd], frame: &Frame, mask: u32) -> Vec<Samples> {
         let empty = self.baseline("empty");
         let subjects = [subjects, &[&empty]].concat();
+        let mut last = vec![0.0; subjects.len()];
         let mut costs = in_turns(ROUNDS, subjects.len(), |subject| {
-            self.run(subjects[subject], frame, mask, PACKETS)
+            // Or the slowest would take minutes.
+            let packets = if last[subject] > 800.0 { PACKETS / 16 } else { PACKETS };
+            last[subject] = self.run(subjects[subject], frame, mask, packets);
+            last[subject]
         });
         let harness = costs.pop().unwrap();
         costs.iter().map(|cost| cost - &harness).collect()

@@ -133,7 +133,7 @@ fn main() -> ExitCode {
     else {
         eprintln!("The parts are: {}", names.join(", "));
         eprintln!(
-            "`fair`, `veth`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
+            "`fair`, `program`, `veth`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
             OPTIONS.join(", ")
         );
         return ExitCode::FAILURE;

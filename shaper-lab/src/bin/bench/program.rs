@@ -35,7 +35,10 @@ pub fn beside_baselines(bench: &Bench) {
         |programs| {
             let mut harness = Harness::new(bench);
             let [floor, textbook] = ["floor", "textbook"].map(|name| harness.baseline(name));
-            let cases = SOURCES.into_iter().flat_map(|it| Family::BOTH.map(|family| (it, family)));
+            let cases = SOURCES
+                .into_iter()
+                .filter(|it| bench.wants("row", it.0))
+                .flat_map(|it| Family::BOTH.map(|family| (it, family)));
             let rows = cases.map(|((sources, mask), family)| {
                 let subjects = Vec::from_iter([&floor, &textbook].into_iter().chain(&programs));
                 let costs = harness.compare(&subjects, &family.frame(), mask);

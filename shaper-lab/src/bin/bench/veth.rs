@@ -143,8 +143,9 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
 
 /// nftables has a plain hash set, its fastest for single addresses.
 pub fn lists(bench: &Bench) {
-    let cases = [("a list", 100_000), ("bans", 1_000_000)];
-    let rows = cases.into_iter().flat_map(|(name, count)| {
+    let cases = [("list", 100_000), ("bans", 1_000_000)];
+    let cases = cases.into_iter().filter(|(name, _)| bench.wants("row", name));
+    let rows = cases.flat_map(|(name, count)| {
         Family::BOTH.into_iter().flat_map(move |family| {
             let pairs: [_; 4] = std::array::from_fn(|_| dead_end());
             let list = (0..count).fold(String::new(), |mut list, number| {

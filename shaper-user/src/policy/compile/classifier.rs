@@ -37,6 +37,8 @@ pub struct Classifier {
     pub chunks_per_row: usize,
     /// The rule of each term, or `NONE` where a column is not filled.
     pub terms: Vec<u32>,
+    /// For each axis, the summary of the columns whose terms ask about it.
+    pub asked_by: [u32; AXES],
     /// That of each axis of marks.
     pub masks: Vec<u32>,
     /// For each axis, the row of the terms that ask nothing of it.
@@ -61,6 +63,10 @@ impl Classifier {
             {
                 indifferent[*column] = *bits;
             }
+            let asking = groups.iter().filter(|it| !it.is_indifferent()).flat_map(|it| &it.bits);
+            let shift = summary_shift(chunks_per_row as u32);
+            classifier.asked_by[axis] =
+                asking.fold(0, |all, (column, _)| all | 1 << (column >> shift));
             sweep(&groups, chunks_per_row, &mut numbers, |found| {
                 match found {
                     Found::Chunk(chunk) => classifier.chunks.push(*chunk),
@@ -165,11 +171,14 @@ fn in_columns(mut terms: Vec<(u32, Option<Term>)>) -> Vec<(u32, Option<Term>)> {
     let kinds = terms.chunk_by(|a, b| kind(a) == kind(b)).map(<[_]>::len);
     let (lengths, mut terms) = (Vec::from_iter(kinds), terms.into_iter());
     let mut columns = Vec::with_capacity(terms.len());
+    let mut follows_a_common_kind = false;
     for len in lengths {
-        // Rare kinds share a column, so that none is less than half used on average.
-        if len > PER_CHUNK / 2 {
+        // Rare kinds share columns, or most of each would be empty.
+        let is_common = len > PER_CHUNK / 2;
+        if is_common || follows_a_common_kind {
             columns.resize(columns.len().next_multiple_of(PER_CHUNK), (NONE, None));
         }
+        follows_a_common_kind = is_common;
         columns.extend(terms.by_ref().take(len));
     }
     columns.chunks_mut(PER_CHUNK).for_each(|column| column.sort_by_key(|(rule, _)| *rule));

@@ -176,7 +176,7 @@ impl Compiler {
                 let of_host = [&files, &host.cgroup_names(), &host.tunnels(policy)].map(Trie::of);
                 let tries =
                     [(0, &self.tries[..]), (axis::OWNER, &self.owners.1), (axis::FILES, &of_host)];
-                draft.axes(tries, &classifier.masks)
+                draft.axes(tries, classifier)
             },
         };
         Compiled { blocks: draft.finish(header), pool_limits: stage_compiler.limits }
@@ -246,13 +246,16 @@ impl Draft {
     }
 
     /// Each run of `tries` comes with the number of its first axis.
-    fn axes(&mut self, tries: [(u32, &[Trie]); 3], masks: &[u32]) -> Slice<Axes> {
+    fn axes(&mut self, tries: [(u32, &[Trie]); 3], classifier: &Classifier) -> Slice<Axes> {
         let mut axes = Axes::zeroed();
         for (number, trie) in tries.into_iter().flat_map(|(first, tries)| (first..).zip(tries)) {
             axes[number as usize] = self.axis(trie);
         }
-        for (axis, mask) in axes[axis::FIRST_MARK as usize..].iter_mut().zip(masks) {
+        for (axis, mask) in axes[axis::FIRST_MARK as usize..].iter_mut().zip(&classifier.masks) {
             axis.mask = *mask;
+        }
+        for (axis, columns) in axes.iter_mut().zip(classifier.asked_by) {
+            axis.asked_by = columns;
         }
         self.add(&[axes])
     }
