@@ -363,8 +363,8 @@ pub const fn summary_shift(chunks_per_row: u32) -> u32 {
     // With no loop and no logarithm, for which BPF has no instruction.
     match chunks_per_row {
         ..=32 => 0,
-        ..=128 => 2,
-        ..=1024 => 5,
+        33..=128 => 2,
+        129..=1024 => 5,
         _ => 16,
     }
 }

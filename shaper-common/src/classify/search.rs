@@ -172,7 +172,7 @@ fn find_rows<const HAS_METADATA: bool>(
         let point = match index {
             0 => key.src,
             1 => key.dst,
-            ..ROWS_OF_KEY => [0, rows[index].into()],
+            2..ROWS_OF_KEY => [0, rows[index].into()],
             _ => [0, metadata.point(number, axis.mask)],
         };
         rows[index] = axis.value(runner, generation, point);

@@ -20,7 +20,7 @@
 use crate::abi::{
     bucket::{Bucket, Revision},
     flows::{Set, Tag, WAYS},
-    key::{Field, Key, scramble},
+    key::{Key, scramble},
     time::{TICKS_PER_SECOND, Ticks},
 };
 
@@ -58,14 +58,6 @@ impl Set {
     #[inline(always)]
     pub fn way_of(&self, tag: Tag) -> Option<usize> {
         (0..WAYS).map(|attempt| tag.way(attempt)).find(|way| self.buckets[*way].tag.get() == tag.0)
-    }
-
-    /// Asks for the labels' cache lines, so that a claim need not wait for memory a second time.
-    #[inline(always)]
-    pub fn prefetch_labels(&self) {
-        for label in &self.labels {
-            label.field(Field::OWNER);
-        }
     }
 
     /// Gives the way that it is about, too. `tries` must differ from one call to the next.

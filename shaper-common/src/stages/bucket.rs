@@ -185,7 +185,6 @@ pub fn admit(
     now: Ticks,
 ) -> Admission {
     let Some(set) = machine.flows(tag) else { return Admission::MISSED };
-    set.prefetch_labels();
     let tries = || {
         machine
             .tally(side.slot + machine.cpu(), Counter::UNTRACKED)

@@ -1,11 +1,11 @@
 //! The time as the programs read it.
 
-use shaper_common::abi::time::{TICKS_PER_NS, Ticks};
+use shaper_common::abi::time::{Ticks, ticks_in};
 
 use crate::{host, policy::model::calendar::Moment};
 
 pub fn now() -> Ticks {
-    host::uptime().as_nanos() as u64 * TICKS_PER_NS
+    ticks_in(host::uptime())
 }
 
 pub fn moment() -> Moment {

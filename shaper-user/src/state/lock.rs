@@ -114,7 +114,7 @@ fn acquire(run_dir: &RunDir) -> Result<(File, File)> {
         fchown(&file, Some(folder.metadata()?.uid()), None).ok();
         ensure!(
             try_lock(&file)? && (try_lock(&folder)? || !is_held_by_a_daemon(&folder, run_dir)?),
-            "a daemon is running already, in {}: change it with `shaper set` or `shaper apply`, or stop it first",
+            "a daemon is running already, in {}: stop it first, or change its limits with `shaper set` or `shaper apply`",
             run_dir.path().display()
         );
         // A daemon that was just leaving may have removed the file that we have locked.

@@ -11,7 +11,7 @@ use shaper_lab::{
 
 use crate::{
     Bench,
-    harness::{Family, Harness, SOURCES, tree_of_three},
+    harness::{Family, Harness, SOURCES, source, tree_of_three},
     samples::{Samples, in_turns},
     seconds, table,
 };
@@ -44,6 +44,14 @@ fn started<'a>(bench: &Bench, host: &'a Namespace, sections: &str) -> Shaper<'a>
     let mut shaper = bench.shaper(host);
     shaper.start_with(sections);
     shaper
+}
+
+/// Native XDP costs a veth a copy of each frame, so shaper is held against a program with only a verdict.
+fn with_baseline(bench: &Bench, host: &Namespace, name: &str) -> Harness {
+    let mut harness = Harness::new(bench);
+    let program = harness.program(name);
+    host.within(|| program.attach("eth0", XdpMode::Driver).unwrap());
+    harness
 }
 
 /// Gives a chain on netdev ingress, the earliest hook that nftables has, these sets and rules.
@@ -94,7 +102,6 @@ pub fn beside_netfilter(bench: &Bench) {
     );
 }
 
-/// Native XDP costs a veth a copy of each frame, so shaper is held against an empty program there.
 /// iptables never sees frames for another host, and is held against a plain DROP of its own.
 fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Samples; 5] {
     let Limit { packets, period, burst, timeout_seconds, .. } = limit;
@@ -108,9 +115,8 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
     let shapers =
         [(bench, at_tc, "tc"), (bench, at_xdp, "xdp"), (&bench.released(), released, "tc")]
             .map(|(bench, host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rule}")));
-    let (mut harness, drops) = (Harness::new(bench), limit.name == DROPPING.name);
-    let program = harness.program(if drops { "empty" } else { "pass" });
-    empty_xdp.within(|| program.attach("eth0", XdpMode::Driver).unwrap());
+    let drops = limit.name == DROPPING.name;
+    let _baseline = with_baseline(bench, empty_xdp, if drops { "empty" } else { "pass" });
 
     let (kind, source) = family.in_nftables();
     nftables(
@@ -145,44 +151,59 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
 pub fn lists(bench: &Bench) {
     let cases = [("list", 100_000), ("bans", 1_000_000)];
     let cases = cases.into_iter().filter(|(name, _)| bench.wants("row", name));
-    let rows = cases.flat_map(|(name, count)| {
-        Family::BOTH.into_iter().flat_map(move |family| {
-            let pairs: [_; 4] = std::array::from_fn(|_| dead_end());
-            let list = (0..count).fold(String::new(), |mut list, number| {
-                writeln!(list, "{},", family.source(number)).unwrap();
-                list
-            });
-            let (kind, source) = family.in_nftables();
-            let set = format!("set listed {{ type {kind}; size {count}; elements = {{ {list} }} }}");
-            nftables(&pairs[1].receiver, &set, &format!("{source} @listed drop"));
-            // The release has no bans, and gets a list.
-            let _shapers = [(bench, 2, name == "bans"), (&bench.released(), 3, false)].map(|(bench, host, bans)| {
-                let mut shaper = bench.shaper(&pairs[host].receiver);
-                shaper.write("list", list.replace(',', ""));
-                shaper.start_with(match bans {
-                    true => "[[rule]]\nname = 'a'\ndirection = 'ingress'\nrate = '1Gpps'\nper = 'all'",
-                    false => "[[rule]]\nname = 'a'\nsrc_file = 'list'\naction = 'drop'",
-                });
-                if bans {
-                    shaper.ok("ban --file list");
-                }
-                shaper
-            });
-            [("random", count..u32::MAX), ("listed", 0..count)].map(|(sources, numbers)| {
-                // A stride, since the peers' memory is in the order of the list.
-                let pick = |turn: u32| numbers.start + turn.wrapping_mul(7919) % numbers.len() as u32;
-                let costs = cost_of_frames(&pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
-                let [nftables, shaper, released] = [1, 2, 3].map(|it| &costs[it] - &costs[0]);
-                let ratio = shaper.over(&nftables);
-                format!("{name}|{count}|{sources}|{family}|{shaper}|{released}|{nftables}|{ratio}")
-            })
-        })
-    });
+    let rows = cases
+        .flat_map(|(name, count)| Family::BOTH.map(|family| listed(bench, name, count, family)));
     table(
-        "Nanoseconds that dropping listed sources adds to a frame on a veth, at TC",
-        "kept as|addresses|sources|family|shaper|released, as a list|nftables|/ nftables",
-        rows,
+        "Nanoseconds that dropping listed sources adds to a frame on a veth",
+        "kept as|addresses|sources|family|TC|XDP|released, as a list at TC|nftables|TC / nftables|XDP / nftables",
+        rows.flatten(),
     );
+}
+
+fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 2] {
+    let pairs: [_; 7] = std::array::from_fn(|_| dead_end());
+    let [_plain, at_tc, released, with_nftables, at_xdp, passing_xdp, dropping_xdp] =
+        pairs.each_ref().map(|pair| &pair.receiver);
+    let list = Vec::from_iter((0..count).map(|number| family.source(number).to_string()));
+    let ((kind, source), elements) = (family.in_nftables(), list.join(",\n"));
+    let set = format!("set listed {{ type {kind}; size {count}; elements = {{ {elements} }} }}");
+    nftables(with_nftables, &set, &format!("{source} @listed drop"));
+    // The release has no bans.
+    let subjects = [
+        (bench, at_tc, "tc", kept_as),
+        (bench, at_xdp, "xdp", kept_as),
+        (&bench.released(), released, "tc", "list"),
+    ];
+    let _shapers = subjects.map(|(bench, host, hook, kept_as)| {
+        let mut shaper = bench.shaper(host);
+        shaper.write("list", list.join("\n"));
+        let fields = if kept_as == "list" {
+            "src_file = 'list'\naction = 'drop'"
+        } else {
+            "per = 'all'\nrate = '1Gpps'"
+        };
+        shaper.start_with(&format!("hook = '{hook}'\n[[rule]]\nname = 'a'\n{fields}"));
+        if kept_as == "bans" {
+            shaper.ok("ban --file list");
+        }
+        shaper
+    });
+    let _baselines = [(passing_xdp, "pass"), (dropping_xdp, "empty")]
+        .map(|(host, name)| with_baseline(bench, host, name));
+    [("random", count..u32::MAX, 5), ("listed", 0..count, 6)].map(
+        |(sources, numbers, empty_xdp)| {
+            // A stride, since the peers' memory is in the order of the list.
+            let pick = |turn: u32| numbers.start + turn.wrapping_mul(7919) % numbers.len() as u32;
+            let costs =
+                cost_of_frames(&pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
+            let [tc, xdp, released, nftables] = [(1, 0), (4, empty_xdp), (2, 0), (3, 0)]
+                .map(|(with, without)| &costs[with] - &costs[without]);
+            let ratios = [tc.over(&nftables), xdp.over(&nftables)].join("|");
+            format!(
+                "{kept_as}|{count}|{sources}|{family}|{tc}|{xdp}|{released}|{nftables}|{ratios}"
+            )
+        },
+    )
 }
 
 /// Both limit what leaves, to a rate that is never reached. HTB finds its leaf by a hashed `u32` filter.
@@ -201,7 +222,7 @@ pub fn beside_htb(bench: &Bench) {
         write!(htb, "{filter} handle 2: u32 divisor 256;").unwrap();
         write!(htb, "{filter} u32 ht 800: match u32 0 0 hashkey mask 0xff at 12 link 2:;").unwrap();
         for number in 0..=mask {
-            let (word, leaf) = (crate::harness::source(number).to_bits(), 16 + number);
+            let (word, leaf) = (source(number).to_bits(), 16 + number);
             htb += &class("1:3", leaf);
             write!(htb, "{filter} u32 ht 2:{:x}: match u32 {word:#x} 0xffffffff at 12 flowid 1:{leaf:x};", word & 0xff).unwrap();
         }

@@ -28,7 +28,7 @@ use self::list::BanList;
 use super::{
     NotSaved,
     handle::{Events, Handle},
-    lock,
+    journal, lock,
 };
 use crate::{
     datapath::view::{View, moment},
@@ -284,11 +284,8 @@ impl Bans {
             lock(&self.list).unsaved.extend(unsaved);
         }
         let failure = saved.as_ref().err().map(|error| format!("{error:#}"));
-        match (std::mem::replace(&mut lock(&self.status).save_error, failure.clone()), failure) {
-            (None, Some(failure)) => error!("{failure}"),
-            (Some(_), None) => info!("the bans are saved again"),
-            _ => {}
-        }
+        let last = std::mem::replace(&mut lock(&self.status).save_error, failure.clone());
+        journal::save(last.as_deref(), failure.as_deref(), "the bans are saved again");
         saved
     }
 

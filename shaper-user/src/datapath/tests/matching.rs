@@ -136,7 +136,7 @@ fn the_first_of_thousands_of_rules_matches(engine: Engine) {
         let (source, port) = (random.u32(..8000), random.u16(1..8000));
         match random.u8(..40) {
             0 => (Some(source..source + 30), Some(port..port + 3000)),
-            ..20 => (Some(source..source + 1), None),
+            1..20 => (Some(source..source + 1), None),
             _ => (None, Some(port..port + 2)),
         }
     }));

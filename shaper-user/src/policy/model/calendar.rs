@@ -9,7 +9,7 @@ use jiff::{
 };
 use shaper_common::abi::{
     quota::{Allowance, KNOWN_ENDS, Usage},
-    time::{TICKS_PER_NS, Ticks},
+    time::{TICKS_PER_NS, Ticks, ticks_in},
 };
 
 use crate::policy::syntax::{
@@ -97,7 +97,7 @@ impl Terms {
             amount: amount.units,
             per_byte: (!amount.in_packets).into(),
             per_segment: if amount.in_packets { 1 } else { self.overhead },
-            length: length.as_nanos() as u64 * TICKS_PER_NS,
+            length: ticks_in(length),
             schedule: xxhash_rust::xxh3::xxh3_64(schedule.as_bytes()) << Usage::FLAG_BITS
                 | (u64::from(amount.in_packets) * Usage::IN_PACKETS)
                 | (u64::from(self.observes) * Usage::OBSERVED),

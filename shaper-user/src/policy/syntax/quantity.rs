@@ -5,7 +5,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use shaper_common::abi::time::{TICKS_PER_NS, Ticks};
+use shaper_common::abi::time::{Ticks, ticks_in};
 
 const SECONDS_PER_HOUR: u128 = 3600;
 const NS_PER_SECOND: u128 = 1_000_000_000;
@@ -212,7 +212,7 @@ impl Time {
     pub const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
     pub fn ticks(self) -> Ticks {
-        self.0.as_nanos() as u64 * TICKS_PER_NS
+        ticks_in(self.0)
     }
 }
 
