@@ -6,15 +6,16 @@ mod load;
 mod network;
 mod tree;
 
-use std::{thread, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use self::{
     cases::{CASES, Case, Scenario},
     limiter::Limiter,
     network::Network,
 };
-use crate::{Bench, table};
+use crate::{Bench, plot, table};
 
+const PLOT: &str = "target/shares.svg";
 const ROUND_TRIPS_MS: [u64; 3] = [0, 20, 80];
 
 struct Part {
@@ -26,7 +27,7 @@ struct Part {
 }
 
 pub fn policing(bench: &Bench) {
-    let limiters = &[Limiter::Police, Limiter::Htb];
+    let limiters = &[Limiter::Police, Limiter::Htb, Limiter::Nftables];
     measure(bench, &Part { limiters, mbit: 60.0, seconds: 24, at_once: 3 });
 }
 
@@ -57,11 +58,20 @@ fn measure(bench: &Bench, part: &Part) {
         let runs = round_trips.iter().flat_map(|&ms| limiters.clone().map(move |it| (it, ms)));
         let runs = Vec::from_iter(runs);
         measured |= !runs.is_empty();
+        let results =
+            runs.chunks(at_once).flat_map(|runs| side_by_side(bench, case, &scenario, runs));
+        let (rows, received): (Vec<_>, Vec<_>) = results.unzip();
         table(
             &format!("`{}`: {}, at {} Mbit/s for {seconds} s", case.name, case.title, part.mbit),
             &format!("limiter|round trip, ms|{}|senders' worst lag, ms", case.headings),
-            runs.chunks(at_once).flat_map(|runs| side_by_side(bench, case, &scenario, runs)),
+            rows,
         );
+        if case.name == "mix" && runs.contains(&(Limiter::Police, Some(20))) {
+            let plotted = runs.iter().zip(received).filter(|((_, ms), _)| *ms == Some(20));
+            let bars = Vec::from_iter(plotted.map(|((limiter, _), mbit)| (limiter.name(), mbit)));
+            fs::write(PLOT, plot::shares(part.mbit, &bars)).unwrap();
+            println!("The plot is in {PLOT}.\n");
+        }
     }
     assert!(
         measured,
@@ -71,12 +81,13 @@ fn measure(bench: &Bench, part: &Part) {
     );
 }
 
+/// For each run: its row, and the Mbit/s that each subscriber has received.
 fn side_by_side(
     bench: &Bench,
     case: &Case,
     scenario: &Scenario,
     runs: &[(Limiter, Option<u64>)],
-) -> Vec<String> {
+) -> Vec<(String, Vec<f64>)> {
     let networks = Vec::from_iter(runs.iter().map(|_| Network::create()));
     let limited = runs.iter().zip(&networks);
     let _shapers =
@@ -92,7 +103,8 @@ fn side_by_side(
                     });
                 let ms = ms.map_or("any".into(), |ms| ms.to_string());
                 let cells = (case.cells)(scenario, &outcome);
-                format!("{}|{ms}|{cells}|{:.0}", limiter.name(), outcome.lag * 1e3)
+                let row = format!("{}|{ms}|{cells}|{:.0}", limiter.name(), outcome.lag * 1e3);
+                (row, scenario.received(&outcome, &scenario.steady()))
             })
         }));
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()

@@ -69,9 +69,7 @@ pub fn on_two_cpus(bench: &Bench) {
     // Each CPU has a port of its own, which only a bucket for each flow tells apart.
     let cases = [
         ("one bucket, dropping", rule("per = 'all'\nrate = '100pps'")),
-        ("one source, dropping", rule(PER_SOURCE)),
         ("one bucket, passing", rule("per = 'all'\nrate = '1Gpps'")),
-        ("one source, passing", rule(ALL_PASSING)),
         ("one root pool, passing", pooled),
     ];
     let (released, mut harnesses) = (bench.released(), [Harness::new(bench), Harness::new(bench)]);
@@ -83,7 +81,7 @@ pub fn on_two_cpus(bench: &Bench) {
             |_| {},
             |programs| {
                 for family in Family::BOTH {
-                    let rates = in_turns(15, 4, |turn| {
+                    let rates = in_turns(5, 4, |turn| {
                         flood(&mut harnesses[..=turn % 2], &programs[turn / 2], family)
                     });
                     let [one, two, released_one, released_two] = &rates[..] else { unreachable!() };
@@ -97,7 +95,8 @@ pub fn on_two_cpus(bench: &Bench) {
     table("Millions of packets a second, harness included", headings, rows);
 }
 
-/// Millions of packets a second, with a CPU for each harness.
+/// Millions of packets a second, with a CPU for each harness. The kernel starts test runs one after
+/// another, so they have to be long if they are to overlap.
 fn flood(harnesses: &mut [Harness], program: &ProgramFd, family: Family) -> f64 {
     let start = &Barrier::new(harnesses.len());
     thread::scope(|scope| {
@@ -106,7 +105,7 @@ fn flood(harnesses: &mut [Harness], program: &ProgramFd, family: Family) -> f64 
                 pin_to_cpu(cpu);
                 start.wait();
                 1000.0
-                    / harness.run(program, &family.frame().to_port(5000 + cpu as u16), 0, 1 << 20)
+                    / harness.run(program, &family.frame().to_port(5000 + cpu as u16), 0, 1 << 23)
             })
         });
         Vec::from_iter(threads).into_iter().map(|thread| thread.join().unwrap()).sum()

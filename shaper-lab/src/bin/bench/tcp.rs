@@ -9,7 +9,7 @@ use shaper_lab::{
     traffic::iperf,
 };
 
-use crate::{Bench, plot::plot, table};
+use crate::{Bench, plot, table};
 
 const PLOT: &str = "target/throughput.svg";
 
@@ -88,7 +88,7 @@ pub fn policing(bench: &Bench) {
         "limiter|Mbit/s|goodput, %|each second, %|retransmits",
         rows,
     );
-    fs::write(PLOT, plot(&curves)).unwrap();
+    fs::write(PLOT, plot::goodput(&curves)).unwrap();
     println!("The plot is in {PLOT}.\n");
 }
 

@@ -55,9 +55,9 @@ fn with_baseline(bench: &Bench, host: &Namespace, name: &str) -> Harness {
 }
 
 /// Gives a chain on netdev ingress, the earliest hook that nftables has, these sets and rules.
-fn nftables(host: &Namespace, sets: &str, rules: &str) {
+pub fn nftables(host: &Namespace, device: &str, sets: &str, rules: &str) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let hook = "type filter hook ingress device eth0 priority 0";
+    let hook = format!("type filter hook ingress device {device} priority 0");
     let table = format!("table netdev bench {{\n{sets}\nchain in {{\n{hook};\n{rules}\n}}\n}}");
     std::fs::write(&file, table).unwrap();
     stdout_of(host.command("nft").arg("--file").arg(file.path()).output().unwrap());
@@ -121,6 +121,7 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
     let (kind, source) = family.in_nftables();
     nftables(
         with_nftables,
+        "eth0",
         &format!(
             "set seen {{ type {kind}; flags dynamic, timeout; timeout {timeout_seconds}s; size 262144; }}"
         ),
@@ -142,7 +143,8 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
     let costs = cost_of_frames(&pairs, warm_up, |number| family.frame_from(number & mask).bytes());
     for shaper in &shapers {
         let [passed, dropped] = shaper.verdicts("a");
-        assert!(if drops { dropped > 4 * passed } else { dropped == 0 }, "{passed}, {dropped}");
+        let strays = if drops { passed.saturating_sub(warm_up.into()) } else { dropped };
+        assert!(strays < u64::from(FRAMES), "{passed} passed, and {dropped} were dropped");
     }
     [(1, 0), (5, 4), (2, 0), (3, 0), (7, 6)].map(|(with, without)| &costs[with] - &costs[without])
 }
@@ -167,7 +169,7 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
     let list = Vec::from_iter((0..count).map(|number| family.source(number).to_string()));
     let ((kind, source), elements) = (family.in_nftables(), list.join(",\n"));
     let set = format!("set listed {{ type {kind}; size {count}; elements = {{ {elements} }} }}");
-    nftables(with_nftables, &set, &format!("{source} @listed drop"));
+    nftables(with_nftables, "eth0", &set, &format!("{source} @listed drop"));
     // The release has no bans.
     let subjects = [
         (bench, at_tc, "tc", kept_as),

@@ -92,7 +92,7 @@ impl Scenario {
     }
 
     /// The time that counts.
-    fn steady(&self) -> Range<f64> {
+    pub fn steady(&self) -> Range<f64> {
         self.seconds / 4.0..self.seconds
     }
 
@@ -110,7 +110,7 @@ impl Scenario {
         })))
     }
 
-    fn received(&self, outcome: &Outcome, during: &Range<f64>) -> Vec<f64> {
+    pub fn received(&self, outcome: &Outcome, during: &Range<f64>) -> Vec<f64> {
         self.by_subscriber(outcome.records.iter().map(|record| record.mbit(during)))
     }
 

@@ -1,4 +1,4 @@
-//! Puts one tree into the terms of shaper, HTB or cake.
+//! Puts one tree into the terms of shaper, HTB, cake or nftables.
 
 use shaper_lab::{net::Namespace, shaper::Shaper};
 
@@ -6,7 +6,7 @@ use super::{
     network::{TO_CLIENTS, TO_SERVER, client_address},
     tree::{Node, Tree},
 };
-use crate::Bench;
+use crate::{Bench, veth::nftables};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Limiter {
@@ -16,6 +16,8 @@ pub enum Limiter {
     Delay,
     Htb,
     Cake,
+    /// One limit for all, which is as near as it gets.
+    Nftables,
 }
 
 impl Limiter {
@@ -24,11 +26,12 @@ impl Limiter {
             Self::Police | Self::Delay => "shaper",
             Self::Htb => "htb",
             Self::Cake => "cake",
+            Self::Nftables => "nftables",
         }
     }
 
     pub fn can_express(self, tree: &Tree) -> bool {
-        self != Self::Cake || tree.pools.len() <= 1
+        !matches!(self, Self::Cake | Self::Nftables) || tree.pools.len() <= 1
     }
 
     pub fn install<'a>(
@@ -42,6 +45,10 @@ impl Limiter {
             Self::Delay => (TO_CLIENTS, "tc", "delay"),
             Self::Htb | Self::Cake => {
                 router.tc(&if self == Self::Htb { htb(tree) } else { cake(tree) });
+                return None;
+            }
+            Self::Nftables => {
+                nftables(router, TO_SERVER, "", &one_limit(tree));
                 return None;
             }
         };
@@ -122,4 +129,9 @@ fn htb(tree: &Tree) -> String {
 fn cake(tree: &Tree) -> String {
     let rate = kbit(tree.nodes().next().unwrap().rate);
     format!("qdisc add dev {TO_CLIENTS} root cake bandwidth {rate} besteffort dual-dsthost raw")
+}
+
+fn one_limit(tree: &Tree) -> String {
+    let bytes = tree.nodes().next().unwrap().rate * 1e6 / 8.0;
+    format!("limit rate over {bytes:.0} bytes/second burst {:.0} bytes drop", bytes / 4.0)
 }
