@@ -7,7 +7,7 @@
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shaper_common::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledEntry, Generation, Slice},
+        compiled_policy::{CompiledAction, CompiledEntry, Generation, Level, Slice},
         flows::Tag,
         key::Address,
         time::Ticks,
@@ -165,6 +165,11 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     }
 
     #[inline(always)]
+    fn charge_pool(&self, level: &Level, turn: u32, overhead: u16, packet: &Packet, now: Ticks) {
+        charge_pool(level, turn, overhead, packet, now);
+    }
+
+    #[inline(always)]
     fn complete_fragment(&self, generation: Generation, packet: &mut Packet) {
         fragment_complete(generation.0, packet);
     }
@@ -237,4 +242,20 @@ extern "C" fn pass_calm_pools(
     let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
     let (kernel, generation) = (&Kernel::<true>, Generation(generation));
     fast_path::pass_calm_pools(kernel, generation, route, Tag(tag), packet, now).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn charge_pool(
+    level: *const Level,
+    turn: u32,
+    overhead: u16,
+    packet: *const Packet,
+    now: Ticks,
+) -> u32 {
+    // SAFETY: the verifier has proved that each is null or points to what its type says.
+    let (Some(level), Some(packet)) = (unsafe { (level.as_ref(), packet.as_ref()) }) else {
+        return 0;
+    };
+    fast_path::charge_pool(&Kernel::<true>, level, turn, overhead, packet, now).is_some().into()
 }

@@ -117,44 +117,61 @@ fn charge(
 /// the rule's [`Stages`](crate::abi::compiled_policy::Stages), above its side.
 #[inline(always)]
 pub fn pass_calm_pools(
-    machine: &impl Machine,
+    runner: &impl Runner,
     generation: Generation,
     route: u32,
     tag: Tag,
     packet: &Packet,
     now: Ticks,
 ) -> Option<()> {
-    let policy = machine.policy(generation);
+    let policy = runner.policy(generation);
     let header = policy.header()?;
     let stages = header.stages.get(&policy, route >> 1)?;
     let first = stages.paths[route as usize % 2][usize::from(packet.key.is_egress())];
-    let (levels, mut path, mut depth) = (header.levels, [None; MAX_DEPTH], 0);
-    while depth < MAX_DEPTH && depth < stages.depth.into() {
-        let level = levels.get(&policy, first + depth as u32)?;
-        path[depth] = Some(machine.pool_state(level.slot).filter(|pool| pool.is_calm(level, now))?);
-        depth += 1;
+    let levels = header.levels;
+    // The verifier is much quicker with loops whose bounds are constant.
+    for turn in 0..MAX_DEPTH as u32 {
+        if turn >= black_box(stages).depth.into() {
+            break;
+        }
+        let level = levels.get(&policy, first + turn)?;
+        runner.pool_state(level.slot).filter(|pool| pool.is_calm(level, now))?;
     }
-    let (cpu, mut member) = (machine.cpu_state(machine.cpu())?, tag.0);
-    while depth > 0 {
-        depth -= 1;
-        let (level, pool) = (levels.get(&policy, first + depth as u32)?, path[depth % MAX_DEPTH]?);
-        // Read afresh. Left to itself, the optimiser keeps what follows from them on a stack of 512 bytes.
-        let (packet, now) = black_box((packet, now));
-        let pending = &cpu.pools[depth % MAX_DEPTH];
+    let (cpu, mut member) = (runner.cpu_state(runner.cpu())?, tag.0);
+    for height in 1..MAX_DEPTH as u32 + 1 {
+        let Some(turn) = u32::from(black_box(stages).depth).checked_sub(height) else { break };
+        let level = levels.get(&policy, first + turn)?;
+        let (pool, pending) =
+            (runner.pool_state(level.slot)?, &cpu.pools[turn as usize % MAX_DEPTH]);
         let (bucket, rate) = (&pool.bucket, level.limits.rate.with_overhead(stages.overhead));
         if level.flags & Level::FAIR != 0 && bucket.level(now) >= level.band[0] {
             pool.node.share.meet(member, level.priority, bucket.empty_at.get(), now);
         }
         if !pending.take(bucket, &rate, packet, now) {
-            pending.settle(|_, slot| Some(&machine.pool_state(slot)?.bucket));
-            bucket.enqueue(bucket.cost(&rate, packet), packet, now);
-            if cpu.clock.is_batching() {
-                pending.open(bucket, level.slot, &rate, now);
-            }
+            runner.charge_pool(level, turn, stages.overhead, packet, now);
         }
         member = scramble(level.slot.into());
     }
     Some(())
+}
+
+/// Charges a packet in full to the pool that is `turn` steps below the root.
+#[inline(always)]
+pub fn charge_pool(
+    machine: &impl Machine,
+    level: &Level,
+    turn: u32,
+    overhead: u16,
+    packet: &Packet,
+    now: Ticks,
+) -> Option<()> {
+    let (cpu, bucket) =
+        (machine.cpu_state(machine.cpu())?, &machine.pool_state(level.slot)?.bucket);
+    let (pending, rate) =
+        (&cpu.pools[turn as usize % MAX_DEPTH], level.limits.rate.with_overhead(overhead));
+    pending.settle(|_, slot| Some(&machine.pool_state(slot)?.bucket));
+    bucket.enqueue(bucket.cost(&rate, packet), packet, now);
+    cpu.clock.is_batching().then(|| pending.open(bucket, level.slot, &rate, now))
 }
 
 impl PoolState {

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     abi::{
-        compiled_policy::{Generation, Slice},
+        compiled_policy::{Generation, Level, Slice},
         flows::Tag,
         key::Address,
         time::Ticks,
@@ -129,6 +129,11 @@ pub trait Runner: Machine + Sized {
         now: Ticks,
     ) -> bool {
         fast_path::pass_calm_pools(self, generation, route, tag, packet, now).is_some()
+    }
+
+    #[inline(always)]
+    fn charge_pool(&self, level: &Level, turn: u32, overhead: u16, packet: &Packet, now: Ticks) {
+        fast_path::charge_pool(self, level, turn, overhead, packet, now);
     }
 
     fn complete_fragment(&self, generation: Generation, packet: &mut Packet);

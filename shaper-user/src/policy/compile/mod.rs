@@ -41,7 +41,6 @@ use super::model::{
     policy::Policy,
     rule::Rule,
     steps::Steps,
-    subscribers::Roster,
 };
 
 const _: () = assert!(MAX_RULES + MAX_SUBSCRIBERS < Match::MAX_ENTRIES as usize);
@@ -59,7 +58,7 @@ pub struct Slots {
     pub pools: Vec<u32>,
 }
 
-/// Keeps the last classifier and tries, since most changes leave all conditions and addresses as they were.
+/// Keeps the last classifier and its tries, since most changes leave all conditions as they were.
 pub struct Compiler {
     pub dimensions: Dimensions,
     secret: Secret,
@@ -67,7 +66,6 @@ pub struct Compiler {
     built_for: (Vec<Arc<Conditions>>, Host),
     classifier: Classifier,
     tries: Vec<Trie>,
-    owners: (Arc<Roster>, Vec<Trie>),
 }
 
 impl Compiler {
@@ -81,7 +79,6 @@ impl Compiler {
             built_for: Default::default(),
             classifier: Classifier::default(),
             tries: Vec::new(),
-            owners: Default::default(),
         }
     }
 
@@ -98,10 +95,6 @@ impl Compiler {
             self.built_for = wanted;
             self.classifier = Classifier::build(&self.built_for.0, Some(host));
             self.tries = self.classifier.axes.iter().map(Trie::of).collect();
-        }
-        if !Arc::ptr_eq(&self.owners.0, &policy.roster) {
-            self.owners =
-                (policy.roster.clone(), policy.roster.owners.iter().map(Trie::of).collect());
         }
         self.generations = self.generations.wrapping_add(1);
         let (classifier, roster) = (&self.classifier, &policy.roster);
@@ -173,9 +166,9 @@ impl Compiler {
             subscribers: first_rule as u32,
             flags: policy.needs() | if host.are_stacked { Header::STACKED_INTERFACES } else { 0 },
             axes: {
+                let owners = roster.owners.each_ref().map(Trie::of);
                 let of_host = [&files, &host.cgroup_names(), &host.tunnels(policy)].map(Trie::of);
-                let tries =
-                    [(0, &self.tries[..]), (axis::OWNER, &self.owners.1), (axis::FILES, &of_host)];
+                let tries = [(0, &self.tries[..]), (axis::OWNER, &owners), (axis::FILES, &of_host)];
                 draft.axes(tries, classifier)
             },
         };
