@@ -165,11 +165,11 @@ pub fn charge_pool(
     packet: &Packet,
     now: Ticks,
 ) -> Option<()> {
-    let (cpu, bucket) =
-        (machine.cpu_state(machine.cpu())?, &machine.pool_state(level.slot)?.bucket);
-    let (pending, rate) =
-        (&cpu.pools[turn as usize % MAX_DEPTH], level.limits.rate.with_overhead(overhead));
+    let cpu = machine.cpu_state(machine.cpu())?;
+    let pending = &cpu.pools[turn as usize % MAX_DEPTH];
     pending.settle(|_, slot| Some(&machine.pool_state(slot)?.bucket));
+    let bucket = &machine.pool_state(level.slot)?.bucket;
+    let rate = level.limits.rate.with_overhead(overhead);
     bucket.enqueue(bucket.cost(&rate, packet), packet, now);
     cpu.clock.is_batching().then(|| pending.open(bucket, level.slot, &rate, now))
 }
