@@ -59,6 +59,7 @@ impl PendingCharge {
         if self.tag.get() != bucket.tag.get()
             || self.at.get() != now
             || self.price[1].get() != price_of(limit)[1]
+            || !self.has_revision_of(bucket)
         {
             return false;
         }
@@ -68,6 +69,11 @@ impl PendingCharge {
         self.credit.set(credit);
         self.passed.add_unshared(packets, bytes);
         true
+    }
+
+    #[inline(always)]
+    fn has_revision_of(&self, bucket: &Bucket) -> bool {
+        Stamp(bucket.stamp.get()).revision().0 == (self.place.get() >> 32) as u32
     }
 
     /// Charges what is pending. `find` gives the bucket for a tag and a slot.
@@ -80,7 +86,7 @@ impl PendingCharge {
         self.passed.bytes.set(0);
         let bucket = find(tag, place as u32).filter(|bucket| bucket.tag.get() == tag)?;
         // What they cost under earlier limits may be hours under these.
-        if Stamp(bucket.stamp.get()).revision().0 == (place >> 32) as u32 {
+        if self.has_revision_of(bucket) {
             let limit: Limit = bytemuck::cast([0, self.price[0].get(), self.price[1].get()]);
             pour(&bucket.empty_at, bucket.cost_of(&limit, packets, bytes), self.at.get());
         }
@@ -91,11 +97,13 @@ impl PendingCharge {
     /// Lets the packets that follow one that has been charged in full join a batch. Call this once
     /// it is settled, and only while the clock is batching.
     #[inline(always)]
-    pub fn open(&self, bucket: &Bucket, slot: u32, limit: &Limit, now: Ticks) {
+    pub fn open(&self, bucket: &Bucket, (slot, is_pool): (u32, bool), limit: &Limit, now: Ticks) {
         let tag = bucket.tag.get();
         if tag == 0 {
-            // One outside the table gets a tag that no earlier user of its slot has had.
-            bucket.tag.replace(0, scramble(now ^ u64::from(slot) << 32) | 1);
+            // One outside the table gets a tag that no earlier user of its slot has had. Rules and
+            // pools number their slots apart.
+            let owner = u64::from(slot) << 1 | u64::from(is_pool);
+            bucket.tag.replace(0, scramble(now ^ owner << 32) | 1);
         } else if self.tag.get() != tag || bucket.level(now) >= limit.capacity / 2 {
             // Most flows do not come twice in a row.
             self.tag.set(tag);

@@ -109,7 +109,7 @@ fn charge(
     });
     bucket.charge(limits, packet, now);
     if cpu.clock.is_batching() && limits.ceiling.capacity == 0 {
-        cpu.own.open(bucket, slot, &limits.rate, now);
+        cpu.own.open(bucket, (slot, false), &limits.rate, now);
     }
 }
 
@@ -171,7 +171,7 @@ pub fn charge_pool(
     let bucket = &machine.pool_state(level.slot)?.bucket;
     let rate = level.limits.rate.with_overhead(overhead);
     bucket.enqueue(bucket.cost(&rate, packet), packet, now);
-    cpu.clock.is_batching().then(|| pending.open(bucket, level.slot, &rate, now))
+    cpu.clock.is_batching().then(|| pending.open(bucket, (level.slot, true), &rate, now))
 }
 
 impl PoolState {

@@ -11,7 +11,7 @@ use super::{
 };
 
 on_both_hooks!(kernel: a_batch_is_charged_and_counted_as_its_packets_would_be);
-on_both_hooks!(native: an_old_time_gains_one_tick_at_most, a_new_limit_is_not_charged_at_the_old_price);
+on_both_hooks!(native: an_old_time_gains_one_tick_at_most, a_new_limit_is_not_charged_at_the_old_price, a_rule_and_a_pool_keep_their_counts_apart);
 on_every_engine!(bytecode: calm_pools_give_the_verdicts_of_the_stages);
 
 fn rig(engine: Engine, sections: &str) -> Rig {
@@ -98,12 +98,29 @@ fn an_old_time_gains_one_tick_at_most(engine: Engine) {
 fn a_new_limit_is_not_charged_at_the_old_price(engine: Engine) {
     let mut rig =
         rig(engine, "[[rule]]; name = 'a'; per = 'all'; rate = '100pps'; capacity = '1h'");
-    assert_eq!(rig.offer(&Frame::default(), 2 * BATCH - 2, 0), 2 * BATCH - 2);
+    assert_eq!(rig.offer(&Frame::default(), BATCH + 10, 0), BATCH + 10);
     assert!(has_pending_charges(&rig));
     rig.set("a", json!({"rate": "1000pps", "capacity": 200}));
-    rig.ns += MS;
     assert_eq!(rig.offer(&Frame::default(), 300, 0), 200);
-    assert_eq!(rig.flows()["flows"][0]["passed"]["packets"], 2 * BATCH - 2 + 200);
+    assert_eq!(rig.flows()["flows"][0]["passed"]["packets"], BATCH + 10 + 200);
+}
+
+/// Slots of pools and of rules are numbered apart, so one of these pools may have the rule's number.
+fn a_rule_and_a_pool_keep_their_counts_apart(engine: Engine) {
+    let parent =
+        |pool: usize| pool.checked_sub(1).map(|it| format!("parent = 'p{it}'")).unwrap_or_default();
+    let pools =
+        (0..8).map(|it| format!("[[pool]]; name = 'p{it}'; rate = '100gbit'; {};", parent(it)));
+    let rule =
+        "[[rule]]; name = 'a'; direction = 'both'; per = 'all'; rate = '100gbit'; pool = 'p7'";
+    let mut rig = rig(engine, &(String::from_iter(pools) + rule));
+    for egress in [false, engine == Engine::Tc].repeat(BATCH as usize / 5) {
+        rig.egress = egress;
+        rig.offer(&Frame::default(), 5, 0);
+    }
+    let sides = (0..8).map(|pool| [0, 1].map(|side| &rig.view.pool_state(pool, side).bucket));
+    let passed = sides.map(|sides| sides.map(|it| rig.view.passed(it).packets).iter().sum::<u64>());
+    assert_eq!(Vec::from_iter(passed), [rig.counters("a").passed.packets; 8]);
 }
 
 /// A quota that is never spent sends each packet through the stages.
