@@ -21,7 +21,7 @@ pub struct Figures {
 
 impl Figures {
     pub(super) fn hold_to_bound(&mut self, limit: &'static str, ratio: f64) {
-        assert!(ratio <= 1.0, "`{limit}` has let {ratio:.3} times its bound pass");
+        assert!(ratio <= 1.0, "`{limit}` has let {ratio:.6} times its bound pass");
         let worst = self.worst.entry(limit).or_default();
         *worst = worst.max(ratio);
     }
