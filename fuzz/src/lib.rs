@@ -1,13 +1,8 @@
-//! The readers of policies and captures, which are no library of their own, for the fuzz targets.
-
-#[path = "../../shaper-user/src/simulate/capture/mod.rs"]
-pub mod capture;
-#[path = "../../shaper-user/src/policy/mod.rs"]
-pub mod policy;
+//! What the fuzz targets for policies share.
 
 use std::sync::Arc;
 
-use policy::{
+use shaper_policy::{
     Source, diff,
     syntax::files::{Files, Missing},
 };

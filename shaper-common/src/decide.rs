@@ -7,7 +7,7 @@ use crate::{
         key::Field,
         time::Ticks,
     },
-    classify::{Hook, Side},
+    classify::{Hook, Matched},
     parse::Packet,
     stages::{
         Phase::{Ask, Charge, Refused},
@@ -130,7 +130,7 @@ fn rule<H: Hook>(
     if H::HAS_METADATA {
         hook.read_socket(generation, header, job);
     }
-    let side = Side::of::<H>(runner, &policy, header, generation, job).unwrap_or(Side::NONE);
+    let side = Matched::of::<H>(runner, &policy, header, generation, job).unwrap_or(Matched::NONE);
     if H::HAS_METADATA {
         job.metadata.complete(&mut job.packet.key, side.action);
     }
@@ -162,7 +162,7 @@ fn rule<H: Hook>(
             return Some(Ruling { verdict, receipt, ..Ruling::default() });
         }
     }
-    job.start(generation, header, if is_paid { Side::NONE } else { side });
+    job.start(generation, header, if is_paid { Matched::NONE } else { side });
     ask(runner, job);
     if job.is_open() {
         runner.charge(job);

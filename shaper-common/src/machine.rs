@@ -1,21 +1,23 @@
 //! The clock and the memory that a decision runs on.
 
-use crate::abi::{
-    ban::{Ban, Origin, Prefix},
-    compiled_policy::{CompiledPolicy, Generation},
-    counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
-    cpu::CpuState,
-    defence::SourceSet,
-    flows::{Set, Tag},
-    key::Key,
-    notice::{Notice, Topic},
-    quota::QuotaSet,
-    state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
-    tally::Tally,
-    time::Ticks,
-    word::Word,
+use crate::{
+    abi::{
+        ban::{Ban, Origin, Prefix},
+        compiled_policy::{CompiledPolicy, Generation},
+        counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
+        cpu::CpuState,
+        defence::SourceSet,
+        flows::{Set, Tag},
+        key::Key,
+        notice::{Notice, Topic},
+        quota::QuotaSet,
+        state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+        tally::Tally,
+        time::Ticks,
+        word::Word,
+    },
+    parse::Packet,
 };
-use crate::parse::Packet;
 
 /// A lookup gives `None` only to satisfy the verifier. The step that asked is then left out.
 pub trait Machine {

@@ -1,6 +1,6 @@
 //! The kernel's side of shaper: maps and entry points around the decision in `shaper-common`.
 //!
-//! `cargo xtask build-ebpf` compiles this into `shaper-user/bpf/shaper.o`. For any other target the
+//! `cargo xtask build-ebpf` compiles this into `shaper-datapath/bpf/shaper.o`. For any other target the
 //! crate is empty.
 
 #![no_std]

@@ -13,7 +13,7 @@ use shaper_common::{
         time::Ticks,
         trie::TrieNode,
     },
-    classify::{self, Hook, Match, Side},
+    classify::{self, Hook, Match, Matched},
     decide,
     machine::Machine,
     parse::Packet,
@@ -145,7 +145,7 @@ impl<const ALL_STAGES: bool> Runner for Kernel<ALL_STAGES> {
     }
 
     #[inline(always)]
-    fn admit(&self, side: Side, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
+    fn admit(&self, side: Matched, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
         // A function has five arguments at most, and a label keeps only the low bits of the id.
         let id_and_slot = side.entry.id << 32 | u64::from(side.slot);
         // The verifier does not know the range of the result, so the optimiser must not either.
@@ -217,7 +217,12 @@ extern "C" fn admit_flow(
         return Admission::MISSED.0;
     };
     let entry = CompiledEntry { id: id_and_slot >> 32, ..CompiledEntry::default() };
-    let side = Side { entry, index: 0, action, slot: id_and_slot as u32 };
+    let side = Matched {
+        entry,
+        side: shaper_common::abi::side::Side::In,
+        action,
+        slot: id_and_slot as u32,
+    };
     bucket::admit(&Kernel::<true>, side, packet, Tag(tag), now).0
 }
 

@@ -7,7 +7,7 @@ use xshell::{Cmd, Shell};
 
 use crate::toolchain::Toolchain;
 
-const COMMITTED: &str = "shaper-user/bpf/shaper.o";
+const COMMITTED: &str = "shaper-datapath/bpf/shaper.o";
 
 #[derive(Clone, Copy)]
 pub enum Object {

@@ -1,6 +1,6 @@
 #![no_main]
 
-use shaper_fuzz::capture;
+use shaper_engine::simulate::capture;
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     if let Ok((_, file)) = capture::peek_start(file) {

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use shaper_fuzz::policy::syntax::{
+use shaper_policy::syntax::{
     quantity::{Capacity, Rate, Time},
     quota::Quota,
 };

@@ -12,6 +12,7 @@ pub mod id;
 pub mod key;
 pub mod notice;
 pub mod quota;
+pub mod side;
 pub mod state;
 pub mod tally;
 #[cfg(test)]

@@ -17,14 +17,15 @@ use core::hint::black_box;
 
 use bytemuck::Zeroable;
 
-use crate::abi::{
-    compiled_policy::{
-        Axes, Chunk, CompiledPolicy, Generation, Header, NONE, TERMS_PER_CHUNK, axis, summary_shift,
-    },
-    key::{Field, Key},
-    word::Word,
-};
 use crate::{
+    abi::{
+        compiled_policy::{
+            Axes, Chunk, CompiledPolicy, Generation, Header, NONE, TERMS_PER_CHUNK, axis,
+            summary_shift,
+        },
+        key::{Field, Key},
+        word::Word,
+    },
     parse::Packet,
     stages::{Runner, job::Job},
 };

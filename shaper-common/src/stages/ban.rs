@@ -12,7 +12,7 @@ use crate::{
         flows::Tag,
         key::{Field, Key, Mask, family},
     },
-    classify::Side,
+    classify::Matched,
     limiter::ban_table,
     machine::Machine,
     parse::Packet,
@@ -23,7 +23,7 @@ pub struct Bans;
 impl Bans {
     /// Whether a packet has to be asked about. That comes ahead of its job, and of every limit.
     #[inline(always)]
-    pub fn concern(machine: &impl Machine, side: Side, packet: &Packet) -> bool {
+    pub fn concern(machine: &impl Machine, side: Matched, packet: &Packet) -> bool {
         machine.host_state().is_some_and(|host| !host.bans.is_empty())
             && !packet.key.is_egress()
             && !packet.is(Packet::NEIGHBOUR_DISCOVERY)

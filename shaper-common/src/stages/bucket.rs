@@ -16,7 +16,7 @@ use crate::{
         notice::Topic,
         time::Ticks,
     },
-    classify::Side,
+    classify::Matched,
     limiter::flow_table::Vacancy,
     machine::Machine,
     parse::Packet,
@@ -125,11 +125,16 @@ impl BucketRef<'_> {
 
 /// That of a side's only bucket tells it from other sides.
 #[inline(always)]
-pub(super) fn tag_of(machine: &impl Machine, header: &Header, side: Side, packet: &Packet) -> Tag {
+pub(super) fn tag_of(
+    machine: &impl Machine,
+    header: &Header,
+    side: Matched,
+    packet: &Packet,
+) -> Tag {
     if side.action.has(CompiledAction::PER_FLOW) {
         side.tag(header, &side.flow_of(machine, &packet.key))
     } else {
-        Tag(side.entry.id.wrapping_add(u64::from(side.index) << 16))
+        Tag(side.entry.id.wrapping_add((side.side as u64) << 16))
     }
 }
 
@@ -137,7 +142,7 @@ pub(super) fn tag_of(machine: &impl Machine, header: &Header, side: Side, packet
 #[inline(always)]
 pub(super) fn find<'a>(
     runner: &'a impl Runner,
-    side: Side,
+    side: Matched,
     packet: &Packet,
     tag: Tag,
     now: Option<Ticks>,
@@ -179,7 +184,7 @@ impl Admission {
 #[inline(always)]
 pub fn admit(
     machine: &impl Machine,
-    side: Side,
+    side: Matched,
     packet: &Packet,
     tag: Tag,
     now: Ticks,
@@ -217,7 +222,7 @@ pub(super) fn bucket_of<'a>(machine: &'a impl Machine, job: &Job) -> Option<&'a 
 }
 
 #[inline(always)]
-pub(super) fn overflow(side: Side, place: Place) -> Verdict {
+pub(super) fn overflow(side: Matched, place: Place) -> Verdict {
     let is_crowded_out = place.kind == Place::STATE && side.action.has(CompiledAction::PER_FLOW);
     if is_crowded_out { Verdict::TableFull } else { Verdict::Overflow }
 }
@@ -243,8 +248,8 @@ pub(super) fn count_drop(
 }
 
 #[inline(always)]
-pub(super) fn announce(machine: &impl Machine, side: Side, bucket: &Bucket, packet: &Packet) {
+pub(super) fn announce(machine: &impl Machine, side: Matched, bucket: &Bucket, packet: &Packet) {
     if bucket.flag_limited() {
-        machine.notify(Topic::Limited, side.entry.id, side.index, &packet.key);
+        machine.notify(Topic::Limited, side.entry.id, side.side as u32, &packet.key);
     }
 }

@@ -21,7 +21,7 @@ use crate::{
         state::PoolState,
         time::Ticks,
     },
-    classify::Side,
+    classify::Matched,
     machine::Machine,
     parse::Packet,
 };
@@ -41,7 +41,7 @@ const CALM: u64 = 8;
 pub fn decide<R: Runner>(
     runner: &R,
     (generation, header): (Generation, &Header),
-    side: Side,
+    side: Matched,
     packet: &Packet,
 ) -> Option<Verdict> {
     let (action, limits) = (side.action, &side.action.limits);
@@ -59,7 +59,7 @@ pub fn decide<R: Runner>(
     let (cpu, tag) = (runner.cpu_state(runner.cpu())?, tag_of(runner, header, side, packet));
     let now = if action.has(CompiledAction::DEEP) { runner.batch_time(cpu) } else { runner.now() };
     let passes_pools = || {
-        let route = action.stages << 1 | side.index;
+        let route = action.stages << 1 | side.side as u32;
         !has_pool || runner.pass_calm_pools(generation, route, tag, packet, now)
     };
     if limits.rate.capacity == 0 {

@@ -12,7 +12,7 @@ use crate::{
         counters::Verdict,
         time::Ticks,
     },
-    classify::{Metadata, Search, Side},
+    classify::{Matched, Metadata, Search},
     limiter::fair::{Pressure, Terms},
     machine::Machine,
     parse::Packet,
@@ -170,9 +170,9 @@ impl Job {
     const OVERDRAFT: u64 = 48;
 
     #[inline(always)]
-    pub fn start(&mut self, generation: Generation, header: &Header, side: Side) {
+    pub fn start(&mut self, generation: Generation, header: &Header, side: Matched) {
         copy(&mut self.action, side.action);
-        (self.entry, self.side, self.slot) = (side.entry, side.index, side.slot);
+        (self.entry, self.side, self.slot) = (side.entry, side.side as u32, side.slot);
         (self.generation, self.stages, self.levels) = (generation, header.stages, header.levels);
         self.node_sets = header.node_sets;
         (self.verdict, self.flags, self.now, self.departure) = (Verdict::Pass, 0, 0, 0);
@@ -204,8 +204,13 @@ impl Job {
     }
 
     #[inline(always)]
-    pub fn side(&self) -> Side<'_> {
-        Side { entry: self.entry, index: self.side, action: &self.action, slot: self.slot }
+    pub fn side(&self) -> Matched<'_> {
+        Matched {
+            entry: self.entry,
+            side: crate::abi::side::Side::from_bit(self.side),
+            action: &self.action,
+            slot: self.slot,
+        }
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use crate::{
         time::Ticks,
         trie::TrieNode,
     },
-    classify::{self, Hook, Match, Side},
+    classify::{self, Hook, Match, Matched},
     machine::Machine,
     parse::Packet,
 };
@@ -115,7 +115,7 @@ pub trait Runner: Machine + Sized {
     }
 
     #[inline(always)]
-    fn admit(&self, side: Side, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
+    fn admit(&self, side: Matched, packet: &Packet, tag: Tag, now: Ticks) -> Admission {
         bucket::admit(self, side, packet, tag, now)
     }
 

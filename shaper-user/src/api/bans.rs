@@ -7,6 +7,8 @@ use axum::{
     response::IntoResponse,
 };
 use serde::de::DeserializeOwned;
+use shaper_engine::report::attachment::{Attachment, Point};
+use shaper_policy::{Policy, syntax::problems::Problems};
 use tokio::sync::Mutex;
 
 use super::{
@@ -15,11 +17,7 @@ use super::{
     reply::{self, Reply},
     wire::{BanBody, BanQuery, UnbanBody},
 };
-use crate::{
-    daemon::{bans::Bans, handle::Handle},
-    datapath::{Attachment, attach::site::Point},
-    policy::{Policy, syntax::problems::Problems},
-};
+use crate::daemon::{bans::Bans, handle::Handle};
 
 /// One at a time, so that a disk that is stuck cannot take the threads that control needs.
 async fn in_turn<T: Send + 'static>(

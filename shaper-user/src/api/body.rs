@@ -10,8 +10,7 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny, MapAccess, Visitor},
 };
 use serde_json::value::RawValue;
-
-use crate::policy::{
+use shaper_policy::{
     model::limits::{MAX_RULES, MAX_SUBSCRIBER_FILES},
     syntax::problems::Problems,
 };

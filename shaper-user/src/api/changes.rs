@@ -8,20 +8,18 @@ use axum::{
     response::IntoResponse,
 };
 use serde::{Serialize, de::DeserializeOwned};
+use shaper_engine::{clock::moment, view::View};
+use shaper_policy::syntax::{fields::Fields, problems::Problems};
 
 use super::{
     body,
     reply::Reply,
     wire::{ChangeQuery, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
 };
-use crate::{
-    daemon::{
-        edit::{Edit, Outcome, PolicyEdit},
-        handle::{Author, Caller, Change, Handle},
-        overrides,
-    },
-    datapath::view::{View, moment},
-    policy::syntax::{fields::Fields, problems::Problems},
+use crate::daemon::{
+    edit::{Edit, Outcome, PolicyEdit},
+    handle::{Author, Caller, Change, Handle},
+    overrides,
 };
 
 /// Who is at the other end of the socket.

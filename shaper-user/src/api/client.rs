@@ -9,10 +9,11 @@ use hyper::{Method, Response, body::Incoming, client::conn::http1, header::HOST}
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
+use shaper_engine::report::events::Event;
 use tokio::{net::UnixStream, task::AbortHandle};
 
 use super::wire::{Failure, REMOTE_HEADER};
-use crate::{daemon::handle::Remote, report::events::Event};
+use crate::daemon::handle::Remote;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -9,16 +9,14 @@ use axum::{
     response::IntoResponse,
 };
 use serde::{Deserialize, Serialize};
+use shaper_datapath::host;
+use shaper_policy::model::container::{Container, Endpoint};
 
 use super::{
     changes::{Changer, parse},
     reply::Reply,
 };
-use crate::{
-    daemon::{containers::ContainerEdit, edit::Edit, handle::Handle},
-    host,
-    policy::model::container::{Container, Endpoint},
-};
+use crate::daemon::{containers::ContainerEdit, edit::Edit, handle::Handle};
 
 /// The containers of a network that are to stay.
 #[derive(Serialize, Deserialize)]

@@ -6,23 +6,23 @@ use anyhow::{Context, Result};
 use axum::extract::{Query, State};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, oneshot};
-
-use super::reply::{self, Reply};
-use crate::{
-    daemon::{handle::Handle, history::History},
-    policy::{
-        Policy,
-        syntax::{problems::Problems, quantity::Time},
-    },
+use shaper_engine::{
+    history::periods::{Resolution, Window},
     report::{
         show::Overview,
         subject::{Subject, ids_named},
         tree,
         usage::{Usage, window},
     },
-    state::history::periods::{Resolution, Window},
 };
+use shaper_policy::{
+    Policy,
+    syntax::{problems::Problems, quantity::Time},
+};
+use tokio::sync::{Semaphore, oneshot};
+
+use super::reply::{self, Reply};
+use crate::daemon::{handle::Handle, history::History};
 
 const DEFAULT_TOP: usize = 5;
 /// `show` goes without its chart rather than wait longer for a large query or save.

@@ -8,20 +8,21 @@ use shaper_common::abi::{
     counters::{Counter, HostCounter, Verdict},
     quota::{SLOTS, Usage},
 };
-
-use crate::{
-    daemon::handle::{Handle, Snapshot},
-    datapath::view::{View, count::Counts, now},
-    policy::{
-        PolicyEntry,
-        syntax::quantity::{Rate, Unit},
-    },
+use shaper_datapath::attach::queues;
+use shaper_engine::{
+    clock::now,
     report::{
         pools::{PoolStats, Speed},
-        stats::QueueStats,
         status::FleetStatus,
     },
+    view::{View, count::Counts},
 };
+use shaper_policy::{
+    PolicyEntry,
+    syntax::quantity::{Rate, Unit},
+};
+
+use crate::daemon::handle::{Handle, Snapshot};
 
 /// Stands for all subscribers, unless each has series of its own. No name can be empty.
 const SUBSCRIBERS: &str = "";
@@ -284,7 +285,7 @@ impl Samples {
                 attachment.error.is_none().into(),
             );
         }
-        for queue in QueueStats::read(&snapshot.attachments)? {
+        for queue in queues::stats(&snapshot.attachments)? {
             self.add("queue_dropped_packets_total", &[&queue.device], queue.dropped);
         }
         Ok(())

@@ -12,10 +12,11 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
+use shaper_datapath::host;
+use shaper_engine::text::write_json;
 use tokio::sync::mpsc;
 
 use super::wire::Failure;
-use crate::{host, text::write_json};
 
 const CHUNK_BYTES: usize = 256 << 10;
 

@@ -11,26 +11,28 @@ use axum::{
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value as Json};
 use shaper_common::abi::counters::HostCounter;
+use shaper_datapath::{attach::queues, host};
+use shaper_engine::{
+    clock::{moment, now},
+    report::{
+        events::Event,
+        explain::{Explanation, Question},
+        flows::Flows,
+        quotas::Quotas,
+        stats::{RuleStats, Stats},
+        tree,
+        tree::Baseline,
+    },
+    text::toml_of,
+    view::View,
+};
 use tokio::sync::{Mutex, Semaphore, broadcast::error::RecvError};
 
 use super::{
     reply::{self, Reply, refuse},
     wire::{Config, QuotaQuery, ReportQuery, TreeQuery},
 };
-use crate::{
-    daemon::handle::{Handle, Snapshot},
-    datapath::view::{View, moment, now},
-    host,
-    report::{
-        events::Event,
-        explain::{Explanation, Question},
-        flows::Flows,
-        quotas::Quotas,
-        stats::{QueueStats, RuleStats, Stats},
-        tree::{self, Baseline},
-    },
-    text::toml_of,
-};
+use crate::daemon::handle::{Handle, Snapshot};
 
 const DEFAULT_TOP: usize = 20;
 /// They keep their connections for good, so they get only half of those that there are.
@@ -72,7 +74,7 @@ impl Serialize for LazyRules {
 
 pub async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery>) -> Reply {
     let with_queues = |stats, snapshot: &Snapshot| {
-        anyhow::Ok(Stats { queues: QueueStats::read(&snapshot.attachments)?, ..stats })
+        anyhow::Ok(Stats { queues: queues::stats(&snapshot.attachments)?, ..stats })
     };
     if let Some(rule) = query.rule {
         let read = move |it: &Snapshot| with_queues(Stats::read(&it.view, Some(&rule), now())?, it);

@@ -27,7 +27,6 @@ use tokio::{
     sync::{Semaphore, mpsc::UnboundedReceiver},
     time::{sleep, timeout},
 };
-
 use tokio_io_timeout::TimeoutStream;
 
 use super::{changes::Peer, reply::refuse, routes};

@@ -7,21 +7,21 @@ use axum::{
     extract::{Path, Query, State},
 };
 use serde::{Deserialize, Serialize, Serializer};
+use shaper_engine::{
+    clock::now,
+    report::subscribers::{Busiest, Listed, Subscribers},
+};
+use shaper_policy::{
+    Policy,
+    check::subscriber_spec::SubscriberSpec,
+    syntax::{fields::Patch, problems::Problems},
+};
 
 use super::{
     changes::{Changer, parse},
     reply::{self, Reply},
 };
-use crate::{
-    daemon::{edit::PolicyEdit, handle::Handle},
-    datapath::view::now,
-    policy::{
-        Policy,
-        check::subscriber_spec::SubscriberSpec,
-        syntax::{fields::Patch, problems::Problems},
-    },
-    report::subscribers::{Busiest, Listed, Subscribers},
-};
+use crate::daemon::{edit::PolicyEdit, handle::Handle};
 
 const DEFAULT_BUSIEST: usize = 20;
 

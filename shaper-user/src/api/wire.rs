@@ -1,8 +1,7 @@
 //! The queries and bodies that both ends of the socket know.
 
 use serde::{Deserialize, Serialize};
-
-use crate::policy::syntax::{
+use shaper_policy::syntax::{
     fields::Patch, files::Files, percent::Percent, problems::Problems, quantity::Time,
     quota::Amount, values::Net,
 };

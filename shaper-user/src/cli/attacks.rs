@@ -1,13 +1,13 @@
 //! `shaper attacks`.
 
 use anyhow::Result;
-
-use super::{Global, output::Table};
-use crate::{
-    api::client::Request,
+use shaper_engine::{
     report::attacks::{Attack, Attacks},
     text::{duration, grouped, scaled},
 };
+
+use super::{Global, output::Table};
+use crate::api::client::Request;
 
 pub fn run(global: &Global) -> Result<()> {
     global.output().report(&global.client()?.ask(Request::get("attacks"))?, |it: &Attacks| {

@@ -4,23 +4,23 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use hyper::Method;
+use shaper_engine::{
+    report::bans::{BanChange, BanReport, Bans},
+    text::{counted, duration, grouped},
+};
+use shaper_policy::syntax::{
+    files::File,
+    lists,
+    problems::{Place, Problems},
+    quantity::Time,
+    values::{Net, items},
+};
 
 use super::{
     Global,
     output::{Table, cells, say, say_all},
 };
-use crate::{
-    api::{BanBody, BanQuery, UnbanBody, client::Request},
-    policy::syntax::{
-        files::File,
-        lists,
-        problems::{Place, Problems},
-        quantity::Time,
-        values::{Net, items},
-    },
-    report::bans::{BanChange, BanReport, Bans},
-    text::{counted, duration, grouped},
-};
+use crate::api::{BanBody, BanQuery, UnbanBody, client::Request};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -4,6 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use hyper::Method;
+use shaper_engine::text::duration;
+use shaper_policy::{
+    Source,
+    syntax::{problems::Problems, quantity::Time},
+};
 
 use super::{
     flags::{PoolFlags, RuleFlags},
@@ -13,11 +18,6 @@ use super::{
 use crate::{
     api::{ChangeQuery, client::Request},
     daemon::edit::Outcome,
-    policy::{
-        Source,
-        syntax::{problems::Problems, quantity::Time},
-    },
-    text::duration,
 };
 
 const MOST_CHANGES_SHOWN: usize = 50;
@@ -103,7 +103,7 @@ impl Change {
 
     pub fn request(self) -> Result<Request> {
         let rule = |method, name: &str| {
-            crate::policy::syntax::values::check_name(name).map_err(Problems::of)?;
+            shaper_policy::syntax::values::check_name(name).map_err(Problems::of)?;
             anyhow::Ok(Request::new(method, "rules").named(name))
         };
         match self {

@@ -6,20 +6,16 @@ use anyhow::{Result, anyhow};
 use nix::sys::utsname::uname;
 use serde::Serialize;
 use serde_json::json;
+use shaper_datapath::{
+    self,
+    attach::hook_selection,
+    bpf::{pins, pins::Pins},
+    host,
+    host::netlink::{Device, Netlink},
+};
 
 use super::{Global, Reported, output::Table, run::find_device};
-use crate::{
-    datapath::{
-        self,
-        attach::hook_selection,
-        bpf::pins::{self, Pins},
-    },
-    host::{
-        self,
-        netlink::{Device, Netlink},
-    },
-    state::run_dir::RunDir,
-};
+use crate::state::run_dir::RunDir;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -91,7 +87,7 @@ fn kernel() -> Vec<Finding> {
     let names = host::CAPABILITIES.map(|capability| capability.to_string()).join(", ");
     let capabilities = host::check_capabilities().map(|()| names.clone());
     let loading = match &capabilities {
-        Ok(_) => datapath::try_loading().map(|()| "the verifier accepts them".into()),
+        Ok(_) => shaper_datapath::try_loading().map(|()| "the verifier accepts them".into()),
         Err(_) => Err(anyhow!("not tried without the capabilities")),
     };
     let jit =
@@ -201,7 +197,7 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
 fn describe(findings: &[Finding]) -> String {
     let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
     for Finding { check, status, detail, cure } in findings {
-        table.row([check.clone(), crate::policy::diff::plain(&json!(status)), detail.clone()]);
+        table.row([check.clone(), shaper_policy::diff::plain(&json!(status)), detail.clone()]);
         cure.iter()
             .for_each(|cure| table.row([String::new(), String::new(), format!("cure: {cure}")]));
     }

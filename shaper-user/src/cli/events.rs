@@ -1,9 +1,10 @@
 //! `shaper events`.
 
 use anyhow::{Result, bail};
+use shaper_engine::report::events::Event;
 
 use super::global::Global;
-use crate::{api::client::block_on, report::events::Event};
+use crate::api::client::block_on;
 
 pub fn run(global: &Global) -> Result<()> {
     block_on(async {

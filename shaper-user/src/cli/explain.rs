@@ -8,23 +8,24 @@ use std::{
 };
 
 use anyhow::Result;
-
-use super::{Global, flags::policy_from, flows::level, output::lines, quota::amount};
-use crate::{
-    api::client::Request,
-    policy::{
-        model::calendar::Moment,
-        syntax::{
-            meta::{self, CgroupPath, Unit},
-            values::{Direction, Dscp, Proto},
-        },
-    },
+use shaper_engine::{
     report::{
         explain::{Explanation, Question},
         pools::PoolStats,
     },
     simulate::offline_view,
 };
+use shaper_policy::{
+    model::calendar::Moment,
+    syntax::{
+        meta,
+        meta::{CgroupPath, Unit},
+        values::{Direction, Dscp, Proto},
+    },
+};
+
+use super::{Global, flags::policy_from, flows::level, output::lines, quota::amount};
+use crate::api::client::Request;
 
 const HEADERS: &str = "The packet";
 const PATH: &str = "Its way through the host";

@@ -5,22 +5,21 @@ use std::path::Path;
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint};
 use serde_json::Value as Json;
-
-use super::total::TotalFlags;
-use crate::{
-    api::RuleBody,
-    policy::{
-        Interface, Policy,
-        model::{pool::PoolFields, settings::Settings},
-        syntax::{
-            fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
-            files::{Files, Missing},
-            problems::Problems,
-            tunnel::{self, Tunnel},
-            values::{Action, Direction, List, Per, Shape, Switch},
-        },
+use shaper_policy::{
+    Interface, Policy,
+    model::{pool::PoolFields, settings::Settings},
+    syntax::{
+        fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
+        files::{Files, Missing},
+        problems::Problems,
+        tunnel,
+        tunnel::Tunnel,
+        values::{Action, Direction, List, Per, Shape, Switch},
     },
 };
+
+use super::total::TotalFlags;
+use crate::api::RuleBody;
 
 #[derive(Clone, Debug, Default)]
 pub struct RuleFlags {
@@ -269,7 +268,7 @@ fn both_set_and_unset(name: &str) -> Problems {
 
 /// Reads a policy file, and says what it warns of.
 pub fn policy_from(file: &Path) -> Result<Policy> {
-    let (policy, warnings) = crate::policy::Source::open(file)?.check(Missing::ReadFromDisk)?;
+    let (policy, warnings) = shaper_policy::Source::open(file)?.check(Missing::ReadFromDisk)?;
     super::output::say_all(&warnings);
     Ok(policy)
 }

@@ -1,16 +1,16 @@
 //! `shaper flows`.
 
 use anyhow::Result;
+use shaper_engine::{
+    report::flows::{Flow, Flows},
+    text::{gauge, grouped},
+};
 
 use super::{
     Global,
     output::{Table, cells},
 };
-use crate::{
-    api::{ReportQuery, client::Request},
-    report::flows::{Flow, Flows},
-    text::{gauge, grouped},
-};
+use crate::api::{ReportQuery, client::Request};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use shaper_datapath::host;
 
 use super::output::Output;
-use crate::{api::client::Client, host, state::run_dir::RunDir};
+use crate::{api::client::Client, state::run_dir::RunDir};
 
 #[derive(clap::Args)]
 pub struct Global {

@@ -151,8 +151,9 @@ fn path_in(arguments: &[std::ffi::OsString]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use shaper_policy::syntax::fields::{DEFINITIONS, Fields};
+
     use super::*;
-    use crate::policy::syntax::fields::{DEFINITIONS, Fields};
 
     /// As a shell would pass them.
     fn arguments(line: &str) -> Vec<std::ffi::OsString> {

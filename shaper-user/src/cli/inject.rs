@@ -5,17 +5,17 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use hyper::Method;
 use serde::Serialize;
+use shaper_engine::{
+    report::{Count, pools::PoolStats, stats::Stats},
+    text::grouped,
+};
+use shaper_policy::syntax::{percent::Percent, quantity::Time};
 
 use super::{
     Global,
     output::{Table, cells, say},
 };
-use crate::{
-    api::{InjectQuery, client::Request},
-    policy::syntax::{percent::Percent, quantity::Time},
-    report::{Count, pools::PoolStats, stats::Stats},
-    text::grouped,
-};
+use crate::api::{InjectQuery, client::Request};
 
 #[derive(clap::Args)]
 pub struct Arguments {

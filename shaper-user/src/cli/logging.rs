@@ -4,6 +4,7 @@ mod queue;
 
 use std::io;
 
+use shaper_engine::text::Printable;
 use tracing::Level;
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
@@ -12,7 +13,6 @@ use tracing_subscriber::{
 };
 
 use self::queue::Queue;
-use crate::text::Printable;
 
 /// When this is dropped, the last lines get a moment to be written.
 pub struct Log(Option<Queue>);
@@ -66,7 +66,7 @@ impl<'a, W: fmt::MakeWriter<'a>> fmt::MakeWriter<'a> for JsonLines<W> {
 
 impl<W: io::Write> io::Write for JsonLines<W> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let escaped = crate::text::escape_json(&String::from_utf8_lossy(line)).into_owned();
+        let escaped = shaper_engine::text::escape_json(&String::from_utf8_lossy(line)).into_owned();
         self.0.write_all(escaped.as_bytes()).map(|()| line.len())
     }
 

@@ -34,12 +34,13 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{FromArgMatches, Parser, Subcommand};
+use shaper_datapath::host;
+use shaper_policy::syntax::problems::Problems;
 
 use self::{
     global::Global,
     output::{Reported, is_terminal},
 };
-use crate::{host, policy::syntax::problems::Problems};
 
 /// Limits traffic inside the kernel, with a leaky bucket for each flow
 #[derive(Parser)]

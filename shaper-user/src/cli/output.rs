@@ -8,13 +8,13 @@ use std::{
 use anyhow::Result;
 use comfy_table::{CellAlignment, presets};
 use serde::Serialize;
-
-use crate::{
-    api::Failure,
-    policy::syntax::problems::Problems,
+use shaper_engine::{
     report::Count,
     text::{Printable, escape_json, grouped, scaled},
 };
+use shaper_policy::syntax::problems::Problems;
+
+use crate::api::Failure;
 
 const MOST_PROBLEMS_SHOWN: usize = 200;
 

@@ -4,21 +4,19 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
+use shaper_datapath::host;
+use shaper_engine::text::{counted, toml_of};
+use shaper_policy::{
+    Source,
+    model::action::ActionConfig,
+    syntax::{files::Missing, problems::Place},
+};
 
 use super::{
     global::Global,
     output::{lines, say_all},
 };
-use crate::{
-    api::{Config, client::Request},
-    host,
-    policy::{
-        Source,
-        model::action::ActionConfig,
-        syntax::{files::Missing, problems::Place},
-    },
-    text::{counted, toml_of},
-};
+use crate::api::{Config, client::Request};
 
 pub fn check(file: &Path, global: &Global) -> Result<()> {
     let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk).map_err(|mut problems| {

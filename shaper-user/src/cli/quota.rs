@@ -2,14 +2,16 @@
 
 use anyhow::Result;
 use hyper::Method;
+use shaper_engine::{
+    report::quotas::{QuotaUse, Quotas},
+    text::{counted, grouped, scaled},
+};
+use shaper_policy::syntax::quota::Amount;
 
 use super::{Global, flows::level, output::Table};
 use crate::{
     api::{QuotaQuery, client::Request},
     daemon::overrides::Adjusted,
-    policy::syntax::quota::Amount,
-    report::quotas::{QuotaUse, Quotas},
-    text::{counted, grouped, scaled},
 };
 
 const ROWS_SHOWN: usize = 50;

@@ -3,6 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
+use shaper_datapath::{host, host::netlink::Netlink};
+use shaper_policy::{
+    Interface, Policy,
+    model::settings::{Listen, MaxFlows, Settings},
+    syntax::{
+        problems::suggest,
+        values::{Glob, Hook, OnExit},
+    },
+};
 
 use super::{
     flags::{RuleFlags, TunnelFlags, policy_from, refuse_beside_config},
@@ -11,19 +20,7 @@ use super::{
 };
 #[cfg(feature = "fleet")]
 use crate::fleet::membership::Membership;
-use crate::{
-    api,
-    daemon::{self, Start},
-    host::{self, netlink::Netlink},
-    policy::{
-        Interface, Policy,
-        model::settings::{Listen, MaxFlows, Settings},
-        syntax::{
-            problems::suggest,
-            values::{Glob, Hook, OnExit},
-        },
-    },
-};
+use crate::{api, daemon, daemon::Start};
 
 #[derive(clap::Args)]
 pub struct Run {

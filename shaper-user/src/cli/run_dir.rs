@@ -8,18 +8,17 @@ use std::{
 use anyhow::{Context, Result, bail};
 use nix::unistd::User;
 use serde_json::json;
+use shaper_datapath::{
+    attach::{leftovers, unpinned},
+    bpf::pins::Pins,
+    host,
+};
+use shaper_engine::{report::status::Status, text::Printable};
 
 use super::{global::Global, output::say};
 use crate::{
     api, daemon,
-    datapath::{
-        attach::{leftovers, unpinned},
-        bpf::pins::Pins,
-    },
-    host,
-    report::status::Status,
     state::{lock::Lock, policy_store::PolicyStore},
-    text::Printable,
 };
 
 pub fn detach(global: &Global) -> Result<()> {

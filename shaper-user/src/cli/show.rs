@@ -2,23 +2,7 @@
 
 use anyhow::Result;
 use jiff::tz::TimeZone;
-
-use super::{
-    flows,
-    global::Global,
-    output::{Table, lines},
-    quota,
-    tree::{speeds, text},
-};
-use crate::{
-    api::{client::Request, history::ShowQuery},
-    policy::{
-        diff::plain,
-        syntax::{
-            problems::first_few,
-            quantity::{Time, Unit},
-        },
-    },
+use shaper_engine::{
     report::{
         pools::Speed,
         show::{
@@ -30,6 +14,22 @@ use crate::{
     },
     text::{grouped, scaled},
 };
+use shaper_policy::{
+    diff::plain,
+    syntax::{
+        problems::first_few,
+        quantity::{Time, Unit},
+    },
+};
+
+use super::{
+    flows,
+    global::Global,
+    output::{Table, lines},
+    quota,
+    tree::{speeds, text},
+};
+use crate::api::{client::Request, history::ShowQuery};
 
 const MOST_ADDRESSES: usize = 8;
 /// Each bar of the chart is so many seconds.

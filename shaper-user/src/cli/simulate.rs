@@ -4,6 +4,15 @@ use std::{fs::File, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use shaper_engine::{
+    simulate::{Flaws, Report, Simulation, offline_view, peek_start},
+    text::{counted, grouped},
+};
+use shaper_policy::{
+    Interface,
+    model::{rule::Rule, settings::Settings},
+    syntax::values::{Glob, Net},
+};
 
 use super::{
     Global, attacks, ban,
@@ -12,15 +21,6 @@ use super::{
     output::{Table, say},
     stats,
     total::TotalFlags,
-};
-use crate::{
-    policy::{
-        Interface,
-        model::{rule::Rule, settings::Settings},
-        syntax::values::{Glob, Net},
-    },
-    simulate::{Flaws, Report, Simulation, offline_view, peek_start},
-    text::{counted, grouped},
 };
 
 #[derive(clap::Args)]

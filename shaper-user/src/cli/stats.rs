@@ -8,23 +8,23 @@ use std::{
 };
 
 use anyhow::Result;
-
-use super::{
-    global::Global,
-    output::{Table, cells, is_terminal, print, print_bytes},
-};
-use crate::{
-    api::{
-        ReportQuery,
-        client::{Request, block_on},
-    },
-    policy::syntax::quantity::Time,
+use shaper_engine::{
     report::{
         Count,
         pools::PoolStats,
         stats::{Counters, DirectionStats, QueueStats, RuleStats, Stats},
     },
     text::{counted, grouped, scaled},
+};
+use shaper_policy::syntax::quantity::Time;
+
+use super::{
+    global::Global,
+    output::{Table, cells, is_terminal, print, print_bytes},
+};
+use crate::api::{
+    ReportQuery,
+    client::{Request, block_on},
 };
 
 const MOST_SUBSCRIBERS_SHOWN: usize = 20;

@@ -4,19 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::json;
-
-use super::{
-    Global, Reported,
-    output::{Table, lines},
-};
-use crate::{
-    api::client::{NoDaemon, Request},
-    datapath::{Attachment, attach::leftovers},
-    policy::{
-        diff::plain,
-        syntax::fields::{Fields, Role},
-    },
+use shaper_datapath::attach::leftovers;
+use shaper_engine::{
     report::{
+        attachment::Attachment,
         attacks::Attack,
         bans::BanStatus,
         containers::ContainerStatus,
@@ -24,6 +15,16 @@ use crate::{
     },
     text::{counted, duration, grouped},
 };
+use shaper_policy::{
+    diff::plain,
+    syntax::fields::{Fields, Role},
+};
+
+use super::{
+    Global, Reported,
+    output::{Table, lines},
+};
+use crate::api::client::{NoDaemon, Request};
 
 pub fn run(global: &Global) -> Result<()> {
     match global.client()?.ask::<Status>(Request::get("status")) {

@@ -6,6 +6,16 @@ use anyhow::Result;
 use clap::Arg;
 use hyper::Method;
 use serde_json::Value as Json;
+use shaper_engine::{
+    report::subscribers::{Busiest, Listed, State, Subscribers, UnlistedAddress},
+    text::scaled,
+};
+use shaper_policy::syntax::{
+    fields::{DEFINITIONS, Role},
+    problems::Problems,
+    quantity::Rate,
+    values::{Action, check_name},
+};
 
 use super::{
     change::{self, SafetyFlags},
@@ -13,19 +23,9 @@ use super::{
     global::Global,
     output::Table,
 };
-use crate::{
-    api::{
-        client::Request,
-        subscribers::{ListQuery, SubscriberBody},
-    },
-    policy::syntax::{
-        fields::{DEFINITIONS, Role},
-        problems::Problems,
-        quantity::Rate,
-        values::{Action, check_name},
-    },
-    report::subscribers::{Busiest, Listed, State, Subscribers, UnlistedAddress},
-    text::scaled,
+use crate::api::{
+    client::Request,
+    subscribers::{ListQuery, SubscriberBody},
 };
 
 #[derive(clap::Subcommand)]

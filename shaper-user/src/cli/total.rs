@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::policy::{
+use shaper_policy::{
     Policy,
     model::pool::{Pool, PoolFields},
     syntax::{

@@ -1,16 +1,14 @@
 //! `shaper tree`.
 
 use anyhow::Result;
+use shaper_engine::report::{
+    pools::Speed,
+    tree::{Branch, Direction, PoolTree, Traffic},
+};
+use shaper_policy::syntax::quantity::{Time, Unit};
 
 use super::{global::Global, output::Table};
-use crate::{
-    api::{TreeQuery, client::Request},
-    policy::syntax::quantity::{Time, Unit},
-    report::{
-        pools::Speed,
-        tree::{Branch, Direction, PoolTree, Traffic},
-    },
-};
+use crate::api::{TreeQuery, client::Request};
 
 #[derive(clap::Args)]
 pub struct Arguments {

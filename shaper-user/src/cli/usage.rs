@@ -2,17 +2,17 @@
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
+use shaper_engine::{
+    report::usage::{Account, Amounts, Usage},
+    text::Printable,
+};
+use shaper_policy::syntax::problems::Problems;
 
 use super::{
     global::Global,
     output::{Table, cells, lines, print_bytes, say},
 };
-use crate::{
-    api::{client::Request, history::UsageQuery},
-    policy::syntax::problems::Problems,
-    report::usage::{Account, Amounts, Usage},
-    text::Printable,
-};
+use crate::api::{client::Request, history::UsageQuery};
 
 const COUNTS: [&str; 4] = [">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
 

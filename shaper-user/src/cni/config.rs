@@ -7,19 +7,16 @@ use std::{io::Read, path::PathBuf};
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value as Json};
+use shaper_policy::{
+    model::container::{Bandwidth, Endpoint, Limits},
+    syntax::problems::suggest,
+};
 
 use super::{
     environment::{Verb, is_identifier},
     error::{Code, Error, OrCode},
 };
-use crate::{
-    api::client::Client,
-    policy::{
-        model::container::{Bandwidth, Endpoint, Limits},
-        syntax::problems::suggest,
-    },
-    state::run_dir::RunDir,
-};
+use crate::{api::client::Client, state::run_dir::RunDir};
 
 pub const LATEST_VERSION: &str = "1.1.0";
 /// Chains came with 0.3.0. These sort as text does.

@@ -2,8 +2,9 @@
 
 use std::{env, path::PathBuf};
 
+use shaper_policy::model::container::Endpoint;
+
 use super::error::{Code, Error};
-use crate::policy::model::container::Endpoint;
 
 pub const COMMAND: &str = "CNI_COMMAND";
 

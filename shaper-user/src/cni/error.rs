@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::policy::syntax::problems::Problems;
+use shaper_policy::syntax::problems::Problems;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {

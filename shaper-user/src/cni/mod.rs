@@ -14,6 +14,8 @@ use std::{
 
 use hyper::Method;
 use serde_json::{Value as Json, json};
+use shaper_engine::{report::containers::ContainerStatus, text::Printable};
+use shaper_policy::model::container::{Container, Limits};
 
 use self::{
     config::{Config, VERSIONS},
@@ -26,9 +28,6 @@ use crate::{
         containers::KeepBody,
     },
     daemon::edit::Outcome,
-    policy::model::container::{Container, Limits},
-    report::containers::ContainerStatus,
-    text::Printable,
 };
 
 /// Whether a container runtime has started this process.

@@ -4,9 +4,9 @@ use std::{fs::File, io, path::Path, thread};
 
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value as Json;
+use shaper_datapath::host::netlink::{Device, Netlink};
 
 use super::error::{Code, Error, OrCode};
-use crate::host::netlink::{Device, Netlink};
 
 /// The result also lists bridges and the veths of other interfaces, so the kernel is asked which of
 /// its devices is the peer.

@@ -4,6 +4,12 @@ use std::{fmt, path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use shaper_datapath::{
+    Datapath, Options, SwitchObserver,
+    bpf::{ban_tables::BanTables, pins::Pins},
+};
+use shaper_engine::view::View;
+use shaper_policy::Policy;
 use tracing::error;
 
 use super::{
@@ -12,15 +18,7 @@ use super::{
     history::History,
     quota_sync::QuotaSync,
 };
-use crate::{
-    datapath::{
-        Datapath, Options, Witness,
-        bpf::{ban_tables::BanTables, pins::Pins},
-        view::View,
-    },
-    policy::Policy,
-    state::{policy_store::PolicyStore, run_dir::RunDir},
-};
+use crate::state::{policy_store::PolicyStore, run_dir::RunDir};
 
 pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps what quotas have counted, \
     the bans and the rest of the history for the next start or `shaper detach`";
@@ -47,7 +45,7 @@ pub(super) struct Accounting {
     pub history: Arc<History>,
 }
 
-impl Witness for Accounting {
+impl SwitchObserver for Accounting {
     fn before_switch(&self, next: &View) -> Result<()> {
         self.history.before_switch(next).and(self.quotas.before_switch(next))
     }
@@ -113,7 +111,7 @@ pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let saved = accounting.save();
     if BanTables::are_pinned(&pins) {
         let bans = SavedBans::load(data_dir).context(NotSaved::BANS)?;
-        Bans::restore(bans, &view, Events::new())?.save_all(policy)?;
+        Bans::restore(bans, &datapath, policy, Events::new())?.save_all(policy)?;
     }
     saved
 }

@@ -3,19 +3,17 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use shaper_policy::{
+    Policy,
+    model::{
+        container::{Container, Containers, Endpoint},
+        limits::MAX_CONTAINERS,
+    },
+    syntax::problems::{Place, Problems},
+};
 
 use super::edit::{Edited, Effect};
-use crate::{
-    policy::{
-        Policy,
-        model::{
-            container::{Container, Containers, Endpoint},
-            limits::MAX_CONTAINERS,
-        },
-        syntax::problems::{Place, Problems},
-    },
-    state::desired::DesiredState,
-};
+use crate::state::desired::DesiredState;
 
 pub enum ContainerEdit {
     /// It replaces any that has its endpoint or its device.

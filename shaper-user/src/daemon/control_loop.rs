@@ -10,6 +10,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use shaper_common::abi::counters::HostCounter;
+use shaper_datapath::{OnFailure, host};
+use shaper_engine::clock;
+use shaper_policy::{
+    Source,
+    model::{container::Container, fleet::Fleet},
+    syntax::{problems::Problems, values::OnExit},
+};
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{error, info, warn};
 
@@ -20,19 +27,11 @@ use super::{
     handle::{Author, Caller, Change, RescanFlag, Task},
     journal,
 };
-use crate::{
-    datapath::OnFailure,
-    host,
-    policy::{
-        Source,
-        model::{container::Container, fleet::Fleet},
-        syntax::{problems::Problems, values::OnExit},
-    },
-    state::{
-        desired::{DesiredState, has_its_device},
-        lock::Lock,
-        policy_store::{self, Pending, PolicyStore},
-    },
+use crate::state::{
+    desired::{DesiredState, has_its_device},
+    lock::Lock,
+    policy_store,
+    policy_store::{Pending, PolicyStore},
 };
 
 const LOOK_FOR_FILES_EVERY: Duration = Duration::from_secs(1);
@@ -162,7 +161,7 @@ impl Daemon<'_> {
             "too late: the change was not confirmed in time, and has been undone; make it again"
         );
         let planned = enforcer.meeting_deadlines(|| {
-            let now = host::uptime();
+            let now = clock::uptime();
             let edited = plan(change, &before.desired, file.as_ref(), fleet.as_ref(), now)?;
             let outcome = Outcome::of(&edited, change.dry_run, now);
             let is_new =

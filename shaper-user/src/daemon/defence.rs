@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use shaper_common::abi::time::TICKS_PER_NS;
+use shaper_engine::{attacks::PERIOD, clock::moment};
 use tracing::warn;
 
 use super::handle::Handle;
-use crate::{attacks::PERIOD, datapath::view::moment};
 
 pub async fn watch(mut daemon: Handle) {
     loop {

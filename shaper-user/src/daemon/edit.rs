@@ -6,22 +6,21 @@ mod tests;
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use shaper_policy::{
+    Source,
+    check::subscriber_spec::SubscriberSpec,
+    diff,
+    diff::Difference,
+    syntax::{
+        fields::{Fields, Patch},
+        files::{Files, Missing},
+        problems::{Place, Problems},
+        quantity::Time,
+    },
+};
 
 use super::containers::{self, ContainerEdit};
-use crate::{
-    policy::{
-        Source,
-        check::subscriber_spec::SubscriberSpec,
-        diff::{self, Difference},
-        syntax::{
-            fields::{Fields, Patch},
-            files::{Files, Missing},
-            problems::{Place, Problems},
-            quantity::Time,
-        },
-    },
-    state::desired::{DesiredState, Layers, Temporary},
-};
+use crate::state::desired::{DesiredState, Layers, Temporary};
 
 /// Enough for a script that is working; a bound for one that has run away.
 const MAX_TEMPORARY: usize = 1000;

@@ -7,6 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use shaper_datapath::{Datapath, OnFailure};
+use shaper_engine::{clock, view::View};
+use shaper_policy::diff;
 use tokio::sync::watch;
 use tracing::error;
 
@@ -15,12 +18,7 @@ use super::{
     handle::{Author, Events, Snapshot},
     journal,
 };
-use crate::{
-    datapath::{Datapath, OnFailure, view::View},
-    host,
-    policy::diff,
-    state::desired::DesiredState,
-};
+use crate::state::desired::DesiredState;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -48,12 +46,12 @@ impl Enforcer {
     pub fn meet_deadlines(&mut self) -> Option<Duration> {
         loop {
             let deadline = self.snapshot().desired.next_deadline()?.max(self.retry_at);
-            if let Some(left) = deadline.checked_sub(host::uptime()) {
+            if let Some(left) = deadline.checked_sub(clock::uptime()) {
                 return Some(left);
             }
             if let Err(error) = self.expire() {
                 error!("{error:#}");
-                self.retry_at = host::uptime() + RETRY_AFTER;
+                self.retry_at = clock::uptime() + RETRY_AFTER;
             }
         }
     }
@@ -78,7 +76,7 @@ impl Enforcer {
     }
 
     fn expire(&mut self) -> Result<()> {
-        let (before, now) = (self.snapshot(), host::uptime());
+        let (before, now) = (self.snapshot(), clock::uptime());
         let (desired, is_rollback) =
             (before.desired.at(now), before.desired.is_rolled_back_at(now));
         // A full disk must not keep a bad policy in force. The saved state has these deadlines too.

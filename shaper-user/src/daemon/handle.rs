@@ -14,25 +14,30 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::HostCounter;
-use tokio::sync::{broadcast, oneshot, watch};
-
-use super::edit::{Edit, Outcome};
-use super::{bans::Bans, history::History, quota_sync::QuotaSync};
-use crate::{
+use shaper_engine::{
     attacks::Tracker,
-    datapath::{Attachment, view::View},
-    host,
-    policy::{
-        Policy,
-        syntax::{fields::Patch, quantity::Time, values::OnExit},
-    },
+    clock,
     report::{
+        attachment::Attachment,
         containers::ContainerStatus,
         events::Event,
         status::{FleetStatus, QuotaStatus, Status, TemporaryStatus, waiting_for},
     },
-    state::desired::{DesiredState, seconds_until},
+    view::View,
 };
+use shaper_policy::{
+    Policy,
+    syntax::{fields::Patch, quantity::Time, values::OnExit},
+};
+use tokio::sync::{broadcast, oneshot, watch};
+
+use super::{
+    bans::Bans,
+    edit::{Edit, Outcome},
+    history::History,
+    quota_sync::QuotaSync,
+};
+use crate::state::desired::{DesiredState, seconds_until};
 
 pub struct Change {
     pub edit: Edit,
@@ -154,7 +159,7 @@ impl Handle {
 
     pub fn status(&self) -> Status {
         let snapshot = self.snapshot();
-        let (policy, now) = (&snapshot.view.policy, host::uptime());
+        let (policy, now) = (&snapshot.view.policy, clock::uptime());
         let layers = &snapshot.desired.layers;
         let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
         let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));

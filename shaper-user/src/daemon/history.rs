@@ -18,20 +18,20 @@ use std::{
 use anyhow::{Context, Result};
 use foldhash::HashSet;
 use jiff::Timestamp;
+use shaper_datapath::{SwitchObserver, host};
+use shaper_engine::{
+    history::{
+        Label, Row, Totals, merged,
+        periods::{Resolution, Window},
+    },
+    report::status::HistoryStatus,
+    view::View,
+};
+use shaper_policy::Policy;
 
 use self::meter::{Meter, read_counters};
 use super::{accounting::NotSaved, journal, lock};
-use crate::{
-    datapath::{Witness, view::View},
-    host,
-    policy::Policy,
-    report::status::HistoryStatus,
-    state::history::{
-        HistoryStore, Label, Reading,
-        periods::{Resolution, Window},
-        sheet::{self, Row, Totals},
-    },
-};
+use crate::state::history::{HistoryStore, Reading};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a failure the whole file is verified again, so a retry waits this many times as long as the try took.
@@ -44,7 +44,7 @@ pub struct History {
     status: Mutex<HistoryStatus>,
 }
 
-impl Witness for History {
+impl SwitchObserver for History {
     fn before_switch(&self, next: &View) -> Result<()> {
         lock(&self.meter).before_switch(next);
         Ok(())
@@ -125,7 +125,7 @@ impl History {
         let (store, mut sums) = (lock(&self.store), Vec::new());
         store.visit((window, None), (&self.read(None).1, now), |_, rows| {
             sums.extend(rows);
-            sums = sheet::merged(std::mem::take(&mut sums));
+            sums = merged(std::mem::take(&mut sums));
         })?;
         Ok(sums)
     }
@@ -159,7 +159,7 @@ impl History {
         }
         let reading = meter.reading(counters.unwrap_or_default());
         drop(meter);
-        (view, Reading { current: sheet::merged(reading.current), ..reading })
+        (view, Reading { current: merged(reading.current), ..reading })
     }
 
     fn report(&self, saved: Result<()>, at: Timestamp) {

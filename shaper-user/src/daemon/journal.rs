@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
+use shaper_datapath::attach::hook_selection;
+use shaper_engine::report::{attachment::Attachment, events::Event};
 use tracing::{error, info, warn};
 
 use super::handle::{Author, Events, Remote};
-use crate::{
-    datapath::{Attachment, attach::hook_selection},
-    report::events::Event,
-};
 
 pub const MOST_LINES: usize = 20;
 

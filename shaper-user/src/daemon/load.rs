@@ -7,9 +7,9 @@ use shaper_common::abi::{
     state::{Cause, Signal},
     time::{TICKS_PER_SECOND, Ticks},
 };
+use shaper_engine::{clock, view::View};
 
 use super::handle::Handle;
-use crate::datapath::view::{self, View};
 
 const PERIOD: Duration = Duration::from_millis(250);
 const LIFETIME: Ticks = 2 * TICKS_PER_SECOND;
@@ -38,7 +38,7 @@ pub async fn report(mut daemon: Handle) {
             })
             .await;
         tokio::time::sleep(PERIOD).await;
-        let (view, now, times) = (daemon.snapshot().view.clone(), view::now(), cpu_times());
+        let (view, now, times) = (daemon.snapshot().view.clone(), clock::now(), cpu_times());
         let [idle, all] = [0, 1].map(|index| times[index].saturating_sub(before[index]) as f64);
         let cpu = cpu.follow(if all > 0.0 { 100.0 * (1.0 - idle / all) } else { 0.0 });
         let flows = flows.follow(view.estimate_flows(now));

@@ -30,24 +30,25 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use sd_notify::NotifyState;
+use shaper_datapath::{attach::leftovers, host};
+use shaper_policy::{Policy, model::settings::Listen, syntax::values::OnExit};
 use tokio::sync::{
     mpsc::{UnboundedReceiver, unbounded_channel},
     watch,
 };
 use tracing::info;
 
-pub use self::accounting::{KEPT_IN_THE_KERNEL, NotSaved, save_counts};
-pub use self::start::Start;
+pub use self::{
+    accounting::{KEPT_IN_THE_KERNEL, NotSaved, save_counts},
+    start::Start,
+};
 use self::{
     bans::{Bans, SavedBans},
     control_loop::Daemon,
     handle::{EventReceiver, Events, Handle, RescanFlag},
 };
-use crate::{
-    datapath::attach::leftovers,
-    host,
-    policy::{Policy, model::settings::Listen, syntax::values::OnExit},
-    state::{departures::Departures, lock::Lock, policy_store::PolicyStore, run_dir::RunDir},
+use crate::state::{
+    departures::Departures, lock::Lock, policy_store::PolicyStore, run_dir::RunDir,
 };
 
 pub struct Listeners {
@@ -93,7 +94,8 @@ pub fn run<T>(
         let (mut enforcer, accounting) = start.enforce(&mut store, events)?;
         let bans = Arc::new(Bans::restore(
             saved_bans,
-            &enforcer.snapshot().view,
+            &enforcer.datapath,
+            &enforcer.snapshot().view.policy,
             enforcer.events.clone(),
         )?);
         let _within_runtime = executor.enter();

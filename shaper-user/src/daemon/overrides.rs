@@ -6,22 +6,21 @@ use shaper_common::abi::{
     quota::Usage,
     state::{Cause, Signal},
 };
-
-use crate::{
-    datapath::view::View,
-    policy::{
-        model::{calendar::Moment, shedding::from_percent},
-        syntax::{
-            percent::Percent,
-            problems::{Problems, suggest},
-            quantity::Time,
-            quota::Amount,
-        },
-    },
+use shaper_engine::{
     report::{
         key::FlowKey,
         pools::PoolStats,
         quotas::{QuotaUse, holder_named},
+    },
+    view::View,
+};
+use shaper_policy::{
+    model::{calendar::Moment, shedding::from_percent},
+    syntax::{
+        percent::Percent,
+        problems::{Problems, suggest},
+        quantity::Time,
+        quota::Amount,
     },
 };
 

@@ -21,18 +21,17 @@ use shaper_common::{
     },
     limiter::usage::Reading,
 };
+use shaper_datapath::SwitchObserver;
+use shaper_engine::{
+    clock,
+    clock::{moment, now},
+    report::status::QuotaStatus,
+    view::View,
+};
 use tracing::{info, warn};
 
 use super::{accounting::NotSaved, journal, lock};
-use crate::{
-    datapath::{
-        Witness,
-        view::{View, moment, now},
-    },
-    host,
-    report::status::QuotaStatus,
-    state::quota_store::{Name, QuotaStore, Saved},
-};
+use crate::state::quota_store::{Name, QuotaStore, Saved};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
@@ -56,7 +55,7 @@ struct Mirror {
     is_writing: bool,
 }
 
-impl Witness for QuotaSync {
+impl SwitchObserver for QuotaSync {
     fn before_switch(&self, next: &View) -> Result<()> {
         let mut mirror = self.mirror();
         mirror.is_switching = true;
@@ -173,11 +172,11 @@ impl QuotaSync {
     /// Saves once a second for as long as the process lives. `after_suspend` has to work the calendar
     /// out again.
     pub fn keep_saving(&self, after_suspend: impl Fn()) {
-        let (mut slept, mut homeless) = (host::time_suspended(), None);
+        let (mut slept, mut homeless) = (clock::time_suspended(), None);
         loop {
             thread::sleep(PERIOD);
             // The buckets' clock stands still in a suspend, and periods must not.
-            let nap = host::time_suspended().saturating_sub(slept);
+            let nap = clock::time_suspended().saturating_sub(slept);
             if nap > PERIOD {
                 slept += nap;
                 self.mirror().skip(nap.as_millis() as u64 * TICKS_PER_MS);

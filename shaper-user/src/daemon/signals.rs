@@ -6,17 +6,14 @@ use std::{
 };
 
 use anyhow::Result;
+use shaper_datapath::{Diagnostics, host::netlink, watch_readable};
+use shaper_policy::syntax::values::OnExit;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{Notify, oneshot},
 };
 
 use super::handle::{Handle, RescanFlag, Task};
-use crate::{
-    datapath::{Diagnostics, watch_readable},
-    host::netlink,
-    policy::syntax::values::OnExit,
-};
 
 /// Needs a tokio runtime to have been entered, like [`forward`].
 pub fn watch(tasks: &Sender<Task>, rescan: RescanFlag) -> Result<()> {

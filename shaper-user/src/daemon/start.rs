@@ -3,6 +3,16 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
+use shaper_datapath::{Datapath, OnFailure, Options, bpf::pins::Pins};
+use shaper_engine::{
+    clock,
+    report::{
+        attachment::Attachment,
+        containers::ContainerStatus,
+        status::{RuleStatus, waiting_for},
+    },
+};
+use shaper_policy::{Policy, syntax::problems::Problems};
 use tracing::{error, info, warn};
 
 use super::{
@@ -11,19 +21,8 @@ use super::{
     handle::{Events, Snapshot},
     journal,
 };
-use crate::{
-    datapath::{Attachment, Datapath, OnFailure, Options, bpf::pins::Pins},
-    host,
-    policy::{Policy, syntax::problems::Problems},
-    report::{
-        containers::ContainerStatus,
-        status::{RuleStatus, waiting_for},
-    },
-    state::{
-        desired::DesiredState,
-        policy_store::{self, PolicyStore},
-        run_dir::RunDir,
-    },
+use crate::state::{
+    desired::DesiredState, policy_store, policy_store::PolicyStore, run_dir::RunDir,
 };
 
 pub struct Start {
@@ -47,7 +46,7 @@ impl Start {
             Some(saved) if saved.origin == origin => (Some(saved.desired?), None),
             saved => (None, saved.and_then(|saved| saved.desired.ok())),
         };
-        let now = host::uptime();
+        let now = clock::uptime();
         let is_rolled_back =
             restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
         let migrates = pins.as_ref().is_some_and(|pins| pins.first_layout().is_some());
@@ -60,7 +59,7 @@ impl Start {
         )?;
         let last_policy = restored.as_ref().or(replaced.as_ref()).map(|it| it.policy().clone());
         let accounting = Accounting::new(&run_dir, &data_dir, last_policy)?;
-        datapath.witness = Some(Arc::new(accounting.clone()));
+        datapath.observer = Some(Arc::new(accounting.clone()));
         if !datapath.wiring.sites().is_empty() {
             let policy =
                 if restored.is_some() { "with their live changes" } else { "with a new policy" };
@@ -94,7 +93,7 @@ impl Start {
                 .for_each(|it| warn!("container `{}`: {it}", container.name()));
         }
         let pinned = pins.is_some_and(|pins| !pins.are_private);
-        let snapshot = Snapshot { view, attachments, desired, started: host::uptime(), pinned };
+        let snapshot = Snapshot { view, attachments, desired, started: clock::uptime(), pinned };
         Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), accounting))
     }
 }

@@ -8,21 +8,21 @@ use shaper_common::{
         bucket::Bucket,
         compiled_policy::CompiledAction,
         counters::{Counter, HostCounter},
+        id::Id,
         key::Key,
         notice::{Notice, Topic},
+        side::Side,
     },
-    classify::Side,
+    classify::Matched,
+};
+use shaper_datapath::bpf::notices::Notices;
+use shaper_engine::{
+    clock,
+    report::{Count, events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
+    view::{View, machines::InProcess},
 };
 
 use super::handle::Handle;
-use crate::{
-    datapath::{
-        bpf::notices::Notices,
-        view::{self, View, machines::InProcess},
-    },
-    report::{Count, events::Event, key::FlowKey, pools::PoolStats, quotas::QuotaUse},
-};
-use shaper_common::abi::id::Id;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// In periods with no drop.
@@ -104,7 +104,7 @@ impl Watcher {
         if topic == Topic::Shedding {
             let (index, side) = view.pool_at(notice.subject as u32)?;
             let PoolStats { name, direction, overload, cause, .. } =
-                PoolStats::read(&view, index, side, view::now());
+                PoolStats::read(&view, index, side, clock::now());
             let (what, details) = (
                 format!("pool `{name}` ({direction})"),
                 json!({"pool": name, "direction": direction}),
@@ -117,7 +117,7 @@ impl Watcher {
             return Some(());
         }
         let ((entry, compiled), blocks) = (view.entry(Id(notice.subject))?, view.compiled());
-        let side = Side::new(&blocks, view.header(), &compiled, notice.side)?;
+        let side = Matched::new(&blocks, view.header(), &compiled, Side::from_bit(notice.side))?;
         let flow: Key = side.flow_of(&InProcess::dry_run(&view, 0), &notice.key);
         let (rule, key) = (entry.name, FlowKey::new(&view, entry, &flow));
         let whose =
@@ -150,7 +150,7 @@ impl Watcher {
             let holder = view.holder(entry, compiled)?;
             let label = holder.label(&flow);
             let details =
-                json!(QuotaUse::new(&view, holder, &label, holder.usage(&label), view::moment()));
+                json!(QuotaUse::new(&view, holder, &label, holder.usage(&label), clock::moment()));
             let (kind, how) = if topic == Topic::QuotaLow {
                 ("quota_low", "80% of its")
             } else {

@@ -11,6 +11,14 @@ use shaper_common::abi::{
     ban::{Origin, Prefix},
     time::TICKS_PER_MS,
 };
+use shaper_engine::{
+    clock::moment,
+    report::bans::{SavedBan, net_of, prefix_of},
+};
+use shaper_policy::{
+    model::{calendar::Moment, fleet::Topic},
+    syntax::{quantity::Time, values::Net},
+};
 use tokio::{task::spawn_blocking, time::timeout};
 use tracing::warn;
 
@@ -18,15 +26,6 @@ use super::{
     broker::{BANS, Line, persistent_json},
     message::unique_id,
     node::{Health, Node},
-};
-use crate::{
-    datapath::view::moment,
-    policy::{
-        model::{calendar::Moment, fleet::Topic},
-        syntax::{quantity::Time, values::Net},
-    },
-    report::bans::{net_of, prefix_of},
-    state::ban_store::SavedBan,
 };
 
 const VERSION: u32 = 1;

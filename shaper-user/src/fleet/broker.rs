@@ -12,8 +12,7 @@ use lapin::{
     types::{FieldTable, ShortString},
     uri::{AMQPScheme, AMQPUri},
 };
-
-use crate::policy::{
+use shaper_policy::{
     model::fleet::{BrokerUrl, Topic},
     syntax::problems::Problems,
 };

@@ -9,6 +9,8 @@ use lapin::{
     BasicProperties, Consumer, message::Delivery, options::BasicConsumeOptions, types::ShortString,
 };
 use serde_json::{Value as Json, json};
+use shaper_engine::text::scaled;
+use shaper_policy::model::fleet::Topic;
 use tracing::warn;
 
 use super::{
@@ -16,7 +18,7 @@ use super::{
     message::{Answer, Command, GZIP, Reply, unpack},
     node::{Health, Node},
 };
-use crate::{api::Failure, daemon::edit::Outcome, policy::model::fleet::Topic, text::scaled};
+use crate::{api::Failure, daemon::edit::Outcome};
 
 pub async fn serve(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     let name = &node.settings.node;

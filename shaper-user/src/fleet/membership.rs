@@ -7,6 +7,8 @@ use std::{
 };
 
 use anyhow::Result;
+use shaper_engine::report::status::FleetStatus;
+use shaper_policy::model::fleet::Fleet;
 use tokio::sync::{Notify, oneshot};
 use tracing::error;
 
@@ -14,8 +16,6 @@ use super::{bans, broker::Broker, commands, node::Node, relay, shares};
 use crate::{
     api::client::{Client, block_on},
     daemon::handle::{EventReceiver, Handle},
-    policy::model::fleet::Fleet,
-    report::status::FleetStatus,
     state::{share_store::ShareStore, spool::Spool},
 };
 

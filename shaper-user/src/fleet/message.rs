@@ -7,11 +7,11 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use shaper_engine::report::events::Event;
 
 use crate::{
     api::{Failure, client::Request},
     daemon::handle::Remote,
-    report::events::Event,
 };
 
 const VERSION: u32 = 1;

@@ -4,17 +4,13 @@ use std::{convert::Infallible, pin::pin, sync::Arc};
 
 use anyhow::Result;
 use futures_util::StreamExt;
+use shaper_engine::report::status::{Connection, FleetStatus};
+use shaper_policy::model::fleet::Fleet;
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
 use super::broker::{Broker, Line, cause, pause_after};
-use crate::{
-    api::client::Client,
-    daemon::handle::Handle,
-    policy::model::fleet::Fleet,
-    report::status::{Connection, FleetStatus},
-    state::spool::Spool,
-};
+use crate::{api::client::Client, daemon::handle::Handle, state::spool::Spool};
 
 pub struct Node {
     pub settings: Fleet,

@@ -11,6 +11,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use lapin::{BasicProperties, Consumer, options::BasicPublishOptions, types::ShortString};
+use shaper_engine::text::scaled;
+use shaper_policy::model::fleet::Topic;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
@@ -19,7 +21,7 @@ use super::{
     message::{Command, GZIP, NodeEvent, Reply, pack},
     relay::BATCH,
 };
-use crate::{api::client::Request, policy::model::fleet::Topic, text::scaled};
+use crate::api::client::Request;
 
 pub struct Call {
     pub topic: Topic,

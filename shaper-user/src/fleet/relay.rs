@@ -4,6 +4,7 @@ use std::{convert::Infallible, iter, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use shaper_common::abi::counters::HostCounter;
+use shaper_engine::report::events::Event;
 use tokio::{
     sync::{
         broadcast::error::{RecvError, TryRecvError},
@@ -18,7 +19,7 @@ use super::{
     message::{NodeEvent, unique_id},
     node::{Health, Node},
 };
-use crate::{daemon::handle::EventReceiver, report::events::Event};
+use crate::daemon::handle::EventReceiver;
 
 /// So many may be sent twice, if the connection ends before all are confirmed.
 pub const BATCH: usize = 256;

@@ -10,16 +10,14 @@ use bytemuck::{Pod, Zeroable, cast};
 use foldhash::HashSet;
 use jiff::Timestamp;
 use redb::{ReadableTable, TableDefinition};
-use shaper_common::abi::{
-    ban::{Origin, Prefix},
-    time::Ticks,
-};
+use shaper_common::abi::ban::{Origin, Prefix};
+use shaper_engine::report::bans::SavedBan;
+use shaper_policy::model::calendar::Moment;
 
 use super::{
     database::Database,
     deadline::{Deadline, this_boot},
 };
-use crate::policy::model::calendar::Moment;
 
 const FORMAT_VERSION: u32 = 1;
 /// By prefix.
@@ -27,21 +25,6 @@ const BANS: TableDefinition<[u64; 3], Value> = TableDefinition::new("bans");
 
 /// A [`Row`], the text of its ban, and its node.
 type Value = ([u64; 8], &'static str, Option<&'static str>);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SavedBan {
-    pub origin: Origin,
-    /// The reason for a ban by hand, or the rule that has made an automatic one.
-    pub text: Arc<str>,
-    /// The other node of the fleet that has made it.
-    pub node: Option<Arc<str>>,
-    /// The fleet has heard of it.
-    pub is_shared: bool,
-    pub since: Timestamp,
-    pub until: Ticks,
-    /// Packets and bytes, as they were when it was last saved.
-    pub dropped: [u64; 2],
-}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -8,9 +8,8 @@ use std::{fs, io, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value as Json;
+use shaper_datapath::host::boot_id;
 use xxhash_rust::xxh3::xxh3_128;
-
-use crate::host::boot_id;
 
 const CHECKSUM: &str = "checksum";
 

@@ -7,9 +7,9 @@ use std::{fs, io, path::Path};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use shaper_policy::model::container::{Container, Containers};
 
 use super::checked_file::CheckedFile;
-use crate::policy::model::container::{Container, Containers};
 
 const FORMAT_VERSION: u32 = 1;
 

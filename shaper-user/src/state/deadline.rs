@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 use shaper_common::abi::time::{TICKS_PER_MS, Ticks};
-
-use crate::{host, policy::model::calendar::Moment};
+use shaper_datapath::host;
+use shaper_policy::model::calendar::Moment;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -11,9 +11,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use shaper_engine::history::{Label, Row};
 use xxhash_rust::xxh3::xxh3_64;
-
-use super::history::{Label, sheet::Row};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -84,6 +83,6 @@ impl Departures {
         let path = path_in(run_dir);
         [&path.with_added_extension("new"), &path]
             .into_iter()
-            .try_for_each(|it| super::records::remove(it))
+            .try_for_each(|it| shaper_datapath::attach::records::remove(it))
     }
 }

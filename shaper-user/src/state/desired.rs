@@ -1,16 +1,14 @@
 //! What the daemon has been asked to enforce, now and after its deadlines. Nothing here has effects.
 //!
-//! Every deadline is on the clock of [`crate::host::uptime`].
+//! Every deadline is on the clock of [`shaper_engine::clock::uptime`].
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use crate::{
-    host::topology::Topology,
-    policy::{
-        Policy,
-        model::container::{Container, Containers},
-        syntax::{fields::Patch, files::Files},
-    },
+use shaper_datapath::host::topology::Topology;
+use shaper_policy::{
+    Policy,
+    model::container::{Container, Containers},
+    syntax::{fields::Patch, files::Files},
 };
 
 #[derive(Clone)]

@@ -4,7 +4,6 @@
 //! the marks in the same transaction. So whenever a save fails or the daemon dies, the next save
 //! counts exactly what is missing.
 
-pub mod periods;
 pub mod sheet;
 #[cfg(test)]
 mod tests;
@@ -18,12 +17,12 @@ use anyhow::Result;
 use foldhash::HashSet;
 use jiff::Timestamp;
 use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction};
-use serde::{Deserialize, Serialize};
-
-use self::{
+use shaper_engine::history::{
+    Label, Row, find, merged,
     periods::{Resolution, Window},
-    sheet::{PageKey, Row, Sheets},
 };
+
+use self::sheet::{PageKey, Sheets};
 use super::database::Database;
 
 const FORMAT_VERSION: u32 = 1;
@@ -35,14 +34,6 @@ const MARKS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("marks");
 const SOURCE: TableDefinition<(), (u64, Vec<u64>)> = TableDefinition::new("source");
 /// By id: the last day with traffic, and the [`Label`].
 const LABELS: TableDefinition<u64, (i64, bool, &str)> = TableDefinition::new("labels");
-
-/// What a report needs to know of an account, also after it has left the policy.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Label {
-    pub name: String,
-    /// Its sides are download and upload.
-    pub has_subscriber_sides: bool,
-}
 
 /// What the kernel has counted. Accounts with nothing are left out.
 #[derive(Clone, Debug, Default)]
@@ -69,10 +60,10 @@ impl Reading {
         let cleared = self.cleared.iter().filter(|(tag, _)| !tags.contains(tag));
         let gains = cleared.map(|(_, row)| row).chain(&self.current).map(|&Row { id, totals }| {
             // A mark belongs to the oldest counters of its id.
-            let mark = sheet::find(&marks, id).map(|at| std::mem::take(&mut marks[at].totals));
+            let mark = find(&marks, id).map(|at| std::mem::take(&mut marks[at].totals));
             Row { id, totals: totals.since(mark.unwrap_or_default()) }
         });
-        sheet::merged(gains.filter(|row| !row.totals.is_zero()).collect())
+        merged(gains.filter(|row| !row.totals.is_zero()).collect())
     }
 
     fn counted_by_none(&self) -> Counted {
@@ -194,7 +185,7 @@ fn add(
 ) -> Result<Vec<Row>> {
     let start = resolution.start_of(at);
     let before = sheets.rows(start, None)?;
-    sheet::write(sheets, start, &sheet::merged([&before, gains].concat()))?;
+    sheet::write(sheets, start, &merged([&before, gains].concat()))?;
     // Going by their number too keeps a clock that is far ahead from wiping the history.
     let starts = sheets.starts(i64::MIN..i64::MAX)?;
     let surplus = &starts[..starts.len().saturating_sub(resolution.kept as usize)];
@@ -213,7 +204,7 @@ fn add_to_day(
 ) -> Result<()> {
     let (mut days, mut labels) = (transaction.open_table(DAYS)?, transaction.open_table(LABELS)?);
     let before = add(&mut days, Resolution::DAYS, at, gains)?;
-    let ids = gains.iter().map(|row| row.id).filter(|id| sheet::find(&before, *id).is_none());
+    let ids = gains.iter().map(|row| row.id).filter(|id| find(&before, *id).is_none());
     let mut newcomers = labels_of(&ids.collect());
     newcomers.sort_by_key(|(id, _)| *id);
     for (id, Label { name, has_subscriber_sides }) in newcomers {

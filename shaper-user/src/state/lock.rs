@@ -15,8 +15,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use shaper_datapath::attach::netns_owner;
 
-use super::{netns_owner, run_dir::RunDir};
+use super::run_dir::RunDir;
 
 /// While this lives, no other daemon runs in the folder.
 pub struct Lock {

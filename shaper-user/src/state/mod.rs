@@ -9,10 +9,8 @@ pub mod departures;
 pub mod desired;
 pub mod history;
 pub mod lock;
-pub mod netns_owner;
 pub mod policy_store;
 pub mod quota_store;
-pub mod records;
 pub mod run_dir;
 #[cfg(feature = "fleet")]
 pub mod share_store;

@@ -20,22 +20,21 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use shaper_datapath::host::folder::names;
+use shaper_engine::clock::uptime;
+use shaper_policy::{
+    Policy, Source,
+    model::container::Containers,
+    syntax::{
+        fields::Patch,
+        files::{File, Files},
+    },
+};
 
 use super::{
     checked_file::CheckedFile,
     container_store::ContainerStore,
     desired::{DesiredState, Expiries, Layers, Temporary},
-};
-use crate::{
-    host::{folder::names, uptime},
-    policy::{
-        Policy, Source,
-        model::container::Containers,
-        syntax::{
-            fields::Patch,
-            files::{File, Files},
-        },
-    },
 };
 
 const FORMAT_VERSION: u32 = 2;

@@ -10,12 +10,12 @@ use shaper_common::{
     abi::{id::Id, key::Key},
     limiter::usage::Reading,
 };
+use shaper_policy::model::calendar::Moment;
 
 use super::{
     database::Database,
     deadline::{Deadline, this_boot},
 };
-use crate::policy::model::calendar::Moment;
 
 const FORMAT_VERSION: u32 = 1;
 const USAGES: TableDefinition<[u64; 7], [u64; 7]> = TableDefinition::new("usages");

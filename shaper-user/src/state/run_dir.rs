@@ -7,8 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
-use crate::host;
+use shaper_datapath::host;
 
 const DEFAULT_PARENT: &str = "/run/shaper";
 

@@ -10,13 +10,11 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
+use shaper_datapath::host;
+use shaper_engine::text::{grouped, scaled};
 
 use self::testbed::Testbed;
 use super::{Global, output::print};
-use crate::{
-    host,
-    text::{grouped, scaled},
-};
 
 const FRAME_BYTES: usize = 1250;
 const HEADER_BYTES: usize = 42;
@@ -199,7 +197,8 @@ impl Sender {
     fn bar(&self, tally: Tally, time: Duration) -> String {
         let (offered, passed) = (mbit(tally.sent, time), mbit(tally.received, time));
         let share = if offered > 0.0 { passed / offered } else { 0.0 };
-        let bar = crate::text::gauge(share, (self.offered_mbit * CHARACTERS_PER_MBIT) as usize);
+        let bar =
+            shaper_engine::text::gauge(share, (self.offered_mbit * CHARACTERS_PER_MBIT) as usize);
         format!("{:6} {bar} {passed:4.1} of {:.0} Mbit/s", self.name, self.offered_mbit)
     }
 

@@ -16,12 +16,9 @@ use nix::{
     sys::socket::{ControlMessage, MsgFlags, sendmsg, setsockopt, sockopt},
 };
 use rtnetlink::{LinkUnspec, LinkVeth};
-
-use crate::{
-    datapath::{Datapath, OnFailure, Options, view::View},
-    host::{self, netlink::Netlink},
-    policy::{Source, syntax::files::Missing},
-};
+use shaper_datapath::{Datapath, OnFailure, Options, host, host::netlink::Netlink};
+use shaper_engine::view::View;
+use shaper_policy::{Source, syntax::files::Missing};
 
 const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);

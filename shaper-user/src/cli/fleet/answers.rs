@@ -3,6 +3,16 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use shaper_engine::{
+    report::{
+        Count,
+        bans::{BanChange, Bans},
+        stats::{Counters, Stats},
+        status::Status,
+        subscribers::{Busiest, Subscribers},
+    },
+    text::duration,
+};
 
 use crate::{
     cli::{
@@ -12,14 +22,6 @@ use crate::{
     },
     daemon::edit::Outcome,
     fleet::message::{Answer, Reply},
-    report::{
-        Count,
-        bans::{BanChange, Bans},
-        stats::{Counters, Stats},
-        status::Status,
-        subscribers::{Busiest, Subscribers},
-    },
-    text::duration,
 };
 
 #[derive(Serialize)]

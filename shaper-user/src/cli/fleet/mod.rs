@@ -11,6 +11,15 @@ use std::{
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
+use shaper_engine::{report::events::Event, text::counted};
+use shaper_policy::{
+    Source,
+    model::fleet::{BrokerUrl, Topic},
+    syntax::{
+        problems::{Place, Problems},
+        quantity::Time,
+    },
+};
 
 use self::answers::{
     Report, describe_ban_changes, describe_bans, describe_changes, describe_stats,
@@ -33,16 +42,6 @@ use crate::{
         message::{Answer, NodeEvent, Reply},
         operator::{Call, Subscription},
     },
-    policy::{
-        Source,
-        model::fleet::{BrokerUrl, Topic},
-        syntax::{
-            problems::{Place, Problems},
-            quantity::Time,
-        },
-    },
-    report::events::Event,
-    text::counted,
 };
 
 type Describe = Box<dyn Fn(&Report) -> String>;

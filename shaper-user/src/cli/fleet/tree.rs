@@ -4,6 +4,8 @@ use std::num::NonZero;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use shaper_engine::text::counted;
+use shaper_policy::{model::fleet::Topic, syntax::quantity::Time};
 
 use crate::{
     api::client::block_on,
@@ -13,10 +15,11 @@ use crate::{
     },
     fleet::{
         broker::Broker,
-        shares::survey::{self, Survey, SurveyedNode, SurveyedPool},
+        shares::{
+            survey,
+            survey::{Survey, SurveyedNode, SurveyedPool},
+        },
     },
-    policy::{model::fleet::Topic, syntax::quantity::Time},
-    text::counted,
 };
 
 pub fn show(

@@ -11,12 +11,10 @@ use ratatui::{
     text::{Line, Span},
     widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Row, Table, TableState},
 };
+use shaper_engine::text::{Printable, scaled};
 
 use super::state::{HISTORY, Pane, Prompt, Reading, State};
-use crate::{
-    cli::{flows::level, quota::amount, stats::remarks},
-    text::{Printable, scaled},
-};
+use crate::cli::{flows::level, quota::amount, stats::remarks};
 
 const KEYS: &str = "q quit  ↑↓ select  ⏎ flows  tab pane  s sort  / filter  p pause  r rate";
 
@@ -219,13 +217,13 @@ mod tests {
 
     use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
     use serde_json::json;
-
-    use super::*;
-    use crate::{
-        policy::tests::policy,
+    use shaper_engine::{
         report::{flows::Flows, stats::Stats},
         simulate::{Simulation, offline_view},
     };
+    use shaper_policy::fixtures::policy;
+
+    use super::*;
 
     fn state() -> State {
         let rules = "[[pool]]\nname = 'uplink'\nrate = '1gbit'\n[[rule]]\nname = 'ssh'\nport = 22\naction = 'pass'

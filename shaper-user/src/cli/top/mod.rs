@@ -15,6 +15,7 @@ use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyEvent},
 };
+use shaper_engine::report::{flows::Flows, quotas::Quotas};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::state::{Reading, State, Wish};
@@ -25,7 +26,6 @@ use crate::{
         client::{Client, Request, block_on},
     },
     daemon::edit::Outcome,
-    report::{flows::Flows, quotas::Quotas},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);

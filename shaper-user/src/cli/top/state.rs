@@ -8,8 +8,7 @@ use std::{
 use anyhow::Result;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use serde_json::{Value as Json, json};
-
-use crate::report::{
+use shaper_engine::report::{
     flows::Flow,
     quotas::QuotaUse,
     stats::{RuleStats, Stats},

@@ -8,13 +8,12 @@ use shaper_common::abi::{
     ban::{Ban, Origin, Prefix},
     time::Ticks,
 };
-
-use crate::{
-    datapath::bpf::ban_tables::{BanReading, BanTables},
-    policy::{Policy, model::calendar::Moment},
-    report::bans::{automatic, net_of},
-    state::ban_store::SavedBan,
+use shaper_datapath::bpf::ban_tables::BanTables;
+use shaper_engine::{
+    memory::bans::{BanLookup, BanReading},
+    report::bans::{SavedBan, automatic, net_of},
 };
+use shaper_policy::{Policy, model::calendar::Moment};
 
 pub struct BanList {
     tables: Arc<BanTables>,

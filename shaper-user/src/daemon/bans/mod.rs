@@ -21,6 +21,19 @@ use shaper_common::abi::{
     ban::{Ban, Origin, Prefix},
     counters::HostCounter,
 };
+use shaper_datapath::Datapath;
+use shaper_engine::{
+    clock::moment,
+    report::{
+        bans::{BanChange, BanReport, BanStatus, Bans as Listing, SavedBan, net_of, prefix_of},
+        events::Event,
+    },
+    text::{counted, grouped},
+};
+use shaper_policy::{
+    Policy,
+    syntax::{problems::Problems, quantity::Time, values::Net},
+};
 use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
@@ -30,19 +43,7 @@ use super::{
     handle::{Events, Handle},
     journal, lock,
 };
-use crate::{
-    datapath::view::{View, moment},
-    policy::{
-        Policy,
-        syntax::{problems::Problems, quantity::Time, values::Net},
-    },
-    report::{
-        bans::{BanChange, BanReport, BanStatus, Bans as Listing, net_of, prefix_of},
-        events::Event,
-    },
-    state::ban_store::{BanStore, SavedBan},
-    text::{counted, grouped},
-};
+use crate::state::ban_store::BanStore;
 
 const PERIOD: Duration = Duration::from_millis(250);
 const LONGEST_REASON: usize = 255;
@@ -74,10 +75,11 @@ pub struct Bans {
 impl Bans {
     pub(super) fn restore(
         SavedBans(store, saved): SavedBans,
-        view: &View,
+        datapath: &Datapath,
+        policy: &Policy,
         events: Events,
     ) -> Result<Self> {
-        let tables = view.memory.bans.clone().context("only the kernel has tables of bans")?;
+        let tables = datapath.maps.bans.clone();
         let list = BanList::restore(tables, saved, moment())?.into();
         let bans = Self {
             list,
@@ -87,7 +89,7 @@ impl Bans {
             events,
             made: Notify::new(),
         };
-        bans.catch_up(&view.policy).map(drop)?;
+        bans.catch_up(policy).map(drop)?;
         Ok(bans)
     }
 

@@ -6,9 +6,11 @@ use shaper_common::abi::{
     ban::{Origin, Prefix},
     time::{TICKS_PER_SECOND, Ticks},
 };
+use shaper_engine::report::bans::SavedBan;
+use shaper_policy::Policy;
 
 use super::Bans;
-use crate::{daemon::lock, policy::Policy, state::ban_store::SavedBan};
+use crate::daemon::lock;
 
 /// Deadlines that are closer than this belong to one ban, which has come twice or from two nodes.
 const SAME_DEADLINE: Ticks = 2 * TICKS_PER_SECOND;

@@ -1,7 +1,7 @@
 use serde_json::json;
+use shaper_policy::fixtures::policy;
 
 use super::*;
-use crate::policy::tests::policy;
 
 fn start() -> DesiredState {
     DesiredState::new("", policy("[[rule]]\nname = 'a'\nrate = '1mbit'"))

@@ -2,18 +2,14 @@
 
 use foldhash::HashSet;
 use shaper_common::abi::{counters::Verdict, id::Id};
-
-use crate::{
-    datapath::view::{
+use shaper_engine::{
+    history::{Label, Row, Totals},
+    view::{
         View,
         count::{Count, Counts},
     },
-    policy::{Policy, model::pool::Pool},
-    state::history::{
-        Label,
-        sheet::{Row, Totals},
-    },
 };
+use shaper_policy::{Policy, model::pool::Pool};
 
 /// Where the kernel counts for one of them.
 #[derive(Clone, Copy)]

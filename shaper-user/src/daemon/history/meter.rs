@@ -5,19 +5,18 @@ use std::{path::PathBuf, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use shaper_common::abi::id::Id;
+use shaper_engine::{
+    clock::now,
+    history::{Label, Row, merged},
+    view::View,
+};
+use shaper_policy::Policy;
 use tracing::warn;
 
 use super::accounts::{self, Account};
-use crate::{
-    datapath::view::{View, now},
-    policy::Policy,
-    state::{
-        departures::{Departure, Departures},
-        history::{
-            Label, Reading,
-            sheet::{self, Row},
-        },
-    },
+use crate::state::{
+    departures::{Departure, Departures},
+    history::Reading,
 };
 
 pub struct Meter {
@@ -76,7 +75,7 @@ impl Meter {
     /// Leaves all that has been counted so far out of the history.
     pub fn start_from_here(&mut self) {
         let counters = self.in_force.iter().flat_map(|view| read_counters(view, None));
-        (self.departures.inherited, self.is_dirty) = (sheet::merged(counters.collect()), true);
+        (self.departures.inherited, self.is_dirty) = (merged(counters.collect()), true);
         self.persist();
     }
 

@@ -1,20 +1,18 @@
 //! Changes and crashes in every order, on the datapath's own allocator and memory.
 
 use shaper_common::abi::{counters::Verdict, id::Id};
+use shaper_engine::{
+    clock::moment,
+    memory::{Lengths, Memory, random_secret, slot_allocator::SlotAllocator},
+};
+use shaper_policy::{
+    Policy,
+    compile::{Compiler, Dimensions},
+    fixtures::policy_with,
+};
 use tempfile::TempDir;
 
 use super::*;
-use crate::{
-    datapath::{
-        memory::{Lengths, Memory, random_secret, slot_allocator::SlotAllocator},
-        view::moment,
-    },
-    policy::{
-        Policy,
-        compile::{Compiler, Dimensions},
-        tests::policy_with,
-    },
-};
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 const NAMES: [&str; 5] = ["ann", "bob", "eve", "rule", "pool"];

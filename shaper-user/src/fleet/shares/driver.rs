@@ -9,6 +9,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use shaper_engine::{clock, clock::uptime, report::status::SharedPool};
+use shaper_policy::{
+    model::{fleet::Fleet, pool::Pool},
+    syntax::problems::first_few,
+};
 use tokio::{
     sync::oneshot,
     task::spawn_blocking,
@@ -22,18 +27,7 @@ use super::{
     meter::Meter,
     session::{self, Outbox},
 };
-use crate::{
-    daemon::handle::Snapshot,
-    datapath::view,
-    fleet::node::Node,
-    host::uptime,
-    policy::{
-        model::{fleet::Fleet, pool::Pool},
-        syntax::problems::first_few,
-    },
-    report::status::SharedPool,
-    state::share_store::ShareStore,
-};
+use crate::{daemon::handle::Snapshot, fleet::node::Node, state::share_store::ShareStore};
 
 const SAVE_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
@@ -105,9 +99,9 @@ impl Driver<'_> {
 
     fn step(&self, meter: &mut Meter) {
         let (mut allocator, now) = (self.allocator.borrow_mut(), uptime());
-        let readings = meter.read(&self.node.daemon.snapshot().view, view::now());
+        let readings = meter.read(&self.node.daemon.snapshot().view, clock::now());
         let messages = allocator.step(&readings, now);
-        meter.enforce(&allocator.holdings, view::now());
+        meter.enforce(&allocator.holdings, clock::now());
         self.outbox.send(messages).ok();
 
         let describe = |(limit, holding)| status_of(limit, holding, &allocator, now);

@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-
-use crate::{policy::syntax::quantity::Unit, report::pools::Speed};
+use shaper_engine::report::pools::Speed;
+use shaper_policy::syntax::quantity::Unit;
 
 const VERSION: u32 = 1;
 /// Far beyond what one broker can carry.

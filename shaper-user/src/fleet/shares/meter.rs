@@ -9,19 +9,16 @@ use shaper_common::{
     },
     limiter::fair::ONE,
 };
+use shaper_engine::{report::Count, view::View};
+use shaper_policy::{
+    model::tree::Tree,
+    syntax::quantity::{Time, Unit},
+};
 
 use super::{
     allocator::{Holding, Reading},
     credit::{HORIZON, Usage},
     message::Limit,
-};
-use crate::{
-    datapath::view::View,
-    policy::{
-        model::tree::Tree,
-        syntax::quantity::{Time, Unit},
-    },
-    report::Count,
 };
 
 #[derive(Default)]

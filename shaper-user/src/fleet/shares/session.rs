@@ -14,6 +14,8 @@ use lapin::{
     options::QueueDeclareOptions,
     types::{AMQPValue, FieldTable, ShortString},
 };
+use shaper_engine::clock::uptime;
+use shaper_policy::model::fleet::Topic;
 use tokio::{sync::broadcast, time::Instant};
 use tracing::warn;
 use xxhash_rust::xxh3::xxh3_128;
@@ -22,14 +24,10 @@ use super::{
     allocator::{Allocator, STEP},
     message::{Limit, Message},
 };
-use crate::{
-    fleet::{
-        broker::{Line, SHARES},
-        message::unique_id,
-        node::{Health, Node},
-    },
-    host::uptime,
-    policy::model::fleet::Topic,
+use crate::fleet::{
+    broker::{Line, SHARES},
+    message::unique_id,
+    node::{Health, Node},
 };
 
 /// The broker drops a loan that nobody has wanted for so long.

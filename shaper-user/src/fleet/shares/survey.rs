@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Result, anyhow, ensure};
 use futures_util::TryStreamExt;
 use serde::Serialize;
+use shaper_engine::{clock::uptime, report::pools::Speed};
+use shaper_policy::model::fleet::Topic;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -12,12 +14,7 @@ use super::{
     peers::Peers,
     session::publish,
 };
-use crate::{
-    fleet::broker::{Broker, Line, SHARES, cause},
-    host::uptime,
-    policy::model::fleet::Topic,
-    report::pools::Speed,
-};
+use crate::fleet::broker::{Broker, Line, SHARES, cause};
 
 #[derive(Serialize)]
 pub struct Survey {

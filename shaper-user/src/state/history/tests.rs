@@ -1,8 +1,9 @@
 use std::{collections::BTreeMap, fs};
 
 use jiff::{SignedDuration, Timestamp};
+use shaper_engine::history::Totals;
 
-use super::{sheet::Totals, *};
+use super::*;
 
 const NOON: Timestamp = Timestamp::constant(20_000 * 86_400 + 12 * 3600, 0);
 

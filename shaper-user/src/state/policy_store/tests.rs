@@ -1,7 +1,8 @@
 use serde_json::json;
+use shaper_datapath::host::boot_id;
+use shaper_policy::syntax::files::Missing;
 
 use super::*;
-use crate::{host::boot_id, policy::syntax::files::Missing};
 
 /// As the first release saved it, less the boot's id.
 const RELEASED: &str = r#"{"version":1,"boot":"BOOT","layers":{"origin":"cfc069c950be1d63ae60a6688c408f04","policy":{"daemon":{"max_flows":262144,"on_exit":"detach","metrics_per_subscriber":false,"max_quota_keys":100000,"on_quota_table_full":"pass"},"interface":[{"name":"eth*","hook":"auto"}],"pool":[{"name":"p","rate":"1 Gbit/s"}],"rule":[{"name":"a","src":["10.0.0.0/8","2001:db8::/32"],"dport":[80,"1000-2000"],"per":"src","rate":"1 Mbit/s","capacity":"200 ms","pool":"p","quota":"1 GB/day"}]},"files":{},"temporary":[{"name":"a","patch":{"rate":"2 Mbit/s"},"files":{},"until":{"secs":4900,"nanos":348129086}}]},"fallback":null,"last_command":null}"#;

@@ -1,0 +1,155 @@
+//! One direction of a rule, or a subscriber's download or upload.
+
+use bytemuck::zeroed;
+
+use super::{
+    Hook,
+    search::{Match, MatchCache, question},
+};
+use crate::{
+    abi::{
+        compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Generation, Header},
+        counters::Counter,
+        flows::Tag,
+        key::{Field, Key},
+        quota::QuotaSet,
+        side::Side,
+    },
+    machine::Machine,
+    parse::Packet,
+    stages::{Runner, job::Job},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Matched<'a> {
+    pub entry: CompiledEntry,
+    pub side: Side,
+    pub action: &'a CompiledAction,
+    /// That of its state, and of its counters on the first CPU.
+    pub slot: u32,
+}
+
+impl<'a> Matched<'a> {
+    /// That of a packet with no rule. Unlike `None` it has no unset part, so the verifier lets it be
+    /// kept across a call.
+    pub const NONE: Self = Self { entry: zeroed(), side: Side::In, action: &zeroed(), slot: 0 };
+
+    #[inline(always)]
+    pub fn exists(&self) -> bool {
+        self.entry.id != 0
+    }
+
+    /// The side that the job's packet matches.
+    #[inline(always)]
+    pub fn of<H: Hook>(
+        runner: &impl Runner,
+        policy: &'a impl CompiledPolicy,
+        header: &'a Header,
+        generation: Generation,
+        job: &mut Job,
+    ) -> Option<Self> {
+        let index = usize::from(job.packet.key.is_egress());
+        if header.catch_all[index].id != 0 {
+            return Some(Self::with(
+                header,
+                &header.catch_all[index],
+                Side::from_bit(index as u32),
+                &header.catch_all_actions[index],
+            ));
+        }
+        let digest = if H::HAS_METADATA { job.metadata.digest(header) } else { 0 };
+        let question = question(header, &job.packet.key, digest);
+        let search = || runner.search::<H>(generation, job);
+        let found = MatchCache(runner.match_cache(question)?).recall(question, search);
+        if found == Match::NOTHING {
+            return None;
+        }
+        Self::new(
+            policy,
+            header,
+            header.entries.get(policy, found.entry())?,
+            Side::from_bit(found.side()),
+        )
+    }
+
+    #[inline(always)]
+    pub fn new(
+        policy: &'a impl CompiledPolicy,
+        header: &Header,
+        entry: &CompiledEntry,
+        side: Side,
+    ) -> Option<Self> {
+        Some(Self::with(
+            header,
+            entry,
+            side,
+            header.actions.get(policy, entry.action + side as u32)?,
+        ))
+    }
+
+    #[inline(always)]
+    fn with(
+        header: &Header,
+        entry: &CompiledEntry,
+        side: Side,
+        action: &'a CompiledAction,
+    ) -> Self {
+        let stride = if action.has(CompiledAction::SUBSCRIBER) { 1 } else { header.rule_slots };
+        Self { entry: *entry, side, action, slot: entry.slot + side as u32 * stride }
+    }
+
+    #[inline(always)]
+    pub fn count(&self, machine: &impl Machine, counter: Counter, packet: &Packet) -> Option<()> {
+        let (packets, bytes) = (packet.segments.into(), packet.bytes.into());
+        if self.action.has(CompiledAction::SUBSCRIBER) {
+            machine.tally(self.slot, counter)?.add(packets, bytes);
+        } else {
+            machine.tally(self.slot + machine.cpu(), counter)?.add_unshared(packets, bytes);
+        }
+        Some(())
+    }
+
+    /// The packet's key with the interface named as flows name it.
+    #[inline(always)]
+    pub fn flow_of(&self, machine: &impl Machine, packet: &Key) -> Key {
+        let mut key = *packet;
+        if self.action.scope.keeps(Field::INTERFACE)
+            && !self.action.has(CompiledAction::PER_VNI | CompiledAction::PER_CGROUP)
+        {
+            let id = machine.interface_id(key.get(Field::INTERFACE) as u32);
+            key.replace(Field::INTERFACE, id.into());
+        }
+        key
+    }
+
+    /// What is kept beside a tag, so that the daemon can tell whose it is.
+    #[inline(always)]
+    pub fn label(&self, flow: &Key) -> Key {
+        let mut label = self.action.scope.apply(flow);
+        label.mark(Field::OWNER, self.entry.id & Field::OWNER.all_ones());
+        label
+    }
+
+    #[inline(always)]
+    pub fn tag(&self, header: &Header, flow: &Key) -> Tag {
+        let salt = (self.entry.id ^ self.action.scope_salt).wrapping_add(self.side as u64);
+        Tag::new(
+            header.secret.hash(flow, &self.action.scope, salt),
+            self.action.has(CompiledAction::OBSERVE),
+        )
+    }
+
+    /// Unlike that of a bucket, it is the same for both sides and whether the rule observes or not.
+    #[inline(always)]
+    pub fn quota_tag(&self, header: &Header, flow: &Key) -> Tag {
+        let salt = self.entry.id ^ self.action.scope_salt;
+        Tag(header.secret.hash(flow, &self.action.scope, salt) & !QuotaSet::ENTERING)
+    }
+
+    /// Fifteen bits, never zero, that tell this side from all with nearby slots and from those of
+    /// other daemons.
+    #[inline(always)]
+    pub fn receipt(&self, header: &Header) -> u16 {
+        ((self.slot + (header.secret.0[0][0] >> 49) as u32) % 0x7fff + 1) as u16
+    }
+}

@@ -1,0 +1,18 @@
+//! Puts the programs on hooks, and queues on devices. `wiring` is the way in.
+
+mod clsact;
+mod coverage;
+pub mod hook_selection;
+mod hooks;
+pub mod leftovers;
+mod link;
+pub mod netns_owner;
+mod queue_size;
+pub mod queues;
+pub mod records;
+pub mod site;
+#[cfg(test)]
+mod tests;
+pub mod unpinned;
+mod warnings;
+pub mod wiring;

@@ -1,0 +1,143 @@
+//! What a daemon notes in the run directory about the devices it has changed, for the next one to find.
+//!
+//! A record is a file whose name is its kind and a device's index, such as `qdisc-7`. It is written
+//! ahead of the change that it tells of. The name is also its version: other contents need a new kind.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use crate::host::folder::names;
+
+/// Where the links to the devices' hooks are pinned, under names that start with an index too.
+const PINNED_LINKS: &str = "bpf/links";
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// We made the device's `clsact` qdisc. The file is empty.
+    Clsact,
+    /// We replaced the device's root qdisc. The file has the netlink message that makes the earlier
+    /// one, or nothing if that was the kernel's default.
+    Qdisc,
+}
+
+impl Kind {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Clsact => "clsact-",
+            Self::Qdisc => "qdisc-",
+        }
+    }
+
+    fn files(self, run_dir: &Path) -> impl Iterator<Item = (u32, PathBuf)> {
+        names(run_dir).filter_map(move |name| {
+            Some((name.strip_prefix(self.prefix())?.parse().ok()?, run_dir.join(name)))
+        })
+    }
+}
+
+/// The records of one kind, by device. They are also kept in memory, in case the files vanish.
+pub struct Records {
+    /// There is none for a namespace that goes with the process.
+    run_dir: Option<PathBuf>,
+    kind: Kind,
+    contents: BTreeMap<u32, Vec<u8>>,
+}
+
+impl Records {
+    pub fn open(run_dir: Option<&Path>, kind: Kind) -> Result<Self> {
+        let files = run_dir.into_iter().flat_map(|run_dir| kind.files(run_dir));
+        let contents = files.map(|(device, path)| {
+            Ok((
+                device,
+                fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?,
+            ))
+        });
+        Ok(Self {
+            contents: contents.collect::<Result<_>>()?,
+            run_dir: run_dir.map(Into::into),
+            kind,
+        })
+    }
+
+    pub fn devices(&self) -> Vec<u32> {
+        self.contents.keys().copied().collect()
+    }
+
+    pub fn get(&self, device: u32) -> Option<&[u8]> {
+        self.contents.get(&device).map(Vec::as_slice)
+    }
+
+    pub fn insert(&mut self, device: u32, contents: Vec<u8>) -> Result<()> {
+        self.path(device).map(|path| write(&path, &contents)).transpose()?;
+        self.contents.insert(device, contents);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, device: u32) -> Result<()> {
+        self.path(device).map(|path| remove(&path)).transpose()?;
+        self.contents.remove(&device);
+        Ok(())
+    }
+
+    /// Writes those again whose files have vanished, and tells whether any had.
+    pub fn restore(&self) -> Result<bool> {
+        let mut any_vanished = false;
+        for (device, contents) in &self.contents {
+            if let Some(path) = self.path(*device).filter(|path| !path.exists()) {
+                write(&path, contents)?;
+                any_vanished = true;
+            }
+        }
+        Ok(any_vanished)
+    }
+
+    fn path(&self, device: u32) -> Option<PathBuf> {
+        Some(self.run_dir.as_ref()?.join(format!("{}{device}", self.kind.prefix())))
+    }
+}
+
+/// Removes all that names a device by its index.
+pub(super) fn forget_devices(run_dir: &Path) -> Result<()> {
+    let links = run_dir.join(PINNED_LINKS);
+    let records = [Kind::Clsact, Kind::Qdisc].into_iter().flat_map(|kind| kind.files(run_dir));
+    let mut paths = names(&links).map(|name| links.join(name)).chain(records.map(|(_, path)| path));
+    paths.try_for_each(|path| remove(&path))
+}
+
+pub(super) fn write(path: &Path, contents: &[u8]) -> Result<()> {
+    fs::write(path, contents).with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_are_found_by_kind_and_written_again_when_they_vanish() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        for (name, contents) in [("qdisc-7", "earlier"), ("clsact-8", ""), ("qdisc-x", "")] {
+            fs::write(path(name), contents).unwrap();
+        }
+        let records = Records::open(Some(folder.path()), Kind::Qdisc).unwrap();
+        assert_eq!(records.devices(), [7]);
+        assert!(!records.restore().unwrap());
+
+        forget_devices(folder.path()).unwrap();
+        assert_eq!(Vec::from_iter(names(folder.path())), ["qdisc-x"]);
+        assert!(records.restore().unwrap());
+        assert_eq!(fs::read(path("qdisc-7")).unwrap(), b"earlier");
+    }
+}

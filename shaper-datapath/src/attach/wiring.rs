@@ -1,0 +1,327 @@
+//! Gives each interface the hooks and queues that the policy needs of it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use shaper_engine::report::attachment::{Attachment, Point, Queue};
+use shaper_policy::{
+    Policy,
+    syntax::values::{Direction, Hook},
+};
+
+use super::{
+    coverage::{Coverage, Limited},
+    hook_selection,
+    hooks::Hooks,
+    queue_size::Size,
+    queues::Queues,
+    site::Site,
+    warnings,
+};
+use crate::{
+    attach::netns_owner,
+    bpf::{pins::Pins, programs::Programs},
+    host::{
+        netlink::{Device, Netlink},
+        topology::Topology,
+    },
+};
+
+/// What to do about an interface that cannot be hooked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnFailure {
+    Refuse,
+    /// Nobody asked for anything, so there is nothing to refuse.
+    Report,
+}
+
+pub struct Wiring {
+    pub attachments: Vec<Attachment>,
+    run_dir: Option<PathBuf>,
+    hooks: Hooks,
+    queues: Queues,
+    netlink: Netlink,
+    topology: Arc<Topology>,
+    /// The hooks that are known to run our programs, since the devices were last listed.
+    verified: BTreeSet<Site>,
+    /// Why a device refused XDP, by its index and MTU. An attempt can reset a real link.
+    xdp_refusals: BTreeMap<(u32, u32), String>,
+}
+
+/// What all devices share in one call of [`Wiring::attach_all`].
+struct Pass<'a> {
+    programs: &'a mut Programs,
+    coverage: &'a Coverage<'a>,
+    queue_size: Size,
+    /// Once a device has needed it.
+    ifb: Option<Device>,
+}
+
+impl Wiring {
+    /// Finds what earlier daemons have left attached.
+    pub fn open(run_dir: Option<&Path>, pins: Option<&Pins>) -> Result<Self> {
+        let netlink = Netlink::open()?;
+        Ok(Self {
+            attachments: Vec::new(),
+            run_dir: run_dir.map(Into::into),
+            hooks: Hooks::find(run_dir, pins, &netlink)?,
+            queues: Queues::open(run_dir)?,
+            topology: Topology::new(netlink.devices()?).into(),
+            verified: BTreeSet::new(),
+            xdp_refusals: BTreeMap::new(),
+            netlink,
+        })
+    }
+
+    pub fn sites(&self) -> BTreeSet<Site> {
+        self.hooks.sites()
+    }
+
+    /// The devices as they were last listed.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// Lists the devices again, for the next [`Self::attach_all`].
+    pub fn rescan(&mut self) -> Result<()> {
+        self.topology = Topology::new(self.netlink.devices()?).into();
+        self.verified.clear();
+        self.xdp_refusals.retain(|(index, _), _| self.topology.get(*index).is_some());
+        Ok(())
+    }
+
+    /// The next [`Self::attach_all`] gives every hook its program again.
+    pub fn renew_programs(&mut self) {
+        self.verified.clear();
+    }
+
+    /// The index of each device that the policy limits, in order, once with each of its names. Its
+    /// primary name comes first.
+    pub fn interfaces(&self, policy: &Policy) -> Vec<(u32, String)> {
+        let coverage = Coverage::new(policy, &self.topology);
+        let devices = coverage.limited().map(|limited| limited.device);
+        devices.flat_map(|it| it.names().map(|name| (it.index, name.into()))).collect()
+    }
+
+    /// Each pair of a limited device and a limited one that is stacked on it at any height, in order.
+    pub fn stacked(&self, policy: &Policy) -> Vec<(u32, u32)> {
+        let coverage = Coverage::new(policy, &self.topology);
+        let lowers = coverage.limited().map(|limited| limited.device);
+        lowers.flat_map(|it| coverage.above(it).map(|upper| (it.index, upper.index))).collect()
+    }
+
+    /// Adds what is missing, and takes nothing away. The caller keeps the result in `attachments`.
+    pub fn attach_all(
+        &mut self,
+        programs: &mut Programs,
+        policy: &Policy,
+        on_failure: OnFailure,
+    ) -> Result<Vec<Attachment>> {
+        self.netlink.forget_qdiscs();
+        let topology = self.topology.clone();
+        let coverage = &Coverage::new(policy, &topology);
+        let mut pass = Pass { programs, coverage, queue_size: Size::of(policy), ifb: None };
+        let mut attachments = Vec::new();
+        for limited in coverage.limited() {
+            attachments.extend(self.attach(&mut pass, limited, on_failure)?);
+        }
+        warnings::add(&mut attachments, &self.stacked(policy), coverage, &self.netlink);
+        Ok(attachments)
+    }
+
+    /// Takes away what has been added to `before`, and tells whether all of that is still attached.
+    pub fn roll_back(&mut self, before: &BTreeSet<Site>, has_policy: bool) -> Result<bool> {
+        self.keep_only(before)?;
+        if has_policy {
+            self.drop_unused_queues()?;
+        }
+        Ok(self.sites() == *before)
+    }
+
+    /// Takes away the hooks and queues that `attachments` does not list.
+    pub fn settle(&mut self) -> Result<()> {
+        let sites = self
+            .attachments
+            .iter()
+            .flat_map(|it| it.attached.iter().map(|point| (it.index, *point)));
+        self.keep_only(&sites.collect())?;
+        self.drop_unused_queues()
+    }
+
+    /// Puts back the pins and records that have vanished from the run directory, whose folders must
+    /// be there. Tells whether any had.
+    pub fn restore_files(&mut self) -> Result<bool> {
+        let owner = self.run_dir.as_deref().map_or(Ok(false), netns_owner::restore)?;
+        Ok(owner | self.hooks.restore_files()? | self.queues.records.restore()?)
+    }
+
+    pub fn detach_all(&mut self) -> Result<()> {
+        self.hooks.detach_all(&self.netlink)?;
+        self.netlink.forget_qdiscs();
+        self.queues.remove_all(&self.netlink)
+    }
+
+    fn keep_only(&mut self, kept: &BTreeSet<Site>) -> Result<()> {
+        self.sites().difference(kept).try_for_each(|site| self.hooks.detach(&self.netlink, *site))
+    }
+
+    fn drop_unused_queues(&mut self) -> Result<()> {
+        let used = BTreeSet::from_iter(
+            self.attachments.iter().flat_map(|it| &it.queues).map(|queue| queue.index),
+        );
+        self.netlink.forget_qdiscs();
+        self.queues.keep_only(&self.netlink, |device| used.contains(&device))
+    }
+
+    /// `None` if the device has gone since it was listed.
+    fn attach(
+        &mut self,
+        pass: &mut Pass,
+        limited @ Limited { device, entry, .. }: Limited,
+        on_failure: OnFailure,
+    ) -> Result<Option<Attachment>> {
+        let mut attachment = unattached(device, entry.hook);
+        if let Some(why) = hook_selection::objection_to_any(device, limited.needs_ingress()) {
+            let message = format!("cannot limit {}: {why}", device.name);
+            // A wildcard also meets devices that nobody uses, such as the `gre0` of every namespace.
+            if entry.name.is_literal() && self.must_refuse(&message, on_failure) {
+                bail!(message);
+            }
+            return Ok(Some(Attachment { error: Some(message), ..attachment }));
+        }
+        // An older program there would not know the new one's mark. `add_queues` reports a failure.
+        if limited.delays(false)
+            && self.hooks.has((device.index, Point::Divert))
+            && !self.verified.contains(&(device.index, Point::TcIngress))
+        {
+            self.divert(pass, device).ok();
+        }
+        let hooked = self.add_hooks(pass, limited, &mut attachment);
+        if let Err(error) = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment)) {
+            let message = format!("{error:#}");
+            if self.netlink.is_gone(device.index) {
+                return Ok(None);
+            } else if self.must_refuse(&message, on_failure) {
+                return Err(error);
+            }
+            attachment.error = Some(message);
+        }
+        Ok(Some(attachment))
+    }
+
+    /// A failure that was there before is no reason to refuse a change.
+    fn must_refuse(&self, failure: &str, on_failure: OnFailure) -> bool {
+        on_failure == OnFailure::Refuse
+            && !self.attachments.iter().any(|it| it.error.as_deref() == Some(failure))
+    }
+
+    fn add_hooks(
+        &mut self,
+        pass: &mut Pass,
+        limited @ Limited { device, .. }: Limited,
+        attachment: &mut Attachment,
+    ) -> Result<()> {
+        if attachment.hook == Hook::Auto {
+            let objection = hook_selection::objection_to_xdp(limited, pass.coverage, &self.netlink)
+                .or_else(|| self.try_xdp(pass.programs, device));
+            (attachment.hook, attachment.why) = match objection {
+                Some(objection) => (Hook::Tc, objection),
+                None => (Hook::Xdp, "its driver offers it, and it is the fastest".into()),
+            };
+        }
+        // The policy's check cannot know which names belong to one device.
+        if let Some(rule) = limited.rule_that_needs_tc().filter(|_| attachment.hook != Hook::Tc) {
+            bail!("XDP cannot match rule `{rule}`: give {} the hook `auto` or `tc`", device.name);
+        }
+        let inward = match attachment.hook {
+            Hook::Xdp => Point::Xdp,
+            Hook::XdpGeneric => Point::XdpGeneric,
+            Hook::Tc | Hook::Auto => Point::TcIngress,
+        };
+        let ingress = limited.needs_ingress().then_some(inward);
+        for point in ingress.into_iter().chain(limited.is_matched(true).then_some(Point::TcEgress))
+        {
+            let cure = if point.is_xdp() { " (hook `auto` or `tc` would do)" } else { "" };
+            let failure = || format!("cannot attach to {} at {}{cure}", device.name, point.name());
+            self.ensure(pass.programs, device, point).with_context(failure)?;
+            attachment.attached.push(point);
+        }
+        Ok(())
+    }
+
+    /// Without them a rule that delays still limits, as one that polices does.
+    fn add_queues(
+        &mut self,
+        pass: &mut Pass,
+        limited @ Limited { device, entry, .. }: Limited,
+        attachment: &mut Attachment,
+    ) -> Result<()> {
+        let name = &device.name;
+        let failure = |direction| move || format!("cannot delay the {direction} of {name}");
+        if limited.delays(false) {
+            ensure!(
+                attachment.hook == Hook::Tc,
+                "XDP cannot delay: give {name} the hook `auto` or `tc`"
+            );
+            let diverted = self.divert(pass, device);
+            attachment.queues.extend(pass.ifb.as_ref().map(|it| queue(Direction::Ingress, it)));
+            diverted.with_context(failure("ingress"))?;
+            attachment.attached.push(Point::Divert);
+        }
+        if limited.delays(true) {
+            // Even if it fails, since the record of what was there must stay.
+            attachment.queues.push(queue(Direction::Egress, device));
+            self.queues
+                .install(&self.netlink, device, pass.queue_size, entry.replace_qdisc)
+                .with_context(failure("egress"))?;
+        }
+        Ok(())
+    }
+
+    /// Sends a device's delayed packets through the IFB.
+    fn divert(&mut self, pass: &mut Pass, device: &Device) -> Result<()> {
+        let netlink = &self.netlink;
+        let ifb = pass.ifb.take().map_or_else(|| self.queues.ifb(netlink, pass.queue_size), Ok)?;
+        self.hooks.divert(pass.programs, netlink, device.index, pass.ifb.insert(ifb).index)
+    }
+
+    /// Attaches native XDP, or says why not.
+    fn try_xdp(&mut self, programs: &mut Programs, device: &Device) -> Option<String> {
+        self.xdp_refusals.get(&(device.index, device.mtu)).cloned().or_else(|| {
+            let refusal = format!("{:#}", self.ensure(programs, device, Point::Xdp).err()?);
+            self.xdp_refusals.insert((device.index, device.mtu), refusal.clone());
+            Some(refusal)
+        })
+    }
+
+    fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<()> {
+        let site = (device.index, point);
+        if !(self.verified.contains(&site) && self.hooks.has(site)) {
+            self.hooks.attach(programs, &self.netlink, device, point)?;
+            self.verified.insert(site);
+        }
+        Ok(())
+    }
+}
+
+fn unattached(device: &Device, hook: Hook) -> Attachment {
+    Attachment {
+        name: device.name.clone(),
+        alternative_names: device.alternative_names.clone(),
+        index: device.index,
+        hook,
+        why: "as configured".into(),
+        attached: Vec::new(),
+        queues: Vec::new(),
+        error: None,
+        warnings: Vec::new(),
+    }
+}
+
+fn queue(direction: Direction, on: &Device) -> Queue {
+    Queue { direction, device: on.name.clone(), index: on.index }
+}

@@ -1,0 +1,202 @@
+//! The eBPF object. Each of its programs is verified when a hook first needs it.
+
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, Map, MapData, MapType, RingBuf},
+    programs::{ProgramError, SchedClassifier, Xdp},
+};
+use aya_log::EbpfLogger;
+use shaper_common::abi::{
+    ban::STRIKE_PAGES,
+    compiled_policy::{Header, MAX_POLICY_PAGES},
+    counters::MAX_PLANES,
+    cpu::CpuState,
+    defence::MAX_SOURCE_PAGES,
+    flows::Set,
+    state::{FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES, MAX_POOL_PAGES},
+    time::{TICKS_PER_NS, Ticks},
+};
+use shaper_engine::clock;
+use shaper_policy::compile::Dimensions;
+use tokio::io::{Interest, unix::AsyncFd};
+use tracing::debug;
+
+use super::pinned::{Pinned, Shape, duplicate};
+use crate::host::btf;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/shaper.o");
+
+pub type Diagnostics = EbpfLogger<&'static dyn log::Log>;
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    /// The programs report a sample of their drops.
+    pub diagnose: bool,
+    pub test_clock: bool,
+}
+
+pub struct Programs {
+    object: Ebpf,
+    /// The flags of all policies that the programs have had to run. They decide which are handed out.
+    pub needs: u32,
+    has_test_clock: bool,
+    pub diagnostics: Option<Diagnostics>,
+}
+
+impl Programs {
+    /// Makes the maps, or opens those that are pinned.
+    pub fn new(dimensions: Dimensions, pinned: &Pinned, options: Options) -> Result<Self> {
+        let [diagnose, test_clock] = [options.diagnose, options.test_clock].map(u8::from);
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .override_global("DIAGNOSE", &diagnose, true)
+            .override_global("USE_TEST_CLOCK", &test_clock, true)
+            .override_global("SET_COUNT", &dimensions.sets, true)
+            .override_global("MATCH_COUNT", &dimensions.matches, true)
+            .map_max_entries("FLOWS", dimensions.sets)
+            .map_max_entries("CPUS", dimensions.cpus)
+            .map_max_entries("MATCHES", dimensions.matches);
+        let lasting = lasting_maps(dimensions);
+        for (map, name, shape) in &lasting {
+            if let Some((_, pin)) = pinned.open(name, *shape)?.zip(pinned.path(name)) {
+                loader.map_pin_path(map, pin);
+            }
+        }
+        let mut object = loader
+            .load(OBJECT)
+            .context("the kernel refused shaper's maps; try a smaller max_flows")?;
+        let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
+        let mut programs =
+            Self { object, needs: 0, has_test_clock: options.test_clock, diagnostics };
+        for (map, name, _) in &lasting {
+            pinned.keep(name, &programs.share_map(map)?)?;
+        }
+        Ok(programs)
+    }
+
+    /// Gets ready for a policy with these flags, and tells whether that takes other programs.
+    pub fn provide(&mut self, needs: u32) -> Result<bool> {
+        if needs & !self.needs & Header::CGROUPS_IN != 0 {
+            let failure =
+                "cannot tell the cgroup of an incoming packet; give such rules direction `egress`";
+            let offsets = bytemuck::cast::<_, [u32; 5]>(btf::kernel_offsets().context(failure)?);
+            Array::<_, [u32; 5]>::try_from(self.map("OFFSETS")?)?.set(0, offsets, 0)?;
+        }
+        let before = self.family();
+        self.needs |= needs;
+        Ok(self.family() != before)
+    }
+
+    /// By the programs' clock.
+    pub fn now(&mut self) -> Result<Ticks> {
+        if !self.has_test_clock {
+            return Ok(clock::now());
+        }
+        Ok(Array::<_, u64>::try_from(self.map("CLOCK_NS")?)?.get(&0, 0)? * TICKS_PER_NS)
+    }
+
+    /// The map stays with the object too, since programs that are loaded later refer to it.
+    pub fn map(&mut self, name: &str) -> Result<&mut Map> {
+        self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
+    }
+
+    /// Another handle on a map of the object.
+    pub fn share_map(&mut self, name: &str) -> Result<MapData> {
+        let (Map::Array(data) | Map::ArrayOfMaps(data) | Map::HashMap(data) | Map::RingBuf(data)) =
+            self.map(name)?
+        else {
+            bail!("map {name} cannot be shared")
+        };
+        duplicate(data)
+    }
+
+    pub fn xdp(&mut self) -> Result<&mut Xdp> {
+        let program: &mut Xdp = self.program(&format!("{}_xdp", self.family()))?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    pub fn tc(&mut self, egress: bool, bare: bool) -> Result<&mut SchedClassifier> {
+        let name = format!(
+            "{}_{}{}",
+            self.family(),
+            if egress { "out" } else { "in" },
+            if bare { "_bare" } else { "" }
+        );
+        self.classifier(&name)
+    }
+
+    pub fn divert(&mut self) -> Result<&mut SchedClassifier> {
+        self.classifier("shaper_divert")
+    }
+
+    fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
+        let program: &mut SchedClassifier = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    fn family(&self) -> &'static str {
+        match self.needs {
+            needs if needs & Header::METADATA != 0 => "full",
+            needs if needs & Header::STAGED != 0 => "staged",
+            _ => "shaper",
+        }
+    }
+
+    fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
+        self.object
+            .program_mut(name)
+            .with_context(|| format!("the eBPF object has no program {name}"))
+    }
+}
+
+/// The maps of the object that are pinned, with the names of their pins.
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 15] {
+    let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
+    [
+        named("GENERATION", Shape::array::<u64>(1)),
+        named("POLICIES", Shape::of_maps(MAX_POLICY_PAGES)),
+        named("RULES", Shape::of_maps(MAX_PAGES)),
+        named("COUNTERS", Shape::of_maps(MAX_PLANES * MAX_PAGES)),
+        named("POOLS", Shape::of_maps(MAX_POOL_PAGES)),
+        named("NODES", Shape::of_maps(MAX_NODE_PAGES)),
+        named("QUOTAS", Shape::of_maps(32)),
+        named("SOURCES", Shape::of_maps(MAX_SOURCE_PAGES + STRIKE_PAGES)),
+        named("BANS", Shape::of_maps(2)),
+        named("FILTERS", Shape::of_maps(2)),
+        named("CPUS", Shape::array::<CpuState>(dimensions.cpus)),
+        named("HOST", Shape::array::<HostState>(1)),
+        named("FRAGMENTS", Shape::array::<FragmentSlot>(FRAGMENT_SLOTS)),
+        named("INTERFACES", Shape { kind: MapType::Hash, entries: None, ..Shape::array::<u32>(0) }),
+        ("FLOWS", format!("flows-{}", dimensions.sets), Shape::array::<Set>(dimensions.sets)),
+    ]
+}
+
+fn refusal(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    verifier_log.to_string().lines().for_each(|line| debug!("verifier: {line}"));
+    anyhow!(
+        "the kernel refused shaper's program: {io_error}; run `shaper doctor`, or add -v for the verifier's log"
+    )
+}
+
+/// Lets tokio wait for a ring buffer.
+pub fn watch_readable<R: Ring>(ring: R) -> Result<AsyncFd<R>> {
+    // SAFETY: the ring owns its descriptor, and neither closes nor changes it.
+    Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
+        .map_err(std::io::Error::from)?)
+}
+
+/// The readers of the programs' ring buffers.
+pub trait Ring: AsRawFd {}
+impl Ring for Diagnostics {}
+impl Ring for RingBuf<MapData> {}

@@ -1,0 +1,274 @@
+//! Puts a policy in force in the kernel. All use of aya is in this crate.
+
+#![doc(hidden)]
+
+pub mod attach;
+pub mod bpf;
+mod cgroups;
+pub mod host;
+mod migration;
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Result;
+use shaper_common::abi::quota::SLOTS;
+use shaper_engine::{
+    clock::{moment, now},
+    memory::slot_allocator::SlotAllocator,
+    report::attachment::Point,
+    text::counted,
+    view::View,
+};
+use shaper_policy::{
+    Policy,
+    compile::{Compiler, Dimensions, Host},
+};
+use tracing::{error, warn};
+
+pub use self::{
+    attach::wiring::OnFailure,
+    bpf::programs::{Diagnostics, Options, watch_readable},
+};
+use self::{
+    attach::wiring::Wiring,
+    bpf::{
+        interfaces, maps::Maps, notices::Notices, pinned::Pinned, pins::Pins,
+        policy_buffers::PolicyBuffers, programs::Programs,
+    },
+    cgroups::{Cgroups, Found},
+    migration::Migration,
+};
+
+/// Hears of each switch from one policy to another.
+pub trait SwitchObserver: Send + Sync {
+    /// No packet has seen `next` yet. An error calls the switch off.
+    fn before_switch(&self, next: &View) -> Result<()>;
+    /// Follows each call of the above, with the view that is in force. The slots of the one before
+    /// are still as its last packet left them.
+    fn after_switch(&self, in_force: Option<&Arc<View>>);
+}
+
+pub struct Datapath {
+    pub wiring: Wiring,
+    pub cgroups: Cgroups,
+    pub observer: Option<Arc<dyn SwitchObserver>>,
+    pub programs: Programs,
+    pub maps: Maps,
+    buffers: PolicyBuffers,
+    pub allocator: SlotAllocator,
+    pub compiler: Compiler,
+    pins: Option<Pins>,
+    pinned: Pinned,
+    migration: Option<Migration>,
+    view: Option<Arc<View>>,
+}
+
+impl Datapath {
+    /// Takes over what is pinned, and changes nothing that packets can see.
+    pub fn open(
+        run_dir: Option<&Path>,
+        pins: Option<&Pins>,
+        max_flows: u32,
+        options: Options,
+    ) -> Result<Self> {
+        // Each page of each map takes a descriptor, and many subscribers take thousands of pages.
+        host::allow_many_files().ok();
+        pins.iter().try_for_each(|pins| pins.claim())?;
+        let (dimensions, pinned) =
+            (Dimensions::new(max_flows, host::cpus()?), Pinned::new(pins.map(Pins::maps)));
+        let migration = pins.map(|pins| Migration::open(pins, &pinned)).transpose()?.flatten();
+        if migration.is_none() {
+            migration::forget_progress(&pinned)?;
+        }
+        let mut programs = Programs::new(dimensions, &pinned, options)?;
+        let buffers = PolicyBuffers::open(&mut programs, &pinned)?;
+        let in_force = buffers.header_in_force()?;
+        let maps =
+            Maps::new(&mut programs, dimensions, &pinned, in_force.map(|it| it.quota_order))?;
+        // Our programs go in while the last daemon's policy is still in force.
+        programs.provide(in_force.map_or(0, |header| header.flags))?;
+        Ok(Self {
+            wiring: Wiring::open(run_dir, pins)?,
+            cgroups: Cgroups::default(),
+            observer: None,
+            allocator: SlotAllocator::read(&maps.memory, dimensions),
+            compiler: Compiler::new(dimensions, maps.secret),
+            pins: pins.cloned(),
+            view: None,
+            programs,
+            maps,
+            buffers,
+            pinned,
+            migration,
+        })
+    }
+
+    pub fn take_diagnostics(&mut self) -> Option<Diagnostics> {
+        self.programs.diagnostics.take()
+    }
+
+    pub fn notices(&mut self) -> Result<Notices> {
+        Notices::new(&mut self.programs)
+    }
+
+    /// On success every packet sees the new policy, and on failure every packet the old one. What
+    /// only the old one needs stays until [`Self::settle`].
+    pub fn enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
+        let before = self.wiring.sites();
+        let outcome = self.try_enforce(policy, on_failure);
+        if outcome.is_err() {
+            let is_whole = self.wiring.roll_back(&before, self.view.is_some())?;
+            // Brings back an XDP program that had to make room for the other kind.
+            if let Some(view) = self.view.clone().filter(|_| !is_whole) {
+                self.try_enforce(&view.policy, OnFailure::Report)?;
+            }
+        }
+        outcome
+    }
+
+    /// Takes away the hooks, slots and maps that the policy in force does not use.
+    pub fn settle(&mut self) -> Result<()> {
+        self.wiring.settle()?;
+        let Some(view) = &self.view else { return Ok(()) };
+        if let Some(migration) = self.migration.take() {
+            self.buffers.wait_for_programs()?;
+            migration.finish(view, &self.pinned)?;
+        }
+        self.allocator.keep_only(&view.policy, &self.maps.memory);
+        interfaces::keep_only(&mut self.programs, &view.host.interfaces)?;
+        self.maps.drop_outgrown(view.header().quota_order)
+    }
+
+    /// Puts back the pins and records that have vanished from the run directory. Tells whether any had.
+    pub fn restore_files(&mut self) -> Result<bool> {
+        let were_whole =
+            self.pinned.is_whole() && self.pins.as_ref().is_none_or(|pins| pins.links().exists());
+        if !were_whole {
+            self.pins.iter().try_for_each(Pins::claim)?;
+            self.pinned.pin_again()?;
+        }
+        Ok(self.wiring.restore_files()? || !were_whole)
+    }
+
+    /// What is pinned, as seen under a policy, which is not put in force.
+    pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
+        self.stage(policy, Host::default())
+    }
+
+    fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
+        let Found { cgroups, warnings } = match self.cgroups.find(policy) {
+            Err(error) if on_failure == OnFailure::Report => {
+                Found { warnings: vec![format!("{error:#}")], ..Found::default() }
+            }
+            found => found?,
+        };
+        let host = Host {
+            interfaces: self.wiring.interfaces(policy),
+            are_stacked: !self.wiring.stacked(policy).is_empty(),
+            cgroups,
+        };
+        let current = self.view.clone().filter(|view| view.host == host);
+        if current.is_none() {
+            interfaces::introduce(&mut self.programs, &host.interfaces)?;
+        }
+        self.choose_programs(policy)?;
+        let mut view = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
+        // New maps must have a policy before a hook that is limiting gets a program that reads them.
+        if self.migration.is_some() && view.is_none() {
+            self.load_programs_in_use()?;
+            view = Some(self.publish(policy, host.clone(), on_failure)?);
+            self.migration.iter().zip(&view).for_each(|(migration, view)| migration.catch_up(view));
+        }
+        let mut attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
+        if let Some(first) = attachments.first_mut() {
+            first.warnings.extend(warnings);
+        }
+        let view = view.map_or_else(|| self.publish(policy, host, on_failure), Ok)?;
+        (self.wiring.attachments, self.view) = (attachments, Some(view.clone()));
+        Ok(view)
+    }
+
+    /// Larger programs run any policy, so they go in ahead of the first that needs them, and stay.
+    pub fn choose_programs(&mut self, policy: &Policy) -> Result<()> {
+        if self.programs.provide(policy.needs())? {
+            self.wiring.renew_programs();
+        }
+        Ok(())
+    }
+
+    /// Verifying takes long and may fail, so it comes while the first release can still take over again.
+    fn load_programs_in_use(&mut self) -> Result<()> {
+        self.wiring.sites().into_iter().try_for_each(|(_, point)| match point {
+            Point::Xdp | Point::XdpGeneric => self.programs.xdp().map(drop),
+            Point::TcIngress | Point::TcEgress => {
+                self.programs.tc(point == Point::TcEgress, false).map(drop)
+            }
+            Point::Divert => Ok(()),
+        })
+    }
+
+    pub fn publish(
+        &mut self,
+        policy: &Arc<Policy>,
+        host: Host,
+        on_failure: OnFailure,
+    ) -> Result<Arc<View>> {
+        let view = Arc::new(self.stage(policy, host)?);
+        let outgrown = self.maps.outgrown_quotas.clone();
+        let old_quotas = outgrown.as_ref().map_or(&[][..], |table| table);
+        let carried = bytemuck::zeroed_vec(old_quotas.len() * SLOTS);
+        let carry_quotas =
+            || outgrown.as_ref().map_or(0, |old| view.carry_quotas(old, &carried, now()));
+        carry_quotas();
+        let prepared = match self.observer.as_ref().map_or(Ok(()), |it| it.before_switch(&view)) {
+            Err(error) if on_failure == OnFailure::Report => {
+                error!("{error:#}");
+                Ok(())
+            }
+            prepared => prepared,
+        };
+        let published = prepared.and_then(|()| {
+            view.note_revisions(self.programs.now()?);
+            self.buffers.publish(view.compiled())
+        });
+        if published.is_ok() {
+            self.maps.outgrown_quotas = None;
+            if let homeless @ 1.. = carry_quotas() {
+                warn!(
+                    "the table of quotas has no room for {}; raise max_quota_keys",
+                    counted(homeless as u64, "key")
+                );
+            }
+        }
+        let in_force = if published.is_ok() { Some(&view) } else { self.view.as_ref() };
+        self.observer.iter().for_each(|observer| observer.after_switch(in_force));
+        published.map(|()| view)
+    }
+
+    fn stage(&mut self, policy: &Arc<Policy>, host: Host) -> Result<View> {
+        let allotment = self.allocator.allot(policy);
+        self.maps.grow_to(allotment.lengths)?;
+        self.allocator.open(&allotment, &self.maps.memory);
+        let memory = (self.maps.memory.clone(), allotment.slots);
+        let view = View::new(policy.clone(), host, memory, &mut self.compiler, moment());
+        self.migration.iter().for_each(|migration| migration.catch_up(&view));
+        Ok(view)
+    }
+}
+
+impl Drop for Datapath {
+    /// The first release refuses to start beside a later layout, so one that never had a policy goes.
+    fn drop(&mut self) {
+        if self.migration.is_some() && matches!(self.buffers.header_in_force(), Ok(None)) {
+            self.pins.iter().for_each(|pins| drop(std::fs::remove_dir_all(pins.maps())));
+        }
+    }
+}
+
+/// Whether the kernel accepts the programs.
+pub fn try_loading() -> Result<()> {
+    let mut programs =
+        Programs::new(Dimensions::new(4, host::cpus()?), &Pinned::default(), Options::default())?;
+    programs.xdp()?;
+    programs.tc(false, false).map(drop)
+}

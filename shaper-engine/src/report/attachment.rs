@@ -1,0 +1,80 @@
+//! What `status` tells of an interface.
+
+use std::iter;
+
+use serde::{Deserialize, Serialize};
+use shaper_policy::syntax::values::{Direction, Hook};
+
+/// How one interface is hooked, or why it is not.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub alternative_names: Vec<String>,
+    pub index: u32,
+    pub hook: Hook,
+    pub why: String,
+    pub attached: Vec<Point>,
+    pub queues: Vec<Queue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Why the limits may not do here what their author expects.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+}
+
+/// A place where a program can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Point {
+    Xdp,
+    XdpGeneric,
+    TcIngress,
+    TcEgress,
+    /// The last filter on ingress, which hands delayed packets to the IFB.
+    Divert,
+}
+
+impl Point {
+    pub const ALL: [Self; 5] =
+        [Self::Xdp, Self::XdpGeneric, Self::TcIngress, Self::TcEgress, Self::Divert];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Xdp => "xdp",
+            Self::XdpGeneric => "xdp-generic",
+            Self::TcIngress => "tc-ingress",
+            Self::TcEgress => "tc-egress",
+            Self::Divert => "divert",
+        }
+    }
+
+    pub fn is_xdp(self) -> bool {
+        matches!(self, Self::Xdp | Self::XdpGeneric)
+    }
+}
+
+/// Where an interface's packets wait.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Queue {
+    pub direction: Direction,
+    pub device: String,
+    pub index: u32,
+}
+
+impl Attachment {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        iter::once(&self.name).chain(&self.alternative_names).map(String::as_str)
+    }
+
+    /// Whether they differ at most in their names, queues and warnings.
+    pub fn is_hooked_like(&self, other: &Self) -> bool {
+        (self.hook, &self.why, &self.attached, &self.error)
+            == (other.hook, &other.why, &other.attached, &other.error)
+    }
+
+    /// Such as `xdp, tc-egress`.
+    pub fn points(&self) -> String {
+        Vec::from_iter(self.attached.iter().map(|point| point.name())).join(", ")
+    }
+}

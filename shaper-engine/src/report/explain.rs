@@ -1,0 +1,283 @@
+//! What would become of one packet, if it came now.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use shaper_common::{
+    abi::{
+        ban::Prefix,
+        counters::Verdict,
+        defence::Rank,
+        id::Id,
+        key::{Field, Key, traits},
+        time::TICKS_PER_SECOND,
+    },
+    classify::Metadata,
+    parse::{Packet, Vni, protocol},
+};
+use shaper_policy::{
+    compile::{Host, name_id},
+    model::calendar::Moment,
+    syntax::{
+        meta::{CgroupPath, Unit},
+        problems::{Problems, suggest},
+        ranges::{halves, locate},
+        values::{Action, Direction, Dscp, Proto},
+    },
+};
+
+use super::{
+    bans::BanReport, flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse,
+    status::Limit,
+};
+use crate::view::{View, machines::InProcess};
+
+const CGROUP_ID: u32 = 1;
+
+/// A packet, as far as rules can tell it from others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Question {
+    pub src: IpAddr,
+    pub dst: IpAddr,
+    pub proto: Option<Proto>,
+    pub sport: Option<u16>,
+    pub dport: Option<u16>,
+    pub vlan: Option<u16>,
+    pub dscp: Option<Dscp>,
+    #[serde(default)]
+    pub tcp_syn: bool,
+    #[serde(default)]
+    pub fragment: bool,
+    pub interface: Option<String>,
+    pub direction: Option<Direction>,
+    pub size: Option<u16>,
+    pub vni: Option<u32>,
+    pub mark: Option<u32>,
+    pub cgroup: Option<CgroupPath>,
+    pub unit: Option<Unit>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub interface: Option<String>,
+    pub rule: Option<String>,
+    pub action: Action,
+    pub observe: bool,
+    pub direction: String,
+    pub key: Option<FlowKey>,
+    #[serde(flatten)]
+    pub limit: Option<Limit>,
+    pub level: Option<f64>,
+    pub quota: Option<QuotaUse>,
+    pub pool: Option<PoolStats>,
+    /// The pools above that one, up to the root.
+    #[serde(default)]
+    pub parents: Vec<PoolStats>,
+    pub priority: Option<u32>,
+    /// That of its source, while its pool is flooded.
+    #[serde(default)]
+    pub flood_rank: Option<String>,
+    /// How long it would wait.
+    pub delay_seconds: f64,
+    /// `pass` or `drop`.
+    pub verdict: String,
+    /// Why it is dropped, or would be if the rule did not just observe.
+    pub reason: Option<String>,
+    /// The pool that is the cause, if the reason is `pool` or `shed`.
+    pub dropped_by: Option<String>,
+    /// The cause, if the reason is `banned`.
+    #[serde(default)]
+    pub ban: Option<BanReport>,
+}
+
+impl Question {
+    /// With the prefix of the ban that drops the packet, which only the daemon can describe.
+    pub fn answer(
+        &self,
+        view: &View,
+        moment: Moment,
+    ) -> Result<(Explanation, Option<Prefix>), Problems> {
+        let (now, cgroup) = (moment.ticks, self.cgroup(view)?);
+        // The policy in force knows only the cgroups that exist, and not all of those.
+        let with_cgroup = cgroup.as_ref().map(|path| {
+            let cgroups = vec![(CGROUP_ID, path.clone())];
+            view.moved_to(Host { cgroups, ..view.host.clone() }, moment)
+        });
+        let view = with_cgroup.as_ref().unwrap_or(view);
+        let interface = self.interface(view)?;
+        let metadata = self.metadata(view, interface.map(|it| &*it.1), cgroup.as_deref())?;
+        let mut packet = self.packet(interface.map_or(0, |it| it.0))?;
+        let mut explanation = Explanation {
+            interface: interface.map(|it| it.1.clone()),
+            rule: None,
+            action: Action::Pass,
+            observe: false,
+            direction: self.direction.unwrap_or(Direction::Ingress).to_string(),
+            key: None,
+            limit: None,
+            level: None,
+            quota: None,
+            pool: None,
+            parents: Vec::new(),
+            priority: None,
+            flood_rank: None,
+            delay_seconds: 0.0,
+            verdict: "pass".into(),
+            reason: None,
+            dropped_by: None,
+            ban: None,
+        };
+        let machine = InProcess::dry_run(view, now);
+        let ruling = machine.decide(&mut packet, &metadata);
+        explanation.delay_seconds =
+            ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
+        explanation.reason =
+            (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
+        if matches!(ruling.verdict, Verdict::Pool | Verdict::Shed) {
+            let slot = machine.last_job().culprit(&view.compiled()).map(|level| level.slot);
+            let culprit = slot.and_then(|slot| view.pool_at(slot));
+            explanation.dropped_by = culprit.map(|(pool, _)| view.policy.pools[pool].name.clone());
+        }
+        explanation.flood_rank = machine.last_job().flood_rank().map(|rank| rank_name(rank).into());
+        explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
+        let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
+        let found = machine.with_side(&packet.key, &metadata, |side, flow| {
+            (Id(side.entry.id), side.side as usize, flow, side.tag(view.header(), &flow))
+        });
+        let Some((id, index, flow, tag)) = found else { return Ok((explanation, banned)) };
+        let (entry, compiled) = view.entry(id).expect("what is compiled is in the policy");
+        let config = entry.config;
+        explanation.rule = Some(entry.name.into());
+        explanation.direction = entry.side_name(index).into();
+        (explanation.action, explanation.observe) = (config.action, config.observe);
+        explanation.quota = view.holder(entry, compiled).map(|holder| {
+            let label = holder.label(&flow);
+            QuotaUse::new(view, holder, &label, holder.usage(&label), moment)
+        });
+        let is_spent = explanation.quota.as_ref().is_some_and(|quota| quota.remaining == 0);
+        let then = config.extras.then.filter(|_| is_spent).map(|(size, _)| size);
+        if let Some(size) = then.or(config.buckets.map(|sizes| sizes[index])) {
+            let bucket = view.bucket_of(entry, index, tag.0);
+            explanation.key = Some(FlowKey::new(view, entry, &flow));
+            explanation.limit = Some(size.into());
+            explanation.level =
+                Some(bucket.map_or(0.0, |bucket| fill_of(view, entry, index, bucket, now)));
+        }
+        if let Some(share) = &config.extras.pool {
+            explanation.priority = Some(share.score);
+            let own = view.policy.pool_index(&share.name);
+            let mut path = own.into_iter().flat_map(|pool| view.policy.lineage(pool)).map(|pool| {
+                let side = view.policy.pools[pool].side_for(index, packet.key.is_egress());
+                PoolStats::read(view, pool, side, now)
+            });
+            (explanation.pool, explanation.parents) = (path.next(), path.collect());
+        }
+        Ok((explanation, banned))
+    }
+
+    fn interface<'a>(&self, view: &'a View) -> Result<Option<&'a (u32, String)>, Problems> {
+        let Some(name) = &self.interface else { return Ok(view.host.interfaces.first()) };
+        view.host.interfaces.iter().find(|it| it.1 == *name).map(Some).ok_or_else(|| {
+            let hint = suggest(name, view.host.interfaces.iter().map(|it| it.1.as_str()));
+            Problems::of(format!("no interface named `{name}` is limited; {hint}"))
+        })
+    }
+
+    fn cgroup(&self, view: &View) -> Result<Option<String>, Problems> {
+        let has_socket = self.direction == Some(Direction::Egress)
+            || (self.vni.is_none()
+                && self.proto.is_none_or(|it| [protocol::TCP, protocol::UDP].contains(&it.0)));
+        Ok(match (&self.cgroup, &self.unit) {
+            (Some(_), _) | (_, Some(_)) if !has_socket => {
+                return Err(Problems::of(
+                    "on the way in, only TCP and UDP outside a tunnel have a cgroup",
+                ));
+            }
+            (Some(_), Some(_)) => return Err(Problems::of("give a cgroup or a unit, not both")),
+            (None, Some(unit)) => {
+                let running = view.host.cgroups.iter().map(|it| &it.1).filter(|it| unit.owns(it));
+                Some(running.min().cloned().unwrap_or_else(|| unit.usual_cgroup().0))
+            }
+            (path, None) => path.clone().map(|path| path.0),
+        })
+    }
+
+    fn metadata(
+        &self,
+        view: &View,
+        interface: Option<&str>,
+        cgroup: Option<&str>,
+    ) -> Result<Metadata, Problems> {
+        let section = interface.and_then(|name| view.policy.interface(name));
+        if let Some(section) = section.filter(|it| self.vni.is_some() && it.tunnels.is_empty()) {
+            let name = &section.name;
+            return Err(Problems::of(format!(
+                "no packet has a vni, as interface `{name}` has no `tunnels`"
+            )));
+        }
+        Ok(Metadata {
+            vni: self.vni.map_or(Vni::NONE, Vni::new),
+            mark: self.mark.unwrap_or(0),
+            cgroup: cgroup.map_or(0, |_| CGROUP_ID),
+            cgroup_name: cgroup.map_or(0, name_id),
+            ..Metadata::default()
+        })
+    }
+
+    fn packet(&self, interface: u32) -> Result<Packet, Problems> {
+        let ((family, src), (dst_family, dst)) = (locate(self.src), locate(self.dst));
+        let proto = self.proto.map_or(protocol::TCP, |proto| proto.0);
+        let has_ports = self.sport.is_some() || self.dport.is_some();
+        let faults = [
+            (family != dst_family, "src and dst must both be IPv4 or both IPv6"),
+            (
+                self.direction == Some(Direction::Both),
+                "one packet has one direction: ingress or egress",
+            ),
+            (
+                has_ports && ![protocol::TCP, protocol::UDP].contains(&proto),
+                "only TCP and UDP have ports",
+            ),
+            (self.tcp_syn && proto != protocol::TCP, "only TCP has SYNs"),
+            (self.vlan.is_some_and(|id| id >= 4096), "VLAN ids go up to 4095"),
+        ];
+        if let Some((_, fault)) = faults.iter().find(|(found, _)| *found) {
+            return Err(Problems::of(*fault));
+        }
+        let mut key = Key { src: halves(src), dst: halves(dst), ..Key::default() };
+        key.mark(Field::FAMILY, family as u64);
+        key.mark(Field::INTERFACE, interface.into());
+        key.fill(Field::PROTO, proto.into());
+        key.fill(Field::DSCP, self.dscp.map_or(0, |dscp| dscp.0).into());
+        for (field, value) in
+            [(Field::SPORT, self.sport), (Field::DPORT, self.dport), (Field::VLAN, self.vlan)]
+        {
+            value.inspect(|value| key.fill(field, (*value).into()));
+        }
+        let egress = self.direction == Some(Direction::Egress);
+        for (has, bit) in [
+            (self.tcp_syn, traits::OPENING_SYN),
+            (self.fragment, traits::LATER_FRAGMENT),
+            (egress, traits::EGRESS),
+        ] {
+            key.mark(Field::TRAITS, if has { bit } else { 0 });
+        }
+        Ok(Packet {
+            key,
+            bytes: self.size.unwrap_or(1514).into(),
+            segments: 1,
+            ..Packet::default()
+        })
+    }
+}
+
+fn rank_name(rank: Rank) -> &'static str {
+    match rank {
+        Rank::Suspect | Rank::ReturningSuspect => "suspect",
+        Rank::Stranger => "stranger",
+        Rank::Returning => "returning",
+        Rank::Regular => "regular",
+        Rank::Established => "established",
+    }
+}

@@ -1,0 +1,21 @@
+//! What shaper tells about itself. These types are the JSON of the API and of `--json`.
+
+pub mod attachment;
+pub mod attacks;
+pub mod bans;
+pub mod containers;
+pub mod events;
+pub mod explain;
+pub mod flows;
+pub mod key;
+pub mod pools;
+pub mod quotas;
+pub mod show;
+pub mod stats;
+pub mod status;
+pub mod subject;
+pub mod subscribers;
+pub mod tree;
+pub mod usage;
+
+pub use crate::view::count::Count;

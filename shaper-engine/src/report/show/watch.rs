@@ -1,0 +1,161 @@
+//! Watches the counters and the queues of one subject for an interval.
+
+use std::{thread, time::Instant};
+
+use shaper_common::abi::time::{TICKS_PER_SECOND, Ticks};
+use shaper_policy::{PolicyEntry, model::tree::Tree};
+
+use super::cause::{Gains, Waits};
+use crate::{
+    clock::now,
+    report::{
+        flows::Owners,
+        subject::Subject,
+        tree::{Baseline, PoolTree},
+    },
+    view::{View, count::Counts},
+};
+
+const LOOKS: u32 = 20;
+
+pub struct Watch {
+    pub tree: PoolTree,
+    /// By side. Those of a pool are those of all rules and subscribers below it.
+    pub gains: [Gains; 2],
+    pub waits: [Waits; 2],
+}
+
+/// Whether an entry is the subject, or lies below it.
+pub fn membership<'a>(view: &'a View, subject: Subject<'a>) -> impl Fn(PolicyEntry) -> bool + 'a {
+    let policy = &view.policy;
+    let is_below = Vec::from_iter((0..policy.pools.len()).map(
+        |pool| matches!(subject, Subject::Pool(top) if policy.lineage(pool).any(|it| it == top)),
+    ));
+    move |entry| match subject {
+        Subject::Entry(subject, _) => subject.id == entry.id,
+        Subject::Pool(_) => pool_of(view, entry).is_some_and(|pool| is_below[pool]),
+    }
+}
+
+pub fn pool_of(view: &View, entry: PolicyEntry) -> Option<usize> {
+    view.policy.pool_index(&entry.config.extras.pool.as_ref()?.name)
+}
+
+impl Watch {
+    pub fn keep(view: &View, subject: Subject, top: usize, until: Instant) -> Self {
+        let is_member = membership(view, subject);
+        let members = Vec::from_iter(view.entries().filter(|it| is_member(it.0)).map(|it| it.1));
+        let counts = |side| {
+            let mut sum = Counts::default();
+            members.iter().for_each(|member| sum += view.counts(*member, side));
+            sum
+        };
+        let pools = Tree::of(&view.policy);
+        let (baseline, before) = (Baseline::read(view, now()), [0, 1].map(counts));
+        let mut waits = [Waits::default(); 2];
+        for left in (1..=LOOKS).rev() {
+            thread::sleep(until.saturating_duration_since(Instant::now()) / left);
+            for (side, mean) in waits.iter_mut().enumerate() {
+                let (now, ends) = (now(), queues(view, subject, &pools, side));
+                let [own, above] =
+                    ends.map(|end| seconds(end.saturating_sub(now)) / f64::from(LOOKS));
+                *mean = Waits { own: mean.own + own, above: mean.above + above };
+            }
+        }
+        let gains = [0, 1].map(|side| Gains([before[side], counts(side)]));
+        if let Subject::Entry(entry, _) = subject
+            && entry.config.delays()
+            && !entry.config.scope.parts.is_empty()
+        {
+            longest_queues_of_keys(view, entry, &mut waits);
+        }
+        Self { tree: baseline.compare(view, top, now()), gains, waits }
+    }
+}
+
+fn seconds(ticks: Ticks) -> f64 {
+    ticks as f64 / TICKS_PER_SECOND as f64
+}
+
+/// When its own queue will be empty, and when it will have had its turn in the pools above.
+fn queues(view: &View, subject: Subject, pools: &Tree, side: usize) -> [Ticks; 2] {
+    let in_line = |pool: usize| {
+        let end = view.pool_state(pool, side).bucket.last_departure();
+        if pools.0[pool].is_queue { end } else { 0 }
+    };
+    match subject {
+        Subject::Pool(pool) => {
+            let has_to_wait = pools.0[pool].parent.is_some_and(|it| pools.0[it].is_queue);
+            let turn = view.pool_state(pool, side).node.empty_at.get();
+            [in_line(pool), if has_to_wait { turn } else { 0 }]
+        }
+        Subject::Entry(entry, _) if entry.config.delays() => {
+            let (_, compiled) = view.entry(entry.id).expect("it is in this policy");
+            let state = view.state(compiled, side);
+            let path = pool_of(view, entry).into_iter().flat_map(|pool| pools.lineage(pool));
+            // In a fair pool it waits only for its own packets, and in any other for all.
+            let unfair = path.filter(|pool| !view.policy.pools[*pool].is_fair()).map(in_line);
+            [state.bucket.last_departure(), unfair.fold(state.node.empty_at.get(), Ticks::max)]
+        }
+        Subject::Entry(..) => [0; 2],
+    }
+}
+
+/// Going through the flow table takes too long for more than one look.
+fn longest_queues_of_keys(view: &View, entry: PolicyEntry, waits: &mut [Waits; 2]) {
+    let (owners, now) = (Owners::new(view, |it| it.id == entry.id), now());
+    let slots = view.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels));
+    for (bucket, label) in slots.filter(|(bucket, _)| bucket.last_departure() > now) {
+        if let Some(owned) = owners.identify(label.get(), bucket.tag.get(), bucket) {
+            let wait = &mut waits[owned.side].own;
+            *wait = wait.max(seconds(bucket.last_departure().saturating_sub(now)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shaper_common::{
+        abi::key::{Field, family},
+        parse::Packet,
+    };
+    use shaper_policy::fixtures::policy;
+
+    use super::*;
+    use crate::{
+        clock::moment,
+        report::show::{cause, cause::Cause},
+        view::machines::InProcess,
+    };
+
+    #[test]
+    fn with_no_drops_the_longer_queue_is_the_cause() {
+        let (slow, fast) = ("1pps", "100kpps");
+        for (own, pool, expected) in
+            [(slow, fast, Cause::OwnRate), (fast, slow, Cause::Pool("p".into()))]
+        {
+            let policy = policy(&format!(
+                "[[pool]]\nname = 'p'\nrate = '{pool}'\ncapacity = '20min'
+                [[rule]]\nname = 'a'\nper = 'all'\naction = 'delay'\nearly_drop = false
+                rate = '{own}'\ncapacity = '20min'\npool = 'p'"
+            ));
+            let view = View::offline(policy.into(), vec![(1, "eth0".into())], moment()).unwrap();
+            let (machine, (entry, compiled)) =
+                (InProcess::replay(&view, 1), view.entries().next().unwrap());
+            machine.now.set(now());
+            let mut packet = Packet { bytes: 100, segments: 1, ..Packet::default() };
+            packet.key.mark(Field::INTERFACE, 1);
+            packet.key.mark(Field::FAMILY, family::V4);
+            assert!(
+                (0..100).all(|_| machine.decide(&mut packet.clone(), &Default::default()).passes())
+            );
+
+            let Watch { tree, waits: [waits, _], .. } =
+                Watch::keep(&view, Subject::Entry(entry, None), 0, Instant::now());
+            let gains = Gains([Counts::default(), view.counts(compiled, 0)]);
+            assert!((10.0..=100.0).contains(&waits.own.max(waits.above)));
+            let path = [&tree.pools[0].directions[0]];
+            assert_eq!(cause::of_entry(&gains, waits, false, &path), Some(expected));
+        }
+    }
+}

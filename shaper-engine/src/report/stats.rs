@@ -1,0 +1,182 @@
+//! The counters of rules, subscribers and the host.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use serde::{Deserialize, Serialize};
+use shaper_common::abi::{
+    compiled_policy::CompiledEntry,
+    counters::{Counter, HostCounter, Verdict},
+    time::Ticks,
+};
+use shaper_policy::{
+    PolicyEntry,
+    syntax::{problems::Problems, quantity::Rate, values::Direction},
+};
+
+use super::{Count, pools::PoolStats, status::Limit};
+use crate::view::{View, count::Counts};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Stats {
+    /// The rules in order, then the subscribers.
+    pub rules: Vec<RuleStats>,
+    pub unmatched: Count,
+    /// No rule could apply: ARP, neighbour discovery and the like.
+    pub exempt: Count,
+    /// Dropped by bans, ahead of any rule.
+    #[serde(default)]
+    pub banned: Count,
+    /// These are also counted where they matched.
+    pub malformed: Count,
+    /// Buckets that lost their slot before they were empty.
+    pub evictions: u64,
+    /// Packets whose key found no slot in the table of quotas.
+    pub without_quota_slot: Count,
+    pub pools: Vec<PoolStats>,
+    pub queues: Vec<QueueStats>,
+}
+
+/// Of a qdisc in which delayed packets wait.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueStats {
+    pub device: String,
+    pub direction: Direction,
+    /// Packets that it dropped, though their rules count them as passed.
+    pub dropped: u64,
+    pub waiting: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleStats {
+    pub name: String,
+    pub subscriber: bool,
+    pub observe: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u32>,
+    #[serde(flatten)]
+    pub total: Counters,
+    pub directions: Vec<DirectionStats>,
+    /// Only a simulation knows this.
+    #[serde(flatten)]
+    pub need: Option<Need>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Need {
+    #[serde(flatten)]
+    pub limit: Limit,
+    /// The least at which the rate would have dropped nothing.
+    pub smallest_capacity: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DirectionStats {
+    pub direction: Cow<'static, str>,
+    pub rate: Option<Rate>,
+    #[serde(flatten)]
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    pub passed: Count,
+    pub dropped: Count,
+    /// Dropped packets by reason.
+    pub reasons: BTreeMap<Cow<'static, str>, u64>,
+    pub would_drop: Count,
+    pub untracked: Count,
+    /// Among those passed.
+    pub marked: Count,
+}
+
+impl Counters {
+    fn of(counts: Counts) -> Self {
+        let mut counters = Self {
+            passed: counts[Verdict::Pass],
+            would_drop: counts[Counter::WOULD_DROP],
+            untracked: counts[Counter::UNTRACKED],
+            marked: counts[Counter::MARKED],
+            ..Self::default()
+        };
+        for reason in Verdict::DROPS.iter().filter(|reason| counts[**reason].packets != 0) {
+            counters.dropped += counts[*reason];
+            counters.reasons.insert(reason.name().into(), counts[*reason].packets);
+        }
+        counters
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.passed += other.passed;
+        self.dropped += other.dropped;
+        self.would_drop += other.would_drop;
+        self.untracked += other.untracked;
+        self.marked += other.marked;
+        for (reason, packets) in &other.reasons {
+            *self.reasons.entry(reason.clone()).or_default() += packets;
+        }
+    }
+}
+
+impl RuleStats {
+    pub fn read(view: &View, entry: PolicyEntry, compiled: CompiledEntry) -> Self {
+        let (mut total, mut directions) = (Counters::default(), Vec::new());
+        for side in 0..2 {
+            let counters = Counters::of(view.counts(compiled, side));
+            total.add(&counters);
+            // A direction that the rule has given up keeps what it counted.
+            if entry.sides().any(|it| it == side) || counters != Counters::default() {
+                directions.push(DirectionStats {
+                    direction: entry.side_name(side).into(),
+                    rate: entry.config.buckets.map(|sizes| sizes[side].rate),
+                    counters,
+                });
+            }
+        }
+        let (name, observe) = (entry.name.into(), entry.config.observe);
+        let (pool, priority) = entry
+            .config
+            .extras
+            .pool
+            .as_ref()
+            .map(|share| (share.name.clone(), share.score))
+            .unzip();
+        Self {
+            name,
+            subscriber: entry.id.is_subscriber(),
+            observe,
+            pool,
+            priority,
+            total,
+            directions,
+            need: None,
+        }
+    }
+}
+
+impl Stats {
+    pub fn read(view: &View, only: Option<&str>, now: Ticks) -> Result<Self, Problems> {
+        let only = only.map(|name| view.policy.entry(name)).transpose()?;
+        Ok(Self::of(view, |entry| only.is_none_or(|only| only.id == entry.id), now))
+    }
+
+    /// It has no queues, which only netlink knows of.
+    pub fn of(view: &View, wanted: impl Fn(PolicyEntry) -> bool, now: Ticks) -> Self {
+        let count = |counter| view.host_count(counter);
+        let entries = view.entries().filter(|(entry, _)| wanted(*entry));
+        Self {
+            rules: entries
+                .map(|(entry, compiled)| RuleStats::read(view, entry, compiled))
+                .collect(),
+            unmatched: count(HostCounter::Unmatched),
+            exempt: count(HostCounter::Exempt),
+            banned: count(HostCounter::Banned),
+            malformed: count(HostCounter::Malformed),
+            evictions: count(HostCounter::Evicted).packets,
+            without_quota_slot: count(HostCounter::NoQuotaSlot),
+            pools: PoolStats::all(view, now),
+            queues: Vec::new(),
+        }
+    }
+}

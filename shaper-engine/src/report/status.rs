@@ -1,0 +1,201 @@
+//! What is in force, and where.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use shaper_policy::{
+    Policy,
+    model::{action::BucketSize, rule::Rule},
+    syntax::{
+        fields::{Fields, Patch},
+        quota::Then,
+        values::{Action, Direction},
+    },
+};
+
+use super::{attacks::Attack, bans::BanStatus, containers::ContainerStatus, pools::Speed};
+use crate::report::attachment::Attachment;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// `running`. With no daemon the command line reports `orphaned` or `detached`.
+    pub state: String,
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    /// Whether the limits would outlast a crash.
+    pub pinned: bool,
+    pub max_flows: u32,
+    pub interfaces: Vec<Attachment>,
+    /// Names and globs that no interface matches now.
+    pub waiting_for: Vec<String>,
+    pub rules: Vec<RuleStatus>,
+    pub subscribers: usize,
+    #[serde(default)]
+    pub containers: Vec<ContainerStatus>,
+    pub temporary: Vec<TemporaryStatus>,
+    /// The time left to confirm a change.
+    pub confirm_within_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetStatus>,
+    #[serde(default)]
+    pub quotas: QuotaStatus,
+    #[serde(default)]
+    pub history: HistoryStatus,
+    #[serde(default)]
+    pub bans: BanStatus,
+    /// The floods that are going on.
+    #[serde(default)]
+    pub attacks: Vec<Attack>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HistoryStatus {
+    /// Why the last save has failed.
+    pub save_error: Option<String>,
+    /// The disk has all that was counted until then.
+    pub saved_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QuotaStatus {
+    /// Why the last save has failed.
+    pub save_error: Option<String>,
+    /// New keys of some rule find no slot.
+    pub table_full: bool,
+}
+
+impl QuotaStatus {
+    pub const TABLE_FULL: &str = "the table of quotas is full, so new keys of a rule that has its part of it are not metered; raise max_quota_keys";
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FleetStatus {
+    pub node: String,
+    /// Without its password.
+    pub url: String,
+    pub accept_commands: bool,
+    pub events: Connection,
+    pub commands: Connection,
+    /// These two are there once the node has needed them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Connection>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bans: Option<Connection>,
+    #[serde(default)]
+    pub shared_pools: Vec<SharedPool>,
+    /// Why the last save of what it knows of those has failed.
+    #[serde(default)]
+    pub save_error: Option<String>,
+    /// Events that the broker has yet to confirm.
+    pub spooled: u64,
+    /// Events that had to make room in the spool.
+    pub overflowed: u64,
+}
+
+/// One side of a pool that the fleet shares, as one node sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SharedPool {
+    pub name: String,
+    pub direction: String,
+    /// The lowest in any node's policy.
+    pub rate: Speed,
+    pub demand: Speed,
+    pub part: Speed,
+    /// With this one.
+    pub nodes: usize,
+    /// The node does not hear the broker, so its part no longer follows the demand.
+    pub stale: bool,
+    /// The nodes that it does not hear. Their parts are kept for them.
+    pub silent: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Connection {
+    pub connected: bool,
+    pub error: Option<String>,
+}
+
+impl FleetStatus {
+    pub fn connections(&self) -> impl Iterator<Item = (&'static str, &Connection)> {
+        let optional = [("shares", &self.shares), ("bans", &self.bans)];
+        let optional = optional.into_iter().filter_map(|(what, it)| Some((what, it.as_ref()?)));
+        [("events", &self.events), ("commands", &self.commands)].into_iter().chain(optional)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleStatus {
+    pub name: String,
+    pub action: Action,
+    pub observe: bool,
+    pub direction: Direction,
+    pub scope: Option<String>,
+    #[serde(flatten)]
+    pub limit: Option<Limit>,
+    /// As they were written.
+    pub fields: Fields,
+}
+
+/// The size of a bucket, with the defaults worked out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Limit {
+    pub rate: String,
+    pub capacity: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TemporaryStatus {
+    pub rule: String,
+    pub fields: Patch,
+    pub seconds_left: f64,
+}
+
+impl From<BucketSize> for Limit {
+    fn from(size: BucketSize) -> Self {
+        Self { rate: size.rate.to_string(), capacity: size.capacity().to_string() }
+    }
+}
+
+impl From<&Rule> for RuleStatus {
+    fn from(rule: &Rule) -> Self {
+        let config = &rule.config;
+        Self {
+            name: rule.name.clone(),
+            action: config.action,
+            observe: config.observe,
+            direction: rule.conditions.direction,
+            scope: (config.buckets.is_some() || config.extras.quota.is_some())
+                .then(|| config.scope.to_string()),
+            limit: config.buckets.map(|[first, _]| first.into()),
+            fields: rule.fields.clone(),
+        }
+    }
+}
+
+impl std::fmt::Display for RuleStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} {}", self.action, self.direction)?;
+        self.limit
+            .iter()
+            .try_for_each(|it| write!(f, " at {}, capacity {}", it.rate, it.capacity))?;
+        let fields = &self.fields;
+        fields.egress_rate.iter().try_for_each(|rate| write!(f, ", {rate} on egress"))?;
+        fields.packet_rate.iter().try_for_each(|rate| write!(f, ", at most {rate}"))?;
+        fields.quota.iter().try_for_each(|quota| {
+            write!(f, ", {quota} and then {}", fields.quota_then.unwrap_or(Then(None)))
+        })?;
+        self.scope.iter().try_for_each(|scope| write!(f, ", {scope}"))?;
+        fields.pool.iter().try_for_each(|pool| write!(f, ", in pool `{}`", pool.0))?;
+        fields.priority.iter().try_for_each(|score| write!(f, " at priority {score}"))?;
+        write!(f, "{}", if self.observe { ", only observing" } else { "" })
+    }
+}
+
+pub fn waiting_for(policy: &Policy, attachments: &[Attachment]) -> Vec<String> {
+    let globs = policy.interfaces.iter().map(|interface| &interface.name);
+    globs
+        .filter(|glob| !attachments.iter().any(|it| it.names().any(|name| glob.matches(name))))
+        .map(ToString::to_string)
+        .collect()
+}

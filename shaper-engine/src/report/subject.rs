@@ -1,0 +1,151 @@
+//! What `show` and `usage` mean by a name or an address.
+
+use serde::{Deserialize, Serialize};
+use shaper_common::abi::{compiled_policy::axis, id::Id};
+use shaper_policy::{
+    Policy, PolicyEntry,
+    model::{conditions::Term, subscribers::Origin},
+    syntax::{
+        problems::{Problems, suggest},
+        ranges::extent,
+        values::Net,
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Subscriber,
+    Rule,
+    Pool,
+}
+
+impl Kind {
+    pub fn of(id: Id) -> Self {
+        match id {
+            _ if id.is_subscriber() => Self::Subscriber,
+            _ if id.is_rule() => Self::Rule,
+            _ => Self::Pool,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Subscriber => "subscriber",
+            Self::Rule => "rule",
+            Self::Pool => "pool",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    /// With the address by which it was asked for.
+    Entry(PolicyEntry<'a>, Option<Net>),
+    Pool(usize),
+}
+
+/// All that a name can stand for, the likeliest first. They need not be in the policy.
+pub fn ids_named(name: &str) -> impl Iterator<Item = Id> + use<> {
+    let prefixed = name.strip_prefix("pool:").map(Id::of_pool);
+    [Some(Id::of_subscriber(name)), Some(Id::of_rule(name)), prefixed, Some(Id::of_pool(name))]
+        .into_iter()
+        .flatten()
+}
+
+impl<'a> Subject<'a> {
+    pub fn find(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
+        Self::named(policy, text).map_or_else(|| Self::described(policy, text), Ok)
+    }
+
+    pub fn named(policy: &'a Policy, name: &str) -> Option<Self> {
+        ids_named(name).find_map(|id| {
+            let subscriber = policy.roster.index_of_id(id).map(|it| policy.subscriber(it));
+            let entry =
+                subscriber.or_else(|| Some(policy.rules.iter().find(|it| it.id == id)?.entry()));
+            let pool = || policy.pools.iter().position(|it| it.id() == id).map(Self::Pool);
+            entry.map(|it| Self::Entry(it, None)).or_else(pool)
+        })
+    }
+
+    /// The subscriber with that circuit name or address, or else the first rule that names the address.
+    fn described(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
+        let (roster, net) = (&policy.roster, Net::parse(text));
+        let mut owners = match net {
+            Some(Net(net)) => {
+                let (family, range) = extent(net);
+                Vec::from_iter(roster.owners_within(family, range))
+            }
+            None => {
+                let called =
+                    roster.subscribers.iter().filter(|it| it.circuit.as_deref() == Some(text));
+                called.filter_map(|it| roster.index_of_id(it.id)).collect()
+            }
+        };
+        let has_just_that =
+            |it: &usize| net.is_some_and(|net| roster.subscribers[*it].addresses.contains(&net));
+        if owners.iter().any(has_just_that) {
+            owners.retain(has_just_that);
+        }
+        owners.dedup();
+        match (&owners[..], net) {
+            ([only], _) => Ok(Self::Entry(policy.subscriber(*only), net)),
+            ([first, second, ..], _) => {
+                let [first, second] = [first, second].map(|it| &roster.subscribers[*it].name);
+                let what = if net.is_some() { "has addresses" } else { "is the circuit name" };
+                Err(Problems::of(format!(
+                    "{text} {what} of `{first}` and of `{second}`: give one address or a name"
+                )))
+            }
+            ([], Some(net)) => rule_naming(policy, net).map(|it| Self::Entry(it, Some(net))).ok_or_else(|| {
+                Problems::of(format!(
+                    "no subscriber has {net}, and no rule names it; `shaper explain` tells what becomes of its packets"
+                ))
+            }),
+            ([], None) => {
+                let pools = policy.pools.iter().map(|pool| pool.name.as_str());
+                let hint = suggest(text, policy.entries().map(|entry| entry.name).chain(pools));
+                Err(Problems::of(format!("no subscriber, rule or pool is named `{text}`; {hint}")))
+            }
+        }
+    }
+
+    /// Says so if its figures take in more than was asked for, or leave a part of that out.
+    pub fn caveat(self, policy: &Policy) -> Option<String> {
+        let Self::Entry(entry, address) = self else { return None };
+        let subscriber =
+            policy.roster.index_of_id(entry.id).map(|it| &policy.roster.subscribers[it]);
+        match subscriber {
+            None => Some(format!(
+                "the totals are those of all of rule `{}`, and not of {} alone",
+                entry.name, address?
+            )),
+            Some(it) if it.origin == Origin::Unlisted => Some(format!(
+                "{} is in no row: the totals are those of all unlisted addresses",
+                address?
+            )),
+            Some(it) => address.iter().chain(&it.addresses).find_map(|net| {
+                let rule = rule_naming(policy, *net)?.name;
+                Some(format!(
+                    "rule `{rule}` names {net} and comes first: what it takes is not counted here"
+                ))
+            }),
+        }
+    }
+
+    pub fn id(self, policy: &Policy) -> Id {
+        match self {
+            Self::Entry(entry, _) => entry.id,
+            Self::Pool(index) => policy.pools[index].id(),
+        }
+    }
+}
+
+fn rule_naming(policy: &Policy, net: Net) -> Option<PolicyEntry<'_>> {
+    let (family, range) = extent(net.0);
+    let names_it = |term: &Term| {
+        let ends = [axis::SRC, axis::DST].map(|end| &term.0[end as usize + family]);
+        ends.into_iter().flatten().any(|ranges| ranges.contains(range))
+    };
+    Some(policy.rules.iter().find(|it| it.conditions.terms.iter().any(names_it))?.entry())
+}

@@ -1,0 +1,83 @@
+//! Readings of tallies.
+
+use std::ops::{AddAssign, Index};
+
+use serde::{Deserialize, Serialize};
+use shaper_common::abi::{
+    counters::{Counter, Verdict},
+    tally::{PackedTally, Tally},
+};
+
+use crate::memory::Memory;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Count {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl From<&Tally> for Count {
+    fn from(tally: &Tally) -> Self {
+        Self { packets: tally.packets.get(), bytes: tally.bytes.get() }
+    }
+}
+
+impl From<&PackedTally> for Count {
+    fn from(tally: &PackedTally) -> Self {
+        let [packets, bytes] = tally.get();
+        Self { packets, bytes }
+    }
+}
+
+impl<T: Into<Count>> AddAssign<T> for Count {
+    fn add_assign(&mut self, other: T) {
+        let other = other.into();
+        self.packets = self.packets.wrapping_add(other.packets);
+        self.bytes = self.bytes.wrapping_add(other.bytes);
+    }
+}
+
+impl Count {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            packets: self.packets.saturating_sub(earlier.packets),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+        }
+    }
+}
+
+/// Every counter, summed over some slots.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts([Count; Counter::COUNT as usize]);
+
+impl Counts {
+    pub fn of(memory: &Memory, slots: impl IntoIterator<Item = u32>) -> Self {
+        let mut counts = Self::default();
+        for slot in slots {
+            let tallies = memory.counters.iter().flat_map(|plane| &plane[slot].0);
+            counts.0.iter_mut().zip(tallies).for_each(|(sum, tally)| *sum += tally);
+        }
+        counts
+    }
+
+    /// What was dropped, or would have been if the rule did not only observe.
+    pub fn refused(&self) -> Count {
+        let mut count = self[Counter::WOULD_DROP];
+        Verdict::DROPS.iter().for_each(|reason| count += self[*reason]);
+        count
+    }
+}
+
+impl<C: Into<Counter>> Index<C> for Counts {
+    type Output = Count;
+
+    fn index(&self, counter: C) -> &Count {
+        &self.0[counter.into().0 as usize]
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
+    }
+}

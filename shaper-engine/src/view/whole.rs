@@ -1,0 +1,231 @@
+//! Finds the records of rules, subscribers and pools.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use shaper_common::{
+    abi::{
+        bucket::{Bucket, Limits},
+        compiled_policy::{Block, CompiledAction, CompiledEntry, Header},
+        counters::HostCounter,
+        flows::Tag,
+        id::Id,
+        key::Secret,
+        state::{Cause, PoolState, RuleState, Signal},
+        time::{TICKS_PER_SECOND, Ticks},
+    },
+    limiter::fair::ONE,
+};
+use shaper_policy::{
+    Policy, PolicyEntry,
+    compile::{Compiled, Compiler, Dimensions, Host, Slots, name_id},
+    model::calendar::Moment,
+};
+
+use super::count::{Count, Counts};
+use crate::memory::{Memory, random_secret, slot_allocator::SlotAllocator};
+
+pub struct View {
+    pub policy: Arc<Policy>,
+    pub host: Host,
+    pub dimensions: Dimensions,
+    pub memory: Memory,
+    compiled: Compiled,
+    pool_slots: Vec<u32>,
+}
+
+impl View {
+    /// Compiles a policy for slots that have been opened in `memory`.
+    pub fn new(
+        policy: Arc<Policy>,
+        host: Host,
+        (memory, slots): (Memory, Slots),
+        compiler: &mut Compiler,
+        now: Moment,
+    ) -> Self {
+        let are_keys = policy.rules.iter().any(|rule| rule.has_bucket_per_cgroup());
+        let keys = host.cgroups.iter().filter(|_| are_keys);
+        host.interfaces.iter().chain(keys).for_each(|(_, name)| memory.names.learn(name));
+        let compiled = compiler.compile(&policy, &host, &slots, now);
+        Self {
+            policy,
+            host,
+            dimensions: compiler.dimensions,
+            memory,
+            compiled,
+            pool_slots: slots.pools,
+        }
+    }
+
+    /// A view on fresh memory that no kernel program sees, for a host with one CPU.
+    pub fn offline(policy: Arc<Policy>, names: Vec<(u32, String)>, now: Moment) -> Result<Self> {
+        let dimensions = Dimensions::new(policy.settings.max_flows, 1);
+        let mut allocator = SlotAllocator::new(dimensions);
+        let allotment = allocator.allot(&policy);
+        let memory = Memory::anonymous(dimensions, allotment.lengths)?;
+        allocator.open(&allotment, &memory);
+        let compiler = &mut Compiler::new(dimensions, random_secret()?);
+        let view = Self::new(policy, Host::with(names), (memory, allotment.slots), compiler, now);
+        // With no fleet around it, it has the whole of each shared pool.
+        view.memory.pools.iter().for_each(|pool| pool.part.own_stretch.set(ONE));
+        Ok(view)
+    }
+
+    /// The same policy and memory on another host.
+    pub fn moved_to(&self, host: Host, now: Moment) -> Self {
+        self.recompiled(host, self.header().secret, now)
+    }
+
+    /// Under another secret, the flows in its tables are not found again.
+    pub fn recompiled(&self, host: Host, secret: Secret, now: Moment) -> Self {
+        let entries = self.compiled_entries().map(|entry| entry.slot).collect();
+        let memory = (self.memory.clone(), Slots { entries, pools: self.pool_slots.clone() });
+        let compiler = &mut Compiler::new(self.dimensions, secret);
+        Self::new(self.policy.clone(), host, memory, compiler, now)
+    }
+
+    pub fn compiled(&self) -> &[Block] {
+        &self.compiled.blocks
+    }
+
+    pub fn header(&self) -> &Header {
+        bytemuck::cast_ref(&self.compiled()[0])
+    }
+
+    /// The rules in order and then the subscribers, each as the kernel knows it.
+    pub fn entries(&self) -> impl Iterator<Item = (PolicyEntry<'_>, CompiledEntry)> {
+        self.policy.entries().zip(self.compiled_entries())
+    }
+
+    pub fn compiled_entries(&self) -> impl Iterator<Item = CompiledEntry> {
+        let (header, rules) = (self.header(), self.policy.rules.len() as u32);
+        let indices = (header.subscribers..header.subscribers + rules).chain(0..header.subscribers);
+        indices.map(move |index| {
+            *header.entries.get(&self.compiled(), index).expect("each entry is compiled")
+        })
+    }
+
+    pub fn entry(&self, id: Id) -> Option<(PolicyEntry<'_>, CompiledEntry)> {
+        let (entry, index) = match self.policy.roster.index_of_id(id) {
+            Some(index) => (self.policy.subscriber(index), index as u32),
+            None => {
+                let index = self.policy.rules.iter().position(|rule| rule.id == id)?;
+                (self.policy.rules[index].entry(), self.header().subscribers + index as u32)
+            }
+        };
+        Some((entry, *self.header().entries.get(&self.compiled(), index)?))
+    }
+
+    /// The first slot of a side.
+    pub fn slot(&self, entry: CompiledEntry, side: usize) -> u32 {
+        entry.slot + side as u32 * self.dimensions.slots_per_side(Id(entry.id))
+    }
+
+    pub fn state(&self, entry: CompiledEntry, side: usize) -> &RuleState {
+        &self.memory.rules[self.slot(entry, side)]
+    }
+
+    pub fn pool_slots(&self) -> &[u32] {
+        &self.pool_slots
+    }
+
+    pub fn pool_state(&self, pool: usize, side: usize) -> &PoolState {
+        &self.memory.pools[self.pool_slots[pool] + side as u32]
+    }
+
+    pub fn pool_limits(&self, pool: usize, side: usize) -> &Limits {
+        &self.compiled.pool_limits[pool][side]
+    }
+
+    /// The pool and the side that have this slot.
+    pub fn pool_at(&self, slot: u32) -> Option<(usize, usize)> {
+        let pool = self.pool_slots.iter().position(|first| slot.wrapping_sub(*first) < 2)?;
+        Some((pool, (slot - self.pool_slots[pool]) as usize))
+    }
+
+    pub fn signal(&self, pool: usize, cause: Cause, signal: Signal) {
+        (0..2).for_each(|side| self.pool_state(pool, side).signals[cause as usize].set(signal.0));
+    }
+
+    pub fn counts(&self, entry: CompiledEntry, side: usize) -> Counts {
+        let first = self.slot(entry, side);
+        Counts::of(&self.memory, first..first + self.dimensions.slots_per_side(Id(entry.id)))
+    }
+
+    pub fn counts_of_former_subscribers(&self, side: usize) -> Counts {
+        Counts::of(&self.memory, [self.dimensions.rule_slots() + side as u32])
+    }
+
+    /// Counts something of the daemon's own with the host's packets, so that it outlasts the daemon.
+    pub fn count(&self, counter: HostCounter, times: u64) {
+        self.memory.tally(self.dimensions.cpus, counter.into()).packets.add(times);
+    }
+
+    pub fn host_count(&self, counter: HostCounter) -> Count {
+        Counts::of(&self.memory, 0..self.dimensions.rule_slots())[counter]
+    }
+
+    /// How many flows have used their bucket in the last second. The hash spreads them evenly, so a
+    /// part of the table tells.
+    pub fn estimate_flows(&self, now: Ticks) -> f64 {
+        let sets = &self.memory.flows;
+        let sample = &sets[..sets.len().min(4096)];
+        let is_active = |bucket: &&Bucket| {
+            bucket.tag.get() != 0 && bucket.drained_at() + TICKS_PER_SECOND > now
+        };
+        sample.iter().flat_map(|set| &set.buckets).filter(is_active).count() as f64
+            * sets.len() as f64
+            / sample.len() as f64
+    }
+
+    /// The bucket that a flow with this tag is charged to, if it has one yet.
+    pub fn bucket_of(&self, entry: PolicyEntry, side: usize, tag: u64) -> Option<&Bucket> {
+        if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {
+            return self.memory.flow_set(Tag(tag)).find(Tag(tag));
+        }
+        Some(&self.state(self.entry(entry.id)?.1, side).bucket)
+    }
+
+    /// What the bucket of one side of an entry has refused.
+    pub fn drops(
+        &self,
+        entry: PolicyEntry,
+        compiled: CompiledEntry,
+        side: usize,
+        bucket: &Bucket,
+    ) -> Count {
+        if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {
+            return self.drops_in_table(bucket);
+        }
+        // Such a bucket leaves its drops to the counters, which each CPU has to itself.
+        self.counts(compiled, side).refused()
+    }
+
+    /// What a bucket has admitted, with what the CPUs have yet to charge to it.
+    pub fn passed(&self, bucket: &Bucket) -> Count {
+        let (mut count, tag) = (Count::from(&bucket.passed), bucket.tag.get());
+        let cpus = if tag == 0 { &[] } else { &self.memory.cpus[..] };
+        for pending in cpus.iter().flat_map(|cpu| cpu.pools.iter().chain([&cpu.own])) {
+            // The CPU may turn to another bucket while this is read.
+            let (before, passed) = (pending.tag.get(), Count::from(&pending.passed));
+            if [before, pending.tag.get()] == [tag; 2] {
+                count += passed;
+            }
+        }
+        count
+    }
+
+    pub fn drops_in_table(&self, bucket: &Bucket) -> Count {
+        let mut count = Count::from(&bucket.dropped);
+        // A streak follows a drop that the bucket has heard of.
+        let cpus = if count.packets == 0 { &[] } else { &self.memory.cpus[..] };
+        cpus.iter()
+            .filter(|cpu| cpu.streak.tag.get() == bucket.tag.get())
+            .for_each(|cpu| count += &cpu.streak.dropped);
+        count
+    }
+
+    pub(super) fn interface_id(&self, index: u32) -> u32 {
+        self.host.interfaces.iter().find(|it| it.0 == index).map_or(0, |it| name_id(&it.1))
+    }
+}

@@ -1,0 +1,111 @@
+//! Reads a policy file, and reports everything that is wrong with it in one go.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{
+    reader::{KINDS, Reader},
+    references::Standing,
+};
+use crate::{
+    model::{fleet::Fleet, policy::Policy},
+    syntax::{
+        files::{File, Files, Missing},
+        problems::{Place, Problems},
+        sections::Sections,
+    },
+};
+
+/// A policy's text, with that of the files it names.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// Where relative paths start, and what messages call the policy.
+    #[serde(default = "Source::unnamed")]
+    pub path: PathBuf,
+    pub text: Arc<File>,
+    #[serde(default)]
+    pub files: Files,
+}
+
+impl Source {
+    fn unnamed() -> PathBuf {
+        "policy.toml".into()
+    }
+
+    pub fn open(path: &Path) -> Result<Self, Problems> {
+        let text = File::read(path).map_err(Problems::of)?;
+        let path = std::path::absolute(path).map_err(|error| Problems::of(error.to_string()))?;
+        Ok(Self { path, text, files: Files::default() })
+    }
+
+    /// A sound policy, with all that it takes to check it again without a disk.
+    pub fn with_its_files(path: &Path) -> Result<Self, Problems> {
+        let source = Self::open(path)?;
+        Ok(Self { files: source.check(Missing::ReadFromDisk)?.0.files, ..source })
+    }
+
+    /// Gives the policy with its warnings, or its errors and warnings.
+    pub fn check(&self, missing: Missing) -> Result<(Policy, Problems), Problems> {
+        self.read(self.sections()?, missing, Standing::New, None)
+    }
+
+    /// Reads a policy that has been in force, perhaps under a version that checked less.
+    pub fn restore(&self) -> Result<Policy, Problems> {
+        Ok(self.read(self.sections()?, Missing::Refuse, Standing::Saved, None)?.0)
+    }
+
+    /// Checks a policy before it is sent to many nodes, each of which has its own `[fleet]`.
+    #[cfg(feature = "fleet")]
+    pub fn check_for_fleet(&self) -> Result<(Policy, Problems), Problems> {
+        self.read(self.sections()?, Missing::ReadFromDisk, Standing::New, Some(Fleet::stand_in()))
+    }
+
+    /// Checks a policy that is meant for many nodes, and gives it the settings of one.
+    pub fn check_for_node(&self, running: &Policy) -> Result<(Policy, Problems), Problems> {
+        let sections = self.sections()?;
+        let has_settings = sections.0.has("daemon");
+        let (policy, mut problems) =
+            self.read(sections, Missing::Refuse, Standing::New, running.fleet.clone())?;
+        let same_settings = !has_settings || policy.settings == running.settings;
+        // Without passwords, so that no answer tells whether one was guessed.
+        let same_fleet = json!(policy.fleet) == json!(running.fleet);
+        for (section, _) in
+            [("daemon", same_settings), ("fleet", same_fleet)].iter().filter(|it| !it.1)
+        {
+            let cure =
+                format!("the fleet cannot change a node's [{section}]: leave that section out");
+            problems.error(Place::new(&self.path, None), cure);
+        }
+        problems.finish(Policy {
+            settings: running.settings,
+            fleet: running.fleet.clone(),
+            ..policy
+        })
+    }
+
+    fn sections(&self) -> Result<(Sections, Problems), Problems> {
+        let mut problems = Problems::default();
+        match Sections::read(&self.path, &self.text, &KINDS, &mut problems) {
+            Some(sections) => Ok((sections, problems)),
+            None => Err(problems.sorted()),
+        }
+    }
+
+    /// `fleet` holds unless the text has its own.
+    fn read(
+        &self,
+        (sections, problems): (Sections, Problems),
+        missing: Missing,
+        standing: Standing,
+        fleet: Option<Fleet>,
+    ) -> Result<(Policy, Problems), Problems> {
+        let policy = Policy { files: self.files.clone(), fleet, ..Policy::default() };
+        Reader::new(&self.path, missing, standing, policy, problems).read(sections)
+    }
+}

@@ -1,0 +1,283 @@
+//! Changes to one rule, subscriber or pool. Each gives a new policy and leaves the old one as it was.
+
+use std::{collections::HashSet, sync::Arc};
+
+use serde_json::{Value as Json, json};
+
+use super::{
+    hidden, overrides, placement, pools,
+    references::{self, References, Standing},
+    shares::{self, Claim, IdleClaims},
+    target::Target,
+};
+use crate::{
+    model::{
+        limits::MAX_RULES,
+        policy::{Exception, Policy, PolicyEntry},
+        rule::{ListSource, Rule},
+        subscribers::{Service, Subscriber, SubscriberFile, misplaced},
+    },
+    syntax::{
+        fields::{Fields, Patch},
+        files::{Files, Missing},
+        lists::Ambiguity,
+        problems::{Fault, Place, Problems},
+    },
+};
+
+/// A changed policy, with warnings about the change.
+pub type Edited = Result<(Policy, Problems), Problems>;
+
+impl Policy {
+    /// `files` holds the lists that the patch names.
+    pub fn set(&self, name: &str, patch: &Patch, files: &Files) -> Edited {
+        let (_, patch) = self.spell_out(name, patch)?;
+        let (mut policy, mut problems) = self.with_files(files)?;
+        match self.target(name)? {
+            Target::Subscriber(index) => policy.set_subscriber(index, &patch, &mut problems)?,
+            Target::Rule(index) => policy.set_rule(index, &patch, &mut problems)?,
+            Target::Pool(index) => policy.set_pool(index, &patch, &mut problems)?,
+        }
+        policy.finish(self, problems)
+    }
+
+    fn set_subscriber(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        let name = self.roster.subscribers[index].name.clone();
+        let own = self.exceptions.get(&index).map(|it| it.own.clone()).unwrap_or_default();
+        let mut own = patch.applied_to(&own).map_err(Problems::of)?;
+        // These only stand in for the two sides, which its row most likely has.
+        for (both, sides) in [
+            (own.rate.take(), [("download", &mut own.download), ("upload", &mut own.upload)]),
+            (
+                own.min_rate.take(),
+                [("min_download", &mut own.min_download), ("min_upload", &mut own.min_upload)],
+            ),
+        ] {
+            for (_, value) in sides.into_iter().filter(|(field, _)| !patch.0.contains_key(*field)) {
+                *value = both.or(*value);
+            }
+        }
+        if patch.0.get("min_rate").is_some_and(Json::is_null) {
+            for (field, value) in
+                [("min_download", &mut own.min_download), ("min_upload", &mut own.min_upload)]
+            {
+                value.take_if(|_| !patch.0.contains_key(field));
+            }
+        }
+        self.make_exception(index, own)
+            .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
+        References::of(self, Standing::New).check_subscriber(index, || Place::NOWHERE, problems);
+        let (row, place) = (self.roster.fields_of(index), self.roster.place_of(index));
+        let source = if place.file.is_some() { "here" } else { "[[subscribers]]" };
+        for (field, _) in
+            row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
+        {
+            let cure = format!(
+                "`{name}` has its `{field}` from {source}: edit the file and apply the policy"
+            );
+            problems.warn(place.clone(), cure);
+        }
+        self.warn_of_minimum(self.subscriber(index), problems);
+        Ok(())
+    }
+
+    fn set_rule(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        let old = self.rules[index].clone();
+        let fields = patch.applied_to(&old.fields).map_err(Problems::of)?;
+        self.rules[index] = self.check_rule(&old.name, fields, problems)?;
+        let (new, role) = (&self.rules[index], |it: &Rule| (it.config.action, it.config.observe));
+        if old.conditions != new.conditions || role(&old) != role(new) {
+            self.warn_of_rule(index, problems);
+        }
+        self.warn_of_minimum(new.entry(), problems);
+        Ok(())
+    }
+
+    fn set_pool(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        let mut fields = self.pools[index].fields.clone();
+        let said = |why| Problems::of(format!("pool `{}`: {why}", self.pools[index].name));
+        patch.0.iter().try_for_each(|(key, json)| fields.set(key, json)).map_err(said)?;
+        if let Some(node) = self.nodes.get(&self.pools[index].name) {
+            let own = json!(fields);
+            for (key, value) in node.beside(|key| own.get(key).is_some()) {
+                fields.set(key, &value).map_err(said)?;
+                let name = &self.pools[index].name;
+                let cure = format!(
+                    "pool `{name}` has its `{key}` from its network: edit the file and apply the policy"
+                );
+                problems.warn(Place::NOWHERE, cure);
+            }
+        }
+        let pools = pools::with_fields(self, index, fields)?;
+        let old = std::mem::replace(&mut self.pools, pools);
+
+        let (pool, mut idle) = (&self.pools[index], IdleClaims::default());
+        let has_stopped_sharing = old[index].is_fair() && !pool.is_fair();
+        idle.warn(self, &Claim::of_pool(pool), |_| Place::NOWHERE, problems);
+        // Pools below it may take their rates from it. Its rules and subscribers, which may be many,
+        // care only for the unit and for whether it shares.
+        let concerns_entries =
+            has_stopped_sharing || old[index].rates[0].unit != pool.rates[0].unit;
+        let entries = concerns_entries.then(|| self.entries().map(Claim::of_entry));
+        for claim in self.pools.iter().map(Claim::of_pool).chain(entries.into_iter().flatten()) {
+            claim.check(self, |_| Place::NOWHERE, problems);
+            if has_stopped_sharing && claim.is_in(pool) {
+                idle.warn(self, &claim, |_| Place::NOWHERE, problems);
+            }
+        }
+        let parent = pool.parent().and_then(|name| self.pool_index(name));
+        let is_news = |other: usize| Some(other) == parent || old[other] != self.pools[other];
+        shares::warn_of_overcommitment(self, is_news, |_| Place::NOWHERE, problems);
+        Ok(())
+    }
+
+    pub(super) fn warn_of_minimum(&self, entry: PolicyEntry, problems: &mut Problems) {
+        let claim = Claim::of_entry(entry);
+        if claim.has_minimum() {
+            let is_its = |pool: usize| claim.is_in(&self.pools[pool]);
+            shares::warn_of_overcommitment(self, is_its, |_| Place::NOWHERE, problems);
+        }
+    }
+
+    /// With no `before`, [`placement::insert`] finds its place. Adding it again changes nothing.
+    pub fn add(&self, name: &str, fields: Fields, before: Option<&str>, files: &Files) -> Edited {
+        let (mut policy, mut problems) = self.with_files(files)?;
+        let position = before.map(|before| self.existing_rule(before)).transpose()?;
+        if let Some(index) = self.rule_index(name)
+            && self.rules[index].fields == fields
+            && position.is_none_or(|position| index < position)
+        {
+            return policy.finish(self, problems);
+        }
+        if self.rule_index(name).or(self.roster.index_of(name)).is_some() {
+            return Err(Problems::of(format!(
+                "`{name}` exists already: change it with `shaper set`"
+            )));
+        }
+        if self.rules.len() >= MAX_RULES {
+            return Err(Problems::of(format!("the policy is at the limit of {MAX_RULES} rules")));
+        }
+        let rule = policy.check_rule(name, fields, &mut problems)?;
+        let index = match position {
+            Some(index) => {
+                policy.rules.insert(index, rule);
+                index
+            }
+            None => placement::insert(&mut policy.rules, rule),
+        };
+        policy.warn_of_rule(index, &mut problems);
+        policy.warn_of_minimum(policy.rules[index].entry(), &mut problems);
+        policy.finish(self, problems)
+    }
+
+    pub fn remove(&self, name: &str) -> Edited {
+        let mut policy = self.clone();
+        policy.rules.remove(self.existing_rule(name)?);
+        policy.forget_unused_files();
+        Ok((policy, Problems::default()))
+    }
+
+    fn finish(mut self, before: &Self, mut problems: Problems) -> Edited {
+        self.forget_unused_files();
+        // A rate may be retuned many times a second, and adds next to nothing to the size.
+        let [old, new] = [before, &self].map(|it| it.rules.iter().map(|rule| &rule.conditions));
+        if !old.eq(new) {
+            references::check_size(&self, Place::NOWHERE, &mut problems);
+        }
+        problems.finish(self)
+    }
+
+    fn existing_rule(&self, name: &str) -> Result<usize, Problems> {
+        self.entry(name)?;
+        let cure = || {
+            Problems::of(format!(
+                "`{name}` is a subscriber, not a rule: see `shaper subscriber --help`"
+            ))
+        };
+        self.rule_index(name).ok_or_else(cure)
+    }
+
+    fn check_rule(
+        &mut self,
+        name: &str,
+        fields: Fields,
+        problems: &mut Problems,
+    ) -> Result<Arc<Rule>, Problems> {
+        let (files, lists) = (&mut self.files, &mut self.lists);
+        let source =
+            ListSource { files, lists, missing: Missing::Refuse, ambiguity: Ambiguity::Refuse };
+        let rule = Rule::check(name, fields, source, |_| Place::NOWHERE, problems);
+        let rule = rule.ok_or_else(|| problems.clone().sorted())?;
+        References::of(self, Standing::New).check_rule(&rule, |_| Place::NOWHERE, problems);
+        Ok(Arc::new(rule))
+    }
+
+    fn warn_of_rule(&self, index: usize, problems: &mut Problems) {
+        hidden::warn_around(&self.rules, index, problems);
+        placement::warn_of_rivals(&self.rules, index, problems);
+        overrides::warn(&self.roster, &self.rules[index..=index], |_| Place::NOWHERE, problems);
+        references::warn_of_unknown_interfaces(self, &self.rules[index], &Place::NOWHERE, problems);
+    }
+
+    /// A list has one text for all the rules that name it, so a new text reaches them all.
+    fn with_files(&self, files: &Files) -> Edited {
+        let (mut policy, mut problems) = (self.clone(), Problems::default());
+        for (path, file) in
+            files.0.iter().filter(|(path, file)| self.files.0.get(*path) != Some(file))
+        {
+            if self.roster.tables.iter().flat_map(SubscriberFile::paths).any(|it| it == path) {
+                return Err(Problems::of(format!(
+                    "{} holds subscribers: apply the policy to read it again",
+                    path.display()
+                )));
+            }
+            policy.files.0.insert(path.clone(), file.clone());
+            policy.lists.0.remove(path);
+            for (index, rule) in self.rules.iter().enumerate() {
+                if rule.fields.lists().any(|list| list == path) {
+                    policy.rules[index] =
+                        policy.check_rule(&rule.name, rule.fields.clone(), &mut problems)?;
+                }
+            }
+        }
+        Ok((policy, problems))
+    }
+
+    pub(super) fn make_exception(&mut self, index: usize, own: Fields) -> Result<(), Fault> {
+        if let Some(fault) = misplaced(&own).next() {
+            return Err(fault);
+        }
+        let (row, Subscriber { origin, service: of_row, .. }) =
+            (self.roster.fields_of(index), &*self.roster.subscribers[index]);
+        let service = Service::new(own.or(row), *origin)?;
+        if service.fields == *row && of_row.is_some() {
+            self.exceptions.remove(&index);
+        } else {
+            self.exceptions.insert(index, Arc::new(Exception { own, service }));
+        }
+        Ok(())
+    }
+
+    pub(super) fn forget_unused_files(&mut self) {
+        let lists = self.rules.iter().flat_map(|rule| rule.fields.lists());
+        let used: HashSet<_> =
+            lists.chain(self.roster.tables.iter().flat_map(SubscriberFile::paths)).collect();
+        self.files.0.retain(|path, _| used.contains(path));
+        self.lists.0.retain(|path, _| used.contains(path));
+    }
+}

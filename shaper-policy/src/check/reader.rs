@@ -1,0 +1,210 @@
+//! Makes a policy of the sections of a file.
+
+use std::{path::Path, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::{
+    hidden, nodes, overrides, pools,
+    references::{self, References, Standing},
+    shares::{self, Claim},
+    subscribers::{Places, SubscriberReader},
+};
+use crate::{
+    model::{
+        fleet::Fleet,
+        interface::Interface,
+        limits::{MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS},
+        policy::Policy,
+        rule::{ListSource, Rule},
+        settings::Settings,
+    },
+    syntax::{
+        files::Missing,
+        lists::Ambiguity,
+        problems::{Place, Problems},
+        section::Section,
+        sections::{Kind, Sections},
+        values::Glob,
+    },
+};
+
+pub const KINDS: [Kind; 7] = [
+    ("daemon", MAX_RULES),
+    ("fleet", MAX_RULES),
+    ("interface", MAX_SUBSCRIBERS),
+    ("pool", MAX_POOLS),
+    ("rule", MAX_RULES),
+    ("subscribers", MAX_SUBSCRIBER_FILES),
+    ("subscriber", MAX_SUBSCRIBERS),
+];
+
+pub struct Reader<'a> {
+    path: &'a Path,
+    missing: Missing,
+    standing: Standing,
+    policy: Policy,
+    problems: Problems,
+    rule_lines: HashMap<String, Option<usize>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        path: &'a Path,
+        missing: Missing,
+        standing: Standing,
+        policy: Policy,
+        problems: Problems,
+    ) -> Self {
+        Self { path, missing, standing, policy, problems, rule_lines: HashMap::default() }
+    }
+
+    pub fn read(mut self, mut sections: Sections) -> Result<(Policy, Problems), Problems> {
+        // A host of containers needs no interface. A file that has lost its text is no such policy.
+        let is_for_containers = (sections.has("daemon") || sections.has("pool"))
+            && !["rule", "subscribers", "subscriber"].iter().any(|kind| sections.has(kind));
+        self.each(&sections.take("daemon"), |reader, section| {
+            reader.policy.settings = Settings::read(section, &mut reader.problems);
+        });
+        self.each(&sections.take("fleet"), |reader, section| {
+            reader.policy.fleet = Fleet::read(section, reader.folder(), &mut reader.problems);
+        });
+        let interfaces = sections.take("interface");
+        if interfaces.is_empty() && !is_for_containers {
+            let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
+            self.problems.error(Place::new(self.path, None), cure);
+        }
+        self.each(&interfaces, Self::interface);
+
+        let (tables, source, ambiguity) =
+            (sections.take("subscribers"), (self.folder(), self.missing), self.ambiguity());
+        let subscribers =
+            SubscriberReader::new(&tables, source, &mut self.policy, &mut self.problems);
+        let tables = subscribers.tables.iter().map(|(table, _)| table);
+        let pools =
+            nodes::join(sections.take("pool"), tables, &mut self.policy, &mut self.problems);
+        let pools = pools::read(&pools, &mut self.policy, &mut self.problems);
+        self.check_pools(&pools);
+        let singles = sections.take("subscriber");
+        let places = subscribers.read(&singles, ambiguity, &mut self.policy, &mut self.problems);
+        self.each(&sections.take("rule"), |reader, section| reader.rule(section, &places));
+        self.policy.forget_unused_files();
+        let (roster, mut references) =
+            (&self.policy.roster, References::of(&self.policy, self.standing));
+        for index in 0..roster.subscribers.len() {
+            references.check_subscriber(index, || places.of(roster, index), &mut self.problems);
+        }
+        if self.standing == Standing::New {
+            references::check_size(&self.policy, Place::new(self.path, None), &mut self.problems);
+            // These take the longest, and a policy that is refused can do without them.
+            if self.problems.error_count() == 0 {
+                self.warn_of_idle_interfaces(&interfaces);
+                self.warn_of_rules();
+                let place_of = |pool: usize| pools[pool].place.clone();
+                shares::warn_of_overcommitment(
+                    &self.policy,
+                    |_| true,
+                    place_of,
+                    &mut self.problems,
+                );
+            }
+        }
+        self.problems.finish(self.policy)
+    }
+
+    fn each(&mut self, sections: &[Section], read: impl Fn(&mut Self, &Section)) {
+        for section in sections {
+            if self.problems.are_too_many() {
+                return;
+            }
+            read(self, section);
+        }
+    }
+
+    fn warn_of_idle_interfaces(&mut self, sections: &[Section]) {
+        let (mut literals, mut patterns) = (HashMap::default(), Vec::<&Glob>::new());
+        for (Interface { name, .. }, section) in self.policy.interfaces.iter().zip(sections) {
+            let pattern = patterns.iter().find(|earlier| earlier.covers(name));
+            if let Some(earlier) = literals.get(&name.0).or(pattern) {
+                let message =
+                    format!("interface `{name}` has no effect: `{earlier}` above it comes first");
+                self.problems.warn(section.place_of("name"), message);
+            } else if name.is_literal() {
+                literals.insert(&name.0, name);
+            } else {
+                patterns.push(name);
+            }
+        }
+    }
+
+    fn warn_of_rules(&mut self) {
+        let (policy, problems) = (&self.policy, &mut self.problems);
+        let place_of = |rule: &Rule| Place::new(self.path, self.rule_lines[&rule.name]);
+        hidden::warn_of_all(policy, place_of, problems);
+        overrides::warn(&policy.roster, &policy.rules, place_of, problems);
+        for rule in &policy.rules {
+            references::warn_of_unknown_interfaces(policy, rule, &place_of(rule), problems);
+        }
+    }
+
+    fn ambiguity(&self) -> Ambiguity {
+        match self.standing {
+            Standing::New => Ambiguity::Refuse,
+            Standing::Saved => Ambiguity::Tolerate,
+        }
+    }
+
+    fn folder(&self) -> &'a Path {
+        self.path.parent().unwrap_or(self.path)
+    }
+
+    fn check_pools(&mut self, sections: &[&Section]) {
+        let mut references = References::of(&self.policy, self.standing);
+        for (pool, section) in self.policy.pools.iter().zip(sections) {
+            references.check_claim(
+                &Claim::of_pool(pool),
+                |key| section.place_of(key),
+                &mut self.problems,
+            );
+        }
+    }
+
+    fn interface(&mut self, section: &Section) {
+        self.policy.interfaces.extend(Interface::read(section, &mut self.problems));
+    }
+
+    fn rule(&mut self, section: &Section, places: &Places) {
+        let name = section.name(&mut self.problems);
+        let (mut fields, all_read) = section.fields("name", &mut self.problems);
+        fields.anchor(self.folder());
+        let Some(name) = name else { return };
+        let namesake = self
+            .rule_lines
+            .insert(name.clone(), section.place.line)
+            .map(|line| Place::new(self.path, line));
+        let roster = &self.policy.roster;
+        if let Some(other) = namesake.or_else(|| Some(places.of(roster, roster.index_of(&name)?))) {
+            self.problems.error(
+                section.place_of("name"),
+                format!("the name `{name}` is taken, at {other}: choose another"),
+            );
+        }
+        let mut found = Problems::default();
+        let ambiguity = self.ambiguity();
+        let (files, lists) = (&mut self.policy.files, &mut self.policy.lists);
+        let source = ListSource { files, lists, missing: self.missing, ambiguity };
+        let place_of = |field: &str| section.place_of(field);
+        let rule = Rule::check(&name, fields, source, place_of, &mut found);
+        // A field that could not be read is not missing as well.
+        found.0.retain(|problem| all_read || !problem.message.contains("needs `"));
+        self.problems.absorb(found);
+        if let Some(rule) = &rule {
+            References::of(&self.policy, self.standing).check_rule(
+                rule,
+                place_of,
+                &mut self.problems,
+            );
+        }
+        self.policy.rules.extend(rule.filter(|_| all_read).map(Arc::new));
+    }
+}

@@ -1,0 +1,250 @@
+//! Makes subscribers of the rows of one file.
+
+use std::{path::Path, sync::Arc};
+
+use foldhash::{HashMap, HashSet};
+use shaper_common::abi::id::Id;
+
+use crate::{
+    model::{
+        limits::MAX_SUBSCRIBERS,
+        policy::Policy,
+        subscribers::{Origin, Roster, Service, Subscriber, SubscriberFile},
+    },
+    syntax::{
+        csv::{columns::is_about_shares, rows, rows::Row},
+        fields::Fields,
+        lists::Ambiguity,
+        problems::{Place, Problems},
+        quantity::Rate,
+        values::Name,
+    },
+};
+
+const MOST_HINTS: usize = 100;
+
+/// What makes up a row's service: its rates, its other cells and the pool of its parent node.
+type Offer<'a> = ([Option<Rate>; 2], Vec<(&'static str, String)>, Option<&'a str>);
+
+pub struct RowReader<'a> {
+    /// It has its pools and files, and no roster yet.
+    policy: &'a Policy,
+    table: (usize, &'a SubscriberFile),
+    path: &'a Path,
+    roster: &'a mut Roster,
+    services: &'a mut Vec<Service>,
+    /// Each with its service, and what had to be changed in it.
+    offers: HashMap<Offer<'a>, (usize, Option<String>)>,
+    /// The subscribers whose rows have no id.
+    nameless: HashSet<usize>,
+    unknown_parents: Vec<(usize, String)>,
+    has_known_parents: bool,
+}
+
+impl<'a> RowReader<'a> {
+    pub fn new(
+        policy: &'a Policy,
+        table: (usize, &'a SubscriberFile),
+        path: &'a Path,
+        roster: &'a mut Roster,
+        services: &'a mut Vec<Service>,
+    ) -> Self {
+        let (offers, nameless, unknown_parents) = Default::default();
+        let has_known_parents = false;
+        Self {
+            policy,
+            table,
+            path,
+            roster,
+            services,
+            offers,
+            nameless,
+            unknown_parents,
+            has_known_parents,
+        }
+    }
+
+    /// It leaves out the rows that have a name for which `is_displaced`.
+    pub fn read(
+        mut self,
+        is_displaced: impl Fn(&str) -> bool,
+        ambiguity: Ambiguity,
+        problems: &mut Problems,
+    ) {
+        let (path, errors, mut has_rows) = (self.path, problems.error_count(), false);
+        // The names that rows with no id have taken, also where they are displaced.
+        let mut stand_ins = HashSet::default();
+        rows::read(path, &self.policy.files.0[path], ambiguity, problems, |mut row, problems| {
+            has_rows = true;
+            // Each such row is a circuit of its own, though another may have its name.
+            if row.has_no_id
+                && (!stand_ins.insert(row.name.clone())
+                    || self.roster.index_of(&row.name).is_some())
+            {
+                let own = row.addresses.first().map_or(row.line.to_string(), ToString::to_string);
+                row.name = format!("{} ({own})", row.name);
+            }
+            let line = row.line;
+            if is_displaced(&row.name) {
+                self.roster.displaced.insert(row.name);
+            } else if let Err(why) = self.admit(row, problems) {
+                problems.error(self.at(line), why);
+            }
+            self.roster.subscribers.len() <= MAX_SUBSCRIBERS + self.table.0
+        });
+        if !has_rows && errors == problems.error_count() {
+            problems.warn(Place::new(path, None), "it has no subscribers: did its export fail?");
+        }
+        self.warn_of_parents(problems);
+    }
+
+    fn at(&self, line: usize) -> Place {
+        Place::new(self.path, Some(line))
+    }
+
+    fn admit(&mut self, row: Row, problems: &mut Problems) -> Result<(), String> {
+        let pool = self.pool_of(&row);
+        if let Some(index) = self.roster.index_of(&row.name) {
+            return self.extend(index, row, pool, problems);
+        }
+        let Row { name, circuit, addresses, rates, extras, line, .. } = row;
+        let offer = (rates, extras, pool);
+        if !self.offers.contains_key(&offer) {
+            let mut fields = fields_of(&offer)?.or(&self.table.1.defaults);
+            let doubt = row.has_soft_minimums.then(|| self.fit_minimums(&mut fields)).flatten();
+            let service = Service::new(fields, Origin::Row { line })
+                .map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?;
+            self.roster.rows_delay |= u32::from(service.config.delays()) << self.table.0;
+            self.offers.insert(offer.clone(), (self.services.len(), doubt));
+            self.services.push(service);
+        }
+        let (service, doubt) = &self.offers[&offer];
+        if let Some(doubt) = doubt {
+            problems.warn_with(|| (self.at(line), format!("subscriber `{name}`: {doubt}")));
+        }
+        let (id, table, origin) = (Id::of_subscriber(&name), self.table.0, Origin::Row { line });
+        let service = Some(*service);
+        let index =
+            self.roster.push(Subscriber { name, id, circuit, addresses, table, origin, service });
+        self.nameless.extend(row.has_no_id.then_some(index));
+        Ok(())
+    }
+
+    /// Gives more addresses to a subscriber that an earlier row named.
+    fn extend(
+        &mut self,
+        index: usize,
+        row: Row,
+        pool: Option<&str>,
+        problems: &mut Problems,
+    ) -> Result<(), String> {
+        let Row { name, circuit, addresses, rates: [download, upload], extras, line, .. } = row;
+        let (subscriber, first) = (&self.roster.subscribers[index], self.roster.place_of(index));
+        let Some(service) = subscriber.service.filter(|_| first.file.is_some()) else {
+            return Err(format!("the name `{name}` is that of unlisted addresses: choose another"));
+        };
+        let (shares, others): (Vec<_>, Vec<_>) =
+            extras.into_iter().partition(|(field, _)| is_about_shares(field));
+        let (shares, others) = (([None; 2], shares, pool), ([None; 2], others, None));
+        let known = &self.services[service].fields;
+        let agree = |new: Option<Rate>, old| new.is_none() || new == old;
+        let fault = if subscriber.table != self.table.0 {
+            "is in another file too"
+        } else if self.nameless.contains(&index) {
+            "is also the name of a circuit with no id"
+        } else if !agree(download, known.download) || !agree(upload, known.upload) {
+            "has other rates"
+        } else if !others.1.is_empty() && fields_of(&others)?.or(known) != *known {
+            "has another pool, priority or quota"
+        } else {
+            if !shares.1.is_empty() || pool.is_some() {
+                let mut fields = fields_of(&others)?.or(&fields_of(&shares)?).or(known);
+                if row.has_soft_minimums {
+                    self.fit_minimums(&mut fields);
+                }
+                let what =
+                    if fields.pool == known.pool { "other shares" } else { "another parent" };
+                if fields != *known {
+                    let doubt =
+                        format!("subscriber `{name}` has {what} at {first}, and that row counts");
+                    problems.warn(self.at(line), doubt);
+                }
+            }
+            let subscriber = Arc::make_mut(&mut self.roster.subscribers[index]);
+            subscriber.addresses.extend(addresses);
+            subscriber.circuit = subscriber.circuit.take().or(circuit);
+            return Ok(());
+        };
+        Err(format!("subscriber `{name}` {fault}, at {first}: keep one"))
+    }
+
+    /// The pool that stands for the row's parent node.
+    fn pool_of(&mut self, Row { parent, parent_id, line, .. }: &Row) -> Option<&'a str> {
+        let named = Some(parent).filter(|it| !it.is_empty()).unwrap_or(parent_id);
+        if named.is_empty() {
+            return None;
+        }
+        let found = self.policy.pool_for_node(self.table.1, parent_id, parent);
+        self.has_known_parents |= found.is_some();
+        // LibreQoS writes this for a circuit with no parent.
+        if found.is_none() && named != "none" {
+            self.unknown_parents.push((*line, named.clone()));
+        }
+        found.flatten()
+    }
+
+    /// The first release left LibreQoS's minimums unused, so one that cannot be given is no error.
+    fn fit_minimums(&self, fields: &mut Fields) -> Option<String> {
+        let pool = fields.pool.as_ref().and_then(|pool| self.policy.pool_index(&pool.0));
+        let pool = pool.and_then(|index| self.policy.pools.get(index));
+        let mut doubt = None;
+        for (minimum, rate) in [
+            (&mut fields.min_download, fields.download.or(fields.rate)),
+            (&mut fields.min_upload, fields.upload.or(fields.rate)),
+        ] {
+            let Some(asked) = *minimum else { continue };
+            if let Some(pool) = pool.filter(|pool| pool.rates[0].unit != asked.unit) {
+                let why = format!("is not in the unit of pool `{}`, and is not used", pool.name);
+                (*minimum, doubt) = (None, Some(format!("its minimum of {asked} {why}")));
+            } else if let Some(rate) =
+                rate.filter(|it| it.unit == asked.unit && it.per_second() < asked.per_second())
+            {
+                let why = format!("is above its own rate, so {rate} counts");
+                (*minimum, doubt) = (Some(rate), Some(format!("its minimum of {asked} {why}")));
+            }
+        }
+        doubt
+    }
+
+    fn warn_of_parents(&self, problems: &mut Problems) {
+        let SubscriberFile { network, defaults, .. } = self.table.1;
+        let Some((line, parent)) = self.unknown_parents.first() else { return };
+        if !self.has_known_parents && network.as_ref().is_none_or(|it| it.nodes.is_empty()) {
+            let cure = match network {
+                Some(network) => format!("{} has none", network.path.display()),
+                None => r#"add network = "network.json" to [[subscribers]]"#.into(),
+            };
+            let doubt = format!("Parent Node has no effect, since `{parent}` is no pool or node");
+            return problems.warn(self.at(*line), format!("{doubt}: {cure}"));
+        }
+        let fate = defaults.pool.as_ref().map_or("no pool".into(), |it| format!("pool `{}`", it.0));
+        for (count, (line, parent)) in self.unknown_parents.iter().enumerate() {
+            problems.warn_with(|| {
+                let mut message =
+                    format!("parent node `{parent}` is unknown, so the row is in {fate}");
+                // A hint takes a look at every pool.
+                if count < MOST_HINTS {
+                    message += &format!("; {}", self.policy.suggest_pool(parent));
+                }
+                (self.at(*line), message)
+            });
+        }
+    }
+}
+
+fn fields_of(([download, upload], cells, pool): &Offer) -> Result<Fields, String> {
+    let pool = pool.map(|name| Name(name.into()));
+    let mut fields = Fields { download: *download, upload: *upload, pool, ..Fields::default() };
+    cells.iter().try_for_each(|(field, cell)| fields.set(field, &cell.as_str().into()))?;
+    Ok(fields)
+}

@@ -1,0 +1,151 @@
+//! Checks weights and minimums against the pools in which they count.
+
+use foldhash::HashSet;
+
+use crate::{
+    model::{
+        policy::{Policy, PolicyEntry},
+        pool::Pool,
+        tree::Tree,
+    },
+    syntax::{
+        problems::{Place, Problems},
+        quantity::{Rate, Unit},
+    },
+};
+
+/// What a rule, a subscriber or a pool asks of the pool above it.
+pub struct Claim<'a> {
+    kind: &'static str,
+    name: &'a str,
+    /// The key that names that pool, and its value.
+    above: (&'static str, Option<&'a str>),
+    has_weight: bool,
+    /// By side, each with the key that gives it.
+    minimums: [Option<(&'static str, Rate)>; 2],
+    own_rates: Option<[Rate; 2]>,
+}
+
+fn minimums(
+    both: Option<Rate>,
+    download: Option<Rate>,
+    upload: Option<Rate>,
+) -> [Option<(&'static str, Rate)>; 2] {
+    [("min_download", download), ("min_upload", upload)]
+        .map(|(key, rate)| Some(key).zip(rate).or(Some("min_rate").zip(both)))
+}
+
+impl<'a> Claim<'a> {
+    pub fn of_entry(PolicyEntry { name, id, fields, config, .. }: PolicyEntry<'a>) -> Self {
+        Self {
+            kind: if id.is_subscriber() { "subscriber" } else { "rule" },
+            name,
+            above: ("pool", fields.pool.as_ref().map(|name| name.0.as_str())),
+            has_weight: fields.weight.is_some(),
+            minimums: minimums(fields.min_rate, fields.min_download, fields.min_upload),
+            own_rates: config.buckets.map(|sizes| sizes.map(|size| size.rate)),
+        }
+    }
+
+    pub fn of_pool(pool: &'a Pool) -> Self {
+        let Pool { name, fields, rates, .. } = pool;
+        Self {
+            kind: "pool",
+            name,
+            above: ("parent", pool.parent()),
+            has_weight: fields.weight.is_some(),
+            minimums: minimums(fields.min_rate, fields.min_download, fields.min_upload),
+            own_rates: Some(*rates),
+        }
+    }
+
+    pub fn has_minimum(&self) -> bool {
+        self.minimums.iter().any(Option::is_some)
+    }
+
+    /// Whether it is made of this pool.
+    pub fn is_in(&self, pool: &Pool) -> bool {
+        self.above.1 == Some(&pool.name)
+    }
+
+    fn pool<'p>(&self, policy: &'p Policy) -> Option<&'p Pool> {
+        policy.pools.get(policy.pool_index(self.above.1?)?)
+    }
+
+    /// Refuses a minimum that cannot be given.
+    pub fn check(
+        &self,
+        policy: &Policy,
+        place_of: impl Fn(&str) -> Place,
+        problems: &mut Problems,
+    ) {
+        let fault = |side: usize| {
+            let (key, minimum) = self.minimums[side]?;
+            let exceeded = self
+                .own_rates
+                .map(|rates| rates[side])
+                .filter(|own| own.unit == minimum.unit && own.per_second() < minimum.per_second());
+            let why = match (self.pool(policy), exceeded) {
+                (Some(pool), _) if pool.rates[0].unit != minimum.unit => {
+                    let unit = if pool.rates[0].unit == Unit::Bits { "bits" } else { "packets" };
+                    format!("is not in the unit of pool `{}`: write it in {unit}", pool.name)
+                }
+                (_, Some(own)) => format!("is above its own rate of {own}: lower the minimum"),
+                _ => return None,
+            };
+            Some((key, format!("{} `{}`: {key} {minimum} {why}", self.kind, self.name)))
+        };
+        if let Some((key, message)) = (0..2).find_map(fault) {
+            problems.error(place_of(key), message);
+        }
+    }
+}
+
+/// Warns of weights and minimums that have no effect. Subscribers come by the thousand, so of
+/// those it names only the first for each key and pool.
+#[derive(Default)]
+pub struct IdleClaims<'a>(HashSet<(&'static str, Option<&'a str>)>);
+
+impl<'a> IdleClaims<'a> {
+    pub fn warn(
+        &mut self,
+        policy: &Policy,
+        claim: &Claim<'a>,
+        place_of: impl Fn(&str) -> Place,
+        problems: &mut Problems,
+    ) {
+        let Claim { kind, name, above: (above, pool), has_weight, minimums, .. } = *claim;
+        let minimum = minimums.into_iter().flatten().map(|(key, _)| key).next();
+        for key in has_weight.then_some("weight").into_iter().chain(minimum) {
+            let is_idle = pool.is_none() || claim.pool(policy).is_some_and(|pool| !pool.is_fair());
+            if is_idle && (kind != "subscriber" || self.0.insert((key, pool))) {
+                let why = match pool {
+                    Some(pool) => format!("in pool `{pool}`, which has `fair = false`"),
+                    None => format!("with no `{above}`"),
+                };
+                problems
+                    .warn(place_of(key), format!("{kind} `{name}`: `{key}` has no effect {why}"));
+            }
+        }
+    }
+}
+
+/// Warns of each pool that `is_news` and whose members' minimums add up to more than it has.
+pub fn warn_of_overcommitment(
+    policy: &Policy,
+    is_news: impl Fn(usize) -> bool,
+    place_of: impl Fn(usize) -> Place,
+    problems: &mut Problems,
+) {
+    for (index, (pool, branch)) in policy.pools.iter().zip(Tree::of(policy).0).enumerate() {
+        let percents = [0, 1].map(|side| 100.0 * branch.overcommit(side, pool.rates[side]));
+        let side = usize::from(percents[1] > percents[0]);
+        // Sums of floats are not exact.
+        if percents[side] > 100.001 && pool.is_fair() && is_news(index) {
+            let (name, rate, percent) = (&pool.name, pool.rates[side], percents[side].ceil());
+            let cause = format!("its members' minimums add up to {percent}% of its {rate}");
+            let risk = "when all are busy, each gets less in proportion";
+            problems.warn(place_of(index), format!("pool `{name}`: {cause}; {risk}"));
+        }
+    }
+}

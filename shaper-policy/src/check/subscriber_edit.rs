@@ -1,0 +1,119 @@
+//! Adds and removes one subscriber, without reading any file again.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{
+    edit::Edited,
+    overrides,
+    references::{References, Standing},
+    subscriber_spec::SubscriberSpec,
+};
+use crate::{
+    model::{
+        limits::MAX_SUBSCRIBERS,
+        owners::Clash,
+        policy::Policy,
+        subscribers::{Origin, Roster, Subscriber},
+    },
+    syntax::{
+        problems::{Place, Problems, first_few, suggest},
+        values::check_name,
+    },
+};
+
+const MOST_NAMED: usize = 5;
+
+impl Policy {
+    /// Adding it again changes nothing. Unless it `replaces`, one that differs is refused.
+    pub fn add_subscriber(&self, name: &str, spec: &SubscriberSpec, replaces: bool) -> Edited {
+        check_name(name).map_err(Problems::of)?;
+        let refuse = |why: String| Problems::of(format!("subscriber `{name}`: {why}"));
+        if self.rule_index(name).is_some() {
+            return Err(refuse("a rule has that name: choose another".into()));
+        }
+        let known = self.roster.index_of(name).map(|_| self.listed(name)).transpose()?;
+        let old = known.map(|index| &self.roster.subscribers[index]);
+        let mut tables = self.roster.tables.clone();
+        let resolved = spec.resolve(name, old.map(|it| it.table), &mut tables, self);
+        let (new, exception) = resolved.map_err(|(_, why)| refuse(why))?;
+        if let Some((index, old)) = known.zip(old) {
+            let nets = |it: &Subscriber| BTreeSet::from_iter(it.addresses.iter().map(|net| net.0));
+            if (nets(old), &old.circuit, old.table) == (nets(&new), &new.circuit, new.table)
+                && *self.subscriber(index).fields == exception.service.fields
+            {
+                return Ok((self.clone(), Problems::default()));
+            } else if !replaces {
+                let cure = "change it with `shaper set`, or add it with --replace";
+                return Err(Problems::of(format!("subscriber `{name}` exists already: {cure}")));
+            }
+        } else if self.roster.count() >= MAX_SUBSCRIBERS {
+            return Err(refuse(format!(
+                "the policy is at the limit of {MAX_SUBSCRIBERS} subscribers"
+            )));
+        }
+        let index = known.unwrap_or(self.roster.subscribers.len());
+        let mut roster = self.roster.with(new).map_err(|Clash { net, first, second }| {
+            let other = &self.roster.subscribers[if first == index { second } else { first }].name;
+            refuse(format!("`{other}` has {net} too: give it to one of them"))
+        })?;
+        roster.tables = tables;
+        let mut policy = Self { roster: Arc::new(roster), ..self.clone() };
+        policy.exceptions.insert(index, Arc::new(exception));
+
+        let (mut problems, nowhere) = (Problems::default(), || Place::NOWHERE);
+        References::of(&policy, Standing::New).check_subscriber(index, nowhere, &mut problems);
+        overrides::warn(&policy.roster.only(index), &policy.rules, |_| nowhere(), &mut problems);
+        policy.warn_of_minimum(policy.subscriber(index), &mut problems);
+        if self.roster.tables.is_empty() && self.interfaces.len() > 1 {
+            let risk = "a packet that crosses two of the interfaces is charged twice";
+            let cure = "name one with `interface` in a [[subscribers]] section";
+            problems.warn(nowhere(), format!("{risk}: {cure}"));
+        }
+        problems.finish(policy)
+    }
+
+    pub fn remove_subscriber(&self, name: &str) -> Edited {
+        let index = self.listed(name)?;
+        let others = self.exceptions.iter().filter(|(other, _)| **other != index);
+        let exceptions =
+            others.map(|(other, it)| (other - usize::from(*other > index), it.clone()));
+        let (roster, exceptions) = (Arc::new(self.roster.without(index)), exceptions.collect());
+        Ok((Self { roster, exceptions, ..self.clone() }, Problems::default()))
+    }
+
+    /// The place in the roster of a subscriber that can be replaced or removed.
+    pub fn listed(&self, name: &str) -> Result<usize, Problems> {
+        let is_listed = |it: &Subscriber| it.origin != Origin::Unlisted;
+        let Roster { subscribers, .. } = &*self.roster;
+        Err(Problems::of(match self.roster.index_of(name) {
+            Some(index) if is_listed(&subscribers[index]) => return Ok(index),
+            Some(_) => format!("`{name}` stands for the unlisted addresses, and is no subscriber"),
+            None if self.rule_index(name).is_some() => {
+                format!("`{name}` is a rule, not a subscriber")
+            }
+            None => {
+                let names =
+                    subscribers.iter().filter(|it| is_listed(it)).map(|it| it.name.as_str());
+                format!("no subscriber is named `{name}`; {}", suggest(name, names))
+            }
+        }))
+    }
+
+    /// Warns of the subscribers that were added or removed here, and that `next` does not agree on.
+    pub fn warn_of_undone_subscriber_edits(&self, next: &Self, problems: &mut Problems) {
+        let has = |policy: &Self, name: &str| policy.roster.index_of(name).is_some();
+        let own = self.exceptions.keys().map(|index| &self.roster.subscribers[*index]);
+        let added = own.filter(|it| it.origin == Origin::Added).map(|it| &it.name);
+        let lost = Vec::from_iter(added.filter(|name| !has(next, name)));
+        let removed = self.roster.displaced.iter();
+        let back = Vec::from_iter(removed.filter(|name| !has(self, name) && has(next, name)));
+        for (names, fate) in [
+            (lost, "added subscribers are in no file, and go"),
+            (back, "removed subscribers are still in a file, and come back"),
+        ] {
+            if let Some(names) = first_few(names, MOST_NAMED, |it| format!("`{it}`")) {
+                problems.warn(Place::NOWHERE, format!("these {fate}: {names}"));
+            }
+        }
+    }
+}

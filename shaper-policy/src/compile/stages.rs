@@ -1,0 +1,192 @@
+//! Compiles what rules and subscribers have beyond a bucket: quotas, and paths through the pools.
+
+use foldhash::HashMap;
+use shaper_common::{
+    abi::{
+        bucket::{Limit, Limits, Revision},
+        compiled_policy::{CompiledAction, Level, Membership, Stages},
+        defence::Rank,
+        time::{TICKS_PER_SECOND, Ticks},
+    },
+    limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW},
+};
+
+use super::Dimensions;
+use crate::{
+    model::{
+        action::{ActionConfig, Extras, PoolMember},
+        calendar::Moment,
+        policy::Policy,
+        shedding::{level_above, spared_up_to},
+        tree::Tree,
+    },
+    syntax::{quantity::Rate, values::WhenFull},
+};
+
+/// For each priority: one for each [`Rank`], and one for when there is no flood.
+const CLASSES: u32 = Rank::ALL.len() as u32 + 1;
+
+/// Twenty ticks of the coarsest kernel clock, so a time that is one tick old hardly matters.
+const DEEP: Ticks = TICKS_PER_SECOND / 5;
+
+pub struct StageCompiler<'a> {
+    policy: &'a Policy,
+    tree: Tree,
+    /// The first slot of each pool.
+    slots: &'a [u32],
+    /// By pool and side.
+    pub limits: Vec<[Limits; 2]>,
+    pub levels: Vec<Level>,
+    /// Where in `levels` a path starts, by pool, priority, side and direction.
+    paths: HashMap<(usize, u32, usize, bool), u32>,
+    /// By priority.
+    spared: [Option<u16>; 101],
+}
+
+impl<'a> StageCompiler<'a> {
+    pub fn new(policy: &'a Policy, slots: &'a [u32]) -> Self {
+        let tree = Tree::of(policy);
+        let limits = policy.pools.iter().zip(&tree.0).map(|(pool, branch)| {
+            let flags = if branch.is_queue { Revision::QUEUE } else { 0 };
+            let rate = |side| pool.size(side).map(|size| size.limit(0)).unwrap_or_default();
+            [0, 1].map(|side| Limits::new(rate(side), Limit::default(), flags))
+        });
+        Self {
+            policy,
+            limits: limits.collect(),
+            tree,
+            slots,
+            levels: Vec::new(),
+            paths: HashMap::default(),
+            spared: [None; 101],
+        }
+    }
+
+    pub fn compile(&mut self, extras: &Extras, now: Moment) -> Stages {
+        let drops_without_slot = self.policy.settings.on_quota_table_full == WhenFull::Drop;
+        let mut stages = Stages {
+            flags: if drops_without_slot { Stages::DROPS_WITHOUT_SLOT } else { 0 },
+            then: extras.then.map(|(_, limits)| limits).unwrap_or_default(),
+            quota: extras.quota.as_ref().map(|terms| terms.allowance(now)).unwrap_or_default(),
+            ban: extras.ban.unwrap_or_default(),
+            source_sets: Dimensions::source_sets(self.policy.settings.max_flows),
+            ..Stages::default()
+        };
+        extras.pool.iter().for_each(|member| self.join(member, &mut stages));
+        stages
+    }
+
+    /// The flags of an action that depend on the pools over it.
+    pub fn flags_of(&self, action: &CompiledAction, config: &ActionConfig) -> u32 {
+        const TIMED: u32 = CompiledAction::QUOTA
+            | CompiledAction::DELAY
+            | CompiledAction::ECN
+            | CompiledAction::EARLY_DROP;
+        let pool = config.extras.pool.as_ref().and_then(|it| self.policy.pool_index(&it.name));
+        let pools = || pool.into_iter().flat_map(|pool| self.tree.lineage(pool));
+        let limits = pools().flat_map(|pool| self.limits[pool]).chain([action.limits]);
+        let mut capacities = limits.flat_map(|it| [it.rate.capacity, it.ceiling.capacity]);
+        let is_deep = !action.has(TIMED) && capacities.all(|it| it == 0 || it >= DEEP);
+        let is_defended = !config.observe && pools().any(|it| self.policy.pools[it].is_defended());
+        (CompiledAction::DEEP * u32::from(is_deep))
+            | (CompiledAction::DEFENDED * u32::from(is_defended))
+    }
+
+    pub fn join(&mut self, member: &PoolMember, stages: &mut Stages) {
+        let Some(pool) = self.policy.pool_index(&member.name) else { return };
+        stages.depth = self.tree.lineage(pool).count() as u16;
+        stages.overhead = member.overhead;
+        stages.flags |= if member.waits { Stages::WAITS_FOR_SHARE } else { 0 }
+            | if member.waits_in_line { Stages::WAITS_IN_LINE } else { 0 };
+        stages.paths = [0, 1]
+            .map(|side| [false, true].map(|egress| self.path(pool, member.score, side, egress)));
+        stages.membership = [0, 1].map(|side| {
+            let wait = member.longest_waits[side].unwrap_or(self.limits[pool][side].rate.capacity);
+            membership(
+                member.weight,
+                member.minimums[side],
+                if member.waits { wait } else { POLICED_WINDOW },
+            )
+        });
+    }
+
+    fn path(&mut self, pool: usize, score: u32, side: usize, egress: bool) -> u32 {
+        let mut lineage = Vec::from_iter(self.tree.lineage(pool));
+        lineage.reverse();
+        // Where no pool goes by the direction, both directions take one path.
+        let pools = &self.policy.pools;
+        let egress = egress && lineage.iter().any(|it| !pools[*it].has_subscriber_sides());
+        if let Some(start) = self.paths.get(&(pool, score, side, egress)) {
+            return *start;
+        }
+        let start = self.levels.len() as u32;
+        let path =
+            Vec::from_iter(lineage.into_iter().map(|it| self.level(it, score, side, egress)));
+        self.levels.extend(&path);
+        if path.iter().any(|level| level.flags & Level::DEFENDED != 0) {
+            let ranked = |rank| path.iter().map(move |level| for_rank(level, rank));
+            self.levels.extend(Rank::ALL.into_iter().flat_map(ranked));
+        }
+        self.paths.insert((pool, score, side, egress), start);
+        start
+    }
+
+    fn level(&mut self, index: usize, score: u32, entry_side: usize, egress: bool) -> Level {
+        let (pool, branch) = (&self.policy.pools[index], &self.tree.0[index]);
+        let side = pool.side_for(entry_side, egress);
+        let (limits, capacity) = (self.limits[index][side], self.limits[index][side].rate.capacity);
+        let mut spared =
+            |score: u32| *self.spared[score as usize].get_or_insert_with(|| spared_up_to(score));
+        let (shed_above, less_important) = (spared(score), branch.priorities >> score >> 1);
+        let brim = level_above(capacity, shed_above);
+        let floor = match less_important {
+            0 => 0,
+            _ => level_above(capacity, spared(score + 1 + less_important.trailing_zeros())),
+        };
+        Level {
+            limits,
+            band: [floor.min(brim - 1), brim],
+            membership: membership(
+                pool.weight(),
+                pool.minimum(side),
+                if branch.is_queue { capacity } else { POOL_WINDOW },
+            ),
+            overcommit: (branch.overcommit(entry_side, pool.rates[side]) * ONE as f64)
+                .min(f64::from(u32::MAX)) as u64,
+            slot: self.slots[index] + side as u32,
+            shed_above,
+            priority: score as u16,
+            flags: if pool.is_fair() { Level::FAIR } else { 0 }
+                | if branch.is_queue { Level::QUEUE } else { 0 }
+                | if pool.is_defended() { Level::DEFENDED } else { 0 }
+                | if pool.is_shared() { Level::SHARED } else { 0 },
+            class: score * CLASSES + CLASSES - 1,
+            reserved: Default::default(),
+        }
+    }
+}
+
+/// Ranks divide the band of their priority, as priorities divide the pool.
+fn for_rank(level: &Level, rank: Rank) -> Level {
+    const SIXTEENTHS: [u64; Rank::ALL.len() + 1] = [0, 2, 4, 6, 8, 10, 16];
+    let [floor, brim] = level.band;
+    let [low, high] = [rank as usize - 1, rank as usize]
+        .map(|it| brim - (brim - floor) * (16 - SIXTEENTHS[it]) / 16);
+    // Strangers send one packet each, so there is nothing to share among them.
+    let shares = !matches!(rank, Rank::Suspect | Rank::Stranger);
+    Level {
+        band: [low.min(high - 1), high],
+        flags: if shares { level.flags } else { level.flags & !Level::FAIR },
+        class: level.class - rank as u32,
+        ..*level
+    }
+}
+
+fn membership(weight: u32, minimum: Option<Rate>, window: Ticks) -> Membership {
+    // The kernel multiplies it by the units of a packet, which may be millions.
+    const SLOWEST: f64 = (1u64 << 42) as f64;
+    let unit = |rate: Rate| {
+        (256.0 * TICKS_PER_SECOND as f64 / rate.per_second()).clamp(1.0, SLOWEST) as u64
+    };
+    Membership { unit_at_minimum: minimum.map_or(0, unit), window, weight: weight.into() }
+}

@@ -1,0 +1,133 @@
+//! The conditions on whose packet it is. Their points along the axes depend on the host, or on the
+//! other rules, and so are left to the compiler.
+
+use std::collections::BTreeSet;
+
+use shaper_common::abi::compiled_policy::{CompiledAction, Header};
+
+use super::{policy::Policy, rule::Rule};
+use crate::syntax::{
+    fields::Fields,
+    meta::{CgroupPath, Mark, Unit, is_within},
+    values::List,
+};
+
+/// A packet has to meet each condition that is there.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Meta {
+    pub paths: Option<List<CgroupPath>>,
+    pub units: Option<List<Unit>>,
+    pub marks: Option<List<Mark>>,
+}
+
+impl Meta {
+    pub fn new(fields: &Fields) -> Self {
+        Self {
+            paths: fields.cgroup.clone(),
+            units: fields.unit.clone(),
+            marks: fields.mark.clone(),
+        }
+    }
+
+    pub fn asks_for_cgroup(&self) -> bool {
+        self.paths.is_some() || self.units.is_some()
+    }
+
+    pub fn cgroup_names(&self) -> String {
+        let paths = self.paths.iter().flat_map(|it| &it.0).map(|path| path.0.as_str());
+        let units = self.units.iter().flat_map(|it| &it.0).map(|unit| unit.0.as_str());
+        Vec::from_iter(paths.chain(units)).join(", ")
+    }
+
+    pub fn includes(&self, cgroup: &str) -> bool {
+        accepts(&self.paths, |top| is_within(cgroup, &top.0))
+            && accepts(&self.units, |unit| unit.owns(cgroup))
+    }
+
+    /// Whether it may include a cgroup below one that it does not include.
+    pub fn leads_below(&self, cgroup: &str) -> bool {
+        self.paths
+            .iter()
+            .flat_map(|it| &it.0)
+            .any(|it| is_within(&it.0, cgroup) && !is_within(cgroup, &it.0))
+            || (self.units.is_some() && Unit::may_lie_below(cgroup))
+    }
+
+    /// Whether it is plain that these take all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        cover(&self.paths, &other.paths, |ours, theirs| is_within(&theirs.0, &ours.0))
+            && cover(&self.units, &other.units, Unit::eq)
+            && cover(&self.marks, &other.marks, |ours, theirs| ours.covers(*theirs))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let nest = |a: &CgroupPath, b: &CgroupPath| is_within(&a.0, &b.0) || is_within(&b.0, &a.0);
+        overlap(&self.paths, &other.paths, nest)
+            && overlap(&self.units, &other.units, Unit::may_overlap)
+            && overlap(&self.marks, &other.marks, |ours, theirs| ours.overlaps(*theirs))
+    }
+}
+
+impl Rule {
+    pub fn has_bucket_per_cgroup(&self) -> bool {
+        self.config.compiled[0].has(CompiledAction::PER_CGROUP)
+    }
+
+    pub fn reads_cgroups(&self) -> bool {
+        self.conditions.meta.asks_for_cgroup() || self.has_bucket_per_cgroup()
+    }
+
+    pub fn reads_vni(&self) -> bool {
+        self.fields.vni.is_some() || self.config.compiled[0].has(CompiledAction::PER_VNI)
+    }
+
+    /// XDP comes before a packet has a mark, and cannot tell its socket's cgroup.
+    pub fn needs_tc_ingress(&self) -> bool {
+        self.conditions.direction.includes(false)
+            && (self.reads_cgroups() || self.conditions.meta.marks.is_some())
+    }
+}
+
+impl Policy {
+    /// The flags of a [`Header`] that say what the programs have to do for it.
+    pub fn needs(&self) -> u32 {
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+        let of_rule = |rule: &Rule| {
+            let cgroups =
+                |egress| rule.reads_cgroups() && rule.conditions.direction.includes(egress);
+            flag(cgroups(false), Header::CGROUPS_IN)
+                | flag(cgroups(true), Header::CGROUPS_OUT)
+                | flag(rule.conditions.meta.marks.is_some(), Header::MARKS)
+                | flag(rule.fields.vni.is_some(), Header::TESTS_VNI)
+                | flag(rule.reads_vni(), Header::METADATA)
+        };
+        let tunnels = flag(self.has_tunnels(), Header::TUNNELS);
+        let metadata = self.rules.iter().fold(tunnels, |flags, rule| flags | of_rule(rule));
+        metadata
+            | flag(metadata != 0, Header::METADATA)
+            | flag(self.has(CompiledAction::STAGED), Header::STAGED)
+    }
+
+    pub fn has_tunnels(&self) -> bool {
+        self.interfaces.iter().any(|interface| !interface.tunnels.is_empty())
+    }
+}
+
+/// The different masks of the marks, in the order of their axes.
+pub fn masks<'a>(conditions: impl Iterator<Item = &'a Meta>) -> Vec<u32> {
+    let marks = conditions.flat_map(|it| &it.marks).flat_map(|list| &list.0);
+    Vec::from_iter(BTreeSet::from_iter(marks.map(|mark| mark.mask)))
+}
+
+fn accepts<T>(condition: &Option<List<T>>, fits: impl FnMut(&T) -> bool) -> bool {
+    condition.as_ref().is_none_or(|list| list.0.iter().any(fits))
+}
+
+fn cover<T>(ours: &Option<List<T>>, theirs: &Option<List<T>>, covers: fn(&T, &T) -> bool) -> bool {
+    let is_covered = |theirs| accepts(ours, |ours| covers(ours, theirs));
+    theirs.as_ref().map_or(ours.is_none(), |list| list.0.iter().all(is_covered))
+}
+
+fn overlap<T>(ours: &Option<List<T>>, theirs: &Option<List<T>>, meet: fn(&T, &T) -> bool) -> bool {
+    accepts(ours, |ours| accepts(theirs, |theirs| meet(ours, theirs)))
+}

@@ -1,0 +1,249 @@
+//! A whole policy, and its rules and subscribers seen alike.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use foldhash::HashMap;
+use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
+
+use super::{
+    action::ActionConfig,
+    container::ContainerRule,
+    fleet::Fleet,
+    interface::Interface,
+    nodes::NodeKeys,
+    pool::Pool,
+    rule::Rule,
+    settings::Settings,
+    subscribers::{Origin, Roster, Service, Subscriber, SubscriberFile},
+};
+use crate::syntax::{
+    fields::Fields,
+    files::Files,
+    lists::Lists,
+    problems::{Problems, suggest},
+    values::{Direction, Per},
+};
+
+/// A policy with no errors. Cloning it copies no rule and no subscriber.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub settings: Settings,
+    pub fleet: Option<Fleet>,
+    pub pools: Vec<Pool>,
+    /// Into `pools`, by name.
+    pub pool_indices: Arc<HashMap<String, usize>>,
+    /// The pools that come from networks, by name.
+    pub nodes: Arc<HashMap<String, NodeKeys>>,
+    pub interfaces: Vec<Interface>,
+    pub rules: Vec<Arc<Rule>>,
+    pub roster: Arc<Roster>,
+    /// By the subscriber's place in the roster.
+    pub exceptions: BTreeMap<usize, Arc<Exception>>,
+    /// The containers, by the name of their device. Only a policy that is in force has any, and their
+    /// rules and interfaces are then among the others.
+    pub container_rules: Arc<HashMap<String, ContainerRule>>,
+    pub files: Files,
+    pub lists: Lists,
+}
+
+/// Fields of one subscriber that differ from its row, or from the defaults if it has none.
+#[derive(Debug)]
+pub struct Exception {
+    pub own: Fields,
+    pub service: Service,
+}
+
+/// A rule or a subscriber.
+#[derive(Clone, Copy)]
+pub struct PolicyEntry<'a> {
+    pub name: &'a str,
+    pub id: Id,
+    pub fields: &'a Fields,
+    pub config: &'a ActionConfig,
+    pub direction: Direction,
+    /// It has the sides of a subscriber, and like a rule a bucket for each address.
+    pub is_unlisted: bool,
+}
+
+impl PolicyEntry<'_> {
+    /// The sides that can see packets.
+    pub fn sides(self) -> impl Iterator<Item = usize> {
+        (0..2).filter(move |side| self.direction.includes(*side == 1))
+    }
+
+    pub fn side_name(self, side: usize) -> &'static str {
+        let has_plan = self.id.is_subscriber() || self.is_unlisted;
+        (if has_plan { ["download", "upload"] } else { ["ingress", "egress"] })[side]
+    }
+}
+
+impl Rule {
+    pub fn entry(&self) -> PolicyEntry<'_> {
+        let Self { name, id, fields, config, conditions } = self;
+        PolicyEntry {
+            name,
+            id: *id,
+            fields,
+            config,
+            direction: conditions.direction,
+            is_unlisted: false,
+        }
+    }
+}
+
+impl Policy {
+    pub fn subscriber(&self, index: usize) -> PolicyEntry<'_> {
+        self.entry_of(&self.roster.subscribers[index], self.exceptions.get(&index))
+    }
+
+    fn entry_of<'a>(
+        &'a self,
+        subscriber: &'a Subscriber,
+        exception: Option<&'a Arc<Exception>>,
+    ) -> PolicyEntry<'a> {
+        let Service { fields, config } = match exception {
+            Some(exception) => &exception.service,
+            None => &self.roster.services[subscriber.service.expect("it has a row")],
+        };
+        PolicyEntry {
+            name: &subscriber.name,
+            id: subscriber.id,
+            fields,
+            config,
+            direction: Direction::Both,
+            is_unlisted: subscriber.origin == Origin::Unlisted,
+        }
+    }
+
+    /// The rules in order, then the subscribers.
+    pub fn entries(&self) -> impl Iterator<Item = PolicyEntry<'_>> {
+        // Each change takes several passes over them, so exceptions are not looked up one by one.
+        let mut exceptions = self.exceptions.iter().peekable();
+        let subscribers = self.roster.subscribers.iter().enumerate().map(move |(index, it)| {
+            self.entry_of(it, exceptions.next_if(|next| *next.0 == index).map(|next| next.1))
+        });
+        self.rules.iter().map(|rule| rule.entry()).chain(subscribers)
+    }
+
+    /// Those of the entries, in their order.
+    pub fn ids(&self) -> impl Iterator<Item = Id> {
+        let (rules, subscribers) =
+            (self.rules.iter().map(|it| it.id), self.roster.summaries.iter().map(|it| it.id));
+        rules.chain(subscribers)
+    }
+
+    pub fn pool_index(&self, name: &str) -> Option<usize> {
+        self.pool_indices.get(name).copied()
+    }
+
+    /// The pool for a subscriber of `table` with this parent node, if that is known. A pool will do
+    /// for a node, and a virtual node may have no pool above it.
+    pub fn pool_for_node<'a>(
+        &'a self,
+        table: &'a SubscriberFile,
+        id: &str,
+        name: &str,
+    ) -> Option<Option<&'a str>> {
+        let node = table.network.as_ref().and_then(|network| network.pool_for(id, name));
+        node.or_else(|| Some(Some(self.pool_indices.get_key_value(name)?.0.as_str())))
+    }
+
+    /// A pool, its parent, and so on up to the root.
+    pub fn lineage(&self, pool: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(pool), |pool| self.pool_index(self.pools[*pool].parent()?))
+    }
+
+    /// Offers the likeliest pool for a name that none has.
+    pub fn suggest_pool(&self, name: &str) -> String {
+        let mut known = Vec::from_iter(self.pool_indices.iter());
+        known.sort_unstable_by_key(|(_, index)| **index);
+        suggest(name, known.into_iter().map(|(name, _)| name.as_str()))
+    }
+
+    /// Those of all entries, some more than once.
+    pub fn action_configs(&self) -> impl Iterator<Item = &ActionConfig> {
+        let services =
+            self.roster.services.iter().chain(self.exceptions.values().map(|it| &it.service));
+        self.rules.iter().map(|rule| &rule.config).chain(services.map(|service| &service.config))
+    }
+
+    /// Whether any entry has any of these flags of a [`CompiledAction`].
+    pub fn has(&self, flags: u32) -> bool {
+        self.action_configs().any(|it| it.compiled[0].has(flags))
+    }
+
+    pub fn has_quotas(&self) -> bool {
+        self.has(CompiledAction::QUOTA)
+    }
+
+    /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
+    pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
+        if let Some(rule) = self.only_rule_at(interface) {
+            return rule.config.delays() && rule.conditions.direction.includes(egress);
+        }
+        let mut rules =
+            self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
+        let delays_in = |file: usize| {
+            self.roster.rows_delay >> file & 1 != 0
+                || self.exceptions.iter().any(|(index, it)| {
+                    it.service.config.delays() && self.roster.subscribers[*index].table == file
+                })
+        };
+        let mut files = self.roster.tables.iter().enumerate();
+        rules.any(|it| it.direction.includes(egress) && it.interfaces.include(interface))
+            || files.any(|(file, it)| it.interfaces().include(interface) && delays_in(file))
+    }
+
+    /// A setting in which `other` differs, and that a running daemon cannot change.
+    pub fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
+        let (ours, theirs) = (self.settings, other.settings);
+        let differences = [
+            ("max_flows", ours.max_flows != theirs.max_flows),
+            ("max_quota_keys", ours.max_quota_keys != theirs.max_quota_keys),
+            ("metrics", ours.metrics != theirs.metrics),
+            ("[fleet]", self.fleet.is_some() != other.fleet.is_some()),
+        ];
+        differences.into_iter().find(|it| it.1).map(|it| it.0)
+    }
+
+    pub fn rule_index(&self, name: &str) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.name == name)
+    }
+
+    pub fn entry(&self, name: &str) -> Result<PolicyEntry<'_>, Problems> {
+        let subscriber = self.roster.index_of(name).map(|index| self.subscriber(index));
+        subscriber.or_else(|| Some(self.rules[self.rule_index(name)?].entry())).ok_or_else(|| {
+            let hint = suggest(name, self.entries().map(|entry| entry.name));
+            Problems::of(format!("no rule or subscriber is named `{name}`; {hint}"))
+        })
+    }
+
+    /// The first section that an interface's name matches.
+    pub fn interface(&self, name: &str) -> Option<&Interface> {
+        self.interfaces.iter().find(|interface| interface.name.matches(name))
+    }
+
+    /// Whether any rule or subscriber can match a packet that goes this way on the interface.
+    pub fn looks_at(&self, interface: &str, egress: bool) -> bool {
+        if let Some(rule) = self.only_rule_at(interface) {
+            return rule.conditions.direction.includes(egress);
+        }
+        self.roster.tables.iter().any(|table| table.interfaces().include(interface))
+            || self.rules.iter().any(|rule| {
+                rule.conditions.direction.includes(egress)
+                    && rule.conditions.interfaces.include(interface)
+            })
+    }
+
+    /// A device that is limited only for its container's sake gets no hook where that has no limit,
+    /// which keeps the rules for any interface away from it.
+    fn only_rule_at(&self, interface: &str) -> Option<&Rule> {
+        self.container_rules.get(interface).filter(|entry| entry.is_apart)?.rule.as_deref()
+    }
+
+    pub fn reads_vlans(&self) -> bool {
+        self.rules
+            .iter()
+            .any(|rule| rule.fields.vlan.is_some() || rule.config.scope.parts.contains(&Per::Vlan))
+    }
+}

@@ -1,0 +1,197 @@
+//! A pool: a ceiling over rules, subscribers and other pools.
+
+use serde::{Serialize, Serializer};
+use serde_json::Value as Json;
+use shaper_common::abi::id::Id;
+
+use super::{action::BucketSize, shedding::Ramp};
+use crate::syntax::{
+    problems::{Fault, suggest},
+    quantity::{Capacity, Rate},
+    values::{Name, Number, Switch, Value},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Pool {
+    pub name: String,
+    #[serde(flatten)]
+    pub fields: PoolFields,
+    /// For ingress and egress, or download and upload: as written, or else those of its parent.
+    #[serde(skip)]
+    pub rates: [Rate; 2],
+    #[serde(skip)]
+    has_subscriber_sides: bool,
+}
+
+macro_rules! pool_fields {
+    ($($name:ident: $type:ty,)*) => {
+        /// What was written, before defaults.
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct PoolFields {
+            $(pub $name: Option<$type>,)*
+        }
+
+        impl PoolFields {
+            pub const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+            /// Sets a field, or clears it with `null`.
+            pub fn set(&mut self, name: &str, json: &Json) -> Result<(), String> {
+                match name {
+                    $(stringify!($name) => {
+                        let value = (!json.is_null()).then(|| Value::read(json)).transpose();
+                        self.$name = value.map_err(|why| format!("{name}: {why}"))?;
+                    })*
+                    _ => {
+                        let hint = suggest(name, Self::NAMES.iter().copied());
+                        return Err(format!("unknown key `{name}`; {hint}"));
+                    }
+                }
+                Ok(())
+            }
+        }
+
+        impl Serialize for PoolFields {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                let entries = [$(self.$name.as_ref().map(|it| (stringify!($name), it.write()))),*];
+                serializer.collect_map(entries.into_iter().flatten())
+            }
+        }
+    };
+}
+
+pool_fields! {
+    parent: Name,
+    rate: Rate,
+    egress_rate: Rate,
+    download: Rate,
+    upload: Rate,
+    capacity: Capacity,
+    shed_on_cpu: Ramp<100>,
+    shed_on_flows: Ramp<{ u32::MAX }>,
+    weight: Number<1, 10000>,
+    min_rate: Rate,
+    min_download: Rate,
+    min_upload: Rate,
+    fair: Switch,
+    defend: Switch,
+    shared: Switch,
+}
+
+impl PoolFields {
+    /// The first of the keys that make its sides download and upload.
+    fn subscriber_key(&self) -> Option<&'static str> {
+        let keys = [
+            ("download", self.download),
+            ("upload", self.upload),
+            ("min_download", self.min_download),
+            ("min_upload", self.min_upload),
+        ];
+        keys.into_iter().find_map(|(key, rate)| rate.and(Some(key)))
+    }
+
+    fn check_for_contradictions(&self) -> Result<(), Fault> {
+        if let Some(key) = self.egress_rate.and(self.subscriber_key()) {
+            let cure = "write `rate` and `egress_rate`, or else `download` and `upload`";
+            return Err(("egress_rate", format!("`egress_rate` does not go with `{key}`: {cure}")));
+        }
+        for (both, value, [first, second], sides) in [
+            ("rate", self.rate, ["download", "upload"], [self.download, self.upload]),
+            (
+                "min_rate",
+                self.min_rate,
+                ["min_download", "min_upload"],
+                [self.min_download, self.min_upload],
+            ),
+        ] {
+            if value.is_some() && sides.iter().all(Option::is_some) {
+                return Err((
+                    both,
+                    format!("`{first}` and `{second}` leave nothing for `{both}`: unset it"),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Pool {
+    /// Takes from `parent` what the fields leave open.
+    pub fn new(name: String, fields: PoolFields, parent: Option<&Self>) -> Result<Self, Fault> {
+        fields.check_for_contradictions()?;
+        let has_subscriber_sides = fields.subscriber_key().is_some()
+            || (fields.egress_rate.is_none() && parent.is_some_and(Self::has_subscriber_sides));
+        // Rates that differ by direction do not tell those of download and upload, nor the reverse.
+        let donor = parent.filter(|it| {
+            it.has_subscriber_sides == has_subscriber_sides || it.rates[0] == it.rates[1]
+        });
+        let keys =
+            if has_subscriber_sides { ["download", "upload"] } else { ["rate", "egress_rate"] };
+        let written = [fields.download, fields.upload.or(fields.egress_rate)];
+        let [first, second] = [0, 1].map(|side| {
+            let rate = written[side].or(fields.rate).or(donor.map(|it| it.rates[side]));
+            let key = keys[side];
+            rate.ok_or_else(|| match parent {
+                Some(Self { name, .. }) => (
+                    key,
+                    format!("needs `{key}`, since the rates of `{name}` are for other directions"),
+                ),
+                None => (key, format!("needs `{key}`, or a `parent` to take it from")),
+            })
+        });
+        let rates @ [first, second] = [first?, second?];
+        if first.unit != second.unit {
+            let cause = format!("{first} one way and {second} the other are in different units");
+            return Err((keys[1], format!("{cause}: count bits or packets both ways")));
+        }
+        let pool = Self { name, fields, rates, has_subscriber_sides };
+        pool.size(0).and(pool.size(1))?;
+        Ok(pool)
+    }
+
+    pub fn id(&self) -> Id {
+        Id::of_pool(&self.name)
+    }
+
+    pub fn parent(&self) -> Option<&str> {
+        self.fields.parent.as_ref().map(|Name(name)| name.as_str())
+    }
+
+    pub fn size(&self, side: usize) -> Result<BucketSize, Fault> {
+        BucketSize::new(self.rates[side], self.fields.capacity, false)
+    }
+
+    pub fn is_fair(&self) -> bool {
+        self.fields.fair != Some(Switch(false))
+    }
+
+    pub fn is_defended(&self) -> bool {
+        self.fields.defend == Some(Switch(true))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.fields.shared == Some(Switch(true))
+    }
+
+    pub fn weight(&self) -> u32 {
+        self.fields.weight.map_or(1, |Number(weight)| weight)
+    }
+
+    pub fn minimum(&self, side: usize) -> Option<Rate> {
+        [self.fields.min_download, self.fields.min_upload][side].or(self.fields.min_rate)
+    }
+
+    /// Its sides are download and upload. A rule's ingress counts as download there.
+    pub fn has_subscriber_sides(&self) -> bool {
+        self.has_subscriber_sides
+    }
+
+    /// The side that a packet is charged to, given the side of its rule or subscriber.
+    pub fn side_for(&self, entry_side: usize, egress: bool) -> usize {
+        if self.has_subscriber_sides { entry_side } else { egress.into() }
+    }
+
+    pub fn side_name(&self, side: usize) -> &'static str {
+        (if self.has_subscriber_sides { ["download", "upload"] } else { ["ingress", "egress"] })
+            [side]
+    }
+}
