@@ -11,8 +11,9 @@ use crate::system::{self, root};
 /// What the tests are made of, in the dev profile.
 pub struct Tests {
     pub shaper: PathBuf,
-    pub unit: PathBuf,
     pub e2e: PathBuf,
+    /// Every program with tests in it, `e2e` included.
+    pub all: Vec<PathBuf>,
 }
 
 /// `shaper`, or one of the lab's programs.
@@ -31,8 +32,8 @@ pub fn tests(sh: &Shell) -> Result<Tests> {
     };
     Ok(Tests {
         shaper: find("shaper", false)?,
-        unit: find("shaper", true)?,
         e2e: find("e2e", true)?,
+        all: built.iter().filter(|it| it.is_test).map(|it| it.path.clone()).collect(),
     })
 }
 

@@ -80,7 +80,9 @@ fn check_demo(sh: &Shell, program: &Path) -> Result<()> {
 
 fn check_crates(sh: &Shell) -> Result<()> {
     // Cargo takes a packaged dependency for unchanged as long as its version is.
-    cmd!(sh, "cargo clean --quiet --package shaper-common").run()?;
+    let libraries = ["common", "policy", "engine", "datapath"];
+    let libraries = libraries.map(|name| format!("--package=shaper-{name}"));
+    cmd!(sh, "cargo clean --quiet {libraries...}").run()?;
     // A packaged crate has no profiles, and these are the workspace's.
     let profile = ["opt-level=1", "debug=false"]
         .map(|setting| format!(r#"--config=profile.dev.package."*".{setting}"#));

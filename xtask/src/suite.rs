@@ -12,8 +12,8 @@ use crate::{
 
 /// These depend on the kernel's version or modules too, and have no `kernel::` in their path.
 const ALSO_IN_VMS: &[&str] = &[
+    "bytecode::",
     "changes::the_hook_can_change_live",
-    "datapath::tests::bytecode::",
     "devices::an_interface_is_limited_when_it_comes",
     "devices::neighbours_keep_running",
     "devices::where_xdp_is_refused",
@@ -72,7 +72,7 @@ impl Program {
 /// A shell script that runs all the tests of a place. There is none if the filter leaves no test.
 pub fn script(sh: &Shell, place: Place, filter: Option<&str>) -> Result<Option<String>> {
     let built = build::tests(sh)?;
-    let programs = [Program::read(sh, &built.unit)?, Program::read(sh, &built.e2e)?];
+    let programs = built.all.iter().map(|it| Program::read(sh, it)).collect::<Result<Vec<_>>>()?;
     for start in ALSO_IN_VMS {
         let exists = programs.iter().flat_map(|it| &it.tests).any(|it| it.starts_with(start));
         ensure!(exists, "no test is called {start}…: correct the list in {}", file!());

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
@@ -69,10 +69,13 @@ pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
 pub fn quick(sh: &Shell) -> Result<()> {
     setup::basics(sh)?;
     [Stage::Lint, Stage::Unit].iter().try_for_each(|stage| stage.run(sh, None))?;
-    let bytecode = Program::read(sh, &build::tests(sh)?.unit)?;
-    let command =
-        bytecode.command(|test| Place::ThisKernel.runs(test) && !test.contains("native::"));
-    suite::run_here(sh, &command.context("no test loads the bytecode")?)
+    let built = build::tests(sh)?;
+    for path in built.all.iter().filter(|it| **it != built.e2e) {
+        let is_quick = |test: &str| Place::ThisKernel.runs(test) && !test.contains("native");
+        let command = Program::read(sh, path)?.command(is_quick);
+        command.iter().try_for_each(|command| suite::run_here(sh, command))?;
+    }
+    Ok(())
 }
 
 pub fn in_vms(sh: &Shell, only: Option<vm::Kernel>, filter: Option<&str>) -> Result<()> {
