@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::json;
-use shaper_common::limiter::batch::BATCH;
+use shaper_common::{abi::side::Side, limiter::batch::BATCH};
 use shaper_lab::frame::Frame;
 
 use super::{
@@ -45,9 +45,12 @@ fn a_batch_is_charged_and_counted_as_its_packets_would_be(engine: Engine) {
         rig.ns += 1;
         rig.offer(&Frame::default().to_port(1), 1, 0);
         assert_eq!((has_batched, has_pending_charges(&rig)), (engine != Engine::Core, false));
-        let own = rig.view.state(rig.view.entries().next().unwrap().1, 0);
-        let buckets =
-            [&own.bucket, &rig.view.pool_state(0, 0).bucket, &rig.view.pool_state(1, 0).bucket];
+        let own = rig.view.state(rig.view.entries().next().unwrap().1, Side::In);
+        let buckets = [
+            &own.bucket,
+            &rig.view.pool_state(0, Side::In).bucket,
+            &rig.view.pool_state(1, Side::In).bucket,
+        ];
         (buckets.map(|bucket| bucket.empty_at.get()), passed_in(&json!(counts)))
     };
     let [(levels, counts), (unbatched_levels, unbatched_counts)] =
@@ -118,7 +121,7 @@ fn a_rule_and_a_pool_keep_their_counts_apart(engine: Engine) {
         rig.egress = egress;
         rig.offer(&Frame::default(), 5, 0);
     }
-    let sides = (0..8).map(|pool| [0, 1].map(|side| &rig.view.pool_state(pool, side).bucket));
+    let sides = (0..8).map(|pool| Side::BOTH.map(|side| &rig.view.pool_state(pool, side).bucket));
     let passed = sides.map(|sides| sides.map(|it| rig.view.passed(it).packets).iter().sum::<u64>());
     assert_eq!(Vec::from_iter(passed), [rig.counters("a").passed.packets; 8]);
 }

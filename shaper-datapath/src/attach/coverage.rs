@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use shaper_common::abi::side::Direction;
 use shaper_policy::{Interface, Policy};
 
 use super::queues::IFB_PREFIX;
@@ -53,13 +54,13 @@ impl<'a> Coverage<'a> {
 
 impl<'a> Limited<'a> {
     /// Whether any rule or subscriber can match a packet that goes this way.
-    pub fn is_matched(self, egress: bool) -> bool {
-        self.device.names().any(|name| self.policy.looks_at(name, egress))
+    pub fn is_matched(self, direction: Direction) -> bool {
+        self.device.names().any(|name| self.policy.looks_at(name, direction))
     }
 
     /// With no rule at all the way in stays hooked, so that unmatched packets are counted.
     pub fn needs_ingress(self) -> bool {
-        self.is_matched(false) || !self.is_matched(true)
+        self.is_matched(Direction::Ingress) || !self.is_matched(Direction::Egress)
     }
 
     /// The first rule that asks for the mark or the cgroup of an incoming packet.
@@ -70,7 +71,7 @@ impl<'a> Limited<'a> {
         Some(&rule.name)
     }
 
-    pub fn delays(self, egress: bool) -> bool {
-        self.device.names().any(|name| self.policy.delays_at(name, egress))
+    pub fn delays(self, direction: Direction) -> bool {
+        self.device.names().any(|name| self.policy.delays_at(name, direction))
     }
 }

@@ -1,5 +1,6 @@
 //! Which hook an interface gets on its way in, and why.
 
+use shaper_common::abi::side::Direction;
 use shaper_policy::syntax::values::Hook;
 
 use super::coverage::{Coverage, Limited};
@@ -29,7 +30,7 @@ pub(super) fn objection_to_xdp(
     if !limited.needs_ingress() {
         return Some("only egress is limited".into());
     }
-    if limited.delays(false) {
+    if limited.delays(Direction::Ingress) {
         return Some("only TC can delay".into());
     }
     if let Some(rule) = limited.rule_that_needs_tc() {

@@ -4,7 +4,7 @@ use rtnetlink::{
     packet_core::DefaultNla,
     packet_route::tc::{TcAttribute, TcOption},
 };
-use shaper_common::abi::{compiled_policy::CompiledAction, time::TICKS_PER_NS};
+use shaper_common::abi::{compiled_policy::CompiledAction, side::Side, time::TICKS_PER_NS};
 use shaper_policy::{Policy, syntax::quantity::Unit};
 
 /// What `fq` must allow so as to drop nothing that a bucket has admitted.
@@ -27,9 +27,9 @@ impl Size {
             let pool = entry.config.extras.pool.as_ref().filter(|member| member.waits_in_line);
             let pool = pool.and_then(|member| policy.pools.get(policy.pool_index(&member.name)?));
             let own = entry.sides().flat_map(|side| entry.config.sizes(side)).map(|(size, _)| size);
-            for size in
-                own.chain(pool.iter().flat_map(|pool| [0, 1].map(|side| pool.size(side))).flatten())
-            {
+            for size in own.chain(
+                pool.iter().flat_map(|pool| Side::BOTH.map(|side| pool.size(side))).flatten(),
+            ) {
                 // Twice, since the flows in a bucket are paced by their shares, and may lag behind it.
                 let packets = 2
                     * (1 + size.capacity

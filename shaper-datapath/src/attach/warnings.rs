@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
+use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::{Attachment, Point};
 use shaper_policy::Policy;
 
@@ -73,7 +74,8 @@ fn bypassed_parent(
     attachment: &Attachment,
     coverage: &Coverage,
 ) -> Option<String> {
-    let sees_macvlans = parent.is_matched(false) && !attachment.attached.contains(&Point::Xdp);
+    let sees_macvlans =
+        parent.is_matched(Direction::Ingress) && !attachment.attached.contains(&Point::Xdp);
     let is_missed = |child: &&Device| match child.virtual_kind.as_deref() {
         Some("macvlan" | "macvtap") => !sees_macvlans,
         Some("ipvlan" | "ipvtap") => true,

@@ -7,11 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::{Attachment, Point, Queue};
-use shaper_policy::{
-    Policy,
-    syntax::values::{Direction, Hook},
-};
+use shaper_policy::{Policy, syntax::values::Hook};
 
 use super::{
     coverage::{Coverage, Limited},
@@ -194,7 +192,7 @@ impl Wiring {
             return Ok(Some(Attachment { error: Some(message), ..attachment }));
         }
         // An older program there would not know the new one's mark. `add_queues` reports a failure.
-        if limited.delays(false)
+        if limited.delays(Direction::Ingress)
             && self.hooks.has((device.index, Point::Divert))
             && !self.verified.contains(&(device.index, Point::TcIngress))
         {
@@ -243,7 +241,9 @@ impl Wiring {
             Hook::Tc | Hook::Auto => Point::TcIngress,
         };
         let ingress = limited.needs_ingress().then_some(inward);
-        for point in ingress.into_iter().chain(limited.is_matched(true).then_some(Point::TcEgress))
+        for point in ingress
+            .into_iter()
+            .chain(limited.is_matched(Direction::Egress).then_some(Point::TcEgress))
         {
             let cure = if point.is_xdp() { " (hook `auto` or `tc` would do)" } else { "" };
             let failure = || format!("cannot attach to {} at {}{cure}", device.name, point.name());
@@ -262,7 +262,7 @@ impl Wiring {
     ) -> Result<()> {
         let name = &device.name;
         let failure = |direction| move || format!("cannot delay the {direction} of {name}");
-        if limited.delays(false) {
+        if limited.delays(Direction::Ingress) {
             ensure!(
                 attachment.hook == Hook::Tc,
                 "XDP cannot delay: give {name} the hook `auto` or `tc`"
@@ -272,7 +272,7 @@ impl Wiring {
             diverted.with_context(failure("ingress"))?;
             attachment.attached.push(Point::Divert);
         }
-        if limited.delays(true) {
+        if limited.delays(Direction::Egress) {
             // Even if it fails, since the record of what was there must stay.
             attachment.queues.push(queue(Direction::Egress, device));
             self.queues
@@ -323,5 +323,5 @@ fn unattached(device: &Device, hook: Hook) -> Attachment {
 }
 
 fn queue(direction: Direction, on: &Device) -> Queue {
-    Queue { direction, device: on.name.clone(), index: on.index }
+    Queue { direction: direction.into(), device: on.name.clone(), index: on.index }
 }

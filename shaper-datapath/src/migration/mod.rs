@@ -21,6 +21,7 @@ use shaper_common::{
         flows::Tag,
         id::Id,
         key::{Key, Secret},
+        side::Side,
         tally::{PackedTally, Tally},
         time::Ticks,
         word::Word,
@@ -98,7 +99,7 @@ impl Migration {
                 let index = first + side * self.old.accounts_per_side(id);
                 let new = match heirs.get(&id) {
                     Some(Heir::Entry(entry)) => {
-                        &view.memory.rules[view.slot(*entry, side as usize)].bucket
+                        &view.memory.rules[view.slot(*entry, Side::from_bit(side))].bucket
                     }
                     Some(Heir::Pool(slot)) => &view.memory.pools[slot + side].bucket,
                     None => continue,
@@ -145,7 +146,7 @@ impl Migration {
                 let account = &self.old.accounts[index];
                 match heirs.get(&id) {
                     Some(Heir::Entry(entry)) => {
-                        let slot = view.slot(*entry, side as usize);
+                        let slot = view.slot(*entry, Side::from_bit(side));
                         move_account(index, slot + dimensions.slots_per_side(id) - 1);
                         move_tallies(&account.bucket, &view.memory.rules[slot].bucket);
                         let tag = Tag(account.streak.tag.get());

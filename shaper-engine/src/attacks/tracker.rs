@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde_json::json;
 use shaper_common::abi::{
     defence::{FloodState, SIGNATURES},
+    side::Side,
     time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
 };
 use shaper_policy::{
@@ -34,7 +35,7 @@ const MOST_RECENT: usize = 100;
 #[derive(Default)]
 pub struct Tracker {
     /// By the pool's name and side.
-    watches: BTreeMap<(String, usize), Watch>,
+    watches: BTreeMap<(String, Side), Watch>,
     ended: VecDeque<Attack>,
     /// By the pool's name and direction.
     pub totals: BTreeMap<(String, String), u64>,
@@ -77,7 +78,7 @@ impl Tracker {
         let (mut before, mut events, mut over) =
             (std::mem::take(&mut self.watches), Vec::new(), Vec::new());
         for (index, pool) in view.policy.pools.iter().enumerate().filter(|it| it.1.is_defended()) {
-            for side in 0..2 {
+            for side in Side::BOTH {
                 let (state, name) = (view.pool_state(index, side), (pool.name.clone(), side));
                 let reading = Reading {
                     at: now,

@@ -6,7 +6,9 @@
 use bytemuck::Zeroable;
 use foldhash::{HashMap, HashSet};
 use shaper_common::{
-    abi::{ban::STRIKE_SETS, compiled_policy::CompiledAction, counters::Counter, id::Id},
+    abi::{
+        ban::STRIKE_SETS, compiled_policy::CompiledAction, counters::Counter, id::Id, side::Side,
+    },
     limiter::quota_table,
 };
 use shaper_policy::{
@@ -99,10 +101,10 @@ impl SlotAllocator {
         for (id, first) in self.entries.keep_only(|| policy.ids()) {
             memory.rules[first].ownership.id.set(0);
             // The sum over all subscribers is a counter too, and must not go back.
-            for side in (0..2).filter(|_| id.is_subscriber()) {
+            for side in Side::BOTH.into_iter().filter(|_| id.is_subscriber()) {
                 for counter in Counter::all() {
                     let slots = [first, self.entries.dimensions.rule_slots()];
-                    let [from, to] = slots.map(|slot| memory.tally(slot + side, counter));
+                    let [from, to] = slots.map(|slot| memory.tally(slot + side as u32, counter));
                     let [packets, bytes] = [&from.packets, &from.bytes]
                         .map(|it| it.fetch_add(it.get().wrapping_neg()));
                     to.add(packets, bytes);

@@ -3,7 +3,7 @@
 use std::iter;
 
 use serde::{Deserialize, Serialize};
-use shaper_policy::syntax::values::{Direction, Hook};
+use shaper_policy::syntax::values::{Directions, Hook};
 
 /// How one interface is hooked, or why it is not.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ impl Point {
 /// Where an interface's packets wait.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queue {
-    pub direction: Direction,
+    pub direction: Directions,
     pub device: String,
     pub index: u32,
 }

@@ -1,6 +1,7 @@
 //! The containers, and how each is limited.
 
 use serde::{Deserialize, Serialize};
+use shaper_common::abi::side::{Direction, Side};
 use shaper_policy::{
     Policy,
     model::container::{Container, Containers},
@@ -30,9 +31,9 @@ impl ContainerStatus {
         let read = |container: &Container| {
             let entry = &policy.container_rules[&container.device];
             let rule = entry.rule.as_deref();
-            let [sends, receives] = [false, true].map(|egress| {
-                let rule = rule.filter(|rule| rule.conditions.direction.includes(egress))?;
-                Some(rule.config.buckets?[usize::from(egress)].into())
+            let [sends, receives] = Direction::BOTH.map(|direction| {
+                let rule = rule.filter(|rule| rule.conditions.direction.includes(direction))?;
+                Some(rule.config.buckets?[Side::from(direction)].into())
             });
             let attachment = attachments.iter().find(|it| it.index == container.index);
             Self {

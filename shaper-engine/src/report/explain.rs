@@ -10,6 +10,7 @@ use shaper_common::{
         defence::Rank,
         id::Id,
         key::{Field, Key, traits},
+        side::Direction,
         time::TICKS_PER_SECOND,
     },
     classify::Metadata,
@@ -22,7 +23,7 @@ use shaper_policy::{
         meta::{CgroupPath, Unit},
         problems::{Problems, suggest},
         ranges::{halves, locate},
-        values::{Action, Direction, Dscp, Proto},
+        values::{Action, Directions, Dscp, Proto},
     },
 };
 
@@ -50,7 +51,7 @@ pub struct Question {
     #[serde(default)]
     pub fragment: bool,
     pub interface: Option<String>,
-    pub direction: Option<Direction>,
+    pub direction: Option<Directions>,
     pub size: Option<u16>,
     pub vni: Option<u32>,
     pub mark: Option<u32>,
@@ -113,7 +114,7 @@ impl Question {
             rule: None,
             action: Action::Pass,
             observe: false,
-            direction: self.direction.unwrap_or(Direction::Ingress).to_string(),
+            direction: self.direction.unwrap_or(Directions::Ingress).to_string(),
             key: None,
             limit: None,
             level: None,
@@ -143,13 +144,13 @@ impl Question {
         explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
         let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
         let found = machine.with_side(&packet.key, &metadata, |side, flow| {
-            (Id(side.entry.id), side.side as usize, flow, side.tag(view.header(), &flow))
+            (Id(side.entry.id), side.side, flow, side.tag(view.header(), &flow))
         });
-        let Some((id, index, flow, tag)) = found else { return Ok((explanation, banned)) };
+        let Some((id, side, flow, tag)) = found else { return Ok((explanation, banned)) };
         let (entry, compiled) = view.entry(id).expect("what is compiled is in the policy");
         let config = entry.config;
         explanation.rule = Some(entry.name.into());
-        explanation.direction = entry.side_name(index).into();
+        explanation.direction = entry.side_name(side).into();
         (explanation.action, explanation.observe) = (config.action, config.observe);
         explanation.quota = view.holder(entry, compiled).map(|holder| {
             let label = holder.label(&flow);
@@ -157,18 +158,19 @@ impl Question {
         });
         let is_spent = explanation.quota.as_ref().is_some_and(|quota| quota.remaining == 0);
         let then = config.extras.then.filter(|_| is_spent).map(|(size, _)| size);
-        if let Some(size) = then.or(config.buckets.map(|sizes| sizes[index])) {
-            let bucket = view.bucket_of(entry, index, tag.0);
+        if let Some(size) = then.or(config.buckets.map(|sizes| sizes[side])) {
+            let bucket = view.bucket_of(entry, side, tag.0);
             explanation.key = Some(FlowKey::new(view, entry, &flow));
             explanation.limit = Some(size.into());
             explanation.level =
-                Some(bucket.map_or(0.0, |bucket| fill_of(view, entry, index, bucket, now)));
+                Some(bucket.map_or(0.0, |bucket| fill_of(view, entry, side, bucket, now)));
         }
         if let Some(share) = &config.extras.pool {
             explanation.priority = Some(share.score);
             let own = view.policy.pool_index(&share.name);
+            let direction = Direction::from_bit(packet.key.is_egress().into());
             let mut path = own.into_iter().flat_map(|pool| view.policy.lineage(pool)).map(|pool| {
-                let side = view.policy.pools[pool].side_for(index, packet.key.is_egress());
+                let side = view.policy.pools[pool].side_for(side, direction);
                 PoolStats::read(view, pool, side, now)
             });
             (explanation.pool, explanation.parents) = (path.next(), path.collect());
@@ -185,7 +187,7 @@ impl Question {
     }
 
     fn cgroup(&self, view: &View) -> Result<Option<String>, Problems> {
-        let has_socket = self.direction == Some(Direction::Egress)
+        let has_socket = self.direction == Some(Directions::Egress)
             || (self.vni.is_none()
                 && self.proto.is_none_or(|it| [protocol::TCP, protocol::UDP].contains(&it.0)));
         Ok(match (&self.cgroup, &self.unit) {
@@ -232,7 +234,7 @@ impl Question {
         let faults = [
             (family != dst_family, "src and dst must both be IPv4 or both IPv6"),
             (
-                self.direction == Some(Direction::Both),
+                self.direction == Some(Directions::Both),
                 "one packet has one direction: ingress or egress",
             ),
             (
@@ -255,7 +257,7 @@ impl Question {
         {
             value.inspect(|value| key.fill(field, (*value).into()));
         }
-        let egress = self.direction == Some(Direction::Egress);
+        let egress = self.direction == Some(Directions::Egress);
         for (has, bit) in [
             (self.tcp_syn, traits::OPENING_SYN),
             (self.fragment, traits::LATER_FRAGMENT),

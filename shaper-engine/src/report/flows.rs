@@ -58,7 +58,7 @@ pub fn fill(bucket: &Bucket, limits: &Limits, revised_at: Ticks, now: Ticks) -> 
 }
 
 /// The same under whichever of its rule's rates the bucket was last charged at.
-pub fn fill_of(view: &View, entry: PolicyEntry, side: usize, bucket: &Bucket, now: Ticks) -> f64 {
+pub fn fill_of(view: &View, entry: PolicyEntry, side: Side, bucket: &Bucket, now: Ticks) -> f64 {
     let all = || entry.config.sizes(side).map(|(_, limits)| limits);
     if let Some(limits) = all().find(|limits| bucket.is_under(limits)) {
         return fill(bucket, &limits, now, now);
@@ -72,7 +72,7 @@ pub fn fill_of(view: &View, entry: PolicyEntry, side: usize, bucket: &Bucket, no
 #[derive(Clone, Copy)]
 pub struct Owned<'a> {
     pub entry: PolicyEntry<'a>,
-    pub side: usize,
+    pub side: Side,
     pub key: Key,
     pub bucket: &'a Bucket,
     pub dropped: Count,
@@ -102,7 +102,7 @@ impl Flow {
     /// From what its bucket has admitted and refused.
     pub fn counted(
         entry: PolicyEntry,
-        side: usize,
+        side: Side,
         key: FlowKey,
         level: f64,
         [mut passed, mut dropped]: [Count; 2],
@@ -146,10 +146,9 @@ impl<'a> Owners<'a> {
             let is_its = |side: Matched| {
                 side.action.has(CompiledAction::PER_FLOW) && side.tag(header, &key).0 == tag
             };
-            let side = entry.sides().find(|side| {
-                Matched::new(&blocks, header, compiled, Side::from_bit(*side as u32))
-                    .is_some_and(is_its)
-            })?;
+            let side = entry
+                .sides()
+                .find(|side| Matched::new(&blocks, header, compiled, *side).is_some_and(is_its))?;
             let dropped = self.view.drops(*entry, *compiled, side, bucket);
             Some(Owned { entry: *entry, side, key, bucket, dropped })
         })
@@ -184,8 +183,8 @@ impl Flows {
             });
         }
         for (entry, compiled) in view.entries().filter(|(entry, _)| wanted(*entry)) {
-            let has_own =
-                entry.config.sizes(0).next().is_some() && entry.config.scope.parts.is_empty();
+            let has_own = entry.config.sizes(Side::In).next().is_some()
+                && entry.config.scope.parts.is_empty();
             for side in entry.sides().filter(|_| has_own) {
                 let bucket = &view.state(compiled, side).bucket;
                 let dropped = view.drops(entry, compiled, side, bucket);

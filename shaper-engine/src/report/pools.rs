@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use shaper_common::{
-    abi::{bucket::Revision, state::Signal, time::Ticks},
+    abi::{bucket::Revision, side::Side, state::Signal, time::Ticks},
     limiter::fair::ONE,
 };
 use shaper_policy::{
@@ -12,7 +12,10 @@ use shaper_policy::{
         shedding::{overload_at, threshold, to_percent},
         tree::Tree,
     },
-    syntax::quantity::{Rate, Unit},
+    syntax::{
+        quantity::{Rate, Unit},
+        sides::side_name,
+    },
 };
 
 use super::{Count, flows::fill};
@@ -89,7 +92,7 @@ impl fmt::Display for Speed {
 }
 
 impl PoolStats {
-    pub fn read(view: &View, index: usize, side: usize, now: Ticks) -> Self {
+    pub fn read(view: &View, index: usize, side: Side, now: Ticks) -> Self {
         let (state, limits, pool) = (
             view.pool_state(index, side),
             view.pool_limits(index, side),
@@ -126,6 +129,12 @@ impl PoolStats {
         }
     }
 
+    /// The side of its pool that this is about.
+    pub fn side(&self) -> Side {
+        let is_in = [false, true].iter().any(|it| side_name(*it, Side::In) == self.direction);
+        if is_in { Side::In } else { Side::Out }
+    }
+
     /// Its name, indented by its depth.
     pub fn label(&self) -> String {
         "  ".repeat(self.position.depth) + &self.name
@@ -144,7 +153,7 @@ impl PoolStats {
     }
 }
 
-fn rate_here(view: &View, index: usize, side: usize, now: Ticks) -> f64 {
+fn rate_here(view: &View, index: usize, side: Side, now: Ticks) -> f64 {
     let pool = &view.policy.pools[index];
     let stretch =
         if pool.is_shared() { view.pool_state(index, side).part.stretch(now) } else { ONE };
@@ -153,7 +162,7 @@ fn rate_here(view: &View, index: usize, side: usize, now: Ticks) -> f64 {
 
 /// In bytes or packets a second. It follows a packet's way down from the root: each pool divides what
 /// it can have, which is its rate or else what its parent leaves it.
-fn share(view: &View, index: usize, side: usize, now: Ticks) -> Option<f64> {
+fn share(view: &View, index: usize, side: Side, now: Ticks) -> Option<f64> {
     let lineage = Vec::from_iter(view.policy.lineage(index));
     let (mut share, mut passed_on, mut unit, mut is_congested) = (None, None, None, false);
     for index in lineage.into_iter().rev() {

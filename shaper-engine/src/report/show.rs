@@ -14,7 +14,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
-use shaper_common::abi::counters::{Counter, Verdict};
+use shaper_common::abi::{
+    counters::{Counter, Verdict},
+    side::Side,
+};
 use shaper_policy::{
     PolicyEntry,
     syntax::{
@@ -34,7 +37,7 @@ use super::{
     key::FlowKey,
     quotas::{QuotaUse, Quotas},
     subject::{Kind, Subject},
-    tree::{Branch, Direction, Member, Traffic},
+    tree::{Branch, Member, PoolSide, Traffic},
     usage::Usage,
 };
 use crate::{
@@ -93,7 +96,7 @@ pub struct Present {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Level {
     pub name: String,
-    pub directions: Vec<Direction>,
+    pub directions: Vec<PoolSide>,
 }
 
 impl Overview {
@@ -186,7 +189,7 @@ impl Overview {
         let (policy, subject) = (&view.policy, Subject::Pool(index));
         let (pool, Watch { tree, gains, waits }) =
             (&policy.pools[index], Watch::keep(view, subject, top, until));
-        let dropped_below = [0, 1].map(|side| {
+        let dropped_below = Side::BOTH.map(|side| {
             let is_below = |it: &&Branch| {
                 policy.lineage(policy.pool_indices[&it.name]).skip(1).any(|it| it == index)
             };
@@ -199,7 +202,7 @@ impl Overview {
         });
         let (mut path, busiest) = path_from(view, Some(index), others);
         let directions = path[0].directions.iter().map(|own| {
-            let side = usize::from(own.stats.direction == pool.side_name(1));
+            let side = own.stats.side();
             let pools = crossed(view, &path, side, pool.has_subscriber_sides());
             // The counters are not read at one instant, so a small rest says nothing.
             let refused = own.traffic.dropping.packets > 0
@@ -264,11 +267,11 @@ fn busiest_pools(mut pools: Vec<Branch>, top: usize) -> Vec<Level> {
 fn crossed<'a>(
     view: &View,
     path: &'a [Level],
-    side: usize,
+    side: Side,
     has_subscriber_sides: bool,
-) -> Vec<&'a Direction> {
+) -> Vec<&'a PoolSide> {
     // Which way a download crosses a pool of ingress and egress depends on the interface.
-    let is_crossed = |it: &&Direction| {
+    let is_crossed = |it: &&PoolSide| {
         let pool = &view.policy.pools[view.policy.pool_indices[&it.stats.name]];
         it.stats.direction == pool.side_name(side)
             || (has_subscriber_sides && !pool.has_subscriber_sides())

@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     compiled_policy::CompiledEntry,
     counters::{Counter, HostCounter, Verdict},
+    side::Side,
     time::Ticks,
 };
 use shaper_policy::{
     PolicyEntry,
-    syntax::{problems::Problems, quantity::Rate, values::Direction},
+    syntax::{problems::Problems, quantity::Rate, values::Directions},
 };
 
 use super::{Count, pools::PoolStats, status::Limit};
@@ -40,7 +41,7 @@ pub struct Stats {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueueStats {
     pub device: String,
-    pub direction: Direction,
+    pub direction: Directions,
     /// Packets that it dropped, though their rules count them as passed.
     pub dropped: u64,
     pub waiting: u64,
@@ -122,7 +123,7 @@ impl Counters {
 impl RuleStats {
     pub fn read(view: &View, entry: PolicyEntry, compiled: CompiledEntry) -> Self {
         let (mut total, mut directions) = (Counters::default(), Vec::new());
-        for side in 0..2 {
+        for side in Side::BOTH {
             let counters = Counters::of(view.counts(compiled, side));
             total.add(&counters);
             // A direction that the rule has given up keeps what it counted.

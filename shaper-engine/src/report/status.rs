@@ -8,7 +8,7 @@ use shaper_policy::{
     syntax::{
         fields::{Fields, Patch},
         quota::Then,
-        values::{Action, Direction},
+        values::{Action, Directions},
     },
 };
 
@@ -129,7 +129,7 @@ pub struct RuleStatus {
     pub name: String,
     pub action: Action,
     pub observe: bool,
-    pub direction: Direction,
+    pub direction: Directions,
     pub scope: Option<String>,
     #[serde(flatten)]
     pub limit: Option<Limit>,

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     key::{Address, Field, Key},
+    side::Side,
     time::Ticks,
 };
 use shaper_policy::{
@@ -68,7 +69,8 @@ impl Listed {
             Origin::Row { .. } if policy.exceptions.contains_key(&index) => State::Changed,
             Origin::Row { .. } => State::File,
         };
-        let [download, upload] = [0, 1].map(|side| config.buckets.map(|sizes| sizes[side].rate));
+        let [download, upload] =
+            Side::BOTH.map(|side| config.buckets.map(|sizes| sizes[side].rate));
         let (member, place) = (config.extras.pool.as_ref(), policy.roster.place_of(index));
         let [min_download, min_upload] = member.map_or([None; 2], |member| member.minimums);
         Some(Self {

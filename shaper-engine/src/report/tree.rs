@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     counters::Verdict,
     id::Id,
+    side::Side,
     time::{TICKS_PER_SECOND, Ticks},
 };
 use shaper_policy::{
@@ -31,13 +32,13 @@ pub struct PoolTree {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Branch {
     pub name: String,
-    pub directions: Vec<Direction>,
+    pub directions: Vec<PoolSide>,
     /// Of its own rules and subscribers, by the bytes that passed.
     pub busiest: Vec<Member>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Direction {
+pub struct PoolSide {
     #[serde(flatten)]
     pub stats: PoolStats,
     #[serde(flatten)]
@@ -85,12 +86,12 @@ pub fn interval(asked: Option<Time>) -> Result<Duration, Problems> {
 pub struct Baseline {
     at: Ticks,
     /// Passed and dropped, by side.
-    pools: HashMap<(Id, usize), [Count; 2]>,
-    members: HashMap<(Id, usize), [Count; 2]>,
+    pools: HashMap<(Id, Side), [Count; 2]>,
+    members: HashMap<(Id, Side), [Count; 2]>,
 }
 
 /// Passed and dropped, for each side of each rule and subscriber in a pool that has counted anything.
-fn members(view: &View) -> impl Iterator<Item = (PolicyEntry<'_>, usize, [Count; 2])> {
+fn members(view: &View) -> impl Iterator<Item = (PolicyEntry<'_>, Side, [Count; 2])> {
     let pooled = view
         .entries()
         .filter(|(entry, _)| entry.config.extras.pool.is_some() && !entry.config.observe);
@@ -106,7 +107,7 @@ fn members(view: &View) -> impl Iterator<Item = (PolicyEntry<'_>, usize, [Count;
 impl Baseline {
     pub fn read(view: &View, now: Ticks) -> Self {
         let pools = view.policy.pools.iter().enumerate().flat_map(|(index, pool)| {
-            [0, 1].map(|side| {
+            Side::BOTH.map(|side| {
                 let bucket = &view.pool_state(index, side).bucket;
                 ((pool.id(), side), [view.passed(bucket), (&bucket.dropped).into()])
             })
@@ -137,10 +138,10 @@ impl Baseline {
             let name = sides[0].name.clone();
             let pool = &view.policy.pools[view.policy.pool_indices[&name]];
             let directions = sides.iter().map(|stats| {
-                let side = usize::from(stats.direction == pool.side_name(1));
+                let side = stats.side();
                 let traffic =
                     traffic([stats.passed, stats.dropped], self.pools.get(&(pool.id(), side)));
-                Direction { stats: stats.clone(), traffic }
+                PoolSide { stats: stats.clone(), traffic }
             });
             let mut busy = busy.remove(&name).unwrap_or_default();
             busy.sort_by_key(|(traffic, ..)| Reverse(traffic.passing.bytes));

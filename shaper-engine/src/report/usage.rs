@@ -4,8 +4,8 @@ use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
 use jiff::{Span, Timestamp, civil, tz::TimeZone};
 use serde::{Deserialize, Serialize};
-use shaper_common::abi::id::Id;
-use shaper_policy::syntax::{problems::Problems, quantity::Time};
+use shaper_common::abi::{id::Id, side::Side};
+use shaper_policy::syntax::{problems::Problems, quantity::Time, sides::side_name};
 
 use super::{Count, subject::Kind};
 use crate::history::{
@@ -50,13 +50,11 @@ pub struct Amounts {
 
 impl Amounts {
     fn of(Totals(totals): Totals, label: &Label) -> [Self; 2] {
-        let names =
-            if label.has_subscriber_sides { ["download", "upload"] } else { ["ingress", "egress"] };
         let count = |at: usize| Count { packets: totals[at], bytes: totals[at + 1] };
-        [0, 1].map(|side| Self {
-            direction: names[side].into(),
-            passed: count(4 * side),
-            dropped: count(4 * side + 2),
+        Side::BOTH.map(|side| Self {
+            direction: side_name(label.has_subscriber_sides, side).into(),
+            passed: count(4 * side as usize),
+            dropped: count(4 * side as usize + 2),
         })
     }
 

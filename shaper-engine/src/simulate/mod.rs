@@ -13,6 +13,7 @@ use shaper_common::{
         compiled_policy::Header,
         counters::Verdict,
         key::{Field, Key, traits},
+        side::Side,
         time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
     },
     classify::Metadata,
@@ -90,10 +91,9 @@ pub fn offline_view(
 
 /// A flow's record, with a bucket that has no top. The highest level that a packet finds there is
 /// just too little capacity.
-#[derive(Default)]
 struct Shadow {
     /// The id of its rule, and the side.
-    owner: (u64, usize),
+    owner: (u64, Side),
     key: Key,
     admitted: Count,
     refused: Count,
@@ -109,7 +109,7 @@ pub struct Simulation<'a> {
     shadows: HashMap<u64, Shadow>,
     sweep_at: usize,
     /// The highest peak among forgotten flows, by owner.
-    peaks: HashMap<(u64, usize), Ticks>,
+    peaks: HashMap<(u64, Side), Ticks>,
     tracker: Tracker,
     next_look: Ticks,
     first_ns: Option<i128>,
@@ -199,16 +199,10 @@ impl<'a> Simulation<'a> {
     fn shadow(&mut self, packet: &Packet, metadata: &Metadata, verdict: Verdict, now: Ticks) {
         let (machine, header) = (&self.machine, self.view.header());
         let found = machine.with_side(&packet.key, metadata, |side, key| {
-            (
-                (side.entry.id, side.side as usize),
-                key,
-                side.tag(header, &key),
-                side.action.limits.rate,
-            )
+            ((side.entry.id, side.side), key, side.tag(header, &key), side.action.limits.rate)
         });
         let Some((owner, key, tag, limit)) = found.filter(|it| it.3.capacity != 0) else { return };
-        let shadow =
-            self.shadows.entry(tag.0).or_insert_with(|| Shadow { owner, key, ..Shadow::default() });
+        let shadow = self.shadows.entry(tag.0).or_insert_with(|| Shadow::new(owner, key));
 
         let units = limit.units(packet.bytes.into(), packet.segments.into());
         shadow.peak = shadow.peak.max(shadow.empty_at.saturating_sub(now));
@@ -284,16 +278,21 @@ impl<'a> Simulation<'a> {
 }
 
 /// The fewest bytes or packets that are more than `peak`.
-fn smallest(entry: PolicyEntry, side: usize, peak: Ticks) -> Option<u64> {
+fn smallest(entry: PolicyEntry, side: Side, peak: Ticks) -> Option<u64> {
     Some(entry.config.buckets?[side].capacity_above(peak))
 }
 
 impl Shadow {
+    fn new(owner: (u64, Side), key: Key) -> Self {
+        let none = Count::default();
+        Self { owner, key, admitted: none, refused: none, units: 0, empty_at: 0, peak: 0 }
+    }
+
     fn weight(&self) -> u64 {
         self.admitted.bytes + self.refused.bytes
     }
 
-    fn raise(&self, peaks: &mut HashMap<(u64, usize), Ticks>) {
+    fn raise(&self, peaks: &mut HashMap<(u64, Side), Ticks>) {
         let peak = peaks.entry(self.owner).or_default();
         *peak = self.peak.max(*peak);
     }

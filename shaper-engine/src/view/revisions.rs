@@ -39,7 +39,9 @@ impl View {
         if !keyed.is_empty() {
             self.catch_up_flows(&keyed, now);
         }
-        for (pool, side) in (0..self.policy.pools.len()).flat_map(|pool| [(pool, 0), (pool, 1)]) {
+        for (pool, side) in
+            (0..self.policy.pools.len()).flat_map(|pool| Side::BOTH.map(|side| (pool, side)))
+        {
             let state = self.pool_state(pool, side);
             revise(&state.ownership, &state.bucket, self.pool_limits(pool, side), now);
         }

@@ -124,7 +124,7 @@ impl View {
         let (mut all, mut enforced) = (0, 0);
         for holder in self.holders().take(self.policy.rules.len()).filter(Holder::is_keyed) {
             let count = counts.get(&holder.compiled.id).copied().unwrap_or_default();
-            self.state(holder.compiled, 0).quota_keys.set(count);
+            self.state(holder.compiled, Side::In).quota_keys.set(count);
             (all, enforced) =
                 (all + count, enforced + if holder.entry.config.observe { 0 } else { count });
         }
@@ -195,7 +195,7 @@ impl<'a> Holder<'a> {
     }
 
     fn own_usage(&self) -> &'a Usage {
-        &self.view.state(self.compiled, 0).usage
+        &self.view.state(self.compiled, Side::In).usage
     }
 
     pub fn usage(&self, label: &Key) -> Option<&'a Usage> {

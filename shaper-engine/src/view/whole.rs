@@ -11,6 +11,7 @@ use shaper_common::{
         flows::Tag,
         id::Id,
         key::Secret,
+        side::Side,
         state::{Cause, PoolState, RuleState, Signal},
         time::{TICKS_PER_SECOND, Ticks},
     },
@@ -117,11 +118,11 @@ impl View {
     }
 
     /// The first slot of a side.
-    pub fn slot(&self, entry: CompiledEntry, side: usize) -> u32 {
+    pub fn slot(&self, entry: CompiledEntry, side: Side) -> u32 {
         entry.slot + side as u32 * self.dimensions.slots_per_side(Id(entry.id))
     }
 
-    pub fn state(&self, entry: CompiledEntry, side: usize) -> &RuleState {
+    pub fn state(&self, entry: CompiledEntry, side: Side) -> &RuleState {
         &self.memory.rules[self.slot(entry, side)]
     }
 
@@ -129,30 +130,32 @@ impl View {
         &self.pool_slots
     }
 
-    pub fn pool_state(&self, pool: usize, side: usize) -> &PoolState {
+    pub fn pool_state(&self, pool: usize, side: Side) -> &PoolState {
         &self.memory.pools[self.pool_slots[pool] + side as u32]
     }
 
-    pub fn pool_limits(&self, pool: usize, side: usize) -> &Limits {
+    pub fn pool_limits(&self, pool: usize, side: Side) -> &Limits {
         &self.compiled.pool_limits[pool][side]
     }
 
     /// The pool and the side that have this slot.
-    pub fn pool_at(&self, slot: u32) -> Option<(usize, usize)> {
+    pub fn pool_at(&self, slot: u32) -> Option<(usize, Side)> {
         let pool = self.pool_slots.iter().position(|first| slot.wrapping_sub(*first) < 2)?;
-        Some((pool, (slot - self.pool_slots[pool]) as usize))
+        Some((pool, Side::from_bit(slot - self.pool_slots[pool])))
     }
 
     pub fn signal(&self, pool: usize, cause: Cause, signal: Signal) {
-        (0..2).for_each(|side| self.pool_state(pool, side).signals[cause as usize].set(signal.0));
+        for side in Side::BOTH {
+            self.pool_state(pool, side).signals[cause as usize].set(signal.0);
+        }
     }
 
-    pub fn counts(&self, entry: CompiledEntry, side: usize) -> Counts {
+    pub fn counts(&self, entry: CompiledEntry, side: Side) -> Counts {
         let first = self.slot(entry, side);
         Counts::of(&self.memory, first..first + self.dimensions.slots_per_side(Id(entry.id)))
     }
 
-    pub fn counts_of_former_subscribers(&self, side: usize) -> Counts {
+    pub fn counts_of_former_subscribers(&self, side: Side) -> Counts {
         Counts::of(&self.memory, [self.dimensions.rule_slots() + side as u32])
     }
 
@@ -179,7 +182,7 @@ impl View {
     }
 
     /// The bucket that a flow with this tag is charged to, if it has one yet.
-    pub fn bucket_of(&self, entry: PolicyEntry, side: usize, tag: u64) -> Option<&Bucket> {
+    pub fn bucket_of(&self, entry: PolicyEntry, side: Side, tag: u64) -> Option<&Bucket> {
         if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {
             return self.memory.flow_set(Tag(tag)).find(Tag(tag));
         }
@@ -191,7 +194,7 @@ impl View {
         &self,
         entry: PolicyEntry,
         compiled: CompiledEntry,
-        side: usize,
+        side: Side,
         bucket: &Bucket,
     ) -> Count {
         if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use shaper_common::abi::id::Id;
+use shaper_common::abi::{id::Id, side::Side};
 
 use crate::{
     Interface,
@@ -20,7 +20,7 @@ use crate::{
         fields::Fields,
         problems::{Fault, Problems, first_few},
         quantity::Capacity,
-        values::{Action, Direction, Glob, List, Name, Per, Switch, check_name},
+        values::{Action, Directions, Glob, List, Name, Per, Switch, check_name},
     },
 };
 
@@ -136,14 +136,14 @@ impl Policy {
 fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Option<Rule>, Fault> {
     let delays = container.policed_because.is_none();
     // A way with no rate of its own still counts in the pool, and may take all of that.
-    let way = |own: Option<Bandwidth>, side: usize| {
+    let way = |own: Option<Bandwidth>, side: Side| {
         own.or(pool.map(|pool| Bandwidth { rate: pool.rates[side], burst_bytes: None }))
     };
     let (direction, first, second) =
-        match [way(container.limits.egress, 0), way(container.limits.ingress, 1)] {
-            [Some(sent), Some(received)] => (Direction::Both, sent, received),
-            [Some(sent), None] => (Direction::Ingress, sent, sent),
-            [None, Some(received)] => (Direction::Egress, received, received),
+        match [way(container.limits.egress, Side::In), way(container.limits.ingress, Side::Out)] {
+            [Some(sent), Some(received)] => (Directions::Both, sent, received),
+            [Some(sent), None] => (Directions::Ingress, sent, sent),
+            [None, Some(received)] => (Directions::Egress, received, received),
             [None, None] => return Ok(None),
         };
     let [mut fields, of_second] = [first, second].map(|bandwidth| Fields {
@@ -158,7 +158,7 @@ fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Op
         ..Fields::default()
     });
     let config = spliced(ActionConfig::of_rule(&fields)?, &ActionConfig::of_rule(&of_second)?);
-    fields.egress_rate = of_second.rate.filter(|_| direction == Direction::Both);
+    fields.egress_rate = of_second.rate.filter(|_| direction == Directions::Both);
     let conditions = Arc::new(Conditions::new(&fields, None, None));
     Ok(Some(Rule { name: name.into(), id: Id::of_rule(name), fields, conditions, config }))
 }
@@ -176,10 +176,11 @@ fn capacity(Bandwidth { rate, burst_bytes }: Bandwidth, delays: bool) -> Option<
 
 /// The fields of a rule have one capacity for both ways, and a container has a burst for each.
 fn spliced(mut config: ActionConfig, egress: &ActionConfig) -> ActionConfig {
-    config.compiled[1] = egress.compiled[1];
-    config.buckets = config.buckets.zip(egress.buckets).map(|(ours, its)| [ours[0], its[1]]);
+    config.compiled[Side::Out] = egress.compiled[Side::Out];
+    config.buckets =
+        config.buckets.zip(egress.buckets).map(|(ours, its)| [ours[Side::In], its[Side::Out]]);
     if let (Some(ours), Some(its)) = (&mut config.extras.pool, &egress.extras.pool) {
-        ours.longest_waits[1] = its.longest_waits[1];
+        ours.longest_waits[Side::Out] = its.longest_waits[Side::Out];
     }
     config
 }

@@ -131,8 +131,7 @@ impl Policy {
         idle.warn(self, &Claim::of_pool(pool), |_| Place::NOWHERE, problems);
         // Pools below it may take their rates from it. Its rules and subscribers, which may be many,
         // care only for the unit and for whether it shares.
-        let concerns_entries =
-            has_stopped_sharing || old[index].rates[0].unit != pool.rates[0].unit;
+        let concerns_entries = has_stopped_sharing || old[index].unit() != pool.unit();
         let entries = concerns_entries.then(|| self.entries().map(Claim::of_entry));
         for claim in self.pools.iter().map(Claim::of_pool).chain(entries.into_iter().flatten()) {
             claim.check(self, |_| Place::NOWHERE, problems);

@@ -7,7 +7,7 @@ use crate::{
     model::{conditions::Conditions, policy::Policy, rule::Rule},
     syntax::{
         problems::{Place, Problems},
-        values::Direction,
+        values::Directions,
     },
 };
 
@@ -35,7 +35,7 @@ pub fn warn_around(rules: &[Arc<Rule>], index: usize, problems: &mut Problems) {
 }
 
 /// For each direction in which `rule` is hidden, the first of `rules` that hides it.
-pub fn hiders(rules: &[Arc<Rule>], rule: &Rule) -> impl Iterator<Item = (Direction, usize)> {
+pub fn hiders(rules: &[Arc<Rule>], rule: &Rule) -> impl Iterator<Item = (Directions, usize)> {
     let first = |way: Conditions| {
         Some((way.direction, rules.iter().position(|it| it.conditions.cover(&way))?))
     };
@@ -44,14 +44,14 @@ pub fn hiders(rules: &[Arc<Rule>], rule: &Rule) -> impl Iterator<Item = (Directi
 
 fn report(
     rule: &Rule,
-    hiders: impl Iterator<Item = (Direction, usize)>,
+    hiders: impl Iterator<Item = (Directions, usize)>,
     rules: &[Arc<Rule>],
     place: Place,
     problems: &mut Problems,
 ) {
     let (part, hider) = match Vec::from_iter(hiders)[..] {
         [] => return,
-        [(direction, hider)] if rule.conditions.direction == Direction::Both => {
+        [(direction, hider)] if rule.conditions.direction == Directions::Both => {
             (format!("the {direction} of "), hider)
         }
         [(_, hider), ..] => (String::new(), hider),

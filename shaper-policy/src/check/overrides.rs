@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use shaper_common::abi::compiled_policy::axis;
+use shaper_common::abi::{compiled_policy::axis, side::Direction};
 
 use crate::{
     model::{
@@ -66,7 +66,7 @@ fn claims(rule: &Rule) -> Vec<Claim<'_>> {
     let axes = |end: u32| end as usize..end as usize + FAMILIES;
     let is_claim = |term: &Term, end, other_end| {
         let names = |end| term.0[axes(end)].iter().any(Option::is_some);
-        [false, true].into_iter().any(|egress| term.takes_all(egress, axes(end)))
+        Direction::BOTH.into_iter().any(|direction| term.takes_all(direction, axes(end)))
             || (names(end) && !names(other_end) && rule.config.action != Action::Drop)
     };
     let mut claims = Vec::new();

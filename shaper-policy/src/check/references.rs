@@ -1,7 +1,7 @@
 //! Checks what rules and subscribers say about other parts of the policy.
 
 use foldhash::HashMap;
-use shaper_common::abi::compiled_policy::axis::MARK_MASKS;
+use shaper_common::abi::{compiled_policy::axis::MARK_MASKS, side::Direction};
 
 use super::shares::{Claim, IdleClaims};
 use crate::{
@@ -139,7 +139,7 @@ fn check(
             (place_of("pool"), format!("{kind} `{name}`: {cause}"))
         });
     } else if config.delays()
-        && direction.includes(false)
+        && direction.includes(Direction::Ingress)
         && let Some(interface) = on_xdp()
     {
         let cause =

@@ -203,7 +203,7 @@ impl<'a> RowReader<'a> {
             (&mut fields.min_upload, fields.upload.or(fields.rate)),
         ] {
             let Some(asked) = *minimum else { continue };
-            if let Some(pool) = pool.filter(|pool| pool.rates[0].unit != asked.unit) {
+            if let Some(pool) = pool.filter(|pool| pool.unit() != asked.unit) {
                 let why = format!("is not in the unit of pool `{}`, and is not used", pool.name);
                 (*minimum, doubt) = (None, Some(format!("its minimum of {asked} {why}")));
             } else if let Some(rate) =

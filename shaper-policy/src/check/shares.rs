@@ -1,6 +1,7 @@
 //! Checks weights and minimums against the pools in which they count.
 
 use foldhash::HashSet;
+use shaper_common::abi::side::Side;
 
 use crate::{
     model::{
@@ -79,15 +80,15 @@ impl<'a> Claim<'a> {
         place_of: impl Fn(&str) -> Place,
         problems: &mut Problems,
     ) {
-        let fault = |side: usize| {
+        let fault = |side: Side| {
             let (key, minimum) = self.minimums[side]?;
             let exceeded = self
                 .own_rates
                 .map(|rates| rates[side])
                 .filter(|own| own.unit == minimum.unit && own.per_second() < minimum.per_second());
             let why = match (self.pool(policy), exceeded) {
-                (Some(pool), _) if pool.rates[0].unit != minimum.unit => {
-                    let unit = if pool.rates[0].unit == Unit::Bits { "bits" } else { "packets" };
+                (Some(pool), _) if pool.unit() != minimum.unit => {
+                    let unit = if pool.unit() == Unit::Bits { "bits" } else { "packets" };
                     format!("is not in the unit of pool `{}`: write it in {unit}", pool.name)
                 }
                 (_, Some(own)) => format!("is above its own rate of {own}: lower the minimum"),
@@ -95,7 +96,7 @@ impl<'a> Claim<'a> {
             };
             Some((key, format!("{} `{}`: {key} {minimum} {why}", self.kind, self.name)))
         };
-        if let Some((key, message)) = (0..2).find_map(fault) {
+        if let Some((key, message)) = Side::BOTH.into_iter().find_map(fault) {
             problems.error(place_of(key), message);
         }
     }
@@ -138,8 +139,8 @@ pub fn warn_of_overcommitment(
     problems: &mut Problems,
 ) {
     for (index, (pool, branch)) in policy.pools.iter().zip(Tree::of(policy).0).enumerate() {
-        let percents = [0, 1].map(|side| 100.0 * branch.overcommit(side, pool.rates[side]));
-        let side = usize::from(percents[1] > percents[0]);
+        let percents = Side::BOTH.map(|side| 100.0 * branch.overcommit(side, pool.rates[side]));
+        let side = if percents[Side::Out] > percents[Side::In] { Side::Out } else { Side::In };
         // Sums of floats are not exact.
         if percents[side] > 100.001 && pool.is_fair() && is_news(index) {
             let (name, rate, percent) = (&pool.name, pool.rates[side], percents[side].ceil());

@@ -1,13 +1,14 @@
 //! What `set` means by a name, and by the keys that stand for others.
 
 use serde_json::Value as Json;
+use shaper_common::abi::side::Side;
 
 use crate::{
     model::{policy::Policy, pool::Pool, rule::Rule},
     syntax::{
         fields::Patch,
         problems::{Problems, suggest},
-        values::{Direction, Value},
+        values::{Directions, Value},
     },
 };
 
@@ -62,9 +63,9 @@ impl Policy {
 /// For a rule, download is what comes in and upload what goes out.
 fn spell_for_rule(rule: &Rule, Patch(patch): &mut Patch) -> Result<(), Problems> {
     let keys = match rule.conditions.direction {
-        Direction::Both => &[("download", "rate"), ("upload", "egress_rate")][..],
-        Direction::Ingress => &[("download", "rate")],
-        Direction::Egress => &[("upload", "rate")],
+        Directions::Both => &[("download", "rate"), ("upload", "egress_rate")][..],
+        Directions::Ingress => &[("download", "rate")],
+        Directions::Egress => &[("upload", "rate")],
     };
     for (alias, key) in keys {
         let Some(rate) = patch.shift_remove(*alias) else { continue };
@@ -91,13 +92,13 @@ fn spell_for_pool(Pool { fields, .. }: &Pool, Patch(patch): &mut Patch) {
         ("min_rate", ["min_download", "min_upload"], [fields.min_download, fields.min_upload]),
     ] {
         let is_given = |key: &str| patch.get(key).is_some_and(|value| !value.is_null());
-        let is_set = |side: usize| written[side].is_some() && !patch.contains_key(sides[side]);
-        if is_given(both) && (is_set(0) || is_set(1)) {
+        let is_set = |side: Side| written[side].is_some() && !patch.contains_key(sides[side]);
+        if is_given(both) && (Side::BOTH.into_iter().any(is_set)) {
             let rate = std::mem::take(&mut patch[both]);
             for side in sides {
                 patch.entry(side).or_insert_with(|| rate.clone());
             }
-        } else if (0..2).all(|side| is_given(sides[side]) || is_set(side))
+        } else if Side::BOTH.into_iter().all(|side| is_given(sides[side]) || is_set(side))
             && sides.into_iter().any(is_given)
         {
             patch.entry(both).or_insert(Json::Null);

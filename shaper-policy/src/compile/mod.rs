@@ -18,6 +18,7 @@ use shaper_common::{
         bucket::Limits,
         compiled_policy::{Axes, Axis, Block, CompiledAction, CompiledEntry, Header, Slice, axis},
         key::{Field, Mask, Secret, family, scramble},
+        side::{Direction, Side},
     },
     classify::Match,
     limiter::quota_table,
@@ -133,8 +134,8 @@ impl Compiler {
 
         let stages =
             Vec::from_iter(extras.items.iter().map(|extras| stage_compiler.compile(extras, now)));
-        let catch_all = [false, true].map(|egress| {
-            catch_all(policy, egress)
+        let catch_all = Direction::BOTH.map(|direction| {
+            catch_all(policy, direction)
                 .map_or(CompiledEntry::zeroed(), |rule| entries[first_rule + rule])
         });
         let all_actions = actions.items.as_flattened();
@@ -145,8 +146,9 @@ impl Compiler {
         let header = Header {
             rule_slots: self.dimensions.rule_slots(),
             catch_all,
-            catch_all_actions: [0, 1].map(|side| {
-                all_actions.get(catch_all[side].action as usize + side).copied().unwrap_or_default()
+            catch_all_actions: Direction::BOTH.map(|direction| {
+                let index = catch_all[direction].action + Side::from(direction) as u32;
+                all_actions.get(index as usize).copied().unwrap_or_default()
             }),
             stages: draft.add(&stages),
             quota_order: quota_table::order_for(policy.settings.max_quota_keys),
@@ -183,11 +185,12 @@ fn quota_keys_per_rule(policy: &Policy) -> u32 {
 }
 
 /// The first rule for a direction, if it has no other condition.
-fn catch_all(policy: &Policy, egress: bool) -> Option<usize> {
-    let first = policy.rules.iter().position(|rule| rule.conditions.direction.includes(egress))?;
+fn catch_all(policy: &Policy, direction: Direction) -> Option<usize> {
+    let first =
+        policy.rules.iter().position(|rule| rule.conditions.direction.includes(direction))?;
     let Conditions { interfaces, meta, terms, .. } = &*policy.rules[first].conditions;
     let is_everywhere = interfaces.0.is_none() && *meta == Meta::default();
-    (is_everywhere && terms.iter().any(|term| term.takes_all(egress, 0..0))).then_some(first)
+    (is_everywhere && terms.iter().any(|term| term.takes_all(direction, 0..0))).then_some(first)
 }
 
 /// The fewer bits a policy tests, the more packets share one remembered answer.

@@ -6,6 +6,7 @@ use shaper_common::{
         bucket::{Limit, Limits, Revision},
         compiled_policy::{CompiledAction, Level, Membership, Stages},
         defence::Rank,
+        side::{Direction, Side},
         time::{TICKS_PER_SECOND, Ticks},
     },
     limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW},
@@ -38,7 +39,7 @@ pub struct StageCompiler<'a> {
     pub limits: Vec<[Limits; 2]>,
     pub levels: Vec<Level>,
     /// Where in `levels` a path starts, by pool, priority, side and direction.
-    paths: HashMap<(usize, u32, usize, bool), u32>,
+    paths: HashMap<(usize, u32, Side, Direction), u32>,
     /// By priority.
     spared: [Option<u16>; 101],
 }
@@ -49,7 +50,7 @@ impl<'a> StageCompiler<'a> {
         let limits = policy.pools.iter().zip(&tree.0).map(|(pool, branch)| {
             let flags = if branch.is_queue { Revision::QUEUE } else { 0 };
             let rate = |side| pool.size(side).map(|size| size.limit(0)).unwrap_or_default();
-            [0, 1].map(|side| Limits::new(rate(side), Limit::default(), flags))
+            Side::BOTH.map(|side| Limits::new(rate(side), Limit::default(), flags))
         });
         Self {
             policy,
@@ -98,9 +99,10 @@ impl<'a> StageCompiler<'a> {
         stages.overhead = member.overhead;
         stages.flags |= if member.waits { Stages::WAITS_FOR_SHARE } else { 0 }
             | if member.waits_in_line { Stages::WAITS_IN_LINE } else { 0 };
-        stages.paths = [0, 1]
-            .map(|side| [false, true].map(|egress| self.path(pool, member.score, side, egress)));
-        stages.membership = [0, 1].map(|side| {
+        stages.paths = Side::BOTH.map(|side| {
+            Direction::BOTH.map(|direction| self.path(pool, member.score, side, direction))
+        });
+        stages.membership = Side::BOTH.map(|side| {
             let wait = member.longest_waits[side].unwrap_or(self.limits[pool][side].rate.capacity);
             membership(
                 member.weight,
@@ -110,30 +112,31 @@ impl<'a> StageCompiler<'a> {
         });
     }
 
-    fn path(&mut self, pool: usize, score: u32, side: usize, egress: bool) -> u32 {
+    fn path(&mut self, pool: usize, score: u32, side: Side, direction: Direction) -> u32 {
         let mut lineage = Vec::from_iter(self.tree.lineage(pool));
         lineage.reverse();
         // Where no pool goes by the direction, both directions take one path.
         let pools = &self.policy.pools;
-        let egress = egress && lineage.iter().any(|it| !pools[*it].has_subscriber_sides());
-        if let Some(start) = self.paths.get(&(pool, score, side, egress)) {
+        let is_alike = lineage.iter().all(|it| pools[*it].has_subscriber_sides());
+        let direction = if is_alike { Direction::Ingress } else { direction };
+        if let Some(start) = self.paths.get(&(pool, score, side, direction)) {
             return *start;
         }
         let start = self.levels.len() as u32;
         let path =
-            Vec::from_iter(lineage.into_iter().map(|it| self.level(it, score, side, egress)));
+            Vec::from_iter(lineage.into_iter().map(|it| self.level(it, score, side, direction)));
         self.levels.extend(&path);
         if path.iter().any(|level| level.flags & Level::DEFENDED != 0) {
             let ranked = |rank| path.iter().map(move |level| for_rank(level, rank));
             self.levels.extend(Rank::ALL.into_iter().flat_map(ranked));
         }
-        self.paths.insert((pool, score, side, egress), start);
+        self.paths.insert((pool, score, side, direction), start);
         start
     }
 
-    fn level(&mut self, index: usize, score: u32, entry_side: usize, egress: bool) -> Level {
+    fn level(&mut self, index: usize, score: u32, entry_side: Side, direction: Direction) -> Level {
         let (pool, branch) = (&self.policy.pools[index], &self.tree.0[index]);
-        let side = pool.side_for(entry_side, egress);
+        let side = pool.side_for(entry_side, direction);
         let (limits, capacity) = (self.limits[index][side], self.limits[index][side].rate.capacity);
         let mut spared =
             |score: u32| *self.spared[score as usize].get_or_insert_with(|| spared_up_to(score));

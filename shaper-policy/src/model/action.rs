@@ -7,6 +7,7 @@ use shaper_common::abi::{
     ban::BanTerms,
     bucket::{Limit, Limits, Revision},
     compiled_policy::CompiledAction,
+    side::Side,
     time::{TICKS_PER_SECOND, Ticks},
 };
 use xxhash_rust::xxh3::xxh3_64;
@@ -189,7 +190,7 @@ impl ActionConfig {
     }
 
     /// The bucket that one side has under each of its rates: its own, then that of a spent quota.
-    pub fn sizes(&self, side: usize) -> impl Iterator<Item = (BucketSize, Limits)> {
+    pub fn sizes(&self, side: Side) -> impl Iterator<Item = (BucketSize, Limits)> {
         self.buckets
             .map(|sizes| (sizes[side], self.compiled[side].limits))
             .into_iter()

@@ -9,7 +9,7 @@ use crate::syntax::{
     fields::{Fields, is_on},
     problems::Fault,
     quantity::Time,
-    values::{Action, Direction, Per},
+    values::{Action, Directions, Per},
 };
 
 const DEFAULT_BAN: Time = Time(Duration::from_hours(1));
@@ -23,7 +23,7 @@ pub fn terms(fields: &Fields, scope: &Scope) -> Result<Option<BanTerms>, Fault> 
     let faults = [
         (fields.action == Some(Action::Pass), "a rule that passes drops nothing"),
         (
-            fields.direction == Some(Direction::Egress),
+            fields.direction == Some(Directions::Egress),
             "bans are for incoming packets, and this rule sees none",
         ),
         (*prefix4 == 0 || *prefix6 == 0, "with a prefix of 0 bits it would ban everybody"),

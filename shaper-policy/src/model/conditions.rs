@@ -6,6 +6,7 @@ use shaper_common::{
     abi::{
         compiled_policy::axis,
         key::{Field, traits},
+        side::Direction,
     },
     parse::{
         Vni,
@@ -18,7 +19,7 @@ use crate::syntax::{
     addresses::Addresses,
     fields::{Fields, is_on},
     ranges::{FAMILIES, Ranges},
-    values::{Action, Direction, Glob, List, Span},
+    values::{Action, Directions, Glob, List, Span},
 };
 
 pub const AXES: usize = axis::OF_RULES as usize;
@@ -72,8 +73,8 @@ impl Term {
     }
 
     /// Whether it takes all packets in a direction, apart from what it asks on the axes `besides`.
-    pub fn takes_all(&self, egress: bool, besides: std::ops::Range<usize>) -> bool {
-        let first = if egress { traits::EGRESS.into() } else { 0 };
+    pub fn takes_all(&self, direction: Direction, besides: std::ops::Range<usize>) -> bool {
+        let first = [0, traits::EGRESS.into()][direction];
         self.0.iter().enumerate().all(|(axis, ranges)| match ranges {
             Some(ranges) if axis == axis_of(Field::TRAITS) => {
                 ranges.contains((first, first + u128::from(traits::EGRESS) - 1))
@@ -94,7 +95,7 @@ fn any_packet(is_open: impl Fn(usize) -> bool) -> bool {
 /// A packet matches if it is on one of the interfaces, and meets `meta` and one of the terms.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Conditions {
-    pub direction: Direction,
+    pub direction: Directions,
     pub interfaces: Interfaces,
     pub meta: Meta,
     /// More than one where either end may match, or a list adds addresses; none if no packet can.
@@ -130,7 +131,7 @@ impl Conditions {
     ) -> Self {
         let passes = fields.action == Some(Action::Pass);
         let direction =
-            fields.direction.unwrap_or(if passes { Direction::Both } else { Direction::Ingress });
+            fields.direction.unwrap_or(if passes { Directions::Both } else { Directions::Ingress });
 
         let mut term = Term::default().with(Field::TRAITS, &accepted_traits(fields, direction));
         let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
@@ -191,8 +192,7 @@ impl Conditions {
 
     /// These conditions, split into one set for each of their directions.
     pub fn each_way(&self) -> impl Iterator<Item = Self> {
-        let directions = [Direction::Ingress, Direction::Egress].into_iter();
-        directions.filter(|it| self.direction.includes(*it == Direction::Egress)).map(|direction| {
+        self.direction.each().map(Directions::from).map(|direction| {
             let traits = accepted_traits(&Fields::default(), direction);
             let terms =
                 self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
@@ -216,9 +216,9 @@ impl Conditions {
     }
 }
 
-fn accepted_traits(fields: &Fields, direction: Direction) -> Arc<Ranges> {
+fn accepted_traits(fields: &Fields, direction: Directions) -> Arc<Ranges> {
     let accepted = (0..=Field::TRAITS.all_ones()).filter(|bits| {
-        direction.includes(bits & traits::EGRESS != 0)
+        direction.includes(Direction::from_bit((bits & traits::EGRESS != 0).into()))
             && (bits & traits::OPENING_SYN != 0 || !is_on(fields.tcp_syn))
             && (bits & traits::LATER_FRAGMENT != 0 || !is_on(fields.fragment))
     });

@@ -3,7 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use shaper_common::abi::compiled_policy::{CompiledAction, Header};
+use shaper_common::abi::{
+    compiled_policy::{CompiledAction, Header},
+    side::Direction,
+};
 
 use super::{policy::Policy, rule::Rule};
 use crate::syntax::{
@@ -83,7 +86,7 @@ impl Rule {
 
     /// XDP comes before a packet has a mark, and cannot tell its socket's cgroup.
     pub fn needs_tc_ingress(&self) -> bool {
-        self.conditions.direction.includes(false)
+        self.conditions.direction.includes(Direction::Ingress)
             && (self.reads_cgroups() || self.conditions.meta.marks.is_some())
     }
 }
@@ -94,9 +97,9 @@ impl Policy {
         let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
         let of_rule = |rule: &Rule| {
             let cgroups =
-                |egress| rule.reads_cgroups() && rule.conditions.direction.includes(egress);
-            flag(cgroups(false), Header::CGROUPS_IN)
-                | flag(cgroups(true), Header::CGROUPS_OUT)
+                |direction| rule.reads_cgroups() && rule.conditions.direction.includes(direction);
+            flag(cgroups(Direction::Ingress), Header::CGROUPS_IN)
+                | flag(cgroups(Direction::Egress), Header::CGROUPS_OUT)
                 | flag(rule.conditions.meta.marks.is_some(), Header::MARKS)
                 | flag(rule.fields.vni.is_some(), Header::TESTS_VNI)
                 | flag(rule.reads_vni(), Header::METADATA)

@@ -3,7 +3,11 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
-use shaper_common::abi::{compiled_policy::CompiledAction, id::Id};
+use shaper_common::abi::{
+    compiled_policy::CompiledAction,
+    id::Id,
+    side::{Direction, Side},
+};
 
 use super::{
     action::ActionConfig,
@@ -21,7 +25,8 @@ use crate::syntax::{
     files::Files,
     lists::Lists,
     problems::{Problems, suggest},
-    values::{Direction, Per},
+    sides::side_name,
+    values::{Directions, Per},
 };
 
 /// A policy with no errors. Cloning it copies no rule and no subscriber.
@@ -60,20 +65,24 @@ pub struct PolicyEntry<'a> {
     pub id: Id,
     pub fields: &'a Fields,
     pub config: &'a ActionConfig,
-    pub direction: Direction,
+    pub direction: Directions,
     /// It has the sides of a subscriber, and like a rule a bucket for each address.
     pub is_unlisted: bool,
 }
 
 impl PolicyEntry<'_> {
     /// The sides that can see packets.
-    pub fn sides(self) -> impl Iterator<Item = usize> {
-        (0..2).filter(move |side| self.direction.includes(*side == 1))
+    pub fn sides(self) -> impl Iterator<Item = Side> {
+        self.direction.each().map(Side::from)
     }
 
-    pub fn side_name(self, side: usize) -> &'static str {
-        let has_plan = self.id.is_subscriber() || self.is_unlisted;
-        (if has_plan { ["download", "upload"] } else { ["ingress", "egress"] })[side]
+    /// Whether its sides are download and upload.
+    pub fn has_subscriber_sides(self) -> bool {
+        self.id.is_subscriber() || self.is_unlisted
+    }
+
+    pub fn side_name(self, side: Side) -> &'static str {
+        side_name(self.has_subscriber_sides(), side)
     }
 }
 
@@ -110,7 +119,7 @@ impl Policy {
             id: subscriber.id,
             fields,
             config,
-            direction: Direction::Both,
+            direction: Directions::Both,
             is_unlisted: subscriber.origin == Origin::Unlisted,
         }
     }
@@ -177,9 +186,9 @@ impl Policy {
     }
 
     /// Whether any rule or subscriber can delay a packet that goes this way on the interface.
-    pub fn delays_at(&self, interface: &str, egress: bool) -> bool {
+    pub fn delays_at(&self, interface: &str, direction: Direction) -> bool {
         if let Some(rule) = self.only_rule_at(interface) {
-            return rule.config.delays() && rule.conditions.direction.includes(egress);
+            return rule.config.delays() && rule.conditions.direction.includes(direction);
         }
         let mut rules =
             self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
@@ -190,7 +199,7 @@ impl Policy {
                 })
         };
         let mut files = self.roster.tables.iter().enumerate();
-        rules.any(|it| it.direction.includes(egress) && it.interfaces.include(interface))
+        rules.any(|it| it.direction.includes(direction) && it.interfaces.include(interface))
             || files.any(|(file, it)| it.interfaces().include(interface) && delays_in(file))
     }
 
@@ -224,13 +233,13 @@ impl Policy {
     }
 
     /// Whether any rule or subscriber can match a packet that goes this way on the interface.
-    pub fn looks_at(&self, interface: &str, egress: bool) -> bool {
+    pub fn looks_at(&self, interface: &str, direction: Direction) -> bool {
         if let Some(rule) = self.only_rule_at(interface) {
-            return rule.conditions.direction.includes(egress);
+            return rule.conditions.direction.includes(direction);
         }
         self.roster.tables.iter().any(|table| table.interfaces().include(interface))
             || self.rules.iter().any(|rule| {
-                rule.conditions.direction.includes(egress)
+                rule.conditions.direction.includes(direction)
                     && rule.conditions.interfaces.include(interface)
             })
     }

@@ -2,12 +2,16 @@
 
 use serde::{Serialize, Serializer};
 use serde_json::Value as Json;
-use shaper_common::abi::id::Id;
+use shaper_common::abi::{
+    id::Id,
+    side::{Direction, Side},
+};
 
 use super::{action::BucketSize, shedding::Ramp};
 use crate::syntax::{
     problems::{Fault, suggest},
-    quantity::{Capacity, Rate},
+    quantity::{Capacity, Rate, Unit},
+    sides::side_name,
     values::{Name, Number, Switch, Value},
 };
 
@@ -122,12 +126,13 @@ impl Pool {
             || (fields.egress_rate.is_none() && parent.is_some_and(Self::has_subscriber_sides));
         // Rates that differ by direction do not tell those of download and upload, nor the reverse.
         let donor = parent.filter(|it| {
-            it.has_subscriber_sides == has_subscriber_sides || it.rates[0] == it.rates[1]
+            it.has_subscriber_sides == has_subscriber_sides
+                || it.rates[Side::In] == it.rates[Side::Out]
         });
         let keys =
             if has_subscriber_sides { ["download", "upload"] } else { ["rate", "egress_rate"] };
         let written = [fields.download, fields.upload.or(fields.egress_rate)];
-        let [first, second] = [0, 1].map(|side| {
+        let [first, second] = Side::BOTH.map(|side| {
             let rate = written[side].or(fields.rate).or(donor.map(|it| it.rates[side]));
             let key = keys[side];
             rate.ok_or_else(|| match parent {
@@ -141,10 +146,10 @@ impl Pool {
         let rates @ [first, second] = [first?, second?];
         if first.unit != second.unit {
             let cause = format!("{first} one way and {second} the other are in different units");
-            return Err((keys[1], format!("{cause}: count bits or packets both ways")));
+            return Err((keys[Side::Out], format!("{cause}: count bits or packets both ways")));
         }
         let pool = Self { name, fields, rates, has_subscriber_sides };
-        pool.size(0).and(pool.size(1))?;
+        pool.size(Side::In).and(pool.size(Side::Out))?;
         Ok(pool)
     }
 
@@ -156,8 +161,13 @@ impl Pool {
         self.fields.parent.as_ref().map(|Name(name)| name.as_str())
     }
 
-    pub fn size(&self, side: usize) -> Result<BucketSize, Fault> {
+    pub fn size(&self, side: Side) -> Result<BucketSize, Fault> {
         BucketSize::new(self.rates[side], self.fields.capacity, false)
+    }
+
+    /// The unit of both its rates.
+    pub fn unit(&self) -> Unit {
+        self.rates[Side::In].unit
     }
 
     pub fn is_fair(&self) -> bool {
@@ -176,7 +186,7 @@ impl Pool {
         self.fields.weight.map_or(1, |Number(weight)| weight)
     }
 
-    pub fn minimum(&self, side: usize) -> Option<Rate> {
+    pub fn minimum(&self, side: Side) -> Option<Rate> {
         [self.fields.min_download, self.fields.min_upload][side].or(self.fields.min_rate)
     }
 
@@ -186,12 +196,11 @@ impl Pool {
     }
 
     /// The side that a packet is charged to, given the side of its rule or subscriber.
-    pub fn side_for(&self, entry_side: usize, egress: bool) -> usize {
-        if self.has_subscriber_sides { entry_side } else { egress.into() }
+    pub fn side_for(&self, entry_side: Side, direction: Direction) -> Side {
+        if self.has_subscriber_sides { entry_side } else { direction.into() }
     }
 
-    pub fn side_name(&self, side: usize) -> &'static str {
-        (if self.has_subscriber_sides { ["download", "upload"] } else { ["ingress", "egress"] })
-            [side]
+    pub fn side_name(&self, side: Side) -> &'static str {
+        side_name(self.has_subscriber_sides, side)
     }
 }

@@ -12,7 +12,7 @@ use crate::syntax::{
     lists,
     lists::{Ambiguity, Lists},
     problems::{Place, Problems},
-    values::{Direction, check_name},
+    values::{Directions, check_name},
 };
 
 #[derive(Debug)]
@@ -83,7 +83,7 @@ impl Rule {
                 source.get(&file.as_ref()?.0, |why| (place_of(field), said(why)), problems)
             });
         let conditions = Conditions::new(&fields, src_list.as_ref(), dst_list.as_ref());
-        if fields.egress_rate.is_some() && conditions.direction != Direction::Both {
+        if fields.egress_rate.is_some() && conditions.direction != Directions::Both {
             let cure = "`egress_rate` needs direction `both`; for one direction, `rate` is enough";
             problems.error(place_of("egress_rate"), said(cure));
         }
@@ -130,7 +130,7 @@ impl Rule {
                 problems.warn(place_of(field), said(&format!("`{field}` has no effect {why}")));
             }
         }
-        if fields.mark.is_some() && conditions.direction == Direction::Ingress {
+        if fields.mark.is_some() && conditions.direction == Directions::Ingress {
             let risk = "nftables and iptables mark an incoming packet only after shaper has met it; \
                         for their marks, set direction `egress`";
             problems.warn(place_of("mark"), said(risk));

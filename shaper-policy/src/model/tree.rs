@@ -1,5 +1,7 @@
 //! The pools as a tree, and what their members add up to.
 
+use shaper_common::abi::side::{Direction, Side};
+
 use super::{action::ActionConfig, policy::Policy, pool::Pool};
 use crate::syntax::quantity::Rate;
 
@@ -31,11 +33,12 @@ impl Tree {
         }
         for (index, pool) in policy.pools.iter().enumerate() {
             if let Some(parent) = tree.0[index].parent {
-                tree.0[parent].promise([0, 1].map(|side| pool.minimum(side)), 1);
+                tree.0[parent].promise(Side::BOTH.map(|side| pool.minimum(side)), 1);
             }
         }
         for rule in &policy.rules {
-            let sides = [false, true].map(|egress| rule.conditions.direction.includes(egress));
+            let sides =
+                Direction::BOTH.map(|direction| rule.conditions.direction.includes(direction));
             tree.enter(policy, &rule.config, sides, 1);
         }
         let mut users = vec![0; policy.roster.services.len()];
@@ -64,12 +67,12 @@ impl Tree {
         let Some(member) = config.extras.pool.as_ref() else { return };
         let Some(pool) = policy.pool_index(&member.name) else { return };
         self.0[pool].promise(
-            [0, 1].map(|side| member.minimums[side].filter(|_| sides[side] && !config.observe)),
+            Side::BOTH.map(|side| member.minimums[side].filter(|_| sides[side] && !config.observe)),
             times,
         );
         for index in Vec::from_iter(self.lineage(pool)) {
             let branch = &mut self.0[index];
-            branch.is_used = [0, 1].map(|side| branch.is_used[side] || sides[side]);
+            branch.is_used = Side::BOTH.map(|side| branch.is_used[side] || sides[side]);
             branch.priorities |= u128::from(!config.observe) << member.score;
             branch.is_queue |=
                 if policy.pools[index].is_fair() { member.waits } else { member.waits_in_line };
@@ -85,13 +88,13 @@ impl Branch {
     }
 
     /// Those that its members use, or else the first.
-    pub fn sides(&self) -> impl Iterator<Item = usize> + use<> {
-        let [first, second] = self.is_used;
-        [(first || !second).then_some(0), second.then_some(1)].into_iter().flatten()
+    pub fn sides(&self) -> impl Iterator<Item = Side> + use<> {
+        let is_used = if self.is_used == [false; 2] { [true, false] } else { self.is_used };
+        Side::BOTH.into_iter().filter(move |side| is_used[*side])
     }
 
     /// How many times the pool's rate its members' minimums add up to, or 1 if they fit.
-    pub fn overcommit(&self, side: usize, rate: Rate) -> f64 {
+    pub fn overcommit(&self, side: Side, rate: Rate) -> f64 {
         (self.minimums[side] / rate.per_second()).max(1.0)
     }
 }

@@ -4,6 +4,7 @@
 //! address in the table of flows: by destination for download, and by source for upload.
 
 use serde_json::Value as Json;
+use shaper_common::abi::side::Side;
 
 use super::{action::ActionConfig, scope::Scope};
 use crate::syntax::{
@@ -84,7 +85,7 @@ pub fn config(fields: &Fields) -> Result<ActionConfig, Fault> {
     let (per, fair) = (Some(List(vec![Per::Dst])), fields.fair.or(Some(Switch(true))));
     let mut config =
         ActionConfig::of_rule(&Fields { per, fair, rate, egress_rate, ..fields.clone() })?;
-    config.compiled[1].scope = Scope { parts: vec![Per::Src], ..config.scope }.mask();
+    config.compiled[Side::Out].scope = Scope { parts: vec![Per::Src], ..config.scope }.mask();
     config.scope.parts = vec![Per::Src, Per::Dst];
     Ok(config)
 }

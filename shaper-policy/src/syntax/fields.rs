@@ -12,7 +12,7 @@ use super::{
     quantity::{Capacity, Rate, Time},
     quota::{Quota, Then, Zone},
     values::{
-        Action, Direction, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
+        Action, Directions, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
         Switch, Value,
     },
 };
@@ -87,7 +87,7 @@ fields! {
         /// Only on these interfaces; * and ? are wildcards
         interface: List<Glob> = "NAMES",
         /// As the interface sees it: ingress, egress or both [default: ingress; both for pass]
-        direction: Direction = "DIRECTION",
+        direction: Directions = "DIRECTION",
         /// Source addresses or prefixes
         src: List<Net> = "NETS",
         /// Destination addresses or prefixes

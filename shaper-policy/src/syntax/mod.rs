@@ -17,5 +17,6 @@ pub mod quota;
 pub mod ranges;
 pub mod section;
 pub mod sections;
+pub mod sides;
 pub mod tunnel;
 pub mod values;

@@ -12,6 +12,7 @@ use serde::{
     de::{MapAccess, Visitor},
 };
 use serde_json::value::RawValue;
+use shaper_common::abi::side::Side;
 
 use super::{
     files::{File, LineIndex, NOT_UTF8},
@@ -160,7 +161,7 @@ impl Reader<'_> {
         }
         let mut attachment = parent;
         if !is_virtual {
-            let rates = [0, 1].map(|side| self.rate(name, RATE_KEYS[side], rates[side], node));
+            let rates = Side::BOTH.map(|side| self.rate(name, RATE_KEYS[side], rates[side], node));
             attachment = Some(self.network.nodes.len());
             self.network.nodes.push(Node { name: name.into(), parent, rates, line });
         }

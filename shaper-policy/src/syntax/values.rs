@@ -4,6 +4,7 @@ use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr};
 
 use ipnet::{IpNet, Ipv4Net};
 use serde_json::Value as Json;
+use shaper_common::abi::side::Direction;
 
 pub use super::glob::Glob;
 use super::{
@@ -315,7 +316,7 @@ macro_rules! words {
 
 words! {
     Action { Police = "police", Delay = "delay", Pass = "pass", Drop = "drop" }
-    Direction { Ingress = "ingress", Egress = "egress", Both = "both" }
+    Directions { Ingress = "ingress", Egress = "egress", Both = "both" }
     Per {
         Flow = "flow", All = "all", Src = "src", Dst = "dst", Sport = "sport", Dport = "dport",
         Proto = "proto", Vlan = "vlan", Interface = "interface", Vni = "vni", Cgroup = "cgroup"
@@ -332,9 +333,19 @@ impl Action {
     }
 }
 
-impl Direction {
-    pub fn includes(self, egress: bool) -> bool {
-        self != if egress { Self::Ingress } else { Self::Egress }
+impl Directions {
+    pub fn includes(self, direction: Direction) -> bool {
+        self == Self::Both || self == direction.into()
+    }
+
+    pub fn each(self) -> impl Iterator<Item = Direction> {
+        Direction::BOTH.into_iter().filter(move |it| self.includes(*it))
+    }
+}
+
+impl From<Direction> for Directions {
+    fn from(direction: Direction) -> Self {
+        [Self::Ingress, Self::Egress][direction]
     }
 }
 

@@ -11,6 +11,7 @@ mod subscriber_edits;
 use std::sync::Arc;
 
 use serde_json::json;
+use shaper_common::abi::side::Direction;
 
 use super::{
     check::document::Source,
@@ -201,7 +202,7 @@ fn a_file_of_subscribers_delays_only_on_its_own_interfaces() {
                        { file = 'b', interface = 'b', rate = '1mbit' }]";
     let files = [("a", "name,ip\nann,10.0.0.1"), ("b", "name,ip\nbob,10.0.0.2")];
     let (policy, _) = source(text, &files).check(Missing::Refuse).unwrap();
-    let delays = |policy: &Policy| ["a", "b"].map(|name| policy.delays_at(name, true));
+    let delays = |policy: &Policy| ["a", "b"].map(|name| policy.delays_at(name, Direction::Egress));
     assert_eq!(delays(&policy), [true, false]);
     let patch = serde_json::from_value(json!({"action": "delay"})).unwrap();
     assert_eq!(delays(&policy.set("bob", &patch, &Files::default()).unwrap().0), [true, true]);

@@ -1,6 +1,7 @@
 //! Trees of pools, and the shares of their members.
 
 use serde_json::Value as Json;
+use shaper_common::abi::side::Side;
 
 use super::*;
 
@@ -11,7 +12,7 @@ fn pools(pools: &[&str]) -> String {
 
 fn rates(policy: &Policy) -> Vec<String> {
     let pools = policy.pools.iter();
-    pools.map(|it| format!("{} {}, {}", it.side_name(0), it.rates[0], it.rates[1])).collect()
+    pools.map(|it| format!("{} {}, {}", it.side_name(Side::In), it.rates[0], it.rates[1])).collect()
 }
 
 fn set(policy: &Policy, name: &str, patch: Json) -> (Policy, String) {

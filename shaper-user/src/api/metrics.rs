@@ -7,6 +7,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use shaper_common::abi::{
     counters::{Counter, HostCounter, Verdict},
     quota::{SLOTS, Usage},
+    side::Side,
 };
 use shaper_datapath::attach::queues;
 use shaper_engine::{
@@ -19,7 +20,10 @@ use shaper_engine::{
 };
 use shaper_policy::{
     PolicyEntry,
-    syntax::quantity::{Rate, Unit},
+    syntax::{
+        quantity::{Rate, Unit},
+        sides::side_name,
+    },
 };
 
 use crate::daemon::handle::{Handle, Snapshot};
@@ -181,7 +185,7 @@ impl Samples {
             view.policy.settings.metrics_per_subscriber || !entry.id.is_subscriber()
         };
         for (entry, compiled) in view.entries().filter(|(entry, _)| is_listed(entry)) {
-            for side in 0..2 {
+            for side in Side::BOTH {
                 let (labels, is_used) =
                     ([entry.name, entry.side_name(side)], entry.sides().any(|it| it == side));
                 let counts = view.counts(compiled, side);
@@ -199,11 +203,11 @@ impl Samples {
             }
         }
         if !view.policy.settings.metrics_per_subscriber && !view.policy.roster.tables.is_empty() {
-            for (side, direction) in ["download", "upload"].into_iter().enumerate() {
+            for side in Side::BOTH {
                 let mut counts = view.counts_of_former_subscribers(side);
                 let current = view.entries().filter(|(entry, _)| !is_listed(entry));
                 current.for_each(|(_, compiled)| counts += view.counts(compiled, side));
-                self.counts(SUBSCRIBERS, direction, counts);
+                self.counts(SUBSCRIBERS, side_name(true, side), counts);
             }
         }
         let mut quotas = HashMap::<_, (u64, u64, f64)>::from_iter(
@@ -295,7 +299,9 @@ impl Samples {
         let tracker = daemon.attacks();
         for pool in view.policy.pools.iter().filter(|pool| pool.is_defended()) {
             for family in ["attack_active", "attack_packets_per_second", "attacks_total"] {
-                (0..2).for_each(|side| self.add(family, &[&pool.name, pool.side_name(side)], 0));
+                Side::BOTH
+                    .into_iter()
+                    .for_each(|side| self.add(family, &[&pool.name, pool.side_name(side)], 0));
             }
         }
         for ((pool, direction), total) in &tracker.totals {

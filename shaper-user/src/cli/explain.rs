@@ -20,7 +20,7 @@ use shaper_policy::{
     syntax::{
         meta,
         meta::{CgroupPath, Unit},
-        values::{Direction, Dscp, Proto},
+        values::{Directions, Dscp, Proto},
     },
 };
 
@@ -73,7 +73,7 @@ struct PacketFlags {
     interface: Option<String>,
     /// ingress or egress [default: ingress]
     #[arg(long, help_heading = PATH)]
-    direction: Option<Direction>,
+    direction: Option<Directions>,
     /// The length of the frame [default: 1514]
     #[arg(long, value_name = "BYTES", help_heading = HEADERS)]
     size: Option<u16>,

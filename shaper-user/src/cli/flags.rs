@@ -14,7 +14,7 @@ use shaper_policy::{
         problems::Problems,
         tunnel,
         tunnel::Tunnel,
-        values::{Action, Direction, List, Per, Shape, Switch},
+        values::{Action, Directions, List, Per, Shape, Switch},
     },
 };
 
@@ -166,9 +166,9 @@ fn for_a_link(
 ) -> Result<Fields, Problems> {
     let (direction, rate, egress_rate) = match (fields.download.take(), fields.upload.take()) {
         (None, None) => return Ok(fields),
-        (rate, None) => (Direction::Ingress, rate, None),
-        (None, rate) => (Direction::Egress, rate, None),
-        (download, upload) => (Direction::Both, download, upload),
+        (rate, None) => (Directions::Ingress, rate, None),
+        (None, rate) => (Directions::Egress, rate, None),
+        (download, upload) => (Directions::Both, download, upload),
     };
     if fields.rate.is_some() || fields.egress_rate.is_some() || fields.direction.is_some() {
         let others = "--rate, --egress-rate and --direction";

@@ -9,7 +9,7 @@ use shaper_engine::{
             Level, Overview, Present,
             cause::{Cause, load},
         },
-        tree::Direction,
+        tree::PoolSide,
         usage::Usage,
     },
     text::{grouped, scaled},
@@ -122,7 +122,7 @@ fn children(Overview { children, child_count, .. }: &Overview) -> String {
 fn pools(heading: &str, pools: &[Level]) -> String {
     let mut table =
         Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
-    for direction @ Direction { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
+    for direction @ PoolSide { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
         let [passing, dropping] = speeds(*traffic, stats.rate.unit);
         let (name, load) = (stats.name.clone(), flows::level(load(direction)));
         table.row([

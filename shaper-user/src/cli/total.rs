@@ -9,7 +9,7 @@ use shaper_policy::{
         fields::Fields,
         problems::Problems,
         quantity::Rate,
-        values::{Direction, List, Name, Per, Switch},
+        values::{Directions, List, Name, Per, Switch},
     },
 };
 
@@ -50,7 +50,7 @@ impl TotalFlags {
                 ));
             }
             if rule.upload.is_some() {
-                rule.direction.get_or_insert(Direction::Both);
+                rule.direction.get_or_insert(Directions::Both);
             }
             pool.rate = rule.rate.take().or(rule.download.take());
             pool.egress_rate = rule.egress_rate.take().or(rule.upload.take());

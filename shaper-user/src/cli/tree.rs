@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shaper_engine::report::{
     pools::Speed,
-    tree::{Branch, Direction, PoolTree, Traffic},
+    tree::{Branch, PoolSide, PoolTree, Traffic},
 };
 use shaper_policy::syntax::quantity::{Time, Unit};
 
@@ -45,7 +45,7 @@ fn describe(tree: &PoolTree) -> String {
     for Branch { directions, busiest, .. } in &tree.pools {
         let Some(first) = directions.first().map(|it| &it.stats) else { continue };
         let unit = first.rate.unit;
-        for Direction { stats, traffic } in directions {
+        for PoolSide { stats, traffic } in directions {
             let limits = [
                 stats
                     .part

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     key::Key,
     quota::Usage,
+    side::Side,
     state::{Cause, Signal},
 };
 use shaper_engine::{
@@ -116,5 +117,5 @@ pub fn inject(
         .ok_or_else(|| Problems::of(format!("no pool is named `{pool}`; {}", hint())))?;
     let until = now.ticks + lasts.ticks();
     view.signal(index, Cause::Injected, Signal::new(from_percent(overload), until));
-    Ok(PoolStats::read(view, index, 0, now.ticks))
+    Ok(PoolStats::read(view, index, Side::In, now.ticks))
 }

@@ -33,8 +33,8 @@ const MOST_EPISODES: usize = 4096;
 /// A bucket that has begun to refuse packets.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Subject {
-    Flow { id: Id, side: usize, tag: u64 },
-    Pool { id: Id, side: usize },
+    Flow { id: Id, side: Side, tag: u64 },
+    Pool { id: Id, side: Side },
 }
 
 struct Episode {
@@ -123,8 +123,7 @@ impl Watcher {
         let whose =
             if key.0.is_empty() { format!("`{rule}`") } else { format!("{key} under `{rule}`") };
         if topic == Topic::Limited {
-            let (direction, observe) =
-                (entry.side_name(notice.side as usize), entry.config.observe);
+            let (direction, observe) = (entry.side_name(side.side), entry.config.observe);
             let details =
                 json!({"rule": rule, "direction": direction, "key": key, "observe": observe});
             let start = Event::new(
@@ -134,7 +133,7 @@ impl Watcher {
             );
             let subject = Subject::Flow {
                 id: entry.id,
-                side: notice.side as usize,
+                side: side.side,
                 tag: side.tag(view.header(), &flow).0,
             };
             self.begin(

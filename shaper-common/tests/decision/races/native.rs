@@ -6,6 +6,7 @@ use serde_json::json;
 use shaper_common::{
     abi::{
         ban::{Origin, Prefix},
+        side::Side,
         time::TICKS_PER_NS,
     },
     limiter::batch::CREDIT,
@@ -208,7 +209,7 @@ fn a_flooded_pool_keeps_its_bound_its_clients_and_its_counts() {
     let passed = race(&mut rig, ROUNDS, |round| SECOND + round * SECOND / 1000, frame);
     assert_each(passed.iter().copied().step_by(10), |both| both == 2);
     assert_each(sums(&passed[5000..], 1000), |second| (390..=410).contains(&second));
-    let [offered, _] = rig.view.pool_state(0, 0).flood.offered.get();
+    let [offered, _] = rig.view.pool_state(0, Side::In).flood.offered.get();
     let before_the_pool_is_full = 2 * 9 * u64::from(ROUNDS - 4000) / 10 - offered;
     assert!((80..=100).contains(&before_the_pool_is_full), "{before_the_pool_is_full}");
     let samples = rig.view.memory.host[0].samples_taken.get();
@@ -248,7 +249,7 @@ fn batches_lose_no_count_and_overdraw_no_more_than_their_credit() {
                 .flat_map(|it| &it.buckets)
                 .find(|it| it.tag.get() != 0)
                 .unwrap(),
-            false => &rig.view.pool_state(0, 0).bucket,
+            false => &rig.view.pool_state(0, Side::In).bucket,
         };
         assert_eq!(
             [rig.view.passed(bucket).packets, rig.counters("a").passed.packets],

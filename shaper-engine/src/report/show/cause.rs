@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::{Counter, Verdict};
 use shaper_policy::syntax::quantity::Unit;
 
-use crate::{report::tree::Direction, view::count::Counts};
+use crate::{report::tree::PoolSide, view::count::Counts};
 
 /// A shorter mean wait, in seconds, is that of a queue that is mostly empty.
 const STANDING: f64 = 0.002;
@@ -48,7 +48,7 @@ pub fn of_entry(
     gains: &Gains,
     waits: Waits,
     is_throttled: bool,
-    path: &[&Direction],
+    path: &[&PoolSide],
 ) -> Option<Cause> {
     let own = if is_throttled { Cause::Quota } else { Cause::OwnRate };
     let pool = || tightest(path).map(|it| Cause::Pool(it.stats.name.clone()));
@@ -70,7 +70,7 @@ pub fn of_entry(
 }
 
 /// For the pool at the start of `path`. `refused` tells that it or one above it has dropped its members' packets.
-pub fn of_pool(refused: bool, waits: Waits, path: &[&Direction]) -> Option<Cause> {
+pub fn of_pool(refused: bool, waits: Waits, path: &[&PoolSide]) -> Option<Cause> {
     let is_waiting = path[0].traffic.passing.packets > 0 && waits.own.max(waits.above) >= STANDING;
     let culprit = tightest(path).filter(|_| refused || is_waiting)?;
     Some(match culprit.stats.name == path[0].stats.name {
@@ -80,13 +80,13 @@ pub fn of_pool(refused: bool, waits: Waits, path: &[&Direction]) -> Option<Cause
 }
 
 /// The nearest pool that drops, or else the one that is closest to its rate.
-fn tightest<'a>(path: &[&'a Direction]) -> Option<&'a Direction> {
+fn tightest<'a>(path: &[&'a PoolSide]) -> Option<&'a PoolSide> {
     let dropping = path.iter().find(|it| it.traffic.dropping.packets > 0);
     dropping.or_else(|| path.iter().rev().max_by(|a, b| load(a).total_cmp(&load(b)))).copied()
 }
 
 /// What a pool passes, as a share of its rate.
-pub fn load(Direction { stats, traffic }: &Direction) -> f64 {
+pub fn load(PoolSide { stats, traffic }: &PoolSide) -> f64 {
     let passing =
         if stats.rate.unit == Unit::Bits { traffic.passing.bytes } else { traffic.passing.packets };
     passing as f64 / stats.rate.per_second()

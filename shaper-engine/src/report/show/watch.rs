@@ -2,7 +2,10 @@
 
 use std::{thread, time::Instant};
 
-use shaper_common::abi::time::{TICKS_PER_SECOND, Ticks};
+use shaper_common::abi::{
+    side::Side,
+    time::{TICKS_PER_SECOND, Ticks},
+};
 use shaper_policy::{PolicyEntry, model::tree::Tree};
 
 use super::cause::{Gains, Waits};
@@ -51,18 +54,18 @@ impl Watch {
             sum
         };
         let pools = Tree::of(&view.policy);
-        let (baseline, before) = (Baseline::read(view, now()), [0, 1].map(counts));
+        let (baseline, before) = (Baseline::read(view, now()), Side::BOTH.map(counts));
         let mut waits = [Waits::default(); 2];
         for left in (1..=LOOKS).rev() {
             thread::sleep(until.saturating_duration_since(Instant::now()) / left);
-            for (side, mean) in waits.iter_mut().enumerate() {
+            for (side, mean) in Side::BOTH.into_iter().zip(&mut waits) {
                 let (now, ends) = (now(), queues(view, subject, &pools, side));
                 let [own, above] =
                     ends.map(|end| seconds(end.saturating_sub(now)) / f64::from(LOOKS));
                 *mean = Waits { own: mean.own + own, above: mean.above + above };
             }
         }
-        let gains = [0, 1].map(|side| Gains([before[side], counts(side)]));
+        let gains = Side::BOTH.map(|side| Gains([before[side], counts(side)]));
         if let Subject::Entry(entry, _) = subject
             && entry.config.delays()
             && !entry.config.scope.parts.is_empty()
@@ -78,7 +81,7 @@ fn seconds(ticks: Ticks) -> f64 {
 }
 
 /// When its own queue will be empty, and when it will have had its turn in the pools above.
-fn queues(view: &View, subject: Subject, pools: &Tree, side: usize) -> [Ticks; 2] {
+fn queues(view: &View, subject: Subject, pools: &Tree, side: Side) -> [Ticks; 2] {
     let in_line = |pool: usize| {
         let end = view.pool_state(pool, side).bucket.last_departure();
         if pools.0[pool].is_queue { end } else { 0 }
@@ -152,7 +155,7 @@ mod tests {
 
             let Watch { tree, waits: [waits, _], .. } =
                 Watch::keep(&view, Subject::Entry(entry, None), 0, Instant::now());
-            let gains = Gains([Counts::default(), view.counts(compiled, 0)]);
+            let gains = Gains([Counts::default(), view.counts(compiled, Side::In)]);
             assert!((10.0..=100.0).contains(&waits.own.max(waits.above)));
             let path = [&tree.pools[0].directions[0]];
             assert_eq!(cause::of_entry(&gains, waits, false, &path), Some(expected));

@@ -1,6 +1,7 @@
 //! What the headings of a subscriber file mean.
 
 use foldhash::HashSet;
+use shaper_common::abi::side::Side;
 
 use crate::syntax::quantity::Rate;
 
@@ -20,10 +21,10 @@ pub const MINIMUMS: [&str; 2] = ["min_download", "min_upload"];
 pub enum Column {
     Name,
     Addresses,
-    /// Download (0) or upload (1), with the unit that the heading gives to bare numbers.
-    Rate(usize, Option<String>),
+    /// Download or upload, with the unit that the heading gives to bare numbers.
+    Rate(Side, Option<String>),
     /// The same for the least that it gets of its pool.
-    Minimum(usize, Option<String>),
+    Minimum(Side, Option<String>),
     Field(&'static str),
     Circuit,
     Parent,
@@ -114,8 +115,8 @@ fn meaning(heading: &str) -> Column {
     let is_minimum = leads_with_min || is_soft_minimum(heading);
     let column = if is_minimum { Column::Minimum } else { Column::Rate };
     let side = match lower.split(' ').nth(leads_with_min.into()) {
-        Some("download") => 0,
-        Some("upload") => 1,
+        Some("download") => Side::In,
+        Some("upload") => Side::Out,
         _ => {
             return match lower.as_str() {
                 "name" | "circuit id" => Column::Name,

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use csv::StringRecord;
 use foldhash::HashMap;
+use shaper_common::abi::side::Side;
 
 use super::{
     columns::{Column, MINIMUMS, is_about_shares},
@@ -206,7 +207,7 @@ impl Cells<'_> {
         if faults.is_empty() { Ok(row) } else { Err(faults) }
     }
 
-    fn rate(&mut self, cell: &str, side: usize, unit: Option<&str>) -> Result<Rate, String> {
+    fn rate(&mut self, cell: &str, side: Side, unit: Option<&str>) -> Result<Rate, String> {
         if let Some(rate) = self.rates[side].get(cell) {
             return Ok(*rate);
         }

@@ -1,7 +1,7 @@
 //! Rules, subscribers and pools seen alike, as far as history is concerned.
 
 use foldhash::HashSet;
-use shaper_common::abi::{counters::Verdict, id::Id};
+use shaper_common::abi::{counters::Verdict, id::Id, side::Side};
 use shaper_engine::{
     history::{Label, Row, Totals},
     view::{
@@ -46,18 +46,18 @@ impl Account {
     }
 
     pub fn read(self, view: &View) -> Row {
-        let [[a, b], [c, d]] = [0, 1].map(|side| self.passed_and_dropped(view, side));
+        let [[a, b], [c, d]] = Side::BOTH.map(|side| self.passed_and_dropped(view, side));
         let totals = [a, b, c, d].map(|count| [count.packets, count.bytes]);
         Row { id: self.id.0, totals: Totals(bytemuck::cast(totals)) }
     }
 
-    fn passed_and_dropped(self, view: &View, side: u32) -> [Count; 2] {
+    fn passed_and_dropped(self, view: &View, side: Side) -> [Count; 2] {
         if self.is_pool() {
-            let bucket = &view.memory.pools[self.slot + side].bucket;
+            let bucket = &view.memory.pools[self.slot + side as u32].bucket;
             return [settled(|| view.passed(bucket)), settled(|| (&bucket.dropped).into())];
         }
         let slots = view.dimensions.slots_per_side(self.id);
-        let first = self.slot + side * slots;
+        let first = self.slot + side as u32 * slots;
         let (counts, mut dropped) =
             (Counts::of(&view.memory, first..first + slots), Count::default());
         Verdict::DROPS.iter().for_each(|reason| dropped += counts[*reason]);
@@ -90,7 +90,7 @@ pub fn missing(before: &[Id], after: &[Id]) -> HashSet<u64> {
 }
 
 pub fn labels(policy: &Policy, wanted: &HashSet<u64>) -> Vec<(u64, Label)> {
-    let entries = policy.entries().map(|it| (it.id, it.name, it.side_name(0) == "download"));
+    let entries = policy.entries().map(|it| (it.id, it.name, it.has_subscriber_sides()));
     let pools = policy.pools.iter().map(|it| (it.id(), &*it.name, it.has_subscriber_sides()));
     let found = pools.chain(entries).filter(|(id, ..)| wanted.contains(&id.0)).take(wanted.len());
     found

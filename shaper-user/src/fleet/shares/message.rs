@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use shaper_common::abi::side::Side;
 use shaper_engine::report::pools::Speed;
 use shaper_policy::syntax::quantity::Unit;
 
@@ -27,8 +28,18 @@ pub enum Message {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Limit {
     pub pool: Arc<str>,
-    pub side: usize,
+    #[serde(serialize_with = "side_to_number", deserialize_with = "side_from_number")]
+    pub side: Side,
     pub in_packets: bool,
+}
+
+fn side_to_number<S: Serializer>(side: &Side, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u32(*side as u32)
+}
+
+fn side_from_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Side, D::Error> {
+    let side = Side::BOTH.get(usize::deserialize(deserializer)?);
+    side.copied().ok_or_else(|| serde::de::Error::custom("a side is 0 or 1"))
 }
 
 /// Orders the messages of one node. Those of different nodes are never compared.
@@ -108,8 +119,7 @@ impl Stamp {
 impl Report {
     fn is_sound(&self) -> bool {
         let is_sound = |it: &Stake| {
-            it.limit.side < 2
-                && it.nodes <= MOST_NODES
+            it.nodes <= MOST_NODES
                 && it.rate > 0.0
                 && (0.0..=it.rate).contains(&it.claim)
                 && it.demand.min(it.part) >= 0.0

@@ -180,7 +180,7 @@ pub async fn publish(line: &Line, message: &Message) -> Result<()> {
 /// A pool's name may be longer than a queue's.
 fn queue_of(Limit { pool, side, in_packets }: &Limit) -> String {
     let unit = if *in_packets { "packets" } else { "bytes" };
-    format!("shaper.loans.{:032x}.{side}.{unit}", xxh3_128(pool.as_bytes()))
+    format!("shaper.loans.{:032x}.{}.{unit}", xxh3_128(pool.as_bytes()), *side as u32)
 }
 
 /// A quorum queue would write each message to disk.

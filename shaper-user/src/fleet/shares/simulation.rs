@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, ops::Range, rc::Rc, time::Duration};
 
 use fastrand::Rng;
+use shaper_common::abi::side::Side;
 
 use super::{
     allocator::{Allocator, Reading, STEP, Saved},
@@ -56,7 +57,7 @@ impl Fleet {
             loss,
             messages: 0,
             log: None,
-            limit: Limit { pool: "tenant".into(), side: 0, in_packets: false },
+            limit: Limit { pool: "tenant".into(), side: Side::In, in_packets: false },
             now: Duration::ZERO,
             loans: VecDeque::new(),
             next_borrower: 0,
