@@ -35,6 +35,7 @@ mod floods;
 mod marks;
 mod matching;
 mod model;
+mod pinned;
 mod races;
 mod rig;
 mod senders;

@@ -9,12 +9,13 @@ use aya::{
 use nix::sched::sched_getcpu;
 use shaper_common::{
     abi::{
-        ban::Origin,
+        ban::{Origin, Prefix},
         key::{Secret, scramble},
         time::TICKS_PER_NS,
     },
     classify::Metadata,
     limiter::codel,
+    machine::Machine,
     parse::Envelope,
 };
 use shaper_datapath::{
@@ -23,7 +24,7 @@ use shaper_datapath::{
 };
 use shaper_engine::{
     clock::moment,
-    memory::region::Words,
+    memory::{bans::BanReading, region::Words},
     report::{
         flows::Flows,
         stats::{Counters, Stats},
@@ -62,6 +63,8 @@ pub struct Rig {
     /// The last frame as it went on, and the time that TC stamped on it.
     pub sent: Vec<u8>,
     pub departure_ns: u64,
+    /// Those that the core has made.
+    bans: Vec<(Prefix, BanReading)>,
 }
 
 fn interface_names() -> Vec<(u32, String)> {
@@ -120,6 +123,7 @@ impl Rig {
                 mark: 0,
                 sent: Vec::new(),
                 departure_ns: 0,
+                bans: Vec::new(),
             };
         }
         // A CPU keeps the charge for its last batch to itself, so exact counts need one CPU.
@@ -174,6 +178,7 @@ impl Rig {
             mark: 0,
             sent: Vec::new(),
             departure_ns: 0,
+            bans: Vec::new(),
         }
     }
 
@@ -200,6 +205,9 @@ impl Rig {
         const TC_ACT_UNSPEC: u32 = -1i32 as u32;
         let Some(Datapath { programs, .. }) = &mut self.datapath else {
             let machine = InProcess::replay(&self.view, 1);
+            self.bans
+                .iter()
+                .for_each(|(prefix, ban)| _ = machine.add_ban(prefix, bytemuck::cast(*ban)));
             machine.now.set(self.ns * TICKS_PER_NS);
             let envelope = Envelope {
                 len: frame.len() as u32,
@@ -210,6 +218,7 @@ impl Rig {
             let (mut packet, metadata) = machine.parse(frame, &envelope);
             let ruling = machine.decide(&mut packet, &Metadata { mark: self.mark, ..metadata });
             (self.sent, self.departure_ns) = (frame.into(), ruling.departure / TICKS_PER_NS);
+            self.bans = machine.bans();
             if ruling.mark {
                 codel::mark(self.sent[packet.ip_offset.into()..].first_chunk_mut().unwrap());
             }
