@@ -13,7 +13,7 @@ use crate::system::root;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const UNITS: &str = "usr/lib/systemd/system";
 
-/// What other programs read. The first release has only the alerts.
+/// What other programs read.
 pub const INTEGRATIONS: [(&str, &str); 3] = [
     ("packaging/alerts.yml", "usr/share/doc/shaper/alerts.yml"),
     ("packaging/dashboard.json", "usr/share/doc/shaper/dashboard.json"),
@@ -24,6 +24,8 @@ pub const INTEGRATIONS: [(&str, &str); 3] = [
 /// has the way back to the program.
 pub const CNI_LINKS: [(&str, &str); 2] =
     [("opt/cni/bin", "../../../usr/bin/shaper"), ("usr/lib/cni", "../../bin/shaper")];
+
+pub const CHANGELOG: (&str, &str) = ("CHANGELOG.md", "usr/share/doc/shaper/CHANGELOG.md");
 
 const FILES: [(&str, &str); 4] = [
     ("packaging/sysusers.conf", "usr/lib/sysusers.d/shaper.conf"),
@@ -38,20 +40,13 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "usr/share/zsh/vendor-completions/_shaper"),
 ];
 
-/// Each with its name and its commands.
-pub type Scripts = [(&'static str, &'static str); 3];
-
 /// What systemd has to be told as the package comes and goes, where it runs at all.
-const MAINTAINER_SCRIPTS: Scripts = [
+pub const MAINTAINER_SCRIPTS: [(&str, &str); 3] = [
     (
         "postinst",
         r#"systemd-sysusers shaper.conf
 [ -d /run/systemd/system ] || exit 0
 systemctl daemon-reload
-# The first release's service has no pins, and would lift its limits on any other signal.
-if systemctl --quiet is-active shaper && shaper --json status | grep -q '"pinned": *false'; then
-    shaper prepare --user shaper >/dev/null && systemctl kill --signal=KILL shaper
-fi
 systemctl try-restart shaper"#,
     ),
     (
@@ -65,7 +60,6 @@ pub struct Recipe {
     pub shaper: PathBuf,
     /// The tree with `packaging/` and the manual.
     pub source: PathBuf,
-    pub scripts: Scripts,
 }
 
 #[derive(Clone, Copy)]
@@ -76,23 +70,23 @@ pub enum Compression {
 
 impl Recipe {
     pub fn of_this_version(shaper: PathBuf) -> Self {
-        Self { shaper, source: root().into(), scripts: MAINTAINER_SCRIPTS }
+        Self { shaper, source: root().into() }
     }
 
     pub fn lay_out(&self, sh: &Shell, tree: &Path) -> Result<()> {
         let (shaper, _in_source) = (&self.shaper, sh.push_dir(&self.source));
         let installed = sh.create_dir(tree.join("usr/bin"))?.join("shaper");
         cmd!(sh, "strip -o {installed} {shaper}").quiet().run()?;
-        let integrations = INTEGRATIONS.into_iter().filter(|(source, _)| sh.path_exists(source));
-        for (source, target) in FILES.into_iter().chain(integrations) {
+        // 0.1.0 has none.
+        let changelog = Some(CHANGELOG).filter(|(source, _)| sh.path_exists(source));
+        for (source, target) in FILES.into_iter().chain(INTEGRATIONS).chain(changelog) {
             sh.write_file(tree.join(target), sh.read_file(source)?)?;
         }
         let (packaging, units) = (sh.read_dir("packaging")?, sh.create_dir(tree.join(UNITS))?);
         for unit in packaging.iter().filter(|it| it.extension() == Some("service".as_ref())) {
             sh.copy_file(unit, &units)?;
         }
-        // The first release is no plugin.
-        for (folder, program) in CNI_LINKS.iter().filter(|_| sh.path_exists("docs/containers.md")) {
+        for (folder, program) in CNI_LINKS {
             symlink(program, sh.create_dir(tree.join(folder))?.join("shaper"))?;
         }
         for (shell, target) in COMPLETIONS {
@@ -111,16 +105,18 @@ impl Recipe {
     pub fn build(&self, sh: &Shell, folder: &Path, compression: Compression) -> Result<PathBuf> {
         let scratch = sh.create_temp_dir()?;
         let tree = scratch.path();
+        let shaper = &self.shaper;
+        let version = cmd!(sh, "{shaper} --version").read()?.replace("shaper ", "");
         let architecture = cmd!(sh, "dpkg --print-architecture").read()?;
         let libc = cmd!(sh, "getconf GNU_LIBC_VERSION").read()?.replace("glibc ", "");
         let control = format!(
-            "Package: shaper\nVersion: {VERSION}\nArchitecture: {architecture}\nSection: net\nPriority: optional\n\
+            "Package: shaper\nVersion: {version}\nArchitecture: {architecture}\nSection: net\nPriority: optional\n\
              Maintainer: The shaper developers <root@localhost>\n\
              Depends: libc6 (>= {libc}), libgcc-s1, systemd | systemd-sysusers\n\
              Description: packet shaper with per-flow leaky buckets at XDP and TC\n"
         );
         sh.write_file(tree.join("DEBIAN/control"), control)?;
-        for (name, commands) in self.scripts {
+        for (name, commands) in MAINTAINER_SCRIPTS {
             let script = tree.join("DEBIAN").join(name);
             sh.write_file(&script, format!("#!/bin/sh\nset -e\n{commands}\n"))?;
             cmd!(sh, "chmod 755 {script}").quiet().run()?;
@@ -128,7 +124,7 @@ impl Recipe {
         self.lay_out(sh, tree)?;
         let conffiles = cmd!(sh, "find {tree}/etc -type f -printf '/etc/%P\n'").read()?;
         sh.write_file(tree.join("DEBIAN/conffiles"), conffiles + "\n")?;
-        let deb = sh.create_dir(folder)?.join(format!("shaper_{VERSION}_{architecture}.deb"));
+        let deb = sh.create_dir(folder)?.join(format!("shaper_{version}_{architecture}.deb"));
         let compression = match compression {
             Compression::Xz => "-Zxz",
             Compression::None => "-Znone",

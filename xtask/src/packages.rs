@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use crate::{
     build,
-    deb::{CNI_LINKS, Compression, INTEGRATIONS, Recipe, UNITS, VERSION},
+    deb::{CHANGELOG, CNI_LINKS, Compression, INTEGRATIONS, Recipe, UNITS, VERSION},
     system::{self, root},
 };
 
@@ -57,6 +57,8 @@ fn check_deb(sh: &Shell, deb: &Path) -> Result<()> {
     for (_, path) in INTEGRATIONS {
         ensure!(unpacked.join(path).exists(), "the .deb lacks {path}");
     }
+    let changelog = sh.read_file(unpacked.join(CHANGELOG.1))?;
+    ensure!(changelog.contains(&format!("\n## {VERSION}\n")), "the changelog lacks {VERSION}");
     for (folder, _) in CNI_LINKS {
         let plugin = cmd!(sh, "{unpacked}/{folder}/shaper").env("CNI_COMMAND", "VERSION");
         ensure!(plugin.stdin("{}").read()?.contains("supportedVersions"), "{folder} has no plugin");

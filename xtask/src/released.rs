@@ -1,4 +1,4 @@
-//! The last release, built from its commit, for the tests of the upgrade and for the benchmark.
+//! Earlier releases, built from their commits, for the tests of the upgrade and for the benchmark.
 
 use std::path::PathBuf;
 
@@ -7,75 +7,92 @@ use xshell::{Shell, cmd};
 
 use crate::{
     build,
-    deb::{Recipe, Scripts},
+    deb::{MAINTAINER_SCRIPTS, Recipe},
     system::root,
 };
 
-const COMMIT: &str = "2cae114";
+struct Release {
+    commit: &'static str,
+    /// It may name a program that is there already.
+    variable: &'static str,
+    /// Releases share the workspace's build folder, where Cargo tells crates apart only by name,
+    /// version and profile. So each gets a number of its own for the crate that the rest depend on.
+    codegen_units: u32,
+}
 
-const MAINTAINER_SCRIPTS: Scripts = [
-    (
-        "postinst",
-        "systemd-sysusers shaper.conf\n[ ! -d /run/systemd/system ] || { systemctl daemon-reload; systemctl try-restart shaper; }",
-    ),
-    (
-        "prerm",
-        "[ \"$1\" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now shaper",
-    ),
-    ("postrm", "[ ! -d /run/systemd/system ] || systemctl daemon-reload"),
-];
+const LAST: Release = Release { commit: "ef0bfcf", variable: "SHAPER_RELEASED", codegen_units: 17 };
+const FIRST: Release =
+    Release { commit: "2cae114", variable: "SHAPER_FIRST_RELEASE", codegen_units: 16 };
 
-/// Its own xtask could make the .deb only with a build in the release profile.
+/// The last release's .deb. Its own xtask could make that only with a build in the release profile.
 pub fn recipe(sh: &Shell) -> Result<Recipe> {
-    let source = source(sh)?;
-    let packager = sh.read_file(source.join("xtask/src/dist.rs"))?;
-    for (name, commands) in MAINTAINER_SCRIPTS {
-        ensure!(packager.contains(&format!("{commands:?}")), "{COMMIT} has another {name}");
+    let source = LAST.source(sh)?;
+    let packager = sh.read_file(source.join("xtask/src/deb.rs"))?;
+    // It is packed with today's scripts. An upgrade runs the old package's `prerm` and `postrm`.
+    for (name, commands) in MAINTAINER_SCRIPTS.iter().filter(|(name, _)| name.ends_with("rm")) {
+        ensure!(packager.contains(commands), "{} has another {name}", LAST.commit);
     }
-    Ok(Recipe { shaper: build(sh)?, source, scripts: MAINTAINER_SCRIPTS })
+    Ok(Recipe { shaper: build(sh)?, source })
 }
 
-/// Gives the program. `SHAPER_RELEASED` may name one that is there already.
+/// The last release's program.
 pub fn build(sh: &Shell) -> Result<PathBuf> {
-    if let Some(program) = sh.var_os("SHAPER_RELEASED") {
-        return Ok(program.into());
-    }
-    let folder = root().join("target/released").join(COMMIT);
-    let program = folder.join("debug/shaper");
-    if !program.exists() {
-        eprintln!("Building the release, {COMMIT}");
-        let _in_source = sh.push_dir(source(sh)?);
-        let _apart = build::apart(sh, &folder);
-        // Cargo would take the release's crates for the workspace's if their profiles were the same.
-        let _no_debug_info = sh.push_env("CARGO_PROFILE_DEV_DEBUG", "false");
-        // It has no examples. Asking for them gives the dependencies the features that tests do.
-        cmd!(sh, "cargo build --quiet --locked --package=shaper-user --bins --examples")
-            .quiet()
-            .run()?;
-    }
-    Ok(program)
+    LAST.build(sh)
 }
 
-/// The same, in the release profile.
+/// The first release's program, for the tests under `upgrade::first_release::`.
+pub fn build_first(sh: &Shell) -> Result<PathBuf> {
+    FIRST.build(sh)
+}
+
+/// The last release's program, in the release profile.
 pub fn optimised(sh: &Shell) -> Result<PathBuf> {
-    if let Some(program) = sh.var_os("SHAPER_RELEASED") {
+    if let Some(program) = sh.var_os(LAST.variable) {
         return Ok(program.into());
     }
-    let folder = root().join("target/released").join(COMMIT);
+    let folder = LAST.folder();
     let program = folder.join("release/shaper");
     if !program.exists() {
-        let _in_source = sh.push_dir(source(sh)?);
+        let _in_source = sh.push_dir(LAST.source(sh)?);
         cmd!(sh, "cargo build --locked --release --package=shaper-user --target-dir {folder}")
             .run()?;
     }
     Ok(program)
 }
 
-fn source(sh: &Shell) -> Result<PathBuf> {
-    let folder = sh.create_dir(root().join("target/released").join(COMMIT).join("source"))?;
-    let archive = cmd!(sh, "git archive {COMMIT}").output().with_context(|| {
-        format!("the tests need commit {COMMIT}: use a full clone, or `git fetch --unshallow`")
-    })?;
-    cmd!(sh, "tar --extract --directory {folder}").stdin(archive.stdout).quiet().run()?;
-    Ok(folder)
+impl Release {
+    fn build(&self, sh: &Shell) -> Result<PathBuf> {
+        if let Some(program) = sh.var_os(self.variable) {
+            return Ok(program.into());
+        }
+        let program = self.folder().join("debug/shaper");
+        if !program.exists() {
+            eprintln!("Building the release {}", self.commit);
+            let _in_source = sh.push_dir(self.source(sh)?);
+            let _apart = build::apart(sh, &self.folder());
+            let _no_debug_info = sh.push_env("CARGO_PROFILE_DEV_DEBUG", "false");
+            let profile =
+                format!("profile.dev.package.shaper-common.codegen-units={}", self.codegen_units);
+            // It has no examples. Asking for them gives the dependencies the features that tests do.
+            let targets = ["--package=shaper-user", "--bins", "--examples"];
+            cmd!(sh, "cargo build --quiet --locked {targets...} --config {profile}")
+                .quiet()
+                .run()?;
+        }
+        Ok(program)
+    }
+
+    fn source(&self, sh: &Shell) -> Result<PathBuf> {
+        let commit = self.commit;
+        let folder = sh.create_dir(self.folder().join("source"))?;
+        let archive = cmd!(sh, "git archive {commit}").output().with_context(|| {
+            format!("the tests need commit {commit}: use a full clone, or `git fetch --unshallow`")
+        })?;
+        cmd!(sh, "tar --extract --directory {folder}").stdin(archive.stdout).quiet().run()?;
+        Ok(folder)
+    }
+
+    fn folder(&self) -> PathBuf {
+        root().join("target/released").join(self.commit)
+    }
 }

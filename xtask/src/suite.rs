@@ -84,6 +84,7 @@ pub fn script(sh: &Shell, place: Place, filter: Option<&str>) -> Result<Option<S
         return Ok(None);
     }
     let mut script = export("SHAPER_RELEASED", &released::build(sh)?);
+    script += &export("SHAPER_FIRST_RELEASE", &released::build_first(sh)?);
     script.extend(setup::rabbitmq_4(sh)?.map(|prefix| export("SHAPER_RABBITMQ4", &prefix)));
     script.extend(setup::cnitool(sh)?.map(|program| export("SHAPER_CNITOOL", &program)));
     Ok(Some(script + &commands.join(" && ")))

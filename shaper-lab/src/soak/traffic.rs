@@ -105,7 +105,7 @@ impl<'a> Traffic<'a> {
         self.read(&self.inboxes[chosen]);
     }
 
-    pub fn send(&self, stream: &Stream) {
+    fn send(&self, stream: &Stream) {
         self.send_to(stream.port, stream.is_egress);
     }
 

@@ -65,11 +65,6 @@ pub fn run(
     };
     trial.shaper.write("policy.toml", streams::policy(streams, hook));
     trial.start();
-    // The release can give two slots to a key that two CPUs meet at once.
-    for stream in streams {
-        traffic.send(stream);
-        trial.shaper.settled(stream.name, 1);
-    }
     traffic.flow_during(seed, || {
         trial.upgrade_to(program);
         for _ in 0..trial.random.u8(most_rounds / 2..most_rounds) {
@@ -85,13 +80,9 @@ pub fn run(
 
 impl Trial<'_> {
     fn upgrade_to(&mut self, program: &Path) {
-        // The release empties a bucket when its rate changes, so its rates stay.
-        for _ in 0..3 {
-            let ban = self.model.acknowledged.change_ban(&mut self.random);
-            self.make(&ban);
-            if let Some(grant) = self.model.acknowledged.grant(&mut self.random) {
-                self.make(&grant);
-            }
+        for _ in 0..6 {
+            let change = self.draw_change();
+            self.make(&change);
         }
         sleep(Duration::from_millis(self.random.u64(..200)));
         match self.random.bool() {

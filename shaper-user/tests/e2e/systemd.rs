@@ -28,9 +28,18 @@ fn report(command: &str) -> Json {
     serde_json::from_str(&run(&format!("shaper --json {command}"))).unwrap()
 }
 
-fn install(variable: &str) {
-    let deb = env::var(variable).unwrap();
+fn install(deb: &str) {
     run(&format!("dpkg --install --no-triggers --force-confold {deb}"));
+}
+
+/// Like apt, this takes only a package whose version is higher.
+fn upgrade(deb: &str) {
+    let installed = run("dpkg-query --show --showformat=${Version} shaper");
+    let offered = run(&format!("dpkg-deb --field {deb} Version"));
+    let compare = ["--compare-versions", offered.trim(), "gt", &installed];
+    let is_higher = Command::new("dpkg").args(compare).status().unwrap().success();
+    assert!(is_higher, "apt would not upgrade {installed} to {offered}");
+    install(deb);
 }
 
 fn main_pid() -> String {
@@ -131,14 +140,15 @@ impl Drop for Traffic {
 #[ignore = "needs a VM of its own"]
 fn before_a_reboot() {
     let mut traffic = Traffic::connect();
-    install("SHAPER_RELEASED_DEB");
+    let [old, new] = ["SHAPER_RELEASED_DEB", "SHAPER_DEB"].map(|it| env::var(it).unwrap());
+    install(&old);
     fs::write(POLICY_FILE, POLICY).unwrap();
     run("systemctl enable --now shaper");
-    assert_eq!(report("status")["pinned"], false, "the release's unit loses its BPF file system");
+    assert_eq!(report("status")["pinned"], true);
     run("shaper add live --dport 9 --action drop");
     traffic.assert_ten_of_twelve_pass();
 
-    traffic.assert_no_gap_between_daemons("the upgrade", || install("SHAPER_DEB"));
+    traffic.assert_no_gap_between_daemons("the upgrade", || upgrade(&new));
     traffic.assert_no_gap_between_daemons("a restart", || drop(run("systemctl restart shaper")));
     traffic.assert_no_gap_between_daemons("a kill", || {
         run("systemctl kill --signal=KILL shaper");

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    path::Path,
     process::{Command, Output},
 };
 
@@ -9,7 +10,6 @@ use nix::sys::signal::{SIGTERM, SIGUSR2};
 use serde_json::Value as Json;
 use shaper_lab::{
     broker::Broker,
-    fleet::wait_until_joined,
     frame::Frame,
     net::{Pair, Process, stdout_of},
     shaper::{Shaper, expect_failure},
@@ -17,7 +17,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use super::released;
+use super::{release, released};
 use crate::{SHAPER, shaper};
 
 const RULE: &str = "[[rule]]\nname = 'default'\nproto = 'udp'\nrate = '1mbit'";
@@ -81,6 +81,10 @@ fn either_operator_commands_and_follows_both_nodes() {
             "confirm",
             &format!("set {rule} --rate 1/hour --capacity 9 --for 1h"),
             "remove ban",
+            &format!("add brief-{rule} --dport 9 --action drop --for 1h"),
+            "ban 203.0.113.9 --for 1h",
+            "bans",
+            "unban 203.0.113.9",
             "status",
             "stats",
         ] {
@@ -92,40 +96,26 @@ fn either_operator_commands_and_follows_both_nodes() {
         }
         let stats: Json =
             serde_json::from_str(&stdout_of(call_both(desk, "stats --json"))).unwrap();
-        assert_eq!(stats["total"]["rules"][0]["passed"]["packets"], 20);
+        let mut rules = stats["total"]["rules"].as_array().unwrap().iter();
+        assert_eq!(rules.find(|it| it["name"] == rule).unwrap()["passed"]["packets"], 20);
         expect_failure(&call_both(desk, "remove ban"), 1, &["2 nodes refused"]);
         wait_until("both nodes are heard", || {
             ["old", "new"].iter().all(|node| changes(desk, node).len() >= 4)
         });
     }
-
-    // The release cannot add a rule for a time. It must say so, and not add it for good.
-    let answers = call_both(&desks[1], "add brief --dport 9 --action drop --for 1h");
-    expect_failure(&answers, 1, &["old", "REFUSED", "`for` a time"]);
-    assert_eq!(nodes.each_ref().map(|node| node.ok("config").contains("brief")), [false, true]);
-    expect_failure(
-        &call_both(&desks[1], "ban 203.0.113.9"),
-        1,
-        &["not open to the fleet", "banned 203"],
-    );
-
-    // It goes on beside a node that shares a pool.
-    nodes[1].write(
-        "shared.toml",
-        nodes[1].ok("config") + "\n[[pool]]\nname = 'p'\nrate = '20mbit'\nshared = true",
-    );
-    nodes[1].ok("apply shared.toml");
-    wait_until_joined(&nodes[1..]);
-    stdout_of(call_both(&desks[0], "status"));
 }
 
 #[test]
 #[ignore = "needs root"]
 fn the_spool_and_the_queue_of_a_node_outlast_its_upgrade() {
+    upgrade_with_a_spool_and_a_queue(&release());
+}
+
+pub fn upgrade_with_a_spool_and_a_queue(old: &Path) {
     let mut broker = Broker::create();
     broker.start();
     let pairs = [(); 2].map(|()| Pair::create());
-    let mut nodes = pairs.each_ref().map(|pair| released(&pair.receiver));
+    let mut nodes = pairs.each_ref().map(|pair| Shaper::new(old, &pair.receiver));
     let stops = [("kept", SIGUSR2), ("stopped", SIGTERM)];
     nodes.iter_mut().zip(stops).for_each(|(node, (name, _))| join(&broker, node, name));
 
@@ -136,7 +126,7 @@ fn the_spool_and_the_queue_of_a_node_outlast_its_upgrade() {
         assert!(node.stop(signal).success());
     }
     broker.start();
-    let desk = released(&broker.namespace);
+    let desk = Shaper::new(old, &broker.namespace);
     let _follower = follow(&desk);
     let mut unanswered =
         fleet(&desk, "--topic all --expect 2 --timeout 1s set default --overhead 6");

@@ -12,7 +12,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use super::{assert_includes, released};
+use super::assert_includes;
 
 pub const RUN: &str = "--config policy.toml";
 const FRAME: usize = 1000;
@@ -55,18 +55,13 @@ pub struct Host<'a> {
     config: Json,
     status: Json,
     quotas: Json,
+    /// The release's, which must not leak.
     maps: BTreeSet<u64>,
 }
 
 impl<'a> Host<'a> {
-    pub fn create(pair: &'a Pair, hook: &str) -> Self {
-        let mut host = Self::started_by(pair, hook, |shaper| shaper.start(RUN));
-        host.note_maps();
-        host
-    }
-
-    pub fn started_by(pair: &'a Pair, hook: &str, start: impl FnOnce(&mut Shaper)) -> Self {
-        let mut shaper = released(&pair.receiver);
+    pub fn create(old: &Path, pair: &'a Pair, hook: &str) -> Self {
+        let mut shaper = Shaper::new(old, &pair.receiver);
         let mut plan = Plan::new(pair, hook);
         let (mut idle, mut flooded) = (plan.limits("idle"), plan.limits("flooded"));
         for (name, per) in [("open-keyed", "src"), ("open-own", "all")] {
@@ -76,7 +71,7 @@ impl<'a> Host<'a> {
         flooded.push(Stream { allowed: 0, ..plan.stream("ban".into(), "192.0.2.2:9") });
         shaper.write("plans.csv", plan.subscribers);
         shaper.write_policy(&plan.sections);
-        start(&mut shaper);
+        shaper.start(RUN);
 
         shaper.write("banned.txt", "192.0.2.1");
         shaper.ok("add ban --src-file banned.txt --dport 9 --action drop");
@@ -93,12 +88,8 @@ impl<'a> Host<'a> {
 
         let [config, status, quotas] = ["policy", "status", "quotas"]
             .map(|report| shaper.request("GET", &format!("/v1/{report}"), ""));
-        Self { shaper, idle, flooded, config, status, quotas, maps: BTreeSet::new() }
-    }
-
-    /// Remembers the release's maps, which have to be freed in the end.
-    pub fn note_maps(&mut self) {
-        self.maps = pinned_maps(&self.shaper.path("run/bpf/v1"));
+        let maps = pinned_maps(&layouts(&shaper)[0]);
+        Self { shaper, idle, flooded, config, status, quotas, maps }
     }
 
     /// Runs `work` under a flood, with this version as the program.
@@ -163,7 +154,7 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// An old map may live on only as a part of the new layout.
+    /// An old map may live on only if it is pinned in the layout in force.
     fn assert_old_maps_are_freed(&self) {
         wait_until("one layout is left", || layouts(&self.shaper).len() == 1);
         let current = pinned_maps(&layouts(&self.shaper)[0]);

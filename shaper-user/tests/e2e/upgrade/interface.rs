@@ -23,11 +23,26 @@ use crate::SHAPER;
 const EVERY_KEY: &str = include_str!("every-key.toml");
 const CAPTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/dns.pcap");
 
-const COMMANDS: [&str; 20] = [
+const COMMANDS: &[&str] = &[
     "set flows --leak-rate 2/hour --burst 9 --for 1h",
     "add extra --dport 7 --action drop --before flows --confirm-within 1h",
     "status",
     "confirm",
+    "add brief --dport 8 --action drop --for 1h",
+    "set web --weight 3 --dry-run",
+    "subscriber add bob --addresses 192.0.2.8 --download 5mbit --upload 1mbit",
+    "subscriber list",
+    "subscriber remove bob",
+    "ban 203.0.113.9 --for 1h --reason scans",
+    "bans",
+    "explain --src 203.0.113.9 --dst 192.0.2.2",
+    "unban 203.0.113.9",
+    "attacks",
+    "tree",
+    "show ann",
+    "show town",
+    "usage",
+    "usage flows",
     "remove extra --dry-run",
     "stats",
     "flows",
@@ -47,11 +62,25 @@ const COMMANDS: [&str; 20] = [
 ];
 
 /// Each with its method, target and body.
-const REQUESTS: [&str; 17] = [
+const REQUESTS: &[&str] = &[
     "GET /v1/status ",
     "GET /v1/stats?rule=flows ",
     "GET /v1/flows?top=5&rule=flows ",
     "GET /v1/policy ",
+    "GET /v1/tree?interval=10ms&top=3 ",
+    "GET /v1/show?name=flows&interval=10ms&top=3 ",
+    "GET /v1/usage?name=flows&since=1h ",
+    "GET /v1/attacks ",
+    r#"POST /v1/bans {"addresses": ["203.0.113.8"], "for": "1h", "reason": "a", "keep_longer": true}"#,
+    "GET /v1/bans?address=203.0.113.8&top=5 ",
+    r#"POST /v1/bans/lift {"addresses": ["203.0.113.8"], "reason": "a"}"#,
+    r#"PUT /v1/subscribers/eve {"addresses": "192.0.2.9", "download": "5mbit", "upload": "1mbit"}"#,
+    "GET /v1/subscribers?name=eve ",
+    "GET /v1/subscribers?unlisted=true&top=5 ",
+    "DELETE /v1/subscribers/eve ",
+    "GET /v1/containers ",
+    "DELETE /v1/containers/lab/missing/eth0 ",
+    r#"POST /v1/containers/keep {"network": "lab", "endpoints": []}"#,
     "GET /v1/explain?src=192.0.2.1&dst=192.0.2.2&dport=9 ",
     "GET /v1/quotas?rule=metered&top=5 ",
     "POST /v1/quotas/grant?rule=metered&key=192.0.2.0/24&amount=1kB ",
@@ -69,10 +98,12 @@ const REQUESTS: [&str; 17] = [
 ];
 
 /// Each kind, and the rule or pool that it is about.
-const EVENTS: [(&str, &str); 7] = [
+const EVENTS: &[(&str, &str)] = &[
     ("policy_changed", "flows"),
     ("flow_limited", "flows"),
     ("flow_released", "flows"),
+    ("banned", "trap"),
+    ("unbanned", "10.0.0.1"),
     ("quota_low", "metered"),
     ("quota_spent", "metered"),
     ("shedding_started", "uplink"),
@@ -166,6 +197,8 @@ fn tour(daemon: &Path, client: &Path) -> (Facts, Json) {
     shaper.write("policy.toml", &EVERY_KEY[..end.unwrap_or(EVERY_KEY.len())]);
     shaper.write("banned.txt", "203.0.113.0/24");
     shaper.write("plans.csv", "name,addresses,download,upload\nann,192.0.2.7,5mbit,1mbit");
+    let site = json!({"downloadBandwidthMbps": 100, "uploadBandwidthMbps": 50});
+    shaper.write("network.json", json!({"site": site}).to_string());
     fs::copy(CAPTURE, shaper.path("dns.pcap")).unwrap();
     shaper.start("--config policy.toml");
     shaper.program = client.into();
@@ -188,6 +221,9 @@ fn tour(daemon: &Path, client: &Path) -> (Facts, Json) {
     wire.repeat(&Frame::v6().to_port(9), 1);
     wait_for_event(&shaper, ("shedding_started", "uplink"));
     shaper.request("POST", "/v1/pools/uplink/inject?overload=0&for=1ms", "");
+    wire.repeat(&Frame::from_source(1).to_port(23), 3);
+    wait_for_event(&shaper, ("banned", "trap"));
+    shaper.request("POST", "/v1/bans/lift", r#"{"all": true}"#);
     EVENTS.iter().for_each(|it| add_keys(&mut facts, it.0, &wait_for_event(&shaper, *it)));
     drop(reader);
     add_metrics(&mut facts, &pair.receiver.run("curl -sf http://127.0.0.1:9469/metrics"));

@@ -1,11 +1,16 @@
 //! strace kills the first start of this version at one system call after another.
 
-use std::{collections::HashMap, fs, os::unix::process::ExitStatusExt, process::Command};
+use std::{
+    collections::HashMap, fs, os::unix::process::ExitStatusExt, path::Path, process::Command,
+};
 
 use nix::sys::signal::{SIGKILL, SIGUSR2};
 use shaper_lab::{net::Pair, shaper::Shaper, wait_until};
 
-use super::host::{Host, RUN, layouts};
+use super::{
+    host::{Host, RUN, layouts},
+    release,
+};
 
 /// With `?`, strace passes over those that an architecture lacks.
 const CALLS: &str = "bpf,?mkdir,mkdirat,?rename,renameat,renameat2,?unlink,unlinkat,?rmdir";
@@ -29,9 +34,9 @@ fn traced(shaper: &Shaper, expression: &str) -> Command {
     strace
 }
 
-fn steps_of_an_upgrade() -> Vec<Step> {
+fn steps_of_an_upgrade(old: &Path) -> Vec<Step> {
     let pair = Pair::create();
-    let mut host = Host::create(&pair, "xdp");
+    let mut host = Host::create(old, &pair, "xdp");
     host.upgrade(|shaper| {
         shaper.stop(SIGUSR2);
         shaper.start_command(traced(shaper, "signal=none"));
@@ -52,7 +57,11 @@ fn steps_of_an_upgrade() -> Vec<Step> {
 #[test]
 #[ignore = "needs root"]
 fn a_kill_at_any_step_loses_nothing_and_the_next_start_finishes() {
-    let steps = steps_of_an_upgrade();
+    kill_at_each_step(&release());
+}
+
+pub fn kill_at_each_step(old: &Path) {
+    let steps = steps_of_an_upgrade(old);
     let swaps = |step: &Step| step.line.contains("BPF_LINK_UPDATE");
     assert!(steps.iter().any(swaps), "the trace lacks the swap of the programs");
     let stride = std::env::var_os("EVERY_STEP").map_or(steps.len().div_ceil(KILLS), |_| 1);
@@ -63,7 +72,7 @@ fn a_kill_at_any_step_loses_nothing_and_the_next_start_finishes() {
         }
         println!("step {index} of {}: {}", steps.len(), step.line);
         let pair = Pair::create();
-        let mut host = Host::create(&pair, "xdp");
+        let mut host = Host::create(old, &pair, "xdp");
         host.upgrade(|shaper| {
             shaper.stop(SIGUSR2);
             let Step { call, number, .. } = step;

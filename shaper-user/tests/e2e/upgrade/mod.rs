@@ -1,11 +1,18 @@
-//! From the released shaper to this one. The release is the real program, built from its commit.
+//! From the last release to this version. The release is the real program, built from its commit.
+//!
+//! A scenario that takes the old program as an argument also runs under `first_release`.
 
+mod bans;
+mod containers;
+mod first_release;
 #[cfg(feature = "fleet")]
 mod fleet;
 mod history;
 mod host;
 mod interface;
 mod kills;
+#[cfg(feature = "fleet")]
+mod shares;
 mod take_over;
 
 use std::path::PathBuf;

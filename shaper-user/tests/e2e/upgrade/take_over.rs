@@ -1,19 +1,19 @@
 //! This version takes over what the release has left in the kernel and on the disk.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
-use shaper_lab::{frame::Frame, net::Pair, traffic::Wire, wait_until};
+use shaper_lab::{frame::Frame, net::Pair, shaper::Shaper, traffic::Wire, wait_until};
 
 use super::{
     host::{Host, RUN},
-    release, released,
+    release,
 };
 use crate::{SHAPER, TEN_PACKETS, fingerprint};
 
-fn upgrade_under_a_flood(hook: &str) {
+pub fn upgrade_under_a_flood(old: &Path, hook: &str) {
     let pair = Pair::create();
-    let mut host = Host::create(&pair, hook);
+    let mut host = Host::create(old, &pair, hook);
     host.upgrade(|shaper| {
         assert!(shaper.stop(SIGUSR2).success());
         shaper.start(RUN);
@@ -26,22 +26,26 @@ mod kernel {
     #[test]
     #[ignore = "needs root"]
     fn all_is_kept_under_a_flood_at_tc() {
-        super::upgrade_under_a_flood("tc");
+        super::upgrade_under_a_flood(&super::release(), "tc");
     }
 }
 
 #[test]
 #[ignore = "needs root"]
 fn all_is_kept_under_a_flood_at_xdp() {
-    upgrade_under_a_flood("xdp");
-    upgrade_under_a_flood("xdp-generic");
+    upgrade_under_a_flood(&release(), "xdp");
+    upgrade_under_a_flood(&release(), "xdp-generic");
 }
 
 #[test]
 #[ignore = "needs root"]
 fn a_rule_from_flags_keeps_its_bucket_and_meets_its_deadlines() {
+    upgrade_a_rule_from_flags(&release());
+}
+
+pub fn upgrade_a_rule_from_flags(old: &Path) {
     let pair = Pair::create();
-    let (mut shaper, wire) = (released(&pair.receiver), Wire::open(&pair.sender, "eth0"));
+    let (mut shaper, wire) = (Shaper::new(old, &pair.receiver), Wire::open(&pair.sender, "eth0"));
     let flags = format!("eth0 {TEN_PACKETS}");
     shaper.start(&flags);
     wire.repeat(&Frame::default(), 4);
@@ -61,17 +65,22 @@ fn a_rule_from_flags_keeps_its_bucket_and_meets_its_deadlines() {
     assert_eq!(shaper.settled("default", 12), [10, 2]);
 }
 
+/// Stops the old daemon, and has this version refuse to start.
+pub fn fail_to_upgrade(shaper: &mut Shaper) {
+    shaper.stop(SIGUSR2);
+    let saved = fs::read(shaper.path("data/quotas.redb")).unwrap();
+    shaper.write("data/quotas.redb", "damaged");
+    shaper.fails(&format!("run {RUN}"), 1, &["stay in force", "damaged"]);
+    shaper.write("data/quotas.redb", saved);
+}
+
 #[test]
 #[ignore = "needs root"]
 fn the_release_takes_over_again_after_an_upgrade_that_is_refused() {
     let pair = Pair::create();
-    let mut host = Host::create(&pair, "tc");
+    let mut host = Host::create(&release(), &pair, "tc");
     host.upgrade(|shaper| {
-        shaper.stop(SIGUSR2);
-        let saved = fs::read(shaper.path("data/quotas.redb")).unwrap();
-        shaper.write("data/quotas.redb", "damaged");
-        shaper.fails(&format!("run {RUN}"), 1, &["stay in force", "damaged"]);
-        shaper.write("data/quotas.redb", saved);
+        fail_to_upgrade(shaper);
         shaper.program = release();
         shaper.start(RUN);
     });
@@ -85,8 +94,12 @@ fn the_release_takes_over_again_after_an_upgrade_that_is_refused() {
 #[test]
 #[ignore = "needs root"]
 fn quota_use_is_read_from_what_a_stopped_release_has_saved() {
+    upgrade_after_a_stop(&release());
+}
+
+pub fn upgrade_after_a_stop(old: &Path) {
     let pair = Pair::create();
-    let mut host = Host::create(&pair, "tc");
+    let mut host = Host::create(old, &pair, "tc");
     assert!(host.shaper.stop(SIGTERM).success());
     assert!(!host.shaper.path("run").exists());
     host.shaper.program = SHAPER.into();
@@ -97,38 +110,17 @@ fn quota_use_is_read_from_what_a_stopped_release_has_saved() {
 #[test]
 #[ignore = "needs root"]
 fn detach_saves_what_the_programs_of_the_release_have_counted() {
+    detach_and_upgrade(&release());
+}
+
+pub fn detach_and_upgrade(old: &Path) {
     let pair = Pair::create();
     let before = fingerprint(&pair.receiver);
-    let mut host = Host::create(&pair, "tc");
+    let mut host = Host::create(old, &pair, "tc");
     host.shaper.stop(SIGKILL);
     host.upgrade(|shaper| shaper.fails("status", 1, &["with no daemon"]));
     assert_eq!(host.shaper.json("detach")["changed"], true);
     assert_eq!(fingerprint(&pair.receiver), before);
     host.shaper.start(RUN);
     host.assert_quotas_are_kept();
-}
-
-#[test]
-#[ignore = "needs root"]
-fn prepare_pins_for_a_release_that_could_not() {
-    for hook in ["xdp-generic", "tc"] {
-        let pair = Pair::create();
-        let mut host = Host::started_by(&pair, hook, |shaper| {
-            let mut setpriv = shaper.tool("setpriv");
-            setpriv
-                .arg("--bounding-set=-sys_admin")
-                .arg(&shaper.program)
-                .arg("run")
-                .args(RUN.split(' '));
-            shaper.start_command(setpriv);
-            assert_eq!(shaper.json("status")["pinned"], false);
-        });
-        host.upgrade(|shaper| (0..2).for_each(|_| drop(shaper.ok("prepare --user root"))));
-        host.note_maps();
-        host.upgrade(|shaper| {
-            shaper.stop(SIGKILL);
-            shaper.start(RUN);
-        });
-        host.assert_all_is_kept();
-    }
 }
