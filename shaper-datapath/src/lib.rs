@@ -15,7 +15,6 @@ use shaper_common::abi::quota::SLOTS;
 use shaper_engine::{
     clock::{moment, now},
     memory::slot_allocator::SlotAllocator,
-    report::attachment::Point,
     text::counted,
     view::View,
 };
@@ -175,7 +174,6 @@ impl Datapath {
         let mut view = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
         // New maps must have a policy before a hook that is limiting gets a program that reads them.
         if self.migration.is_some() && view.is_none() {
-            self.load_programs_in_use()?;
             view = Some(self.publish(policy, host.clone(), on_failure)?);
             self.migration.iter().zip(&view).for_each(|(migration, view)| migration.catch_up(view));
         }
@@ -194,17 +192,6 @@ impl Datapath {
             self.wiring.renew_programs();
         }
         Ok(())
-    }
-
-    /// Verifying takes long and may fail, so it comes while the first release can still take over again.
-    fn load_programs_in_use(&mut self) -> Result<()> {
-        self.wiring.sites().into_iter().try_for_each(|(_, point)| match point {
-            Point::Xdp | Point::XdpGeneric => self.programs.xdp().map(drop),
-            Point::TcIngress | Point::TcEgress => {
-                self.programs.tc(point == Point::TcEgress, false).map(drop)
-            }
-            Point::Divert => Ok(()),
-        })
     }
 
     pub fn publish(
@@ -253,15 +240,6 @@ impl Datapath {
         let view = View::new(policy.clone(), host, memory, &mut self.compiler, moment());
         self.migration.iter().for_each(|migration| migration.catch_up(&view));
         Ok(view)
-    }
-}
-
-impl Drop for Datapath {
-    /// The first release refuses to start beside a later layout, so one that never had a policy goes.
-    fn drop(&mut self) {
-        if self.migration.is_some() && matches!(self.buffers.header_in_force(), Ok(None)) {
-            self.pins.iter().for_each(|pins| drop(std::fs::remove_dir_all(pins.maps())));
-        }
     }
 }
 

@@ -24,7 +24,6 @@ const BPF_OBJ_GET: u32 = 7;
 const BPF_PROG_QUERY: u32 = 16;
 const BPF_LINK_CREATE: u32 = 28;
 const BPF_LINK_UPDATE: u32 = 29;
-const BPF_LINK_GET_FD_BY_ID: u32 = 30;
 
 const BPF_XDP: u32 = 37;
 const BPF_TCX_INGRESS: u32 = 46;
@@ -56,11 +55,6 @@ impl Link {
         let mut attributes = [program.as_raw_fd() as u32, device, attach_type(point), flags];
         // SAFETY: there is no pointer among these, and the result is a new descriptor.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(bpf(BPF_LINK_CREATE, &mut attributes)?) }))
-    }
-
-    pub fn from_id(mut id: u32) -> io::Result<Self> {
-        // SAFETY: the only attribute is the id, and the result is a new descriptor.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(bpf(BPF_LINK_GET_FD_BY_ID, &mut id)?) }))
     }
 
     pub fn from_pin(path: &Path) -> io::Result<Self> {

@@ -13,6 +13,5 @@ pub mod records;
 pub mod site;
 #[cfg(test)]
 mod tests;
-pub mod unpinned;
 mod warnings;
 pub mod wiring;

@@ -191,13 +191,6 @@ impl Wiring {
             }
             return Ok(Some(Attachment { error: Some(message), ..attachment }));
         }
-        // An older program there would not know the new one's mark. `add_queues` reports a failure.
-        if limited.delays(Direction::Ingress)
-            && self.hooks.has((device.index, Point::Divert))
-            && !self.verified.contains(&(device.index, Point::TcIngress))
-        {
-            self.divert(pass, device).ok();
-        }
         let hooked = self.add_hooks(pass, limited, &mut attachment);
         if let Err(error) = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment)) {
             let message = format!("{error:#}");

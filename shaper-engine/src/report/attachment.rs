@@ -19,7 +19,6 @@ pub struct Attachment {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// Why the limits may not do here what their author expects.
-    #[serde(default)]
     pub warnings: Vec<String>,
 }
 

@@ -73,11 +73,9 @@ pub struct Explanation {
     pub quota: Option<QuotaUse>,
     pub pool: Option<PoolStats>,
     /// The pools above that one, up to the root.
-    #[serde(default)]
     pub parents: Vec<PoolStats>,
     pub priority: Option<u32>,
     /// That of its source, while its pool is flooded.
-    #[serde(default)]
     pub flood_rank: Option<String>,
     /// How long it would wait.
     pub delay_seconds: f64,
@@ -88,7 +86,6 @@ pub struct Explanation {
     /// The pool that is the cause, if the reason is `pool` or `shed`.
     pub dropped_by: Option<String>,
     /// The cause, if the reason is `banned`.
-    #[serde(default)]
     pub ban: Option<BanReport>,
 }
 

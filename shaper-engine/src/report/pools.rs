@@ -39,11 +39,9 @@ pub struct PoolStats {
     pub passed: Count,
     /// The drops that it caused, and not those of the pools above or below it.
     pub dropped: Count,
-    /// Nodes of the first release leave this out.
     #[serde(flatten)]
     pub position: Position,
     /// What a busy member of weight 1 gets, while the pool holds members back.
-    #[serde(default)]
     pub share: Option<Speed>,
     /// What this host has of the rate, if a fleet shares the pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,7 +50,6 @@ pub struct PoolStats {
 
 /// Where a pool stands in the tree.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Position {
     pub parent: Option<String>,
     /// How many pools are above it.

@@ -60,9 +60,7 @@ pub struct Overview {
     /// The pools above it, the nearest first.
     pub path: Vec<Level>,
     /// The busiest of the pools right below a pool, and how many of those there are in all.
-    #[serde(default)]
     pub children: Vec<Level>,
-    #[serde(default)]
     pub child_count: usize,
     /// Of a pool.
     pub busiest: Vec<Member>,

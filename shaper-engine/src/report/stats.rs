@@ -25,7 +25,6 @@ pub struct Stats {
     /// No rule could apply: ARP, neighbour discovery and the like.
     pub exempt: Count,
     /// Dropped by bans, ahead of any rule.
-    #[serde(default)]
     pub banned: Count,
     /// These are also counted where they matched.
     pub malformed: Count,

@@ -30,21 +30,16 @@ pub struct Status {
     pub waiting_for: Vec<String>,
     pub rules: Vec<RuleStatus>,
     pub subscribers: usize,
-    #[serde(default)]
     pub containers: Vec<ContainerStatus>,
     pub temporary: Vec<TemporaryStatus>,
     /// The time left to confirm a change.
     pub confirm_within_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fleet: Option<FleetStatus>,
-    #[serde(default)]
     pub quotas: QuotaStatus,
-    #[serde(default)]
     pub history: HistoryStatus,
-    #[serde(default)]
     pub bans: BanStatus,
     /// The floods that are going on.
-    #[serde(default)]
     pub attacks: Vec<Attack>,
 }
 
@@ -81,10 +76,8 @@ pub struct FleetStatus {
     pub shares: Option<Connection>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bans: Option<Connection>,
-    #[serde(default)]
     pub shared_pools: Vec<SharedPool>,
     /// Why the last save of what it knows of those has failed.
-    #[serde(default)]
     pub save_error: Option<String>,
     /// Events that the broker has yet to confirm.
     pub spooled: u64,

@@ -1,25 +1,15 @@
 //! `shaper detach` and `shaper prepare`, which work on the run directory and not through a daemon.
 
-use std::{
-    os::unix::{fs::chown, net::UnixStream},
-    path::{Path, PathBuf},
-};
+use std::os::unix::fs::chown;
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::User;
 use serde_json::json;
-use shaper_datapath::{
-    attach::{leftovers, unpinned},
-    bpf::pins::Pins,
-    host,
-};
-use shaper_engine::{report::status::Status, text::Printable};
+use shaper_datapath::{attach::leftovers, bpf::pins::Pins, host};
+use shaper_engine::text::Printable;
 
 use super::{global::Global, output::say};
-use crate::{
-    api, daemon,
-    state::{lock::Lock, policy_store::PolicyStore},
-};
+use crate::{daemon, state::lock::Lock};
 
 pub fn detach(global: &Global) -> Result<()> {
     host::check_capabilities()?;
@@ -59,9 +49,7 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
     let run_dir = global.run_dir()?;
     run_dir.make()?;
     let pins = Pins::find_or_mount(run_dir.path())?;
-    let pinned = pin_for_first_release(run_dir.path(), &pins, global)
-        .context("cannot pin the limits of the running daemon")?;
-    for folder in pinned.iter().map(PathBuf::as_path).chain([run_dir.path(), pins.root()]) {
+    for folder in [run_dir.path(), pins.root()] {
         let given = chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
         given.with_context(|| {
             format!("cannot hand {} over; run this with sudo", folder.display())
@@ -70,17 +58,4 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
     global
         .output()
         .report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
-}
-
-/// Gives the pins that it has made for a daemon that has none.
-fn pin_for_first_release(run_dir: &Path, pins: &Pins, global: &Global) -> Result<Vec<PathBuf>> {
-    let is_first = PolicyStore::new(run_dir).is_of_first_release();
-    let client = global.client()?;
-    if !is_first || UnixStream::connect(&client.socket).is_err() {
-        return Ok(Vec::new());
-    }
-    match client.ask(api::client::Request::get("status"))? {
-        Status { pinned: true, .. } => Ok(Vec::new()),
-        Status { pid, interfaces, .. } => unpinned::pin_all(pid, &interfaces, pins.root()),
-    }
 }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 const VERSION: u32 = 1;
-/// The content encoding of a command that was too large for the broker.
+/// The content encoding of a packed command. A node also takes plain JSON.
 pub const GZIP: &str = "gzip";
 /// The most that the API takes, and room for the escapes of a second layer of JSON.
 const LARGEST_UNPACKED: u64 = 160_000_000;

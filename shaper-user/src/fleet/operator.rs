@@ -32,12 +32,6 @@ pub struct Call {
     pub expires_after: Duration,
 }
 
-#[derive(PartialEq)]
-enum Sent {
-    Queued,
-    TooLarge,
-}
-
 impl Call {
     /// Gives the replies in the order of the nodes' names.
     pub async fn make(&self, broker: &Broker, request: Request) -> Result<Vec<Reply>> {
@@ -57,20 +51,11 @@ impl Call {
             .with_correlation_id(id.clone())
             .with_reply_to(inbox)
             .with_user_id(ShortString::try_new(user)?)
-            .with_expiration(self.expires_after.as_millis().to_string().into());
-        let json = serde_json::to_vec(&command)?;
-        let mut deadline = Instant::now() + self.timeout;
-        // Packed only if need be, since a node of the first release cannot unpack it.
-        if self.publish(line, &json, properties.clone(), deadline).await? == Sent::TooLarge {
-            let (packed, properties) =
-                (pack(&json)?, properties.with_content_encoding(GZIP.into()));
-            deadline = Instant::now() + self.timeout;
-            ensure!(
-                self.publish(line, &packed, properties, deadline).await? == Sent::Queued,
-                "the command is too large for the broker, even packed into {}: raise its `max_message_size`",
-                scaled(packed.len() as f64, "B")
-            );
-        }
+            .with_expiration(self.expires_after.as_millis().to_string().into())
+            .with_content_encoding(GZIP.into());
+        let packed = pack(&serde_json::to_vec(&command)?)?;
+        let deadline = Instant::now() + self.timeout;
+        self.publish(line, &packed, properties, deadline).await?;
 
         let mut replies = BTreeMap::new();
         while self.expect.is_none_or(|expected| replies.len() < expected)
@@ -97,7 +82,7 @@ impl Call {
         body: &[u8],
         properties: BasicProperties,
         deadline: Instant,
-    ) -> Result<Sent> {
+    ) -> Result<()> {
         let (key, mut alarms) = (self.topic.to_string().into(), pin!(line.alarms()));
         let offer = async {
             let channel = line.spare_channel().await?;
@@ -115,7 +100,10 @@ impl Call {
         let channel = match offered
             .context("the command is not sent: the broker has not taken it in time")?
         {
-            Err(error) if is_too_large(&error) => return Ok(Sent::TooLarge),
+            Err(error) if is_too_large(&error) => bail!(
+                "the command is too large for the broker, even packed into {}: raise its `max_message_size`",
+                scaled(body.len() as f64, "B")
+            ),
             offered => offered?,
         };
         let committed = timeout_at(deadline, channel.tx_commit()).await.ok();
@@ -129,7 +117,7 @@ impl Call {
             })?;
         let returned = channel.wait_for_confirms().await?;
         ensure!(returned.is_empty(), "no node subscribes to `{}`", self.topic);
-        Ok(Sent::Queued)
+        Ok(())
     }
 }
 

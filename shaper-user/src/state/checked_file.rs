@@ -55,11 +55,6 @@ impl CheckedFile {
         Ok(if boot == boot_id()? { Some(serde_json::from_value(json)?) } else { None })
     }
 
-    /// The version that the file states, with nothing verified.
-    pub fn stated_version(&self) -> Option<u64> {
-        serde_json::from_slice::<Json>(&fs::read(&self.path).ok()?).ok()?["version"].as_u64()
-    }
-
     /// Does all that can fail for want of space. `contents` has to be a struct.
     pub fn prepare(&self, contents: impl Serialize) -> io::Result<()> {
         let stamped = Stamped { version: self.version, boot: boot_id()?, contents };

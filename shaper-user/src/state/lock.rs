@@ -1,20 +1,17 @@
 //! Keeps a run directory to one daemon, and gives that daemon its socket.
 //!
 //! The lock is on a file that only the folder's owner can open, so no other user can take it.
-//! The first release locked the folder itself, which anybody can. That lock is taken too if it is
-//! free, and otherwise counts only if such a daemon may be behind it.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     os::unix::{
         fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
-        net::{UnixListener, UnixStream},
+        net::UnixListener,
     },
     path::PathBuf,
 };
 
-use anyhow::{Context, Result, ensure};
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use anyhow::{Context, Result, bail};
 use shaper_datapath::attach::netns_owner;
 
 use super::run_dir::RunDir;
@@ -22,7 +19,6 @@ use super::run_dir::RunDir;
 /// While this lives, no other daemon runs in the folder.
 pub struct Lock {
     file: File,
-    folder: File,
     run_dir: RunDir,
     removes_folder: bool,
 }
@@ -30,8 +26,7 @@ pub struct Lock {
 impl Lock {
     pub fn take(run_dir: &RunDir) -> Result<Self> {
         let removes_folder = run_dir.is_default() || !run_dir.path().exists();
-        let (file, folder) = acquire(run_dir)?;
-        let lock = Self { file, folder, run_dir: run_dir.clone(), removes_folder };
+        let lock = Self { file: acquire(run_dir)?, run_dir: run_dir.clone(), removes_folder };
         netns_owner::claim(run_dir.path())?;
         Ok(lock)
     }
@@ -41,9 +36,7 @@ impl Lock {
         if is_in_place(&self.file, &self.run_dir) {
             return Ok(false);
         }
-        // Our own lock on the folder would pass for another daemon's.
-        self.folder.unlock()?;
-        (self.file, self.folder) = acquire(&self.run_dir)?;
+        self.file = acquire(&self.run_dir)?;
         netns_owner::claim(self.run_dir.path())?;
         Ok(true)
     }
@@ -95,12 +88,10 @@ fn is_in_place(file: &File, run_dir: &RunDir) -> bool {
     matches!(inodes.map(|it| it.map(|it| (it.dev(), it.ino()))), [Ok(a), Ok(b)] if a == b)
 }
 
-/// Gives the locked file, and the folder.
-fn acquire(run_dir: &RunDir) -> Result<(File, File)> {
+fn acquire(run_dir: &RunDir) -> Result<File> {
     let path = path_in(run_dir);
     loop {
         run_dir.make()?;
-        let folder = File::open(run_dir.path())?;
         let file = File::options()
             .append(true)
             .create(true)
@@ -112,52 +103,17 @@ fn acquire(run_dir: &RunDir) -> Result<(File, File)> {
                 format!("cannot open {} ({cure})", path.display())
             })?;
         // What root leaves here must not lock out the user whose folder it is.
-        fchown(&file, Some(folder.metadata()?.uid()), None).ok();
-        ensure!(
-            try_lock(&file)? && (try_lock(&folder)? || !is_held_by_a_daemon(&folder, run_dir)?),
-            "a daemon is running already, in {}: stop it first, or change its limits with `shaper set` or `shaper apply`",
-            run_dir.path().display()
-        );
+        fchown(&file, Some(fs::metadata(run_dir.path())?.uid()), None).ok();
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "a daemon is running already, in {}: stop it first, or change its limits with `shaper set` or `shaper apply`",
+                run_dir.path().display()
+            ),
+            locked => locked?,
+        }
         // A daemon that was just leaving may have removed the file that we have locked.
         if is_in_place(&file, run_dir) {
-            return Ok((file, folder));
+            return Ok(file);
         }
     }
-}
-
-fn try_lock(file: &File) -> Result<bool> {
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Ok(false),
-        locked => Ok(locked.map(|()| true)?),
-    }
-}
-
-/// One that is still starting has no socket, and `/proc` hides one in another PID namespace.
-fn is_held_by_a_daemon(folder: &File, run_dir: &RunDir) -> Result<bool> {
-    let folder = folder.metadata()?;
-    let inode = format!(":{}", folder.ino());
-    let locks = fs::read_to_string("/proc/locks").unwrap_or_default();
-    let mut holders =
-        locks.lines().filter_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
-            [_, "FLOCK", _, "WRITE", pid, file, ..] if file.ends_with(&inode) => real_user_of(pid),
-            _ => None,
-        });
-    Ok(holders.any(|user| user == 0 || user == folder.uid())
-        || UnixStream::connect(run_dir.socket()).is_ok_and(|socket| !is_our_own(&socket)))
-}
-
-/// Not the effective one, which a setuid program gives to anybody.
-fn real_user_of(pid: &str) -> Option<u32> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("Uid:"))?
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()
-}
-
-fn is_our_own(socket: &UnixStream) -> bool {
-    getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.pid() as u32 == std::process::id())
 }

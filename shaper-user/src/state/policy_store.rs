@@ -114,11 +114,6 @@ impl PolicyStore {
         self.file.exists()
     }
 
-    /// Every later daemon saves its policy in a later version.
-    pub fn is_of_first_release(&self) -> bool {
-        self.file.stated_version() == Some(FIRST_VERSION.into())
-    }
-
     /// Whether the files of the last commit are all still there.
     pub fn is_complete(&self) -> bool {
         self.exists()

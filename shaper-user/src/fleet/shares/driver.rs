@@ -53,7 +53,7 @@ pub async fn run(
         (node.settings.node.to_string(), Timestamp::now().as_millisecond().max(0) as u64);
     let allocator = Allocator::new(&name, run, store.load(&name)?, fastrand::Rng::new(), uptime());
     let driver = Driver { node, store, allocator: allocator.into(), outbox: Outbox::new(2) };
-    // A node that shares no pool needs no more rights at the broker than those of the first release.
+    // A node that shares no pool does not connect for shares, and so needs no rights to them.
     tokio::select! {
         () = driver.wait_for_business() => {}
         _ = &mut stopped => return Ok(()),

@@ -24,9 +24,9 @@ use shaper_lab::{
 
 use crate::{shaper, started, started_with};
 
-fn lock_run_directory(shaper: &Shaper, user: &str) -> Process {
+fn lock_run_directory_as_nobody(shaper: &Shaper) -> Process {
     let mut flock = Command::new("setpriv");
-    flock.args([&format!("--reuid={user}"), "--regid=nogroup", "--clear-groups"]);
+    flock.args(["--reuid=nobody", "--regid=nogroup", "--clear-groups"]);
     flock.args(["flock", "--no-fork", "--nonblock"]).arg(shaper.path("run"));
     flock.args(["sh", "-c", "echo locked; exec cat"]);
     let mut holder = Process::spawn(flock.stdin(Stdio::piped()).stdout(Stdio::piped()));
@@ -37,18 +37,13 @@ fn lock_run_directory(shaper: &Shaper, user: &str) -> Process {
 
 #[test]
 #[ignore = "needs root"]
-fn another_user_s_lock_has_no_effect_and_an_older_daemon_s_has() {
+fn another_user_s_lock_has_no_effect() {
     let pair = Pair::create();
     let mut shaper = started(&pair.receiver, "eth0 --rate 1mbit");
     fs::set_permissions(shaper.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    let folder = fs::File::open(shaper.path("run")).unwrap();
-    assert!(folder.try_lock().is_err(), "the first release is kept out");
     shaper.stop(SIGKILL);
-    let older_daemon = lock_run_directory(&shaper, "root");
-    shaper.fails("run eth0 --rate 1mbit", 1, &["running already"]);
-    drop(older_daemon);
 
-    let _stranger = lock_run_directory(&shaper, "nobody");
+    let _stranger = lock_run_directory_as_nobody(&shaper);
     shaper.start("eth0 --rate 1mbit");
     assert_eq!(fs::metadata(shaper.path("run/lock")).unwrap().permissions().mode() & 0o777, 0o600);
     shaper.fails("detach", 1, &["running already"]);
