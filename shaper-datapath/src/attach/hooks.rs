@@ -45,7 +45,7 @@ impl Hooks {
             filters.extend(clsact.find(netlink, device.index)?);
         }
         let links = folder.as_deref().map(pinned_links).transpose()?.unwrap_or_default();
-        Ok(Self { links, filters, folder, clsact, has_tcx: host::kernel_is_at_least(6, 6) })
+        Ok(Self { links, filters, folder, clsact, has_tcx: link::has_tcx() })
     }
 
     pub fn sites(&self) -> BTreeSet<Site> {

@@ -7,7 +7,7 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
@@ -44,6 +44,33 @@ struct Pin {
     flags: u32,
 }
 
+/// The attributes of `BPF_LINK_CREATE`.
+#[repr(C)]
+struct Create {
+    program: RawFd,
+    device: u32,
+    attach_type: u32,
+    flags: u32,
+}
+
+/// The attributes of `BPF_LINK_UPDATE`.
+#[repr(C)]
+struct Update {
+    link: RawFd,
+    program: RawFd,
+}
+
+/// The attributes of `BPF_PROG_QUERY`. The kernel writes to all 64 bytes, however few it is given.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    device: u32,
+    attach_type: u32,
+    flags_and_ids: [u64; 2],
+    count: u32,
+    rest: [u32; 9],
+}
+
 impl Link {
     /// At TCX, the program goes ahead of all others.
     pub fn create(program: BorrowedFd, (device, point): Site) -> io::Result<Self> {
@@ -52,7 +79,8 @@ impl Link {
             Point::XdpGeneric => XDP_FLAGS_SKB_MODE,
             Point::TcIngress | Point::TcEgress | Point::Divert => BPF_F_BEFORE,
         };
-        let mut attributes = [program.as_raw_fd() as u32, device, attach_type(point), flags];
+        let mut attributes =
+            Create { program: program.as_raw_fd(), device, attach_type: attach_type(point), flags };
         // SAFETY: there is no pointer among these, and the result is a new descriptor.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(bpf(BPF_LINK_CREATE, &mut attributes)?) }))
     }
@@ -74,23 +102,28 @@ impl Link {
 
     /// Swaps the program in one step. `false` if the link has lost its device.
     pub fn update(&self, program: BorrowedFd) -> io::Result<bool> {
+        let mut attributes = Update { link: self.0.as_raw_fd(), program: program.as_raw_fd() };
         // SAFETY: there is no pointer among these.
-        match unsafe { bpf(BPF_LINK_UPDATE, &mut [self.0.as_raw_fd(), program.as_raw_fd()]) } {
+        match unsafe { bpf(BPF_LINK_UPDATE, &mut attributes) } {
             Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => Ok(false),
             updated => updated.map(|_| true),
         }
     }
 }
 
+/// Whether the kernel has TCX hooks. Only a caller with `CAP_NET_ADMIN` gets a true answer.
+pub fn has_tcx() -> bool {
+    // Every network namespace has this device.
+    const LOOPBACK: u32 = 1;
+    is_occupied((LOOPBACK, Point::TcIngress)).is_ok()
+}
+
 /// Whether any program is on a TCX hook.
 pub fn is_occupied((device, point): Site) -> io::Result<bool> {
-    // The kernel writes to all 64 bytes of a query, however few it is given.
-    const COUNT: usize = 6;
-    let mut query = [0; 16];
-    (query[0], query[1]) = (device, attach_type(point));
+    let mut query = Query { device, attach_type: attach_type(point), ..Query::default() };
     // SAFETY: the pointers among these are null, which asks for the count alone.
     unsafe { bpf(BPF_PROG_QUERY, &mut query) }?;
-    Ok(query[COUNT] > 0)
+    Ok(query.count > 0)
 }
 
 fn attach_type(point: Point) -> u32 {

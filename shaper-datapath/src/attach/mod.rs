@@ -15,3 +15,5 @@ pub mod site;
 mod tests;
 mod warnings;
 pub mod wiring;
+
+pub use link::has_tcx;

@@ -55,12 +55,11 @@ pub fn cpus() -> Result<u32> {
     Ok(count as u32)
 }
 
-pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
-    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(major, minor, 0))
-}
-
 pub fn check_kernel() -> Result<()> {
-    ensure!(kernel_is_at_least(6, 1), "this kernel is too old: shaper needs Linux 6.1 or later");
+    ensure!(
+        KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 1, 0)),
+        "this kernel is too old: shaper needs Linux 6.1 or later"
+    );
     Ok(())
 }
 

@@ -81,11 +81,14 @@ impl Arguments {
 
 fn kernel() -> Vec<Finding> {
     let release = uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default();
-    let tc = if host::kernel_is_at_least(6, 6) { "TCX links" } else { "clsact filters" };
-    let version =
-        host::check_kernel().map(|()| format!("Linux {release}; TC programs attach as {tc}"));
     let names = host::CAPABILITIES.map(|capability| capability.to_string()).join(", ");
     let capabilities = host::check_capabilities().map(|()| names.clone());
+    let tc = match capabilities {
+        Ok(_) if shaper_datapath::attach::has_tcx() => "; TC programs attach as TCX links",
+        Ok(_) => "; TC programs attach as clsact filters",
+        Err(_) => "",
+    };
+    let version = host::check_kernel().map(|()| format!("Linux {release}{tc}"));
     let loading = match &capabilities {
         Ok(_) => shaper_datapath::try_loading().map(|()| "the verifier accepts them".into()),
         Err(_) => Err(anyhow!("not tried without the capabilities")),
