@@ -5,6 +5,7 @@
 //! which leaves nothing torn, and refuse a file whose last commit does not verify. No checksum
 //! covers the bit that says which commit is the last, so we also make both hold the same data.
 
+mod first_release;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +13,7 @@ use std::{
     fmt,
     fs::{self, DirBuilder, File, Permissions},
     io::{self, Seek},
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, Once, Weak},
     thread,
@@ -21,13 +22,14 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use redb::{
-    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, RepairSession,
-    TableDefinition, WriteTransaction, backends::FileBackend,
+    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
+    WriteTransaction, backends::FileBackend,
 };
 use tracing::{error, warn};
-use xxhash_rust::xxh3::xxh3_128;
 
 const FORMAT: TableDefinition<&str, u32> = TableDefinition::new("format");
+/// Whoever can read a file can lock it.
+const OWNER_ONLY: u32 = 0o600;
 const CACHE_BYTES: usize = 4 << 20;
 const LOOK_FOR_FILE_EVERY: Duration = Duration::from_secs(1);
 
@@ -150,10 +152,14 @@ impl Storage {
         }
         let damaged = || Damaged(self.path.clone());
         let file = File::open(&self.path).with_context(|| format!("cannot open {path}"))?;
-        verify_header(&file).with_context(damaged)?;
+        // The first release left its files open to all, and each later one closes them.
+        if file.metadata()?.mode() & 0o777 != OWNER_ONLY {
+            first_release::verify_header(&file).with_context(damaged)?;
+        }
         let mut builder = redb::Builder::new();
         builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
-        let database = match builder.set_repair_callback(refuse_older_commit).open(&self.path) {
+        builder.set_repair_callback(first_release::refuse_older_commit);
+        let database = match builder.open(&self.path) {
             Err(DatabaseError::DatabaseAlreadyOpen) => {
                 bail!("another daemon uses {path}: give each its own --data-dir")
             }
@@ -172,8 +178,7 @@ impl Storage {
             stated == known,
             "{path} has version {stated}, and this shaper knows only {known}: upgrade it"
         );
-        // Whoever can read the file can lock it. The first release left it open to all.
-        file.set_permissions(Permissions::from_mode(0o600)).ok();
+        file.set_permissions(Permissions::from_mode(OWNER_ONLY)).ok();
         self.file = Some(file);
         Ok(database)
     }
@@ -191,7 +196,14 @@ impl Storage {
         let draft = self.path.with_added_extension("new");
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         fs::remove_file(&draft).ok();
-        fill(File::options().read(true).write(true).create_new(true).mode(0o600).open(&draft)?)?;
+        fill(
+            File::options()
+                .read(true)
+                .write(true)
+                .create_new(true)
+                .mode(OWNER_ONLY)
+                .open(&draft)?,
+        )?;
         fs::rename(draft, &self.path)?;
         Ok(File::open(folder)?.sync_all()?)
     }
@@ -211,33 +223,6 @@ fn commit(
     transaction.commit()?;
     // An empty one, so that the commit before the last has the change too.
     Ok(begin()?.commit()?)
-}
-
-/// redb takes the other commit without a word if one's slot is bad, or if the flags tell it to.
-/// A slot lies within one sector, so no crash tears it. The layout is in redb's `header.rs`.
-fn verify_header(file: &File) -> Result<()> {
-    const FLAGS: usize = 9;
-    const KNOWN_FLAGS: u8 = 0b111;
-    const SLOTS: usize = 64;
-    const SLOT_BYTES: usize = 128;
-    let mut header = [0; SLOTS + 2 * SLOT_BYTES];
-    file.read_exact_at(&mut header, 0).context("it has no header")?;
-    let is_whole = |slot: &[u8]| {
-        slot.split_last_chunk().is_some_and(|(data, sum)| xxh3_128(data).to_le_bytes() == *sum)
-    };
-    ensure!(
-        header[FLAGS] & !KNOWN_FLAGS == 0 && header[SLOTS..].chunks(SLOT_BYTES).all(is_whole),
-        "its header does not verify"
-    );
-    Ok(())
-}
-
-fn refuse_older_commit(session: &mut RepairSession) {
-    /// redb reports this much progress only when it is about to give up the last commit.
-    const FALLING_BACK: f64 = 0.3;
-    if session.progress() == FALLING_BACK {
-        session.abort();
-    }
 }
 
 fn version_of(database: &redb::Database) -> Result<u32> {

@@ -18,11 +18,12 @@ fn number(database: &Database) -> Result<u64> {
 }
 
 /// Flips bits all over the header, and at the start of each page that is in use.
-fn assert_never_misread(bytes: &[u8]) {
+fn assert_never_misread(bytes: &[u8], mode: u32) {
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let path = folder.path().join("copy");
     let read = |bytes: &[u8]| {
         fs::write(&path, bytes).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
         number(&database(&path))
     };
     assert_eq!(read(bytes).unwrap(), LAST);
@@ -50,9 +51,9 @@ fn damage_never_brings_older_data_back() {
     let database = database(&path);
     (1..=LAST).for_each(|number| database.write(|it| put(it, number)).unwrap());
     let as_if_killed = fs::read(&path).unwrap();
-    assert_never_misread(&as_if_killed);
+    assert_never_misread(&as_if_killed, OWNER_ONLY);
     drop(database);
-    assert_never_misread(&fs::read(&path).unwrap());
+    assert_never_misread(&fs::read(&path).unwrap(), OWNER_ONLY);
 }
 
 #[test]
@@ -67,7 +68,7 @@ fn nor_in_a_file_of_the_first_release() {
         put(&transaction, number).unwrap();
         transaction.commit().unwrap();
     }
-    assert_never_misread(&fs::read(&path).unwrap());
+    assert_never_misread(&fs::read(&path).unwrap(), 0o644);
 }
 
 #[test]
