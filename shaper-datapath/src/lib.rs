@@ -56,7 +56,6 @@ pub struct Datapath {
     buffers: PolicyBuffers,
     pub allocator: SlotAllocator,
     pub compiler: Compiler,
-    pins: Option<Pins>,
     pinned: Pinned,
     migration: Option<Migration>,
     view: Option<Arc<View>>,
@@ -92,7 +91,6 @@ impl Datapath {
             observer: None,
             allocator: SlotAllocator::read(&maps.memory, dimensions),
             compiler: Compiler::new(dimensions, maps.secret),
-            pins: pins.cloned(),
             view: None,
             programs,
             maps,
@@ -139,14 +137,8 @@ impl Datapath {
     }
 
     /// Puts back the pins and records that have vanished from the run directory. Tells whether any had.
-    pub fn restore_files(&mut self) -> Result<bool> {
-        let were_whole =
-            self.pinned.is_whole() && self.pins.as_ref().is_none_or(|pins| pins.links().exists());
-        if !were_whole {
-            self.pins.iter().try_for_each(Pins::claim)?;
-            self.pinned.pin_again()?;
-        }
-        Ok(self.wiring.restore_files()? || !were_whole)
+    pub fn restore_files(&self) -> Result<bool> {
+        Ok(self.pinned.restore()? | self.wiring.restore_files()?)
     }
 
     /// What is pinned, as seen under a policy, which is not put in force.

@@ -16,7 +16,7 @@ use crate::{
     bpf::{pins::Pins, programs::Programs, sys},
     host,
     host::{
-        folder::names,
+        folder::{names, restore},
         netlink::{Device, Netlink},
     },
 };
@@ -115,14 +115,8 @@ impl Hooks {
 
     /// Puts back the pins and records that have vanished, and tells whether any had.
     pub fn restore_files(&self) -> Result<bool> {
-        let mut any_vanished = self.clsact.records.restore()?;
-        for (site, link) in &self.links {
-            if let Some(path) = self.pin_path(*site).filter(|path| !path.exists()) {
-                pin(link, &path)?;
-                any_vanished = true;
-            }
-        }
-        Ok(any_vanished)
+        let links = self.links.iter().map(|(site, link)| (pin_name(*site), link));
+        Ok(self.clsact.records.restore()? | restore(self.folder.as_deref(), links, pin)?)
     }
 
     fn prefers_filter(&self, netlink: &Netlink, site @ (device, point): Site) -> io::Result<bool> {
@@ -147,7 +141,7 @@ impl Hooks {
         };
         // With its folder gone, the link is pinned when the files are restored.
         let has_folder = self.folder.as_ref().is_some_and(|folder| folder.exists());
-        self.pin_path(site).filter(|_| has_folder).map(|path| pin(&link, &path)).transpose()?;
+        self.pin_path(site).filter(|_| has_folder).map(|path| pin(&path, &link)).transpose()?;
         self.links.insert(site, link);
         Ok(())
     }
@@ -170,9 +164,13 @@ impl Hooks {
         Ok(())
     }
 
-    fn pin_path(&self, (device, point): Site) -> Option<PathBuf> {
-        Some(self.folder.as_ref()?.join(format!("{device}-{}", point.name())))
+    fn pin_path(&self, site: Site) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(pin_name(site)))
     }
+}
+
+fn pin_name((device, point): Site) -> String {
+    format!("{device}-{}", point.name())
 }
 
 fn pinned_links(folder: &Path) -> Result<BTreeMap<Site, Link>> {
@@ -190,7 +188,7 @@ fn pinned_links(folder: &Path) -> Result<BTreeMap<Site, Link>> {
     .collect()
 }
 
-fn pin(link: &Link, path: &Path) -> Result<()> {
+fn pin(path: &Path, link: &Link) -> Result<()> {
     link.pin(path).with_context(|| format!("cannot pin {}", path.display()))
 }
 

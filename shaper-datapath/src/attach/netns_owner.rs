@@ -5,7 +5,10 @@ use std::{fs, path::Path};
 
 use anyhow::{Result, bail};
 
-use crate::{attach::records, host};
+use crate::{
+    attach::records,
+    host::{self, folder},
+};
 
 /// It holds the namespace's cookie, a space, and its name if it has one.
 const RECORD: &str = "namespace";
@@ -28,8 +31,8 @@ impl Owner {
         Some(Self { cookie: cookie.parse().ok()?, name: name.into() })
     }
 
-    fn write(&self, run_dir: &Path) -> Result<()> {
-        records::write(&run_dir.join(RECORD), format!("{} {}", self.cookie, self.name).as_bytes())
+    fn write(&self, path: &Path) -> Result<()> {
+        records::write(path, format!("{} {}", self.cookie, self.name).as_bytes())
     }
 
     /// Fails if it is another namespace, and the user can still go there.
@@ -62,16 +65,12 @@ pub fn claim(run_dir: &Path) -> Result<()> {
         Some(owner) if !owner.is(&current, run_dir)? => records::forget_devices(run_dir)?,
         _ => {}
     }
-    current.write(run_dir)
+    current.write(&run_dir.join(RECORD))
 }
 
 /// Writes the record again if it has vanished, and tells whether it had.
-pub fn restore(run_dir: &Path) -> Result<bool> {
-    let has_vanished = !run_dir.join(RECORD).exists();
-    if has_vanished {
-        Owner::current()?.write(run_dir)?;
-    }
-    Ok(has_vanished)
+pub fn restore(run_dir: Option<&Path>) -> Result<bool> {
+    folder::restore(run_dir, [(RECORD, ())], |path, ()| Owner::current()?.write(path))
 }
 
 pub fn release(run_dir: &Path) {

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::host::folder::names;
+use crate::host::folder::{names, restore};
 
 /// Where the links to the devices' hooks are pinned, under names that start with an index too.
 const PINNED_LINKS: &str = "bpf/links";
@@ -31,6 +31,10 @@ impl Kind {
             Self::Clsact => "clsact-",
             Self::Qdisc => "qdisc-",
         }
+    }
+
+    fn name(self, device: u32) -> String {
+        format!("{}{device}", self.prefix())
     }
 
     fn files(self, run_dir: &Path) -> impl Iterator<Item = (u32, PathBuf)> {
@@ -86,18 +90,12 @@ impl Records {
 
     /// Writes those again whose files have vanished, and tells whether any had.
     pub fn restore(&self) -> Result<bool> {
-        let mut any_vanished = false;
-        for (device, contents) in &self.contents {
-            if let Some(path) = self.path(*device).filter(|path| !path.exists()) {
-                write(&path, contents)?;
-                any_vanished = true;
-            }
-        }
-        Ok(any_vanished)
+        let files = self.contents.iter().map(|(device, it)| (self.kind.name(*device), &it[..]));
+        restore(self.run_dir.as_deref(), files, write)
     }
 
     fn path(&self, device: u32) -> Option<PathBuf> {
-        Some(self.run_dir.as_ref()?.join(format!("{}{device}", self.kind.prefix())))
+        Some(self.run_dir.as_ref()?.join(self.kind.name(device)))
     }
 }
 

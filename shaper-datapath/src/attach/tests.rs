@@ -47,7 +47,7 @@ fn links_outlast_their_pins_and_are_pinned_again() {
                 received() == before
             };
             netns_owner::claim(run_dir).unwrap();
-            let mut datapath = dropping_udp(run_dir, pins, hook);
+            let datapath = dropping_udp(run_dir, pins, hook);
             assert!(!datapath.wiring.restore_files().unwrap());
 
             fs::remove_dir_all(pins.links()).unwrap();
@@ -56,7 +56,6 @@ fn links_outlast_their_pins_and_are_pinned_again() {
             pair.receiver.ip("link add spare type bridge; link delete spare");
             assert!(is_limited());
 
-            fs::create_dir(pins.links()).unwrap();
             assert!(datapath.wiring.restore_files().unwrap());
             assert!(!datapath.wiring.restore_files().unwrap());
             drop(datapath);

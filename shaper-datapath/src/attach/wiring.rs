@@ -150,10 +150,9 @@ impl Wiring {
         self.drop_unused_queues()
     }
 
-    /// Puts back the pins and records that have vanished from the run directory, whose folders must
-    /// be there. Tells whether any had.
-    pub fn restore_files(&mut self) -> Result<bool> {
-        let owner = self.run_dir.as_deref().map_or(Ok(false), netns_owner::restore)?;
+    /// Puts back the links' pins and the records that have vanished. Tells whether any had.
+    pub fn restore_files(&self) -> Result<bool> {
+        let owner = netns_owner::restore(self.run_dir.as_deref())?;
         Ok(owner | self.hooks.restore_files()? | self.queues.records.restore()?)
     }
 

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{MapData, MapInfo, MapType};
 
 use super::sys;
-use crate::host::folder::names;
+use crate::host::folder::{names, restore};
 
 /// What a map must be. aya would take any for the one that it expects.
 #[derive(Clone, Copy)]
@@ -104,16 +104,9 @@ impl Pinned {
         Ok(self.path(name).filter(|pin| pin.exists()).map_or(Ok(()), fs::remove_file)?)
     }
 
-    /// Cheap enough to ask once a second.
-    pub fn is_whole(&self) -> bool {
-        self.folder.as_ref().is_none_or(|folder| names(folder).count() >= self.held().len())
-    }
-
-    pub fn pin_again(&self) -> Result<()> {
-        for (name, map) in self.held().iter() {
-            self.path(name).filter(|pin| !pin.exists()).map(|pin| map.pin(pin)).transpose()?;
-        }
-        Ok(())
+    /// Pins the maps again whose pins have vanished, and tells whether any had.
+    pub fn restore(&self) -> Result<bool> {
+        restore(self.folder.as_deref(), self.held().iter(), |pin, map| Ok(map.pin(pin)?))
     }
 
     fn held(&self) -> MutexGuard<'_, BTreeMap<String, MapData>> {

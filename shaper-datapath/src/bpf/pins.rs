@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -14,7 +13,7 @@ use nix::{
 };
 use shaper_common::abi::LAYOUT_VERSION;
 
-use crate::host::folder::names;
+use crate::host::folder::{self, names};
 
 const FIRST_LAYOUT: &str = "v1";
 /// What an earlier layout's folder is renamed to, so that it goes in one step.
@@ -39,7 +38,7 @@ impl Pins {
             return Ok(pins);
         }
         let root = run_dir.join("bpf");
-        make_folder(&root)?;
+        folder::make(&root)?;
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
         if let Err(error) = mount(Some("shaper"), &root, Some("bpf"), flags, Some("mode=0700")) {
             fs::remove_dir(&root).ok();
@@ -63,8 +62,8 @@ impl Pins {
             );
         }
         fs::remove_dir_all(self.root.join(RETIRED)).ok();
-        make_folder(&self.maps())?;
-        make_folder(&self.links())
+        folder::make(&self.maps())?;
+        folder::make(&self.links())
     }
 
     pub fn maps(&self) -> PathBuf {
@@ -100,11 +99,6 @@ impl Pins {
         }
         Ok(())
     }
-}
-
-fn make_folder(path: &Path) -> Result<()> {
-    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-    made.with_context(|| format!("cannot make {}", path.display()))
 }
 
 /// As under `ip netns exec`. Sandboxes hide process 1, so the parent is asked next.

@@ -15,7 +15,10 @@ use std::{
     io::{self, Seek},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, Once, Weak},
+    sync::{
+        Arc, LazyLock, Mutex, Weak,
+        mpsc::{self, Receiver, Sender},
+    },
     thread,
     time::Duration,
 };
@@ -37,10 +40,7 @@ type MakeTables = fn(&WriteTransaction) -> Result<()>;
 
 /// Its file is made or opened at the first use. One that is damaged stays as it is, and one that
 /// vanishes afterwards is put back.
-pub struct Database {
-    storage: Arc<Mutex<Storage>>,
-    watcher: Once,
-}
+pub struct Database(Arc<Mutex<Storage>>);
 
 struct Storage {
     path: PathBuf,
@@ -50,6 +50,8 @@ struct Storage {
     open: Option<redb::Database>,
     /// Keeps the data within reach if the file loses its name.
     file: Option<File>,
+    /// The watcher has logged that it cannot restore the file.
+    is_failing: bool,
 }
 
 #[derive(Debug)]
@@ -64,8 +66,11 @@ impl fmt::Display for Damaged {
 
 impl Database {
     pub fn new(path: PathBuf, version: u32, make_tables: MakeTables) -> Self {
-        let storage = Storage { path, version, make_tables, open: None, file: None };
-        Self { storage: Arc::new(Mutex::new(storage)), watcher: Once::new() }
+        let storage =
+            Storage { path, version, make_tables, open: None, file: None, is_failing: false };
+        let storage = Arc::new(Mutex::new(storage));
+        WATCHER.send(Arc::downgrade(&storage)).ok();
+        Self(storage)
     }
 
     pub fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<T> {
@@ -78,11 +83,7 @@ impl Database {
     }
 
     fn with<T>(&self, work: impl FnOnce(&redb::Database) -> Result<T>) -> Result<T> {
-        self.watcher.call_once(|| {
-            let storage = Arc::downgrade(&self.storage);
-            thread::spawn(move || watch(&storage));
-        });
-        let mut storage = lock(&self.storage);
+        let mut storage = self.0.lock().expect("no work on a database panics");
         storage.restore_file()?;
         let database = storage.open.take().map_or_else(|| storage.open(), Ok)?;
         let result =
@@ -95,28 +96,38 @@ impl Database {
 impl Drop for Database {
     /// Closes the file now, even if the watcher has just woken.
     fn drop(&mut self) {
-        if let Ok(mut storage) = self.storage.lock() {
+        if let Ok(mut storage) = self.0.lock() {
             storage.restore_file().unwrap_or_else(|error| error!("{error:#}"));
             (storage.open, storage.file) = (None, None);
         }
     }
 }
 
-fn lock(storage: &Mutex<Storage>) -> MutexGuard<'_, Storage> {
-    storage.lock().expect("no work on a database panics")
-}
+/// One thread looks after all files. A database that is not used for a while must not stay
+/// nameless until the process ends.
+static WATCHER: LazyLock<Sender<Weak<Mutex<Storage>>>> = LazyLock::new(|| {
+    let (sender, added) = mpsc::channel();
+    thread::spawn(move || watch(&added));
+    sender
+});
 
-/// A database that is not used for a while must not stay nameless until the process ends.
-fn watch(storage: &Weak<Mutex<Storage>>) {
-    let mut is_failing = false;
+fn watch(added: &Receiver<Weak<Mutex<Storage>>>) {
+    let mut all = Vec::new();
     loop {
         thread::sleep(LOOK_FOR_FILE_EVERY);
-        let Some(storage) = storage.upgrade() else { return };
-        let restored = lock(&storage).restore_file();
-        if !is_failing && let Err(error) = &restored {
-            error!("{error:#}");
+        all.extend(added.try_iter());
+        all.retain(|storage| storage.strong_count() > 0);
+        for storage in all.iter().filter_map(Weak::upgrade) {
+            // One that is in use has just looked for itself, and must not hold the others up.
+            let Ok(mut storage) = storage.try_lock() else { continue };
+            let restored = storage.restore_file();
+            if !storage.is_failing
+                && let Err(error) = &restored
+            {
+                error!("{error:#}");
+            }
+            storage.is_failing = restored.is_err();
         }
-        is_failing = restored.is_err();
     }
 }
 
