@@ -9,6 +9,7 @@ use super::{
     model::{
         interface::Interface,
         policy::Policy,
+        subject::Kind,
         subscribers::{Roster, Subscriber, SubscriberFile},
     },
     syntax::{fields::Fields, values::Net},
@@ -38,13 +39,6 @@ pub enum Difference {
     SubscriberFiles,
     /// They differ in what no subscriber has yet.
     SubscriberDefaults,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Pool,
-    Rule,
-    Subscriber,
 }
 
 /// A key's values as a policy file has them, with `None` for unset.
@@ -235,16 +229,6 @@ impl fmt::Display for Difference {
             Self::SubscriberFiles => f.write_str("subscribers come from other files"),
             Self::SubscriberDefaults => f.write_str("[[subscribers]] has other defaults"),
         }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Pool => "pool",
-            Self::Rule => "rule",
-            Self::Subscriber => "subscriber",
-        })
     }
 }
 

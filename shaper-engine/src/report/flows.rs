@@ -173,9 +173,7 @@ impl Flows {
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
         let owners = Owners::new(view, &wanted);
-        for (bucket, label) in
-            view.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
-        {
+        for (bucket, label) in view.flow_slots() {
             let dropped = view.drops_in_table(bucket);
             heaviest.offer(bucket, dropped.bytes, || {
                 let owned = owners.identify(label.get(), bucket.tag.get(), bucket)?;

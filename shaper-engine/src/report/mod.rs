@@ -13,7 +13,7 @@ pub mod quotas;
 pub mod show;
 pub mod stats;
 pub mod status;
-pub mod subject;
+
 pub mod subscribers;
 pub mod tree;
 pub mod usage;

@@ -20,6 +20,7 @@ use shaper_common::abi::{
 };
 use shaper_policy::{
     PolicyEntry,
+    model::subject::{Kind, Subject},
     syntax::{
         quantity::Rate,
         values::{Action, Net},
@@ -27,22 +28,20 @@ use shaper_policy::{
 };
 
 use self::{
-    cause::{Cause, Gains},
+    cause::Cause,
     sample::SampledFlow,
     watch::{Watch, membership, pool_of},
 };
 use super::{
-    Count,
     flows::{Flow, Flows},
     key::FlowKey,
     quotas::{QuotaUse, Quotas},
-    subject::{Kind, Subject},
     tree::{Branch, Member, PoolSide, Traffic},
     usage::Usage,
 };
 use crate::{
     clock::{moment, now},
-    view::View,
+    view::{View, count::Counts},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -125,7 +124,7 @@ impl Overview {
             let watch = Watch::keep(view, Subject::Entry(entry, address), 0, until);
             (watch, sampler.map(|it| it.join().expect("sampling does not panic")))
         });
-        let Watch { tree, gains, waits } = watch;
+        let Watch { tree, growth, waits } = watch;
         let path = path_from(view, pool_of(view, entry), tree.pools).0;
 
         // Asked for by an address, a rule shows the key of that address if it has such keys.
@@ -140,19 +139,19 @@ impl Overview {
             _ => (is_spent && then.is_none()).then_some(Cause::Quota),
         };
         let block = block.filter(|_| !entry.config.observe);
-        let is_spent = is_spent || gains.iter().any(|it| it.packets(Verdict::QuotaSpent) > 0);
+        let is_spent = is_spent || growth.iter().any(|it| it[Verdict::QuotaSpent].packets > 0);
 
         let directions = entry.sides().map(|side| {
             let pools = crossed(view, &path, side, subscriber.is_some());
-            let (gains, waits) = (&gains[side], waits[side]);
+            let (growth, waits) = (&growth[side], waits[side]);
             Present {
                 direction: entry.side_name(side).into(),
                 rate: then.or(entry.config.buckets.map(|sizes| sizes[side].rate)),
-                traffic: traffic(gains, tree.seconds),
-                reasons: reasons(gains),
-                marked: gains.packets(Counter::MARKED),
+                traffic: Traffic::of([growth[Verdict::Pass], growth.dropped()], tree.seconds),
+                reasons: reasons(growth),
+                marked: growth[Counter::MARKED].packets,
                 wait_seconds: waits.own.max(waits.above),
-                held_by: cause::of_entry(gains, waits, is_spent, &pools).or(block.clone()),
+                held_by: cause::of_entry(growth, waits, is_spent, &pools).or(block.clone()),
             }
         });
         let directions = directions.collect();
@@ -185,7 +184,7 @@ impl Overview {
 
     fn of_pool(view: &View, index: usize, top: usize, until: Instant) -> Self {
         let (policy, subject) = (&view.policy, Subject::Pool(index));
-        let (pool, Watch { tree, gains, waits }) =
+        let (pool, Watch { tree, growth, waits }) =
             (&policy.pools[index], Watch::keep(view, subject, top, until));
         let dropped_below = Side::BOTH.map(|side| {
             let is_below = |it: &&Branch| {
@@ -202,15 +201,17 @@ impl Overview {
         let directions = path[0].directions.iter().map(|own| {
             let side = own.stats.side();
             let pools = crossed(view, &path, side, pool.has_subscriber_sides());
+            let by_pools =
+                growth[side][Verdict::Pool].packets + growth[side][Verdict::Shed].packets;
             // The counters are not read at one instant, so a small rest says nothing.
-            let refused = own.traffic.dropping.packets > 0
-                || gains[side].dropped_by_pools() as f64 > 1.1 * dropped_below[side];
+            let refused =
+                own.traffic.dropping.packets > 0 || by_pools as f64 > 1.1 * dropped_below[side];
             Present {
                 direction: own.stats.direction.clone(),
                 rate: Some(own.stats.rate),
                 traffic: own.traffic,
-                reasons: reasons(&gains[side]),
-                marked: gains[side].packets(Counter::MARKED),
+                reasons: reasons(&growth[side]),
+                marked: growth[side][Counter::MARKED].packets,
                 wait_seconds: waits[side].own.max(waits[side].above),
                 held_by: cause::of_pool(refused, waits[side], &pools),
             }
@@ -277,15 +278,8 @@ fn crossed<'a>(
     path.iter().flat_map(|it| &it.directions).filter(is_crossed).collect()
 }
 
-fn traffic(Gains([before, after]): &Gains, seconds: f64) -> Traffic {
-    let mut dropped = Count::default();
-    Verdict::DROPS.iter().for_each(|reason| dropped += after[*reason].since(before[*reason]));
-    Traffic::of([after[Verdict::Pass].since(before[Verdict::Pass]), dropped], seconds)
-}
-
-fn reasons(gains: &Gains) -> BTreeMap<String, u64> {
-    let all = Verdict::DROPS.iter().map(|reason| (reason.name().into(), gains.packets(*reason)));
-    all.filter(|(_, packets)| *packets > 0).collect()
+fn reasons(growth: &Counts) -> BTreeMap<String, u64> {
+    growth.reasons().map(|(reason, packets)| (reason.into(), packets)).collect()
 }
 
 fn object(fields: &impl Serialize) -> Map<String, Json> {

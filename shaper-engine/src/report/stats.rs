@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     compiled_policy::CompiledEntry,
@@ -93,18 +94,20 @@ pub struct Counters {
 
 impl Counters {
     fn of(counts: Counts) -> Self {
-        let mut counters = Self {
+        Self {
             passed: counts[Verdict::Pass],
+            dropped: counts.dropped(),
+            reasons: counts.reasons().map(|(reason, packets)| (reason.into(), packets)).collect(),
             would_drop: counts[Counter::WOULD_DROP],
             untracked: counts[Counter::UNTRACKED],
             marked: counts[Counter::MARKED],
-            ..Self::default()
-        };
-        for reason in Verdict::DROPS.iter().filter(|reason| counts[**reason].packets != 0) {
-            counters.dropped += counts[*reason];
-            counters.reasons.insert(reason.name().into(), counts[*reason].packets);
         }
-        counters
+    }
+
+    /// What has passed and what has been dropped since an `earlier` reading, or else since the start.
+    pub fn growth(&self, earlier: Option<&Self>) -> [Count; 2] {
+        let [passed, dropped] = earlier.map_or_else(Default::default, |it| [it.passed, it.dropped]);
+        [self.passed.since(passed), self.dropped.since(dropped)]
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -156,6 +159,10 @@ impl RuleStats {
 }
 
 impl Stats {
+    pub fn by_name(&self) -> HashMap<&str, &RuleStats> {
+        self.rules.iter().map(|rule| (rule.name.as_str(), rule)).collect()
+    }
+
     pub fn read(view: &View, only: Option<&str>, now: Ticks) -> Result<Self, Problems> {
         let only = only.map(|name| view.policy.entry(name)).transpose()?;
         Ok(Self::of(view, |entry| only.is_none_or(|only| only.id == entry.id), now))

@@ -121,7 +121,7 @@ impl Busiest {
             return Err(Problems::of(format!("no unlisted addresses are limited: {cure}")));
         }
         let (owners, mut found) = (Owners::new(view, |it| it.is_unlisted), HashMap::default());
-        let slots = view.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels));
+        let slots = view.flow_slots();
         for (bucket, label) in slots {
             let Some(owned) = owners.identify(label.get(), bucket.tag.get(), bucket) else {
                 continue;

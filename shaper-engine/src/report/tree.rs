@@ -66,9 +66,7 @@ pub struct Traffic {
 impl Traffic {
     /// From what was passed and dropped in so many seconds.
     pub fn of(counts: [Count; 2], seconds: f64) -> Self {
-        let per_second = |amount: u64| (amount as f64 / seconds).round() as u64;
-        let [passing, dropping] =
-            counts.map(|it| Count { packets: per_second(it.packets), bytes: per_second(it.bytes) });
+        let [passing, dropping] = counts.map(|count| count.per_second(seconds));
         Self { passing, dropping }
     }
 }

@@ -5,9 +5,12 @@ use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 use jiff::{Span, Timestamp, civil, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{id::Id, side::Side};
-use shaper_policy::syntax::{problems::Problems, quantity::Time, sides::side_name};
+use shaper_policy::{
+    model::subject::Kind,
+    syntax::{problems::Problems, quantity::Time, sides::side_name},
+};
 
-use super::{Count, subject::Kind};
+use super::Count;
 use crate::history::{
     Label, Row, Totals,
     periods::{Resolution, Window},

@@ -44,6 +44,16 @@ impl Count {
             bytes: self.bytes.saturating_sub(earlier.bytes),
         }
     }
+
+    /// The rate of what was counted in so many seconds, to the nearest packet and byte.
+    pub fn per_second(self, seconds: f64) -> Self {
+        let rate = |amount: u64| (amount as f64 / seconds).round() as u64;
+        Self { packets: rate(self.packets), bytes: rate(self.bytes) }
+    }
+
+    pub fn bits_per_second(self, seconds: f64) -> f64 {
+        (self.bytes as f64 * 8.0 / seconds).round()
+    }
 }
 
 /// Every counter, summed over some slots.
@@ -60,10 +70,26 @@ impl Counts {
         counts
     }
 
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|counter| self.0[counter].since(earlier.0[counter])))
+    }
+
+    pub fn dropped(&self) -> Count {
+        let mut count = Count::default();
+        Verdict::DROPS.iter().for_each(|reason| count += self[*reason]);
+        count
+    }
+
+    /// The name of each reason for which packets were dropped, with their number.
+    pub fn reasons(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let all = Verdict::DROPS.iter().map(|reason| (reason.name(), self[*reason].packets));
+        all.filter(|(_, packets)| *packets > 0)
+    }
+
     /// What was dropped, or would have been if the rule did not only observe.
     pub fn refused(&self) -> Count {
-        let mut count = self[Counter::WOULD_DROP];
-        Verdict::DROPS.iter().for_each(|reason| count += self[*reason]);
+        let mut count = self.dropped();
+        count += self[Counter::WOULD_DROP];
         count
     }
 }

@@ -51,7 +51,7 @@ impl View {
     fn catch_up_flows(&self, sides: &HashMap<u64, Vec<(Matched, Outgoing)>>, now: Ticks) {
         let times = sides.values().flatten().map(|(_, (_, since))| *since);
         let earliest = times.min().unwrap_or(now);
-        let slots = self.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels));
+        let slots = self.flow_slots();
         for (bucket, label) in slots.filter(|(bucket, _)| bucket.empty_at.get() > earliest) {
             let mut candidates = sides.get(&label.field(Field::OWNER)).into_iter().flatten();
             let is_its =

@@ -8,7 +8,7 @@ use shaper_common::{
         bucket::{Bucket, Limits},
         compiled_policy::{Block, CompiledAction, CompiledEntry, Header},
         counters::HostCounter,
-        flows::Tag,
+        flows::{Label, Tag},
         id::Id,
         key::Secret,
         side::Side,
@@ -166,6 +166,11 @@ impl View {
 
     pub fn host_count(&self, counter: HostCounter) -> Count {
         Counts::of(&self.memory, 0..self.dimensions.rule_slots())[counter]
+    }
+
+    /// Each slot of the flow table: its bucket, and the key that it was last claimed for.
+    pub fn flow_slots(&self) -> impl Iterator<Item = (&Bucket, &Label)> {
+        self.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels))
     }
 
     /// How many flows have used their bucket in the last second. The hash spreads them evenly, so a

@@ -5,16 +5,17 @@ use std::{collections::HashSet, sync::Arc};
 use serde_json::{Value as Json, json};
 
 use super::{
-    hidden, overrides, placement, pools,
-    references::{self, References, Standing},
-    shares::{self, Claim, IdleClaims},
-    target::Target,
+    hidden, overrides, placement, pools, references,
+    references::{References, Standing},
+    shares,
+    shares::{Claim, IdleClaims},
 };
 use crate::{
     model::{
         limits::MAX_RULES,
         policy::{Exception, Policy, PolicyEntry},
         rule::{ListSource, Rule},
+        subject::Subject,
         subscribers::{Service, Subscriber, SubscriberFile, misplaced},
     },
     syntax::{
@@ -22,6 +23,7 @@ use crate::{
         files::{Files, Missing},
         lists::Ambiguity,
         problems::{Fault, Place, Problems},
+        sides::SidedRate,
     },
 };
 
@@ -34,9 +36,11 @@ impl Policy {
         let (_, patch) = self.spell_out(name, patch)?;
         let (mut policy, mut problems) = self.with_files(files)?;
         match self.target(name)? {
-            Target::Subscriber(index) => policy.set_subscriber(index, &patch, &mut problems)?,
-            Target::Rule(index) => policy.set_rule(index, &patch, &mut problems)?,
-            Target::Pool(index) => policy.set_pool(index, &patch, &mut problems)?,
+            Subject::Pool(index) => policy.set_pool(index, &patch, &mut problems)?,
+            Subject::Entry(entry, _) => match self.roster.index_of(entry.name) {
+                Some(index) => policy.set_subscriber(index, &patch, &mut problems)?,
+                None => policy.set_rule(self.existing_rule(entry.name)?, &patch, &mut problems)?,
+            },
         }
         policy.finish(self, problems)
     }
@@ -50,25 +54,11 @@ impl Policy {
         let name = self.roster.subscribers[index].name.clone();
         let own = self.exceptions.get(&index).map(|it| it.own.clone()).unwrap_or_default();
         let mut own = patch.applied_to(&own).map_err(Problems::of)?;
-        // These only stand in for the two sides, which its row most likely has.
-        for (both, sides) in [
-            (own.rate.take(), [("download", &mut own.download), ("upload", &mut own.upload)]),
-            (
-                own.min_rate.take(),
-                [("min_download", &mut own.min_download), ("min_upload", &mut own.min_upload)],
-            ),
-        ] {
-            for (_, value) in sides.into_iter().filter(|(field, _)| !patch.0.contains_key(*field)) {
-                *value = both.or(*value);
-            }
-        }
-        if patch.0.get("min_rate").is_some_and(Json::is_null) {
-            for (field, value) in
-                [("min_download", &mut own.min_download), ("min_upload", &mut own.min_upload)]
-            {
-                value.take_if(|_| !patch.0.contains_key(field));
-            }
-        }
+        own.split_into_sides(|SidedRate { both: (both, rate), own }, side| match own[side] {
+            (key, own) if patch.0.contains_key(key) => own,
+            _ if both == "min_rate" && patch.0.get(both).is_some_and(Json::is_null) => None,
+            (_, own) => rate.or(own),
+        });
         self.make_exception(index, own)
             .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
         References::of(self, Standing::New).check_subscriber(index, || Place::NOWHERE, problems);

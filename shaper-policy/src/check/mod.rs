@@ -12,7 +12,7 @@ mod reader;
 mod references;
 mod rows;
 mod shares;
+mod spelling;
 mod subscriber_edit;
 pub mod subscriber_spec;
 mod subscribers;
-mod target;

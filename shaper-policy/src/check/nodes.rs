@@ -59,7 +59,7 @@ pub fn join<'a>(
             Section { place, entries: vec![("name".into(), line, Json::from(&**name))] }
         });
         let line = section.place.line.unwrap_or_default();
-        let lacking = keys.beside(|key| section.entries.iter().any(|entry| entry.0 == key));
+        let lacking = keys.beside(|key| section.has(key));
         section.entries.extend(lacking.into_iter().map(|(key, value)| (key.into(), line, value)));
         sections.push(section);
         Arc::make_mut(&mut policy.nodes).insert(name.clone(), keys);

@@ -36,7 +36,7 @@ pub fn read<'a>(
         }
         let name = section.name(problems);
         let mut fields = PoolFields::default();
-        let is_read = section.read_all("name", |key, json| fields.set(key, json), problems);
+        let is_read = section.read_named(|key, json| fields.set(key, json), problems);
         let Some(name) = name else { continue };
         if indices.contains_key(&name) {
             problems.error(section.place_of("name"), format!("pool `{name}`: the name is taken"));

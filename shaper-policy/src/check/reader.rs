@@ -20,6 +20,7 @@ use crate::{
         settings::Settings,
     },
     syntax::{
+        fields::Fields,
         files::Missing,
         lists::Ambiguity,
         problems::{Place, Problems},
@@ -175,7 +176,8 @@ impl<'a> Reader<'a> {
 
     fn rule(&mut self, section: &Section, places: &Places) {
         let name = section.name(&mut self.problems);
-        let (mut fields, all_read) = section.fields("name", &mut self.problems);
+        let mut fields = Fields::default();
+        let all_read = section.read_named(|key, json| fields.set(key, json), &mut self.problems);
         fields.anchor(self.folder());
         let Some(name) = name else { return };
         let namesake = self

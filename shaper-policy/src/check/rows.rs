@@ -198,10 +198,10 @@ impl<'a> RowReader<'a> {
         let pool = fields.pool.as_ref().and_then(|pool| self.policy.pool_index(&pool.0));
         let pool = pool.and_then(|index| self.policy.pools.get(index));
         let mut doubt = None;
-        for (minimum, rate) in [
-            (&mut fields.min_download, fields.download.or(fields.rate)),
-            (&mut fields.min_upload, fields.upload.or(fields.rate)),
-        ] {
+        let rates = fields.rates().by_side();
+        for (minimum, rate) in
+            [&mut fields.min_download, &mut fields.min_upload].into_iter().zip(rates)
+        {
             let Some(asked) = *minimum else { continue };
             if let Some(pool) = pool.filter(|pool| pool.unit() != asked.unit) {
                 let why = format!("is not in the unit of pool `{}`, and is not used", pool.name);

@@ -7,43 +7,35 @@ use crate::{
     model::{
         policy::{Policy, PolicyEntry},
         pool::Pool,
+        subject::Kind,
         tree::Tree,
     },
     syntax::{
         problems::{Place, Problems},
         quantity::{Rate, Unit},
+        sides::SidedRate,
     },
 };
 
 /// What a rule, a subscriber or a pool asks of the pool above it.
 pub struct Claim<'a> {
-    kind: &'static str,
+    kind: Kind,
     name: &'a str,
     /// The key that names that pool, and its value.
     above: (&'static str, Option<&'a str>),
     has_weight: bool,
-    /// By side, each with the key that gives it.
-    minimums: [Option<(&'static str, Rate)>; 2],
+    minimums: SidedRate,
     own_rates: Option<[Rate; 2]>,
-}
-
-fn minimums(
-    both: Option<Rate>,
-    download: Option<Rate>,
-    upload: Option<Rate>,
-) -> [Option<(&'static str, Rate)>; 2] {
-    [("min_download", download), ("min_upload", upload)]
-        .map(|(key, rate)| Some(key).zip(rate).or(Some("min_rate").zip(both)))
 }
 
 impl<'a> Claim<'a> {
     pub fn of_entry(PolicyEntry { name, id, fields, config, .. }: PolicyEntry<'a>) -> Self {
         Self {
-            kind: if id.is_subscriber() { "subscriber" } else { "rule" },
+            kind: Kind::of(id),
             name,
             above: ("pool", fields.pool.as_ref().map(|name| name.0.as_str())),
             has_weight: fields.weight.is_some(),
-            minimums: minimums(fields.min_rate, fields.min_download, fields.min_upload),
+            minimums: fields.minimums(),
             own_rates: config.buckets.map(|sizes| sizes.map(|size| size.rate)),
         }
     }
@@ -51,17 +43,17 @@ impl<'a> Claim<'a> {
     pub fn of_pool(pool: &'a Pool) -> Self {
         let Pool { name, fields, rates, .. } = pool;
         Self {
-            kind: "pool",
+            kind: Kind::Pool,
             name,
             above: ("parent", pool.parent()),
             has_weight: fields.weight.is_some(),
-            minimums: minimums(fields.min_rate, fields.min_download, fields.min_upload),
+            minimums: fields.minimums(),
             own_rates: Some(*rates),
         }
     }
 
     pub fn has_minimum(&self) -> bool {
-        self.minimums.iter().any(Option::is_some)
+        self.minimums.by_side() != [None; 2]
     }
 
     /// Whether it is made of this pool.
@@ -81,7 +73,7 @@ impl<'a> Claim<'a> {
         problems: &mut Problems,
     ) {
         let fault = |side: Side| {
-            let (key, minimum) = self.minimums[side]?;
+            let (key, Some(minimum)) = self.minimums.source(side) else { return None };
             let exceeded = self
                 .own_rates
                 .map(|rates| rates[side])
@@ -116,10 +108,13 @@ impl<'a> IdleClaims<'a> {
         problems: &mut Problems,
     ) {
         let Claim { kind, name, above: (above, pool), has_weight, minimums, .. } = *claim;
-        let minimum = minimums.into_iter().flatten().map(|(key, _)| key).next();
+        let minimum = Side::BOTH
+            .iter()
+            .map(|side| minimums.source(*side))
+            .find_map(|(key, rate)| rate.and(Some(key)));
         for key in has_weight.then_some("weight").into_iter().chain(minimum) {
             let is_idle = pool.is_none() || claim.pool(policy).is_some_and(|pool| !pool.is_fair());
-            if is_idle && (kind != "subscriber" || self.0.insert((key, pool))) {
+            if is_idle && (kind != Kind::Subscriber || self.0.insert((key, pool))) {
                 let why = match pool {
                     Some(pool) => format!("in pool `{pool}`, which has `fair = false`"),
                     None => format!("with no `{above}`"),

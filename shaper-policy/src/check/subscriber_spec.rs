@@ -10,45 +10,48 @@ use crate::{
     },
     syntax::{
         fields::Fields,
+        keys::keys,
         problems::{Fault, suggest},
-        values::{FileName, List, Name, Net, Value},
+        sides::SidedRate,
+        values::{FileName, List, Name, Net},
     },
 };
+
+keys! {
+    /// The keys that say who a subscriber is.
+    struct Identity {
+        addresses: List<Net>,
+        circuit_name: Name,
+        parent_node: Name,
+        /// The file of the `[[subscribers]]` section whose defaults it takes.
+        file: FileName,
+    }
+}
 
 /// All that a row would say about a subscriber.
 #[derive(Default)]
 pub struct SubscriberSpec {
-    addresses: Option<List<Net>>,
-    circuit_name: Option<Name>,
-    parent_node: Option<Name>,
-    /// That of the section whose defaults it takes.
-    file: Option<FileName>,
+    identity: Identity,
     pub fields: Fields,
 }
 
 impl SubscriberSpec {
     pub fn set(&mut self, key: &str, json: &Json) -> Result<(), String> {
-        fn read<T: Value>(key: &str, json: &Json) -> Result<Option<T>, String> {
-            let value = (!json.is_null()).then(|| T::read(json)).transpose();
-            value.map_err(|why| format!("{key}: {why}"))
-        }
         match key {
-            "addresses" => self.addresses = read(key, json)?,
-            "circuit_name" => self.circuit_name = read(key, json)?,
-            "parent_node" => self.parent_node = read(key, json)?,
-            "file" => self.file = read(key, json)?,
-            "address" => return Err("unknown key `address`; did you mean `addresses`?".into()),
-            _ => self.fields.set(key, json)?,
+            "address" => Err("unknown key `address`; did you mean `addresses`?".into()),
+            _ if Identity::NAMES.contains(&key) => self.identity.set(key, json),
+            _ => self.fields.set(key, json),
         }
-        Ok(())
     }
 
     pub(super) fn has_only_fields(&self) -> bool {
-        let Self { addresses, circuit_name, parent_node, file, fields: _ } = self;
-        addresses.is_none() && circuit_name.is_none() && parent_node.is_none() && file.is_none()
+        matches!(
+            self.identity,
+            Identity { addresses: None, circuit_name: None, parent_node: None, file: None }
+        )
     }
 
-    /// `table` is that of the subscriber that it replaces. Where there are no `tables`, it adds one.
+    /// `table` is the section of the subscriber that this one replaces. If there are no `tables`, it adds one.
     pub(super) fn resolve(
         &self,
         name: &str,
@@ -56,7 +59,7 @@ impl SubscriberSpec {
         tables: &mut Vec<SubscriberFile>,
         policy: &Policy,
     ) -> Result<(Subscriber, Exception), Fault> {
-        let addresses = self.addresses.clone().filter(|list| !list.0.is_empty());
+        let addresses = self.identity.addresses.clone().filter(|list| !list.0.is_empty());
         let List(addresses) = addresses.ok_or(("addresses", "needs `addresses`".into()))?;
         if let Some(fault) = misplaced(&self.fields).next() {
             return Err(fault);
@@ -65,7 +68,7 @@ impl SubscriberSpec {
             tables.push(SubscriberFile::default());
         }
         let (table, mut own) = (self.table_among(tables, table)?, self.fields.clone());
-        if let Some(Name(node)) = &self.parent_node {
+        if let Some(Name(node)) = &self.identity.parent_node {
             if own.pool.is_some() {
                 return Err(("pool", "`pool` and `parent_node` mean the same: give one".into()));
             }
@@ -75,18 +78,12 @@ impl SubscriberSpec {
             })?;
             own.pool = pool.map(|name| Name(name.into()));
         }
-        // Its own rate for both ways counts for more than a default for one.
-        for (both, sides) in [
-            (own.rate.take(), [&mut own.download, &mut own.upload]),
-            (own.min_rate.take(), [&mut own.min_download, &mut own.min_upload]),
-        ] {
-            sides.into_iter().for_each(|side| *side = side.or(both));
-        }
+        own.split_into_sides(SidedRate::get);
         let service = Service::new(own.or(&tables[table].defaults), Origin::Added)?;
         let subscriber = Subscriber {
             name: name.into(),
             id: Id::of_subscriber(name),
-            circuit: self.circuit_name.clone().map(|Name(name)| name),
+            circuit: self.identity.circuit_name.clone().map(|Name(name)| name),
             addresses,
             table,
             origin: Origin::Added,
@@ -99,7 +96,7 @@ impl SubscriberSpec {
         let those = |is_meant: &dyn Fn(&SubscriberFile) -> bool| {
             Vec::from_iter((0..tables.len()).filter(|index| is_meant(&tables[*index])))
         };
-        let meant = match (&self.file, own) {
+        let meant = match (&self.identity.file, own) {
             (Some(FileName(whole)), _)
                 if tables.iter().any(|it| it.path.as_ref() == Some(whole)) =>
             {

@@ -16,7 +16,7 @@ use crate::{
         unlisted::Unlisted,
     },
     syntax::{
-        fields::{ALIASES, DEFINITIONS, Fields, anchored, is_on},
+        fields::{ALIASES, Fields, anchored, is_on},
         files::Missing,
         lists::Ambiguity,
         network::Network,
@@ -69,7 +69,7 @@ impl<'a> SubscriberReader<'a> {
         problems: &mut Problems,
     ) -> Option<SubscriberFile> {
         let own_keys = || ["file", "network"].into_iter().chain(Unlisted::KEYS);
-        let fields = || DEFINITIONS.iter().map(|field| field.name);
+        let fields = || Fields::NAMES.iter().copied();
         let mut defaults = Fields::default();
         let set = |key: &str, json: &_| match key {
             _ if own_keys().any(|own| own == key) => Ok(()),
@@ -78,7 +78,7 @@ impl<'a> SubscriberReader<'a> {
             }
             _ => Err(format!("unknown key `{key}`; {}", suggest(key, own_keys().chain(fields())))),
         };
-        let all_read = section.read_all("file", set, problems);
+        let all_read = section.read(set, problems);
         for (field, why) in misplaced(&defaults).filter(|(field, _)| *field != "interface") {
             problems.error(section.place_of(field), why);
         }
@@ -263,7 +263,7 @@ impl<'a> SubscriberSection<'a> {
             _ if is_removed => Err(format!("`{key}` does not go with `removed`")),
             _ => spec.set(key, json),
         };
-        let all_read = section.read_all("name", set, problems);
+        let all_read = section.read_named(set, problems);
         Some(Self { name: name.filter(|_| all_read)?, section, spec, is_removed })
     }
 

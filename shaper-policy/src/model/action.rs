@@ -17,6 +17,7 @@ use crate::syntax::{
     fields::{Fields, is_on},
     problems::Fault,
     quantity::{Capacity, Rate, Time, Unit},
+    sides::Written,
     values::Action,
 };
 
@@ -88,21 +89,10 @@ impl ActionConfig {
     }
 
     pub fn of_subscriber(fields: &Fields) -> Result<Self, Fault> {
-        let rates = [("download", fields.download), ("upload", fields.upload)];
-        Self::new(
-            fields,
-            Scope::ALL,
-            rates.map(|(name, rate)| (name, rate.or(fields.rate))),
-            CompiledAction::SUBSCRIBER,
-        )
+        Self::new(fields, Scope::ALL, fields.rates().by_key(), CompiledAction::SUBSCRIBER)
     }
 
-    fn new(
-        fields: &Fields,
-        scope: Scope,
-        rates: [(&'static str, Option<Rate>); 2],
-        flags: u32,
-    ) -> Result<Self, Fault> {
+    fn new(fields: &Fields, scope: Scope, rates: [Written; 2], flags: u32) -> Result<Self, Fault> {
         let (action, observe) = (fields.action.unwrap_or(Action::Police), is_on(fields.observe));
         let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
         let mut compiled = CompiledAction {
@@ -112,15 +102,16 @@ impl ActionConfig {
                 | flag(action == Action::Drop, CompiledAction::DROP),
             ..CompiledAction::default()
         };
+        let with_no_bucket = |scope, compiled, extras| Self {
+            action,
+            observe,
+            scope,
+            buckets: None,
+            compiled: [compiled; 2],
+            extras,
+        };
         if !action.limits() {
-            return Ok(Self {
-                action,
-                observe,
-                scope,
-                buckets: None,
-                compiled: [compiled; 2],
-                extras: Extras::default(),
-            });
+            return Ok(with_no_bucket(scope, compiled, Extras::default()));
         }
 
         let (delays, has_rate) =
@@ -152,14 +143,7 @@ impl ActionConfig {
         let needs_no_rate =
             extras.pool.is_some() || extras.then.is_some() || (extras.quota.is_some() && !delays);
         if !has_rate && needs_no_rate && fields.packet_rate.is_none() {
-            return Ok(Self {
-                action,
-                observe,
-                scope,
-                buckets: None,
-                compiled: [compiled; 2],
-                extras,
-            });
+            return Ok(with_no_bucket(scope, compiled, extras));
         }
         let [first, second] = rates.map(|(name, rate)| {
             let missing = || (name, format!("needs `{name}`, or else `action` pass or drop"));
@@ -212,7 +196,7 @@ impl Extras {
             score,
             overhead,
             weight: fields.weight.map_or(1, |it| it.0),
-            minimums: [fields.min_download, fields.min_upload].map(|it| it.or(fields.min_rate)),
+            minimums: fields.minimums().by_side(),
             waits,
             waits_in_line: waits && !has_rate,
             longest_waits: [None; 2],

@@ -12,12 +12,23 @@ use url::Url;
 
 use crate::syntax::{
     fields::{anchored, is_on},
+    keys::keys,
     problems::Problems,
     section::Section,
-    values::{FileName, List, Number, Value},
+    values::{FileName, List, Number, Switch, Value},
 };
 
-type MaxSpooledEvents = Number<1, 10_000_000>;
+keys! {
+    struct FleetKeys {
+        url: BrokerUrl,
+        ca_file: FileName,
+        node: Topic,
+        subscribe: List<Topic>,
+        accept_commands: Switch,
+        share_bans: Switch,
+        max_spooled_events: Number<1, 10_000_000>,
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Fleet {
@@ -36,35 +47,24 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn read(section: &Section, folder: &Path, problems: &mut Problems) -> Option<Self> {
-        let keys = [
-            "url",
-            "ca_file",
-            "node",
-            "subscribe",
-            "accept_commands",
-            "share_bans",
-            "max_spooled_events",
-        ];
-        section.allow_only(&keys, problems);
+        let mut keys = FleetKeys::default();
+        section.read(|key, json| keys.set(key, json), problems);
         if !cfg!(feature = "fleet") {
             problems
                 .error(section.place.clone(), "this shaper was built without the feature `fleet`");
         }
-        let node: Option<Topic> = section.require("node", problems);
-        if node.as_ref().is_some_and(Topic::is_pattern) {
+        section.require("node", problems);
+        if keys.node.as_ref().is_some_and(Topic::is_pattern) {
             problems.error(section.place_of("node"), "node: a name can have no * or #");
         }
-        let ca_file: Option<FileName> = section.get("ca_file", problems);
-        let subscribe: Option<List<Topic>> = section.get("subscribe", problems);
-        let spooled: Option<MaxSpooledEvents> = section.get("max_spooled_events", problems);
         Some(Self {
-            url: section.get("url", problems),
-            ca_file: ca_file.map(|name| anchored(folder, &name.0)),
-            subscribe: subscribe.map_or_else(|| vec![Topic("all".into())], |list| list.0),
-            accept_commands: is_on(section.get("accept_commands", problems)),
-            share_bans: is_on(section.get("share_bans", problems)),
-            max_spooled_events: spooled.map_or(100_000, |it| it.0),
-            node: node?,
+            url: keys.url,
+            ca_file: keys.ca_file.map(|name| anchored(folder, &name.0)),
+            subscribe: keys.subscribe.map_or_else(|| vec![Topic("all".into())], |list| list.0),
+            accept_commands: is_on(keys.accept_commands),
+            share_bans: is_on(keys.share_bans),
+            max_spooled_events: keys.max_spooled_events.map_or(100_000, |it| it.0),
+            node: keys.node?,
         })
     }
 

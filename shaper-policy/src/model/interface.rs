@@ -4,11 +4,12 @@ use std::fmt;
 
 use crate::syntax::{
     fields::is_on,
+    keys::keys,
     problems::Problems,
     section::Section,
     tunnel,
     tunnel::Tunnel,
-    values::{Glob, Hook, List},
+    values::{Glob, Hook, List, Switch},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -23,21 +24,31 @@ pub struct Interface {
     pub tunnels: Vec<Tunnel>,
 }
 
+keys! {
+    struct InterfaceKeys {
+        name: Glob,
+        hook: Hook,
+        replace_qdisc: Switch,
+        tunnels: List<Tunnel>,
+    }
+}
+
 impl Interface {
     pub fn named(name: Glob) -> Self {
         Self { name, hook: Hook::Auto, replace_qdisc: false, tunnels: Vec::new() }
     }
 
     pub fn read(section: &Section, problems: &mut Problems) -> Option<Self> {
-        section.allow_only(&["name", "hook", "replace_qdisc", "tunnels"], problems);
-        let hook = section.get("hook", problems).unwrap_or(Hook::Auto);
-        let name = section.require("name", problems)?;
-        let replace_qdisc = is_on(section.get("replace_qdisc", problems));
-        let List(tunnels) = section.get("tunnels", problems).unwrap_or(List(Vec::new()));
+        let mut keys = InterfaceKeys::default();
+        section.read(|key, json| keys.set(key, json), problems);
+        section.require("name", problems);
+        let name = keys.name?;
+        let List(tunnels) = keys.tunnels.unwrap_or(List(Vec::new()));
         if let Err(why) = tunnel::check_ports(&tunnels) {
             problems.error(section.place_of("tunnels"), why);
         }
-        Some(Self { name, hook, replace_qdisc, tunnels })
+        let hook = keys.hook.unwrap_or(Hook::Auto);
+        Some(Self { name, hook, replace_qdisc: is_on(keys.replace_qdisc), tunnels })
     }
 }
 

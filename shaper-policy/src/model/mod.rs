@@ -18,6 +18,7 @@ pub mod scope;
 pub mod settings;
 pub mod shedding;
 pub mod steps;
+pub mod subject;
 pub mod subscribers;
 pub mod tree;
 pub mod unlisted;

@@ -219,9 +219,13 @@ impl Policy {
         self.rules.iter().position(|rule| rule.name == name)
     }
 
-    pub fn entry(&self, name: &str) -> Result<PolicyEntry<'_>, Problems> {
+    pub fn find_entry(&self, name: &str) -> Option<PolicyEntry<'_>> {
         let subscriber = self.roster.index_of(name).map(|index| self.subscriber(index));
-        subscriber.or_else(|| Some(self.rules[self.rule_index(name)?].entry())).ok_or_else(|| {
+        subscriber.or_else(|| Some(self.rules[self.rule_index(name)?].entry()))
+    }
+
+    pub fn entry(&self, name: &str) -> Result<PolicyEntry<'_>, Problems> {
+        self.find_entry(name).ok_or_else(|| {
             let hint = suggest(name, self.entries().map(|entry| entry.name));
             Problems::of(format!("no rule or subscriber is named `{name}`; {hint}"))
         })

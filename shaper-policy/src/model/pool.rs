@@ -1,7 +1,6 @@
 //! A pool: a ceiling over rules, subscribers and other pools.
 
 use serde::{Serialize, Serializer};
-use serde_json::Value as Json;
 use shaper_common::abi::{
     id::Id,
     side::{Direction, Side},
@@ -9,10 +8,11 @@ use shaper_common::abi::{
 
 use super::{action::BucketSize, shedding::Ramp};
 use crate::syntax::{
-    problems::{Fault, suggest},
+    keys::keys,
+    problems::Fault,
     quantity::{Capacity, Rate, Unit},
-    sides::side_name,
-    values::{Name, Number, Switch, Value},
+    sides::{SidedRate, side_name, sided_rates},
+    values::{Name, Number, Switch},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -27,70 +27,41 @@ pub struct Pool {
     has_subscriber_sides: bool,
 }
 
-macro_rules! pool_fields {
-    ($($name:ident: $type:ty,)*) => {
-        /// What was written, before defaults.
-        #[derive(Clone, Debug, Default, PartialEq)]
-        pub struct PoolFields {
-            $(pub $name: Option<$type>,)*
-        }
-
-        impl PoolFields {
-            pub const NAMES: &[&str] = &[$(stringify!($name)),*];
-
-            /// Sets a field, or clears it with `null`.
-            pub fn set(&mut self, name: &str, json: &Json) -> Result<(), String> {
-                match name {
-                    $(stringify!($name) => {
-                        let value = (!json.is_null()).then(|| Value::read(json)).transpose();
-                        self.$name = value.map_err(|why| format!("{name}: {why}"))?;
-                    })*
-                    _ => {
-                        let hint = suggest(name, Self::NAMES.iter().copied());
-                        return Err(format!("unknown key `{name}`; {hint}"));
-                    }
-                }
-                Ok(())
-            }
-        }
-
-        impl Serialize for PoolFields {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                let entries = [$(self.$name.as_ref().map(|it| (stringify!($name), it.write()))),*];
-                serializer.collect_map(entries.into_iter().flatten())
-            }
-        }
-    };
+keys! {
+    /// What was written, before defaults.
+    #[derive(Clone, Debug, PartialEq)]
+    pub struct PoolFields {
+        parent: Name,
+        rate: Rate,
+        egress_rate: Rate,
+        download: Rate,
+        upload: Rate,
+        capacity: Capacity,
+        shed_on_cpu: Ramp<100>,
+        shed_on_flows: Ramp<{ u32::MAX }>,
+        weight: Number<1, 10000>,
+        min_rate: Rate,
+        min_download: Rate,
+        min_upload: Rate,
+        fair: Switch,
+        defend: Switch,
+        shared: Switch,
+    }
 }
 
-pool_fields! {
-    parent: Name,
-    rate: Rate,
-    egress_rate: Rate,
-    download: Rate,
-    upload: Rate,
-    capacity: Capacity,
-    shed_on_cpu: Ramp<100>,
-    shed_on_flows: Ramp<{ u32::MAX }>,
-    weight: Number<1, 10000>,
-    min_rate: Rate,
-    min_download: Rate,
-    min_upload: Rate,
-    fair: Switch,
-    defend: Switch,
-    shared: Switch,
+sided_rates!(PoolFields);
+
+impl Serialize for PoolFields {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.entries())
+    }
 }
 
 impl PoolFields {
     /// The first of the keys that make its sides download and upload.
     fn subscriber_key(&self) -> Option<&'static str> {
-        let keys = [
-            ("download", self.download),
-            ("upload", self.upload),
-            ("min_download", self.min_download),
-            ("min_upload", self.min_upload),
-        ];
-        keys.into_iter().find_map(|(key, rate)| rate.and(Some(key)))
+        let mut keys = self.rates().own.into_iter().chain(self.minimums().own);
+        keys.find_map(|(key, rate)| rate.and(Some(key)))
     }
 
     fn check_for_contradictions(&self) -> Result<(), Fault> {
@@ -98,16 +69,8 @@ impl PoolFields {
             let cure = "write `rate` and `egress_rate`, or else `download` and `upload`";
             return Err(("egress_rate", format!("`egress_rate` does not go with `{key}`: {cure}")));
         }
-        for (both, value, [first, second], sides) in [
-            ("rate", self.rate, ["download", "upload"], [self.download, self.upload]),
-            (
-                "min_rate",
-                self.min_rate,
-                ["min_download", "min_upload"],
-                [self.min_download, self.min_upload],
-            ),
-        ] {
-            if value.is_some() && sides.iter().all(Option::is_some) {
+        for SidedRate { both: (both, value), own } in [self.rates(), self.minimums()] {
+            if let (Some(_), [(first, Some(_)), (second, Some(_))]) = (value, own) {
                 return Err((
                     both,
                     format!("`{first}` and `{second}` leave nothing for `{both}`: unset it"),
@@ -131,9 +94,10 @@ impl Pool {
         });
         let keys =
             if has_subscriber_sides { ["download", "upload"] } else { ["rate", "egress_rate"] };
-        let written = [fields.download, fields.upload.or(fields.egress_rate)];
+        let written =
+            [fields.rates().get(Side::In), fields.egress_rate.or(fields.rates().get(Side::Out))];
         let [first, second] = Side::BOTH.map(|side| {
-            let rate = written[side].or(fields.rate).or(donor.map(|it| it.rates[side]));
+            let rate = written[side].or(donor.map(|it| it.rates[side]));
             let key = keys[side];
             rate.ok_or_else(|| match parent {
                 Some(Self { name, .. }) => (
@@ -187,7 +151,7 @@ impl Pool {
     }
 
     pub fn minimum(&self, side: Side) -> Option<Rate> {
-        [self.fields.min_download, self.fields.min_upload][side].or(self.fields.min_rate)
+        self.fields.minimums().get(side)
     }
 
     /// Its sides are download and upload. A rule's ingress counts as download there.

@@ -6,9 +6,10 @@ use serde::Serialize;
 
 use crate::syntax::{
     fields::is_on,
+    keys::keys,
     problems::Problems,
     section::Section,
-    values::{Number, OnExit, WhenFull},
+    values::{Number, OnExit, Switch, WhenFull},
 };
 
 /// The upper bound keeps the table under the 4 GiB that older kernels allow an array.
@@ -26,42 +27,42 @@ pub struct Settings {
     pub on_quota_table_full: WhenFull,
 }
 
+keys! {
+    /// The settings as they were written, before defaults.
+    pub struct SettingKeys {
+        max_flows: MaxFlows,
+        on_exit: OnExit,
+        metrics: Listen,
+        metrics_per_subscriber: Switch,
+        max_quota_keys: MaxQuotaKeys,
+        on_quota_table_full: WhenFull,
+    }
+}
+
+impl From<SettingKeys> for Settings {
+    fn from(keys: SettingKeys) -> Self {
+        Self {
+            max_flows: keys.max_flows.map_or(262_144, |it| it.0),
+            on_exit: keys.on_exit.unwrap_or(OnExit::Detach),
+            metrics: keys.metrics,
+            metrics_per_subscriber: is_on(keys.metrics_per_subscriber),
+            max_quota_keys: keys.max_quota_keys.map_or(100_000, |it| it.0),
+            on_quota_table_full: keys.on_quota_table_full.unwrap_or(WhenFull::Pass),
+        }
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            max_flows: 262_144,
-            on_exit: OnExit::Detach,
-            metrics: None,
-            metrics_per_subscriber: false,
-            max_quota_keys: 100_000,
-            on_quota_table_full: WhenFull::Pass,
-        }
+        SettingKeys::default().into()
     }
 }
 
 impl Settings {
     pub fn read(section: &Section, problems: &mut Problems) -> Self {
-        let keys = [
-            "max_flows",
-            "on_exit",
-            "metrics",
-            "metrics_per_subscriber",
-            "max_quota_keys",
-            "on_quota_table_full",
-        ];
-        section.allow_only(&keys, problems);
-        let default = Self::default();
-        let max_flows: Option<MaxFlows> = section.get("max_flows", problems);
-        let max_quota_keys: Option<MaxQuotaKeys> = section.get("max_quota_keys", problems);
-        let on_quota_table_full = section.get("on_quota_table_full", problems);
-        Self {
-            max_flows: max_flows.map_or(default.max_flows, |it| it.0),
-            on_exit: section.get("on_exit", problems).unwrap_or(default.on_exit),
-            metrics: section.get("metrics", problems),
-            metrics_per_subscriber: is_on(section.get("metrics_per_subscriber", problems)),
-            max_quota_keys: max_quota_keys.map_or(default.max_quota_keys, |it| it.0),
-            on_quota_table_full: on_quota_table_full.unwrap_or(default.on_quota_table_full),
-        }
+        let mut keys = SettingKeys::default();
+        section.read(|key, json| keys.set(key, json), problems);
+        keys.into()
     }
 }
 

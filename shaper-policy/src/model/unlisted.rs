@@ -30,13 +30,14 @@ impl Unlisted {
 
     pub fn read(section: &Section, problems: &mut Problems) -> Option<Self> {
         let [addresses, download, upload, prefix6] = Self::KEYS;
-        if !section.entries.iter().any(|entry| Self::KEYS.contains(&&*entry.0)) {
+        if !Self::KEYS.iter().any(|key| section.has(key)) {
             return None;
         }
         let before = problems.error_count();
         let (download, upload) = (section.get(download, problems), section.get(upload, problems));
         let prefix6 = section.get(prefix6, problems);
-        let nets: List<Net> = section.require(addresses, problems)?;
+        section.require(addresses, problems);
+        let nets: List<Net> = section.get(addresses, problems)?;
         if let Some(all) = nets.0.iter().find(|net| net.0.prefix_len() == 0) {
             let cause = "takes the far end of each packet for a subscriber too";
             let message = format!("unlisted: {all} {cause}: name only your own networks");
@@ -76,7 +77,7 @@ pub fn config(fields: &Fields) -> Result<ActionConfig, Fault> {
     if fields.quota.is_some() {
         return Err(("quota", "unlisted addresses cannot have a quota".into()));
     }
-    let [rate, egress_rate] = [fields.download, fields.upload].map(|it| it.or(fields.rate));
+    let [rate, egress_rate] = fields.rates().by_side();
     for (key, rate) in [("unlisted_download", rate), ("unlisted_upload", egress_rate)] {
         if rate.is_none() && fields.action.is_none_or(|action| action.limits()) {
             return Err((key, format!("needs `{key}`")));

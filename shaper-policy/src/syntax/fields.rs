@@ -4,16 +4,18 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
+use shaper_common::abi::side::Side;
 
 use super::{
     ban::BanAfter,
+    keys::keys,
     meta::{CgroupPath, Mark, Unit},
-    problems::suggest,
     quantity::{Capacity, Rate, Time},
     quota::{Quota, Then, Zone},
+    sides::{SidedRate, sided_rates},
     values::{
         Action, Directions, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
-        Switch, Value,
+        Switch,
     },
 };
 
@@ -40,11 +42,14 @@ pub enum Role {
 
 macro_rules! fields {
     ($($role:ident { $(#[doc = $help:literal] $name:ident: $type:ty = $placeholder:literal,)* })*) => {
-        /// What was written, before defaults.
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-        #[serde(into = "Map<String, Json>", try_from = "Map<String, Json>")]
-        pub struct Fields {
-            $($(#[doc = $help] pub $name: Option<$type>,)*)*
+        keys! {
+            /// What was written, before defaults.
+            #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+            #[serde(into = "Map<String, Json>", try_from = "Map<String, Json>")]
+            pub struct Fields {
+                $($(#[doc = $help] $name: $type,)*)*
+            }
+            aliases = &ALIASES
         }
 
         pub const DEFINITIONS: &[Definition] = &[$($(Definition {
@@ -56,24 +61,6 @@ macro_rules! fields {
         },)*)*];
 
         impl Fields {
-            /// Sets a field, or clears it with `null`.
-            pub fn set(&mut self, name: &str, json: &Json) -> Result<(), String> {
-                match name {
-                    $($(stringify!($name) => {
-                        let value = (!json.is_null()).then(|| Value::read(json)).transpose();
-                        self.$name = value.map_err(|why| format!("{name}: {why}"))?;
-                    })*)*
-                    _ => return Err(unknown_key(name)),
-                }
-                Ok(())
-            }
-
-            pub fn entries(&self) -> Vec<(&'static str, Json)> {
-                let mut entries = Vec::new();
-                $($(entries.extend(self.$name.as_ref().map(|value| (stringify!($name), value.write())));)*)*
-                entries
-            }
-
             /// These fields, with those of `defaults` where they have none.
             pub fn or(&self, defaults: &Self) -> Self {
                 Self { $($($name: self.$name.as_ref().or(defaults.$name.as_ref()).cloned(),)*)* }
@@ -190,12 +177,17 @@ fields! {
 /// Other names of fields, which flags accept and other places suggest.
 pub const ALIASES: [(&str, &str); 2] = [("leak_rate", "rate"), ("burst", "capacity")];
 
-fn unknown_key(name: &str) -> String {
-    let meant = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, field)| field);
-    format!("unknown key `{name}`; {}", suggest(meant, DEFINITIONS.iter().map(|field| field.name)))
-}
+sided_rates!(Fields);
 
 impl Fields {
+    /// Replaces `rate` and `min_rate` with a key for each side, which `value` gives. A subscriber's own
+    /// `rate` would otherwise lose to the `download` of its row or its section.
+    pub fn split_into_sides(&mut self, value: impl Fn(SidedRate, Side) -> Option<Rate>) {
+        [[self.download, self.upload], [self.min_download, self.min_upload]] =
+            [self.rates(), self.minimums()].map(|it| Side::BOTH.map(|side| value(it, side)));
+        (self.rate, self.min_rate) = (None, None);
+    }
+
     pub fn names_in(&self, role: Role) -> impl Iterator<Item = &'static str> {
         let names = self.entries().into_iter().map(|(name, _)| name);
         names.filter(move |name| DEFINITIONS.iter().any(|it| it.name == *name && it.role == role))

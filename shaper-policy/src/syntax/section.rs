@@ -3,8 +3,7 @@
 use serde_json::Value as Json;
 
 use super::{
-    fields::Fields,
-    problems::{Place, Problems, suggest},
+    problems::{Place, Problems},
     values::{Name, Value},
 };
 
@@ -27,50 +26,43 @@ impl Section {
             .ok()
     }
 
-    pub fn require<T: Value>(&self, key: &str, problems: &mut Problems) -> Option<T> {
-        if !self.entries.iter().any(|entry| entry.0 == key) {
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.iter().any(|entry| entry.0 == key)
+    }
+
+    /// Reports `key` if it is missing.
+    pub fn require(&self, key: &str, problems: &mut Problems) {
+        if !self.has(key) {
             problems.error(self.place.clone(), format!("this section needs `{key}`"));
         }
-        self.get(key, problems)
     }
 
     pub fn name(&self, problems: &mut Problems) -> Option<String> {
-        self.require("name", problems).map(|Name(name)| name)
+        self.require("name", problems);
+        self.get("name", problems).map(|Name(name)| name)
     }
 
-    pub fn allow_only(&self, keys: &[&str], problems: &mut Problems) {
-        for (key, line, _) in self.entries.iter().filter(|it| !keys.contains(&it.0.as_str())) {
-            problems.error_with(|| {
-                let hint = suggest(key, keys.iter().copied());
-                (self.at(*line), format!("unknown key `{key}`; {hint}"))
-            });
-        }
-    }
-
-    fn at(&self, line: usize) -> Place {
-        Place { line: Some(line), ..self.place.clone() }
-    }
-
-    /// Every key but `own` as a rule field, and whether all of them could be read.
-    pub fn fields(&self, own: &str, problems: &mut Problems) -> (Fields, bool) {
-        let mut fields = Fields::default();
-        let all_read = self.read_all(own, |key, json| fields.set(key, json), problems);
-        (fields, all_read)
-    }
-
-    /// Hands every key but `own` to `set`, and tells whether that took them all.
-    pub fn read_all(
+    /// Hands each key to `set`, and tells whether that took them all.
+    pub fn read(
         &self,
-        own: &str,
         mut set: impl FnMut(&str, &Json) -> Result<(), String>,
         problems: &mut Problems,
     ) -> bool {
         let before = problems.error_count();
-        for (key, line, json) in self.entries.iter().filter(|entry| entry.0 != own) {
+        for (key, line, json) in &self.entries {
             if let Err(why) = set(key, json) {
-                problems.error(self.at(*line), why);
+                problems.error(Place { line: Some(*line), ..self.place.clone() }, why);
             }
         }
         problems.error_count() == before
+    }
+
+    /// The same for each key but `name`.
+    pub fn read_named(
+        &self,
+        mut set: impl FnMut(&str, &Json) -> Result<(), String>,
+        problems: &mut Problems,
+    ) -> bool {
+        self.read(|key, json| if key == "name" { Ok(()) } else { set(key, json) }, problems)
     }
 }

@@ -10,13 +10,13 @@ use shaper_engine::{
     history::periods::{Resolution, Window},
     report::{
         show::Overview,
-        subject::{Subject, ids_named},
         tree,
         usage::{Usage, window},
     },
 };
 use shaper_policy::{
     Policy,
+    model::subject::{Subject, ids_named},
     syntax::{problems::Problems, quantity::Time},
 };
 use tokio::sync::{Semaphore, oneshot};

@@ -1,6 +1,6 @@
 //! `shaper inject`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::Result;
 use hyper::Method;
@@ -50,7 +50,7 @@ struct Loss {
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let (client, Self { pool, overload, lasts }) = (global.client()?, self);
-        let Stats { rules: before, pools, .. } = client.ask(Request::get("stats"))?;
+        let earlier: Stats = client.ask(Request::get("stats"))?;
         let request = Request::new(Method::POST, "pools").named(&pool).named("inject");
         let PoolStats { overload, threshold, .. } =
             client.ask(request.query(&InjectQuery { overload, lasts })?)?;
@@ -59,13 +59,12 @@ impl Arguments {
         ));
         std::thread::sleep(lasts.0);
 
-        let before =
-            HashMap::<_, _>::from_iter(before.into_iter().map(|rule| (rule.name, rule.total)));
+        let before = earlier.by_name();
         // A pool comes after its parent.
         let mut below = HashSet::from([pool.clone()]);
-        for PoolStats { name, position, .. } in pools {
-            if position.parent.is_some_and(|parent| below.contains(&parent)) {
-                below.insert(name);
+        for PoolStats { name, position, .. } in &earlier.pools {
+            if position.parent.as_ref().is_some_and(|parent| below.contains(parent)) {
+                below.insert(name.clone());
             }
         }
         let members = client
@@ -74,10 +73,10 @@ impl Arguments {
             .into_iter()
             .filter(|it| it.pool.as_ref().is_some_and(|pool| below.contains(pool)));
         let losses = members.map(|rule| {
-            let (old, new) = (before.get(&rule.name).cloned().unwrap_or_default(), rule.total);
-            let [shed_before, shed] =
-                [&old, &new].map(|it| it.reasons.get("shed").copied().unwrap_or(0));
-            let (passed, dropped) = (new.passed.since(old.passed), new.dropped.since(old.dropped));
+            let old = before.get(rule.name.as_str()).map(|it| &it.total);
+            let [shed_before, shed] = [old, Some(&rule.total)]
+                .map(|it| it.and_then(|it| it.reasons.get("shed")).copied().unwrap_or(0));
+            let [passed, dropped] = rule.total.growth(old);
             Loss {
                 name: rule.name,
                 priority: rule.priority.unwrap_or_default(),

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use shaper_datapath::{host, host::netlink::Netlink};
 use shaper_policy::{
     Interface, Policy,
-    model::settings::{Listen, MaxFlows, Settings},
+    model::settings::{Listen, MaxFlows, SettingKeys},
     syntax::{
         problems::suggest,
         values::{Glob, Hook, OnExit},
@@ -83,13 +83,8 @@ impl Run {
     }
 
     fn policy_of_flags(&self) -> Result<Policy> {
-        let defaults = Settings::default();
-        let settings = Settings {
-            max_flows: self.max_flows.map_or(defaults.max_flows, |it| it.0),
-            on_exit: self.on_exit.unwrap_or(defaults.on_exit),
-            metrics: self.metrics,
-            ..defaults
-        };
+        let Self { max_flows, on_exit, metrics, .. } = *self;
+        let settings = SettingKeys { max_flows, on_exit, metrics, ..SettingKeys::default() }.into();
         let (hook, tunnels) = (self.hook.unwrap_or(Hook::Auto), self.tunnels.list()?);
         let interfaces = self.interfaces.iter().map(|name| Interface {
             name: name.clone(),

@@ -2,7 +2,6 @@
 
 use std::{
     cmp::Reverse,
-    collections::HashMap,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -76,15 +75,13 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     let rate_headings = earlier.map(|_| [">PASSING", ">DROPPING"]).into_iter().flatten();
     let headings = ["RULE", "DIRECTION", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
     let mut table = Table::new(headings.into_iter().chain(rate_headings).chain(["WHY"]));
-    let before: HashMap<_, _> =
-        earlier.iter().flat_map(|it| &it.0.rules).map(|rule| (&rule.name, rule)).collect();
+    let before = earlier.map(|(stats, _)| stats.by_name()).unwrap_or_default();
     for RuleStats { name, directions, .. } in rules.into_iter().chain(subscribers) {
         for DirectionStats { direction, counters, .. } in directions {
             let old = before
-                .get(name)
+                .get(name.as_str())
                 .and_then(|rule| rule.directions.iter().find(|it| it.direction == *direction));
-            let old = old.map(|it| it.counters.clone()).unwrap_or_default();
-            let changes = [counters.passed.since(old.passed), counters.dropped.since(old.dropped)];
+            let changes = counters.growth(old.map(|it| &it.counters));
             let rates = earlier
                 .map(|(_, age)| changes.map(|count| rates(count, age)))
                 .into_iter()
@@ -165,12 +162,8 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
 }
 
 fn rates(count: Count, time: Duration) -> String {
-    let per_second = |amount: u64| (amount as f64 / time.as_secs_f64()).round();
-    format!(
-        "{}, {}",
-        scaled(per_second(count.bytes * 8), "bit/s"),
-        scaled(per_second(count.packets), "pps")
-    )
+    let bits = scaled(count.bits_per_second(time.as_secs_f64()), "bit/s");
+    format!("{bits}, {}", scaled(count.per_second(time.as_secs_f64()).packets as f64, "pps"))
 }
 
 pub fn remarks(counters: &Counters) -> String {

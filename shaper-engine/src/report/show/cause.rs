@@ -30,22 +30,9 @@ pub struct Waits {
     pub above: f64,
 }
 
-/// What one direction has counted during the interval.
-pub struct Gains(pub [Counts; 2]);
-
-impl Gains {
-    pub fn packets(&self, counter: impl Into<Counter> + Copy) -> u64 {
-        self.0[1][counter].since(self.0[0][counter]).packets
-    }
-
-    pub fn dropped_by_pools(&self) -> u64 {
-        self.packets(Verdict::Pool) + self.packets(Verdict::Shed)
-    }
-}
-
-/// For a rule or a subscriber. `path` has its pool first.
+/// For a rule or a subscriber, from what it has counted during the interval. `path` has its pool first.
 pub fn of_entry(
-    gains: &Gains,
+    growth: &Counts,
     waits: Waits,
     is_throttled: bool,
     path: &[&PoolSide],
@@ -53,8 +40,8 @@ pub fn of_entry(
     let own = if is_throttled { Cause::Quota } else { Cause::OwnRate };
     let pool = || tightest(path).map(|it| Cause::Pool(it.stats.name.clone()));
     let refusals =
-        Verdict::DROPS.iter().filter(|it| **it != Verdict::Early && gains.packets(**it) > 0);
-    match refusals.max_by_key(|it| gains.packets(**it)) {
+        Verdict::DROPS.iter().filter(|it| **it != Verdict::Early && growth[**it].packets > 0);
+    match refusals.max_by_key(|it| growth[**it].packets) {
         Some(Verdict::Denied) => return Some(Cause::Action),
         Some(Verdict::QuotaSpent | Verdict::QuotaTooSmall) => return Some(Cause::Quota),
         Some(Verdict::TableFull) => return Some(Cause::FullTable),
@@ -63,8 +50,8 @@ pub fn of_entry(
         None => {}
     }
     // Early drops and marks do not say whose queue they are about, but the longer one does.
-    let is_signalled = gains.packets(Verdict::Early) + gains.packets(Counter::MARKED) > 0;
-    let is_waiting = gains.packets(Verdict::Pass) > 0 && waits.own.max(waits.above) >= STANDING;
+    let is_signalled = growth[Verdict::Early].packets + growth[Counter::MARKED].packets > 0;
+    let is_waiting = growth[Verdict::Pass].packets > 0 && waits.own.max(waits.above) >= STANDING;
     (is_signalled || is_waiting)
         .then(|| if waits.above > waits.own { pool() } else { Some(own) })?
 }

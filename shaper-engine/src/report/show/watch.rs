@@ -6,14 +6,16 @@ use shaper_common::abi::{
     side::Side,
     time::{TICKS_PER_SECOND, Ticks},
 };
-use shaper_policy::{PolicyEntry, model::tree::Tree};
+use shaper_policy::{
+    PolicyEntry,
+    model::{subject::Subject, tree::Tree},
+};
 
-use super::cause::{Gains, Waits};
+use super::cause::Waits;
 use crate::{
     clock::now,
     report::{
         flows::Owners,
-        subject::Subject,
         tree::{Baseline, PoolTree},
     },
     view::{View, count::Counts},
@@ -24,7 +26,7 @@ const LOOKS: u32 = 20;
 pub struct Watch {
     pub tree: PoolTree,
     /// By side. Those of a pool are those of all rules and subscribers below it.
-    pub gains: [Gains; 2],
+    pub growth: [Counts; 2],
     pub waits: [Waits; 2],
 }
 
@@ -65,14 +67,14 @@ impl Watch {
                 *mean = Waits { own: mean.own + own, above: mean.above + above };
             }
         }
-        let gains = Side::BOTH.map(|side| Gains([before[side], counts(side)]));
+        let growth = Side::BOTH.map(|side| counts(side).since(&before[side]));
         if let Subject::Entry(entry, _) = subject
             && entry.config.delays()
             && !entry.config.scope.parts.is_empty()
         {
             longest_queues_of_keys(view, entry, &mut waits);
         }
-        Self { tree: baseline.compare(view, top, now()), gains, waits }
+        Self { tree: baseline.compare(view, top, now()), growth, waits }
     }
 }
 
@@ -107,7 +109,7 @@ fn queues(view: &View, subject: Subject, pools: &Tree, side: Side) -> [Ticks; 2]
 /// Going through the flow table takes too long for more than one look.
 fn longest_queues_of_keys(view: &View, entry: PolicyEntry, waits: &mut [Waits; 2]) {
     let (owners, now) = (Owners::new(view, |it| it.id == entry.id), now());
-    let slots = view.memory.flows.iter().flat_map(|set| set.buckets.iter().zip(&set.labels));
+    let slots = view.flow_slots();
     for (bucket, label) in slots.filter(|(bucket, _)| bucket.last_departure() > now) {
         if let Some(owned) = owners.identify(label.get(), bucket.tag.get(), bucket) {
             let wait = &mut waits[owned.side].own;
@@ -155,10 +157,10 @@ mod tests {
 
             let Watch { tree, waits: [waits, _], .. } =
                 Watch::keep(&view, Subject::Entry(entry, None), 0, Instant::now());
-            let gains = Gains([Counts::default(), view.counts(compiled, Side::In)]);
+            let growth = view.counts(compiled, Side::In);
             assert!((10.0..=100.0).contains(&waits.own.max(waits.above)));
             let path = [&tree.pools[0].directions[0]];
-            assert_eq!(cause::of_entry(&gains, waits, false, &path), Some(expected));
+            assert_eq!(cause::of_entry(&growth, waits, false, &path), Some(expected));
         }
     }
 }

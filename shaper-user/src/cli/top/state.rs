@@ -81,19 +81,10 @@ impl State {
         self.trouble = reading.as_ref().err().map(|_| "no daemon answers; waiting for one".into());
         let Some(new) = reading.ok().filter(|_| !self.paused) else { return };
         if let Some(old) = &self.reading {
-            let before: HashMap<_, _> =
-                old.stats.rules.iter().map(|rule| (&rule.name, &rule.total)).collect();
+            let (before, seconds) = (old.stats.by_name(), (new.at - old.at).as_secs_f64());
             let rates = new.stats.rules.iter().filter_map(|RuleStats { name, total, .. }| {
-                let counts = [
-                    total.passed.since(before.get(name)?.passed),
-                    total.dropped.since(before.get(name)?.dropped),
-                ];
-                Some((
-                    name.clone(),
-                    counts.map(|count| {
-                        (count.bytes as f64 * 8.0 / (new.at - old.at).as_secs_f64()).round()
-                    }),
-                ))
+                let growth = total.growth(Some(&before.get(name.as_str())?.total));
+                Some((name.clone(), growth.map(|count| count.bits_per_second(seconds))))
             });
             self.rates = rates.collect();
             self.history.push_back(

@@ -9,7 +9,10 @@ use shaper_engine::{
         count::{Count, Counts},
     },
 };
-use shaper_policy::{Policy, model::pool::Pool};
+use shaper_policy::{
+    Policy,
+    model::{pool::Pool, subject::Kind},
+};
 
 /// Where the kernel counts for one of them.
 #[derive(Clone, Copy)]
@@ -34,7 +37,7 @@ impl Account {
     }
 
     fn is_pool(self) -> bool {
-        !self.id.is_rule() && !self.id.is_subscriber()
+        Kind::of(self.id) == Kind::Pool
     }
 
     pub fn has_its_slot(self, view: &View) -> bool {
@@ -58,10 +61,8 @@ impl Account {
         }
         let slots = view.dimensions.slots_per_side(self.id);
         let first = self.slot + side as u32 * slots;
-        let (counts, mut dropped) =
-            (Counts::of(&view.memory, first..first + slots), Count::default());
-        Verdict::DROPS.iter().for_each(|reason| dropped += counts[*reason]);
-        [counts[Verdict::Pass], dropped]
+        let counts = Counts::of(&view.memory, first..first + slots);
+        [counts[Verdict::Pass], counts.dropped()]
     }
 }
 

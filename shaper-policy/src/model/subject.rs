@@ -1,16 +1,23 @@
-//! What `show` and `usage` mean by a name or an address.
+//! A rule, a subscriber or a pool, and how a name or an address finds one.
+
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{compiled_policy::axis, id::Id};
-use shaper_policy::{
-    Policy, PolicyEntry,
-    model::{conditions::Term, subscribers::Origin},
-    syntax::{
-        problems::{Problems, suggest},
-        ranges::extent,
-        values::Net,
-    },
+
+use super::{
+    conditions::Term,
+    policy::{Policy, PolicyEntry},
+    subscribers::Origin,
 };
+use crate::syntax::{
+    problems::{Problems, suggest},
+    ranges::extent,
+    values::Net,
+};
+
+/// Names a pool even where a rule or a subscriber has the same name.
+pub const POOL_PREFIX: &str = "pool:";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,6 +45,12 @@ impl Kind {
     }
 }
 
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
     /// With the address by which it was asked for.
@@ -47,7 +60,7 @@ pub enum Subject<'a> {
 
 /// All that a name can stand for, the likeliest first. They need not be in the policy.
 pub fn ids_named(name: &str) -> impl Iterator<Item = Id> + use<> {
-    let prefixed = name.strip_prefix("pool:").map(Id::of_pool);
+    let prefixed = name.strip_prefix(POOL_PREFIX).map(Id::of_pool);
     [Some(Id::of_subscriber(name)), Some(Id::of_rule(name)), prefixed, Some(Id::of_pool(name))]
         .into_iter()
         .flatten()
@@ -59,13 +72,15 @@ impl<'a> Subject<'a> {
     }
 
     pub fn named(policy: &'a Policy, name: &str) -> Option<Self> {
-        ids_named(name).find_map(|id| {
-            let subscriber = policy.roster.index_of_id(id).map(|it| policy.subscriber(it));
-            let entry =
-                subscriber.or_else(|| Some(policy.rules.iter().find(|it| it.id == id)?.entry()));
-            let pool = || policy.pools.iter().position(|it| it.id() == id).map(Self::Pool);
-            entry.map(|it| Self::Entry(it, None)).or_else(pool)
-        })
+        let prefixed = || policy.pool_index(name.strip_prefix(POOL_PREFIX)?);
+        let pool = || prefixed().or(policy.pool_index(name)).map(Self::Pool);
+        policy.find_entry(name).map(|entry| Self::Entry(entry, None)).or_else(pool)
+    }
+
+    /// Offers the likeliest name for one that nothing has.
+    pub fn suggest(policy: &Policy, name: &str) -> String {
+        let pools = policy.pools.iter().map(|pool| pool.name.as_str());
+        suggest(name, policy.entries().map(|entry| entry.name).chain(pools))
     }
 
     /// The subscriber with that circuit name or address, or else the first rule that names the address.
@@ -103,8 +118,7 @@ impl<'a> Subject<'a> {
                 ))
             }),
             ([], None) => {
-                let pools = policy.pools.iter().map(|pool| pool.name.as_str());
-                let hint = suggest(text, policy.entries().map(|entry| entry.name).chain(pools));
+                let hint = Self::suggest(policy, text);
                 Err(Problems::of(format!("no subscriber, rule or pool is named `{text}`; {hint}")))
             }
         }

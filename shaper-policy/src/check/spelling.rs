@@ -4,40 +4,28 @@ use serde_json::Value as Json;
 use shaper_common::abi::side::Side;
 
 use crate::{
-    model::{policy::Policy, pool::Pool, rule::Rule},
+    model::{
+        policy::{Policy, PolicyEntry},
+        pool::Pool,
+        subject::{POOL_PREFIX, Subject},
+    },
     syntax::{
         fields::Patch,
-        problems::{Problems, suggest},
+        problems::Problems,
+        sides::SidedRate,
         values::{Directions, Value},
     },
 };
 
-/// Names a pool even where a rule or a subscriber has its name.
-const POOL_PREFIX: &str = "pool:";
-
-/// By its place among its kind.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Target {
-    Subscriber(usize),
-    Rule(usize),
-    Pool(usize),
-}
-
 impl Policy {
-    pub(super) fn target(&self, name: &str) -> Result<Target, Problems> {
-        let prefixed = || self.pool_index(name.strip_prefix(POOL_PREFIX)?);
-        let target = (self.roster.index_of(name).map(Target::Subscriber))
-            .or_else(|| self.rule_index(name).map(Target::Rule))
-            .or_else(|| prefixed().or(self.pool_index(name)).map(Target::Pool));
-        target.ok_or_else(|| {
-            let pools = self.pools.iter().map(|pool| pool.name.as_str());
-            let hint = suggest(name, self.entries().map(|entry| entry.name).chain(pools));
+    pub(super) fn target(&self, name: &str) -> Result<Subject<'_>, Problems> {
+        Subject::named(self, name).ok_or_else(|| {
             let kinds = if self.pools.is_empty() {
                 "rule or subscriber"
             } else {
                 "rule, subscriber or pool"
             };
-            Problems::of(format!("no {kinds} is named `{name}`; {hint}"))
+            Problems::of(format!("no {kinds} is named `{name}`; {}", Subject::suggest(self, name)))
         })
     }
 
@@ -46,11 +34,11 @@ impl Policy {
     pub fn spell_out(&self, name: &str, patch: &Patch) -> Result<(String, Patch), Problems> {
         let (mut name, mut patch) = (name.to_owned(), patch.clone());
         match self.target(&name)? {
-            Target::Subscriber(_) => {}
-            Target::Rule(index) => spell_for_rule(&self.rules[index], &mut patch)?,
-            target @ Target::Pool(index) => {
+            Subject::Entry(entry, _) if entry.has_subscriber_sides() => {}
+            Subject::Entry(rule, _) => spell_for_rule(rule, &mut patch)?,
+            Subject::Pool(index) => {
                 let prefixed = format!("{POOL_PREFIX}{}", self.pools[index].name);
-                if self.target(&prefixed)? == target {
+                if self.find_entry(&prefixed).is_none() {
                     name = prefixed;
                 }
                 spell_for_pool(&self.pools[index], &mut patch);
@@ -61,8 +49,8 @@ impl Policy {
 }
 
 /// For a rule, download is what comes in and upload what goes out.
-fn spell_for_rule(rule: &Rule, Patch(patch): &mut Patch) -> Result<(), Problems> {
-    let keys = match rule.conditions.direction {
+fn spell_for_rule(rule: PolicyEntry, Patch(patch): &mut Patch) -> Result<(), Problems> {
+    let keys = match rule.direction {
         Directions::Both => &[("download", "rate"), ("upload", "egress_rate")][..],
         Directions::Ingress => &[("download", "rate")],
         Directions::Egress => &[("upload", "rate")],
@@ -87,12 +75,10 @@ fn spell_for_rule(rule: &Rule, Patch(patch): &mut Patch) -> Result<(), Problems>
 
 /// As for a subscriber, `rate` sets both download and upload.
 fn spell_for_pool(Pool { fields, .. }: &Pool, Patch(patch): &mut Patch) {
-    for (both, sides, written) in [
-        ("rate", ["download", "upload"], [fields.download, fields.upload]),
-        ("min_rate", ["min_download", "min_upload"], [fields.min_download, fields.min_upload]),
-    ] {
+    for SidedRate { both: (both, _), own } in [fields.rates(), fields.minimums()] {
+        let sides = own.map(|(key, _)| key);
         let is_given = |key: &str| patch.get(key).is_some_and(|value| !value.is_null());
-        let is_set = |side: Side| written[side].is_some() && !patch.contains_key(sides[side]);
+        let is_set = |side: Side| own[side].1.is_some() && !patch.contains_key(sides[side]);
         if is_given(both) && (Side::BOTH.into_iter().any(is_set)) {
             let rate = std::mem::take(&mut patch[both]);
             for side in sides {
