@@ -15,8 +15,6 @@ use nix::{
     sys::{prctl::set_pdeathsig, signal::Signal},
 };
 
-use crate::traffic::Udp;
-
 pub struct Namespace {
     pub name: String,
     file: File,
@@ -188,12 +186,5 @@ impl Pair {
             ));
         }
         [&self.sender, &self.receiver].iter().for_each(|host| host.wait_until_up("eth0"));
-    }
-
-    /// Gives the sender one more IPv4 address, and opens a stream from that to the receiver.
-    pub fn udp_from(&self, source: &str, address: &str) -> Udp {
-        self.sender.ip(&format!("address replace {source} dev eth0"));
-        self.receiver.ip(&format!("route replace {source} via 192.0.2.1"));
-        Udp::from_source(&self.sender, source, &self.receiver, address)
     }
 }

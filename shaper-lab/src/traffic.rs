@@ -23,7 +23,7 @@ use serde_json::Value as Json;
 
 use crate::{
     frame::Frame,
-    net::{Namespace, Process, stdout_of},
+    net::{Namespace, Pair, Process, stdout_of},
     wait_until,
 };
 
@@ -217,4 +217,13 @@ pub fn iperf(client: &Namespace, server: &Namespace, arguments: &str) -> Json {
         .args(["120", "iperf3", "--client", "192.0.2.2", "--json", "--get-server-output"])
         .args(arguments.split_whitespace());
     serde_json::from_str(&stdout_of(iperf.output().unwrap())).unwrap()
+}
+
+impl Pair {
+    /// Gives the sender one more IPv4 address, and opens a stream from that to the receiver.
+    pub fn udp_from(&self, source: &str, address: &str) -> Udp {
+        self.sender.ip(&format!("address replace {source} dev eth0"));
+        self.receiver.ip(&format!("route replace {source} via 192.0.2.1"));
+        Udp::from_source(&self.sender, source, &self.receiver, address)
+    }
 }

@@ -9,8 +9,9 @@ use super::{
     model::{
         interface::Interface,
         policy::Policy,
+        roster::Roster,
         subject::Kind,
-        subscribers::{Roster, Subscriber, SubscriberFile},
+        subscribers::{Subscriber, SubscriberFile},
     },
     syntax::{fields::Fields, values::Net},
 };

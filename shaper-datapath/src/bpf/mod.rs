@@ -11,4 +11,5 @@ pub mod pins;
 pub mod policy_buffers;
 pub mod programs;
 pub mod quota_table;
+mod shape;
 pub mod sys;

@@ -10,34 +10,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{MapData, MapInfo, MapType};
+use aya::maps::{MapData, MapInfo};
 
+pub use super::shape::Shape;
 use super::sys;
 use crate::host::folder::{names, restore};
-
-/// What a map must be. aya would take any for the one that it expects.
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub kind: MapType,
-    pub key_size: usize,
-    pub value_size: usize,
-    pub entries: Option<u32>,
-}
-
-impl Shape {
-    pub fn array<T>(len: u32) -> Self {
-        Self {
-            kind: MapType::Array,
-            key_size: size_of::<u32>(),
-            value_size: size_of::<T>(),
-            entries: Some(len),
-        }
-    }
-
-    pub fn of_maps(len: u32) -> Self {
-        Self { kind: MapType::ArrayOfMaps, ..Self::array::<u32>(len) }
-    }
-}
 
 /// With no folder, nothing is pinned and nothing is found.
 #[derive(Clone, Default)]

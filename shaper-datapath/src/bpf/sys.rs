@@ -14,7 +14,7 @@ use aya::maps::MapData;
 use bytemuck::Pod;
 use nix::{errno::Errno, libc};
 
-use super::pinned::Shape;
+use super::shape::Shape;
 
 pub const NO_PREALLOC: u32 = 1;
 pub const MAPPABLE: u32 = 1 << 10;

@@ -8,7 +8,7 @@ use shaper_policy::{
     syntax::values::Action,
 };
 
-use super::status::Limit;
+use super::limit::Limit;
 use crate::report::attachment::Attachment;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -28,8 +28,7 @@ use shaper_policy::{
 };
 
 use super::{
-    bans::BanReport, flows::fill_of, key::FlowKey, pools::PoolStats, quotas::QuotaUse,
-    status::Limit,
+    bans::BanReport, flows::fill_of, key::FlowKey, limit::Limit, pools::PoolStats, quotas::QuotaUse,
 };
 use crate::view::{View, machines::InProcess};
 

@@ -9,6 +9,7 @@ use shaper_policy::{
     PolicyEntry,
     compile::name_id,
     diff::plain,
+    model::subscribers::Origin,
     syntax::{
         meta::CgroupPath,
         problems::Problems,
@@ -31,7 +32,7 @@ impl FlowKey {
             Some(Net(net_at(key.get(Field::FAMILY), address, len)?).to_string().into())
         };
         let value = |part| match part {
-            _ if super::subscribers::is_far_end(view, entry, key, part) => None,
+            _ if is_far_end(view, entry, key, part) => None,
             Per::Src => net(key.src),
             Per::Dst => net(key.dst),
             Per::Sport => key.optional(Field::SPORT).map(Json::from),
@@ -139,4 +140,19 @@ impl fmt::Display for FlowKey {
             Vec::from_iter(ends.iter().map(|(src, dst)| format!("{src} → {dst}")).chain(rest));
         f.pad(&if words.is_empty() { "all".into() } else { words.join(" ") })
     }
+}
+
+/// Where the subscriber that owns an address comes from.
+pub(super) fn origin_at(view: &View, family: u64, [high, low]: Address) -> Option<Origin> {
+    let (roster, point) = (&view.policy.roster, u128::from(high) << 64 | u128::from(low));
+    let owner = roster.owners_within(family as usize, (point, point)).next()?;
+    Some(roster.subscribers[owner].origin)
+}
+
+/// Unlisted addresses have a bucket by one end of a packet. This tells the other end, which is blank
+/// in a bucket's label.
+fn is_far_end(view: &View, entry: PolicyEntry, key: &Key, part: Per) -> bool {
+    let [this, other] = if part == Per::Src { [key.src, key.dst] } else { [key.dst, key.src] };
+    let is_own = || origin_at(view, key.get(Field::FAMILY), this) == Some(Origin::Unlisted);
+    entry.is_unlisted && other != [0; 2] && (this == [0; 2] || !is_own())
 }

@@ -8,6 +8,7 @@ pub mod events;
 pub mod explain;
 pub mod flows;
 pub mod key;
+pub mod limit;
 pub mod pools;
 pub mod quotas;
 pub mod show;

@@ -15,7 +15,7 @@ use shaper_policy::{
     syntax::{problems::Problems, quantity::Rate, values::Directions},
 };
 
-use super::{Count, pools::PoolStats, status::Limit};
+use super::{Count, limit::Limit, pools::PoolStats};
 use crate::view::{View, count::Counts};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

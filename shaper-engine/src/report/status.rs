@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shaper_policy::{
     Policy,
-    model::{action::BucketSize, rule::Rule},
+    model::rule::Rule,
     syntax::{
         fields::{Fields, Patch},
         quota::Then,
@@ -12,7 +12,9 @@ use shaper_policy::{
     },
 };
 
-use super::{attacks::Attack, bans::BanStatus, containers::ContainerStatus, pools::Speed};
+use super::{
+    attacks::Attack, bans::BanStatus, containers::ContainerStatus, limit::Limit, pools::Speed,
+};
 use crate::report::attachment::Attachment;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -130,24 +132,11 @@ pub struct RuleStatus {
     pub fields: Fields,
 }
 
-/// The size of a bucket, with the defaults worked out.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Limit {
-    pub rate: String,
-    pub capacity: String,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TemporaryStatus {
     pub rule: String,
     pub fields: Patch,
     pub seconds_left: f64,
-}
-
-impl From<BucketSize> for Limit {
-    fn from(size: BucketSize) -> Self {
-        Self { rate: size.rate.to_string(), capacity: size.capacity().to_string() }
-    }
 }
 
 impl From<&Rule> for RuleStatus {

@@ -5,25 +5,21 @@ use std::{cmp::Reverse, path::PathBuf};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
-    key::{Address, Field, Key},
+    key::{Address, Field},
     side::Side,
     time::Ticks,
 };
 use shaper_policy::{
-    Policy, PolicyEntry,
+    Policy,
     diff::plain,
     model::subscribers::Origin,
-    syntax::{
-        problems::Problems,
-        quantity::Rate,
-        values::{Action, Per},
-    },
+    syntax::{problems::Problems, quantity::Rate, values::Action},
 };
 
 use super::{
     Count,
     flows::{Owned, Owners, RECENT},
-    key::FlowKey,
+    key::{FlowKey, origin_at},
 };
 use crate::view::View;
 
@@ -159,20 +155,6 @@ impl Busiest {
     }
 }
 
-fn origin_at(view: &View, family: u64, [high, low]: Address) -> Option<Origin> {
-    let (roster, point) = (&view.policy.roster, u128::from(high) << 64 | u128::from(low));
-    let owner = roster.owners_within(family as usize, (point, point)).next()?;
-    Some(roster.subscribers[owner].origin)
-}
-
 fn has_subscriber(view: &View, family: u64, address: Address) -> bool {
     origin_at(view, family, address).is_some_and(|origin| origin != Origin::Unlisted)
-}
-
-/// Unlisted addresses have a bucket by one end of a packet. This tells the other end, which is blank
-/// in a bucket's label.
-pub fn is_far_end(view: &View, entry: PolicyEntry, key: &Key, part: Per) -> bool {
-    let [this, other] = if part == Per::Src { [key.src, key.dst] } else { [key.dst, key.src] };
-    let is_own = || origin_at(view, key.get(Field::FAMILY), this) == Some(Origin::Unlisted);
-    entry.is_unlisted && other != [0; 2] && (this == [0; 2] || !is_own())
 }

@@ -7,11 +7,11 @@ use foldhash::{HashMap, HashSet};
 use shaper_common::abi::{id::Id, side::Side};
 
 use crate::{
-    Interface,
     model::{
         action::ActionConfig,
         conditions::Conditions,
         container::{Bandwidth, Container, ContainerRule, Containers},
+        interface::Interface,
         policy::Policy,
         pool::Pool,
         rule::Rule,

@@ -6,12 +6,7 @@ use foldhash::{HashMap, HashSet};
 use shaper_common::abi::{compiled_policy::axis, side::Direction};
 
 use crate::{
-    model::{
-        conditions::Term,
-        meta::Meta,
-        rule::Rule,
-        subscribers::{Origin, Roster},
-    },
+    model::{conditions::Term, meta::Meta, roster::Roster, rule::Rule, subscribers::Origin},
     syntax::{
         problems::{Place, Problems},
         ranges::{FAMILIES, Ranges},

@@ -9,10 +9,11 @@ use crate::{
     model::{
         limits::MAX_SUBSCRIBERS,
         policy::Policy,
-        subscribers::{Origin, Roster, Service, Subscriber, SubscriberFile},
+        roster::Roster,
+        subscribers::{Origin, Service, Subscriber, SubscriberFile},
     },
     syntax::{
-        csv::{columns::is_about_shares, rows, rows::Row},
+        csv::{columns::is_about_shares, row::Row, rows},
         fields::Fields,
         lists::Ambiguity,
         problems::{Place, Problems},

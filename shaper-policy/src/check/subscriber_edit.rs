@@ -13,7 +13,8 @@ use crate::{
         limits::MAX_SUBSCRIBERS,
         owners::Clash,
         policy::Policy,
-        subscribers::{Origin, Roster, Subscriber},
+        roster::Roster,
+        subscribers::{Origin, Subscriber},
     },
     syntax::{
         problems::{Place, Problems, first_few, suggest},

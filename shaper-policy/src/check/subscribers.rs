@@ -12,7 +12,8 @@ use crate::{
         owners,
         owners::Clash,
         policy::Policy,
-        subscribers::{Origin, Roster, Service, Subscriber, SubscriberFile, misplaced},
+        roster::Roster,
+        subscribers::{Origin, Service, Subscriber, SubscriberFile, misplaced},
         unlisted::Unlisted,
     },
     syntax::{

@@ -17,7 +17,7 @@ use shaper_common::abi::{
 };
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::Host;
+use super::host::Host;
 use crate::{
     model::{
         conditions::{AXES, Conditions, Term, axis_of},

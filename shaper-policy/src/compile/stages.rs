@@ -12,7 +12,7 @@ use shaper_common::{
     limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW},
 };
 
-use super::Dimensions;
+use super::dimensions::Dimensions;
 use crate::{
     model::{
         action::{ActionConfig, Extras, PoolMember},

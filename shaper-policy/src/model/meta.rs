@@ -3,12 +3,6 @@
 
 use std::collections::BTreeSet;
 
-use shaper_common::abi::{
-    compiled_policy::{CompiledAction, Header},
-    side::Direction,
-};
-
-use super::{policy::Policy, rule::Rule};
 use crate::syntax::{
     fields::Fields,
     meta::{CgroupPath, Mark, Unit, is_within},
@@ -68,51 +62,6 @@ impl Meta {
         overlap(&self.paths, &other.paths, nest)
             && overlap(&self.units, &other.units, Unit::may_overlap)
             && overlap(&self.marks, &other.marks, |ours, theirs| ours.overlaps(*theirs))
-    }
-}
-
-impl Rule {
-    pub fn has_bucket_per_cgroup(&self) -> bool {
-        self.config.compiled[0].has(CompiledAction::PER_CGROUP)
-    }
-
-    pub fn reads_cgroups(&self) -> bool {
-        self.conditions.meta.asks_for_cgroup() || self.has_bucket_per_cgroup()
-    }
-
-    pub fn reads_vni(&self) -> bool {
-        self.fields.vni.is_some() || self.config.compiled[0].has(CompiledAction::PER_VNI)
-    }
-
-    /// XDP comes before a packet has a mark, and cannot tell its socket's cgroup.
-    pub fn needs_tc_ingress(&self) -> bool {
-        self.conditions.direction.includes(Direction::Ingress)
-            && (self.reads_cgroups() || self.conditions.meta.marks.is_some())
-    }
-}
-
-impl Policy {
-    /// The flags of a [`Header`] that say what the programs have to do for it.
-    pub fn needs(&self) -> u32 {
-        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
-        let of_rule = |rule: &Rule| {
-            let cgroups =
-                |direction| rule.reads_cgroups() && rule.conditions.direction.includes(direction);
-            flag(cgroups(Direction::Ingress), Header::CGROUPS_IN)
-                | flag(cgroups(Direction::Egress), Header::CGROUPS_OUT)
-                | flag(rule.conditions.meta.marks.is_some(), Header::MARKS)
-                | flag(rule.fields.vni.is_some(), Header::TESTS_VNI)
-                | flag(rule.reads_vni(), Header::METADATA)
-        };
-        let tunnels = flag(self.has_tunnels(), Header::TUNNELS);
-        let metadata = self.rules.iter().fold(tunnels, |flags, rule| flags | of_rule(rule));
-        metadata
-            | flag(metadata != 0, Header::METADATA)
-            | flag(self.has(CompiledAction::STAGED), Header::STAGED)
-    }
-
-    pub fn has_tunnels(&self) -> bool {
-        self.interfaces.iter().any(|interface| !interface.tunnels.is_empty())
     }
 }
 

@@ -13,6 +13,7 @@ pub mod nodes;
 pub mod owners;
 pub mod policy;
 pub mod pool;
+pub mod roster;
 pub mod rule;
 pub mod scope;
 pub mod settings;

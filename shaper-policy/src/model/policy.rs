@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
 use shaper_common::abi::{
-    compiled_policy::CompiledAction,
+    compiled_policy::{CompiledAction, Header},
     id::Id,
     side::{Direction, Side},
 };
@@ -16,9 +16,10 @@ use super::{
     interface::Interface,
     nodes::NodeKeys,
     pool::Pool,
+    roster::Roster,
     rule::Rule,
     settings::Settings,
-    subscribers::{Origin, Roster, Service, Subscriber, SubscriberFile},
+    subscribers::{Origin, Service, Subscriber, SubscriberFile},
 };
 use crate::syntax::{
     fields::Fields,
@@ -258,5 +259,28 @@ impl Policy {
         self.rules
             .iter()
             .any(|rule| rule.fields.vlan.is_some() || rule.config.scope.parts.contains(&Per::Vlan))
+    }
+
+    /// The flags of a [`Header`] that say what the programs have to do for it.
+    pub fn needs(&self) -> u32 {
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+        let of_rule = |rule: &Rule| {
+            let cgroups =
+                |direction| rule.reads_cgroups() && rule.conditions.direction.includes(direction);
+            flag(cgroups(Direction::Ingress), Header::CGROUPS_IN)
+                | flag(cgroups(Direction::Egress), Header::CGROUPS_OUT)
+                | flag(rule.conditions.meta.marks.is_some(), Header::MARKS)
+                | flag(rule.fields.vni.is_some(), Header::TESTS_VNI)
+                | flag(rule.reads_vni(), Header::METADATA)
+        };
+        let tunnels = flag(self.has_tunnels(), Header::TUNNELS);
+        let metadata = self.rules.iter().fold(tunnels, |flags, rule| flags | of_rule(rule));
+        metadata
+            | flag(metadata != 0, Header::METADATA)
+            | flag(self.has(CompiledAction::STAGED), Header::STAGED)
+    }
+
+    pub fn has_tunnels(&self) -> bool {
+        self.interfaces.iter().any(|interface| !interface.tunnels.is_empty())
     }
 }

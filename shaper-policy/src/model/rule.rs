@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use shaper_common::abi::id::Id;
+use shaper_common::abi::{compiled_policy::CompiledAction, id::Id, side::Direction};
 
 use super::{action::ActionConfig, conditions::Conditions};
 use crate::syntax::{
@@ -147,6 +147,24 @@ impl Rule {
             conditions: Arc::new(conditions),
             config,
         })
+    }
+
+    pub fn has_bucket_per_cgroup(&self) -> bool {
+        self.config.compiled[0].has(CompiledAction::PER_CGROUP)
+    }
+
+    pub fn reads_cgroups(&self) -> bool {
+        self.conditions.meta.asks_for_cgroup() || self.has_bucket_per_cgroup()
+    }
+
+    pub fn reads_vni(&self) -> bool {
+        self.fields.vni.is_some() || self.config.compiled[0].has(CompiledAction::PER_VNI)
+    }
+
+    /// XDP comes before a packet has a mark, and cannot tell its socket's cgroup.
+    pub fn needs_tc_ingress(&self) -> bool {
+        self.conditions.direction.includes(Direction::Ingress)
+            && (self.reads_cgroups() || self.conditions.meta.marks.is_some())
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     sides::{SidedRate, sided_rates},
     values::{
         Action, Directions, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
-        Switch,
+        Switch, Value,
     },
 };
 

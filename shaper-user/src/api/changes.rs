@@ -17,8 +17,10 @@ use super::{
     wire::{ChangeQuery, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
 };
 use crate::daemon::{
-    edit::{Edit, Outcome, PolicyEdit},
-    handle::{Author, Caller, Change, Handle},
+    author::Author,
+    edit::{Edit, PolicyEdit},
+    handle::{Caller, Change, Handle},
+    outcome::Outcome,
     overrides,
 };
 

@@ -13,7 +13,7 @@ use shaper_engine::report::events::Event;
 use tokio::{net::UnixStream, task::AbortHandle};
 
 use super::wire::{Failure, REMOTE_HEADER};
-use crate::daemon::handle::Remote;
+use crate::daemon::author::Remote;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     api::{ChangeQuery, client::Request},
-    daemon::edit::Outcome,
+    daemon::outcome::Outcome,
 };
 
 const MOST_CHANGES_SHOWN: usize = 50;

@@ -11,7 +11,8 @@ use shaper_engine::{
         attacks::Attack,
         bans::BanStatus,
         containers::ContainerStatus,
-        status::{FleetStatus, Limit, QuotaStatus, SharedPool, Status},
+        limit::Limit,
+        status::{FleetStatus, QuotaStatus, SharedPool, Status},
     },
     text::{counted, duration, grouped},
 };

@@ -14,7 +14,7 @@ use shaper_policy::{
 
 use super::{
     environment::{Verb, is_identifier},
-    error::{Code, Error, OrCode},
+    error::{Code, Error, OrCode, warn},
 };
 use crate::{api::client::Client, state::run_dir::RunDir};
 
@@ -94,7 +94,7 @@ impl Config {
         refuse_unknown(&runtime, &BANDWIDTH_KEYS)?;
         let has_any = |keys| BANDWIDTH_KEYS.iter().any(|key| find(keys, key).is_some());
         if has_any(&self.keys) && has_any(&runtime) {
-            super::warn("the network has rates of its own, so runtimeConfig.bandwidth is ignored");
+            warn("the network has rates of its own, so runtimeConfig.bandwidth is ignored");
         }
         let keys = if has_any(&self.keys) { &self.keys } else { &runtime };
         Ok(Limits {

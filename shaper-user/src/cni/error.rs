@@ -1,7 +1,11 @@
-//! Failures, with the numbers that the specification gives them.
+//! Warnings, and failures with the numbers that the specification gives them.
 
-use std::fmt::Display;
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
+use shaper_engine::text::Printable;
 use shaper_policy::syntax::problems::Problems;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,4 +51,9 @@ impl From<anyhow::Error> for Error {
         (if error.is::<Problems>() { Code::InvalidConfig } else { Code::TryAgainLater })
             .because(error)
     }
+}
+
+/// Runtimes pass stderr on to their own log.
+pub fn warn(message: &str) {
+    writeln!(io::stderr(), "shaper: warning: {}", Printable(message)).ok();
 }

@@ -14,20 +14,20 @@ use std::{
 
 use hyper::Method;
 use serde_json::{Value as Json, json};
-use shaper_engine::{report::containers::ContainerStatus, text::Printable};
+use shaper_engine::report::containers::ContainerStatus;
 use shaper_policy::model::container::{Container, Limits};
 
 use self::{
     config::{Config, VERSIONS},
     environment::Verb,
-    error::{Code, Error, OrCode},
+    error::{Code, Error, OrCode, warn},
 };
 use crate::{
     api::{
         client::{NoDaemon, Request},
         containers::KeepBody,
     },
-    daemon::edit::Outcome,
+    daemon::outcome::Outcome,
 };
 
 /// Whether a container runtime has started this process.
@@ -122,9 +122,4 @@ fn wanted(config: &Config) -> Result<Option<Container>, Error> {
     let device = veth::host_end(&namespace, &endpoint.ifname, result)?;
     let (index, device) = (device.index, device.name);
     Ok(Some(Container { endpoint, name, device, index, limits, policed_because: None }))
-}
-
-/// Runtimes pass stderr on to their own log.
-fn warn(message: &str) {
-    writeln!(io::stderr(), "shaper: warning: {}", Printable(message)).ok();
 }

@@ -1,6 +1,6 @@
 //! What the kernel counts and the disk has to keep: the use of quotas, the history and bans.
 
-use std::{fmt, path::Path, sync::Arc, thread};
+use std::{path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -14,30 +14,16 @@ use tracing::error;
 
 use super::{
     bans::{Bans, SavedBans},
-    handle::{Events, Handle},
+    events::Events,
+    handle::Handle,
     history::History,
+    not_saved::NotSaved,
     quota_sync::QuotaSync,
 };
 use crate::state::{policy_store::PolicyStore, run_dir::RunDir};
 
 pub const KEPT_IN_THE_KERNEL: &str = "the limits are lifted, and the kernel keeps what quotas have counted, \
     the bans and the rest of the history for the next start or `shaper detach`";
-
-/// The kernel's count has been read, and the disk has not taken it.
-#[derive(Debug)]
-pub struct NotSaved(&'static str);
-
-impl NotSaved {
-    pub(super) const QUOTAS: Self = Self("quotas");
-    pub(super) const BANS: Self = Self("bans");
-    pub(super) const HISTORY: Self = Self("history");
-}
-
-impl fmt::Display for NotSaved {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "cannot save the {}", self.0)
-    }
-}
 
 #[derive(Clone)]
 pub(super) struct Accounting {

@@ -12,7 +12,7 @@ use shaper_policy::{
     syntax::problems::{Place, Problems},
 };
 
-use super::edit::{Edited, Effect};
+use super::outcome::{Edited, Effect};
 use crate::state::desired::DesiredState;
 
 pub enum ContainerEdit {

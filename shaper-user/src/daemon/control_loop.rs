@@ -21,11 +21,14 @@ use tokio::sync::mpsc::UnboundedSender;
 use tracing::{error, info, warn};
 
 use super::{
+    author::Author,
     containers::ContainerEdit,
-    edit::{self, Edit, Edited, Outcome, PolicyEdit},
+    edit,
+    edit::{Edit, PolicyEdit},
     enforcer::Enforcer,
-    handle::{Author, Caller, Change, RescanFlag, Task},
+    handle::{Caller, Change, RescanFlag, Task},
     journal,
+    outcome::{Edited, Outcome},
 };
 use crate::state::{
     desired::{DesiredState, has_its_device},

@@ -13,11 +13,7 @@ use shaper_policy::diff;
 use tokio::sync::watch;
 use tracing::error;
 
-use super::{
-    containers,
-    handle::{Author, Events, Snapshot},
-    journal,
-};
+use super::{author::Author, containers, events::Events, handle::Snapshot, journal};
 use crate::state::desired::DesiredState;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);

@@ -12,7 +12,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::HostCounter;
 use shaper_engine::{
     attacks::Tracker,
@@ -29,12 +28,15 @@ use shaper_policy::{
     Policy,
     syntax::{fields::Patch, quantity::Time, values::OnExit},
 };
-use tokio::sync::{broadcast, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 
 use super::{
+    author::Author,
     bans::Bans,
-    edit::{Edit, Outcome},
+    edit::Edit,
+    events::{EventReceiver, Events},
     history::History,
+    outcome::Outcome,
     quota_sync::QuotaSync,
 };
 use crate::state::desired::{DesiredState, seconds_until};
@@ -69,23 +71,6 @@ impl Caller {
     }
 }
 
-pub enum Author {
-    User(u32),
-    Fleet(Remote),
-    Signal,
-    /// With what has run out or gone.
-    Daemon(&'static str),
-}
-
-/// Where a change from the fleet comes from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Remote {
-    /// The id of the command.
-    pub command: String,
-    /// The broker's name for whoever sent it.
-    pub operator: Option<String>,
-}
-
 pub(super) enum Task {
     Change(Box<Change>, oneshot::Sender<Result<Outcome>>),
     /// Changes what the kernel has counted, which only the policy in force tells how to find.
@@ -107,27 +92,6 @@ pub struct Snapshot {
     pub(super) desired: DesiredState,
     pub(super) started: Duration,
     pub(super) pinned: bool,
-}
-
-/// A reader that falls behind by more than the backlog loses events, and holds nobody up.
-#[derive(Clone)]
-pub(super) struct Events(broadcast::Sender<Arc<Event>>);
-
-pub type EventReceiver = broadcast::Receiver<Arc<Event>>;
-
-impl Events {
-    pub fn new() -> Self {
-        const BACKLOG: usize = 1024;
-        Self(broadcast::Sender::new(BACKLOG))
-    }
-
-    pub fn announce(&self, event: Event) {
-        self.0.send(Arc::new(event)).ok();
-    }
-
-    pub fn subscribe(&self) -> EventReceiver {
-        self.0.subscribe()
-    }
 }
 
 #[derive(Clone)]
@@ -195,7 +159,7 @@ impl Handle {
     }
 
     pub fn attacks(&self) -> MutexGuard<'_, Tracker> {
-        super::lock(&self.attacks)
+        super::mutex::lock(&self.attacks)
     }
 
     pub fn announce(&self, event: Event) {

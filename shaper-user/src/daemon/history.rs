@@ -30,7 +30,7 @@ use shaper_engine::{
 use shaper_policy::Policy;
 
 use self::meter::{Meter, read_counters};
-use super::{accounting::NotSaved, journal, lock};
+use super::{journal, mutex::lock, not_saved::NotSaved};
 use crate::state::history::{HistoryStore, Reading};
 
 const TICK: Duration = Duration::from_secs(1);

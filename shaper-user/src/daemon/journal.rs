@@ -7,7 +7,10 @@ use shaper_datapath::attach::hook_selection;
 use shaper_engine::report::{attachment::Attachment, events::Event};
 use tracing::{error, info, warn};
 
-use super::handle::{Author, Events, Remote};
+use super::{
+    author::{Author, Remote},
+    events::Events,
+};
 
 pub const MOST_LINES: usize = 20;
 

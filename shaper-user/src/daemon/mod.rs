@@ -1,16 +1,21 @@
 //! The daemon's life: it takes the run directory, starts its helpers, makes changes, and stops.
 
 mod accounting;
+pub mod author;
 pub mod bans;
 pub mod containers;
 mod control_loop;
 mod defence;
 pub mod edit;
 mod enforcer;
+pub mod events;
 pub mod handle;
 pub mod history;
 mod journal;
 mod load;
+mod mutex;
+mod not_saved;
+pub mod outcome;
 pub mod overrides;
 mod quota_sync;
 mod signals;
@@ -21,7 +26,7 @@ use std::{
     net::TcpListener,
     os::unix::net::UnixListener,
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc,
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
@@ -39,13 +44,15 @@ use tokio::sync::{
 use tracing::info;
 
 pub use self::{
-    accounting::{KEPT_IN_THE_KERNEL, NotSaved, save_counts},
+    accounting::{KEPT_IN_THE_KERNEL, save_counts},
+    not_saved::NotSaved,
     start::Start,
 };
 use self::{
     bans::{Bans, SavedBans},
     control_loop::Daemon,
-    handle::{EventReceiver, Events, Handle, RescanFlag},
+    events::{EventReceiver, Events},
+    handle::{Handle, RescanFlag},
 };
 use crate::state::{
     departures::Departures, lock::Lock, policy_store::PolicyStore, run_dir::RunDir,
@@ -115,7 +122,7 @@ pub fn run<T>(
         tokio::spawn(load::report(handle.clone()));
         tokio::spawn(defence::watch(handle.clone()));
         let daemon = handle.clone();
-        thread::spawn(move || daemon.bans.keep_up(&daemon));
+        thread::spawn(move || daemon.bans.keep_up(|| daemon.snapshot().view.clone()));
         tokio::spawn(signals::follow_calendar(handle.clone()));
         tokio::spawn(signals::follow_cgroups(
             handle.clone(),
@@ -172,8 +179,4 @@ pub fn remove(run_dir: &RunDir) -> Result<()> {
     PolicyStore::new(run_dir.path()).remove()?;
     leftovers::remove(run_dir.path())?;
     Departures::remove(run_dir.path())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("the daemon's threads do not panic")
 }

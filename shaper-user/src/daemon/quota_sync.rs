@@ -30,7 +30,7 @@ use shaper_engine::{
 };
 use tracing::{info, warn};
 
-use super::{accounting::NotSaved, journal, lock};
+use super::{journal, mutex::lock, not_saved::NotSaved};
 use crate::state::quota_store::{Name, QuotaStore, Saved};
 
 const PERIOD: Duration = Duration::from_secs(1);

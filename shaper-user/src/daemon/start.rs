@@ -16,10 +16,7 @@ use shaper_policy::{Policy, syntax::problems::Problems};
 use tracing::{error, info, warn};
 
 use super::{
-    accounting::Accounting,
-    enforcer::Enforcer,
-    handle::{Events, Snapshot},
-    journal,
+    accounting::Accounting, enforcer::Enforcer, events::Events, handle::Snapshot, journal,
 };
 use crate::state::{
     desired::DesiredState, policy_store, policy_store::PolicyStore, run_dir::RunDir,

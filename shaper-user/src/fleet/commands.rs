@@ -18,7 +18,7 @@ use super::{
     message::{Answer, Command, GZIP, Reply, unpack},
     node::{Health, Node},
 };
-use crate::{api::Failure, daemon::edit::Outcome};
+use crate::{api::Failure, daemon::outcome::Outcome};
 
 pub async fn serve(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     let name = &node.settings.node;

@@ -15,7 +15,7 @@ use tracing::error;
 use super::{bans, broker::Broker, commands, node::Node, relay, shares};
 use crate::{
     api::client::{Client, block_on},
-    daemon::handle::{EventReceiver, Handle},
+    daemon::{events::EventReceiver, handle::Handle},
     state::{share_store::ShareStore, spool::Spool},
 };
 

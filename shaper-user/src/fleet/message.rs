@@ -11,7 +11,7 @@ use shaper_engine::report::events::Event;
 
 use crate::{
     api::{Failure, client::Request},
-    daemon::handle::Remote,
+    daemon::author::Remote,
 };
 
 const VERSION: u32 = 1;

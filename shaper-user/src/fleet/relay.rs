@@ -19,7 +19,7 @@ use super::{
     message::{NodeEvent, unique_id},
     node::{Health, Node},
 };
-use crate::daemon::handle::EventReceiver;
+use crate::daemon::events::EventReceiver;
 
 /// So many may be sent twice, if the connection ends before all are confirmed.
 pub const BATCH: usize = 256;

@@ -2,5 +2,6 @@
 
 pub mod columns;
 mod header;
+pub mod row;
 pub mod rows;
 mod uneven;

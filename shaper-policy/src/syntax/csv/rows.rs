@@ -9,10 +9,10 @@ use shaper_common::abi::side::Side;
 use super::{
     columns::{Column, MINIMUMS, is_about_shares},
     header::{Header, reader},
+    row::Row,
     uneven::UnevenRows,
 };
 use crate::syntax::{
-    fields::Fields,
     files::{File, LineIndex, NOT_UTF8, lines},
     lists::Ambiguity,
     problems::{Place, Problems},
@@ -22,39 +22,6 @@ use crate::syntax::{
 
 const MOST_CELLS: usize = 1 << 20;
 const MOST_FAULTS_IN_A_CELL: usize = 10;
-
-#[derive(Default)]
-pub struct Row {
-    pub name: String,
-    /// Its name is that of its circuit, or else its first address.
-    pub has_no_id: bool,
-    pub circuit: Option<String>,
-    /// These two may be empty.
-    pub parent: String,
-    pub parent_id: String,
-    /// One that is too high is to be lowered, and not refused.
-    pub has_soft_minimums: bool,
-    pub addresses: Vec<Net>,
-    /// Download and upload.
-    pub rates: [Option<Rate>; 2],
-    /// The cells of other fields, by the field's name.
-    pub extras: Vec<(&'static str, String)>,
-    pub line: usize,
-    /// What is wrong with the cells that were left out.
-    pub(super) doubts: Vec<String>,
-}
-
-impl Row {
-    fn add_share(&mut self, heading: &str, field: &'static str, text: Result<String, String>) {
-        let text = text.map_err(|why| format!("{heading}: {why}"));
-        match text
-            .and_then(|text| Fields::default().set(field, &text.as_str().into()).and(Ok(text)))
-        {
-            Ok(text) => self.extras.push((field, text)),
-            Err(why) => self.doubts.push(format!("{why}; the cell is not used")),
-        }
-    }
-}
 
 /// Hands each sound row to `take`, until that gives `false`.
 pub fn read(

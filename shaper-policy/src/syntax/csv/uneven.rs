@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use csv::StringRecord;
 
-use super::{columns::Column, header::Header, rows::Row};
+use super::{columns::Column, header::Header, row::Row};
 use crate::syntax::{
     lists::Ambiguity,
     problems::{Place, Problems},

@@ -20,7 +20,7 @@ use crate::{
         output::{Table, cells},
         stats, subscriber,
     },
-    daemon::edit::Outcome,
+    daemon::outcome::Outcome,
     fleet::message::{Answer, Reply},
 };
 

@@ -25,7 +25,7 @@ use crate::{
         QuotaQuery, ReportQuery,
         client::{Client, Request, block_on},
     },
-    daemon::edit::Outcome,
+    daemon::outcome::Outcome,
 };
 
 const PERIOD: Duration = Duration::from_secs(1);

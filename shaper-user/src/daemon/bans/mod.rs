@@ -9,7 +9,7 @@ mod sharing;
 
 use std::{
     path::Path,
-    sync::{Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard},
     thread,
     time::Duration,
 };
@@ -29,6 +29,7 @@ use shaper_engine::{
         events::Event,
     },
     text::{counted, grouped},
+    view::View,
 };
 use shaper_policy::{
     Policy,
@@ -38,11 +39,7 @@ use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
 use self::list::BanList;
-use super::{
-    NotSaved,
-    handle::{Events, Handle},
-    journal, lock,
-};
+use super::{events::Events, journal, mutex::lock, not_saved::NotSaved};
 use crate::state::ban_store::BanStore;
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -206,13 +203,12 @@ impl Bans {
     }
 
     /// Follows the kernel and saves, for as long as the process lives.
-    pub(super) fn keep_up(&self, daemon: &Handle) {
-        let refused = || daemon.snapshot().view.host_count(HostCounter::NoBanSlot);
+    pub(super) fn keep_up(&self, view: impl Fn() -> Arc<View>) {
+        let refused = || view().host_count(HostCounter::NoBanSlot);
         let mut before = refused();
         loop {
             thread::sleep(PERIOD);
-            let caught_up =
-                self.catch_up(&daemon.snapshot().view.policy).map(|it| it.count(Origin::Automatic));
+            let caught_up = self.catch_up(&view().policy).map(|it| it.count(Origin::Automatic));
             let is_full = caught_up
                 .inspect_err(|error| error!("{error:#}"))
                 .is_ok_and(|count| count >= Origin::Automatic.capacity() as usize);

@@ -10,7 +10,7 @@ use shaper_engine::report::bans::SavedBan;
 use shaper_policy::Policy;
 
 use super::Bans;
-use crate::daemon::lock;
+use crate::daemon::mutex::lock;
 
 /// Deadlines that are closer than this belong to one ban, which has come twice or from two nodes.
 const SAME_DEADLINE: Ticks = 2 * TICKS_PER_SECOND;

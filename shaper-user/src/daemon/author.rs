@@ -1,0 +1,20 @@
+//! Who has asked for a change.
+
+use serde::{Deserialize, Serialize};
+
+pub enum Author {
+    User(u32),
+    Fleet(Remote),
+    Signal,
+    /// With what has run out or gone.
+    Daemon(&'static str),
+}
+
+/// Where a change from the fleet comes from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Remote {
+    /// The id of the command.
+    pub command: String,
+    /// The broker's name for whoever sent it.
+    pub operator: Option<String>,
+}
