@@ -23,7 +23,7 @@ pub enum Difference {
         old: Vec<Interface>,
         new: Vec<Interface>,
     },
-    /// With no rule to be ahead of, it is the last.
+    /// `ahead_of` is `None` for a rule that was added last.
     RuleAdded {
         name: String,
         ahead_of: Option<String>,
@@ -38,7 +38,7 @@ pub enum Difference {
     },
     RuleOrder,
     SubscriberFiles,
-    /// They differ in what no subscriber has yet.
+    /// The defaults of `[[subscribers]]` differ, though no present subscriber is affected.
     SubscriberDefaults,
 }
 
@@ -153,7 +153,7 @@ fn subscribers(old: &Policy, new: &Policy, found: &mut Vec<Difference>) {
     }
 }
 
-/// What is left of each roster without the subscribers that both share at their starts and ends.
+/// The part of each roster that may differ: all but their common start and their common end.
 fn unshared(old: &Roster, new: &Roster) -> [Range<usize>; 2] {
     let is_shared = |(old, new): &(&Arc<Subscriber>, &Arc<Subscriber>)| Arc::ptr_eq(old, new);
     let (old, new) = (&old.subscribers, &new.subscribers);

@@ -61,7 +61,8 @@ impl Serialize for Policy {
 }
 
 impl Policy {
-    /// A node needs one only for what differs from its network.
+    /// The `[[pool]]` section of a pool. A network's node gets one only for the keys that differ
+    /// from the network.
     fn pool_section(&self, pool: &Pool) -> Option<Json> {
         let mut section = json!(pool);
         if let Some((node, keys)) = self.nodes.get(&pool.name).zip(section.as_object_mut()) {

@@ -1,4 +1,5 @@
-//! The narrowest description that a heavy part of some packets fits.
+//! Finds a flood's signature: the narrowest description that still fits a large part of the sampled
+//! packets.
 
 use std::ops::RangeInclusive;
 
@@ -30,7 +31,7 @@ pub struct Sampled {
 }
 
 impl Sampled {
-    /// With the slot of its pool.
+    /// Copies a sample out of the kernel's memory, and gives the slot of its pool too.
     pub fn read(sample: &Sample) -> (u32, Self) {
         let (about, taken_at) = (sample.about.get(), sample.taken_at.get());
         let (size, is_returning) =
@@ -132,7 +133,8 @@ impl Aggregate {
         self.example.is_returning
     }
 
-    /// It stays in force meanwhile: a packet that meets a mix of old and new only gets another rank.
+    /// Updates a signature that the kernel is using. A packet that sees it half written only gets
+    /// another rank.
     pub fn write_to(&self, signature: &Signature, until: Ticks) {
         let words = self.mask().into_iter().chain(self.masked(self.example.key));
         let words = words.chain([*self.sizes.start(), *self.sizes.end()].map(u64::from));

@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub const PERIOD: Ticks = 250 * TICKS_PER_MS;
-/// A burst of TCP is over sooner.
+/// A flood counts as an attack only after this long, so that a burst of TCP does not.
 const ATTACK_FROM: Ticks = 2 * PERIOD + PERIOD / 2;
 /// A signature, and an attack, end this long after the last look that found the flood.
 const OVER_AFTER: Ticks = 2 * TICKS_PER_SECOND;
@@ -118,7 +118,7 @@ impl Tracker {
                 self.watches.insert(name, watch);
             }
         }
-        // What is left of `before` are pools that are no longer defended.
+        // The pools that are left in `before` are no longer defended.
         over.extend(before.into_values().filter_map(|it| it.flood));
         for Flood { attack, .. } in over.into_iter().filter(|it| it.is_announced) {
             let attack = Attack { active: false, ..attack };

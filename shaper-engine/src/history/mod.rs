@@ -28,7 +28,7 @@ impl Totals {
         self.0.iter().zip(earlier.0).all(|(now, then)| *now >= then)
     }
 
-    /// Counters that have gone back have started again from zero.
+    /// The growth since `earlier`. Counters that are lower now have restarted from zero.
     pub fn since(self, earlier: Self) -> Self {
         let earlier = if self.follows(&earlier) { earlier } else { Self::default() };
         Self(std::array::from_fn(|index| self.0[index] - earlier.0[index]))
@@ -43,7 +43,7 @@ impl AddAssign for Totals {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
-    /// That of a rule, a subscriber or a pool.
+    /// The id of a rule, a subscriber or a pool.
     #[serde(with = "postcard::fixint::le")]
     pub id: u64,
     pub totals: Totals,
@@ -62,7 +62,7 @@ pub fn merged(mut rows: Vec<Row>) -> Vec<Row> {
     rows
 }
 
-/// Among sorted rows.
+/// Finds the row of `id`. The rows must be sorted.
 pub fn find(rows: &[Row], id: u64) -> Option<usize> {
     rows.binary_search_by_key(&id, |row| row.id).ok()
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use shaper_policy::compile::name_id;
 
-/// It also knows one that has gone, and whose quota is still running.
+/// It keeps the name of a device or cgroup that has gone, since its quota may still be running.
 #[derive(Clone, Default)]
 pub struct Names(Arc<Mutex<foldhash::HashMap<u32, String>>>);
 

@@ -27,11 +27,11 @@ pub struct SlotAllocator {
     pools: Runs,
 }
 
-/// Where a policy's state is, or is going to be.
+/// The slots that a policy has, or will get.
 pub struct Allotment {
     pub slots: Slots,
     pub lengths: Lengths,
-    /// Of entries and of pools.
+    /// The entries and the pools that have no slots yet, each with its first slot to be.
     newcomers: [Vec<(Id, u32)>; 2],
 }
 
@@ -75,7 +75,7 @@ impl SlotAllocator {
         Allotment { slots: Slots { entries, pools }, lengths, newcomers }
     }
 
-    /// Clears the slots of the newcomers, and makes them theirs.
+    /// Clears the slots of new entries and pools, and writes their owners' ids into them.
     pub fn open(
         &mut self,
         Allotment { newcomers: [entries, pools], .. }: &Allotment,
@@ -96,7 +96,8 @@ impl SlotAllocator {
         }
     }
 
-    /// No packet may be able to reach the others any more.
+    /// Frees the slots of all that `policy` lacks. Call it only once no packet can reach those any
+    /// more.
     pub fn keep_only(&mut self, policy: &Policy, memory: &Memory) {
         for (id, first) in self.entries.keep_only(|| policy.ids()) {
             memory.rules[first].ownership.id.set(0);
@@ -154,7 +155,7 @@ impl Runs {
         (firsts.collect(), end as u32)
     }
 
-    /// Gives the others.
+    /// Frees the slots of all other ids, and gives those ids with their first slots.
     fn keep_only<I: Iterator<Item = Id>>(&mut self, ids: impl Fn() -> I) -> Vec<(Id, u32)> {
         if self.firsts.len() == ids().count() {
             return Vec::new();

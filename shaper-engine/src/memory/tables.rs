@@ -39,9 +39,9 @@ pub struct Memory {
     pub nodes: Paged<NodeSet>,
     pub sources: Paged<SourceSet>,
     pub strikes: Paged<SourceSet>,
-    /// Only in the kernel.
+    /// `None` offline, since only the kernel has ban tables.
     pub bans: Option<Arc<dyn BanLookup>>,
-    /// Once a policy has needed it.
+    /// `None` until a policy needs the quota table.
     pub quotas: Option<Arc<Region<QuotaSet>>>,
     pub cpus: Arc<Region<CpuState>>,
     pub host: Arc<Region<HostState>>,

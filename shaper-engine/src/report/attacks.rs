@@ -29,7 +29,7 @@ pub struct Attack {
     pub packets_per_second: f64,
     pub bytes_per_second: f64,
     pub peak_packets_per_second: f64,
-    /// By the pool.
+    /// What the pool has dropped.
     pub dropped: Count,
 }
 
@@ -45,7 +45,7 @@ pub struct SignatureReport {
     pub fragment: bool,
     /// The shortest and the longest frame.
     pub size: [u32; 2],
-    /// Forged sources mostly do not.
+    /// Whether sources send more than once, which spoofed ones mostly do not.
     pub sources_repeat: bool,
     /// Its part of the flood.
     pub share: f64,

@@ -28,7 +28,7 @@ pub struct SavedBan {
     pub text: Arc<str>,
     /// The other node of the fleet that has made it.
     pub node: Option<Arc<str>>,
-    /// The fleet has heard of it.
+    /// True once it has been sent to the fleet.
     pub is_shared: bool,
     pub since: Timestamp,
     pub until: Ticks,
@@ -71,7 +71,7 @@ pub struct BanChange {
 pub struct BanStatus {
     pub manual: usize,
     pub automatic: usize,
-    /// Rules cannot ban anybody else.
+    /// True if the table of automatic bans is full, so that rules can ban nobody else.
     pub table_full: bool,
     /// Why the last save has failed.
     pub save_error: Option<String>,

@@ -74,7 +74,7 @@ pub struct Explanation {
     /// The pools above that one, up to the root.
     pub parents: Vec<PoolStats>,
     pub priority: Option<u32>,
-    /// That of its source, while its pool is flooded.
+    /// The rank of its source, while its pool is flooded.
     pub flood_rank: Option<String>,
     /// How long it would wait.
     pub delay_seconds: f64,
@@ -89,7 +89,8 @@ pub struct Explanation {
 }
 
 impl Question {
-    /// With the prefix of the ban that drops the packet, which only the daemon can describe.
+    /// Also gives the prefix of the ban that drops the packet, if any. Only the daemon can describe
+    /// that ban.
     pub fn answer(
         &self,
         view: &View,

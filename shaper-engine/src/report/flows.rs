@@ -139,7 +139,8 @@ impl<'a> Owners<'a> {
         Self { view, by_label }
     }
 
-    /// A label counts only if it hashes to the tag: it may be torn, or from an earlier policy.
+    /// Finds the owner of a slot. Its label must hash to its tag, since it may be half written or
+    /// left from an earlier policy.
     pub fn identify(&self, key: Key, tag: u64, bucket: &'a Bucket) -> Option<Owned<'a>> {
         let (blocks, header) = (self.view.compiled(), self.view.header());
         self.by_label.get(&key.get(Field::OWNER))?.iter().find_map(|(entry, compiled)| {
@@ -203,13 +204,13 @@ impl Flows {
 struct Heaviest<'a> {
     top: usize,
     now: Ticks,
-    /// The lightest is on top, with its place in `buckets`.
+    /// A min-heap of weights, each with its index in `buckets`.
     weights: BinaryHeap<Reverse<((bool, u64), usize)>>,
     buckets: Vec<Owned<'a>>,
 }
 
 impl<'a> Heaviest<'a> {
-    /// Most buckets are too light, and nobody needs to find out whose they are.
+    /// Keeps a bucket if it is among the heaviest. `identify` is slow, and is called only then.
     fn offer(
         &mut self,
         bucket: &Bucket,

@@ -149,8 +149,8 @@ pub(super) fn origin_at(view: &View, family: u64, [high, low]: Address) -> Optio
     Some(roster.subscribers[owner].origin)
 }
 
-/// Unlisted addresses have a bucket by one end of a packet. This tells the other end, which is blank
-/// in a bucket's label.
+/// Whether `part` is the remote end of an unlisted address's packet. Its bucket is keyed on the
+/// local end only, so reports leave the other out.
 fn is_far_end(view: &View, entry: PolicyEntry, key: &Key, part: Per) -> bool {
     let [this, other] = if part == Per::Src { [key.src, key.dst] } else { [key.dst, key.src] };
     let is_own = || origin_at(view, key.get(Field::FAMILY), this) == Some(Origin::Unlisted);

@@ -97,7 +97,7 @@ pub struct Level {
 }
 
 impl Overview {
-    /// Takes `interval`, and leaves the last day to the caller.
+    /// Blocks for `interval` while it measures. The caller fills in `last_day`.
     pub fn watch(view: &View, subject: Subject, top: usize, interval: Duration) -> Self {
         let until = Instant::now() + interval;
         match subject {
@@ -133,7 +133,7 @@ impl Overview {
         let quotas = quotas.unwrap_or_default().quotas;
         let is_spent = has_one_bucket && quotas.iter().any(|it| it.remaining == 0);
         let then = entry.config.extras.then.filter(|_| is_spent).map(|(size, _)| size.rate);
-        // These hold it back even while it sends nothing.
+        // These causes hold even while it sends nothing.
         let block = match entry.config.action {
             Action::Drop => Some(Cause::Action),
             _ => (is_spent && then.is_none()).then_some(Cause::Quota),
@@ -203,7 +203,7 @@ impl Overview {
             let pools = crossed(view, &path, side, pool.has_subscriber_sides());
             let by_pools =
                 growth[side][Verdict::Pool].packets + growth[side][Verdict::Shed].packets;
-            // The counters are not read at one instant, so a small rest says nothing.
+            // The counters are not read at one instant, so a difference of up to 10% means nothing.
             let refused =
                 own.traffic.dropping.packets > 0 || by_pools as f64 > 1.1 * dropped_below[side];
             Present {

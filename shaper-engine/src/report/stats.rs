@@ -37,7 +37,7 @@ pub struct Stats {
     pub queues: Vec<QueueStats>,
 }
 
-/// Of a qdisc in which delayed packets wait.
+/// The counters of a qdisc in which delayed packets wait.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueueStats {
     pub device: String,
@@ -88,7 +88,7 @@ pub struct Counters {
     pub reasons: BTreeMap<Cow<'static, str>, u64>,
     pub would_drop: Count,
     pub untracked: Count,
-    /// Among those passed.
+    /// The passed packets that were marked with ECN.
     pub marked: Count,
 }
 
@@ -168,7 +168,7 @@ impl Stats {
         Ok(Self::of(view, |entry| only.is_none_or(|only| only.id == entry.id), now))
     }
 
-    /// It has no queues, which only netlink knows of.
+    /// Leaves `queues` empty: the caller reads those over netlink.
     pub fn of(view: &View, wanted: impl Fn(PolicyEntry) -> bool, now: Ticks) -> Self {
         let count = |counter| view.host_count(counter);
         let entries = view.entries().filter(|(entry, _)| wanted(*entry));

@@ -73,7 +73,7 @@ pub struct FleetStatus {
     pub accept_commands: bool,
     pub events: Connection,
     pub commands: Connection,
-    /// These two are there once the node has needed them.
+    /// This connection and the next are `None` until the node needs them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shares: Option<Connection>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -96,7 +96,7 @@ pub struct SharedPool {
     pub rate: Speed,
     pub demand: Speed,
     pub part: Speed,
-    /// With this one.
+    /// The number of nodes, including this one.
     pub nodes: usize,
     /// The node does not hear the broker, so its part no longer follows the demand.
     pub stale: bool,

@@ -40,12 +40,12 @@ pub struct Listed {
     pub min_upload: Option<Rate>,
     pub pool: Option<String>,
     pub state: State,
-    /// Those of its row.
+    /// The file and the line of its row.
     pub file: Option<PathBuf>,
     pub line: Option<usize>,
 }
 
-/// How a subscriber stands to the files.
+/// Whether a subscriber is as its file has it, was changed live, or was added live.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -113,8 +113,8 @@ impl Busiest {
     /// By bytes offered both ways, with addresses that have gone quiet last.
     pub fn read(view: &View, top: usize, now: Ticks) -> Result<Self, Problems> {
         if view.policy.roster.tables.iter().all(|table| table.unlisted.is_none()) {
-            let cure = r#"add unlisted = "100.64.0.0/10" or the like to [[subscribers]]"#;
-            return Err(Problems::of(format!("no unlisted addresses are limited: {cure}")));
+            let advice = r#"add unlisted = "100.64.0.0/10" or the like to [[subscribers]]"#;
+            return Err(Problems::of(format!("no unlisted addresses are limited: {advice}")));
         }
         let (owners, mut found) = (Owners::new(view, |it| it.is_unlisted), HashMap::default());
         let slots = view.flow_slots();

@@ -24,7 +24,7 @@ pub struct Usage {
     pub period_seconds: i64,
     /// Those that have counted anything: by kind, and the heaviest first. One that was asked for is always there.
     pub accounts: Vec<Account>,
-    /// Such as that the span starts before what is kept.
+    /// Warnings, such as that the span starts before the oldest period that is kept.
     pub warnings: Vec<String>,
 }
 
@@ -33,7 +33,7 @@ pub struct Account {
     pub name: String,
     pub kind: Kind,
     pub directions: [Amounts; 2],
-    /// For one that was asked for: those in which it has counted anything.
+    /// Only when one account was asked for: the periods in which it counted anything.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub periods: Option<Vec<Period>>,
 }

@@ -89,9 +89,9 @@ pub fn offline_view(
     View::offline(policy, vec![(INTERFACE, name)], Moment { ticks: 0, wall: start })
 }
 
-/// A flow's record, with a bucket that has no top. The highest level that a packet finds there is
-/// just too little capacity.
-struct Shadow {
+/// Follows a flow with a bucket of unlimited capacity. Its `peak` is the highest level that a
+/// packet found, so any capacity above that would have dropped nothing.
+struct UnboundedBucket {
     /// The id of its rule, and the side.
     owner: (u64, Side),
     key: Key,
@@ -106,7 +106,7 @@ pub struct Simulation<'a> {
     view: &'a View,
     machine: InProcess<'a>,
     local: [Ranges; FAMILIES],
-    shadows: HashMap<u64, Shadow>,
+    unbounded: HashMap<u64, UnboundedBucket>,
     sweep_at: usize,
     /// The highest peak among forgotten flows, by owner.
     peaks: HashMap<(u64, Side), Ticks>,
@@ -131,7 +131,7 @@ impl<'a> Simulation<'a> {
             view,
             machine: InProcess::replay(view, view.dimensions.matches),
             local: std::array::from_fn(of),
-            shadows: HashMap::default(),
+            unbounded: HashMap::default(),
             sweep_at: FLOWS_REMEMBERED,
             peaks: HashMap::default(),
             tracker: Tracker::default(),
@@ -186,7 +186,7 @@ impl<'a> Simulation<'a> {
 
         let ruling = self.machine.decide(&mut packet, &metadata);
         if packet.notes & Packet::EXEMPT == 0 && ruling.verdict != Verdict::Banned {
-            self.shadow(&packet, &metadata, ruling.verdict, now);
+            self.charge_unbounded(&packet, &metadata, ruling.verdict, now);
         }
         ruling
     }
@@ -196,39 +196,46 @@ impl<'a> Simulation<'a> {
         Moment { ticks, wall: Timestamp::from_nanosecond(ns).unwrap_or_default() }
     }
 
-    fn shadow(&mut self, packet: &Packet, metadata: &Metadata, verdict: Verdict, now: Ticks) {
+    fn charge_unbounded(
+        &mut self,
+        packet: &Packet,
+        metadata: &Metadata,
+        verdict: Verdict,
+        now: Ticks,
+    ) {
         let (machine, header) = (&self.machine, self.view.header());
         let found = machine.with_side(&packet.key, metadata, |side, key| {
             ((side.entry.id, side.side), key, side.tag(header, &key), side.action.limits.rate)
         });
         let Some((owner, key, tag, limit)) = found.filter(|it| it.3.capacity != 0) else { return };
-        let shadow = self.shadows.entry(tag.0).or_insert_with(|| Shadow::new(owner, key));
+        let record =
+            self.unbounded.entry(tag.0).or_insert_with(|| UnboundedBucket::new(owner, key));
 
         let units = limit.units(packet.bytes.into(), packet.segments.into());
-        shadow.peak = shadow.peak.max(shadow.empty_at.saturating_sub(now));
-        shadow.empty_at = shadow.empty_at.max(now).saturating_add(limit.cost(units, shadow.units));
-        shadow.units += units;
-        *(if verdict == Verdict::Pass { &mut shadow.admitted } else { &mut shadow.refused }) +=
+        record.peak = record.peak.max(record.empty_at.saturating_sub(now));
+        record.empty_at = record.empty_at.max(now).saturating_add(limit.cost(units, record.units));
+        record.units += units;
+        *(if verdict == Verdict::Pass { &mut record.admitted } else { &mut record.refused }) +=
             Count { packets: packet.segments.into(), bytes: packet.bytes.into() };
-        if self.shadows.len() > self.sweep_at {
+        if self.unbounded.len() > self.sweep_at {
             self.forget_light_flows(now);
         }
     }
 
     fn forget_light_flows(&mut self, now: Ticks) {
-        let mut weights = Vec::from_iter(self.shadows.values().map(Shadow::weight));
-        let median = *weights.select_nth_unstable(self.shadows.len() / 2).1;
-        for (_, shadow) in
-            self.shadows.extract_if(|_, it| it.empty_at <= now && it.weight() <= median)
+        let mut weights = Vec::from_iter(self.unbounded.values().map(UnboundedBucket::weight));
+        let median = *weights.select_nth_unstable(self.unbounded.len() / 2).1;
+        for (_, record) in
+            self.unbounded.extract_if(|_, it| it.empty_at <= now && it.weight() <= median)
         {
-            shadow.raise(&mut self.peaks);
+            record.raise(&mut self.peaks);
         }
-        self.sweep_at = FLOWS_REMEMBERED.max(2 * self.shadows.len());
+        self.sweep_at = FLOWS_REMEMBERED.max(2 * self.unbounded.len());
     }
 
     pub fn report(mut self, top: usize) -> Report {
         let (view, now) = (self.view, self.machine.now.get());
-        self.shadows.values().for_each(|shadow| shadow.raise(&mut self.peaks));
+        self.unbounded.values().for_each(|record| record.raise(&mut self.peaks));
         let entries: HashMap<_, _> =
             view.policy.entries().map(|entry| (entry.id.0, entry)).collect();
         let mut stats = Stats::of(view, |_| true, now);
@@ -242,24 +249,24 @@ impl<'a> Simulation<'a> {
             });
         }
 
-        let mut shadows = Vec::from_iter(self.shadows.iter());
-        shadows.sort_unstable_by_key(|(_, it)| {
+        let mut unbounded = Vec::from_iter(self.unbounded.iter());
+        unbounded.sort_unstable_by_key(|(_, it)| {
             (Reverse(it.weight()), it.key.src, it.key.dst, it.key.fields)
         });
-        let flows = shadows.into_iter().take(top).filter_map(|(tag, shadow)| {
-            let (entry, side) = (entries[&shadow.owner.0], shadow.owner.1);
+        let flows = unbounded.into_iter().take(top).filter_map(|(tag, record)| {
+            let (entry, side) = (entries[&record.owner.0], record.owner.1);
             let level = view
                 .bucket_of(entry, side, *tag)
                 .map_or(0.0, |bucket| fill_of(view, entry, side, bucket, now));
             let flow = Flow::counted(
                 entry,
                 side,
-                FlowKey::new(view, entry, &shadow.key),
+                FlowKey::new(view, entry, &record.key),
                 level,
-                [shadow.admitted, shadow.refused],
+                [record.admitted, record.refused],
             );
             let smallest_capacity =
-                entry.config.buckets?[side].amount(smallest(entry, side, shadow.peak)?).to_string();
+                entry.config.buckets?[side].amount(smallest(entry, side, record.peak)?).to_string();
             Some(SimulatedFlow { flow, smallest_capacity })
         });
         let seconds = now as f64 / TICKS_PER_SECOND as f64;
@@ -282,7 +289,7 @@ fn smallest(entry: PolicyEntry, side: Side, peak: Ticks) -> Option<u64> {
     Some(entry.config.buckets?[side].capacity_above(peak))
 }
 
-impl Shadow {
+impl UnboundedBucket {
     fn new(owner: (u64, Side), key: Key) -> Self {
         let none = Count::default();
         Self { owner, key, admitted: none, refused: none, units: 0, empty_at: 0, peak: 0 }

@@ -19,8 +19,8 @@ use super::whole::View;
 type Outgoing = (Revision, Ticks);
 
 impl View {
-    /// Notes the time beside all limits that are new, so that buckets know since when they have
-    /// been leaking at those.
+    /// Records when each new limit came into force, so that a bucket knows since when it has been
+    /// leaking at the new rate.
     pub fn note_revisions(&self, now: Ticks) {
         let (header, blocks) = (self.header(), self.compiled());
         let sides = self.compiled_entries().flat_map(|entry| Side::BOTH.map(|side| (entry, side)));
@@ -47,7 +47,8 @@ impl View {
         }
     }
 
-    /// `sides` are by the bits of their ids that labels keep.
+    /// Settles the keyed buckets under their old limits. `sides` is keyed by the bits of an owner's
+    /// id that a label keeps.
     fn catch_up_flows(&self, sides: &HashMap<u64, Vec<(Matched, Outgoing)>>, now: Ticks) {
         let times = sides.values().flatten().map(|(_, (_, since))| *since);
         let earliest = times.min().unwrap_or(now);

@@ -34,7 +34,8 @@ pub struct Holder<'a> {
     terms: &'a Terms,
 }
 
-/// Those that have a quota for each key by the bits of their ids that labels keep, and the others by id.
+/// The holders of quotas. Those with a quota for each key are found by the bits of their id that a
+/// label keeps, and the others by their whole id.
 pub struct Holders<'a>(HashMap<u64, Vec<Holder<'a>>>);
 
 impl<'a> Holders<'a> {
@@ -47,7 +48,8 @@ impl<'a> Holders<'a> {
         Self(holders)
     }
 
-    /// A label counts only if it hashes to the tag: it may be torn, or from an earlier policy.
+    /// Finds the holder of a slot. Its label must hash to its tag, since it may be half written or
+    /// left from an earlier policy.
     pub fn identify(&self, tag: u64, label: &Key) -> Option<Holder<'a>> {
         let mut candidates = self.0.get(&label.get(Field::OWNER))?.iter();
         candidates.find(|it| it.is_keyed() && it.tag(label).0 == tag & !QuotaSet::ENTERING).copied()

@@ -159,7 +159,8 @@ impl View {
         Counts::of(&self.memory, [self.dimensions.rule_slots() + side as u32])
     }
 
-    /// Counts something of the daemon's own with the host's packets, so that it outlasts the daemon.
+    /// Adds to one of the host's counters. Those lie in the kernel's maps, so the count survives a
+    /// restart of the daemon.
     pub fn count(&self, counter: HostCounter, times: u64) {
         self.memory.tally(self.dimensions.cpus, counter.into()).packets.add(times);
     }
@@ -205,11 +206,11 @@ impl View {
         if entry.config.compiled[side].has(CompiledAction::PER_FLOW) {
             return self.drops_in_table(bucket);
         }
-        // Such a bucket leaves its drops to the counters, which each CPU has to itself.
+        // A rule with one bucket counts its drops only in the per-CPU counters.
         self.counts(compiled, side).refused()
     }
 
-    /// What a bucket has admitted, with what the CPUs have yet to charge to it.
+    /// What a bucket has admitted, including the batches that CPUs have not charged to it yet.
     pub fn passed(&self, bucket: &Bucket) -> Count {
         let (mut count, tag) = (Count::from(&bucket.passed), bucket.tag.get());
         let cpus = if tag == 0 { &[] } else { &self.memory.cpus[..] };
@@ -225,7 +226,7 @@ impl View {
 
     pub fn drops_in_table(&self, bucket: &Bucket) -> Count {
         let mut count = Count::from(&bucket.dropped);
-        // A streak follows a drop that the bucket has heard of.
+        // A CPU batches a bucket's drops only after the bucket has counted one itself.
         let cpus = if count.packets == 0 { &[] } else { &self.memory.cpus[..] };
         cpus.iter()
             .filter(|cpu| cpu.streak.tag.get() == bucket.tag.get())

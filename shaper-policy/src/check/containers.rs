@@ -24,9 +24,10 @@ use crate::{
     },
 };
 
-/// The queue of the reference plugin holds so much at its rate, on top of the burst.
+/// The CNI `bandwidth` plugin queues this long at its rate, on top of the burst.
 const QUEUE_SECONDS: f64 = 0.025;
-/// TCP's shortest timeout. A policer that empties sooner stands idle for the rest of it.
+/// TCP's shortest retransmission timeout. A policer whose bucket drains sooner is idle for the rest
+/// of it.
 const TCP_TIMEOUT_SECONDS: f64 = 0.2;
 const MOST_NAMED: usize = 5;
 
@@ -51,7 +52,7 @@ impl Policy {
     pub fn with_containers(&self, containers: &Containers) -> Self {
         let (mut policy, mut container_rules) = (self.clone(), HashMap::default());
         let mut names = HashSet::from_iter(self.rules.iter().map(|rule| rule.name.clone()));
-        // By how many of the policy's own rules come first.
+        // Each container's rule, with the number of the policy's own rules that come before it.
         let mut placed = Vec::new();
         for container @ Container { device, .. } in containers.values() {
             let name =
@@ -118,8 +119,8 @@ impl Policy {
         let last_drop = self.rules.iter().rposition(|it| drops(it) && overlaps(&it));
         let (earlier, later) = self.rules.split_at(last_drop.map_or(0, |index| index + 1));
         let named = |rule: &Arc<Rule>| format!("`{}`", rule.name);
-        let rivals = earlier.iter().filter(|it| !drops(it)).filter(overlaps);
-        if let Some(names) = first_few(rivals, MOST_NAMED, named) {
+        let conflicts = earlier.iter().filter(|it| !drops(it)).filter(overlaps);
+        if let Some(names) = first_few(conflicts, MOST_NAMED, named) {
             warnings.push(format!("its limits miss what these rules take first: {names}"));
         }
         if let Some(names) = first_few(later.iter().filter(overlaps), MOST_NAMED, named) {
@@ -135,7 +136,8 @@ impl Policy {
 /// `None` if it has no limit.
 fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Option<Rule>, Fault> {
     let delays = container.policed_because.is_none();
-    // A way with no rate of its own still counts in the pool, and may take all of that.
+    // A direction with no rate of its own still counts in the pool, and may use the pool's whole
+    // rate.
     let way = |own: Option<Bandwidth>, side: Side| {
         own.or(pool.map(|pool| Bandwidth { rate: pool.rates[side], burst_bytes: None }))
     };
@@ -157,7 +159,8 @@ fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Op
         fair: Some(Switch(true)),
         ..Fields::default()
     });
-    let config = spliced(ActionConfig::of_rule(&fields)?, &ActionConfig::of_rule(&of_second)?);
+    let config =
+        with_egress_of(ActionConfig::of_rule(&fields)?, &ActionConfig::of_rule(&of_second)?);
     fields.egress_rate = of_second.rate.filter(|_| direction == Directions::Both);
     let conditions = Arc::new(Conditions::new(&fields, None, None));
     Ok(Some(Rule { name: name.into(), id: Id::of_rule(name), fields, conditions, config }))
@@ -174,8 +177,9 @@ fn capacity(Bandwidth { rate, burst_bytes }: Bandwidth, delays: bool) -> Option<
     burst_bytes.map(|burst| Capacity::Bytes(burst.saturating_add(queue).max(1)))
 }
 
-/// The fields of a rule have one capacity for both ways, and a container has a burst for each.
-fn spliced(mut config: ActionConfig, egress: &ActionConfig) -> ActionConfig {
+/// Takes the egress side from another config. A rule's fields have one capacity for both sides, but
+/// a container has a burst for each.
+fn with_egress_of(mut config: ActionConfig, egress: &ActionConfig) -> ActionConfig {
     config.compiled[Side::Out] = egress.compiled[Side::Out];
     config.buckets =
         config.buckets.zip(egress.buckets).map(|(ours, its)| [ours[Side::In], its[Side::Out]]);

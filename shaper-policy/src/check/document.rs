@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     reader::{KINDS, Reader},
-    references::Standing,
+    references::Provenance,
 };
 use crate::{
     model::{fleet::Fleet, policy::Policy},
@@ -44,7 +44,8 @@ impl Source {
         Ok(Self { path, text, files: Files::default() })
     }
 
-    /// A sound policy, with all that it takes to check it again without a disk.
+    /// Checks a policy file, and bundles it with the files that it names, so that the daemon can
+    /// check it again without a disk.
     pub fn with_its_files(path: &Path) -> Result<Self, Problems> {
         let source = Self::open(path)?;
         Ok(Self { files: source.check(Missing::ReadFromDisk)?.0.files, ..source })
@@ -52,18 +53,18 @@ impl Source {
 
     /// Gives the policy with its warnings, or its errors and warnings.
     pub fn check(&self, missing: Missing) -> Result<(Policy, Problems), Problems> {
-        self.read(self.sections()?, missing, Standing::New, None)
+        self.read(self.sections()?, missing, Provenance::New, None)
     }
 
     /// Reads a policy that has been in force, perhaps under a version that checked less.
     pub fn restore(&self) -> Result<Policy, Problems> {
-        Ok(self.read(self.sections()?, Missing::Refuse, Standing::Saved, None)?.0)
+        Ok(self.read(self.sections()?, Missing::Refuse, Provenance::Saved, None)?.0)
     }
 
     /// Checks a policy before it is sent to many nodes, each of which has its own `[fleet]`.
     #[cfg(feature = "fleet")]
     pub fn check_for_fleet(&self) -> Result<(Policy, Problems), Problems> {
-        self.read(self.sections()?, Missing::ReadFromDisk, Standing::New, Some(Fleet::stand_in()))
+        self.read(self.sections()?, Missing::ReadFromDisk, Provenance::New, Some(Fleet::stand_in()))
     }
 
     /// Checks a policy that is meant for many nodes, and gives it the settings of one.
@@ -71,16 +72,16 @@ impl Source {
         let sections = self.sections()?;
         let has_settings = sections.0.has("daemon");
         let (policy, mut problems) =
-            self.read(sections, Missing::Refuse, Standing::New, running.fleet.clone())?;
+            self.read(sections, Missing::Refuse, Provenance::New, running.fleet.clone())?;
         let same_settings = !has_settings || policy.settings == running.settings;
         // Without passwords, so that no answer tells whether one was guessed.
         let same_fleet = json!(policy.fleet) == json!(running.fleet);
         for (section, _) in
             [("daemon", same_settings), ("fleet", same_fleet)].iter().filter(|it| !it.1)
         {
-            let cure =
+            let advice =
                 format!("the fleet cannot change a node's [{section}]: leave that section out");
-            problems.error(Place::new(&self.path, None), cure);
+            problems.error(Place::new(&self.path, None), advice);
         }
         problems.finish(Policy {
             settings: running.settings,
@@ -97,15 +98,15 @@ impl Source {
         }
     }
 
-    /// `fleet` holds unless the text has its own.
+    /// `fleet` is used unless the text has a `[fleet]` section.
     fn read(
         &self,
         (sections, problems): (Sections, Problems),
         missing: Missing,
-        standing: Standing,
+        provenance: Provenance,
         fleet: Option<Fleet>,
     ) -> Result<(Policy, Problems), Problems> {
         let policy = Policy { files: self.files.clone(), fleet, ..Policy::default() };
-        Reader::new(&self.path, missing, standing, policy, problems).read(sections)
+        Reader::new(&self.path, missing, provenance, policy, problems).read(sections)
     }
 }

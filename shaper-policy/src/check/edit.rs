@@ -6,9 +6,9 @@ use serde_json::{Value as Json, json};
 
 use super::{
     hidden, overrides, placement, pools, references,
-    references::{References, Standing},
+    references::{Provenance, References},
     shares,
-    shares::{Claim, IdleClaims},
+    shares::{IdleRequests, ShareRequest},
 };
 use crate::{
     model::{
@@ -61,16 +61,16 @@ impl Policy {
         });
         self.make_exception(index, own)
             .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
-        References::of(self, Standing::New).check_subscriber(index, || Place::NOWHERE, problems);
+        References::of(self, Provenance::New).check_subscriber(index, || Place::NOWHERE, problems);
         let (row, place) = (self.roster.fields_of(index), self.roster.place_of(index));
         let source = if place.file.is_some() { "here" } else { "[[subscribers]]" };
         for (field, _) in
             row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
         {
-            let cure = format!(
+            let advice = format!(
                 "`{name}` has its `{field}` from {source}: edit the file and apply the policy"
             );
-            problems.warn(place.clone(), cure);
+            problems.warn(place.clone(), advice);
         }
         self.warn_of_minimum(self.subscriber(index), problems);
         Ok(())
@@ -107,38 +107,40 @@ impl Policy {
             for (key, value) in node.beside(|key| own.get(key).is_some()) {
                 fields.set(key, &value).map_err(said)?;
                 let name = &self.pools[index].name;
-                let cure = format!(
+                let advice = format!(
                     "pool `{name}` has its `{key}` from its network: edit the file and apply the policy"
                 );
-                problems.warn(Place::NOWHERE, cure);
+                problems.warn(Place::NOWHERE, advice);
             }
         }
         let pools = pools::with_fields(self, index, fields)?;
         let old = std::mem::replace(&mut self.pools, pools);
 
-        let (pool, mut idle) = (&self.pools[index], IdleClaims::default());
+        let (pool, mut idle) = (&self.pools[index], IdleRequests::default());
         let has_stopped_sharing = old[index].is_fair() && !pool.is_fair();
-        idle.warn(self, &Claim::of_pool(pool), |_| Place::NOWHERE, problems);
-        // Pools below it may take their rates from it. Its rules and subscribers, which may be many,
-        // care only for the unit and for whether it shares.
+        idle.warn(self, &ShareRequest::of_pool(pool), |_| Place::NOWHERE, problems);
+        // Pools below it may inherit its rates, so all pools are checked again. Its rules and
+        // subscribers may be many, and are checked only if its unit or `fair` has changed.
         let concerns_entries = has_stopped_sharing || old[index].unit() != pool.unit();
-        let entries = concerns_entries.then(|| self.entries().map(Claim::of_entry));
-        for claim in self.pools.iter().map(Claim::of_pool).chain(entries.into_iter().flatten()) {
-            claim.check(self, |_| Place::NOWHERE, problems);
-            if has_stopped_sharing && claim.is_in(pool) {
-                idle.warn(self, &claim, |_| Place::NOWHERE, problems);
+        let entries = concerns_entries.then(|| self.entries().map(ShareRequest::of_entry));
+        for request in
+            self.pools.iter().map(ShareRequest::of_pool).chain(entries.into_iter().flatten())
+        {
+            request.check(self, |_| Place::NOWHERE, problems);
+            if has_stopped_sharing && request.is_in(pool) {
+                idle.warn(self, &request, |_| Place::NOWHERE, problems);
             }
         }
         let parent = pool.parent().and_then(|name| self.pool_index(name));
-        let is_news = |other: usize| Some(other) == parent || old[other] != self.pools[other];
-        shares::warn_of_overcommitment(self, is_news, |_| Place::NOWHERE, problems);
+        let is_affected = |other: usize| Some(other) == parent || old[other] != self.pools[other];
+        shares::warn_of_overcommitment(self, is_affected, |_| Place::NOWHERE, problems);
         Ok(())
     }
 
     pub(super) fn warn_of_minimum(&self, entry: PolicyEntry, problems: &mut Problems) {
-        let claim = Claim::of_entry(entry);
-        if claim.has_minimum() {
-            let is_its = |pool: usize| claim.is_in(&self.pools[pool]);
+        let request = ShareRequest::of_entry(entry);
+        if request.has_minimum() {
+            let is_its = |pool: usize| request.is_in(&self.pools[pool]);
             shares::warn_of_overcommitment(self, is_its, |_| Place::NOWHERE, problems);
         }
     }
@@ -183,7 +185,7 @@ impl Policy {
 
     fn finish(mut self, before: &Self, mut problems: Problems) -> Edited {
         self.forget_unused_files();
-        // A rate may be retuned many times a second, and adds next to nothing to the size.
+        // Only conditions add much to the compiled size, so a change of rate skips this slow check.
         let [old, new] = [before, &self].map(|it| it.rules.iter().map(|rule| &rule.conditions));
         if !old.eq(new) {
             references::check_size(&self, Place::NOWHERE, &mut problems);
@@ -193,12 +195,12 @@ impl Policy {
 
     fn existing_rule(&self, name: &str) -> Result<usize, Problems> {
         self.entry(name)?;
-        let cure = || {
+        let advice = || {
             Problems::of(format!(
                 "`{name}` is a subscriber, not a rule: see `shaper subscriber --help`"
             ))
         };
-        self.rule_index(name).ok_or_else(cure)
+        self.rule_index(name).ok_or_else(advice)
     }
 
     fn check_rule(
@@ -212,13 +214,13 @@ impl Policy {
             ListSource { files, lists, missing: Missing::Refuse, ambiguity: Ambiguity::Refuse };
         let rule = Rule::check(name, fields, source, |_| Place::NOWHERE, problems);
         let rule = rule.ok_or_else(|| problems.clone().sorted())?;
-        References::of(self, Standing::New).check_rule(&rule, |_| Place::NOWHERE, problems);
+        References::of(self, Provenance::New).check_rule(&rule, |_| Place::NOWHERE, problems);
         Ok(Arc::new(rule))
     }
 
     fn warn_of_rule(&self, index: usize, problems: &mut Problems) {
         hidden::warn_around(&self.rules, index, problems);
-        placement::warn_of_rivals(&self.rules, index, problems);
+        placement::warn_of_conflicts(&self.rules, index, problems);
         overrides::warn(&self.roster, &self.rules[index..=index], |_| Place::NOWHERE, problems);
         references::warn_of_unknown_interfaces(self, &self.rules[index], &Place::NOWHERE, problems);
     }

@@ -24,7 +24,7 @@ pub fn warn_of_all(policy: &Policy, place_of: impl Fn(&Rule) -> Place, problems:
     }
 }
 
-/// Of the rule at `index` if it is hidden, and of those that it hides.
+/// Warns if the rule at `index` is hidden, and of the later rules that it hides.
 pub fn warn_around(rules: &[Arc<Rule>], index: usize, problems: &mut Problems) {
     let rule = &rules[index];
     report(rule, hiders(&rules[..index], rule), rules, Place::NOWHERE, problems);

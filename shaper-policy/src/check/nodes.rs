@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// The `[[pool]]` sections that are no nodes, and then a section for each node.
+/// Gives the `[[pool]]` sections that name no node, followed by a section for each node.
 pub fn join<'a>(
     pools: Vec<Section>,
     tables: impl Iterator<Item = &'a SubscriberFile>,

@@ -18,7 +18,7 @@ use crate::{
 const MOST_RULES: usize = 100;
 
 /// The addresses of each family that a rule takes, or `None` for all.
-type Claim<'a> = &'a [Option<Arc<Ranges>>];
+type TakenAddresses<'a> = &'a [Option<Arc<Ranges>>];
 
 pub fn warn(
     roster: &Roster,
@@ -29,7 +29,7 @@ pub fn warn(
     if roster.subscribers.is_empty() {
         return;
     }
-    // Rules that share a list share the count.
+    // Rules with the same addresses are counted only once.
     let mut known = HashMap::default();
     let rules = rules.iter().filter(|rule| rule.conditions.meta == Meta::default());
     let overriding = rules.filter_map(|rule| {
@@ -37,8 +37,8 @@ pub fn warn(
         let files =
             Vec::from_iter(roster.tables.iter().map(|it| it.interfaces().overlap(interfaces)));
         let count = known
-            .entry((claims(rule), files))
-            .or_insert_with_key(|(claims, files)| overridden(roster, claims, files));
+            .entry((taken(rule), files))
+            .or_insert_with_key(|(taken, files)| overridden(roster, taken, files));
         Some((rule, (*count)?))
     });
     for (rule, (count, first)) in overriding.take(MOST_RULES) {
@@ -55,28 +55,29 @@ pub fn warn(
     }
 }
 
-/// A rule for one port, or for some far end, is meant to cut across the plans. One that takes all
-/// packets of an address, or lets some through by their address, is likely a slip.
-fn claims(rule: &Rule) -> Vec<Claim<'_>> {
+/// The addresses that a rule probably takes from subscribers by mistake: it matches all their
+/// packets, or lets some through by address alone. A rule for one port or for a remote address is
+/// meant to cut across the plans.
+fn taken(rule: &Rule) -> Vec<TakenAddresses<'_>> {
     let axes = |end: u32| end as usize..end as usize + FAMILIES;
-    let is_claim = |term: &Term, end, other_end| {
+    let takes = |term: &Term, end, other_end| {
         let names = |end| term.0[axes(end)].iter().any(Option::is_some);
         Direction::BOTH.into_iter().any(|direction| term.takes_all(direction, axes(end)))
             || (names(end) && !names(other_end) && rule.config.action != Action::Drop)
     };
-    let mut claims = Vec::new();
+    let mut taken = Vec::new();
     for (end, other_end) in [(axis::SRC, axis::DST), (axis::DST, axis::SRC)] {
-        let terms = rule.conditions.terms.iter().filter(|term| is_claim(term, end, other_end));
-        claims.extend(terms.map(|term| &term.0[axes(end)]));
+        let terms = rule.conditions.terms.iter().filter(|term| takes(term, end, other_end));
+        taken.extend(terms.map(|term| &term.0[axes(end)]));
     }
-    claims.dedup();
-    claims
+    taken.dedup();
+    taken
 }
 
-/// How many subscribers of these `files` have a claimed address, and the first of them.
-fn overridden(roster: &Roster, claims: &[Claim], files: &[bool]) -> Option<(usize, usize)> {
+/// How many subscribers of these `files` have one of the `taken` addresses, and the first of them.
+fn overridden(roster: &Roster, taken: &[TakenAddresses], files: &[bool]) -> Option<(usize, usize)> {
     let (mut found, all) = (HashSet::default(), Ranges::from_iter([(0, u128::MAX)]));
-    for (family, ranges) in claims.iter().flat_map(|claim| claim.iter().enumerate()) {
+    for (family, ranges) in taken.iter().flat_map(|addresses| addresses.iter().enumerate()) {
         for range in ranges.as_deref().unwrap_or(&all).iter() {
             let owners = roster.owners_within(family, range);
             found.extend(owners.filter(|owner| {

@@ -51,7 +51,7 @@ fn make_room_for_drop(rules: &mut [Arc<Rule>], drop: &Rule) -> usize {
 
 /// If the rule at `index` drops, names the rules that let some of its packets through all the same,
 /// and those that pass and no longer do.
-pub fn warn_of_rivals(rules: &[Arc<Rule>], index: usize, problems: &mut Problems) {
+pub fn warn_of_conflicts(rules: &[Arc<Rule>], index: usize, problems: &mut Problems) {
     let (earlier, drop, later) = (&rules[..index], &rules[index], &rules[index + 1..]);
     if !drops(drop) {
         return;
@@ -73,7 +73,8 @@ fn listed<'a>(rules: impl Iterator<Item = &'a Arc<Rule>>) -> Option<String> {
     first_few(rules, MOST_NAMED, |it| format!("`{}` ({})", it.name, it.config.action))
 }
 
-/// One that only observes would, ahead of a limit, let its packets off that limit.
+/// A rule that only observes does not count: ahead of a limit, it would exempt its packets from
+/// that limit.
 fn drops(rule: &Rule) -> bool {
     rule.config.action == Action::Drop && !rule.config.observe
 }

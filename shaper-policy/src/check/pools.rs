@@ -22,7 +22,8 @@ const MOST_HINTS: usize = 100;
 /// A pool's name and fields, before it is joined to its parent.
 type Draft = (String, PoolFields);
 
-/// Gives the policy its pools, and the section of each. If any is unsound, it gets only their names.
+/// Adds the pools to the policy, and gives the section of each. If any pool has an error, the
+/// policy gets only their names.
 pub fn read<'a>(
     sections: &'a [Section],
     policy: &mut Policy,
@@ -73,7 +74,8 @@ pub fn with_fields(
     pools.ok_or_else(|| problems.sorted())
 }
 
-/// `refuse` hears of each fault where it starts, and not of the pools below that.
+/// Links each pool to its parent. `refuse` is called for the pool that has a fault, and not for
+/// those below it.
 fn join(
     policy: &Policy,
     drafts: &[Draft],
@@ -89,20 +91,21 @@ fn join(
             ("parent", format!("its parents make a cycle, {chain}: unset one `parent`")),
         );
     }
-    // With their depths.
+    // Each finished pool, with its depth.
     let mut pools: Vec<Option<(Pool, usize)>> = vec![None; drafts.len()];
     let mut unknown_parents = 0;
     for index in top_down(&parents) {
         let (name, fields) = drafts[index].clone();
         if is_on(fields.shared) && policy.fleet.is_none() {
-            let cure = "`shared` needs a [fleet] section, which says how to reach the other nodes";
-            refuse(index, ("shared", cure.into()));
+            let advice =
+                "`shared` needs a [fleet] section, which says how to reach the other nodes";
+            refuse(index, ("shared", advice.into()));
             continue;
         }
         let pool = match (&fields.parent, parents[index].map(|parent| &pools[parent])) {
             (None, _) => Pool::new(name, fields, None).map(|pool| (pool, 1)),
             (Some(parent), None) => {
-                // A hint takes a look at every pool.
+                // A hint compares the name with every pool's, so only the first errors get one.
                 unknown_parents += 1;
                 let hint = if unknown_parents <= MOST_HINTS {
                     policy.suggest_pool(&parent.0)

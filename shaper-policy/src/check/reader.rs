@@ -6,8 +6,8 @@ use foldhash::HashMap;
 
 use super::{
     hidden, nodes, overrides, pools,
-    references::{self, References, Standing},
-    shares::{self, Claim},
+    references::{self, Provenance, References},
+    shares::{self, ShareRequest},
     subscribers::{Places, SubscriberReader},
 };
 use crate::{
@@ -43,7 +43,7 @@ pub const KINDS: [Kind; 7] = [
 pub struct Reader<'a> {
     path: &'a Path,
     missing: Missing,
-    standing: Standing,
+    provenance: Provenance,
     policy: Policy,
     problems: Problems,
     rule_lines: HashMap<String, Option<usize>>,
@@ -53,15 +53,16 @@ impl<'a> Reader<'a> {
     pub fn new(
         path: &'a Path,
         missing: Missing,
-        standing: Standing,
+        provenance: Provenance,
         policy: Policy,
         problems: Problems,
     ) -> Self {
-        Self { path, missing, standing, policy, problems, rule_lines: HashMap::default() }
+        Self { path, missing, provenance, policy, problems, rule_lines: HashMap::default() }
     }
 
     pub fn read(mut self, mut sections: Sections) -> Result<(Policy, Problems), Problems> {
-        // A host of containers needs no interface. A file that has lost its text is no such policy.
+        // A policy for containers needs no interface. An empty or truncated file must not pass for
+        // one.
         let is_for_containers = (sections.has("daemon") || sections.has("pool"))
             && !["rule", "subscribers", "subscriber"].iter().any(|kind| sections.has(kind));
         self.each(&sections.take("daemon"), |reader, section| {
@@ -72,8 +73,8 @@ impl<'a> Reader<'a> {
         });
         let interfaces = sections.take("interface");
         if interfaces.is_empty() && !is_for_containers {
-            let cure = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
-            self.problems.error(Place::new(self.path, None), cure);
+            let advice = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
+            self.problems.error(Place::new(self.path, None), advice);
         }
         self.each(&interfaces, Self::interface);
 
@@ -91,11 +92,11 @@ impl<'a> Reader<'a> {
         self.each(&sections.take("rule"), |reader, section| reader.rule(section, &places));
         self.policy.forget_unused_files();
         let (roster, mut references) =
-            (&self.policy.roster, References::of(&self.policy, self.standing));
+            (&self.policy.roster, References::of(&self.policy, self.provenance));
         for index in 0..roster.subscribers.len() {
             references.check_subscriber(index, || places.of(roster, index), &mut self.problems);
         }
-        if self.standing == Standing::New {
+        if self.provenance == Provenance::New {
             references::check_size(&self.policy, Place::new(self.path, None), &mut self.problems);
             // These take the longest, and a policy that is refused can do without them.
             if self.problems.error_count() == 0 {
@@ -149,9 +150,9 @@ impl<'a> Reader<'a> {
     }
 
     fn ambiguity(&self) -> Ambiguity {
-        match self.standing {
-            Standing::New => Ambiguity::Refuse,
-            Standing::Saved => Ambiguity::Tolerate,
+        match self.provenance {
+            Provenance::New => Ambiguity::Refuse,
+            Provenance::Saved => Ambiguity::Tolerate,
         }
     }
 
@@ -160,10 +161,10 @@ impl<'a> Reader<'a> {
     }
 
     fn check_pools(&mut self, sections: &[&Section]) {
-        let mut references = References::of(&self.policy, self.standing);
+        let mut references = References::of(&self.policy, self.provenance);
         for (pool, section) in self.policy.pools.iter().zip(sections) {
-            references.check_claim(
-                &Claim::of_pool(pool),
+            references.check_request(
+                &ShareRequest::of_pool(pool),
                 |key| section.place_of(key),
                 &mut self.problems,
             );
@@ -197,11 +198,11 @@ impl<'a> Reader<'a> {
         let source = ListSource { files, lists, missing: self.missing, ambiguity };
         let place_of = |field: &str| section.place_of(field);
         let rule = Rule::check(&name, fields, source, place_of, &mut found);
-        // A field that could not be read is not missing as well.
+        // Do not report a field as missing if it only failed to parse.
         found.0.retain(|problem| all_read || !problem.message.contains("needs `"));
         self.problems.absorb(found);
         if let Some(rule) = &rule {
-            References::of(&self.policy, self.standing).check_rule(
+            References::of(&self.policy, self.provenance).check_rule(
                 rule,
                 place_of,
                 &mut self.problems,

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use shaper_common::abi::{compiled_policy::axis::MARK_MASKS, side::Direction};
 
-use super::shares::{Claim, IdleClaims};
+use super::shares::{IdleRequests, ShareRequest};
 use crate::{
     compile::size,
     model::{
@@ -20,7 +20,7 @@ use crate::{
 
 /// Whether a policy comes from a user, or has been in force before.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum Provenance {
     New,
     /// An older version may have let it pass, and it must still open.
     Saved,
@@ -29,19 +29,19 @@ pub enum Standing {
 /// Checks the references of one entry after another.
 pub struct References<'a> {
     policy: &'a Policy,
-    standing: Standing,
-    /// For each file of subscribers that has been asked about.
+    provenance: Provenance,
+    /// The result of `forced_to_xdp` for each subscriber file, so that it is worked out once.
     xdp_of_files: HashMap<usize, Option<Glob>>,
-    idle_claims: IdleClaims<'a>,
+    idle_requests: IdleRequests<'a>,
 }
 
 impl<'a> References<'a> {
-    pub fn of(policy: &'a Policy, standing: Standing) -> Self {
+    pub fn of(policy: &'a Policy, provenance: Provenance) -> Self {
         Self {
             policy,
-            standing,
+            provenance,
             xdp_of_files: HashMap::default(),
-            idle_claims: IdleClaims::default(),
+            idle_requests: IdleRequests::default(),
         }
     }
 
@@ -65,7 +65,7 @@ impl<'a> References<'a> {
                 "no packet has a `vni`, unless its [[interface]] has `tunnels` other than ipip";
             problems.warn(place_of("vni"), said(cause));
         }
-        self.check_claim(&Claim::of_entry(rule.entry()), place_of, problems);
+        self.check_request(&ShareRequest::of_entry(rule.entry()), place_of, problems);
     }
 
     fn meets_tunnel_ids(&self, interfaces: &Interfaces) -> bool {
@@ -75,19 +75,19 @@ impl<'a> References<'a> {
         })
     }
 
-    pub fn check_claim(
+    pub fn check_request(
         &mut self,
-        claim: &Claim<'a>,
+        request: &ShareRequest<'a>,
         place_of: impl Fn(&str) -> Place,
         problems: &mut Problems,
     ) {
-        if self.standing == Standing::New {
-            claim.check(self.policy, &place_of, problems);
-            self.idle_claims.warn(self.policy, claim, place_of, problems);
+        if self.provenance == Provenance::New {
+            request.check(self.policy, &place_of, problems);
+            self.idle_requests.warn(self.policy, request, place_of, problems);
         }
     }
 
-    /// By its place in the roster.
+    /// `index` is the subscriber's index in the roster.
     pub fn check_subscriber(
         &mut self,
         index: usize,
@@ -105,7 +105,7 @@ impl<'a> References<'a> {
         };
         let entry = policy.subscriber(index);
         check(policy, "subscriber", entry, on_xdp, |_| place(), problems);
-        self.check_claim(&Claim::of_entry(entry), |_| place(), problems);
+        self.check_request(&ShareRequest::of_entry(entry), |_| place(), problems);
     }
 
     /// A pattern for some of `interfaces` whose first section gives them an XDP hook.
@@ -113,7 +113,8 @@ impl<'a> References<'a> {
         let (sections, any) = (&self.policy.interfaces, List(vec![Glob("*".into())]));
         let globs = &interfaces.0.as_ref().unwrap_or(&any).0;
         let forced = sections.iter().enumerate().filter(|(_, section)| {
-            self.standing == Standing::New && matches!(section.hook, Hook::Xdp | Hook::XdpGeneric)
+            self.provenance == Provenance::New
+                && matches!(section.hook, Hook::Xdp | Hook::XdpGeneric)
         });
         forced.into_iter().find_map(|(index, section)| {
             let mut shared = globs.iter().filter_map(|glob| glob.shared_with(&section.name));

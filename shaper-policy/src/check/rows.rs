@@ -25,17 +25,18 @@ use crate::{
 const MOST_HINTS: usize = 100;
 
 /// What makes up a row's service: its rates, its other cells and the pool of its parent node.
-type Offer<'a> = ([Option<Rate>; 2], Vec<(&'static str, String)>, Option<&'a str>);
+type PlanCells<'a> = ([Option<Rate>; 2], Vec<(&'static str, String)>, Option<&'a str>);
 
 pub struct RowReader<'a> {
-    /// It has its pools and files, and no roster yet.
+    /// The policy so far: it has its pools and files, but no roster yet.
     policy: &'a Policy,
     table: (usize, &'a SubscriberFile),
     path: &'a Path,
     roster: &'a mut Roster,
     services: &'a mut Vec<Service>,
-    /// Each with its service, and what had to be changed in it.
-    offers: HashMap<Offer<'a>, (usize, Option<String>)>,
+    /// For each distinct plan: its index in `services`, and a warning if its minimums had to
+    /// change.
+    plans: HashMap<PlanCells<'a>, (usize, Option<String>)>,
     /// The subscribers whose rows have no id.
     nameless: HashSet<usize>,
     unknown_parents: Vec<(usize, String)>,
@@ -50,7 +51,7 @@ impl<'a> RowReader<'a> {
         roster: &'a mut Roster,
         services: &'a mut Vec<Service>,
     ) -> Self {
-        let (offers, nameless, unknown_parents) = Default::default();
+        let (plans, nameless, unknown_parents) = Default::default();
         let has_known_parents = false;
         Self {
             policy,
@@ -58,14 +59,14 @@ impl<'a> RowReader<'a> {
             path,
             roster,
             services,
-            offers,
+            plans,
             nameless,
             unknown_parents,
             has_known_parents,
         }
     }
 
-    /// It leaves out the rows that have a name for which `is_displaced`.
+    /// Reads the file. It skips each row for whose name `is_displaced` is true.
     pub fn read(
         mut self,
         is_displaced: impl Fn(&str) -> bool,
@@ -74,12 +75,12 @@ impl<'a> RowReader<'a> {
     ) {
         let (path, errors, mut has_rows) = (self.path, problems.error_count(), false);
         // The names that rows with no id have taken, also where they are displaced.
-        let mut stand_ins = HashSet::default();
+        let mut fallback_names = HashSet::default();
         rows::read(path, &self.policy.files.0[path], ambiguity, problems, |mut row, problems| {
             has_rows = true;
             // Each such row is a circuit of its own, though another may have its name.
             if row.has_no_id
-                && (!stand_ins.insert(row.name.clone())
+                && (!fallback_names.insert(row.name.clone())
                     || self.roster.index_of(&row.name).is_some())
             {
                 let own = row.addresses.first().map_or(row.line.to_string(), ToString::to_string);
@@ -109,19 +110,19 @@ impl<'a> RowReader<'a> {
             return self.extend(index, row, pool, problems);
         }
         let Row { name, circuit, addresses, rates, extras, line, .. } = row;
-        let offer = (rates, extras, pool);
-        if !self.offers.contains_key(&offer) {
-            let mut fields = fields_of(&offer)?.or(&self.table.1.defaults);
-            let doubt = row.has_soft_minimums.then(|| self.fit_minimums(&mut fields)).flatten();
+        let plan = (rates, extras, pool);
+        if !self.plans.contains_key(&plan) {
+            let mut fields = fields_of(&plan)?.or(&self.table.1.defaults);
+            let warning = row.has_soft_minimums.then(|| self.fit_minimums(&mut fields)).flatten();
             let service = Service::new(fields, Origin::Row { line })
                 .map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?;
             self.roster.rows_delay |= u32::from(service.config.delays()) << self.table.0;
-            self.offers.insert(offer.clone(), (self.services.len(), doubt));
+            self.plans.insert(plan.clone(), (self.services.len(), warning));
             self.services.push(service);
         }
-        let (service, doubt) = &self.offers[&offer];
-        if let Some(doubt) = doubt {
-            problems.warn_with(|| (self.at(line), format!("subscriber `{name}`: {doubt}")));
+        let (service, warning) = &self.plans[&plan];
+        if let Some(warning) = warning {
+            problems.warn_with(|| (self.at(line), format!("subscriber `{name}`: {warning}")));
         }
         let (id, table, origin) = (Id::of_subscriber(&name), self.table.0, Origin::Row { line });
         let service = Some(*service);
@@ -166,9 +167,9 @@ impl<'a> RowReader<'a> {
                 let what =
                     if fields.pool == known.pool { "other shares" } else { "another parent" };
                 if fields != *known {
-                    let doubt =
+                    let warning =
                         format!("subscriber `{name}` has {what} at {first}, and that row counts");
-                    problems.warn(self.at(line), doubt);
+                    problems.warn(self.at(line), warning);
                 }
             }
             let subscriber = Arc::make_mut(&mut self.roster.subscribers[index]);
@@ -194,11 +195,12 @@ impl<'a> RowReader<'a> {
         found.flatten()
     }
 
-    /// The first release left LibreQoS's minimums unused, so one that cannot be given is no error.
+    /// Lowers or removes a minimum that cannot be given, and gives a warning. It is no error, since
+    /// the first release ignored LibreQoS's minimums and its policies must still open.
     fn fit_minimums(&self, fields: &mut Fields) -> Option<String> {
         let pool = fields.pool.as_ref().and_then(|pool| self.policy.pool_index(&pool.0));
         let pool = pool.and_then(|index| self.policy.pools.get(index));
-        let mut doubt = None;
+        let mut warning = None;
         let rates = fields.rates().by_side();
         for (minimum, rate) in
             [&mut fields.min_download, &mut fields.min_upload].into_iter().zip(rates)
@@ -206,34 +208,34 @@ impl<'a> RowReader<'a> {
             let Some(asked) = *minimum else { continue };
             if let Some(pool) = pool.filter(|pool| pool.unit() != asked.unit) {
                 let why = format!("is not in the unit of pool `{}`, and is not used", pool.name);
-                (*minimum, doubt) = (None, Some(format!("its minimum of {asked} {why}")));
+                (*minimum, warning) = (None, Some(format!("its minimum of {asked} {why}")));
             } else if let Some(rate) =
                 rate.filter(|it| it.unit == asked.unit && it.per_second() < asked.per_second())
             {
                 let why = format!("is above its own rate, so {rate} counts");
-                (*minimum, doubt) = (Some(rate), Some(format!("its minimum of {asked} {why}")));
+                (*minimum, warning) = (Some(rate), Some(format!("its minimum of {asked} {why}")));
             }
         }
-        doubt
+        warning
     }
 
     fn warn_of_parents(&self, problems: &mut Problems) {
         let SubscriberFile { network, defaults, .. } = self.table.1;
         let Some((line, parent)) = self.unknown_parents.first() else { return };
         if !self.has_known_parents && network.as_ref().is_none_or(|it| it.nodes.is_empty()) {
-            let cure = match network {
+            let advice = match network {
                 Some(network) => format!("{} has none", network.path.display()),
                 None => r#"add network = "network.json" to [[subscribers]]"#.into(),
             };
-            let doubt = format!("Parent Node has no effect, since `{parent}` is no pool or node");
-            return problems.warn(self.at(*line), format!("{doubt}: {cure}"));
+            let warning = format!("Parent Node has no effect, since `{parent}` is no pool or node");
+            return problems.warn(self.at(*line), format!("{warning}: {advice}"));
         }
         let fate = defaults.pool.as_ref().map_or("no pool".into(), |it| format!("pool `{}`", it.0));
         for (count, (line, parent)) in self.unknown_parents.iter().enumerate() {
             problems.warn_with(|| {
                 let mut message =
                     format!("parent node `{parent}` is unknown, so the row is in {fate}");
-                // A hint takes a look at every pool.
+                // A hint compares the name with every pool's, so only the first warnings get one.
                 if count < MOST_HINTS {
                     message += &format!("; {}", self.policy.suggest_pool(parent));
                 }
@@ -243,7 +245,7 @@ impl<'a> RowReader<'a> {
     }
 }
 
-fn fields_of(([download, upload], cells, pool): &Offer) -> Result<Fields, String> {
+fn fields_of(([download, upload], cells, pool): &PlanCells) -> Result<Fields, String> {
     let pool = pool.map(|name| Name(name.into()));
     let mut fields = Fields { download: *download, upload: *upload, pool, ..Fields::default() };
     cells.iter().try_for_each(|(field, cell)| fields.set(field, &cell.as_str().into()))?;

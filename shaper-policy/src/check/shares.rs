@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// What a rule, a subscriber or a pool asks of the pool above it.
-pub struct Claim<'a> {
+pub struct ShareRequest<'a> {
     kind: Kind,
     name: &'a str,
     /// The key that names that pool, and its value.
@@ -28,7 +28,7 @@ pub struct Claim<'a> {
     own_rates: Option<[Rate; 2]>,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> ShareRequest<'a> {
     pub fn of_entry(PolicyEntry { name, id, fields, config, .. }: PolicyEntry<'a>) -> Self {
         Self {
             kind: Kind::of(id),
@@ -56,7 +56,7 @@ impl<'a> Claim<'a> {
         self.minimums.by_side() != [None; 2]
     }
 
-    /// Whether it is made of this pool.
+    /// Whether it is a direct member of `pool`.
     pub fn is_in(&self, pool: &Pool) -> bool {
         self.above.1 == Some(&pool.name)
     }
@@ -97,23 +97,24 @@ impl<'a> Claim<'a> {
 /// Warns of weights and minimums that have no effect. Subscribers come by the thousand, so of
 /// those it names only the first for each key and pool.
 #[derive(Default)]
-pub struct IdleClaims<'a>(HashSet<(&'static str, Option<&'a str>)>);
+pub struct IdleRequests<'a>(HashSet<(&'static str, Option<&'a str>)>);
 
-impl<'a> IdleClaims<'a> {
+impl<'a> IdleRequests<'a> {
     pub fn warn(
         &mut self,
         policy: &Policy,
-        claim: &Claim<'a>,
+        request: &ShareRequest<'a>,
         place_of: impl Fn(&str) -> Place,
         problems: &mut Problems,
     ) {
-        let Claim { kind, name, above: (above, pool), has_weight, minimums, .. } = *claim;
+        let ShareRequest { kind, name, above: (above, pool), has_weight, minimums, .. } = *request;
         let minimum = Side::BOTH
             .iter()
             .map(|side| minimums.source(*side))
             .find_map(|(key, rate)| rate.and(Some(key)));
         for key in has_weight.then_some("weight").into_iter().chain(minimum) {
-            let is_idle = pool.is_none() || claim.pool(policy).is_some_and(|pool| !pool.is_fair());
+            let is_idle =
+                pool.is_none() || request.pool(policy).is_some_and(|pool| !pool.is_fair());
             if is_idle && (kind != Kind::Subscriber || self.0.insert((key, pool))) {
                 let why = match pool {
                     Some(pool) => format!("in pool `{pool}`, which has `fair = false`"),
@@ -126,10 +127,10 @@ impl<'a> IdleClaims<'a> {
     }
 }
 
-/// Warns of each pool that `is_news` and whose members' minimums add up to more than it has.
+/// Warns of each pool that `is_affected` and whose members' minimums add up to more than it has.
 pub fn warn_of_overcommitment(
     policy: &Policy,
-    is_news: impl Fn(usize) -> bool,
+    is_affected: impl Fn(usize) -> bool,
     place_of: impl Fn(usize) -> Place,
     problems: &mut Problems,
 ) {
@@ -137,7 +138,7 @@ pub fn warn_of_overcommitment(
         let percents = Side::BOTH.map(|side| 100.0 * branch.overcommit(side, pool.rates[side]));
         let side = if percents[Side::Out] > percents[Side::In] { Side::Out } else { Side::In };
         // Sums of floats are not exact.
-        if percents[side] > 100.001 && pool.is_fair() && is_news(index) {
+        if percents[side] > 100.001 && pool.is_fair() && is_affected(index) {
             let (name, rate, percent) = (&pool.name, pool.rates[side], percents[side].ceil());
             let cause = format!("its members' minimums add up to {percent}% of its {rate}");
             let risk = "when all are busy, each gets less in proportion";

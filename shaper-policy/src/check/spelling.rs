@@ -1,4 +1,4 @@
-//! What `set` means by a name, and by the keys that stand for others.
+//! Finds what `set` is to change, and rewrites keys that are aliases of others.
 
 use serde_json::Value as Json;
 use shaper_common::abi::side::Side;
@@ -29,8 +29,8 @@ impl Policy {
         })
     }
 
-    /// The same change in one spelling, by which it can be compared with others. A pool gets its
-    /// prefix, so that a change that ends later stays with it if a rule takes its name.
+    /// Puts a change into canonical form, so that two changes can be compared. A pool's name gets
+    /// `pool:`, so that a temporary change stays with the pool if a rule later takes its name.
     pub fn spell_out(&self, name: &str, patch: &Patch) -> Result<(String, Patch), Problems> {
         let (mut name, mut patch) = (name.to_owned(), patch.clone());
         match self.target(&name)? {
@@ -63,7 +63,7 @@ fn spell_for_rule(rule: PolicyEntry, Patch(patch): &mut Patch) -> Result<(), Pro
                 rule.name
             )));
         }
-        // The way out must not follow a change of the way in.
+        // Egress falls back on `rate`, so pin its old value before `download` changes that.
         if let (2, None, Some(rate)) = (keys.len(), rule.fields.egress_rate, rule.fields.rate)
             && !patch.contains_key("upload")
         {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{
     edit::Edited,
     overrides,
-    references::{References, Standing},
+    references::{Provenance, References},
     subscriber_spec::SubscriberSpec,
 };
 use crate::{
@@ -44,8 +44,8 @@ impl Policy {
             {
                 return Ok((self.clone(), Problems::default()));
             } else if !replaces {
-                let cure = "change it with `shaper set`, or add it with --replace";
-                return Err(Problems::of(format!("subscriber `{name}` exists already: {cure}")));
+                let advice = "change it with `shaper set`, or add it with --replace";
+                return Err(Problems::of(format!("subscriber `{name}` exists already: {advice}")));
             }
         } else if self.roster.count() >= MAX_SUBSCRIBERS {
             return Err(refuse(format!(
@@ -62,13 +62,13 @@ impl Policy {
         policy.exceptions.insert(index, Arc::new(exception));
 
         let (mut problems, nowhere) = (Problems::default(), || Place::NOWHERE);
-        References::of(&policy, Standing::New).check_subscriber(index, nowhere, &mut problems);
+        References::of(&policy, Provenance::New).check_subscriber(index, nowhere, &mut problems);
         overrides::warn(&policy.roster.only(index), &policy.rules, |_| nowhere(), &mut problems);
         policy.warn_of_minimum(policy.subscriber(index), &mut problems);
         if self.roster.tables.is_empty() && self.interfaces.len() > 1 {
             let risk = "a packet that crosses two of the interfaces is charged twice";
-            let cure = "name one with `interface` in a [[subscribers]] section";
-            problems.warn(nowhere(), format!("{risk}: {cure}"));
+            let advice = "name one with `interface` in a [[subscribers]] section";
+            problems.warn(nowhere(), format!("{risk}: {advice}"));
         }
         problems.finish(policy)
     }

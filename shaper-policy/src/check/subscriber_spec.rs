@@ -110,8 +110,8 @@ impl SubscriberSpec {
         };
         let [table] = meant[..] else {
             let paths = tables.iter().filter_map(|table| table.path.as_ref()?.to_str());
-            let cure = "`file` has to name the file of one [[subscribers]] section";
-            return Err(("file", format!("{cure}; {}", suggest("", paths))));
+            let advice = "`file` has to name the file of one [[subscribers]] section";
+            return Err(("file", format!("{advice}; {}", suggest("", paths))));
         };
         Ok(table)
     }

@@ -32,7 +32,7 @@ pub struct SubscriberReader<'a> {
     pub tables: Vec<(SubscriberFile, &'a Section)>,
     roster: Roster,
     services: Vec<Service>,
-    /// Of the subscribers that have no row.
+    /// Where the subscribers that have no row were written.
     places: HashMap<usize, Place>,
 }
 
@@ -95,7 +95,8 @@ impl<'a> SubscriberReader<'a> {
             let known = known.find(|network| network.path == path);
             known.unwrap_or_else(|| Arc::new(Network::read(&path, &file, problems)))
         });
-        // Without its nodes, all that could be said about the rows would mislead.
+        // If the network could not be read, every row would get a misleading error about its
+        // parent.
         let has_nodes = network.as_ref().is_some_and(|it| !it.nodes.is_empty());
         if is_missing || (problems.error_count() > before && !has_nodes) {
             return None;
@@ -204,10 +205,10 @@ impl<'a> SubscriberReader<'a> {
         let SubscriberSection { name, section, spec, is_removed } = single;
         if let Some(index) = self.roster.index_of(name) {
             if self.roster.subscribers[index].origin == Origin::Unlisted {
-                let cure = format!(
+                let advice = format!(
                     "`{name}` stands for unlisted addresses: change them in [[subscribers]]"
                 );
-                problems.error(section.place_of("name"), cure);
+                problems.error(section.place_of("name"), advice);
             }
         } else if !is_removed {
             match spec.resolve(name, None, &mut self.roster.tables, policy) {
@@ -221,8 +222,9 @@ impl<'a> SubscriberReader<'a> {
                 }
             }
         } else if !self.roster.displaced.contains(name) {
-            let doubt = format!("no subscriber file has a row named `{name}`: remove this section");
-            problems.warn(section.place_of("name"), doubt);
+            let warning =
+                format!("no subscriber file has a row named `{name}`: remove this section");
+            problems.warn(section.place_of("name"), warning);
         }
     }
 }
@@ -241,8 +243,9 @@ fn find_owners(roster: &Roster, places: &Places, problems: &mut Problems) -> own
         problems.error_with(|| {
             let [other, name] = [first, second].map(|index| &roster.subscribers[index].name);
             let clash = format!("subscriber `{name}`: `{other}` has {net} too");
-            let cure = format!("{clash}, at {}: give it to one of them", places.of(roster, first));
-            (places.of(roster, second), cure)
+            let advice =
+                format!("{clash}, at {}: give it to one of them", places.of(roster, first));
+            (places.of(roster, second), advice)
         });
     })
 }
@@ -279,8 +282,8 @@ impl<'a> SubscriberSection<'a> {
     fn make_exception(self, policy: &mut Policy, problems: &mut Problems) {
         let (name, section) = (&self.name, self.section);
         let Some(index) = policy.roster.index_of(name) else {
-            let cure = "add one, give this section `addresses`, or remove it";
-            let message = format!("no subscriber file has a row named `{name}`: {cure}");
+            let advice = "add one, give this section `addresses`, or remove it";
+            let message = format!("no subscriber file has a row named `{name}`: {advice}");
             return problems.error(section.place_of("name"), message);
         };
         if policy.exceptions.contains_key(&index) {

@@ -40,7 +40,7 @@ pub struct Classifier {
     pub terms: Vec<u32>,
     /// For each axis, the summary of the columns whose terms ask about it.
     pub asked_by: [u32; AXES],
-    /// That of each axis of marks.
+    /// The mask of each axis that tests the firewall mark.
     pub masks: Vec<u32>,
     /// For each axis, the row of the terms that ask nothing of it.
     indifferent: [Vec<Chunk>; AXES],
@@ -112,7 +112,7 @@ pub struct Lengths {
 }
 
 impl Lengths {
-    /// A bound that takes no sweep.
+    /// A quick upper bound.
     pub fn at_most(rules: &[Arc<Conditions>]) -> Self {
         let (_, terms) = terms(rules, Some(&Host::default()));
         let mut lengths = Self { terms: terms.len(), chunks: 1, ..Self::default() };
@@ -235,7 +235,7 @@ impl<'a> Group<'a> {
         }
         let mut groups =
             Vec::from_iter(groups.into_iter().map(|(ranges, bits)| Self { ranges, bits }));
-        // The same policy is to give the same image.
+        // Sort, so that the same policy always compiles to the same bytes.
         groups.sort_unstable_by_key(|group| group.bits[0]);
         groups
     }

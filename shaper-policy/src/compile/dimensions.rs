@@ -34,13 +34,14 @@ impl Dimensions {
         max_flows.div_ceil(SOURCE_SETS_PER_PAGE).min(MAX_SOURCE_PAGES) * SOURCE_SETS_PER_PAGE
     }
 
-    /// One for each CPU, and one that only the daemon writes to.
+    /// The counter slots of one side of a rule: one for each CPU, and one that only the daemon
+    /// writes to.
     pub fn rule_slots(self) -> u32 {
         self.cpus + 1
     }
 
-    /// The host's come first, as many as a side of a rule has. Then comes one for each side of the
-    /// subscribers that have been removed.
+    /// The slots ahead of those of any rule: `rule_slots` for the host's own counters, then one for
+    /// each side that sums up the removed subscribers.
     pub fn reserved_slots(self) -> u32 {
         self.rule_slots() + 2
     }

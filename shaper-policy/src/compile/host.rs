@@ -23,7 +23,8 @@ pub struct Host {
     pub cgroups: Vec<(u32, String)>,
 }
 
-/// Keys name an interface or a cgroup by an id that follows from its name, so that they outlast it.
+/// The id of an interface or a cgroup in a bucket's key. It is a hash of the name, so a bucket
+/// survives when the device or cgroup is made again.
 pub fn name_id(name: &str) -> u32 {
     xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32
 }
@@ -33,12 +34,13 @@ impl Host {
         Self { interfaces, ..Self::default() }
     }
 
-    /// The names of one interface after another.
+    /// For each interface, all of its names.
     fn devices(&self) -> impl Iterator<Item = &[(u32, String)]> {
         self.interfaces.chunk_by(|a, b| a.0 == b.0)
     }
 
-    /// Empty where every file of subscribers applies everywhere.
+    /// Maps an interface index to a bit for each subscriber file that applies there. It is empty if
+    /// all files apply everywhere.
     pub(super) fn files(&self, policy: &Policy) -> Steps {
         let tables: Vec<_> = policy.roster.tables.iter().map(|table| table.interfaces()).collect();
         let mut steps = Steps::default();

@@ -71,7 +71,7 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(dimensions: Dimensions, secret: Secret) -> Self {
-        // An earlier daemon's programs may still remember answers under the salts that it used.
+        // Start at random: the match cache may still hold entries under an earlier daemon's salts.
         let generations = RandomState::new().hash_one(());
         Self {
             dimensions,
@@ -140,7 +140,7 @@ impl Compiler {
         });
         let all_actions = actions.items.as_flattened();
 
-        let (mut draft, files) = (Draft::default(), host.files(policy));
+        let (mut image, files) = (ImageBuilder::default(), host.files(policy));
         let terms = classifier.terms.iter().map(|rule| rule.saturating_add(first_rule as u32));
         let terms = Vec::from_iter(terms);
         let header = Header {
@@ -150,31 +150,31 @@ impl Compiler {
                 let index = catch_all[direction].action + Side::from(direction) as u32;
                 all_actions.get(index as usize).copied().unwrap_or_default()
             }),
-            stages: draft.add(&stages),
+            stages: image.add(&stages),
             quota_order: quota_table::order_for(policy.settings.max_quota_keys),
             quota_keys: policy.settings.max_quota_keys,
             quota_keys_per_rule: quota_keys_per_rule(policy),
-            levels: draft.add(&stage_compiler.levels),
+            levels: image.add(&stage_compiler.levels),
             node_sets: self.dimensions.node_sets,
-            actions: draft.add(all_actions),
-            entries: draft.add(&entries),
+            actions: image.add(all_actions),
+            entries: image.add(&entries),
             secret: self.secret,
             tested: tested(classifier, policy, &files),
             cache_salt: scramble(self.generations),
-            rows: draft.add(&classifier.rows),
-            chunks: draft.add(&classifier.chunks),
+            rows: image.add(&classifier.rows),
+            chunks: image.add(&classifier.chunks),
             chunks_per_row: classifier.chunks_per_row as u32,
-            terms: draft.add(&terms),
+            terms: image.add(&terms),
             subscribers: first_rule as u32,
             flags: policy.needs() | if host.are_stacked { Header::STACKED_INTERFACES } else { 0 },
             axes: {
                 let owners = roster.owners.each_ref().map(Trie::of);
                 let of_host = [&files, &host.cgroup_names(), &host.tunnels(policy)].map(Trie::of);
                 let tries = [(0, &self.tries[..]), (axis::OWNER, &owners), (axis::FILES, &of_host)];
-                draft.axes(tries, classifier)
+                image.axes(tries, classifier)
             },
         };
-        Compiled { blocks: draft.finish(header), pool_limits: stage_compiler.limits }
+        Compiled { blocks: image.finish(header), pool_limits: stage_compiler.limits }
     }
 }
 
@@ -193,12 +193,13 @@ fn catch_all(policy: &Policy, direction: Direction) -> Option<usize> {
     (is_everywhere && terms.iter().any(|term| term.takes_all(direction, 0..0))).then_some(first)
 }
 
-/// The fewer bits a policy tests, the more packets share one remembered answer.
+/// The bits of a key that the policy tests. The match cache is keyed on these alone, so the fewer
+/// they are, the more packets share an entry.
 fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
-    let owners = policy.roster.owners.each_ref().map(Steps::telling_bits);
+    let owners = policy.roster.owners.each_ref().map(Steps::significant_bits);
     let bits = |end: u32, family: u64| {
         let (rules, owners) = (
-            classifier.axes[end as usize + family as usize].telling_bits(),
+            classifier.axes[end as usize + family as usize].significant_bits(),
             owners[family as usize],
         );
         [rules[0] | owners[0], rules[1] | owners[1]]
@@ -220,16 +221,16 @@ fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
     mask
 }
 
-/// A compiled policy that has yet to get its header.
-struct Draft(Vec<Block>);
+/// Collects the blocks of a compiled policy. Block 0 is kept for the header, which is written last.
+struct ImageBuilder(Vec<Block>);
 
-impl Default for Draft {
+impl Default for ImageBuilder {
     fn default() -> Self {
         Self(vec![Block::zeroed()])
     }
 }
 
-impl Draft {
+impl ImageBuilder {
     fn add<T: Pod>(&mut self, items: &[T]) -> Slice<T> {
         let (first, bytes) = (self.0.len(), bytemuck::cast_slice::<_, u8>(items));
         self.0.resize(first + bytes.len().div_ceil(size_of::<Block>()), Block::zeroed());

@@ -82,22 +82,22 @@ mod tests {
     use shaper_common::{abi::compiled_policy::NONE, classify::descend};
 
     use super::*;
-    use crate::{compile::Draft, syntax::ranges::halves};
+    use crate::{compile::ImageBuilder, syntax::ranges::halves};
 
-    /// Holds the trie against a binary search around each point, and gives its size in bytes.
+    /// Compares the trie with a binary search around each point, and gives its size in bytes.
     fn check(points: impl IntoIterator<Item = u128>, random: &mut Rng) -> usize {
         let (points, mut steps) = (BTreeSet::from_iter(points), Steps::default());
         for point in &points {
             let values = [NONE, random.u32(..1000), random.u32(TrieNode::FIRST_CHILD..)];
             steps.set_from(*point, values[[0, 1, 1, 1, 2][random.usize(..4 + points.len() % 2)]]);
         }
-        let (trie, mut draft) = (Trie::of(&steps), Draft::default());
-        let axis = draft.axis(&trie);
+        let (trie, mut builder) = (Trie::of(&steps), ImageBuilder::default());
+        let axis = builder.axis(&trie);
         for point in points.into_iter().chain([0]) {
             let near = [0, 1, u128::MAX, 1 << 64, !0 << 64, random.u128(..) >> random.u32(..128)];
             for point in near.map(|offset| point.wrapping_add(offset)) {
                 let root = TrieNode::FIRST_CHILD;
-                let value = descend(&draft.0[..], axis.nodes, root, halves(point));
+                let value = descend(&builder.0[..], axis.nodes, root, halves(point));
                 assert_eq!(value, steps.at(point));
             }
         }

@@ -21,11 +21,12 @@ use crate::syntax::{
     values::Action,
 };
 
-/// A time at the rate, and the least in bytes and in packets.
+/// The default capacity: what leaks in this time, but at least so many bytes or packets.
 const DEFAULT_CAPACITY: (Duration, u64, u64) = (Duration::from_millis(250), 15_000, 10);
-/// TCP's slow start doubles its window once more before the first mark takes effect.
+/// The same for a queue. It must hold TCP's slow start, which doubles its window once more before
+/// the first ECN mark takes effect.
 const DEFAULT_QUEUE: (Duration, u64, u64) = (Duration::from_millis(100), 64_000, 44);
-/// `fq` can look about 70 minutes ahead.
+/// `fq` accepts departure times (EDT) up to about 70 minutes ahead.
 const LONGEST_QUEUE: Duration = Duration::from_mins(30);
 const DEFAULT_SCORE: u32 = 50;
 
@@ -34,9 +35,9 @@ pub struct ActionConfig {
     pub action: Action,
     pub observe: bool,
     pub scope: Scope,
-    /// For ingress and egress, or download and upload, if it has a rate.
+    /// The bucket of each side, or `None` if there is no rate.
     pub buckets: Option<[BucketSize; 2]>,
-    /// Their `stages` are for the compiler to fill in, from `extras`.
+    /// The kernel's action for each side. The compiler fills in `stages` from `extras`.
     pub compiled: [CompiledAction; 2],
     pub extras: Extras,
 }
@@ -56,13 +57,13 @@ pub struct PoolMember {
     pub score: u32,
     pub overhead: u16,
     pub weight: u32,
-    /// By side.
+    /// The guaranteed rate of each side.
     pub minimums: [Option<Rate>; 2],
     /// Its packets wait for their share of a fair pool.
     pub waits: bool,
-    /// It has no rate of its own, so they wait in any pool.
+    /// It has no rate of its own, so its packets also wait in a pool that is not fair.
     pub waits_in_line: bool,
-    /// How long they may wait: by side, the capacity of its own queue if it has one.
+    /// How long the packets of each side may wait: the capacity of its own queue, if it has one.
     pub longest_waits: [Option<Ticks>; 2],
 }
 
@@ -173,7 +174,7 @@ impl ActionConfig {
         self.action == Action::Delay && !self.observe
     }
 
-    /// The bucket that one side has under each of its rates: its own, then that of a spent quota.
+    /// The sizes that one side's bucket can have: the usual one, then the one for a spent quota.
     pub fn sizes(&self, side: Side) -> impl Iterator<Item = (BucketSize, Limits)> {
         self.buckets
             .map(|sizes| (sizes[side], self.compiled[side].limits))
@@ -189,7 +190,7 @@ impl Extras {
             fields.priority.map_or(DEFAULT_SCORE, |it| it.0),
         );
         let overhead = fields.overhead.map_or(0, |it| it.0 as u16);
-        // What is critical never waits behind others.
+        // Packets of priority 0 never wait behind others.
         let waits = delays && score > 0 && !is_on(fields.observe);
         let pool = fields.pool.as_ref().map(|name| PoolMember {
             name: name.0.clone(),
@@ -251,10 +252,10 @@ impl BucketSize {
         let (seconds, units) = rate.seconds_per_unit();
         let leaks_in =
             |time: Duration| (time.as_nanos() * units).div_ceil(seconds * 1_000_000_000) as u64;
-        let wrong_unit = |capacity: Capacity, cure: &str| {
+        let wrong_unit = |capacity: Capacity, advice: &str| {
             Err((
                 "capacity",
-                format!("a capacity of {capacity} does not fit a rate of {rate}: write {cure}"),
+                format!("a capacity of {capacity} does not fit a rate of {rate}: write {advice}"),
             ))
         };
         let (time, least_bytes, least_packets) =
@@ -289,17 +290,18 @@ impl BucketSize {
         self.amount(self.capacity)
     }
 
-    /// So many of the rate's units.
+    /// `units` as bytes or packets, whichever the rate counts.
     pub fn amount(self, units: u64) -> Capacity {
         if self.rate.unit == Unit::Bits { Capacity::Bytes(units) } else { Capacity::Packets(units) }
     }
 
-    /// The smallest capacity that is more than a level.
+    /// The smallest capacity, in bytes or packets, that is above a bucket's `level`.
     pub fn capacity_above(self, level: Ticks) -> u64 {
         (((u128::from(level) + 1) << 32).div_ceil(self.unit_cost())) as u64
     }
 
-    /// In 2⁻³² ticks.
+    /// The time that one byte or packet takes at the rate (GCRA's emission interval), in 2⁻³²
+    /// ticks.
     fn unit_cost(self) -> u128 {
         let (seconds, units) = self.rate.seconds_per_unit();
         ((seconds * u128::from(TICKS_PER_SECOND)) << 32) / units

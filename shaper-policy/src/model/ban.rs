@@ -17,7 +17,7 @@ const DEFAULT_BAN: Time = Time(Duration::from_hours(1));
 /// `None` for a rule that bans nobody.
 pub fn terms(fields: &Fields, scope: &Scope) -> Result<Option<BanTerms>, Fault> {
     let Some(after) = fields.ban_after else { return Ok(None) };
-    // A source is what the rule takes for one.
+    // If the rule groups sources by prefix, it bans the whole prefix.
     let Scope { prefix4, prefix6, .. } =
         if scope.parts.contains(&Per::Src) { scope } else { &Scope::ALL };
     let faults = [
@@ -31,7 +31,8 @@ pub fn terms(fields: &Fields, scope: &Scope) -> Result<Option<BanTerms>, Fault> 
     if let Some((_, why)) = faults.iter().find(|it| it.0) {
         return Err(("ban_after", format!("`ban_after` cannot work: {why}")));
     }
-    // A full pool drops the innocent too, so it counts only where nothing else can drop.
+    // A full pool also drops packets of sources that behave, so its drops count towards a ban only
+    // if the rule has no limit of its own.
     let counted: &[_] = match has_own_limit(fields) {
         true => &[Verdict::Overflow, Verdict::Denied, Verdict::QuotaSpent],
         false => &[Verdict::Pool, Verdict::Shed],

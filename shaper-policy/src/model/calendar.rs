@@ -19,7 +19,7 @@ use crate::syntax::{
     quota::{CALENDAR, Period, Quota, Zone},
 };
 
-/// One instant, on the buckets' clock and on the wall.
+/// One instant, on the buckets' monotonic clock and on the wall clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Moment {
     pub ticks: Ticks,
@@ -32,7 +32,7 @@ impl Moment {
             .saturating_add(wall.duration_since(self.wall).as_nanos().max(0) as u64 * TICKS_PER_NS)
     }
 
-    /// To the nearest second.
+    /// The wall-clock time of `ticks`, to the nearest second.
     pub fn wall_at(self, ticks: Ticks) -> Timestamp {
         let ahead = Duration::from_nanos(ticks.saturating_sub(self.ticks) / TICKS_PER_NS);
         self.wall
@@ -42,7 +42,7 @@ impl Moment {
     }
 }
 
-/// A quota with its place in the calendar.
+/// A quota, with the day and the time zone in which its periods begin.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Terms {
     pub quota: Quota,

@@ -85,7 +85,8 @@ impl Term {
     }
 }
 
-/// Whether some packet finds each of its axes open.
+/// Whether some packet passes on all of its axes. `is_open` tells whether an axis accepts any
+/// point.
 fn any_packet(is_open: impl Fn(usize) -> bool) -> bool {
     let has_both_ends =
         |family| [axis::SRC, axis::DST].iter().all(|it| is_open(*it as usize + family));
@@ -98,7 +99,8 @@ pub struct Conditions {
     pub direction: Directions,
     pub interfaces: Interfaces,
     pub meta: Meta,
-    /// More than one where either end may match, or a list adds addresses; none if no packet can.
+    /// Alternatives. `addr`, `port` and address lists each give several. It is empty if no packet
+    /// can match.
     pub terms: Vec<Term>,
 }
 
@@ -207,7 +209,8 @@ impl Conditions {
             && self.meta.overlaps(&other.meta)
     }
 
-    /// Whether it is plain that every packet that matches `other` matches these too.
+    /// Whether every packet that matches `other` matches these too. It may answer `false` where
+    /// that is hard to prove.
     pub fn cover(&self, other: &Self) -> bool {
         !other.terms.is_empty()
             && other.terms.iter().all(|theirs| self.terms.iter().any(|ours| ours.covers(theirs)))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::rule::Rule;
 use crate::syntax::quantity::Rate;
 
-/// By the index of their device.
+/// The containers, by the interface index of their device on the host.
 pub type Containers = BTreeMap<u32, Container>;
 
 /// One interface of a container, and what it may send and receive.
@@ -51,10 +51,10 @@ pub struct Bandwidth {
     pub burst_bytes: Option<u64>,
 }
 
-/// What a policy has made of a container.
+/// The rule that limits a container under the policy in force.
 #[derive(Debug)]
 pub struct ContainerRule {
-    /// It has none while its only limit is a pool that is missing.
+    /// `None` if the container's only limit is a pool that the policy lacks.
     pub rule: Option<Arc<Rule>>,
     /// No `[[interface]]` names its device, so the policy's own rules do not apply there.
     pub is_apart: bool,

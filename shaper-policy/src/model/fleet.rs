@@ -32,7 +32,7 @@ keys! {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Fleet {
-    /// With none, it comes from the environment.
+    /// If `None`, the URL comes from the environment.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<BrokerUrl>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,7 +68,7 @@ impl Fleet {
         })
     }
 
-    /// For that of any node.
+    /// A placeholder for a node's own section, to check a policy before it is sent to the fleet.
     #[cfg(feature = "fleet")]
     pub fn stand_in() -> Self {
         let (node, subscribe) = (Topic("node".into()), Vec::new());
@@ -84,27 +84,28 @@ impl Fleet {
         }
     }
 
-    /// Whether `new` asks for nothing else. It may leave the password out, as `config` does.
+    /// Whether `new` has the same settings. It may lack the password, as the output of `shaper
+    /// config` does.
     pub fn satisfies(&self, new: &Self) -> bool {
         let shown = Self { url: self.url.as_ref().map(BrokerUrl::shown), ..self.clone() };
         new == self || *new == shown
     }
 }
 
-/// It gives its password away only through [`BrokerUrl::with_password`].
+/// The broker's URL. Only [`BrokerUrl::with_password`] shows the password.
 #[derive(Clone, PartialEq)]
 pub struct BrokerUrl(Url);
 
 impl BrokerUrl {
-    /// No error repeats the text.
+    /// Errors never quote `text`, which may hold a password.
     pub fn parse(text: &str) -> Result<Self, String> {
-        const CURE: &str = "write it like amqps://USER:PASSWORD@HOST/VHOST, \
+        const ADVICE: &str = "write it like amqps://USER:PASSWORD@HOST/VHOST, \
             and / ? # in a password as %2F %3F %23";
-        let url = Url::parse(text).map_err(|why| format!("{why}; {CURE}"))?;
+        let url = Url::parse(text).map_err(|why| format!("{why}; {ADVICE}"))?;
         // An `@` behind the host means that some of the password has been taken for a path.
         let is_misread = url[url::Position::BeforePath..].contains('@') || url.fragment().is_some();
         if !["amqp", "amqps"].contains(&url.scheme()) || !url.has_host() || is_misread {
-            return Err(format!("this is no broker's URL; {CURE}"));
+            return Err(format!("this is no broker's URL; {ADVICE}"));
         }
         Ok(Self(url))
     }

@@ -1,5 +1,5 @@
-//! The conditions on whose packet it is. Their points along the axes depend on the host, or on the
-//! other rules, and so are left to the compiler.
+//! The conditions on a packet's metadata: its cgroup, systemd unit and firewall mark. The compiler
+//! turns them into ranges, since those depend on the host and on the other rules.
 
 use std::collections::BTreeSet;
 
@@ -41,7 +41,7 @@ impl Meta {
             && accepts(&self.units, |unit| unit.owns(cgroup))
     }
 
-    /// Whether it may include a cgroup below one that it does not include.
+    /// Whether a descendant of `cgroup` may match, although `cgroup` itself does not.
     pub fn leads_below(&self, cgroup: &str) -> bool {
         self.paths
             .iter()
@@ -50,7 +50,8 @@ impl Meta {
             || (self.units.is_some() && Unit::may_lie_below(cgroup))
     }
 
-    /// Whether it is plain that these take all that `other` does.
+    /// Whether these match every packet that `other` does. It may answer `false` where that is hard
+    /// to prove.
     pub fn covers(&self, other: &Self) -> bool {
         cover(&self.paths, &other.paths, |ours, theirs| is_within(&theirs.0, &ours.0))
             && cover(&self.units, &other.units, Unit::eq)

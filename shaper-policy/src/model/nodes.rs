@@ -15,13 +15,14 @@ impl NodeKeys {
         Self(keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
     }
 
-    /// Those that count for a pool that `has` some keys of its own. Its `rate` stands for both ways.
+    /// The node's keys that apply to a pool that `has` some keys of its own. The pool's `rate`
+    /// overrides both of the node's rates.
     pub fn beside(&self, has: impl Fn(&str) -> bool) -> Vec<(&'static str, Json)> {
         let counts = |key: &str| !has(key) && (key == "parent" || !has("rate"));
         self.0.iter().filter(|(key, _)| counts(key)).cloned().collect()
     }
 
-    /// Takes out of a pool's keys what the node would put back.
+    /// Removes from a pool's keys those that only repeat the node's values.
     pub fn leave_out_of(&self, keys: &mut Map<String, Json>) {
         for (key, value) in self.beside(|key| key == "rate" && keys.contains_key(key)) {
             if keys.get(key) == Some(&value) {

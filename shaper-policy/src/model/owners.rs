@@ -22,18 +22,18 @@ pub struct Clash {
     pub second: usize,
 }
 
-/// For each family, the upper halves of the lowest and the highest of some addresses.
+/// For each family, the lowest and the highest of some addresses, cut to their upper 64 bits.
 #[derive(Clone, Copy, Debug)]
-pub struct Hull([(u64, u64); FAMILIES]);
+pub struct AddressBounds([(u64, u64); FAMILIES]);
 
-impl Hull {
+impl AddressBounds {
     pub fn of(nets: &[Net]) -> Self {
-        let mut hull = [(u64::MAX, 0); FAMILIES];
+        let mut bounds = [(u64::MAX, 0); FAMILIES];
         for (family, (first, last)) in nets.iter().map(|net| extent(net.0)) {
-            let (lowest, highest) = hull[family];
-            hull[family] = (lowest.min(halves(first)[0]), highest.max(halves(last)[0]));
+            let (lowest, highest) = bounds[family];
+            bounds[family] = (lowest.min(halves(first)[0]), highest.max(halves(last)[0]));
         }
-        Self(hull)
+        Self(bounds)
     }
 
     pub fn meets(&self, other: &Self) -> bool {
@@ -41,7 +41,7 @@ impl Hull {
     }
 }
 
-struct Claim<'a> {
+struct OwnedPrefix<'a> {
     range: (u128, u128),
     owner: u32,
     net: &'a Net,
@@ -69,7 +69,7 @@ pub fn updated<'a>(
     std::array::from_fn(|family| old[family].overlaid(&fresh[family], &changed[family]))
 }
 
-/// For a roster that has lost the subscriber at `index`.
+/// Renumbers the owners after the subscriber at `index` has been removed from the roster.
 pub fn close_gap(owners: &mut Owners, index: usize) {
     for owner in owners.iter_mut().flat_map(|steps| &mut steps.values) {
         *owner -= u32::from(*owner != NONE && index_in(*owner) > index);
@@ -81,48 +81,49 @@ fn of_some<'a>(
     is_wanted: impl Fn(usize, (u128, u128)) -> bool,
     mut clash: impl FnMut(Clash),
 ) -> Owners {
-    let mut claims: [[Vec<Claim>; 2]; FAMILIES] = Default::default();
+    let mut prefixes: [[Vec<OwnedPrefix>; 2]; FAMILIES] = Default::default();
     for (index, subscriber) in subscribers {
         let owner = (subscriber.table as u32) << axis::OWNER_FILE_SHIFT | index as u32;
         let layer = usize::from(subscriber.origin == Origin::Unlisted);
         for net in &subscriber.addresses {
             let (family, range) = extent(net.0);
             if is_wanted(family, range) {
-                claims[family][layer].push(Claim { range, owner, net });
+                prefixes[family][layer].push(OwnedPrefix { range, owner, net });
             }
         }
     }
-    claims.map(|[mut listed, mut unlisted]| {
+    prefixes.map(|[mut listed, mut unlisted]| {
         let steps = longest_prefixes(&mut listed, &mut clash);
         if unlisted.is_empty() {
             return steps;
         }
-        let taken = listed.iter().map(|claim| claim.range).collect();
+        let taken = listed.iter().map(|prefix| prefix.range).collect();
         longest_prefixes(&mut unlisted, &mut clash).overlaid(&steps, &taken)
     })
 }
 
-/// Prefixes nest or are apart, so those that are open at any point form a stack.
-fn longest_prefixes(claims: &mut [Claim], clash: &mut impl FnMut(Clash)) -> Steps {
-    claims.sort_unstable_by_key(|it| (it.range.0, Reverse(it.range.1), index_in(it.owner)));
-    let (mut steps, mut open) = (Steps::default(), Vec::<&Claim>::new());
-    let close_before = |point: u128, open: &mut Vec<&Claim>, steps: &mut Steps| {
-        while let Some(closed) = open.pop_if(|claim| claim.range.1 < point) {
+/// Maps each address to the owner of its longest prefix. Prefixes nest or are disjoint, so a sweep
+/// can keep the open ones on a stack.
+fn longest_prefixes(prefixes: &mut [OwnedPrefix], clash: &mut impl FnMut(Clash)) -> Steps {
+    prefixes.sort_unstable_by_key(|it| (it.range.0, Reverse(it.range.1), index_in(it.owner)));
+    let (mut steps, mut open) = (Steps::default(), Vec::<&OwnedPrefix>::new());
+    let close_before = |point: u128, open: &mut Vec<&OwnedPrefix>, steps: &mut Steps| {
+        while let Some(closed) = open.pop_if(|prefix| prefix.range.1 < point) {
             steps.set_from(closed.range.1 + 1, open.last().map_or(NONE, |wider| wider.owner));
         }
     };
-    for claim in &*claims {
-        close_before(claim.range.0, &mut open, &mut steps);
-        match open.last().filter(|wider| wider.range == claim.range) {
-            Some(same) if same.owner == claim.owner => {}
+    for prefix in &*prefixes {
+        close_before(prefix.range.0, &mut open, &mut steps);
+        match open.last().filter(|wider| wider.range == prefix.range) {
+            Some(same) if same.owner == prefix.owner => {}
             Some(same) => clash(Clash {
-                net: *claim.net,
+                net: *prefix.net,
                 first: index_in(same.owner),
-                second: index_in(claim.owner),
+                second: index_in(prefix.owner),
             }),
             None => {
-                steps.set_from(claim.range.0, claim.owner);
-                open.push(claim);
+                steps.set_from(prefix.range.0, prefix.owner);
+                open.push(prefix);
             }
         }
     }

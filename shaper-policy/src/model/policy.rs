@@ -36,7 +36,7 @@ pub struct Policy {
     pub settings: Settings,
     pub fleet: Option<Fleet>,
     pub pools: Vec<Pool>,
-    /// Into `pools`, by name.
+    /// The index in `pools` of each name.
     pub pool_indices: Arc<HashMap<String, usize>>,
     /// The pools that come from networks, by name.
     pub nodes: Arc<HashMap<String, NodeKeys>>,
@@ -67,7 +67,8 @@ pub struct PolicyEntry<'a> {
     pub fields: &'a Fields,
     pub config: &'a ActionConfig,
     pub direction: Directions,
-    /// It has the sides of a subscriber, and like a rule a bucket for each address.
+    /// True for the entry of unlisted addresses. It has a subscriber's sides, and a bucket for each
+    /// address as a rule would.
     pub is_unlisted: bool,
 }
 
@@ -135,7 +136,7 @@ impl Policy {
         self.rules.iter().map(|rule| rule.entry()).chain(subscribers)
     }
 
-    /// Those of the entries, in their order.
+    /// The ids of [`Self::entries`], in the same order.
     pub fn ids(&self) -> impl Iterator<Item = Id> {
         let (rules, subscribers) =
             (self.rules.iter().map(|it| it.id), self.roster.summaries.iter().map(|it| it.id));
@@ -170,7 +171,7 @@ impl Policy {
         suggest(name, known.into_iter().map(|(name, _)| name.as_str()))
     }
 
-    /// Those of all entries, some more than once.
+    /// The actions of all rules and subscribers. Some may come more than once.
     pub fn action_configs(&self) -> impl Iterator<Item = &ActionConfig> {
         let services =
             self.roster.services.iter().chain(self.exceptions.values().map(|it| &it.service));
@@ -249,8 +250,8 @@ impl Policy {
             })
     }
 
-    /// A device that is limited only for its container's sake gets no hook where that has no limit,
-    /// which keeps the rules for any interface away from it.
+    /// The container's rule, if no `[[interface]]` names this device. Such a device is hooked only
+    /// in the directions of that rule, so the policy's other rules do not reach it.
     fn only_rule_at(&self, interface: &str) -> Option<&Rule> {
         self.container_rules.get(interface).filter(|entry| entry.is_apart)?.rule.as_deref()
     }

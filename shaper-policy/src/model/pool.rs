@@ -20,7 +20,7 @@ pub struct Pool {
     pub name: String,
     #[serde(flatten)]
     pub fields: PoolFields,
-    /// For ingress and egress, or download and upload: as written, or else those of its parent.
+    /// The rate of each side: as written, or else inherited from the parent.
     #[serde(skip)]
     pub rates: [Rate; 2],
     #[serde(skip)]
@@ -66,8 +66,11 @@ impl PoolFields {
 
     fn check_for_contradictions(&self) -> Result<(), Fault> {
         if let Some(key) = self.egress_rate.and(self.subscriber_key()) {
-            let cure = "write `rate` and `egress_rate`, or else `download` and `upload`";
-            return Err(("egress_rate", format!("`egress_rate` does not go with `{key}`: {cure}")));
+            let advice = "write `rate` and `egress_rate`, or else `download` and `upload`";
+            return Err((
+                "egress_rate",
+                format!("`egress_rate` does not go with `{key}`: {advice}"),
+            ));
         }
         for SidedRate { both: (both, value), own } in [self.rates(), self.minimums()] {
             if let (Some(_), [(first, Some(_)), (second, Some(_))]) = (value, own) {
@@ -82,13 +85,14 @@ impl PoolFields {
 }
 
 impl Pool {
-    /// Takes from `parent` what the fields leave open.
+    /// Rates that the fields leave out are inherited from `parent`.
     pub fn new(name: String, fields: PoolFields, parent: Option<&Self>) -> Result<Self, Fault> {
         fields.check_for_contradictions()?;
         let has_subscriber_sides = fields.subscriber_key().is_some()
             || (fields.egress_rate.is_none() && parent.is_some_and(Self::has_subscriber_sides));
-        // Rates that differ by direction do not tell those of download and upload, nor the reverse.
-        let donor = parent.filter(|it| {
+        // A parent's ingress and egress say nothing about download and upload, nor the reverse. So
+        // a pool with other sides inherits only if both rates are equal.
+        let rate_source = parent.filter(|it| {
             it.has_subscriber_sides == has_subscriber_sides
                 || it.rates[Side::In] == it.rates[Side::Out]
         });
@@ -97,7 +101,7 @@ impl Pool {
         let written =
             [fields.rates().get(Side::In), fields.egress_rate.or(fields.rates().get(Side::Out))];
         let [first, second] = Side::BOTH.map(|side| {
-            let rate = written[side].or(donor.map(|it| it.rates[side]));
+            let rate = written[side].or(rate_source.map(|it| it.rates[side]));
             let key = keys[side];
             rate.ok_or_else(|| match parent {
                 Some(Self { name, .. }) => (
@@ -154,7 +158,7 @@ impl Pool {
         self.fields.minimums().get(side)
     }
 
-    /// Its sides are download and upload. A rule's ingress counts as download there.
+    /// Whether its sides are download and upload. A rule's ingress then counts as download.
     pub fn has_subscriber_sides(&self) -> bool {
         self.has_subscriber_sides
     }

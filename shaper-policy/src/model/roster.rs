@@ -6,17 +6,18 @@ use foldhash::HashMap;
 use shaper_common::abi::{compiled_policy::NONE, id::Id};
 
 use super::{
-    owners::{self, Clash, Hull, Owners},
+    owners::{self, AddressBounds, Clash, Owners},
     subscribers::{Origin, Service, Subscriber, SubscriberFile},
 };
 use crate::syntax::{fields::Fields, problems::Place, values::Net};
 
-/// What each change has to know of every subscriber. These lie side by side, and so miss no cache.
+/// What every edit reads of every subscriber, kept in one compact array so that the pass over them
+/// is cheap.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     pub id: Id,
     pub service: Option<usize>,
-    hull: Hull,
+    bounds: AddressBounds,
 }
 
 impl Summary {
@@ -24,12 +25,13 @@ impl Summary {
         Self {
             id: subscriber.id,
             service: subscriber.service,
-            hull: Hull::of(&subscriber.addresses),
+            bounds: AddressBounds::of(&subscriber.addresses),
         }
     }
 }
 
-/// A roster with one subscriber changed shares all the others with this one.
+/// The subscribers. An edit makes a new roster, which shares all unchanged subscribers with the old
+/// one.
 #[derive(Debug, Default)]
 pub struct Roster {
     pub tables: Vec<SubscriberFile>,
@@ -46,7 +48,7 @@ pub struct Roster {
 }
 
 impl Roster {
-    /// It leaves the `owners` as they are.
+    /// Appends a subscriber. The caller must update `owners` afterwards.
     pub fn push(&mut self, subscriber: Subscriber) -> usize {
         self.by_name.insert(Id::of_subscriber(&subscriber.name), self.subscribers.len());
         self.summaries.push(Summary::of(&subscriber));
@@ -54,7 +56,7 @@ impl Roster {
         self.subscribers.len() - 1
     }
 
-    /// How many subscribers there are, which unlisted addresses are not.
+    /// The number of subscribers, without the entries for unlisted addresses.
     pub fn count(&self) -> usize {
         self.subscribers.len() - self.tables.iter().filter(|it| it.unlisted.is_some()).count()
     }
@@ -64,7 +66,7 @@ impl Roster {
     }
 
     pub fn index_of_id(&self, id: Id) -> Option<usize> {
-        // Ids of one name differ only in these bits.
+        // The ids of a rule and a subscriber with the same name differ only in these bits.
         let index = *self.by_name.get(&Id(id.0 | 0b11))?;
         (self.subscribers[index].id == id).then_some(index)
     }
@@ -75,7 +77,7 @@ impl Roster {
         owners.map(|owner| owners::index_in(*owner))
     }
 
-    /// That of its row, if it has one.
+    /// The file and line of a subscriber's row, if it has one.
     pub fn place_of(&self, index: usize) -> Place {
         let subscriber = &self.subscribers[index];
         match subscriber.origin {
@@ -92,7 +94,7 @@ impl Roster {
         service.map_or(&self.tables[table].defaults, |service| &self.services[service].fields)
     }
 
-    /// With `subscriber` in the place of its namesake, or else last.
+    /// A copy in which `subscriber` replaces the one with its name, or else comes last.
     pub fn with(&self, subscriber: Subscriber) -> Result<Self, Clash> {
         let (mut changed, mut clash) = (subscriber.addresses.clone(), None);
         let index = self.index_of(&subscriber.name);
@@ -110,7 +112,7 @@ impl Roster {
         clash.map_or(Ok(roster), Err)
     }
 
-    /// Those after `index` move up.
+    /// A copy without the subscriber at `index`. The later ones move up by one.
     pub fn without(&self, index: usize) -> Self {
         let mut roster = self.displacing(Some(index));
         let gone = roster.subscribers.remove(index);
@@ -123,21 +125,22 @@ impl Roster {
         roster
     }
 
-    /// With no subscriber but this one.
+    /// A roster that has only the subscriber at `index`.
     pub fn only(&self, index: usize) -> Self {
         let mut roster = Self { tables: self.tables.clone(), ..Self::default() };
         roster.push(Subscriber::clone(&self.subscribers[index]));
         Self { owners: owners::of_all(&roster.subscribers, drop), ..roster }
     }
 
-    /// All that have an address in `nets`, and some more.
+    /// Every subscriber with an address in `nets`, and perhaps some others.
     fn near(&self, nets: &[Net]) -> impl Iterator<Item = (usize, &Arc<Subscriber>)> {
-        let hull = Hull::of(nets);
+        let bounds = AddressBounds::of(nets);
         let all = self.subscribers.iter().enumerate().zip(&self.summaries);
-        all.filter(move |(_, summary)| summary.hull.meets(&hull)).map(|(it, _)| it)
+        all.filter(move |(_, summary)| summary.bounds.meets(&bounds)).map(|(it, _)| it)
     }
 
-    /// A copy with no `owners`, in which the subscriber at `index` is about to give way.
+    /// A copy with no `owners`, for replacing or removing the subscriber at `index`. If that one
+    /// comes from a row, the row is noted in `displaced`.
     fn displacing(&self, index: Option<usize>) -> Self {
         let leaving = index.map(|index| &self.subscribers[index]);
         let row = leaving.filter(|it| matches!(it.origin, Origin::Row { .. }));

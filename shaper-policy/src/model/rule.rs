@@ -33,7 +33,7 @@ pub struct ListSource<'a> {
 }
 
 impl ListSource<'_> {
-    /// Only the first rule that names a bad list hears what is wrong with it.
+    /// Reads a list once. Its errors are reported only for the first rule that names it.
     fn get(
         &mut self,
         path: &Path,
@@ -73,9 +73,9 @@ impl Rule {
                 } else {
                     "`rate` and `egress_rate`"
                 };
-                let cure =
+                let advice =
                     format!("only subscribers and pools have `{field}`; a rule has {instead}");
-                problems.error(place_of(field), said(&cure));
+                problems.error(place_of(field), said(&advice));
             }
         }
         let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)]
@@ -84,8 +84,9 @@ impl Rule {
             });
         let conditions = Conditions::new(&fields, src_list.as_ref(), dst_list.as_ref());
         if fields.egress_rate.is_some() && conditions.direction != Directions::Both {
-            let cure = "`egress_rate` needs direction `both`; for one direction, `rate` is enough";
-            problems.error(place_of("egress_rate"), said(cure));
+            let advice =
+                "`egress_rate` needs direction `both`; for one direction, `rate` is enough";
+            problems.error(place_of("egress_rate"), said(advice));
         }
         let config = ActionConfig::of_rule(&fields)
             .map_err(|(field, why)| problems.error(place_of(field), said(&why)));
@@ -95,7 +96,8 @@ impl Rule {
         }
         let config = config.ok()?;
 
-        // A list may well be empty for now; written conditions that exclude each other are a slip.
+        // A list may be empty for now, but written conditions that exclude each other are a
+        // mistake.
         if conditions.terms.is_empty() && fields.lists().next().is_none() {
             problems.warn(
                 place_of("name"),

@@ -16,7 +16,7 @@ use crate::syntax::{
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scope {
-    /// In order. Neither `Flow` nor `All`: those stand for five parts and for none.
+    /// The parts of a key, sorted. `Flow` is expanded into its five parts, and `All` into none.
     pub parts: Vec<Per>,
     pub prefix4: u32,
     pub prefix6: u32,
@@ -28,7 +28,7 @@ impl Scope {
 
     pub fn new(fields: &Fields) -> Result<Self, Fault> {
         let mut parts = match fields.per.as_ref().map(|list| list.0.as_slice()) {
-            // Whoever limits a service means the whole of it.
+            // A limit on a service is meant for all its traffic together.
             None if fields.cgroup.is_some() || fields.unit.is_some() => Vec::new(),
             None => vec![Per::Flow],
             Some([Per::All]) => Vec::new(),
@@ -44,7 +44,7 @@ impl Scope {
         }
         parts.sort();
         parts.dedup();
-        // They share one field of a key.
+        // Interface, VNI and cgroup share one field of a key.
         if let [.., one @ (Per::Interface | Per::Vni), other] = parts[..] {
             return Err(("per", format!("`per` takes `{one}` or `{other}`, but not both")));
         }
@@ -61,7 +61,7 @@ impl Scope {
         is_whole && Self::FLOW.iter().all(|part| self.parts.contains(part))
     }
 
-    /// Those of a [`CompiledAction`].
+    /// The flags that this scope needs in a [`CompiledAction`].
     pub fn flags(&self) -> u32 {
         match self.parts.last() {
             None => 0,

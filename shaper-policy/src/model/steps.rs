@@ -37,7 +37,7 @@ impl Steps {
         &self.values[up_to(first).saturating_sub(1)..up_to(last)]
     }
 
-    /// This function, but `top` within `ranges`.
+    /// A copy of this function that takes the values of `top` within `ranges`.
     pub fn overlaid(&self, top: &Self, ranges: &Ranges) -> Self {
         let room = self.starts.len() + top.starts.len() + 2;
         let mut steps = Self { starts: Vec::with_capacity(room), values: Vec::with_capacity(room) };
@@ -51,7 +51,7 @@ impl Steps {
         if steps.values == [NONE] { Self::default() } else { steps }
     }
 
-    /// Goes on as `other` does from `first` to `last`.
+    /// Appends the steps of `other` from `first` to `last`.
     fn follow(&mut self, other: &Self, (first, last): (u128, u128)) {
         let up_to = |point| other.starts.partition_point(|start| *start <= halves(point));
         let later = up_to(first)..up_to(last);
@@ -61,7 +61,7 @@ impl Steps {
     }
 
     /// The leading bits that are enough to tell which step a point is on.
-    pub fn telling_bits(&self) -> Address {
+    pub fn significant_bits(&self) -> Address {
         let any = self
             .starts
             .iter()

@@ -53,12 +53,12 @@ impl fmt::Display for Kind {
 
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
-    /// With the address by which it was asked for.
+    /// A rule or a subscriber, with the address by which it was looked up.
     Entry(PolicyEntry<'a>, Option<Net>),
     Pool(usize),
 }
 
-/// All that a name can stand for, the likeliest first. They need not be in the policy.
+/// The ids that a name may stand for, the likeliest first. They need not be in the policy.
 pub fn ids_named(name: &str) -> impl Iterator<Item = Id> + use<> {
     let prefixed = name.strip_prefix(POOL_PREFIX).map(Id::of_pool);
     [Some(Id::of_subscriber(name)), Some(Id::of_rule(name)), prefixed, Some(Id::of_pool(name))]
@@ -124,7 +124,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// Says so if its figures take in more than was asked for, or leave a part of that out.
+    /// A warning, if the subject's figures cover more or less traffic than the user asked about.
     pub fn caveat(self, policy: &Policy) -> Option<String> {
         let Self::Entry(entry, address) = self else { return None };
         let subscriber =

@@ -15,7 +15,7 @@ use crate::syntax::{
 /// A `[[subscribers]]` section.
 #[derive(Clone, Debug, Default)]
 pub struct SubscriberFile {
-    /// With none, its subscribers are those that are added.
+    /// The CSV file. With none, the section has only the subscribers that are added.
     pub path: Option<PathBuf>,
     pub network: Option<Arc<Network>>,
     pub unlisted: Option<Unlisted>,
@@ -47,7 +47,8 @@ pub struct Subscriber {
     pub addresses: Vec<Net>,
     pub table: usize,
     pub origin: Origin,
-    /// One that was added has none, and all its fields in an exception.
+    /// Its index in the roster's services. An added subscriber has none, and keeps all its fields
+    /// in an exception.
     pub service: Option<usize>,
 }
 
@@ -58,12 +59,12 @@ pub enum Origin {
     },
     /// By `shaper subscriber add`, or by a `[[subscriber]]` section with addresses.
     Added,
-    /// It stands for a section's unlisted addresses. All CPUs may meet it at once, so it has the id
-    /// and the slots of a rule.
+    /// The one entry for a section's unlisted addresses. All CPUs may count for it at once, so it
+    /// has a rule's id and per-CPU slots.
     Unlisted,
 }
 
-/// What a subscriber gets. Many share one.
+/// A subscriber's plan. Subscribers with the same fields share one.
 #[derive(Debug)]
 pub struct Service {
     pub fields: Fields,

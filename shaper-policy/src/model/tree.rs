@@ -5,7 +5,7 @@ use shaper_common::abi::side::{Direction, Side};
 use super::{action::ActionConfig, policy::Policy, pool::Pool};
 use crate::syntax::quantity::Rate;
 
-/// By the pools' places in the policy.
+/// One branch for each pool, in the order of the policy.
 pub struct Tree(pub Vec<Branch>);
 
 #[derive(Clone, Debug, Default)]
@@ -18,7 +18,7 @@ pub struct Branch {
     pub priorities: u128,
     /// By side: whether any rule or subscriber below it can charge that.
     pub is_used: [bool; 2],
-    /// Packets wait in it.
+    /// True if some member's packets are delayed in this pool.
     pub is_queue: bool,
 }
 
@@ -87,7 +87,7 @@ impl Branch {
         }
     }
 
-    /// Those that its members use, or else the first.
+    /// The sides that its members use, or the first side if they use none.
     pub fn sides(&self) -> impl Iterator<Item = Side> + use<> {
         let is_used = if self.is_used == [false; 2] { [true, false] } else { self.is_used };
         Side::BOTH.into_iter().filter(move |side| is_used[*side])

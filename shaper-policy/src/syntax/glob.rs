@@ -55,7 +55,7 @@ impl Glob {
     }
 }
 
-/// `tried` has the lengths of the pairs of endings that have led nowhere.
+/// `tried` remembers, by their lengths, the pairs of suffixes that have no name in common.
 fn shared(a: &[char], b: &[char], tried: &mut HashSet<(usize, usize)>) -> Option<String> {
     if !tried.insert((a.len(), b.len())) {
         return None;
@@ -80,7 +80,7 @@ impl FromStr for Glob {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        /// That of an alternative name.
+        /// The longest alternative name that Linux allows an interface.
         const LONGEST_NAME: usize = 127;
         if text.contains('[') {
             return Err(format!("`{text}`: the only wildcards are * and ?"));

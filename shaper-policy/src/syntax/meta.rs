@@ -24,7 +24,7 @@ pub fn is_within(path: &str, top: &str) -> bool {
 impl FromStr for CgroupPath {
     type Err = String;
 
-    /// Also as a folder, and as `/proc/PID/cgroup` has it.
+    /// Also accepts a path under the cgroup mount, and a line of `/proc/PID/cgroup`.
     fn from_str(text: &str) -> Result<Self, String> {
         let prefixes = ["0::", "/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
         let is_whole = |rest: &&str| rest.is_empty() || rest.starts_with('/');

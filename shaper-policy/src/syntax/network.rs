@@ -45,7 +45,8 @@ pub struct Node {
     pub line: usize,
 }
 
-/// The node that limits what hangs from some node: that one itself, or the first above a virtual one.
+/// The node whose pool takes the members of some node: that node itself or, if it is virtual, the
+/// nearest real one above it.
 type Attachment = Option<usize>;
 
 impl Network {
@@ -149,8 +150,8 @@ impl Reader<'_> {
                 }
                 "children" => children = Some(value).filter(|it| it.get() != "[]"),
                 "virtual" => {
-                    let doubt = |_| format!("virtual: `{}` is neither true nor false", text());
-                    is_virtual |= text().parse::<bool>().map_err(doubt)?;
+                    let warning = |_| format!("virtual: `{}` is neither true nor false", text());
+                    is_virtual |= text().parse::<bool>().map_err(warning)?;
                 }
                 "type" => is_virtual |= text().eq_ignore_ascii_case("virtual"),
                 "id" => id = Some(text()).filter(|id| !id.is_empty()),
@@ -183,14 +184,14 @@ impl Reader<'_> {
         let text = value.map_or("0", |value| value.get().trim_matches('"').trim());
         let megabits = text.parse::<f64>().ok();
         if megabits == Some(0.0) {
-            let doubt = format!("node `{name}` has no {key} above 0, so it takes its parent's");
-            self.problems.warn(place, doubt);
+            let warning = format!("node `{name}` has no {key} above 0, so it takes its parent's");
+            self.problems.warn(place, warning);
             return None;
         }
         let rate = megabits.and_then(|megabits| format!("{:.0}bit", megabits * 1e6).parse().ok());
         if rate.is_none() {
-            let cure = "write megabits a second up to 1000000, such as 100 or 2.5";
-            self.problems.error(place, format!("node `{name}`: {key} is `{text}`: {cure}"));
+            let advice = "write megabits a second up to 1000000, such as 100 or 2.5";
+            self.problems.error(place, format!("node `{name}`: {key} is `{text}`: {advice}"));
         }
         rate
     }

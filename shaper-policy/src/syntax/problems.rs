@@ -73,7 +73,8 @@ struct Tally {
     left_out: usize,
 }
 
-/// As an error, it means that a policy or a change was refused.
+/// Errors, warnings and notes. Returned as an `Err`, it means that a policy or a change was
+/// refused.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Problems(pub Vec<Problem>, #[serde(skip)] [Tally; 3]);
@@ -130,7 +131,7 @@ impl Problems {
         self.1.iter_mut().zip(other.1).for_each(|(ours, theirs)| ours.left_out += theirs.left_out);
     }
 
-    /// With those that are left out.
+    /// The number of errors, including those that were only counted.
     pub fn error_count(&self) -> usize {
         let Tally { kept, left_out } = self.1[Severity::Error as usize];
         kept + left_out
@@ -163,7 +164,8 @@ impl Problems {
     }
 }
 
-/// A message may quote any length of input. Its place is at the start, and its cure at the end.
+/// Cuts the middle out of a long message, which may quote any amount of input. The subject is at
+/// its start, and the advice at its end.
 fn shortened(message: String) -> String {
     const HALF: usize = 500;
     if message.len() <= 3 * HALF {

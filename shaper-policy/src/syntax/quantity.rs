@@ -318,10 +318,10 @@ mod tests {
     }
 
     fn assert_refusals<T: FromStr<Err = String> + fmt::Debug>(cases: &[(&str, &str)]) {
-        for (written, cure) in cases {
+        for (written, advice) in cases {
             let message = written.parse::<T>().unwrap_err();
             assert!(
-                message.contains(&format!("`{written}`")) && message.contains(cure),
+                message.contains(&format!("`{written}`")) && message.contains(advice),
                 "{message}"
             );
         }

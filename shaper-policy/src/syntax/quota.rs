@@ -153,14 +153,14 @@ mod tests {
             assert_eq!(written.parse::<Quota>().unwrap().to_string(), shown);
             assert_eq!(shown.parse::<Quota>(), written.parse());
         }
-        for (written, cure) in [
+        for (written, advice) in [
             ("10GB", "2TB/month"),
             ("100/day", "100 packets"),
             ("10gb/day", "ambiguous"),
             ("1GB/year", "month"),
             ("1GB/0s", "no quota"),
         ] {
-            assert!(written.parse::<Quota>().unwrap_err().contains(cure), "{written}");
+            assert!(written.parse::<Quota>().unwrap_err().contains(advice), "{written}");
         }
     }
 }

@@ -89,7 +89,7 @@ impl Ranges {
         self.ranges.is_empty()
     }
 
-    /// The points where it starts and stops to hold, in turn.
+    /// The `index`th boundary of the set: the starts and the ends of its ranges alternate.
     pub fn edge(&self, index: usize) -> Option<u128> {
         self.ranges.as_flattened().get(index)?.checked_add(index as u128 % 2)
     }
@@ -118,7 +118,8 @@ impl Ranges {
         self.shared(other).next().is_some()
     }
 
-    /// It is one of the two where it can be, since a list may be long.
+    /// The intersection. If that equals one of the two, it is shared and not copied, since a list
+    /// may be long.
     pub fn intersection(ours: &Arc<Self>, theirs: &Arc<Self>) -> Arc<Self> {
         match (ours, theirs) {
             (wide, narrow) | (narrow, wide) if wide.covers(narrow) => narrow.clone(),

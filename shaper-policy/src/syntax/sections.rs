@@ -37,9 +37,9 @@ impl Sections {
         let mut is_sound = true;
         for piece in Pieces::of(&file.text) {
             let piece = piece.map_err(|TooLong(offset)| {
-                let cure = "this section is too long to read: a list holds whole numbers, \
+                let advice = "this section is too long to read: a list holds whole numbers, \
                     or text in quotes, with commas between them";
-                reader.problems.error(reader.place(offset), cure);
+                reader.problems.error(reader.place(offset), advice);
             });
             let piece = piece.ok()?;
             let (root, errors) = DeTable::parse_recoverable(&piece.text);
@@ -83,7 +83,7 @@ impl Reader<'_> {
         self.lines.line_of(piece.offset_in_file(item.span().start))
     }
 
-    /// The first slip in the syntax of each line.
+    /// Reports the first syntax error of each line.
     fn report(&mut self, errors: &[toml::de::Error], piece: &Piece) {
         let mut last = None;
         for error in errors {
@@ -91,8 +91,8 @@ impl Reader<'_> {
             let line = self.lines.line_of(offset);
             if last.replace(line) != Some(line) {
                 self.problems.error_with(|| {
-                    let cure = cure(error.message(), &self.file.text, offset);
-                    (Place::new(self.path, Some(line)), format!("{}{cure}", error.message()))
+                    let advice = advice(error.message(), &self.file.text, offset);
+                    (Place::new(self.path, Some(line)), format!("{}{advice}", error.message()))
                 });
             }
         }
@@ -114,10 +114,10 @@ impl Reader<'_> {
                 None if json(value, piece) == FORMAT_VERSION => {}
                 None => {
                     let version = json(value, piece);
-                    let cure = format!(
+                    let advice = format!(
                         "this shaper reads policies of version {FORMAT_VERSION}, not {version}: upgrade it"
                     );
-                    self.problems.error(place, cure);
+                    self.problems.error(place, advice);
                     return None;
                 }
             }
@@ -176,8 +176,8 @@ fn json(value: &Spanned<DeValue>, piece: &Piece) -> Json {
     }
 }
 
-/// For the usual causes of a slip in the syntax at `offset`.
-fn cure(complaint: &str, text: &str, offset: usize) -> String {
+/// Advice for the usual causes of a syntax error at `offset`.
+fn advice(complaint: &str, text: &str, offset: usize) -> String {
     const LOOKALIKES: [char; 7] = ['\u{a0}', '\u{202f}', '\u{200b}', '‘', '’', '“', '”'];
     const FARTHEST: usize = 200;
     let (before, after) = text.split_at_checked(offset).unwrap_or_default();

@@ -19,8 +19,9 @@ use super::{
 };
 use crate::daemon::{bans::Bans, handle::Handle};
 
-/// One at a time, so that a disk that is stuck cannot take the threads that control needs.
-async fn in_turn<T: Send + 'static>(
+/// Runs work on bans one request at a time, so that a stuck disk cannot use up the threads that
+/// other requests need.
+async fn one_at_a_time<T: Send + 'static>(
     daemon: Handle,
     work: impl FnOnce(&Bans, &Policy) -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
@@ -46,7 +47,7 @@ pub async fn ban(
     body: Bytes,
 ) -> Reply {
     let warning = unseen(&daemon.snapshot().attachments);
-    let change = in_turn(daemon, move |bans, policy| {
+    let change = one_at_a_time(daemon, move |bans, policy| {
         let BanBody { addresses, lasts, reason, keep_longer } = parse(&body, &peer)?;
         bans.add(&addresses, lasts, &reason.unwrap_or_default(), keep_longer, policy)
     });
@@ -56,8 +57,8 @@ pub async fn ban(
 }
 
 fn unseen(attachments: &[Attachment]) -> Option<String> {
-    let deaf = attachments.iter().filter(|it| it.attached == [Point::TcEgress]);
-    let names = Vec::from_iter(deaf.take(10).map(|it| it.name.as_str())).join(", ");
+    let egress_only = attachments.iter().filter(|it| it.attached == [Point::TcEgress]);
+    let names = Vec::from_iter(egress_only.take(10).map(|it| it.name.as_str())).join(", ");
     (!names.is_empty()).then(|| {
         format!(
             "bans have no effect on {names}, where only egress is limited: add a rule for ingress"
@@ -70,7 +71,7 @@ pub async fn unban(
     Extension(peer): Extension<Peer>,
     body: Bytes,
 ) -> Reply {
-    let change = in_turn(daemon, move |bans, policy| {
+    let change = one_at_a_time(daemon, move |bans, policy| {
         let UnbanBody { addresses, all, reason } = parse(&body, &peer)?;
         if all && !addresses.is_empty() {
             return Err(Problems::of("give either `addresses` or `all`").into());
@@ -85,7 +86,7 @@ pub async fn list(
     Query(BanQuery { address, top }): Query<BanQuery>,
 ) -> Reply {
     reply::stream(
-        in_turn(daemon, move |bans, policy| {
+        one_at_a_time(daemon, move |bans, policy| {
             bans.report(address, top.unwrap_or(usize::MAX), policy)
         })
         .await?,

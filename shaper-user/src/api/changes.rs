@@ -81,7 +81,7 @@ fn refuse_misplaced(query: &ChangeQuery, edit: &Edit) -> Result<(), &'static str
     }
 }
 
-/// On another thread, since a body may be large.
+/// Parses on another thread, since a body may be large.
 pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) -> anyhow::Result<T> {
     Ok(tokio::task::spawn_blocking(move || body::parse(&bytes)).await??)
 }

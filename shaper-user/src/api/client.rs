@@ -28,7 +28,7 @@ pub struct Request {
     /// The path and the query.
     pub target: String,
     pub body: String,
-    /// Only the node that passes a request on can say this.
+    /// Set only by a node that passes on a command from the fleet.
     pub remote: Option<Remote>,
 }
 

@@ -30,7 +30,8 @@ pub async fn list(State(daemon): State<Handle>) -> Reply {
     Ok(Json(daemon.snapshot().containers()).into_response())
 }
 
-/// Only an attempt tells for sure whether a device can delay, and one that fails changes nothing.
+/// Tries to add the container with `delay`, and polices it if that fails. Only an attempt shows
+/// whether a device can delay, and a failed one changes nothing.
 pub async fn add(changer: Changer, body: Bytes) -> Reply {
     static LACK_OF_FQ: LazyLock<Option<&str>> = LazyLock::new(host::lack_of_fq);
     let mut container: Box<Container> = parse(body).await?;

@@ -28,7 +28,7 @@ const DEFAULT_TOP: usize = 5;
 /// `show` goes without its chart rather than wait longer for a large query or save.
 const WAIT_FOR_CHART: Duration = Duration::from_secs(5);
 
-/// The store answers one at a time.
+/// The history store serves one query at a time.
 static READERS: Semaphore = Semaphore::const_new(1);
 static WATCHERS: Semaphore = Semaphore::const_new(8);
 
@@ -43,14 +43,14 @@ pub struct UsageQuery {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ShowQuery {
-    /// Or an address.
+    /// A name or an address.
     pub name: String,
     pub interval: Option<Time>,
     pub top: Option<usize>,
 }
 
 pub async fn usage(State(daemon): State<Handle>, Query(query): Query<UsageQuery>) -> Reply {
-    reply::stream(aside(&READERS, move || past(&daemon, &query)).await?)
+    reply::stream(on_own_thread(&READERS, move || past(&daemon, &query)).await?)
 }
 
 pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) -> Reply {
@@ -58,13 +58,13 @@ pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) 
     let (view, name) = (daemon.snapshot().view.clone(), query.name.clone());
     let watch =
         move || Ok(Overview::watch(&view, Subject::find(&view.policy, &name)?, top, interval));
-    let mut overview = aside(&WATCHERS, watch).await?;
-    // The counters of one that has left meanwhile may be another's by now.
+    let mut overview = on_own_thread(&WATCHERS, watch).await?;
+    // If the subject was removed meanwhile, its counters may belong to another by now.
     let policy = daemon.snapshot().view.policy.clone();
     let id = Subject::find(&policy, &query.name)?.id(&policy);
 
     let history = Arc::clone(&daemon.history);
-    let last_day = aside(&READERS, move || {
+    let last_day = on_own_thread(&READERS, move || {
         let now = Timestamp::now();
         of_one(&history, id.0, window(None, None, now)?, now)
     });
@@ -80,7 +80,7 @@ pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) 
 }
 
 /// Runs slow work on a thread of its own, so that it takes none of those that other requests need.
-async fn aside<T: Send + 'static>(
+async fn on_own_thread<T: Send + 'static>(
     turns: &'static Semaphore,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -35,7 +35,7 @@ use super::{
 use crate::daemon::handle::{Handle, Snapshot};
 
 const DEFAULT_TOP: usize = 20;
-/// They keep their connections for good, so they get only half of those that there are.
+/// Readers of events never hang up, so they may have only half of the connections.
 const MOST_READERS_OF_EVENTS: usize = 256;
 
 /// A large report is built and written out on another thread, and holds up no other request.
@@ -179,7 +179,7 @@ pub async fn metrics(State(daemon): State<Handle>) -> Reply {
     static TURN: Mutex<()> = Mutex::const_new(());
     let turn = TURN.lock().await;
     let text = tokio::task::spawn_blocking(move || {
-        // The work goes on if the scraper hangs up, and so must its turn.
+        // The work goes on if the scraper hangs up, so it must keep the lock until it ends.
         let _turn = turn;
         super::metrics::render(&daemon)
     })

@@ -39,7 +39,7 @@ use crate::daemon::{
 struct Bounds {
     connections: usize,
     body_bytes: usize,
-    /// How long a client may take none of an answer.
+    /// How long a client may go without reading any of an answer.
     stall: Duration,
     /// How long a connection may last, however busy it keeps.
     life: Duration,
@@ -52,9 +52,9 @@ const LOCAL: Bounds = Bounds {
     life: Duration::MAX,
 };
 const PUBLIC: Bounds =
-    Bounds { connections: 64, body_bytes: 0, stall: PATIENCE, life: Duration::from_secs(60) };
-/// For the head of a request, and again for its body.
-const PATIENCE: Duration = Duration::from_secs(10);
+    Bounds { connections: 64, body_bytes: 0, stall: READ_TIMEOUT, life: Duration::from_secs(60) };
+/// How long a client may take to send the head of a request, and again its body.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Needs a tokio runtime to have been entered.
 pub fn serve(Listeners { control, metrics }: Listeners, daemon: Handle) -> Result<()> {
@@ -103,43 +103,45 @@ async fn accept<S>(bounds: Bounds, mut next: impl AsyncFnMut() -> io::Result<(S,
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    // Those that are told to come back take descriptors too, so there are only so many of them.
-    let [seats, standing] = [bounds.connections; 2].map(|count| Arc::new(Semaphore::new(count)));
+    // Connections over the limit are told to try again. They take descriptors too, so they have a
+    // limit of their own.
+    let [served, turned_away] =
+        [bounds.connections; 2].map(|count| Arc::new(Semaphore::new(count)));
     loop {
         let Ok((stream, router)) = next().await else {
             // Most likely out of descriptors, until some connection ends.
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let seat = seats.clone().try_acquire_owned().ok();
-        let Ok(place) = seat
+        let permit = served.clone().try_acquire_owned().ok();
+        let Ok(place) = permit
             .as_ref()
-            .map_or_else(|| standing.clone().try_acquire_owned().map(Some), |_| Ok(None))
+            .map_or_else(|| turned_away.clone().try_acquire_owned().map(Some), |_| Ok(None))
         else {
             continue;
         };
-        let (router, patience) = match seat {
+        let (router, patience) = match permit {
             Some(_) => (
                 router
                     .layer(middleware::from_fn(move |request, next| {
                         guard(bounds.body_bytes, request, next)
                     }))
                     .layer(DefaultBodyLimit::disable()),
-                PATIENCE,
+                READ_TIMEOUT,
             ),
             None => (Router::new().fallback(async || busy()), Duration::from_millis(100)),
         };
         tokio::spawn(async move {
             let mut http = http1::Builder::new();
             // A connection that ends by age must not do so in the middle of a later answer.
-            let keeps_alive = seat.is_some() && bounds.life == Duration::MAX;
+            let keeps_alive = permit.is_some() && bounds.life == Duration::MAX;
             http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keeps_alive);
             let mut stream = TimeoutStream::new(stream);
             stream.set_write_timeout(Some(bounds.stall));
             let (stream, service) =
                 (TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
             timeout(bounds.life, http.serve_connection(stream, service)).await.ok();
-            drop((seat, place));
+            drop((permit, place));
         });
     }
 }
@@ -164,13 +166,13 @@ async fn guard(largest: usize, request: Request, next: Next) -> Response {
         return too_large();
     }
     let route = format!("{} {}", head.method, head.uri.path());
-    let response = match timeout(PATIENCE, to_bytes(body, largest)).await {
+    let response = match timeout(READ_TIMEOUT, to_bytes(body, largest)).await {
         Ok(Ok(body)) => next.run(Request::from_parts(head, Body::from(body))).await,
         Ok(Err(_)) => return too_large(),
         Err(_) => {
             return refuse(
                 StatusCode::REQUEST_TIMEOUT,
-                format!("the body took over {PATIENCE:?} to arrive"),
+                format!("the body took over {READ_TIMEOUT:?} to arrive"),
             );
         }
     };

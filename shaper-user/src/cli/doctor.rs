@@ -37,23 +37,23 @@ struct Finding {
     check: String,
     status: Grade,
     detail: String,
-    cure: Option<String>,
+    advice: Option<String>,
 }
 
 impl Finding {
     fn ok(check: &str, detail: impl Into<String>) -> Self {
-        Self { check: check.into(), status: Grade::Ok, detail: detail.into(), cure: None }
+        Self { check: check.into(), status: Grade::Ok, detail: detail.into(), advice: None }
     }
 
-    fn warning(check: &str, detail: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { status: Grade::Warning, cure: Some(cure.into()), ..Self::ok(check, detail) }
+    fn warning(check: &str, detail: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self { status: Grade::Warning, advice: Some(advice.into()), ..Self::ok(check, detail) }
     }
 
-    fn required(check: &str, outcome: Result<String>, cure: &str) -> Self {
+    fn required(check: &str, outcome: Result<String>, advice: &str) -> Self {
         match outcome {
             Ok(detail) => Self::ok(check, detail),
             Err(error) => {
-                Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), cure) }
+                Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), advice) }
             }
         }
     }
@@ -121,8 +121,8 @@ fn kernel() -> Vec<Finding> {
 }
 
 fn pinning(run_dir: &RunDir) -> Finding {
-    let mortal = |why: &str, cure| {
-        Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), cure)
+    let mortal = |why: &str, advice| {
+        Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), advice)
     };
     let can_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN)
         .unwrap_or(false);
@@ -199,10 +199,11 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
 
 fn describe(findings: &[Finding]) -> String {
     let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
-    for Finding { check, status, detail, cure } in findings {
+    for Finding { check, status, detail, advice } in findings {
         table.row([check.clone(), shaper_policy::diff::plain(&json!(status)), detail.clone()]);
-        cure.iter()
-            .for_each(|cure| table.row([String::new(), String::new(), format!("cure: {cure}")]));
+        advice.iter().for_each(|advice| {
+            table.row([String::new(), String::new(), format!("cure: {advice}")])
+        });
     }
     table.to_string()
 }

@@ -146,8 +146,8 @@ impl RuleFlags {
         lack_of_fq: impl FnOnce() -> Option<&'static str>,
     ) -> Result<Policy> {
         if self.is_empty() && total.is_empty() {
-            let cure = "give a flag such as --rate 10mbit, or a policy file with --config";
-            return Err(Problems::of(format!("the rule needs `rate`: {cure}")).into());
+            let advice = "give a flag such as --rate 10mbit, or a policy file with --config";
+            return Err(Problems::of(format!("the rule needs `rate`: {advice}")).into());
         }
         let RuleBody { files, fields } = self.body()?;
         let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;

@@ -32,7 +32,8 @@ impl Global {
         RunDir::new(self.run_dir.as_deref())
     }
 
-    /// A namespace keeps its name over a reboot, and nothing else.
+    /// Where this namespace's data is kept. It goes by the namespace's name, the only thing about
+    /// it that survives a reboot.
     pub fn data_dir(&self) -> PathBuf {
         let own = || host::namespace_name().map_or("host".into(), |name| format!("netns-{name}"));
         self.data_dir.clone().unwrap_or_else(|| PathBuf::from("/var/lib/shaper").join(own()))

@@ -134,7 +134,7 @@ pub fn with_tip(mut error: Error, arguments: &[std::ffi::OsString]) -> Error {
             _ => Vec::new(),
         };
         tips.push(tip.into());
-        // Its guesses go by spelling, and offer `top` for `stop`.
+        // clap guesses by spelling, and would offer `top` for `stop`.
         error.remove(ContextKind::SuggestedSubcommand);
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(tips));
     }

@@ -21,8 +21,8 @@ use crate::api::{Config, client::Request};
 pub fn check(file: &Path, global: &Global) -> Result<()> {
     let (policy, mut warnings) = Source::open(file)?.check(Missing::ReadFromDisk).map_err(|mut problems| {
         if file.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv")) {
-            let cure = "to check subscribers, check a policy that has this as `file` in [[subscribers]]";
-            problems.note(Place::NOWHERE, cure);
+            let advice = "to check subscribers, check a policy that has this as `file` in [[subscribers]]";
+            problems.note(Place::NOWHERE, advice);
         }
         problems
     })?;

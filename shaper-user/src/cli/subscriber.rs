@@ -136,7 +136,7 @@ impl Command {
                 {
                     body.keys.0.extend(text.map(|text| (key.into(), Json::from(text))));
                 }
-                // A slip is found here, and not by each node of a fleet.
+                // Check here, so that a mistake is reported once and not by each node of a fleet.
                 body.spec()?;
                 named(Method::PUT, &name, safety)?.body(&body)
             }

@@ -19,7 +19,7 @@ use super::{
 use crate::{api::client::Client, state::run_dir::RunDir};
 
 pub const LATEST_VERSION: &str = "1.1.0";
-/// Chains came with 0.3.0. These sort as text does.
+/// Chained plugins came with 0.3.0. These versions can be compared as strings.
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];
 
 const BANDWIDTH_KEYS: [&str; 4] = ["ingressRate", "ingressBurst", "egressRate", "egressBurst"];
@@ -44,8 +44,8 @@ const HUGE_BURST_BITS: u64 = i32::MAX as u64;
 
 pub type Object = Map<String, Json>;
 
-/// Each verb reads only the keys that it needs, so that a slip which fails `ADD` does not fail the
-/// `DEL` that follows.
+/// Each verb reads only the keys that it needs, so that a mistake which fails `ADD` does not also
+/// fail the `DEL` that follows.
 pub struct Config {
     pub network: String,
     keys: Object,
@@ -71,8 +71,8 @@ impl Config {
             return Err(Code::IncompatibleVersion.because(why));
         }
         let network = get::<String>(&keys, "name")?.filter(|name| is_identifier(name));
-        let cure = "the network needs a `name` of letters, digits, `_`, `.` and `-`";
-        Ok(Self { network: network.ok_or(cure).or_code(Code::InvalidConfig)?, keys })
+        let advice = "the network needs a `name` of letters, digits, `_`, `.` and `-`";
+        Ok(Self { network: network.ok_or(advice).or_code(Code::InvalidConfig)?, keys })
     }
 
     pub fn client(&self) -> Result<Client, Error> {
@@ -81,12 +81,14 @@ impl Config {
     }
 
     pub fn previous_result(&self) -> Result<&Json, Error> {
-        let cure = "there is no `prevResult`: put shaper after the plugin that makes the interface";
+        let advice =
+            "there is no `prevResult`: put shaper after the plugin that makes the interface";
         let result = find(&self.keys, "prevResult").filter(|result| result.is_object());
-        result.ok_or(cure).or_code(Code::InvalidConfig)
+        result.ok_or(advice).or_code(Code::InvalidConfig)
     }
 
-    /// As with the reference plugin, any rate or burst of the network's sets all of the runtime's aside.
+    /// As in the `bandwidth` plugin, if the network sets any rate or burst, all of the runtime's
+    /// are ignored.
     pub fn limits(&self) -> Result<Limits, Error> {
         refuse_unknown(&self.keys, &[&BANDWIDTH_KEYS[..], &OWN_KEYS, &COMMON_KEYS].concat())?;
         let runtime: Object = get(&self.keys, "runtimeConfig")?.unwrap_or_default();
@@ -115,8 +117,8 @@ impl Config {
         // The specification had the second name at first. Go writes an empty list as `null`.
         let names = ["cni.dev/valid-attachments", "cni.dev/attachments"];
         let name = names.into_iter().find(|name| self.keys.contains_key(*name));
-        let cure = || Code::InvalidConfig.because(format!("GC needs `{}`", names[0]));
-        let valid: Vec<Attachment> = get(&self.keys, name.ok_or_else(cure)?)?.unwrap_or_default();
+        let advice = || Code::InvalidConfig.because(format!("GC needs `{}`", names[0]));
+        let valid: Vec<Attachment> = get(&self.keys, name.ok_or_else(advice)?)?.unwrap_or_default();
         let endpoint =
             |Attachment { id, ifname }| Endpoint { network: self.network.clone(), id, ifname };
         Ok(valid.into_iter().map(endpoint).collect())

@@ -6,7 +6,7 @@ pub enum Author {
     User(u32),
     Fleet(Remote),
     Signal,
-    /// With what has run out or gone.
+    /// The daemon itself, with the reason: what has expired or disappeared.
     Daemon(&'static str),
 }
 

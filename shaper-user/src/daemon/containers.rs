@@ -85,8 +85,8 @@ pub fn pass_on_new_warnings(before: &Policy, after: &DesiredState, problems: &mu
 /// A container's rule is in every report, but in no policy that could be edited.
 pub fn refuse_to_edit(policy: &Policy, name: &str) -> Result<(), Problems> {
     if policy.container_rules.values().flat_map(|entry| &entry.rule).any(|rule| rule.name == name) {
-        let cure = "its limits come from its runtime, and change when that starts it again";
-        return Err(Problems::of(format!("`{name}` is a container: {cure}")));
+        let advice = "its limits come from its runtime, and change when that starts it again";
+        return Err(Problems::of(format!("`{name}` is a container: {advice}")));
     }
     Ok(())
 }

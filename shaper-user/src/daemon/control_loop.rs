@@ -58,7 +58,8 @@ impl Daemon<'_> {
         host::trim_heap();
         loop {
             if looked_at.elapsed() >= LOOK_FOR_FILES_EVERY {
-                // Not after each task, or a run of changes would fault the same pages in each time.
+                // Only when idle: otherwise each change of a series would fault the same pages in
+                // again.
                 if std::mem::take(&mut has_worked) {
                     host::trim_heap();
                 }
@@ -68,7 +69,7 @@ impl Daemon<'_> {
                 }
                 (looked_at, is_failing) = (Instant::now(), restored.is_err());
             }
-            // Looking at the clock first keeps a stream of tasks from holding a deadline off.
+            // Meet deadlines first, so that a stream of tasks cannot hold one off.
             let wait = self.enforcer.meet_deadlines().unwrap_or(Duration::MAX);
             let wait = wait.min(LOOK_FOR_FILES_EVERY.saturating_sub(looked_at.elapsed()));
             let Ok(task) = tasks.recv_timeout(wait) else { continue };
@@ -114,7 +115,8 @@ impl Daemon<'_> {
         Ok(())
     }
 
-    /// A runtime's request can come sooner than the kernel's news of the device.
+    /// Makes sure that the container's device is known. The runtime's request can arrive before the
+    /// kernel's event about it.
     fn find_device(&mut self, container: &Container) -> Result<()> {
         let is_known =
             |it: &Self| has_its_device(container, it.enforcer.datapath.wiring.topology());

@@ -46,7 +46,7 @@ pub struct Change {
     pub dry_run: bool,
     pub confirm_within: Option<Time>,
     pub author: Author,
-    /// A signal has none.
+    /// `None` for a change that a signal has asked for.
     pub caller: Option<Caller>,
 }
 
@@ -64,7 +64,8 @@ pub struct Caller(pub Weak<UnixStream>);
 impl Caller {
     /// A client that has hung up has told its user of a failure, so its request must not be met.
     pub fn ensure_waiting(&self) -> Result<()> {
-        // An empty write asks the kernel, which knows before the server has had a turn to run.
+        // A write of no bytes fails once the client has hung up, even before the server's task has
+        // noticed.
         let is_waiting = self.0.upgrade().is_some_and(|socket| (&*socket).write(&[]).is_ok());
         ensure!(is_waiting, "its client has stopped waiting");
         Ok(())
@@ -81,7 +82,7 @@ pub(super) enum Task {
     Reload,
     /// Calendar periods have to be worked out again.
     RefreshCalendar,
-    /// With no choice, the policy makes it.
+    /// With `None`, the policy's `on_exit` decides.
     Stop(Option<OnExit>),
 }
 
@@ -212,7 +213,7 @@ impl RescanFlag {
 }
 
 impl Snapshot {
-    /// As a file would have it, with no containers.
+    /// The policy as a file would have it, without the rules of containers.
     pub fn written_policy(&self) -> &Policy {
         &self.desired.layers.effective
     }

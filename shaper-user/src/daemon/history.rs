@@ -35,10 +35,10 @@ use crate::state::history::{HistoryStore, Reading};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a failure the whole file is verified again, so a retry waits this many times as long as the try took.
-const PATIENCE: u32 = 20;
+const RETRY_FACTOR: u32 = 20;
 
 pub struct History {
-    /// Held from reading the counters until they have been held against their marks.
+    /// Held from reading the counters until they have been compared with their last saved values.
     store: Mutex<HistoryStore>,
     meter: Mutex<Meter>,
     status: Mutex<HistoryStatus>,
@@ -68,7 +68,8 @@ impl History {
         lock(&self.status).clone()
     }
 
-    /// For counters of which nobody knows when they rose.
+    /// Leaves what has been counted so far out of the history, for when nobody knows in which
+    /// period it was counted.
     pub fn start_from_here(&self) {
         lock(&self.meter).start_from_here();
     }
@@ -96,7 +97,7 @@ impl History {
             let [was, is] = [last_tick, now].map(|time| Resolution::STEPS.start_of(time));
             if was != is || retry_at.is_some_and(|time| time <= began) {
                 let saved = self.save(last_tick);
-                retry_at = saved.is_err().then(|| Instant::now() + began.elapsed() * PATIENCE);
+                retry_at = saved.is_err().then(|| Instant::now() + began.elapsed() * RETRY_FACTOR);
                 host::trim_heap();
                 self.report(saved, now);
             }
@@ -130,7 +131,7 @@ impl History {
         Ok(sums)
     }
 
-    /// Those of the accounts that are in the policy or in the history.
+    /// The labels of the accounts that are in the policy or in the history.
     pub fn labels(&self, ids: impl IntoIterator<Item = u64>) -> Result<BTreeMap<u64, Label>> {
         let (store, wanted) = (lock(&self.store), HashSet::from_iter(ids));
         let view = lock(&self.meter).in_force.clone();

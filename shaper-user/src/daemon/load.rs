@@ -62,7 +62,7 @@ fn signal(view: &View, cpu: f64, flows: f64, until: Ticks) {
     }
 }
 
-/// Idle and in all, over every CPU since boot.
+/// The idle time and the total time of all CPUs since boot.
 fn cpu_times() -> [u64; 2] {
     let stat = fs::read_to_string("/proc/stat").unwrap_or_default();
     let times = Vec::from_iter(

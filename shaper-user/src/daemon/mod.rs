@@ -166,8 +166,8 @@ pub fn run<T>(
 fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {
     let bind = |Listen(address)| {
         TcpListener::bind(address).with_context(|| {
-            let cure = "choose another address with --metrics, or with `metrics` in [daemon]";
-            format!("cannot serve metrics on {address} ({cure})")
+            let advice = "choose another address with --metrics, or with `metrics` in [daemon]";
+            format!("cannot serve metrics on {address} ({advice})")
         })
     };
     policy.settings.metrics.map(bind).transpose()

@@ -31,7 +31,7 @@ const MOST_LISTED: usize = 100;
 pub struct Adjusted {
     pub changed: bool,
     pub keys: usize,
-    /// As they are now; of many, the first hundred.
+    /// The quotas after the change, a hundred at most.
     pub quotas: Vec<QuotaUse>,
 }
 
@@ -73,7 +73,7 @@ pub fn grant(
     })
 }
 
-/// With no key, all of the rule's.
+/// Clears what a key has used. With no key, it clears all keys of the rule.
 pub fn reset(
     view: &View,
     rule: &str,

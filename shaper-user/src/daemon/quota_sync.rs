@@ -176,10 +176,10 @@ impl QuotaSync {
         loop {
             thread::sleep(PERIOD);
             // The buckets' clock stands still in a suspend, and periods must not.
-            let nap = clock::time_suspended().saturating_sub(slept);
-            if nap > PERIOD {
-                slept += nap;
-                self.mirror().skip(nap.as_millis() as u64 * TICKS_PER_MS);
+            let suspension = clock::time_suspended().saturating_sub(slept);
+            if suspension > PERIOD {
+                slept += suspension;
+                self.mirror().skip(suspension.as_millis() as u64 * TICKS_PER_MS);
                 after_suspend();
             }
             let save_error = self.save().err().map(|error| format!("{error:#}"));

@@ -1,4 +1,5 @@
-//! Turns the programs' notices into events, and looks for the ends of what they have begun.
+//! Turns the eBPF programs' notices into events, and watches for the end of each overload that they
+//! report.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -25,7 +26,7 @@ use shaper_engine::{
 use super::handle::Handle;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// In periods with no drop.
+/// An episode ends after so many periods with no drop.
 const OVER_AFTER: u32 = 2;
 const PRESSURE_OVER_AFTER: u32 = 10;
 const MOST_EPISODES: usize = 4096;
@@ -40,7 +41,7 @@ enum Subject {
 struct Episode {
     drops: u64,
     quiet: u32,
-    /// What is said when it is over.
+    /// The event for its end: kind, message and details.
     end: (&'static str, String, Json),
 }
 
@@ -48,7 +49,8 @@ struct Watcher {
     daemon: Handle,
     episodes: HashMap<Subject, Episode>,
     lost: u64,
-    /// The packets that have found no slot or taken another's, and for how long none has.
+    /// How many packets have found no slot or evicted another flow, and for how many periods that
+    /// number has not risen.
     pressure: (u64, u32),
 }
 
@@ -59,7 +61,7 @@ pub async fn watch(daemon: Handle, mut notices: Notices) {
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            Ok(notice) = notices.next() => drop(watcher.hear(notice)),
+            Ok(notice) = notices.next() => drop(watcher.handle_notice(notice)),
             _ = ticks.tick() => watcher.look(notices.lost()),
         }
     }
@@ -98,7 +100,7 @@ impl Subject {
 
 impl Watcher {
     /// Gives `None` for a notice about something that the policy no longer has.
-    fn hear(&mut self, notice: Notice) -> Option<()> {
+    fn handle_notice(&mut self, notice: Notice) -> Option<()> {
         let (view, topic) =
             (self.daemon.snapshot().view.clone(), *Topic::ALL.get(notice.topic as usize)?);
         if topic == Topic::Shedding {

@@ -49,7 +49,8 @@ pub fn of_entry(
         Some(_) => return Some(own),
         None => {}
     }
-    // Early drops and marks do not say whose queue they are about, but the longer one does.
+    // Early drops and ECN marks do not say which queue caused them, so blame the one with the
+    // longer wait.
     let is_signalled = growth[Verdict::Early].packets + growth[Counter::MARKED].packets > 0;
     let is_waiting = growth[Verdict::Pass].packets > 0 && waits.own.max(waits.above) >= STANDING;
     (is_signalled || is_waiting)

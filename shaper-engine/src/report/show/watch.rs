@@ -25,7 +25,8 @@ const LOOKS: u32 = 20;
 
 pub struct Watch {
     pub tree: PoolTree,
-    /// By side. Those of a pool are those of all rules and subscribers below it.
+    /// What each side has counted during the interval. For a pool, it is the sum over all rules and
+    /// subscribers below it.
     pub growth: [Counts; 2],
     pub waits: [Waits; 2],
 }
@@ -106,7 +107,8 @@ fn queues(view: &View, subject: Subject, pools: &Tree, side: Side) -> [Ticks; 2]
     }
 }
 
-/// Going through the flow table takes too long for more than one look.
+/// Finds the longest queue among a rule's keys. It looks only once, since a scan of the flow table
+/// is slow.
 fn longest_queues_of_keys(view: &View, entry: PolicyEntry, waits: &mut [Waits; 2]) {
     let (owners, now) = (Owners::new(view, |it| it.id == entry.id), now());
     let slots = view.flow_slots();

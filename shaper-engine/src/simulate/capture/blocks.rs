@@ -40,7 +40,7 @@ impl Section {
     }
 
     /// Whether the next block is too short for its own type and lengths. The parser panics on some.
-    pub fn is_stunted(&self, next: &[u8]) -> bool {
+    pub fn is_too_short(&self, next: &[u8]) -> bool {
         self.is_pcapng && next.get(4..8).is_some_and(|len| self.number(len) < 12)
     }
 

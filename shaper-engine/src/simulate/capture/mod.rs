@@ -98,7 +98,7 @@ fn parse(
     let mut flaws = Flaws::default();
     loop {
         ensure!(
-            !section.is_stunted(reader.data()),
+            !section.is_too_short(reader.data()),
             "it is damaged after byte {}",
             reader.consumed()
         );

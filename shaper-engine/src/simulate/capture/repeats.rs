@@ -12,7 +12,7 @@ const REMEMBERED: usize = 4096;
 /// Recent packets, by their content.
 pub struct Repeats(Vec<Option<Sighting>>);
 
-/// All of it hashed.
+/// A packet that was seen lately, as hashes.
 #[derive(Clone, Copy)]
 struct Sighting {
     /// Some of what neither routing nor NAT changes.

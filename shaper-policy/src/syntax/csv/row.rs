@@ -5,13 +5,14 @@ use crate::syntax::{fields::Fields, quantity::Rate, values::Net};
 #[derive(Default)]
 pub struct Row {
     pub name: String,
-    /// Its name is that of its circuit, or else its first address.
+    /// True if the row has no circuit id. It is then named after its circuit, or else its first
+    /// address.
     pub has_no_id: bool,
     pub circuit: Option<String>,
     /// These two may be empty.
     pub parent: String,
     pub parent_id: String,
-    /// One that is too high is to be lowered, and not refused.
+    /// True if a minimum above the row's rate is to be lowered, and not refused.
     pub has_soft_minimums: bool,
     pub addresses: Vec<Net>,
     /// Download and upload.
@@ -20,7 +21,7 @@ pub struct Row {
     pub extras: Vec<(&'static str, String)>,
     pub line: usize,
     /// What is wrong with the cells that were left out.
-    pub(super) doubts: Vec<String>,
+    pub(super) warnings: Vec<String>,
 }
 
 impl Row {
@@ -35,7 +36,7 @@ impl Row {
             .and_then(|text| Fields::default().set(field, &text.as_str().into()).and(Ok(text)))
         {
             Ok(text) => self.extras.push((field, text)),
-            Err(why) => self.doubts.push(format!("{why}; the cell is not used")),
+            Err(why) => self.warnings.push(format!("{why}; the cell is not used")),
         }
     }
 }

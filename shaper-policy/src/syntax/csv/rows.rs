@@ -33,8 +33,8 @@ pub fn read(
 ) {
     let (text, at) = (&file.text, |line| Place::new(path, Some(line)));
     let Some(header) = Header::find(text) else {
-        let cure = "found no header: it needs the columns name, addresses, download and upload";
-        return problems.error(at(1), cure);
+        let advice = "found no header: it needs the columns name, addresses, download and upload";
+        return problems.error(at(1), advice);
     };
     if let Some((first, second)) = header.duplicate() {
         return problems.error(
@@ -51,8 +51,8 @@ pub fn read(
     let body = &body.collect::<String>();
     let cells = |line: &str| line.matches(char::from(header.delimiter)).count();
     if let Some(row) = lines(body).position(|it| it.len() > MOST_CELLS && cells(it) > MOST_CELLS) {
-        let cure = "the row has over a million cells: put each subscriber on a line of its own";
-        return problems.error(at(header.line + 1 + row), cure);
+        let advice = "the row has over a million cells: put each subscriber on a line of its own";
+        return problems.error(at(header.line + 1 + row), advice);
     }
     if let Some(line) = commented_row(&header, body) {
         problems.warn(
@@ -90,7 +90,7 @@ pub fn read(
                     problems
                         .warn(at(line), format!("circuit names lose letters, since {NOT_UTF8}"));
                 }
-                row.doubts.drain(..).for_each(|why| problems.warn(at(line), why));
+                row.warnings.drain(..).for_each(|why| problems.warn(at(line), why));
                 if !take(Row { line, has_soft_minimums, ..row }, problems) {
                     return;
                 }

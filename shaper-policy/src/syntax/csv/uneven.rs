@@ -122,8 +122,8 @@ impl<'a> UnevenRows<'a> {
                 cell => format!("{heading} is `{cell}`"),
             })
         });
-        let doubt = || row.doubts.first().cloned().or_else(|| rate_among_minimums(row));
-        sign.or_else(|| doubt().filter(|_| *is_libreqos))
+        let warning = || row.warnings.first().cloned().or_else(|| rate_among_minimums(row));
+        sign.or_else(|| warning().filter(|_| *is_libreqos))
     }
 }
 

@@ -119,7 +119,7 @@ fn entries<'a>(
             } else if let Some(address) = words.find(|word| matches!(entry(word), Some(Ok(_)))) {
                 Err(Flaw::AddressInRemark(address))
             } else {
-                doubt(count, hosts, Some(word), take)
+                warning(count, hosts, Some(word), take)
             };
         };
         let mut found = found?;
@@ -145,11 +145,11 @@ fn entries<'a>(
         take(found);
         count += 1;
     }
-    doubt(count, hosts, None, take)
+    warning(count, hosts, None, take)
 }
 
 /// Looks at what else a line of `count` entries could mean.
-fn doubt<'a>(
+fn warning<'a>(
     count: usize,
     hosts: [Option<IpAddr>; 2],
     remark: Option<&'a str>,

@@ -27,7 +27,7 @@ pub struct Lists(pub BTreeMap<PathBuf, Option<Addresses>>);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ambiguity {
     Refuse,
-    /// It means what it did when the policy was saved.
+    /// Read it as the release that saved the policy did.
     Tolerate,
 }
 
@@ -53,7 +53,7 @@ pub fn read(
 /// The entries as they are written, with no neighbours joined.
 pub struct Prefixes {
     pub nets: Vec<Net>,
-    /// ipset would have let some of them expire.
+    /// True if some entries had ipset timeouts.
     pub has_timeouts: bool,
 }
 

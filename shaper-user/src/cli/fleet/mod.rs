@@ -200,8 +200,8 @@ fn source_for_all(file: &Path) -> Result<Source, Problems> {
     let source = Source::open(file)?;
     let (policy, _) = source.check_for_fleet()?;
     if policy.fleet.and_then(|fleet| fleet.url).is_some_and(|url| url.has_password()) {
-        let cure = "every node would get the password in [fleet]: leave that section out";
-        return Err(Problems::at(Place::new(file, None), cure));
+        let advice = "every node would get the password in [fleet]: leave that section out";
+        return Err(Problems::at(Place::new(file, None), advice));
     }
     Ok(Source { files: policy.files, ..source })
 }

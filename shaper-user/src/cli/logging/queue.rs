@@ -10,7 +10,7 @@ use std::{
 
 const MOST_BYTES: usize = 1 << 20;
 /// While the reader keeps up, a line is out before its writer goes on, and a kill loses none.
-const PATIENCE: Duration = Duration::from_millis(20);
+const LONGEST_WAIT: Duration = Duration::from_millis(20);
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
 
 /// Each write is one line.
@@ -75,7 +75,7 @@ impl Write for Queue {
         backlog.lines.push_back(line.into());
         self.0.1.notify_all();
         if is_keeping_up {
-            self.wait_until_empty(backlog, PATIENCE);
+            self.wait_until_empty(backlog, LONGEST_WAIT);
         }
         Ok(line.len())
     }

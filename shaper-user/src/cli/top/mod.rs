@@ -18,7 +18,7 @@ use ratatui::{
 use shaper_engine::report::{flows::Flows, quotas::Quotas};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::state::{Reading, State, Wish};
+use self::state::{Reading, State, UserAction};
 use super::Global;
 use crate::{
     api::{
@@ -91,8 +91,8 @@ fn show(terminal: &mut DefaultTerminal, mut state: State, client: &Client) -> Re
             Message::Reading(reading) => state.take(*reading),
             Message::Said(text) => state.said = text,
             Message::Key(key) => match state.press(key) {
-                Some(Wish::Quit) => return Ok(()),
-                Some(Wish::Set { rule, fields }) => {
+                Some(UserAction::Quit) => return Ok(()),
+                Some(UserAction::Set { rule, fields }) => {
                     let (sender, client) = (sender.clone(), client.clone());
                     thread::spawn(move || {
                         let request =

@@ -25,7 +25,7 @@ pub struct Reading {
     pub quotas: Vec<QuotaUse>,
 }
 
-pub enum Wish {
+pub enum UserAction {
     Quit,
     Set { rule: String, fields: Json },
 }
@@ -135,9 +135,9 @@ impl State {
         flows
     }
 
-    pub fn press(&mut self, key: KeyEvent) -> Option<Wish> {
+    pub fn press(&mut self, key: KeyEvent) -> Option<UserAction> {
         if key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL) {
-            return Some(Wish::Quit);
+            return Some(UserAction::Quit);
         }
         self.said.clear();
         if let Some(prompt) = self.prompt.take() {
@@ -148,7 +148,7 @@ impl State {
         let chosen =
             rules.get(self.selected.min(last)).map(|rule| (rule.name.clone(), rule.subscriber));
         match key.code {
-            KeyCode::Char('q') => return Some(Wish::Quit),
+            KeyCode::Char('q') => return Some(UserAction::Quit),
             KeyCode::Up | KeyCode::Char('k') => {
                 self.selected = self.selected.min(last).saturating_sub(1)
             }
@@ -175,7 +175,7 @@ impl State {
         None
     }
 
-    fn type_into(&mut self, mut prompt: Prompt, key: KeyCode) -> Option<Wish> {
+    fn type_into(&mut self, mut prompt: Prompt, key: KeyCode) -> Option<UserAction> {
         let text = match &mut prompt {
             Prompt::Filter => &mut self.filter,
             Prompt::Rate { text, .. } => text,
@@ -188,7 +188,7 @@ impl State {
         }
         match (key, prompt) {
             (KeyCode::Enter, Prompt::Rate { rule, is_subscriber, text }) if !text.is_empty() => {
-                return Some(Wish::Set {
+                return Some(UserAction::Set {
                     rule,
                     fields: json!({if is_subscriber { "download" } else { "rate" }: text}),
                 });

@@ -172,7 +172,7 @@ impl BanList {
         (1..=prefix.len).rev().filter_map(move |len| self.read(prefix.shortened(len)))
     }
 
-    /// The same for those on its parts. A single address has none, and is spared the search.
+    /// The bans inside a prefix. A single address can have none, so it skips the search.
     pub fn inside(&self, prefix: Prefix) -> impl Iterator<Item = (Prefix, SavedBan)> {
         let has_parts = prefix.len < net_of(prefix).0.max_prefix_len().into();
         let all = has_parts.then(|| self.bans.keys()).into_iter().flatten();
@@ -207,7 +207,8 @@ impl BanList {
         self.bans.insert(prefix, ban).inspect(|earlier| self.forget(prefix, earlier.origin));
     }
 
-    /// Spares packets the lookups that no ban by hand needs any more.
+    /// Updates the counts after a ban has gone, and stops packets from looking up a prefix length
+    /// that no manual ban has any more.
     fn forget(&mut self, prefix: Prefix, origin: Origin) {
         self.counts[origin as usize] -= 1;
         if origin == Origin::Automatic {

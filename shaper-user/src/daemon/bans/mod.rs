@@ -65,7 +65,7 @@ pub struct Bans {
     saving: Mutex<()>,
     status: Mutex<BanStatus>,
     events: Events,
-    /// Hears when the kernel has banned somebody.
+    /// Notified when the kernel has banned a source.
     pub made: Notify,
 }
 
@@ -202,7 +202,7 @@ impl Bans {
         Ok(found.map(|(prefix, ban)| BanReport::new(prefix, &ban, moment())))
     }
 
-    /// Follows the kernel and saves, for as long as the process lives.
+    /// Adopts the kernel's new bans and saves the list, for as long as the process lives.
     pub(super) fn keep_up(&self, view: impl Fn() -> Arc<View>) {
         let refused = || view().host_count(HostCounter::NoBanSlot);
         let mut before = refused();
@@ -302,7 +302,7 @@ impl Bans {
     }
 }
 
-/// Each once, and in the order given.
+/// The prefixes of `nets` in the order given, without repeats.
 fn prefixes_of(nets: &[Net]) -> Result<Vec<Prefix>, Problems> {
     if let Some(net) = nets.iter().find(|net| net.0.prefix_len() == 0) {
         return Err(Problems::of(format!(

@@ -22,14 +22,14 @@ pub struct Account {
 }
 
 impl Account {
-    /// Those of the view's policy.
+    /// The accounts of the view's policy.
     pub fn all(view: &View) -> impl Iterator<Item = Self> {
         let pools = view.policy.pools.iter().zip(view.pool_slots());
         let entries = view.compiled_entries().map(|it| Self { id: Id(it.id), slot: it.slot });
         entries.chain(pools.map(|(pool, slot)| Self { id: pool.id(), slot: *slot }))
     }
 
-    /// Those that have slots, whatever policy gave them.
+    /// The accounts that have slots in memory, whichever policy gave them those.
     pub fn in_memory(view: &View) -> impl Iterator<Item = Self> {
         let entries = (0..).zip(view.memory.rules.iter().map(|it| it.ownership.id.get()));
         let pools = (0..).zip(view.memory.pools.iter().map(|it| it.ownership.id.get()));
@@ -66,7 +66,8 @@ impl Account {
     }
 }
 
-/// A reading in the middle of a carry or a charge is short, and would look like a counter that was cleared.
+/// Takes the highest of three readings. One that falls in the middle of an update is too low, and
+/// would look like a counter that was cleared.
 fn settled(read: impl Fn() -> Count) -> Count {
     (0..3).map(|_| read()).fold(Count::default(), |most, it| Count {
         packets: most.packets.max(it.packets),
@@ -78,7 +79,8 @@ pub fn ids(policy: &Policy) -> impl Iterator<Item = Id> {
     policy.pools.iter().map(Pool::id).chain(policy.ids())
 }
 
-/// Those of `before` that `after` lacks. Most changes touch one account, and then nearly nothing is hashed.
+/// The ids in `before` that `after` lacks. It skips their common start and end, since most changes
+/// touch one account.
 pub fn missing(before: &[Id], after: &[Id]) -> HashSet<u64> {
     let head = before.iter().zip(after).take_while(|(a, b)| a == b).count();
     let (before, after) = (&before[head..], &after[head..]);

@@ -21,10 +21,11 @@ use crate::state::{
 
 pub struct Meter {
     run_dir: PathBuf,
-    /// That of the last daemon, which knows the names of those that the first policy lacks.
+    /// The previous daemon's policy, for the names of accounts that this daemon's first policy
+    /// lacks.
     last_policy: Option<Arc<Policy>>,
     pub in_force: Option<Arc<View>>,
-    /// Those of the policy in force.
+    /// The ids of the policy in force.
     ids: Vec<Id>,
     departures: Departures,
     /// The file of departures is out of date.
@@ -99,7 +100,7 @@ impl Meter {
         departed.filter_map(|it| Some((it.last.id, it.label.clone()?))).collect()
     }
 
-    /// The history has all of `reading`.
+    /// Call this once `reading` has been saved in the history.
     pub fn forget(&mut self, reading: &Reading) {
         let tags = HashSet::from_iter(reading.cleared.iter().map(|(tag, _)| *tag));
         self.departures.list.retain(|it| !tags.contains(&it.tag));
