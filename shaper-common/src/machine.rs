@@ -3,23 +3,26 @@
 use crate::{
     abi::{
         ban::{Ban, Origin, Prefix},
-        compiled_policy::{CompiledPolicy, Generation},
+        compiled_policy::{CompiledPolicy, Generation, Slice},
         counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
         cpu::CpuState,
         defence::SourceSet,
         flows::{Set, Tag},
-        key::Key,
+        key::{Address, Key},
         notice::{Notice, Topic},
         quota::QuotaSet,
         state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
         tally::Tally,
         time::Ticks,
+        trie::TrieNode,
         word::Word,
     },
+    classify,
+    features::Features,
     parse::Packet,
 };
 
-/// A lookup gives `None` only to satisfy the verifier. The step that asked is then left out.
+/// The kernel, or its stand-in in user space. A lookup gives `None` only to satisfy the verifier.
 pub trait Machine {
     fn now(&self) -> Ticks;
     fn cpu(&self) -> u32;
@@ -46,6 +49,24 @@ pub trait Machine {
 
     /// An id that follows an interface's name when the interface is made again.
     fn interface_id(&self, index: u32) -> u32;
+
+    /// Those that the program has been loaded with.
+    #[inline(always)]
+    fn features(&self) -> Features {
+        Features::OF_POLICIES
+    }
+
+    /// [`classify::descend`], which the kernel runs as a function of its own.
+    #[inline(always)]
+    fn descend(
+        &self,
+        generation: Generation,
+        nodes: Slice<TrieNode>,
+        child: u32,
+        point: Address,
+    ) -> u32 {
+        classify::descend(self.policy(generation), nodes, child, point)
+    }
 
     /// Calls `step` with 0, 1, … until it gives `false`, at most `times` times. The verifier could
     /// not follow a plain loop of that length.

@@ -11,7 +11,10 @@ mod migration;
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use shaper_common::abi::quota::SLOTS;
+use shaper_common::{
+    abi::{quota::SLOTS, side::Direction},
+    features::Features,
+};
 use shaper_engine::{
     clock::{moment, now},
     memory::slot_allocator::SlotAllocator,
@@ -80,11 +83,11 @@ impl Datapath {
         }
         let mut programs = Programs::new(dimensions, &pinned, options)?;
         let buffers = PolicyBuffers::open(&mut programs, &pinned)?;
-        let in_force = buffers.header_in_force()?;
+        let in_force = buffers.in_force()?;
         let maps =
-            Maps::new(&mut programs, dimensions, &pinned, in_force.map(|it| it.quota_order))?;
+            Maps::new(&mut programs, dimensions, &pinned, in_force.map(|it| it.0.quota_order))?;
         // Our programs go in while the last daemon's policy is still in force.
-        programs.provide(in_force.map_or(0, |header| header.flags))?;
+        programs.fit(in_force.map_or(Features::ALWAYS, |it| it.1))?;
         Ok(Self {
             wiring: Wiring::open(run_dir, pins)?,
             cgroups: Cgroups::default(),
@@ -141,11 +144,6 @@ impl Datapath {
         Ok(self.pinned.restore()? | self.wiring.restore_files()?)
     }
 
-    /// What is pinned, as seen under a policy, which is not put in force.
-    pub fn inspect(&mut self, policy: &Arc<Policy>) -> Result<View> {
-        self.stage(policy, Host::default())
-    }
-
     fn try_enforce(&mut self, policy: &Arc<Policy>, on_failure: OnFailure) -> Result<Arc<View>> {
         let Found { cgroups, warnings } = match self.cgroups.find(policy) {
             Err(error) if on_failure == OnFailure::Report => {
@@ -162,44 +160,39 @@ impl Datapath {
         if current.is_none() {
             interfaces::introduce(&mut self.programs, &host.interfaces)?;
         }
-        self.choose_programs(policy)?;
-        let mut view = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
+        let current = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
+        let mut is_published = current.is_some();
+        let view = current.map_or_else(|| self.stage(policy, host).map(Arc::new), Ok)?;
+        // Programs with more features run any policy, so they go in ahead of the one that needs them.
+        if self.programs.fit(self.programs.features() | view.features())? {
+            self.wiring.renew_programs();
+        }
         // New maps must have a policy before a hook that is limiting gets a program that reads them.
-        if self.migration.is_some() && view.is_none() {
-            view = Some(self.publish(policy, host.clone(), on_failure)?);
-            self.migration.iter().zip(&view).for_each(|(migration, view)| migration.catch_up(view));
+        if self.migration.is_some() && !is_published {
+            self.publish(&view, on_failure)?;
+            self.migration.iter().for_each(|migration| migration.catch_up(&view));
+            is_published = true;
         }
         let mut attachments = self.wiring.attach_all(&mut self.programs, policy, on_failure)?;
         if let Some(first) = attachments.first_mut() {
             first.warnings.extend(warnings);
         }
-        let view = view.map_or_else(|| self.publish(policy, host, on_failure), Ok)?;
+        if !is_published {
+            self.publish(&view, on_failure)?;
+        }
         (self.wiring.attachments, self.view) = (attachments, Some(view.clone()));
         Ok(view)
     }
 
-    /// Larger programs run any policy, so they go in ahead of the first that needs them, and stay.
-    pub fn choose_programs(&mut self, policy: &Policy) -> Result<()> {
-        if self.programs.provide(policy.needs())? {
-            self.wiring.renew_programs();
-        }
-        Ok(())
-    }
-
-    pub fn publish(
-        &mut self,
-        policy: &Arc<Policy>,
-        host: Host,
-        on_failure: OnFailure,
-    ) -> Result<Arc<View>> {
-        let view = Arc::new(self.stage(policy, host)?);
+    /// Switches all packets to a view that has been staged.
+    pub fn publish(&mut self, view: &Arc<View>, on_failure: OnFailure) -> Result<()> {
         let outgrown = self.maps.outgrown_quotas.clone();
         let old_quotas = outgrown.as_ref().map_or(&[][..], |table| table);
         let carried = bytemuck::zeroed_vec(old_quotas.len() * SLOTS);
         let carry_quotas =
             || outgrown.as_ref().map_or(0, |old| view.carry_quotas(old, &carried, now()));
         carry_quotas();
-        let prepared = match self.observer.as_ref().map_or(Ok(()), |it| it.before_switch(&view)) {
+        let prepared = match self.observer.as_ref().map_or(Ok(()), |it| it.before_switch(view)) {
             Err(error) if on_failure == OnFailure::Report => {
                 error!("{error:#}");
                 Ok(())
@@ -219,12 +212,13 @@ impl Datapath {
                 );
             }
         }
-        let in_force = if published.is_ok() { Some(&view) } else { self.view.as_ref() };
+        let in_force = if published.is_ok() { Some(view) } else { self.view.as_ref() };
         self.observer.iter().for_each(|observer| observer.after_switch(in_force));
-        published.map(|()| view)
+        published
     }
 
-    fn stage(&mut self, policy: &Arc<Policy>, host: Host) -> Result<View> {
+    /// Gives a policy its slots and compiles it. No packet sees it yet.
+    pub fn stage(&mut self, policy: &Arc<Policy>, host: Host) -> Result<View> {
         let allotment = self.allocator.allot(policy);
         self.maps.grow_to(allotment.lengths)?;
         self.allocator.open(&allotment, &self.maps.memory);
@@ -240,5 +234,5 @@ pub fn try_loading() -> Result<()> {
     let mut programs =
         Programs::new(Dimensions::new(4, host::cpus()?), &Pinned::default(), Options::default())?;
     programs.xdp()?;
-    programs.tc(false, false).map(drop)
+    programs.tc(Direction::Ingress, false).map(drop)
 }

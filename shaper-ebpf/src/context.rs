@@ -6,7 +6,10 @@ use aya_ebpf::{
     bindings::{__sk_buff, xdp_md},
     helpers::generated::{bpf_skb_load_bytes, bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
 };
-use shaper_common::parse::{Bytes, Envelope, Packet, Plain};
+use shaper_common::{
+    abi::side::Direction,
+    parse::{Bytes, Envelope, Packet, Plain},
+};
 
 /// A hook's view of one frame.
 pub trait Context: Copy {
@@ -29,6 +32,10 @@ pub trait Context: Copy {
         packet.read(&Glance(self.linear()), &self.envelope());
         if packet.notes != 0 {
             self.parse_closely(packet);
+            // What seems missing or cut short may only lie outside the linear part.
+            if packet.is(Packet::EXEMPT | Packet::MALFORMED) {
+                self.parse_paged(packet);
+            }
         }
     }
 }
@@ -38,10 +45,6 @@ fn closely(context: impl Context, packet: *mut Packet) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
     packet.read(&context.linear(), &context.envelope());
-    // What seems missing or cut short may only lie outside the linear part.
-    if packet.is(Packet::EXEMPT | Packet::MALFORMED) {
-        context.parse_paged(packet);
-    }
     1
 }
 
@@ -55,8 +58,8 @@ extern "C" fn shaper_parse_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_parse_tc(skb: *mut __sk_buff, packet: *mut Packet, egress: bool) -> u32 {
-    closely(Tc { skb, egress, bare: false }, packet)
+extern "C" fn shaper_parse_tc(skb: *mut __sk_buff, packet: *mut Packet, direction: u32) -> u32 {
+    closely(Tc { skb, direction: Direction::from_bit(direction), bare: false }, packet)
 }
 
 #[unsafe(no_mangle)]
@@ -73,10 +76,10 @@ extern "C" fn shaper_parse_buffers(context: *mut xdp_md, packet: *mut Packet) ->
 extern "C" fn shaper_parse_pages(
     context: *mut __sk_buff,
     packet: *mut Packet,
-    egress: bool,
+    direction: u32,
     bare: bool,
 ) -> u32 {
-    let context = Tc { skb: context, egress, bare };
+    let context = Tc { skb: context, direction: Direction::from_bit(direction), bare };
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_mut() };
     packet.map(|packet| packet.read(&Paged(context), &context.envelope())).is_some().into()
@@ -196,7 +199,7 @@ impl Context for Xdp {
 #[derive(Clone, Copy)]
 pub struct Tc {
     pub skb: *mut __sk_buff,
-    pub egress: bool,
+    pub direction: Direction,
     pub bare: bool,
 }
 
@@ -211,7 +214,7 @@ impl Context for Tc {
         Envelope {
             len: field!(self.skb, len),
             interface: field!(self.skb, ifindex),
-            egress: self.egress,
+            egress: self.direction == Direction::Egress,
             is_aggregate: field!(self.skb, gso_size) != 0,
             bare: self.bare.then(|| u16::from_be(field!(self.skb, protocol) as u16)),
             stripped_tag: (field!(self.skb, vlan_present) != 0)
@@ -228,21 +231,28 @@ impl Context for Tc {
     #[inline(always)]
     fn parse_closely(self, packet: &mut Packet) {
         // With no link header, what needs a closer look is too rare to be worth twice the states.
+        // So that is left to `parse_paged`.
         if self.bare {
-            self.parse_paged(packet);
+            packet.notes = Packet::MALFORMED;
         } else {
-            shaper_parse_tc(self.skb, packet, self.egress);
+            shaper_parse_tc(self.skb, packet, self.direction as u32);
         }
     }
 
     #[inline(always)]
     fn parse_paged(self, packet: &mut Packet) {
-        shaper_parse_pages(self.skb, packet, self.egress, self.bare);
+        shaper_parse_pages(self.skb, packet, self.direction as u32, self.bare);
     }
 }
 
 #[cfg(not(feature = "baselines"))]
 impl Tc {
+    /// For code that needs neither the direction nor the link header.
+    #[inline(always)]
+    pub fn ingress(skb: *mut __sk_buff) -> Self {
+        Self { skb, direction: Direction::Ingress, bare: false }
+    }
+
     #[inline(always)]
     pub fn firewall_mark(self) -> u32 {
         field!(self.skb, mark)

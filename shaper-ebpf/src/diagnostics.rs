@@ -1,44 +1,41 @@
 //! A sample of dropped and malformed packets, for `shaper -v run`.
 
-use aya_ebpf::{Global, btf_maps::Array, macros::btf_map};
+use aya_ebpf::{btf_maps::Array, macros::btf_map};
 use aya_log_ebpf::debug;
 use shaper_common::{
     abi::{key::Field, time::TICKS_PER_SECOND},
+    features::Features,
     machine::Machine,
     parse::Packet,
 };
 
-use crate::kernel::Kernel;
+use crate::{context::Context, kernel::Kernel};
 
 const REPORTS_PER_SECOND: u64 = 10;
-
-/// While this is zero the verifier removes the rest of the module.
-#[unsafe(no_mangle)]
-static DIAGNOSE: Global<u8> = Global::new(0);
 
 #[btf_map]
 static QUIET_UNTIL: Array<u64, 1> = Array::new();
 
 #[inline(always)]
-pub fn report(packet: &Packet, passes: bool) {
-    if DIAGNOSE.load() != 0 {
-        shaper_report(packet, passes);
+pub fn report(context: impl Context, packet: &Packet, passes: bool) {
+    if Kernel.features().has(Features::DIAGNOSTICS) {
+        // The key may have a tunnel's id or a cgroup in place of the interface by now.
+        shaper_report(packet, context.envelope().interface, passes);
     }
 }
 
-/// Global for the same reason as the steps of the stages, and so it must return something.
+/// Global for the same reason as the slow steps, and so it must return something.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
+extern "C" fn shaper_report(packet: *const Packet, interface: u32, passes: bool) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
     let malformed = packet.notes & Packet::MALFORMED != 0;
-    if (passes && !malformed) || !is_due() {
+    if !Kernel.features().has(Features::DIAGNOSTICS) || (passes && !malformed) || !is_due() {
         return 0;
     }
-    let [interface, protocol, sport, dport] =
-        [Field::INTERFACE, Field::PROTO, Field::SPORT, Field::DPORT]
-            .map(|field| packet.key.get(field));
+    let [protocol, sport, dport] =
+        [Field::PROTO, Field::SPORT, Field::DPORT].map(|field| packet.key.get(field));
     debug!(
         &(),
         "{} {} of {} bytes on interface {}: protocol {}, ports {} > {}",
@@ -56,7 +53,7 @@ extern "C" fn shaper_report(packet: *const Packet, passes: bool) -> u32 {
 #[inline(always)]
 fn is_due() -> bool {
     let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
-    let now = Kernel::<false>.now();
+    let now = Kernel.now();
     // SAFETY: the pointer is a map value. A race costs at worst one more report for each CPU.
     unsafe {
         let due = quiet_until.read_volatile() <= now;

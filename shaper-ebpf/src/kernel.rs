@@ -15,11 +15,14 @@ use aya_ebpf::{
 use shaper_common::{
     abi::{
         ban::{Ban, FILTER_WORDS, Origin, Prefix, STRIKE_PAGES},
-        compiled_policy::{BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES},
+        compiled_policy::{
+            BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES, Slice,
+        },
         counters::{CounterLine, MAX_PLANES},
         cpu::CpuState,
         defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Set, Tag},
+        key::Address,
         notice::{Notice, Topic},
         quota::QuotaSet,
         state::{
@@ -27,13 +30,16 @@ use shaper_common::{
             NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE, PoolState, RuleState, SLOTS_PER_PAGE,
         },
         time::{TICKS_PER_NS, Ticks},
+        trie::TrieNode,
         word::Word,
     },
+    classify,
     classify::MatchCache,
+    features::Features,
     machine::Machine,
 };
 
-use crate::records::shared;
+use crate::{records::shared, testing};
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 const ANY_LENGTH: usize = BPF_F_INNER_MAP as usize;
@@ -101,20 +107,12 @@ static SET_COUNT: Global<u32> = Global::new(1);
 #[unsafe(no_mangle)]
 static MATCH_COUNT: Global<u32> = Global::new(1);
 
-/// Tests set the time here, and the length of a tick. Unless the loader asks for that, the verifier
-/// removes the branches.
-#[btf_map]
-static CLOCK_NS: Array<u64, 2> = Array::new();
+/// In a section of its own, so that the loader can give each program another value.
 #[unsafe(no_mangle)]
-static USE_TEST_CLOCK: Global<u8> = Global::new(0);
+#[unsafe(link_section = ".rodata.features")]
+static FEATURES: Global<u32> = Global::new(Features::ALWAYS.0);
 
-/// With or without the stages that only some policies need.
-pub struct Kernel<const ALL_STAGES: bool = true>;
-
-#[inline(always)]
-fn test_clock(index: u32) -> Option<u64> {
-    (USE_TEST_CLOCK.load() != 0).then(|| CLOCK_NS.get(index).map_or(0, |ns| *ns))
-}
+pub struct Kernel;
 
 /// Looks a record up in an array, or in the pages of one.
 macro_rules! record {
@@ -128,16 +126,21 @@ macro_rules! record {
     }};
 }
 
-impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
+impl Machine for Kernel {
+    #[inline(always)]
+    fn features(&self) -> Features {
+        Features(FEATURES.load())
+    }
+
     #[inline(always)]
     fn now(&self) -> Ticks {
         // SAFETY: the helper takes no arguments.
-        test_clock(0).unwrap_or_else(|| unsafe { bpf_ktime_get_ns() }) * TICKS_PER_NS
+        testing::clock(0).unwrap_or_else(|| unsafe { bpf_ktime_get_ns() }) * TICKS_PER_NS
     }
 
     #[inline(always)]
     fn batch_time(&self, cpu: &CpuState) -> Ticks {
-        let tick = match test_clock(1) {
+        let tick = match testing::clock(1) {
             Some(length) => self.now() / TICKS_PER_NS / length.max(1),
             // SAFETY: the helper takes no arguments. The kernel replaces its call with a load.
             None => unsafe { bpf_jiffies64() },
@@ -248,6 +251,17 @@ impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
     }
 
     #[inline(always)]
+    fn descend(
+        &self,
+        generation: Generation,
+        nodes: Slice<TrieNode>,
+        child: u32,
+        [high, low]: Address,
+    ) -> u32 {
+        descend_trie(generation.0, nodes.first_block, child, high, low)
+    }
+
+    #[inline(always)]
     fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
         bounded_loop(times, step);
     }
@@ -256,6 +270,12 @@ impl<const ALL_STAGES: bool> Machine for Kernel<ALL_STAGES> {
     fn send(&self, topic: Topic, notice: impl FnOnce() -> Notice) {
         crate::notices::send(topic, self.now(), notice);
     }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn descend_trie(generation: u64, nodes: u32, child: u32, high: u64, low: u64) -> u32 {
+    classify::descend(PolicyBuffer(Generation(generation)), Slice::at(nodes), child, [high, low])
 }
 
 /// Stays valid until the program returns, even if the daemon swaps in another.

@@ -8,8 +8,7 @@
 #![feature(asm_experimental_arch)]
 
 #[cfg(not(feature = "baselines"))]
-mod actions;
-
+mod apply;
 #[cfg(feature = "baselines")]
 mod baselines;
 mod context;
@@ -26,9 +25,11 @@ mod programs;
 #[cfg(not(feature = "baselines"))]
 mod records;
 #[cfg(not(feature = "baselines"))]
-mod runner;
-#[cfg(not(feature = "baselines"))]
 mod socket;
+#[cfg(not(feature = "baselines"))]
+mod steps;
+#[cfg(not(feature = "baselines"))]
+mod testing;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

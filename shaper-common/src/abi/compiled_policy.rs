@@ -129,11 +129,9 @@ pub struct Header {
 }
 
 impl Header {
-    /// An action is [`CompiledAction::STAGED`]. This is for the daemon that takes the policy over.
-    pub const STAGED: u32 = 1;
     /// A packet may cross several of the interfaces on its way in or out.
     pub const STACKED_INTERFACES: u32 = 1 << 1;
-    /// It needs the programs that read [`Metadata`](crate::classify::Metadata). The rest say which.
+    /// It needs programs that read [`Metadata`](crate::classify::Metadata). The rest say which.
     pub const METADATA: u32 = 1 << 2;
     pub const TUNNELS: u32 = 1 << 3;
     pub const MARKS: u32 = 1 << 4;
@@ -182,14 +180,14 @@ impl CompiledAction {
     /// One slot serves every CPU: there are too many subscribers for more.
     pub const SUBSCRIBER: u32 = 1 << 5;
     /// It only polices, and each capacity on its way lasts many ticks of the kernel.
-    pub const DEEP: u32 = 1 << 6;
+    pub const BATCHABLE: u32 = 1 << 6;
     pub const DELAY: u32 = 1 << 7;
     pub const ECN: u32 = 1 << 8;
     pub const EARLY_DROP: u32 = 1 << 9;
     pub const QUOTA: u32 = 1 << 10;
     /// The flows in each bucket share it fairly.
     pub const FAIR: u32 = 1 << 11;
-    /// The rule names ports or a protocol, and so makes no exception for a link's upkeep.
+    /// The rule names ports or a protocol, and so makes no exception for link control.
     pub const NAMES_TRANSPORT: u32 = 1 << 12;
     pub const POOL: u32 = 1 << 13;
     /// Its pool, or one above that, is defended.

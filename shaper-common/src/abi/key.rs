@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::side::Direction;
+
 /// An address as a big-endian number in two halves, high first. IPv4 fills the top 32 bits, so
 /// prefixes and order work alike in both families.
 pub type Address = [u64; 2];
@@ -103,6 +105,11 @@ impl Key {
     #[inline(always)]
     pub const fn is_egress(&self) -> bool {
         self.get(Field::TRAITS) & traits::EGRESS != 0
+    }
+
+    #[inline(always)]
+    pub const fn direction(&self) -> Direction {
+        Direction::from_bit(self.is_egress() as u32)
     }
 
     #[inline(always)]

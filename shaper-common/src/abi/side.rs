@@ -27,7 +27,7 @@ macro_rules! pair_index {
             /// The verifier does not know an enum's range, so this keeps a mask in the bytecode.
             #[inline(always)]
             fn position(self) -> usize {
-                (if cfg!(target_arch = "bpf") { opaque(self as u32) } else { self as u32 }) as usize & 1
+                opaque(self as usize) & 1
             }
         }
 
@@ -72,7 +72,15 @@ impl From<Direction> for Side {
     }
 }
 
+/// Hides a value from the optimiser. Unlike `black_box`, this needs no store to the stack.
 #[inline(always)]
-fn opaque(value: u32) -> u32 {
-    core::hint::black_box(value)
+fn opaque(value: usize) -> usize {
+    #[cfg(target_arch = "bpf")]
+    let mut value = value;
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: it copies a register to itself.
+    unsafe {
+        core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
 }

@@ -132,12 +132,12 @@ pub struct HostState {
     /// The slots of the table of quotas that are held: by all rules, and by those that enforce.
     pub quota_keys: Word,
     pub enforced_quota_keys: Word,
-    /// When the budgets for a link's upkeep will be empty: that of all senders, and those of each,
+    /// When the budgets for link control will be empty: that of all senders, and those of each,
     /// by a hash of its addresses.
-    pub upkeep: Word,
+    pub link_control: Word,
     pub samples_taken: Word,
     pub reserved: [Word; 4],
-    pub upkeep_by_sender: [Word; 1024],
+    pub link_control_by_sender: [Word; 1024],
     pub bans: BanIndex,
     /// A ring that all flooded pools write to.
     pub samples: [Sample; SAMPLES],

@@ -60,7 +60,7 @@ fn records() -> Vec<String> {
         CpuState { streak clock reserved own pools }
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
-        HostState { quota_keys enforced_quota_keys upkeep samples_taken reserved upkeep_by_sender bans samples }
+        HostState { quota_keys enforced_quota_keys link_control samples_taken reserved link_control_by_sender bans samples }
         FragmentSlot { check fate }
         Header {
             rule_slots actions entries subscribers catch_all catch_all_actions secret tested
@@ -95,9 +95,9 @@ fn numbers() -> Vec<String> {
         Stamp { LIMITED COST_SHIFT }
         Usage { SPENT IN_PACKETS OBSERVED FLAG_BITS COUNT_BITS }
         QuotaSet { ENTERING }
-        Header { STAGED STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
+        Header { STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
         CompiledAction {
-            DROP STAGED OBSERVE PER_FLOW SUBSCRIBER DEEP DELAY ECN EARLY_DROP QUOTA FAIR
+            DROP STAGED OBSERVE PER_FLOW SUBSCRIBER BATCHABLE DELAY ECN EARLY_DROP QUOTA FAIR
             NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }

@@ -6,17 +6,17 @@ use crate::{
         key::Address,
         trie::{MAX_TRIE_DEPTH, TrieNode},
     },
-    stages::Runner,
+    machine::Machine,
 };
 
 impl Axis {
     #[inline(always)]
-    pub fn value(&self, runner: &impl Runner, generation: Generation, point: Address) -> u32 {
+    pub fn value(&self, machine: &impl Machine, generation: Generation, point: Address) -> u32 {
         if self.len == 0 {
             return NONE;
         }
-        match cell(runner.policy(generation), self.nodes, 0, point) {
-            (child, true) => runner.descend(generation, self.nodes, child, point),
+        match cell(machine.policy(generation), self.nodes, 0, point) {
+            (child, true) => machine.descend(generation, self.nodes, child, point),
             (value, false) => value,
         }
     }
@@ -25,14 +25,14 @@ impl Axis {
 /// The value of one of [`axis`](crate::abi::compiled_policy::axis) at a point.
 #[inline(always)]
 pub fn value(
-    runner: &impl Runner,
+    machine: &impl Machine,
     generation: Generation,
     axis: u32,
     point: Address,
 ) -> Option<u32> {
-    let policy = runner.policy(generation);
+    let policy = machine.policy(generation);
     let axis = policy.header()?.axes.get(&policy, 0)?.get(axis as usize)?;
-    Some(axis.value(runner, generation, point)).filter(|value| *value != NONE)
+    Some(axis.value(machine, generation, point)).filter(|value| *value != NONE)
 }
 
 /// The value below a cell that stands for a child.

@@ -1,23 +1,22 @@
-//! One direction of a rule, or a subscriber's download or upload.
+//! The rule or subscriber that a packet has matched, and on which side.
 
 use bytemuck::zeroed;
 
-use super::{
-    Hook,
-    search::{Match, MatchCache, question},
-};
+use super::search::{Match, MatchCache, question};
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Generation, Header},
+        compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Header},
         counters::Counter,
         flows::Tag,
         key::{Field, Key},
         quota::QuotaSet,
         side::Side,
     },
+    features::Features,
     machine::Machine,
     parse::Packet,
-    stages::{Runner, job::Job},
+    stages::job::Job,
+    steps::SlowSteps,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -39,28 +38,24 @@ impl<'a> Matched<'a> {
         self.entry.id != 0
     }
 
-    /// The side that the job's packet matches.
+    /// What the job's packet matches, if anything.
     #[inline(always)]
-    pub fn of<H: Hook>(
-        runner: &impl Runner,
+    pub fn of(
+        machine: &impl SlowSteps,
         policy: &'a impl CompiledPolicy,
         header: &'a Header,
-        generation: Generation,
         job: &mut Job,
     ) -> Option<Self> {
-        let index = usize::from(job.packet.key.is_egress());
-        if header.catch_all[index].id != 0 {
-            return Some(Self::with(
-                header,
-                &header.catch_all[index],
-                Side::from_bit(index as u32),
-                &header.catch_all_actions[index],
-            ));
+        let direction = job.packet.key.direction();
+        let (entry, action) = (&header.catch_all[direction], &header.catch_all_actions[direction]);
+        if entry.id != 0 {
+            return Some(Self::with(header, entry, direction.into(), action));
         }
-        let digest = if H::HAS_METADATA { job.metadata.digest(header) } else { 0 };
+        let has_metadata = machine.features().has(Features::METADATA);
+        let digest = if has_metadata { job.metadata.digest(header) } else { 0 };
         let question = question(header, &job.packet.key, digest);
-        let search = || runner.search::<H>(generation, job);
-        let found = MatchCache(runner.match_cache(question)?).recall(question, search);
+        let found =
+            MatchCache(machine.match_cache(question)?).recall(question, || machine.search(job));
         if found == Match::NOTHING {
             return None;
         }
@@ -139,6 +134,16 @@ impl<'a> Matched<'a> {
         )
     }
 
+    /// The tag of a packet's bucket. A rule with one bucket gets a fixed tag for each side.
+    #[inline(always)]
+    pub fn bucket_tag(&self, machine: &impl Machine, header: &Header, packet: &Key) -> Tag {
+        if self.action.has(CompiledAction::PER_FLOW) {
+            self.tag(header, &self.flow_of(machine, packet))
+        } else {
+            Tag(self.entry.id.wrapping_add((self.side as u64) << 16))
+        }
+    }
+
     /// Unlike that of a bucket, it is the same for both sides and whether the rule observes or not.
     #[inline(always)]
     pub fn quota_tag(&self, header: &Header, flow: &Key) -> Tag {
@@ -149,7 +154,7 @@ impl<'a> Matched<'a> {
     /// Fifteen bits, never zero, that tell this side from all with nearby slots and from those of
     /// other daemons.
     #[inline(always)]
-    pub fn receipt(&self, header: &Header) -> u16 {
+    pub fn charged_mark(&self, header: &Header) -> u16 {
         ((self.slot + (header.secret.0[0][0] >> 49) as u32) % 0x7fff + 1) as u16
     }
 }

@@ -5,11 +5,13 @@ use bytemuck::{Pod, Zeroable};
 use super::axis::value;
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header, axis},
+        compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header, NONE, axis},
         key::{Field, Key, Mask},
     },
-    parse::{Packet, Vni, protocol},
-    stages::{Runner, job::Job},
+    machine::Machine,
+    parse::{Vni, protocol},
+    stages::job::Job,
+    steps::Lookup,
 };
 
 /// A cgroup that lies deeper counts as its ancestor at this level.
@@ -28,15 +30,41 @@ pub struct Metadata {
     pub cgroup_name: u32,
 }
 
-/// Where a packet is met. It fills in the job's metadata.
+/// What the pipeline asks of the place where a packet is met.
 pub trait Hook: Copy {
-    /// If not, neither method is called, and a packet pays nothing.
-    const HAS_METADATA: bool;
+    /// Comes first. It starts the job's metadata, and may replace its packet with one in a tunnel.
+    fn unwrap(self, _job: &mut Job) {}
 
-    /// Comes first, and may replace the job's packet with an inner one.
-    fn open_tunnel(self, _generation: Generation, _job: &mut Job) {}
-    /// Comes once a fragment has its ports.
-    fn read_socket(self, _generation: Generation, _header: &Header, _job: &mut Job) {}
+    /// Adds the packet's mark and cgroup to the metadata, once a fragment has its ports.
+    fn read_socket(self, _header: &Header, _job: &mut Job) {}
+
+    /// What an earlier hook has left of [`Ruling::charged_mark`](crate::ruling::Ruling::charged_mark).
+    fn charged_mark(self) -> u16 {
+        0
+    }
+}
+
+/// One of [`tunnel`](crate::abi::compiled_policy::tunnel).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Tunnel(pub u32);
+
+impl Tunnel {
+    pub const NONE: Self = Self(NONE);
+}
+
+/// The kind of tunnel that the policy takes the job's packet for.
+#[inline(always)]
+pub fn find_tunnel(machine: &impl Machine, job: &mut Job) -> Lookup<Tunnel> {
+    let policy = machine.policy(job.generation);
+    let (header, key) = (policy.header()?, &job.packet.key);
+    let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
+    // The later fragments of a datagram do not show its inner packet, and must meet the same rule.
+    if header.flags & Header::TUNNELS == 0 || is_tcp || job.packet.notes != 0 {
+        return Some(Tunnel::NONE);
+    }
+    let point = axis::tunnel_point(key.get(Field::PROTO), key.get(Field::DPORT));
+    let kind = value(machine, job.generation, axis::TUNNELS, [key.get(Field::INTERFACE), point]);
+    Some(kind.map_or(Tunnel::NONE, Tunnel))
 }
 
 /// Where the running kernel has the fields that lead from a socket to its cgroups.
@@ -51,30 +79,16 @@ pub struct KernelOffsets {
 }
 
 impl Metadata {
-    /// The kind of [`tunnel`](crate::abi::compiled_policy::tunnel) that a packet is to be taken for.
-    #[inline(always)]
-    pub fn tunnel_of(runner: &impl Runner, generation: Generation, packet: &Packet) -> Option<u32> {
-        let policy = runner.policy(generation);
-        let (header, key) = (policy.header()?, &packet.key);
-        let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
-        // The later fragments of a datagram do not show its inner packet, and must meet the same rule.
-        if header.flags & Header::TUNNELS == 0 || is_tcp || packet.notes != 0 {
-            return None;
-        }
-        let point = axis::tunnel_point(key.get(Field::PROTO), key.get(Field::DPORT));
-        value(runner, generation, axis::TUNNELS, [key.get(Field::INTERFACE), point])
-    }
-
     /// Takes note of one of the socket's cgroups, from the root down. The last that the policy knows
     /// stays. So one that is newer than the policy counts as its parent, and is limited all the same.
     #[inline(always)]
     pub fn meet_cgroup(
         &mut self,
-        runner: &impl Runner,
+        machine: &impl Machine,
         generation: Generation,
         id: u32,
     ) -> Option<()> {
-        let name = value(runner, generation, axis::CGROUP_NAMES, [0, id.into()])?;
+        let name = value(machine, generation, axis::CGROUP_NAMES, [0, id.into()])?;
         (self.cgroup, self.cgroup_name) = (id, name);
         Some(())
     }

@@ -8,6 +8,6 @@ mod search;
 pub use self::{
     axis::descend,
     matched::Matched,
-    metadata::{Hook, KernelOffsets, MAX_CGROUP_LEVELS, Metadata},
+    metadata::{Hook, KernelOffsets, MAX_CGROUP_LEVELS, Metadata, Tunnel, find_tunnel},
     search::{Match, MatchCache, Search, question, search},
 };

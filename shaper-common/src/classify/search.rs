@@ -26,8 +26,11 @@ use crate::{
         key::{Field, Key},
         word::Word,
     },
+    features::Features,
+    machine::Machine,
     parse::Packet,
-    stages::{Runner, job::Job},
+    stages::job::Job,
+    steps::Lookup,
 };
 
 /// An index into [`Header::entries`] and a side, or [`Match::NOTHING`].
@@ -109,41 +112,37 @@ pub struct Search {
 }
 
 #[inline(always)]
-pub fn search<const HAS_METADATA: bool>(
-    runner: &impl Runner,
-    generation: Generation,
-    job: &mut Job,
-) -> Option<Match> {
-    let policy = runner.policy(generation);
+pub fn search(machine: &impl Machine, job: &mut Job) -> Lookup<Match> {
+    let generation = job.generation;
+    let policy = machine.policy(generation);
     let header = policy.header()?;
     // A hook that a change takes away keeps its old program until that change is in force.
-    if !HAS_METADATA && header.flags & Header::METADATA != 0 {
-        return None;
+    if !machine.features().has(Features::METADATA) && header.flags & Header::METADATA != 0 {
+        return Some(Match::NOTHING);
     }
     let axes = header.axes.get(&policy, 0)?;
     if header.chunks_per_row != 0
-        && find_rows::<HAS_METADATA>(runner, generation, header, axes, job).is_some()
-        && let Some(entry) =
-            first_rule::<_, HAS_METADATA>(runner, generation, header, &mut job.search)
+        && find_rows(machine, generation, header, axes, job).is_some()
+        && let Some(entry) = first_rule(machine, generation, header, &mut job.search)
     {
         return Some(Match::new(entry, job.packet.key.is_egress()));
     }
     if header.subscribers == 0 {
-        None
-    } else {
-        subscriber(runner, generation, axes, &job.packet.key)
+        return Some(Match::NOTHING);
     }
+    Some(subscriber(machine, generation, axes, &job.packet.key).unwrap_or(Match::NOTHING))
 }
 
+/// Whether a program that reads no metadata is past its last row.
 #[inline(always)]
-const fn row_count(has_metadata: bool) -> usize {
-    if has_metadata { ROWS } else { ROWS_OF_KEY }
+fn is_past_end(machine: &impl Machine, row: usize) -> bool {
+    row == ROWS_OF_KEY && !machine.features().has(Features::METADATA)
 }
 
 /// Gives up as soon as their summaries leave no column.
 #[inline(always)]
-fn find_rows<const HAS_METADATA: bool>(
-    runner: &impl Runner,
+fn find_rows(
+    machine: &impl Machine,
     generation: Generation,
     header: &Header,
     axes: &Axes,
@@ -153,9 +152,12 @@ fn find_rows<const HAS_METADATA: bool>(
     for (row, field) in job.search.rows[2..].iter_mut().zip(axis::FIELDS) {
         *row = job.packet.key.get(field) as u32;
     }
-    let policy = runner.policy(generation);
+    let policy = machine.policy(generation);
     job.search.summary = u32::MAX;
-    for index in 0..row_count(HAS_METADATA) {
+    for index in 0..ROWS {
+        if is_past_end(machine, index) {
+            break;
+        }
         // Read afresh. Left to itself, the optimiser keeps every point on a stack of 512 bytes.
         let Job {
             packet: Packet { key, .. }, metadata, search: Search { rows, summary, .. }, ..
@@ -176,7 +178,7 @@ fn find_rows<const HAS_METADATA: bool>(
             2..ROWS_OF_KEY => [0, rows[index].into()],
             _ => [0, metadata.point(number, axis.mask)],
         };
-        rows[index] = axis.value(runner, generation, point);
+        rows[index] = axis.value(machine, generation, point);
         if rows[index] != NONE {
             *summary &= header.rows.get(&policy, rows[index])?;
             if *summary == 0 {
@@ -188,18 +190,18 @@ fn find_rows<const HAS_METADATA: bool>(
 }
 
 #[inline(always)]
-fn first_rule<R: Runner, const HAS_METADATA: bool>(
-    runner: &R,
+fn first_rule<M: Machine>(
+    machine: &M,
     generation: Generation,
     header: &Header,
     search: &mut Search,
 ) -> Option<u32> {
     (search.column, search.entry) = (next_column(header, search.summary, 0), NONE);
-    let (policy, step) = (runner.policy(generation), &mut *search);
-    R::repeat(header.chunks_per_row, move |_| {
+    let (policy, step) = (machine.policy(generation), &mut *search);
+    M::repeat(header.chunks_per_row, move |_| {
         let Search { rows, summary, column, shared, entry } = step;
         *shared = [u64::MAX; 8];
-        if intersect_all(policy, header, &rows[..row_count(HAS_METADATA)], *column, shared)
+        if intersect_all(machine, policy, header, rows, *column, shared)
             && let Some(bit) = lowest_bit(shared)
             // The verifier cannot bound the sum as the optimiser does.
             && let Some(found) = header.terms.get(&policy, black_box(*column * TERMS_PER_CHUNK + bit))
@@ -223,13 +225,17 @@ fn next_column(header: &Header, summary: u32, column: u32) -> u32 {
 /// Tells whether any bit is left, as the next does.
 #[inline(always)]
 fn intersect_all(
+    machine: &impl Machine,
     policy: impl CompiledPolicy,
     header: &Header,
-    rows: &[u32],
+    rows: &[u32; ROWS],
     column: u32,
     shared: &mut Chunk,
 ) -> bool {
-    for &row in rows {
+    for (index, &row) in rows.iter().enumerate() {
+        if is_past_end(machine, index) {
+            break;
+        }
         if row != NONE && !intersect(policy, header, row + 1 + column, shared) {
             return false;
         }
@@ -239,6 +245,8 @@ fn intersect_all(
 
 #[inline(always)]
 fn intersect(policy: impl CompiledPolicy, header: &Header, cell: u32, shared: &mut Chunk) -> bool {
+    // Read afresh. Left to itself, the optimiser keeps a copy on the stack.
+    let shared = black_box(shared);
     let chunk = header.rows.get(&policy, cell).and_then(|chunk| header.chunks.get(&policy, *chunk));
     for (word, other) in shared.iter_mut().zip(chunk.into_iter().flatten()) {
         *word &= other;
@@ -262,16 +270,16 @@ fn zeros_below(word: u64) -> u32 {
 /// download on its way out.
 #[inline(always)]
 fn subscriber(
-    runner: &impl Runner,
+    machine: &impl Machine,
     generation: Generation,
     axes: &Axes,
     key: &Key,
 ) -> Option<Match> {
     let files =
-        axes[axis::FILES as usize].value(runner, generation, [0, key.get(Field::INTERFACE)]);
+        axes[axis::FILES as usize].value(machine, generation, [0, key.get(Field::INTERFACE)]);
     let owners = &axes[(axis::OWNER as usize + key.get(Field::FAMILY) as usize) % axes.len()];
     for upload in [!key.is_egress(), key.is_egress()] {
-        let owner = owners.value(runner, generation, if upload { key.src } else { key.dst });
+        let owner = owners.value(machine, generation, if upload { key.src } else { key.dst });
         if owner != NONE && files.wrapping_shr(owner >> axis::OWNER_FILE_SHIFT) & 1 != 0 {
             return Some(Match::new(owner % (1 << axis::OWNER_FILE_SHIFT), upload));
         }

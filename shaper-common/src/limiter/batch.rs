@@ -10,7 +10,7 @@
 //! **Limits.** A packet can count as up to one of the kernel's ticks earlier than it came. Other CPUs
 //! hear late of up to a 1,024th of the capacity. A CPU that is not busy does neither.
 
-use super::bucket::pour;
+use super::bucket::advance;
 use crate::{
     abi::{
         bucket::{Bucket, Limit, Stamp},
@@ -76,6 +76,11 @@ impl PendingCharge {
         Stamp(bucket.stamp.get()).revision().0 == (self.place.get() >> 32) as u32
     }
 
+    #[inline(always)]
+    pub fn is_owed(&self) -> bool {
+        self.passed.packets.get() != 0
+    }
+
     /// Charges what is pending. `find` gives the bucket for a tag and a slot.
     #[inline(always)]
     pub fn settle<'a>(&self, find: impl FnOnce(u64, u32) -> Option<&'a Bucket>) -> Option<()> {
@@ -88,7 +93,7 @@ impl PendingCharge {
         // What they cost under earlier limits may be hours under these.
         if self.has_revision_of(bucket) {
             let limit: Limit = bytemuck::cast([0, self.price[0].get(), self.price[1].get()]);
-            pour(&bucket.empty_at, bucket.cost_of(&limit, packets, bytes), self.at.get());
+            advance(&bucket.empty_at, bucket.cost_of(&limit, packets, bytes), self.at.get());
         }
         bucket.passed.add(packets, bytes);
         Some(())

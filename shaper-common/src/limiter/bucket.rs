@@ -1,4 +1,5 @@
-//! The leaky bucket, as one word: the time at which it will be empty.
+//! A leaky bucket in GCRA form (the generic cell rate algorithm): one word holds the time at which
+//! it will be empty, which GCRA calls the theoretical arrival time.
 //!
 //! The level is that time minus now, so leaking needs no write and loses nothing to rounding. A
 //! packet is admitted while the level is below the capacity, and then adds the time that it takes
@@ -19,6 +20,14 @@ impl Limit {
     #[inline(always)]
     pub fn cost_of_a_frame(&self) -> Ticks {
         self.cost(self.units(FULL_FRAME, 1), 0)
+    }
+}
+
+impl Limits {
+    /// At the slower of the two rates.
+    #[inline(always)]
+    pub fn cost_of_a_frame(&self) -> Ticks {
+        self.rate.cost_of_a_frame().max(self.ceiling.cost_of_a_frame())
     }
 }
 
@@ -51,10 +60,10 @@ impl Bucket {
     #[inline(always)]
     pub fn fill(&self, limits: &Limits, packet: &Packet, now: Ticks) -> (Ticks, bool) {
         let mut cost = self.cost(&limits.rate, packet);
-        let mut was_empty = pour(&self.empty_at, cost, now) == now;
+        let mut was_empty = advance(&self.empty_at, cost, now) == now;
         if limits.ceiling.capacity != 0 {
             let ceiling_cost = self.cost(&limits.ceiling, packet);
-            was_empty &= pour(&self.second, ceiling_cost, now) == now;
+            was_empty &= advance(&self.second, ceiling_cost, now) == now;
             cost = cost.max(ceiling_cost);
         }
         (cost, was_empty)
@@ -63,7 +72,7 @@ impl Bucket {
     /// Charges a queue, and gives the time at which the packet's turn comes.
     #[inline(always)]
     pub fn enqueue(&self, cost: Ticks, packet: &Packet, now: Ticks) -> Ticks {
-        let turn = pour(&self.empty_at, cost, now);
+        let turn = advance(&self.empty_at, cost, now);
         self.record(packet, cost, turn == now);
         turn
     }
@@ -104,8 +113,8 @@ impl Bucket {
         if changed.has(Revision::CEILING) {
             self.second.set(0);
         } else if new.has(Revision::CEILING) {
-            let brim = since.min(now) + limits.ceiling.capacity + limits.ceiling.unit_ticks;
-            self.second.set(self.second.get().min(brim));
+            let top = since.min(now) + limits.ceiling.capacity + limits.ceiling.unit_ticks;
+            self.second.set(self.second.get().min(top));
         }
         // The packets in a queue have been told when to leave, and none may overtake them.
         if !(old.has(Revision::QUEUE) && new.has(Revision::QUEUE)) {
@@ -226,7 +235,7 @@ fn scale(value: u64, times: u64, over: u64) -> u64 {
 /// Adds to a level, and gives the time at which it was to be empty before, or `now` if it was. Only
 /// one CPU can restart an empty bucket. The others then find it running, and add.
 #[inline(always)]
-pub fn pour(empty_at: &Word, cost: Ticks, now: Ticks) -> Ticks {
+pub fn advance(empty_at: &Word, cost: Ticks, now: Ticks) -> Ticks {
     let seen = empty_at.get();
     if seen < now && empty_at.replace(seen, now + cost) { now } else { empty_at.fetch_add(cost) }
 }

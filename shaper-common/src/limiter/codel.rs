@@ -121,18 +121,3 @@ fn signal_is_due(codel: &Word, is_above: bool, now: Ticks) -> bool {
 fn root(square: u64) -> u64 {
     (0..6).fold(128, |guess: u64, _| ((guess + square / guess) / 2) | 1)
 }
-
-/// Sets "congestion experienced" in the first bytes of an IP header.
-#[inline(always)]
-pub fn mark(header: &mut [u8; 12]) {
-    const EXPERIENCED: u8 = 0b11;
-    if header[0] >> 4 == 6 {
-        header[1] |= EXPERIENCED << 4;
-        return;
-    }
-    // RFC 1624: what the header gains, its checksum loses.
-    let sum = u32::from(!u16::from_be_bytes([header[10], header[11]]))
-        + u32::from(!header[1] & EXPERIENCED);
-    header[1] |= EXPERIENCED;
-    [header[10], header[11]] = (!((sum + (sum >> 16)) as u16)).to_be_bytes();
-}

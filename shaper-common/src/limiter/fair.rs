@@ -34,6 +34,8 @@ use crate::abi::{
 
 /// Fills and stretches are in 65,536ths.
 pub const ONE: u64 = 1 << 16;
+/// A bucket is nearly empty up to its capacity over this. Until then nobody needs a share of it.
+pub const NEARLY_EMPTY: u64 = 8;
 /// The window of a member that is policed. TCP needs about this long to make up for a loss.
 pub const POLICED_WINDOW: Ticks = TICKS_PER_SECOND;
 /// That of a pool, whose members even each other out. The shorter, the sooner it is at its share.

@@ -3,7 +3,7 @@
 //! A flood begins when newcomers fill the pool, and lasts while it has to refuse them a quarter of its
 //! rate. Established clients cannot start one, and TCP, which backs off, cannot keep one up.
 
-use super::bucket::pour;
+use super::bucket::advance;
 use crate::{
     abi::{
         defence::{FloodState, Signature},
@@ -47,7 +47,7 @@ impl FloodState {
     fn add_excess(&self, cost: Ticks, capacity: Ticks, now: Ticks) -> bool {
         let level = self.excess.get().saturating_sub(now);
         if level < capacity {
-            pour(&self.excess, cost, now);
+            advance(&self.excess, cost, now);
         }
         level >= capacity / 2
     }
@@ -56,7 +56,7 @@ impl FloodState {
     pub fn take_reserve(&self, cost: Ticks, capacity: Ticks, now: Ticks) -> bool {
         let has_room = self.reserve.get() < now + capacity;
         if has_room {
-            pour(&self.reserve, RESERVE * cost, now);
+            advance(&self.reserve, RESERVE * cost, now);
         }
         has_room
     }

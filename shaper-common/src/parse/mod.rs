@@ -16,10 +16,10 @@ macro_rules! headers {
 mod cursor;
 mod ip;
 mod link;
+mod link_control;
 mod packet;
 mod transport;
 mod tunnel;
-mod upkeep;
 
 pub use bytemuck::Pod as Plain;
 

@@ -37,10 +37,10 @@ pub struct Packet {
     pub ip_offset: u16,
     /// Of a fragment: the id of its datagram, mixed with those of its interface and its tunnel.
     pub datagram: u32,
-    /// Of a link's upkeep: some bits of the sender's MAC address.
+    /// Of link control: some bits of the sender's MAC address.
     pub sender: u16,
-    /// What an earlier hook has left on it: see [`Ruling::receipt`](crate::decide::Ruling::receipt).
-    pub receipt: u16,
+    /// Where the TCP or UDP header starts. Zero if there is none, or if it lies in a tunnel.
+    pub transport_offset: u16,
 }
 
 impl Packet {
@@ -50,7 +50,7 @@ impl Packet {
     /// The first fragment of a datagram, or a later one.
     pub const FRAGMENT: u8 = 1 << 2;
     /// Plausible neighbour discovery, MLD, DHCP or DHCPv6.
-    pub const UPKEEP: u8 = 1 << 3;
+    pub const LINK_CONTROL: u8 = 1 << 3;
     /// The first of those.
     pub const NEIGHBOUR_DISCOVERY: u8 = 1 << 4;
 

@@ -24,6 +24,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         }
         room.checked_sub(len_of::<Ports>())?;
         let ports: Ports = self.peek()?;
+        self.packet.transport_offset = self.packet.headers as u16;
         let (src, dst) = (u16::from_be(ports.src), u16::from_be(ports.dst));
         self.packet.key.fill(Field::SPORT, src.into());
         self.packet.key.fill(Field::DPORT, dst.into());

@@ -64,7 +64,7 @@ impl Packet {
         // The length stays that of the frame. An ECN mark goes into the outer header, which no
         // checksum of the tunnel covers. What keeps another link up is an ordinary packet here.
         (self.key, self.headers, self.datagram) = (inner.key, inner.headers, inner.datagram);
-        self.notes = inner.notes & Self::FRAGMENT;
+        (self.notes, self.transport_offset) = (inner.notes & Self::FRAGMENT, 0);
         Some(vni)
     }
 }

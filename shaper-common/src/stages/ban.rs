@@ -1,9 +1,6 @@
 //! Drops what comes from a banned source, and bans a source that its rule has dropped too often.
 
-use super::{
-    job::Job,
-    stage::{Kind, Phase, Stage},
-};
+use super::{Run, bucket, job::Job};
 use crate::{
     abi::{
         ban::{Origin, Prefix, STRIKE_SETS},
@@ -13,65 +10,64 @@ use crate::{
         key::{Field, Key, Mask, family},
     },
     classify::Matched,
+    features::Features,
     limiter::ban_table,
     machine::Machine,
     parse::Packet,
+    steps::{Lookup, SlowSteps},
 };
 
-pub struct Bans;
+#[inline(always)]
+pub fn is_banned(machine: &impl SlowSteps, matched: Matched, job: &mut Job) -> bool {
+    machine.host_state().is_some_and(|host| !host.bans.is_empty())
+        && !job.packet.key.is_egress()
+        && !job.packet.is(Packet::NEIGHBOUR_DISCOVERY)
+        && !matched.action.has(CompiledAction::PASS)
+        && machine.find_ban(job)
+}
 
-impl Bans {
-    /// Whether a packet has to be asked about. That comes ahead of its job, and of every limit.
-    #[inline(always)]
-    pub fn concern(machine: &impl Machine, side: Matched, packet: &Packet) -> bool {
-        machine.host_state().is_some_and(|host| !host.bans.is_empty())
-            && !packet.key.is_egress()
-            && !packet.is(Packet::NEIGHBOUR_DISCOVERY)
-            && !side.action.has(CompiledAction::PASS)
+#[inline(always)]
+pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    if run.uses(Features::BANS) {
+        run.job.verdict = verdict;
+        run.machine.count_strike(run.job, run.action);
     }
 }
 
-impl Stage for Bans {
-    const KIND: Kind = Kind::Bans;
-
-    #[inline(always)]
-    fn turns(job: &Job, phase: Phase) -> u32 {
-        let bans = job.action.has(CompiledAction::BANS) && !job.packet.key.is_egress();
-        (phase == Phase::Refused && bans).into()
-    }
-
-    /// Needs nothing of the job but its packet, and always sets the verdict.
-    #[inline(always)]
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        job.verdict = Verdict::Pass;
-        if !ban_table::enforce(machine, Origin::Manual, &job.packet, &mut job.banned)
-            && !ban_table::enforce(machine, Origin::Automatic, &job.packet, &mut job.banned)
-        {
-            return None;
-        }
+/// Looks for a ban on the packet's source, and counts the packet there.
+#[inline(always)]
+pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    let is_banned = ban_table::enforce(machine, Origin::Manual, &job.packet, &mut job.banned)
+        || ban_table::enforce(machine, Origin::Automatic, &job.packet, &mut job.banned);
+    if is_banned {
         machine.count_for_host(HostCounter::Banned, &job.packet);
-        job.refuse(Verdict::Banned)
     }
+    Some(is_banned)
+}
 
-    #[inline(always)]
-    fn refused(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let (policy, now) = (machine.policy(job.generation), job.now(machine));
-        let (terms, key) = (&job.stages(&policy)?.ban, &job.packet.key);
-        if terms.verdicts >> (job.verdict as u32 % 16) & 1 == 0
-            || key.get(Field::FAMILY) == family::UNKNOWN
-        {
-            return None;
-        }
-        job.banned = Prefix::of_source(key, terms.lengths[usize::from(key.is_v6())].into());
-        let source = Key { src: job.banned.address, dst: [0; 2], fields: key.fields };
-        let hash = policy.header()?.secret.hash(&source, &Mask::ADDRESSES, job.entry.id);
-        let strikes = machine.strikes(Tag(hash).set_among(STRIKE_SETS))?;
-        if !strikes.strike(hash, job.packet.segments.into(), terms, now) {
-            return None;
-        }
-        if !ban_table::add(machine, &job.banned, [now, now + terms.lasts, job.entry.id, 0, 0]) {
-            machine.count_for_host(HostCounter::NoBanSlot, &job.packet);
-        }
-        Some(())
+/// Counts a drop against the packet's source, and bans that once it has had too many.
+#[inline(always)]
+pub fn strike(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
+    let (policy, now) = (machine.policy(job.generation), job.now);
+    // Or a full pool would keep an offender's bucket from overflowing, and so spare it the ban.
+    if let Verdict::Pool | Verdict::Shed = job.verdict
+        && let Some(bucket) = bucket::of(machine, job)
+    {
+        bucket.fill(job.limits(&policy, action)?, &job.packet, now);
     }
+    let (terms, key) = (&job.stages(&policy)?.ban, &job.packet.key);
+    let counts = terms.verdicts >> (job.verdict as u32 % 16) & 1 != 0;
+    if !counts || key.is_egress() || key.get(Field::FAMILY) == family::UNKNOWN {
+        return Some(());
+    }
+    job.banned = Prefix::of_source(key, terms.lengths[usize::from(key.is_v6())].into());
+    let source = Key { src: job.banned.address, dst: [0; 2], fields: key.fields };
+    let hash = policy.header()?.secret.hash(&source, &Mask::ADDRESSES, job.entry.id);
+    let strikes = machine.strikes(Tag(hash).set_among(STRIKE_SETS))?;
+    if strikes.strike(hash, job.packet.segments.into(), terms, now)
+        && !ban_table::add(machine, &job.banned, [now, now + terms.lasts, job.entry.id, 0, 0])
+    {
+        machine.count_for_host(HostCounter::NoBanSlot, &job.packet);
+    }
+    Some(())
 }

@@ -3,171 +3,123 @@
 use core::hint::black_box;
 
 use super::{
+    Answer, Run, flow,
     job::{Job, Place},
-    stage::{Kind, Phase, Runner, Stage},
 };
 use crate::{
     abi::{
         bucket::Bucket,
-        compiled_policy::{CompiledAction, CompiledPolicy, Header},
+        compiled_policy::CompiledAction,
         counters::{Counter, HostCounter, Verdict},
-        cpu::CpuState,
+        cpu::PendingCharge,
         flows::{Tag, WAYS},
         notice::Topic,
-        time::Ticks,
     },
-    classify::Matched,
+    features::Features,
     limiter::flow_table::Vacancy,
     machine::Machine,
-    parse::Packet,
+    steps::{Lookup, SlowSteps},
 };
 
-pub struct OwnBucket;
-
-impl Stage for OwnBucket {
-    const KIND: Kind = Kind::OwnBucket;
-    const IS_OPTIONAL: bool = false;
-
-    #[inline(always)]
-    fn turns(job: &Job, phase: Phase) -> u32 {
-        let acts = job.action.limits.rate.capacity != 0
-            || job.action.has(CompiledAction::DROP | CompiledAction::STAGED);
-        if phase == Phase::Ask { acts } else { job.notes.bucket.exists() }.into()
-    }
-
-    #[inline(always)]
-    fn ask(machine: &impl Runner, job: &mut Job) -> Option<()> {
-        if job.action.has(CompiledAction::DROP) {
-            return job.refuse(Verdict::Denied);
-        }
-        if job.action.has(CompiledAction::DEEP) && job.packet.notes == 0 {
-            job.now = machine.batch_time(machine.cpu_state(machine.cpu())?);
-        }
-        let (policy, now) = (machine.policy(job.generation), job.now(machine));
-        let tag = tag_of(machine, policy.header()?, job.side(), &job.packet);
-        job.notes.tag = tag.0;
-        if job.action.limits.rate.capacity == 0 {
-            return None;
-        }
-        let BucketRef { bucket, place } = find(machine, job.side(), &job.packet, tag, Some(now));
-        let (bucket, limits) = (bucket?, &job.action.limits);
-        job.notes.bucket = place;
-        if !bucket.is_under(limits) {
-            bucket.adopt(limits, machine.rule_state(job.slot)?.ownership.revised_at.get(), now);
-        }
-        if !job.minds_pressure() && !job.has(Job::COMMITTED) {
-            return if bucket.has_room(limits, now) {
-                Some(())
-            } else {
-                job.refuse(overflow(job.side(), place))
-            };
-        }
-        let frame = limits.rate.cost_of_a_frame().max(limits.ceiling.cost_of_a_frame());
-        // Under two rates, a packet holds a queue for the longer of its two times.
-        let cost =
-            bucket.cost(&limits.rate, &job.packet).max(bucket.cost(&limits.ceiling, &job.packet));
-        let (mut level, mut limit) = (bucket.level(now), limits.rate.capacity);
-        job.notes.own.add(level, limit, [cost, frame]);
-        if limits.ceiling.capacity != 0 {
-            (level, limit) = (bucket.second.get().saturating_sub(now), limits.ceiling.capacity);
-            job.notes.own.add(level, limit, [cost, frame]);
-        }
-        if bucket.has_room(limits, now + job.overdraft(frame)) {
-            Some(())
-        } else {
-            job.refuse(overflow(job.side(), place))
-        }
-    }
-
-    #[inline(always)]
-    fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let (bucket, limits) = (bucket_of(machine, job)?, &job.action.limits);
-        if limits.is_queue() {
-            let turn = bucket.enqueue(job.notes.own.price[0], &job.packet, job.now);
-            job.departure = if job.has(Job::LIGHT) || job.observes() { 0 } else { turn };
-        } else {
-            bucket.charge(limits, &job.packet, job.now);
-        }
-        if job.notes.bucket.kind == Place::TABLE {
-            bucket.verify_owner(job.notes.tag);
-        }
-        Some(())
-    }
-
-    #[inline(always)]
-    fn refused(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let (bucket, tag, place) = (bucket_of(machine, job)?, Tag(job.notes.tag), job.notes.bucket);
-        count_drop(machine, machine.cpu_state(machine.cpu())?, bucket, tag, place, &job.packet);
-        if job.verdict == Verdict::Overflow {
-            announce(machine, job.side(), bucket, &job.packet);
-        }
-        // Or a full pool would keep an offender's bucket from overflowing, and so spare it the ban.
-        if job.action.has(CompiledAction::BANS)
-            && matches!(job.verdict, Verdict::Pool | Verdict::Shed)
-        {
-            bucket.fill(&job.action.limits, &job.packet, job.now);
-        }
-        Some(())
-    }
-}
-
-/// It is set in full, and so is no enum: the verifier refuses a program that copies unset bytes.
-#[derive(Clone, Copy)]
-pub(super) struct BucketRef<'a> {
-    /// `None` for a flow that has no slot.
-    pub bucket: Option<&'a Bucket>,
-    pub place: Place,
-}
-
-impl BucketRef<'_> {
-    const NONE: Self = Self { bucket: None, place: Place::IN_STATE };
-}
-
-/// That of a side's only bucket tells it from other sides.
 #[inline(always)]
-pub(super) fn tag_of(
-    machine: &impl Machine,
-    header: &Header,
-    side: Matched,
-    packet: &Packet,
-) -> Tag {
-    if side.action.has(CompiledAction::PER_FLOW) {
-        side.tag(header, &side.flow_of(machine, &packet.key))
+pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
+    if run.action.has(CompiledAction::DROP) {
+        return Err(Verdict::Denied);
+    }
+    if run.limits.rate.capacity != 0 {
+        run.bucket = find(run);
+    }
+    flow::look_for_pressure(run);
+    let (Some(bucket), limits) = (run.bucket, run.limits) else { return Ok(()) };
+    if !bucket.is_under(limits) {
+        run.machine.adopt_limits(run.job, run.action);
+    }
+    let mut due = run.job.now;
+    if run.job.has(Job::COMMITTED) {
+        due += run.job.overdraft(limits.cost_of_a_frame());
+    }
+    if bucket.has_room(limits, due) {
+        return Ok(());
+    }
+    let is_crowded_out = run.job.bucket.kind == Place::STATE && run.job.is_keyed();
+    Err(if is_crowded_out { Verdict::TableFull } else { Verdict::Overflow })
+}
+
+#[inline(always)]
+pub fn charge(run: &mut Run<impl SlowSteps>) {
+    let (Some(bucket), limits, batch) = (run.bucket, run.limits, &run.cpu.own) else { return };
+    if run.uses(Features::DELAY) {
+        let job = &mut *run.job;
+        let turn = bucket.enqueue(job.shares.own.price[0], &job.packet, job.now);
+        job.shares.departure = if job.has(Job::LIGHT) || job.observes() { 0 } else { turn };
+    } else if batch.take(bucket, &limits.rate, &run.job.packet, run.job.now) {
+        return;
     } else {
-        Tag(side.entry.id.wrapping_add((side.side as u64) << 16))
+        if batch.is_owed() {
+            run.machine.settle_bucket(run.job);
+        }
+        let job = &*run.job;
+        bucket.charge(limits, &job.packet, job.now);
+        if run.cpu.clock.is_batching() && limits.ceiling.capacity == 0 {
+            let slot =
+                if job.bucket.kind == Place::TABLE { PendingCharge::IN_TABLE } else { job.slot };
+            batch.open(bucket, (slot, false), &limits.rate, job.now);
+        }
+    }
+    if run.job.bucket.kind == Place::TABLE {
+        bucket.verify_owner(run.job.tag);
     }
 }
 
-/// With the time, it gives a new flow a slot too.
 #[inline(always)]
-pub(super) fn find<'a>(
-    runner: &'a impl Runner,
-    side: Matched,
-    packet: &Packet,
-    tag: Tag,
-    now: Option<Ticks>,
-) -> BucketRef<'a> {
+pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    let (Some(bucket), machine, job) = (run.bucket, run.machine, &mut *run.job) else { return };
+    // A bucket in a rule's state leaves its drops to the rule's counters.
+    if job.bucket.kind == Place::TABLE {
+        let drops_of = |tag| Some(&machine.flows(Tag(tag))?.find(Tag(tag))?.dropped);
+        let count = [job.packet.segments.into(), job.packet.bytes.into()];
+        run.cpu.streak.add((job.tag, &bucket.dropped), count, drops_of);
+    }
+    if verdict == Verdict::Overflow && bucket.flag_limited() {
+        machine.announce_overflow(job);
+    }
+}
+
+/// Gives `None` for a flow that gets no slot.
+#[inline(always)]
+fn find<'a>(run: &mut Run<'a, impl SlowSteps>) -> Option<&'a Bucket> {
     // With no closures: one that is not inlined takes a frame of its own on the stack.
-    if side.action.has(CompiledAction::PER_FLOW) {
-        let Some(set) = runner.flows(tag) else { return BucketRef::NONE };
-        let way = match (set.way_of(tag), now) {
-            (Some(way), _) => Admission(way as u32),
-            (None, Some(now)) => runner.admit(side, packet, tag, now),
-            (None, None) => Admission::MISSED,
+    if run.action.has(CompiledAction::PER_FLOW) {
+        let tag = Tag(run.job.tag);
+        let set = run.machine.flows(tag)?;
+        let admission = match set.way_of(tag) {
+            Some(way) => Admission(way as u32),
+            None => run.machine.admit_flow(run.job, run.action),
         };
-        match way {
-            Admission::MISSED => return BucketRef::NONE,
+        match admission {
+            Admission::MISSED => return None,
             Admission::CROWDED_OUT => {}
             Admission(way) => {
                 let way = way as usize % WAYS;
-                return BucketRef {
-                    bucket: Some(&set.buckets[way]),
-                    place: Place::in_table(0, way),
-                };
+                run.job.bucket = Place::in_table(0, way);
+                return Some(&set.buckets[way]);
             }
         }
     }
-    BucketRef { bucket: runner.rule_state(side.slot).map(|state| &state.bucket), ..BucketRef::NONE }
+    run.job.bucket = Place::IN_STATE;
+    Some(&run.machine.rule_state(run.job.slot)?.bucket)
+}
+
+/// The bucket that [`ask`] has found, if any.
+#[inline(always)]
+pub(super) fn of<'a>(machine: &'a impl Machine, job: &Job) -> Option<&'a Bucket> {
+    match job.bucket {
+        Place { kind: Place::TABLE, way, .. } => {
+            Some(&machine.flows(Tag(job.tag))?.buckets[usize::from(way) % WAYS])
+        }
+        Place { kind: Place::STATE, .. } => Some(&machine.rule_state(job.slot)?.bucket),
+        _ => None,
+    }
 }
 
 /// The way that a new flow has been given, or one of the constants below.
@@ -182,74 +134,47 @@ impl Admission {
 
 /// Gives a new flow a slot, or counts its packet as untracked.
 #[inline(always)]
-pub fn admit(
-    machine: &impl Machine,
-    side: Matched,
-    packet: &Packet,
-    tag: Tag,
-    now: Ticks,
-) -> Admission {
-    let Some(set) = machine.flows(tag) else { return Admission::MISSED };
-    let tries = || {
-        machine
-            .tally(side.slot + machine.cpu(), Counter::UNTRACKED)
-            .map_or(0, |it| it.packets.get())
-    };
-    let (vacancy, way) = set.vacancy(tag, now, tries);
+pub fn admit(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup<Admission> {
+    let (tag, policy) = (Tag(job.tag), machine.policy(job.generation));
+    let (set, revision) = (machine.flows(tag)?, job.limits(&policy, action)?.revision);
+    let untracked = || machine.tally(job.slot + machine.cpu(), Counter::UNTRACKED);
+    let (vacancy, way) = set.vacancy(tag, job.now, || untracked().map_or(0, |it| it.packets.get()));
+    // Read afresh. Left to itself, the optimiser keeps a copy on the stack.
+    let job = black_box(&*job);
+    let matched = job.matched(action);
     if vacancy == Vacancy::Evict {
-        machine.count_for_host(HostCounter::Evicted, packet);
+        machine.count_for_host(HostCounter::Evicted, &job.packet);
     }
-    // Read afresh. Left to itself, the optimiser keeps a copy on a stack of 512 bytes.
-    let label = || side.label(&side.flow_of(machine, &black_box(packet).key));
+    let label = || matched.label(&matched.flow_of(machine, &job.packet.key));
     if let Vacancy::Free | Vacancy::Evict = vacancy
-        && set.claim(way, tag, side.action.limits.revision, label).is_some()
+        && set.claim(way, tag, revision, label).is_some()
     {
-        return Admission(way as u32);
+        return Some(Admission(way as u32));
     }
-    side.count(machine, Counter::UNTRACKED, packet);
-    if vacancy == Vacancy::Crowded { Admission::CROWDED_OUT } else { Admission::MISSED }
+    matched.count(machine, Counter::UNTRACKED, &job.packet);
+    Some(if vacancy == Vacancy::Crowded { Admission::CROWDED_OUT } else { Admission::MISSED })
+}
+
+/// Puts the bucket under limits that have changed since its last packet.
+#[inline(always)]
+pub fn adopt(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
+    let since = machine.rule_state(job.slot)?.ownership.revised_at.get();
+    of(machine, job)?.adopt(job.limits(&machine.policy(job.generation), action)?, since, job.now);
+    Some(())
+}
+
+/// Charges this CPU's last batch to whichever bucket it has passed through.
+#[inline(always)]
+pub fn settle(machine: &impl Machine, _: &mut Job) -> Lookup {
+    machine.cpu_state(machine.cpu())?.own.settle(|tag, slot| match slot {
+        PendingCharge::IN_TABLE => machine.flows(Tag(tag))?.find(Tag(tag)),
+        _ => Some(&machine.rule_state(slot)?.bucket),
+    });
+    Some(())
 }
 
 #[inline(always)]
-pub(super) fn bucket_of<'a>(machine: &'a impl Machine, job: &Job) -> Option<&'a Bucket> {
-    match job.notes.bucket {
-        Place { kind: Place::TABLE, way, .. } => {
-            Some(&machine.flows(Tag(job.notes.tag))?.buckets[usize::from(way) % WAYS])
-        }
-        Place { kind: Place::STATE, .. } => Some(&machine.rule_state(job.slot)?.bucket),
-        _ => None,
-    }
-}
-
-#[inline(always)]
-pub(super) fn overflow(side: Matched, place: Place) -> Verdict {
-    let is_crowded_out = place.kind == Place::STATE && side.action.has(CompiledAction::PER_FLOW);
-    if is_crowded_out { Verdict::TableFull } else { Verdict::Overflow }
-}
-
-/// A bucket in a rule's state leaves this to the rule's counters, which each CPU has to itself.
-#[inline(always)]
-pub(super) fn count_drop(
-    machine: &impl Machine,
-    cpu: &CpuState,
-    bucket: &Bucket,
-    tag: Tag,
-    place: Place,
-    packet: &Packet,
-) {
-    if place.kind == Place::TABLE {
-        let drops_of = |tag| Some(&machine.flows(Tag(tag))?.find(Tag(tag))?.dropped);
-        cpu.streak.add(
-            (tag.0, &bucket.dropped),
-            [packet.segments.into(), packet.bytes.into()],
-            drops_of,
-        );
-    }
-}
-
-#[inline(always)]
-pub(super) fn announce(machine: &impl Machine, side: Matched, bucket: &Bucket, packet: &Packet) {
-    if bucket.flag_limited() {
-        machine.notify(Topic::Limited, side.entry.id, side.side as u32, &packet.key);
-    }
+pub fn announce(machine: &impl Machine, job: &mut Job) -> Lookup {
+    machine.notify(Topic::Limited, job.entry.id, job.side as u32, &job.packet.key);
+    Some(())
 }

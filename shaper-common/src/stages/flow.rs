@@ -1,79 +1,105 @@
 //! The share of its bucket that a flow gets, so that a light one does not suffer from heavy ones.
 
-use super::{
-    bucket::bucket_of,
-    job::Job,
-    stage::{Kind, Phase, Stage},
-};
+use super::{Answer, Run, bucket, job::Job};
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Membership},
+        bucket::Bucket,
+        compiled_policy::{CompiledAction, CompiledPolicy, Header, Membership},
         counters::Verdict,
         flows::Tag,
         key::Mask,
         state::Node,
     },
-    limiter::{bucket::pour, fair::POLICED_WINDOW},
+    features::Features,
+    limiter::fair::{NEARLY_EMPTY, POLICED_WINDOW},
     machine::Machine,
+    parse::Packet,
+    steps::{Lookup, SlowSteps},
 };
 
-pub struct FlowShare;
-
-impl Stage for FlowShare {
-    const KIND: Kind = Kind::FlowShare;
-
-    #[inline(always)]
-    fn turns(job: &Job, phase: Phase) -> u32 {
-        match phase {
-            Phase::Ask => job.action.has(CompiledAction::FAIR),
-            Phase::Charge => job.notes.flow_cost != 0,
-            Phase::Refused => {
-                job.action.has(CompiledAction::FAIR)
-                    && job.now != 0
-                    && matches!(job.verdict, Verdict::Overflow | Verdict::Pool | Verdict::Shed)
-            }
-        }
-        .into()
-    }
-
-    #[inline(always)]
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let (key, flow) = meet(machine, job)?;
-        job.add_own_bucket();
-        job.notes.class = 0;
-        job.offer(&key.share, job.delays(), true);
-        if !job.has(Job::SHARING | Job::TRACKING) {
-            return None;
-        }
-        let window = if job.delays() { job.notes.own.limit } else { POLICED_WINDOW };
-        let (node, place) = job.enter(machine, flow)?;
-        job.notes.flow_node = place;
-        job.notes.flow_cost =
-            job.join(node, &Membership { unit_at_minimum: 0, window, weight: 1 })?;
-        Some(())
-    }
-
-    #[inline(always)]
-    fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        pour(&job.node_at(machine, job.notes.flow_node)?.empty_at, job.notes.flow_cost, job.now);
-        Some(())
-    }
-
-    /// A light flow that finds the bucket full of another's packets has to be noticed, too.
-    #[inline(always)]
-    fn refused(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        meet(machine, job)?.0.share.note_overflow(job.now);
-        Some(())
+/// Decides whether the rule's own bucket puts the packet under pressure.
+#[inline(always)]
+pub fn look_for_pressure(run: &mut Run<impl Machine>) {
+    const ALWAYS: Features = Features::DELAY.or(Features::SIGNALS).or(Features::DEFENDED);
+    if run.uses(ALWAYS) || (run.uses(Features::FAIR) && tells_flows_apart(run)) {
+        run.job.flags |= Job::UNDER_PRESSURE;
     }
 }
 
-/// Tells the key's node of the flow, and gives both.
+/// A plain policer with one bucket ignores its flows for as long as it is nearly empty.
 #[inline(always)]
-fn meet<'a>(machine: &'a impl Machine, job: &mut Job) -> Option<(&'a Node, Tag)> {
-    let policy = machine.policy(job.generation);
-    let flow = policy.header()?.secret.hash(&job.packet.key, &Mask::FLOW, job.notes.tag);
-    let last_use = bucket_of(machine, job).map_or(job.now, |bucket| bucket.empty_at.get());
-    let key = job.key_node(machine)?;
+fn tells_flows_apart(run: &Run<impl Machine>) -> bool {
+    const NOT_PLAIN: u32 = CompiledAction::PER_FLOW
+        | CompiledAction::QUOTA
+        | CompiledAction::OBSERVE
+        | CompiledAction::BANS;
+    let (job, limits) = (&*run.job, run.limits);
+    if run.action.has(NOT_PLAIN) || job.packet.is(Packet::FRAGMENT | Packet::LINK_CONTROL) {
+        return true;
+    }
+    let Some(bucket) = run.bucket else { return false };
+    bucket.level(job.now) >= limits.rate.capacity / NEARLY_EMPTY || !bucket.is_under(limits)
+}
+
+#[inline(always)]
+pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
+    if run.uses(Features::FAIR) { run.machine.ask_flow_share(run.job).answer() } else { Ok(()) }
+}
+
+/// A light flow that finds the bucket full of another's packets has to be noticed, too.
+#[inline(always)]
+pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    let is_full = matches!(verdict, Verdict::Overflow | Verdict::Pool | Verdict::Shed);
+    if !run.uses(Features::FAIR) || !is_full {
+        return;
+    }
+    // Every packet that a subscriber sends over its plan comes here, so that case takes no call.
+    if run.job.is_keyed() {
+        run.machine.note_refused_flow(run.job);
+    } else if let Some(state) = run.machine.rule_state(run.job.slot) {
+        meet(&state.node, run.bucket, run.header, run.job);
+        state.node.share.note_overflow(run.job.now);
+    }
+}
+
+#[inline(always)]
+pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
+    let (key, flow) = find_and_meet(machine, job)?;
+    let delays = job.uses(Features::DELAY);
+    job.add_own_bucket();
+    job.shares.class = 0;
+    job.offer(&key.share, delays, true);
+    if !job.has(Job::SHARING | Job::TRACKING) {
+        return Some(Verdict::Pass);
+    }
+    let window = if delays { job.shares.own.limit } else { POLICED_WINDOW };
+    let (node, place) = job.enter(machine, flow)?;
+    job.shares.flow_node = place;
+    match job.join(node, &Membership { unit_at_minimum: 0, window, weight: 1 }) {
+        Some(cost) => job.shares.flow_cost = cost,
+        None => return Some(job.culprits_verdict()),
+    }
+    Some(Verdict::Pass)
+}
+
+#[inline(always)]
+pub fn note_refused_in_table(machine: &impl Machine, job: &mut Job) -> Lookup {
+    find_and_meet(machine, job)?.0.share.note_overflow(job.now);
+    Some(())
+}
+
+/// Gives the key's node, and the flow's tag.
+#[inline(always)]
+fn find_and_meet<'a>(machine: &'a impl Machine, job: &mut Job) -> Lookup<(&'a Node, Tag)> {
+    let (policy, key) = (machine.policy(job.generation), job.key_node(machine)?);
+    Some((key, meet(key, bucket::of(machine, job), policy.header()?, job)))
+}
+
+/// Tells the key's node of the packet's flow, and gives that flow's tag.
+#[inline(always)]
+fn meet(key: &Node, bucket: Option<&Bucket>, header: &Header, job: &Job) -> Tag {
+    let last_use = bucket.map_or(job.now, |bucket| bucket.empty_at.get());
+    let flow = header.secret.hash(&job.packet.key, &Mask::FLOW, job.tag);
     key.share.meet(flow, 0, last_use, job.now);
-    Some((key, Tag(flow)))
+    Tag(flow)
 }

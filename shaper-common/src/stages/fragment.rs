@@ -7,19 +7,17 @@
 //! A later fragment that finds nothing is an ordinary packet with no ports. If no limit charges it,
 //! the first fragment pays for it when it comes.
 
-use super::{
-    job::Job,
-    stage::{Kind, Phase, Stage},
-};
+use super::{Answer, Run, job::Job};
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Generation},
+        compiled_policy::{CompiledAction, CompiledPolicy},
         counters::Verdict,
         key::{Field, Mask, traits},
         state::{FRAGMENT_SLOTS, FragmentSlot},
     },
     machine::Machine,
     parse::Packet,
+    steps::{Lookup, SlowSteps},
 };
 
 /// From the top: bits of the rule's id, how many more fragments may follow, the verdict, and the
@@ -73,10 +71,10 @@ struct Datagram<'a> {
 
 impl<'a> Datagram<'a> {
     #[inline(always)]
-    fn of(machine: &'a impl Machine, generation: Generation, packet: &Packet) -> Option<Self> {
+    fn of(machine: &'a impl Machine, Job { packet, generation, .. }: &Job) -> Lookup<Self> {
         let salt = u64::from(packet.datagram) << 8 | packet.key.get(Field::TRAITS) & traits::EGRESS;
         let hash =
-            machine.policy(generation).header()?.secret.hash(&packet.key, &Mask::ADDRESSES, salt);
+            machine.policy(*generation).header()?.secret.hash(&packet.key, &Mask::ADDRESSES, salt);
         Some(Self { slot: machine.fragments(hash as u32 % FRAGMENT_SLOTS)?, hash })
     }
 
@@ -94,10 +92,29 @@ impl<'a> Datagram<'a> {
     }
 }
 
+#[inline(always)]
+pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
+    if run.job.packet.is(Packet::FRAGMENT) {
+        run.machine.follow_first_fragment(run.job).answer()?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+pub fn remember(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    if run.job.packet.is(Packet::FRAGMENT) {
+        if run.limits.rate.capacity == 0 && !run.action.has(CompiledAction::STAGED) {
+            run.job.flags |= Job::UNCHARGED;
+        }
+        run.job.verdict = verdict;
+        run.machine.remember_fragment(run.job);
+    }
+}
+
 /// Adds to a fragment what the others of its datagram have left for it. This comes before its rule is found.
 #[inline(always)]
-pub fn complete(machine: &impl Machine, generation: Generation, packet: &mut Packet) -> Option<()> {
-    let fate = Datagram::of(machine, generation, packet)?.fate();
+pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let (fate, packet) = (Datagram::of(machine, job)?.fate(), &mut job.packet);
     if !packet.key.is_later_fragment() {
         packet.bytes += fate.unpaid_bytes();
     } else if fate.is_decided() {
@@ -106,54 +123,40 @@ pub fn complete(machine: &impl Machine, generation: Generation, packet: &mut Pac
     Some(())
 }
 
-pub struct Fragment;
-
-impl Stage for Fragment {
-    const KIND: Kind = Kind::Fragment;
-    const IS_OPTIONAL: bool = false;
-
-    #[inline(always)]
-    fn turns(job: &Job, _: Phase) -> u32 {
-        job.packet.is(Packet::FRAGMENT).into()
+/// Gives a later fragment the verdict of the first, if that has met the same rule.
+#[inline(always)]
+pub fn follow_first(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
+    let datagram = Datagram::of(machine, job)?;
+    let fate = datagram.fate();
+    let has_same_rule = (fate.0 ^ job.entry.id) & Fate::RULE == 0;
+    if !job.packet.key.is_later_fragment() || !fate.is_decided() || !has_same_rule {
+        return Some(Verdict::Pass);
     }
+    datagram.record(Fate(fate.0 - Fate::ONE_MORE));
+    job.flags |= Job::COMMITTED;
+    Some(Verdict::from_number(fate.verdict()))
+}
 
-    #[inline(always)]
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let datagram = Datagram::of(machine, job.generation, &job.packet)?;
-        let fate = datagram.fate();
-        // A rule on later fragments alone has no say from the first.
-        if !job.packet.key.is_later_fragment()
-            || !fate.is_decided()
-            || (fate.0 ^ job.entry.id) & Fate::RULE != 0
-        {
-            return None;
-        }
-        datagram.record(Fate(fate.0 - Fate::ONE_MORE));
-        job.flags |= Job::COMMITTED;
-        job.verdict = Verdict::from_number(fate.verdict());
-        Some(())
+/// Leaves the fate of a first fragment for the later ones, or the bytes of an uncharged later one
+/// for the first.
+#[inline(always)]
+pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let datagram = Datagram::of(machine, job)?;
+    let fate = datagram.fate();
+    if !job.packet.key.is_later_fragment() {
+        datagram.record(Fate::new(job.entry.id, job.verdict as u32, job.packet.key.fields[0]));
+    } else if job.has(Job::UNCHARGED) && !fate.is_decided() && job.verdict == Verdict::Pass {
+        let unpaid = u64::from(fate.unpaid_bytes()) + u64::from(job.packet.bytes);
+        datagram.record(Fate::new(0, Fate::PENDING, unpaid));
     }
+    Some(())
+}
 
-    #[inline(always)]
-    fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let datagram = Datagram::of(machine, job.generation, &job.packet)?;
-        let fate = datagram.fate();
-        let is_free =
-            job.action.limits.rate.capacity == 0 && !job.action.has(CompiledAction::STAGED);
-        if !job.packet.key.is_later_fragment() {
-            datagram.record(Fate::new(job.entry.id, job.verdict as u32, job.packet.key.fields[0]));
-        } else if is_free && !fate.is_decided() && job.verdict == Verdict::Pass {
-            datagram.record(Fate::new(
-                0,
-                Fate::PENDING,
-                u64::from(fate.unpaid_bytes()) + u64::from(job.packet.bytes),
-            ));
-        }
-        Some(())
-    }
-
-    #[inline(always)]
-    fn refused(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        Self::charge(machine, job)
-    }
+/// Both of the above, for a fragment that meets no rule here.
+#[inline(always)]
+pub fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
+    (job.entry.id, job.flags, job.verdict) = (0, Job::UNCHARGED, Verdict::Pass);
+    machine.follow_first_fragment(job);
+    machine.remember_fragment(job);
+    Some(())
 }

@@ -1,54 +1,70 @@
-//! One packet on its way through the stages.
+//! What the pipeline knows of one packet.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
     abi::{
         ban::Prefix,
+        bucket::{Limit, Limits},
         compiled_policy::{
-            CompiledAction, CompiledEntry, CompiledPolicy, Generation, Header, Level, MAX_DEPTH,
-            Slice, Stages,
+            CompiledAction, CompiledEntry, CompiledPolicy, Generation, Level, MAX_DEPTH, Slice,
+            Stages,
         },
         counters::Verdict,
+        side::Side,
         time::Ticks,
     },
     classify::{Matched, Metadata, Search},
+    features::Features,
     limiter::fair::{Pressure, Terms},
-    machine::Machine,
     parse::Packet,
+    ruling::Edits,
+    steps::Lookup,
 };
 
-/// It holds numbers and no pointers, since the verifier lets only those pass between functions.
+/// It holds numbers and no pointers, since the verifier lets only those pass between slow steps.
+/// It is not cleared between packets: each field is set by the first stage that needs it.
 #[repr(C)]
 #[derive(Debug, Zeroable)]
 pub struct Job {
     /// Whoever asks for a decision fills this in.
     pub packet: Packet,
-    /// All zeros for a packet that has no rule. A spent quota replaces the limits.
-    pub action: CompiledAction,
-    pub entry: CompiledEntry,
-    pub side: u32,
-    pub slot: u32,
     pub generation: Generation,
+
+    /// What the packet has [`Matched`].
+    pub entry: CompiledEntry,
+    pub side: Side,
+    pub slot: u32,
+    pub action_flags: u32,
+    /// Any of the constants below.
+    pub flags: u32,
+    pub now: Ticks,
+    /// The tag of the packet's key under its rule, and where that key's bucket is.
+    pub tag: u64,
+    pub bucket: Place,
+
+    /// Copies from the action and the policy's header, which spare slow steps a lookup.
+    pub stages_index: u32,
     pub stages: Slice<Stages>,
     pub levels: Slice<Level>,
     pub node_sets: u32,
-    pub turn: u32,
 
+    pub charged_mark: u16,
+    /// For the steps that follow a refusal.
     pub verdict: Verdict,
-    /// Any of the constants below.
-    pub flags: u32,
-    /// Zero until the clock is read.
-    pub now: Ticks,
-    pub departure: Ticks,
-    pub notes: Notes,
-    /// For each pool on its path.
+    /// The pool that a step is about, counted from the root.
+    pub turn: u32,
+    /// The first of the levels of its pools, and how many there are.
+    pub path: u32,
+    pub depth: u32,
     pub pool_charges: [PoolCharge; MAX_DEPTH],
-    pub quota_charge: QuotaCharge,
+    pub quota: QuotaCharge,
+    /// Only for a packet that is [`Job::UNDER_PRESSURE`].
+    pub shares: Shares,
     pub newcomer: Newcomer,
     /// The ban that has refused it, or that it has earned.
     pub banned: Prefix,
-    /// Only a [`Hook`](crate::classify::Hook) that has any fills this in.
+    /// Only in a program with [`Features::METADATA`].
     pub metadata: Metadata,
     pub search: Search,
 }
@@ -62,20 +78,25 @@ pub struct Newcomer {
     pub capacity: Ticks,
 }
 
+/// What one pool is to be charged.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct PoolCharge {
     pub slot: u32,
     /// Those of its [`Level`].
     pub flags: u32,
-    /// To its own bucket, and as a member of its parent.
-    pub cost: Ticks,
+    /// With the rule's overhead.
+    pub rate: Limit,
+    /// What the packet costs the pool as a member of its parent.
     pub member_cost: Ticks,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct QuotaCharge {
+    /// Nowhere if there is nothing to charge.
+    pub usage: Place,
+    pub tag: u64,
     pub units: u64,
     pub total: u64,
     /// That of the table.
@@ -84,57 +105,52 @@ pub struct QuotaCharge {
     pub if_spent: Verdict,
 }
 
-/// What the stages find out when they are asked, for later steps.
+/// The packet's way down the tree of fair shares: through its pools, to its key, to its flow.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Notes {
-    /// That of the packet's key under its rule.
-    pub tag: u64,
-    pub usage: Place,
-    pub bucket: Place,
+pub struct Shares {
     pub key_node: Place,
     pub flow_node: Place,
-    /// The first of the levels of its pools, and how many there are.
-    pub path: u32,
-    pub depth: u32,
-    /// A byte for each of those pools: its rank there, or zero.
+    /// A byte for each pool: the packet's rank there, or zero.
     pub ranks: u64,
     /// Its class in the parent that was asked last.
-    pub class: u64,
-    /// The level that is to blame for a refusal, counted from 1; zero for the rule's own bucket.
+    pub class: u32,
+    /// The pool that is to blame for a refusal, counted from 1. Zero for the rule's own bucket.
     pub culprit: u32,
     pub culprits_verdict: u32,
+    pub edits: Edits,
     /// The rule's own bucket, or with none its pool, as the packet has found it.
     pub own: Pressure,
-    /// The parent that was asked last, and its terms if it is [`Job::SHARING`].
+    /// The parent that was asked last, and its terms if the job is [`Job::SHARING`].
     pub pressure: Pressure,
     pub terms: Terms,
     /// How long the packet has to wait, and how much of that even a light flow has to.
     pub wait: Ticks,
     pub firm_wait: Ticks,
+    pub departure: Ticks,
     /// What it costs its key and its flow as members.
     pub key_cost: Ticks,
     pub flow_cost: Ticks,
 }
 
 /// Where a record is.
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Place {
-    /// One of the constants below.
+    /// Zero, or one of the first two constants below.
     pub kind: u16,
     pub way: u16,
     pub index: u32,
 }
 
 impl Place {
-    pub const NOWHERE: u16 = 0;
     /// In the state of the packet's rule or subscriber.
     pub const STATE: u16 = 1;
     /// In the set `index` of its table.
     pub const TABLE: u16 = 2;
 
-    pub const IN_STATE: Self = Self { kind: Self::STATE, way: 0, index: 0 };
+    pub const NOWHERE: Self = Self { kind: 0, way: 0, index: 0 };
+    pub const IN_STATE: Self = Self { kind: Self::STATE, ..Self::NOWHERE };
 
     #[inline(always)]
     pub fn in_table(index: u32, way: usize) -> Self {
@@ -143,14 +159,16 @@ impl Place {
 
     #[inline(always)]
     pub fn exists(self) -> bool {
-        self.kind != Self::NOWHERE
+        self.kind != 0
     }
 }
 
 impl Job {
-    /// It passes, and no rule counts it.
-    pub const EXEMPT: u32 = 1;
-    pub const MARK: u32 = 1 << 1;
+    /// A limit on its way is filling up, or its rule always goes by how full they are. Only then are
+    /// fair shares and waits worked out.
+    pub const UNDER_PRESSURE: u32 = 1;
+    /// Its quota is spent, so its rule's slower rate applies.
+    pub const STEPPED_DOWN: u32 = 1 << 1;
     /// It is a later fragment of a datagram that has been admitted, and may overfill each limit.
     pub const COMMITTED: u32 = 1 << 2;
     /// The parent that was asked last has terms for its members.
@@ -165,21 +183,11 @@ impl Job {
     pub const WAITS: u32 = 1 << 7;
     /// A flooded pool does not know its source well.
     pub const NEWCOMER: u32 = 1 << 8;
+    /// It is a fragment that no limit charges.
+    pub const UNCHARGED: u32 = 1 << 9;
 
     /// The longest datagram, in full frames.
     const OVERDRAFT: u64 = 48;
-
-    #[inline(always)]
-    pub fn start(&mut self, generation: Generation, header: &Header, side: Matched) {
-        copy(&mut self.action, side.action);
-        (self.entry, self.side, self.slot) = (side.entry, side.side as u32, side.slot);
-        (self.generation, self.stages, self.levels) = (generation, header.stages, header.levels);
-        self.node_sets = header.node_sets;
-        (self.verdict, self.flags, self.now, self.departure) = (Verdict::Pass, 0, 0, 0);
-        for word in bytemuck::cast_slice_mut(core::slice::from_mut(&mut self.notes)) {
-            store(word, 0);
-        }
-    }
 
     /// Whether it has any of `flags`.
     #[inline(always)]
@@ -187,67 +195,47 @@ impl Job {
         self.flags & flags != 0
     }
 
-    /// No stage has refused it, or let it pass.
+    /// Whether its action has any of `features`.
     #[inline(always)]
-    pub fn is_open(&self) -> bool {
-        self.verdict == Verdict::Pass && !self.has(Self::EXEMPT)
+    pub fn uses(&self, features: Features) -> bool {
+        Features(self.action_flags).has(features)
     }
 
     #[inline(always)]
     pub fn observes(&self) -> bool {
-        self.action.has(CompiledAction::OBSERVE)
+        self.action_flags & CompiledAction::OBSERVE != 0
+    }
+
+    /// Each key of its rule has a bucket, in the flow table.
+    #[inline(always)]
+    pub fn is_keyed(&self) -> bool {
+        self.action_flags & CompiledAction::PER_FLOW != 0
     }
 
     #[inline(always)]
-    pub fn delays(&self) -> bool {
-        self.action.has(CompiledAction::DELAY)
+    pub fn matched<'a>(&self, action: &'a CompiledAction) -> Matched<'a> {
+        Matched { entry: self.entry, side: self.side, action, slot: self.slot }
     }
 
     #[inline(always)]
-    pub fn side(&self) -> Matched<'_> {
-        Matched {
-            entry: self.entry,
-            side: crate::abi::side::Side::from_bit(self.side),
-            action: &self.action,
-            slot: self.slot,
-        }
+    pub fn stages<'a>(&self, policy: &'a impl CompiledPolicy) -> Lookup<&'a Stages> {
+        self.stages.get(policy, self.stages_index)
     }
 
+    /// Those of the rule's own bucket.
     #[inline(always)]
-    pub fn stages<'a>(&self, policy: &'a impl CompiledPolicy) -> Option<&'a Stages> {
-        self.stages.get(policy, self.action.stages)
+    pub fn limits<'a>(
+        &self,
+        policy: &'a impl CompiledPolicy,
+        action: &'a CompiledAction,
+    ) -> Lookup<&'a Limits> {
+        Some(if self.has(Self::STEPPED_DOWN) { &self.stages(policy)?.then } else { &action.limits })
     }
 
     #[inline(always)]
     pub fn find_path(&mut self, stages: &Stages) {
-        self.notes.path =
-            stages.paths[self.side as usize % 2][usize::from(self.packet.key.is_egress())];
-        self.notes.depth = stages.depth.into();
-    }
-
-    #[inline(always)]
-    pub fn now(&mut self, machine: &impl Machine) -> Ticks {
-        if self.now == 0 {
-            self.now = machine.now();
-        }
-        self.now
-    }
-
-    #[inline(always)]
-    pub fn refuse(&mut self, verdict: Verdict) -> Option<()> {
-        self.verdict = verdict;
-        None
-    }
-
-    /// Whether a stage goes by how full its buckets are, and not only by whether they have room.
-    #[inline(always)]
-    pub fn minds_pressure(&self) -> bool {
-        self.action.has(
-            CompiledAction::FAIR
-                | CompiledAction::DELAY
-                | CompiledAction::ECN
-                | CompiledAction::EARLY_DROP,
-        )
+        self.path = stages.paths[self.side][self.packet.key.direction()];
+        self.depth = stages.depth.into();
     }
 
     /// How far it may overfill a limit at which a full frame has this cost.
@@ -259,15 +247,9 @@ impl Job {
 
 /// An assignment of so many bytes would become a call that goes byte by byte.
 #[inline(always)]
-pub(super) fn copy<T: Pod>(to: &mut T, from: &T) {
-    let from: &[u64] = bytemuck::cast_slice(core::slice::from_ref(from));
-    for (to, from) in bytemuck::cast_slice_mut(core::slice::from_mut(to)).iter_mut().zip(from) {
-        store(to, *from);
+pub(super) fn clear<T: Pod>(record: &mut T) {
+    for word in bytemuck::cast_slice_mut::<_, u64>(core::slice::from_mut(record)) {
+        // SAFETY: it is a reference. Being volatile keeps the optimiser from merging the stores again.
+        unsafe { (&raw mut *word).write_volatile(0) }
     }
-}
-
-#[inline(always)]
-fn store(word: &mut u64, value: u64) {
-    // SAFETY: it is a reference. Being volatile keeps the optimiser from merging the stores again.
-    unsafe { (&raw mut *word).write_volatile(value) }
 }

@@ -1,39 +1,30 @@
 //! The share of its pool that a subscriber gets, or a key of a rule.
 
-use super::{
-    job::Job,
-    stage::{Kind, Phase, Stage},
+use super::{Answer, Run, job::Job};
+use crate::{
+    abi::counters::Verdict,
+    features::Features,
+    machine::Machine,
+    steps::{Lookup, SlowSteps},
 };
-use crate::{limiter::bucket::pour, machine::Machine};
 
-pub struct KeyShare;
-
-impl Stage for KeyShare {
-    const KIND: Kind = Kind::KeyShare;
-
-    #[inline(always)]
-    fn turns(job: &Job, phase: Phase) -> u32 {
-        if phase == Phase::Ask {
-            job.has(Job::SHARING | Job::TRACKING)
-        } else {
-            job.notes.key_cost != 0
-        }
-        .into()
+#[inline(always)]
+pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
+    if run.uses(Features::POOL) && run.job.has(Job::SHARING | Job::TRACKING) {
+        run.machine.ask_key_share(run.job).answer()?;
     }
+    Ok(())
+}
 
-    #[inline(always)]
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let policy = machine.policy(job.generation);
-        let (node, stages) = (job.key_node(machine)?, job.stages(&policy)?);
-        job.notes.key_cost = job.join(node, &stages.membership[job.side as usize % 2])?;
-        // However light it is in the pool, it has to keep to its own rate.
-        job.flags &= !Job::LIGHT;
-        Some(())
-    }
-
-    #[inline(always)]
-    fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        pour(&job.node_at(machine, job.notes.key_node)?.empty_at, job.notes.key_cost, job.now);
-        Some(())
-    }
+#[inline(always)]
+pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
+    let policy = machine.policy(job.generation);
+    let (node, stages) = (job.key_node(machine)?, job.stages(&policy)?);
+    let Some(cost) = job.join(node, &stages.membership[job.side]) else {
+        return Some(job.culprits_verdict());
+    };
+    job.shares.key_cost = cost;
+    // However light it is in the pool, it has to keep to its own rate.
+    job.flags &= !Job::LIGHT;
+    Some(Verdict::Pass)
 }

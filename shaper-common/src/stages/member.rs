@@ -2,7 +2,11 @@
 
 use core::hint::black_box;
 
-use super::job::{Job, Place};
+use super::{
+    bucket,
+    job::{Job, Place, clear},
+    queue,
+};
 use crate::{
     abi::{
         compiled_policy::{CompiledAction, Membership},
@@ -11,31 +15,72 @@ use crate::{
         state::{Node, Share},
         time::Ticks,
     },
-    limiter::{fair::Pressure, node_table},
+    features::Features,
+    limiter::{bucket::advance, fair::Pressure, node_table},
     machine::Machine,
+    steps::Lookup,
 };
+
+/// Starts the packet's way down the tree, and shares how full the rule's own bucket is.
+#[inline(always)]
+pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
+    let (policy, now) = (machine.policy(job.generation), job.now);
+    clear(&mut job.shares);
+    job.depth = 0;
+    if job.uses(Features::POOL) {
+        job.find_path(job.stages(&policy)?);
+    }
+    if job.uses(Features::FAIR | Features::DELAY | Features::SIGNALS)
+        && let Some(bucket) = bucket::of(machine, job)
+    {
+        let limits = job.limits(&policy, action)?;
+        // Under two rates, a packet holds a queue for the longer of its two times.
+        let cost =
+            bucket.cost(&limits.rate, &job.packet).max(bucket.cost(&limits.ceiling, &job.packet));
+        let (own, price) = (&mut job.shares.own, [cost, limits.cost_of_a_frame()]);
+        own.add(bucket.level(now), limits.rate.capacity, price);
+        if limits.ceiling.capacity != 0 {
+            own.add(bucket.second.get().saturating_sub(now), limits.ceiling.capacity, price);
+        }
+    }
+    Some(())
+}
+
+/// Charges the packet's key and its flow, and gives it its time to leave.
+#[inline(always)]
+pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let shares = &job.shares;
+    if shares.key_cost != 0 {
+        advance(&job.node_at(machine, shares.key_node)?.empty_at, shares.key_cost, job.now);
+    }
+    if shares.flow_cost != 0 {
+        advance(&job.node_at(machine, shares.flow_node)?.empty_at, shares.flow_cost, job.now);
+    }
+    queue::schedule(machine, job);
+    Some(())
+}
 
 impl Job {
     /// Holds a member against the terms of the parent that was asked last, and gives what the
-    /// packet would cost it. From here on, the pressure is that on the member.
+    /// packet would cost it, or `None` if it is over its share. From here on, the pressure is that on
+    /// the member.
     #[inline(always)]
     pub(super) fn join(&mut self, node: &Node, membership: &Membership) -> Option<Ticks> {
-        let notes = &self.notes;
+        let shares = &self.shares;
         if !self.has(Self::SHARING) {
-            return Some(if self.has(Self::TRACKING) { notes.pressure.price[0] } else { 0 });
+            return Some(if self.has(Self::TRACKING) { shares.pressure.price[0] } else { 0 });
         }
         let level = node.empty_at.get().saturating_sub(self.now);
-        let (price, limit) = notes.terms.for_member(&notes.pressure, membership);
+        let (price, limit) = shares.terms.for_member(&shares.pressure, membership);
         if level > limit + self.overdraft(price[1]) {
-            self.verdict = self.blame();
             return None;
         }
-        let notes = &mut self.notes;
+        let shares = &mut self.shares;
         // As in fq_codel, a member is light while all that it has waiting fits in one frame.
         let is_light = level == 0 || level + price[0] <= price[1];
-        notes.wait = if is_light { notes.firm_wait } else { notes.wait.max(level) };
-        notes.pressure = Pressure::default();
-        notes.pressure.add(level, limit + 1, price);
+        shares.wait = if is_light { shares.firm_wait } else { shares.wait.max(level) };
+        shares.pressure = Pressure::default();
+        shares.pressure.add(level, limit + 1, price);
         self.flags = self.flags & !Self::LIGHT | if is_light { Self::LIGHT } else { 0 };
         Some(price[0])
     }
@@ -52,44 +97,45 @@ impl Job {
             self.flags |= if is_queue { Self::TRACKING } else { 0 };
         } else if is_queue || self.has(Self::CONGESTED) {
             if may_steer {
-                share.steer(&self.notes.pressure, self.notes.class, is_queue, self.now);
+                share.steer(&self.shares.pressure, self.shares.class.into(), is_queue, self.now);
             }
             // Read afresh, so that the optimiser keeps no copy on the stack.
-            self.notes.terms =
-                share.terms(black_box(&self.notes.pressure), self.notes.class, is_queue);
+            self.shares.terms =
+                share.terms(black_box(&self.shares.pressure), self.shares.class.into(), is_queue);
             self.flags |= Self::SHARING;
         } else {
-            self.notes.pressure = Pressure::default();
+            self.shares.pressure = Pressure::default();
         }
     }
 
     /// Adds the rule's own bucket to the pressure on its key.
     #[inline(always)]
     pub(super) fn add_own_bucket(&mut self) {
-        let notes = &mut self.notes;
-        if notes.bucket.exists() && notes.pressure.merge(&notes.own) {
-            notes.culprit = 0;
+        let shares = &mut self.shares;
+        if self.bucket.exists() && shares.pressure.merge(&shares.own) {
+            shares.culprit = 0;
         }
     }
 
+    /// Why a member that is over its share is refused.
     #[inline(always)]
-    fn blame(&self) -> Verdict {
-        match self.notes.culprit {
+    pub(super) fn culprits_verdict(&self) -> Verdict {
+        match self.shares.culprit {
             0 => Verdict::Overflow,
-            _ if self.notes.culprits_verdict == Verdict::Pool as u32 => Verdict::Pool,
+            _ if self.shares.culprits_verdict == Verdict::Pool as u32 => Verdict::Pool,
             _ => Verdict::Shed,
         }
     }
 
     /// The node of the packet's key: that of its rule or subscriber, or one in the table.
     #[inline(always)]
-    pub(super) fn key_node<'a>(&mut self, machine: &'a impl Machine) -> Option<&'a Node> {
-        if self.action.has(CompiledAction::PER_FLOW) {
-            let (node, place) = self.enter(machine, Tag(self.notes.tag))?;
-            self.notes.key_node = place;
+    pub(super) fn key_node<'a>(&mut self, machine: &'a impl Machine) -> Lookup<&'a Node> {
+        if self.is_keyed() {
+            let (node, place) = self.enter(machine, Tag(self.tag))?;
+            self.shares.key_node = place;
             return Some(node);
         }
-        self.notes.key_node = Place::IN_STATE;
+        self.shares.key_node = Place::IN_STATE;
         Some(&machine.rule_state(self.slot)?.node)
     }
 
@@ -98,7 +144,7 @@ impl Job {
         &self,
         machine: &'a impl Machine,
         tag: Tag,
-    ) -> Option<(&'a Node, Place)> {
+    ) -> Lookup<(&'a Node, Place)> {
         let mut index = tag.set_among(self.node_sets);
         let set = machine.nodes(index)?;
         if set.find(tag).is_none() {

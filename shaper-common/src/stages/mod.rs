@@ -1,19 +1,20 @@
-//! What a packet has to get through. Each stage is one file with one [`Stage`] in it, and
-//! `decide.rs` has their order.
+//! What a packet has to get through, one file each. [`pipeline`](crate::pipeline) has their order.
+//!
+//! A function that takes a [`Run`] is inlined into the pipeline, and mostly just checks a flag. One
+//! that takes a machine and a [`Job`](job::Job) is a [slow step](crate::steps), or a part of one.
 
 pub mod ban;
 pub mod bucket;
 pub mod defence;
-pub mod fast_path;
 pub mod flow;
 pub mod fragment;
 pub mod job;
 pub mod key;
-mod member;
+pub mod link_control;
+pub mod member;
 pub mod pool;
 pub mod queue;
 pub mod quota;
-mod stage;
-pub mod upkeep;
+mod run;
 
-pub use self::stage::{Kind, Phase, Runner, Stage};
+pub use self::run::{Answer, Run};

@@ -1,163 +1,271 @@
-//! The pools over a rule, from the root down: one turn for each. A pool is a ceiling, sheds the least
-//! important packets first, and shares what is left fairly among those of one priority.
+//! The pools over a rule, from the root down. A pool is a ceiling, sheds the least important
+//! packets first, and shares what is left fairly among those of one priority.
 //!
 //! The curve from overload to threshold stays in the daemon. For each priority it works out the level
 //! and the overload above which that is shed, so a packet only compares.
 
+use core::hint::black_box;
+
 use super::{
+    Answer, Run, defence,
     job::{Job, PoolCharge},
-    stage::{Kind, Phase, Stage},
 };
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy, Level, MAX_DEPTH, Stages},
+        compiled_policy::{CompiledPolicy, Level, MAX_DEPTH, Stages},
         counters::Verdict,
         key::scramble,
         notice::Topic,
         state::{PoolState, Signal},
         time::Ticks,
     },
+    features::Features,
     limiter::{
-        bucket::{FULL_FRAME, pour},
-        fair::{ONE, Pressure, times},
+        bucket::{FULL_FRAME, advance},
+        fair::{NEARLY_EMPTY, ONE, Pressure, times},
     },
     machine::Machine,
+    steps::{Lookup, SlowSteps},
 };
 
-pub struct Pools;
+/// Puts the packet under pressure, unless charging its pools is all that there is to do.
+#[inline(always)]
+pub fn look_for_congestion(run: &mut Run<impl SlowSteps>) {
+    if run.uses(Features::POOL) && !run.is_under_pressure() && run.machine.survey_pools(run.job) {
+        run.job.flags |= Job::UNDER_PRESSURE;
+    }
+}
 
-impl Stage for Pools {
-    const KIND: Kind = Kind::Pools;
-    const MAX_TURNS: u32 = MAX_DEPTH as u32;
-
-    #[inline(always)]
-    fn turns(job: &Job, phase: Phase) -> u32 {
-        match phase {
-            // The first turn finds out how many there are.
-            Phase::Ask => job.notes.depth.max(job.action.has(CompiledAction::POOL).into()),
-            _ if job.observes() => 0,
-            Phase::Charge => job.notes.depth,
-            Phase::Refused => (matches!(job.verdict, Verdict::Pool | Verdict::Shed)
-                && job.notes.culprit != 0)
-                .into(),
+#[inline(always)]
+pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
+    if run.uses(Features::POOL) {
+        // The verifier is much quicker with loops whose bounds are constant.
+        for turn in 0..MAX_DEPTH as u32 {
+            if turn >= run.job.depth {
+                break;
+            }
+            run.job.turn = turn;
+            run.machine.ask_pool(run.job).answer()?;
         }
     }
+    Ok(())
+}
 
-    #[inline(always)]
-    fn ask(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let (policy, now) = (machine.policy(job.generation), job.now);
-        let stages = job.stages(&policy)?;
-        if job.turn == 0 {
-            job.find_path(stages);
-        }
-        let path = job.notes.path + job.rank() * job.notes.depth;
-        let level = job.levels.get(&policy, path + job.turn)?;
-        job.notes.class = level.class.into();
+#[inline(always)]
+pub fn charge(run: &mut Run<impl SlowSteps>) {
+    if run.uses(Features::POOL) && !run.job.observes() {
+        run.machine.charge_pools(run.job);
+    }
+}
+
+#[inline(always)]
+pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    if run.uses(Features::POOL) && matches!(verdict, Verdict::Pool | Verdict::Shed) {
+        run.machine.blame_pool(run.job);
+    }
+}
+
+#[inline(always)]
+pub fn is_any_congested(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    let policy = machine.policy(job.generation);
+    let stages = job.stages(&policy)?;
+    job.find_path(stages);
+    let mut level = job.levels.get(&policy, job.path)?;
+    for turn in 0..MAX_DEPTH {
+        // Read afresh, so that all paths through the last turn become one for the verifier.
+        let job = black_box(&mut *job);
         let pool = machine.pool_state(level.slot)?;
-        if !pool.bucket.is_under(&level.limits) {
-            pool.bucket.adopt(&level.limits, pool.ownership.revised_at.get(), now);
+        if !pool.is_uncongested(level, job.now) {
+            return Some(true);
         }
-        let (is_fair, is_last) = (level.flags & Level::FAIR != 0, job.turn + 1 == job.notes.depth);
-        let (depth, [floor, brim]) = (pool.bucket.level(now), level.band);
-        // Only the priority that is being shared out says how much there is to share.
-        let takes_part = !job.observes() && depth >= floor;
-        let rate = level.limits.rate.with_overhead(stages.overhead);
-        let price = [
-            pool.cost_here(level, pool.bucket.cost(&rate, &job.packet), now),
-            pool.cost_here(level, rate.cost_of_a_frame(), now),
-        ];
-        if is_fair && takes_part && depth < brim + price[1] {
-            let child = if is_last {
-                job.notes.tag
-            } else {
-                scramble(job.levels.get(&policy, job.notes.path + job.turn + 1)?.slot.into())
-            };
-            pool.node.share.meet(child, level.priority, pool.bucket.empty_at.get(), now);
+        job.pool_charges[turn] = PoolCharge::new(level, stages, 0);
+        if turn as u32 + 1 >= job.depth {
+            pool.meet(job.tag, level, job);
+            break;
         }
+        let child = job.levels.get(&policy, job.path + turn as u32 + 1)?;
+        pool.meet(scramble(child.slot.into()), level, job);
+        level = child;
+    }
+    Some(false)
+}
 
-        let Some(member_cost) = job.join(&pool.node, &level.membership) else {
-            return note_overflow(pool, job);
+/// Asks the pool whose turn it is.
+#[inline(always)]
+pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
+    let (policy, now) = (machine.policy(job.generation), job.now);
+    let stages = job.stages(&policy)?;
+    let level = job.levels.get(&policy, job.path + job.rank() * job.depth + job.turn)?;
+    job.shares.class = level.class;
+    let pool = machine.pool_state(level.slot)?;
+    if !pool.bucket.is_under(&level.limits) {
+        pool.bucket.adopt(&level.limits, pool.ownership.revised_at.get(), now);
+    }
+    let (is_fair, is_last) = (level.flags & Level::FAIR != 0, job.turn + 1 == job.depth);
+    let (depth, [floor, top]) = (pool.bucket.level(now), level.band);
+    let rate = level.limits.rate.with_overhead(stages.overhead);
+    let price = [
+        pool.cost_here(level.flags, pool.bucket.cost(&rate, &job.packet), now),
+        pool.cost_here(level.flags, rate.cost_of_a_frame(), now),
+    ];
+    if depth < top + price[1] {
+        let child = match is_last {
+            true => job.tag,
+            false => scramble(job.levels.get(&policy, job.path + job.turn + 1)?.slot.into()),
         };
-        job.pool_charges[job.turn as usize % MAX_DEPTH] =
-            PoolCharge { slot: level.slot, flags: level.flags, cost: price[0], member_cost };
-        let refusal = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
-        if job.notes.pressure.add(depth.saturating_sub(floor), brim - floor, price) {
-            (job.notes.culprit, job.notes.culprits_verdict) = (job.turn + 1, refusal as u32);
-        }
-        if depth >= brim + job.overdraft(price[1])
-            || (is_shedding(pool, level, job) && !job.has(Job::COMMITTED))
-        {
-            job.notes.culprit = job.turn + 1;
-            job.refuse(if depth >= level.limits.rate.capacity {
-                Verdict::Pool
-            } else {
-                Verdict::Shed
-            });
-            return note_overflow(pool, job);
-        }
-
-        if stages.flags & if is_fair { Stages::WAITS_FOR_SHARE } else { Stages::WAITS_IN_LINE } != 0
-        {
-            job.flags |= Job::WAITS;
-            // In a fair pool, it does not wait for what is less important.
-            job.notes.wait =
-                job.notes.wait.max(if is_fair { depth.saturating_sub(floor) } else { depth });
-            job.notes.firm_wait = job.notes.firm_wait.max(if is_fair { 0 } else { depth });
-        }
-        if is_last && !job.notes.bucket.exists() && job.minds_pressure() {
-            job.notes.own.add(depth, level.limits.rate.capacity, price);
-        }
-        if !is_fair {
-            job.flags &= !(Job::SHARING | Job::TRACKING);
-            job.notes.pressure = Pressure::default();
-            return None;
-        }
-        job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, takes_part);
-        if !job.has(Job::SHARING) {
-            return None;
-        }
-        let terms = &mut job.notes.terms;
-        terms.units = [
-            rate.units(job.packet.bytes.into(), job.packet.segments.into()),
-            rate.units(FULL_FRAME, 1),
-        ];
-        terms.squeeze = terms.squeeze.wrapping_mul(level.overcommit) / ONE;
-        Some(())
+        pool.meet(child, level, job);
     }
 
-    #[inline(always)]
-    fn charge(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let PoolCharge { slot, flags, cost, member_cost } =
-            job.pool_charges[job.turn as usize % MAX_DEPTH];
-        let pool = machine.pool_state(slot)?;
-        pool.bucket.enqueue(cost, &job.packet, job.now);
+    let Some(member_cost) = job.join(&pool.node, &level.membership) else {
+        pool.note_overflow(job);
+        return Some(job.culprits_verdict());
+    };
+    job.pool_charges[job.turn as usize % MAX_DEPTH] = PoolCharge::new(level, stages, member_cost);
+    if job.shares.pressure.add(depth.saturating_sub(floor), top - floor, price) {
+        let verdict = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
+        (job.shares.culprit, job.shares.culprits_verdict) = (job.turn + 1, verdict as u32);
+    }
+    if depth >= top + job.overdraft(price[1])
+        || (pool.is_shedding(level, now) && !job.has(Job::COMMITTED))
+    {
+        job.shares.culprit = job.turn + 1;
+        pool.note_overflow(job);
+        let is_full = depth >= level.limits.rate.capacity;
+        return Some(if is_full { Verdict::Pool } else { Verdict::Shed });
+    }
+
+    if stages.flags & if is_fair { Stages::WAITS_FOR_SHARE } else { Stages::WAITS_IN_LINE } != 0 {
+        job.flags |= Job::WAITS;
+        let shares = &mut job.shares;
+        // In a fair pool, it does not wait for what is less important.
+        shares.wait = shares.wait.max(if is_fair { depth.saturating_sub(floor) } else { depth });
+        shares.firm_wait = shares.firm_wait.max(if is_fair { 0 } else { depth });
+    }
+    if is_last && !job.bucket.exists() {
+        job.shares.own.add(depth, level.limits.rate.capacity, price);
+    }
+    if !is_fair {
+        job.flags &= !(Job::SHARING | Job::TRACKING);
+        job.shares.pressure = Pressure::default();
+        return Some(Verdict::Pass);
+    }
+    // Only the priority that is being shared out says how much there is to share.
+    let may_steer = !job.observes() && depth >= floor;
+    job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
+    if job.has(Job::SHARING) {
+        let terms = &mut job.shares.terms;
+        let (bytes, segments) = (job.packet.bytes.into(), job.packet.segments.into());
+        terms.units = [rate.units(bytes, segments), rate.units(FULL_FRAME, 1)];
+        terms.squeeze = terms.squeeze.wrapping_mul(level.overcommit) / ONE;
+    }
+    Some(Verdict::Pass)
+}
+
+#[inline(always)]
+pub fn charge_all(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
+    let cpu = machine.cpu_state(machine.cpu())?;
+    for (turn, batch) in cpu.pools.iter().enumerate() {
+        // Read afresh, so that all paths through the last turn become one for the verifier.
+        let job = black_box(&mut *job);
+        if turn as u32 >= job.depth {
+            break;
+        }
+        let pool = machine.pool_state(job.pool_charges[turn].slot)?;
+        // Shares go by a pool's exact level.
+        if !job.has(Job::UNDER_PRESSURE)
+            && batch.take(&pool.bucket, &job.pool_charges[turn].rate, &job.packet, job.now)
+        {
+            continue;
+        }
+        if batch.is_owed() {
+            job.turn = turn as u32;
+            machine.settle_pool(job);
+        }
+        let PoolCharge { slot, flags, rate, member_cost } = &job.pool_charges[turn];
+        let cost = pool.cost_here(*flags, pool.bucket.cost(rate, &job.packet), job.now);
         if flags & Level::SHARED != 0 {
             pool.part.charged.add(cost);
         }
-        if member_cost != 0 {
-            pour(&pool.node.empty_at, member_cost, job.now);
+        pool.bucket.enqueue(cost, &job.packet, job.now);
+        if *member_cost != 0 {
+            advance(&pool.node.empty_at, *member_cost, job.now);
+        } else if cpu.clock.is_batching() && !job.has(Job::UNDER_PRESSURE) {
+            batch.open(&pool.bucket, (*slot, true), rate, job.now);
         }
-        Some(())
     }
+    Some(())
+}
 
-    #[inline(always)]
-    fn refused(machine: &impl Machine, job: &mut Job) -> Option<()> {
-        let policy = machine.policy(job.generation);
-        let slot = job.culprit(&policy)?.slot;
+/// Charges this CPU's last batch at the depth of the pool whose turn it is.
+#[inline(always)]
+pub fn settle(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let batch = &machine.cpu_state(machine.cpu())?.pools[job.turn as usize % MAX_DEPTH];
+    batch.settle(|_, slot| Some(&machine.pool_state(slot)?.bucket));
+    Some(())
+}
+
+/// Counts a refusal in the pool that has caused it.
+#[inline(always)]
+pub fn blame(machine: &impl Machine, job: &mut Job) -> Lookup {
+    defence::note_refusal(machine, job);
+    let policy = machine.policy(job.generation);
+    if let Some(&Level { slot, .. }) = job.culprit(&policy).filter(|_| !job.observes()) {
         let bucket = &machine.pool_state(slot)?.bucket;
         bucket.dropped.add(job.packet.segments.into(), job.packet.bytes.into());
         if bucket.flag_limited() {
             machine.notify(Topic::Shedding, slot.into(), 0, &job.packet.key);
         }
-        Some(())
+    }
+    Some(())
+}
+
+impl PoolCharge {
+    #[inline(always)]
+    fn new(level: &Level, stages: &Stages, member_cost: Ticks) -> Self {
+        let rate = level.limits.rate.with_overhead(stages.overhead);
+        Self { slot: level.slot, flags: level.flags, rate, member_cost }
     }
 }
 
 impl PoolState {
-    /// What this host is charged for something that has this `cost` at the pool's whole rate.
+    /// True if it is a plain policer that is nearly empty, so that it neither sheds nor shares.
     #[inline(always)]
-    pub(super) fn cost_here(&self, level: &Level, cost: Ticks, now: Ticks) -> Ticks {
-        if level.flags & Level::SHARED == 0 { cost } else { times(cost, self.part.stretch(now)) }
+    fn is_uncongested(&self, level: &Level, now: Ticks) -> bool {
+        let [cpu, flows, injected] = &self.signals;
+        level.flags & !Level::FAIR == 0
+            && self.bucket.is_under(&level.limits)
+            && self.bucket.empty_at.get() < now + level.band[1] / NEARLY_EMPTY
+            && !self.node.share.is_congested(now)
+            && cpu.get().max(flows.get()).max(injected.get()) <= now
+    }
+
+    #[inline(always)]
+    fn is_shedding(&self, level: &Level, now: Ticks) -> bool {
+        let overloads = self.signals.iter().map(|signal| Signal(signal.get()).at(now));
+        overloads.fold(0, Ord::max) > level.shed_above
+    }
+
+    /// Tells a fair pool of a member's packet, if that is of the priority that is being shared out.
+    #[inline(always)]
+    fn meet(&self, member: u64, level: &Level, job: &Job) {
+        let is_shared_out = self.bucket.level(job.now) >= level.band[0];
+        if level.flags & Level::FAIR != 0 && is_shared_out && !job.observes() {
+            self.node.share.meet(member, level.priority, self.bucket.empty_at.get(), job.now);
+        }
+    }
+
+    #[inline(always)]
+    fn note_overflow(&self, job: &Job) {
+        if !job.observes() {
+            self.node.share.note_overflow(job.now);
+        }
+    }
+
+    /// What this host is charged for something that has this `cost` at the pool's whole rate.
+    /// `flags` are those of the pool's [`Level`].
+    #[inline(always)]
+    pub(super) fn cost_here(&self, flags: u32, cost: Ticks, now: Ticks) -> Ticks {
+        if flags & Level::SHARED == 0 { cost } else { times(cost, self.part.stretch(now)) }
     }
 }
 
@@ -165,20 +273,6 @@ impl Job {
     /// The pool that is holding the packet back the most, unless the rule's own bucket is.
     #[inline(always)]
     pub fn culprit<'a>(&self, policy: &'a impl CompiledPolicy) -> Option<&'a Level> {
-        self.levels.get(policy, self.notes.path + self.notes.culprit.checked_sub(1)?)
+        self.levels.get(policy, self.path + self.shares.culprit.checked_sub(1)?)
     }
-}
-
-#[inline(always)]
-fn is_shedding(pool: &PoolState, level: &Level, job: &Job) -> bool {
-    pool.signals.iter().fold(0, |most, it| Signal(it.get()).at(job.now).max(most))
-        > level.shed_above
-}
-
-#[inline(always)]
-fn note_overflow(pool: &PoolState, job: &Job) -> Option<()> {
-    if !job.observes() {
-        pool.node.share.note_overflow(job.now);
-    }
-    None
 }

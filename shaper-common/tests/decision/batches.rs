@@ -1,4 +1,4 @@
-//! A busy CPU reads the clock and charges a bucket once for a batch, and calm pools need no stages.
+//! A busy CPU reads the clock and charges a bucket once for a batch, unless shares go by its level.
 
 use fastrand::Rng;
 use serde_json::json;
@@ -12,7 +12,7 @@ use super::{
 
 on_both_hooks!(kernel: a_batch_is_charged_and_counted_as_its_packets_would_be);
 on_both_hooks!(native: an_old_time_gains_one_tick_at_most, a_new_limit_is_not_charged_at_the_old_price, a_rule_and_a_pool_keep_their_counts_apart);
-on_every_engine!(bytecode: calm_pools_give_the_verdicts_of_the_stages);
+on_every_engine!(bytecode: a_quota_that_is_never_spent_changes_no_verdict);
 
 fn rig(engine: Engine, sections: &str) -> Rig {
     let mut rig = Rig::new(engine, &sections.replace(';', "\n"));
@@ -126,8 +126,7 @@ fn a_rule_and_a_pool_keep_their_counts_apart(engine: Engine) {
     assert_eq!(Vec::from_iter(passed), [rig.counters("a").passed.packets; 8]);
 }
 
-/// A quota that is never spent sends each packet through the stages.
-fn calm_pools_give_the_verdicts_of_the_stages(engine: Engine) {
+fn a_quota_that_is_never_spent_changes_no_verdict(engine: Engine) {
     let verdicts = |quota: &str| {
         let mut rig = rig(
             engine,

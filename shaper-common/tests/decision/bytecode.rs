@@ -1,26 +1,69 @@
 //! What holds of the loaded programs as such.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, Write},
+    process::Command,
+    sync::Arc,
+    time::Instant,
+};
 
-use shaper_common::abi::compiled_policy::Header;
+use aya::programs::ProgramInfo;
+use shaper_common::{
+    abi::side::Direction::{Egress, Ingress},
+    features::Features,
+};
 use shaper_datapath::{
     Options,
     bpf::{pinned::Pinned, programs::Programs},
 };
 use shaper_engine::simulate::{Simulation, offline_view};
-use shaper_lab::{capture, frame::Frame};
+use shaper_lab::{capture, frame::Frame, net::stdout_of};
 use shaper_policy::{compile::Dimensions, fixtures::policy, model::limits::MAX_RULES};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use super::rig::{Engine, Rig};
 
-/// Each stage is verified once, on a stack frame beside those of the others. So twice the
-/// stages take less than twice these instructions, and no more stack.
+/// The deepest chain of calls in a loaded program, in bytes of stack as Linux 6.1 rounds them.
+fn stack_depth(program: &ProgramInfo) -> i64 {
+    let dump = ["prog", "dump", "xlated", "id", &program.id().to_string()];
+    let dump = stdout_of(Command::new("bpftool").args(dump).output().unwrap());
+    let lines = dump.lines().filter_map(|line| line.trim_start().split_once(": ("));
+    let code = Vec::from_iter(lines.filter_map(|(at, text)| Some((at.parse().ok()?, &text[4..]))));
+    let number_after = |text: &str, start: &str| {
+        let rest = text.split_once(start)?.1;
+        rest[..rest.find([')', '#', ']']).unwrap_or(rest.len())].parse::<i64>().ok()
+    };
+    let callee = |&(at, text): &(i64, &str)| {
+        Some(at + 1 + number_after(text, "call pc").or(number_after(text, "subprog["))?)
+    };
+    let starts = BTreeSet::from_iter(code.iter().filter_map(callee).chain([0]));
+    let mut functions = BTreeMap::<i64, (i64, Vec<i64>)>::new();
+    for (line, next) in code.iter().zip(&code[1..]) {
+        let (frame, callees) =
+            functions.entry(*starts.range(..=line.0).last().unwrap()).or_default();
+        // An address on the stack is either used at once, or worked out in two instructions.
+        let taken =
+            line.1.strip_suffix("= r10").and_then(|to| number_after(next.1, &format!("{to}+= -")));
+        *frame = number_after(line.1, "(r10 -").or(taken).unwrap_or(0).max(*frame);
+        callees.extend(callee(line));
+    }
+    fn depth(functions: &BTreeMap<i64, (i64, Vec<i64>)>, start: i64) -> i64 {
+        let (frame, callees) = &functions[&start];
+        let below = callees.iter().map(|callee| depth(functions, *callee)).max();
+        (frame.max(&1) + 31) / 32 * 32 + below.unwrap_or(0)
+    }
+    depth(&functions, 0)
+}
+
+/// Prints what each program costs the verifier of this kernel.
 #[test]
 #[ignore = "needs root"]
-fn the_verifier_has_half_its_budget_left() {
+fn half_of_the_verifiers_budget_and_a_quarter_of_the_stack_are_left() {
     const BUDGET: u32 = 1_000_000;
+    const STACK: i64 = 512;
+    type Load = fn(&mut Programs) -> ProgramInfo;
     // A refusal comes with the verifier's log.
     let log = tracing_subscriber::fmt::layer().with_test_writer();
     tracing_subscriber::registry()
@@ -28,22 +71,38 @@ fn the_verifier_has_half_its_budget_left() {
         .with(Targets::new().with_target("shaper", Level::DEBUG))
         .try_init()
         .ok();
-    let options = Options { diagnose: true, test_clock: true };
     let mut programs =
-        Programs::new(Dimensions::new(1024, 2), &Pinned::default(), options).unwrap();
-    let mut counts = vec![programs.divert().unwrap().info()];
-    for needs in [0, Header::STAGED, Header::METADATA] {
-        programs.needs = needs;
-        counts.push(programs.xdp().unwrap().info());
-        for (egress, bare) in [(false, false), (false, true), (true, false), (true, true)] {
-            counts.push(programs.tc(egress, bare).unwrap().info());
+        Programs::new(Dimensions::new(1024, 2), &Pinned::default(), Options::default()).unwrap();
+    let loads: [(&str, Load); 6] = [
+        ("xdp", |it| it.xdp().unwrap().info().unwrap()),
+        ("in", |it| it.tc(Ingress, false).unwrap().info().unwrap()),
+        ("out", |it| it.tc(Egress, false).unwrap().info().unwrap()),
+        ("in, bare", |it| it.tc(Ingress, true).unwrap().info().unwrap()),
+        ("out, bare", |it| it.tc(Egress, true).unwrap().info().unwrap()),
+        ("divert", |it| it.divert().unwrap().info().unwrap()),
+    ];
+    let all = Features::OF_POLICIES | Features::DIAGNOSTICS | Features::TEST_CLOCK;
+    let sets =
+        [("none", Features::ALWAYS), ("shares", Features::POOL | Features::FAIR), ("all", all)];
+    let mut table = "features program    instructions verified     ms stack\n".to_owned();
+    let (mut fits, mut sizes) = (true, Vec::new());
+    for (set, features) in sets {
+        programs.fit(features).unwrap();
+        for (name, load) in loads {
+            let start = Instant::now();
+            let info = load(&mut programs);
+            let (ms, stack) = (start.elapsed().as_millis(), stack_depth(&info));
+            let size = info.size_translated().unwrap() / 8;
+            let verified = info.verified_instruction_count().unwrap();
+            table += &format!("{set:8} {name:10} {size:12} {verified:8} {ms:6} {stack:5}\n");
+            fits &= verified < BUDGET / 2 && stack <= STACK * 3 / 4;
+            sizes.extend((name == "xdp").then_some(size));
         }
     }
-    let counts = Vec::from_iter(
-        counts.into_iter().map(|info| info.unwrap().verified_instruction_count().unwrap()),
-    );
-    println!("verified instructions: {counts:?}");
-    assert!(counts.iter().all(|count| *count < BUDGET / 2), "{counts:?}");
+    // Past the capture, so that a run that passes shows it too.
+    io::stdout().write_all(table.as_bytes()).unwrap();
+    assert!(fits, "a program is too near a limit");
+    assert!(sizes.is_sorted_by(|a, b| a < b), "unused features are still in the program");
 }
 
 #[test]

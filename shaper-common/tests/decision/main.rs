@@ -38,6 +38,7 @@ mod model;
 mod pinned;
 mod races;
 mod rig;
+mod rulings;
 mod senders;
 mod stages;
 mod table;

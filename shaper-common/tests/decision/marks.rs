@@ -1,6 +1,6 @@
 //! Rules that go by the firewall mark.
 
-use shaper_common::abi::compiled_policy::Header;
+use shaper_common::features::Features;
 use shaper_lab::frame::Frame;
 
 use super::rig::{Engine, Rig};
@@ -60,7 +60,7 @@ mod kernel {
                 Engine::Xdp,
                 &format!("{condition}; direction = 'both'; action = 'drop'"),
             );
-            rig.datapath.as_mut().unwrap().programs.needs &= !Header::METADATA;
+            rig.fit(Features::ALWAYS);
             assert!(rig.passes(&Frame::default().bytes()), "{condition}");
         }
     }

@@ -216,7 +216,7 @@ impl Rule {
         self.conditions.iter().all(|condition| condition(seen))
     }
 
-    /// Within an eighth of a nanosecond of the brim, which shaper cannot resolve, `actual` holds.
+    /// Within an eighth of a nanosecond of the top, which shaper cannot resolve, `actual` holds.
     fn offer(&mut self, seen: &Seen, len: usize, ns: u64, actual: bool) -> bool {
         let key = self.key(seen);
         let passes = self.limit.is_some_and(|(rate, capacity)| {

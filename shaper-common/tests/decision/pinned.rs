@@ -131,6 +131,7 @@ fn trial(engine: Engine, seed: u64) -> (Vec<Outcome>, BTreeMap<String, u64>) {
     let random = &mut Rng::with_seed(seed);
     let policy = iter::repeat_with(|| policy(random)).take(1000).flatten().next().unwrap();
     let mut rig = Rig::with(engine, policy);
+    rig.fit(rig.view.features());
     let mut senders = Vec::from_iter((0..8).map(|_| sender(random)));
     let (mut outcomes, mut longest_gap, mut active) = (Vec::new(), 0, 0);
     rig.ns = SECOND;

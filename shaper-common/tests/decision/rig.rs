@@ -11,10 +11,11 @@ use shaper_common::{
     abi::{
         ban::{Origin, Prefix},
         key::{Secret, scramble},
+        side::Direction,
         time::TICKS_PER_NS,
     },
     classify::Metadata,
-    limiter::codel,
+    features::Features,
     machine::Machine,
     parse::Envelope,
 };
@@ -86,11 +87,10 @@ fn set_tick(programs: &mut Programs, ns: u64) {
 
 fn enforce(datapath: &mut Datapath, policy: Policy, ns: u64) -> Arc<View> {
     set_clock(&mut datapath.programs, ns);
-    datapath.programs.needs = 0;
-    datapath.choose_programs(&policy).unwrap();
-    let view = datapath
-        .publish(&Arc::new(policy), Host::with(interface_names()), OnFailure::Refuse)
-        .unwrap();
+    let view = Arc::new(datapath.stage(&Arc::new(policy), Host::with(interface_names())).unwrap());
+    let programs = &mut datapath.programs;
+    programs.fit(programs.features() | view.features()).unwrap();
+    datapath.publish(&view, OnFailure::Refuse).unwrap();
     datapath.allocator.keep_only(&view.policy, &view.memory);
     view
 }
@@ -189,6 +189,11 @@ impl Rig {
         self.view = enforce(self.datapath.as_mut().unwrap(), policy, self.ns);
     }
 
+    /// Gives the programs just these features. Otherwise they keep those of earlier tests too.
+    pub fn fit(&mut self, features: Features) {
+        self.datapath.iter_mut().for_each(|it| _ = it.programs.fit(features).unwrap());
+    }
+
     /// Gives the test clock ticks of this length. With none, even a batch has the exact time.
     pub fn set_tick(&mut self, ns: u64) {
         set_tick(&mut self.datapath.as_mut().unwrap().programs, ns);
@@ -219,9 +224,7 @@ impl Rig {
             let ruling = machine.decide(&mut packet, &Metadata { mark: self.mark, ..metadata });
             (self.sent, self.departure_ns) = (frame.into(), ruling.departure / TICKS_PER_NS);
             self.bans = machine.bans();
-            if ruling.mark {
-                codel::mark(self.sent[packet.ip_offset.into()..].first_chunk_mut().unwrap());
-            }
+            packet.edit(&mut self.sent[..], ruling.edits);
             return ruling.passes();
         };
         set_clock(programs, self.ns);
@@ -238,8 +241,12 @@ impl Rig {
         given[MARK_OFFSET..].copy_from_slice(&self.mark.to_ne_bytes());
         let options =
             TestRunOptions { ctx_in: Some(&given), ctx_out: Some(&mut context), ..options };
-        let verdict =
-            programs.tc(self.egress, false).unwrap().test_run(options).unwrap().return_value;
+        let verdict = programs
+            .tc(Direction::from_bit(self.egress.into()), false)
+            .unwrap()
+            .test_run(options)
+            .unwrap()
+            .return_value;
         self.departure_ns = u64::from_ne_bytes(*context[TSTAMP_OFFSET..].first_chunk().unwrap());
         verdict == TC_ACT_UNSPEC
     }

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
+use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::Point;
 
 use super::{clsact::Clsact, link, link::Link, site::Site};
@@ -83,7 +84,9 @@ impl Hooks {
             ensure!(device.is_ethernet(), "its frames have no Ethernet header");
             programs.xdp()?.fd()?.as_fd()
         } else {
-            programs.tc(point == Point::TcEgress, !device.is_ethernet())?.fd()?.as_fd()
+            let direction =
+                if point == Point::TcEgress { Direction::Egress } else { Direction::Ingress };
+            programs.tc(direction, !device.is_ethernet())?.fd()?.as_fd()
         };
         if !self.links.get(&site).map_or(Ok(false), |link| link.update(program))? {
             self.remove_link(site)?;

@@ -5,9 +5,12 @@ use std::sync::atomic::{Ordering::Release, fence};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, Map, MapData};
-use shaper_common::abi::{
-    compiled_policy::{BLOCKS_PER_PAGE, Block, Generation, Header, MAX_BLOCKS},
-    word::Word,
+use shaper_common::{
+    abi::{
+        compiled_policy::{BLOCKS_PER_PAGE, Block, Generation, Header, MAX_BLOCKS},
+        word::Word,
+    },
+    features::Features,
 };
 use shaper_policy::compile::size::LIMIT_MIB;
 
@@ -29,9 +32,13 @@ impl PolicyBuffers {
         Ok(Self { pages, in_force: Map::Array(programs.share_map("GENERATION")?).try_into()? })
     }
 
-    pub fn header_in_force(&self) -> Result<Option<Header>> {
-        let generation = Some(self.in_force.get(&0, 0)?).filter(|it| *it != 0).map(Generation);
-        Ok(generation.map(|it| bytemuck::cast(self.block(it, 0).each_ref().map(Word::get))))
+    /// The header of the policy in force and the features that it uses, if there is one.
+    pub fn in_force(&self) -> Result<Option<(Header, Features)>> {
+        let generation @ 1.. = self.in_force.get(&0, 0)? else { return Ok(None) };
+        let read = |index| self.block(Generation(generation), index).each_ref().map(Word::get);
+        let header: Header = bytemuck::cast(read(0));
+        let features = Features::of(&header, read);
+        Ok(Some((header, features)))
     }
 
     /// Returns once no packet can see the policy before.

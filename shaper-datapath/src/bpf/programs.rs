@@ -1,4 +1,5 @@
-//! The eBPF object. Each of its programs is verified when a hook first needs it.
+//! The eBPF object. Each of its programs is verified when a hook first needs it, with only the
+//! [`Features`] that the policy uses.
 
 use std::os::fd::AsRawFd;
 
@@ -6,25 +7,34 @@ use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, Map, MapData, MapType, RingBuf},
-    programs::{ProgramError, SchedClassifier, Xdp},
+    programs::{Program, ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
-use shaper_common::abi::{
-    ban::STRIKE_PAGES,
-    compiled_policy::{Header, MAX_POLICY_PAGES},
-    counters::MAX_PLANES,
-    cpu::CpuState,
-    defence::MAX_SOURCE_PAGES,
-    flows::Set,
-    state::{FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES, MAX_POOL_PAGES},
-    time::{TICKS_PER_NS, Ticks},
+use shaper_common::{
+    abi::{
+        ban::STRIKE_PAGES,
+        compiled_policy::MAX_POLICY_PAGES,
+        counters::MAX_PLANES,
+        cpu::CpuState,
+        defence::MAX_SOURCE_PAGES,
+        flows::Set,
+        side::Direction,
+        state::{
+            FRAGMENT_SLOTS, FragmentSlot, HostState, MAX_NODE_PAGES, MAX_PAGES, MAX_POOL_PAGES,
+        },
+        time::{TICKS_PER_NS, Ticks},
+    },
+    features::Features,
 };
 use shaper_engine::clock;
 use shaper_policy::compile::Dimensions;
 use tokio::io::{Interest, unix::AsyncFd};
 use tracing::debug;
 
-use super::pinned::{Pinned, Shape, duplicate};
+use super::{
+    pinned::{Pinned, Shape, duplicate},
+    sys,
+};
 use crate::host::btf;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/shaper.o");
@@ -40,21 +50,18 @@ pub struct Options {
 
 pub struct Programs {
     object: Ebpf,
-    /// The flags of all policies that the programs have had to run. They decide which are handed out.
-    pub needs: u32,
-    has_test_clock: bool,
+    /// Those of the programs that are handed out, and those of them that no policy decides.
+    features: Features,
+    own_features: Features,
     pub diagnostics: Option<Diagnostics>,
 }
 
 impl Programs {
     /// Makes the maps, or opens those that are pinned.
     pub fn new(dimensions: Dimensions, pinned: &Pinned, options: Options) -> Result<Self> {
-        let [diagnose, test_clock] = [options.diagnose, options.test_clock].map(u8::from);
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
-            .override_global("DIAGNOSE", &diagnose, true)
-            .override_global("USE_TEST_CLOCK", &test_clock, true)
             .override_global("SET_COUNT", &dimensions.sets, true)
             .override_global("MATCH_COUNT", &dimensions.matches, true)
             .map_max_entries("FLOWS", dimensions.sets)
@@ -70,30 +77,52 @@ impl Programs {
             .load(OBJECT)
             .context("the kernel refused shaper's maps; try a smaller max_flows")?;
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
-        let mut programs =
-            Self { object, needs: 0, has_test_clock: options.test_clock, diagnostics };
+        let asked =
+            [(options.diagnose, Features::DIAGNOSTICS), (options.test_clock, Features::TEST_CLOCK)];
+        let own_features =
+            asked.iter().filter(|it| it.0).fold(Features::ALWAYS, |all, it| all | it.1);
+        let mut programs = Self { object, features: Features::ALWAYS, own_features, diagnostics };
+        programs.fit(Features::ALWAYS)?;
         for (map, name, _) in &lasting {
             pinned.keep(name, &programs.share_map(map)?)?;
         }
         Ok(programs)
     }
 
-    /// Gets ready for a policy with these flags, and tells whether that takes other programs.
-    pub fn provide(&mut self, needs: u32) -> Result<bool> {
-        if needs & !self.needs & Header::CGROUPS_IN != 0 {
+    pub fn features(&self) -> Features {
+        self.features
+    }
+
+    /// From now on, hands out programs with just these features. Tells whether they are other
+    /// programs than before. Those on a hook keep running.
+    pub fn fit(&mut self, features: Features) -> Result<bool> {
+        let features = features | self.own_features;
+        if features == self.features {
+            return Ok(false);
+        }
+        if features.has(Features::CGROUPS_IN) && !self.features.has(Features::CGROUPS_IN) {
             let failure =
                 "cannot tell the cgroup of an incoming packet; give such rules direction `egress`";
             let offsets = bytemuck::cast::<_, [u32; 5]>(btf::kernel_offsets().context(failure)?);
             Array::<_, [u32; 5]>::try_from(self.map("OFFSETS")?)?.set(0, offsets, 0)?;
         }
-        let before = self.family();
-        self.needs |= needs;
-        Ok(self.family() != before)
+        let Map::Array(constant) = self.map(".rodata.features")? else {
+            bail!("the eBPF object has its features in no array")
+        };
+        sys::replace_constant(constant, features.0)?;
+        self.features = features;
+        for (_, program) in self.object.programs_mut().filter(|(_, it)| it.fd().is_ok()) {
+            match program {
+                Program::Xdp(program) => program.unload()?,
+                other => <&mut SchedClassifier>::try_from(other)?.unload()?,
+            }
+        }
+        Ok(true)
     }
 
     /// By the programs' clock.
     pub fn now(&mut self) -> Result<Ticks> {
-        if !self.has_test_clock {
+        if !self.features.has(Features::TEST_CLOCK) {
             return Ok(clock::now());
         }
         Ok(Array::<_, u64>::try_from(self.map("CLOCK_NS")?)?.get(&0, 0)? * TICKS_PER_NS)
@@ -115,28 +144,28 @@ impl Programs {
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
-        let program: &mut Xdp = self.program(&format!("{}_xdp", self.family()))?.try_into()?;
-        if program.fd().is_err() {
-            program.load().map_err(refusal)?;
-        }
-        Ok(program)
+        self.xdp_named("shaper_xdp")
     }
 
-    pub fn tc(&mut self, egress: bool, bare: bool) -> Result<&mut SchedClassifier> {
-        let name = format!(
-            "{}_{}{}",
-            self.family(),
-            if egress { "out" } else { "in" },
-            if bare { "_bare" } else { "" }
-        );
-        self.classifier(&name)
+    pub fn tc(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {
+        let names =
+            if bare { ["shaper_in_bare", "shaper_out_bare"] } else { ["shaper_in", "shaper_out"] };
+        self.classifier(names[direction])
     }
 
     pub fn divert(&mut self) -> Result<&mut SchedClassifier> {
         self.classifier("shaper_divert")
     }
 
-    fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
+    pub fn xdp_named(&mut self, name: &str) -> Result<&mut Xdp> {
+        let program: &mut Xdp = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    pub fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
         let program: &mut SchedClassifier = self.program(name)?.try_into()?;
         if program.fd().is_err() {
             program.load().map_err(refusal)?;
@@ -144,15 +173,7 @@ impl Programs {
         Ok(program)
     }
 
-    fn family(&self) -> &'static str {
-        match self.needs {
-            needs if needs & Header::METADATA != 0 => "full",
-            needs if needs & Header::STAGED != 0 => "staged",
-            _ => "shaper",
-        }
-    }
-
-    fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
+    fn program(&mut self, name: &str) -> Result<&mut Program> {
         self.object
             .program_mut(name)
             .with_context(|| format!("the eBPF object has no program {name}"))

@@ -10,13 +10,14 @@ use std::{
     path::Path,
 };
 
-use aya::maps::MapData;
+use aya::maps::{Array, IterableMap, Map, MapData};
 use bytemuck::Pod;
 use nix::{errno::Errno, libc};
 
 use super::shape::Shape;
 
 pub const NO_PREALLOC: u32 = 1;
+const READ_ONLY_TO_PROGRAMS: u32 = 1 << 7;
 pub const MAPPABLE: u32 = 1 << 10;
 pub const ANY_LENGTH: u32 = 1 << 12;
 
@@ -24,6 +25,7 @@ const BPF_MAP_CREATE: u32 = 0;
 const BPF_MAP_UPDATE_ELEM: u32 = 2;
 const BPF_MAP_DELETE_ELEM: u32 = 3;
 const BPF_OBJ_GET: u32 = 7;
+const BPF_MAP_FREEZE: u32 = 22;
 const BPF_MAP_LOOKUP_BATCH: u32 = 24;
 const BPF_LINK_DETACH: u32 = 34;
 
@@ -62,6 +64,22 @@ pub fn create_map(shape: Shape, flags: u32) -> anyhow::Result<MapData> {
         [kind as u32, key_size as u32, value_size as u32, entries.unwrap_or(1), flags];
     // SAFETY: there is no pointer among these, and the result is a new descriptor.
     Ok(MapData::from_fd(unsafe { OwnedFd::from_raw_fd(bpf(BPF_MAP_CREATE, &mut attributes)?) })?)
+}
+
+/// Gives a read-only global of the object another value, for the programs that are loaded later.
+///
+/// The verifier trusts only a frozen map, and that cannot thaw. Instructions name a map by its
+/// descriptor, so a new map takes over the descriptor of the old one.
+pub fn replace_constant(section: &mut MapData, value: u32) -> anyhow::Result<()> {
+    let map = create_map(Shape::array::<u32>(1), READ_ONLY_TO_PROGRAMS)?;
+    let mut array = Array::try_from(Map::Array(map))?;
+    array.set(0, value, 0)?;
+    let [mut new, old] = [array.map(), section].map(|map| map.fd().as_fd().as_raw_fd());
+    // SAFETY: the only attribute is the map.
+    unsafe { bpf(BPF_MAP_FREEZE, &mut new) }?;
+    // SAFETY: `section` owns the old descriptor, which stays open, on a map of the same shape.
+    Errno::result(unsafe { libc::dup3(new, old, libc::O_CLOEXEC) })?;
+    Ok(())
 }
 
 pub fn remove_inner_map(outer: BorrowedFd, index: u32) -> io::Result<()> {

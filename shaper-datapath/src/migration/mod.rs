@@ -26,7 +26,7 @@ use shaper_common::{
         time::Ticks,
         word::Word,
     },
-    limiter::bucket::pour,
+    limiter::bucket::advance,
 };
 use shaper_engine::{
     clock::now,
@@ -187,7 +187,7 @@ impl Migration {
         let already = if tag.get() == old.tag.get() { until.get() } else { 0 };
         if Stamp(new.stamp.get()).revision() == revision {
             if let charged @ 1.. = empty_at.saturating_sub(already.max(now)) {
-                pour(&new.empty_at, charged, now);
+                advance(&new.empty_at, charged, now);
             }
             if revision.has(Revision::CEILING) && old.second.get() > new.second.get() {
                 new.second.set(old.second.get());

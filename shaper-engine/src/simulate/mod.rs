@@ -17,8 +17,8 @@ use shaper_common::{
         time::{TICKS_PER_NS, TICKS_PER_SECOND, Ticks},
     },
     classify::Metadata,
-    decide::Ruling,
     parse::Packet,
+    ruling::Ruling,
 };
 use shaper_policy::{
     Policy, PolicyEntry,

@@ -12,17 +12,19 @@ use shaper_common::{
         cpu::CpuState,
         defence::SourceSet,
         flows::{Set, Tag},
-        key::Key,
+        key::{Field, Key},
         quota::QuotaSet,
         state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
         time::Ticks,
         word::Word,
     },
-    classify::{Hook, MatchCache, Matched, Metadata},
-    decide::{self, Ruling},
+    classify::{Hook, MatchCache, Matched, Metadata, Tunnel},
     machine::Machine,
     parse::{Envelope, Packet},
-    stages::{Runner, fragment, job::Job},
+    pipeline,
+    ruling::Ruling,
+    stages::job::Job,
+    steps::SlowSteps,
 };
 
 use super::whole::View;
@@ -44,9 +46,7 @@ pub struct InProcess<'a> {
 #[derive(Clone, Copy)]
 struct Given;
 
-impl Hook for Given {
-    const HAS_METADATA: bool = true;
-}
+impl Hook for Given {}
 
 /// A copy of each record that has been looked up, by the original's address.
 type Copies = Vec<(usize, Vec<Word>)>;
@@ -65,16 +65,20 @@ impl<'a> InProcess<'a> {
 
     /// A frame tells of its tunnel, but of no mark and no cgroup.
     pub fn parse(&self, frame: &[u8], envelope: &Envelope) -> (Packet, Metadata) {
-        let mut packet = Packet::parse(frame, envelope);
-        let kind = Metadata::tunnel_of(self, Generation(0), &packet);
-        let vni = kind.and_then(|kind| packet.enter_tunnel(kind, frame, envelope));
-        (packet, Metadata { vni: vni.unwrap_or_default(), ..Metadata::default() })
+        let job = &mut *self.job.borrow_mut();
+        job.packet.read(frame, envelope);
+        let tunnel = Some(self.find_tunnel(job)).filter(|it| *it != Tunnel::NONE);
+        let vni = tunnel.and_then(|Tunnel(kind)| job.packet.enter_tunnel(kind, frame, envelope));
+        (job.packet, Metadata { vni: vni.unwrap_or_default(), ..Metadata::default() })
     }
 
+    /// A fragment gets what the others of its datagram have left for it.
     pub fn decide(&self, packet: &mut Packet, metadata: &Metadata) -> Ruling {
-        let mut job = self.job.borrow_mut();
+        let job = &mut *self.job.borrow_mut();
         (job.packet, job.metadata) = (*packet, *metadata);
-        let ruling = decide::decide(self, Given, &mut job).expect("a view has a policy");
+        let ruling = pipeline::decide(self, Given, job).expect("a view has a policy");
+        // Its rule may have put a tunnel's id or a cgroup there.
+        job.packet.key.replace(Field::INTERFACE, packet.key.get(Field::INTERFACE));
         *packet = job.packet;
         ruling
     }
@@ -89,13 +93,12 @@ impl<'a> InProcess<'a> {
         let (policy, mut flow) = (self.view.compiled(), *key);
         let mut job = Job { metadata: *metadata, ..Job::zeroed() };
         job.packet.key = *key;
-        let side =
-            Matched::of::<Given>(self, &policy, self.view.header(), Generation(0), &mut job)?;
+        let side = Matched::of(self, &policy, self.view.header(), &mut job)?;
         metadata.complete(&mut flow, side.action);
         Some(read(side, side.flow_of(self, &flow)))
     }
 
-    /// That of the last packet that went through the stages.
+    /// That of the last packet.
     pub fn last_job(&self) -> Ref<'_, Job> {
         self.job.borrow()
     }
@@ -212,16 +215,4 @@ impl Machine for InProcess<'_> {
     }
 }
 
-impl Runner for InProcess<'_> {
-    fn charge(&self, job: &mut Job) {
-        decide::charge(self, job);
-    }
-
-    fn refused(&self, job: &mut Job) {
-        decide::refused(self, job);
-    }
-
-    fn complete_fragment(&self, generation: Generation, packet: &mut Packet) {
-        fragment::complete(self, generation, packet);
-    }
-}
+impl SlowSteps for InProcess<'_> {}

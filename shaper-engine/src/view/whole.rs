@@ -15,6 +15,7 @@ use shaper_common::{
         state::{Cause, PoolState, RuleState, Signal},
         time::{TICKS_PER_SECOND, Ticks},
     },
+    features::Features,
     limiter::fair::ONE,
 };
 use shaper_policy::{
@@ -91,6 +92,10 @@ impl View {
 
     pub fn header(&self) -> &Header {
         bytemuck::cast_ref(&self.compiled()[0])
+    }
+
+    pub fn features(&self) -> Features {
+        Features::of(self.header(), |index| self.compiled()[index as usize])
     }
 
     /// The rules in order and then the subscribers, each as the kernel knows it.

@@ -28,7 +28,7 @@ use crate::{
 const CLASSES: u32 = Rank::ALL.len() as u32 + 1;
 
 /// Twenty ticks of the coarsest kernel clock, so a time that is one tick old hardly matters.
-const DEEP: Ticks = TICKS_PER_SECOND / 5;
+const SHORTEST_BATCHABLE: Ticks = TICKS_PER_SECOND / 5;
 
 pub struct StageCompiler<'a> {
     policy: &'a Policy,
@@ -87,9 +87,10 @@ impl<'a> StageCompiler<'a> {
         let pools = || pool.into_iter().flat_map(|pool| self.tree.lineage(pool));
         let limits = pools().flat_map(|pool| self.limits[pool]).chain([action.limits]);
         let mut capacities = limits.flat_map(|it| [it.rate.capacity, it.ceiling.capacity]);
-        let is_deep = !action.has(TIMED) && capacities.all(|it| it == 0 || it >= DEEP);
+        let is_batchable =
+            !action.has(TIMED) && capacities.all(|it| it == 0 || it >= SHORTEST_BATCHABLE);
         let is_defended = !config.observe && pools().any(|it| self.policy.pools[it].is_defended());
-        (CompiledAction::DEEP * u32::from(is_deep))
+        (CompiledAction::BATCHABLE * u32::from(is_batchable))
             | (CompiledAction::DEFENDED * u32::from(is_defended))
     }
 
@@ -141,14 +142,14 @@ impl<'a> StageCompiler<'a> {
         let mut spared =
             |score: u32| *self.spared[score as usize].get_or_insert_with(|| spared_up_to(score));
         let (shed_above, less_important) = (spared(score), branch.priorities >> score >> 1);
-        let brim = level_above(capacity, shed_above);
+        let top = level_above(capacity, shed_above);
         let floor = match less_important {
             0 => 0,
             _ => level_above(capacity, spared(score + 1 + less_important.trailing_zeros())),
         };
         Level {
             limits,
-            band: [floor.min(brim - 1), brim],
+            band: [floor.min(top - 1), top],
             membership: membership(
                 pool.weight(),
                 pool.minimum(side),
@@ -172,9 +173,9 @@ impl<'a> StageCompiler<'a> {
 /// Ranks divide the band of their priority, as priorities divide the pool.
 fn for_rank(level: &Level, rank: Rank) -> Level {
     const SIXTEENTHS: [u64; Rank::ALL.len() + 1] = [0, 2, 4, 6, 8, 10, 16];
-    let [floor, brim] = level.band;
+    let [floor, top] = level.band;
     let [low, high] = [rank as usize - 1, rank as usize]
-        .map(|it| brim - (brim - floor) * (16 - SIXTEENTHS[it]) / 16);
+        .map(|it| top - (top - floor) * (16 - SIXTEENTHS[it]) / 16);
     // Strangers send one packet each, so there is nothing to share among them.
     let shares = !matches!(rank, Rank::Suspect | Rank::Stranger);
     Level {

@@ -276,9 +276,7 @@ impl Policy {
         };
         let tunnels = flag(self.has_tunnels(), Header::TUNNELS);
         let metadata = self.rules.iter().fold(tunnels, |flags, rule| flags | of_rule(rule));
-        metadata
-            | flag(metadata != 0, Header::METADATA)
-            | flag(self.has(CompiledAction::STAGED), Header::STAGED)
+        metadata | flag(metadata != 0, Header::METADATA)
     }
 
     pub fn has_tunnels(&self) -> bool {

@@ -90,7 +90,7 @@ pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let max_flows = policy.settings.max_flows;
     let mut datapath =
         Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())?;
-    let view = Arc::new(datapath.inspect(policy)?);
+    let view = Arc::new(datapath.stage(policy, Default::default())?);
     let accounting = Accounting::new(run_dir, data_dir, Some(policy.clone()))?;
     accounting.before_switch(&view).context(NotSaved::QUOTAS)?;
     accounting.after_switch(Some(&view));

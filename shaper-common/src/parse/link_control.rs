@@ -43,7 +43,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         if hop_limit == 1 {
             let is_mld = matches!(kind, MLD_QUERY..=MLD_DONE | MLD_REPORT_2);
             let is_plausible = is_multicast(dst) && (is_link_local(src) || src[0] | src[1] == 0);
-            return self.upkeep(is_mld && is_plausible && room <= LONGEST, 0);
+            return self.link_control(is_mld && is_plausible && room <= LONGEST, 0);
         }
         let stays_on_link = is_link_local(src) || has_link_scope(dst);
         let is_plausible = match kind {
@@ -54,7 +54,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             NEIGHBOUR_ADVERTISEMENT => stays_on_link || self.is_about(src),
             _ => false,
         };
-        self.upkeep(is_plausible, Packet::NEIGHBOUR_DISCOVERY)
+        self.link_control(is_plausible, Packet::NEIGHBOUR_DISCOVERY)
     }
 
     /// Between global addresses, a neighbour is asked about itself and answers for itself.
@@ -83,11 +83,11 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             (true, _, DHCPV6_CLIENT | DHCPV6_SERVER) => has_link_scope(self.packet.key.dst),
             _ => false,
         };
-        self.upkeep(is_plausible && room <= LONGEST, 0)
+        self.link_control(is_plausible && room <= LONGEST, 0)
     }
 
     #[inline(always)]
-    fn upkeep(&mut self, is_plausible: bool, notes: u8) -> Option<()> {
+    fn link_control(&mut self, is_plausible: bool, notes: u8) -> Option<()> {
         const END_OF_SOURCE_MAC: u32 = 8;
         if !is_plausible || self.packet.notes != 0 || self.envelope.is_aggregate {
             return Some(());
@@ -96,7 +96,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             let mac: u32 = self.frame.at(END_OF_SOURCE_MAC)?;
             self.packet.sender = (mac ^ mac >> 16) as u16;
         }
-        self.note(Packet::UPKEEP | notes)
+        self.note(Packet::LINK_CONTROL | notes)
     }
 }
 

@@ -1,0 +1,84 @@
+//! The optional parts of the pipeline.
+//!
+//! The loader gives a program its features as a constant, and the verifier removes the branches that
+//! this rules out. So a feature that the policy does not use is neither verified nor run.
+
+use core::ops::BitOr;
+
+use crate::abi::compiled_policy::{Block, CompiledAction, Header};
+
+/// Some flags of a [`CompiledAction`], below some of a [`Header`], below those of the loader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Features(pub u32);
+
+impl Features {
+    const HEADER_SHIFT: u32 = 18;
+
+    pub const QUOTA: Self = Self(CompiledAction::QUOTA);
+    pub const POOL: Self = Self(CompiledAction::POOL);
+    pub const FAIR: Self = Self(CompiledAction::FAIR);
+    pub const DELAY: Self = Self(CompiledAction::DELAY);
+    pub const ECN: Self = Self(CompiledAction::ECN);
+    pub const EARLY_DROP: Self = Self(CompiledAction::EARLY_DROP);
+    pub const DEFENDED: Self = Self(CompiledAction::DEFENDED);
+    pub const BANS: Self = Self(CompiledAction::BANS);
+    pub const METADATA: Self = Self(Header::METADATA << Self::HEADER_SHIFT);
+    pub const TUNNELS: Self = Self(Header::TUNNELS << Self::HEADER_SHIFT);
+    pub const MARKS: Self = Self(Header::MARKS << Self::HEADER_SHIFT);
+    pub const CGROUPS_IN: Self = Self(Header::CGROUPS_IN << Self::HEADER_SHIFT);
+    pub const CGROUPS_OUT: Self = Self(Header::CGROUPS_OUT << Self::HEADER_SHIFT);
+    /// Every program has this one.
+    pub const ALWAYS: Self = Self(1 << 28);
+    /// The programs log a sample of their drops.
+    pub const DIAGNOSTICS: Self = Self(1 << 29);
+    pub const TEST_CLOCK: Self = Self(1 << 30);
+
+    /// Senders are told of congestion before a bucket is full.
+    pub const SIGNALS: Self = Self::ECN.or(Self::EARLY_DROP);
+    /// Those that go by how full a bucket is, and not only by whether it has room.
+    pub const PRESSURE: Self = Self::POOL.or(Self::FAIR).or(Self::DELAY).or(Self::SIGNALS);
+    /// Those that need an action's [`Stages`](crate::abi::compiled_policy::Stages).
+    pub const STAGES: Self = Self::PRESSURE.or(Self::QUOTA).or(Self::DEFENDED).or(Self::BANS);
+    /// All that a policy can ask for.
+    pub const OF_POLICIES: Self = Self::STAGES
+        .or(Self::METADATA)
+        .or(Self::TUNNELS)
+        .or(Self::MARKS)
+        .or(Self::CGROUPS_IN)
+        .or(Self::CGROUPS_OUT)
+        .or(Self::ALWAYS);
+
+    /// Those that a compiled policy uses. Its actions lie right before its entries.
+    pub fn of(header: &Header, block: impl Fn(u32) -> Block) -> Self {
+        let blocks = (header.actions.first_block..header.entries.first_block).map(block);
+        let actions = blocks.flat_map(bytemuck::cast::<_, [CompiledAction; 4]>);
+        let of_actions = actions.fold(0, |flags, action| flags | action.flags) & Self::STAGES.0;
+        let of_header = header.flags << Self::HEADER_SHIFT & Self::OF_POLICIES.0;
+        Self(of_actions | of_header) | Self::ALWAYS
+    }
+
+    pub const fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// Whether it has any of `features`.
+    #[inline(always)]
+    pub const fn has(self, features: Self) -> bool {
+        self.0 & features.0 != 0
+    }
+
+    /// Whether the program has this feature, and the policy in force asks for it.
+    #[inline(always)]
+    pub const fn is_asked(self, feature: Self, header: &Header) -> bool {
+        self.has(feature) && Self(header.flags << Self::HEADER_SHIFT).has(feature)
+    }
+}
+
+impl BitOr for Features {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        self.or(other)
+    }
+}

@@ -1,0 +1,197 @@
+//! The path of a packet from its headers to its ruling, in the order in which it happens.
+//!
+//! Each [stage](crate::stages) first checks, inline, whether the packet needs it. Most do not. One
+//! that does enters a *slow step*, which the kernel runs as a function of its own.
+
+use crate::{
+    abi::{
+        compiled_policy::{CompiledAction, CompiledPolicy, Header},
+        counters::{Counter, HostCounter, Verdict},
+    },
+    classify::{Hook, Matched},
+    features::Features,
+    parse::Packet,
+    ruling::{Disposition, Ruling},
+    stages::{
+        Answer, Run, ban, bucket, defence, flow, fragment, job::Job, key, link_control, pool,
+        queue, quota,
+    },
+    steps::SlowSteps,
+};
+
+/// Decides about the job's packet, charges it and counts it. `None` means that there is no policy.
+#[inline(always)]
+pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
+    job.generation = machine.generation()?;
+    let policy = machine.policy(job.generation);
+    let header = policy.header()?;
+
+    hook.unwrap(job);
+    if job.packet.notes != 0 {
+        if job.packet.is(Packet::EXEMPT) {
+            machine.count_for_host(HostCounter::Exempt, &job.packet);
+            return Some(Ruling::PASS);
+        }
+        if job.packet.is(Packet::MALFORMED) {
+            machine.count_for_host(HostCounter::Malformed, &job.packet);
+        }
+        if job.packet.is(Packet::FRAGMENT) {
+            machine.complete_fragment(job);
+        }
+    }
+
+    hook.read_socket(header, job);
+    let matched = Matched::of(machine, &policy, header, job).unwrap_or(Matched::NONE);
+    if machine.features().has(Features::METADATA) {
+        job.metadata.complete(&mut job.packet.key, matched.action);
+    }
+    if ban::is_banned(machine, matched, job) {
+        return Some(Ruling::BANNED);
+    }
+    if !matched.exists() {
+        let is_exempt = job.packet.is(Packet::NEIGHBOUR_DISCOVERY);
+        let counter = if is_exempt { HostCounter::Exempt } else { HostCounter::Unmatched };
+        machine.count_for_host(counter, &job.packet);
+        return Some(pass_uncharged(machine, job));
+    }
+    job.charged_mark = 0;
+    if header.flags & Header::STACKED_INTERFACES != 0 {
+        job.charged_mark = matched.charged_mark(header);
+        if job.charged_mark == hook.charged_mark() {
+            return Some(pass_uncharged(machine, job));
+        }
+    }
+
+    let run = &mut Run::start(machine, header, matched, job)?;
+    let ruling = limit(run, &policy);
+    Some(Ruling { charged_mark: run.job.charged_mark, ..ruling })
+}
+
+/// Holds a packet against the limits of its rule.
+#[inline(always)]
+fn limit<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Ruling {
+    if link_control::passes_ahead_of_rule(run) {
+        return Ruling::PASS;
+    }
+    let Err(refusal) = ask(run, policy).and_then(|()| charge(run)) else {
+        return count(run, Verdict::Pass);
+    };
+    if link_control::passes_in_spite_of(run, refusal) {
+        return Ruling::PASS;
+    }
+    refuse(run, refusal);
+    count(run, refusal)
+}
+
+/// Every limit is asked before any is charged, so a refused packet takes nothing from any.
+#[inline(always)]
+fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Answer {
+    fragment::ask(run)?;
+    quota::ask(run, policy)?;
+    bucket::ask(run)?;
+    pool::look_for_congestion(run);
+    if run.is_under_pressure() {
+        run.machine.measure_pressure(run.job, run.action);
+        defence::rank(run);
+        pool::ask(run)?;
+        key::ask(run)?;
+        flow::ask(run)?;
+        queue::ask(run)?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
+    // The quota goes first, as the one limit that can still refuse: it is exact on all CPUs.
+    quota::charge(run)?;
+    bucket::charge(run);
+    pool::charge(run);
+    if run.is_under_pressure() {
+        run.machine.charge_shares(run.job);
+    }
+    fragment::remember(run, Verdict::Pass);
+    Ok(())
+}
+
+#[inline(always)]
+fn refuse(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    bucket::note_refusal(run, verdict);
+    if run.is_under_pressure() {
+        pool::note_refusal(run, verdict);
+        flow::note_refusal(run, verdict);
+    }
+    fragment::remember(run, verdict);
+    ban::note_refusal(run, verdict);
+}
+
+/// Counts the packet for its rule, and says what is to be done with it.
+#[inline(always)]
+fn count(run: &Run<impl SlowSteps>, verdict: Verdict) -> Ruling {
+    let mut ruling = Ruling { verdict, ..Ruling::PASS };
+    let mut counter = verdict.into();
+    if verdict == Verdict::Pass {
+        if run.is_under_pressure() {
+            (ruling.edits, ruling.departure) = (run.job.shares.edits, run.job.shares.departure);
+            if ruling.edits.marks_congestion() {
+                run.count(Counter::MARKED);
+            }
+        }
+    } else if run.action.has(CompiledAction::OBSERVE) {
+        run.count(Counter::WOULD_DROP);
+        counter = Verdict::Pass.into();
+    } else {
+        ruling.disposition = Disposition::Drop;
+    }
+    run.count(counter);
+    ruling
+}
+
+/// For a packet that has no rule, or that its rule has charged at an earlier interface.
+#[inline(always)]
+fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Ruling {
+    if job.packet.is(Packet::FRAGMENT) {
+        machine.pass_uncharged_fragment(job);
+    }
+    Ruling::PASS
+}
+
+/// Hands the list of slow steps to another macro. Each has its signature, the function that it
+/// runs, and the [`Features`] of which a program needs any to contain it.
+#[macro_export]
+macro_rules! with_slow_steps {
+    ($then:ident) => {
+        $then! {
+            fn find_tunnel(job) -> Tunnel = classify::find_tunnel, TUNNELS;
+            fn complete_fragment(job) -> () = stages::fragment::complete, ALWAYS;
+            fn search(job) -> Match = classify::search, ALWAYS;
+            fn find_ban(job) -> bool = stages::ban::find, ALWAYS;
+            fn pass_uncharged_fragment(job) -> () = stages::fragment::pass_uncharged, ALWAYS;
+            fn exempt_link_control(job) -> bool = stages::link_control::exempt, ALWAYS;
+
+            fn follow_first_fragment(job) -> Verdict = stages::fragment::follow_first, ALWAYS;
+            fn ask_quota(job, action) -> Verdict = stages::quota::check, QUOTA;
+            fn admit_flow(job, action) -> Admission = stages::bucket::admit, ALWAYS;
+            fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
+            fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
+            fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
+            fn rank_source(job) -> () = stages::defence::rank_in_pool, DEFENDED;
+            fn ask_pool(job) -> Verdict = stages::pool::check, POOL;
+            fn ask_key_share(job) -> Verdict = stages::key::check, POOL;
+            fn ask_flow_share(job) -> Verdict = stages::flow::check, FAIR;
+            fn signal_congestion(job, action) -> Verdict = stages::queue::signal, SIGNALS;
+
+            fn charge_quota(job) -> Verdict = stages::quota::take, QUOTA;
+            fn settle_bucket(job) -> () = stages::bucket::settle, ALWAYS;
+            fn charge_pools(job) -> () = stages::pool::charge_all, POOL;
+            fn settle_pool(job) -> () = stages::pool::settle, POOL;
+            fn charge_shares(job) -> () = stages::member::charge, PRESSURE;
+            fn remember_fragment(job) -> () = stages::fragment::record, ALWAYS;
+
+            fn announce_overflow(job) -> () = stages::bucket::announce, ALWAYS;
+            fn blame_pool(job) -> () = stages::pool::blame, POOL;
+            fn note_refused_flow(job) -> () = stages::flow::note_refused_in_table, FAIR;
+            fn count_strike(job, action) -> () = stages::ban::strike, BANS;
+        }
+    };
+}

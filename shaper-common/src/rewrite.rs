@@ -1,0 +1,108 @@
+//! Changes a frame's headers as a [`Ruling`](crate::ruling::Ruling) asks, and keeps its checksums right.
+//!
+//! Methods give `None` where the frame lacks the header.
+
+use crate::{
+    abi::key::Field,
+    parse::{Bytes, Packet, Plain, protocol},
+    ruling::Edits,
+};
+
+const IPV4_CHECKSUM: u32 = 10;
+const IPV4_ADDRESSES: u32 = 12;
+const IPV6_ADDRESSES: u32 = 8;
+const TCP_WINDOW: u32 = 14;
+const TCP_CHECKSUM: u32 = 16;
+
+/// A frame that can be written to. Words stay in the byte order of the wire.
+pub trait BytesMut: Bytes {
+    fn put<T: Plain>(&mut self, offset: u32, value: T) -> Option<()>;
+
+    /// Replaces a word of the transport header, and mends that header's checksum.
+    #[inline(always)]
+    fn put_transport(&mut self, offset: u32, [old, new]: [u16; 2], checksum: u32) -> Option<()> {
+        self.put(offset, new)?;
+        self.put(checksum, adjusted(self.at(checksum)?, old, new))
+    }
+}
+
+impl BytesMut for [u8] {
+    fn put<T: Plain>(&mut self, offset: u32, value: T) -> Option<()> {
+        let bytes = self.get_mut(offset as usize..)?.get_mut(..size_of::<T>())?;
+        bytes.copy_from_slice(bytemuck::bytes_of(&value));
+        Some(())
+    }
+}
+
+impl Packet {
+    #[inline(always)]
+    pub fn edit(&self, frame: &mut (impl BytesMut + ?Sized), edits: Edits) {
+        if edits.marks_congestion() {
+            self.mark_congestion(frame);
+        }
+        if edits.window() != 0 {
+            self.lower_window(frame, edits.window());
+        }
+    }
+
+    #[inline(always)]
+    fn mark_congestion(&self, frame: &mut (impl BytesMut + ?Sized)) -> Option<()> {
+        const EXPERIENCED: u16 = 0b11;
+        let header = u32::from(self.ip_offset);
+        let old: u16 = frame.at(header)?;
+        // The key may be that of a packet inside this header.
+        if u16::from_be(old) >> 12 == 6 {
+            return frame.put(header, old | (EXPERIENCED << 4).to_be());
+        }
+        let (new, checksum) = (old | EXPERIENCED.to_be(), header + IPV4_CHECKSUM);
+        frame.put(header, new)?;
+        frame.put(checksum, adjusted(frame.at(checksum)?, old, new))
+    }
+
+    #[inline(always)]
+    fn lower_window(&self, frame: &mut (impl BytesMut + ?Sized), window: u16) -> Option<()> {
+        let is_tcp = self.key.optional(Field::PROTO) == Some(protocol::TCP.into());
+        let header = self.transport_header().filter(|_| is_tcp)?;
+        let old: u16 = frame.at(header + TCP_WINDOW)?;
+        let new = u16::from_be(old).min(window).to_be();
+        frame.put_transport(header + TCP_WINDOW, [old, new], header + TCP_CHECKSUM)
+    }
+
+    /// Addresses a TCP or UDP packet to its sender. A swap changes no checksum.
+    #[inline(always)]
+    pub fn turn_around(&self, frame: &mut (impl BytesMut + ?Sized)) -> Option<()> {
+        let (network, transport) = (u32::from(self.ip_offset), self.transport_header()?);
+        // With no link header, IP comes first.
+        if network != 0 {
+            swap::<[u16; 3]>(frame, 0)?;
+        }
+        if self.key.is_v6() {
+            swap::<[u64; 2]>(frame, network + IPV6_ADDRESSES)?;
+        } else {
+            swap::<u32>(frame, network + IPV4_ADDRESSES)?;
+        }
+        swap::<u16>(frame, transport)
+    }
+
+    /// A fragment's checksum covers other fragments too, and a tunnel's covers the inner packet.
+    #[inline(always)]
+    fn transport_header(&self) -> Option<u32> {
+        let is_whole = !self.is(Self::MALFORMED | Self::FRAGMENT);
+        (is_whole && self.transport_offset != 0).then_some(self.transport_offset.into())
+    }
+}
+
+/// Swaps two fields that follow each other.
+#[inline(always)]
+fn swap<T: Plain>(frame: &mut (impl BytesMut + ?Sized), offset: u32) -> Option<()> {
+    let [first, second]: [T; 2] = frame.at(offset)?;
+    frame.put(offset, [second, first])
+}
+
+/// An Internet checksum after one word has changed, as in RFC 1624. Any byte order will do.
+#[inline(always)]
+fn adjusted(checksum: u16, old: u16, new: u16) -> u16 {
+    let sum = u32::from(!checksum) + u32::from(!old) + u32::from(new);
+    let sum = (sum & 0xffff) + (sum >> 16);
+    !((sum + (sum >> 16)) as u16)
+}

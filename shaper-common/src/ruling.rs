@@ -1,0 +1,83 @@
+//! What is to be done with a packet. The pipeline only says so: each hook applies it in one place.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::abi::{counters::Verdict, time::Ticks};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ruling {
+    /// What the limits have said. Under a rule that only observes, the packet passes all the same.
+    pub verdict: Verdict,
+    pub disposition: Disposition,
+    /// The index of the interface that a redirected packet leaves by.
+    pub target: u32,
+    /// For any packet that is not dropped.
+    pub edits: Edits,
+    /// To be left on the packet, so that the same rule does not charge it again at the next
+    /// interface. Zero where interfaces are not stacked.
+    pub charged_mark: u16,
+    /// Its earliest departure time (EDT). Zero unless its rule delays.
+    pub departure: Ticks,
+}
+
+/// No variant has a field, since the verifier refuses a program that copies unset bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disposition {
+    Pass,
+    Drop,
+    /// It leaves by [`Ruling::target`], and the host's stack never sees it.
+    Redirect,
+    /// It goes back the way that it came, with its addresses and ports swapped.
+    Reply,
+}
+
+impl Ruling {
+    pub const PASS: Self = Self {
+        verdict: Verdict::Pass,
+        disposition: Disposition::Pass,
+        target: 0,
+        edits: Edits::NONE,
+        charged_mark: 0,
+        departure: 0,
+    };
+
+    pub const BANNED: Self =
+        Self { verdict: Verdict::Banned, disposition: Disposition::Drop, ..Self::PASS };
+
+    #[inline(always)]
+    pub fn passes(&self) -> bool {
+        self.disposition != Disposition::Drop
+    }
+}
+
+/// Changes to a packet's headers, as one number that a global function can take.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Edits(pub u32);
+
+impl Edits {
+    pub const NONE: Self = Self(0);
+    const CONGESTION_MARK: u32 = 1 << 16;
+
+    /// Sets "congestion experienced" in the ECN field.
+    #[inline(always)]
+    pub const fn with_congestion_mark(self) -> Self {
+        Self(self.0 | Self::CONGESTION_MARK)
+    }
+
+    /// Lowers TCP's window field to this value. Zero leaves it alone.
+    #[inline(always)]
+    pub const fn with_window(self, window: u16) -> Self {
+        Self(self.0 >> 16 << 16 | window as u32)
+    }
+
+    #[inline(always)]
+    pub const fn marks_congestion(self) -> bool {
+        self.0 & Self::CONGESTION_MARK != 0
+    }
+
+    #[inline(always)]
+    pub const fn window(self) -> u16 {
+        self.0 as u16
+    }
+}
