@@ -58,7 +58,8 @@ impl Source {
 
     /// Reads a policy that has been in force, perhaps under a version that checked less.
     pub fn restore(&self) -> Result<Policy, Problems> {
-        Ok(self.read(self.sections()?, Missing::Refuse, Provenance::Saved, None)?.0)
+        let read = |provenance| self.read(self.sections()?, Missing::Refuse, provenance, None);
+        Ok(read(Provenance::Saved).or_else(|_| read(Provenance::SavedByVersion01))?.0)
     }
 
     /// Checks a policy before it is sent to many nodes, each of which has its own `[fleet]`.

@@ -153,6 +153,7 @@ impl<'a> Reader<'a> {
         match self.provenance {
             Provenance::New => Ambiguity::Refuse,
             Provenance::Saved => Ambiguity::Tolerate,
+            Provenance::SavedByVersion01 => Ambiguity::TolerateAsInVersion01,
         }
     }
 

@@ -24,6 +24,8 @@ pub enum Provenance {
     New,
     /// An older version may have let it pass, and it must still open.
     Saved,
+    /// The same, for a second try in the way that version 0.1 read its files.
+    SavedByVersion01,
 }
 
 /// Checks the references of one entry after another.

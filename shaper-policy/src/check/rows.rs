@@ -150,46 +150,55 @@ impl<'a> RowReader<'a> {
         let (shares, others) = (([None; 2], shares, pool), ([None; 2], others, None));
         let known = &self.services[service].fields;
         let agree = |new: Option<Rate>, old| new.is_none() || new == old;
-        let fault = if subscriber.table != self.table.0 {
-            "is in another file too"
-        } else if self.nameless.contains(&index) {
-            "is also the name of a circuit with no id"
-        } else if !agree(download, known.download) || !agree(upload, known.upload) {
-            "has other rates"
+        let refusal =
+            |fault: &str| Err(format!("subscriber `{name}` {fault}, at {first}: keep one"));
+        if subscriber.table != self.table.0 {
+            return refusal("is in another file too");
+        }
+        if self.nameless.contains(&index) {
+            return refusal("is also the name of a circuit with no id");
+        }
+        let other_plan = if !agree(download, known.download) || !agree(upload, known.upload) {
+            Some("other rates")
         } else if !others.1.is_empty() && fields_of(&others)?.or(known) != *known {
-            "has another pool, priority or quota"
+            Some("another pool, priority or quota")
         } else {
-            if !shares.1.is_empty() || pool.is_some() {
+            None
+        };
+        let difference = match other_plan {
+            // Without circuit ids, two customers may just have the same name.
+            Some(what) if !row.is_libreqos => return refusal(&format!("has {what}")),
+            None if !shares.1.is_empty() || pool.is_some() => {
                 let mut fields = fields_of(&others)?.or(&fields_of(&shares)?).or(known);
                 if row.has_soft_minimums {
                     self.fit_minimums(&mut fields);
                 }
                 let what =
                     if fields.pool == known.pool { "other shares" } else { "another parent" };
-                if fields != *known {
-                    let warning =
-                        format!("subscriber `{name}` has {what} at {first}, and that row counts");
-                    problems.warn(self.at(line), warning);
-                }
+                (fields != *known).then_some(what)
             }
-            let subscriber = Arc::make_mut(&mut self.roster.subscribers[index]);
-            subscriber.addresses.extend(addresses);
-            subscriber.circuit = subscriber.circuit.take().or(circuit);
-            return Ok(());
+            other_plan => other_plan,
         };
-        Err(format!("subscriber `{name}` {fault}, at {first}: keep one"))
+        if let Some(what) = difference {
+            let warning = format!("subscriber `{name}` has {what} at {first}, and that row counts");
+            problems.warn(self.at(line), warning);
+        }
+        let subscriber = Arc::make_mut(&mut self.roster.subscribers[index]);
+        subscriber.addresses.extend(addresses);
+        subscriber.circuit = subscriber.circuit.take().or(circuit);
+        Ok(())
     }
 
     /// The pool that stands for the row's parent node.
-    fn pool_of(&mut self, Row { parent, parent_id, line, .. }: &Row) -> Option<&'a str> {
-        let named = Some(parent).filter(|it| !it.is_empty()).unwrap_or(parent_id);
-        if named.is_empty() {
-            return None;
-        }
-        let found = self.policy.pool_for_node(self.table.1, parent_id, parent);
+    fn pool_of(&mut self, Row { parent, parent_id, anchor_id, line, .. }: &Row) -> Option<&'a str> {
+        let mut named =
+            [parent, parent_id, anchor_id].into_iter().filter(|it| !it.is_empty()).peekable();
+        named.peek()?;
+        let find = |id: &str, name: &str| self.policy.pool_for_node(self.table.1, id, name);
+        let found = find(parent_id, parent).or_else(|| find(anchor_id, ""));
         self.has_known_parents |= found.is_some();
-        // LibreQoS writes this for a circuit with no parent.
-        if found.is_none() && named != "none" {
+        // LibreQoS writes `none` for a circuit with no parent.
+        if let (None, Some(named)) = (found, named.find(|it| *it != "none")) {
             self.unknown_parents.push((*line, named.clone()));
         }
         found.flatten()

@@ -222,3 +222,59 @@ fn what_the_first_release_left_unused_refuses_no_file() {
         &[&["not used: Upload Min, Circuit Name"]],
     );
 }
+
+#[test]
+fn the_anchor_names_the_node_where_the_parent_does_not() {
+    let header = HEADER.replace("Node,", "Node,Parent Node ID,Anchor Node ID,");
+    let rows = |nodes: &str| format!("{header}\n7,,,,{nodes},,10.0.0.1,,,,50,10,");
+    for (nodes, pool) in
+        [(",,m1", "Mast"), ("none,,m1", "Mast"), ("Old,gone,m1", "Mast"), ("Hill,,m1", "Hill")]
+    {
+        let expected = format!("7||10.0.0.1|{pool}|[0.0, 0.0, 50.0, 10.0]");
+        assert_eq!(described(&with_rows(&rows(nodes))), [expected], "{nodes}");
+    }
+    let files = [("rows", &*rows("none,,m9")), ("net", NETWORK)];
+    assert_problems(BOTH, &files, &[UNUSED, &[":2: warning", "`m9` is unknown"]]);
+}
+
+#[test]
+fn the_first_row_of_a_circuit_gives_its_plan() {
+    let rows = format!(
+        "{HEADER},quota\n7,,,,,,10.0.0.1,,,,50,10,,\n7,,,,,,10.0.0.2,,,,90,9,,\n7,,,,,,10.0.0.3,,,,50,10,,1GB/day"
+    );
+    assert_eq!(subscribers(&rows), ["7: 10.0.0.1 10.0.0.2 10.0.0.3: 50 Mbit/s, 10 Mbit/s"]);
+    assert_eq!(with_rows(&rows).subscriber(0).fields.quota, None);
+    let [rates, quota]: [&[&str]; 2] =
+        [&[":3: warning", "other rates at /rows:2"], &[":4: warning", "or quota at /rows:2"]];
+    assert_problems(TABLE, &[("rows", &rows)], &[UNUSED, rates, quota]);
+}
+
+#[test]
+fn headings_need_no_spaces_and_numbers_may_have_exponents() {
+    let camel = "circuitID,circuitName,deviceID,deviceName,ParentNode,mac,ipv4,ipv6,downloadMin,uploadMin,downloadMax,uploadMax,comment";
+    let joined = HEADER.replace(' ', "");
+    for header in [camel, &joined, &joined.to_uppercase(), &joined.to_lowercase()] {
+        let rows = format!("{header}\n7,Mill,1,d,Mast,,10.0.0.1,,2e0,5.00E-01,2.5E+01,1E1,");
+        assert_eq!(
+            described(&with_rows(&rows)),
+            ["7|Mill|10.0.0.1|Mast|[2.0, 0.5, 25.0, 10.0]"],
+            "{header}"
+        );
+    }
+    let rows = "name;ipAddress;downloadRate kB/s;uploadMbps;downloaded\na;10.0.0.1;1,250E+03;2,5E+00 kbit;x";
+    assert_eq!(subscribers(rows), ["a: 10.0.0.1: 10 Mbit/s, 2.5 kbit/s"]);
+}
+
+#[test]
+fn a_saved_file_opens_though_a_column_that_was_unused_now_has_faults() {
+    let sections = format!("interface = [{{ name = 'a' }}]\n{TABLE}\nrate = '1mbit'");
+    for (rows, download) in [
+        ("name,ip,download,downloadMax\na,10.0.0.1,2mbit,9mbit", "2 Mbit/s"),
+        ("name,ip,downloadMax\na,10.0.0.1,fast", "1 Mbit/s"),
+    ] {
+        let saved = source(&sections, &[("rows", rows)]);
+        assert!(saved.check(Missing::Refuse).unwrap_err().to_string().contains("downloadMax"));
+        let buckets = saved.restore().unwrap().subscriber(0).config.buckets.unwrap();
+        assert_eq!(buckets[0].rate.to_string(), download);
+    }
+}

@@ -29,6 +29,7 @@ pub enum Column {
     Circuit,
     Parent,
     ParentId,
+    AnchorId,
     Unused,
 }
 
@@ -98,7 +99,9 @@ pub(super) fn meanings(headings: &[String], layout: Option<Layout>) -> Vec<Colum
 fn ignore_harmless_repeats(columns: &mut [Column], headings: &[String]) {
     let gives_way = |column: &Column, heading: &str| match column {
         Column::Minimum(..) => is_soft_minimum(heading),
-        _ => matches!(column, Column::Circuit | Column::Parent | Column::ParentId),
+        _ => {
+            matches!(column, Column::Circuit | Column::Parent | Column::ParentId | Column::AnchorId)
+        }
     };
     let others = columns.iter().zip(headings).filter(|(column, it)| !gives_way(column, it));
     let mut taken = HashSet::from_iter(others.map(|(column, _)| column.without_unit()));
@@ -123,6 +126,7 @@ fn meaning(heading: &str) -> Column {
                 "circuit name" => Column::Circuit,
                 "parent node" => Column::Parent,
                 "parent node id" => Column::ParentId,
+                "anchor node id" => Column::AnchorId,
                 "addresses" | "ip" | "ip address" | "ip addresses" | "ipv4" | "ipv6" => {
                     Column::Addresses
                 }
@@ -145,6 +149,27 @@ fn meaning(heading: &str) -> Column {
         [unit] if format!("1{unit}").parse::<Rate>().is_ok() => column(side, Some((*unit).into())),
         _ => Column::Unused,
     }
+}
+
+/// Puts spaces between known words that run together, in any case: `downloadMaxMbps` becomes
+/// `download Max Mbps`. A split at capitals would miss `CIRCUITID`, and break `kB/s`.
+pub(super) fn spaced(heading: &str) -> String {
+    // A word stands ahead of any that it starts with.
+    const WORDS: &str = "addresses address anchor circuit day download id ipv4 ipv6 ip max min name \
+        node parent quota rate reset speed then timezone upload";
+    let mut words = Vec::new();
+    for mut rest in tokens(heading) {
+        while !rest.is_empty() {
+            let leads = |word: &&str| {
+                rest.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word))
+            };
+            let (word, tail) =
+                rest.split_at(WORDS.split(' ').find(leads).map_or(rest.len(), str::len));
+            words.push(word);
+            rest = tail;
+        }
+    }
+    words.join(" ")
 }
 
 fn tokens(heading: &str) -> impl Iterator<Item = &str> {

@@ -2,8 +2,8 @@
 
 use foldhash::HashMap;
 
-use super::columns::{Column, Layout, is_soft_minimum, meanings};
-use crate::syntax::files::lines;
+use super::columns::{Column, Layout, is_soft_minimum, meanings, spaced};
+use crate::syntax::{files::lines, lists::Ambiguity};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const MOST_TITLE_LINES: usize = 100;
@@ -15,6 +15,8 @@ pub struct Header {
     pub headings: Vec<String>,
     pub columns: Vec<Column>,
     pub is_libreqos: bool,
+    /// Its minimums are headed as LibreQoS does it.
+    pub has_soft_minimums: bool,
     pub line: usize,
     /// Where the rows begin in the text.
     pub end: usize,
@@ -23,32 +25,46 @@ pub struct Header {
 impl Header {
     /// The header is the first line that names both subscribers and addresses. That also settles
     /// the delimiter, which counting characters could get wrong.
-    pub fn find(text: &str) -> Option<Self> {
+    pub fn find(text: &str, ambiguity: Ambiguity) -> Option<Self> {
         let (head, mut end) = (&text[..text.floor_char_boundary(LONGEST_HEAD)], 0);
         lines(head).zip(1..=MOST_TITLE_LINES).find_map(|(text, line)| {
             end += text.len();
             let mut delimiters = DELIMITERS.into_iter().filter(|it| text.as_bytes().contains(it));
-            delimiters.find_map(|delimiter| Self::read(text, delimiter, line, end))
+            delimiters.find_map(|delimiter| Self::read(text, delimiter, line, end, ambiguity))
         })
     }
 
-    fn read(text: &str, delimiter: u8, line: usize, end: usize) -> Option<Self> {
+    fn read(
+        text: &str,
+        delimiter: u8,
+        line: usize,
+        end: usize,
+        ambiguity: Ambiguity,
+    ) -> Option<Self> {
         let record = reader(delimiter).from_reader(text.as_bytes()).into_records().next()?.ok()?;
         let headings = Vec::from_iter(record.iter().map(|it| it.trim().to_owned()));
-        let layout = Layout::of(&headings);
-        let (columns, is_libreqos) = (meanings(&headings, layout), layout.is_some());
+        let words = match ambiguity {
+            Ambiguity::TolerateAsInVersion01 => headings.clone(),
+            _ => headings.iter().map(|heading| spaced(heading)).collect(),
+        };
+        let layout = Layout::of(&words);
+        let (columns, is_libreqos) = (meanings(&words, layout), layout.is_some());
+        let has_soft_minimums = (words.iter().zip(&columns))
+            .any(|(it, column)| matches!(column, Column::Minimum(..)) && is_soft_minimum(it));
         let is_header = columns.contains(&Column::Name) && columns.contains(&Column::Addresses);
-        is_header.then_some(Self { delimiter, headings, columns, is_libreqos, line, end })
+        is_header.then_some(Self {
+            delimiter,
+            headings,
+            columns,
+            is_libreqos,
+            has_soft_minimums,
+            line,
+            end,
+        })
     }
 
     fn pairs(&self) -> impl Iterator<Item = (&str, &Column)> {
         self.headings.iter().map(String::as_str).zip(&self.columns)
-    }
-
-    /// Whether its minimums are headed as LibreQoS does it.
-    pub fn has_soft_minimums(&self) -> bool {
-        self.pairs()
-            .any(|(it, column)| matches!(column, Column::Minimum(..)) && is_soft_minimum(it))
     }
 
     pub fn unused(&self) -> Vec<&str> {

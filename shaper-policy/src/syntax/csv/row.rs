@@ -9,9 +9,11 @@ pub struct Row {
     /// address.
     pub has_no_id: bool,
     pub circuit: Option<String>,
-    /// These two may be empty.
+    /// The three cells that can name its node. Each may be empty.
     pub parent: String,
     pub parent_id: String,
+    pub anchor_id: String,
+    pub is_libreqos: bool,
     /// True if a minimum above the row's rate is to be lowered, and not refused.
     pub has_soft_minimums: bool,
     pub addresses: Vec<Net>,

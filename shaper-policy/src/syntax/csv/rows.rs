@@ -32,7 +32,7 @@ pub fn read(
     mut take: impl FnMut(Row, &mut Problems) -> bool,
 ) {
     let (text, at) = (&file.text, |line| Place::new(path, Some(line)));
-    let Some(header) = Header::find(text) else {
+    let Some(header) = Header::find(text, ambiguity) else {
         let advice = "found no header: it needs the columns name, addresses, download and upload";
         return problems.error(at(1), advice);
     };
@@ -63,8 +63,8 @@ pub fn read(
 
     let index = LineIndex::new(body);
     let mut cells = Cells { file, header: &header, rates: Default::default() };
-    let (mut uneven, has_soft_minimums) =
-        (UnevenRows::new(&header, ambiguity), header.has_soft_minimums());
+    let mut uneven = UnevenRows::new(&header, ambiguity);
+    let Header { has_soft_minimums, is_libreqos, .. } = header;
     let mut has_garbled_circuits = false;
     let mut records = reader(header.delimiter).comment(Some(b'#')).from_reader(body.as_bytes());
     let mut record = StringRecord::new();
@@ -91,7 +91,7 @@ pub fn read(
                         .warn(at(line), format!("circuit names lose letters, since {NOT_UTF8}"));
                 }
                 row.warnings.drain(..).for_each(|why| problems.warn(at(line), why));
-                if !take(Row { line, has_soft_minimums, ..row }, problems) {
+                if !take(Row { line, has_soft_minimums, is_libreqos, ..row }, problems) {
                     return;
                 }
             }
@@ -136,6 +136,7 @@ impl Cells<'_> {
                 Column::Circuit => row.circuit = (!cell.is_empty()).then(|| cell.into()),
                 Column::Parent => row.parent = cell.into(),
                 Column::ParentId => row.parent_id = cell.into(),
+                Column::AnchorId => row.anchor_id = cell.into(),
                 Column::Minimum(..) if cell.replace(',', ".").parse() == Ok(0.0) => {}
                 Column::Minimum(side, unit) if !cell.is_empty() => {
                     let text = self.with_unit(cell, unit.as_deref());
@@ -194,6 +195,9 @@ impl Cells<'_> {
         let end =
             cell.find(|c: char| !c.is_ascii_digit() && !".,".contains(c)).unwrap_or(cell.len());
         let (number, unit) = cell.split_at(end);
+        if let Some(plain) = without_exponent(number, unit) {
+            return Ok(plain);
+        }
         // In 1,500 the comma is in doubt anywhere; in 1.500 the point is, where cells hold commas.
         let marks: &[char] = if self.header.delimiter == b';' { &[',', '.'] } else { &[','] };
         if let Some((whole, tail)) = number.split_once(marks)
@@ -207,4 +211,13 @@ impl Cells<'_> {
         }
         Ok(number.replacen(',', ".", 1) + unit)
     }
+}
+
+/// Spreadsheets may write 25 as `2.5E+01`. `rest` is what follows the digits of `number`.
+fn without_exponent(number: &str, rest: &str) -> Option<String> {
+    let rest = rest.strip_prefix(['e', 'E'])?;
+    let unit = rest.trim_start_matches(|c: char| c.is_ascii_digit() || "+-".contains(c));
+    let exponent: i8 = rest[..rest.len() - unit.len()].parse().ok()?;
+    let value: f64 = format!("{}e{exponent}", number.replacen(',', ".", 1)).parse().ok()?;
+    Some(format!("{value}{unit}"))
 }

@@ -29,6 +29,8 @@ pub enum Ambiguity {
     Refuse,
     /// Read it as the release that saved the policy did.
     Tolerate,
+    /// The same for a policy of version 0.1, which did not use columns headed like `downloadMax`.
+    TolerateAsInVersion01,
 }
 
 pub fn read(
@@ -86,7 +88,7 @@ fn read_lines<'a>(
         match outcome {
             Ok(()) => {}
             Err(flaw @ Flaw::Pair { is_like_a_range, .. })
-                if !is_like_a_range || ambiguity == Ambiguity::Tolerate =>
+                if !is_like_a_range || ambiguity != Ambiguity::Refuse =>
             {
                 problems.warn_with(|| said(flaw));
             }
