@@ -5,6 +5,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use jiff::{Span, SpanRelativeTo};
 use shaper_common::abi::time::{Ticks, ticks_in};
 
 const SECONDS_PER_HOUR: u128 = 3600;
@@ -221,10 +222,17 @@ impl FromStr for Time {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (number, spelling) = Decimal::leading(text, "time")?;
-        let unit = time_unit_ns(spelling).ok_or_else(|| {
-            format!("`{text}` is no time: write one like 250ms, 90s, 5min, 2h or 7d")
+        // jiff reads `1h30m` and `5w`, but no fraction of a day, and no unit in capitals.
+        let compound = || {
+            let span: Span = text.trim().parse().ok()?;
+            let length = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+            Some(length.as_nanos().try_into().ok())
+        };
+        let ns = time_unit_ns(spelling).map(|unit| number.times(unit)).or_else(compound);
+        let ns = ns.ok_or_else(|| {
+            format!("`{text}` is no time: write one like 250ms, 90s, 5min, 1h30min or 7d")
         })?;
-        let ns = number.times(unit).filter(|ns| (1..=Self::LONGEST.as_nanos()).contains(ns));
+        let ns = ns.filter(|ns| (1..=Self::LONGEST.as_nanos()).contains(ns));
         ns.map(|ns| Self(Duration::from_nanos(ns as u64)))
             .ok_or_else(|| format!("`{text}` is out of range: times go from 1ns to 366d"))
     }
@@ -397,7 +405,21 @@ mod tests {
             ("5min", "5 min"),
             ("7d", "7 d"),
             ("120min", "2 h"),
+            ("1.5d", "36 h"),
+            ("3h59m55s", "14395 s"),
+            ("30m", "30 min"),
+            ("1h30min", "90 min"),
+            ("1d 12h", "36 h"),
+            ("5w", "35 d"),
+            ("2 hrs", "2 h"),
         ]);
         assert_refusals::<Time>(&[("5", "5min"), ("0s", "out of range"), ("400d", "out of range")]);
+        assert_refusals::<Time>(&[
+            ("1month", "no time"),
+            ("3M", "no time"),
+            ("1h30", "no time"),
+            ("53w", "out of range"),
+            ("1h ago", "out of range"),
+        ]);
     }
 }

@@ -85,6 +85,10 @@ impl FromStr for Quota {
         let named =
             CALENDAR.iter().find(|it| it.0.eq_ignore_ascii_case(period.trim())).map(|it| it.1);
         let one = if period.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
+        // For a quota, `m` may well be meant as a month.
+        if period.trim_matches(|c: char| !c.is_alphabetic()) == "m" {
+            return Err(format!("`{text}` is ambiguous: write min for minutes, or month"));
+        }
         let fixed = || format!("{one}{period}").parse().ok().map(Period::Fixed);
         Ok(Self { period: named.or_else(fixed).ok_or_else(unknown)?, amount: amount.parse()? })
     }
@@ -149,6 +153,7 @@ mod tests {
             ("100 packets/60s", "100 packets/1 min"),
             ("1GiB / 24h", "1 GiB/1 d"),
             ("1GB/min", "1 GB/1 min"),
+            ("1GB/2w", "1 GB/14 d"),
         ] {
             assert_eq!(written.parse::<Quota>().unwrap().to_string(), shown);
             assert_eq!(shown.parse::<Quota>(), written.parse());
@@ -158,6 +163,8 @@ mod tests {
             ("100/day", "100 packets"),
             ("10gb/day", "ambiguous"),
             ("1GB/year", "month"),
+            ("1GB/m", "ambiguous"),
+            ("1GB/1m", "ambiguous"),
             ("1GB/0s", "no quota"),
         ] {
             assert!(written.parse::<Quota>().unwrap_err().contains(advice), "{written}");
