@@ -17,7 +17,10 @@ use super::{
     reply::{self, Reply},
     wire::{BanBody, BanQuery, UnbanBody},
 };
-use crate::daemon::{bans::Bans, handle::Handle};
+use crate::daemon::{
+    bans::{Bans, own_addresses::refuse_own_networks},
+    handle::Handle,
+};
 
 /// Runs work on bans one request at a time, so that a stuck disk cannot use up the threads that
 /// other requests need.
@@ -48,7 +51,10 @@ pub async fn ban(
 ) -> Reply {
     let warning = unseen(&daemon.snapshot().attachments);
     let change = one_at_a_time(daemon, move |bans, policy| {
-        let BanBody { addresses, lasts, reason, keep_longer } = parse(&body, &peer)?;
+        let BanBody { addresses, lasts, reason, keep_longer, force } = parse(&body, &peer)?;
+        if !force {
+            refuse_own_networks(&addresses)?;
+        }
         bans.add(&addresses, lasts, &reason.unwrap_or_default(), keep_longer, policy)
     });
     let mut change = change.await?;

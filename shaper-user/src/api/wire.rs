@@ -48,6 +48,9 @@ pub struct BanBody {
     /// A ban that ends later stays as it is.
     #[serde(default)]
     pub keep_longer: bool,
+    /// Also ban prefixes that cover an address of the host. Nodes of version 0.1 refuse this key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

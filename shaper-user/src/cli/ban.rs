@@ -37,6 +37,9 @@ pub enum Command {
         /// Do not shorten a ban that is there already
         #[arg(long)]
         keep_longer: bool,
+        /// Ban even a prefix that covers one of the host's own addresses
+        #[arg(long)]
+        force: bool,
     },
     /// Lift bans
     #[command(mut_arg("addresses", |it| it.required_unless_present("all")))]
@@ -116,9 +119,14 @@ impl Command {
             Self::Bans { address, top } => {
                 (Request::get("bans").query(&BanQuery { address, top })?, None)
             }
-            Self::Ban { who, lasts, reason, keep_longer } => {
-                let body =
-                    BanBody { addresses: who.read(lasts.is_none())?, lasts, reason, keep_longer };
+            Self::Ban { who, lasts, reason, keep_longer, force } => {
+                let body = BanBody {
+                    addresses: who.read(lasts.is_none())?,
+                    lasts,
+                    reason,
+                    keep_longer,
+                    force,
+                };
                 let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
                 let request = Request::new(Method::POST, "bans").body(&body)?;
                 (request, Some(wording(body.addresses, move |who| format!("banned {who} {end}"))))

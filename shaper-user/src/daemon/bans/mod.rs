@@ -4,6 +4,7 @@
 //! offender in. None of this involves the thread that changes the policy.
 
 mod list;
+pub mod own_addresses;
 #[cfg(feature = "fleet")]
 mod sharing;
 

@@ -94,6 +94,20 @@ fn a_ban_drops_its_source_behind_pass_rules() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_hosts_own_networks_are_banned_only_by_force() {
+    let pair = Pair::create();
+    let shaper = started(&pair.receiver, "eth0 --rate 1gbit");
+    shaper.write("bogons", "10.0.0.0/8\n127.0.0.0/8\n192.0.2.0/24\n2001:db8::/32\n");
+    let covered = ["192.0.2.0/24 covers 192.0.2.2 on eth0", "covers 2001:db8::2", "--force"];
+    shaper.fails("ban --file bogons", 2, &covered);
+    assert!(bans(&shaper).is_empty());
+    assert_eq!(shaper.json("ban 192.0.2.1 127.0.0.0/8")["count"], 2);
+    shaper.ok("ban --file bogons --force");
+    assert!(addresses(&shaper).contains(&"192.0.2.0/24".into()));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn bad_requests_change_nothing() {
     let pair = Pair::create();
     let shaper = started(&pair.receiver, "eth0 --direction egress --rate 1gbit");
