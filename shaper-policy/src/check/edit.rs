@@ -14,8 +14,9 @@ use crate::{
     model::{
         limits::MAX_RULES,
         policy::{Exception, Policy, PolicyEntry},
+        pool::Pool,
         rule::{ListSource, Rule},
-        subject::Subject,
+        subject::{POOL_PREFIX, Subject},
         subscribers::{Service, Subscriber, SubscriberFile, misplaced},
     },
     syntax::{
@@ -23,6 +24,7 @@ use crate::{
         files::{Files, Missing},
         lists::Ambiguity,
         problems::{Fault, Place, Problems},
+        quantity::Rate,
         sides::SidedRate,
     },
 };
@@ -90,7 +92,25 @@ impl Policy {
             self.warn_of_rule(index, problems);
         }
         self.warn_of_minimum(new.entry(), problems);
+        if let Some(rate) = new.fields.rate.filter(|_| patch.0.contains_key("rate")) {
+            self.warn_of_lower_pool(new, rate, problems);
+        }
         Ok(())
+    }
+
+    /// Warns that a rule's new `rate` cannot be reached in either direction, since a pool above has less.
+    fn warn_of_lower_pool(&self, rule: &Rule, rate: Rate, problems: &mut Problems) {
+        let own = rule.config.extras.pool.as_ref().and_then(|it| self.pool_index(&it.name));
+        let mut pools = own.into_iter().flat_map(|it| self.lineage(it)).map(|it| &self.pools[it]);
+        let is_lower = |it: &Rate| it.unit == rate.unit && it.per_second() < rate.per_second();
+        if let Some(Pool { name, .. }) = pools.find(|pool| pool.rates.iter().all(is_lower)) {
+            let cause =
+                format!("rule `{}` cannot reach {rate}, since pool `{name}` has less", rule.name);
+            problems.warn(
+                Place::NOWHERE,
+                format!("{cause}: raise that with `shaper set {POOL_PREFIX}{name}`"),
+            );
+        }
     }
 
     fn set_pool(

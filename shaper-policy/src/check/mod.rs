@@ -4,6 +4,7 @@ mod containers;
 pub mod document;
 mod edit;
 mod hidden;
+pub mod intent;
 mod nodes;
 mod overrides;
 mod placement;

@@ -92,6 +92,9 @@ impl Policy {
             None if self.rule_index(name).is_some() => {
                 format!("`{name}` is a rule, not a subscriber")
             }
+            None if let Some(owner) = self.sole_owner(name)? => {
+                format!("no subscriber is named `{name}`; it belongs to `{}`", owner.name)
+            }
             None => {
                 let names =
                     subscribers.iter().filter(|it| is_listed(it)).map(|it| it.name.as_str());

@@ -25,7 +25,7 @@ use crate::syntax::{
     fields::Fields,
     files::Files,
     lists::Lists,
-    problems::{Problems, suggest},
+    problems::suggest,
     sides::side_name,
     values::{Directions, Per},
 };
@@ -224,13 +224,6 @@ impl Policy {
     pub fn find_entry(&self, name: &str) -> Option<PolicyEntry<'_>> {
         let subscriber = self.roster.index_of(name).map(|index| self.subscriber(index));
         subscriber.or_else(|| Some(self.rules[self.rule_index(name)?].entry()))
-    }
-
-    pub fn entry(&self, name: &str) -> Result<PolicyEntry<'_>, Problems> {
-        self.find_entry(name).ok_or_else(|| {
-            let hint = suggest(name, self.entries().map(|entry| entry.name));
-            Problems::of(format!("no rule or subscriber is named `{name}`; {hint}"))
-        })
     }
 
     /// The first section that an interface's name matches.

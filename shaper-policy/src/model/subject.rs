@@ -11,9 +11,10 @@ use super::{
     subscribers::Origin,
 };
 use crate::syntax::{
+    fields::Fields,
     problems::{Problems, suggest},
     ranges::extent,
-    values::Net,
+    values::{List, Net},
 };
 
 /// Names a pool even where a rule or a subscriber has the same name.
@@ -152,6 +153,43 @@ impl<'a> Subject<'a> {
             Self::Entry(entry, _) => entry.id,
             Self::Pool(index) => policy.pools[index].id(),
         }
+    }
+}
+
+impl Policy {
+    /// A rule or a subscriber by its name, or a subscriber by its address or its circuit's name.
+    pub fn entry(&self, text: &str) -> Result<PolicyEntry<'_>, Problems> {
+        if let Some(entry) = self.find_entry(text) {
+            return Ok(entry);
+        }
+        self.sole_owner(text)?.ok_or_else(|| {
+            let hint = suggest(text, self.entries().map(|entry| entry.name));
+            Problems::of(format!("no rule or subscriber is named `{text}`; {hint}"))
+        })
+    }
+
+    /// The entry that an address or a circuit's name stands for, or `None` if `text` is neither. It
+    /// refuses an address that shares its entry with strangers, whom a change would hit too.
+    pub fn sole_owner(&self, text: &str) -> Result<Option<PolicyEntry<'_>>, Problems> {
+        let is_circuit =
+            || self.roster.subscribers.iter().any(|it| it.circuit.as_deref() == Some(text));
+        if Net::parse(text).is_none() && !is_circuit() {
+            return Ok(None);
+        }
+        let Subject::Entry(entry, address) = Subject::described(self, text)? else {
+            return Ok(None);
+        };
+        let Fields { src, dst, addr, .. } = entry.fields;
+        let is_just_that = |list: &List<Net>| list.0 == address.as_slice();
+        let has_no_other = entry.fields.lists().next().is_none()
+            && [src, dst, addr].into_iter().flatten().all(is_just_that);
+        if entry.id.is_subscriber() || (has_no_other && !entry.is_unlisted) {
+            return Ok(Some(entry));
+        }
+        Err(Problems::of(format!(
+            "{text} is only one of the addresses under `{}`: give that name for all of them",
+            entry.name
+        )))
     }
 }
 

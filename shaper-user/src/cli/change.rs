@@ -26,7 +26,7 @@ const MOST_CHANGES_SHOWN: usize = 50;
 pub enum Change {
     /// Change a rule, a subscriber or a pool, live
     Set {
-        /// Its name; the rule of `shaper run IFACE` is `default`. Write pool:NAME if a rule or a subscriber has a pool's name
+        /// Its name, or a subscriber's address or circuit name; the rule of `shaper run IFACE` is `default`. Write pool:NAME if a rule or a subscriber has a pool's name
         #[arg(value_name = "NAME")]
         rule: String,
         /// Undo the change after this time

@@ -7,6 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint}
 use serde_json::Value as Json;
 use shaper_policy::{
     Interface, Policy,
+    check::intent::RULE_OF_FLAGS,
     model::{pool::PoolFields, settings::Settings},
     syntax::{
         fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
@@ -153,7 +154,7 @@ impl RuleFlags {
         let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;
         let mut policy = Policy { interfaces, settings, ..Policy::default() };
         let fields = for_a_link(total.add_pool(fields, &mut policy)?, lack_of_fq)?;
-        let (policy, warnings) = policy.add("default", fields, None, &files)?;
+        let (policy, warnings) = policy.add(RULE_OF_FLAGS, fields, None, &files)?;
         super::output::say_all(&warnings);
         Ok(policy)
     }

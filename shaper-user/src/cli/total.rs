@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shaper_policy::{
     Policy,
+    check::intent::POOL_OF_FLAGS,
     model::pool::{Pool, PoolFields},
     syntax::{
         fields::Fields,
@@ -12,8 +13,6 @@ use shaper_policy::{
         values::{Directions, List, Name, Per, Switch},
     },
 };
-
-const POOL: &str = "total";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Under a flood")]
@@ -56,10 +55,11 @@ impl TotalFlags {
             pool.egress_rate = rule.egress_rate.take().or(rule.upload.take());
             (pool.capacity, rule.per) = (rule.capacity.take(), Some(List(vec![Per::Src])));
         }
-        policy.pools =
-            vec![Pool::new(POOL.into(), pool, None).map_err(|(_, why)| Problems::of(why))?];
-        policy.pool_indices = Arc::new([(POOL.into(), 0)].into_iter().collect());
-        rule.pool.get_or_insert(Name(POOL.into()));
+        policy.pools = vec![
+            Pool::new(POOL_OF_FLAGS.into(), pool, None).map_err(|(_, why)| Problems::of(why))?,
+        ];
+        policy.pool_indices = Arc::new([(POOL_OF_FLAGS.into(), 0)].into_iter().collect());
+        rule.pool.get_or_insert(Name(POOL_OF_FLAGS.into()));
         Ok(rule)
     }
 }

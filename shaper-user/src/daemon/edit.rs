@@ -115,10 +115,12 @@ impl PolicyEdit {
         let (mut expiries, mut temporary) = (old.expiries.clone(), old.temporary.clone());
         let (base, mut warnings) = match self {
             Self::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
+                let (name, patch) = &old.effective.intended_change(name, patch)?;
                 let ((name, patch), files) = (old.effective.spell_out(name, patch)?, files.clone());
                 return with_temporary(old, Temporary { name, patch, files, until: now + *lasts });
             }
             Self::Set { name, patch, files, lasts: None } => {
+                let (name, patch) = &old.effective.intended_change(name, patch)?;
                 let (target, Patch(keys)) = old.effective.spell_out(name, patch)?;
                 for change in temporary.iter_mut().filter(|change| change.name == target) {
                     change.patch.0.retain(|key, _| !keys.contains_key(key));

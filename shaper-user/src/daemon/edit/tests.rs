@@ -1,5 +1,8 @@
 use serde_json::json;
-use shaper_policy::fixtures::policy;
+use shaper_policy::{
+    Policy,
+    fixtures::{policy, policy_with},
+};
 
 use super::*;
 
@@ -129,4 +132,63 @@ fn a_change_of_one_way_leaves_a_temporary_change_of_the_other() {
         let expected = json!({"direction": "both", "rate": "4 Mbit/s", "egress_rate": upload});
         assert_eq!(fields_at(&desired, seconds), expected);
     }
+}
+
+/// What `set` changes, and its warnings or its refusal.
+fn said(policy: &Policy, name: &str, fields: serde_json::Value) -> String {
+    let before = DesiredState::new("", policy.clone());
+    let [lasting, temporary] = [None, Some(Time(Duration::from_secs(9)))].map(|lasts| {
+        let patch = serde_json::from_value(fields.clone()).unwrap();
+        let edit = PolicyEdit::Set { name: name.into(), patch, files: Files::default(), lasts };
+        match edit.applied_to(&before, None, Duration::ZERO) {
+            Ok(Edited { effects, warnings, .. }) => {
+                let warnings = String::from_iter(warnings.0.iter().map(|it| format!("; {it}")));
+                format!("{}{warnings}", effects[0])
+            }
+            Err(problems) => problems.to_string(),
+        }
+    });
+    assert_eq!(lasting, temporary);
+    lasting
+}
+
+#[test]
+fn set_takes_an_address_or_a_circuits_name() {
+    let rows = "Circuit ID,Circuit Name,IPv4,Download Max,Upload Max\n100,Mill,100.64.0.4/30,5,1\n\
+                64,Twin,100.64.1.1,5,1\n65,Twin,100.64.1.2,5,1";
+    let sections = "[[subscribers]]\nfile = 'rows'\nunlisted = '100.64.0.0/16'\nrate = '1mbit'
+        [[rule]]\nname = 'one'\nsrc = '192.0.2.1'\nrate = '1mbit'
+        [[rule]]\nname = 'many'\nsrc = '192.0.2.0/24'\nrate = '1mbit'";
+    let policy = policy_with(sections, &[("rows", rows)]);
+    let changed = "subscriber `100`: download 5 Mbit/s → 9 Mbit/s";
+    for (name, expected) in [
+        ("100.64.0.5", changed),
+        ("100.64.0.4/30", changed),
+        ("Mill", changed),
+        ("192.0.2.1", "rule `one`: rate 1 Mbit/s → 9 Mbit/s"),
+        ("Twin", "of `64` and of `65`"),
+        ("100.64.9.9", "only one of the addresses under `unlisted`"),
+        ("192.0.2.9", "only one of the addresses under `many`"),
+        ("203.0.113.1", "no subscriber has 203.0.113.1"),
+    ] {
+        let said = said(&policy, name, json!({"download": "9mbit"}));
+        assert!(said.contains(expected), "{name}: {said}");
+    }
+    assert_eq!(policy.entry("Mill").unwrap().name, "100");
+    let refusal = policy.remove_subscriber("100.64.0.5").unwrap_err();
+    assert!(refusal.to_string().ends_with("it belongs to `100`"), "{refusal}");
+}
+
+#[test]
+fn the_rate_of_a_defended_default_rule_is_its_total() {
+    let policy = policy(
+        "[[pool]]\nname = 'total'\nrate = '20kpps'\ndefend = true
+        [[rule]]\nname = 'default'\nper = 'src'\npool = 'total'",
+    );
+    let said = |fields| said(&policy, "default", fields);
+    assert_eq!(said(json!({"rate": "50kpps"})), "pool `total`: rate 20 kpps → 50 kpps");
+    assert_eq!(said(json!({"per": "src", "rate": "9pps"})), "rule `default`: rate unset → 9 pps");
+    assert_eq!(said(json!({"overhead": 24})), "rule `default`: overhead unset → 24");
+    assert!(said(json!({"rate": "50kpps", "overhead": 24})).contains("set it on its own"));
+    assert!(said(json!({"per": "src", "rate": "50kpps"})).contains("pool `total` has less"));
 }
