@@ -1,6 +1,6 @@
 //! Warns of rules that take subscribers' packets, which their plans then never see.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::{HashMap, HashSet};
 use shaper_common::abi::{compiled_policy::axis, side::Direction};
@@ -14,9 +14,6 @@ use crate::{
     },
 };
 
-/// Counting takes a pass over the subscribers, so this many rules are named at most.
-const MOST_RULES: usize = 100;
-
 /// The addresses of each family that a rule takes, or `None` for all.
 type TakenAddresses<'a> = &'a [Option<Arc<Ranges>>];
 
@@ -29,29 +26,30 @@ pub fn warn(
     if roster.subscribers.is_empty() {
         return;
     }
-    // Rules with the same addresses are counted only once.
+    // Rules with the same addresses are looked at only once.
     let mut known = HashMap::default();
-    let rules = rules.iter().filter(|rule| rule.conditions.meta == Meta::default());
-    let overriding = rules.filter_map(|rule| {
+    for rule in rules.iter().filter(|rule| rule.conditions.meta == Meta::default()) {
         let interfaces = &rule.conditions.interfaces;
         let files =
             Vec::from_iter(roster.tables.iter().map(|it| it.interfaces().overlap(interfaces)));
-        let count = known
-            .entry((taken(rule), files))
-            .or_insert_with_key(|(taken, files)| overridden(roster, taken, files));
-        Some((rule, (*count)?))
-    });
-    for (rule, (count, first)) in overriding.take(MOST_RULES) {
-        let first = &roster.subscribers[first].name;
-        let whom = match count {
-            1 => format!("1 subscriber, `{first}`"),
-            _ => format!("{count} subscribers, such as `{first}`"),
-        };
-        let message = format!(
-            "rule `{}` overrides {whom}: rules come first, and no plan limits the packets that they take",
-            rule.name
-        );
-        problems.warn(place_of(rule), message);
+        let taken = taken(rule);
+        let owners = || overridden(roster, &taken, &files);
+        if !*known
+            .entry((taken.clone(), files.clone()))
+            .or_insert_with(|| owners().next().is_some())
+        {
+            continue;
+        }
+        problems.warn_with(|| {
+            let all = HashSet::from_iter(owners());
+            let first = &roster.subscribers[*all.iter().min().expect("there is one")].name;
+            let whom = match all.len() {
+                1 => format!("1 subscriber, `{first}`"),
+                count => format!("{count} subscribers, such as `{first}`"),
+            };
+            let why = "rules come first, and no plan limits the packets that they take";
+            (place_of(rule), format!("rule `{}` overrides {whom}: {why}", rule.name))
+        });
     }
 }
 
@@ -74,17 +72,20 @@ fn taken(rule: &Rule) -> Vec<TakenAddresses<'_>> {
     taken
 }
 
-/// How many subscribers of these `files` have one of the `taken` addresses, and the first of them.
-fn overridden(roster: &Roster, taken: &[TakenAddresses], files: &[bool]) -> Option<(usize, usize)> {
-    let (mut found, all) = (HashSet::default(), Ranges::from_iter([(0, u128::MAX)]));
-    for (family, ranges) in taken.iter().flat_map(|addresses| addresses.iter().enumerate()) {
-        for range in ranges.as_deref().unwrap_or(&all).iter() {
-            let owners = roster.owners_within(family, range);
-            found.extend(owners.filter(|owner| {
-                let subscriber = &roster.subscribers[*owner];
-                files[subscriber.table] && subscriber.origin != Origin::Unlisted
-            }));
-        }
-    }
-    Some((found.len(), *found.iter().min()?))
+/// The subscribers of these `files` that have one of the `taken` addresses, some more than once.
+fn overridden(
+    roster: &Roster,
+    taken: &[TakenAddresses],
+    files: &[bool],
+) -> impl Iterator<Item = usize> {
+    static ALL: LazyLock<Ranges> = LazyLock::new(|| Ranges::from_iter([(0, u128::MAX)]));
+    let families = taken.iter().flat_map(|addresses| addresses.iter().enumerate());
+    let owners = families.flat_map(move |(family, ranges)| {
+        let ranges = ranges.as_deref().unwrap_or(&ALL).iter();
+        ranges.flat_map(move |range| roster.owners_within(family, range))
+    });
+    owners.filter(|owner| {
+        let subscriber = &roster.subscribers[*owner];
+        files[subscriber.table] && subscriber.origin != Origin::Unlisted
+    })
 }

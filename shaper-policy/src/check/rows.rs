@@ -22,8 +22,6 @@ use crate::{
     },
 };
 
-const MOST_HINTS: usize = 100;
-
 /// What makes up a row's service: its rates, its other cells and the pool of its parent node.
 type PlanCells<'a> = ([Option<Rate>; 2], Vec<(&'static str, String)>, Option<&'a str>);
 
@@ -240,15 +238,10 @@ impl<'a> RowReader<'a> {
             return problems.warn(self.at(*line), format!("{warning}: {advice}"));
         }
         let fate = defaults.pool.as_ref().map_or("no pool".into(), |it| format!("pool `{}`", it.0));
-        for (count, (line, parent)) in self.unknown_parents.iter().enumerate() {
+        for (line, parent) in &self.unknown_parents {
             problems.warn_with(|| {
-                let mut message =
-                    format!("parent node `{parent}` is unknown, so the row is in {fate}");
-                // A hint compares the name with every pool's, so only the first warnings get one.
-                if count < MOST_HINTS {
-                    message += &format!("; {}", self.policy.suggest_pool(parent));
-                }
-                (self.at(*line), message)
+                let cause = format!("parent node `{parent}` is unknown, so the row is in {fate}");
+                (self.at(*line), format!("{cause}; {}", self.policy.suggest_pool(parent)))
             });
         }
     }

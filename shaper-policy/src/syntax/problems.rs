@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::Location,
     path::{Path, PathBuf},
 };
 
@@ -9,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 const MOST_ERRORS: usize = 100;
 const MOST_WARNINGS: usize = 1000;
+/// Beyond this many warnings of one kind, the first stands for all.
+const MOST_ALIKE: usize = 10;
 const ENOUGH_TO_GIVE_UP: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +52,15 @@ pub struct Problem {
     /// On the last of its severity: how many more were found, and are left out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub more: Option<usize>,
+    /// How many further warnings of its kind this one stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alike: Option<usize>,
+    #[serde(skip)]
+    kind: Kind,
 }
+
+/// Warnings are of one kind if the same line of code has raised them. Errors and notes have none.
+type Kind = Option<&'static Location<'static>>;
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -62,6 +73,7 @@ impl fmt::Display for Problem {
             Severity::Note => "note",
         };
         write!(f, "{severity}: {}", self.message)?;
+        self.alike.iter().try_for_each(|alike| write!(f, " (and {alike} more like it)"))?;
         self.more.iter().try_for_each(|more| write!(f, " (and {more} more {severity}s)"))
     }
 }
@@ -95,24 +107,35 @@ impl Problems {
         self.error_with(|| (place, message.into()));
     }
 
+    #[track_caller]
     pub fn warn(&mut self, place: Place, message: impl Into<String>) {
         self.warn_with(|| (place, message.into()));
     }
 
     pub fn note(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Severity::Note, || (place, message.into()));
+        self.add(Severity::Note, None, None, || (place, message.into()));
     }
 
     /// For an error that may come by the million. Once there are enough, it is only counted.
     pub fn error_with(&mut self, describe: impl FnOnce() -> (Place, String)) {
-        self.add(Severity::Error, describe);
+        self.add(Severity::Error, None, None, describe);
     }
 
+    #[track_caller]
     pub fn warn_with(&mut self, describe: impl FnOnce() -> (Place, String)) {
-        self.add(Severity::Warning, describe);
+        self.add(Severity::Warning, Some(Location::caller()), None, describe);
     }
 
-    fn add(&mut self, severity: Severity, describe: impl FnOnce() -> (Place, String)) {
+    fn add(
+        &mut self,
+        severity: Severity,
+        kind: Kind,
+        alike: Option<usize>,
+        describe: impl FnOnce() -> (Place, String),
+    ) {
+        if kind.is_some() && self.fold_into_first(kind, 1 + alike.unwrap_or(0)) {
+            return;
+        }
         let most = if severity == Severity::Error { MOST_ERRORS } else { MOST_WARNINGS };
         let tally = &mut self.1[severity as usize];
         if tally.kept == most {
@@ -120,13 +143,33 @@ impl Problems {
         } else {
             tally.kept += 1;
             let (place, message) = describe();
-            self.0.push(Problem { severity, place, message: shortened(message), more: None });
+            self.0.push(Problem {
+                severity,
+                place,
+                message: shortened(message),
+                more: None,
+                alike,
+                kind,
+            });
         }
     }
 
+    /// Counts `new` warnings on the first of their kind, if that makes too many to list.
+    fn fold_into_first(&mut self, kind: Kind, new: usize) -> bool {
+        let Some(first) = self.0.iter().position(|it| it.kind == kind) else { return false };
+        let same = self.0[first..].iter().filter(|it| it.kind == kind);
+        let all = new + same.map(|it| 1 + it.alike.unwrap_or(0)).sum::<usize>();
+        if all > MOST_ALIKE {
+            self.0[first].alike = Some(all - 1);
+            let folded = self.0.extract_if(first + 1.., |it| it.kind == kind).count();
+            self.1[Severity::Warning as usize].kept -= folded;
+        }
+        all > MOST_ALIKE
+    }
+
     pub fn absorb(&mut self, other: Self) {
-        for Problem { severity, place, message, .. } in other.0 {
-            self.add(severity, || (place, message));
+        for Problem { severity, place, message, alike, kind, .. } in other.0 {
+            self.add(severity, kind, alike, || (place, message));
         }
         self.1.iter_mut().zip(other.1).for_each(|(ours, theirs)| ours.left_out += theirs.left_out);
     }

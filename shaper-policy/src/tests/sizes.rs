@@ -74,3 +74,29 @@ fn rules_that_share_a_list_share_its_memory() {
     assert_eq!((counted.rows, counted.chunks), (built.rows.len(), built.chunks.len()));
     assert!(counted.rows <= bound.rows && counted.chunks <= bound.chunks);
 }
+
+#[test]
+fn many_warnings_of_one_kind_are_one_with_a_count() {
+    let sections = |count| {
+        let rule = |(n, host)| {
+            format!("[[rule]]\nname = '{n}'\nsrc = '{host}'\nrate = '1mbit'\npriority = 1\n")
+        };
+        String::from_iter((0..).zip(hosts(count)).map(rule))
+            + "[[rule]]\nname = 'last'\nmark = 1\nrate = '1mbit'\n"
+            + TABLE
+            + "\nrate = '1mbit'"
+    };
+    let rows = |count| String::from_iter((0..count).map(|n| format!("\nidle{n},")));
+    let file = format!("name,addresses\nann,10.0.0.0/8{}", rows(5000));
+    let expected: &[&[&str]] = &[
+        &["rule `0` overrides 1 subscriber", "(and 119 more like it)"],
+        &["rule `0`: `priority` has no effect", "(and 119 more like it)"],
+        &["rule `last`", "nftables"],
+        &["/rows:3:", "no address", "(and 4999 more like it)"],
+    ];
+    assert_problems(&sections(120), &[("rows", &file)], expected);
+
+    let (_, few) =
+        check(&sections(0), &[("rows", &format!("name,addresses{}", rows(10)))]).unwrap();
+    assert!(few.0.len() == 11 && few.0.iter().all(|it| it.alike.is_none()));
+}
