@@ -39,6 +39,9 @@ const COMMON_KEYS: [&str; 11] = [
     "dns",
 ];
 
+/// Multus adds these to every plugin of a network that has a device from a device plugin.
+const MULTUS_KEYS: [&str; 2] = ["deviceID", "pciBusID"];
+
 /// For "no burst was given", runtimes send 2³¹ − 1, 2³² − 1 or about 2³⁵ bits.
 const HUGE_BURST_BITS: u64 = i32::MAX as u64;
 
@@ -90,7 +93,10 @@ impl Config {
     /// As in the `bandwidth` plugin, if the network sets any rate or burst, all of the runtime's
     /// are ignored.
     pub fn limits(&self) -> Result<Limits, Error> {
-        refuse_unknown(&self.keys, &[&BANDWIDTH_KEYS[..], &OWN_KEYS, &COMMON_KEYS].concat())?;
+        refuse_unknown(
+            &self.keys,
+            &[&BANDWIDTH_KEYS[..], &OWN_KEYS, &COMMON_KEYS, &MULTUS_KEYS].concat(),
+        )?;
         let runtime: Object = get(&self.keys, "runtimeConfig")?.unwrap_or_default();
         let runtime: Object = get(&runtime, "bandwidth")?.unwrap_or_default();
         refuse_unknown(&runtime, &BANDWIDTH_KEYS)?;
@@ -106,8 +112,8 @@ impl Config {
         })
     }
 
-    /// Those that `GC` is to leave.
-    pub fn valid_endpoints(&self) -> Result<Vec<Endpoint>, Error> {
+    /// The endpoints that `GC` is to leave, or `None` if the runtime has sent no list.
+    pub fn valid_endpoints(&self) -> Result<Option<Vec<Endpoint>>, Error> {
         #[derive(Deserialize)]
         struct Attachment {
             #[serde(rename = "containerID")]
@@ -116,12 +122,13 @@ impl Config {
         }
         // The specification had the second name at first. Go writes an empty list as `null`.
         let names = ["cni.dev/valid-attachments", "cni.dev/attachments"];
-        let name = names.into_iter().find(|name| self.keys.contains_key(*name));
-        let advice = || Code::InvalidConfig.because(format!("GC needs `{}`", names[0]));
-        let valid: Vec<Attachment> = get(&self.keys, name.ok_or_else(advice)?)?.unwrap_or_default();
+        let Some(name) = names.into_iter().find(|name| self.keys.contains_key(*name)) else {
+            return Ok(None);
+        };
+        let valid: Vec<Attachment> = get(&self.keys, name)?.unwrap_or_default();
         let endpoint =
             |Attachment { id, ifname }| Endpoint { network: self.network.clone(), id, ifname };
-        Ok(valid.into_iter().map(endpoint).collect())
+        Ok(Some(valid.into_iter().map(endpoint).collect()))
     }
 }
 
@@ -181,6 +188,13 @@ mod tests {
         let read = limits(json!({"ingressRate": 8000, "ingressBurst": 801, "egressRate": 0}));
         let ingress = json!({"rate": "8 kbit/s", "burst_bytes": 101});
         assert_eq!(read, json!({"ingress": ingress, "egress": null, "pool": null}));
+    }
+
+    #[test]
+    fn the_keys_that_multus_adds_change_nothing() {
+        let keys =
+            json!({"egressRate": 8000, "deviceID": "0000:03:02.0", "pciBusID": "0000:03:02.0"});
+        assert_eq!(limits(keys)["egress"]["rate"], "8 kbit/s");
     }
 
     #[test]

@@ -77,8 +77,13 @@ fn del(config: &Config) -> Result<(), Error> {
     let endpoint = environment::endpoint(&config.network)?;
     let request = Request::new(Method::DELETE, "containers");
     let request = request.named(&endpoint.network).named(&endpoint.id).named(&endpoint.ifname);
+    remove(config, request)
+}
+
+/// Succeeds with no daemon. A failure would keep the runtime from deleting devices, and the next
+/// daemon forgets the limits of devices that have gone.
+fn remove(config: &Config, request: Request) -> Result<(), Error> {
     match config.client()?.ask::<Outcome>(request) {
-        // A failure would keep the runtime from deleting the device, with which the limits go too.
         Err(error) if error.is::<NoDaemon>() => Ok(()),
         outcome => Ok(outcome.map(drop)?),
     }
@@ -99,13 +104,19 @@ fn check(config: &Config) -> Result<(), Error> {
     Err(Code::NotAsConfigured.because(format!("container `{}`: {fault}", wanted.name)))
 }
 
+/// With no list it removes nothing, since no container is known to be stale.
 fn gc(config: &Config) -> Result<(), Error> {
-    let body = KeepBody { network: config.network.clone(), endpoints: config.valid_endpoints()? };
-    let request = Request::new(Method::POST, "containers/keep").body(&body)?;
-    Ok(config.client()?.ask::<Outcome>(request).map(drop)?)
+    let Some(endpoints) = config.valid_endpoints()? else { return Ok(()) };
+    let body = KeepBody { network: config.network.clone(), endpoints };
+    remove(config, Request::new(Method::POST, "containers/keep").body(&body)?)
 }
 
+/// A failure marks the whole node as not ready. So it needs the daemon only if the network itself has
+/// limits, and no container could start without one.
 fn status(config: &Config) -> Result<(), Error> {
+    if !config.limits().is_ok_and(|limits| limits != Limits::default()) {
+        return Ok(());
+    }
     let answer = config.client()?.ask::<Vec<ContainerStatus>>(Request::get("containers"));
     answer.map(drop).or_code(Code::NotAvailable)
 }

@@ -78,7 +78,7 @@ fn each_fault_has_its_code_and_changes_nothing() {
         ("ADD", "ingressRate", json!(u64::MAX), 7, "ingressRate"),
         ("ADD", "egressBurst", json!(8000), 7, "needs `egressRate`"),
         ("ADD", "pool", json!("none"), 7, "no [[pool]] is named `none`"),
-        ("GC", "args", json!({}), 7, "valid-attachments"),
+        ("GC", "cni.dev/valid-attachments", json!("all"), 7, "valid-attachments"),
         ("CHECK", "args", json!({}), 100, "has no limits"),
     ] {
         assert_error(plugin(verb), &with(key, value), code, words);
@@ -128,6 +128,8 @@ fn check_del_and_gc_find_the_container_that_add_has_limited() {
     let changed = config(&shaper, limited(0, NETWORK, 9000));
     assert_error(runtime.plugin("shaper", "CHECK", &pods[0].0), &changed, 100, "other limits");
 
+    assert_eq!(call("GC", 0, json!({})), "");
+    assert_eq!(names(&shaper), ["shop/a", "shop/b", "shop/c"]);
     let valid = json!([{"containerID": pods[1].0.namespace.name, "ifname": "eth0"}]);
     assert_eq!(call("GC", 0, json!({"cni.dev/valid-attachments": valid})), "");
     assert_eq!(names(&shaper), ["shop/b", "shop/c"]);
@@ -150,9 +152,16 @@ fn with_no_daemon_only_a_container_with_limits_has_to_wait() {
     shaper.stop(SIGKILL);
     let (free, result) = connect(&runtime, "free");
     let keys = json!({"prevResult": result, "egressRate": 8000, "cni.dev/valid-attachments": []});
-    for (verb, code) in [("ADD", 11), ("CHECK", 11), ("GC", 11), ("STATUS", 50)] {
+    for (verb, code) in [("ADD", 11), ("CHECK", 11), ("STATUS", 50)] {
         let plugin = runtime.plugin("shaper", verb, &free);
         assert_error(plugin, &config(&shaper, keys.clone()), code, "no daemon is running");
+    }
+    let pods_choose = json!({"capabilities": {"bandwidth": true}});
+    for (verb, keys) in [("GC", keys), ("STATUS", pods_choose)] {
+        assert_eq!(
+            stdout_of(feed(runtime.plugin("shaper", verb, &free), &config(&shaper, keys))),
+            ""
+        );
     }
     let limited = pod("limited");
     assert!(!runtime.call("add", &limited).status.success());
