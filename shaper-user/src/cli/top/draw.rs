@@ -218,7 +218,12 @@ mod tests {
     use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
     use serde_json::json;
     use shaper_engine::{
-        report::{flows::Flows, stats::Stats},
+        report::{
+            bans::BanStatus,
+            flows::Flows,
+            stats::Stats,
+            status::{HistoryStatus, QuotaStatus},
+        },
         simulate::{Simulation, offline_view},
     };
     use shaper_policy::fixtures::policy;
@@ -232,7 +237,9 @@ mod tests {
         let (mut state, start) = (State::new(false), Instant::now());
         for seconds in [0, 2] {
             let status = json!({"state": "", "version": "", "pid": 1, "uptime_seconds": 0, "pinned": true, "max_flows": 4,
-                "interfaces": [], "waiting_for": [], "rules": [], "subscribers": 0, "temporary": []});
+                "interfaces": [], "waiting_for": [], "rules": [], "subscribers": 0, "temporary": [],
+                "containers": [], "attacks": [], "quotas": QuotaStatus::default(),
+                "history": HistoryStatus::default(), "bans": BanStatus::default()});
             let (now, at) = (seconds * 16_000_000_000, start + Duration::from_secs(seconds));
             let (stats, flows) =
                 (Stats::of(&view, |_| true, now), Flows::read(&view, 9, None, now).unwrap().flows);
