@@ -86,7 +86,9 @@ impl Wiring {
 
     /// Lists the devices again, for the next [`Self::attach_all`].
     pub fn rescan(&mut self) -> Result<()> {
-        self.topology = Topology::new(self.netlink.devices()?).into();
+        // A device that is not listed loses its limits, so a gap in a dump must not leave it out.
+        let known = Vec::from_iter(self.topology.devices().map(|device| device.index));
+        self.topology = Topology::new(self.netlink.devices_including(&known)?).into();
         self.verified.clear();
         self.xdp_refusals.retain(|(index, _), _| self.topology.get(*index).is_some());
         Ok(())

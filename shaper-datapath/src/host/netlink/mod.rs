@@ -1,6 +1,7 @@
 //! Blocking requests to the kernel's routing netlink, in the namespace where it was opened.
 
 mod device;
+mod device_list;
 mod events;
 mod socket;
 mod tc;
@@ -15,7 +16,7 @@ use rtnetlink::{
     packet_core::Emitable,
     packet_route::{
         AddressFamily, RouteNetlinkMessage as Message,
-        link::{LinkAttribute, LinkExtentMask, LinkMessage},
+        link::LinkMessage,
         route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage},
         tc::{TcHandle, TcMessage},
     },
@@ -60,26 +61,17 @@ impl Netlink {
         self.socket.request(message, flags).map(drop)
     }
 
-    /// In the order of their indices.
-    pub fn devices(&self) -> io::Result<Vec<Device>> {
-        let (mut query, mut devices) = (LinkMessage::default(), BTreeMap::new());
-        // Only with a mask does the kernel size its buffers for the largest device. Otherwise the
-        // list ends at a device that has many alternative names.
-        query.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
-        for reply in self.socket.dump(Message::GetLink(query))? {
-            let device = Device::parse(&reply.payload)?;
-            devices.insert(device.index, device);
-        }
-        Ok(devices.into_values().collect())
-    }
-
     /// `name` is no longer than a primary name can be.
     pub fn device_named(&self, name: &str) -> io::Result<Option<Device>> {
         self.device(LinkUnspec::new_with_name(name).build())
     }
 
     pub fn is_gone(&self, device: u32) -> bool {
-        matches!(self.device(LinkUnspec::new_with_index(device).build()), Ok(None))
+        matches!(self.device_at(device), Ok(None))
+    }
+
+    fn device_at(&self, index: u32) -> io::Result<Option<Device>> {
+        self.device(LinkUnspec::new_with_index(index).build())
     }
 
     fn device(&self, query: LinkMessage) -> io::Result<Option<Device>> {

@@ -42,7 +42,8 @@ impl Socket {
     }
 
     pub fn request(&self, message: Message, flags: u16) -> io::Result<Vec<Reply>> {
-        Ok(self.exchange(message, flags | NLM_F_ACK)?.0)
+        self.send(message, flags | NLM_F_ACK)?;
+        Ok(self.replies()?.0)
     }
 
     /// A dump that meets a change may skip entries, so it is made again. If changes never pause,
@@ -50,7 +51,8 @@ impl Socket {
     pub fn dump(&self, message: Message) -> io::Result<Vec<Reply>> {
         let mut attempts = Vec::new();
         for _ in 0..DUMP_ATTEMPTS {
-            match self.exchange(message.clone(), NLM_F_DUMP)? {
+            self.send(message.clone(), NLM_F_DUMP)?;
+            match self.replies()? {
                 (replies, flags) if flags & NLM_F_DUMP_INTR == 0 => return Ok(replies),
                 (replies, _) => attempts.extend(replies),
             }
@@ -58,14 +60,17 @@ impl Socket {
         Ok(attempts)
     }
 
-    /// Gives the replies, and every flag that the kernel has set on the way.
-    fn exchange(&self, message: Message, flags: u16) -> io::Result<(Vec<Reply>, u16)> {
+    pub fn send(&self, message: Message, flags: u16) -> io::Result<()> {
         let sequence = self.sequence.get().wrapping_add(1);
         self.sequence.set(sequence);
         let mut request = NetlinkMessage::from(message);
         (request.header.flags, request.header.sequence_number) = (NLM_F_REQUEST | flags, sequence);
-        self.socket.send(&encode(request), 0)?;
+        self.socket.send(&encode(request), 0).map(drop)
+    }
 
+    /// Gives the replies to the last message, and every flag that the kernel has set on the way.
+    pub fn replies(&self) -> io::Result<(Vec<Reply>, u16)> {
+        let sequence = self.sequence.get();
         let (mut replies, mut flags) = (Vec::new(), 0);
         loop {
             for reply in self.receive()?.into_iter().filter(|reply| reply.sequence == sequence) {
