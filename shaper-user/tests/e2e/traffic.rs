@@ -1,10 +1,16 @@
 //! Real sockets get their limits, on the real clock.
 
-use std::{thread, time::Duration};
+use std::{
+    io::{BufRead, BufReader},
+    process::Stdio,
+    thread,
+    time::Duration,
+};
 
+use nix::sys::signal::{SIGCONT, SIGSTOP};
 use shaper_lab::{
     frame::Frame,
-    net::Pair,
+    net::{Namespace, Pair, Process},
     traffic::{Udp, Wire, pace, pin_to_cpu},
 };
 
@@ -40,7 +46,7 @@ fn a_flood_gets_its_limit_and_costs_another_flow_nothing() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn two_cpus_share_one_bucket() {
     for per in ["all", "src"] {
         let pair = Pair::create();
@@ -93,6 +99,29 @@ fn a_full_catch_all_does_not_lock_ssh_out() {
 fn the_demo_checks_itself_and_leaves_nothing() {
     let pair = Pair::create();
     let before = crate::fingerprint(&pair.receiver);
-    assert!(crate::shaper(&pair.receiver).ok("demo").contains("Checked"));
+    let output = crate::shaper(&pair.receiver).ok("demo");
+    assert!(output.contains("Checked"), "{output}");
     assert_eq!(crate::fingerprint(&pair.receiver), before);
+
+    let mut add_fq = pair.sender.command("tc");
+    let added = add_fq.args(["qdisc", "add", "dev", "eth0", "root", "fq"]).output().unwrap();
+    assert_eq!(output.contains("left out"), !added.status.success(), "{output}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_demo_passes_on_a_machine_that_stalls_in_the_flood() {
+    let host = Namespace::create();
+    let shaper = crate::shaper(&host);
+    let mut demo = Process::spawn(shaper.command("demo").stdout(Stdio::piped()));
+    let output = BufReader::new(demo.0.stdout.take().unwrap());
+    let mut lines = output.lines().map(Result::unwrap).inspect(|line| println!("{line}"));
+    // The flood begins in the eighth row of its scene.
+    lines.by_ref().filter(|line| line.starts_with("  client")).nth(8).unwrap();
+    demo.signal(SIGSTOP);
+    // The client's packets of this time are more than the pool holds.
+    thread::sleep(Duration::from_millis(2500));
+    demo.signal(SIGCONT);
+    assert!(lines.last().unwrap().starts_with("Checked"));
+    assert!(demo.0.wait().unwrap().success());
 }

@@ -1,5 +1,6 @@
 //! `shaper demo`: real packets through the real datapath, drawn as they go and checked afterwards.
 
+mod schedule;
 mod testbed;
 
 use std::{
@@ -7,18 +8,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use shaper_datapath::host;
 use shaper_engine::text::{grouped, scaled};
 
-use self::testbed::Testbed;
+use self::{schedule::Schedule, testbed::Testbed};
 use super::{Global, output::print};
 
 const FRAME_BYTES: usize = 1250;
 const HEADER_BYTES: usize = 42;
 const ROWS_CHECKED: usize = 3;
+/// A stall empties the buckets, so a scene goes on until so many rows in turn have been on time.
+const STEADY_ROWS: u32 = 6;
+/// By how much those rows may be late in all.
+const LATE: Duration = Duration::from_millis(60);
+const MOST_ROWS: u32 = 60;
 const ROW: Duration = Duration::from_millis(500);
 /// At [`FRAME_BYTES`].
 const PACKETS_PER_MBIT: f64 = 100.0;
@@ -132,19 +138,23 @@ pub fn run(global: &Global) -> Result<()> {
 
 impl Scene {
     fn play(&self, testbed: &Testbed, tell: &impl Fn(String) -> Result<()>) -> Result<Vec<Tally>> {
-        let (start, mut tallies) = (Instant::now(), vec![Tally::default(); self.senders.len()]);
-        let mut marks = vec![(Duration::ZERO, tallies.clone())];
-        for row in 1..=self.rows {
-            while start.elapsed() < ROW * row {
+        let mut schedule = Schedule::start();
+        let mut tallies = vec![Tally::default(); self.senders.len()];
+        let mut marks = vec![(Instant::now(), tallies.clone())];
+        for row in 1..=MOST_ROWS {
+            while schedule.elapsed < ROW * row {
                 sleep(Duration::from_millis(2));
-                self.exchange(testbed, start.elapsed(), &mut tallies)?;
+                self.exchange(testbed, schedule.advance(), &mut tallies)?;
             }
-            let (now, (then, before)) = (start.elapsed(), &marks[marks.len() - 1]);
+            let (now, (then, before)) = (Instant::now(), &marks[marks.len() - 1]);
             let bars = self.senders.iter().zip(tallies.iter().zip(before));
             let bars =
                 bars.map(|(sender, (after, before))| sender.bar(after.since(*before), now - *then));
             tell(format!("  {}", Vec::from_iter(bars).join("  ").trim_end()))?;
             marks.push((now, tallies.clone()));
+            if row >= self.rows && self.has_kept_time(&marks) {
+                break;
+            }
         }
         // What is still in a queue has not been lost.
         sleep(ROW);
@@ -155,9 +165,21 @@ impl Scene {
         for (sender, ((after, before), all)) in
             self.senders.iter().zip(after.iter().zip(before).zip(&tallies))
         {
-            sender.check(*all, mbit(after.since(*before).received, *now - *then))?;
+            let checked = sender.check(*all, mbit(after.since(*before).received, *now - *then));
+            if self.has_kept_time(&marks) {
+                checked?;
+            } else {
+                checked.context("this machine is too busy to send at a steady rate")?;
+            }
         }
         Ok(tallies)
+    }
+
+    /// `marks` has the start of the scene, and the end of each row.
+    fn has_kept_time(&self, marks: &[(Instant, Vec<Tally>)]) -> bool {
+        let rows = STEADY_ROWS.min(self.rows);
+        let last = marks.len() - 1;
+        marks[last].0 - marks[last - rows as usize].0 <= ROW * rows + LATE
     }
 
     /// Sends what is due by `elapsed`, and counts what has arrived.
