@@ -4,9 +4,11 @@ use std::{
     cell::Cell,
     env,
     fs::{self, File},
+    io::{Read, Write},
     net::TcpStream,
     path::PathBuf,
     process::Command,
+    time::Duration,
 };
 
 use serde_json::json;
@@ -28,8 +30,7 @@ const PREFIX_OF_VERSION_4: &str = "SHAPER_RABBITMQ4";
 pub enum Version {
     /// Debian's.
     Three,
-    /// With quorum queues by default. If it is not installed, Debian's stands in, with version 4's
-    /// limit on messages and with classic queues.
+    /// With quorum queues by default.
     Four,
 }
 
@@ -51,8 +52,10 @@ impl Broker {
 
     /// Makes all that it needs, and does not start it.
     pub fn of(version: Version) -> Self {
-        let prefix = env::var_os(PREFIX_OF_VERSION_4).filter(|_| version == Version::Four);
-        let prefix = prefix.map(PathBuf::from);
+        let prefix = (version == Version::Four).then(|| {
+            let prefix = env::var_os(PREFIX_OF_VERSION_4);
+            PathBuf::from(prefix.unwrap_or_else(|| panic!("{PREFIX_OF_VERSION_4} is not set")))
+        });
         let namespace = Namespace::create();
         namespace.ip(&format!("link set lo up; address add {ADDRESS}/32 dev lo"));
         // Left to itself, Erlang starts one that outlives it.
@@ -111,13 +114,9 @@ impl Broker {
         fs::write(self.path("definitions.json"), definitions.to_string()).unwrap();
         fs::write(self.path("plugins"), "[].").unwrap();
         let folder = self.folder.path().display();
-        let of_version = match (self.version, &self.prefix) {
-            (Version::Three, _) => "",
-            (Version::Four, Some(_)) => "default_queue_type = quorum",
-            (Version::Four, None) => {
-                eprintln!("{PREFIX_OF_VERSION_4} is not set: RabbitMQ 3 stands in for version 4");
-                "max_message_size = 16777216"
-            }
+        let of_version = match self.version {
+            Version::Three => "",
+            Version::Four => "default_queue_type = quorum",
         };
         let settings = format!(
             "load_definitions = {folder}/definitions.json
@@ -176,9 +175,30 @@ ssl_options.keyfile = {folder}/server.key
         wait_until("the broker listens", || {
             let output = || fs::read_to_string(self.path("output")).unwrap();
             assert!(server.0.try_wait().unwrap().is_none(), "the broker has ended: {}", output());
-            self.namespace.within(|| TcpStream::connect((ADDRESS, 5671)).is_ok())
+            let listens = |port| TcpStream::connect((ADDRESS, port)).is_ok();
+            self.namespace.within(|| listens(5671) && listens(5672))
         });
         self.server = Some(server);
+        self.assert_version();
+    }
+
+    /// The server states its version in its answer to the header of the protocol.
+    fn assert_version(&self) {
+        let mut stream = self.namespace.within(|| TcpStream::connect((ADDRESS, 5672)).unwrap());
+        stream.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
+        stream.write_all(b"AMQP\0\0\x09\x01").unwrap();
+        let mut header = [0; 7];
+        stream.read_exact(&mut header).unwrap();
+        let mut frame = vec![0; u32::from_be_bytes(*header.last_chunk().unwrap()) as usize];
+        stream.read_exact(&mut frame).unwrap();
+        let frame = String::from_utf8_lossy(&frame);
+        // The key and the type of the value are followed by four bytes of its length.
+        let version = &frame.split_once("\x07versionS").unwrap().1[4..];
+        let major = match self.version {
+            Version::Three => "3.",
+            Version::Four => "4.",
+        };
+        assert!(version.starts_with(major), "this is not RabbitMQ {major}x: {frame:?}");
     }
 
     pub fn kill(&mut self) {
