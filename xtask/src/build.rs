@@ -8,7 +8,7 @@ use xshell::{PushEnv, Shell, cmd};
 
 use crate::system::{self, root};
 
-/// What the tests are made of, in the dev profile.
+/// What the tests are made of.
 pub struct Tests {
     pub shaper: PathBuf,
     pub e2e: PathBuf,
@@ -24,8 +24,14 @@ pub fn release(sh: &Shell, program: &str) -> Result<PathBuf> {
     Ok(built.pop().with_context(|| format!("cargo has not built {program}"))?.path)
 }
 
+/// In the dev profile.
 pub fn tests(sh: &Shell) -> Result<Tests> {
-    let built = executables(sh, &["test", "--no-run"])?;
+    tests_with(sh, &[])
+}
+
+/// With these options to `cargo test`.
+pub fn tests_with(sh: &Shell, options: &[&str]) -> Result<Tests> {
+    let built = executables(sh, &[&["test", "--no-run"], options].concat())?;
     let find = |name: &str, is_test: bool| {
         let found = built.iter().find(|it| it.name == name && it.is_test == is_test);
         found.map(|it| it.path.clone()).with_context(|| format!("cargo has not built {name}"))

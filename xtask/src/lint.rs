@@ -1,9 +1,19 @@
 //! rustfmt, clippy, and the committed object against its source.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::ebpf;
+
+/// Takes only the CPU time that tests leave, and keeps its output out from among theirs.
+pub fn run_in_idle_time(sh: &Shell) -> Result<()> {
+    // The path of this program may have a newer file by now.
+    let xtask = format!("/proc/{}/exe", std::process::id());
+    let lint = cmd!(sh, "sh -c 'exec nice -n 19 \"$0\" lint 2>&1' {xtask}");
+    let output = lint.env("CARGO_TERM_QUIET", "true").ignore_status().output()?;
+    ensure!(output.status.success(), "\n{}", String::from_utf8_lossy(&output.stdout).trim_end());
+    Ok(())
+}
 
 pub fn run(sh: &Shell) -> Result<()> {
     for component in ["rustfmt", "clippy"] {
@@ -16,10 +26,14 @@ pub fn run(sh: &Shell) -> Result<()> {
         cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
     }
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -Dwarnings").run()?;
-    // Clippy links nothing, so libFuzzer need not be compiled.
-    cmd!(sh, "cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -Dwarnings")
-        .env("CUSTOM_LIBFUZZER_PATH", "/dev/null")
-        .run()?;
+    // Clippy links nothing, so libFuzzer need not be compiled. The folder is the workspace's, which
+    // has most of the dependencies.
+    cmd!(
+        sh,
+        "cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -Dwarnings"
+    )
+    .env("CUSTOM_LIBFUZZER_PATH", "/dev/null")
+    .run()?;
     ebpf::clippy(sh)?;
     ebpf::check_committed(sh)
 }

@@ -6,11 +6,16 @@ mod deb;
 mod ebpf;
 mod fuzz;
 mod lint;
+mod outcome;
 mod packages;
+mod placement;
+mod release_check;
 mod released;
+mod runner;
 mod service;
 mod setup;
 mod soak;
+mod stages;
 mod suite;
 mod system;
 mod test;
@@ -33,19 +38,20 @@ enum Task {
     Demo,
     /// Run the linters and the quick tests, with those of the loaded bytecode
     Quick,
-    /// Run the linters and all tests, on this kernel and on Debian's
-    Test {
-        /// Only these stages
-        stages: Vec<test::Stage>,
-        /// Only tests with this in their name
-        #[arg(long)]
-        filter: Option<String>,
-    },
+    /// Run rustfmt and clippy, and check the committed object against its source
+    Lint,
+    /// Run the linters and the tests, on this kernel and on Debian's
+    Test(stages::Choice<test::Stage>),
+    /// Run the slow checks that a release must pass, beyond those of `test`
+    ReleaseCheck(stages::Choice<release_check::Stage>),
     /// Run the tests that depend on the kernel, or a command, on one of Debian's kernels under QEMU
     Vm {
         /// [default: both for the tests, 6.12 for a command]
         #[arg(long)]
         kernel: Option<vm::Kernel>,
+        /// Only tests with this in their name
+        #[arg(long, default_value = "", hide_default_value = true, conflicts_with = "command")]
+        filter: String,
         /// Runs as root with `shaper` on its path. What it writes is gone afterwards
         #[arg(last = true)]
         command: Vec<String>,
@@ -78,9 +84,13 @@ fn run(task: Task) -> Result<()> {
         Task::Quick => test::quick(sh),
         Task::BuildEbpf => ebpf::update(sh),
         Task::Demo => Ok(system::as_root(sh, build::release(sh, "shaper")?)?.arg("demo").run()?),
-        Task::Test { stages, filter } => test::run(sh, &stages, filter.as_deref()),
-        Task::Vm { kernel, command } if command.is_empty() => test::in_vms(sh, kernel, None),
-        Task::Vm { kernel, command } => {
+        Task::Lint => lint::run(sh),
+        Task::Test(choice) => test::run(sh, &choice),
+        Task::ReleaseCheck(choice) => release_check::run(sh, &choice),
+        Task::Vm { kernel, filter, command } if command.is_empty() => {
+            test::in_vms(sh, kernel, &filter)
+        }
+        Task::Vm { kernel, command, .. } => {
             let shaper = build::release(sh, "shaper")?;
             let path = format!(
                 "PATH={}:$PATH",

@@ -34,20 +34,6 @@ pub fn dist(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// All of it in the dev profile, whose dependencies the tests have built already.
-pub fn check(sh: &Shell) -> Result<()> {
-    let (recipe, scratch) =
-        (Recipe::of_this_version(build::tests(sh)?.shaper), sh.create_temp_dir()?);
-    check_deb(sh, &recipe.build(sh, scratch.path(), Compression::None)?)?;
-
-    let _apart = build::apart(sh, &root().join("target/crates"));
-    let installed = scratch.path().join("cargo");
-    // With `--git` and a shared build, cargo installs what it has built from an earlier commit.
-    cmd!(sh, "cargo install --debug --locked --path shaper-user --root {installed}").run()?;
-    check_demo(sh, &installed.join("bin/shaper"))?;
-    check_crates(sh)
-}
-
 fn check_deb(sh: &Shell, deb: &Path) -> Result<()> {
     let scratch = sh.create_temp_dir()?;
     let unpacked = scratch.path();
@@ -80,14 +66,28 @@ fn check_demo(sh: &Shell, program: &Path) -> Result<()> {
     demo.with_context(|| format!("the demo of {} failed", program.display()))
 }
 
-fn check_crates(sh: &Shell) -> Result<()> {
-    // Cargo takes a packaged dependency for unchanged as long as its version is.
-    let libraries = ["common", "policy", "engine", "datapath"];
-    let libraries = libraries.map(|name| format!("--package=shaper-{name}"));
-    cmd!(sh, "cargo clean --quiet {libraries...}").run()?;
-    // A packaged crate has no profiles, and these are the workspace's.
-    let profile = ["opt-level=1", "debug=false"]
-        .map(|setting| format!(r#"--config=profile.dev.package."*".{setting}"#));
+/// In the dev profile, whose dependencies the tests have built already.
+pub fn check_crates(sh: &Shell) -> Result<()> {
+    let _apart = build::apart(sh, &root().join("target/crates"));
+    let _quick_to_build = sh.push_env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
+    // Cargo takes a crate from git or from a package for unchanged as long as its version is.
+    let crates = ["common", "policy", "engine", "datapath", "user"];
+    let crates = crates.map(|name| format!("--package=shaper-{name}"));
+    cmd!(sh, "cargo clean --quiet {crates...}").run()?;
+
+    // With `--git`, cargo builds the last commit, and does not look for the checkout's settings.
+    let (url, settings) =
+        (format!("file://{}", root().display()), root().join(".cargo/config.toml"));
+    let commit = cmd!(sh, "git rev-parse HEAD").read()?;
+    for source in
+        [&["--path", "shaper-user"][..], &["--git", &url, "--rev", &commit, "shaper-user"]]
+    {
+        let scratch = sh.create_temp_dir()?;
+        let folder = scratch.path();
+        cmd!(sh, "cargo install --debug --locked --config {settings} --root {folder} {source...}")
+            .run()?;
+        check_demo(sh, &folder.join("bin/shaper"))?;
+    }
     let unpublished = ["--exclude=xtask", "--exclude=shaper-lab"];
-    Ok(cmd!(sh, "cargo package --workspace --allow-dirty {profile...} {unpublished...}").run()?)
+    Ok(cmd!(sh, "cargo package --workspace --allow-dirty {unpublished...}").run()?)
 }

@@ -60,8 +60,8 @@ pub fn rabbitmq_4(sh: &Shell) -> Result<Option<PathBuf>> {
     if let Some(prefix) = sh.var_os("SHAPER_RABBITMQ4") {
         return Ok(Some(prefix.into()));
     }
-    let stand_in = "RabbitMQ 3 with the defaults of 4 stands in for 4";
-    from_conda(sh, ["rabbitmq", "rabbitmq-server", RABBITMQ_4], stand_in)
+    let without_it = "the tests that need RabbitMQ 4 cannot run";
+    from_conda(sh, ["rabbitmq", "rabbitmq-server", RABBITMQ_4], without_it)
 }
 
 /// Debian has CNI's plugins, but not its client.
@@ -69,7 +69,8 @@ pub fn cnitool(sh: &Shell) -> Result<Option<PathBuf>> {
     if let Some(program) = sh.var_os("SHAPER_CNITOOL") {
         return Ok(Some(program.into()));
     }
-    let prefix = from_conda(sh, ["cnitool", "cni", CNI], "the tests stand in for cnitool")?;
+    let prefix =
+        from_conda(sh, ["cnitool", "cni", CNI], "the tests call the CNI plugins without cnitool")?;
     Ok(prefix.map(|prefix| prefix.join("bin/cnitool")))
 }
 
@@ -77,14 +78,14 @@ pub fn cnitool(sh: &Shell) -> Result<Option<PathBuf>> {
 fn from_conda(
     sh: &Shell,
     [name, package, version]: [&str; 3],
-    stand_in: &str,
+    without_it: &str,
 ) -> Result<Option<PathBuf>> {
     let prefix = cache()?.join(format!("{name}-{version}"));
     let marker = prefix.join("complete");
     let _lock = lock_cache(sh)?;
     if !marker.exists() {
         if cmd!(sh, "micromamba --version").ignore_stderr().read().is_err() {
-            eprintln!("With no micromamba, {stand_in}.");
+            eprintln!("With no micromamba, {without_it}.");
             return Ok(None);
         }
         eprintln!("{name} {version} is missing; installing it.");

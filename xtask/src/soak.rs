@@ -11,13 +11,13 @@ use crate::{build, released, system};
 pub struct Options {
     /// [default: a random one]
     #[arg(long)]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
     /// Go on for at least so long
     #[arg(long, default_value_t = 60)]
-    seconds: u64,
+    pub seconds: u64,
     /// Go on until the daemon has been killed so often
     #[arg(long, default_value_t = 0)]
-    kills: u64,
+    pub kills: u64,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {

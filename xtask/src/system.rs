@@ -29,14 +29,14 @@ pub fn shell() -> Result<Shell> {
 }
 
 /// Does both at once, each to its end.
-pub fn side_by_side<T>(
-    first: impl FnOnce(&Shell) -> Result<()> + Send,
-    second: impl FnOnce(&Shell) -> Result<T>,
-) -> Result<T> {
+pub fn side_by_side<A: Send, B>(
+    first: impl FnOnce(&Shell) -> Result<A> + Send,
+    second: impl FnOnce(&Shell) -> Result<B>,
+) -> Result<(A, B)> {
     thread::scope(|scope| {
         let first = scope.spawn(|| first(&shell()?));
         let second = second(&shell()?);
-        first.join().expect("a task panicked").and(second)
+        Ok((first.join().expect("a task panicked")?, second?))
     })
 }
 

@@ -1,16 +1,18 @@
 //! Everything that must hold before a change lands.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use clap::ValueEnum;
-use xshell::{Shell, cmd};
+use xshell::Shell;
 
 use crate::{
-    build, lint, packages, service, setup,
-    suite::{self, Place, Program},
+    build, lint,
+    outcome::Outcome,
+    placement::{Place, Task},
+    runner, setup,
+    stages::{self, Choice},
+    suite::{CNITOOL, Suite},
     system::side_by_side,
-    vm,
+    vm::Kernel,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -23,64 +25,61 @@ pub enum Stage {
     Kernel,
     /// Those that depend on the kernel's version or modules, on Debian's kernels
     Vm,
-    /// The .deb under systemd in a VM, from its upgrade to a reboot
-    Service,
-    /// The .deb, `cargo install` and `cargo package`
-    Packages,
 }
 
-impl Stage {
-    fn run(self, sh: &Shell, filter: Option<&str>) -> Result<()> {
-        let start = Instant::now();
-        match self {
-            Self::Lint => lint::run(sh)?,
-            Self::Unit => cmd!(sh, "cargo test --locked {filter...}").run()?,
-            Self::Kernel => {
-                let script = suite::script(sh, Place::ThisKernel, filter)?;
-                script.iter().try_for_each(|script| suite::run_here(sh, script))?;
-            }
-            Self::Vm => in_vms(sh, None, filter)?,
-            Self::Service => service::check(sh)?,
-            Self::Packages => packages::check(sh)?,
-        }
-        eprintln!("{self:?} passed in {} s", start.elapsed().as_secs());
-        Ok(())
-    }
-}
-
-pub fn run(sh: &Shell, stages: &[Stage], filter: Option<&str>) -> Result<()> {
-    let is_chosen = |stage| stages.is_empty() || stages.contains(&stage);
-    let run = |sh: &Shell, stages: &[Stage]| {
-        stages.iter().filter(|it| is_chosen(**it)).try_for_each(|it| it.run(sh, filter))
-    };
+pub fn run(sh: &Shell, choice: &Choice<Stage>) -> Result<()> {
+    let filter = &choice.filter;
+    let needs_root = choice.has(&Stage::Kernel) || choice.has(&Stage::Vm);
     let install = |sh: &Shell| {
-        setup::for_tests(sh)?;
-        if is_chosen(Stage::Vm) || is_chosen(Stage::Service) { setup::for_vms(sh) } else { Ok(()) }
+        if needs_root {
+            setup::for_tests(sh)?;
+        }
+        if choice.has(&Stage::Vm) { setup::for_vms(sh) } else { Ok(()) }
+    };
+    let compile = |sh: &Shell| {
+        let built = needs_root.then(|| build::tests(sh)).transpose()?;
+        Ok((built, choice.run(Stage::Unit, || stages::unit(sh, &[], filter))))
     };
     setup::basics(sh)?;
-    // Downloads mostly wait, and these two stages need no more of them.
-    side_by_side(install, |sh| run(sh, &[Stage::Lint, Stage::Unit]))?;
-    run(sh, &[Stage::Kernel, Stage::Vm])?;
-    // The guest keeps one CPU busy, and leaves the others to the compiler.
-    side_by_side(|sh| run(sh, &[Stage::Service]), |sh| run(sh, &[Stage::Packages]))
+    // Downloads mostly wait, and neither the compiler nor the unit tests need them.
+    let ((), (built, mut outcome)) = side_by_side(install, compile)?;
+    let suite = built.map(|built| Suite::read(sh, &built)?.with_tools(sh)).transpose()?;
+
+    let lint = |sh: &Shell| Ok(choice.check(Stage::Lint, || lint::run_in_idle_time(sh)));
+    let root_tests = |sh: &Shell| {
+        let Some(suite) = &suite else { return Ok(Outcome::default()) };
+        let (kernels, tasks) = (Kernel::value_variants(), &[Task::Test]);
+        let mut outcome = choice.run(Stage::Kernel, || stages::here(suite, tasks, filter));
+        outcome.add(choice.run(Stage::Vm, || stages::in_vms(sh, suite, kernels, tasks, filter)));
+        Ok(outcome)
+    };
+    let (linted, tested) = side_by_side(lint, root_tests)?;
+    outcome.add(tested);
+    outcome.add(linted);
+    if suite.is_some_and(|suite| !suite.has(CNITOOL)) {
+        println!("note: cnitool is missing, so the tests have called the CNI plugins themselves");
+    }
+    outcome.report()
 }
 
 /// Leaves out what starts a daemon, and the long runs of the bytecode under `native::`.
 pub fn quick(sh: &Shell) -> Result<()> {
     setup::basics(sh)?;
-    [Stage::Lint, Stage::Unit].iter().try_for_each(|stage| stage.run(sh, None))?;
+    lint::run(sh)?;
+    let mut outcome = stages::unit(sh, &[], "")?;
     let built = build::tests(sh)?;
-    for path in built.all.iter().filter(|it| **it != built.e2e) {
-        let is_quick = |test: &str| Place::ThisKernel.runs(test) && !test.contains("native");
-        let command = Program::read(sh, path)?.command(is_quick);
-        command.iter().try_for_each(|command| suite::run_here(sh, command))?;
-    }
-    Ok(())
+    let mut suite = Suite::read(sh, &built)?;
+    suite.programs.retain(|program| program.path != built.e2e);
+    outcome.add(runner::run(&suite, |test| {
+        Place::ThisKernel.task_of(test).is_some() && !test.contains("native")
+    })?);
+    outcome.report()
 }
 
-pub fn in_vms(sh: &Shell, only: Option<vm::Kernel>, filter: Option<&str>) -> Result<()> {
+/// Runs all that `test` and `release-check` run on one of Debian's kernels, or on both.
+pub fn in_vms(sh: &Shell, only: Option<Kernel>, filter: &str) -> Result<()> {
     setup::for_tests(sh)?;
-    let kernels = if only.is_some() { only.as_slice() } else { vm::Kernel::value_variants() };
-    let script = suite::script(sh, Place::DebianKernel, filter)?;
-    script.iter().try_for_each(|script| vm::run_side_by_side(sh, kernels, script))
+    let kernels = if only.is_some() { only.as_slice() } else { Kernel::value_variants() };
+    let suite = Suite::read(sh, &build::tests(sh)?)?.with_tools(sh)?;
+    stages::in_vms(sh, &suite, kernels, &[Task::Test, Task::ReleaseCheck], filter)?.report()
 }

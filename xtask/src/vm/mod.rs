@@ -4,20 +4,14 @@
 mod initramfs;
 mod kernel;
 
-use std::{
-    fs::read_to_string,
-    io::{BufRead, BufReader},
-    path::Path,
-    process::{Command, Stdio},
-    thread,
-};
+use std::{fs::read_to_string, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, TempDir, cmd};
 
 use self::initramfs::Init;
 pub use self::kernel::Kernel;
-use crate::system;
+use crate::{outcome::Outcome, system};
 
 pub const PACKAGES: &[&str] =
     &["busybox-static", "cpio", "e2fsprogs", "kmod", "qemu-system-x86", "systemd", "xz-utils"];
@@ -29,18 +23,18 @@ const KERNEL_OPTIONS: &str =
 pub fn run(sh: &Shell, kernel: Kernel, command: &str) -> Result<()> {
     let mut guest = Guest::prepare(sh, kernel, Init::Shell, command)?;
     guest.qemu.status()?;
-    guest.outcome()
+    guest.result()
 }
 
-/// Runs it on several kernels at once, since a guest mostly keeps only one CPU busy.
-pub fn run_side_by_side(sh: &Shell, kernels: &[Kernel], command: &str) -> Result<()> {
-    let guests = kernels.iter().map(|kernel| Guest::prepare(sh, *kernel, Init::Shell, command));
+/// Runs a script of tests on each kernel, all at once, since a guest keeps only one CPU busy.
+pub fn run_tests(sh: &Shell, scripts: &[(Kernel, String)]) -> Result<Outcome> {
+    let guests = scripts.iter().map(|(kernel, it)| Guest::prepare(sh, *kernel, Init::Shell, it));
     let guests = guests.collect::<Result<Vec<_>>>()?;
-    thread::scope(|scope| {
-        let threads =
-            Vec::from_iter(guests.into_iter().map(|it| scope.spawn(|| it.run_labelled())));
-        threads.into_iter().try_for_each(|thread| thread.join().expect("a guest's thread panicked"))
-    })
+    Outcome::of_all(
+        guests
+            .into_iter()
+            .map(|mut guest| move || Ok(guest.run_labelled()?.ending_with(guest.result()))),
+    )
 }
 
 /// Runs each command as a service, with systemd as process 1. The guest reboots after each, and
@@ -56,7 +50,8 @@ pub fn run_under_systemd(sh: &Shell, kernel: Kernel, commands: &[String]) -> Res
             .qemu
             .arg("-drive")
             .arg(format!("file={},format=raw,if=virtio,cache=unsafe", disk.display()));
-        guest.run_labelled()
+        guest.run_labelled()?;
+        guest.result()
     })
 }
 
@@ -103,16 +98,11 @@ impl Guest {
         Ok(Self { qemu, release, scratch })
     }
 
-    fn run_labelled(mut self) -> Result<()> {
-        let mut qemu = self.qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
-        for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
-            println!("[{}] {}", self.release, String::from_utf8_lossy(&line?).trim_end());
-        }
-        qemu.wait()?;
-        self.outcome()
+    fn run_labelled(&mut self) -> Result<Outcome> {
+        Ok(Outcome::follow(&mut self.qemu, &format!("[{}] ", self.release))?.0)
     }
 
-    fn outcome(&self) -> Result<()> {
+    fn result(&self) -> Result<()> {
         let status = read_to_string(self.scratch.path().join("status"))
             .context("the VM ended before its command did")?;
         let (release, status) = (&self.release, status.trim());

@@ -55,7 +55,7 @@ fn assert_counted(rig: &Rig, passed: &[u64]) {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_new_key_gets_one_slot_for_its_quota() {
     let mut rig = rule("per = 'src'; quota = '10 packets/1h'");
     race(&mut rig, ROUNDS, |_| SECOND, |round, _| Frame::from_source(round).bytes());
@@ -67,7 +67,7 @@ fn a_new_key_gets_one_slot_for_its_quota() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_quota_renews_once_and_is_never_overdrawn() {
     for per in ["all", "src"] {
         let mut rig = rule(&format!("per = '{per}'; quota = '1 packets/1s'"));
@@ -79,7 +79,7 @@ fn a_quota_renews_once_and_is_never_overdrawn() {
 
 /// Each is empty in one round, so that both CPUs restart it, and must be full in the next.
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_bucket_a_pool_and_a_subscriber_lose_no_charge() {
     for sections in [
         "[[rule]]; name = 'a'; per = 'all'; rate = '1000pps'; capacity = CAPACITY",
@@ -104,7 +104,7 @@ fn a_bucket_a_pool_and_a_subscriber_lose_no_charge() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_new_flow_gains_no_more_than_a_packet_for_each_cpu() {
     let mut rig = rule("per = 'src'; rate = '1pps'; capacity = 2");
     // Earlier flows have drained, so that those fill no set.
@@ -116,7 +116,7 @@ fn a_new_flow_gains_no_more_than_a_packet_for_each_cpu() {
 
 /// While one CPU scales a level, the other may still see it unscaled, for one packet.
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_change_of_rate_grants_no_burst_and_is_made_once() {
     const KEYS: u32 = 2000;
     let mut rig = rule("per = 'src'; rate = '10pps'; capacity = 10");
@@ -136,7 +136,7 @@ fn a_change_of_rate_grants_no_burst_and_is_made_once() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn members_of_a_fair_pool_get_equal_shares() {
     let mut rig = rig("[[pool]]; name = 'p'; rate = '1000pps'; capacity = 100
         [[rule]]; name = 'a'; per = 'src'; pool = 'p'; priority = 0");
@@ -150,7 +150,7 @@ fn members_of_a_fair_pool_get_equal_shares() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn the_budget_for_upkeep_is_spent_once() {
     let mut rig = rule("per = 'all'; rate = '1/hour'; capacity = 1");
     assert_eq!(rig.offer(&Frame::default(), 2, SECOND), 2);
@@ -161,7 +161,7 @@ fn the_budget_for_upkeep_is_spent_once() {
 
 /// Two first fragments of one datagram write its slot at once, with different ports and fates.
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_fragment_never_gets_the_ports_of_one_and_the_fate_of_another() {
     const MORE_FRAGMENTS: u8 = 0x20;
     let mut rig = rig("[[rule]]; name = 'denied'; dport = 1; action = 'drop'
@@ -183,7 +183,7 @@ fn a_fragment_never_gets_the_ports_of_one_and_the_fate_of_another() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn no_drop_towards_a_ban_is_lost() {
     let mut rig = rule("action = 'drop'; ban_after = '10/s'");
     race(&mut rig, ROUNDS, |_| SECOND, |round, _| Frame::from_source(round / 6).bytes());
@@ -195,7 +195,7 @@ fn no_drop_towards_a_ban_is_lost() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_flooded_pool_keeps_its_bound_its_clients_and_its_counts() {
     let mut rig = rig("[[pool]]; name = 'p'; rate = '400pps'; defend = true
                        [[rule]]; name = 'a'; per = 'src'; pool = 'p'");
@@ -217,7 +217,7 @@ fn a_flooded_pool_keeps_its_bound_its_clients_and_its_counts() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_new_flow_gets_one_slot() {
     let mut rig = rule("per = 'src'; rate = '1/hour'; capacity = 10");
     race(&mut rig, 5000, |_| SECOND, |round, _| Frame::from_source(round).bytes());
@@ -227,7 +227,7 @@ fn a_new_flow_gets_one_slot() {
 
 /// The clock stands still, so both CPUs are busy and hold charges back.
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn batches_lose_no_count_and_overdraw_no_more_than_their_credit() {
     const CAPACITY: u64 = 30_000;
     for sections in [
@@ -268,7 +268,7 @@ fn batches_lose_no_count_and_overdraw_no_more_than_their_credit() {
 
 /// The daemon adds and removes so many bans that it rebuilds the filter, while the kernel makes others.
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn no_ban_is_lost_while_the_filter_is_rebuilt() {
     let mut rig = rule("dport = 1; action = 'drop'; ban_after = '1/s'");
     let tables = rig.datapath.as_ref().unwrap().maps.bans.clone();

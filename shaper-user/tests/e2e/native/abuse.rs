@@ -62,7 +62,7 @@ fn rate(shaper: &Shaper) -> u64 {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn two_hundred_kills_leave_no_gap_leak_or_lost_change() {
     let pair = Pair::create();
     let (objects, before) = (kernel_objects(), fingerprint(&pair.receiver));
@@ -126,7 +126,7 @@ fn two_hundred_kills_leave_no_gap_leak_or_lost_change() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn ten_thousand_changes_leak_nothing() {
     let pair = Pair::create();
     let shaper = started(&pair.receiver, "eth0 --rate 1mbit");

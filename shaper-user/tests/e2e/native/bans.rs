@@ -231,7 +231,7 @@ fn no_ban_is_cut_short_or_left_behind_silently() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn there_is_room_for_a_million_and_a_full_disk_keeps_no_offender_in() {
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);

@@ -21,7 +21,7 @@ fn attack(kind: Kind, is_v6: bool) -> Attack {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn a_reflected_flood_is_named_and_limited_first() {
     let pair = Pair::create();
     let shaper = started(&pair.receiver, &format!("eth0 {FLAGS} --metrics 127.0.0.1:9469"));
@@ -53,7 +53,7 @@ fn a_reflected_flood_is_named_and_limited_first() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn clients_get_through_a_syn_flood_with_no_daemon() {
     let pair = Pair::create();
     let mut shaper = started(&pair.receiver, &format!("eth0 --hook xdp {FLAGS}"));

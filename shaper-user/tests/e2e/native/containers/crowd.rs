@@ -14,7 +14,7 @@ fn side_by_side<T: Send>(pods: &[Pod], work: impl Fn(&Pod) -> T + Sync) -> Vec<T
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn two_hundred_and_fifty_come_and_go_side_by_side() {
     shaper_lab::allow_many_files();
     let host = Namespace::create();

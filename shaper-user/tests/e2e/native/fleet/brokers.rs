@@ -37,7 +37,7 @@ fn version_3() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and RabbitMQ 4"]
 fn version_4() {
     let mut broker = Broker::of(Version::Four);
     broker.start();

@@ -104,7 +104,7 @@ fn twenty_daemons_hold_one_limit_through_faults() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and RabbitMQ 4"]
 fn nodes_come_disagree_and_go_on_version_4() {
     let mut broker = Broker::of(Version::Four);
     let hosts = Hosts::around(&broker, 3);
