@@ -19,8 +19,9 @@ pub const PACKAGES: &[&str] = &[
 ];
 
 const VM_PARTS: [&str; 4] = ["delay", "distance", "fair-delay", "containers-delay"];
-const BESIDE_THE_RELEASE: [&str; 8] =
-    ["program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels"];
+const BESIDE_THE_RELEASE: [&str; 10] = [
+    "program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels", "htb", "defend",
+];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     system::install(sh, PACKAGES)?;

@@ -13,7 +13,9 @@ use shaper_lab::{
 use crate::{
     Bench,
     harness::{Family, Harness, shaper_program, source, with_programs},
-    median, seconds, table,
+    median,
+    program::beside_released,
+    seconds, table,
 };
 
 const POOL: f64 = 2000.0;
@@ -100,13 +102,13 @@ pub fn floods(bench: &Bench) {
 /// What a packet of a forged flood costs.
 pub fn cost_of_a_flood(bench: &Bench) {
     let pool_only = |defend| policy(defend).replace("per = 'src'\nrate = '100pps'\n", "");
-    let mut rows = Vec::new();
-    for (name, policies) in [
+    let (released, mut rows) = (bench.released(), Vec::new());
+    for (name, [plain, defended]) in [
         ("a pool", [false, true].map(pool_only)),
         ("and a limit for each source", [false, true].map(policy)),
     ] {
         with_programs(
-            &policies.map(|policy| (bench, policy)),
+            &[(bench, plain), (bench, defended.clone()), (&released, defended)],
             |_| {},
             |programs| {
                 for family in Family::BOTH {
@@ -115,17 +117,18 @@ pub fn cost_of_a_flood(bench: &Bench) {
                         &family.frame(),
                         u32::MAX,
                     );
-                    rows.push(format!(
-                        "{name}|{family}|{}|{}|{}",
-                        costs[0],
-                        costs[1],
-                        costs[1].over(&costs[0])
-                    ));
+                    let [plain, defended, old] = &costs[..] else { unreachable!() };
+                    let (ratio, old) = (defended.over(plain), beside_released(defended, old));
+                    rows.push(format!("{name}|{family}|{plain}|{defended}|{ratio}|{old}"));
                 }
             },
         );
     }
-    table("Nanoseconds a packet of a forged flood", "policy|family|plain|`defend`|ratio", rows);
+    table(
+        "Nanoseconds a packet of a forged flood",
+        "policy|family|plain|`defend`|ratio|released|/ released",
+        rows,
+    );
 }
 
 pub fn bans(bench: &Bench) {

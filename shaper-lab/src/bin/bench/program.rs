@@ -18,7 +18,7 @@ use crate::{
 
 const ALL_PASSING: &str = "per = 'src'\nrate = '1Gpps'";
 
-fn beside_released(cost: &Samples, released: &Samples) -> String {
+pub fn beside_released(cost: &Samples, released: &Samples) -> String {
     format!("{released}|{}", cost.over(released))
 }
 
@@ -121,17 +121,25 @@ pub fn tunnels(bench: &Bench) {
     let frames =
         [("plain UDP", None), ("VXLAN", Some(Tunnel::Vxlan)), ("GTP", Some(Tunnel::Gtp(1)))];
     with_programs(
-        &[(&released, plain.clone()), (bench, plain), (bench, opening)],
+        &[
+            (&released, plain.clone()),
+            (bench, plain),
+            (&released, opening.clone()),
+            (bench, opening),
+        ],
         |_| {},
         |programs| {
             let rows = frames.map(|(name, tunnel)| {
                 let frame =
                     Frame { inner: tunnel.map(|it| (it, Box::default())), ..Frame::default() };
                 let costs = Harness::new(bench).compare(&Vec::from_iter(&programs), &frame, 0);
-                let [released, off, on] = &costs[..] else { unreachable!() };
-                format!("{name}|{off}|{}|{on}|{}", beside_released(off, released), on.over(off))
+                let [released_off, off, released_on, on] = &costs[..] else { unreachable!() };
+                let released =
+                    [beside_released(off, released_off), beside_released(on, released_on)];
+                format!("{name}|{off}|{}|{on}|{}|{}", released[0], released[1], on.over(off))
             });
-            let headings = "frame|tunnels off|released|/ released|tunnels on|/ off";
+            let headings =
+                "frame|tunnels off|released|/ released|tunnels on|released|/ released|/ off";
             table("Nanoseconds a packet of one flow, all passing", headings, rows);
         },
     );
@@ -149,34 +157,31 @@ fn stages(bench: &Bench) {
             "[[pool]]\nname = 'p'\nrate = '1Gpps'\n{options}\n{rule}\npool = 'p'\nquota = '100TB/month'"
         )
     };
-    let subscribers = || "[[subscribers]]\nfile = 'plans.csv'".to_owned();
-    // Each with the nearest policy that the release can run.
     let cases = [
-        ("plain rule", rule(ALL_PASSING), Some(rule(ALL_PASSING))),
-        ("quota, and pool with fair = false", pooled("fair = false"), Some(pooled(""))),
-        ("quota and fair pool", pooled(""), Some(pooled(""))),
-        ("subscriber", subscribers(), Some(subscribers())),
-        ("fair tree of three levels", tree_of_three("100gbit"), None),
-        ("the same, overloaded", tree_of_three("1gbit"), None),
+        ("plain", "plain rule", rule(ALL_PASSING)),
+        ("unfair", "quota, and pool with fair = false", pooled("fair = false")),
+        ("quota", "quota and fair pool", pooled("")),
+        ("subscriber", "subscriber", "[[subscribers]]\nfile = 'plans.csv'".into()),
+        ("tree", "fair tree of three levels", tree_of_three("100gbit")),
+        ("overloaded", "the same, overloaded", tree_of_three("1gbit")),
     ];
+    let cases =
+        Vec::from_iter(cases.iter().filter(|it| it.0 == "plain" || bench.wants("row", it.0)));
     let released = bench.released();
-    let new = cases.iter().map(|case| (bench, case.1.clone()));
-    let old = cases.iter().filter_map(|case| Some((&released, case.2.clone()?)));
+    let policies = cases.iter().flat_map(|it| [(bench, it.2.clone()), (&released, it.2.clone())]);
     let plans = (0..=SOURCES[1].1).map(|n| {
         format!("s{n},{} {},100gbit,100gbit\n", Family::V4.source(n), Family::V6.source(n))
     });
     let plans = format!("name,addresses,download,upload\n{}", String::from_iter(plans));
     with_programs(
-        &Vec::from_iter(new.chain(old)),
+        &Vec::from_iter(policies),
         |shaper| shaper.write("plans.csv", &plans),
         |programs| {
             let subjects = Vec::from_iter(&programs);
             let rows = Family::BOTH.into_iter().flat_map(|family| {
                 let costs = Harness::new(bench).compare(&subjects, &family.frame(), SOURCES[1].1);
-                let mut old = costs[cases.len()..].iter();
-                Vec::from_iter(cases.iter().zip(&costs).map(|((name, _, policy), cost)| {
-                    let old = policy.as_ref().and_then(|_| old.next());
-                    let old = old.map_or("|".into(), |old| beside_released(cost, old));
+                Vec::from_iter(cases.iter().zip(costs.as_chunks().0).map(|(case, [cost, old])| {
+                    let (name, old) = (case.1, beside_released(cost, old));
                     format!("{name}|{family}|{cost}|{}|{old}", cost.over(&costs[0]))
                 }))
             });

@@ -14,6 +14,7 @@ use crate::{
     daemon::{bytes_in_maps_since, map_sizes},
     harness::{Family, Harness, PER_SOURCE, SOURCES, source, with_programs},
     median,
+    program::beside_released,
     samples::Samples,
     seconds, table,
 };
@@ -51,15 +52,16 @@ fn plans(count: u32) -> String {
 pub fn cost_of_a_packet(bench: &Bench) {
     let one_rule = format!("[[rule]]\nname = 'a'\n{PER_SOURCE}");
     let cases = [
-        ("one rule", one_rule.clone()),
-        ("10,000 rules", rules(10_000)),
-        ("the same, and that one rule last", rules(10_000) + &one_rule),
-        ("100,000 subscribers", format!("{SUBSCRIBERS}\ncapacity = '2500B'")),
+        ("one", "one rule", one_rule.clone()),
+        ("rules", "10,000 rules", rules(10_000)),
+        ("last", "the same, and that one rule last", rules(10_000) + &one_rule),
+        ("subscribers", "100,000 subscribers", format!("{SUBSCRIBERS}\ncapacity = '2500B'")),
     ];
     let released = bench.released();
-    let policies = cases.each_ref().map(|(_, it)| [(bench, it.clone()), (&released, it.clone())]);
+    let cases = Vec::from_iter(cases.iter().filter(|it| it.0 == "one" || bench.wants("row", it.0)));
+    let policies = cases.iter().flat_map(|it| [(bench, it.2.clone()), (&released, it.2.clone())]);
     with_programs(
-        policies.as_flattened(),
+        &Vec::from_iter(policies),
         |shaper| shaper.write("plans.csv", plans(100_000)),
         |programs| {
             let (mut harness, mut rows) = (Harness::new(bench), Vec::new());
@@ -67,17 +69,14 @@ pub fn cost_of_a_packet(bench: &Bench) {
                 for family in Family::BOTH {
                     let costs = harness.compare(&Vec::from_iter(&programs), &family.frame(), mask);
                     rows.extend(cases.iter().zip(costs.as_chunks().0).map(
-                        |((name, _), [cost, old])| {
-                            let ratios = [cost.over(&costs[0]), old.over(&costs[1])];
-                            format!(
-                                "{sources}|{family}|{name}|{cost}|{}|{old}|{}",
-                                ratios[0], ratios[1]
-                            )
+                        |((_, name, _), [cost, old])| {
+                            let (ratio, old) = (cost.over(&costs[0]), beside_released(cost, old));
+                            format!("{sources}|{family}|{name}|{cost}|{ratio}|{old}")
                         },
                     ));
                 }
             }
-            let headings = "sources|family|policy|shaper|/ one rule|released|/ its one rule";
+            let headings = "sources|family|policy|shaper|/ one rule|released|/ released";
             table("Nanoseconds a packet under large policies", headings, rows);
         },
     );

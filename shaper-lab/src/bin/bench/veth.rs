@@ -87,8 +87,13 @@ pub fn beside_netfilter(bench: &Bench) {
     let rows = cases.flat_map(|(limit, (sources, mask))| {
         Family::BOTH.map(|family| {
             let [tc, xdp, released, nftables, hashlimit] = &per_source(bench, limit, family, mask);
-            let ratios =
-                [tc.over(hashlimit), xdp.over(hashlimit), tc.over(nftables), xdp.over(nftables)];
+            let ratios = [
+                tc.over(released),
+                tc.over(hashlimit),
+                xdp.over(hashlimit),
+                tc.over(nftables),
+                xdp.over(nftables),
+            ];
             let (name, ratios) = (limit.name, ratios.join("|"));
             format!(
                 "{name}|{sources}|{family}|{tc}|{xdp}|{released}|{hashlimit}|{nftables}|{ratios}"
@@ -97,7 +102,7 @@ pub fn beside_netfilter(bench: &Bench) {
     });
     table(
         "Nanoseconds that a limit for each source adds to a frame on a veth",
-        "limit|sources|family|TC|XDP|released, TC|hashlimit|nftables|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
+        "limit|sources|family|TC|XDP|released, TC|hashlimit|nftables|TC / released|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
         rows,
     );
 }
@@ -157,7 +162,7 @@ pub fn lists(bench: &Bench) {
         .flat_map(|(name, count)| Family::BOTH.map(|family| listed(bench, name, count, family)));
     table(
         "Nanoseconds that dropping listed sources adds to a frame on a veth",
-        "kept as|addresses|sources|family|TC|XDP|released, as a list at TC|nftables|TC / nftables|XDP / nftables",
+        "kept as|addresses|sources|family|TC|XDP|released, TC|nftables|TC / released|TC / nftables|XDP / nftables",
         rows.flatten(),
     );
 }
@@ -170,13 +175,9 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
     let ((kind, source), elements) = (family.in_nftables(), list.join(",\n"));
     let set = format!("set listed {{ type {kind}; size {count}; elements = {{ {elements} }} }}");
     nftables(with_nftables, "eth0", &set, &format!("{source} @listed drop"));
-    // The release has no bans.
-    let subjects = [
-        (bench, at_tc, "tc", kept_as),
-        (bench, at_xdp, "xdp", kept_as),
-        (&bench.released(), released, "tc", "list"),
-    ];
-    let _shapers = subjects.map(|(bench, host, hook, kept_as)| {
+    let subjects =
+        [(bench, at_tc, "tc"), (bench, at_xdp, "xdp"), (&bench.released(), released, "tc")];
+    let _shapers = subjects.map(|(bench, host, hook)| {
         let mut shaper = bench.shaper(host);
         shaper.write("list", list.join("\n"));
         let fields = if kept_as == "list" {
@@ -200,7 +201,7 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
                 cost_of_frames(&pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
             let [tc, xdp, released, nftables] = [(1, 0), (4, empty_xdp), (2, 0), (3, 0)]
                 .map(|(with, without)| &costs[with] - &costs[without]);
-            let ratios = [tc.over(&nftables), xdp.over(&nftables)].join("|");
+            let ratios = [tc.over(&released), tc.over(&nftables), xdp.over(&nftables)].join("|");
             format!(
                 "{kept_as}|{count}|{sources}|{family}|{tc}|{xdp}|{released}|{nftables}|{ratios}"
             )
@@ -212,9 +213,10 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
 pub fn beside_htb(bench: &Bench) {
     let (_, mask) = SOURCES[1];
     let rows = Family::BOTH.map(|family| {
-        let pairs: [_; 3] = std::array::from_fn(|_| dead_end());
+        let pairs: [_; 4] = std::array::from_fn(|_| dead_end());
         let tree = format!("{}\ndirection = 'egress'", tree_of_three("100gbit"));
         let shaper = started(bench, &pairs[1].sender, &tree);
+        let _released = started(&bench.released(), &pairs[3].sender, &tree);
         let class = |parent: &str, id: u32| {
             format!("class add dev eth0 parent {parent} classid 1:{id:x} htb rate 100gbit burst 10mb cburst 10mb quantum 1514;")
         };
@@ -233,12 +235,12 @@ pub fn beside_htb(bench: &Bench) {
         assert_eq!(shaper.verdicts("a")[1], 0);
         let unclassified = pairs[2].sender.run("tc qdisc show dev eth0");
         assert!(unclassified.contains("direct_packets_stat 0"), "{unclassified}");
-        let [shaper, htb] = [1, 2].map(|it| &costs[it] - &costs[0]);
-        format!("{family}|{shaper}|{htb}|{}", shaper.over(&htb))
+        let [shaper, htb, released] = [1, 2, 3].map(|it| &costs[it] - &costs[0]);
+        format!("{family}|{shaper}|{htb}|{}|{released}|{}", shaper.over(&htb), shaper.over(&released))
     });
     table(
         "Nanoseconds that three levels over 1k leaves add to a frame that leaves a veth",
-        "family|shaper|HTB|/ HTB",
+        "family|shaper|HTB|/ HTB|released|/ released",
         rows,
     );
 }
