@@ -68,6 +68,12 @@ pub trait Machine {
         classify::descend(self.policy(generation), nodes, child, point)
     }
 
+    /// Lets a few microseconds pass at most, while another CPU finishes a few instructions.
+    #[inline(always)]
+    fn pause(&self) {
+        core::hint::spin_loop();
+    }
+
     /// Calls `step` with 0, 1, … until it gives `false`, at most `times` times. The verifier could
     /// not follow a plain loop of that length.
     #[inline(always)]

@@ -183,8 +183,10 @@ macro_rules! with_slow_steps {
 
             fn charge_quota(job) -> Verdict = stages::quota::take, QUOTA;
             fn settle_bucket(job) -> () = stages::bucket::settle, ALWAYS;
+            fn reprice_bucket(job, action) -> () = stages::bucket::reprice, ALWAYS;
             fn charge_pools(job) -> () = stages::pool::charge_all, POOL;
             fn settle_pool(job) -> () = stages::pool::settle, POOL;
+            fn reprice_pool(job) -> () = stages::pool::reprice, POOL;
             fn charge_shares(job) -> () = stages::member::charge, PRESSURE;
             fn remember_fragment(job) -> () = stages::fragment::record, ALWAYS;
 

@@ -262,6 +262,11 @@ impl Machine for Kernel {
     }
 
     #[inline(always)]
+    fn pause(&self) {
+        spin();
+    }
+
+    #[inline(always)]
     fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
         bounded_loop(times, step);
     }
@@ -276,6 +281,14 @@ impl Machine for Kernel {
 #[inline(never)]
 extern "C" fn descend_trie(generation: u64, nodes: u32, child: u32, high: u64, low: u64) -> u32 {
     classify::descend(PolicyBuffer(Generation(generation)), Slice::at(nodes), child, [high, low])
+}
+
+/// BPF has no instruction that waits, but a reading of the clock takes some 20 ns.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn spin() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    (0..256).fold(0, |_, _| unsafe { bpf_ktime_get_ns() } as u32)
 }
 
 /// Stays valid until the program returns, even if the daemon swaps in another.

@@ -148,4 +148,15 @@ impl Stamp {
     pub fn cost_rounded_down(self) -> Ticks {
         (self.0 >> 33) << Self::COST_SHIFT
     }
+
+    #[inline(always)]
+    pub fn cost_rounded_up(self) -> Ticks {
+        self.cost_rounded_down() + (1 << Self::COST_SHIFT)
+    }
+
+    /// How many packets like the last one make up `level`, rounded up.
+    #[inline(always)]
+    pub fn packets_in(self, level: Ticks) -> u64 {
+        level / self.cost_rounded_up() + 1
+    }
 }

@@ -50,6 +50,11 @@ impl Word {
         self.0.update(Relaxed, Relaxed, |word| u64::from(half) << 32 | word & 0xffff_ffff);
     }
 
+    #[inline]
+    pub fn set_lower_half(&self, half: u32) {
+        self.0.update(Release, Relaxed, |word| word >> 32 << 32 | u64::from(half));
+    }
+
     /// Returns what the word held.
     #[inline]
     pub fn fetch_add(&self, amount: u64) -> u64 {
@@ -88,6 +93,12 @@ impl Word {
     pub fn set_upper_half(&self, half: u32) {
         // SAFETY: as in `get`. The object is little-endian.
         unsafe { self.0.as_ptr().cast::<u32>().add(1).write_volatile(half) }
+    }
+
+    #[inline(always)]
+    pub fn set_lower_half(&self, half: u32) {
+        // SAFETY: as above.
+        unsafe { self.0.as_ptr().cast::<u32>().write_volatile(half) }
     }
 
     #[inline(always)]

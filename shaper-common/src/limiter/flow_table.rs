@@ -18,7 +18,7 @@
 //! **Limits.** A flow's own counters go when its slot does.
 
 use crate::abi::{
-    bucket::{Bucket, Revision},
+    bucket::{Bucket, Revision, Stamp},
     flows::{Set, Tag, WAYS},
     key::{Key, scramble},
     time::{TICKS_PER_SECOND, Ticks},
@@ -81,7 +81,9 @@ impl Set {
                 limited += 1;
                 rank::UNTOUCHABLE
             } else {
-                rank::BUSY + bucket.packets_in(drained_at - now) * WAYS as u64 + candidate as u64
+                rank::BUSY
+                    + Stamp(bucket.stamp.get()).packets_in(drained_at - now) * WAYS as u64
+                    + candidate as u64
             };
             if rank == 0 {
                 return (Vacancy::Free, candidate);

@@ -3,6 +3,7 @@
 pub mod ban_table;
 pub mod batch;
 pub mod bucket;
+pub mod change;
 pub mod codel;
 pub mod fair;
 pub mod flood;

@@ -50,7 +50,7 @@ pub fn charge(run: &mut Run<impl SlowSteps>) {
     let (Some(bucket), limits, batch) = (run.bucket, run.limits, &run.cpu.own) else { return };
     if run.uses(Features::DELAY) {
         let job = &mut *run.job;
-        let turn = bucket.enqueue(job.shares.own.price[0], &job.packet, job.now);
+        let (turn, _) = bucket.enqueue(job.shares.own.price[0], &job.packet, job.now);
         job.shares.departure = if job.has(Job::LIGHT) || job.observes() { 0 } else { turn };
     } else if batch.take(bucket, &limits.rate, &run.job.packet, run.job.now) {
         return;
@@ -58,9 +58,10 @@ pub fn charge(run: &mut Run<impl SlowSteps>) {
         if batch.is_owed() {
             run.machine.settle_bucket(run.job);
         }
-        let job = &*run.job;
-        bucket.charge(limits, &job.packet, job.now);
-        if run.cpu.clock.is_batching() && limits.ceiling.capacity == 0 {
+        let job = &mut *run.job;
+        if bucket.charge(limits, &job.packet, job.now) != limits.revision {
+            run.machine.reprice_bucket(job, run.action);
+        } else if run.cpu.clock.is_batching() && limits.ceiling.capacity == 0 {
             let slot =
                 if job.bucket.kind == Place::TABLE { PendingCharge::IN_TABLE } else { job.slot };
             batch.open(bucket, (slot, false), &limits.rate, job.now);
@@ -159,7 +160,19 @@ pub fn admit(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> 
 #[inline(always)]
 pub fn adopt(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
     let since = machine.rule_state(job.slot)?.ownership.revised_at.get();
-    of(machine, job)?.adopt(job.limits(&machine.policy(job.generation), action)?, since, job.now);
+    let policy = machine.policy(job.generation);
+    of(machine, job)?.adopt(job.limits(&policy, action)?, since, job.now, || machine.pause());
+    Some(())
+}
+
+/// Corrects a charge that has crossed a change of the limits.
+#[inline(always)]
+pub fn reprice(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
+    let (policy, bucket) = (machine.policy(job.generation), of(machine, job)?);
+    let limits = job.limits(&policy, action)?;
+    bucket.reprice(limits.revision, bucket.cost(&limits.rate, &job.packet), job.now, || {
+        machine.pause()
+    });
     Some(())
 }
 

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     abi::{
         ban::Prefix,
-        bucket::{Limit, Limits},
+        bucket::{Limit, Limits, Revision},
         compiled_policy::{
             CompiledAction, CompiledEntry, CompiledPolicy, Generation, Level, MAX_DEPTH, Slice,
             Stages,
@@ -87,6 +87,7 @@ pub struct PoolCharge {
     pub flags: u32,
     /// With the rule's overhead.
     pub rate: Limit,
+    pub revision: Revision,
     /// What the packet costs the pool as a member of its parent.
     pub member_cost: Ticks,
 }

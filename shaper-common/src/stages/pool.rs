@@ -99,7 +99,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     job.shares.class = level.class;
     let pool = machine.pool_state(level.slot)?;
     if !pool.bucket.is_under(&level.limits) {
-        pool.bucket.adopt(&level.limits, pool.ownership.revised_at.get(), now);
+        pool.bucket.adopt(&level.limits, pool.ownership.revised_at.get(), now, || machine.pause());
     }
     let (is_fair, is_last) = (level.flags & Level::FAIR != 0, job.turn + 1 == job.depth);
     let (depth, [floor, top]) = (pool.bucket.level(now), level.band);
@@ -181,18 +181,32 @@ pub fn charge_all(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
             job.turn = turn as u32;
             machine.settle_pool(job);
         }
-        let PoolCharge { slot, flags, rate, member_cost } = &job.pool_charges[turn];
+        let PoolCharge { slot, flags, rate, member_cost, .. } = &job.pool_charges[turn];
         let cost = pool.cost_here(*flags, pool.bucket.cost(rate, &job.packet), job.now);
         if flags & Level::SHARED != 0 {
             pool.part.charged.add(cost);
         }
-        pool.bucket.enqueue(cost, &job.packet, job.now);
+        let (_, revision) = pool.bucket.enqueue(cost, &job.packet, job.now);
         if *member_cost != 0 {
             advance(&pool.node.empty_at, *member_cost, job.now);
         } else if cpu.clock.is_batching() && !job.has(Job::UNDER_PRESSURE) {
             batch.open(&pool.bucket, (*slot, true), rate, job.now);
         }
+        if revision != job.pool_charges[turn].revision {
+            job.turn = turn as u32;
+            machine.reprice_pool(job);
+        }
     }
+    Some(())
+}
+
+/// Corrects a charge that has crossed a change of the limits of the pool whose turn it is.
+#[inline(always)]
+pub fn reprice(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let charge = &job.pool_charges[job.turn as usize % MAX_DEPTH];
+    let pool = machine.pool_state(charge.slot)?;
+    let cost = pool.cost_here(charge.flags, pool.bucket.cost(&charge.rate, &job.packet), job.now);
+    pool.bucket.reprice(charge.revision, cost, job.now, || machine.pause());
     Some(())
 }
 
@@ -223,7 +237,13 @@ impl PoolCharge {
     #[inline(always)]
     fn new(level: &Level, stages: &Stages, member_cost: Ticks) -> Self {
         let rate = level.limits.rate.with_overhead(stages.overhead);
-        Self { slot: level.slot, flags: level.flags, rate, member_cost }
+        Self {
+            slot: level.slot,
+            flags: level.flags,
+            rate,
+            revision: level.limits.revision,
+            member_cost,
+        }
     }
 }
 

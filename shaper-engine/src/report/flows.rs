@@ -48,7 +48,8 @@ pub struct Flow {
 /// may overfill it, which is not shown.
 pub fn fill(bucket: &Bucket, limits: &Limits, revised_at: Ticks, now: Ticks) -> f64 {
     let bucket = bucket.duplicate();
-    bucket.adopt(limits, revised_at, now);
+    // Nobody else has this copy, so there is no CPU to wait for.
+    bucket.adopt(limits, revised_at, now, || {});
     let levels = [(&bucket.empty_at, limits.rate), (&bucket.second, limits.ceiling)].into_iter();
     let fullest = levels
         .filter(|(_, limit)| limit.capacity != 0)

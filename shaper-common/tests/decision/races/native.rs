@@ -114,7 +114,6 @@ fn a_new_flow_gains_no_more_than_a_packet_for_each_cpu() {
     assert_each(sums(&passed, 4), |passed| (2..=4).contains(&passed));
 }
 
-/// While one CPU scales a level, the other may still see it unscaled, for one packet.
 #[test]
 #[ignore = "needs root and a quiet machine"]
 fn a_change_of_rate_grants_no_burst_and_is_made_once() {
@@ -129,9 +128,30 @@ fn a_change_of_rate_grants_no_burst_and_is_made_once() {
     (0..KEYS).for_each(|key| assert_eq!(rig.offer(&Frame::from_source(key), 11, 0), 10));
     for pps in [1, 100, 2] {
         rig.set("a", json!({"rate": format!("{pps}pps")}));
-        assert_each(sums(&flood(&mut rig, 0), 8), |passed| passed <= 2);
+        assert_each(sums(&flood(&mut rig, 0), 8), |passed| passed == 0);
         // Five packets' time later there is room for five, less what was overdrawn.
-        assert_each(sums(&flood(&mut rig, 5 * SECOND / pps), 8), |it| (2..=6).contains(&it));
+        assert_each(sums(&flood(&mut rig, 5 * SECOND / pps), 8), |it| (4..=6).contains(&it));
+    }
+}
+
+/// Nothing leaks in all this time, so the bound is the capacity and one packet for each CPU.
+#[test]
+#[ignore = "needs root"]
+fn changes_of_rate_forgive_nothing() {
+    for (target, sections) in [
+        ("a", "[[rule]]; name = 'a'; per = 'all'; rate = '60/hour'; capacity = 9"),
+        (
+            "p",
+            "[[pool]]; name = 'p'; rate = '60/hour'; capacity = 9
+             [[rule]]; name = 'a'; pool = 'p'; priority = 0",
+        ),
+    ] {
+        let (mut rig, mut passed) = (rig(sections), 0);
+        for rate in ["10/hour", "60/hour"].repeat(150) {
+            rig.set(target, json!({"rate": rate}));
+            passed += race(&mut rig, 8, |_| SECOND, same_frame).iter().sum::<u64>();
+        }
+        assert!((9..=11).contains(&passed), "{passed} have passed {target}");
     }
 }
 

@@ -1,0 +1,167 @@
+//! Carries a bucket's level over to new limits, in one step for all CPUs.
+//!
+//! **Problem.** A level is a time, so it means something only beside the limits that it was charged
+//! under. The two lie in different words, and no CPU may use one with the other's old value.
+//!
+//! **Approach.** The first packet under new limits locks the bucket's revision, rescales the level,
+//! and then stores the new revision. Other CPUs wait for that. A packet that has been charged
+//! meanwhile finds the revision changed, and corrects its price.
+//!
+//! **Limits.** A program cannot wait without end. If the first CPU stalls for half a millisecond, the
+//! others go on with the level as it is. What they charge stays owed.
+
+use crate::abi::{
+    bucket::{Bucket, Limits, Revision, Stamp},
+    time::Ticks,
+};
+
+/// How often a CPU [pauses](crate::machine::Machine::pause) for another that is rescaling.
+const PAUSES: u32 = 128;
+/// Each CPU can overfill a bucket by one packet.
+const MOST_CPUS: u64 = 1024;
+
+impl Revision {
+    /// No limits have both flags, since a queue's packet ceiling has no capacity.
+    const LOCKED: u32 = Self::QUEUE | Self::CEILING;
+
+    #[inline(always)]
+    fn is_locked(self) -> bool {
+        self.0 & Self::LOCKED == Self::LOCKED
+    }
+}
+
+impl Bucket {
+    /// Puts the bucket under `limits`, which have been in force `since` then. It stays as full as it
+    /// was at that time, so a change grants no burst, and has leaked at the new rate from then on.
+    #[inline(always)]
+    pub fn adopt(&self, limits: &Limits, since: Ticks, now: Ticks, pause: impl Fn()) {
+        let Some(seen) = self.lock(limits.revision, pause) else { return };
+        if !seen.revision().is_locked() {
+            self.rescale(seen, limits, since, now);
+        }
+        self.stamp.set_lower_half(limits.revision.0);
+    }
+
+    /// Gives the stamp as it was, which is still locked if the wait was in vain. Gives `None` once
+    /// the bucket is under `wanted`.
+    #[inline(always)]
+    fn lock(&self, wanted: Revision, pause: impl Fn()) -> Option<Stamp> {
+        for _ in 0..PAUSES {
+            let seen = Stamp(self.stamp.get());
+            if seen.revision() == wanted {
+                return None;
+            }
+            if seen.revision().is_locked() {
+                pause();
+            } else if self.stamp.replace(seen.0, seen.0 | u64::from(Revision::LOCKED)) {
+                return Some(seen);
+            }
+        }
+        Some(Stamp(Revision::LOCKED.into()))
+    }
+
+    #[inline(always)]
+    fn rescale(&self, seen: Stamp, limits: &Limits, since: Ticks, now: Ticks) {
+        let (old, new) = (seen.revision(), limits.revision);
+        let changed = Revision(old.0 ^ new.0);
+        // An observing bucket's level says nothing of what an enforcing one has let through.
+        if changed.has(Revision::OBSERVED) {
+            return self.drain();
+        }
+        if changed.has(Revision::CEILING) {
+            self.second.set(0);
+        } else if new.has(Revision::CEILING) {
+            let top = since.min(now) + limits.ceiling.capacity + limits.ceiling.unit_ticks;
+            self.second.set(self.second.get().min(top));
+        }
+        // The packets in a queue have been told when to leave, and none may overtake them.
+        if !(old.has(Revision::QUEUE) && new.has(Revision::QUEUE)) {
+            let empty_at = self.empty_at.get();
+            // Not a plain add: this one orders the store of the revision behind it.
+            self.empty_at
+                .fetch_add(rescaled(empty_at, seen, limits, since, now).wrapping_sub(empty_at));
+        }
+    }
+
+    /// Corrects a charge of `cost` that was made under `stale` while another CPU changed the limits.
+    /// That CPU may or may not have rescaled it too, so this errs towards a fuller bucket.
+    #[inline(always)]
+    pub fn reprice(&self, stale: Revision, cost: Ticks, now: Ticks, pause: impl Fn()) {
+        for _ in 0..PAUSES {
+            if !self.revision().is_locked() {
+                break;
+            }
+            pause();
+        }
+        let (revision, empty_at) = (self.revision(), self.empty_at.get());
+        // A queue's level is never rescaled.
+        if revision.has(Revision::QUEUE) {
+            return;
+        }
+        let price = scale(cost, revision.capacity(), stale.capacity());
+        if price > cost {
+            self.empty_at.add(price - cost);
+        } else if empty_at > now + revision.capacity() + 2 * price {
+            // The old price may be hours at the new rate.
+            self.empty_at.add((now + revision.capacity() + 2 * price).wrapping_sub(empty_at));
+        }
+    }
+
+    /// For the daemon, as `outgoing` limits end that have been in force `since` then. A bucket that
+    /// has met no packet under them would seem to have leaked at its older rate all that time. Where
+    /// that is faster, this puts the difference back.
+    ///
+    /// The daemon may be interrupted anywhere, so this is one write, and never lowers the level.
+    pub fn catch_up(&self, outgoing: Revision, since: Ticks, now: Ticks) {
+        let (empty_at, stamp) = (self.empty_at.get(), Stamp(self.stamp.get()));
+        let (own, since) = (stamp.revision(), superseded_at(empty_at, stamp, since, now));
+        let keeps_no_share = Revision(own.0 | outgoing.0).has(Revision::OBSERVED)
+            || Revision(own.0 & outgoing.0).has(Revision::QUEUE);
+        if keeps_no_share || own.is_locked() || own.capacity() >= outgoing.capacity() {
+            return;
+        }
+        let leaked = u128::from(now - since) * u128::from(own.capacity());
+        let leaked = (leaked / u128::from(outgoing.capacity())) as Ticks;
+        if let level @ 1.. = empty_at.saturating_sub(since + leaked) {
+            self.empty_at.replace(empty_at, now + level);
+        }
+    }
+}
+
+/// When a bucket will be empty under `limits` that was last charged under those of its stamp.
+#[inline(always)]
+fn rescaled(empty_at: Ticks, stamp: Stamp, limits: &Limits, since: Ticks, now: Ticks) -> Ticks {
+    let (old, new) = (stamp.revision().capacity(), limits.revision.capacity());
+    let since = superseded_at(empty_at, stamp, since, now);
+    let level = empty_at.saturating_sub(since);
+    if level == 0 {
+        return empty_at;
+    }
+    // What the last packets overfilled it by is still owed, at no more than a frame for each.
+    let excess = level.saturating_sub(old);
+    let most = limits.rate.cost_of_a_frame().wrapping_mul(stamp.packets_in(excess).min(MOST_CPUS));
+    let excess = scale(excess, new, old).min(most);
+    since + if level >= old { limits.rate.capacity + excess } else { scale(level, new, old) }
+}
+
+/// When the limits of its stamp ceased to hold for a bucket. That is `since`, unless it has been
+/// charged later: a spent quota changes the limits of one key.
+#[inline(always)]
+fn superseded_at(empty_at: Ticks, stamp: Stamp, since: Ticks, now: Ticks) -> Ticks {
+    let capacity = stamp.revision().capacity();
+    let last_cost = stamp.cost_rounded_up();
+    since.max(empty_at.saturating_sub(capacity + capacity / 1024 + last_cost)).min(now)
+}
+
+/// `value * times / over`, to one part in a million of `times`, for a `value` below 4096 times `over`.
+#[inline(always)]
+fn scale(value: u64, times: u64, over: u64) -> u64 {
+    const BITS: u32 = 20;
+    let ratio = if value >> 40 == 0 {
+        (value << BITS) / over.max(1)
+    } else {
+        value / (over >> BITS).max(1)
+    };
+    let ratio = ratio.min(u32::MAX.into());
+    if times >> 32 == 0 { (ratio * times) >> BITS } else { ratio.wrapping_mul(times >> BITS) }
+}
