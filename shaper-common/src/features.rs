@@ -7,13 +7,24 @@ use core::ops::BitOr;
 
 use crate::abi::compiled_policy::{Block, CompiledAction, Header};
 
-/// Some flags of a [`CompiledAction`], below some of a [`Header`], below those of the loader.
+/// From the lowest bit: flags of a [`CompiledAction`], flags of a [`Header`], and the loader's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Features(pub u32);
 
 impl Features {
-    const HEADER_SHIFT: u32 = 18;
+    const HEADER_SHIFT: u32 = 21;
+    /// Every program handles these flags of an action. Any other flag is a feature.
+    const BASIC: u32 = CompiledAction::DROP
+        | CompiledAction::PASS
+        | CompiledAction::OBSERVE
+        | CompiledAction::PER_FLOW
+        | CompiledAction::PER_VNI
+        | CompiledAction::PER_CGROUP
+        | CompiledAction::SUBSCRIBER
+        | CompiledAction::BATCHABLE
+        | CompiledAction::NAMES_TRANSPORT;
 
+    pub const STAGES: Self = Self(CompiledAction::STAGED);
     pub const QUOTA: Self = Self(CompiledAction::QUOTA);
     pub const POOL: Self = Self(CompiledAction::POOL);
     pub const FAIR: Self = Self(CompiledAction::FAIR);
@@ -28,33 +39,25 @@ impl Features {
     pub const CGROUPS_IN: Self = Self(Header::CGROUPS_IN << Self::HEADER_SHIFT);
     pub const CGROUPS_OUT: Self = Self(Header::CGROUPS_OUT << Self::HEADER_SHIFT);
     /// Every program has this one.
-    pub const ALWAYS: Self = Self(1 << 28);
+    pub const ALWAYS: Self = Self(1 << 29);
     /// The programs log a sample of their drops.
-    pub const DIAGNOSTICS: Self = Self(1 << 29);
-    pub const TEST_CLOCK: Self = Self(1 << 30);
+    pub const DIAGNOSTICS: Self = Self(1 << 30);
+    pub const TEST_CLOCK: Self = Self(1 << 31);
 
     /// Senders are told of congestion before a bucket is full.
     pub const SIGNALS: Self = Self::ECN.or(Self::EARLY_DROP);
-    /// Those that go by how full a bucket is, and not only by whether it has room.
+    /// The features that go by how full a bucket is, and not only by whether it has room.
     pub const PRESSURE: Self = Self::POOL.or(Self::FAIR).or(Self::DELAY).or(Self::SIGNALS);
-    /// Those that need an action's [`Stages`](crate::abi::compiled_policy::Stages).
-    pub const STAGES: Self = Self::PRESSURE.or(Self::QUOTA).or(Self::DEFENDED).or(Self::BANS);
     /// All that a policy can ask for.
-    pub const OF_POLICIES: Self = Self::STAGES
-        .or(Self::METADATA)
-        .or(Self::TUNNELS)
-        .or(Self::MARKS)
-        .or(Self::CGROUPS_IN)
-        .or(Self::CGROUPS_OUT)
-        .or(Self::ALWAYS);
+    pub const OF_POLICIES: Self = Self(!Self::BASIC & (Self::DIAGNOSTICS.0 - 1));
 
-    /// Those that a compiled policy uses. Its actions lie right before its entries.
+    /// The features that a compiled policy uses. Its actions lie right before its entries.
     pub fn of(header: &Header, block: impl Fn(u32) -> Block) -> Self {
         let blocks = (header.actions.first_block..header.entries.first_block).map(block);
         let actions = blocks.flat_map(bytemuck::cast::<_, [CompiledAction; 4]>);
-        let of_actions = actions.fold(0, |flags, action| flags | action.flags) & Self::STAGES.0;
-        let of_header = header.flags << Self::HEADER_SHIFT & Self::OF_POLICIES.0;
-        Self(of_actions | of_header) | Self::ALWAYS
+        let of_actions = actions.fold(0, |flags, action| flags | action.flags) & !Self::BASIC;
+        let of_header = header.flags & !(Header::STACKED_INTERFACES | Header::TESTS_VNI);
+        Self(of_actions | of_header << Self::HEADER_SHIFT) | Self::ALWAYS
     }
 
     pub const fn or(self, other: Self) -> Self {
@@ -62,13 +65,11 @@ impl Features {
     }
 
     /// Whether it has any of `features`.
-    #[inline(always)]
     pub const fn has(self, features: Self) -> bool {
         self.0 & features.0 != 0
     }
 
     /// Whether the program has this feature, and the policy in force asks for it.
-    #[inline(always)]
     pub const fn is_asked(self, feature: Self, header: &Header) -> bool {
         self.has(feature) && Self(header.flags << Self::HEADER_SHIFT).has(feature)
     }
@@ -77,7 +78,6 @@ impl Features {
 impl BitOr for Features {
     type Output = Self;
 
-    #[inline(always)]
     fn bitor(self, other: Self) -> Self {
         self.or(other)
     }

@@ -26,7 +26,7 @@ use crate::{
 pub trait Machine {
     fn now(&self) -> Ticks;
     fn cpu(&self) -> u32;
-    /// That of the policy in force. It stays readable until the decision is made.
+    /// Names the policy in force, which stays readable until the decision is made.
     fn generation(&self) -> Option<Generation>;
     fn policy(&self, generation: Generation) -> impl CompiledPolicy;
 
@@ -51,13 +51,11 @@ pub trait Machine {
     fn interface_id(&self, index: u32) -> u32;
 
     /// Those that the program has been loaded with.
-    #[inline(always)]
     fn features(&self) -> Features {
         Features::OF_POLICIES
     }
 
     /// [`classify::descend`], which the kernel runs as a function of its own.
-    #[inline(always)]
     fn descend(
         &self,
         generation: Generation,
@@ -69,35 +67,29 @@ pub trait Machine {
     }
 
     /// Lets a few microseconds pass at most, while another CPU finishes a few instructions.
-    #[inline(always)]
     fn pause(&self) {
         core::hint::spin_loop();
     }
 
     /// Calls `step` with 0, 1, … until it gives `false`, at most `times` times. The verifier could
     /// not follow a plain loop of that length.
-    #[inline(always)]
     fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
         (0..times).all(step);
     }
 
     /// The time for a packet, which on a busy CPU is that of its [batch](crate::limiter::batch).
-    #[inline(always)]
     fn batch_time(&self, _cpu: &CpuState) -> Ticks {
         self.now()
     }
 
     /// A word of the filter in front of a table of bans. With no filter, each ban is looked up.
-    #[inline(always)]
     fn ban_filter(&self, _origin: Origin, _index: u32) -> Option<&Word> {
         None
     }
 
     /// Tells the daemon, unless it has heard too much of this kind lately.
-    #[inline(always)]
     fn send(&self, _topic: Topic, _notice: impl FnOnce() -> Notice) {}
 
-    #[inline(always)]
     fn notify(&self, topic: Topic, subject: u64, side: u32, key: &Key) {
         // Read afresh. Left to itself, the optimiser keeps a copy on a stack of 512 bytes.
         self.send(topic, || Notice {
@@ -108,13 +100,11 @@ pub trait Machine {
         });
     }
 
-    #[inline(always)]
     fn tally(&self, slot: u32, counter: Counter) -> Option<&Tally> {
         let (plane, index) = counter.place();
         Some(&self.counters(plane, slot)?.0[index % COUNTERS_PER_LINE as usize])
     }
 
-    #[inline(always)]
     fn count_for_host(&self, counter: HostCounter, packet: &Packet) {
         if let Some(tally) = self.tally(self.cpu(), counter.into()) {
             tally.add_unshared(packet.segments.into(), packet.bytes.into());

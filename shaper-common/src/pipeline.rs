@@ -20,7 +20,6 @@ use crate::{
 };
 
 /// Decides about the job's packet, charges it and counts it. `None` means that there is no policy.
-#[inline(always)]
 pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
     job.generation = machine.generation()?;
     let policy = machine.policy(job.generation);
@@ -68,7 +67,6 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
 }
 
 /// Holds a packet against the limits of its rule.
-#[inline(always)]
 fn limit<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Ruling {
     if link_control::passes_ahead_of_rule(run) {
         return Ruling::PASS;
@@ -84,7 +82,6 @@ fn limit<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy)
 }
 
 /// Every limit is asked before any is charged, so a refused packet takes nothing from any.
-#[inline(always)]
 fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Answer {
     fragment::ask(run)?;
     quota::ask(run, policy)?;
@@ -101,7 +98,6 @@ fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -
     Ok(())
 }
 
-#[inline(always)]
 fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
     // The quota goes first, as the one limit that can still refuse: it is exact on all CPUs.
     quota::charge(run)?;
@@ -114,7 +110,6 @@ fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
     Ok(())
 }
 
-#[inline(always)]
 fn refuse(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     bucket::note_refusal(run, verdict);
     if run.is_under_pressure() {
@@ -126,7 +121,6 @@ fn refuse(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
 }
 
 /// Counts the packet for its rule, and says what is to be done with it.
-#[inline(always)]
 fn count(run: &Run<impl SlowSteps>, verdict: Verdict) -> Ruling {
     let mut ruling = Ruling { verdict, ..Ruling::PASS };
     let mut counter = verdict.into();
@@ -148,7 +142,6 @@ fn count(run: &Run<impl SlowSteps>, verdict: Verdict) -> Ruling {
 }
 
 /// For a packet that has no rule, or that its rule has charged at an earlier interface.
-#[inline(always)]
 fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Ruling {
     if job.packet.is(Packet::FRAGMENT) {
         machine.pass_uncharged_fragment(job);

@@ -19,7 +19,6 @@ pub trait BytesMut: Bytes {
     fn put<T: Plain>(&mut self, offset: u32, value: T) -> Option<()>;
 
     /// Replaces a word of the transport header, and mends that header's checksum.
-    #[inline(always)]
     fn put_transport(&mut self, offset: u32, [old, new]: [u16; 2], checksum: u32) -> Option<()> {
         self.put(offset, new)?;
         self.put(checksum, adjusted(self.at(checksum)?, old, new))
@@ -35,7 +34,6 @@ impl BytesMut for [u8] {
 }
 
 impl Packet {
-    #[inline(always)]
     pub fn edit(&self, frame: &mut (impl BytesMut + ?Sized), edits: Edits) {
         if edits.marks_congestion() {
             self.mark_congestion(frame);
@@ -45,7 +43,6 @@ impl Packet {
         }
     }
 
-    #[inline(always)]
     fn mark_congestion(&self, frame: &mut (impl BytesMut + ?Sized)) -> Option<()> {
         const EXPERIENCED: u16 = 0b11;
         let header = u32::from(self.ip_offset);
@@ -59,7 +56,6 @@ impl Packet {
         frame.put(checksum, adjusted(frame.at(checksum)?, old, new))
     }
 
-    #[inline(always)]
     fn lower_window(&self, frame: &mut (impl BytesMut + ?Sized), window: u16) -> Option<()> {
         let is_tcp = self.key.optional(Field::PROTO) == Some(protocol::TCP.into());
         let header = self.transport_header().filter(|_| is_tcp)?;
@@ -69,7 +65,6 @@ impl Packet {
     }
 
     /// Addresses a TCP or UDP packet to its sender. A swap changes no checksum.
-    #[inline(always)]
     pub fn turn_around(&self, frame: &mut (impl BytesMut + ?Sized)) -> Option<()> {
         let (network, transport) = (u32::from(self.ip_offset), self.transport_header()?);
         // With no link header, IP comes first.
@@ -85,7 +80,6 @@ impl Packet {
     }
 
     /// A fragment's checksum covers other fragments too, and a tunnel's covers the inner packet.
-    #[inline(always)]
     fn transport_header(&self) -> Option<u32> {
         let is_whole = !self.is(Self::MALFORMED | Self::FRAGMENT);
         (is_whole && self.transport_offset != 0).then_some(self.transport_offset.into())
@@ -93,14 +87,12 @@ impl Packet {
 }
 
 /// Swaps two fields that follow each other.
-#[inline(always)]
 fn swap<T: Plain>(frame: &mut (impl BytesMut + ?Sized), offset: u32) -> Option<()> {
     let [first, second]: [T; 2] = frame.at(offset)?;
     frame.put(offset, [second, first])
 }
 
 /// An Internet checksum after one word has changed, as in RFC 1624. Any byte order will do.
-#[inline(always)]
 fn adjusted(checksum: u16, old: u16, new: u16) -> u16 {
     let sum = u32::from(!checksum) + u32::from(!old) + u32::from(new);
     let sum = (sum & 0xffff) + (sum >> 16);

@@ -44,7 +44,6 @@ impl Ruling {
     pub const BANNED: Self =
         Self { verdict: Verdict::Banned, disposition: Disposition::Drop, ..Self::PASS };
 
-    #[inline(always)]
     pub fn passes(&self) -> bool {
         self.disposition != Disposition::Drop
     }
@@ -60,23 +59,19 @@ impl Edits {
     const CONGESTION_MARK: u32 = 1 << 16;
 
     /// Sets "congestion experienced" in the ECN field.
-    #[inline(always)]
     pub const fn with_congestion_mark(self) -> Self {
         Self(self.0 | Self::CONGESTION_MARK)
     }
 
     /// Lowers TCP's window field to this value. Zero leaves it alone.
-    #[inline(always)]
     pub const fn with_window(self, window: u16) -> Self {
         Self(self.0 >> 16 << 16 | window as u32)
     }
 
-    #[inline(always)]
     pub const fn marks_congestion(self) -> bool {
         self.0 & Self::CONGESTION_MARK != 0
     }
 
-    #[inline(always)]
     pub const fn window(self) -> u16 {
         self.0 as u16
     }

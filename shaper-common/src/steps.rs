@@ -17,7 +17,7 @@ pub type Lookup<T = ()> = Option<T>;
 
 /// The result of a slow step.
 pub trait Outcome: Copy {
-    /// That of a step that has done nothing.
+    /// What a step gives that has done nothing.
     const SKIPPED: Self;
 
     fn into_number(self) -> u32;
@@ -29,12 +29,10 @@ macro_rules! outcomes {
         impl Outcome for $type {
             const SKIPPED: Self = $skipped;
 
-            #[inline(always)]
             fn into_number(self) -> u32 {
                 $into(self)
             }
 
-            #[inline(always)]
             fn from_number(number: u32) -> Self {
                 $from(number)
             }

@@ -40,7 +40,6 @@ pub trait Apply: Context {
     /// Gives `None` if the packet cannot be turned around.
     fn reply(self, packet: &Packet) -> Option<Self::Action>;
 
-    #[inline(always)]
     fn apply(self, ruling: Ruling, packet: &Packet) -> Self::Action {
         if ruling.passes() && ruling.edits != Edits::NONE {
             self.edit(packet, ruling.edits);
@@ -59,24 +58,20 @@ impl Apply for Xdp {
     const PASS: u32 = xdp_action::XDP_PASS;
     const DROP: u32 = xdp_action::XDP_DROP;
 
-    #[inline(always)]
     fn edit(self, packet: &Packet, edits: Edits) {
         edit_xdp(self.0, packet, edits.0);
     }
 
     /// XDP can neither delay a packet nor leave a mark on it.
-    #[inline(always)]
     fn pass(self, _: Ruling) -> u32 {
         Self::PASS
     }
 
-    #[inline(always)]
     fn redirect(self, interface: u32) -> u32 {
         // SAFETY: the helper takes only numbers.
         unsafe { bpf_redirect(interface, 0) as u32 }
     }
 
-    #[inline(always)]
     fn reply(self, packet: &Packet) -> Option<u32> {
         packet.turn_around(&mut Paged(self)).map(|()| xdp_action::XDP_TX)
     }
@@ -88,12 +83,10 @@ impl Apply for Tc {
     const PASS: i32 = TC_ACT_UNSPEC;
     const DROP: i32 = TC_ACT_SHOT;
 
-    #[inline(always)]
     fn edit(self, packet: &Packet, edits: Edits) {
         edit_tc(self.skb, packet, edits.0);
     }
 
-    #[inline(always)]
     fn pass(self, ruling: Ruling) -> i32 {
         if ruling.charged_mark != 0 {
             self.leave_charged_mark(ruling.charged_mark);
@@ -104,13 +97,11 @@ impl Apply for Tc {
         Self::PASS
     }
 
-    #[inline(always)]
     fn redirect(self, interface: u32) -> i32 {
         // SAFETY: the helper takes only numbers.
         unsafe { bpf_redirect(interface, 0) as i32 }
     }
 
-    #[inline(always)]
     fn reply(self, packet: &Packet) -> Option<i32> {
         packet.turn_around(&mut Paged(self))?;
         let flags = if self.direction == Direction::Egress { BPF_F_INGRESS } else { 0 };
@@ -140,7 +131,6 @@ extern "C" fn edit_tc(skb: *mut __sk_buff, packet: *const Packet, edits: u32) ->
 }
 
 impl BytesMut for Paged<Xdp> {
-    #[inline(always)]
     fn put<T: Plain>(&mut self, offset: u32, mut value: T) -> Option<()> {
         let (from, len) = ((&raw mut value).cast(), size_of::<T>() as u32);
         // SAFETY: the length is that of `value`.
@@ -149,14 +139,12 @@ impl BytesMut for Paged<Xdp> {
 }
 
 impl BytesMut for Paged<Tc> {
-    #[inline(always)]
     fn put<T: Plain>(&mut self, offset: u32, value: T) -> Option<()> {
         self.0.store(offset, value, BPF_F_RECOMPUTE_CSUM)
     }
 
     /// The helper leaves a checksum alone that the card has yet to finish. Elsewhere the two
     /// changes cancel out, so the sum that a card has taken of the frame stays right.
-    #[inline(always)]
     fn put_transport(&mut self, offset: u32, [old, new]: [u16; 2], checksum: u32) -> Option<()> {
         self.0.store(offset, new, 0)?;
         let width = size_of::<u16>() as u64;
@@ -168,7 +156,6 @@ impl BytesMut for Paged<Tc> {
 }
 
 impl Tc {
-    #[inline(always)]
     fn store<T: Plain>(self, offset: u32, value: T, flags: u32) -> Option<()> {
         let (from, len) = ((&raw const value).cast(), size_of::<T>() as u32);
         // SAFETY: the length is that of `value`.
@@ -176,20 +163,17 @@ impl Tc {
             .then_some(())
     }
 
-    #[inline(always)]
     pub fn find_charged_mark(self) -> u16 {
         let index = index(self.skb);
         ((index % DIVERT) | (index >> 1 & DIVERT)) as u16
     }
 
-    #[inline(always)]
     fn leave_charged_mark(self, mark: u16) {
         let mark = u32::from(mark);
         set_index(self.skb, (mark % DIVERT) | (mark & DIVERT) << 1);
     }
 
     /// Has `fq` hold the packet, here or on the IFB. A later time that its sender has set stays.
-    #[inline(always)]
     fn hold_until(self, ns: u64) {
         let (skb, is_egress) = (self.skb, self.direction == Direction::Egress);
         // SAFETY: the pointer is the program's context, whose fields are read and written whole.
@@ -209,7 +193,6 @@ impl Tc {
 }
 
 /// Tells whether [`Tc::hold_until`] has asked for the detour, and forgets that.
-#[inline(always)]
 pub fn take_diversion(skb: *mut __sk_buff) -> bool {
     let is_asked = index(skb) & DIVERT != 0;
     if is_asked {
@@ -218,13 +201,11 @@ pub fn take_diversion(skb: *mut __sk_buff) -> bool {
     is_asked
 }
 
-#[inline(always)]
 fn index(skb: *mut __sk_buff) -> u32 {
     // SAFETY: the pointer is the program's context, whose fields are read and written whole.
     unsafe { (&raw const (*skb).tc_index).read_volatile() }
 }
 
-#[inline(always)]
 fn set_index(skb: *mut __sk_buff, index: u32) {
     // SAFETY: as above.
     unsafe { (&raw mut (*skb).tc_index).write_volatile(index) }

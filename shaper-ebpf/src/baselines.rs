@@ -82,7 +82,6 @@ pub fn textbook(context: XdpContext) -> u32 {
     XDP_PASS
 }
 
-#[inline(always)]
 fn arrival(context: &XdpContext) -> (Packet, u64) {
     let mut packet = Packet::default();
     Xdp(context.ctx).headers(&mut packet);
@@ -91,7 +90,6 @@ fn arrival(context: &XdpContext) -> (Packet, u64) {
     (packet, unsafe { bpf_ktime_get_ns() })
 }
 
-#[inline(always)]
 fn count(packet: &Packet, now: u64) {
     if let Some(counters) = COUNTERS.get_ptr_mut(0) {
         // SAFETY: this CPU owns the value.

@@ -27,7 +27,6 @@ pub trait Context: Copy {
     /// The same, wherever they lie.
     fn parse_paged(self, packet: &mut Packet);
 
-    #[inline(always)]
     fn headers(self, packet: &mut Packet) {
         packet.read(&Glance(self.linear()), &self.envelope());
         if packet.notes != 0 {
@@ -40,7 +39,6 @@ pub trait Context: Copy {
     }
 }
 
-#[inline(always)]
 fn closely(context: impl Context, packet: *mut Packet) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
@@ -91,7 +89,6 @@ pub struct Linear {
 }
 
 impl Bytes for Linear {
-    #[inline(always)]
     fn at<T: Plain>(&self, offset: u32) -> Option<T> {
         let (header, header_end): (usize, usize);
         // SAFETY: it only adds. Left to itself, LLVM checks one register and reads through another,
@@ -121,7 +118,6 @@ struct Glance(Linear);
 impl Bytes for Glance {
     const AT_A_GLANCE: bool = true;
 
-    #[inline(always)]
     fn at<T: Plain>(&self, offset: u32) -> Option<T> {
         self.0.at(offset)
     }
@@ -130,7 +126,6 @@ impl Bytes for Glance {
 pub struct Paged<C>(pub C);
 
 impl<C: Context> Bytes for Paged<C> {
-    #[inline(always)]
     fn at<T: Plain>(&self, offset: u32) -> Option<T> {
         let mut header = MaybeUninit::<T>::uninit();
         // SAFETY: `header` has room for a `T`, and a copy that succeeds fills it.
@@ -154,7 +149,6 @@ pub struct Xdp(pub *mut xdp_md);
 
 impl Xdp {
     /// With the length of all buffers.
-    #[inline(always)]
     pub fn whole_envelope(self) -> Envelope {
         // SAFETY: the pointer is the program's context.
         Envelope { len: unsafe { bpf_xdp_get_buff_len(self.0) } as u32, ..self.envelope() }
@@ -162,15 +156,13 @@ impl Xdp {
 }
 
 impl Context for Xdp {
-    #[inline(always)]
     fn linear(self) -> Linear {
         Linear { start: field!(self.0, data) as usize, end: field!(self.0, data_end) as usize }
     }
 
-    #[inline(always)]
     fn envelope(self) -> Envelope {
         Envelope {
-            // That of the first buffer, which saves a call. If the IP packet goes on beyond it,
+            // The length of the first buffer only, which saves a call. If the IP packet goes on beyond it,
             // the packet seems cut short and is parsed again.
             len: (self.linear().end - self.linear().start) as u32,
             interface: field!(self.0, ingress_ifindex),
@@ -178,18 +170,15 @@ impl Context for Xdp {
         }
     }
 
-    #[inline(always)]
     unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool {
         // SAFETY: the caller vouches for `to`.
         unsafe { bpf_xdp_load_bytes(self.0, offset, to, len) == 0 }
     }
 
-    #[inline(always)]
     fn parse_closely(self, packet: &mut Packet) {
         shaper_parse_xdp(self.0, packet);
     }
 
-    #[inline(always)]
     fn parse_paged(self, packet: &mut Packet) {
         shaper_parse_buffers(self.0, packet);
     }
@@ -204,12 +193,10 @@ pub struct Tc {
 }
 
 impl Context for Tc {
-    #[inline(always)]
     fn linear(self) -> Linear {
         Linear { start: field!(self.skb, data) as usize, end: field!(self.skb, data_end) as usize }
     }
 
-    #[inline(always)]
     fn envelope(self) -> Envelope {
         Envelope {
             len: field!(self.skb, len),
@@ -222,13 +209,11 @@ impl Context for Tc {
         }
     }
 
-    #[inline(always)]
     unsafe fn copy(self, offset: u32, to: *mut c_void, len: u32) -> bool {
         // SAFETY: the caller vouches for `to`.
         unsafe { bpf_skb_load_bytes(self.skb.cast(), offset, to, len) == 0 }
     }
 
-    #[inline(always)]
     fn parse_closely(self, packet: &mut Packet) {
         // With no link header, what needs a closer look is too rare to be worth twice the states.
         // So that is left to `parse_paged`.
@@ -239,7 +224,6 @@ impl Context for Tc {
         }
     }
 
-    #[inline(always)]
     fn parse_paged(self, packet: &mut Packet) {
         shaper_parse_pages(self.skb, packet, self.direction as u32, self.bare);
     }
@@ -248,25 +232,21 @@ impl Context for Tc {
 #[cfg(not(feature = "baselines"))]
 impl Tc {
     /// For code that needs neither the direction nor the link header.
-    #[inline(always)]
     pub fn ingress(skb: *mut __sk_buff) -> Self {
         Self { skb, direction: Direction::Ingress, bare: false }
     }
 
-    #[inline(always)]
     pub fn firewall_mark(self) -> u32 {
         field!(self.skb, mark)
     }
 
     /// Its MAC address is not this device's.
-    #[inline(always)]
     pub fn is_for_another_host(self) -> bool {
         const PACKET_OTHERHOST: u32 = 3;
         field!(self.skb, pkt_type) == PACKET_OTHERHOST
     }
 
     /// Makes an aggregate count as its segments.
-    #[inline(always)]
     pub fn split(self, packet: &mut Packet) {
         let segment_size = field!(self.skb, gso_size);
         if segment_size != 0 {

@@ -16,7 +16,6 @@ const REPORTS_PER_SECOND: u64 = 10;
 #[btf_map]
 static QUIET_UNTIL: Array<u64, 1> = Array::new();
 
-#[inline(always)]
 pub fn report(context: impl Context, packet: &Packet, passes: bool) {
     if Kernel.features().has(Features::DIAGNOSTICS) {
         // The key may have a tunnel's id or a cgroup in place of the interface by now.
@@ -50,7 +49,6 @@ extern "C" fn shaper_report(packet: *const Packet, interface: u32, passes: bool)
     1
 }
 
-#[inline(always)]
 fn is_due() -> bool {
     let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
     let now = Kernel.now();

@@ -127,18 +127,15 @@ macro_rules! record {
 }
 
 impl Machine for Kernel {
-    #[inline(always)]
     fn features(&self) -> Features {
         Features(FEATURES.load())
     }
 
-    #[inline(always)]
     fn now(&self) -> Ticks {
         // SAFETY: the helper takes no arguments.
         testing::clock(0).unwrap_or_else(|| unsafe { bpf_ktime_get_ns() }) * TICKS_PER_NS
     }
 
-    #[inline(always)]
     fn batch_time(&self, cpu: &CpuState) -> Ticks {
         let tick = match testing::clock(1) {
             Some(length) => self.now() / TICKS_PER_NS / length.max(1),
@@ -148,109 +145,89 @@ impl Machine for Kernel {
         cpu.clock.read(tick, || self.now())
     }
 
-    #[inline(always)]
     fn cpu(&self) -> u32 {
         // SAFETY: the helper takes no arguments.
         unsafe { bpf_get_smp_processor_id() }
     }
 
-    #[inline(always)]
     fn generation(&self) -> Option<Generation> {
         // SAFETY: the pointer is a map value.
         let generation = unsafe { GENERATION.get_ptr(0)?.read_volatile() };
         (generation != 0).then_some(Generation(generation))
     }
 
-    #[inline(always)]
     fn policy(&self, generation: Generation) -> impl CompiledPolicy {
         PolicyBuffer(generation)
     }
 
-    #[inline(always)]
     fn flows(&self, tag: Tag) -> Option<&Set> {
         record!(FLOWS[tag.set_among(SET_COUNT.load())])
     }
 
-    #[inline(always)]
     fn nodes(&self, index: u32) -> Option<&NodeSet> {
         record!(NODES[index / NODE_SETS_PER_PAGE][index % NODE_SETS_PER_PAGE])
     }
 
-    #[inline(always)]
     fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet> {
         record!(QUOTAS[order][index])
     }
 
-    #[inline(always)]
     fn sources(&self, index: u32) -> Option<&SourceSet> {
         record!(SOURCES[index / SOURCE_SETS_PER_PAGE][index % SOURCE_SETS_PER_PAGE])
     }
 
-    #[inline(always)]
     fn strikes(&self, index: u32) -> Option<&SourceSet> {
         self.sources(MAX_SOURCE_PAGES * SOURCE_SETS_PER_PAGE + index)
     }
 
-    #[inline(always)]
     fn ban(&self, origin: Origin, prefix: &Prefix) -> Option<&Ban> {
         // A copy, since Linux 6.1 takes no key from the job.
         let key: [u64; 3] = bytemuck::cast(*prefix);
         record!(BANS[origin as u32][key])
     }
 
-    #[inline(always)]
     fn ban_filter(&self, origin: Origin, index: u32) -> Option<&Word> {
         record!(FILTERS[origin as u32][index])
     }
 
-    #[inline(always)]
     fn add_ban(&self, prefix: &Prefix, ban: [u64; 5]) -> bool {
         let key: [u64; 3] = bytemuck::cast(*prefix);
         BANS.get(Origin::Automatic as u32).is_some_and(|table| table.insert(key, ban, 0).is_ok())
     }
 
-    #[inline(always)]
     fn fragments(&self, index: u32) -> Option<&FragmentSlot> {
         record!(FRAGMENTS[index])
     }
 
-    #[inline(always)]
     fn match_cache(&self, hash: u64) -> Option<&[Word; 2]> {
         record!(MATCHES[MatchCache::index(hash, MATCH_COUNT.load())])
     }
 
-    #[inline(always)]
     fn rule_state(&self, slot: u32) -> Option<&RuleState> {
         record!(RULES[slot / SLOTS_PER_PAGE][slot % SLOTS_PER_PAGE])
     }
 
-    #[inline(always)]
     fn pool_state(&self, slot: u32) -> Option<&PoolState> {
         record!(POOLS[slot / POOLS_PER_PAGE][slot % POOLS_PER_PAGE])
     }
 
-    #[inline(always)]
     fn cpu_state(&self, cpu: u32) -> Option<&CpuState> {
         record!(CPUS[cpu])
     }
 
-    #[inline(always)]
     fn host_state(&self) -> Option<&HostState> {
         record!(HOST[0])
     }
 
-    #[inline(always)]
     fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine> {
         record!(COUNTERS[plane * MAX_PAGES + slot / SLOTS_PER_PAGE][slot % SLOTS_PER_PAGE])
     }
 
-    #[inline(always)]
     fn interface_id(&self, index: u32) -> u32 {
         // SAFETY: the value is copied at once, and RCU keeps it alive until then.
         unsafe { INTERFACES.get(index) }.map_or(0, |id| *id)
     }
 
-    #[inline(always)]
     fn descend(
         &self,
         generation: Generation,
@@ -261,17 +238,14 @@ impl Machine for Kernel {
         descend_trie(generation.0, nodes.first_block, child, high, low)
     }
 
-    #[inline(always)]
     fn pause(&self) {
         spin();
     }
 
-    #[inline(always)]
     fn repeat(times: u32, step: impl FnMut(u32) -> bool) {
         bounded_loop(times, step);
     }
 
-    #[inline(always)]
     fn send(&self, topic: Topic, notice: impl FnOnce() -> Notice) {
         crate::notices::send(topic, self.now(), notice);
     }
@@ -296,14 +270,12 @@ extern "C" fn spin() -> u32 {
 struct PolicyBuffer(Generation);
 
 impl CompiledPolicy for PolicyBuffer {
-    #[inline(always)]
     fn block(&self, index: u32) -> Option<&Block> {
         let (page, offset) = self.0.place_of(index);
         POLICIES.get(page)?.get(offset)
     }
 }
 
-#[inline(always)]
 fn bounded_loop<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
     extern "C" fn callback<F: FnMut(u32) -> bool>(index: u32, step: &mut F) -> i64 {
         const GO_ON: i64 = 0;

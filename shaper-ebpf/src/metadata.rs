@@ -22,7 +22,6 @@ use crate::{
 
 /// There is no socket and no mark yet.
 impl Hook for Xdp {
-    #[inline(always)]
     fn unwrap(self, job: &mut Job) {
         if let Some(Tunnel(kind)) = tunnel_of(job) {
             open_tunnel_xdp(self.0, kind, RawJob::of(job));
@@ -31,7 +30,6 @@ impl Hook for Xdp {
 }
 
 impl Hook for Tc {
-    #[inline(always)]
     fn unwrap(self, job: &mut Job) {
         if let Some(Tunnel(kind)) = tunnel_of(job) {
             open_tunnel_tc(self.skb, kind, RawJob::of(job), self.direction as u32);
@@ -40,7 +38,6 @@ impl Hook for Tc {
         self.split(&mut job.packet);
     }
 
-    #[inline(always)]
     fn read_socket(self, header: &Header, job: &mut Job) {
         let features = Kernel.features();
         if features.is_asked(Features::MARKS, header) {
@@ -59,14 +56,12 @@ impl Hook for Tc {
         }
     }
 
-    #[inline(always)]
     fn charged_mark(self) -> u16 {
         self.find_charged_mark()
     }
 }
 
 /// Starts the job's metadata afresh, and gives the kind of tunnel that its packet belongs to.
-#[inline(always)]
 fn tunnel_of(job: &mut Job) -> Option<Tunnel> {
     let features = Kernel.features();
     if !features.has(Features::METADATA) {
@@ -79,7 +74,6 @@ fn tunnel_of(job: &mut Job) -> Option<Tunnel> {
         .filter(|it| *it != Tunnel::NONE)
 }
 
-#[inline(always)]
 fn open_tunnel(context: impl Context, envelope: &Envelope, kind: u32, job: &mut Job) -> u32 {
     let vni = job.packet.enter_tunnel(kind, &Paged(context), envelope);
     (job.metadata.vni, job.metadata.is_inner) = (vni.unwrap_or_default(), vni.is_some().into());
@@ -117,7 +111,6 @@ extern "C" fn find_receiver(skb: *mut __sk_buff, job: *mut RawJob) -> u64 {
 }
 
 /// `ancestor` gives the id of the cgroup at a level, and zero below the last.
-#[inline(always)]
 fn meet_cgroups(feature: Features, job: *mut RawJob, ancestor: impl Fn(u32) -> u32) -> u32 {
     if !Kernel.features().has(feature) {
         return 0;

@@ -20,7 +20,6 @@ static NOTICES: RingBuf<[u64; size_of::<Notice>() / 8], { 64 << 10 }> = RingBuf:
 #[btf_map]
 static NOTICE_BUDGETS: Array<[u64; 2], { Topic::ALL.len() }> = Array::new();
 
-#[inline(always)]
 pub fn send(topic: Topic, now: Ticks, notice: impl FnOnce() -> Notice) {
     // SAFETY: it is two atomic words.
     let budget: Option<&[Word; 2]> = unsafe { shared(NOTICE_BUDGETS.get_ptr_mut(topic as u32)) };

@@ -4,7 +4,6 @@ use core::arch::asm;
 
 /// # Safety
 /// `T` must consist of atomic words only.
-#[inline(always)]
 #[expect(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through it")]
 pub unsafe fn shared<T, const WORDS: usize>(
     value: Option<*mut [u64; WORDS]>,

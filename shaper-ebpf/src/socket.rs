@@ -30,20 +30,17 @@ use crate::context::Tc;
 static OFFSETS: Array<KernelOffsets, 1> = Array::new();
 
 /// The low half of an id is unique among the cgroups that exist.
-#[inline(always)]
 pub fn senders_ancestor(skb: *mut __sk_buff, level: u32) -> u32 {
     // SAFETY: the pointer is the program's context.
     unsafe { bpf_skb_ancestor_cgroup_id(skb, level as i32) as u32 }
 }
 
 /// The address of its `struct cgroup`.
-#[inline(always)]
 pub fn receivers_cgroup(context: Tc, key: &Key) -> Option<u64> {
     Some(read(receiver(context, key)?, OFFSETS.get(0)?.socket_cgroup))
 }
 
 /// Like [`senders_ancestor`], for the cgroup at an address.
-#[inline(always)]
 pub fn ancestor(cgroup: u64, level: u32) -> Option<u32> {
     let offsets = OFFSETS.get(0)?;
     if level > read(cgroup, offsets.cgroup_level) {
@@ -54,7 +51,6 @@ pub fn ancestor(cgroup: u64, level: u32) -> Option<u32> {
 }
 
 /// The socket's address. RCU keeps its memory until the program returns.
-#[inline(always)]
 fn receiver(context: Tc, key: &Key) -> Option<u64> {
     // Only TCP and UDP have ports.
     let port = |field| Some((key.optional(field)? as u16).to_be());
@@ -91,7 +87,6 @@ fn receiver(context: Tc, key: &Key) -> Option<u64> {
     Some(address)
 }
 
-#[inline(always)]
 fn is_forwarded(context: Tc, key: &Key) -> bool {
     const AF_INET: u8 = 2;
     const AF_INET6: u8 = 10;
@@ -108,13 +103,11 @@ fn is_forwarded(context: Tc, key: &Key) -> bool {
 }
 
 /// IPv4 has only the first word.
-#[inline(always)]
 fn on_the_wire([high, low]: Address) -> [u32; 4] {
     bytemuck::cast([high.to_be(), low.to_be()])
 }
 
 /// Zero if there is no such memory.
-#[inline(always)]
 fn read<T: bytemuck::Pod>(address: u64, offset: u32) -> T {
     let (mut value, from) = (T::zeroed(), address.wrapping_add(offset.into()) as *const c_void);
     // SAFETY: the helper checks the address, and any bytes are a valid `T`.

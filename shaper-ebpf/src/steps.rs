@@ -18,7 +18,6 @@ type Words = [u64; size_of::<Job>() / 8];
 pub struct RawJob(Words);
 
 impl RawJob {
-    #[inline(always)]
     pub fn of(job: &mut Job) -> *mut Self {
         (&raw mut *job).cast()
     }
@@ -28,7 +27,6 @@ impl RawJob {
     /// # Safety
     /// `job` must be the argument of a global function, of which the verifier has proved that it is
     /// null or points to the job.
-    #[inline(always)]
     pub unsafe fn open<'a>(job: *mut Self, features: Features) -> Option<&'a mut Job> {
         if features != Features::ALWAYS && !Kernel.features().has(features) {
             return None;
@@ -45,7 +43,6 @@ static JOBS: PerCpuArray<Words, 1> = PerCpuArray::new();
 
 /// # Safety
 /// A program may call this once.
-#[inline(always)]
 pub unsafe fn job() -> Option<&'static mut Job> {
     // SAFETY: this CPU has the value to itself, and it is all zeros or an earlier job.
     Some(unsafe { &mut *JOBS.get_ptr_mut(0)?.cast() })
@@ -70,7 +67,6 @@ macro_rules! define {
         )*
 
         impl SlowSteps for Kernel {$(
-            #[inline(always)]
             fn $name(&self, $job: &mut Job $(, $action: &CompiledAction)?) -> $outcome {
                 Outcome::from_number($name(RawJob::of($job) $(, $action)?))
             }
@@ -81,7 +77,6 @@ macro_rules! define {
 with_slow_steps!(define);
 
 /// The verifier knows nothing of a global function's result, so the optimiser must not either.
-#[inline(always)]
 pub fn hidden(mut number: u32) -> u32 {
     // SAFETY: it copies a register to itself.
     unsafe {

@@ -25,12 +25,10 @@ static CLOCK_NS: Array<u64, 2> = Array::new();
 #[btf_map]
 static RULING: Array<[u32; 3], 1> = Array::new();
 
-#[inline(always)]
 pub fn clock(index: u32) -> Option<u64> {
     Kernel.features().has(Features::TEST_CLOCK).then(|| CLOCK_NS.get(index).map_or(0, |ns| *ns))
 }
 
-#[inline(always)]
 fn apply_given<C: Apply>(context: C) -> C::Action {
     // SAFETY: this is the only call.
     let (Some(job), Some(&[number, target, edits])) = (unsafe { steps::job() }, RULING.get(0))

@@ -76,6 +76,12 @@ fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -
         "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         format!("-Clinker={}", toolchain.linker.display()),
     ];
+    // A call is slow, takes a frame of the stack, and has five arguments at most. So all is inlined
+    // that is not marked `inline(never)`.
+    for threshold in ["inline-threshold", "inline-cold-callsite-threshold"] {
+        flags.push(format!("-Cllvm-args=-{threshold}=1000000"));
+        flags.push(format!("-Clink-arg=--llvm-args=-{threshold}=1000000"));
+    }
     flags.extend(
         paths.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())),
     );

@@ -10,7 +10,7 @@ use super::{
     word::Word,
 };
 
-/// Those of the table that counts drops towards a ban, which follow the pages of sources.
+/// The pages of the table that counts drops towards a ban. They follow the pages of sources.
 pub const STRIKE_PAGES: u32 = 2;
 pub const STRIKE_SETS: u32 = STRIKE_PAGES * SOURCE_SETS_PER_PAGE;
 
@@ -40,7 +40,7 @@ impl Origin {
 pub struct Prefix {
     /// One of [`family`](super::key::family).
     pub family: u32,
-    /// From 1 on.
+    /// At least 1.
     pub len: u32,
     pub address: Address,
 }
@@ -48,7 +48,6 @@ pub struct Prefix {
 impl Prefix {
     /// Its word in one copy of a filter, and its four bits there. The hash needs no secret, since
     /// all that a sender gains by aiming at them is a lookup.
-    #[inline(always)]
     pub fn in_filter(&self, copy: u64) -> (u32, u64) {
         let [high, low] = self.address;
         let hash = scramble(scramble(high ^ u64::from(self.len)) ^ low);
@@ -77,7 +76,7 @@ impl Ban {
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct BanIndex {
-    /// By origin: zero while there is no ban. That of automatic ones changes with each new ban.
+    /// By origin: zero while there is no ban. The mark of automatic bans changes with each new ban.
     pub marks: [Word; 2],
     /// By origin: the last bit of each length of prefix that is in use. The words stand for an IPv4
     /// address, and for the two halves of an IPv6 one.

@@ -20,12 +20,10 @@ pub struct Limit {
 
 impl Limit {
     /// The same, with so many bytes more for each packet.
-    #[inline(always)]
     pub fn with_overhead(self, bytes: u16) -> Self {
         Self { per_segment: self.per_segment + bytes * self.per_byte, ..self }
     }
 
-    #[inline(always)]
     pub fn units(&self, bytes: u64, segments: u64) -> u64 {
         let framing = segments.wrapping_mul(self.per_segment.into());
         bytes.wrapping_mul(self.per_byte.into()).wrapping_add(framing)
@@ -35,7 +33,6 @@ impl Limit {
     ///
     /// The fraction of a tick that the earlier units left over is carried into these, so costs add
     /// up exactly even where a frame lasts only a few ticks.
-    #[inline(always)]
     pub fn cost(&self, units: u64, earlier: u64) -> Ticks {
         let carry = (earlier as u32).wrapping_mul(self.unit_fraction);
         let fractions = units.wrapping_mul(self.unit_fraction.into()).wrapping_add(carry.into());
@@ -48,7 +45,7 @@ impl Limit {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Limits {
     pub rate: Limit,
-    /// On packets, beside a rate in bytes. That of a queue has costs and no capacity.
+    /// A second limit, on packets, beside a rate in bytes. For a queue it has no capacity.
     pub ceiling: Limit,
     pub revision: Revision,
     pub reserved: u32,
@@ -60,7 +57,6 @@ impl Limits {
         Self { rate, ceiling, revision: Revision::new(&rate, &ceiling, flags), reserved: 0 }
     }
 
-    #[inline(always)]
     pub fn is_queue(&self) -> bool {
         self.revision.has(Revision::QUEUE)
     }
@@ -90,13 +86,11 @@ impl Revision {
         Self(exponent << 26 | fraction << 10 | (magnitudes % 128) << 3 | flags)
     }
 
-    #[inline(always)]
     pub fn has(self, flags: u32) -> bool {
         self.0 & flags != 0
     }
 
     /// To one part in 65,536, rounded down.
-    #[inline(always)]
     pub fn capacity(self) -> Ticks {
         (1 << 63 | u64::from(self.0 >> 10 & 0xffff) << 47) >> (63 - (self.0 >> 26))
     }
@@ -109,13 +103,14 @@ pub struct Bucket {
     /// In the flow table: whose bucket this is, or zero for nobody's. Elsewhere it is zero until a
     /// [`PendingCharge`](super::cpu::PendingCharge) needs to know the bucket again.
     pub tag: Word,
+    /// GCRA's theoretical arrival time.
     pub empty_at: Word,
-    /// The same for a packet ceiling beside a byte rate. With none, it is CoDel's word.
+    /// When the packet ceiling's bucket will be empty. With no ceiling, it holds CoDel's state.
     pub second: Word,
     /// A [`Stamp`].
     pub stamp: Word,
     pub passed: PackedTally,
-    /// Without those of the [`Streak`](super::tally::Streak)s that are running.
+    /// It lacks the drops that CPUs still hold in a [`Streak`](super::tally::Streak).
     pub dropped: PackedTally,
 }
 
@@ -129,33 +124,27 @@ impl Stamp {
     /// Leaves room for a packet that lasts an hour.
     pub const COST_SHIFT: u32 = 16;
 
-    #[inline(always)]
     pub fn upper_half(cost: Ticks, is_limited: bool) -> u32 {
         ((cost >> Self::COST_SHIFT) << 1) as u32 | u32::from(is_limited)
     }
 
-    #[inline(always)]
     pub fn revision(self) -> Revision {
         Revision(self.0 as u32)
     }
 
-    #[inline(always)]
     pub fn with_revision(self, revision: Revision) -> Self {
         Self(self.0 >> 32 << 32 | u64::from(revision.0))
     }
 
-    #[inline(always)]
     pub fn cost_rounded_down(self) -> Ticks {
         (self.0 >> 33) << Self::COST_SHIFT
     }
 
-    #[inline(always)]
     pub fn cost_rounded_up(self) -> Ticks {
         self.cost_rounded_down() + (1 << Self::COST_SHIFT)
     }
 
     /// How many packets like the last one make up `level`, rounded up.
-    #[inline(always)]
     pub fn packets_in(self, level: Ticks) -> u64 {
         level / self.cost_rounded_up() + 1
     }

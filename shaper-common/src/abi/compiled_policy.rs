@@ -32,7 +32,6 @@ impl Generation {
     pub const BUFFERS: u32 = 2;
 
     /// The page that holds a block, and where in it.
-    #[inline(always)]
     pub fn place_of(self, block: u32) -> (u32, u32) {
         let buffer = self.0 as u32 % Self::BUFFERS;
         (block / BLOCKS_PER_PAGE * Self::BUFFERS + buffer, block % BLOCKS_PER_PAGE)
@@ -42,14 +41,12 @@ impl Generation {
 pub trait CompiledPolicy: Copy {
     fn block(&self, index: u32) -> Option<&Block>;
 
-    #[inline(always)]
     fn header(&self) -> Option<&Header> {
         self.block(0).map(bytemuck::cast_ref)
     }
 }
 
 impl CompiledPolicy for &[Block] {
-    #[inline]
     fn block(&self, index: u32) -> Option<&Block> {
         self.get(index as usize)
     }
@@ -74,12 +71,10 @@ impl<T: Pod> Slice<T> {
     }
 
     /// The same memory, as items of another type.
-    #[inline(always)]
     pub const fn cast<U: Pod>(self) -> Slice<U> {
         Slice::at(self.first_block)
     }
 
-    #[inline(always)]
     pub fn get(self, policy: &impl CompiledPolicy, index: u32) -> Option<&T> {
         let block = policy.block(self.first_block + index / Self::PER_BLOCK)?;
         bytemuck::try_cast_slice(block).ok()?.get((index % Self::PER_BLOCK) as usize)
@@ -101,12 +96,12 @@ pub struct Header {
     pub catch_all_actions: [CompiledAction; 2],
     pub secret: Secret,
 
-    /// All that any condition looks at.
+    /// The bits of a key that any condition looks at.
     pub tested: Mask,
-    /// New for each policy, so that what was remembered under another is not found.
+    /// New for each policy, so that the cache of matches forgets those of the last one.
     pub cache_salt: u64,
 
-    /// It has one item.
+    /// A slice of one item.
     pub axes: Slice<Axes>,
     /// Each row is a [summary](summary_shift) and `chunks_per_row` indices into `chunks`.
     pub rows: Slice<u32>,
@@ -149,7 +144,7 @@ pub struct CompiledEntry {
     pub id: u64,
     /// Its first slot.
     pub slot: u32,
-    /// The action of its side 0 (ingress, or download); that of side 1 comes next.
+    /// The index of the action for [`Side::In`](super::side::Side::In). The other side's comes next.
     pub action: u32,
 }
 
@@ -179,7 +174,8 @@ impl CompiledAction {
     pub const PER_FLOW: u32 = 1 << 4;
     /// One slot serves every CPU: there are too many subscribers for more.
     pub const SUBSCRIBER: u32 = 1 << 5;
-    /// It only polices, and each capacity on its way lasts many ticks of the kernel.
+    /// A busy CPU may use one reading of the clock for a batch of its packets: it only polices, and
+    /// each capacity on its way lasts many ticks of the kernel.
     pub const BATCHABLE: u32 = 1 << 6;
     pub const DELAY: u32 = 1 << 7;
     pub const ECN: u32 = 1 << 8;
@@ -199,18 +195,16 @@ impl CompiledAction {
     pub const PER_CGROUP: u32 = 1 << 17;
 
     /// Whether it has any of `flags`.
-    #[inline(always)]
     pub const fn has(&self, flags: u32) -> bool {
         self.flags & flags != 0
     }
 
-    #[inline(always)]
     pub const fn has_all(&self, flags: u32) -> bool {
         self.flags & flags == flags
     }
 }
 
-/// What a [`CompiledAction`] has no room for.
+/// The settings of an action's optional stages, which do not fit into a [`CompiledAction`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Stages {
@@ -218,7 +212,7 @@ pub struct Stages {
     /// of the tree down to the rule's own pool. Under a defended pool, as many follow for each
     /// [`Rank`](super::defence::Rank).
     pub paths: [[u32; 2]; 2],
-    /// By side: that of each key in the rule's pool.
+    /// By side: the minimum and the weight that each of the rule's keys has in its pool.
     pub membership: [Membership; 2],
     pub depth: u16,
     /// What the pools add to the bytes of each packet.
@@ -239,7 +233,7 @@ impl Stages {
     pub const DROPS_WITHOUT_SLOT: u32 = 1;
     /// Its packets wait in the pools that share fairly.
     pub const WAITS_FOR_SHARE: u32 = 1 << 1;
-    /// And in those that do not, too.
+    /// They also wait in the pools that do not share fairly.
     pub const WAITS_IN_LINE: u32 = 1 << 2;
 }
 
@@ -253,7 +247,7 @@ pub struct Level {
     /// The levels between which this priority is shared out. Up to the first, less important
     /// packets are still admitted. From the second on, these are refused.
     pub band: [Ticks; 2],
-    /// That of this pool in its parent.
+    /// The minimum and the weight that this pool has in its parent.
     pub membership: Membership,
     /// What its members' minimums are divided by so that they fit, in 65,536ths.
     pub overcommit: u64,
@@ -288,7 +282,7 @@ pub struct Membership {
     pub weight: u64,
 }
 
-/// A step function.
+/// A trie that maps the values of one field to numbers.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Axis {
@@ -337,7 +331,7 @@ pub mod axis {
     /// From an interface, above a [`tunnel_point`], to a kind of [`tunnel`](super::tunnel).
     pub const TUNNELS: u32 = CGROUP_NAMES + 1;
 
-    /// Of a protocol and a destination port, as a key holds them.
+    /// Packs a protocol and a destination port, as a key holds them.
     pub const fn tunnel_point(proto: u64, dport: u64) -> u64 {
         proto << 32 | dport
     }
@@ -356,7 +350,6 @@ pub type Chunk = [u64; 8];
 pub const TERMS_PER_CHUNK: u32 = 512;
 
 /// A row starts with a summary, whose bit `column >> shift` is set if that column's chunk has any.
-#[inline(always)]
 pub const fn summary_shift(chunks_per_row: u32) -> u32 {
     // With no loop and no logarithm, for which BPF has no instruction.
     match chunks_per_row {

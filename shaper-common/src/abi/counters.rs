@@ -35,7 +35,6 @@ impl Counter {
     }
 
     /// Its plane, and where in each of that plane's lines it is.
-    #[inline(always)]
     pub const fn place(self) -> (u32, usize) {
         (self.0 / COUNTERS_PER_LINE, (self.0 % COUNTERS_PER_LINE) as usize)
     }
@@ -58,7 +57,6 @@ macro_rules! verdicts {
         impl Verdict {
             pub const DROPS: &[Self] = &[$(Self::$variant),*];
 
-            #[inline(always)]
             pub const fn from_number(number: u32) -> Self {
                 match number {
                     $($number => Self::$variant,)*
@@ -96,7 +94,6 @@ verdicts! {
 }
 
 impl From<Verdict> for Counter {
-    #[inline(always)]
     fn from(verdict: Verdict) -> Self {
         Self(verdict as u32)
     }
@@ -122,7 +119,6 @@ pub enum HostCounter {
 }
 
 impl From<HostCounter> for Counter {
-    #[inline(always)]
     fn from(counter: HostCounter) -> Self {
         Self(counter as u32)
     }

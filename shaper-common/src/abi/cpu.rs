@@ -27,7 +27,7 @@ pub struct CachedClock {
     /// A time, and the kernel's tick during which it was read.
     pub reading: Word,
     pub tick: Word,
-    /// How many more packets may go by it.
+    /// How many more packets may use this reading.
     pub uses_left: Word,
     /// How many readings in a row have come close upon each other.
     pub in_a_row: Word,
@@ -37,7 +37,7 @@ pub struct CachedClock {
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct PendingCharge {
-    /// That of the bucket.
+    /// The bucket's tag.
     pub tag: Word,
     pub at: Word,
     /// How much more cost it may take on.

@@ -42,14 +42,14 @@ impl Rank {
     ];
 }
 
-/// Of one side of a pool. A *newcomer* is a source that is not established.
+/// The state of one side of a defended pool. A *newcomer* is a source that is not established.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct FloodState {
     pub flooded_until: Word,
     /// A leaky bucket that newcomers fill while they overload the pool.
     pub excess: Word,
-    /// One that holds the part of the pool that regular newcomers are sure of.
+    /// A leaky bucket for the part of the pool that is reserved for regular newcomers.
     pub reserve: Word,
     /// The daemon keeps it in step with the flood. Zero for the default.
     pub sample_one_in: Word,

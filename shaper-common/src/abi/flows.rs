@@ -24,7 +24,6 @@ pub struct Set {
 pub struct Label([Word; 6]);
 
 impl Label {
-    #[inline(always)]
     pub fn set(&self, key: &Key) {
         let words: &[u64; 6] = bytemuck::cast_ref(key);
         for (word, value) in self.0.iter().zip(words) {
@@ -32,7 +31,6 @@ impl Label {
         }
     }
 
-    #[inline(always)]
     pub fn field(&self, field: Field) -> u64 {
         Key { fields: [self.0[4].get(), self.0[5].get()], ..Key::default() }.get(field)
     }
@@ -48,23 +46,19 @@ impl Label {
 pub struct Tag(pub u64);
 
 impl Tag {
-    #[inline(always)]
     pub fn new(hash: u64, observing: bool) -> Self {
         Self(hash & !1 | u64::from(observing))
     }
 
-    #[inline(always)]
     pub fn set_among(self, sets: u32) -> u32 {
         (((self.0 >> 32) * u64::from(sets)) >> 32) as u32
     }
 
     /// The slots in the order they are tried. Most flows sit in the first and touch one cache line.
-    #[inline(always)]
     pub fn way(self, attempt: usize) -> usize {
         ((self.0 >> 1) as usize + attempt) % WAYS
     }
 
-    #[inline(always)]
     pub fn is_observing(self) -> bool {
         self.0 & 1 != 0
     }

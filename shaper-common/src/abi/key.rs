@@ -74,50 +74,41 @@ pub mod traits {
 }
 
 impl Key {
-    #[inline(always)]
     pub const fn get(&self, field: Field) -> u64 {
         (self.fields[field.word] >> field.shift) & field.all_ones()
     }
 
-    #[inline(always)]
     pub const fn optional(&self, field: Field) -> Option<u64> {
         self.get(field).checked_sub(field.present(0))
     }
 
     /// Sets `bits` in the field, beside those that are set already.
-    #[inline(always)]
     pub const fn mark(&mut self, field: Field, bits: u64) {
         self.fields[field.word] |= bits << field.shift;
     }
 
     /// Fills an optional field that was absent.
-    #[inline(always)]
     pub const fn fill(&mut self, field: Field, value: u64) {
         self.mark(field, field.present(value));
     }
 
-    #[inline(always)]
     pub const fn replace(&mut self, field: Field, value: u64) {
         self.fields[field.word] &= !(field.all_ones() << field.shift);
         self.mark(field, value);
     }
 
-    #[inline(always)]
     pub const fn is_egress(&self) -> bool {
         self.get(Field::TRAITS) & traits::EGRESS != 0
     }
 
-    #[inline(always)]
     pub const fn direction(&self) -> Direction {
         Direction::from_bit(self.is_egress() as u32)
     }
 
-    #[inline(always)]
     pub const fn is_later_fragment(&self) -> bool {
         self.get(Field::TRAITS) & traits::LATER_FRAGMENT != 0
     }
 
-    #[inline(always)]
     pub const fn is_v6(&self) -> bool {
         self.get(Field::FAMILY) & family::V6 != 0
     }
@@ -154,12 +145,10 @@ impl Mask {
         self.fields[field.word] |= field.all_ones() << field.shift;
     }
 
-    #[inline(always)]
     pub const fn keeps(&self, field: Field) -> bool {
         self.fields[field.word] & (1 << field.shift) != 0
     }
 
-    #[inline(always)]
     pub fn apply(&self, key: &Key) -> Key {
         let both = |a: [u64; 2], b: [u64; 2]| [a[0] & b[0], a[1] & b[1]];
         let (src, dst) = if key.is_v6() {
@@ -181,7 +170,6 @@ impl Secret {
     ///
     /// This is pair-multiply hashing: one multiplication for eight bytes, none waiting for another.
     /// A mask that keeps any address keeps [`Field::FAMILY`] too, which selects the words to read.
-    #[inline(always)]
     pub fn hash(&self, key: &Key, mask: &Mask, salt: u64) -> u64 {
         let term = |word: u64, [a, b]: [u64; 2]| {
             (word >> 32).wrapping_add(a).wrapping_mul(word.wrapping_add(b))
@@ -202,7 +190,6 @@ impl Secret {
 }
 
 /// A bijection that lets every bit of the input reach both ends of the output.
-#[inline(always)]
 pub fn scramble(x: u64) -> u64 {
     const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
     let x = (x ^ x >> 32).wrapping_mul(GOLDEN_RATIO);

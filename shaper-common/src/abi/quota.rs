@@ -14,11 +14,11 @@ pub struct Allowance {
     pub amount: u64,
     pub per_byte: u32,
     pub per_segment: u32,
-    /// That of a period; for a calendar, roughly.
+    /// The length of a period. For a calendar period it is approximate.
     pub length: Ticks,
     /// A fingerprint of how the periods fall, above the flags of a [`Usage`].
     pub schedule: u64,
-    /// Of the next calendar periods. Zeros where a period starts with a key's first packet.
+    /// When the next calendar periods end. Zeros where a period starts with a key's first packet.
     pub ends: [Ticks; KNOWN_ENDS],
 }
 
@@ -31,7 +31,7 @@ pub struct Usage {
     pub used: Word,
     /// On top of the allowance, for this period.
     pub granted: Word,
-    /// That of the allowance, with [`Usage::SPENT`].
+    /// The allowance's schedule, with [`Usage::SPENT`].
     pub schedule: Word,
 }
 
@@ -53,23 +53,19 @@ impl Period {
     const IN_PACKETS: u64 = Self::NUMBER + 1;
     const LOW_BITS: u64 = Self::IN_PACKETS | Self::NUMBER;
 
-    #[inline(always)]
     pub fn new(end: Ticks, in_packets: bool, number: u64) -> Self {
         let unit = if in_packets { Self::IN_PACKETS } else { 0 };
         Self(end & !Self::LOW_BITS | unit | number & Self::NUMBER)
     }
 
-    #[inline(always)]
     pub fn end(self) -> Ticks {
         self.0 & !Self::LOW_BITS
     }
 
-    #[inline(always)]
     pub fn in_packets(self) -> bool {
         self.0 & Self::IN_PACKETS != 0
     }
 
-    #[inline(always)]
     pub fn number(self) -> u64 {
         self.0 & Self::NUMBER
     }

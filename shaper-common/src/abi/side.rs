@@ -19,13 +19,11 @@ macro_rules! pair_index {
             pub const BOTH: [Self; 2] = [Self::$first, Self::$second];
 
             /// Goes by the lowest bit.
-            #[inline(always)]
             pub const fn from_bit(bits: u32) -> Self {
                 if bits & 1 == 0 { Self::$first } else { Self::$second }
             }
 
             /// The verifier does not know an enum's range, so this keeps a mask in the bytecode.
-            #[inline(always)]
             fn position(self) -> usize {
                 opaque(self as usize) & 1
             }
@@ -34,14 +32,12 @@ macro_rules! pair_index {
         impl<T> Index<$name> for [T; 2] {
             type Output = T;
 
-            #[inline(always)]
             fn index(&self, index: $name) -> &T {
                 &self[index.position()]
             }
         }
 
         impl<T> IndexMut<$name> for [T; 2] {
-            #[inline(always)]
             fn index_mut(&mut self, index: $name) -> &mut T {
                 &mut self[index.position()]
             }
@@ -66,14 +62,12 @@ pair_index! {
 
 /// For a rule. A subscriber's side follows from the packet's addresses instead.
 impl From<Direction> for Side {
-    #[inline(always)]
     fn from(direction: Direction) -> Self {
         Self::from_bit(direction as u32)
     }
 }
 
 /// Hides a value from the optimiser. Unlike `black_box`, this needs no store to the stack.
-#[inline(always)]
 fn opaque(value: usize) -> usize {
     #[cfg(target_arch = "bpf")]
     let mut value = value;

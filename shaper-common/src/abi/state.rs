@@ -22,7 +22,7 @@ pub const MAX_POOL_PAGES: u32 = 256;
 pub const NODE_SETS_PER_PAGE: u32 = 2048;
 pub const MAX_NODE_PAGES: u32 = 1024;
 
-/// What a side of a rule, a subscriber or a pool starts with.
+/// Whose a slot is, and which limits apply to it.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct Ownership {
@@ -37,7 +37,7 @@ pub struct Ownership {
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct RuleState {
-    /// That of a `per = "all"` rule or a subscriber. Other rules have theirs in the flow table, and
+    /// The bucket of a `per = "all"` rule or a subscriber. Other rules have theirs in the flow table, and
     /// this one is shared by the flows that are crowded out of it.
     pub bucket: Bucket,
     pub node: Node,
@@ -81,7 +81,6 @@ impl Part {
     /// The rate over the part of a host that the others may not know of.
     pub const NEWCOMERS_STRETCH: u64 = 32;
 
-    #[inline(always)]
     pub fn stretch(&self, now: Ticks) -> u64 {
         match self.own_stretch.get() {
             0 => Self::NEWCOMERS_STRETCH << 16,
@@ -162,12 +161,10 @@ pub type Overload = u16;
 pub struct Signal(pub u64);
 
 impl Signal {
-    #[inline(always)]
     pub fn new(overload: Overload, until: Ticks) -> Self {
         Self(until & !u64::from(Overload::MAX) | u64::from(overload))
     }
 
-    #[inline(always)]
     pub fn at(self, now: Ticks) -> Overload {
         if now < self.0 { self.0 as Overload } else { 0 }
     }

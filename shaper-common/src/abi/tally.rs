@@ -14,13 +14,11 @@ pub struct Tally {
 }
 
 impl Tally {
-    #[inline(always)]
     pub fn add(&self, packets: u64, bytes: u64) {
         self.packets.add(packets);
         self.bytes.add(bytes);
     }
 
-    #[inline(always)]
     pub fn add_unshared(&self, packets: u64, bytes: u64) {
         self.packets.add_unshared(packets);
         self.bytes.add_unshared(bytes);
@@ -43,7 +41,6 @@ impl PackedTally {
     const CARRIES: u64 = 1 << (Self::PACKETS_SHIFT + Self::FULL[0]) | 1 << Self::FULL[1];
 
     /// Neither count may be that of a full tally.
-    #[inline(always)]
     pub fn add(&self, packets: u64, bytes: u64) {
         let amount = packets << Self::PACKETS_SHIFT | bytes;
         let before = self.low.fetch_add(amount);
@@ -62,7 +59,6 @@ impl PackedTally {
     }
 
     /// The packets and bytes that have not been carried.
-    #[inline(always)]
     pub fn lately(&self) -> [u64; 2] {
         split(self.low.get(), Self::PACKETS_SHIFT)
     }
@@ -76,14 +72,12 @@ impl PackedTally {
         [0, 1].map(|index| (carried[index] << Self::FULL[index]) + low[index])
     }
 
-    #[inline(always)]
     pub fn clear(&self) {
         self.low.set(0);
         self.high.set(0);
     }
 }
 
-#[inline(always)]
 fn split(word: u64, shift: u32) -> [u64; 2] {
     [word >> shift, word & ((1 << shift) - 1)]
 }
@@ -102,7 +96,6 @@ impl Streak {
     const LONGEST_IN_BYTES: u64 = 1 << 24;
 
     /// Counts a drop in `tally`, now or later. `tally_of` finds that of the streak's earlier flow.
-    #[inline(always)]
     pub fn add<'a>(
         &self,
         (tag, tally): (u64, &PackedTally),

@@ -8,7 +8,6 @@ pub const TICKS_PER_NS: u64 = 16;
 pub const TICKS_PER_MS: u64 = TICKS_PER_NS * 1_000_000;
 pub const TICKS_PER_SECOND: u64 = TICKS_PER_MS * 1000;
 
-#[inline]
 pub fn ticks_in(duration: Duration) -> Ticks {
     duration.as_nanos() as u64 * TICKS_PER_NS
 }

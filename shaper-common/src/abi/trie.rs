@@ -32,7 +32,6 @@ impl TrieNode {
     pub const FIRST_CHILD: u32 = 0xf000_0000;
 
     /// Where a cell of the node `number` lies among the trie's words.
-    #[inline(always)]
     pub const fn word_of(number: u32, cell: u32) -> u32 {
         const WORD: usize = size_of::<u32>();
         number * (size_of::<Self>() / WORD) as u32
@@ -40,7 +39,6 @@ impl TrieNode {
             + cell
     }
 
-    #[inline(always)]
     pub fn cell_of(&self, high: u64, low: u64) -> u32 {
         let (is_low, last) = (self.shape & Self::LOW != 0, self.shape >> Self::LAST_CELL_SHIFT);
         if is_low && high != self.high {
@@ -52,7 +50,6 @@ impl TrieNode {
         }
     }
 
-    #[inline(always)]
     pub fn looks_like_a_child(cell: u32) -> bool {
         (Self::FIRST_CHILD..u32::MAX).contains(&cell)
     }

@@ -15,13 +15,11 @@ unsafe impl Zeroable for Word {}
 
 impl Word {
     /// Tells whether this call was the one that replaced `expected`.
-    #[inline(always)]
     pub fn replace(&self, expected: u64, new: u64) -> bool {
         self.compare_and_swap(expected, new) == expected
     }
 
     /// Adds without a bus lock, which is exact only for a word that one CPU owns.
-    #[inline(always)]
     pub fn add_unshared(&self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
     }
@@ -29,45 +27,37 @@ impl Word {
 
 #[cfg(not(target_arch = "bpf"))]
 impl Word {
-    #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Acquire)
     }
 
-    #[inline]
     pub fn set(&self, value: u64) {
         self.0.store(value, Release);
     }
 
-    #[inline]
     pub fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
     }
 
     /// Leaves the lower half as it is, whoever changes that meanwhile.
-    #[inline]
     pub fn set_upper_half(&self, half: u32) {
         self.0.update(Relaxed, Relaxed, |word| u64::from(half) << 32 | word & 0xffff_ffff);
     }
 
-    #[inline]
     pub fn set_lower_half(&self, half: u32) {
         self.0.update(Release, Relaxed, |word| word >> 32 << 32 | u64::from(half));
     }
 
     /// Returns what the word held.
-    #[inline]
     pub fn fetch_add(&self, amount: u64) -> u64 {
         self.0.fetch_add(amount, Relaxed)
     }
 
-    #[inline]
     pub fn set_bits(&self, bits: u64) {
         self.0.fetch_or(bits, AcqRel);
     }
 
     /// Stores `new` if the word holds `expected`. Returns what it held.
-    #[inline]
     pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {
         let (Ok(held) | Err(held)) = self.0.compare_exchange(expected, new, AcqRel, Acquire);
         held
@@ -77,31 +67,26 @@ impl Word {
 // BPF has the instructions for all of these, but `AtomicU64` does not reach them on that target.
 #[cfg(target_arch = "bpf")]
 impl Word {
-    #[inline(always)]
     pub fn get(&self) -> u64 {
         // SAFETY: the pointer comes from an atomic, and an aligned BPF load is never torn.
         unsafe { self.0.as_ptr().read_volatile() }
     }
 
-    #[inline(always)]
     pub fn set(&self, value: u64) {
         // SAFETY: as in `get`.
         unsafe { self.0.as_ptr().write_volatile(value) }
     }
 
-    #[inline(always)]
     pub fn set_upper_half(&self, half: u32) {
         // SAFETY: as in `get`. The object is little-endian.
         unsafe { self.0.as_ptr().cast::<u32>().add(1).write_volatile(half) }
     }
 
-    #[inline(always)]
     pub fn set_lower_half(&self, half: u32) {
         // SAFETY: as above.
         unsafe { self.0.as_ptr().cast::<u32>().write_volatile(half) }
     }
 
-    #[inline(always)]
     pub fn add(&self, amount: u64) {
         use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
         // SAFETY: the pointer comes from an atomic. The result must stay unused: LLVM compiles a
@@ -109,21 +94,18 @@ impl Word {
         unsafe { atomic_xadd::<_, _, { Relaxed }>(self.0.as_ptr(), amount) };
     }
 
-    #[inline(always)]
     pub fn fetch_add(&self, amount: u64) -> u64 {
         use core::intrinsics::{AtomicOrdering::SeqCst, atomic_xadd};
         // SAFETY: the pointer comes from an atomic.
         unsafe { atomic_xadd::<_, _, { SeqCst }>(self.0.as_ptr(), amount) }
     }
 
-    #[inline(always)]
     pub fn set_bits(&self, bits: u64) {
         use core::intrinsics::{AtomicOrdering::SeqCst, atomic_or};
         // SAFETY: the pointer comes from an atomic.
         unsafe { atomic_or::<_, _, { SeqCst }>(self.0.as_ptr(), bits) };
     }
 
-    #[inline(always)]
     pub fn compare_and_swap(&self, expected: u64, new: u64) -> u64 {
         use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
         // SAFETY: the pointer comes from an atomic.

@@ -10,7 +10,6 @@ use crate::{
 };
 
 impl Axis {
-    #[inline(always)]
     pub fn value(&self, machine: &impl Machine, generation: Generation, point: Address) -> u32 {
         if self.len == 0 {
             return NONE;
@@ -23,7 +22,6 @@ impl Axis {
 }
 
 /// The value of one of [`axis`](crate::abi::compiled_policy::axis) at a point.
-#[inline(always)]
 pub fn value(
     machine: &impl Machine,
     generation: Generation,
@@ -36,7 +34,6 @@ pub fn value(
 }
 
 /// The value below a cell that stands for a child.
-#[inline(always)]
 pub fn descend(
     policy: impl CompiledPolicy,
     nodes: Slice<TrieNode>,
@@ -53,7 +50,6 @@ pub fn descend(
 }
 
 /// The cell of a node in which a point lies, and whether that stands for a child.
-#[inline(always)]
 fn cell(
     policy: impl CompiledPolicy,
     nodes: Slice<TrieNode>,

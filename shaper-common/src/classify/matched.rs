@@ -24,22 +24,20 @@ pub struct Matched<'a> {
     pub entry: CompiledEntry,
     pub side: Side,
     pub action: &'a CompiledAction,
-    /// That of its state, and of its counters on the first CPU.
+    /// The slot of its state, and of its counters on the first CPU.
     pub slot: u32,
 }
 
 impl<'a> Matched<'a> {
-    /// That of a packet with no rule. Unlike `None` it has no unset part, so the verifier lets it be
+    /// What a packet with no rule has matched. Unlike `None` it has no unset part, so the verifier lets it be
     /// kept across a call.
     pub const NONE: Self = Self { entry: zeroed(), side: Side::In, action: &zeroed(), slot: 0 };
 
-    #[inline(always)]
     pub fn exists(&self) -> bool {
         self.entry.id != 0
     }
 
     /// What the job's packet matches, if anything.
-    #[inline(always)]
     pub fn of(
         machine: &impl SlowSteps,
         policy: &'a impl CompiledPolicy,
@@ -67,7 +65,6 @@ impl<'a> Matched<'a> {
         )
     }
 
-    #[inline(always)]
     pub fn new(
         policy: &'a impl CompiledPolicy,
         header: &Header,
@@ -82,7 +79,6 @@ impl<'a> Matched<'a> {
         ))
     }
 
-    #[inline(always)]
     fn with(
         header: &Header,
         entry: &CompiledEntry,
@@ -93,7 +89,6 @@ impl<'a> Matched<'a> {
         Self { entry: *entry, side, action, slot: entry.slot + side as u32 * stride }
     }
 
-    #[inline(always)]
     pub fn count(&self, machine: &impl Machine, counter: Counter, packet: &Packet) -> Option<()> {
         let (packets, bytes) = (packet.segments.into(), packet.bytes.into());
         if self.action.has(CompiledAction::SUBSCRIBER) {
@@ -105,7 +100,6 @@ impl<'a> Matched<'a> {
     }
 
     /// The packet's key with the interface named as flows name it.
-    #[inline(always)]
     pub fn flow_of(&self, machine: &impl Machine, packet: &Key) -> Key {
         let mut key = *packet;
         if self.action.scope.keeps(Field::INTERFACE)
@@ -118,14 +112,12 @@ impl<'a> Matched<'a> {
     }
 
     /// What is kept beside a tag, so that the daemon can tell whose it is.
-    #[inline(always)]
     pub fn label(&self, flow: &Key) -> Key {
         let mut label = self.action.scope.apply(flow);
         label.mark(Field::OWNER, self.entry.id & Field::OWNER.all_ones());
         label
     }
 
-    #[inline(always)]
     pub fn tag(&self, header: &Header, flow: &Key) -> Tag {
         let salt = (self.entry.id ^ self.action.scope_salt).wrapping_add(self.side as u64);
         Tag::new(
@@ -135,7 +127,6 @@ impl<'a> Matched<'a> {
     }
 
     /// The tag of a packet's bucket. A rule with one bucket gets a fixed tag for each side.
-    #[inline(always)]
     pub fn bucket_tag(&self, machine: &impl Machine, header: &Header, packet: &Key) -> Tag {
         if self.action.has(CompiledAction::PER_FLOW) {
             self.tag(header, &self.flow_of(machine, packet))
@@ -144,8 +135,7 @@ impl<'a> Matched<'a> {
         }
     }
 
-    /// Unlike that of a bucket, it is the same for both sides and whether the rule observes or not.
-    #[inline(always)]
+    /// Unlike a bucket's tag, this is the same for both sides and whether the rule observes or not.
     pub fn quota_tag(&self, header: &Header, flow: &Key) -> Tag {
         let salt = self.entry.id ^ self.action.scope_salt;
         Tag(header.secret.hash(flow, &self.action.scope, salt) & !QuotaSet::ENTERING)
@@ -153,7 +143,6 @@ impl<'a> Matched<'a> {
 
     /// Fifteen bits, never zero, that tell this side from all with nearby slots and from those of
     /// other daemons.
-    #[inline(always)]
     pub fn charged_mark(&self, header: &Header) -> u16 {
         ((self.slot + (header.secret.0[0][0] >> 49) as u32) % 0x7fff + 1) as u16
     }

@@ -53,7 +53,6 @@ impl Tunnel {
 }
 
 /// The kind of tunnel that the policy takes the job's packet for.
-#[inline(always)]
 pub fn find_tunnel(machine: &impl Machine, job: &mut Job) -> Lookup<Tunnel> {
     let policy = machine.policy(job.generation);
     let (header, key) = (policy.header()?, &job.packet.key);
@@ -81,7 +80,6 @@ pub struct KernelOffsets {
 impl Metadata {
     /// Takes note of one of the socket's cgroups, from the root down. The last that the policy knows
     /// stays. So one that is newer than the policy counts as its parent, and is limited all the same.
-    #[inline(always)]
     pub fn meet_cgroup(
         &mut self,
         machine: &impl Machine,
@@ -93,8 +91,7 @@ impl Metadata {
         Some(())
     }
 
-    /// Of all that conditions look at.
-    #[inline(always)]
+    /// A hash of all the metadata that conditions look at.
     pub fn digest(&self, header: &Header) -> u64 {
         const WHOLE: Mask = Mask { v4: 0, fields: [!0; 2], src6: [0; 2], dst6: [0; 2] };
         let vni = if header.flags & Header::TESTS_VNI == 0 { 0 } else { self.vni.0 };
@@ -103,7 +100,6 @@ impl Metadata {
     }
 
     /// Where it lies along an axis of metadata, which has this mask.
-    #[inline(always)]
     pub fn point(&self, axis: u32, mask: u32) -> u64 {
         match axis {
             axis::VNI => self.vni.0,
@@ -113,7 +109,6 @@ impl Metadata {
     }
 
     /// Puts into a packet's key what `action` has in place of the interface, if anything.
-    #[inline(always)]
     pub fn complete(&self, key: &mut Key, action: &CompiledAction) {
         if action.has(CompiledAction::PER_VNI) {
             key.replace(Field::INTERFACE, (self.vni.0 as u32).into());

@@ -28,7 +28,6 @@ use crate::{
     },
     features::Features,
     machine::Machine,
-    parse::Packet,
     stages::job::Job,
     steps::Lookup,
 };
@@ -42,17 +41,14 @@ impl Match {
     pub const NOTHING: Self = Self((1 << Self::BITS) - 1);
     pub const MAX_ENTRIES: u32 = Self::NOTHING.entry();
 
-    #[inline(always)]
     const fn new(entry: u32, side: bool) -> Self {
         Self(entry << 1 | side as u32)
     }
 
-    #[inline(always)]
     pub const fn entry(self) -> u32 {
         self.0 >> 1
     }
 
-    #[inline(always)]
     pub const fn side(self) -> u32 {
         self.0 & 1
     }
@@ -66,12 +62,10 @@ impl MatchCache<'_> {
     pub const MAX_COUNT: u32 = 1 << Match::BITS;
 
     /// `count` is a power of two.
-    #[inline(always)]
     pub fn index(hash: u64, count: u32) -> u32 {
         hash as u32 & count.wrapping_sub(1)
     }
 
-    #[inline(always)]
     pub fn recall(&self, hash: u64, search: impl FnOnce() -> Match) -> Match {
         let [latest, earlier] = self.0;
         for word in self.0 {
@@ -87,8 +81,7 @@ impl MatchCache<'_> {
     }
 }
 
-/// Packets with the same question get the same answer, under one policy. `digest` is that of their metadata.
-#[inline(always)]
+/// Packets with the same question get the same answer, under one policy. `digest` is a hash of their metadata.
 pub fn question(header: &Header, key: &Key, digest: u64) -> u64 {
     header.secret.hash(key, &header.tested, header.cache_salt ^ digest)
 }
@@ -111,10 +104,8 @@ pub struct Search {
     entry: u32,
 }
 
-#[inline(always)]
 pub fn search(machine: &impl Machine, job: &mut Job) -> Lookup<Match> {
-    let generation = job.generation;
-    let policy = machine.policy(generation);
+    let policy = machine.policy(job.generation);
     let header = policy.header()?;
     // A hook that a change takes away keeps its old program until that change is in force.
     if !machine.features().has(Features::METADATA) && header.flags & Header::METADATA != 0 {
@@ -122,46 +113,36 @@ pub fn search(machine: &impl Machine, job: &mut Job) -> Lookup<Match> {
     }
     let axes = header.axes.get(&policy, 0)?;
     if header.chunks_per_row != 0
-        && find_rows(machine, generation, header, axes, job).is_some()
-        && let Some(entry) = first_rule(machine, generation, header, &mut job.search)
+        && find_rows(machine, header, axes, job).is_some()
+        && let Some(entry) = first_rule(machine, header, job)
     {
         return Some(Match::new(entry, job.packet.key.is_egress()));
     }
     if header.subscribers == 0 {
         return Some(Match::NOTHING);
     }
-    Some(subscriber(machine, generation, axes, &job.packet.key).unwrap_or(Match::NOTHING))
+    Some(subscriber(machine, job.generation, axes, &job.packet.key).unwrap_or(Match::NOTHING))
 }
 
 /// Whether a program that reads no metadata is past its last row.
-#[inline(always)]
 fn is_past_end(machine: &impl Machine, row: usize) -> bool {
     row == ROWS_OF_KEY && !machine.features().has(Features::METADATA)
 }
 
 /// Gives up as soon as their summaries leave no column.
-#[inline(always)]
-fn find_rows(
-    machine: &impl Machine,
-    generation: Generation,
-    header: &Header,
-    axes: &Axes,
-    job: &mut Job,
-) -> Option<()> {
+fn find_rows(machine: &impl Machine, header: &Header, axes: &Axes, job: &mut Job) -> Option<()> {
     // The row of each field starts as its point.
     for (row, field) in job.search.rows[2..].iter_mut().zip(axis::FIELDS) {
         *row = job.packet.key.get(field) as u32;
     }
-    let policy = machine.policy(generation);
     job.search.summary = u32::MAX;
     for index in 0..ROWS {
         if is_past_end(machine, index) {
             break;
         }
-        // Read afresh. Left to itself, the optimiser keeps every point on a stack of 512 bytes.
-        let Job {
-            packet: Packet { key, .. }, metadata, search: Search { rows, summary, .. }, ..
-        } = black_box(&mut *job);
+        // Read afresh. Left to itself, the optimiser keeps every point on the stack.
+        let Job { packet, generation, metadata, search, .. } = black_box(&mut *job);
+        let (key, Search { rows, summary, .. }) = (&packet.key, search);
         let number = match index as u32 {
             0 => axis::SRC + key.get(Field::FAMILY) as u32,
             1 => axis::DST + key.get(Field::FAMILY) as u32,
@@ -178,9 +159,9 @@ fn find_rows(
             2..ROWS_OF_KEY => [0, rows[index].into()],
             _ => [0, metadata.point(number, axis.mask)],
         };
-        rows[index] = axis.value(machine, generation, point);
+        rows[index] = axis.value(machine, *generation, point);
         if rows[index] != NONE {
-            *summary &= header.rows.get(&policy, rows[index])?;
+            *summary &= header.rows.get(&machine.policy(*generation), rows[index])?;
             if *summary == 0 {
                 return None;
             }
@@ -189,17 +170,12 @@ fn find_rows(
     Some(())
 }
 
-#[inline(always)]
-fn first_rule<M: Machine>(
-    machine: &M,
-    generation: Generation,
-    header: &Header,
-    search: &mut Search,
-) -> Option<u32> {
-    (search.column, search.entry) = (next_column(header, search.summary, 0), NONE);
-    let (policy, step) = (machine.policy(generation), &mut *search);
+fn first_rule<M: Machine>(machine: &M, header: &Header, job: &mut Job) -> Option<u32> {
+    (job.search.column, job.search.entry) = (next_column(header, job.search.summary, 0), NONE);
+    let step = &mut *job;
     M::repeat(header.chunks_per_row, move |_| {
-        let Search { rows, summary, column, shared, entry } = step;
+        let policy = machine.policy(step.generation);
+        let Search { rows, summary, column, shared, entry } = &mut step.search;
         *shared = [u64::MAX; 8];
         if intersect_all(machine, policy, header, rows, *column, shared)
             && let Some(bit) = lowest_bit(shared)
@@ -211,19 +187,17 @@ fn first_rule<M: Machine>(
         *column = next_column(header, *summary, *column + 1);
         *column < header.chunks_per_row
     });
-    Some(search.entry).filter(|entry| *entry != NONE)
+    Some(job.search.entry).filter(|entry| *entry != NONE)
 }
 
 /// The first from `column` on that the summary leaves open, or one past the end.
-#[inline(always)]
 fn next_column(header: &Header, summary: u32, column: u32) -> u32 {
     let shift = summary_shift(header.chunks_per_row);
     let open = u64::from(summary) & u64::MAX.wrapping_shl(column >> shift) | 1 << u32::BITS;
     column.max(zeros_below(open) << shift)
 }
 
-/// Tells whether any bit is left, as the next does.
-#[inline(always)]
+/// Tells whether any bit is left.
 fn intersect_all(
     machine: &impl Machine,
     policy: impl CompiledPolicy,
@@ -243,7 +217,6 @@ fn intersect_all(
     true
 }
 
-#[inline(always)]
 fn intersect(policy: impl CompiledPolicy, header: &Header, cell: u32, shared: &mut Chunk) -> bool {
     // Read afresh. Left to itself, the optimiser keeps a copy on the stack.
     let shared = black_box(shared);
@@ -254,21 +227,18 @@ fn intersect(policy: impl CompiledPolicy, header: &Header, cell: u32, shared: &m
     shared.iter().fold(0, |any, word| any | word) != 0
 }
 
-#[inline(always)]
 fn lowest_bit(chunk: &Chunk) -> Option<u32> {
     let (word, index) = chunk.iter().zip(0..).find(|(word, _)| **word != 0)?;
     Some(index * u64::BITS + zeros_below(*word))
 }
 
 /// Unlike `trailing_zeros` on BPF, this needs no lookup table.
-#[inline(always)]
 fn zeros_below(word: u64) -> u32 {
     u64::BITS - (word | word.wrapping_neg()).count_ones()
 }
 
 /// Between two subscribers, a packet is the sender's upload on its way in, and the receiver's
 /// download on its way out.
-#[inline(always)]
 fn subscriber(
     machine: &impl Machine,
     generation: Generation,

@@ -15,12 +15,10 @@ use crate::{
 
 impl Prefix {
     /// That of a packet's source.
-    #[inline(always)]
     pub fn of_source(key: &Key, len: u32) -> Self {
         Self { family: key.get(Field::FAMILY) as u32, len, address: key.src }.shortened(len)
     }
 
-    #[inline(always)]
     pub fn shortened(self, len: u32) -> Self {
         let mask = |bits: u32| !u64::MAX.unbounded_shr(bits);
         let [high, low] = self.address;
@@ -28,7 +26,6 @@ impl Prefix {
     }
 
     /// Its word and its bit in [`BanIndex::lengths`].
-    #[inline(always)]
     pub fn place(&self) -> (usize, u64) {
         let word =
             if u64::from(self.family) == family::V4 { 0 } else { 1 + usize::from(self.len > 64) };
@@ -37,13 +34,11 @@ impl Prefix {
 }
 
 impl BanIndex {
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.marks[0].get() | self.marks[1].get() == 0
     }
 
     /// Makes packets look for a ban that has been added.
-    #[inline(always)]
     pub fn announce(&self, origin: Origin, prefix: &Prefix) {
         let (word, bit) = prefix.place();
         self.lengths[origin as usize][word % 3].set_bits(bit);
@@ -52,7 +47,6 @@ impl BanIndex {
 }
 
 /// Adds an automatic ban from the words of a [`Ban`](crate::abi::ban::Ban), and tells whether there was room.
-#[inline(always)]
 pub fn add(machine: &impl Machine, prefix: &Prefix, ban: [u64; 5]) -> bool {
     if !machine.add_ban(prefix, ban) {
         return false;
@@ -66,7 +60,6 @@ pub fn add(machine: &impl Machine, prefix: &Prefix, ban: [u64; 5]) -> bool {
 }
 
 /// Finds the longest ban of one origin that is in force on a packet's source, and counts the packet there.
-#[inline(always)]
 pub fn enforce<M: Machine>(
     machine: &M,
     origin: Origin,
@@ -97,7 +90,6 @@ pub fn enforce<M: Machine>(
 }
 
 /// Takes the longest out of `lengths`, and looks for a ban of that length.
-#[inline(always)]
 fn try_longest(
     machine: &impl Machine,
     (origin, copy_of_filter): (Origin, u64),

@@ -28,7 +28,6 @@ const BACK_TO_BACK: Ticks = 8000 * TICKS_PER_NS;
 pub const CREDIT: u64 = 1024;
 
 impl CachedClock {
-    #[inline(always)]
     pub fn read(&self, tick: u64, clock: impl FnOnce() -> Ticks) -> Ticks {
         let (uses_left, last) = (self.uses_left.get(), self.reading.get());
         if uses_left != 0 && self.tick.get() == tick {
@@ -45,7 +44,6 @@ impl CachedClock {
         now
     }
 
-    #[inline(always)]
     pub fn is_batching(&self) -> bool {
         self.uses_left.get() != 0
     }
@@ -53,7 +51,6 @@ impl CachedClock {
 
 impl PendingCharge {
     /// Takes a packet that `bucket` has room for, if that goes on with the batch.
-    #[inline(always)]
     pub fn take(&self, bucket: &Bucket, limit: &Limit, packet: &Packet, now: Ticks) -> bool {
         // Rules with different overheads may share a pool.
         if self.tag.get() != bucket.tag.get()
@@ -71,18 +68,15 @@ impl PendingCharge {
         true
     }
 
-    #[inline(always)]
     fn has_revision_of(&self, bucket: &Bucket) -> bool {
         Stamp(bucket.stamp.get()).revision().0 == (self.place.get() >> 32) as u32
     }
 
-    #[inline(always)]
     pub fn is_owed(&self) -> bool {
         self.passed.packets.get() != 0
     }
 
     /// Charges what is pending. `find` gives the bucket for a tag and a slot.
-    #[inline(always)]
     pub fn settle<'a>(&self, find: impl FnOnce(u64, u32) -> Option<&'a Bucket>) -> Option<()> {
         let packets @ 1.. = self.passed.packets.get() else { return None };
         let (bytes, tag, place) = (self.passed.bytes.get(), self.tag.get(), self.place.get());
@@ -101,7 +95,6 @@ impl PendingCharge {
 
     /// Lets the packets that follow one that has been charged in full join a batch. Call this once
     /// it is settled, and only while the clock is batching.
-    #[inline(always)]
     pub fn open(&self, bucket: &Bucket, (slot, is_pool): (u32, bool), limit: &Limit, now: Ticks) {
         let tag = bucket.tag.get();
         if tag == 0 {
@@ -124,7 +117,6 @@ impl PendingCharge {
     }
 }
 
-#[inline(always)]
 fn price_of(limit: &Limit) -> &[u64; 2] {
     let [_capacity, price @ ..] = bytemuck::cast_ref::<_, [u64; 3]>(limit);
     price

@@ -17,7 +17,6 @@ use crate::{
 pub const FULL_FRAME: u64 = 1514;
 
 impl Limit {
-    #[inline(always)]
     pub fn cost_of_a_frame(&self) -> Ticks {
         self.cost(self.units(FULL_FRAME, 1), 0)
     }
@@ -25,44 +24,37 @@ impl Limit {
 
 impl Limits {
     /// At the slower of the two rates.
-    #[inline(always)]
     pub fn cost_of_a_frame(&self) -> Ticks {
         self.rate.cost_of_a_frame().max(self.ceiling.cost_of_a_frame())
     }
 }
 
 impl Bucket {
-    #[inline(always)]
     pub fn revision(&self) -> Revision {
         Stamp(self.stamp.get()).revision()
     }
 
-    #[inline(always)]
     pub fn is_under(&self, limits: &Limits) -> bool {
         self.revision() == limits.revision
     }
 
-    #[inline(always)]
     pub fn level(&self, now: Ticks) -> Ticks {
         self.empty_at.get().saturating_sub(now)
     }
 
     /// Passing an earlier time for `now` can only make it say no.
-    #[inline(always)]
     pub fn has_room(&self, limits: &Limits, now: Ticks) -> bool {
         self.empty_at.get() < now + limits.rate.capacity
             && (limits.ceiling.capacity == 0 || self.second.get() < now + limits.ceiling.capacity)
     }
 
     /// Charges a packet that there is room for. Gives the revision that the bucket had right after.
-    #[inline(always)]
     pub fn charge(&self, limits: &Limits, packet: &Packet, now: Ticks) -> Revision {
         let (cost, was_empty) = self.fill(limits, packet, now);
         self.record(packet, cost, was_empty)
     }
 
     /// The same without counting it as passed. Gives its cost, and whether the bucket was empty.
-    #[inline(always)]
     pub fn fill(&self, limits: &Limits, packet: &Packet, now: Ticks) -> (Ticks, bool) {
         let mut cost = self.cost(&limits.rate, packet);
         let mut was_empty = advance(&self.empty_at, cost, now) == now;
@@ -75,24 +67,20 @@ impl Bucket {
     }
 
     /// Charges a pool or a queue. Gives the time at which the packet's turn comes, and the revision.
-    #[inline(always)]
     pub fn enqueue(&self, cost: Ticks, packet: &Packet, now: Ticks) -> (Ticks, Revision) {
         let turn = advance(&self.empty_at, cost, now);
         (turn, self.record(packet, cost, turn == now))
     }
 
-    #[inline(always)]
     pub fn cost(&self, limit: &Limit, packet: &Packet) -> Ticks {
         self.cost_of(limit, packet.segments.into(), packet.bytes.into())
     }
 
-    #[inline(always)]
     pub fn cost_of(&self, limit: &Limit, packets: u64, bytes: u64) -> Ticks {
         let [earlier_packets, earlier_bytes] = self.passed.lately();
         limit.cost(limit.units(bytes, packets), limit.units(earlier_bytes, earlier_packets))
     }
 
-    #[inline(always)]
     fn record(&self, packet: &Packet, cost: Ticks, was_empty: bool) -> Revision {
         let stamp = Stamp(self.stamp.get());
         // The revision is left alone, since another CPU may have a newer policy.
@@ -103,20 +91,17 @@ impl Bucket {
     }
 
     /// If the slot has just changed hands, the cost of our packet may be hours to its new owner.
-    #[inline(always)]
     pub fn verify_owner(&self, tag: u64) {
         if self.tag.get() != tag {
             self.drain();
         }
     }
 
-    #[inline(always)]
     pub fn is_limited(&self) -> bool {
         self.stamp.get() & Stamp::LIMITED != 0
     }
 
     /// Tells whether this is news.
-    #[inline(always)]
     pub fn flag_limited(&self) -> bool {
         let seen = self.stamp.get();
         seen & Stamp::LIMITED == 0 && self.stamp.replace(seen, seen | Stamp::LIMITED)
@@ -130,20 +115,17 @@ impl Bucket {
         }
     }
 
-    #[inline(always)]
     pub fn drain(&self) {
         self.empty_at.set(0);
         self.second.set(0);
     }
 
     /// When nothing will be left in the bucket, whatever its limits.
-    #[inline(always)]
     pub fn drained_at(&self) -> Ticks {
         self.empty_at.get().max(self.second.get())
     }
 
     /// No earlier than the last packet of a queue leaves.
-    #[inline(always)]
     pub fn last_departure(&self) -> Ticks {
         self.empty_at.get().saturating_sub(Stamp(self.stamp.get()).cost_rounded_down())
     }
@@ -151,7 +133,6 @@ impl Bucket {
 
 /// Adds to a level, and gives the time at which it was to be empty before, or `now` if it was. Only
 /// one CPU can restart an empty bucket. The others then find it running, and add.
-#[inline(always)]
 pub fn advance(empty_at: &Word, cost: Ticks, now: Ticks) -> Ticks {
     let seen = empty_at.get();
     if seen < now && empty_at.replace(seen, now + cost) { now } else { empty_at.fetch_add(cost) }

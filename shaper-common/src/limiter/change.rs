@@ -24,7 +24,6 @@ impl Revision {
     /// No limits have both flags, since a queue's packet ceiling has no capacity.
     const LOCKED: u32 = Self::QUEUE | Self::CEILING;
 
-    #[inline(always)]
     fn is_locked(self) -> bool {
         self.0 & Self::LOCKED == Self::LOCKED
     }
@@ -33,7 +32,6 @@ impl Revision {
 impl Bucket {
     /// Puts the bucket under `limits`, which have been in force `since` then. It stays as full as it
     /// was at that time, so a change grants no burst, and has leaked at the new rate from then on.
-    #[inline(always)]
     pub fn adopt(&self, limits: &Limits, since: Ticks, now: Ticks, pause: impl Fn()) {
         let Some(seen) = self.lock(limits.revision, pause) else { return };
         if !seen.revision().is_locked() {
@@ -44,7 +42,6 @@ impl Bucket {
 
     /// Gives the stamp as it was, which is still locked if the wait was in vain. Gives `None` once
     /// the bucket is under `wanted`.
-    #[inline(always)]
     fn lock(&self, wanted: Revision, pause: impl Fn()) -> Option<Stamp> {
         for _ in 0..PAUSES {
             let seen = Stamp(self.stamp.get());
@@ -60,7 +57,6 @@ impl Bucket {
         Some(Stamp(Revision::LOCKED.into()))
     }
 
-    #[inline(always)]
     fn rescale(&self, seen: Stamp, limits: &Limits, since: Ticks, now: Ticks) {
         let (old, new) = (seen.revision(), limits.revision);
         let changed = Revision(old.0 ^ new.0);
@@ -85,7 +81,6 @@ impl Bucket {
 
     /// Corrects a charge of `cost` that was made under `stale` while another CPU changed the limits.
     /// That CPU may or may not have rescaled it too, so this errs towards a fuller bucket.
-    #[inline(always)]
     pub fn reprice(&self, stale: Revision, cost: Ticks, now: Ticks, pause: impl Fn()) {
         for _ in 0..PAUSES {
             if !self.revision().is_locked() {
@@ -129,7 +124,6 @@ impl Bucket {
 }
 
 /// When a bucket will be empty under `limits` that was last charged under those of its stamp.
-#[inline(always)]
 fn rescaled(empty_at: Ticks, stamp: Stamp, limits: &Limits, since: Ticks, now: Ticks) -> Ticks {
     let (old, new) = (stamp.revision().capacity(), limits.revision.capacity());
     let since = superseded_at(empty_at, stamp, since, now);
@@ -146,7 +140,6 @@ fn rescaled(empty_at: Ticks, stamp: Stamp, limits: &Limits, since: Ticks, now: T
 
 /// When the limits of its stamp ceased to hold for a bucket. That is `since`, unless it has been
 /// charged later: a spent quota changes the limits of one key.
-#[inline(always)]
 fn superseded_at(empty_at: Ticks, stamp: Stamp, since: Ticks, now: Ticks) -> Ticks {
     let capacity = stamp.revision().capacity();
     let last_cost = stamp.cost_rounded_up();
@@ -154,7 +147,6 @@ fn superseded_at(empty_at: Ticks, stamp: Stamp, since: Ticks, now: Ticks) -> Tic
 }
 
 /// `value * times / over`, to one part in a million of `times`, for a `value` below 4096 times `over`.
-#[inline(always)]
 fn scale(value: u64, times: u64, over: u64) -> u64 {
     const BITS: u32 = 20;
     let ratio = if value >> 40 == 0 {

@@ -37,7 +37,6 @@ pub struct Backlog {
 impl Backlog {
     /// Asks whether the packet should carry a signal. With no word for CoDel's state, only a sudden
     /// rise is signalled. Races cost a signal more or less.
-    #[inline(always)]
     pub fn congestion(&self, codel: Option<&Word>, can_mark: bool, now: Ticks) -> Congestion {
         let target = self.target(Control(codel.map_or(0, Word::get)));
         let is_above = self.level >= target;
@@ -52,7 +51,6 @@ impl Backlog {
         }
     }
 
-    #[inline(always)]
     fn target(&self, control: Control) -> Ticks {
         if !self.is_queue {
             return self.capacity / 4;
@@ -62,7 +60,6 @@ impl Backlog {
     }
 
     /// After a loss TCP waits for a timer, unless enough is on its way to bring acknowledgements.
-    #[inline(always)]
     fn is_thin(&self) -> bool {
         self.is_queue && (self.ahead + TARGET < 6 * self.frame || self.is_first)
     }
@@ -78,24 +75,20 @@ impl Control {
     const ABOVE: u64 = 0x8000;
     const COUNT: u64 = 0x3fff;
 
-    #[inline(always)]
     fn new(time: Ticks, state: u64) -> Self {
         Self((time + Self::STATE) & !Self::STATE | state)
     }
 
-    #[inline(always)]
     fn time(self) -> Ticks {
         self.0 & !Self::STATE
     }
 
     /// How many signals there have been lately.
-    #[inline(always)]
     fn count(self) -> u64 {
         self.0 & Self::COUNT
     }
 }
 
-#[inline(always)]
 fn signal_is_due(codel: &Word, is_above: bool, now: Ticks) -> bool {
     let control = Control(codel.get());
     let (was_above, count) = (control.0 & Control::ABOVE != 0, control.count());
@@ -117,7 +110,6 @@ fn signal_is_due(codel: &Word, is_above: bool, now: Ticks) -> bool {
 }
 
 /// Newton's square root, close enough for `256..1 << 22`. `isqrt` would need a table.
-#[inline(always)]
 fn root(square: u64) -> u64 {
     (0..6).fold(128, |guess: u64, _| ((guess + square / guess) / 2) | 1)
 }

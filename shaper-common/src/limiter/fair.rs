@@ -38,7 +38,7 @@ pub const ONE: u64 = 1 << 16;
 pub const NEARLY_EMPTY: u64 = 8;
 /// The window of a member that is policed. TCP needs about this long to make up for a loss.
 pub const POLICED_WINDOW: Ticks = TICKS_PER_SECOND;
-/// That of a pool, whose members even each other out. The shorter, the sooner it is at its share.
+/// The window of a pool, whose members even each other out. The shorter, the sooner it is at its share.
 pub const POOL_WINDOW: Ticks = 400 * TICKS_PER_MS;
 
 /// How long a parent remembers that it has had several members, and that it has overflowed.
@@ -61,8 +61,8 @@ const AT_ONCE: u64 = 8;
 /// Beyond this stretch only minimums can be filling the parent, and they shrink in proportion.
 const SQUEEZE_FROM: u64 = ONE << 20;
 const MOST_STRETCH: u64 = SQUEEZE_FROM << 6;
-/// So that no member is locked out for long by what it was charged in a rush.
-const DEAREST: Ticks = 3 * TICKS_PER_SECOND / 2;
+/// The most that a packet costs a member, so that none is locked out for long after a rush.
+const HIGHEST_COST: Ticks = 3 * TICKS_PER_SECOND / 2;
 
 /// How full a parent is: by its own bucket, or by what holds it back further up.
 #[repr(C)]
@@ -78,7 +78,6 @@ pub struct Pressure {
 
 impl Pressure {
     /// Adds a bucket that the packet has to pass, and tells whether it is the fullest so far.
-    #[inline(always)]
     pub fn add(&mut self, level: Ticks, limit: Ticks, price: [Ticks; 2]) -> bool {
         let fill = match level {
             _ if level >= limit => ONE,
@@ -89,7 +88,6 @@ impl Pressure {
         self.merge(&Self { level, fill, limit, price })
     }
 
-    #[inline(always)]
     pub fn merge(&mut self, other: &Self) -> bool {
         let is_fullest = other.fill >= self.fill;
         if is_fullest {
@@ -102,7 +100,6 @@ impl Pressure {
 
     /// What the base stretch is multiplied by. It is [`ONE`] where the level is at its target: half
     /// of a policer, or a few milliseconds of a queue.
-    #[inline(always)]
     fn factor(&self, fill: u64, is_queue: bool) -> u64 {
         let factor = if is_queue {
             let target = QUEUE_TARGET.max(2 * self.price[1]);
@@ -130,11 +127,11 @@ pub struct Terms {
 
 impl Terms {
     /// What the packet and a full frame cost a member, and the highest level at which it is admitted.
-    #[inline(always)]
     pub fn for_member(&self, parent: &Pressure, member: &Membership) -> ([Ticks; 2], Ticks) {
         let stretch = self.stretch / member.weight.max(1);
-        let at_share =
-            |price: Ticks| times(price, stretch).min(DEAREST.max(price.wrapping_mul(STEEPEST)));
+        let at_share = |price: Ticks| {
+            times(price, stretch).min(HIGHEST_COST.max(price.wrapping_mul(STEEPEST)))
+        };
         let (mut price, mut room) =
             ([at_share(parent.price[0]), at_share(parent.price[1])], self.room);
         if member.unit_at_minimum != 0 {
@@ -159,19 +156,16 @@ impl Share {
     const CLASS_SHIFT: u32 = 48;
 
     /// The stretch that the level multiplies, of whichever class is being shared out.
-    #[inline(always)]
     pub fn base(&self) -> u64 {
         (self.stretch.get() % (1 << Self::CLASS_SHIFT)).max(ONE)
     }
 
-    #[inline(always)]
     fn class(&self) -> u64 {
         self.stretch.get() >> Self::CLASS_SHIFT
     }
 
     /// Notes a packet of a member. Members of different priorities do not contend: the more
     /// important one simply goes first. `last_use` is when the parent's bucket is or was empty.
-    #[inline(always)]
     pub fn meet(&self, member: u64, priority: u16, last_use: Ticks, now: Ticks) {
         let (seen, who) =
             (self.contended.get(), u64::from(priority) << 16 | (member >> 16) & Self::MEMBER);
@@ -182,25 +176,21 @@ impl Share {
         }
     }
 
-    #[inline(always)]
     pub fn is_contended(&self, now: Ticks) -> bool {
         now < self.contended.get() & !Self::WHO
     }
 
-    #[inline(always)]
     pub fn note_overflow(&self, now: Ticks) {
         if self.congested_until.get() < now + MEMORY / 2 {
             self.congested_until.set(now + MEMORY);
         }
     }
 
-    #[inline(always)]
     pub fn is_congested(&self, now: Ticks) -> bool {
         now < self.congested_until.get()
     }
 
     /// The terms for a packet, but for its units and what minimums are divided by.
-    #[inline(always)]
     pub fn terms(&self, pressure: &Pressure, class: u64, is_queue: bool) -> Terms {
         let base = if class == self.class() { self.base() } else { ONE };
         let stretch = self.stretch_at(base, pressure, is_queue);
@@ -208,7 +198,6 @@ impl Share {
         Terms { stretch, room: ONE - pressure.fill, squeeze, units: [0; 2] }
     }
 
-    #[inline(always)]
     fn stretch_at(&self, base: u64, pressure: &Pressure, is_queue: bool) -> u64 {
         // A burst must not raise its own price, so a policer goes by its mean fill unless it is
         // nearly empty or nearly full.
@@ -222,7 +211,6 @@ impl Share {
     }
 
     /// Moves the base towards the stretch, if this is the first packet for a while.
-    #[inline(always)]
     pub fn steer(&self, pressure: &Pressure, class: u64, is_queue: bool, now: Ticks) {
         let then = self.steered_at.get();
         // While a less important class still gets in, it is the one that is being shared out.
@@ -262,7 +250,6 @@ impl Share {
 }
 
 /// A time times a factor in 65,536ths. It is exact up to a quarter of a second, and never overflows.
-#[inline(always)]
 pub fn times(time: Ticks, factor: u64) -> Ticks {
     if (time | factor) >> 32 == 0 {
         (time * factor) >> 16

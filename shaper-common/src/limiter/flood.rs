@@ -20,13 +20,11 @@ const RESERVE: u64 = 16;
 const SAMPLE_ONE_IN: u64 = 16;
 
 impl FloodState {
-    #[inline(always)]
     pub fn is_flooded(&self, now: Ticks) -> bool {
         now < self.flooded_until.get()
     }
 
     /// Notes a newcomer's packet that has found the pool over half full, and perhaps `nearly_full`.
-    #[inline(always)]
     pub fn press(&self, cost: Ticks, capacity: Ticks, is_nearly_full: bool, now: Ticks) {
         if self.add_excess(8 * cost, capacity, now) && is_nearly_full {
             self.flooded_until.set(now + LINGERS);
@@ -34,7 +32,6 @@ impl FloodState {
     }
 
     /// Notes a newcomer's packet that the flooded pool has refused.
-    #[inline(always)]
     pub fn refuse(&self, cost: Ticks, capacity: Ticks, now: Ticks) {
         let is_high = self.add_excess(4 * cost, capacity, now);
         if is_high && self.flooded_until.get() < now + LINGERS - LINGERS / 16 {
@@ -42,8 +39,7 @@ impl FloodState {
         }
     }
 
-    /// Tells whether it is high. It stops at the capacity, so most packets of a flood write nothing.
-    #[inline(always)]
+    /// Adds to the excess, and tells whether that is high. It stops at the capacity, so most packets of a flood write nothing.
     fn add_excess(&self, cost: Ticks, capacity: Ticks, now: Ticks) -> bool {
         let level = self.excess.get().saturating_sub(now);
         if level < capacity {
@@ -52,7 +48,6 @@ impl FloodState {
         level >= capacity / 2
     }
 
-    #[inline(always)]
     pub fn take_reserve(&self, cost: Ticks, capacity: Ticks, now: Ticks) -> bool {
         let has_room = self.reserve.get() < now + capacity;
         if has_room {
@@ -61,15 +56,13 @@ impl FloodState {
         has_room
     }
 
-    /// It goes by lot. Going by time would favour steady clients over a flood that comes in bursts.
-    #[inline(always)]
+    /// Samples are random. Going by time would favour steady clients over a flood that comes in bursts.
     pub fn is_sample_due(&self) -> bool {
         let ([packets, _], one_in) = (self.offered.lately(), self.sample_one_in.get());
         let lot = scramble(packets);
         lot.checked_rem(one_in).unwrap_or(lot % SAMPLE_ONE_IN) == 0
     }
 
-    #[inline(always)]
     pub fn suspects(&self, packet: &Packet, is_returning: bool, now: Ticks) -> bool {
         for signature in &self.signatures {
             if signature.matches(packet, is_returning, now) {
@@ -81,7 +74,6 @@ impl FloodState {
 }
 
 impl Signature {
-    #[inline(always)]
     fn matches(&self, packet: &Packet, is_returning: bool, now: Ticks) -> bool {
         if now >= self.until.get() || (self.returning.get() != 0) != is_returning {
             return false;

@@ -50,18 +50,15 @@ mod rank {
 }
 
 impl Set {
-    #[inline(always)]
     pub fn find(&self, tag: Tag) -> Option<&Bucket> {
         self.way_of(tag).map(|way| &self.buckets[way % WAYS])
     }
 
-    #[inline(always)]
     pub fn way_of(&self, tag: Tag) -> Option<usize> {
         (0..WAYS).map(|attempt| tag.way(attempt)).find(|way| self.buckets[*way].tag.get() == tag.0)
     }
 
     /// Gives the way that it is about, too. `tries` must differ from one call to the next.
-    #[inline(always)]
     pub fn vacancy(&self, tag: Tag, now: Ticks, tries: impl FnOnce() -> u64) -> (Vacancy, usize) {
         let (mut lowest, mut way) = (rank::UNTOUCHABLE, 0);
         let mut limited = 0;
@@ -104,7 +101,6 @@ impl Set {
     }
 
     /// Gives the slot to `tag`, unless another key takes it at this very moment.
-    #[inline(always)]
     pub fn claim(
         &self,
         way: usize,

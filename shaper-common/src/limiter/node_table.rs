@@ -11,32 +11,27 @@ use crate::abi::{
 };
 
 /// Another set of the same page.
-#[inline(always)]
 pub fn second_choice(first: u32, tag: Tag) -> u32 {
     first ^ (((tag.0 >> 8) as u32 % NODE_SETS_PER_PAGE) | 1)
 }
 
 impl Node {
-    #[inline(always)]
     fn needed_until(&self) -> Ticks {
         self.empty_at.get().max(self.last_departure.get()).max(self.share.congested_until.get())
     }
 }
 
 impl NodeSet {
-    #[inline(always)]
     pub fn find(&self, tag: Tag) -> Option<usize> {
         (0..WAYS).map(|attempt| tag.way(attempt)).find(|way| self.0[*way].tag.get() == tag.0)
     }
 
-    #[inline(always)]
     pub fn is_full(&self, now: Ticks) -> bool {
         let [a, b, c, d] = &self.0;
         a.needed_until().min(b.needed_until()).min(c.needed_until()).min(d.needed_until()) > now
     }
 
     /// Gives the way of the member's node. Two new members that race for one share it for a packet.
-    #[inline(always)]
     pub fn enter(&self, tag: Tag, now: Ticks) -> usize {
         if let Some(way) = self.find(tag) {
             return way;

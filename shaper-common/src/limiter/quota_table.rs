@@ -22,7 +22,6 @@ use crate::abi::{
 };
 
 /// The two sets that a key may be in, in a table of `1 << order`.
-#[inline(always)]
 pub fn sets_of(tag: Tag, order: u32) -> [u32; 2] {
     let mask = 1u32.wrapping_shl(order).wrapping_sub(1);
     [(tag.0 >> 32) as u32 & mask, tag.0 as u32 >> 4 & mask]
@@ -36,7 +35,7 @@ pub fn order_for(keys: u32) -> u32 {
 /// A key that has no slot yet.
 pub struct Newcomer {
     pub tag: Tag,
-    /// As in its label.
+    /// The bits of its rule's id that a label keeps.
     pub owner: u64,
     /// Whether its rule may hold one more slot than it does.
     pub may_grow: bool,
@@ -62,18 +61,15 @@ pub enum Entry {
 }
 
 /// The set and the slot in it.
-#[inline(always)]
 pub fn locate(sets: [&QuotaSet; 2], position: Position) -> (&QuotaSet, usize) {
     (if position < SLOTS { sets[0] } else { sets[1] }, position % SLOTS)
 }
 
-#[inline(always)]
 pub fn find(sets: [&QuotaSet; 2], tag: Tag) -> Option<Position> {
     sets[0].find(tag).or_else(|| Some(SLOTS + sets[1].find(tag)?))
 }
 
 impl Newcomer {
-    #[inline(always)]
     pub fn enter(&self, sets: [&QuotaSet; 2]) -> (Entry, Position) {
         let position = self.agree_on_a_slot(sets);
         if position >= POSITIONS {
@@ -97,7 +93,6 @@ impl Newcomer {
     }
 
     /// Gives [`POSITIONS`] if there is none.
-    #[inline(always)]
     fn agree_on_a_slot(&self, sets: [&QuotaSet; 2]) -> Position {
         const POSITION: u64 = POSITIONS as u64 - 1;
         let is_for_us = |proposal: u64| (proposal ^ self.tag.0) & !POSITION == 0;
@@ -124,7 +119,6 @@ impl Newcomer {
     }
 
     /// A bit for each position that holds this key, and for each that it may take.
-    #[inline(always)]
     fn survey(&self, sets: [&QuotaSet; 2]) -> (u64, u64) {
         let (mut ours, mut open) = (0, 0);
         for position in 0..POSITIONS {
@@ -137,21 +131,18 @@ impl Newcomer {
     }
 
     /// These give 1 or 0 with no branch, since one for each slot would be too many paths to verify.
-    #[inline(always)]
     fn may_take(&self, set: &QuotaSet, slot: usize) -> u64 {
         let is_settled = !set.tags[slot].get() & QuotaSet::ENTERING;
         let has_ended = !self.now.wrapping_sub(set.usages[slot].period().end()) >> 63;
         is_settled & has_ended & (u64::from(self.may_grow) | self.owns(set, slot))
     }
 
-    #[inline(always)]
     fn owns(&self, set: &QuotaSet, slot: usize) -> u64 {
         !is_zero(set.tags[slot].get()) & is_zero(set.labels[slot].field(Field::OWNER) ^ self.owner)
     }
 }
 
 impl QuotaSet {
-    #[inline(always)]
     pub fn find(&self, tag: Tag) -> Option<usize> {
         // It starts at a slot that the verifier cannot know, so that it need not follow each apart.
         let mut slots = (0..SLOTS).map(|step| ((tag.0 >> 1) as usize + step) % SLOTS);
@@ -159,21 +150,18 @@ impl QuotaSet {
     }
 
     /// Completes an entry. The key's period must have begun, or the slot would look free.
-    #[inline(always)]
     pub fn admit(&self, slot: usize, tag: Tag, label: &Key) {
         self.labels[slot % SLOTS].set(label);
         self.tags[slot % SLOTS].set(tag.0);
     }
 }
 
-#[inline(always)]
 fn is_zero(word: u64) -> u64 {
     // Hidden from the optimiser, which would turn this back into a comparison, and that into a branch.
     !core::hint::black_box(word | word.wrapping_neg()) >> 63
 }
 
 /// 64 if there is none.
-#[inline(always)]
 fn lowest_bit(word: u64) -> usize {
     // Counting the zeros below it needs no lookup table, unlike `trailing_zeros` on BPF.
     (u64::BITS - (word | word.wrapping_neg()).count_ones()) as usize

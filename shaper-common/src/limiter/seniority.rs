@@ -1,4 +1,4 @@
-//! Who has been here before. That is the one thing that a flood cannot forge.
+//! Ranks a source by how long a defended pool has known it.
 //!
 //! Each source has one word: who it is, when it was last seen, and how often. It counts *visits*,
 //! which are the quarters of a second in which it has sent anything, so sending harder earns nothing.
@@ -28,34 +28,28 @@ const REGULAR_FROM: u64 = 3;
 const ESTABLISHED_FROM: u64 = 4;
 
 impl Record {
-    #[inline(always)]
     fn new(hash: u64, step: u64, ports: u64, calm_visits: u64, returns: u64) -> Self {
         let counts = calm_visits.min(ESTABLISHED_FROM) << 3 | returns.min(REGULAR_FROM);
         Self(tag(hash) | (step & TIME) << 14 | (ports & 0xff) << 6 | counts)
     }
 
-    #[inline(always)]
     fn returns(self) -> u64 {
         self.0 & 7
     }
 
-    #[inline(always)]
     fn calm_visits(self) -> u64 {
         self.0 >> 3 & 7
     }
 
-    #[inline(always)]
     fn has_ports(self, ports: u64) -> bool {
         (self.0 >> 6 ^ ports) & 0xff == 0
     }
 
     /// Another CPU's clock may be one step ahead.
-    #[inline(always)]
     fn age(self, step: u64) -> u64 {
         ((step + 1).wrapping_sub(self.0 >> 14) & TIME).saturating_sub(1)
     }
 
-    #[inline(always)]
     fn rank(self) -> Rank {
         match self.returns() {
             _ if self.calm_visits() >= ESTABLISHED_FROM => Rank::Established,
@@ -66,9 +60,8 @@ impl Record {
     }
 
     /// For how many steps it has been free for the taking.
-    #[inline(always)]
     fn overdue(self, step: u64) -> u64 {
-        // That of a stranger outlasts the second after which TCP sends its SYN again.
+        // A stranger's record outlasts the second after which TCP sends its SYN again.
         let safe_for = match self.rank() {
             _ if self.0 == 0 => return TIME,
             Rank::Established => 2240,
@@ -80,7 +73,6 @@ impl Record {
 }
 
 /// Never zero. The upper half of the hash has chosen the set.
-#[inline(always)]
 fn tag(hash: u64) -> u64 {
     (hash | 1) << 42
 }
@@ -91,7 +83,6 @@ pub struct SetPair<'a>(pub [&'a SourceSet; 2]);
 
 impl SetPair<'_> {
     /// Notes a packet, and gives its source's rank. Of two CPUs that write one word, one is ignored.
-    #[inline(always)]
     pub fn visit(&self, hash: u64, ports: u64, is_flooded: bool, now: Ticks) -> Rank {
         let (step, [first, second]) = (now >> STEP_SHIFT, self.0);
         // One loop for both would not be unrolled, and the verifier could not tell where it ends.
@@ -110,7 +101,6 @@ impl SetPair<'_> {
 }
 
 impl SourceSet {
-    #[inline(always)]
     fn revisit(&self, hash: u64, step: u64, ports: u64, is_flooded: bool) -> Option<Rank> {
         for word in &self.0 {
             let seen = Record(word.get());
@@ -126,7 +116,6 @@ impl SourceSet {
     }
 
     /// Takes the word that has been free the longest, and tells whether it could.
-    #[inline(always)]
     fn admit(&self, record: Record, step: u64) -> bool {
         let (mut victim, mut victims_word, mut longest) = (0, 0, 0);
         for (way, word) in self.0.iter().enumerate() {
@@ -141,7 +130,6 @@ impl SourceSet {
 }
 
 impl Record {
-    #[inline(always)]
     fn after_visit(self, hash: u64, step: u64, ports: u64, is_flooded: bool) -> Self {
         let age = self.age(step);
         let returns = match age {

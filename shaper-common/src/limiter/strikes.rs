@@ -13,7 +13,6 @@ const TIME: u64 = (1 << 28) - 1;
 const TAG_SHIFT: u32 = 44;
 
 /// Zero once its window has ended.
-#[inline(always)]
 fn count_of(word: u64, step: u64) -> u64 {
     let left = (word >> 16).wrapping_sub(step) & TIME;
     if left < TIME / 32 { word & COUNT } else { 0 }
@@ -21,7 +20,6 @@ fn count_of(word: u64, step: u64) -> u64 {
 
 impl SourceSet {
     /// Adds drops, and tells whether they have reached the limit. The count then starts over.
-    #[inline(always)]
     pub fn strike(&self, hash: u64, drops: u64, terms: &BanTerms, now: Ticks) -> bool {
         let (tag, step) = (hash << TAG_SHIFT, now >> STEP_SHIFT);
         let (mut way, mut seen, mut lowest) = (0, 0, u64::MAX);

@@ -21,19 +21,16 @@ const COUNT: u64 = (1 << Usage::COUNT_BITS) - 1;
 const ATTEMPTS: usize = 4;
 
 impl Allowance {
-    #[inline(always)]
     pub fn units(&self, packet: &Packet) -> u64 {
         u64::from(packet.bytes) * u64::from(self.per_byte)
             + u64::from(packet.segments) * u64::from(self.per_segment)
     }
 
-    #[inline(always)]
     fn in_packets(&self) -> bool {
         self.schedule & Usage::IN_PACKETS != 0
     }
 
     /// When the period ends that starts now, given the end of the key's last one.
-    #[inline(always)]
     pub fn next_end(&self, now: Ticks, last_end: Ticks) -> Ticks {
         let furthest = self.ends[KNOWN_ENDS - 1];
         if furthest == 0 {
@@ -56,12 +53,10 @@ pub struct Reading {
 }
 
 impl Usage {
-    #[inline(always)]
     pub fn period(&self) -> Period {
         Period(self.period.get())
     }
 
-    #[inline(always)]
     pub fn used(&self) -> u64 {
         let used = self.used.get();
         if used >> Self::COUNT_BITS == self.period().number() { used & COUNT } else { 0 }
@@ -89,18 +84,15 @@ impl Usage {
     }
 
     /// Whether what it has counted still counts. Bytes cannot be turned into packets.
-    #[inline(always)]
     pub fn is_running(&self, allowance: &Allowance, now: Ticks) -> bool {
         is_running(self.period(), allowance, now)
     }
 
-    #[inline(always)]
     pub fn is_on_schedule(&self, allowance: &Allowance) -> bool {
         (self.schedule.get() ^ allowance.schedule) & !(Self::SPENT | Self::OBSERVED) == 0
     }
 
     /// Starts a new period if the last is over, and follows a change of schedule.
-    #[inline(always)]
     pub fn refresh(&self, allowance: &Allowance, now: Ticks) {
         let period = self.period();
         let is_running = is_running(period, allowance, now);
@@ -130,13 +122,11 @@ impl Usage {
         }
     }
 
-    #[inline(always)]
     pub fn total(&self, allowance: &Allowance) -> u64 {
         allowance.amount + self.granted.get()
     }
 
     /// Takes `units` if they are left of `total`, and gives what was used before.
-    #[inline(always)]
     pub fn take(&self, units: u64, total: u64) -> Option<u64> {
         let before = self.used.fetch_add(units);
         if (before & COUNT) + units <= total {
@@ -156,21 +146,18 @@ impl Usage {
     }
 
     /// Sets the count of the running period, unless a packet changes it meanwhile.
-    #[inline(always)]
     pub fn replace_used(&self, expected: u64, used: u64) -> bool {
         let number = self.period().number() << Self::COUNT_BITS;
         self.used.replace(number | expected, number | used)
     }
 
     /// Tells whether this is news.
-    #[inline(always)]
     pub fn flag_spent(&self) -> bool {
         let seen = self.schedule.get();
         seen & Self::SPENT == 0 && self.schedule.replace(seen, seen | Self::SPENT)
     }
 }
 
-#[inline(always)]
 fn is_running(period: Period, allowance: &Allowance, now: Ticks) -> bool {
     now < period.end() && period.in_packets() == allowance.in_packets()
 }

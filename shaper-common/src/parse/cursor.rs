@@ -16,7 +16,6 @@ pub trait Bytes {
 }
 
 impl Bytes for [u8] {
-    #[inline]
     fn at<T: Plain>(&self, offset: u32) -> Option<T> {
         let bytes = self.get(offset as usize..)?.get(..size_of::<T>())?;
         Some(bytemuck::pod_read_unaligned(bytes))
@@ -36,7 +35,6 @@ pub struct Parser<'a, B: ?Sized> {
 }
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
-    #[inline(always)]
     pub fn peek<T: Plain>(&mut self) -> Option<T> {
         // The verifier knows nothing of what is read back, so all paths to a header become one.
         if cfg!(target_arch = "bpf") && !B::AT_A_GLANCE {
@@ -45,14 +43,12 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         self.frame.at(self.packet.headers)
     }
 
-    #[inline(always)]
     pub fn take<T: Plain>(&mut self) -> Option<T> {
         let header = self.peek()?;
         self.packet.headers += len_of::<T>();
         Some(header)
     }
 
-    #[inline(always)]
     pub fn note(&mut self, notes: u8) -> Option<()> {
         self.packet.notes |= notes;
         Some(())

@@ -37,7 +37,6 @@ headers! {
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
     /// Where an IP packet ends that claims `len` bytes from the cursor. Padding may follow it.
-    #[inline(always)]
     fn end(&mut self, len: u16) -> u32 {
         const LONGEST_CLAIM: u32 = u16::MAX as u32;
         let (end, frame) = (self.packet.headers + u32::from(len), self.envelope.len);
@@ -48,14 +47,12 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         if len == 0 && (self.envelope.is_aggregate || frame > LONGEST_CLAIM) { frame } else { end }
     }
 
-    #[inline(always)]
     fn note_fragment(&mut self, datagram: u32) {
         self.packet.datagram = datagram;
         self.packet.place_datagram(self.envelope.interface);
         self.note(Packet::FRAGMENT);
     }
 
-    #[inline(always)]
     pub fn ipv4(&mut self) -> Option<()> {
         const FRAGMENT_OFFSET_MASK: u16 = 0x1fff;
         const MORE_FRAGMENTS: u16 = 0x2000;
@@ -91,7 +88,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         if is_later { Some(()) } else { self.transport(ip.protocol, room) }
     }
 
-    #[inline(always)]
     pub fn ipv6(&mut self) -> Option<()> {
         let ip: Ipv6 = self.take()?;
         let version_and_class = u16::from_be(ip.version_and_class);
@@ -119,7 +115,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     }
 
     /// Skips the extension headers and gives the protocol of what follows.
-    #[inline(always)]
     fn extension_headers(&mut self, mut next: u8, end: u32) -> Option<u8> {
         use protocol::{AUTHENTICATION, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING};
         const FRAGMENT_OFFSET_MASK: u16 = 0xfff8;

@@ -39,7 +39,6 @@ headers! {
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
     /// Skips the link headers and gives the EtherType of what follows.
-    #[inline(always)]
     pub fn link(&mut self) -> Option<u16> {
         let mut next = match self.envelope.bare {
             Some(ether_type) => ether_type,
@@ -69,7 +68,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         }
     }
 
-    #[inline(always)]
     fn vlan_tags(&mut self, mut next: u16) -> Option<u16> {
         for depth in 0..MAX_VLAN_TAGS {
             // A stripped tag counts, so that XDP and TC give up at the same depth.
@@ -88,7 +86,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         Some(next)
     }
 
-    #[inline(always)]
     fn snap(&mut self) -> Option<u16> {
         let Snap { llc_and_vendor: [0xaa, 0xaa, 3, 0, 0, 0], ether_type } = self.take()? else {
             return None;
@@ -96,7 +93,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         Some(u16::from_be(ether_type))
     }
 
-    #[inline(always)]
     fn ppp(&mut self) -> Option<u16> {
         self.take::<Pppoe>()?;
         // The field ends with its first odd byte, since a leading zero may be left out.
@@ -114,7 +110,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         }
     }
 
-    #[inline(always)]
     fn labels(&mut self) -> Option<u16> {
         for _ in 0..MAX_LABELS {
             if self.take::<Label>()?.class_and_bottom & 1 != 0 {
@@ -125,7 +120,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     }
 
     /// MPLS and GTP do not say what they carry. Like Linux, this goes by the version of an IP header.
-    #[inline(always)]
     pub fn ip_by_version(&mut self) -> Option<u16> {
         match self.peek::<u8>()? >> 4 {
             4 => Some(IPV4),

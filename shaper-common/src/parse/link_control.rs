@@ -29,7 +29,6 @@ headers! {
 }
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
-    #[inline(always)]
     pub fn icmpv6(&mut self, hop_limit: u8, room: u32) -> Option<()> {
         // No router forwards a hop limit of 1, nor leaves one at 255.
         if !matches!(hop_limit, 1 | u8::MAX) || room == 0 {
@@ -58,13 +57,11 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     }
 
     /// Between global addresses, a neighbour is asked about itself and answers for itself.
-    #[inline(always)]
     fn is_about(&mut self, address: Address) -> bool {
         let Some(Neighbour { target, .. }) = self.peek() else { return false };
         (u64::from_be(target[0]) ^ address[0]) | (u64::from_be(target[1]) ^ address[1]) == 0
     }
 
-    #[inline(always)]
     pub fn dhcp(&mut self, sport: u16, dport: u16, room: u32) -> Option<()> {
         if dport > DHCPV6_SERVER
             || !matches!(dport, DHCP_SERVER | DHCP_CLIENT | DHCPV6_CLIENT | DHCPV6_SERVER)
@@ -86,7 +83,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         self.link_control(is_plausible && room <= LONGEST, 0)
     }
 
-    #[inline(always)]
     fn link_control(&mut self, is_plausible: bool, notes: u8) -> Option<()> {
         const END_OF_SOURCE_MAC: u32 = 8;
         if !is_plausible || self.packet.notes != 0 || self.envelope.is_aggregate {
@@ -100,17 +96,14 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     }
 }
 
-#[inline(always)]
 fn is_link_local(address: Address) -> bool {
     address[0] >> 54 == 0xfe80 >> 6
 }
 
-#[inline(always)]
 fn is_multicast(address: Address) -> bool {
     address[0] >> 56 == 0xff
 }
 
-#[inline(always)]
 fn has_link_scope(address: Address) -> bool {
     is_link_local(address) || address[0] >> 48 == 0xff02
 }

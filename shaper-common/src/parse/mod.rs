@@ -34,7 +34,6 @@ pub use self::{
 use crate::abi::key::{Field, traits};
 
 impl Packet {
-    #[inline(always)]
     pub fn parse(frame: &(impl Bytes + ?Sized), envelope: &Envelope) -> Self {
         let mut packet = Self::default();
         packet.read(frame, envelope);
@@ -42,12 +41,10 @@ impl Packet {
     }
 
     /// Parses in place. On BPF a packet that is returned takes its room on the stack twice.
-    #[inline(always)]
     pub fn read(&mut self, frame: &(impl Bytes + ?Sized), envelope: &Envelope) {
         self.read_from(0, frame, envelope);
     }
 
-    #[inline(always)]
     fn read_from(&mut self, start: u32, frame: &(impl Bytes + ?Sized), envelope: &Envelope) {
         *self = Self { bytes: envelope.len, segments: 1, headers: start, ..Self::default() };
         self.key.mark(Field::INTERFACE, envelope.interface.into());

@@ -35,9 +35,9 @@ pub struct Packet {
     pub ecn: u8,
     /// Where the IP header starts.
     pub ip_offset: u16,
-    /// Of a fragment: the id of its datagram, mixed with those of its interface and its tunnel.
+    /// For a fragment: the id of its datagram, mixed with those of its interface and its tunnel.
     pub datagram: u32,
-    /// Of link control: some bits of the sender's MAC address.
+    /// For link control: some bits of the sender's MAC address.
     pub sender: u16,
     /// Where the TCP or UDP header starts. Zero if there is none, or if it lies in a tunnel.
     pub transport_offset: u16,
@@ -51,36 +51,31 @@ impl Packet {
     pub const FRAGMENT: u8 = 1 << 2;
     /// Plausible neighbour discovery, MLD, DHCP or DHCPv6.
     pub const LINK_CONTROL: u8 = 1 << 3;
-    /// The first of those.
+    /// Of those, neighbour discovery.
     pub const NEIGHBOUR_DISCOVERY: u8 = 1 << 4;
 
     /// Whether it has any of `notes`.
-    #[inline(always)]
     pub fn is(&self, notes: u8) -> bool {
         self.notes & notes != 0
     }
 
-    #[inline(always)]
     pub fn is_markable(&self) -> bool {
         self.ecn != 0 && !self.is(Self::EXEMPT | Self::MALFORMED)
     }
 
     /// Tells a datagram from those with its addresses and its id in another place.
-    #[inline(always)]
     pub(super) fn place_datagram(&mut self, place: u32) {
         const GOLDEN_RATIO: u32 = 0x9e37_79b9;
         self.datagram = self.datagram.wrapping_mul(GOLDEN_RATIO) ^ place;
     }
 
-    /// That of one segment.
-    #[inline(always)]
+    /// The length of one segment.
     pub fn frame_len(&self) -> u32 {
         if self.segments > 1 { self.bytes / self.segments } else { self.bytes }
     }
 
     /// Makes a GSO or GRO aggregate count as the frames it stands for. `known_segments` is zero
     /// where the kernel has not counted them, as behind a tap.
-    #[inline(always)]
     pub fn split(&mut self, envelope: &Envelope, segment_size: u32, known_segments: u32) {
         let payload = envelope.len.saturating_sub(self.headers);
         let mut headers = self.headers;

@@ -17,7 +17,6 @@ headers! {
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
     /// The IP packet has `room` bytes left.
-    #[inline(always)]
     pub fn transport(&mut self, protocol: u8, room: u32) -> Option<()> {
         if protocol != TCP && protocol != UDP {
             return Some(());

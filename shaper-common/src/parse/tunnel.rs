@@ -28,7 +28,6 @@ pub struct Vni(pub u64);
 impl Vni {
     pub const NONE: Self = Self(0);
 
-    #[inline(always)]
     pub const fn new(id: u32) -> Self {
         Self(1 << 32 | id as u64)
     }
@@ -37,7 +36,6 @@ impl Vni {
 impl Packet {
     /// Becomes the packet that it carries in a [`tunnel`] of this `kind`, or stays as it is if that
     /// cannot be read.
-    #[inline(always)]
     pub fn enter_tunnel(
         &mut self,
         kind: u32,
@@ -71,10 +69,9 @@ impl Packet {
 
 /// Each skips a tunnel's headers, and gives the EtherType of what follows.
 impl<B: Bytes + ?Sized> Parser<'_, B> {
-    #[inline(always)]
     fn vxlan(&mut self, vni: &mut Vni) -> Option<u16> {
         const HAS_VNI: u8 = 0x08;
-        /// That of the generic protocol extension.
+        /// A flag of the generic protocol extension (VXLAN-GPE).
         const HAS_NEXT: u8 = 0x04;
 
         let header = self.take::<Vxlan>().filter(|it| it.flags & HAS_VNI != 0)?;
@@ -88,7 +85,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         }
     }
 
-    #[inline(always)]
     fn geneve(&mut self, vni: &mut Vni) -> Option<u16> {
         let header = self.take::<Geneve>().filter(|it| it.version_and_words >> 6 == 0)?;
         *vni = Vni::new(u32::from_be(header.vni) >> 8);
@@ -96,7 +92,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         Some(u16::from_be(header.ether_type))
     }
 
-    #[inline(always)]
     fn gre(&mut self, vni: &mut Vni) -> Option<u16> {
         const HAS_CHECKSUM: u16 = 0x8000;
         const HAS_KEY: u16 = 0x2000;
@@ -113,7 +108,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         (!has(ROUTING_AND_VERSION)).then_some(u16::from_be(header.ether_type))
     }
 
-    #[inline(always)]
     fn gtp(&mut self, vni: &mut Vni) -> Option<u16> {
         const VERSION: u8 = 1;
         const USER_DATA: u8 = 0xff;
@@ -133,7 +127,6 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     }
 
     /// Each starts with its length in words, and ends with the type of the next.
-    #[inline(always)]
     fn gtp_extensions(&mut self) -> Option<()> {
         for _ in 0..MAX_GTP_EXTENSIONS {
             self.packet.headers += (u32::from(self.peek::<u8>()?) * 4).checked_sub(1)?;

@@ -17,7 +17,6 @@ use crate::{
     steps::{Lookup, SlowSteps},
 };
 
-#[inline(always)]
 pub fn is_banned(machine: &impl SlowSteps, matched: Matched, job: &mut Job) -> bool {
     machine.host_state().is_some_and(|host| !host.bans.is_empty())
         && !job.packet.key.is_egress()
@@ -26,7 +25,6 @@ pub fn is_banned(machine: &impl SlowSteps, matched: Matched, job: &mut Job) -> b
         && machine.find_ban(job)
 }
 
-#[inline(always)]
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     if run.uses(Features::BANS) {
         run.job.verdict = verdict;
@@ -35,7 +33,6 @@ pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
 }
 
 /// Looks for a ban on the packet's source, and counts the packet there.
-#[inline(always)]
 pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     let is_banned = ban_table::enforce(machine, Origin::Manual, &job.packet, &mut job.banned)
         || ban_table::enforce(machine, Origin::Automatic, &job.packet, &mut job.banned);
@@ -46,7 +43,6 @@ pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
 }
 
 /// Counts a drop against the packet's source, and bans that once it has had too many.
-#[inline(always)]
 pub fn strike(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
     let (policy, now) = (machine.policy(job.generation), job.now);
     // Or a full pool would keep an offender's bucket from overflowing, and so spare it the ban.

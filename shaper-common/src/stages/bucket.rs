@@ -21,7 +21,6 @@ use crate::{
     steps::{Lookup, SlowSteps},
 };
 
-#[inline(always)]
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.action.has(CompiledAction::DROP) {
         return Err(Verdict::Denied);
@@ -45,7 +44,6 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     Err(if is_crowded_out { Verdict::TableFull } else { Verdict::Overflow })
 }
 
-#[inline(always)]
 pub fn charge(run: &mut Run<impl SlowSteps>) {
     let (Some(bucket), limits, batch) = (run.bucket, run.limits, &run.cpu.own) else { return };
     if run.uses(Features::DELAY) {
@@ -72,7 +70,6 @@ pub fn charge(run: &mut Run<impl SlowSteps>) {
     }
 }
 
-#[inline(always)]
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     let (Some(bucket), machine, job) = (run.bucket, run.machine, &mut *run.job) else { return };
     // A bucket in a rule's state leaves its drops to the rule's counters.
@@ -87,9 +84,7 @@ pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
 }
 
 /// Gives `None` for a flow that gets no slot.
-#[inline(always)]
 fn find<'a>(run: &mut Run<'a, impl SlowSteps>) -> Option<&'a Bucket> {
-    // With no closures: one that is not inlined takes a frame of its own on the stack.
     if run.action.has(CompiledAction::PER_FLOW) {
         let tag = Tag(run.job.tag);
         let set = run.machine.flows(tag)?;
@@ -112,7 +107,6 @@ fn find<'a>(run: &mut Run<'a, impl SlowSteps>) -> Option<&'a Bucket> {
 }
 
 /// The bucket that [`ask`] has found, if any.
-#[inline(always)]
 pub(super) fn of<'a>(machine: &'a impl Machine, job: &Job) -> Option<&'a Bucket> {
     match job.bucket {
         Place { kind: Place::TABLE, way, .. } => {
@@ -134,7 +128,6 @@ impl Admission {
 }
 
 /// Gives a new flow a slot, or counts its packet as untracked.
-#[inline(always)]
 pub fn admit(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup<Admission> {
     let (tag, policy) = (Tag(job.tag), machine.policy(job.generation));
     let (set, revision) = (machine.flows(tag)?, job.limits(&policy, action)?.revision);
@@ -157,7 +150,6 @@ pub fn admit(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> 
 }
 
 /// Puts the bucket under limits that have changed since its last packet.
-#[inline(always)]
 pub fn adopt(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
     let since = machine.rule_state(job.slot)?.ownership.revised_at.get();
     let policy = machine.policy(job.generation);
@@ -166,7 +158,6 @@ pub fn adopt(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> 
 }
 
 /// Corrects a charge that has crossed a change of the limits.
-#[inline(always)]
 pub fn reprice(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
     let (policy, bucket) = (machine.policy(job.generation), of(machine, job)?);
     let limits = job.limits(&policy, action)?;
@@ -177,7 +168,6 @@ pub fn reprice(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
 }
 
 /// Charges this CPU's last batch to whichever bucket it has passed through.
-#[inline(always)]
 pub fn settle(machine: &impl Machine, _: &mut Job) -> Lookup {
     machine.cpu_state(machine.cpu())?.own.settle(|tag, slot| match slot {
         PendingCharge::IN_TABLE => machine.flows(Tag(tag))?.find(Tag(tag)),
@@ -186,7 +176,6 @@ pub fn settle(machine: &impl Machine, _: &mut Job) -> Lookup {
     Some(())
 }
 
-#[inline(always)]
 pub fn announce(machine: &impl Machine, job: &mut Job) -> Lookup {
     machine.notify(Topic::Limited, job.entry.id, job.side as u32, &job.packet.key);
     Some(())

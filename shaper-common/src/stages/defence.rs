@@ -23,7 +23,6 @@ use crate::{
 
 const SOURCE: Mask = Mask { v4: !0 << 32, dst6: [0; 2], ..Mask::ADDRESSES };
 
-#[inline(always)]
 pub fn rank(run: &mut Run<impl SlowSteps>) {
     if run.uses(Features::DEFENDED) {
         for turn in 0..MAX_DEPTH as u32 {
@@ -37,7 +36,6 @@ pub fn rank(run: &mut Run<impl SlowSteps>) {
 }
 
 /// Ranks the packet for the pool whose turn it is, if that is defended.
-#[inline(always)]
 pub fn rank_in_pool(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (policy, now) = (machine.policy(job.generation), job.now);
     let stages = job.stages(&policy)?;
@@ -68,7 +66,6 @@ pub fn rank_in_pool(machine: &impl Machine, job: &mut Job) -> Lookup {
 }
 
 /// Tells a flooded pool that a newcomer's packet has been refused.
-#[inline(always)]
 pub(super) fn note_refusal(machine: &impl Machine, job: &Job) {
     let Newcomer { slot, cost, capacity } = job.newcomer;
     if job.has(Job::NEWCOMER)
@@ -79,7 +76,6 @@ pub(super) fn note_refusal(machine: &impl Machine, job: &Job) {
 }
 
 /// Looks for the start of a flood, and acts before the pool is full, so that no client loses a packet.
-#[inline(always)]
 fn press(pool: &PoolState, level: &Level, job: &Job) {
     let ([floor, top], now) = (level.band, job.now);
     let (depth, sixteenth) = (pool.bucket.level(now).saturating_sub(floor), (top - floor) / 16);
@@ -92,7 +88,6 @@ fn press(pool: &PoolState, level: &Level, job: &Job) {
 }
 
 /// Counts and samples a newcomer's packet during a flood, and gives its final rank.
-#[inline(always)]
 fn screen(machine: &impl Machine, flood: &FloodState, job: &mut Job, rank: Rank) -> Lookup<Rank> {
     job.flags |= Job::NEWCOMER;
     let (packet, now, is_returning) = (&job.packet, job.now, rank != Rank::Stranger);
@@ -118,21 +113,19 @@ fn screen(machine: &impl Machine, flood: &FloodState, job: &mut Job, rank: Rank)
 }
 
 impl Job {
-    /// For the pool whose turn it is, and for all below it.
-    #[inline(always)]
+    /// Sets the rank for the pool whose turn it is, and for all below it.
     fn rank_from_here(&mut self, rank: Rank) {
         let below = u64::MAX << (self.turn % 8 * 8);
         self.shares.ranks =
             self.shares.ranks & !below | (rank as u64 * 0x0101_0101_0101_0101) & below;
     }
 
-    /// That in the rule's own pool. There is none unless that pool, or one above it, is flooded.
+    /// The packet's rank in the rule's own pool. There is none unless that pool, or one above it, is flooded.
     pub fn flood_rank(&self) -> Option<Rank> {
         Rank::ALL.into_iter().find(|rank| *rank as u64 == self.shares.ranks >> 56)
     }
 
-    /// That in the pool whose turn it is, as a number. It is zero where there is no flood.
-    #[inline(always)]
+    /// Its rank in the pool whose turn it is, as a number. It is zero where there is no flood.
     pub(super) fn rank(&self) -> u32 {
         (self.shares.ranks >> (self.turn % 8 * 8)) as u32 & 0xff
     }

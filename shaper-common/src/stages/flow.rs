@@ -18,7 +18,6 @@ use crate::{
 };
 
 /// Decides whether the rule's own bucket puts the packet under pressure.
-#[inline(always)]
 pub fn look_for_pressure(run: &mut Run<impl Machine>) {
     const ALWAYS: Features = Features::DELAY.or(Features::SIGNALS).or(Features::DEFENDED);
     if run.uses(ALWAYS) || (run.uses(Features::FAIR) && tells_flows_apart(run)) {
@@ -27,7 +26,6 @@ pub fn look_for_pressure(run: &mut Run<impl Machine>) {
 }
 
 /// A plain policer with one bucket ignores its flows for as long as it is nearly empty.
-#[inline(always)]
 fn tells_flows_apart(run: &Run<impl Machine>) -> bool {
     const NOT_PLAIN: u32 = CompiledAction::PER_FLOW
         | CompiledAction::QUOTA
@@ -41,13 +39,11 @@ fn tells_flows_apart(run: &Run<impl Machine>) -> bool {
     bucket.level(job.now) >= limits.rate.capacity / NEARLY_EMPTY || !bucket.is_under(limits)
 }
 
-#[inline(always)]
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.uses(Features::FAIR) { run.machine.ask_flow_share(run.job).answer() } else { Ok(()) }
 }
 
 /// A light flow that finds the bucket full of another's packets has to be noticed, too.
-#[inline(always)]
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     let is_full = matches!(verdict, Verdict::Overflow | Verdict::Pool | Verdict::Shed);
     if !run.uses(Features::FAIR) || !is_full {
@@ -62,7 +58,6 @@ pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     }
 }
 
-#[inline(always)]
 pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let (key, flow) = find_and_meet(machine, job)?;
     let delays = job.uses(Features::DELAY);
@@ -82,21 +77,18 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     Some(Verdict::Pass)
 }
 
-#[inline(always)]
 pub fn note_refused_in_table(machine: &impl Machine, job: &mut Job) -> Lookup {
     find_and_meet(machine, job)?.0.share.note_overflow(job.now);
     Some(())
 }
 
 /// Gives the key's node, and the flow's tag.
-#[inline(always)]
 fn find_and_meet<'a>(machine: &'a impl Machine, job: &mut Job) -> Lookup<(&'a Node, Tag)> {
     let (policy, key) = (machine.policy(job.generation), job.key_node(machine)?);
     Some((key, meet(key, bucket::of(machine, job), policy.header()?, job)))
 }
 
 /// Tells the key's node of the packet's flow, and gives that flow's tag.
-#[inline(always)]
 fn meet(key: &Node, bucket: Option<&Bucket>, header: &Header, job: &Job) -> Tag {
     let last_use = bucket.map_or(job.now, |bucket| bucket.empty_at.get());
     let flow = header.secret.hash(&job.packet.key, &Mask::FLOW, job.tag);

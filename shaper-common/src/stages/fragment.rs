@@ -34,7 +34,6 @@ impl Fate {
     const MORE: u64 = 127 * Self::ONE_MORE;
     const RULE: u64 = !(Self::MORE | (Self::ONE_MORE - 1));
 
-    #[inline(always)]
     fn new(rule: u64, verdict: u32, fields: u64) -> Self {
         Self(
             rule & Self::RULE
@@ -44,17 +43,14 @@ impl Fate {
         )
     }
 
-    #[inline(always)]
     fn verdict(self) -> u32 {
         (self.0 >> Self::VERDICT_SHIFT) as u32 & Self::PENDING
     }
 
-    #[inline(always)]
     fn is_decided(self) -> bool {
         self.0 & Self::MORE != 0 && self.verdict() != Self::PENDING
     }
 
-    #[inline(always)]
     fn unpaid_bytes(self) -> u32 {
         if self.verdict() == Self::PENDING {
             (self.0 & Self::FIELDS).min(u16::MAX.into()) as u32
@@ -70,7 +66,6 @@ struct Datagram<'a> {
 }
 
 impl<'a> Datagram<'a> {
-    #[inline(always)]
     fn of(machine: &'a impl Machine, Job { packet, generation, .. }: &Job) -> Lookup<Self> {
         let salt = u64::from(packet.datagram) << 8 | packet.key.get(Field::TRAITS) & traits::EGRESS;
         let hash =
@@ -79,20 +74,17 @@ impl<'a> Datagram<'a> {
     }
 
     /// All zeros if there is none.
-    #[inline(always)]
     fn fate(&self) -> Fate {
         let fate = self.slot.fate.get();
         Fate(if self.slot.check.get() ^ fate == self.hash { fate } else { 0 })
     }
 
-    #[inline(always)]
     fn record(&self, fate: Fate) {
         self.slot.fate.set(fate.0);
         self.slot.check.set(self.hash ^ fate.0);
     }
 }
 
-#[inline(always)]
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.job.packet.is(Packet::FRAGMENT) {
         run.machine.follow_first_fragment(run.job).answer()?;
@@ -100,7 +92,6 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     Ok(())
 }
 
-#[inline(always)]
 pub fn remember(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     if run.job.packet.is(Packet::FRAGMENT) {
         if run.limits.rate.capacity == 0 && !run.action.has(CompiledAction::STAGED) {
@@ -112,7 +103,6 @@ pub fn remember(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
 }
 
 /// Adds to a fragment what the others of its datagram have left for it. This comes before its rule is found.
-#[inline(always)]
 pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (fate, packet) = (Datagram::of(machine, job)?.fate(), &mut job.packet);
     if !packet.key.is_later_fragment() {
@@ -124,7 +114,6 @@ pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
 }
 
 /// Gives a later fragment the verdict of the first, if that has met the same rule.
-#[inline(always)]
 pub fn follow_first(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let datagram = Datagram::of(machine, job)?;
     let fate = datagram.fate();
@@ -139,7 +128,6 @@ pub fn follow_first(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
 
 /// Leaves the fate of a first fragment for the later ones, or the bytes of an uncharged later one
 /// for the first.
-#[inline(always)]
 pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
     let datagram = Datagram::of(machine, job)?;
     let fate = datagram.fate();
@@ -153,7 +141,6 @@ pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
 }
 
 /// Both of the above, for a fragment that meets no rule here.
-#[inline(always)]
 pub fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
     (job.entry.id, job.flags, job.verdict) = (0, Job::UNCHARGED, Verdict::Pass);
     machine.follow_first_fragment(job);

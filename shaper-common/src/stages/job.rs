@@ -83,7 +83,7 @@ pub struct Newcomer {
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct PoolCharge {
     pub slot: u32,
-    /// Those of its [`Level`].
+    /// The flags of its [`Level`].
     pub flags: u32,
     /// With the rule's overhead.
     pub rate: Limit,
@@ -100,7 +100,7 @@ pub struct QuotaCharge {
     pub tag: u64,
     pub units: u64,
     pub total: u64,
-    /// That of the table.
+    /// The table of quotas has `1 << order` sets.
     pub order: u32,
     /// What becomes of it if another CPU has taken the rest meanwhile.
     pub if_spent: Verdict,
@@ -153,12 +153,10 @@ impl Place {
     pub const NOWHERE: Self = Self { kind: 0, way: 0, index: 0 };
     pub const IN_STATE: Self = Self { kind: Self::STATE, ..Self::NOWHERE };
 
-    #[inline(always)]
     pub fn in_table(index: u32, way: usize) -> Self {
         Self { kind: Self::TABLE, way: way as u16, index }
     }
 
-    #[inline(always)]
     pub fn exists(self) -> bool {
         self.kind != 0
     }
@@ -191,40 +189,33 @@ impl Job {
     const OVERDRAFT: u64 = 48;
 
     /// Whether it has any of `flags`.
-    #[inline(always)]
     pub fn has(&self, flags: u32) -> bool {
         self.flags & flags != 0
     }
 
     /// Whether its action has any of `features`.
-    #[inline(always)]
     pub fn uses(&self, features: Features) -> bool {
         Features(self.action_flags).has(features)
     }
 
-    #[inline(always)]
     pub fn observes(&self) -> bool {
         self.action_flags & CompiledAction::OBSERVE != 0
     }
 
     /// Each key of its rule has a bucket, in the flow table.
-    #[inline(always)]
     pub fn is_keyed(&self) -> bool {
         self.action_flags & CompiledAction::PER_FLOW != 0
     }
 
-    #[inline(always)]
     pub fn matched<'a>(&self, action: &'a CompiledAction) -> Matched<'a> {
         Matched { entry: self.entry, side: self.side, action, slot: self.slot }
     }
 
-    #[inline(always)]
     pub fn stages<'a>(&self, policy: &'a impl CompiledPolicy) -> Lookup<&'a Stages> {
         self.stages.get(policy, self.stages_index)
     }
 
-    /// Those of the rule's own bucket.
-    #[inline(always)]
+    /// The limits of the rule's own bucket.
     pub fn limits<'a>(
         &self,
         policy: &'a impl CompiledPolicy,
@@ -233,21 +224,18 @@ impl Job {
         Some(if self.has(Self::STEPPED_DOWN) { &self.stages(policy)?.then } else { &action.limits })
     }
 
-    #[inline(always)]
     pub fn find_path(&mut self, stages: &Stages) {
         self.path = stages.paths[self.side][self.packet.key.direction()];
         self.depth = stages.depth.into();
     }
 
     /// How far it may overfill a limit at which a full frame has this cost.
-    #[inline(always)]
     pub fn overdraft(&self, frame: Ticks) -> Ticks {
         if self.has(Self::COMMITTED) { frame * Self::OVERDRAFT } else { 0 }
     }
 }
 
 /// An assignment of so many bytes would become a call that goes byte by byte.
-#[inline(always)]
 pub(super) fn clear<T: Pod>(record: &mut T) {
     for word in bytemuck::cast_slice_mut::<_, u64>(core::slice::from_mut(record)) {
         // SAFETY: it is a reference. Being volatile keeps the optimiser from merging the stores again.

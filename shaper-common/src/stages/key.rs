@@ -8,7 +8,6 @@ use crate::{
     steps::{Lookup, SlowSteps},
 };
 
-#[inline(always)]
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.uses(Features::POOL) && run.job.has(Job::SHARING | Job::TRACKING) {
         run.machine.ask_key_share(run.job).answer()?;
@@ -16,7 +15,6 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     Ok(())
 }
 
-#[inline(always)]
 pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let policy = machine.policy(job.generation);
     let (node, stages) = (job.key_node(machine)?, job.stages(&policy)?);

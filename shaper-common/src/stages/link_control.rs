@@ -26,12 +26,10 @@ const CAPACITY: Ticks = 2 * TICKS_PER_SECOND;
 const SENDER: Mask =
     Mask { v4: !0 << 32, dst6: [0; 2], ..Mask::ADDRESSES }.and(Field::INTERFACE).and(Field::TRAITS);
 
-#[inline(always)]
 pub fn passes_ahead_of_rule(run: &mut Run<impl SlowSteps>) -> bool {
     run.job.packet.is(Packet::NEIGHBOUR_DISCOVERY) && is_exempted(run)
 }
 
-#[inline(always)]
 pub fn passes_in_spite_of(run: &mut Run<impl SlowSteps>, refusal: Verdict) -> bool {
     let packet = &run.job.packet;
     packet.is(Packet::LINK_CONTROL)
@@ -41,13 +39,11 @@ pub fn passes_in_spite_of(run: &mut Run<impl SlowSteps>, refusal: Verdict) -> bo
 }
 
 /// A rule that names ports or a protocol is meant for these packets.
-#[inline(always)]
 fn is_exempted(run: &mut Run<impl SlowSteps>) -> bool {
     !run.action.has(CompiledAction::NAMES_TRANSPORT) && run.machine.exempt_link_control(run.job)
 }
 
 /// Charges the budgets and counts the packet as exempt, if they have room.
-#[inline(always)]
 pub fn exempt(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     let (policy, now) = (machine.policy(job.generation), machine.now());
     let hash = policy.header()?.secret.hash(&job.packet.key, &SENDER, job.packet.sender.into());

@@ -22,7 +22,6 @@ use crate::{
 };
 
 /// Starts the packet's way down the tree, and shares how full the rule's own bucket is.
-#[inline(always)]
 pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
     let (policy, now) = (machine.policy(job.generation), job.now);
     clear(&mut job.shares);
@@ -47,7 +46,6 @@ pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
 }
 
 /// Charges the packet's key and its flow, and gives it its time to leave.
-#[inline(always)]
 pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
     let shares = &job.shares;
     if shares.key_cost != 0 {
@@ -64,7 +62,6 @@ impl Job {
     /// Holds a member against the terms of the parent that was asked last, and gives what the
     /// packet would cost it, or `None` if it is over its share. From here on, the pressure is that on
     /// the member.
-    #[inline(always)]
     pub(super) fn join(&mut self, node: &Node, membership: &Membership) -> Option<Ticks> {
         let shares = &self.shares;
         if !self.has(Self::SHARING) {
@@ -86,7 +83,6 @@ impl Job {
     }
 
     /// Makes a parent's terms, if it has to share. The pressure on it has been noted.
-    #[inline(always)]
     pub(super) fn offer(&mut self, share: &Share, is_queue: bool, may_steer: bool) {
         self.flags &= !(Self::SHARING | Self::TRACKING | Self::LIGHT);
         if share.is_congested(self.now) {
@@ -109,7 +105,6 @@ impl Job {
     }
 
     /// Adds the rule's own bucket to the pressure on its key.
-    #[inline(always)]
     pub(super) fn add_own_bucket(&mut self) {
         let shares = &mut self.shares;
         if self.bucket.exists() && shares.pressure.merge(&shares.own) {
@@ -118,7 +113,6 @@ impl Job {
     }
 
     /// Why a member that is over its share is refused.
-    #[inline(always)]
     pub(super) fn culprits_verdict(&self) -> Verdict {
         match self.shares.culprit {
             0 => Verdict::Overflow,
@@ -127,8 +121,7 @@ impl Job {
         }
     }
 
-    /// The node of the packet's key: that of its rule or subscriber, or one in the table.
-    #[inline(always)]
+    /// The node of the packet's key. It lies in its rule's or subscriber's state, or in the table.
     pub(super) fn key_node<'a>(&mut self, machine: &'a impl Machine) -> Lookup<&'a Node> {
         if self.is_keyed() {
             let (node, place) = self.enter(machine, Tag(self.tag))?;
@@ -139,7 +132,6 @@ impl Job {
         Some(&machine.rule_state(self.slot)?.node)
     }
 
-    #[inline(always)]
     pub(super) fn enter<'a>(
         &self,
         machine: &'a impl Machine,
@@ -158,7 +150,6 @@ impl Job {
         Some((&set.0[way], Place::in_table(index, way)))
     }
 
-    #[inline(always)]
     pub(super) fn node_at<'a>(&self, machine: &'a impl Machine, place: Place) -> Option<&'a Node> {
         match place.kind {
             Place::TABLE => Some(&machine.nodes(place.index)?.0[usize::from(place.way) % WAYS]),

@@ -29,14 +29,12 @@ use crate::{
 };
 
 /// Puts the packet under pressure, unless charging its pools is all that there is to do.
-#[inline(always)]
 pub fn look_for_congestion(run: &mut Run<impl SlowSteps>) {
     if run.uses(Features::POOL) && !run.is_under_pressure() && run.machine.survey_pools(run.job) {
         run.job.flags |= Job::UNDER_PRESSURE;
     }
 }
 
-#[inline(always)]
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.uses(Features::POOL) {
         // The verifier is much quicker with loops whose bounds are constant.
@@ -51,21 +49,18 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     Ok(())
 }
 
-#[inline(always)]
 pub fn charge(run: &mut Run<impl SlowSteps>) {
     if run.uses(Features::POOL) && !run.job.observes() {
         run.machine.charge_pools(run.job);
     }
 }
 
-#[inline(always)]
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     if run.uses(Features::POOL) && matches!(verdict, Verdict::Pool | Verdict::Shed) {
         run.machine.blame_pool(run.job);
     }
 }
 
-#[inline(always)]
 pub fn is_any_congested(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     let policy = machine.policy(job.generation);
     let stages = job.stages(&policy)?;
@@ -91,7 +86,6 @@ pub fn is_any_congested(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
 }
 
 /// Asks the pool whose turn it is.
-#[inline(always)]
 pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let (policy, now) = (machine.policy(job.generation), job.now);
     let stages = job.stages(&policy)?;
@@ -161,7 +155,6 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     Some(Verdict::Pass)
 }
 
-#[inline(always)]
 pub fn charge_all(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
     let cpu = machine.cpu_state(machine.cpu())?;
     for (turn, batch) in cpu.pools.iter().enumerate() {
@@ -201,7 +194,6 @@ pub fn charge_all(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
 }
 
 /// Corrects a charge that has crossed a change of the limits of the pool whose turn it is.
-#[inline(always)]
 pub fn reprice(machine: &impl Machine, job: &mut Job) -> Lookup {
     let charge = &job.pool_charges[job.turn as usize % MAX_DEPTH];
     let pool = machine.pool_state(charge.slot)?;
@@ -211,7 +203,6 @@ pub fn reprice(machine: &impl Machine, job: &mut Job) -> Lookup {
 }
 
 /// Charges this CPU's last batch at the depth of the pool whose turn it is.
-#[inline(always)]
 pub fn settle(machine: &impl Machine, job: &mut Job) -> Lookup {
     let batch = &machine.cpu_state(machine.cpu())?.pools[job.turn as usize % MAX_DEPTH];
     batch.settle(|_, slot| Some(&machine.pool_state(slot)?.bucket));
@@ -219,7 +210,6 @@ pub fn settle(machine: &impl Machine, job: &mut Job) -> Lookup {
 }
 
 /// Counts a refusal in the pool that has caused it.
-#[inline(always)]
 pub fn blame(machine: &impl Machine, job: &mut Job) -> Lookup {
     defence::note_refusal(machine, job);
     let policy = machine.policy(job.generation);
@@ -234,7 +224,6 @@ pub fn blame(machine: &impl Machine, job: &mut Job) -> Lookup {
 }
 
 impl PoolCharge {
-    #[inline(always)]
     fn new(level: &Level, stages: &Stages, member_cost: Ticks) -> Self {
         let rate = level.limits.rate.with_overhead(stages.overhead);
         Self {
@@ -249,7 +238,6 @@ impl PoolCharge {
 
 impl PoolState {
     /// True if it is a plain policer that is nearly empty, so that it neither sheds nor shares.
-    #[inline(always)]
     fn is_uncongested(&self, level: &Level, now: Ticks) -> bool {
         let [cpu, flows, injected] = &self.signals;
         level.flags & !Level::FAIR == 0
@@ -259,14 +247,12 @@ impl PoolState {
             && cpu.get().max(flows.get()).max(injected.get()) <= now
     }
 
-    #[inline(always)]
     fn is_shedding(&self, level: &Level, now: Ticks) -> bool {
         let overloads = self.signals.iter().map(|signal| Signal(signal.get()).at(now));
         overloads.fold(0, Ord::max) > level.shed_above
     }
 
     /// Tells a fair pool of a member's packet, if that is of the priority that is being shared out.
-    #[inline(always)]
     fn meet(&self, member: u64, level: &Level, job: &Job) {
         let is_shared_out = self.bucket.level(job.now) >= level.band[0];
         if level.flags & Level::FAIR != 0 && is_shared_out && !job.observes() {
@@ -274,7 +260,6 @@ impl PoolState {
         }
     }
 
-    #[inline(always)]
     fn note_overflow(&self, job: &Job) {
         if !job.observes() {
             self.node.share.note_overflow(job.now);
@@ -283,7 +268,6 @@ impl PoolState {
 
     /// What this host is charged for something that has this `cost` at the pool's whole rate.
     /// `flags` are those of the pool's [`Level`].
-    #[inline(always)]
     pub(super) fn cost_here(&self, flags: u32, cost: Ticks, now: Ticks) -> Ticks {
         if flags & Level::SHARED == 0 { cost } else { times(cost, self.part.stretch(now)) }
     }
@@ -291,7 +275,6 @@ impl PoolState {
 
 impl Job {
     /// The pool that is holding the packet back the most, unless the rule's own bucket is.
-    #[inline(always)]
     pub fn culprit<'a>(&self, policy: &'a impl CompiledPolicy) -> Option<&'a Level> {
         self.levels.get(policy, self.path + self.shares.culprit.checked_sub(1)?)
     }

@@ -15,7 +15,6 @@ use crate::{
     steps::{Lookup, SlowSteps},
 };
 
-#[inline(always)]
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.uses(Features::SIGNALS) && !run.job.has(Job::COMMITTED) {
         run.machine.signal_congestion(run.job, run.action).answer()?;
@@ -24,7 +23,6 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
 }
 
 /// Marks the packet, or drops it early, if its sender has to slow down.
-#[inline(always)]
 pub fn signal(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup<Verdict> {
     let delays = job.uses(Features::DELAY);
     // What is critical never waits in a pool, so that is no queue of its.
@@ -57,7 +55,6 @@ pub fn signal(machine: &impl Machine, job: &mut Job, action: &CompiledAction) ->
 }
 
 /// Works out when a delayed packet leaves.
-#[inline(always)]
 pub(super) fn schedule(machine: &impl Machine, job: &mut Job) {
     let is_queued = job.bucket.exists() || job.has(Job::WAITS);
     if !job.uses(Features::DELAY) || job.observes() || !is_queued {
@@ -73,13 +70,11 @@ pub(super) fn schedule(machine: &impl Machine, job: &mut Job) {
     job.shares.departure = departure;
 }
 
-#[inline(always)]
 fn leaf(job: &Job) -> Place {
     if job.uses(Features::FAIR) { job.shares.flow_node } else { job.shares.key_node }
 }
 
 /// Makes the job's pressure that of the queue. Gives CoDel's word, and when the last packet leaves.
-#[inline(always)]
 fn last_queue<'a>(machine: &'a impl Machine, job: &mut Job) -> Lookup<(&'a Word, Ticks)> {
     if let Some(node) = job.node_at(machine, leaf(job)) {
         if !job.shares.flow_node.exists() {

@@ -21,7 +21,6 @@ use crate::{
     steps::{Lookup, SlowSteps},
 };
 
-#[inline(always)]
 pub fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Answer {
     if run.uses(Features::QUOTA) {
         run.machine.ask_quota(run.job, run.action).answer()?;
@@ -30,7 +29,6 @@ pub fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolic
     Ok(())
 }
 
-#[inline(always)]
 pub fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.uses(Features::QUOTA) && run.job.quota.usage.exists() {
         run.machine.charge_quota(run.job).answer()?;
@@ -38,7 +36,6 @@ pub fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
     Ok(())
 }
 
-#[inline(always)]
 pub fn check(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup<Verdict> {
     job.quota.usage = Place::NOWHERE;
     let policy = machine.policy(job.generation);
@@ -73,7 +70,6 @@ pub fn check(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> 
     Some(if_spent)
 }
 
-#[inline(always)]
 pub fn take(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let QuotaCharge { usage: Place { kind, way, index }, units, total, order, .. } = job.quota;
     let usage = match kind {
@@ -88,7 +84,6 @@ pub fn take(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
 }
 
 /// Gives `None` for a key that gets no slot.
-#[inline(always)]
 fn find<'a>(
     machine: &'a impl Machine,
     header: &Header,
@@ -121,7 +116,6 @@ fn find<'a>(
     Some(&machine.quotas(header.quota_order, index)?.usages[usize::from(way) % SLOTS])
 }
 
-#[inline(always)]
 fn enter(
     machine: &impl Machine,
     header: &Header,

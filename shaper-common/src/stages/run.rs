@@ -18,7 +18,6 @@ use crate::{
 pub type Answer = Result<(), Verdict>;
 
 impl Verdict {
-    #[inline(always)]
     pub fn answer(self) -> Answer {
         if self == Self::Pass { Ok(()) } else { Err(self) }
     }
@@ -29,16 +28,15 @@ pub struct Run<'a, M> {
     pub job: &'a mut Job,
     pub header: &'a Header,
     pub action: &'a CompiledAction,
-    /// Those of the action, unless a spent quota has replaced them.
+    /// The action's limits, unless a spent quota has replaced them.
     pub limits: &'a Limits,
-    /// The rule's own, once it has been found.
+    /// The rule's own bucket, once it has been found.
     pub bucket: Option<&'a Bucket>,
     pub cpu: &'a CpuState,
     features: Features,
 }
 
 impl<'a, M: Machine> Run<'a, M> {
-    #[inline(always)]
     pub fn start(
         machine: &'a M,
         header: &'a Header,
@@ -74,17 +72,14 @@ impl<'a, M: Machine> Run<'a, M> {
 
     /// Whether the packet's action has any of `features`. The verifier removes the branch from a
     /// program that has none of them.
-    #[inline(always)]
     pub fn uses(&self, features: Features) -> bool {
         self.features.has(features) && self.job.uses(features)
     }
 
-    #[inline(always)]
     pub fn is_under_pressure(&self) -> bool {
         self.features.has(Features::PRESSURE) && self.job.has(Job::UNDER_PRESSURE)
     }
 
-    #[inline(always)]
     pub fn count(&self, counter: Counter) {
         self.job.matched(self.action).count(self.machine, counter, &self.job.packet);
     }

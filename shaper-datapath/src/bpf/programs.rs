@@ -50,8 +50,9 @@ pub struct Options {
 
 pub struct Programs {
     object: Ebpf,
-    /// Those of the programs that are handed out, and those of them that no policy decides.
+    /// The features of the programs that are handed out.
     features: Features,
+    /// The part of those that the options have asked for.
     own_features: Features,
     pub diagnostics: Option<Diagnostics>,
 }

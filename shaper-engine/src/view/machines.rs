@@ -98,7 +98,7 @@ impl<'a> InProcess<'a> {
         Some(read(side, side.flow_of(self, &flow)))
     }
 
-    /// That of the last packet.
+    /// The job of the last packet.
     pub fn last_job(&self) -> Ref<'_, Job> {
         self.job.borrow()
     }
