@@ -47,6 +47,7 @@ pub fn signal(machine: &impl Machine, job: &mut Job, action: &CompiledAction) ->
     let can_mark = job.uses(Features::ECN) && job.packet.is_markable();
     match backlog.congestion(has_word.then_some(codel), can_mark, job.now) {
         Congestion::None => {}
+        _ if can_mark && job.observes() => {}
         _ if can_mark => job.shares.edits = job.shares.edits.with_congestion_mark(),
         Congestion::Standing if job.uses(Features::EARLY_DROP) => return Some(Verdict::Early),
         _ => {}

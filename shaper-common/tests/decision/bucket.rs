@@ -12,7 +12,7 @@ on_every_engine!(kernel:
     any_idle_gap_gives_one_capacity,
     one_packet_an_hour,
     overhead_and_packet_ceiling,
-    observing_drops_nothing,
+    observing_drops_nothing, observing_changes_no_packet,
     each_direction_has_its_bucket,
 );
 
@@ -102,6 +102,16 @@ fn observing_drops_nothing(engine: Engine) {
         [counters.passed, counters.dropped, counters.would_drop].map(|it| it.packets),
         [10, 0, 7]
     );
+}
+
+fn observing_changes_no_packet(engine: Engine) {
+    for (observe, is_changed) in [(false, true), (true, false)] {
+        let fields = format!("rate = '100pps'; capacity = 10; ecn = true; observe = {observe}");
+        let (mut rig, frame) = (Rig::rule(engine, &fields), Frame { ecn: 2, ..Frame::default() });
+        assert_eq!(rig.offer(&frame, 9, 0), 9);
+        assert_eq!(rig.sent != frame.bytes(), is_changed);
+        assert_eq!(rig.counters("a").marked.packets != 0, is_changed);
+    }
 }
 
 fn each_direction_has_its_bucket(engine: Engine) {
