@@ -19,6 +19,13 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    pub fn of_one(name: String, has_passed: bool) -> Self {
+        match has_passed {
+            true => Self { passed: 1, ..Self::default() },
+            false => Self { failed: vec![name], ..Self::default() },
+        }
+    }
+
     pub fn add(&mut self, other: Self) {
         self.passed += other.passed;
         self.failed.extend(other.failed);
@@ -42,22 +49,29 @@ impl Outcome {
     pub fn follow(command: &mut Command, label: &str) -> Result<(Self, ExitStatus)> {
         let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(child.stdout.take().context("the command has no output")?);
-        let (mut outcome, mut last_line_at) = (Self::default(), Instant::now());
+        let (mut outcome, mut running, mut start) = (Self::default(), None, Instant::now());
         for line in output.split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-            let test = line.strip_prefix("test ").and_then(|it| it.split_once(" ... "));
-            match test {
-                Some((_, "ok")) => outcome.passed += 1,
-                Some((name, "FAILED")) => outcome.failed.push(format!("{label}{name}")),
+            // What a test prints past the capture comes between its name and its result.
+            let rest = match line.strip_prefix("test ").and_then(|it| it.split_once(" ... ")) {
                 // Another stage runs it.
-                Some((_, result)) if result.starts_with("ignored") => continue,
-                _ => {}
+                Some((_, rest)) if rest.starts_with("ignored") => continue,
+                Some((name, rest)) => {
+                    running = Some(format!("{label}{name}"));
+                    rest
+                }
+                None => &line,
+            };
+            match running.take_if(|_| matches!(rest, "ok" | "FAILED")) {
+                Some(name) => {
+                    println!("{label}{line} ({} s)", start.elapsed().as_secs());
+                    outcome.add(Self::of_one(name, rest == "ok"));
+                }
+                None => println!("{label}{line}"),
             }
-            match last_line_at.elapsed().as_secs() {
-                seconds @ 1.. if test.is_some() => println!("{label}{line} ({seconds} s)"),
-                _ => println!("{label}{line}"),
+            if running.is_none() {
+                start = Instant::now();
             }
-            last_line_at = Instant::now();
         }
         Ok((outcome, child.wait()?))
     }

@@ -81,25 +81,28 @@ fn run_one(sh: &Shell, suite: &Suite, (program, test): Job) -> Result<Outcome> {
         .args(variables)
         .args(["timeout", "--verbose", "--foreground", TIMEOUT])
         .arg(program)
-        .args(["--ignored", "--color=never", "--nocapture", "--exact", &test.name]);
+        .args(["--ignored", "--color=never", "--test-threads=1", "--exact", &test.name]);
     // A pipe would stay open for as long as any process that the test has left behind.
     let scratch = sh.create_temp_dir()?;
-    let log_path = scratch.path().join("log");
-    let (log, start) = (File::create(&log_path)?, Instant::now());
-    let status = Command::from(command)
-        .stdin(Stdio::null())
-        .stdout(log.try_clone()?)
-        .stderr(log)
-        .status()?;
+    let [stdout, stderr] = ["stdout", "stderr"].map(|name| scratch.path().join(name));
+    let mut command = Command::from(command);
+    command.stdin(Stdio::null()).stdout(File::create(&stdout)?).stderr(File::create(&stderr)?);
+    let start = Instant::now();
+    let has_passed = command.status()?.success();
 
     let (name, seconds) = (&test.name, start.elapsed().as_secs());
-    if status.success() {
-        println!("test {name} ... ok ({seconds} s)");
-        return Ok(Outcome { passed: 1, ..Outcome::default() });
-    }
-    let log = fs::read(log_path)?;
-    let log = String::from_utf8_lossy(&log);
-    let log = String::from_iter(log.lines().map(|line| format!("    | {line}\n")));
-    println!("test {name} ... FAILED ({seconds} s)\n{log}");
-    Ok(Outcome { failed: vec![name.clone()], ..Outcome::default() })
+    let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let (result, output) = match has_passed {
+        true => ("ok", printed_past_the_capture(&read(stdout)?).to_owned()),
+        false => ("FAILED", read(stdout)? + &read(stderr)?),
+    };
+    let output = String::from_iter(output.lines().map(|line| format!("\n    | {line}")));
+    println!("test {name} ... {result} ({seconds} s){output}");
+    Ok(Outcome::of_one(name.clone(), has_passed))
+}
+
+/// What a test has written to stdout itself, such as the verifier's figures.
+fn printed_past_the_capture(stdout: &str) -> &str {
+    let after_the_name = stdout.split_once(" ... ").unwrap_or_default().1;
+    after_the_name.rsplit_once("ok\n\ntest result").unwrap_or_default().0
 }

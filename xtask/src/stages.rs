@@ -36,10 +36,8 @@ impl<Stage: ValueEnum + Send + Sync + Debug + PartialEq> Choice<Stage> {
             return Outcome::default();
         }
         let start = Instant::now();
-        let outcome = work().unwrap_or_else(|error| Outcome {
-            failed: vec![format!("{stage:?}: {error:#}")],
-            ..Outcome::default()
-        });
+        let outcome =
+            work().unwrap_or_else(|error| Outcome::of_one(format!("{stage:?}: {error:#}"), false));
         let verdict = if outcome.failed.is_empty() { "passed" } else { "FAILED" };
         eprintln!("{stage:?} {verdict} in {} s", start.elapsed().as_secs());
         outcome
