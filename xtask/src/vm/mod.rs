@@ -3,6 +3,7 @@
 
 mod initramfs;
 mod kernel;
+mod tsc;
 
 use std::{fs::read_to_string, path::Path, process::Command};
 
@@ -90,7 +91,7 @@ impl Guest {
             ])
             .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
             .args(["-virtfs", &share("result", scratch.path(), "")])
-            .args(["-append", KERNEL_OPTIONS])
+            .args(["-append", &format!("{KERNEL_OPTIONS} {}", tsc::kernel_option())])
             .arg("-kernel")
             .arg(folder.join(format!("boot/vmlinuz-{release}")))
             .arg("-initrd")
