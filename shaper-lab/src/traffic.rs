@@ -105,17 +105,29 @@ impl Sent {
 }
 
 /// Calls `send` with 0, 1, … at `rate` a second, as far as the machine can.
+///
+/// A bucket leaks while the sender is held up. After a stall near the end, the sender goes on for
+/// as long again, so that a test finds the bucket full. It never takes more than twice `time`.
 pub fn pace(rate: f64, time: Duration, mut send: impl FnMut(u64)) -> Sent {
+    let stall = Duration::from_secs_f64(2.0 / rate) + Duration::from_millis(5);
     let before = Instant::now();
     send(0);
-    let start = Instant::now();
+    let (start, mut end) = (Instant::now(), time);
     let mut sent = Sent { packets: 1, at_least: Duration::ZERO, at_most: Duration::ZERO };
-    while start.elapsed() < time && (sent.packets as f64) < rate * time.as_secs_f64() {
-        if sent.packets as f64 > start.elapsed().as_secs_f64() * rate {
+    loop {
+        let now = start.elapsed();
+        if now >= end || sent.packets as f64 >= rate * end.as_secs_f64() {
+            break;
+        }
+        if sent.packets as f64 > now.as_secs_f64() * rate {
             sleep(Duration::from_micros(200));
             continue;
         }
-        sent.at_least = start.elapsed();
+        let gap = now - sent.at_least;
+        if gap > stall {
+            end = end.max(now + gap).min(2 * time);
+        }
+        sent.at_least = now;
         send(sent.packets);
         sent.packets += 1;
     }

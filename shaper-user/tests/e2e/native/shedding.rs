@@ -26,7 +26,7 @@ fn classes(pool: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn at_three_times_the_rate_the_critical_class_loses_nothing() {
     let pair = Pair::create();
     let shaper = started_with(&pair.receiver, &classes("rate = '2500pps'\ncapacity = '1s'"));
