@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::{
     net::{Namespace, Process, stdout_of},
-    wait_until,
+    wait_up_to,
 };
 
 pub const ADDRESS: &str = "198.51.100.1";
@@ -172,7 +172,8 @@ ssl_options.keyfile = {folder}/server.key
     pub fn start(&mut self) {
         let output = File::create(self.path("output")).unwrap();
         let mut server = Process::spawn(self.program("rabbitmq-server").stdout(output));
-        wait_until("the broker listens", || {
+        // It takes seconds of CPU, and Erlang gives up its turns when others want them.
+        wait_up_to(Duration::from_secs(300), "the broker listens", || {
             let output = || fs::read_to_string(self.path("output")).unwrap();
             assert!(server.0.try_wait().unwrap().is_none(), "the broker has ended: {}", output());
             let listens = |port| TcpStream::connect((ADDRESS, port)).is_ok();

@@ -33,8 +33,13 @@ pub fn allow_many_files() {
 
 /// Polls until `condition` holds. The limit is there for an emulator on a busy machine.
 #[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(90);
+pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
+    wait_up_to(Duration::from_secs(90), what, condition);
+}
+
+#[track_caller]
+fn wait_up_to(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + limit;
     while !condition() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         sleep(Duration::from_millis(5));
