@@ -19,7 +19,7 @@ use shaper_policy::{
 };
 
 use super::Count;
-use crate::memory::bans::BanReading;
+use crate::{memory::bans::BanReading, text::counted};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SavedBan {
@@ -73,6 +73,9 @@ pub struct BanStatus {
     pub automatic: usize,
     /// True if the table of automatic bans is full, so that rules can ban nobody else.
     pub table_full: bool,
+    /// Saved bans that found no room at the start.
+    #[serde(default)]
+    pub not_restored: usize,
     /// Why the last save has failed.
     pub save_error: Option<String>,
 }
@@ -80,6 +83,11 @@ pub struct BanStatus {
 impl BanStatus {
     pub const TABLE_FULL: &str =
         "there is no room for more automatic bans, so offenders meet only their limits";
+
+    pub fn restore_warning(&self) -> Option<String> {
+        let bans = counted(self.not_restored as u64, "saved ban");
+        (self.not_restored > 0).then(|| format!("the kernel had no room for {bans} at the start"))
+    }
 
     /// By origin.
     pub fn set_counts(&mut self, counts: [usize; 2]) {

@@ -106,6 +106,7 @@ fn describe(status: &Status) -> String {
     let failures = [&status.quotas.save_error, &status.history.save_error, &status.bans.save_error];
     notes.extend(failures.into_iter().flatten().map(|error| format!("FAILED: {error}")));
     notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));
+    notes.extend(status.bans.restore_warning().map(|warning| format!("warning: {warning}")));
     notes.extend(status.quotas.table_full.then(|| format!("warning: {}", QuotaStatus::TABLE_FULL)));
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
     let rules = if own_rules.is_empty() { String::new() } else { format!("{rules}\n") };

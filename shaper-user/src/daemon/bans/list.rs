@@ -21,6 +21,8 @@ pub struct BanList {
     pub unsaved: HashSet<Prefix>,
     /// Automatic ones of this host that the fleet may not have heard of.
     pub unshared: HashSet<Prefix>,
+    /// Saved bans that the kernel had no room for.
+    pub not_restored: usize,
     /// By origin.
     counts: [usize; 2],
     /// How many bans by hand have each length, by its place in the kernel's index.
@@ -43,6 +45,7 @@ impl BanList {
             bans: HashMap::default(),
             unsaved: HashSet::default(),
             unshared: HashSet::default(),
+            not_restored: 0,
             counts: [0; 2],
             lengths: HashMap::default(),
             next_end: Ban::FOREVER,
@@ -56,7 +59,9 @@ impl BanList {
                 }
                 None if ban.until <= now.ticks => _ = list.unsaved.insert(prefix),
                 None if tables.get(ban.origin, prefix).is_some() => list.note(prefix, ban),
-                None => list.enforce(prefix, ban)?,
+                // A flood may have filled the table since the limits came into force. A start that
+                // failed over this would lift them.
+                None => list.not_restored += usize::from(list.enforce(prefix, ban).is_err()),
             }
         }
         for (prefix, BanReading { until, dropped, .. }) in by_hand {
@@ -224,5 +229,34 @@ impl BanList {
         if self.counts[origin as usize] == 0 {
             index.marks[origin as usize].set(0);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shaper_datapath::Options;
+    use shaper_engine::clock::moment;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_full_table_fails_no_start() {
+        let datapath = shaper_datapath::Datapath::open(None, None, 1024, Options::default());
+        let (tables, now) = (datapath.unwrap().maps.bans, moment());
+        let source =
+            |number: u32| Prefix { family: 1, len: 32, address: [u64::from(number) << 32, 0] };
+        let (room, reading) = (
+            Origin::Automatic.capacity(),
+            BanReading { until: Ban::FOREVER, ..BanReading::default() },
+        );
+        (0..room).for_each(|it| tables.insert(Origin::Automatic, source(it), reading).unwrap());
+
+        let ban = automatic(&Policy::default(), now)(reading);
+        let by_hand = SavedBan { origin: Origin::Manual, ..ban.clone() };
+        let saved = vec![(source(room), ban), (source(room + 1), by_hand)];
+        let list = BanList::restore(tables.clone(), saved, now).unwrap();
+        assert_eq!((list.not_restored, list.count(Origin::Manual)), (1, 1));
+        assert!(tables.get(Origin::Manual, source(room + 1)).is_some());
     }
 }

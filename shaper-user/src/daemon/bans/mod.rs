@@ -78,12 +78,14 @@ impl Bans {
         events: Events,
     ) -> Result<Self> {
         let tables = datapath.maps.bans.clone();
-        let list = BanList::restore(tables, saved, moment())?.into();
+        let list = BanList::restore(tables, saved, moment())?;
+        let status = BanStatus { not_restored: list.not_restored, ..BanStatus::default() };
+        status.restore_warning().inspect(|warning| warn!("{warning}"));
         let bans = Self {
-            list,
+            list: list.into(),
             store,
             saving: Mutex::default(),
-            status: Mutex::default(),
+            status: status.into(),
             events,
             made: Notify::new(),
         };
