@@ -84,7 +84,7 @@ fn half_of_the_verifiers_budget_and_a_quarter_of_the_stack_are_left() {
     let all = Features::OF_POLICIES | Features::DIAGNOSTICS | Features::TEST_CLOCK;
     let sets =
         [("none", Features::ALWAYS), ("shares", Features::POOL | Features::FAIR), ("all", all)];
-    let mut table = "features program    instructions verified     ms stack\n".to_owned();
+    let mut table = "\nfeatures program    instructions verified     ms stack\n".to_owned();
     let (mut fits, mut sizes) = (true, Vec::new());
     for (set, features) in sets {
         programs.fit(features).unwrap();

@@ -89,7 +89,12 @@ fn enforce(datapath: &mut Datapath, policy: Policy, ns: u64) -> Arc<View> {
     set_clock(&mut datapath.programs, ns);
     let view = Arc::new(datapath.stage(&Arc::new(policy), Host::with(interface_names())).unwrap());
     let programs = &mut datapath.programs;
-    programs.fit(programs.features() | view.features()).unwrap();
+    let (loaded, needed) = (programs.features(), view.features());
+    // Verifying takes an emulator seconds, so a process that goes on to other features loads them all.
+    if loaded | needed != loaded {
+        let all = Features(Features::OF_POLICIES.0 & !Features::CGROUPS_IN.0);
+        programs.fit(if loaded.has(Features::STAGES) { all | needed } else { needed }).unwrap();
+    }
     datapath.publish(&view, OnFailure::Refuse).unwrap();
     datapath.allocator.keep_only(&view.policy, &view.memory);
     view
