@@ -69,25 +69,26 @@ fn check_demo(sh: &Shell, program: &Path) -> Result<()> {
 /// In the dev profile, whose dependencies the tests have built already.
 pub fn check_crates(sh: &Shell) -> Result<()> {
     let _apart = build::apart(sh, &root().join("target/crates"));
-    let _quick_to_build = sh.push_env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
-    // Cargo takes a crate from git or from a package for unchanged as long as its version is.
+    // Cargo would take what it has built of our crates from one source for those of the next.
     let crates = ["common", "policy", "engine", "datapath", "user"];
-    let crates = crates.map(|name| format!("--package=shaper-{name}"));
-    cmd!(sh, "cargo clean --quiet {crates...}").run()?;
+    let crates = &crates.map(|name| format!("--package=shaper-{name}"));
+    let clean = || cmd!(sh, "cargo clean --quiet {crates...}").run();
 
     // With `--git`, cargo builds the last commit, and does not look for the checkout's settings.
     let (url, settings) =
         (format!("file://{}", root().display()), root().join(".cargo/config.toml"));
     let commit = cmd!(sh, "git rev-parse HEAD").read()?;
     for source in
-        [&["--path", "shaper-user"][..], &["--git", &url, "--rev", &commit, "shaper-user"]]
+        [&["--git", &url, "--rev", &commit, "shaper-user"][..], &["--path", "shaper-user"]]
     {
+        clean()?;
         let scratch = sh.create_temp_dir()?;
         let folder = scratch.path();
         cmd!(sh, "cargo install --debug --locked --config {settings} --root {folder} {source...}")
             .run()?;
         check_demo(sh, &folder.join("bin/shaper"))?;
     }
+    clean()?;
     let unpublished = ["--exclude=xtask", "--exclude=shaper-lab"];
     Ok(cmd!(sh, "cargo package --workspace --allow-dirty {unpublished...}").run()?)
 }
