@@ -98,6 +98,9 @@ impl Toolchain {
             .args(["install", "bpf-linker", "--version", LINKER, "--locked"])
             .args(["--no-default-features", "--features", LINKER_FEATURE, "--root"])
             .args(self.linker.ancestors().nth(2))
+            // LLVM does the linker's work, so optimising the rest would only make the build slow.
+            .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+            .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
             .env("LLVM_PREFIX", prefix.path())
             .env("RUSTFLAGS", format!("-Clink-arg=-Wl,-rpath,{}", lib.display()))
             .run()?;
