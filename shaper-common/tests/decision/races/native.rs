@@ -136,7 +136,7 @@ fn a_change_of_rate_grants_no_burst_and_is_made_once() {
 
 /// Nothing leaks in all this time, so the bound is the capacity and one packet for each CPU.
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root and a quiet machine"]
 fn changes_of_rate_forgive_nothing() {
     for (target, sections) in [
         ("a", "[[rule]]; name = 'a'; per = 'all'; rate = '60/hour'; capacity = 9"),
