@@ -115,11 +115,11 @@ impl Policy {
     /// can without letting through what one of them drops.
     fn place(&self, rule: &Rule, device: &str, warnings: &mut Vec<String>) -> usize {
         let overlaps = |other: &&Arc<Rule>| other.conditions.overlap(&rule.conditions);
-        let drops = |other: &Rule| other.config.action == Action::Drop && !other.config.observe;
-        let last_drop = self.rules.iter().rposition(|it| drops(it) && overlaps(&it));
+
+        let last_drop = self.rules.iter().rposition(|it| it.config.drops() && overlaps(&it));
         let (earlier, later) = self.rules.split_at(last_drop.map_or(0, |index| index + 1));
         let named = |rule: &Arc<Rule>| format!("`{}`", rule.name);
-        let conflicts = earlier.iter().filter(|it| !drops(it)).filter(overlaps);
+        let conflicts = earlier.iter().filter(|it| !it.config.drops()).filter(overlaps);
         if let Some(names) = first_few(conflicts, MOST_NAMED, named) {
             warnings.push(format!("its limits miss what these rules take first: {names}"));
         }

@@ -8,14 +8,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{
-    reader::{KINDS, Reader},
-    references::Provenance,
-};
+use super::reader::{KINDS, Reader};
 use crate::{
     model::{fleet::Fleet, policy::Policy},
     syntax::{
-        files::{File, Files, Missing},
+        files::{File, Files, Missing, Provenance},
         problems::{Place, Problems},
         sections::Sections,
     },
@@ -65,7 +62,8 @@ impl Source {
     /// Checks a policy before it is sent to many nodes, each of which has its own `[fleet]`.
     #[cfg(feature = "fleet")]
     pub fn check_for_fleet(&self) -> Result<(Policy, Problems), Problems> {
-        self.read(self.sections()?, Missing::ReadFromDisk, Provenance::New, Some(Fleet::stand_in()))
+        // The check asks only whether there is such a section.
+        self.read(self.sections()?, Missing::ReadFromDisk, Provenance::New, Some(Fleet::default()))
     }
 
     /// Checks a policy that is meant for many nodes, and gives it the settings of one.

@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use super::{
     hidden, overrides, placement, pools, references,
-    references::{Provenance, References},
+    references::References,
     shares,
     shares::{IdleRequests, ShareRequest},
 };
@@ -19,10 +19,10 @@ use crate::{
         subject::{POOL_PREFIX, Subject},
         subscribers::{Service, Subscriber, SubscriberFile, misplaced},
     },
+    refuse,
     syntax::{
         fields::{Fields, Patch},
-        files::{Files, Missing},
-        lists::Ambiguity,
+        files::{Files, Missing, Provenance},
         problems::{Fault, Place, Problems},
         quantity::Rate,
         sides::SidedRate,
@@ -100,7 +100,7 @@ impl Policy {
 
     /// Warns that a rule's new `rate` cannot be reached in either direction, since a pool above has less.
     fn warn_of_lower_pool(&self, rule: &Rule, rate: Rate, problems: &mut Problems) {
-        let own = rule.config.extras.pool.as_ref().and_then(|it| self.pool_index(&it.name));
+        let own = self.pool_of(&rule.config);
         let mut pools = own.into_iter().flat_map(|it| self.lineage(it)).map(|it| &self.pools[it]);
         let is_lower = |it: &Rate| it.unit == rate.unit && it.per_second() < rate.per_second();
         if let Some(Pool { name, .. }) = pools.find(|pool| pool.rates.iter().all(is_lower)) {
@@ -176,12 +176,10 @@ impl Policy {
             return policy.finish(self, problems);
         }
         if self.rule_index(name).or(self.roster.index_of(name)).is_some() {
-            return Err(Problems::of(format!(
-                "`{name}` exists already: change it with `shaper set`"
-            )));
+            refuse!("`{name}` exists already: change it with `shaper set`");
         }
         if self.rules.len() >= MAX_RULES {
-            return Err(Problems::of(format!("the policy is at the limit of {MAX_RULES} rules")));
+            refuse!("the policy is at the limit of {MAX_RULES} rules");
         }
         let rule = policy.check_rule(name, fields, &mut problems)?;
         let index = match position {
@@ -231,7 +229,7 @@ impl Policy {
     ) -> Result<Arc<Rule>, Problems> {
         let (files, lists) = (&mut self.files, &mut self.lists);
         let source =
-            ListSource { files, lists, missing: Missing::Refuse, ambiguity: Ambiguity::Refuse };
+            ListSource { files, lists, missing: Missing::Refuse, provenance: Provenance::New };
         let rule = Rule::check(name, fields, source, |_| Place::NOWHERE, problems);
         let rule = rule.ok_or_else(|| problems.clone().sorted())?;
         References::of(self, Provenance::New).check_rule(&rule, |_| Place::NOWHERE, problems);
@@ -252,10 +250,7 @@ impl Policy {
             files.0.iter().filter(|(path, file)| self.files.0.get(*path) != Some(file))
         {
             if self.roster.tables.iter().flat_map(SubscriberFile::paths).any(|it| it == path) {
-                return Err(Problems::of(format!(
-                    "{} holds subscribers: apply the policy to read it again",
-                    path.display()
-                )));
+                refuse!("{} holds subscribers: apply the policy to read it again", path.display());
             }
             policy.files.0.insert(path.clone(), file.clone());
             policy.lists.0.remove(path);

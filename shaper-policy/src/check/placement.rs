@@ -17,7 +17,7 @@ const MOST_NAMED: usize = 10;
 /// Puts `rule` last, but ahead of any that would hide it. One that drops goes ahead of every limit
 /// that overlaps it instead, and behind the rules that pass. Gives its index.
 pub fn insert(rules: &mut Vec<Arc<Rule>>, rule: Arc<Rule>) -> usize {
-    let index = if drops(&rule) {
+    let index = if rule.config.drops() {
         make_room_for_drop(rules, &rule)
     } else {
         hiders(rules, &rule).map(|(_, hider)| hider).min().unwrap_or(rules.len())
@@ -30,7 +30,7 @@ fn make_room_for_drop(rules: &mut [Arc<Rule>], drop: &Rule) -> usize {
     let reach = reach(drop);
     let is_in_the_way = |rule: &Arc<Rule>| match rule.config.action {
         Action::Pass => false,
-        _ if drops(rule) => hiders(std::slice::from_ref(rule), drop).next().is_some(),
+        _ if rule.config.drops() => hiders(std::slice::from_ref(rule), drop).next().is_some(),
         _ => self::reach(rule).overlap(&reach),
     };
     let Some(first) = rules.iter().position(is_in_the_way) else { return rules.len() };
@@ -53,12 +53,12 @@ fn make_room_for_drop(rules: &mut [Arc<Rule>], drop: &Rule) -> usize {
 /// and those that pass and no longer do.
 pub fn warn_of_conflicts(rules: &[Arc<Rule>], index: usize, problems: &mut Problems) {
     let (earlier, drop, later) = (&rules[..index], &rules[index], &rules[index + 1..]);
-    if !drops(drop) {
+    if !drop.config.drops() {
         return;
     }
     let name = &drop.name;
     let overlaps = |rule: &&Arc<Rule>| rule.conditions.overlap(&drop.conditions);
-    if let Some(names) = listed(earlier.iter().filter(|it| !drops(it)).filter(overlaps)) {
+    if let Some(names) = listed(earlier.iter().filter(|it| !it.config.drops()).filter(overlaps)) {
         let message = format!("rule `{name}` does not drop what these take first: {names}");
         problems
             .warn(Place::NOWHERE, format!("{message}; add it with --before to go ahead of one"));
@@ -71,12 +71,6 @@ pub fn warn_of_conflicts(rules: &[Arc<Rule>], index: usize, problems: &mut Probl
 
 fn listed<'a>(rules: impl Iterator<Item = &'a Arc<Rule>>) -> Option<String> {
     first_few(rules, MOST_NAMED, |it| format!("`{}` ({})", it.name, it.config.action))
-}
-
-/// A rule that only observes does not count: ahead of a limit, it would exempt its packets from
-/// that limit.
-fn drops(rule: &Rule) -> bool {
-    rule.config.action == Action::Drop && !rule.config.observe
 }
 
 fn passes(rule: &Rule) -> bool {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::{
     hidden, nodes, overrides, pools,
-    references::{self, Provenance, References},
+    references::{self, References},
     shares::{self, ShareRequest},
     subscribers::{Places, SubscriberReader},
 };
@@ -21,8 +21,7 @@ use crate::{
     },
     syntax::{
         fields::Fields,
-        files::Missing,
-        lists::Ambiguity,
+        files::{Missing, Provenance},
         problems::{Place, Problems},
         section::Section,
         sections::{Kind, Sections},
@@ -76,10 +75,11 @@ impl<'a> Reader<'a> {
             let advice = r#"the policy names no interface: add [[interface]] with name = "eth0""#;
             self.problems.error(Place::new(self.path, None), advice);
         }
-        self.each(&interfaces, Self::interface);
+        self.each(&interfaces, |reader, section| {
+            reader.policy.interfaces.extend(Interface::read(section, &mut reader.problems));
+        });
 
-        let (tables, source, ambiguity) =
-            (sections.take("subscribers"), (self.folder(), self.missing), self.ambiguity());
+        let (tables, source) = (sections.take("subscribers"), (self.folder(), self.missing));
         let subscribers =
             SubscriberReader::new(&tables, source, &mut self.policy, &mut self.problems);
         let tables = subscribers.tables.iter().map(|(table, _)| table);
@@ -88,7 +88,8 @@ impl<'a> Reader<'a> {
         let pools = pools::read(&pools, &mut self.policy, &mut self.problems);
         self.check_pools(&pools);
         let singles = sections.take("subscriber");
-        let places = subscribers.read(&singles, ambiguity, &mut self.policy, &mut self.problems);
+        let places =
+            subscribers.read(&singles, self.provenance, &mut self.policy, &mut self.problems);
         self.each(&sections.take("rule"), |reader, section| reader.rule(section, &places));
         self.policy.forget_unused_files();
         let (roster, mut references) =
@@ -149,14 +150,6 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn ambiguity(&self) -> Ambiguity {
-        match self.provenance {
-            Provenance::New => Ambiguity::Refuse,
-            Provenance::Saved => Ambiguity::Tolerate,
-            Provenance::SavedByVersion01 => Ambiguity::TolerateAsInVersion01,
-        }
-    }
-
     fn folder(&self) -> &'a Path {
         self.path.parent().unwrap_or(self.path)
     }
@@ -170,10 +163,6 @@ impl<'a> Reader<'a> {
                 &mut self.problems,
             );
         }
-    }
-
-    fn interface(&mut self, section: &Section) {
-        self.policy.interfaces.extend(Interface::read(section, &mut self.problems));
     }
 
     fn rule(&mut self, section: &Section, places: &Places) {
@@ -194,9 +183,10 @@ impl<'a> Reader<'a> {
             );
         }
         let mut found = Problems::default();
-        let ambiguity = self.ambiguity();
+
         let (files, lists) = (&mut self.policy.files, &mut self.policy.lists);
-        let source = ListSource { files, lists, missing: self.missing, ambiguity };
+        let source =
+            ListSource { files, lists, missing: self.missing, provenance: self.provenance };
         let place_of = |field: &str| section.place_of(field);
         let rule = Rule::check(&name, fields, source, place_of, &mut found);
         // Do not report a field as missing if it only failed to parse.

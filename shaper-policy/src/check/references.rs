@@ -13,20 +13,11 @@ use crate::{
         rule::Rule,
     },
     syntax::{
+        files::Provenance,
         problems::{Place, Problems},
         values::{Glob, Hook, List, TunnelKind},
     },
 };
-
-/// Whether a policy comes from a user, or has been in force before.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Provenance {
-    New,
-    /// An older version may have let it pass, and it must still open.
-    Saved,
-    /// The same, for a second try in the way that version 0.1 read its files.
-    SavedByVersion01,
-}
 
 /// Checks the references of one entry after another.
 pub struct References<'a> {

@@ -15,7 +15,7 @@ use crate::{
     syntax::{
         csv::{columns::is_about_shares, row::Row, rows},
         fields::Fields,
-        lists::Ambiguity,
+        files::Provenance,
         problems::{Place, Problems},
         quantity::Rate,
         values::Name,
@@ -68,13 +68,13 @@ impl<'a> RowReader<'a> {
     pub fn read(
         mut self,
         is_displaced: impl Fn(&str) -> bool,
-        ambiguity: Ambiguity,
+        provenance: Provenance,
         problems: &mut Problems,
     ) {
         let (path, errors, mut has_rows) = (self.path, problems.error_count(), false);
         // The names that rows with no id have taken, also where they are displaced.
         let mut fallback_names = HashSet::default();
-        rows::read(path, &self.policy.files.0[path], ambiguity, problems, |mut row, problems| {
+        rows::read(path, &self.policy.files.0[path], provenance, problems, |mut row, problems| {
             has_rows = true;
             // Each such row is a circuit of its own, though another may have its name.
             if row.has_no_id

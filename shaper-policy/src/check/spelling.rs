@@ -9,6 +9,7 @@ use crate::{
         pool::Pool,
         subject::{POOL_PREFIX, Subject},
     },
+    refuse,
     syntax::{
         fields::Patch,
         problems::Problems,
@@ -58,10 +59,7 @@ fn spell_for_rule(rule: PolicyEntry, Patch(patch): &mut Patch) -> Result<(), Pro
     for (alias, key) in keys {
         let Some(rate) = patch.shift_remove(*alias) else { continue };
         if patch.insert((*key).into(), rate).is_some() {
-            return Err(Problems::of(format!(
-                "`{alias}` and `{key}` are the same for rule `{}`: give one",
-                rule.name
-            )));
+            refuse!("`{alias}` and `{key}` are the same for rule `{}`: give one", rule.name);
         }
         // Egress falls back on `rate`, so pin its old value before `download` changes that.
         if let (2, None, Some(rate)) = (keys.len(), rule.fields.egress_rate, rule.fields.rate)

@@ -2,12 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{
-    edit::Edited,
-    overrides,
-    references::{Provenance, References},
-    subscriber_spec::SubscriberSpec,
-};
+use super::{edit::Edited, overrides, references::References, subscriber_spec::SubscriberSpec};
 use crate::{
     model::{
         limits::MAX_SUBSCRIBERS,
@@ -16,7 +11,9 @@ use crate::{
         roster::Roster,
         subscribers::{Origin, Subscriber},
     },
+    refuse,
     syntax::{
+        files::Provenance,
         problems::{Place, Problems, first_few, suggest},
         values::check_name,
     },
@@ -45,7 +42,7 @@ impl Policy {
                 return Ok((self.clone(), Problems::default()));
             } else if !replaces {
                 let advice = "change it with `shaper set`, or add it with --replace";
-                return Err(Problems::of(format!("subscriber `{name}` exists already: {advice}")));
+                refuse!("subscriber `{name}` exists already: {advice}");
             }
         } else if self.roster.count() >= MAX_SUBSCRIBERS {
             return Err(refuse(format!(

@@ -11,7 +11,7 @@ use crate::{
     syntax::{
         fields::Fields,
         keys::keys,
-        problems::{Fault, suggest},
+        problems::{Fault, fault, suggest},
         sides::SidedRate,
         values::{FileName, List, Name, Net},
     },
@@ -70,7 +70,7 @@ impl SubscriberSpec {
         let (table, mut own) = (self.table_among(tables, table)?, self.fields.clone());
         if let Some(Name(node)) = &self.identity.parent_node {
             if own.pool.is_some() {
-                return Err(("pool", "`pool` and `parent_node` mean the same: give one".into()));
+                fault!("pool", "`pool` and `parent_node` mean the same: give one");
             }
             let pool = policy.pool_for_node(&tables[table], "", node).ok_or_else(|| {
                 let hint = policy.suggest_pool(node);

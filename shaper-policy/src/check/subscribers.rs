@@ -18,8 +18,7 @@ use crate::{
     },
     syntax::{
         fields::{ALIASES, Fields, anchored, is_on},
-        files::Missing,
-        lists::Ambiguity,
+        files::{Missing, Provenance},
         network::Network,
         problems::{Place, Problems, suggest},
         section::Section,
@@ -32,11 +31,11 @@ pub struct SubscriberReader<'a> {
     pub tables: Vec<(SubscriberFile, &'a Section)>,
     roster: Roster,
     services: Vec<Service>,
-    /// Where the subscribers that have no row were written.
-    places: HashMap<usize, Place>,
+    places: Places,
 }
 
-/// Where each subscriber was written.
+/// Where each subscriber was written. It holds the places of those that have no row.
+#[derive(Default)]
 pub struct Places(HashMap<usize, Place>);
 
 impl Places {
@@ -121,16 +120,17 @@ impl<'a> SubscriberReader<'a> {
     pub fn read(
         mut self,
         sections: &[Section],
-        ambiguity: Ambiguity,
+        provenance: Provenance,
         policy: &mut Policy,
         problems: &mut Problems,
     ) -> Places {
         let singles = sections.iter().map_while(|section| {
             (!problems.are_too_many()).then(|| SubscriberSection::read(section, problems))
         });
-        let singles = Vec::from_iter(singles.flatten());
+        let (displacing, overriding): (Vec<_>, Vec<_>) =
+            singles.flatten().partition(SubscriberSection::displaces_a_row);
         let mut displaced = HashSet::default();
-        for it in singles.iter().filter(|it| it.displaces_a_row()) {
+        for it in &displacing {
             if !displaced.insert(it.name.as_str()) {
                 problems.error(it.section.place_of("name"), it.twice());
             }
@@ -139,14 +139,14 @@ impl<'a> SubscriberReader<'a> {
             self.roster.tables.push(table.clone());
             if let Some(path) = &table.path {
                 RowReader::new(policy, (index, &table), path, &mut self.roster, &mut self.services)
-                    .read(|name| displaced.contains(name), ambiguity, problems);
+                    .read(|name| displaced.contains(name), provenance, problems);
             }
             self.add_unlisted(index, section, problems);
         }
-        for it in singles.iter().filter(|it| it.displaces_a_row()) {
+        for it in &displacing {
             self.displace(it, policy, problems);
         }
-        let (mut roster, places) = (self.roster, Places(self.places));
+        let (mut roster, places) = (self.roster, self.places);
         if roster.count() > MAX_SUBSCRIBERS {
             let message = format!("there are more subscribers than the limit of {MAX_SUBSCRIBERS}");
             problems.error(places.of(&roster, MAX_SUBSCRIBERS), message);
@@ -156,7 +156,7 @@ impl<'a> SubscriberReader<'a> {
         roster.services = Arc::new(self.services);
         roster.owners = find_owners(&roster, &places, problems);
         policy.roster = Arc::new(roster);
-        for it in singles.into_iter().filter(|it| !it.displaces_a_row()) {
+        for it in overriding {
             it.make_exception(policy, problems);
         }
         places
@@ -193,7 +193,7 @@ impl<'a> SubscriberReader<'a> {
             origin: Origin::Unlisted,
             service: Some(self.services.len() - 1),
         });
-        self.places.insert(index, place);
+        self.places.0.insert(index, place);
     }
 
     fn displace(
@@ -215,7 +215,7 @@ impl<'a> SubscriberReader<'a> {
                 Ok((subscriber, exception)) => {
                     let index = self.roster.push(subscriber);
                     policy.exceptions.insert(index, Arc::new(exception));
-                    self.places.insert(index, section.place.clone());
+                    self.places.0.insert(index, section.place.clone());
                 }
                 Err((key, why)) => {
                     problems.error(section.place_of(key), format!("subscriber `{name}`: {why}"));

@@ -83,7 +83,7 @@ impl<'a> StageCompiler<'a> {
             | CompiledAction::DELAY
             | CompiledAction::ECN
             | CompiledAction::EARLY_DROP;
-        let pool = config.extras.pool.as_ref().and_then(|it| self.policy.pool_index(&it.name));
+        let pool = self.policy.pool_of(config);
         let pools = || pool.into_iter().flat_map(|pool| self.tree.lineage(pool));
         let limits = pools().flat_map(|pool| self.limits[pool]).chain([action.limits]);
         let mut capacities = limits.flat_map(|it| [it.rate.capacity, it.ceiling.capacity]);

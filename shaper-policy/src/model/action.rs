@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{ban, calendar::Terms, scope::Scope};
 use crate::syntax::{
     fields::{Fields, is_on},
-    problems::Fault,
+    problems::{Fault, fault},
     quantity::{Capacity, Rate, Time, Unit},
     sides::Written,
     values::Action,
@@ -77,10 +77,7 @@ pub struct BucketSize {
 impl ActionConfig {
     pub fn of_rule(fields: &Fields) -> Result<Self, Fault> {
         let rates = [("rate", fields.rate), ("egress_rate", fields.egress_rate.or(fields.rate))];
-        let names_transport = fields.proto.is_some()
-            || fields.sport.is_some()
-            || fields.dport.is_some()
-            || fields.port.is_some();
+        let names_transport = fields.proto.is_some() || fields.has_ports();
         let scope = Scope::new(fields)?;
         let ban = ban::terms(fields, &scope)?;
         let flags = if names_transport { CompiledAction::NAMES_TRANSPORT } else { 0 }
@@ -94,7 +91,7 @@ impl ActionConfig {
     }
 
     fn new(fields: &Fields, scope: Scope, rates: [Written; 2], flags: u32) -> Result<Self, Fault> {
-        let (action, observe) = (fields.action.unwrap_or(Action::Police), is_on(fields.observe));
+        let (action, observe) = (fields.action.unwrap_or_default(), is_on(fields.observe));
         let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
         let mut compiled = CompiledAction {
             flags: flags
@@ -103,16 +100,16 @@ impl ActionConfig {
                 | flag(action == Action::Drop, CompiledAction::DROP),
             ..CompiledAction::default()
         };
-        let with_no_bucket = |scope, compiled, extras| Self {
+        let config = Self {
             action,
             observe,
             scope,
             buckets: None,
             compiled: [compiled; 2],
-            extras,
+            extras: Extras::default(),
         };
         if !action.limits() {
-            return Ok(with_no_bucket(scope, compiled, Extras::default()));
+            return Ok(config);
         }
 
         let (delays, has_rate) =
@@ -121,10 +118,10 @@ impl ActionConfig {
         let [ecn, early_drop] =
             [fields.ecn, fields.early_drop].map(|switch| switch.map_or(delays, |it| it.0));
         if early_drop && !delays && fields.packet_rate.is_some() {
-            return Err((
+            fault!(
                 "early_drop",
-                "`early_drop` does not go with `packet_rate` under `police`: unset one".into(),
-            ));
+                "`early_drop` does not go with `packet_rate` under `police`: unset one"
+            );
         }
         compiled.flags |= flag(delays, CompiledAction::DELAY)
             | flag(ecn, CompiledAction::ECN)
@@ -132,19 +129,19 @@ impl ActionConfig {
         let wants_fairness =
             fields.fair.map_or(delays || flags & CompiledAction::SUBSCRIBER != 0, |it| it.0);
         let has_queue = has_rate || extras.pool.is_some() || extras.then.is_some();
-        let is_fair = wants_fairness && has_queue && !scope.is_one_flow();
+        let is_fair = wants_fairness && has_queue && !config.scope.is_one_flow();
         compiled.flags |= flag(is_fair, CompiledAction::FAIR)
             | flag(extras.pool.is_some(), CompiledAction::POOL)
             | flag(extras.quota.is_some(), CompiledAction::QUOTA);
         let is_staged = delays || ecn || early_drop || is_fair || extras != Extras::default();
-        compiled.flags |= flag(is_staged, CompiledAction::STAGED) | scope.flags();
-        compiled.scope = scope.mask();
+        compiled.flags |= flag(is_staged, CompiledAction::STAGED) | config.scope.flags();
+        compiled.scope = config.scope.mask();
         compiled.scope_salt = xxh3_64(bytemuck::bytes_of(&compiled.scope));
 
         let needs_no_rate =
             extras.pool.is_some() || extras.then.is_some() || (extras.quota.is_some() && !delays);
         if !has_rate && needs_no_rate && fields.packet_rate.is_none() {
-            return Ok(with_no_bucket(scope, compiled, extras));
+            return Ok(Self { compiled: [compiled; 2], extras, ..config });
         }
         let [first, second] = rates.map(|(name, rate)| {
             let missing = || (name, format!("needs `{name}`, or else `action` pass or drop"));
@@ -157,17 +154,21 @@ impl ActionConfig {
             member.longest_waits = [first, second].map(|(_, it)| Some(it.limits.rate.capacity));
         }
         Ok(Self {
-            action,
-            observe,
-            scope,
             buckets: Some([first.0, second.0]),
             compiled: [first.1, second.1],
             extras,
+            ..config
         })
     }
 
     pub fn has_keyed_quota(&self) -> bool {
         self.extras.quota.is_some() && !self.scope.parts.is_empty()
+    }
+
+    /// A rule that only observes does not count: ahead of a limit, it would exempt its packets from
+    /// that limit.
+    pub fn drops(&self) -> bool {
+        self.action == Action::Drop && !self.observe
     }
 
     pub fn delays(&self) -> bool {
@@ -203,18 +204,17 @@ impl Extras {
             longest_waits: [None; 2],
         });
         let then = fields.quota.and(fields.quota_then).and_then(|then| then.0).map(|rate| {
-            let size = BucketSize::new(
-                rate,
-                fields.capacity.filter(|it| matches!(it, Capacity::Time(_))),
-                delays,
-            )?;
-            Ok((
-                size,
-                limits(size, fields, fields.packet_rate.filter(|_| rate.unit == Unit::Bits))?,
-            ))
+            let size = BucketSize::new(rate, capacity_as_time(fields), delays)?;
+            let ceiling = fields.packet_rate.filter(|_| rate.unit == Unit::Bits);
+            Ok((size, limits(size, fields, ceiling)?))
         });
         Ok(Self { pool, quota: Terms::new(fields)?, then: then.transpose()?, ban: None })
     }
+}
+
+/// Only a capacity that is written as a time also fits a rule's other rates.
+fn capacity_as_time(fields: &Fields) -> Option<Capacity> {
+    fields.capacity.filter(|it| matches!(it, Capacity::Time(_)))
 }
 
 fn limits(size: BucketSize, fields: &Fields, ceiling: Option<Rate>) -> Result<Limits, Fault> {
@@ -225,19 +225,12 @@ fn limits(size: BucketSize, fields: &Fields, ceiling: Option<Rate>) -> Result<Li
     };
     if let Some(ceiling) = ceiling {
         if ceiling.unit != Unit::Packets {
-            return Err((
-                "packet_rate",
-                format!("packet_rate {ceiling} counts no packets: write one like 500pps"),
-            ));
+            fault!("packet_rate", "packet_rate {ceiling} counts no packets: write one like 500pps");
         }
         if size.rate.unit != Unit::Bits {
-            return Err((
-                "packet_rate",
-                format!("rate {} counts packets already: unset packet_rate", size.rate),
-            ));
+            fault!("packet_rate", "rate {} counts packets already: unset packet_rate", size.rate);
         }
-        let time = fields.capacity.filter(|capacity| matches!(capacity, Capacity::Time(_)));
-        limits.ceiling = BucketSize::new(ceiling, time, false)?.limit(0);
+        limits.ceiling = BucketSize::new(ceiling, capacity_as_time(fields), false)?.limit(0);
         if delays {
             limits.ceiling.capacity = 0;
         }
@@ -252,12 +245,6 @@ impl BucketSize {
         let (seconds, units) = rate.seconds_per_unit();
         let leaks_in =
             |time: Duration| (time.as_nanos() * units).div_ceil(seconds * 1_000_000_000) as u64;
-        let wrong_unit = |capacity: Capacity, advice: &str| {
-            Err((
-                "capacity",
-                format!("a capacity of {capacity} does not fit a rate of {rate}: write {advice}"),
-            ))
-        };
         let (time, least_bytes, least_packets) =
             if is_queue { DEFAULT_QUEUE } else { DEFAULT_CAPACITY };
         let capacity = match (capacity, rate.unit) {
@@ -266,22 +253,20 @@ impl BucketSize {
             (Some(Capacity::Time(Time(time))), _) => leaks_in(time),
             (Some(Capacity::Bytes(count)), Unit::Bits)
             | (Some(Capacity::Packets(count)), Unit::Packets) => count,
-            (Some(other), Unit::Bits) => {
-                return wrong_unit(other, "a size like 64kB, or a time like 200ms");
-            }
-            (Some(other), Unit::Packets) => {
-                return wrong_unit(other, "a number of packets, or a time like 200ms");
+            (Some(other), unit) => {
+                let amount =
+                    if unit == Unit::Bits { "a size like 64kB" } else { "a number of packets" };
+                let advice = format!("write {amount}, or a time like 200ms");
+                fault!("capacity", "a capacity of {other} does not fit a rate of {rate}: {advice}");
             }
         };
         let longest = if is_queue { LONGEST_QUEUE } else { Time::LONGEST };
         if capacity > leaks_in(longest) {
-            return Err((
+            fault!(
                 "capacity",
-                format!(
-                    "the capacity takes over {} to leak at {rate}: make it smaller",
-                    Time(longest)
-                ),
-            ));
+                "the capacity takes over {} to leak at {rate}: make it smaller",
+                Time(longest)
+            );
         }
         Ok(Self { rate, capacity })
     }

@@ -7,7 +7,7 @@ use shaper_common::abi::{ban::BanTerms, counters::Verdict};
 use super::scope::Scope;
 use crate::syntax::{
     fields::{Fields, is_on},
-    problems::Fault,
+    problems::{Fault, fault},
     quantity::Time,
     values::{Action, Directions, Per},
 };
@@ -29,7 +29,7 @@ pub fn terms(fields: &Fields, scope: &Scope) -> Result<Option<BanTerms>, Fault> 
         (*prefix4 == 0 || *prefix6 == 0, "with a prefix of 0 bits it would ban everybody"),
     ];
     if let Some((_, why)) = faults.iter().find(|it| it.0) {
-        return Err(("ban_after", format!("`ban_after` cannot work: {why}")));
+        fault!("ban_after", "`ban_after` cannot work: {why}");
     }
     // A full pool also drops packets of sources that behave, so its drops count towards a ban only
     // if the rule has no limit of its own.

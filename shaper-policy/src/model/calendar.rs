@@ -14,7 +14,7 @@ use shaper_common::abi::{
 
 use crate::syntax::{
     fields::{Fields, is_on},
-    problems::Fault,
+    problems::{Fault, fault},
     quantity::Time,
     quota::{CALENDAR, Period, Quota, Zone},
 };
@@ -57,10 +57,7 @@ impl Terms {
         let Some(quota) = fields.quota else { return Ok(None) };
         let reset_day = fields.quota_reset_day.map_or(1, |day| day.0 as i8);
         if quota.period == Period::Week && reset_day > 7 {
-            return Err((
-                "quota_reset_day",
-                "a week starts on day 1 (Monday) to 7 (Sunday)".into(),
-            ));
+            fault!("quota_reset_day", "a week starts on day 1 (Monday) to 7 (Sunday)");
         }
         Ok(Some(Self {
             quota,

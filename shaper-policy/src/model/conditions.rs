@@ -19,7 +19,7 @@ use crate::syntax::{
     addresses::Addresses,
     fields::{Fields, is_on},
     ranges::{FAMILIES, Ranges},
-    values::{Action, Directions, Glob, List, Span},
+    values::{Action, Directions, Dscp, Glob, List, Proto, Span},
 };
 
 pub const AXES: usize = axis::OF_RULES as usize;
@@ -135,19 +135,16 @@ impl Conditions {
         let direction =
             fields.direction.unwrap_or(if passes { Directions::Both } else { Directions::Ingress });
 
+        let of_protocols =
+            |List(all): &List<Proto>| points(Field::PROTO, all.iter().map(|it| it.0));
+        let of_dscps = |List(all): &List<Dscp>| points(Field::DSCP, all.iter().map(|it| it.0));
         let mut term = Term::default().with(Field::TRAITS, &accepted_traits(fields, direction));
-        let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
+        let has_ports = fields.has_ports();
         for (field, ranges) in [
-            (
-                Field::PROTO,
-                fields.proto.as_ref().map(|it| points(Field::PROTO, it.0.iter().map(|p| p.0))),
-            ),
+            (Field::PROTO, fields.proto.as_ref().map(of_protocols)),
             (Field::PROTO, has_ports.then(|| points(Field::PROTO, [TCP, UDP]))),
             (Field::PROTO, is_on(fields.tcp_syn).then(|| points(Field::PROTO, [TCP]))),
-            (
-                Field::DSCP,
-                fields.dscp.as_ref().map(|it| points(Field::DSCP, it.0.iter().map(|d| d.0))),
-            ),
+            (Field::DSCP, fields.dscp.as_ref().map(of_dscps)),
             (Field::SPORT, fields.sport.as_ref().map(|it| spans(Field::SPORT, it))),
             (Field::DPORT, fields.dport.as_ref().map(|it| spans(Field::DPORT, it))),
             (Field::VLAN, fields.vlan.as_ref().map(|it| spans(Field::VLAN, it))),

@@ -15,7 +15,7 @@ use crate::syntax::{
     keys::keys,
     problems::Problems,
     section::Section,
-    values::{FileName, List, Number, Switch, Value},
+    values::{FileName, List, Number, Switch, Value, display_as_inner},
 };
 
 keys! {
@@ -30,7 +30,7 @@ keys! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Fleet {
     /// If `None`, the URL comes from the environment.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,22 +66,6 @@ impl Fleet {
             max_spooled_events: keys.max_spooled_events.map_or(100_000, |it| it.0),
             node: keys.node?,
         })
-    }
-
-    /// A placeholder for a node's own section, to check a policy before it is sent to the fleet.
-    #[cfg(feature = "fleet")]
-    pub fn stand_in() -> Self {
-        let (node, subscribe) = (Topic("node".into()), Vec::new());
-        let (accept_commands, share_bans) = (true, false);
-        Self {
-            url: None,
-            ca_file: None,
-            node,
-            subscribe,
-            accept_commands,
-            share_bans,
-            max_spooled_events: 1,
-        }
     }
 
     /// Whether `new` has the same settings. It may lack the password, as the output of `shaper
@@ -156,7 +140,7 @@ impl Serialize for BrokerUrl {
 }
 
 /// Words with dots between them. In a pattern, `*` stands for one word and `#` for any number.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Topic(String);
 
 impl Topic {
@@ -208,11 +192,7 @@ impl FromStr for Topic {
     }
 }
 
-impl fmt::Display for Topic {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
+display_as_inner!(Topic);
 
 #[cfg(all(test, feature = "fleet"))]
 mod tests {

@@ -9,7 +9,8 @@ use super::{
     subscribers::{Origin, Subscriber},
 };
 use crate::syntax::{
-    ranges::{FAMILIES, Ranges, extent, halves},
+    addresses::Addresses,
+    ranges::{FAMILIES, extent, halves},
     values::Net,
 };
 
@@ -62,9 +63,7 @@ pub fn updated<'a>(
     subscribers: impl Iterator<Item = (usize, &'a Arc<Subscriber>)>,
     clash: impl FnMut(Clash),
 ) -> Owners {
-    let changed: [Ranges; FAMILIES] = std::array::from_fn(|family| {
-        changed.iter().map(|net| extent(net.0)).filter(|it| it.0 == family).map(|it| it.1).collect()
-    });
+    let Addresses(changed) = Addresses::of(changed);
     let fresh = of_some(subscribers, |family, range| changed[family].touches(range), clash);
     std::array::from_fn(|family| old[family].overlaid(&fresh[family], &changed[family]))
 }

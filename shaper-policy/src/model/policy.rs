@@ -147,6 +147,11 @@ impl Policy {
         self.pool_indices.get(name).copied()
     }
 
+    /// The pool of a rule or a subscriber.
+    pub fn pool_of(&self, config: &ActionConfig) -> Option<usize> {
+        self.pool_index(&config.extras.pool.as_ref()?.name)
+    }
+
     /// The pool for a subscriber of `table` with this parent node, if that is known. A pool will do
     /// for a node, and a virtual node may have no pool above it.
     pub fn pool_for_node<'a>(

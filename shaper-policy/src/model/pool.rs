@@ -9,7 +9,7 @@ use shaper_common::abi::{
 use super::{action::BucketSize, shedding::Ramp};
 use crate::syntax::{
     keys::keys,
-    problems::Fault,
+    problems::{Fault, fault},
     quantity::{Capacity, Rate, Unit},
     sides::{SidedRate, side_name, sided_rates},
     values::{Name, Number, Switch},
@@ -67,17 +67,11 @@ impl PoolFields {
     fn check_for_contradictions(&self) -> Result<(), Fault> {
         if let Some(key) = self.egress_rate.and(self.subscriber_key()) {
             let advice = "write `rate` and `egress_rate`, or else `download` and `upload`";
-            return Err((
-                "egress_rate",
-                format!("`egress_rate` does not go with `{key}`: {advice}"),
-            ));
+            fault!("egress_rate", "`egress_rate` does not go with `{key}`: {advice}");
         }
         for SidedRate { both: (both, value), own } in [self.rates(), self.minimums()] {
             if let (Some(_), [(first, Some(_)), (second, Some(_))]) = (value, own) {
-                return Err((
-                    both,
-                    format!("`{first}` and `{second}` leave nothing for `{both}`: unset it"),
-                ));
+                fault!(both, "`{first}` and `{second}` leave nothing for `{both}`: unset it");
             }
         }
         Ok(())

@@ -8,9 +8,9 @@ use super::{action::ActionConfig, conditions::Conditions};
 use crate::syntax::{
     addresses::Addresses,
     fields::{Fields, Role, is_on},
-    files::{Files, Missing},
+    files::{Files, Missing, Provenance},
     lists,
-    lists::{Ambiguity, Lists},
+    lists::Lists,
     problems::{Place, Problems},
     values::{Directions, check_name},
 };
@@ -29,7 +29,7 @@ pub struct ListSource<'a> {
     pub files: &'a mut Files,
     pub lists: &'a mut Lists,
     pub missing: Missing,
-    pub ambiguity: Ambiguity,
+    pub provenance: Provenance,
 }
 
 impl ListSource<'_> {
@@ -41,7 +41,7 @@ impl ListSource<'_> {
         problems: &mut Problems,
     ) -> Option<Addresses> {
         let read = || match self.files.fetch(path, self.missing) {
-            Ok(file) => lists::read(path, &file.text, self.ambiguity, problems),
+            Ok(file) => lists::read(path, &file.text, self.provenance, problems),
             Err(why) => {
                 problems.error_with(|| said(&why));
                 None
@@ -171,10 +171,9 @@ impl Rule {
 }
 
 fn contradiction(fields: &Fields) -> &'static str {
-    let has_ports = fields.sport.is_some() || fields.dport.is_some() || fields.port.is_some();
-    if is_on(fields.fragment) && has_ports {
+    if is_on(fields.fragment) && fields.has_ports() {
         "`fragment` does not go with ports; a rule for a port takes its later fragments too"
-    } else if fields.proto.is_some() && (has_ports || is_on(fields.tcp_syn)) {
+    } else if fields.proto.is_some() && (fields.has_ports() || is_on(fields.tcp_syn)) {
         "only TCP and UDP have ports, and only TCP has SYNs"
     } else {
         "its conditions exclude each other, or one is an empty list"

@@ -9,7 +9,7 @@ use shaper_common::abi::{
 
 use crate::syntax::{
     fields::Fields,
-    problems::Fault,
+    problems::{Fault, fault},
     ranges::{halves, prefix_mask},
     values::Per,
 };
@@ -32,9 +32,9 @@ impl Scope {
             None if fields.cgroup.is_some() || fields.unit.is_some() => Vec::new(),
             None => vec![Per::Flow],
             Some([Per::All]) => Vec::new(),
-            Some([]) => return Err(("per", "`per` is empty: write `all` for one bucket".into())),
+            Some([]) => fault!("per", "`per` is empty: write `all` for one bucket"),
             Some(parts) if parts.contains(&Per::All) => {
-                return Err(("per", "`all` means one bucket, and goes with no other key".into()));
+                fault!("per", "`all` means one bucket, and goes with no other key");
             }
             Some(parts) => parts.to_vec(),
         };
@@ -46,7 +46,7 @@ impl Scope {
         parts.dedup();
         // Interface, VNI and cgroup share one field of a key.
         if let [.., one @ (Per::Interface | Per::Vni), other] = parts[..] {
-            return Err(("per", format!("`per` takes `{one}` or `{other}`, but not both")));
+            fault!("per", "`per` takes `{one}` or `{other}`, but not both");
         }
         Ok(Self {
             parts,

@@ -1,6 +1,6 @@
 //! The section of a policy that is about the daemon and not about packets.
 
-use std::{fmt, net::SocketAddr, str::FromStr};
+use std::{net::SocketAddr, str::FromStr};
 
 use serde::Serialize;
 
@@ -9,7 +9,7 @@ use crate::syntax::{
     keys::keys,
     problems::Problems,
     section::Section,
-    values::{Number, OnExit, Switch, WhenFull},
+    values::{Number, OnExit, Switch, WhenFull, display_as_inner},
 };
 
 /// The upper bound keeps the table under the 4 GiB that older kernels allow an array.
@@ -79,8 +79,4 @@ impl FromStr for Listen {
     }
 }
 
-impl fmt::Display for Listen {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+display_as_inner!(Listen);

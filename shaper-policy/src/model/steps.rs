@@ -2,7 +2,7 @@
 
 use shaper_common::abi::{compiled_policy::NONE, key::Address};
 
-use crate::syntax::ranges::{Ranges, halves};
+use crate::syntax::ranges::{Ranges, halves, point_of};
 
 /// A step function under construction. It is [`NONE`] until its first step.
 #[derive(Debug, Default)]
@@ -62,10 +62,7 @@ impl Steps {
 
     /// The leading bits that are enough to tell which step a point is on.
     pub fn significant_bits(&self) -> Address {
-        let any = self
-            .starts
-            .iter()
-            .fold(0, |any, [high, low]| any | u128::from(*high) << 64 | u128::from(*low));
+        let any = self.starts.iter().fold(0, |any, start| any | point_of(*start));
         halves(any | any.wrapping_neg())
     }
 }

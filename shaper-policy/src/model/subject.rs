@@ -1,8 +1,5 @@
 //! A rule, a subscriber or a pool, and how a name or an address finds one.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
 use shaper_common::abi::{compiled_policy::axis, id::Id};
 
 use super::{
@@ -20,12 +17,8 @@ use crate::syntax::{
 /// Names a pool even where a rule or a subscriber has the same name.
 pub const POOL_PREFIX: &str = "pool:";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    Subscriber,
-    Rule,
-    Pool,
+crate::words! {
+    Kind { Subscriber = "subscriber", Rule = "rule", Pool = "pool" }
 }
 
 impl Kind {
@@ -35,20 +28,6 @@ impl Kind {
             _ if id.is_rule() => Self::Rule,
             _ => Self::Pool,
         }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Subscriber => "subscriber",
-            Self::Rule => "rule",
-            Self::Pool => "pool",
-        }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

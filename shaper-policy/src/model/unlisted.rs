@@ -9,7 +9,7 @@ use shaper_common::abi::side::Side;
 use super::{action::ActionConfig, scope::Scope};
 use crate::syntax::{
     fields::Fields,
-    problems::{Fault, Problems},
+    problems::{Fault, Problems, fault},
     quantity::Rate,
     section::Section,
     values::{List, Net, Number, Per, Switch, Value},
@@ -75,12 +75,12 @@ impl Unlisted {
 pub fn config(fields: &Fields) -> Result<ActionConfig, Fault> {
     // The kernel would keep a quota for each side's key, and not one for both.
     if fields.quota.is_some() {
-        return Err(("quota", "unlisted addresses cannot have a quota".into()));
+        fault!("quota", "unlisted addresses cannot have a quota");
     }
     let [rate, egress_rate] = fields.rates().by_side();
     for (key, rate) in [("unlisted_download", rate), ("unlisted_upload", egress_rate)] {
         if rate.is_none() && fields.action.is_none_or(|action| action.limits()) {
-            return Err((key, format!("needs `{key}`")));
+            fault!(key, "needs `{key}`");
         }
     }
     let (per, fair) = (Some(List(vec![Per::Dst])), fields.fair.or(Some(Switch(true))));

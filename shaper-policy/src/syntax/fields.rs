@@ -193,6 +193,10 @@ impl Fields {
         names.filter(move |name| DEFINITIONS.iter().any(|it| it.name == *name && it.role == role))
     }
 
+    pub fn has_ports(&self) -> bool {
+        self.sport.is_some() || self.dport.is_some() || self.port.is_some()
+    }
+
     pub fn lists(&self) -> impl Iterator<Item = &PathBuf> {
         self.src_file.iter().chain(&self.dst_file).map(|file| &file.0)
     }

@@ -108,6 +108,18 @@ pub enum Missing {
     Refuse,
 }
 
+/// Whether a policy comes from a user, or has been in force before.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Provenance {
+    /// A line that could mean two things, such as two hosts or the ends of a range, is refused.
+    New,
+    /// An older version may have let it pass, so it must still open, and be read as it was then.
+    Saved,
+    /// The same, for a second try in the way of version 0.1, which did not use columns headed like
+    /// `downloadMax`.
+    SavedByVersion01,
+}
+
 impl Files {
     /// Takes the texts that `newer` has for these paths.
     pub fn update_from(&mut self, newer: &Self) {

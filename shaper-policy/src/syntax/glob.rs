@@ -1,6 +1,6 @@
 //! Patterns for the names of interfaces.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use foldhash::HashSet;
 use wildmatch::WildMatch;
@@ -91,12 +91,6 @@ impl FromStr for Glob {
             return Err(format!("`{text}` cannot be an interface's name; `ip link` lists them"));
         }
         Ok(Self(text.into()))
-    }
-}
-
-impl fmt::Display for Glob {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

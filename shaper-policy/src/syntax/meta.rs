@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use shaper_common::classify::MAX_CGROUP_LEVELS;
 use wildmatch::WildMatch;
 
-use super::values::as_text;
+use super::values::{as_text, display_as_inner};
 
 /// A cgroup, from the root of the hierarchy. It starts with a slash.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,12 +39,6 @@ impl FromStr for CgroupPath {
         } else {
             Ok(Self(format!("/{}", parts.join("/"))))
         }
-    }
-}
-
-impl fmt::Display for CgroupPath {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 
@@ -113,12 +107,6 @@ impl FromStr for Unit {
     }
 }
 
-impl fmt::Display for Unit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// The packets whose mark has `value` in the bits of `mask`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {
@@ -171,6 +159,7 @@ impl fmt::Display for Mark {
     }
 }
 
+display_as_inner!(CgroupPath, Unit);
 as_text!(CgroupPath, Unit);
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! A percentage as people write it.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
-use super::values::as_text;
+use super::values::{as_text, display_as_inner};
 
 /// From 0 to 100, with or without its sign.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,10 +18,5 @@ impl FromStr for Percent {
     }
 }
 
-impl fmt::Display for Percent {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
+display_as_inner!(Percent);
 as_text!(Percent);

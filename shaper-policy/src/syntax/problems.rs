@@ -14,12 +14,8 @@ const MOST_WARNINGS: usize = 1000;
 const MOST_ALIKE: usize = 10;
 const ENOUGH_TO_GIVE_UP: usize = 200_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    Error,
-    Warning,
-    Note,
+crate::words! {
+    Severity { Error = "error", Warning = "warning", Note = "note" }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -67,11 +63,7 @@ impl fmt::Display for Problem {
         if self.place.file.is_some() {
             write!(f, "{}: ", self.place)?;
         }
-        let severity = match self.severity {
-            Severity::Error => "error",
-            Severity::Warning => "warning",
-            Severity::Note => "note",
-        };
+        let severity = self.severity;
         write!(f, "{severity}: {}", self.message)?;
         self.alike.iter().try_for_each(|alike| write!(f, " (and {alike} more like it)"))?;
         self.more.iter().try_for_each(|more| write!(f, " (and {more} more {severity}s)"))
@@ -83,6 +75,14 @@ impl fmt::Display for Problem {
 struct Tally {
     kept: usize,
     left_out: usize,
+}
+
+/// Returns early with one error that belongs to no file, as `anyhow::bail!` does.
+#[macro_export]
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::syntax::problems::Problems::of(format!($($message)*)).into())
+    };
 }
 
 /// Errors, warnings and notes. Returned as an `Err`, it means that a policy or a change was
@@ -256,6 +256,15 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
 
 /// Why a field cannot stay as it is.
 pub type Fault = (&'static str, String);
+
+/// Returns early with a [`Fault`] of the field `$key`.
+macro_rules! fault {
+    ($key:expr, $($message:tt)*) => {
+        return Err(($key, format!($($message)*)))
+    };
+}
+
+pub(crate) use fault;
 
 /// Names the first `most` of some items, and counts the rest. `None` if there are none.
 pub fn first_few<T>(

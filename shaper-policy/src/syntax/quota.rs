@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 
 use super::{
     quantity::{Capacity, Rate, Time},
-    values::as_text,
+    values::{as_text, display_as_inner},
 };
 
 /// So many bytes or packets.
@@ -134,12 +134,7 @@ impl FromStr for Zone {
     }
 }
 
-impl fmt::Display for Zone {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
+display_as_inner!(Zone);
 as_text!(Amount);
 
 #[cfg(test)]

@@ -148,10 +148,10 @@ pub fn locate(address: IpAddr) -> (usize, u128) {
 }
 
 /// The prefix of this length around a point. There is none for an unknown family.
-pub fn net_at(family: u64, [high, low]: Address, len: u32) -> Option<IpNet> {
+pub fn net_at(family: u64, halves: Address, len: u32) -> Option<IpNet> {
     let address: IpAddr = match family {
-        family::V4 => Ipv4Addr::from_bits((high >> 32) as u32).into(),
-        family::V6 => Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
+        family::V4 => Ipv4Addr::from_bits((halves[0] >> 32) as u32).into(),
+        family::V6 => Ipv6Addr::from_bits(point_of(halves)).into(),
         _ => return None,
     };
     Some(IpNet::new(address, len as u8).ok()?.trunc())
@@ -177,6 +177,11 @@ pub fn extent(net: IpNet) -> (usize, (u128, u128)) {
 
 pub fn prefix_mask(len: u32) -> u128 {
     !u128::MAX.unbounded_shr(len)
+}
+
+/// The inverse of [`halves`].
+pub fn point_of([high, low]: Address) -> u128 {
+    u128::from(high) << 64 | u128::from(low)
 }
 
 pub fn halves(point: u128) -> Address {

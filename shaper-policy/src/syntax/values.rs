@@ -290,15 +290,24 @@ named_numbers! {
 }
 
 /// Defines an enum that is written as one of a few words.
+#[macro_export]
 macro_rules! words {
-    ($($type:ident { $($variant:ident = $word:literal),* })*) => {$(
+    ($($(#[$doc:meta])* $type:ident { $($(#[$about:meta])* $variant:ident = $word:literal),* })*) => {$(
+        $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
-        pub enum $type { $(#[serde(rename = $word)] $variant),* }
+        pub enum $type { $($(#[$about])* #[serde(rename = $word)] $variant),* }
 
-        impl FromStr for $type {
+        impl $type {
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $word),* }
+            }
+        }
+
+        impl std::str::FromStr for $type {
             type Err = String;
 
             fn from_str(text: &str) -> Result<Self, String> {
+                use $crate::syntax::problems::suggest;
                 match text.to_lowercase().as_str() {
                     $($word => Ok(Self::$variant),)*
                     _ => Err(format!("`{text}` is unknown; {}", suggest(text, [$($word),*]))),
@@ -306,16 +315,17 @@ macro_rules! words {
             }
         }
 
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $word),* })
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.pad(self.name())
             }
         }
     )*};
 }
 
 words! {
-    Action { Police = "police", Delay = "delay", Pass = "pass", Drop = "drop" }
+    #[derive(Default)]
+    Action { #[default] Police = "police", Delay = "delay", Pass = "pass", Drop = "drop" }
     Directions { Ingress = "ingress", Egress = "egress", Both = "both" }
     Per {
         Flow = "flow", All = "all", Src = "src", Dst = "dst", Sport = "sport", Dport = "dport",
@@ -368,4 +378,18 @@ macro_rules! as_text {
 
 pub(super) use as_text;
 
+/// Makes newtypes print as the value that they wrap.
+macro_rules! display_as_inner {
+    ($($type:ty),*) => {$(
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                std::fmt::Display::fmt(&self.0, f)
+            }
+        }
+    )*};
+}
+
+pub(crate) use display_as_inner;
+
+display_as_inner!(Glob);
 as_text!(Net, Proto, Dscp, Glob, Capacity, Rate, Time);

@@ -40,7 +40,7 @@ fn assert_problems(sections: &str, files: &[(&str, &str)], expected: &[&[&str]])
 fn assert_reads_back(policy: &Policy) {
     let text = Arc::new(toml::to_string(&json!(policy)).unwrap().into());
     let source = Source { path: "/elsewhere/x".into(), text, files: policy.files.clone() };
-    assert_eq!(diff::between(policy, &source.check(Missing::Refuse).unwrap().0), []);
+    assert_eq!(diff::between(policy, &source.check(Missing::Refuse).unwrap().0), [""; 0]);
 }
 
 const TABLE: &str = "[[subscribers]]\nfile = 'rows'";

@@ -184,7 +184,7 @@ fn a_rule_wins_a_name_that_a_pool_has_too() {
     );
     for (name, expected) in [("a", "rule `a`"), ("pool:a", "pool `a`")] {
         let differences = diff::between(&policy, &set(&policy, name, json!({"rate": "2mbit"})).0);
-        assert_eq!(differences[0].to_string(), format!("{expected}: rate 1 Mbit/s → 2 Mbit/s"));
+        assert_eq!(differences[0], format!("{expected}: rate 1 Mbit/s → 2 Mbit/s"));
     }
 }
 
@@ -197,6 +197,6 @@ fn one_way_of_a_link_changes_alone_and_no_fair_is_a_change() {
         (json!({"fair": false}), "fair unset → false"),
     ] {
         let differences = diff::between(&policy, &set(&policy, "a", patch).0);
-        assert_eq!(differences[0].to_string(), format!("rule `a`: {expected}"));
+        assert_eq!(differences[0], format!("rule `a`: {expected}"));
     }
 }

@@ -51,9 +51,7 @@ fn the_longest_prefix_wins_through_any_changes() {
         };
         let Ok((edited, _)) = edited else { continue };
         let differences = diff::between(&policy, &edited);
-        assert!(
-            differences.len() == 1 && differences[0].to_string().contains(&format!("`{name}`"))
-        );
+        assert!(differences.len() == 1 && differences[0].contains(&format!("`{name}`")));
         assert_reads_back(&edited);
         (policy, accepted) = (edited, accepted + 1);
     }

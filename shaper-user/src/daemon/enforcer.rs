@@ -82,8 +82,7 @@ impl Enforcer {
             .context("cannot undo a change")?;
         self.is_rolled_back |= is_rollback;
         let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
-        let differences = diff::between(&before.view.policy, &view.policy);
-        let sentences = Vec::from_iter(differences.iter().map(ToString::to_string));
+        let sentences = diff::between(&before.view.policy, &view.policy);
         journal::changes(&self.events, &sentences, &Author::Daemon(why));
         self.publish(view, desired);
         self.datapath.settle()

@@ -3,12 +3,9 @@
 use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use shaper_policy::{
-    diff::Difference,
-    syntax::{
-        problems::{Place, Problems},
-        quantity::Time,
-    },
+use shaper_policy::syntax::{
+    problems::{Place, Problems},
+    quantity::Time,
 };
 
 use crate::state::desired::DesiredState;
@@ -16,7 +13,8 @@ use crate::state::desired::DesiredState;
 /// One thing that an edit does. An edit with none changes nothing.
 #[derive(Debug, PartialEq)]
 pub enum Effect {
-    Policy(Difference),
+    /// A difference between the policies, in words.
+    Policy(String),
     Lasts(Time),
     TemporaryEnded,
     /// A rule from `add --for` no longer ends.

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::columns::{Column, Layout, is_soft_minimum, meanings, spaced};
-use crate::syntax::{files::lines, lists::Ambiguity};
+use crate::syntax::files::{Provenance, lines};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const MOST_TITLE_LINES: usize = 100;
@@ -25,12 +25,12 @@ pub struct Header {
 impl Header {
     /// The header is the first line that names both subscribers and addresses. That also settles
     /// the delimiter, which counting characters could get wrong.
-    pub fn find(text: &str, ambiguity: Ambiguity) -> Option<Self> {
+    pub fn find(text: &str, provenance: Provenance) -> Option<Self> {
         let (head, mut end) = (&text[..text.floor_char_boundary(LONGEST_HEAD)], 0);
         lines(head).zip(1..=MOST_TITLE_LINES).find_map(|(text, line)| {
             end += text.len();
             let mut delimiters = DELIMITERS.into_iter().filter(|it| text.as_bytes().contains(it));
-            delimiters.find_map(|delimiter| Self::read(text, delimiter, line, end, ambiguity))
+            delimiters.find_map(|delimiter| Self::read(text, delimiter, line, end, provenance))
         })
     }
 
@@ -39,12 +39,12 @@ impl Header {
         delimiter: u8,
         line: usize,
         end: usize,
-        ambiguity: Ambiguity,
+        provenance: Provenance,
     ) -> Option<Self> {
         let record = reader(delimiter).from_reader(text.as_bytes()).into_records().next()?.ok()?;
         let headings = Vec::from_iter(record.iter().map(|it| it.trim().to_owned()));
-        let words = match ambiguity {
-            Ambiguity::TolerateAsInVersion01 => headings.clone(),
+        let words = match provenance {
+            Provenance::SavedByVersion01 => headings.clone(),
             _ => headings.iter().map(|heading| spaced(heading)).collect(),
         };
         let layout = Layout::of(&words);

@@ -13,8 +13,7 @@ use super::{
     uneven::UnevenRows,
 };
 use crate::syntax::{
-    files::{File, LineIndex, NOT_UTF8, lines},
-    lists::Ambiguity,
+    files::{File, LineIndex, NOT_UTF8, Provenance, lines},
     problems::{Place, Problems},
     quantity::Rate,
     values::{Net, check_name, items},
@@ -27,12 +26,12 @@ const MOST_FAULTS_IN_A_CELL: usize = 10;
 pub fn read(
     path: &Path,
     file: &File,
-    ambiguity: Ambiguity,
+    provenance: Provenance,
     problems: &mut Problems,
     mut take: impl FnMut(Row, &mut Problems) -> bool,
 ) {
     let (text, at) = (&file.text, |line| Place::new(path, Some(line)));
-    let Some(header) = Header::find(text, ambiguity) else {
+    let Some(header) = Header::find(text, provenance) else {
         let advice = "found no header: it needs the columns name, addresses, download and upload";
         return problems.error(at(1), advice);
     };
@@ -63,7 +62,7 @@ pub fn read(
 
     let index = LineIndex::new(body);
     let mut cells = Cells { file, header: &header, rates: Default::default() };
-    let mut uneven = UnevenRows::new(&header, ambiguity);
+    let mut uneven = UnevenRows::new(&header, provenance);
     let Header { has_soft_minimums, is_libreqos, .. } = header;
     let mut has_garbled_circuits = false;
     let mut records = reader(header.delimiter).comment(Some(b'#')).from_reader(body.as_bytes());

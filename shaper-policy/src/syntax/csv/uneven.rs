@@ -9,7 +9,7 @@ use csv::StringRecord;
 
 use super::{columns::Column, header::Header, row::Row};
 use crate::syntax::{
-    lists::Ambiguity,
+    files::Provenance,
     problems::{Place, Problems},
     quantity::Rate,
     values::{Net, items},
@@ -19,14 +19,14 @@ const MOST_LINES_NAMED: usize = 20;
 
 pub struct UnevenRows<'a> {
     header: &'a Header,
-    ambiguity: Ambiguity,
+    provenance: Provenance,
     /// The lines of those that were read, by their number of cells.
     lines: BTreeMap<usize, Vec<usize>>,
 }
 
 impl<'a> UnevenRows<'a> {
-    pub fn new(header: &'a Header, ambiguity: Ambiguity) -> Self {
-        Self { header, ambiguity, lines: BTreeMap::new() }
+    pub fn new(header: &'a Header, provenance: Provenance) -> Self {
+        Self { header, provenance, lines: BTreeMap::new() }
     }
 
     /// Passes on what was made of `record`, unless its cells may be in the wrong columns.
@@ -41,7 +41,7 @@ impl<'a> UnevenRows<'a> {
             return row;
         }
         // The first release read such a row, and a policy that it saved must still open.
-        let is_strict = matches!(self.ambiguity, Ambiguity::Refuse);
+        let is_strict = matches!(self.provenance, Provenance::New);
         let sign = row.as_ref().map_or_else(
             |faults| faults.first().cloned(),
             |row| self.sign_of_a_shift(record, row).filter(|_| is_strict),

@@ -13,7 +13,7 @@ use std::{
 use self::line::{Extent, Flaw, LineReader};
 use super::{
     addresses::Addresses,
-    files::lines,
+    files::{Provenance, lines},
     problems::{Place, Problems},
     ranges::{FAMILIES, RangesBuilder, prefixes_in},
     values::Net,
@@ -23,25 +23,15 @@ use super::{
 #[derive(Clone, Debug, Default)]
 pub struct Lists(pub BTreeMap<PathBuf, Option<Addresses>>);
 
-/// What becomes of a line that could mean two things, such as two hosts or the ends of a range.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ambiguity {
-    Refuse,
-    /// Read it as the release that saved the policy did.
-    Tolerate,
-    /// The same for a policy of version 0.1, which did not use columns headed like `downloadMax`.
-    TolerateAsInVersion01,
-}
-
 pub fn read(
     path: &Path,
     text: &str,
-    ambiguity: Ambiguity,
+    provenance: Provenance,
     problems: &mut Problems,
 ) -> Option<Addresses> {
     let mut families: [RangesBuilder; FAMILIES] = Default::default();
     let errors_before = problems.error_count();
-    read_lines(path, text, ambiguity, problems, |(family, range)| families[family].add(range));
+    read_lines(path, text, provenance, problems, |(family, range)| families[family].add(range));
     if problems.error_count() > errors_before {
         return None;
     }
@@ -62,7 +52,7 @@ pub struct Prefixes {
 pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Prefixes {
     let mut nets = Vec::new();
     let take = |(family, range)| nets.extend(prefixes_in(family, range).map(Net));
-    let has_timeouts = read_lines(path, text, Ambiguity::Refuse, problems, take).has_timeouts;
+    let has_timeouts = read_lines(path, text, Provenance::New, problems, take).has_timeouts;
     if nets.is_empty() && problems.error_count() == 0 {
         problems.warn(Place::new(path, None), "it has no addresses");
     }
@@ -72,7 +62,7 @@ pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Prefixes {
 fn read_lines<'a>(
     path: &Path,
     text: &'a str,
-    ambiguity: Ambiguity,
+    provenance: Provenance,
     problems: &mut Problems,
     mut take: impl FnMut(Extent),
 ) -> LineReader<'a> {
@@ -88,7 +78,7 @@ fn read_lines<'a>(
         match outcome {
             Ok(()) => {}
             Err(flaw @ Flaw::Pair { is_like_a_range, .. })
-                if !is_like_a_range || ambiguity != Ambiguity::Refuse =>
+                if !is_like_a_range || provenance != Provenance::New =>
             {
                 problems.warn_with(|| said(flaw));
             }

@@ -1,9 +1,9 @@
 use super::*;
 use crate::syntax::values::items;
 
-fn attempt(text: &str, ambiguity: Ambiguity) -> (Option<Addresses>, String) {
+fn attempt(text: &str, provenance: Provenance) -> (Option<Addresses>, String) {
     let mut problems = Problems::default();
-    let list = read(Path::new("list"), text, ambiguity, &mut problems);
+    let list = read(Path::new("list"), text, provenance, &mut problems);
     (list, problems.0.iter().map(ToString::to_string).collect())
 }
 
@@ -35,14 +35,14 @@ create bad6 hash:ip family inet6\nadd bad6 2001:db8::1";
         ),
         (ipset, "10.0.0.0/24 2001:db8::1"),
     ] {
-        let (list, said) = attempt(text, Ambiguity::Refuse);
+        let (list, said) = attempt(text, Provenance::New);
         assert_eq!((list.map(|it| it.0), &*said), (Some(addresses(meant).0), ""), "{text}");
     }
 }
 
 #[test]
 fn the_block_of_mapped_addresses_in_a_list_of_bogons_is_not_all_of_ipv4() {
-    let (list, _) = attempt("::ffff:0:0/96", Ambiguity::Refuse);
+    let (list, _) = attempt("::ffff:0:0/96", Provenance::New);
     assert!(!list.unwrap().0.iter().zip(addresses("0.0.0.0/0").0).any(|(a, b)| a.overlaps(&b)));
 }
 
@@ -66,7 +66,7 @@ fn a_line_in_doubt_is_refused_by_its_number() {
         ("add bad 10.0.0.1,tcp:80", "no address"),
         ("create nets hash:ip netmask 24", "`netmask`"),
     ] {
-        let (list, said) = attempt(&format!("add bad 10.0.0.0/8\n{line}"), Ambiguity::Refuse);
+        let (list, said) = attempt(&format!("add bad 10.0.0.0/8\n{line}"), Provenance::New);
         assert!(list.is_none() && said.starts_with("list:2: error"), "{line}: {said}");
         assert!(said.contains(cause), "{said}");
     }
@@ -74,16 +74,16 @@ fn a_line_in_doubt_is_refused_by_its_number() {
 
 #[test]
 fn an_empty_list_is_noted() {
-    let (list, said) = attempt("# nothing today", Ambiguity::Refuse);
+    let (list, said) = attempt("# nothing today", Provenance::New);
     assert!(list.is_some() && said.starts_with("list: note: it has no addresses"), "{said}");
 }
 
 #[test]
 fn other_pairs_are_two_hosts_with_a_warning() {
-    for (pair, ambiguity) in
-        [("10.0.0.1 10.0.0.9", Ambiguity::Refuse), ("10.0.0.0 10.0.0.255", Ambiguity::Tolerate)]
+    for (pair, provenance) in
+        [("10.0.0.1 10.0.0.9", Provenance::New), ("10.0.0.0 10.0.0.255", Provenance::Saved)]
     {
-        let (list, said) = attempt(pair, ambiguity);
+        let (list, said) = attempt(pair, provenance);
         assert_eq!(list.unwrap().0, addresses(pair).0);
         assert!(said.contains("warning") && said.contains("ambiguous"), "{said}");
     }
