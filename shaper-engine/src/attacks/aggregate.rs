@@ -6,11 +6,11 @@ use std::ops::RangeInclusive;
 use foldhash::HashMap;
 use shaper_common::abi::{
     defence::{Sample, Signature},
-    key::{Address, Field, Key, family},
+    key::{Field, Key, family},
     time::Ticks,
 };
 use shaper_policy::syntax::{
-    ranges::{halves, net_at, prefix_mask},
+    ranges::{halves, net_at, point_of, prefix_mask},
     values::{Net, Proto},
 };
 
@@ -59,7 +59,7 @@ pub struct Aggregate {
 }
 
 fn ends(key: &Key) -> [u128; 2] {
-    [key.src, key.dst].map(|[high, low]: Address| u128::from(high) << 64 | u128::from(low))
+    [key.src, key.dst].map(point_of)
 }
 
 impl Aggregate {

@@ -155,9 +155,7 @@ impl Watch {
         let (offered, seconds) =
             (reading.offered.since(self.last.offered), seconds_since(&self.last));
         // In multiples of the pool's rate.
-        let load = (if rate.unit == Unit::Bits { offered.bytes } else { offered.packets }) as f64
-            / seconds
-            / rate.per_second();
+        let load = offered.counted_in(rate.unit) / seconds / rate.per_second();
         // A flood that the pool no longer has to refuse is over, though the kernel waits a moment longer.
         let is_refused = reading.dropped != self.last.dropped || load > 1.0;
         if load.is_nan() || load < 0.25 || !is_refused || self.samples.len() < *SAMPLES.start() {

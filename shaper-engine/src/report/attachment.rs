@@ -22,31 +22,18 @@ pub struct Attachment {
     pub warnings: Vec<String>,
 }
 
-/// A place where a program can run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Point {
-    Xdp,
-    XdpGeneric,
-    TcIngress,
-    TcEgress,
-    /// The last filter on ingress, which hands delayed packets to the IFB.
-    Divert,
+shaper_policy::words! {
+    /// A place where a program can run.
+    Point {
+        Xdp = "xdp", XdpGeneric = "xdp-generic", TcIngress = "tc-ingress", TcEgress = "tc-egress",
+        /// The last filter on ingress, which hands delayed packets to the IFB.
+        Divert = "divert"
+    }
 }
 
 impl Point {
     pub const ALL: [Self; 5] =
         [Self::Xdp, Self::XdpGeneric, Self::TcIngress, Self::TcEgress, Self::Divert];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Xdp => "xdp",
-            Self::XdpGeneric => "xdp-generic",
-            Self::TcIngress => "tc-ingress",
-            Self::TcEgress => "tc-egress",
-            Self::Divert => "divert",
-        }
-    }
 
     pub fn is_xdp(self) -> bool {
         matches!(self, Self::Xdp | Self::XdpGeneric)

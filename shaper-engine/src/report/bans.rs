@@ -88,10 +88,12 @@ impl BanStatus {
         let bans = counted(self.not_restored as u64, "saved ban");
         (self.not_restored > 0).then(|| format!("the kernel had no room for {bans} at the start"))
     }
+}
 
-    /// By origin.
-    pub fn set_counts(&mut self, counts: [usize; 2]) {
-        [self.manual, self.automatic] = counts;
+impl SavedBan {
+    pub fn manual(reason: &str, since: Timestamp, until: Ticks) -> Self {
+        let (origin, text) = (Origin::Manual, reason.into());
+        Self { origin, text, node: None, is_shared: false, since, until, dropped: [0; 2] }
     }
 }
 

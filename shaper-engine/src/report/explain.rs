@@ -19,6 +19,7 @@ use shaper_common::{
 use shaper_policy::{
     compile::{Host, name_id},
     model::calendar::Moment,
+    refuse,
     syntax::{
         meta::{CgroupPath, Unit},
         problems::{Problems, suggest},
@@ -58,7 +59,7 @@ pub struct Question {
     pub unit: Option<Unit>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Explanation {
     pub interface: Option<String>,
     pub rule: Option<String>,
@@ -106,39 +107,25 @@ impl Question {
         let interface = self.interface(view)?;
         let metadata = self.metadata(view, interface.map(|it| &*it.1), cgroup.as_deref())?;
         let mut packet = self.packet(interface.map_or(0, |it| it.0))?;
-        let mut explanation = Explanation {
-            interface: interface.map(|it| it.1.clone()),
-            rule: None,
-            action: Action::Pass,
-            observe: false,
-            direction: self.direction.unwrap_or(Directions::Ingress).to_string(),
-            key: None,
-            limit: None,
-            level: None,
-            quota: None,
-            pool: None,
-            parents: Vec::new(),
-            priority: None,
-            flood_rank: None,
-            delay_seconds: 0.0,
-            verdict: "pass".into(),
-            reason: None,
-            dropped_by: None,
-            ban: None,
-        };
+
         let machine = InProcess::dry_run(view, now);
         let ruling = machine.decide(&mut packet, &metadata);
-        explanation.delay_seconds =
-            ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64;
-        explanation.reason =
-            (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into());
+        let mut explanation = Explanation {
+            interface: interface.map(|it| it.1.clone()),
+            action: Action::Pass,
+            direction: self.direction.unwrap_or(Directions::Ingress).to_string(),
+            flood_rank: machine.last_job().flood_rank().map(|rank| rank_name(rank).into()),
+            delay_seconds: ruling.departure.saturating_sub(now) as f64 / TICKS_PER_SECOND as f64,
+            verdict: if ruling.passes() { "pass" } else { "drop" }.into(),
+            reason: (ruling.verdict != Verdict::Pass).then(|| ruling.verdict.name().into()),
+            ..Explanation::default()
+        };
         if matches!(ruling.verdict, Verdict::Pool | Verdict::Shed) {
             let slot = machine.last_job().culprit(&view.compiled()).map(|level| level.slot);
             let culprit = slot.and_then(|slot| view.pool_at(slot));
             explanation.dropped_by = culprit.map(|(pool, _)| view.policy.pools[pool].name.clone());
         }
-        explanation.flood_rank = machine.last_job().flood_rank().map(|rank| rank_name(rank).into());
-        explanation.verdict = if ruling.passes() { "pass" } else { "drop" }.into();
+
         let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
         let found = machine.with_side(&packet.key, &metadata, |side, flow| {
             (Id(side.entry.id), side.side, flow, side.tag(view.header(), &flow))
@@ -189,11 +176,9 @@ impl Question {
                 && self.proto.is_none_or(|it| [protocol::TCP, protocol::UDP].contains(&it.0)));
         Ok(match (&self.cgroup, &self.unit) {
             (Some(_), _) | (_, Some(_)) if !has_socket => {
-                return Err(Problems::of(
-                    "on the way in, only TCP and UDP outside a tunnel have a cgroup",
-                ));
+                refuse!("on the way in, only TCP and UDP outside a tunnel have a cgroup");
             }
-            (Some(_), Some(_)) => return Err(Problems::of("give a cgroup or a unit, not both")),
+            (Some(_), Some(_)) => refuse!("give a cgroup or a unit, not both"),
             (None, Some(unit)) => {
                 let running = view.host.cgroups.iter().map(|it| &it.1).filter(|it| unit.owns(it));
                 Some(running.min().cloned().unwrap_or_else(|| unit.usual_cgroup().0))
@@ -211,9 +196,7 @@ impl Question {
         let section = interface.and_then(|name| view.policy.interface(name));
         if let Some(section) = section.filter(|it| self.vni.is_some() && it.tunnels.is_empty()) {
             let name = &section.name;
-            return Err(Problems::of(format!(
-                "no packet has a vni, as interface `{name}` has no `tunnels`"
-            )));
+            refuse!("no packet has a vni, as interface `{name}` has no `tunnels`");
         }
         Ok(Metadata {
             vni: self.vni.map_or(Vni::NONE, Vni::new),

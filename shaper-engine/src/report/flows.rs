@@ -8,6 +8,7 @@ use shaper_common::{
     abi::{
         bucket::{Bucket, Limits},
         compiled_policy::{CompiledAction, CompiledEntry},
+        flows::Label,
         key::{Field, Key},
         side::Side,
         time::{TICKS_PER_SECOND, Ticks},
@@ -91,20 +92,15 @@ impl Owned<'_> {
 impl Flow {
     fn new(view: &View, Owned { entry, side, key, bucket, dropped }: Owned, now: Ticks) -> Self {
         let level = fill_of(view, entry, side, bucket, now);
-        Self::counted(
-            entry,
-            side,
-            FlowKey::new(view, entry, &key),
-            level,
-            [view.passed(bucket), dropped],
-        )
+        Self::counted(view, entry, side, &key, level, [view.passed(bucket), dropped])
     }
 
     /// From what its bucket has admitted and refused.
     pub fn counted(
+        view: &View,
         entry: PolicyEntry,
         side: Side,
-        key: FlowKey,
+        key: &Key,
         level: f64,
         [mut passed, mut dropped]: [Count; 2],
     ) -> Self {
@@ -113,7 +109,7 @@ impl Flow {
         Self {
             rule: entry.name.into(),
             direction: entry.side_name(side).into(),
-            key,
+            key: FlowKey::new(view, entry, key),
             level,
             passed,
             dropped,
@@ -142,7 +138,8 @@ impl<'a> Owners<'a> {
 
     /// Finds the owner of a slot. Its label must hash to its tag, since it may be half written or
     /// left from an earlier policy.
-    pub fn identify(&self, key: Key, tag: u64, bucket: &'a Bucket) -> Option<Owned<'a>> {
+    pub fn identify(&self, bucket: &'a Bucket, label: &Label) -> Option<Owned<'a>> {
+        let (key, tag) = (label.get(), bucket.tag.get());
         let (blocks, header) = (self.view.compiled(), self.view.header());
         self.by_label.get(&key.get(Field::OWNER))?.iter().find_map(|(entry, compiled)| {
             let is_its = |side: Matched| {
@@ -178,7 +175,7 @@ impl Flows {
         for (bucket, label) in view.flow_slots() {
             let dropped = view.drops_in_table(bucket);
             heaviest.offer(bucket, dropped.bytes, || {
-                let owned = owners.identify(label.get(), bucket.tag.get(), bucket)?;
+                let owned = owners.identify(bucket, label)?;
                 near.is_none_or(|net| owned.may_be_of(view, net)).then_some(owned)
             });
         }

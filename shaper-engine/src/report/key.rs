@@ -13,7 +13,7 @@ use shaper_policy::{
     syntax::{
         meta::CgroupPath,
         problems::Problems,
-        ranges::{halves, locate, net_at},
+        ranges::{halves, locate, net_at, point_of},
         values::{Net, Per, Proto, items},
     },
 };
@@ -143,8 +143,8 @@ impl fmt::Display for FlowKey {
 }
 
 /// Where the subscriber that owns an address comes from.
-pub(super) fn origin_at(view: &View, family: u64, [high, low]: Address) -> Option<Origin> {
-    let (roster, point) = (&view.policy.roster, u128::from(high) << 64 | u128::from(low));
+pub(super) fn origin_at(view: &View, family: u64, address: Address) -> Option<Origin> {
+    let (roster, point) = (&view.policy.roster, point_of(address));
     let owner = roster.owners_within(family as usize, (point, point)).next()?;
     Some(roster.subscribers[owner].origin)
 }

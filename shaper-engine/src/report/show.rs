@@ -30,7 +30,7 @@ use shaper_policy::{
 use self::{
     cause::Cause,
     sample::SampledFlow,
-    watch::{Watch, membership, pool_of},
+    watch::{Watch, membership},
 };
 use super::{
     flows::{Flow, Flows},
@@ -125,7 +125,7 @@ impl Overview {
             (watch, sampler.map(|it| it.join().expect("sampling does not panic")))
         });
         let Watch { tree, growth, waits } = watch;
-        let path = path_from(view, pool_of(view, entry), tree.pools).0;
+        let path = path_from(view, view.policy.pool_of(entry.config), tree.pools).0;
 
         // Asked for by an address, a rule shows the key of that address if it has such keys.
         let key = address.map(|it| it.to_string()).filter(|it| FlowKey::parse(it, entry).is_ok());

@@ -137,20 +137,13 @@ impl RuleStats {
                 });
             }
         }
-        let (name, observe) = (entry.name.into(), entry.config.observe);
-        let (pool, priority) = entry
-            .config
-            .extras
-            .pool
-            .as_ref()
-            .map(|share| (share.name.clone(), share.score))
-            .unzip();
+        let member = entry.config.extras.pool.as_ref();
         Self {
-            name,
+            name: entry.name.into(),
             subscriber: entry.id.is_subscriber(),
-            observe,
-            pool,
-            priority,
+            observe: entry.config.observe,
+            pool: member.map(|it| it.name.clone()),
+            priority: member.map(|it| it.score),
             total,
             directions,
             need: None,

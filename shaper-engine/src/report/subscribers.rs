@@ -13,6 +13,7 @@ use shaper_policy::{
     Policy,
     diff::plain,
     model::subscribers::Origin,
+    refuse,
     syntax::{problems::Problems, quantity::Rate, values::Action},
 };
 
@@ -114,12 +115,12 @@ impl Busiest {
     pub fn read(view: &View, top: usize, now: Ticks) -> Result<Self, Problems> {
         if view.policy.roster.tables.iter().all(|table| table.unlisted.is_none()) {
             let advice = r#"add unlisted = "100.64.0.0/10" or the like to [[subscribers]]"#;
-            return Err(Problems::of(format!("no unlisted addresses are limited: {advice}")));
+            refuse!("no unlisted addresses are limited: {advice}");
         }
         let (owners, mut found) = (Owners::new(view, |it| it.is_unlisted), HashMap::default());
         let slots = view.flow_slots();
         for (bucket, label) in slots {
-            let Some(owned) = owners.identify(label.get(), bucket.tag.get(), bucket) else {
+            let Some(owned) = owners.identify(bucket, label) else {
                 continue;
             };
             let Owned { entry, side, key, dropped, .. } = owned;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::{id::Id, side::Side};
 use shaper_policy::{
     model::subject::Kind,
+    refuse,
     syntax::{problems::Problems, quantity::Time, sides::side_name},
 };
 
@@ -130,12 +131,10 @@ pub fn window(
     // The period that is running counts, also in its first instant.
     let end = until.map_or(Ok(time(now.as_second() + 1)), |text| read_time(text, now))?;
     if since > now {
-        return Err(Problems::of(format!("the start, {since:.0}, is in the future")));
+        refuse!("the start, {since:.0}, is in the future");
     }
     if since >= end {
-        return Err(Problems::of(format!(
-            "the end, {end:.0}, is not after the start, {since:.0}: give an earlier --since"
-        )));
+        refuse!("the end, {end:.0}, is not after the start, {since:.0}: give an earlier --since");
     }
     Ok(Window::covering(since, end, now))
 }

@@ -23,11 +23,8 @@ use shaper_common::{
 use shaper_policy::{
     Policy, PolicyEntry,
     model::calendar::Moment,
-    syntax::{
-        problems::Problems,
-        ranges::{FAMILIES, Ranges, extent},
-        values::Net,
-    },
+    refuse,
+    syntax::{addresses::Addresses, ranges::point_of, values::Net},
 };
 
 use self::capture::Frame;
@@ -39,7 +36,6 @@ use crate::{
         attacks::Attack,
         bans::{Bans, automatic},
         flows::{Flow, fill_of},
-        key::FlowKey,
         stats::{Need, Stats},
     },
     view::{View, machines::InProcess},
@@ -82,9 +78,7 @@ pub fn offline_view(
 ) -> Result<View> {
     let name = interface.map_or_else(|| policy.interfaces[0].name.example(), String::from);
     if policy.interface(&name).is_none() {
-        return Err(
-            Problems::of(format!("the policy does not limit an interface named `{name}`")).into()
-        );
+        refuse!("the policy does not limit an interface named `{name}`");
     }
     View::offline(policy, vec![(INTERFACE, name)], Moment { ticks: 0, wall: start })
 }
@@ -105,7 +99,7 @@ struct UnboundedBucket {
 pub struct Simulation<'a> {
     view: &'a View,
     machine: InProcess<'a>,
-    local: [Ranges; FAMILIES],
+    local: Addresses,
     unbounded: HashMap<u64, UnboundedBucket>,
     sweep_at: usize,
     /// The highest peak among forgotten flows, by owner.
@@ -119,18 +113,10 @@ pub struct Simulation<'a> {
 
 impl<'a> Simulation<'a> {
     pub fn new(view: &'a View, local: &[Net]) -> Self {
-        let of = |family| {
-            local
-                .iter()
-                .map(|net| extent(net.0))
-                .filter(|it| it.0 == family)
-                .map(|it| it.1)
-                .collect()
-        };
         Self {
             view,
             machine: InProcess::replay(view, view.dimensions.matches),
-            local: std::array::from_fn(of),
+            local: Addresses::of(local),
             unbounded: HashMap::default(),
             sweep_at: FLOWS_REMEMBERED,
             peaks: HashMap::default(),
@@ -170,9 +156,8 @@ impl<'a> Simulation<'a> {
         let (mut packet, metadata) = self.machine.parse(bytes, &envelope);
         packet.bytes = packet.bytes.saturating_add(lost_header);
         let is_local = |key: &Key| {
-            let [high, low] = key.src.map(u128::from);
-            self.local[key.get(Field::FAMILY) as usize]
-                .contains((high << 64 | low, high << 64 | low))
+            let src = point_of(key.src);
+            self.local.0[key.get(Field::FAMILY) as usize].contains((src, src))
         };
         // Either address of a tunnel's near end will do.
         let has_tunnels = self.view.header().flags & Header::TUNNELS != 0;
@@ -258,13 +243,8 @@ impl<'a> Simulation<'a> {
             let level = view
                 .bucket_of(entry, side, *tag)
                 .map_or(0.0, |bucket| fill_of(view, entry, side, bucket, now));
-            let flow = Flow::counted(
-                entry,
-                side,
-                FlowKey::new(view, entry, &record.key),
-                level,
-                [record.admitted, record.refused],
-            );
+            let counts = [record.admitted, record.refused];
+            let flow = Flow::counted(view, entry, side, &record.key, level, counts);
             let smallest_capacity =
                 entry.config.buckets?[side].amount(smallest(entry, side, record.peak)?).to_string();
             Some(SimulatedFlow { flow, smallest_capacity })

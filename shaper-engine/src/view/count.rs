@@ -7,6 +7,7 @@ use shaper_common::abi::{
     counters::{Counter, Verdict},
     tally::{PackedTally, Tally},
 };
+use shaper_policy::syntax::quantity::Unit;
 
 use crate::memory::Memory;
 
@@ -49,6 +50,11 @@ impl Count {
     pub fn per_second(self, seconds: f64) -> Self {
         let rate = |amount: u64| (amount as f64 / seconds).round() as u64;
         Self { packets: rate(self.packets), bytes: rate(self.bytes) }
+    }
+
+    /// What a rate in this unit counts: the bytes or the packets.
+    pub fn counted_in(self, unit: Unit) -> f64 {
+        (if unit == Unit::Bits { self.bytes } else { self.packets }) as f64
     }
 
     pub fn bits_per_second(self, seconds: f64) -> f64 {

@@ -31,29 +31,22 @@ use crate::daemon::handle::{Handle, Snapshot};
 /// Stands for all subscribers, unless each has series of its own. No name can be empty.
 const SUBSCRIBERS: &str = "";
 
-/// Names that end in `_total` are counters.
+const RULE_SIDE: &[&str] = &["rule", "direction"];
+const RULE_FATE: &[&str] = &["rule", "direction", "verdict", "reason"];
+const POOL_SIDE: &[&str] = &["pool", "direction"];
+const POOL_FATE: &[&str] = &["pool", "direction", "verdict"];
+
+/// Each with its labels and its help. Names that end in `_total` are counters.
 const FAMILIES: &[(&str, &[&str], &str)] = &[
-    (
-        "packets_total",
-        &["rule", "direction", "verdict", "reason"],
-        "Packets, by what became of them",
-    ),
-    ("bytes_total", &["rule", "direction", "verdict", "reason"], "Bytes, by what became of them"),
-    (
-        "would_drop_packets_total",
-        &["rule", "direction"],
-        "Packets that passed only because their rule observes",
-    ),
-    ("marked_packets_total", &["rule", "direction"], "Packets that passed with an ECN mark"),
-    (
-        "untracked_packets_total",
-        &["rule", "direction"],
-        "Packets that found no slot in the flow table",
-    ),
+    ("packets_total", RULE_FATE, "Packets, by what became of them"),
+    ("bytes_total", RULE_FATE, "Bytes, by what became of them"),
+    ("would_drop_packets_total", RULE_SIDE, "Packets that passed only because their rule observes"),
+    ("marked_packets_total", RULE_SIDE, "Packets that passed with an ECN mark"),
+    ("untracked_packets_total", RULE_SIDE, "Packets that found no slot in the flow table"),
     ("unmatched_packets_total", &[], "Packets that matched no rule"),
     ("malformed_packets_total", &[], "IP packets that were cut short or contradict themselves"),
-    ("rate_bytes_per_second", &["rule", "direction"], "The configured rate"),
-    ("rate_packets_per_second", &["rule", "direction"], "The configured packet rate"),
+    ("rate_bytes_per_second", RULE_SIDE, "The configured rate"),
+    ("rate_packets_per_second", RULE_SIDE, "The configured packet rate"),
     ("subscribers", &[], "Subscribers in the policy"),
     ("flow_table_slots", &[], "Slots in the flow table"),
     (
@@ -64,27 +57,19 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("flow_table_evictions_total", &[], "Buckets that lost their slot before they were empty"),
     ("pool_rate_bytes_per_second", &["pool"], "The configured rate of a pool"),
     ("pool_rate_packets_per_second", &["pool"], "The configured packet rate of a pool"),
-    ("pool_limit_bytes_per_second", &["pool", "direction"], "The rate of a pool each way"),
-    ("pool_limit_packets_per_second", &["pool", "direction"], "The packet rate of a pool each way"),
+    ("pool_limit_bytes_per_second", POOL_SIDE, "The rate of a pool each way"),
+    ("pool_limit_packets_per_second", POOL_SIDE, "The packet rate of a pool each way"),
     (
         "pool_share_bytes_per_second",
-        &["pool", "direction"],
+        POOL_SIDE,
         "What a busy member of weight 1 gets, while a pool holds members back",
     ),
-    (
-        "pool_share_packets_per_second",
-        &["pool", "direction"],
-        "The same for a pool with a packet rate",
-    ),
+    ("pool_share_packets_per_second", POOL_SIDE, "The same for a pool with a packet rate"),
     ("pool_info", &["pool", "parent"], "Always 1; a pool at the top has an empty parent"),
-    ("pool_bytes_total", &["pool", "direction", "verdict"], "Bytes that a pool took or refused"),
-    ("pool_overload_ratio", &["pool", "direction"], "How overloaded a pool is, from 0 to 1"),
-    ("pool_threshold", &["pool", "direction"], "The score above which a pool sheds"),
-    (
-        "pool_packets_total",
-        &["pool", "direction", "verdict"],
-        "Packets that a pool took or refused",
-    ),
+    ("pool_bytes_total", POOL_FATE, "Bytes that a pool took or refused"),
+    ("pool_overload_ratio", POOL_SIDE, "How overloaded a pool is, from 0 to 1"),
+    ("pool_threshold", POOL_SIDE, "The score above which a pool sheds"),
+    ("pool_packets_total", POOL_FATE, "Packets that a pool took or refused"),
     ("quota_keys", &["rule"], "Keys whose period is running"),
     ("quota_keys_spent", &["rule"], "Keys that have spent their quota"),
     (
@@ -111,9 +96,9 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
         &["interface", "hook"],
         "1 if an interface is limited as the policy says, else 0",
     ),
-    ("attack_active", &["pool", "direction"], "1 while a defended pool is flooded, else 0"),
-    ("attack_packets_per_second", &["pool", "direction"], "The mean rate of the present flood"),
-    ("attacks_total", &["pool", "direction"], "Floods since the daemon started"),
+    ("attack_active", POOL_SIDE, "1 while a defended pool is flooded, else 0"),
+    ("attack_packets_per_second", POOL_SIDE, "The mean rate of the present flood"),
+    ("attacks_total", POOL_SIDE, "Floods since the daemon started"),
     ("bans", &["origin"], "Bans in force, made by hand or by rules"),
     ("banned_packets_total", &[], "Packets that bans have dropped"),
     ("ban_table_full", &[], "1 while there is no room for more automatic bans, else 0"),
@@ -121,42 +106,41 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("reload_failures_total", &[], "Policies that could not be applied or read again"),
     ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
     ("fleet_connected", &["purpose"], "1 while a connection to the broker works, else 0"),
-    ("fleet_part_bytes_per_second", &["pool", "direction"], "This node's part of a shared pool"),
-    (
-        "fleet_part_packets_per_second",
-        &["pool", "direction"],
-        "The same for a pool with a packet rate",
-    ),
-    (
-        "fleet_part_stale",
-        &["pool", "direction"],
-        "1 while that part cannot follow the demand, else 0",
-    ),
-    ("fleet_silent_nodes", &["pool", "direction"], "Nodes that keep their parts and are not heard"),
+    ("fleet_part_bytes_per_second", POOL_SIDE, "This node's part of a shared pool"),
+    ("fleet_part_packets_per_second", POOL_SIDE, "The same for a pool with a packet rate"),
+    ("fleet_part_stale", POOL_SIDE, "1 while that part cannot follow the demand, else 0"),
+    ("fleet_silent_nodes", POOL_SIDE, "Nodes that keep their parts and are not heard"),
     ("fleet_spooled_events", &[], "Events that the broker has yet to confirm"),
     ("fleet_overflowed_events_total", &[], "Events that were lost because the spool was full"),
 ];
 
 /// The values of each family, by their labels.
 #[derive(Default)]
-struct Samples(HashMap<&'static str, BTreeMap<Vec<String>, f64>>);
+struct Samples(HashMap<String, BTreeMap<Vec<String>, f64>>);
 
 impl Samples {
-    fn cell(&mut self, family: &'static str, labels: &[&str]) -> &mut f64 {
-        self.0
-            .entry(family)
-            .or_default()
-            .entry(labels.iter().map(|label| (*label).into()).collect())
-            .or_default()
+    fn cell(&mut self, family: &str, labels: &[&str]) -> &mut f64 {
+        let labels = labels.iter().map(|label| (*label).into()).collect();
+        self.0.entry(family.into()).or_default().entry(labels).or_default()
     }
 
-    fn add(&mut self, family: &'static str, labels: &[&str], value: u64) {
+    fn add(&mut self, family: &str, labels: &[&str], value: u64) {
         *self.cell(family, labels) += value as f64;
     }
 
-    fn rate(&mut self, [bytes, packets]: [&'static str; 2], labels: &[&str], rate: Rate) {
-        *self.cell(if rate.unit == Unit::Bits { bytes } else { packets }, labels) =
-            rate.per_second();
+    /// `stem` begins the names of two families, one for each unit.
+    fn speed(&mut self, stem: &str, labels: &[&str], speed: Speed) {
+        let (unit, value) = match speed {
+            Speed::BytesPerSecond(value) => ("bytes", value),
+            Speed::PacketsPerSecond(value) => ("packets", value),
+        };
+        *self.cell(&format!("{stem}_{unit}_per_second"), labels) = value;
+    }
+
+    fn rate(&mut self, stem: &str, labels: &[&str], rate: Rate) {
+        let speed =
+            if rate.unit == Unit::Bits { Speed::BytesPerSecond } else { Speed::PacketsPerSecond };
+        self.speed(stem, labels, speed(rate.per_second()));
     }
 
     fn counts(&mut self, rule: &str, direction: &str, counts: Counts) {
@@ -198,7 +182,7 @@ impl Samples {
                     .filter(|_| is_used)
                     .map(|sizes| [Some(sizes[side].rate), entry.fields.packet_rate]);
                 for rate in rates.into_iter().flatten().flatten() {
-                    self.rate(["rate_bytes_per_second", "rate_packets_per_second"], &labels, rate);
+                    self.rate("rate", &labels, rate);
                 }
             }
         }
@@ -253,11 +237,7 @@ impl Samples {
             view.memory.quotas.as_ref().map_or(0, |table| table.len() * SLOTS) as u64,
         );
         for pool in &view.policy.pools {
-            self.rate(
-                ["pool_rate_bytes_per_second", "pool_rate_packets_per_second"],
-                &[&pool.name],
-                pool.rates[0],
-            );
+            self.rate("pool_rate", &[&pool.name], pool.rates[0]);
             self.add("pool_info", &[&pool.name, pool.parent().unwrap_or_default()], 1);
         }
         for PoolStats {
@@ -270,17 +250,8 @@ impl Samples {
                 self.add("pool_packets_total", &[name, direction, verdict], count.packets);
                 self.add("pool_bytes_total", &[name, direction, verdict], count.bytes);
             }
-            self.rate(
-                ["pool_limit_bytes_per_second", "pool_limit_packets_per_second"],
-                &[name, direction],
-                *rate,
-            );
-            let (family, share) = match share {
-                Some(Speed::BytesPerSecond(share)) => ("pool_share_bytes_per_second", share),
-                Some(Speed::PacketsPerSecond(share)) => ("pool_share_packets_per_second", share),
-                None => continue,
-            };
-            *self.cell(family, &[name, direction]) = *share;
+            self.rate("pool_limit", &[name, direction], *rate);
+            share.inspect(|share| self.speed("pool_share", &[name, direction], *share));
         }
         for attachment in &snapshot.attachments {
             self.add(
@@ -299,9 +270,9 @@ impl Samples {
         let tracker = daemon.attacks();
         for pool in view.policy.pools.iter().filter(|pool| pool.is_defended()) {
             for family in ["attack_active", "attack_packets_per_second", "attacks_total"] {
-                Side::BOTH
-                    .into_iter()
-                    .for_each(|side| self.add(family, &[&pool.name, pool.side_name(side)], 0));
+                for side in Side::BOTH {
+                    self.add(family, &[&pool.name, pool.side_name(side)], 0);
+                }
             }
         }
         for ((pool, direction), total) in &tracker.totals {
@@ -325,11 +296,7 @@ impl Samples {
         }
         for pool in &fleet.shared_pools {
             let labels = [pool.name.as_str(), &pool.direction];
-            let (family, part) = match pool.part {
-                Speed::BytesPerSecond(part) => ("fleet_part_bytes_per_second", part),
-                Speed::PacketsPerSecond(part) => ("fleet_part_packets_per_second", part),
-            };
-            *self.cell(family, &labels) = part;
+            self.speed("fleet_part", &labels, pool.part);
             self.add("fleet_part_stale", &labels, pool.stale.into());
             self.add("fleet_silent_nodes", &labels, pool.silent.len() as u64);
         }
@@ -344,7 +311,7 @@ pub fn render(daemon: &Handle) -> Result<String> {
     samples.entries(&snapshot.view);
     samples.host(&snapshot)?;
     samples.defence(daemon, &snapshot.view);
-    let quotas = daemon.quota_status();
+    let quotas = daemon.quotas.status();
     samples.add("quota_table_full", &[], quotas.table_full.into());
     samples.add("quota_save_failing", &[], quotas.save_error.is_some().into());
     samples.add("history_save_failing", &[], daemon.history.status().save_error.is_some().into());
@@ -352,7 +319,7 @@ pub fn render(daemon: &Handle) -> Result<String> {
     for (name, labels, help) in FAMILIES {
         let (options, rows) = (
             Opts::new(format!("shaper_{name}"), *help),
-            samples.0.remove(name).unwrap_or_default(),
+            samples.0.remove(*name).unwrap_or_default(),
         );
         if name.ends_with("_total") {
             let family = CounterVec::new(options, labels)?;

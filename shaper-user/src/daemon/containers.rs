@@ -9,6 +9,7 @@ use shaper_policy::{
         container::{Container, Containers, Endpoint},
         limits::MAX_CONTAINERS,
     },
+    refuse,
     syntax::problems::{Place, Problems},
 };
 
@@ -86,7 +87,7 @@ pub fn pass_on_new_warnings(before: &Policy, after: &DesiredState, problems: &mu
 pub fn refuse_to_edit(policy: &Policy, name: &str) -> Result<(), Problems> {
     if policy.container_rules.values().flat_map(|entry| &entry.rule).any(|rule| rule.name == name) {
         let advice = "its limits come from its runtime, and change when that starts it again";
-        return Err(Problems::of(format!("`{name}` is a container: {advice}")));
+        refuse!("`{name}` is a container: {advice}");
     }
     Ok(())
 }

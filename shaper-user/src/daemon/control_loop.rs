@@ -93,7 +93,9 @@ impl Daemon<'_> {
                 }
                 Task::Reload => self
                     .reload()
-                    .inspect_err(|_| self.enforcer.snapshot().count(HostCounter::FailedReload, 1))
+                    .inspect_err(|_| {
+                        self.enforcer.snapshot().view.count(HostCounter::FailedReload, 1)
+                    })
                     .context("the policy stays as it was"),
                 Task::RefreshCalendar => self.enforcer.refresh_calendar(),
                 Task::Stop(choice) => {
@@ -138,7 +140,7 @@ impl Daemon<'_> {
         );
         self.change(&change).inspect_err(|_| {
             let failures = u64::from(is_apply && !change.dry_run);
-            self.enforcer.snapshot().count(HostCounter::FailedReload, failures);
+            self.enforcer.snapshot().view.count(HostCounter::FailedReload, failures);
         })
     }
 

@@ -11,7 +11,7 @@ use super::handle::Handle;
 pub async fn watch(mut daemon: Handle) {
     loop {
         if daemon.attacks().is_idle() {
-            daemon.wait_for(|it| it.view.policy.pools.iter().any(|pool| pool.is_defended())).await;
+            daemon.wait_for_pool(|pool| pool.is_defended()).await;
         }
         let events = daemon.attacks().look(&daemon.snapshot().view, moment());
         for event in events {

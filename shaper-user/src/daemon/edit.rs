@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use shaper_policy::{
     Source,
     check::subscriber_spec::SubscriberSpec,
-    diff,
+    diff, refuse,
     syntax::{
         fields::{Fields, Patch},
         files::{Files, Missing},
@@ -82,16 +82,14 @@ impl PolicyEdit {
         if matches!(self, Self::Add { .. } | Self::AddSubscriber { .. })
             && before.layers.base.interfaces.is_empty()
         {
-            return Err(Problems::of("the policy names no interface: apply one that does"));
+            refuse!("the policy names no interface: apply one that does");
         }
         let (layers, mut warnings) = self.layers(&before.layers, now)?;
         if let Some(setting) = before.policy().fixed_difference(&layers.effective) {
             return Err(needs_a_restart(setting));
         }
         if layers.deadlines().count() > MAX_TEMPORARY {
-            return Err(Problems::of(format!(
-                "there are {MAX_TEMPORARY} temporary changes, which is the limit"
-            )));
+            refuse!("there are {MAX_TEMPORARY} temporary changes, which is the limit");
         }
         let mut effects = self.effects(&before.layers, &layers);
         let mut fallback = before.fallback.clone();

@@ -20,12 +20,13 @@ use shaper_engine::{
         attachment::Attachment,
         containers::ContainerStatus,
         events::Event,
-        status::{FleetStatus, QuotaStatus, Status, TemporaryStatus, waiting_for},
+        status::{FleetStatus, Status, TemporaryStatus, waiting_for},
     },
     view::View,
 };
 use shaper_policy::{
     Policy,
+    model::pool::Pool,
     syntax::{fields::Patch, quantity::Time, values::OnExit},
 };
 use tokio::sync::{oneshot, watch};
@@ -100,7 +101,7 @@ pub struct Handle {
     pub(super) tasks: Sender<Task>,
     pub(super) snapshots: watch::Receiver<Arc<Snapshot>>,
     pub(super) events: Events,
-    pub(super) quotas: Arc<QuotaSync>,
+    pub quotas: Arc<QuotaSync>,
     pub bans: Arc<Bans>,
     pub(super) attacks: Arc<Mutex<Tracker>>,
     pub history: Arc<History>,
@@ -120,6 +121,10 @@ impl Handle {
         if self.snapshots.wait_for(|snapshot| condition(snapshot)).await.is_err() {
             std::future::pending().await
         }
+    }
+
+    pub async fn wait_for_pool(&mut self, is_wanted: impl Fn(&Pool) -> bool) {
+        self.wait_for(|it| it.view.policy.pools.iter().any(&is_wanted)).await
     }
 
     pub fn status(&self) -> Status {
@@ -155,10 +160,6 @@ impl Handle {
         }
     }
 
-    pub fn quota_status(&self) -> QuotaStatus {
-        self.quotas.status()
-    }
-
     pub fn attacks(&self) -> MutexGuard<'_, Tracker> {
         super::mutex::lock(&self.attacks)
     }
@@ -172,7 +173,7 @@ impl Handle {
     }
 
     pub fn count(&self, counter: HostCounter, times: u64) {
-        self.snapshot().count(counter, times);
+        self.snapshot().view.count(counter, times);
     }
 
     pub(super) fn refresh_calendar(&self) {
@@ -220,9 +221,5 @@ impl Snapshot {
 
     pub fn containers(&self) -> Vec<ContainerStatus> {
         ContainerStatus::all(&self.desired.containers, self.desired.policy(), &self.attachments)
-    }
-
-    pub(super) fn count(&self, counter: HostCounter, times: u64) {
-        self.view.count(counter, times);
     }
 }

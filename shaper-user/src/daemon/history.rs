@@ -166,11 +166,7 @@ impl History {
     fn report(&self, saved: Result<()>, at: Timestamp) {
         let (mut status, save_error) =
             (lock(&self.status), saved.err().map(|it| format!("{it:#}")));
-        journal::save(
-            status.save_error.as_deref(),
-            save_error.as_deref(),
-            "the history is saved again",
-        );
+        journal::save(&status.save_error, &save_error, "the history is saved again");
         let saved_at = if save_error.is_none() { Some(at) } else { status.saved_at };
         *status = HistoryStatus { save_error, saved_at };
     }

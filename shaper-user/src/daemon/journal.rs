@@ -22,7 +22,7 @@ pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
 }
 
 /// Logs the first of a run of failed saves, and `recovery` at the end of that run.
-pub fn save(last_error: Option<&str>, error: Option<&str>, recovery: &str) {
+pub fn save(last_error: &Option<String>, error: &Option<String>, recovery: &str) {
     match (last_error, error) {
         (None, Some(error)) => error!("{error}"),
         (Some(_), None) => info!("{recovery}"),

@@ -31,10 +31,8 @@ pub async fn report(mut daemon: Handle) {
     let (mut cpu, mut flows, mut before) = (Smoothed::default(), Smoothed::default(), cpu_times());
     loop {
         daemon
-            .wait_for(|it| {
-                it.view.policy.pools.iter().any(|pool| {
-                    pool.fields.shed_on_cpu.is_some() || pool.fields.shed_on_flows.is_some()
-                })
+            .wait_for_pool(|it| {
+                it.fields.shed_on_cpu.is_some() || it.fields.shed_on_flows.is_some()
             })
             .await;
         tokio::time::sleep(PERIOD).await;
@@ -49,16 +47,10 @@ pub async fn report(mut daemon: Handle) {
 
 fn signal(view: &View, cpu: f64, flows: f64, until: Ticks) {
     for (index, pool) in view.policy.pools.iter().enumerate() {
-        view.signal(
-            index,
-            Cause::Cpu,
-            Signal::new(pool.fields.shed_on_cpu.map_or(0, |ramp| ramp.overload_at(cpu)), until),
-        );
-        view.signal(
-            index,
-            Cause::Flows,
-            Signal::new(pool.fields.shed_on_flows.map_or(0, |ramp| ramp.overload_at(flows)), until),
-        );
+        let by_cpu = pool.fields.shed_on_cpu.map_or(0, |ramp| ramp.overload_at(cpu));
+        let by_flows = pool.fields.shed_on_flows.map_or(0, |ramp| ramp.overload_at(flows));
+        view.signal(index, Cause::Cpu, Signal::new(by_cpu, until));
+        view.signal(index, Cause::Flows, Signal::new(by_flows, until));
     }
 }
 

@@ -17,6 +17,7 @@ use shaper_engine::{
 };
 use shaper_policy::{
     model::{calendar::Moment, shedding::from_percent},
+    refuse,
     syntax::{
         percent::Percent,
         problems::{Problems, suggest},
@@ -46,14 +47,12 @@ pub fn grant(
     let allowance = holder.allowance();
     if amount.in_packets != (allowance.per_byte == 0) {
         let unit = if amount.in_packets { "bytes" } else { "packets" };
-        return Err(Problems::of(format!(
-            "the quota of `{rule}` counts {unit}, so a grant of {amount} does not fit it"
-        )));
+        refuse!("the quota of `{rule}` counts {unit}, so a grant of {amount} does not fit it");
     }
     if key.is_none() && holder.is_keyed() {
-        return Err(Problems::of(format!(
+        refuse!(
             "`{rule}` has a quota for each key: name one with --key, as `shaper quota show` lists them"
-        )));
+        );
     }
     let label = holder
         .label(&key.map(|key| FlowKey::parse(key, holder.entry)).transpose()?.unwrap_or_default());
@@ -62,7 +61,7 @@ pub fn grant(
         .ok_or_else(|| Problems::of("the table of quotas is full: raise max_quota_keys"))?;
     usage.refresh(&allowance, now.ticks);
     if usage.granted.get() > 1 << (Usage::COUNT_BITS - 2) {
-        return Err(Problems::of("nothing more can be granted in this period"));
+        refuse!("nothing more can be granted in this period");
     }
     usage.granted.add(amount.units);
     usage.schedule.set(allowance.schedule);

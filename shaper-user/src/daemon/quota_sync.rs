@@ -16,7 +16,8 @@ use foldhash::{HashMap, HashSet};
 use shaper_common::{
     abi::{
         counters::HostCounter,
-        key::Field,
+        id::Id,
+        key::{Field, Mask},
         time::{TICKS_PER_MS, Ticks},
     },
     limiter::usage::Reading,
@@ -26,7 +27,7 @@ use shaper_engine::{
     clock,
     clock::{moment, now},
     report::status::QuotaStatus,
-    view::View,
+    view::{View, usage::Holder},
 };
 use tracing::{info, warn};
 
@@ -64,9 +65,7 @@ impl SwitchObserver for QuotaSync {
 
     fn after_switch(&self, in_force: Option<&Arc<View>>) {
         let mut mirror = self.mirror();
-        let quotas = |view: &View| {
-            Vec::from_iter(view.holders().map(|it| (it.entry.id, it.entry.config.scope.mask())))
-        };
+        let quotas = |view: &View| Vec::from_iter(view.holders().map(identity));
         // Reading every key takes a while, and most changes leave the quotas alone.
         let have_changed =
             mirror.in_force.as_deref().map(quotas) != in_force.map(|view| quotas(view));
@@ -78,6 +77,11 @@ impl SwitchObserver for QuotaSync {
             mirror.sweep(now());
         }
     }
+}
+
+/// A quota goes on for as long as its rule and its scope stay the same.
+fn identity(Holder { entry, .. }: Holder) -> (Id, Mask) {
+    (entry.id, entry.config.scope.mask())
 }
 
 impl Mirror {
@@ -198,11 +202,8 @@ impl QuotaSync {
     fn restore(&self, mirror: &mut Mirror, next: &View) -> Result<()> {
         let restored = mirror.in_force.iter().filter(|_| mirror.records.is_some());
         let before = restored.flat_map(|view| view.holders());
-        let known: HashSet<_> =
-            before.map(|it| (it.entry.id, it.entry.config.scope.mask())).collect();
-        let new = next
-            .holders()
-            .filter(|it| !known.contains(&(it.entry.id, it.entry.config.scope.mask())));
+        let known: HashSet<_> = before.map(identity).collect();
+        let new = next.holders().filter(|it| !known.contains(&identity(*it)));
         let (holders, now): (HashMap<_, _>, _) =
             (new.map(|it| (it.entry.id, it)).collect(), moment());
         if holders.is_empty() {
@@ -224,11 +225,7 @@ impl QuotaSync {
 
     fn report(&self, status: QuotaStatus) {
         let before = std::mem::replace(&mut *lock(&self.status), status.clone());
-        journal::save(
-            before.save_error.as_deref(),
-            status.save_error.as_deref(),
-            "the quotas are saved again",
-        );
+        journal::save(&before.save_error, &status.save_error, "the quotas are saved again");
         match (before.table_full, status.table_full) {
             (false, true) => warn!("{}", QuotaStatus::TABLE_FULL),
             (true, false) => info!("the table of quotas has room again"),

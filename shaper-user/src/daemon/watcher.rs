@@ -3,12 +3,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use serde_json::{Value as Json, json};
+use jiff::Timestamp;
+use serde_json::json;
 use shaper_common::{
     abi::{
         bucket::Bucket,
         compiled_policy::CompiledAction,
         counters::{Counter, HostCounter},
+        flows::Tag,
         id::Id,
         key::Key,
         notice::{Notice, Topic},
@@ -41,8 +43,8 @@ enum Subject {
 struct Episode {
     drops: u64,
     quiet: u32,
-    /// The event for its end: kind, message and details.
-    end: (&'static str, String, Json),
+    /// The event for its end, which has yet to get its time.
+    end: Event,
 }
 
 struct Watcher {
@@ -114,7 +116,7 @@ impl Watcher {
             let start =
                 json!({"pool": name, "direction": direction, "overload": overload, "cause": cause});
             let start = Event::new("shedding_started", format!("{what} is shedding"), start);
-            let end = ("shedding_ended", format!("{what} has stopped shedding"), details);
+            let end = Event::new("shedding_ended", format!("{what} has stopped shedding"), details);
             self.begin(Subject::Pool { id: view.policy.pools[index].id(), side }, start, end);
             return Some(());
         }
@@ -128,25 +130,13 @@ impl Watcher {
             let (direction, observe) = (entry.side_name(side.side), entry.config.observe);
             let details =
                 json!({"rule": rule, "direction": direction, "key": key, "observe": observe});
-            let start = Event::new(
-                "flow_limited",
-                format!("{whose} is over its limit ({direction})"),
-                details.clone(),
-            );
-            let subject = Subject::Flow {
-                id: entry.id,
-                side: side.side,
-                tag: side.tag(view.header(), &flow).0,
-            };
-            self.begin(
-                subject,
-                start,
-                (
-                    "flow_released",
-                    format!("{whose} is under its limit again ({direction})"),
-                    details,
-                ),
-            );
+            let [start, end] =
+                [("flow_limited", "over its limit"), ("flow_released", "under its limit again")]
+                    .map(|(kind, how)| {
+                        Event::new(kind, format!("{whose} is {how} ({direction})"), details.clone())
+                    });
+            let Tag(tag) = side.tag(view.header(), &flow);
+            self.begin(Subject::Flow { id: entry.id, side: side.side, tag }, start, end);
         } else {
             let holder = view.holder(entry, compiled)?;
             let label = holder.label(&flow);
@@ -166,7 +156,7 @@ impl Watcher {
         Some(())
     }
 
-    fn begin(&mut self, subject: Subject, start: Event, end: (&'static str, String, Json)) {
+    fn begin(&mut self, subject: Subject, start: Event, end: Event) {
         if let Some(episode) = self.episodes.get_mut(&subject) {
             episode.quiet = 0;
         } else if self.episodes.len() < MOST_EPISODES {
@@ -185,9 +175,8 @@ impl Watcher {
                 (if drops == episode.drops { episode.quiet + 1 } else { 0 }, drops);
             (episode.quiet >= OVER_AFTER).then(|| bucket.unflag()).is_some()
         };
-        for (_, Episode { end: (kind, message, details), .. }) in self.episodes.extract_if(is_over)
-        {
-            self.daemon.announce(Event::new(kind, message, details));
+        for (_, Episode { end, .. }) in self.episodes.extract_if(is_over) {
+            self.daemon.announce(Event { time: Timestamp::now(), ..end });
         }
 
         let ((before, quiet), now) = (self.pressure, pressure(&view));

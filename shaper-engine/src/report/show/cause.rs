@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::{Counter, Verdict};
-use shaper_policy::syntax::quantity::Unit;
 
 use crate::{report::tree::PoolSide, view::count::Counts};
 
@@ -75,7 +74,5 @@ fn tightest<'a>(path: &[&'a PoolSide]) -> Option<&'a PoolSide> {
 
 /// What a pool passes, as a share of its rate.
 pub fn load(PoolSide { stats, traffic }: &PoolSide) -> f64 {
-    let passing =
-        if stats.rate.unit == Unit::Bits { traffic.passing.bytes } else { traffic.passing.packets };
-    passing as f64 / stats.rate.per_second()
+    traffic.passing.counted_in(stats.rate.unit) / stats.rate.per_second()
 }

@@ -39,12 +39,8 @@ pub fn membership<'a>(view: &'a View, subject: Subject<'a>) -> impl Fn(PolicyEnt
     ));
     move |entry| match subject {
         Subject::Entry(subject, _) => subject.id == entry.id,
-        Subject::Pool(_) => pool_of(view, entry).is_some_and(|pool| is_below[pool]),
+        Subject::Pool(_) => policy.pool_of(entry.config).is_some_and(|pool| is_below[pool]),
     }
-}
-
-pub fn pool_of(view: &View, entry: PolicyEntry) -> Option<usize> {
-    view.policy.pool_index(&entry.config.extras.pool.as_ref()?.name)
 }
 
 impl Watch {
@@ -98,7 +94,8 @@ fn queues(view: &View, subject: Subject, pools: &Tree, side: Side) -> [Ticks; 2]
         Subject::Entry(entry, _) if entry.config.delays() => {
             let (_, compiled) = view.entry(entry.id).expect("it is in this policy");
             let state = view.state(compiled, side);
-            let path = pool_of(view, entry).into_iter().flat_map(|pool| pools.lineage(pool));
+            let path =
+                view.policy.pool_of(entry.config).into_iter().flat_map(|pool| pools.lineage(pool));
             // In a fair pool it waits only for its own packets, and in any other for all.
             let unfair = path.filter(|pool| !view.policy.pools[*pool].is_fair()).map(in_line);
             [state.bucket.last_departure(), unfair.fold(state.node.empty_at.get(), Ticks::max)]
@@ -113,7 +110,7 @@ fn longest_queues_of_keys(view: &View, entry: PolicyEntry, waits: &mut [Waits; 2
     let (owners, now) = (Owners::new(view, |it| it.id == entry.id), now());
     let slots = view.flow_slots();
     for (bucket, label) in slots.filter(|(bucket, _)| bucket.last_departure() > now) {
-        if let Some(owned) = owners.identify(label.get(), bucket.tag.get(), bucket) {
+        if let Some(owned) = owners.identify(bucket, label) {
             let wait = &mut waits[owned.side].own;
             *wait = wait.max(seconds(bucket.last_departure().saturating_sub(now)));
         }

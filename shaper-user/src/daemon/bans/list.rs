@@ -65,18 +65,7 @@ impl BanList {
             }
         }
         for (prefix, BanReading { until, dropped, .. }) in by_hand {
-            list.note(
-                prefix,
-                SavedBan {
-                    origin: Origin::Manual,
-                    text: "".into(),
-                    node: None,
-                    is_shared: false,
-                    since: now.wall,
-                    until,
-                    dropped,
-                },
-            );
+            list.note(prefix, SavedBan { dropped, ..SavedBan::manual("", now.wall, until) });
             list.unsaved.insert(prefix);
         }
         Ok(list)

@@ -33,7 +33,7 @@ use shaper_engine::{
     view::View,
 };
 use shaper_policy::{
-    Policy,
+    Policy, refuse,
     syntax::{problems::Problems, quantity::Time, values::Net},
 };
 use tokio::sync::Notify;
@@ -106,10 +106,7 @@ impl Bans {
         policy: &Policy,
     ) -> Result<BanChange> {
         if reason.chars().count() > LONGEST_REASON {
-            return Err(Problems::of(format!(
-                "a reason may have {LONGEST_REASON} characters at most"
-            ))
-            .into());
+            refuse!("a reason may have {LONGEST_REASON} characters at most");
         }
         let (mut prefixes, now) = (prefixes_of(nets)?, moment());
         let until = lasts.map_or(Ban::FOREVER, |time| now.ticks + time.ticks());
@@ -129,22 +126,14 @@ impl Bans {
         );
         if held + new > room as usize {
             let [new, held, room] = [new as u64, held as u64, room.into()].map(grouped);
-            return Err(Problems::of(format!(
+            refuse!(
                 "there is room for {room} bans, and {held} are in force; these {new} more do not fit, so none is made"
-            ))
-            .into());
+            );
         }
-        let ban = SavedBan {
-            origin: Origin::Manual,
-            text: reason.into(),
-            node: None,
-            is_shared: false,
-            since: now.wall,
-            until,
-            dropped: [0; 2],
-        };
+        let ban = SavedBan::manual(reason, now.wall, until);
         let added = prefixes.iter().try_for_each(|prefix| list.add(*prefix, ban.clone()));
-        self.count(list);
+        self.count(&list);
+        drop(list);
         added.context("only some of the bans are in force")?;
         let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
         let details = json!({"reason": reason, "seconds": lasts.map(|it| it.0.as_secs_f64())});
@@ -181,7 +170,8 @@ impl Bans {
             warnings
                 .push(format!("that leaves {inside} inside it, which `shaper bans {net}` lists"));
         }
-        self.count(list);
+        self.count(&list);
+        drop(list);
         self.announce("unbanned", &lifted, "unbanned by hand", json!({"expired": false}));
         Ok(self.conclude(lifted.len(), warnings))
     }
@@ -252,12 +242,13 @@ impl Bans {
             "unbanned, as the time is up",
             json!({"expired": true}),
         );
-        lock(&self.status).set_counts(Origin::ALL.map(|origin| list.count(origin)));
+        self.count(&list);
         Ok(list)
     }
 
-    fn count(&self, list: MutexGuard<BanList>) {
-        lock(&self.status).set_counts(Origin::ALL.map(|origin| list.count(origin)));
+    fn count(&self, list: &BanList) {
+        let mut status = lock(&self.status);
+        [status.manual, status.automatic] = Origin::ALL.map(|origin| list.count(origin));
     }
 
     fn conclude(&self, count: usize, mut warnings: Vec<String>) -> BanChange {
@@ -286,7 +277,7 @@ impl Bans {
         }
         let failure = saved.as_ref().err().map(|error| format!("{error:#}"));
         let last = std::mem::replace(&mut lock(&self.status).save_error, failure.clone());
-        journal::save(last.as_deref(), failure.as_deref(), "the bans are saved again");
+        journal::save(&last, &failure, "the bans are saved again");
         saved
     }
 
@@ -308,9 +299,7 @@ impl Bans {
 /// The prefixes of `nets` in the order given, without repeats.
 fn prefixes_of(nets: &[Net]) -> Result<Vec<Prefix>, Problems> {
     if let Some(net) = nets.iter().find(|net| net.0.prefix_len() == 0) {
-        return Err(Problems::of(format!(
-            "{net} is everybody: use a rule with `--action drop` for that"
-        )));
+        refuse!("{net} is everybody: use a rule with `--action drop` for that");
     }
     let mut seen = HashSet::default();
     Ok(nets.iter().copied().map(prefix_of).filter(|prefix| seen.insert(*prefix)).collect())

@@ -49,7 +49,8 @@ impl Bans {
             }
             list.add(prefix, ban).map(|()| taken.push(prefix))
         });
-        self.count(list);
+        self.count(&list);
+        drop(list);
         self.announce(
             "banned",
             &taken,
