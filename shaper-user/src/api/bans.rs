@@ -8,7 +8,7 @@ use axum::{
 };
 use serde::de::DeserializeOwned;
 use shaper_engine::report::attachment::{Attachment, Point};
-use shaper_policy::{Policy, syntax::problems::Problems};
+use shaper_policy::{Policy, refuse};
 use tokio::sync::Mutex;
 
 use super::{
@@ -80,7 +80,7 @@ pub async fn unban(
     let change = one_at_a_time(daemon, move |bans, policy| {
         let UnbanBody { addresses, all, reason } = parse(&body, &peer)?;
         if all && !addresses.is_empty() {
-            return Err(Problems::of("give either `addresses` or `all`").into());
+            refuse!("give either `addresses` or `all`");
         }
         bans.lift((!all).then_some(&addresses), reason.as_deref(), policy)
     });

@@ -12,6 +12,7 @@ use serde::{
 use serde_json::value::RawValue;
 use shaper_policy::{
     model::limits::{MAX_RULES, MAX_SUBSCRIBER_FILES},
+    refuse,
     syntax::problems::Problems,
 };
 
@@ -37,14 +38,14 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problems> {
     let text = text.filter(|text| text.get().starts_with('"'));
     let bytes_of_texts: usize = text.iter().chain(&files).map(|raw| raw.get().len()).sum();
     if body.len() - bytes_of_texts > MOST_BYTES_OF_FIELDS {
-        return Err(Problems::of(
-            "the fields are over the limit of 4 MB: put a long list in a file, and name it in `src_file` or `dst_file`",
-        ));
+        refuse!(
+            "the fields are over the limit of 4 MB: put a long list in a file, and name it in `src_file` or `dst_file`"
+        );
     }
     let count =
         files.map(|raw| raw.deserialize_map(CountEntries)).transpose().map_err(malformed)?;
     if count > Some(MOST_FILES) {
-        return Err(Problems::of(format!("the body has over {MOST_FILES} files")));
+        refuse!("the body has over {MOST_FILES} files");
     }
     serde_json::from_slice(body).map_err(malformed)
 }

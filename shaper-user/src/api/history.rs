@@ -32,11 +32,16 @@ const WAIT_FOR_CHART: Duration = Duration::from_secs(5);
 static READERS: Semaphore = Semaphore::const_new(1);
 static WATCHERS: Semaphore = Semaphore::const_new(8);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct UsageQuery {
+    /// Only this subscriber, rule or pool, period by period; an address stands for its subscriber
     pub name: Option<String>,
+    /// The start: a time ago such as 1h or 30d, a day of UTC such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
+    #[arg(long, value_name = "TIME")]
     pub since: Option<String>,
+    /// The end, written the same way; it is not included [default: now]
+    #[arg(long, value_name = "TIME")]
     pub until: Option<String>,
 }
 

@@ -113,44 +113,36 @@ where
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let permit = served.clone().try_acquire_owned().ok();
-        let Ok(place) = permit
-            .as_ref()
-            .map_or_else(|| turned_away.clone().try_acquire_owned().map(Some), |_| Ok(None))
-        else {
+        let permit = served.clone().try_acquire_owned();
+        let is_served = permit.is_ok();
+        let Ok(permit) = permit.or_else(|_| turned_away.clone().try_acquire_owned()) else {
             continue;
         };
-        let (router, patience) = match permit {
-            Some(_) => (
-                router
-                    .layer(middleware::from_fn(move |request, next| {
-                        guard(bounds.body_bytes, request, next)
-                    }))
-                    .layer(DefaultBodyLimit::disable()),
-                READ_TIMEOUT,
-            ),
-            None => (Router::new().fallback(async || busy()), Duration::from_millis(100)),
+        let (router, patience) = if is_served {
+            let guard =
+                middleware::from_fn(move |request, next| guard(bounds.body_bytes, request, next));
+            (router.layer(guard).layer(DefaultBodyLimit::disable()), READ_TIMEOUT)
+        } else {
+            (Router::new().fallback(busy), Duration::from_millis(100))
         };
         tokio::spawn(async move {
             let mut http = http1::Builder::new();
             // A connection that ends by age must not do so in the middle of a later answer.
-            let keeps_alive = permit.is_some() && bounds.life == Duration::MAX;
+            let keeps_alive = is_served && bounds.life == Duration::MAX;
             http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keeps_alive);
             let mut stream = TimeoutStream::new(stream);
             stream.set_write_timeout(Some(bounds.stall));
             let (stream, service) =
                 (TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
             timeout(bounds.life, http.serve_connection(stream, service)).await.ok();
-            drop((permit, place));
+            drop(permit);
         });
     }
 }
 
-fn busy() -> Response {
-    refuse(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "the daemon has too many connections open: try again".into(),
-    )
+async fn busy() -> Response {
+    let why = "the daemon has too many connections open: try again";
+    refuse(StatusCode::SERVICE_UNAVAILABLE, why.into())
 }
 
 /// Reads the body within bounds, and gives axum's own refusals the shape of ours.
@@ -183,12 +175,8 @@ async fn guard(largest: usize, request: Request, next: Next) -> Response {
         return response;
     }
     let text = to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
-    refuse(
-        status,
-        if text.is_empty() {
-            format!("there is no route {route}")
-        } else {
-            String::from_utf8_lossy(&text).into()
-        },
-    )
+    match String::from_utf8_lossy(&text) {
+        text if text.is_empty() => refuse(status, format!("there is no route {route}")),
+        text => refuse(status, text.into()),
+    }
 }

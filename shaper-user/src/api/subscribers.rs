@@ -14,6 +14,7 @@ use shaper_engine::{
 use shaper_policy::{
     Policy,
     check::subscriber_spec::SubscriberSpec,
+    refuse,
     syntax::{fields::Patch, problems::Problems},
 };
 
@@ -25,12 +26,17 @@ use crate::daemon::{edit::PolicyEdit, handle::Handle};
 
 const DEFAULT_BUSIEST: usize = 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct ListQuery {
+    /// Only this one
     pub name: Option<String>,
+    /// Show the busiest of the addresses that have the plan for `unlisted`
+    #[arg(long, conflicts_with = "name")]
     #[serde(default)]
     pub unlisted: bool,
+    /// How many to show [default: all, and 20 with --unlisted]
+    #[arg(long, value_name = "N")]
     pub top: Option<usize>,
 }
 
@@ -79,7 +85,7 @@ pub async fn list(State(daemon): State<Handle>, Query(query): Query<ListQuery>) 
     let (ListQuery { name, unlisted, top }, view) = (query, daemon.snapshot().view.clone());
     if unlisted {
         if name.is_some() {
-            return Err(Problems::of("`name` does not go with `unlisted`").into());
+            refuse!("`name` does not go with `unlisted`");
         }
         let read = move || Busiest::read(&view, top.unwrap_or(DEFAULT_BUSIEST), now());
         return reply::stream(tokio::task::spawn_blocking(read).await??);

@@ -1,4 +1,5 @@
-//! The queries and bodies that both ends of the socket know.
+//! The queries and bodies that both ends of the socket know. Where a command's flags are just its
+//! query, one struct is both, and its comments are the help.
 
 use serde::{Deserialize, Serialize};
 use shaper_policy::syntax::{
@@ -30,10 +31,14 @@ pub struct QuotaQuery {
     pub amount: Option<Amount>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct InjectQuery {
+    /// How overloaded it is, from 0 to 100; 0 ends an earlier `inject`
+    #[arg(long, value_name = "PERCENT")]
     pub overload: Percent,
+    /// How long it lasts, even if this command or the daemon stops
+    #[arg(long = "for", value_name = "TIME")]
     #[serde(rename = "for")]
     pub lasts: Time,
 }
@@ -65,10 +70,13 @@ pub struct UnbanBody {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct BanQuery {
+    /// Only those that cover this address, or lie in this prefix
     pub address: Option<Net>,
+    /// Only the N that have dropped most
+    #[arg(long, value_name = "N")]
     pub top: Option<usize>,
 }
 

@@ -10,9 +10,7 @@ use super::{Global, output::Table};
 use crate::api::client::Request;
 
 pub fn run(global: &Global) -> Result<()> {
-    global.output().report(&global.client()?.ask(Request::get("attacks"))?, |it: &Attacks| {
-        describe(&it.attacks)
-    })
+    global.report(&global.ask(Request::get("attacks"))?, |it: &Attacks| describe(&it.attacks))
 }
 
 pub fn describe(attacks: &[Attack]) -> String {

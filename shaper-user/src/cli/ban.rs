@@ -6,7 +6,7 @@ use anyhow::Result;
 use hyper::Method;
 use shaper_engine::{
     report::bans::{BanChange, BanReport, Bans},
-    text::{counted, duration, grouped},
+    text::{counted, duration},
 };
 use shaper_policy::syntax::{
     files::File,
@@ -18,7 +18,7 @@ use shaper_policy::syntax::{
 
 use super::{
     Global,
-    output::{Table, cells, say, say_all},
+    output::{Table, and_more, cells, say, say_all},
 };
 use crate::api::{BanBody, BanQuery, UnbanBody, client::Request};
 
@@ -54,13 +54,7 @@ pub enum Command {
         reason: Option<String>,
     },
     /// List the bans, with the time left, the reason and what each has dropped
-    Bans {
-        /// Only those that cover this address, or lie in this prefix
-        address: Option<Net>,
-        /// Only the N that have dropped most
-        #[arg(long, value_name = "N")]
-        top: Option<usize>,
-    },
+    Bans(BanQuery),
 }
 
 #[derive(clap::Args)]
@@ -106,27 +100,20 @@ impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
         let (request, wording) = self.request()?;
         let Some(wording) = wording else {
-            return global.output().report(&global.client()?.ask(request)?, describe);
+            return global.report(&global.ask(request)?, describe);
         };
-        let change: BanChange = global.client()?.ask(request)?;
+        let change: BanChange = global.ask(request)?;
         change.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
-        global.output().report(&change, wording)
+        global.report(&change, wording)
     }
 
     /// There is no wording for `bans`, which changes nothing.
     pub fn request(self) -> Result<(Request, Option<Wording>)> {
         Ok(match self {
-            Self::Bans { address, top } => {
-                (Request::get("bans").query(&BanQuery { address, top })?, None)
-            }
+            Self::Bans(query) => (Request::get("bans").query(&query)?, None),
             Self::Ban { who, lasts, reason, keep_longer, force } => {
-                let body = BanBody {
-                    addresses: who.read(lasts.is_none())?,
-                    lasts,
-                    reason,
-                    keep_longer,
-                    force,
-                };
+                let addresses = who.read(lasts.is_none())?;
+                let body = BanBody { addresses, lasts, reason, keep_longer, force };
                 let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
                 let request = Request::new(Method::POST, "bans").body(&body)?;
                 (request, Some(wording(body.addresses, move |who| format!("banned {who} {end}"))))
@@ -164,10 +151,5 @@ pub fn describe(Bans { bans, count }: &Bans) -> String {
     if *count == 0 {
         return "no ban".into();
     }
-    let mut table = Table::new(HEADINGS);
-    bans.iter().for_each(|ban| table.row(row(ban)));
-    match count - bans.len() {
-        0 => table.to_string(),
-        more => format!("{table}and {} more", grouped(more as u64)),
-    }
+    and_more(Table::of(HEADINGS, bans.iter().map(row)), count - bans.len())
 }

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use hyper::Method;
 use shaper_engine::text::duration;
 use shaper_policy::{
-    Source,
+    Source, refuse,
     syntax::{problems::Problems, quantity::Time},
 };
 
@@ -111,7 +111,7 @@ impl Change {
                 let mut body = flags.body()?;
                 pool_flags.add_to(&mut body.fields)?;
                 if body.fields.0.is_empty() {
-                    bail!(Problems::of("nothing to set: give a flag, such as --rate 10mbit"));
+                    refuse!("nothing to set: give a flag, such as --rate 10mbit");
                 }
                 rule(Method::PATCH, &name)?
                     .query(&ChangeQuery { lasts, ..safety.query() })?
@@ -131,9 +131,9 @@ impl Change {
 
 /// Asks for a change, and tells what came of it.
 pub fn send(request: Request, global: &Global) -> Result<()> {
-    let outcome: Outcome = global.client()?.ask(request)?;
+    let outcome: Outcome = global.ask(request)?;
     say_all(&outcome.warnings);
-    global.output().report(&outcome, describe)
+    global.report(&outcome, describe)
 }
 
 pub fn describe(outcome: &Outcome) -> String {

@@ -72,9 +72,7 @@ impl Arguments {
         findings.extend(devices.iter().flat_map(|device| interface(device, &netlink)));
 
         let is_fit = findings.iter().all(|finding| finding.status != Grade::Error);
-        global
-            .output()
-            .report(&json!({"ok": is_fit, "findings": findings}), |_| describe(&findings))?;
+        global.report(&json!({"ok": is_fit, "findings": findings}), |_| describe(&findings))?;
         if is_fit { Ok(()) } else { Err(Reported.into()) }
     }
 }
@@ -200,10 +198,8 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
 fn describe(findings: &[Finding]) -> String {
     let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
     for Finding { check, status, detail, advice } in findings {
-        table.row([check.clone(), shaper_policy::diff::plain(&json!(status)), detail.clone()]);
-        advice.iter().for_each(|advice| {
-            table.row([String::new(), String::new(), format!("cure: {advice}")])
-        });
+        table.add(&[check, &shaper_policy::diff::plain(&json!(status)), detail]);
+        advice.iter().for_each(|advice| table.add(&[&"", &"", &format!("cure: {advice}")]));
     }
     table.to_string()
 }

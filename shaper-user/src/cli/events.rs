@@ -10,7 +10,7 @@ pub fn run(global: &Global) -> Result<()> {
     block_on(async {
         let mut events = global.client()?.events().await?;
         while let Some(event) = events.next().await? {
-            global.output().report(&event, Event::to_string)?;
+            global.report(&event, Event::to_string)?;
         }
         bail!(
             "the daemon has stopped, or has given up on a reader that took nothing: `shaper status` tells which"

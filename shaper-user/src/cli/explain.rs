@@ -93,59 +93,35 @@ struct PacketFlags {
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let PacketFlags {
-            src,
-            dst,
-            proto,
-            sport,
-            dport,
-            vlan,
-            dscp,
-            tcp_syn,
-            fragment,
-            interface,
-            direction,
-            size,
-            vni,
-            mark,
-            cgroup,
-            unit,
-        } = self.packet;
+        let packet = self.packet;
         let question = Question {
-            src,
-            dst,
-            proto,
-            sport,
-            dport,
-            vlan,
-            dscp,
-            tcp_syn,
-            fragment,
-            interface,
-            direction,
-            size,
-            vni,
-            mark,
-            cgroup,
-            unit,
+            src: packet.src,
+            dst: packet.dst,
+            proto: packet.proto,
+            sport: packet.sport,
+            dport: packet.dport,
+            vlan: packet.vlan,
+            dscp: packet.dscp,
+            tcp_syn: packet.tcp_syn,
+            fragment: packet.fragment,
+            interface: packet.interface,
+            direction: packet.direction,
+            size: packet.size,
+            vni: packet.vni,
+            mark: packet.mark,
+            cgroup: packet.cgroup,
+            unit: packet.unit,
         };
         let explanation = match self.config {
             Some(file) => {
                 let now = Moment { ticks: 0, wall: jiff::Timestamp::now() };
-                question
-                    .answer(
-                        &offline_view(
-                            Arc::new(policy_from(&file)?),
-                            question.interface.as_deref(),
-                            now.wall,
-                        )?,
-                        now,
-                    )?
-                    .0
+                let policy = Arc::new(policy_from(&file)?);
+                let view = offline_view(policy, question.interface.as_deref(), now.wall)?;
+                question.answer(&view, now)?.0
             }
-            None => global.client()?.ask(Request::get("explain").query(&question)?)?,
+            None => global.ask(Request::get("explain").query(&question)?)?,
         };
-        global.output().report(&explanation, describe)
+        global.report(&explanation, describe)
     }
 }
 
@@ -164,11 +140,8 @@ fn describe(explanation: &Explanation) -> String {
         said.push(format!("level    {}", level(share)));
     }
     if let Some(quota) = &explanation.quota {
-        said.push(format!(
-            "quota    {} of {} left",
-            amount(quota, quota.remaining),
-            amount(quota, quota.allowance)
-        ));
+        let [left, all] = [quota.remaining, quota.allowance].map(|units| amount(quota, units));
+        said.push(format!("quota    {left} of {all} left"));
     }
     let path = explanation.pool.iter().chain(&explanation.parents);
     for (pool, heading) in path.zip(once("pool").chain(repeat("within"))) {

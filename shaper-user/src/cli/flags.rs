@@ -9,6 +9,7 @@ use shaper_policy::{
     Interface, Policy,
     check::intent::RULE_OF_FLAGS,
     model::{pool::PoolFields, settings::Settings},
+    refuse,
     syntax::{
         fields::{ALIASES, DEFINITIONS, Definition, Fields, Patch, Role},
         files::{Files, Missing},
@@ -109,10 +110,6 @@ impl FromArgMatches for RuleFlags {
 }
 
 impl RuleFlags {
-    pub fn is_empty(&self) -> bool {
-        self.given.0.is_empty() && self.unset.is_empty()
-    }
-
     /// Checks each value, and reads the lists that are named.
     pub fn body(&self) -> Result<RuleBody> {
         let mut fields = self.given.applied_to(&Fields::default()).map_err(Problems::of)?;
@@ -136,28 +133,6 @@ impl RuleFlags {
         }
         Ok(RuleBody { files, fields: patch })
     }
-
-    /// A policy with these flags as its one rule.
-    /// `lack_of_fq` tells why the host cannot delay, if it cannot.
-    pub fn policy(
-        &self,
-        total: &TotalFlags,
-        interfaces: Vec<Interface>,
-        settings: Settings,
-        lack_of_fq: impl FnOnce() -> Option<&'static str>,
-    ) -> Result<Policy> {
-        if self.is_empty() && total.is_empty() {
-            let advice = "give a flag such as --rate 10mbit, or a policy file with --config";
-            return Err(Problems::of(format!("the rule needs `rate`: {advice}")).into());
-        }
-        let RuleBody { files, fields } = self.body()?;
-        let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;
-        let mut policy = Policy { interfaces, settings, ..Policy::default() };
-        let fields = for_a_link(total.add_pool(fields, &mut policy)?, lack_of_fq)?;
-        let (policy, warnings) = policy.add(RULE_OF_FLAGS, fields, None, &files)?;
-        super::output::say_all(&warnings);
-        Ok(policy)
-    }
 }
 
 /// Turns `--download` and `--upload` into a rule that shapes a whole link.
@@ -173,9 +148,7 @@ fn for_a_link(
     };
     if fields.rate.is_some() || fields.egress_rate.is_some() || fields.direction.is_some() {
         let others = "--rate, --egress-rate and --direction";
-        return Err(Problems::of(format!(
-            "--download and --upload take the place of {others}: leave those out"
-        )));
+        refuse!("--download and --upload take the place of {others}: leave those out");
     }
     let action = fields.action.unwrap_or_else(|| match lack_of_fq() {
         Some(lack) => {
@@ -195,8 +168,9 @@ fn for_a_link(
     }))
 }
 
+/// The flags that `run` and `simulate` take in place of a policy file.
 #[derive(Args)]
-pub struct TunnelFlags {
+pub struct PolicyFlags {
     /// Match the packets inside these tunnels: vxlan, geneve, gre, ipip, gtp; another port as in vxlan:8472
     #[arg(
         long,
@@ -206,12 +180,46 @@ pub struct TunnelFlags {
         help_heading = "On each interface"
     )]
     tunnels: Vec<Tunnel>,
+    #[command(flatten)]
+    rule: RuleFlags,
+    #[command(flatten)]
+    total: TotalFlags,
 }
 
-impl TunnelFlags {
-    pub fn list(&self) -> Result<Vec<Tunnel>, Problems> {
+impl PolicyFlags {
+    fn has_rule(&self) -> bool {
+        !(self.rule.given.0.is_empty() && self.rule.unset.is_empty() && self.total.is_empty())
+    }
+
+    /// The policy of `--config`, which no rule flag may come with.
+    pub fn policy_from(&self, file: &Path) -> Result<Policy> {
+        if self.has_rule() {
+            refuse!("rule flags do not go with --config: put them in the file");
+        }
+        policy_from(file)
+    }
+
+    /// A policy with these flags as its one rule.
+    /// `lack_of_fq` tells why the host cannot delay, if it cannot.
+    pub fn policy(
+        &self,
+        mut interfaces: Vec<Interface>,
+        settings: Settings,
+        lack_of_fq: impl FnOnce() -> Option<&'static str>,
+    ) -> Result<Policy> {
         tunnel::check_ports(&self.tunnels).map_err(Problems::of)?;
-        Ok(self.tunnels.clone())
+        interfaces.iter_mut().for_each(|it| it.tunnels.clone_from(&self.tunnels));
+        if !self.has_rule() {
+            let advice = "give a flag such as --rate 10mbit, or a policy file with --config";
+            refuse!("the rule needs `rate`: {advice}");
+        }
+        let RuleBody { files, fields } = self.rule.body()?;
+        let fields = fields.applied_to(&Fields::default()).map_err(Problems::of)?;
+        let mut policy = Policy { interfaces, settings, ..Policy::default() };
+        let fields = for_a_link(self.total.add_pool(fields, &mut policy)?, lack_of_fq)?;
+        let (policy, warnings) = policy.add(RULE_OF_FLAGS, fields, None, &files)?;
+        super::output::say_all(&warnings);
+        Ok(policy)
     }
 }
 
@@ -272,12 +280,4 @@ pub fn policy_from(file: &Path) -> Result<Policy> {
     let (policy, warnings) = shaper_policy::Source::open(file)?.check(Missing::ReadFromDisk)?;
     super::output::say_all(&warnings);
     Ok(policy)
-}
-
-pub fn refuse_beside_config(flags: &RuleFlags, total: &TotalFlags) -> Result<(), Problems> {
-    if flags.is_empty() && total.is_empty() {
-        Ok(())
-    } else {
-        Err(Problems::of("rule flags do not go with --config: put them in the file"))
-    }
 }

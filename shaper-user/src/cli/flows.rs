@@ -25,14 +25,12 @@ impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let request =
             Request::get("flows").query(&ReportQuery { rule: self.rule, top: Some(self.top) })?;
-        global.output().report(&global.client()?.ask(request)?, |Flows { flows }| {
-            let mut table = Table::new(HEADINGS.into_iter().chain(["LEVEL"]));
-            flows.iter().for_each(|flow| table.row(row(flow).chain([level(flow.level)])));
+        global.report(&global.ask(request)?, |Flows { flows }| {
             if flows.is_empty() {
-                "no flow has used a bucket yet".into()
-            } else {
-                table.to_string()
+                return "no flow has used a bucket yet".into();
             }
+            let rows = flows.iter().map(|flow| row(flow).chain([level(flow.level)]));
+            Table::of(HEADINGS.into_iter().chain(["LEVEL"]), rows)
         })
     }
 }

@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde::de::DeserializeOwned;
 use shaper_datapath::host;
 
-use super::output::Output;
-use crate::{api::client::Client, state::run_dir::RunDir};
+use crate::{
+    api::client::{Client, Request},
+    state::run_dir::RunDir,
+};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Global {
     /// Report as JSON
     #[arg(long, global = true)]
@@ -43,7 +46,7 @@ impl Global {
         Ok(Client { socket: self.run_dir()?.socket() })
     }
 
-    pub fn output(&self) -> Output {
-        Output { json: self.json }
+    pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        self.client()?.ask(request)
     }
 }

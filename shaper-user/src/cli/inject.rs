@@ -9,7 +9,6 @@ use shaper_engine::{
     report::{Count, pools::PoolStats, stats::Stats},
     text::grouped,
 };
-use shaper_policy::syntax::{percent::Percent, quantity::Time};
 
 use super::{
     Global,
@@ -21,12 +20,8 @@ use crate::api::{InjectQuery, client::Request};
 pub struct Arguments {
     /// The pool, as `shaper tree` lists it
     pool: String,
-    /// How overloaded it is, from 0 to 100; 0 ends an earlier `inject`
-    #[arg(long, value_name = "PERCENT")]
-    overload: Percent,
-    /// How long it lasts, even if this command or the daemon stops
-    #[arg(long = "for", value_name = "TIME")]
-    lasts: Time,
+    #[command(flatten)]
+    query: InjectQuery,
 }
 
 #[derive(Serialize)]
@@ -49,11 +44,10 @@ struct Loss {
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let (client, Self { pool, overload, lasts }) = (global.client()?, self);
-        let earlier: Stats = client.ask(Request::get("stats"))?;
+        let (lasts, Self { pool, query }) = (self.query.lasts, self);
+        let earlier: Stats = global.ask(Request::get("stats"))?;
         let request = Request::new(Method::POST, "pools").named(&pool).named("inject");
-        let PoolStats { overload, threshold, .. } =
-            client.ask(request.query(&InjectQuery { overload, lasts })?)?;
+        let PoolStats { overload, threshold, .. } = global.ask(request.query(&query)?)?;
         say(format!(
             "pool `{pool}` is {overload}% overloaded for {lasts}, and sheds scores above {threshold}"
         ));
@@ -67,8 +61,8 @@ impl Arguments {
                 below.insert(name.clone());
             }
         }
-        let members = client
-            .ask::<Stats>(Request::get("stats"))?
+        let later: Stats = global.ask(Request::get("stats"))?;
+        let members = later
             .rules
             .into_iter()
             .filter(|it| it.pool.as_ref().is_some_and(|pool| below.contains(pool)));
@@ -86,26 +80,24 @@ impl Arguments {
             }
         });
         let rules = losses.collect();
-        global.output().report(&Report { pool, overload, threshold, rules }, |report| {
-            let mut table = Table::new([
-                "RULE",
-                ">PRIORITY",
-                ">PASSED",
-                ">BYTES",
-                ">DROPPED",
-                ">BYTES",
-                ">SHED",
-            ]);
-            for Loss { name, priority, passed, dropped, shed } in &report.rules {
-                let counts = [*passed, *dropped].into_iter().flat_map(cells);
-                table.row(
-                    [name.clone(), priority.to_string()]
-                        .into_iter()
-                        .chain(counts)
-                        .chain([grouped(*shed)]),
-                );
-            }
-            table.to_string()
-        })
+        global.report(&Report { pool, overload, threshold, rules }, describe)
     }
+}
+
+fn describe(report: &Report) -> String {
+    let mut table =
+        Table::new(["RULE", ">PRIORITY", ">PASSED", ">BYTES", ">DROPPED", ">BYTES", ">SHED"]);
+    for Loss { name, priority, passed, dropped, shed } in &report.rules {
+        let [passed, dropped] = [*passed, *dropped].map(cells);
+        table.add(&[
+            name,
+            priority,
+            &passed[0],
+            &passed[1],
+            &dropped[0],
+            &dropped[1],
+            &grouped(*shed),
+        ]);
+    }
+    table.to_string()
 }

@@ -180,7 +180,7 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     if !error.is::<Reported>() {
-        global.output().failure(&error);
+        global.failure(&error);
     }
     if error.is::<Problems>() { ExitCode::from(BAD_USAGE) } else { ExitCode::FAILURE }
 }

@@ -14,14 +14,10 @@ use shaper_engine::{
 };
 use shaper_policy::syntax::problems::Problems;
 
+use super::Global;
 use crate::api::Failure;
 
 const MOST_PROBLEMS_SHOWN: usize = 200;
-
-#[derive(Clone, Copy)]
-pub struct Output {
-    pub json: bool,
-}
 
 /// Whoever read stdout has seen enough, as `head` does.
 #[derive(Debug)]
@@ -77,8 +73,8 @@ pub fn say_all(problems: &Problems) {
     }
 }
 
-impl Output {
-    pub fn report<T: Serialize>(self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+impl Global {
+    pub fn report<T: Serialize>(&self, report: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
         print(if self.json {
             escape_json(&serde_json::to_string(report)?).into_owned()
         } else {
@@ -86,7 +82,7 @@ impl Output {
         })
     }
 
-    pub fn failure(self, error: &anyhow::Error) {
+    pub fn failure(&self, error: &anyhow::Error) {
         match error.downcast_ref() {
             Some(problems) => {
                 let contexts = error.chain().take_while(|it| !it.is::<Problems>());
@@ -121,6 +117,21 @@ impl Table {
         Self(table)
     }
 
+    /// A whole table, with a row for each item.
+    pub fn of<'a>(
+        headings: impl IntoIterator<Item = &'a str>,
+        rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+    ) -> String {
+        let mut table = Self::new(headings);
+        rows.into_iter().for_each(|row| table.row(row));
+        table.to_string()
+    }
+
+    /// A row whose cells are of any type.
+    pub fn add(&mut self, cells: &[&dyn Display]) {
+        self.row(cells.iter().map(ToString::to_string));
+    }
+
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         self.0.add_row(cells.into_iter().map(|cell| Printable(&cell).to_string()));
     }
@@ -130,6 +141,11 @@ impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.0.trim_fmt())
     }
+}
+
+/// Says how many rows a table leaves out, if any.
+pub fn and_more(table: String, more: usize) -> String {
+    if more == 0 { table } else { format!("{table}and {} more", grouped(more as u64)) }
 }
 
 /// The cells under a pair of headings for packets and bytes.

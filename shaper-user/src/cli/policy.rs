@@ -34,7 +34,7 @@ pub fn check(file: &Path, global: &Global) -> Result<()> {
     say_all(&warnings);
     let (rules, subscribers) = (policy.rules.len() as u64, policy.roster.count() as u64);
     let report = json!({"rules": rules, "subscribers": subscribers, "problems": warnings});
-    global.output().report(&report, |_| {
+    global.report(&report, |_| {
         lines([format!(
             "{} is valid: {}, {}",
             file.display(),
@@ -45,6 +45,6 @@ pub fn check(file: &Path, global: &Global) -> Result<()> {
 }
 
 pub fn config(global: &Global) -> Result<()> {
-    let config: Config = global.client()?.ask(Request::get("policy"))?;
-    global.output().report(&config.policy, toml_of)
+    let config: Config = global.ask(Request::get("policy"))?;
+    global.report(&config.policy, toml_of)
 }

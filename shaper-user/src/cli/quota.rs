@@ -4,11 +4,15 @@ use anyhow::Result;
 use hyper::Method;
 use shaper_engine::{
     report::quotas::{QuotaUse, Quotas},
-    text::{counted, grouped, scaled},
+    text::{counted, scaled},
 };
 use shaper_policy::syntax::quota::Amount;
 
-use super::{Global, flows::level, output::Table};
+use super::{
+    Global,
+    flows::level,
+    output::{Table, and_more},
+};
 use crate::{
     api::{QuotaQuery, client::Request},
     daemon::overrides::Adjusted,
@@ -57,15 +61,9 @@ impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
         let (action, query) = match self {
             Self::Show { rule, key: Key { key }, top } => {
-                let query = QuotaQuery {
-                    rule,
-                    key,
-                    top: top.or((!global.json).then_some(ROWS_SHOWN)),
-                    amount: None,
-                };
-                return global
-                    .output()
-                    .report(&global.client()?.ask(Request::get("quotas").query(&query)?)?, show);
+                let top = top.or((!global.json).then_some(ROWS_SHOWN));
+                let query = QuotaQuery { rule, key, top, amount: None };
+                return global.report(&global.ask(Request::get("quotas").query(&query)?)?, show);
             }
             Self::Grant { rule, amount, key: Key { key } } => {
                 ("grant", QuotaQuery { rule: Some(rule), key, amount: Some(amount), top: None })
@@ -74,10 +72,9 @@ impl Command {
                 ("reset", QuotaQuery { rule: Some(rule), key, ..QuotaQuery::default() })
             }
         };
-        let adjusted: Adjusted = global
-            .client()?
-            .ask(Request::new(Method::POST, "quotas").named(action).query(&query)?)?;
-        global.output().report(&adjusted, |it| {
+        let adjusted: Adjusted =
+            global.ask(Request::new(Method::POST, "quotas").named(action).query(&query)?)?;
+        global.report(&adjusted, |it| {
             if it.changed { listed(&it.quotas, it.keys) } else { "no change".into() }
         })
     }
@@ -99,17 +96,10 @@ pub fn listed(quotas: &[QuotaUse], keys: usize) -> String {
         let reset = quota.resets_at.map_or("not begun".into(), |time| {
             time.to_zoned(zone).strftime("%F %T %Z").to_string()
         });
-        let amounts =
+        let [allowance, used, remaining] =
             [quota.allowance, quota.used, quota.remaining].map(|units| amount(quota, units));
-        table.row(
-            [quota.rule.clone(), quota.key.to_string()]
-                .into_iter()
-                .chain(amounts)
-                .chain([level(quota.share_used().min(1.0)), reset]),
-        );
+        let share = level(quota.share_used().min(1.0));
+        table.add(&[&quota.rule, &quota.key, &allowance, &used, &remaining, &share, &reset]);
     }
-    match keys - quotas.len() {
-        0 => table.to_string(),
-        more => format!("{table}and {} more", grouped(more as u64)),
-    }
+    and_more(table.to_string(), keys - quotas.len())
 }

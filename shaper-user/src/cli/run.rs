@@ -13,11 +13,7 @@ use shaper_policy::{
     },
 };
 
-use super::{
-    flags::{RuleFlags, TunnelFlags, policy_from, refuse_beside_config},
-    global::Global,
-    total::TotalFlags,
-};
+use super::{flags::PolicyFlags, global::Global};
 #[cfg(feature = "fleet")]
 use crate::fleet::membership::Membership;
 use crate::{api, daemon, daemon::Start};
@@ -46,19 +42,13 @@ pub struct Run {
     #[arg(long, help_heading = "On each interface")]
     replace_qdisc: bool,
     #[command(flatten)]
-    tunnels: TunnelFlags,
-    #[command(flatten)]
-    rule: RuleFlags,
-    #[command(flatten)]
-    total: TotalFlags,
+    flags: PolicyFlags,
 }
 
 impl Run {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => refuse_beside_config(&self.rule, &self.total)
-                .map_err(Into::into)
-                .and_then(|()| policy_from(file))?,
+            Some(file) => self.flags.policy_from(file)?,
             None => self.policy_of_flags()?,
         };
         let file = self.config.map(std::path::absolute).transpose()?;
@@ -85,15 +75,10 @@ impl Run {
     fn policy_of_flags(&self) -> Result<Policy> {
         let Self { max_flows, on_exit, metrics, .. } = *self;
         let settings = SettingKeys { max_flows, on_exit, metrics, ..SettingKeys::default() }.into();
-        let (hook, tunnels) = (self.hook.unwrap_or(Hook::Auto), self.tunnels.list()?);
-        let interfaces = self.interfaces.iter().map(|name| Interface {
-            name: name.clone(),
-            hook,
-            replace_qdisc: self.replace_qdisc,
-            tunnels: tunnels.clone(),
-        });
-        let policy =
-            self.rule.policy(&self.total, interfaces.collect(), settings, host::lack_of_fq)?;
+        let (hook, replace_qdisc) = (self.hook.unwrap_or(Hook::Auto), self.replace_qdisc);
+        let interface = |name| Interface { hook, replace_qdisc, ..Interface::named(name) };
+        let interfaces = self.interfaces.iter().cloned().map(interface).collect();
+        let policy = self.flags.policy(interfaces, settings, host::lack_of_fq)?;
         self.interfaces
             .iter()
             .filter(|name| name.is_literal())

@@ -30,16 +30,13 @@ pub fn detach(global: &Global) -> Result<()> {
         Ok(()) => {}
     }
     daemon::remove(&run_dir)?;
-    global.output().report(
-        &json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}),
-        |_| {
-            if interfaces.is_empty() {
-                "nothing was attached".into()
-            } else {
-                format!("detached from {}", Printable(&interfaces.join(", ")))
-            }
-        },
-    )
+    global.report(&json!({"changed": !interfaces.is_empty(), "interfaces": interfaces}), |_| {
+        if interfaces.is_empty() {
+            "nothing was attached".into()
+        } else {
+            format!("detached from {}", Printable(&interfaces.join(", ")))
+        }
+    })
 }
 
 pub fn prepare(user: &str, global: &Global) -> Result<()> {
@@ -55,7 +52,5 @@ pub fn prepare(user: &str, global: &Global) -> Result<()> {
             format!("cannot hand {} over; run this with sudo", folder.display())
         })?;
     }
-    global
-        .output()
-        .report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
+    global.report(&json!({"run_dir": run_dir.path()}), |_| run_dir.path().display().to_string())
 }

@@ -52,9 +52,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let query = ShowQuery { name: self.name, interval: self.interval, top: self.top };
-        global
-            .output()
-            .report(&global.client()?.ask(Request::get("show").query(&query)?)?, describe)
+        global.report(&global.ask(Request::get("show").query(&query)?)?, describe)
     }
 }
 
@@ -124,15 +122,15 @@ fn pools(heading: &str, pools: &[Level]) -> String {
         Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
     for direction @ PoolSide { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
         let [passing, dropping] = speeds(*traffic, stats.rate.unit);
-        let (name, load) = (stats.name.clone(), flows::level(load(direction)));
-        table.row([
-            name,
-            stats.direction.clone(),
-            stats.rate.to_string(),
-            passing,
-            dropping,
-            stats.share_text(),
-            load,
+        let (share, load) = (stats.share_text(), flows::level(load(direction)));
+        table.add(&[
+            &stats.name,
+            &stats.direction,
+            &stats.rate,
+            &passing,
+            &dropping,
+            &share,
+            &load,
         ]);
     }
     table.to_string()
@@ -142,17 +140,14 @@ fn members(overview: &Overview) -> String {
     let unit = overview.directions.first().map_or(Unit::Bits, unit_of);
     let mut table = Table::new(["MEMBER", "DIRECTION", ">PASSING", ">DROPPING"]);
     for it in &overview.busiest {
-        table.row(
-            [it.name.clone(), it.direction.clone()].into_iter().chain(speeds(it.traffic, unit)),
-        );
+        let [passing, dropping] = speeds(it.traffic, unit);
+        table.add(&[&it.name, &it.direction, &passing, &dropping]);
     }
     table.to_string()
 }
 
 fn buckets(overview: &Overview) -> String {
-    let mut table = Table::new(flows::HEADINGS);
-    overview.flows.iter().for_each(|flow| table.row(flows::row(flow)));
-    table.to_string()
+    Table::of(flows::HEADINGS, overview.flows.iter().map(flows::row))
 }
 
 fn sampled_flows(overview: &Overview) -> String {

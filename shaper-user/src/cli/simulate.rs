@@ -16,11 +16,10 @@ use shaper_policy::{
 
 use super::{
     Global, attacks, ban,
-    flags::{RuleFlags, TunnelFlags, policy_from, refuse_beside_config},
+    flags::PolicyFlags,
     flows,
     output::{Table, say},
     stats,
-    total::TotalFlags,
 };
 
 #[derive(clap::Args)]
@@ -40,28 +39,17 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 10)]
     top: usize,
     #[command(flatten)]
-    tunnels: TunnelFlags,
-    #[command(flatten)]
-    rule: RuleFlags,
-    #[command(flatten)]
-    total: TotalFlags,
+    flags: PolicyFlags,
 }
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => refuse_beside_config(&self.rule, &self.total)
-                .map_err(Into::into)
-                .and_then(|()| policy_from(file))?,
-            None => self.rule.policy(
-                &self.total,
-                vec![Interface {
-                    tunnels: self.tunnels.list()?,
-                    ..Interface::named(Glob("*".into()))
-                }],
-                Settings::default(),
-                || None,
-            )?,
+            Some(file) => self.flags.policy_from(file)?,
+            None => {
+                let any = Interface::named(Glob("*".into()));
+                self.flags.policy(vec![any], Settings::default(), || None)?
+            }
         };
         let of_the_flags = policy.rules.first().filter(|_| self.config.is_none());
         let named = of_the_flags.and_then(|rule| rule.fields.interface.as_ref()?.0.first());
@@ -88,7 +76,7 @@ impl Arguments {
         drop(bar);
         let report = simulation.report(self.top);
         warnings(&flaws, &report).for_each(|warning| say(format!("warning: {warning}")));
-        global.output().report(&report, describe)
+        global.report(&report, describe)
     }
 }
 
@@ -137,14 +125,10 @@ fn describe(report: &Report) -> String {
     for (rule, need) in
         worst.iter().take(worst.partition_point(|it| !it.0.subscriber) + report.flows.len())
     {
-        needs.row(
-            [&rule.name, &need.limit.rate, &need.limit.capacity, &need.smallest_capacity]
-                .map(String::clone),
-        );
+        needs.add(&[&rule.name, &need.limit.rate, &need.limit.capacity, &need.smallest_capacity]);
     }
-    let mut heaviest = Table::new(flows::HEADINGS.into_iter().chain([">DROPS NOTHING FROM"]));
-    for flow in &report.flows {
-        heaviest.row(flows::row(&flow.flow).chain([flow.smallest_capacity.clone()]));
-    }
+    let flows = report.flows.iter();
+    let rows = flows.map(|it| flows::row(&it.flow).chain([it.smallest_capacity.clone()]));
+    let heaviest = Table::of(flows::HEADINGS.into_iter().chain([">DROPS NOTHING FROM"]), rows);
     format!("{text}\n\n{needs}\n{heaviest}")
 }

@@ -82,18 +82,11 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
                 .get(name.as_str())
                 .and_then(|rule| rule.directions.iter().find(|it| it.direction == *direction));
             let changes = counters.growth(old.map(|it| &it.counters));
-            let rates = earlier
-                .map(|(_, age)| changes.map(|count| rates(count, age)))
-                .into_iter()
-                .flatten();
-            let counts = [counters.passed, counters.dropped].into_iter().flat_map(cells);
-            table.row(
-                [name.clone(), direction.to_string()]
-                    .into_iter()
-                    .chain(counts)
-                    .chain(rates)
-                    .chain([remarks(counters)]),
-            );
+            let mut row = vec![name.clone(), direction.to_string()];
+            row.extend([counters.passed, counters.dropped].into_iter().flat_map(cells));
+            row.extend(earlier.iter().flat_map(|(_, age)| changes.map(|count| rates(count, *age))));
+            row.push(remarks(counters));
+            table.row(row);
         }
     }
 
@@ -111,16 +104,13 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
             ">DROPPED",
         ]);
         for pool in &stats.pools {
-            let PoolStats { direction, rate, overload, cause, threshold, passed, dropped, .. } =
-                pool.clone();
-            let state =
-                [format!("{overload:.0}%"), cause.unwrap_or_default(), format!("{threshold:.0}")];
-            pools.row(
-                [pool.label(), direction, rate.to_string(), pool.share_text()]
-                    .into_iter()
-                    .chain(state)
-                    .chain([passed, dropped].map(|it| grouped(it.packets))),
-            );
+            let PoolStats { direction, rate, overload, cause, threshold, .. } = pool;
+            let mut row =
+                vec![pool.label(), direction.clone(), rate.to_string(), pool.share_text()];
+            let cause = cause.clone().unwrap_or_default();
+            row.extend([format!("{overload:.0}%"), cause, format!("{threshold:.0}")]);
+            row.extend([pool.passed, pool.dropped].map(|it| grouped(it.packets)));
+            pools.row(row);
         }
         text += &format!("{pools}\n");
     }

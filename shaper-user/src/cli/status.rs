@@ -28,9 +28,9 @@ use super::{
 use crate::api::client::{NoDaemon, Request};
 
 pub fn run(global: &Global) -> Result<()> {
-    match global.client()?.ask::<Status>(Request::get("status")) {
+    match global.ask::<Status>(Request::get("status")) {
         Err(error) if error.is::<NoDaemon>() => without_daemon(global),
-        status => global.output().report(&status?, describe),
+        status => global.report(&status?, describe),
     }
 }
 
@@ -41,7 +41,7 @@ fn without_daemon(global: &Global) -> Result<()> {
     let interfaces = interfaces
         .map(|it| json!({"name": it[0].0, "attached": Vec::from_iter(it.iter().map(|it| it.1))}));
     let state = if hooks.is_empty() { "detached" } else { "orphaned" };
-    global.output().report(&json!({"state": state, "interfaces": Vec::from_iter(interfaces)}), |_| {
+    global.report(&json!({"state": state, "interfaces": Vec::from_iter(interfaces)}), |_| {
         match hooks.is_empty() {
             true => "no daemon is running, and nothing is attached: start one with `shaper run`".into(),
             false => lines([format!("limits are in force on {names}, with no daemon: take them over with `shaper run`, or lift them with `shaper detach`")]),
@@ -169,16 +169,12 @@ fn conditions(fields: &Fields) -> String {
     const WIDEST: usize = 60;
     let names =
         Vec::from_iter(fields.names_in(Role::Condition).filter(|name| *name != "direction"));
-    let shown = fields
-        .entries()
-        .into_iter()
-        .filter(|(name, value)| names.contains(name) && *value != false);
-    let words =
-        shown.map(
-            |(name, value)| {
-                if value == true { name.into() } else { format!("{name} {}", plain(&value)) }
-            },
-        );
+    let mut shown = fields.entries();
+    shown.retain(|(name, value)| names.contains(name) && *value != false);
+    let words = shown.into_iter().map(|(name, value)| match value.as_bool() {
+        Some(true) => name.into(),
+        _ => format!("{name} {}", plain(&value)),
+    });
     let text = Vec::from_iter(words).join(", ");
     match text.char_indices().nth(WIDEST) {
         Some((end, _)) => format!("{}…", &text[..end]),

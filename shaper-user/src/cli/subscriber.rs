@@ -40,16 +40,7 @@ pub enum Command {
         safety: SafetyFlags,
     },
     /// List the subscribers, or the busiest addresses that belong to none
-    List {
-        /// Only this one
-        name: Option<String>,
-        /// Show the busiest of the addresses that have the plan for `unlisted`
-        #[arg(long, conflicts_with = "name")]
-        unlisted: bool,
-        /// How many to show [default: all, and 20 with --unlisted]
-        #[arg(long, value_name = "N")]
-        top: Option<usize>,
-    },
+    List(ListQuery),
 }
 
 #[derive(clap::Args)]
@@ -92,18 +83,19 @@ fn for_a_subscriber(flag: Arg) -> Arg {
 
 impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
-        let Self::List { unlisted, .. } = self else {
+        let Self::List(ListQuery { unlisted, .. }) = self else {
             return change::send(self.request()?, global);
         };
-        let (client, request) = (global.client()?, self.request()?);
+        let request = self.request()?;
         if unlisted {
-            global.output().report(&client.ask(request)?, |Busiest { unlisted }| {
-                let rows = unlisted.iter().map(unlisted_row);
-                table(&UNLISTED_HEADINGS, rows, "no unlisted address has used a bucket yet")
+            global.report(&global.ask(request)?, |all: &Busiest| match &all.unlisted[..] {
+                [] => "no unlisted address has used a bucket yet".into(),
+                all => Table::of(UNLISTED_HEADINGS, all.iter().map(unlisted_row)),
             })
         } else {
-            global.output().report(&client.ask(request)?, |all: &Subscribers| {
-                table(&HEADINGS, all.subscribers.iter().map(row), "there are no subscribers")
+            global.report(&global.ask(request)?, |all: &Subscribers| match &all.subscribers[..] {
+                [] => "there are no subscribers".into(),
+                all => Table::of(HEADINGS, all.iter().map(row)),
             })
         }
     }
@@ -115,50 +107,29 @@ impl Command {
         };
         match self {
             Self::Add(add) => {
-                let Add {
-                    name,
-                    addresses,
-                    circuit_name,
-                    parent_node,
-                    file,
-                    replace,
-                    safety,
-                    flags,
-                } = *add;
-                let file = file.map(|path| {
+                let file = add.file.map(|path| {
                     path.components().skip_while(|it| it.as_os_str() == ".").collect::<PathBuf>()
                 });
                 let file = file.map(|path| path.to_string_lossy().into_owned());
-                let mut body = SubscriberBody { replace, keys: flags.body()?.fields };
-                body.keys.0.insert("addresses".into(), addresses.into());
-                for (key, text) in
-                    [("circuit_name", circuit_name), ("parent_node", parent_node), ("file", file)]
-                {
+                let mut body =
+                    SubscriberBody { replace: add.replace, keys: add.flags.body()?.fields };
+                body.keys.0.insert("addresses".into(), add.addresses.into());
+                let texts = [
+                    ("circuit_name", add.circuit_name),
+                    ("parent_node", add.parent_node),
+                    ("file", file),
+                ];
+                for (key, text) in texts {
                     body.keys.0.extend(text.map(|text| (key.into(), Json::from(text))));
                 }
                 // Check here, so that a mistake is reported once and not by each node of a fleet.
                 body.spec()?;
-                named(Method::PUT, &name, safety)?.body(&body)
+                named(Method::PUT, &add.name, add.safety)?.body(&body)
             }
             Self::Remove { name, safety } => named(Method::DELETE, &name, safety),
-            Self::List { name, unlisted, top } => {
-                Request::get("subscribers").query(&ListQuery { name, unlisted, top })
-            }
+            Self::List(query) => Request::get("subscribers").query(&query),
         }
     }
-}
-
-fn table(
-    headings: &[&str],
-    rows: impl ExactSizeIterator<Item = Vec<String>>,
-    none: &str,
-) -> String {
-    if rows.len() == 0 {
-        return none.into();
-    }
-    let mut table = Table::new(headings.iter().copied());
-    rows.for_each(|row| table.row(row));
-    table.to_string()
 }
 
 pub const HEADINGS: [&str; 7] =

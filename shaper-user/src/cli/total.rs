@@ -6,6 +6,7 @@ use shaper_policy::{
     Policy,
     check::intent::POOL_OF_FLAGS,
     model::pool::{Pool, PoolFields},
+    refuse,
     syntax::{
         fields::Fields,
         problems::Problems,
@@ -44,9 +45,9 @@ impl TotalFlags {
                 || rule.rate.or(rule.download).is_none()
                 || rule.rate.and(rule.download).is_some()
             {
-                return Err(Problems::of(
-                    "--defend needs one limit on the total: give --rate alone, or --total beside a --rate for each key of --per",
-                ));
+                refuse!(
+                    "--defend needs one limit on the total: give --rate alone, or --total beside a --rate for each key of --per"
+                );
             }
             if rule.upload.is_some() {
                 rule.direction.get_or_insert(Directions::Both);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shaper_engine::report::{
     pools::Speed,
-    tree::{Branch, PoolSide, PoolTree, Traffic},
+    tree::{Branch, Member, PoolSide, PoolTree, Traffic},
 };
 use shaper_policy::syntax::quantity::{Time, Unit};
 
@@ -23,8 +23,8 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let query = TreeQuery { interval: self.interval, top: self.top };
-        let tree: PoolTree = global.client()?.ask(Request::get("tree").query(&query)?)?;
-        global.output().report(&tree, describe)
+        let tree: PoolTree = global.ask(Request::get("tree").query(&query)?)?;
+        global.report(&tree, describe)
     }
 }
 
@@ -46,31 +46,36 @@ fn describe(tree: &PoolTree) -> String {
         let Some(first) = directions.first().map(|it| &it.stats) else { continue };
         let unit = first.rate.unit;
         for PoolSide { stats, traffic } in directions {
-            let limits = [
-                stats
-                    .part
-                    .map_or(stats.rate.to_string(), |part| format!("{part} of {}", stats.rate)),
-                text(stats.position.min_rate),
-                text(stats.position.weight),
-                stats.share_text(),
-            ];
-            table.row(
-                [stats.label(), stats.direction.clone()]
-                    .into_iter()
-                    .chain(limits)
-                    .chain(speeds(*traffic, unit)),
-            );
+            let rate = stats
+                .part
+                .map_or(stats.rate.to_string(), |part| format!("{part} of {}", stats.rate));
+            let (minimum, weight) = (text(stats.position.min_rate), text(stats.position.weight));
+            let (label, share) = (stats.label(), stats.share_text());
+            let [passing, dropping] = speeds(*traffic, unit);
+            table.add(&[
+                &label,
+                &stats.direction,
+                &rate,
+                &minimum,
+                &weight,
+                &share,
+                &passing,
+                &dropping,
+            ]);
         }
-        for member in busiest {
-            let label = format!("{}· {}", "  ".repeat(first.position.depth + 1), member.name);
-            let limits =
-                [String::new(), text(member.min_rate), member.weight.to_string(), String::new()];
-            table.row(
-                [label, member.direction.clone()]
-                    .into_iter()
-                    .chain(limits)
-                    .chain(speeds(member.traffic, unit)),
-            );
+        for Member { name, direction, min_rate, weight, traffic, .. } in busiest {
+            let label = format!("{}· {name}", "  ".repeat(first.position.depth + 1));
+            let [passing, dropping] = speeds(*traffic, unit);
+            table.add(&[
+                &label,
+                direction,
+                &"",
+                &text(*min_rate),
+                weight,
+                &"",
+                &passing,
+                &dropping,
+            ]);
         }
     }
     table.to_string()
@@ -81,8 +86,5 @@ pub fn text(value: Option<impl ToString>) -> String {
 }
 
 pub fn speeds(Traffic { passing, dropping }: Traffic, unit: Unit) -> [String; 2] {
-    [passing, dropping].map(|count| {
-        let per_second = if unit == Unit::Bits { count.bytes } else { count.packets };
-        Speed::new(per_second as f64, unit).to_string()
-    })
+    [passing, dropping].map(|count| Speed::new(count.counted_in(unit), unit).to_string())
 }

@@ -6,7 +6,7 @@ use shaper_engine::{
     report::usage::{Account, Amounts, Usage},
     text::Printable,
 };
-use shaper_policy::syntax::problems::Problems;
+use shaper_policy::refuse;
 
 use super::{
     global::Global,
@@ -18,14 +18,8 @@ const COUNTS: [&str; 4] = [">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only this subscriber, rule or pool, period by period; an address stands for its subscriber
-    name: Option<String>,
-    /// The start: a time ago such as 1h or 30d, a day of UTC such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
-    #[arg(long, value_name = "TIME")]
-    since: Option<String>,
-    /// The end, written the same way; it is not included [default: now]
-    #[arg(long, value_name = "TIME")]
-    until: Option<String>,
+    #[command(flatten)]
+    query: UsageQuery,
     /// Report as CSV, in whole bytes
     #[arg(long)]
     csv: bool,
@@ -33,14 +27,13 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let Self { name, since, until, csv } = self;
+        let Self { query, csv } = self;
         if csv && global.json {
-            return Err(Problems::of("--csv does not go with --json: choose one").into());
+            refuse!("--csv does not go with --json: choose one");
         }
-        let request = Request::get("usage").query(&UsageQuery { name, since, until })?;
-        let usage: Usage = global.client()?.ask(request)?;
+        let usage: Usage = global.ask(Request::get("usage").query(&query)?)?;
         usage.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
-        if csv { print_bytes(&as_csv(&usage)?) } else { global.output().report(&usage, describe) }
+        if csv { print_bytes(&as_csv(&usage)?) } else { global.report(&usage, describe) }
     }
 }
 

@@ -128,7 +128,7 @@ pub fn run(global: &Global) -> Result<()> {
     let senders = results
         .iter()
         .map(|(name, it)| json!({"name": name, "sent": it.sent, "received": it.received}));
-    global.output().report(&json!({"ok": true, "senders": Vec::from_iter(senders)}), |_| {
+    global.report(&json!({"ok": true, "senders": Vec::from_iter(senders)}), |_| {
         format!(
             "\nChecked {} packets: each flow got its limit, and those under it lost nothing.",
             grouped(sent)

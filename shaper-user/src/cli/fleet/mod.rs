@@ -15,6 +15,7 @@ use shaper_engine::{report::events::Event, text::counted};
 use shaper_policy::{
     Source,
     model::fleet::{BrokerUrl, Topic},
+    refuse,
     syntax::{
         problems::{Place, Problems},
         quantity::Time,
@@ -36,6 +37,7 @@ use crate::{
     api::{
         ReportQuery,
         client::{Request, block_on},
+        subscribers::ListQuery,
     },
     fleet::{
         broker::Broker,
@@ -138,8 +140,10 @@ impl Arguments {
             }
             Command::Subscriber(command) => {
                 let describe = match command {
-                    subscriber::Command::List { unlisted: true, .. } => describe_unlisted,
-                    subscriber::Command::List { .. } => describe_subscribers,
+                    subscriber::Command::List(ListQuery { unlisted: true, .. }) => {
+                        describe_unlisted
+                    }
+                    subscriber::Command::List(_) => describe_subscribers,
                     _ => describe_changes,
                 };
                 (command.request()?, Box::new(describe))
@@ -163,7 +167,7 @@ impl Arguments {
             }
         };
         if self.expires.0 > LONGEST_EXPIRY {
-            return Err(Problems::of("--expires is at most 30d").into());
+            refuse!("--expires is at most 30d");
         }
         let call = Call {
             topic: self.topic.ok_or(Problems::of("say who gets it, as with --topic all"))?,
@@ -173,7 +177,7 @@ impl Arguments {
         };
         let is_change = request.method != "GET";
         let report = Report::of(block_on(call.make(&broker, request))?);
-        global.output().report(&report, describe)?;
+        global.report(&report, describe)?;
         judge(&report.nodes, &call, is_change)
     }
 }
@@ -207,12 +211,13 @@ fn source_for_all(file: &Path) -> Result<Source, Problems> {
 }
 
 fn follow(broker: &Broker, subscription: Subscription, global: &Global) -> Result<()> {
-    let output = global.output();
     let describe = |NodeEvent { node, event, .. }: &NodeEvent| {
         Event { message: format!("{node}: {}", event.message), ..event.clone() }.to_string()
     };
     // On another thread, so that a full pipe does not stop the heartbeats.
-    let write =
-        async |event| tokio::task::spawn_blocking(move || output.report(&event, describe)).await?;
+    let write = async |event| {
+        let global = global.clone();
+        tokio::task::spawn_blocking(move || global.report(&event, describe)).await?
+    };
     block_on(subscription.follow(broker, write)).map(|never| match never {})
 }

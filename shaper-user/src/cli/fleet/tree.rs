@@ -30,7 +30,7 @@ pub fn show(
 ) -> Result<()> {
     let expected = expect.map_or(1, NonZero::get);
     let survey = block_on(Survey::take(broker, expected, timeout.0))?;
-    global.output().report(&survey, describe)?;
+    global.report(&survey, describe)?;
     if !survey.complete {
         say(format!("warning: not every node has spoken within {timeout}; raise --timeout"));
     }
@@ -45,7 +45,7 @@ pub fn show(
 
 pub fn forget(broker: &Broker, node: &Topic, timeout: Time, global: &Global) -> Result<()> {
     block_on(survey::forget(broker, &node.to_string(), timeout.0))?;
-    global.output().report(&json!({"forgotten": node}), |_| {
+    global.report(&json!({"forgotten": node}), |_| {
         format!("the parts of {node} go to the other nodes")
     })
 }
@@ -54,20 +54,14 @@ fn describe(survey: &Survey) -> String {
     let mut table = Table::new(["POOL", "DIRECTION", ">DEMAND", ">PART", "REMARKS"]);
     for SurveyedPool { name, direction, rate: lowest, demand, nodes } in &survey.pools {
         let count = counted(nodes.len() as u64, "node");
-        table.row([name.clone(), direction.clone(), demand.to_string(), lowest.to_string(), count]);
+        table.add(&[name, direction, demand, lowest, &count]);
         for SurveyedNode { node, rate, demand, part, stale } in nodes {
             let remarks = [
                 stale.then(|| "stale".into()),
                 (rate != lowest).then(|| format!("its policy has {rate}")),
             ];
             let remarks = Vec::from_iter(remarks.into_iter().flatten()).join(", ");
-            table.row([
-                format!("  {node}"),
-                String::new(),
-                demand.to_string(),
-                part.to_string(),
-                remarks,
-            ]);
+            table.add(&[&format!("  {node}"), &"", demand, part, &remarks]);
         }
     }
     table.to_string()
