@@ -25,7 +25,7 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
     let policy = machine.policy(job.generation);
     let header = policy.header()?;
 
-    hook.unwrap(job);
+    hook.unwrap(machine.features(), job);
     if job.packet.notes != 0 {
         if job.packet.is(Packet::EXEMPT) {
             machine.count_for_host(HostCounter::Exempt, &job.packet);
@@ -39,19 +39,15 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
         }
     }
 
-    hook.read_socket(header, job);
-    let matched = Matched::of(machine, &policy, header, job).unwrap_or(Matched::NONE);
-    if machine.features().has(Features::METADATA) {
-        job.metadata.complete(&mut job.packet.key, matched.action);
-    }
-    if ban::is_banned(machine, matched, job) {
+    hook.read_socket(machine.features(), header, job);
+    let Some(matched) = Matched::of(machine, &policy, header, job) else {
+        return Some(without_rule(machine, job));
+    };
+    if ban::is_banned(machine, Some(matched.action), job) {
         return Some(Ruling::BANNED);
     }
-    if !matched.exists() {
-        let is_exempt = job.packet.is(Packet::NEIGHBOUR_DISCOVERY);
-        let counter = if is_exempt { HostCounter::Exempt } else { HostCounter::Unmatched };
-        machine.count_for_host(counter, &job.packet);
-        return Some(pass_uncharged(machine, job));
+    if machine.features().has(Features::METADATA) {
+        job.metadata.complete(&mut job.packet.key, matched.action);
     }
     job.charged_mark = 0;
     if header.flags & Header::STACKED_INTERFACES != 0 {
@@ -141,6 +137,16 @@ fn count(run: &Run<impl SlowSteps>, verdict: Verdict) -> Ruling {
     ruling
 }
 
+fn without_rule(machine: &impl SlowSteps, job: &mut Job) -> Ruling {
+    if ban::is_banned(machine, None, job) {
+        return Ruling::BANNED;
+    }
+    let is_exempt = job.packet.is(Packet::NEIGHBOUR_DISCOVERY);
+    let counter = if is_exempt { HostCounter::Exempt } else { HostCounter::Unmatched };
+    machine.count_for_host(counter, &job.packet);
+    pass_uncharged(machine, job)
+}
+
 /// For a packet that has no rule, or that its rule has charged at an earlier interface.
 fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Ruling {
     if job.packet.is(Packet::FRAGMENT) {
@@ -163,7 +169,9 @@ macro_rules! with_slow_steps {
             fn exempt_link_control(job) -> bool = stages::link_control::exempt, ALWAYS;
 
             fn follow_first_fragment(job) -> Verdict = stages::fragment::follow_first, ALWAYS;
-            fn ask_quota(job, action) -> Verdict = stages::quota::check, QUOTA;
+            fn enter_quota_key(job, action) -> Verdict = stages::quota::find_or_enter, QUOTA;
+            fn renew_quota(job) -> () = stages::quota::renew, QUOTA;
+            fn exhaust_quota(job) -> Verdict = stages::quota::exhaust, QUOTA;
             fn admit_flow(job, action) -> Admission = stages::bucket::admit, ALWAYS;
             fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
@@ -174,7 +182,7 @@ macro_rules! with_slow_steps {
             fn ask_flow_share(job) -> Verdict = stages::flow::check, FAIR;
             fn signal_congestion(job, action) -> Verdict = stages::queue::signal, SIGNALS;
 
-            fn charge_quota(job) -> Verdict = stages::quota::take, QUOTA;
+            fn announce_low_quota(job) -> () = stages::quota::announce_low, QUOTA;
             fn settle_bucket(job) -> () = stages::bucket::settle, ALWAYS;
             fn reprice_bucket(job, action) -> () = stages::bucket::reprice, ALWAYS;
             fn charge_pools(job) -> () = stages::pool::charge_all, POOL;
@@ -185,7 +193,7 @@ macro_rules! with_slow_steps {
 
             fn announce_overflow(job) -> () = stages::bucket::announce, ALWAYS;
             fn blame_pool(job) -> () = stages::pool::blame, POOL;
-            fn note_refused_flow(job) -> () = stages::flow::note_refused_in_table, FAIR;
+            fn note_refused_flow(job) -> () = stages::flow::note_refused, FAIR;
             fn count_strike(job, action) -> () = stages::ban::strike, BANS;
         }
     };

@@ -161,10 +161,11 @@ impl Context for Xdp {
     }
 
     fn envelope(self) -> Envelope {
+        let linear = self.linear();
         Envelope {
             // The length of the first buffer only, which saves a call. If the IP packet goes on beyond it,
             // the packet seems cut short and is parsed again.
-            len: (self.linear().end - self.linear().start) as u32,
+            len: (linear.end - linear.start) as u32,
             interface: field!(self.0, ingress_ifindex),
             ..Envelope::default()
         }

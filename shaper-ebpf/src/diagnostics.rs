@@ -9,28 +9,21 @@ use shaper_common::{
     parse::Packet,
 };
 
-use crate::{context::Context, kernel::Kernel};
+use crate::kernel::KERNEL;
 
 const REPORTS_PER_SECOND: u64 = 10;
 
 #[btf_map]
 static QUIET_UNTIL: Array<u64, 1> = Array::new();
 
-pub fn report(context: impl Context, packet: &Packet, passes: bool) {
-    if Kernel.features().has(Features::DIAGNOSTICS) {
-        // The key may have a tunnel's id or a cgroup in place of the interface by now.
-        shaper_report(packet, context.envelope().interface, passes);
-    }
-}
-
 /// Global for the same reason as the slow steps, and so it must return something.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_report(packet: *const Packet, interface: u32, passes: bool) -> u32 {
+pub extern "C" fn log_packet(packet: *const Packet, interface: u32, passes: bool) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_ref() }) else { return 0 };
     let malformed = packet.notes & Packet::MALFORMED != 0;
-    if !Kernel.features().has(Features::DIAGNOSTICS) || (passes && !malformed) || !is_due() {
+    if !KERNEL.features().has(Features::DIAGNOSTICS) || (passes && !malformed) || !is_due() {
         return 0;
     }
     let [protocol, sport, dport] =
@@ -51,7 +44,7 @@ extern "C" fn shaper_report(packet: *const Packet, interface: u32, passes: bool)
 
 fn is_due() -> bool {
     let Some(quiet_until) = QUIET_UNTIL.get_ptr_mut(0) else { return false };
-    let now = Kernel.now();
+    let now = KERNEL.now();
     // SAFETY: the pointer is a map value. A race costs at worst one more report for each CPU.
     unsafe {
         let due = quiet_until.read_volatile() <= now;

@@ -3,7 +3,7 @@
 //! Values are declared as plain words: the layouts belong to `shaper-common`, and BTF for atomics
 //! would only give the kernel something to reject.
 
-use core::ffi::c_void;
+use core::{arch::asm, ffi::c_void};
 
 use aya_ebpf::{
     Global,
@@ -112,7 +112,19 @@ static MATCH_COUNT: Global<u32> = Global::new(1);
 #[unsafe(link_section = ".rodata.features")]
 static FEATURES: Global<u32> = Global::new(Features::ALWAYS.0);
 
-pub struct Kernel;
+/// The loader makes these stand for the one value of `GENERATION` and of `HOST`. Reaching a global
+/// takes one instruction, where a lookup takes ten.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.GENERATION")]
+static mut GENERATION_VALUE: [u64; 1] = [0];
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.HOST")]
+static mut HOST_VALUE: [u64; size_of::<HostState>() / 8] = [0; _];
+
+/// The compiler leaves out all features but the `POSSIBLE` ones, and the verifier those of them
+/// that the program is not loaded with.
+pub struct Kernel<const POSSIBLE: u32 = { u32::MAX }>;
+pub const KERNEL: Kernel = Kernel;
 
 /// Looks a record up in an array, or in the pages of one.
 macro_rules! record {
@@ -126,9 +138,14 @@ macro_rules! record {
     }};
 }
 
-impl Machine for Kernel {
+impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
     fn features(&self) -> Features {
-        Features(FEATURES.load())
+        let features: u64;
+        // SAFETY: it reads a constant. Unlike a volatile load, it is left out where nothing needs it.
+        unsafe {
+            asm!("{0} = *(u32 *)({1} + 0)", out(reg) features, in(reg) &raw const FEATURES, options(pure, nomem, nostack))
+        };
+        Features(features as u32 & POSSIBLE)
     }
 
     fn now(&self) -> Ticks {
@@ -151,8 +168,8 @@ impl Machine for Kernel {
     }
 
     fn generation(&self) -> Option<Generation> {
-        // SAFETY: the pointer is a map value.
-        let generation = unsafe { GENERATION.get_ptr(0)?.read_volatile() };
+        // SAFETY: only the daemon writes it, and whole.
+        let generation = unsafe { (&raw const GENERATION_VALUE[0]).read_volatile() };
         (generation != 0).then_some(Generation(generation))
     }
 
@@ -216,7 +233,8 @@ impl Machine for Kernel {
     }
 
     fn host_state(&self) -> Option<&HostState> {
-        record!(HOST[0])
+        // SAFETY: it consists of atomic words.
+        unsafe { shared(Some(&raw mut HOST_VALUE)) }
     }
 
     fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine> {

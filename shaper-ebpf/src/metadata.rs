@@ -15,31 +15,30 @@ use shaper_common::{
 
 use crate::{
     context::{Context, Paged, Tc, Xdp},
-    kernel::Kernel,
+    kernel::KERNEL,
     socket,
     steps::RawJob,
 };
 
 /// There is no socket and no mark yet.
 impl Hook for Xdp {
-    fn unwrap(self, job: &mut Job) {
-        if let Some(Tunnel(kind)) = tunnel_of(job) {
+    fn unwrap(self, features: Features, job: &mut Job) {
+        if let Some(Tunnel(kind)) = tunnel_of(features, job) {
             open_tunnel_xdp(self.0, kind, RawJob::of(job));
         }
     }
 }
 
 impl Hook for Tc {
-    fn unwrap(self, job: &mut Job) {
-        if let Some(Tunnel(kind)) = tunnel_of(job) {
+    fn unwrap(self, features: Features, job: &mut Job) {
+        if let Some(Tunnel(kind)) = tunnel_of(features, job) {
             open_tunnel_tc(self.skb, kind, RawJob::of(job), self.direction as u32);
         }
         // Only now is it known how many headers each segment repeats.
         self.split(&mut job.packet);
     }
 
-    fn read_socket(self, header: &Header, job: &mut Job) {
-        let features = Kernel.features();
+    fn read_socket(self, features: Features, header: &Header, job: &mut Job) {
         if features.is_asked(Features::MARKS, header) {
             job.metadata.mark = self.firewall_mark();
         }
@@ -62,15 +61,14 @@ impl Hook for Tc {
 }
 
 /// Starts the job's metadata afresh, and gives the kind of tunnel that its packet belongs to.
-fn tunnel_of(job: &mut Job) -> Option<Tunnel> {
-    let features = Kernel.features();
+fn tunnel_of(features: Features, job: &mut Job) -> Option<Tunnel> {
     if !features.has(Features::METADATA) {
         return None;
     }
     job.metadata = Metadata::default();
     features
         .has(Features::TUNNELS)
-        .then(|| Kernel.find_tunnel(job))
+        .then(|| KERNEL.find_tunnel(job))
         .filter(|it| *it != Tunnel::NONE)
 }
 
@@ -112,7 +110,7 @@ extern "C" fn find_receiver(skb: *mut __sk_buff, job: *mut RawJob) -> u64 {
 
 /// `ancestor` gives the id of the cgroup at a level, and zero below the last.
 fn meet_cgroups(feature: Features, job: *mut RawJob, ancestor: impl Fn(u32) -> u32) -> u32 {
-    if !Kernel.features().has(feature) {
+    if !KERNEL.features().has(feature) {
         return 0;
     }
     for level in 0..MAX_CGROUP_LEVELS {
@@ -140,5 +138,5 @@ extern "C" fn meet_cgroup(id: u32, job: *mut RawJob) -> u32 {
     let cgroups = Features::CGROUPS_IN | Features::CGROUPS_OUT;
     // SAFETY: this is a global function.
     let Some(job) = (unsafe { RawJob::open(job, cgroups) }) else { return 0 };
-    job.metadata.meet_cgroup(&Kernel, job.generation, id).is_some().into()
+    job.metadata.meet_cgroup(&KERNEL, job.generation, id).is_some().into()
 }

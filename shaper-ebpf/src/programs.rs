@@ -4,23 +4,38 @@ use aya_ebpf::{
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
-use shaper_common::{classify::Hook, pipeline::decide, ruling::Ruling};
+use shaper_common::{
+    classify::Hook, features::Features, machine::Machine, pipeline::decide, ruling::Ruling,
+    stages::job::Job, steps::SlowSteps,
+};
 
 use crate::{
     apply::{Apply, take_diversion},
     context::{Tc, Xdp},
     diagnostics,
-    kernel::Kernel,
+    kernel::{KERNEL, Kernel},
     steps,
 };
 
-#[inline(always)]
 fn run<C: Apply + Hook>(context: C) -> C::Action {
     // SAFETY: this is the only call.
     let Some(job) = (unsafe { steps::job() }) else { return C::PASS };
     context.headers(&mut job.packet);
-    let ruling = decide(&Kernel, context, job).unwrap_or(Ruling::PASS);
-    diagnostics::report(context, &job.packet, ruling.passes());
+    // Most policies use no feature. They get a copy of the pipeline that does not even ask.
+    const PLAIN: u32 = Features::ALWAYS.or(Features::TEST_CLOCK).0;
+    if KERNEL.features().has(Features(!PLAIN)) {
+        rule(&KERNEL, context, job)
+    } else {
+        rule(&Kernel::<PLAIN>, context, job)
+    }
+}
+
+fn rule<C: Apply + Hook>(kernel: &impl SlowSteps, context: C, job: &mut Job) -> C::Action {
+    let ruling = decide(kernel, context, job).unwrap_or(Ruling::PASS);
+    if kernel.features().has(Features::DIAGNOSTICS) {
+        // The key may have a tunnel's id or a cgroup in place of the interface by now.
+        diagnostics::log_packet(&job.packet, context.envelope().interface, ruling.passes());
+    }
     context.apply(ruling, &job.packet)
 }
 

@@ -9,7 +9,7 @@ use shaper_common::{
     steps::*, with_slow_steps,
 };
 
-use crate::kernel::Kernel;
+use crate::kernel::{KERNEL, Kernel};
 
 type Words = [u64; size_of::<Job>() / 8];
 
@@ -28,7 +28,7 @@ impl RawJob {
     /// `job` must be the argument of a global function, of which the verifier has proved that it is
     /// null or points to the job.
     pub unsafe fn open<'a>(job: *mut Self, features: Features) -> Option<&'a mut Job> {
-        if features != Features::ALWAYS && !Kernel.features().has(features) {
+        if features != Features::ALWAYS && !KERNEL.features().has(features) {
             return None;
         }
         // SAFETY: the caller vouches for it.
@@ -61,12 +61,12 @@ macro_rules! define {
                 else {
                     return hidden(SKIPPED.into_number());
                 };
-                let outcome = shaper_common::$($path)::+(&Kernel, $job $(, $action)?);
+                let outcome = shaper_common::$($path)::+(&KERNEL, $job $(, $action)?);
                 hidden(outcome.unwrap_or(SKIPPED).into_number())
             }
         )*
 
-        impl SlowSteps for Kernel {$(
+        impl<const POSSIBLE: u32> SlowSteps for Kernel<POSSIBLE> {$(
             fn $name(&self, $job: &mut Job $(, $action: &CompiledAction)?) -> $outcome {
                 Outcome::from_number($name(RawJob::of($job) $(, $action)?))
             }

@@ -14,7 +14,7 @@ use shaper_common::{
 use crate::{
     apply::Apply,
     context::{Tc, Xdp},
-    kernel::Kernel,
+    kernel::KERNEL,
     steps,
 };
 
@@ -26,7 +26,7 @@ static CLOCK_NS: Array<u64, 2> = Array::new();
 static RULING: Array<[u32; 3], 1> = Array::new();
 
 pub fn clock(index: u32) -> Option<u64> {
-    Kernel.features().has(Features::TEST_CLOCK).then(|| CLOCK_NS.get(index).map_or(0, |ns| *ns))
+    KERNEL.features().has(Features::TEST_CLOCK).then(|| CLOCK_NS.get(index).map_or(0, |ns| *ns))
 }
 
 fn apply_given<C: Apply>(context: C) -> C::Action {

@@ -1,7 +1,5 @@
 //! The rule or subscriber that a packet has matched, and on which side.
 
-use bytemuck::zeroed;
-
 use super::search::{Match, MatchCache, question};
 use crate::{
     abi::{
@@ -29,14 +27,6 @@ pub struct Matched<'a> {
 }
 
 impl<'a> Matched<'a> {
-    /// What a packet with no rule has matched. Unlike `None` it has no unset part, so the verifier lets it be
-    /// kept across a call.
-    pub const NONE: Self = Self { entry: zeroed(), side: Side::In, action: &zeroed(), slot: 0 };
-
-    pub fn exists(&self) -> bool {
-        self.entry.id != 0
-    }
-
     /// What the job's packet matches, if anything.
     pub fn of(
         machine: &impl SlowSteps,
@@ -101,14 +91,17 @@ impl<'a> Matched<'a> {
 
     /// The packet's key with the interface named as flows name it.
     pub fn flow_of(&self, machine: &impl Machine, packet: &Key) -> Key {
-        let mut key = *packet;
+        let mut fields = packet.fields;
         if self.action.scope.keeps(Field::INTERFACE)
             && !self.action.has(CompiledAction::PER_VNI | CompiledAction::PER_CGROUP)
         {
-            let id = machine.interface_id(key.get(Field::INTERFACE) as u32);
+            let id = machine.interface_id(packet.get(Field::INTERFACE) as u32);
+            let mut key = *packet;
             key.replace(Field::INTERFACE, id.into());
+            fields = key.fields;
         }
-        key
+        // The addresses are read only now, or they would wait on the stack during the lookup.
+        Key { fields, ..*packet }
     }
 
     /// What is kept beside a tag, so that the daemon can tell whose it is.

@@ -8,6 +8,7 @@ use crate::{
         compiled_policy::{CompiledAction, CompiledPolicy, Generation, Header, NONE, axis},
         key::{Field, Key, Mask},
     },
+    features::Features,
     machine::Machine,
     parse::{Vni, protocol},
     stages::job::Job,
@@ -33,10 +34,10 @@ pub struct Metadata {
 /// What the pipeline asks of the place where a packet is met.
 pub trait Hook: Copy {
     /// Comes first. It starts the job's metadata, and may replace its packet with one in a tunnel.
-    fn unwrap(self, _job: &mut Job) {}
+    fn unwrap(self, _features: Features, _job: &mut Job) {}
 
     /// Adds the packet's mark and cgroup to the metadata, once a fragment has its ports.
-    fn read_socket(self, _header: &Header, _job: &mut Job) {}
+    fn read_socket(self, _features: Features, _header: &Header, _job: &mut Job) {}
 
     /// What an earlier hook has left of [`Ruling::charged_mark`](crate::ruling::Ruling::charged_mark).
     fn charged_mark(self) -> u16 {

@@ -92,6 +92,14 @@ impl Usage {
         (self.schedule.get() ^ allowance.schedule) & !(Self::SPENT | Self::OBSERVED) == 0
     }
 
+    /// Whether [`Self::refresh`] has nothing to do.
+    pub fn is_current(&self, allowance: &Allowance, now: Ticks) -> bool {
+        let period = self.period();
+        is_running(period, allowance, now)
+            && self.schedule.get() & !Self::SPENT == allowance.schedule
+            && self.used.get() >> Self::COUNT_BITS == period.number()
+    }
+
     /// Starts a new period if the last is over, and follows a change of schedule.
     pub fn refresh(&self, allowance: &Allowance, now: Ticks) {
         let period = self.period();

@@ -9,7 +9,6 @@ use crate::{
         flows::Tag,
         key::{Field, Key, Mask, family},
     },
-    classify::Matched,
     features::Features,
     limiter::ban_table,
     machine::Machine,
@@ -17,11 +16,11 @@ use crate::{
     steps::{Lookup, SlowSteps},
 };
 
-pub fn is_banned(machine: &impl SlowSteps, matched: Matched, job: &mut Job) -> bool {
+pub fn is_banned(machine: &impl SlowSteps, action: Option<&CompiledAction>, job: &mut Job) -> bool {
     machine.host_state().is_some_and(|host| !host.bans.is_empty())
         && !job.packet.key.is_egress()
         && !job.packet.is(Packet::NEIGHBOUR_DISCOVERY)
-        && !matched.action.has(CompiledAction::PASS)
+        && !action.is_some_and(|it| it.has(CompiledAction::PASS))
         && machine.find_ban(job)
 }
 

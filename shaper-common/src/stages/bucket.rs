@@ -103,7 +103,8 @@ fn find<'a>(run: &mut Run<'a, impl SlowSteps>) -> Option<&'a Bucket> {
         }
     }
     run.job.bucket = Place::IN_STATE;
-    Some(&run.machine.rule_state(run.job.slot)?.bucket)
+    run.state = run.machine.rule_state(run.job.slot);
+    Some(&run.state?.bucket)
 }
 
 /// The bucket that [`ask`] has found, if any.

@@ -50,11 +50,12 @@ pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
         return;
     }
     // Every packet that a subscriber sends over its plan comes here, so that case takes no call.
-    if run.job.is_keyed() {
-        run.machine.note_refused_flow(run.job);
-    } else if let Some(state) = run.machine.rule_state(run.job.slot) {
-        meet(&state.node, run.bucket, run.header, run.job);
-        state.node.share.note_overflow(run.job.now);
+    match run.state.filter(|_| !run.job.is_keyed()) {
+        Some(state) => {
+            meet(&state.node, Some(&state.bucket), run.header, run.job);
+            state.node.share.note_overflow(run.job.now);
+        }
+        None => run.machine.note_refused_flow(run.job),
     }
 }
 
@@ -77,7 +78,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     Some(Verdict::Pass)
 }
 
-pub fn note_refused_in_table(machine: &impl Machine, job: &mut Job) -> Lookup {
+pub fn note_refused(machine: &impl Machine, job: &mut Job) -> Lookup {
     find_and_meet(machine, job)?.0.share.note_overflow(job.now);
     Some(())
 }

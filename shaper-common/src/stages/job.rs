@@ -95,14 +95,13 @@ pub struct PoolCharge {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct QuotaCharge {
-    /// Nowhere if there is nothing to charge.
     pub usage: Place,
     pub tag: u64,
     pub units: u64,
     pub total: u64,
     /// The table of quotas has `1 << order` sets.
     pub order: u32,
-    /// What becomes of it if another CPU has taken the rest meanwhile.
+    /// What becomes of the packet if the quota has no room for it.
     pub if_spent: Verdict,
 }
 

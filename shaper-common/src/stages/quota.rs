@@ -22,47 +22,94 @@ use crate::{
 };
 
 pub fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Answer {
-    if run.uses(Features::QUOTA) {
-        run.machine.ask_quota(run.job, run.action).answer()?;
-        run.limits = run.job.limits(policy, run.action).unwrap_or(run.limits);
+    if !run.uses(Features::QUOTA) {
+        return Ok(());
+    }
+    let (machine, job) = (run.machine, &mut *run.job);
+    let mut usage = find(machine, run.header, job, run.action);
+    if usage.is_none() {
+        machine.enter_quota_key(job, run.action).answer()?;
+        usage = usage_of(machine, job);
+    }
+    let (Some(usage), Some(stages)) = (usage, job.stages(policy)) else { return Ok(()) };
+    if !usage.is_current(&stages.quota, job.now) {
+        machine.renew_quota(job);
+    }
+    let steps_down = stages.then.rate.capacity != 0;
+    job.quota.if_spent = if steps_down { Verdict::Pass } else { Verdict::QuotaSpent };
+    (job.quota.units, job.quota.total) =
+        (stages.quota.units(&job.packet), usage.total(&stages.quota));
+    if usage.used() + job.quota.units <= job.quota.total {
+        run.usage = Some(usage);
+    } else {
+        machine.exhaust_quota(job).answer()?;
+        job.flags |= Job::STEPPED_DOWN;
+        run.limits = &stages.then;
     }
     Ok(())
 }
 
 pub fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
-    if run.uses(Features::QUOTA) && run.job.quota.usage.exists() {
-        run.machine.charge_quota(run.job).answer()?;
+    let Some(usage) = run.usage else { return Ok(()) };
+    let QuotaCharge { units, total, .. } = run.job.quota;
+    // Another CPU may have taken the rest meanwhile.
+    let Some(before) = usage.take(units, total) else { return run.job.quota.if_spent.answer() };
+    if 5 * before < 4 * total && 4 * total <= 5 * (before + units) {
+        run.machine.announce_low_quota(run.job);
     }
     Ok(())
 }
 
-pub fn check(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup<Verdict> {
-    job.quota.usage = Place::NOWHERE;
-    let policy = machine.policy(job.generation);
-    let (header, stages) = (policy.header()?, job.stages(&policy)?);
-    let Some(usage) = find(machine, header, stages, job, action) else {
-        machine.count_for_host(HostCounter::NoQuotaSlot, &job.packet);
-        let drops = stages.flags & Stages::DROPS_WITHOUT_SLOT != 0;
-        return Some(if drops { Verdict::TableFull } else { Verdict::Pass });
-    };
-    let (allowance, steps_down) = (&stages.quota, stages.then.rate.capacity != 0);
-    usage.refresh(allowance, job.now);
-    let (units, total, used) = (allowance.units(&job.packet), usage.total(allowance), usage.used());
-    let if_spent = if steps_down { Verdict::Pass } else { Verdict::QuotaSpent };
-    if used + units <= total {
-        job.quota = QuotaCharge { units, total, order: header.quota_order, if_spent, ..job.quota };
-        return Some(Verdict::Pass);
+/// Looks only in the first of a key's two sets, where most keys are.
+fn find<'a>(
+    machine: &'a impl Machine,
+    header: &Header,
+    job: &mut Job,
+    action: &CompiledAction,
+) -> Option<&'a Usage> {
+    if !job.is_keyed() {
+        job.quota.usage = Place::IN_STATE;
+        return Some(&machine.rule_state(job.entry.slot)?.usage);
     }
+    let matched = job.matched(action);
+    let tag = matched.quota_tag(header, &matched.flow_of(machine, &job.packet.key));
+    (job.quota.tag, job.quota.order) = (tag.0, header.quota_order);
+    find_in(machine, job, sets_of(tag, header.quota_order)[0])
+}
+
+fn find_in<'a>(machine: &'a impl Machine, job: &mut Job, index: u32) -> Option<&'a Usage> {
+    let set = machine.quotas(job.quota.order, index)?;
+    let slot = set.find(Tag(job.quota.tag))?;
+    job.quota.usage = Place::in_table(index, slot);
+    Some(&set.usages[slot % SLOTS])
+}
+
+fn usage_of<'a>(machine: &'a impl Machine, job: &Job) -> Option<&'a Usage> {
+    match job.quota.usage {
+        Place { kind: Place::TABLE, way, index } => {
+            Some(&machine.quotas(job.quota.order, index)?.usages[usize::from(way) % SLOTS])
+        }
+        Place { kind: Place::STATE, .. } => Some(&machine.rule_state(job.entry.slot)?.usage),
+        _ => None,
+    }
+}
+
+pub fn renew(machine: &impl Machine, job: &mut Job) -> Lookup {
+    usage_of(machine, job)?.refresh(&job.stages(&machine.policy(job.generation))?.quota, job.now);
+    Some(())
+}
+
+/// For a packet that its quota has no room for. It passes on to the slower rate, if there is one.
+pub fn exhaust(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
+    let QuotaCharge { units, total, if_spent, .. } = job.quota;
+    let (usage, steps_down) = (usage_of(machine, job)?, if_spent == Verdict::Pass);
     if units > total && !steps_down {
         return Some(Verdict::QuotaTooSmall);
     }
-    if steps_down {
-        // The rest is forfeit, or small packets would flip the bucket between the two rates.
-        if used < total {
-            usage.replace_used(used, total);
-        }
-        job.flags |= Job::STEPPED_DOWN;
-        job.quota.usage = Place::NOWHERE;
+    // The rest is forfeit, or small packets would flip the bucket between the two rates.
+    let used = usage.used();
+    if steps_down && used < total && used + units > total {
+        usage.replace_used(used, total);
     }
     if usage.flag_spent() {
         machine.notify(Topic::QuotaSpent, job.entry.id, job.side as u32, &job.packet.key);
@@ -70,50 +117,35 @@ pub fn check(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> 
     Some(if_spent)
 }
 
-pub fn take(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
-    let QuotaCharge { usage: Place { kind, way, index }, units, total, order, .. } = job.quota;
-    let usage = match kind {
-        Place::STATE => &machine.rule_state(job.entry.slot)?.usage,
-        _ => &machine.quotas(order, index)?.usages[usize::from(way) % SLOTS],
-    };
-    let Some(before) = usage.take(units, total) else { return Some(job.quota.if_spent) };
-    if 5 * before < 4 * total && 4 * total <= 5 * (before + units) {
-        machine.notify(Topic::QuotaLow, job.entry.id, job.side as u32, &job.packet.key);
-    }
-    Some(Verdict::Pass)
+pub fn announce_low(machine: &impl Machine, job: &mut Job) -> Lookup {
+    machine.notify(Topic::QuotaLow, job.entry.id, job.side as u32, &job.packet.key);
+    Some(())
 }
 
-/// Gives `None` for a key that gets no slot.
-fn find<'a>(
-    machine: &'a impl Machine,
-    header: &Header,
-    stages: &Stages,
+/// Looks in the key's second set, and else gives it a slot. Gives the verdict on a key that gets none.
+pub fn find_or_enter(
+    machine: &impl Machine,
     job: &mut Job,
     action: &CompiledAction,
-) -> Option<&'a Usage> {
+) -> Lookup<Verdict> {
     const ATTEMPTS: u32 = 3;
-    if !job.is_keyed() {
-        job.quota.usage = Place::IN_STATE;
-        return Some(&machine.rule_state(job.entry.slot)?.usage);
+    job.quota.usage = Place::NOWHERE;
+    if find_in(machine, job, sets_of(Tag(job.quota.tag), job.quota.order)[1]).is_some() {
+        return Some(Verdict::Pass);
     }
-    let matched = job.matched(action);
-    let tag = matched.quota_tag(header, &matched.flow_of(machine, &job.packet.key));
-    // Most keys are in their first set, and each lookup is a call.
-    for index in sets_of(tag, header.quota_order) {
-        let set = machine.quotas(header.quota_order, index)?;
-        if let Some(slot) = set.find(tag) {
-            job.quota.usage = Place::in_table(index, slot);
-            return Some(&set.usages[slot % SLOTS]);
-        }
-    }
-    job.quota.tag = tag.0;
+    let policy = machine.policy(job.generation);
+    let (header, stages) = (policy.header()?, job.stages(&policy)?);
     for _ in 0..ATTEMPTS {
         if enter(machine, header, stages, black_box(&mut *job), action) != Some(Entry::Contended) {
             break;
         }
     }
-    let Place { way, index, .. } = Some(job.quota.usage).filter(|place| place.exists())?;
-    Some(&machine.quotas(header.quota_order, index)?.usages[usize::from(way) % SLOTS])
+    if job.quota.usage.exists() {
+        return Some(Verdict::Pass);
+    }
+    machine.count_for_host(HostCounter::NoQuotaSlot, &job.packet);
+    let drops = stages.flags & Stages::DROPS_WITHOUT_SLOT != 0;
+    Some(if drops { Verdict::TableFull } else { Verdict::Pass })
 }
 
 fn enter(

@@ -7,6 +7,8 @@ use crate::{
         compiled_policy::{CompiledAction, Header},
         counters::{Counter, Verdict},
         cpu::CpuState,
+        quota::Usage,
+        state::RuleState,
     },
     classify::Matched,
     features::Features,
@@ -32,8 +34,11 @@ pub struct Run<'a, M> {
     pub limits: &'a Limits,
     /// The rule's own bucket, once it has been found.
     pub bucket: Option<&'a Bucket>,
+    /// The state that has the bucket, unless that is in the flow table.
+    pub state: Option<&'a RuleState>,
+    /// What its key has used of its quota, if the packet is to be added to that.
+    pub usage: Option<&'a Usage>,
     pub cpu: &'a CpuState,
-    features: Features,
 }
 
 impl<'a, M: Machine> Run<'a, M> {
@@ -65,19 +70,20 @@ impl<'a, M: Machine> Run<'a, M> {
             action,
             limits: &action.limits,
             bucket: None,
+            state: None,
+            usage: None,
             cpu,
-            features,
         })
     }
 
     /// Whether the packet's action has any of `features`. The verifier removes the branch from a
     /// program that has none of them.
     pub fn uses(&self, features: Features) -> bool {
-        self.features.has(features) && self.job.uses(features)
+        self.machine.features().has(features) && self.job.uses(features)
     }
 
     pub fn is_under_pressure(&self) -> bool {
-        self.features.has(Features::PRESSURE) && self.job.has(Job::UNDER_PRESSURE)
+        self.machine.features().has(Features::PRESSURE) && self.job.has(Job::UNDER_PRESSURE)
     }
 
     pub fn count(&self, counter: Counter) {

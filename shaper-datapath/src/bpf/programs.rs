@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Array, Map, MapData, MapType, RingBuf},
+    maps::{Array, IterableMap, Map, MapData, MapType, RingBuf},
     programs::{Program, ProgramError, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
@@ -84,6 +84,10 @@ impl Programs {
             asked.iter().filter(|it| it.0).fold(Features::ALWAYS, |all, it| all | it.1);
         let mut programs = Self { object, features: Features::ALWAYS, own_features, diagnostics };
         programs.fit(Features::ALWAYS)?;
+        for name in ["GENERATION", "HOST"] {
+            let map = programs.share_map(name)?;
+            programs.rebind(&format!(".bss.{name}"), &map)?;
+        }
         for (map, name, _) in &lasting {
             pinned.keep(name, &programs.share_map(map)?)?;
         }
@@ -107,10 +111,7 @@ impl Programs {
             let offsets = bytemuck::cast::<_, [u32; 5]>(btf::kernel_offsets().context(failure)?);
             Array::<_, [u32; 5]>::try_from(self.map("OFFSETS")?)?.set(0, offsets, 0)?;
         }
-        let Map::Array(constant) = self.map(".rodata.features")? else {
-            bail!("the eBPF object has its features in no array")
-        };
-        sys::replace_constant(constant, features.0)?;
+        self.rebind(".rodata.features", sys::constant(features.0)?.map())?;
         self.features = features;
         for (_, program) in self.object.programs_mut().filter(|(_, it)| it.fd().is_ok()) {
             match program {
@@ -172,6 +173,11 @@ impl Programs {
             program.load().map_err(refusal)?;
         }
         Ok(program)
+    }
+
+    fn rebind(&mut self, section: &str, map: &MapData) -> Result<()> {
+        let Map::Array(globals) = self.map(section)? else { bail!("{section} is no array") };
+        Ok(sys::rebind(globals, map)?)
     }
 
     fn program(&mut self, name: &str) -> Result<&mut Program> {

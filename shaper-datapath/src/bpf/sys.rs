@@ -66,20 +66,22 @@ pub fn create_map(shape: Shape, flags: u32) -> anyhow::Result<MapData> {
     Ok(MapData::from_fd(unsafe { OwnedFd::from_raw_fd(bpf(BPF_MAP_CREATE, &mut attributes)?) })?)
 }
 
-/// Gives a read-only global of the object another value, for the programs that are loaded later.
-///
-/// The verifier trusts only a frozen map, and that cannot thaw. Instructions name a map by its
-/// descriptor, so a new map takes over the descriptor of the old one.
-pub fn replace_constant(section: &mut MapData, value: u32) -> anyhow::Result<()> {
+/// A map of one value that the verifier takes for a constant.
+pub fn constant(value: u32) -> anyhow::Result<Array<MapData, u32>> {
     let map = create_map(Shape::array::<u32>(1), READ_ONLY_TO_PROGRAMS)?;
     let mut array = Array::try_from(Map::Array(map))?;
     array.set(0, value, 0)?;
-    let [mut new, old] = [array.map(), section].map(|map| map.fd().as_fd().as_raw_fd());
     // SAFETY: the only attribute is the map.
-    unsafe { bpf(BPF_MAP_FREEZE, &mut new) }?;
-    // SAFETY: `section` owns the old descriptor, which stays open, on a map of the same shape.
-    Errno::result(unsafe { libc::dup3(new, old, libc::O_CLOEXEC) })?;
-    Ok(())
+    unsafe { bpf(BPF_MAP_FREEZE, &mut array.map().fd().as_fd().as_raw_fd()) }?;
+    Ok(array)
+}
+
+/// Makes a section of globals stand for another map, in the programs that are loaded later. Their
+/// instructions name a map by its descriptor, so the other map takes over that descriptor.
+pub fn rebind(section: &mut MapData, map: &MapData) -> io::Result<()> {
+    let [new, old] = [map, section].map(|map| map.fd().as_fd().as_raw_fd());
+    // SAFETY: `section` owns the old descriptor, which stays open.
+    Ok(Errno::result(unsafe { libc::dup3(new, old, libc::O_CLOEXEC) }).map(drop)?)
 }
 
 pub fn remove_inner_map(outer: BorrowedFd, index: u32) -> io::Result<()> {

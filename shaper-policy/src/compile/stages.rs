@@ -79,13 +79,11 @@ impl<'a> StageCompiler<'a> {
 
     /// The flags of an action that depend on the pools over it.
     pub fn flags_of(&self, action: &CompiledAction, config: &ActionConfig) -> u32 {
-        const TIMED: u32 = CompiledAction::QUOTA
-            | CompiledAction::DELAY
-            | CompiledAction::ECN
-            | CompiledAction::EARLY_DROP;
+        const TIMED: u32 = CompiledAction::DELAY | CompiledAction::ECN | CompiledAction::EARLY_DROP;
         let pool = self.policy.pool_of(config);
         let pools = || pool.into_iter().flat_map(|pool| self.tree.lineage(pool));
-        let limits = pools().flat_map(|pool| self.limits[pool]).chain([action.limits]);
+        let own = [action.limits].into_iter().chain(config.extras.then.map(|it| it.1));
+        let limits = pools().flat_map(|pool| self.limits[pool]).chain(own);
         let mut capacities = limits.flat_map(|it| [it.rate.capacity, it.ceiling.capacity]);
         let is_batchable =
             !action.has(TIMED) && capacities.all(|it| it == 0 || it >= SHORTEST_BATCHABLE);
