@@ -230,7 +230,6 @@ impl Context for Tc {
     }
 }
 
-#[cfg(not(feature = "baselines"))]
 impl Tc {
     /// For code that needs neither the direction nor the link header.
     pub fn ingress(skb: *mut __sk_buff) -> Self {

@@ -16,10 +16,10 @@ pub enum Object {
 }
 
 impl Object {
-    fn features(self) -> &'static str {
+    fn target(self) -> &'static str {
         match self {
-            Self::Shaper => "--features=",
-            Self::Baselines => "--features=baselines",
+            Self::Shaper => "--lib",
+            Self::Baselines => "--example=baselines",
         }
     }
 }
@@ -40,11 +40,12 @@ pub fn check_committed(sh: &Shell) -> Result<()> {
 pub fn build(sh: &Shell, object: Object) -> Result<PathBuf> {
     let toolchain = Toolchain::ensure(sh)?;
     cargo(sh, &toolchain, "rustc", object)?.arg("--crate-type=cdylib").run()?;
-    let linked = sh.current_dir().join("target/bpf/bpfel-unknown-none/bpf/libshaper_ebpf.so");
-    let stripped = linked.with_file_name(match object {
-        Object::Shaper => "shaper.o",
-        Object::Baselines => "baselines.o",
-    });
+    let (linked, stripped) = match object {
+        Object::Shaper => ("libshaper_ebpf.so", "shaper.o"),
+        Object::Baselines => ("examples/libbaselines.so", "baselines.o"),
+    };
+    let folder = sh.current_dir().join("target/bpf/bpfel-unknown-none/bpf");
+    let [linked, stripped] = [linked, stripped].map(|name| folder.join(name));
     toolchain
         .llvm_tool(sh, "rust-objcopy")?
         .arg("--strip-debug")
@@ -87,7 +88,7 @@ fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -
     );
     Ok(toolchain
         .cargo(sh)
-        .args([verb, "--locked", "--package=shaper-ebpf", object.features(), "--profile=bpf"])
+        .args([verb, "--locked", "--package=shaper-ebpf", object.target(), "--profile=bpf"])
         .args(["--target=bpfel-unknown-none", "--target-dir=target/bpf", "-Zbuild-std=core"])
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", &toolchain.library)

@@ -198,10 +198,6 @@ impl CompiledAction {
     pub const fn has(&self, flags: u32) -> bool {
         self.flags & flags != 0
     }
-
-    pub const fn has_all(&self, flags: u32) -> bool {
-        self.flags & flags == flags
-    }
 }
 
 /// The settings of an action's optional stages, which do not fit into a [`CompiledAction`].

@@ -35,27 +35,62 @@ use crate::view::{View, machines::InProcess};
 
 const CGROUP_ID: u32 = 1;
 
-/// A packet, as far as rules can tell it from others.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+const HEADERS: &str = "The packet";
+const PATH: &str = "Its way through the host";
+
+// A packet, as far as rules can tell it from others. A doc comment would replace the command's help.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct Question {
+    /// The source address
+    #[arg(long, value_name = "ADDRESS", help_heading = HEADERS)]
     pub src: IpAddr,
+    /// The destination address
+    #[arg(long, value_name = "ADDRESS", help_heading = HEADERS)]
     pub dst: IpAddr,
+    /// The IP protocol [default: tcp]
+    #[arg(long, help_heading = HEADERS)]
     pub proto: Option<Proto>,
+    /// The source port [default: one that no rule names]
+    #[arg(long, value_name = "PORT", help_heading = HEADERS)]
     pub sport: Option<u16>,
+    /// The destination port [default: one that no rule names]
+    #[arg(long, value_name = "PORT", help_heading = HEADERS)]
     pub dport: Option<u16>,
+    /// The outer VLAN id
+    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096), value_name = "ID", help_heading = HEADERS)]
     pub vlan: Option<u16>,
+    /// The DSCP value [default: 0]
+    #[arg(long, help_heading = HEADERS)]
     pub dscp: Option<Dscp>,
+    /// It is a SYN that opens a connection
+    #[arg(long, help_heading = HEADERS)]
     #[serde(default)]
     pub tcp_syn: bool,
+    /// It is a fragment after the first
+    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"], help_heading = HEADERS)]
     #[serde(default)]
     pub fragment: bool,
+    /// The interface that it crosses [default: the first]
+    #[arg(long, value_name = "IFACE", help_heading = PATH)]
     pub interface: Option<String>,
+    /// ingress or egress [default: ingress]
+    #[arg(long, help_heading = PATH)]
     pub direction: Option<Directions>,
+    /// The length of the frame [default: 1514]
+    #[arg(long, value_name = "BYTES", help_heading = HEADERS)]
     pub size: Option<u16>,
+    /// The id of its tunnel; the other flags then describe the inner packet
+    #[arg(long, value_name = "ID", help_heading = HEADERS)]
     pub vni: Option<u32>,
+    /// Its firewall mark [default: 0]
+    #[arg(long, value_parser = |text: &str| shaper_policy::syntax::meta::number(text).ok_or("write one like 7 or 0x100"), help_heading = PATH)]
     pub mark: Option<u32>,
+    /// The cgroup of its socket
+    #[arg(long, value_name = "PATH", help_heading = PATH)]
     pub cgroup: Option<CgroupPath>,
+    /// The systemd unit of its socket; it counts as in system.slice, unless a rule has found it elsewhere
+    #[arg(long, conflicts_with = "cgroup", help_heading = PATH)]
     pub unit: Option<Unit>,
 }
 

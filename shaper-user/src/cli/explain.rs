@@ -2,7 +2,6 @@
 
 use std::{
     iter::{once, repeat},
-    net::IpAddr,
     path::PathBuf,
     sync::Arc,
 };
@@ -15,103 +14,23 @@ use shaper_engine::{
     },
     simulate::offline_view,
 };
-use shaper_policy::{
-    model::calendar::Moment,
-    syntax::{
-        meta,
-        meta::{CgroupPath, Unit},
-        values::{Directions, Dscp, Proto},
-    },
-};
+use shaper_policy::model::calendar::Moment;
 
 use super::{Global, flags::policy_from, flows::level, output::lines, quota::amount};
 use crate::api::client::Request;
 
-const HEADERS: &str = "The packet";
-const PATH: &str = "Its way through the host";
-
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    packet: PacketFlags,
+    packet: Question,
     /// Ask a policy file, with all its buckets empty, and not the daemon
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
-#[derive(clap::Args)]
-struct PacketFlags {
-    /// The source address
-    #[arg(long, value_name = "ADDRESS", help_heading = HEADERS)]
-    src: IpAddr,
-    /// The destination address
-    #[arg(long, value_name = "ADDRESS", help_heading = HEADERS)]
-    dst: IpAddr,
-    /// The IP protocol [default: tcp]
-    #[arg(long, help_heading = HEADERS)]
-    proto: Option<Proto>,
-    /// The source port [default: one that no rule names]
-    #[arg(long, value_name = "PORT", help_heading = HEADERS)]
-    sport: Option<u16>,
-    /// The destination port [default: one that no rule names]
-    #[arg(long, value_name = "PORT", help_heading = HEADERS)]
-    dport: Option<u16>,
-    /// The outer VLAN id
-    #[arg(long, value_parser = clap::value_parser!(u16).range(..4096), value_name = "ID", help_heading = HEADERS)]
-    vlan: Option<u16>,
-    /// The DSCP value [default: 0]
-    #[arg(long, help_heading = HEADERS)]
-    dscp: Option<Dscp>,
-    /// It is a SYN that opens a connection
-    #[arg(long, help_heading = HEADERS)]
-    tcp_syn: bool,
-    /// It is a fragment after the first
-    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"], help_heading = HEADERS)]
-    fragment: bool,
-    /// The interface that it crosses [default: the first]
-    #[arg(long, value_name = "IFACE", help_heading = PATH)]
-    interface: Option<String>,
-    /// ingress or egress [default: ingress]
-    #[arg(long, help_heading = PATH)]
-    direction: Option<Directions>,
-    /// The length of the frame [default: 1514]
-    #[arg(long, value_name = "BYTES", help_heading = HEADERS)]
-    size: Option<u16>,
-    /// The id of its tunnel; the other flags then describe the inner packet
-    #[arg(long, value_name = "ID", help_heading = HEADERS)]
-    vni: Option<u32>,
-    /// Its firewall mark [default: 0]
-    #[arg(long, value_parser = |text: &str| meta::number(text).ok_or("write one like 7 or 0x100"), help_heading = PATH)]
-    mark: Option<u32>,
-    /// The cgroup of its socket
-    #[arg(long, value_name = "PATH", help_heading = PATH)]
-    cgroup: Option<CgroupPath>,
-    /// The systemd unit of its socket; it counts as in system.slice, unless a rule has found it elsewhere
-    #[arg(long, conflicts_with = "cgroup", help_heading = PATH)]
-    unit: Option<Unit>,
-}
-
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let packet = self.packet;
-        let question = Question {
-            src: packet.src,
-            dst: packet.dst,
-            proto: packet.proto,
-            sport: packet.sport,
-            dport: packet.dport,
-            vlan: packet.vlan,
-            dscp: packet.dscp,
-            tcp_syn: packet.tcp_syn,
-            fragment: packet.fragment,
-            interface: packet.interface,
-            direction: packet.direction,
-            size: packet.size,
-            vni: packet.vni,
-            mark: packet.mark,
-            cgroup: packet.cgroup,
-            unit: packet.unit,
-        };
+        let question = self.packet;
         let explanation = match self.config {
             Some(file) => {
                 let now = Moment { ticks: 0, wall: jiff::Timestamp::now() };

@@ -1,5 +1,15 @@
 //! What the benchmark holds shaper against. None of this is in the shipped object.
 
+#![no_std]
+#![cfg(target_arch = "bpf")]
+#![feature(asm_experimental_arch)]
+
+#[path = "../src/context.rs"]
+#[expect(dead_code, reason = "the baselines run only at XDP")]
+mod context;
+#[path = "../src/runtime.rs"]
+mod runtime;
+
 use aya_ebpf::{
     bindings::xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
     helpers::generated::bpf_ktime_get_ns,
