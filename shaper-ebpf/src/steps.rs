@@ -5,8 +5,12 @@
 
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use shaper_common::{
-    abi::compiled_policy::CompiledAction, features::Features, machine::Machine, stages::job::Job,
-    steps::*, with_slow_steps,
+    abi::{compiled_policy::CompiledAction, word::opaque},
+    features::Features,
+    machine::Machine,
+    stages::job::Job,
+    steps::*,
+    with_slow_steps,
 };
 
 use crate::kernel::{KERNEL, Kernel};
@@ -77,10 +81,6 @@ macro_rules! define {
 with_slow_steps!(define);
 
 /// The verifier knows nothing of a global function's result, so the optimiser must not either.
-pub fn hidden(mut number: u32) -> u32 {
-    // SAFETY: it copies a register to itself.
-    unsafe {
-        core::arch::asm!("{0} = {0}", inout(wreg) number, options(pure, nomem, nostack, preserves_flags));
-    }
-    number
+pub fn hidden(number: u32) -> u32 {
+    opaque(number as usize) as u32
 }

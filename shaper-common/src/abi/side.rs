@@ -4,6 +4,8 @@ use core::ops::{Index, IndexMut};
 
 use bytemuck::Zeroable;
 
+use super::word::opaque;
+
 /// Declares an enum of two values that indexes a pair.
 macro_rules! pair_index {
     ($(#[$doc:meta])* $name:ident { $(#[$doc0:meta])* $first:ident, $(#[$doc1:meta])* $second:ident }) => {
@@ -65,16 +67,4 @@ impl From<Direction> for Side {
     fn from(direction: Direction) -> Self {
         Self::from_bit(direction as u32)
     }
-}
-
-/// Hides a value from the optimiser. Unlike `black_box`, this needs no store to the stack.
-fn opaque(value: usize) -> usize {
-    #[cfg(target_arch = "bpf")]
-    let mut value = value;
-    #[cfg(target_arch = "bpf")]
-    // SAFETY: it copies a register to itself.
-    unsafe {
-        core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
-    }
-    value
 }

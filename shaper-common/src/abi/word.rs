@@ -112,3 +112,15 @@ impl Word {
         unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), expected, new).0 }
     }
 }
+
+/// Hides a value from the optimiser. Unlike `black_box`, this needs no store to the stack.
+pub fn opaque(value: usize) -> usize {
+    #[cfg(target_arch = "bpf")]
+    let mut value = value;
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: it copies a register to itself.
+    unsafe {
+        core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}

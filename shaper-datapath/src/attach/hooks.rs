@@ -14,7 +14,7 @@ use shaper_engine::report::attachment::Point;
 
 use super::{clsact::Clsact, link, link::Link, site::Site};
 use crate::{
-    bpf::{pins::Pins, programs::Programs, sys},
+    bpf::{pins::Pins, programs::Programs},
     host,
     host::{
         folder::{names, restore},
@@ -151,7 +151,8 @@ impl Hooks {
 
     fn remove_link(&mut self, site: Site) -> Result<()> {
         if let Some(path) = self.pin_path(site).filter(|path| path.exists()) {
-            sys::detach_pinned_link(&path)
+            Link::from_pin(&path)
+                .and_then(Link::detach)
                 .with_context(|| format!("cannot detach {}", path.display()))?;
             fs::remove_file(path)?;
         }

@@ -1,9 +1,6 @@
 //! The daemon's side of the [filter](shaper_common::limiter::ban_table) in front of a table of bans.
 
-use std::{
-    os::fd::AsFd,
-    sync::atomic::{Ordering::SeqCst, fence},
-};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use anyhow::Result;
 use aya::maps::MapData;
@@ -23,8 +20,7 @@ pub struct BanFilter(Region<[Word; 1]>);
 impl BanFilter {
     pub fn open(outer: &MapData, origin: Origin, pinned: &Pinned) -> Result<Self> {
         let (number, len) = (origin as u32, 2 * FILTER_WORDS);
-        let install =
-            |map: &MapData| Ok(sys::set_inner_map(outer.fd().as_fd(), number, map.fd().as_fd())?);
+        let install = |map: &MapData| Ok(sys::set_inner_map(outer, number, Some(map))?);
         let (name, shape) = (format!("filters-{number}"), Shape::array::<Word>(len));
         let map = pinned.open_or_create(&name, shape, MAPPABLE, install)?;
         Ok(Self(Region::of_map(map.fd(), len as usize)?))

@@ -1,9 +1,6 @@
 //! The hash maps of bans. One that is empty takes 16 MB, so each is made when it is first needed.
 
-use std::{
-    os::fd::AsFd,
-    sync::{Arc, Mutex, MutexGuard},
-};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, IterableMap, Map, MapData, MapType};
@@ -89,9 +86,7 @@ impl BanTables {
         let mut table = self.table(origin);
         if table.is_none() {
             let ([tables, filters], (name, shape)) = (&self.outer, pin_of(origin));
-            let install = |map: &MapData| {
-                Ok(sys::set_inner_map(tables.fd().as_fd(), origin as u32, map.fd().as_fd())?)
-            };
+            let install = |map: &MapData| Ok(sys::set_inner_map(tables, origin as u32, Some(map))?);
             // The filter goes first, so that it hears of every ban that the kernel makes.
             let filter = BanFilter::open(filters, origin, &self.pinned).context(NO_ROOM)?;
             let map = self.pinned.open_or_create(&name, shape, NO_PREALLOC, install);

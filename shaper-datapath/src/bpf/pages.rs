@@ -1,7 +1,7 @@
 //! An array that grows by pages, which never move. Each is a map of fixed length inside an array of
 //! maps, and the kernel inlines a lookup in both.
 
-use std::{os::fd::AsFd, sync::Arc, thread};
+use std::{sync::Arc, thread};
 
 use anyhow::Result;
 use aya::maps::MapData;
@@ -60,7 +60,7 @@ impl<T: Words + Send + Sync> Pages<T> {
     }
 
     fn insert(&self, number: u32, page: &MapData) -> Result<()> {
-        Ok(sys::set_inner_map(self.outer.fd().as_fd(), self.offset + number, page.fd().as_fd())?)
+        Ok(sys::set_inner_map(&self.outer, self.offset + number, Some(page))?)
     }
 
     fn add(&self, number: u32) -> Result<MapData> {

@@ -1,6 +1,6 @@
 //! The map that holds the table of quotas, and the move into one of another size.
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
@@ -38,9 +38,7 @@ impl QuotaTables {
     /// Gives the table of this order, and the inherited one if that is another.
     pub fn open(&self, order: u32) -> Result<(Table, Option<Table>)> {
         let shape = |order: u32| Shape::array::<QuotaSet>(1 << order);
-        let install = |map: &MapData| {
-            Ok(sys::set_inner_map(self.outer.fd().as_fd(), order, map.fd().as_fd())?)
-        };
+        let install = |map: &MapData| Ok(sys::set_inner_map(&self.outer, order, Some(map))?);
         let map = self.pinned.open_or_create(
             &format!("{PREFIX}{order}"),
             shape(order),
@@ -71,7 +69,7 @@ impl QuotaTables {
             self.pinned.numbered(PREFIX).into_iter().filter(|it| Some(*it) != self.inherited)
         {
             self.pinned.remove(&format!("{PREFIX}{order}"))?;
-            sys::remove_inner_map(self.outer.fd().as_fd(), order).ok();
+            sys::set_inner_map(&self.outer, order, None).ok();
         }
         Ok(())
     }
