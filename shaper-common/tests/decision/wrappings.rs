@@ -1,4 +1,4 @@
-//! Tags and labels, fragments and a link's upkeep.
+//! Tags and labels, fragments and link control.
 
 use shaper_lab::frame::Frame;
 
@@ -8,8 +8,8 @@ on_every_engine!(kernel:
     what_is_wrapped_meets_the_rules_and_what_is_too_deep_is_malformed,
     fragments_share_the_fate_of_the_first,
     fragments_cannot_go_ahead_unpaid_or_follow_for_ever,
-    upkeep_passes_a_full_limit_within_its_budgets,
-    implausible_or_named_upkeep_is_ordinary,
+    link_control_passes_a_full_limit_within_its_budgets,
+    implausible_or_named_link_control_is_ordinary,
 );
 
 const FULL: &str = "per = 'all'; rate = '1/hour'; capacity = 1";
@@ -110,7 +110,7 @@ fn dhcp(src: &str, dst: &str, [sport, dport]: [u16; 2], len: usize) -> Vec<u8> {
     Frame { sport, dport, len, ..Frame::between(src, dst) }.bytes()
 }
 
-fn upkeep() -> [Vec<u8>; 4] {
+fn link_control() -> [Vec<u8>; 4] {
     [
         icmpv6("fe80::1", "ff02::1:ff00:2", 135, 255, 86),
         icmpv6("fe80::2", "ff02::16", 143, 1, 90),
@@ -119,8 +119,8 @@ fn upkeep() -> [Vec<u8>; 4] {
     ]
 }
 
-fn upkeep_passes_a_full_limit_within_its_budgets(engine: Engine) {
-    for frame in upkeep() {
+fn link_control_passes_a_full_limit_within_its_budgets(engine: Engine) {
+    for frame in link_control() {
         let mut rig = Rig::rule(engine, FULL);
         rig.offer(&Frame::default(), 2, 1);
         assert_eq!((0..100).filter(|_| rig.passes(&frame)).count(), 20);
@@ -134,7 +134,7 @@ fn upkeep_passes_a_full_limit_within_its_budgets(engine: Engine) {
     assert_eq!((0..1000).filter(|sender| rig.passes(&from(*sender))).count(), 400);
 }
 
-fn implausible_or_named_upkeep_is_ordinary(engine: Engine) {
+fn implausible_or_named_link_control_is_ordinary(engine: Engine) {
     let mut rig = Rig::rule(engine, FULL);
     rig.offer(&Frame::default(), 1, 0);
     for frame in [
@@ -148,7 +148,7 @@ fn implausible_or_named_upkeep_is_ordinary(engine: Engine) {
     ] {
         assert!(!rig.passes(&frame), "{frame:02x?}");
     }
-    let [solicitation, _, discover, _] = upkeep();
+    let [solicitation, _, discover, _] = link_control();
     for (fields, frame) in [("proto = 'icmpv6'", &solicitation), ("port = 67", &discover)] {
         let mut rig = Rig::rule(engine, &format!("{fields}; {FULL}"));
         assert_eq!((0..10).filter(|_| rig.passes(frame)).count(), 1);

@@ -37,23 +37,23 @@ struct Finding {
     check: String,
     status: Grade,
     detail: String,
-    advice: Option<String>,
+    cure: Option<String>,
 }
 
 impl Finding {
     fn ok(check: &str, detail: impl Into<String>) -> Self {
-        Self { check: check.into(), status: Grade::Ok, detail: detail.into(), advice: None }
+        Self { check: check.into(), status: Grade::Ok, detail: detail.into(), cure: None }
     }
 
-    fn warning(check: &str, detail: impl Into<String>, advice: impl Into<String>) -> Self {
-        Self { status: Grade::Warning, advice: Some(advice.into()), ..Self::ok(check, detail) }
+    fn warning(check: &str, detail: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { status: Grade::Warning, cure: Some(cure.into()), ..Self::ok(check, detail) }
     }
 
-    fn required(check: &str, outcome: Result<String>, advice: &str) -> Self {
+    fn required(check: &str, outcome: Result<String>, cure: &str) -> Self {
         match outcome {
             Ok(detail) => Self::ok(check, detail),
             Err(error) => {
-                Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), advice) }
+                Self { status: Grade::Error, ..Self::warning(check, format!("{error:#}"), cure) }
             }
         }
     }
@@ -119,8 +119,8 @@ fn kernel() -> Vec<Finding> {
 }
 
 fn pinning(run_dir: &RunDir) -> Finding {
-    let mortal = |why: &str, advice| {
-        Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), advice)
+    let mortal = |why: &str, cure| {
+        Finding::warning("bpffs", format!("limits will not outlive the daemon: {why}"), cure)
     };
     let can_mount = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN)
         .unwrap_or(false);
@@ -197,9 +197,9 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
 
 fn describe(findings: &[Finding]) -> String {
     let mut table = Table::new(["CHECK", "STATUS", "FINDING"]);
-    for Finding { check, status, detail, advice } in findings {
+    for Finding { check, status, detail, cure } in findings {
         table.add(&[check, &shaper_policy::diff::plain(&json!(status)), detail]);
-        advice.iter().for_each(|advice| table.add(&[&"", &"", &format!("cure: {advice}")]));
+        cure.iter().for_each(|cure| table.add(&[&"", &"", &format!("cure: {cure}")]));
     }
     table.to_string()
 }

@@ -2,10 +2,10 @@
 
 mod charged_once;
 mod fragments;
+mod link_control;
 mod marks;
 mod stock;
 mod tunnels;
-mod upkeep;
 mod wrappings;
 
 use std::{fs::File, io::Write, net::UdpSocket, os::fd::AsRawFd};

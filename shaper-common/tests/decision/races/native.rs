@@ -171,7 +171,7 @@ fn members_of_a_fair_pool_get_equal_shares() {
 
 #[test]
 #[ignore = "needs root and a quiet machine"]
-fn the_budget_for_upkeep_is_spent_once() {
+fn the_budget_for_link_control_is_spent_once() {
     let mut rig = rule("per = 'all'; rate = '1/hour'; capacity = 1");
     assert_eq!(rig.offer(&Frame::default(), 2, SECOND), 2);
     let dhcp = Frame { sport: 68, dport: 67, ..Frame::default() };
