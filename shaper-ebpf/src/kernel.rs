@@ -139,6 +139,7 @@ macro_rules! record {
 }
 
 impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
+    #[expect(clippy::pointers_in_nomem_asm_block, reason = "no store can change what it reads")]
     fn features(&self) -> Features {
         let features: u64;
         // SAFETY: it reads a constant. Unlike a volatile load, it is left out where nothing needs it.

@@ -60,9 +60,8 @@ macro_rules! define {
             extern "C" fn $name($job: *mut RawJob $(, $action: *const CompiledAction)?) -> u32 {
                 const SKIPPED: $outcome = Outcome::SKIPPED;
                 // SAFETY: this is a global function, whose pointers are null or valid.
-                let (Some($job), $(Some($action),)?) =
-                    (unsafe { (RawJob::open($job, Features::$features), $($action.as_ref(),)?) })
-                else {
+                let arguments = unsafe { (RawJob::open($job, Features::$features), $($action.as_ref(),)?) };
+                let (Some($job), $(Some($action),)?) = arguments else {
                     return hidden(SKIPPED.into_number());
                 };
                 let outcome = shaper_common::$($path)::+(&KERNEL, $job $(, $action)?);
