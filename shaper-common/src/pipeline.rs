@@ -107,12 +107,12 @@ fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
 }
 
 fn refuse(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
+    fragment::remember(run, verdict);
     bucket::note_refusal(run, verdict);
     if run.is_under_pressure() {
         pool::note_refusal(run, verdict);
         flow::note_refusal(run, verdict);
     }
-    fragment::remember(run, verdict);
     ban::note_refusal(run, verdict);
 }
 

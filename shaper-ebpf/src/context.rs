@@ -11,6 +11,8 @@ use shaper_common::{
     parse::{Bytes, Envelope, Packet, Plain},
 };
 
+use crate::kernel::bounded_loop;
+
 /// A hook's view of one frame.
 pub trait Context: Copy {
     /// The part of the frame that can be read in place.
@@ -31,7 +33,7 @@ pub trait Context: Copy {
         packet.read(&Glance(self.linear()), &self.envelope());
         if packet.notes != 0 {
             self.parse_closely(packet);
-            // What seems missing or cut short may only lie outside the linear part.
+            // What seems missing or cut short may only lie deep, or outside the linear part.
             if packet.is(Packet::EXEMPT | Packet::MALFORMED) {
                 self.parse_paged(packet);
             }
@@ -89,6 +91,9 @@ pub struct Linear {
 }
 
 impl Bytes for Linear {
+    /// The verifier walks each turn. What lies deeper is left to [`Paged`].
+    const DEPTH: u32 = 4;
+
     fn at<T: Plain>(&self, offset: u32) -> Option<T> {
         let (header, header_end): (usize, usize);
         // SAFETY: it only adds. Left to itself, LLVM checks one register and reads through another,
@@ -133,6 +138,10 @@ impl<C: Context> Bytes for Paged<C> {
             let copied = self.0.copy(offset, header.as_mut_ptr().cast(), size_of::<T>() as u32);
             copied.then(|| header.assume_init())
         }
+    }
+
+    fn repeat(mut step: impl FnMut() -> bool) {
+        bounded_loop(Self::DEPTH, move |_| step());
     }
 }
 
@@ -204,9 +213,10 @@ impl Context for Tc {
             interface: field!(self.skb, ifindex),
             egress: self.direction == Direction::Egress,
             is_aggregate: field!(self.skb, gso_size) != 0,
-            bare: self.bare.then(|| u16::from_be(field!(self.skb, protocol) as u16)),
+            // Read in any case, or the verifier meets the unset part of a `None` on the stack.
+            bare: self.bare.then_some(u16::from_be(field!(self.skb, protocol) as u16)),
             stripped_tag: (field!(self.skb, vlan_present) != 0)
-                .then(|| field!(self.skb, vlan_tci) as u16),
+                .then_some(field!(self.skb, vlan_tci) as u16),
         }
     }
 

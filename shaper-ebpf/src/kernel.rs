@@ -295,7 +295,7 @@ impl CompiledPolicy for PolicyBuffer {
     }
 }
 
-fn bounded_loop<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
+pub fn bounded_loop<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
     extern "C" fn callback<F: FnMut(u32) -> bool>(index: u32, step: &mut F) -> i64 {
         const GO_ON: i64 = 0;
         const STOP: i64 = 1;

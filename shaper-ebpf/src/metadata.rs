@@ -73,8 +73,8 @@ fn tunnel_of(features: Features, job: &mut Job) -> Option<Tunnel> {
 }
 
 fn open_tunnel(context: impl Context, envelope: &Envelope, kind: u32, job: &mut Job) -> u32 {
-    let vni = job.packet.enter_tunnel(kind, &Paged(context), envelope);
-    (job.metadata.vni, job.metadata.is_inner) = (vni.unwrap_or_default(), vni.is_some().into());
+    let vni = job.packet.enter_tunnel(&mut job.inner, kind, &Paged(context), envelope);
+    job.metadata.enter_tunnel(vni);
     1
 }
 

@@ -1,10 +1,11 @@
 //! Builds frames from descriptions.
 
+mod fragments;
 mod tunnel;
 
 use std::net::IpAddr;
 
-pub use self::tunnel::Tunnel;
+pub use self::{fragments::fragments, tunnel::Tunnel};
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;

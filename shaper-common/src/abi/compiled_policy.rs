@@ -254,7 +254,9 @@ pub struct Level {
     pub flags: u32,
     /// Packets of one class share among themselves. The lower, the more important.
     pub class: u32,
-    pub reserved: [u32; 2],
+    /// The part of its rate that its members' minimums add up to, in 65,536ths.
+    pub promised: u32,
+    pub reserved: u32,
 }
 
 impl Level {

@@ -20,7 +20,7 @@ pub struct Key {
 /// A bit field of a [`Key`].
 ///
 /// Where a packet may lack the field, its top bit tells that it is there. So port 0 differs from no
-/// port, and no condition can match what could not be read.
+/// port, and no condition can match a field that is not there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field {
     word: usize,
@@ -45,6 +45,9 @@ impl Field {
     pub const DSCP: Self = Self::new(1, 32, 7);
     /// In the flow table only: some bits of the id of the flow's rule.
     pub const OWNER: Self = Self::new(1, 39, 25);
+
+    /// The value of a protocol or a port that is there, but lies in another fragment.
+    pub const UNREAD: u64 = 1;
 
     const fn new(word: usize, shift: u32, bits: u32) -> Self {
         Self { word, shift, bits }

@@ -98,8 +98,10 @@ pub struct Node {
     pub tag: Word,
     /// As a member of its parent: a leaky bucket that is charged at its share.
     pub empty_at: Word,
-    /// As a leaf under `delay`: when its last packet leaves, and CoDel's word.
+    /// As a leaf under `delay`: when its last packet leaves. As a parent: when the bucket that its
+    /// sparse members have in common will be empty.
     pub last_departure: Word,
+    /// As a leaf under `delay`.
     pub codel: Word,
     /// As a parent.
     pub share: Share,
@@ -131,12 +133,12 @@ pub struct HostState {
     /// The slots of the table of quotas that are held: by all rules, and by those that enforce.
     pub quota_keys: Word,
     pub enforced_quota_keys: Word,
-    /// When the budgets for link control will be empty: that of all senders, and those of each,
-    /// by a hash of its addresses.
-    pub link_control: Word,
+    pub unused: Word,
     pub samples_taken: Word,
     pub reserved: [Word; 4],
-    pub link_control_by_sender: [Word; 1024],
+    /// For each kind of link control, when its budgets will be empty: that of all senders, and then
+    /// those of each, by a hash.
+    pub link_control: [[Word; 128]; 8],
     pub bans: BanIndex,
     /// A ring that all flooded pools write to.
     pub samples: [Sample; SAMPLES],
@@ -144,13 +146,12 @@ pub struct HostState {
 
 pub const FRAGMENT_SLOTS: u32 = 1 << 14;
 
-/// What became of the first fragment of a datagram. `check` is the datagram's hash XOR `fate`, so a
-/// slot that is torn or another's is never believed.
+/// A word of the [table of datagrams](crate::limiter::datagram). `check` is a hash XOR `value`.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
 pub struct FragmentSlot {
     pub check: Word,
-    pub fate: Word,
+    pub value: Word,
 }
 
 /// In 65,535ths.

@@ -60,8 +60,8 @@ fn records() -> Vec<String> {
         CpuState { streak clock reserved own pools }
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
-        HostState { quota_keys enforced_quota_keys link_control samples_taken reserved link_control_by_sender bans samples }
-        FragmentSlot { check fate }
+        HostState { quota_keys enforced_quota_keys unused samples_taken reserved link_control bans samples }
+        FragmentSlot { check value }
         Header {
             rule_slots actions entries subscribers catch_all catch_all_actions secret tested
             cache_salt axes rows chunks chunks_per_row terms stages quota_order quota_keys
@@ -70,7 +70,7 @@ fn records() -> Vec<String> {
         CompiledEntry { id slot action }
         CompiledAction { flags stages limits scope scope_salt }
         Stages { paths membership depth overhead flags then quota ban source_sets reserved }
-        Level { limits band membership overcommit slot shed_above priority flags class reserved }
+        Level { limits band membership overcommit slot shed_above priority flags class promised reserved }
         Membership { unit_at_minimum window weight }
         Axis { nodes len mask asked_by }
         TrieNode { high base shape cells }

@@ -10,8 +10,8 @@ use crate::{
     },
     features::Features,
     machine::Machine,
-    parse::{Vni, protocol},
-    stages::job::Job,
+    parse::{Packet, Vni, protocol},
+    stages::{fragment, job::Job},
     steps::Lookup,
 };
 
@@ -29,6 +29,8 @@ pub struct Metadata {
     /// The ids of a cgroup and of its path: the nearest to the packet's socket that the policy knows.
     pub cgroup: u32,
     pub cgroup_name: u32,
+    /// For a tunnel's packet that is a first fragment: the [hash](fragment::hash) of its datagram.
+    pub outer_datagram: u64,
 }
 
 /// What the pipeline asks of the place where a packet is met.
@@ -56,11 +58,15 @@ impl Tunnel {
 /// The kind of tunnel that the policy takes the job's packet for.
 pub fn find_tunnel(machine: &impl Machine, job: &mut Job) -> Lookup<Tunnel> {
     let policy = machine.policy(job.generation);
-    let (header, key) = (policy.header()?, &job.packet.key);
+    let (header, packet, key) = (policy.header()?, &job.packet, &job.packet.key);
     let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
-    // The later fragments of a datagram do not show its inner packet, and must meet the same rule.
-    if header.flags & Header::TUNNELS == 0 || is_tcp || job.packet.notes != 0 {
+    // A later fragment does not show the inner packet. It gets that from the first.
+    let is_readable = packet.notes & !Packet::FRAGMENT == 0 && !key.is_later_fragment();
+    if header.flags & Header::TUNNELS == 0 || is_tcp || !is_readable {
         return Some(Tunnel::NONE);
+    }
+    if packet.is(Packet::FRAGMENT) {
+        job.metadata.outer_datagram = fragment::hash(header, packet);
     }
     let point = axis::tunnel_point(key.get(Field::PROTO), key.get(Field::DPORT));
     let kind = value(machine, job.generation, axis::TUNNELS, [key.get(Field::INTERFACE), point]);
@@ -90,6 +96,11 @@ impl Metadata {
         let name = value(machine, generation, axis::CGROUP_NAMES, [0, id.into()])?;
         (self.cgroup, self.cgroup_name) = (id, name);
         Some(())
+    }
+
+    /// Takes note of what [`Packet::enter_tunnel`] has given.
+    pub fn enter_tunnel(&mut self, vni: Option<Vni>) {
+        (self.vni, self.is_inner) = (vni.unwrap_or_default(), vni.is_some().into());
     }
 
     /// A hash of all the metadata that conditions look at.

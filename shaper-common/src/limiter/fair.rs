@@ -21,8 +21,13 @@
 //! A parent shares only while it has several members, and a policer only once it has overflowed.
 //! Until then it is exactly a leaky bucket.
 //!
-//! **Limits.** A flood of ever new members looks light, and meets only the hard limit. It drives the
-//! stretch up without end, so a stretch holds only for the class of packets that has steered it.
+//! No stretch holds back members that send one packet each, as in a flood from forged sources. So
+//! the *sparse* keys or flows of a parent, which have been silent for a while, also have one bucket in
+//! common. And where members have minimums, the last eighth of the parent is their *reserve*. They
+//! alone are admitted into it, and their minimums shrink only as they fill it themselves.
+//!
+//! **Limits.** A flood can still drive the stretch up, so that holds only for the class of packets
+//! that has steered it.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -51,16 +56,22 @@ const SETTLING: Ticks = 800 * TICKS_PER_MS;
 /// The time over which a policer's fill is averaged: TCP that is close by sends in bursts.
 const SMOOTHING: Ticks = 100 * TICKS_PER_MS;
 /// Members whose frames are further apart than this answer late, and averaging would make them swing.
-const SPARSE: Ticks = 10 * TICKS_PER_MS;
+const FAR_APART: Ticks = 10 * TICKS_PER_MS;
 /// The level at which a queue is held, and the rise in it that doubles the stretch.
 const QUEUE_TARGET: Ticks = 10 * TICKS_PER_MS;
 const QUEUE_DOUBLING: Ticks = 150 * TICKS_PER_MS;
 /// The most that a level pulls the base up or down by, and the most that it multiplies it by at once.
 const STEEPEST: u64 = 16;
 const AT_ONCE: u64 = 8;
-/// Beyond this stretch only minimums can be filling the parent, and they shrink in proportion.
-const SQUEEZE_FROM: u64 = ONE << 20;
-const MOST_STRETCH: u64 = SQUEEZE_FROM << 6;
+const MOST_STRETCH: u64 = ONE << 20;
+/// The part of a parent that is kept for members with a minimum.
+const RESERVE: u64 = ONE / 8;
+/// A member is sparse if it has been idle for this long.
+pub const SPARSE_AFTER: Ticks = 250 * TICKS_PER_MS;
+/// The sparse members are sure of this part of what is not promised to others. Most are honest: DNS
+/// queries, new connections. But together they never count as more members than the second number.
+const SPARSE_PART: u64 = ONE * 2 / 3;
+const SPARSE_WEIGHT: u64 = 1024;
 /// The most that a packet costs a member, so that none is locked out for long after a rush.
 const HIGHEST_COST: Ticks = 3 * TICKS_PER_SECOND / 2;
 
@@ -117,23 +128,39 @@ impl Pressure {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Terms {
     pub stretch: u64,
+    /// What the stretch is when the level is at its target.
+    pub base: u64,
     /// The part of its window that a member may use.
     pub room: u64,
     /// What minimums are divided by.
     pub squeeze: u64,
     /// The packet and a full frame, in the parent's units.
     pub units: [u64; 2],
+    /// The part of the parent's rate that minimums add up to.
+    pub promised: u64,
 }
 
 impl Terms {
+    /// Whether the parent is so full that only members with a minimum are admitted.
+    pub fn is_in_reserve(&self) -> bool {
+        self.promised != 0 && self.room < RESERVE
+    }
+
+    /// What the packet costs the sparse members together, and the highest level at which it is admitted.
+    pub fn for_sparse(&self, parent: &Pressure, window: Ticks) -> (Ticks, Ticks) {
+        let part = ONE.saturating_sub(self.promised) * SPARSE_PART / ONE;
+        // They weigh as much as it takes to get that part once the level is at its target.
+        let weight = (self.base.wrapping_mul(part) / ONE).min(SPARSE_WEIGHT * ONE);
+        let stretch = self.stretch.wrapping_mul(ONE) / weight.max(ONE);
+        (at_stretch(parent.price[0], stretch), (window >> 16).wrapping_mul(self.room))
+    }
+
     /// What the packet and a full frame cost a member, and the highest level at which it is admitted.
     pub fn for_member(&self, parent: &Pressure, member: &Membership) -> ([Ticks; 2], Ticks) {
         let stretch = self.stretch / member.weight.max(1);
-        let at_share = |price: Ticks| {
-            times(price, stretch).min(HIGHEST_COST.max(price.wrapping_mul(STEEPEST)))
-        };
-        let (mut price, mut room) =
-            ([at_share(parent.price[0]), at_share(parent.price[1])], self.room);
+        let mut price =
+            [at_stretch(parent.price[0], stretch), at_stretch(parent.price[1], stretch)];
+        let mut room = self.room;
         if member.unit_at_minimum != 0 {
             let at_minimum =
                 |units: u64| times(units.wrapping_mul(member.unit_at_minimum) >> 8, self.squeeze);
@@ -190,12 +217,13 @@ impl Share {
         now < self.congested_until.get()
     }
 
-    /// The terms for a packet, but for its units and what minimums are divided by.
+    /// The terms for a packet, but for what only a pool has: its units and its promises.
     pub fn terms(&self, pressure: &Pressure, class: u64, is_queue: bool) -> Terms {
         let base = if class == self.class() { self.base() } else { ONE };
         let stretch = self.stretch_at(base, pressure, is_queue);
-        let squeeze = (stretch / (SQUEEZE_FROM / ONE)).max(ONE);
-        Terms { stretch, room: ONE - pressure.fill, squeeze, units: [0; 2] }
+        let room = ONE - pressure.fill;
+        let squeeze = if room < RESERVE { ONE * RESERVE / room.max(RESERVE / 64) } else { ONE };
+        Terms { stretch, base, room, squeeze, units: [0; 2], promised: 0 }
     }
 
     fn stretch_at(&self, base: u64, pressure: &Pressure, is_queue: bool) -> u64 {
@@ -217,8 +245,8 @@ impl Share {
         if now < then + if class < self.class() { SMOOTHING } else { STEERING_INTERVAL } {
             return;
         }
-        let is_sparse = times(pressure.price[1], self.base()) > SPARSE;
-        let age = if is_sparse { SMOOTHING } else { (now - then).min(SMOOTHING) };
+        let is_slow = times(pressure.price[1], self.base()) > FAR_APART;
+        let age = if is_slow { SMOOTHING } else { (now - then).min(SMOOTHING) };
         let weight = age / (SMOOTHING / ONE + 1);
         let mean = ((then & Self::MEAN_FILL) * (ONE - weight) + pressure.fill * weight) / ONE;
         if !self.steered_at.replace(then, now & !Self::MEAN_FILL | mean & Self::MEAN_FILL) {
@@ -247,6 +275,10 @@ impl Share {
         };
         self.stretch.set(class << Self::CLASS_SHIFT | base.clamp(ONE, MOST_STRETCH));
     }
+}
+
+fn at_stretch(price: Ticks, stretch: u64) -> Ticks {
+    times(price, stretch).min(HIGHEST_COST.max(price.wrapping_mul(STEEPEST)))
 }
 
 /// A time times a factor in 65,536ths. It is exact up to a quarter of a second, and never overflows.

@@ -5,6 +5,7 @@ pub mod batch;
 pub mod bucket;
 pub mod change;
 pub mod codel;
+pub mod datagram;
 pub mod fair;
 pub mod flood;
 pub mod flow_table;

@@ -1,7 +1,7 @@
 //! The nodes of keys and flows that share a parent fairly.
 //!
-//! A node that has nothing left to wait for holds no information. A new member takes the one of its
-//! set that is nearest to that, so a flood of light members cannot make a heavy one be forgotten.
+//! A new member takes the node of its set that has been idle longest, or will be idle soonest. So a
+//! flood of new members makes neither a heavy one be forgotten, nor one that sends often.
 //! Each member has two sets, since five busy ones in one would forever take each other's nodes.
 
 use crate::abi::{
@@ -32,13 +32,13 @@ impl NodeSet {
     }
 
     /// Gives the way of the member's node. Two new members that race for one share it for a packet.
-    pub fn enter(&self, tag: Tag, now: Ticks) -> usize {
+    pub fn enter(&self, tag: Tag) -> usize {
         if let Some(way) = self.find(tag) {
             return way;
         }
         let (mut way, mut soonest) = (0, Ticks::MAX);
         for attempt in 0..WAYS {
-            let until = self.0[tag.way(attempt)].needed_until().max(now);
+            let until = self.0[tag.way(attempt)].needed_until();
             if until < soonest {
                 (way, soonest) = (tag.way(attempt), until);
             }

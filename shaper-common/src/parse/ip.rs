@@ -20,7 +20,6 @@ pub mod protocol {
     pub const DESTINATION_OPTIONS: u8 = 60;
 }
 
-const MAX_EXTENSION_HEADERS: u32 = 8;
 const ECN_MASK: u8 = 0b11;
 
 headers! {
@@ -37,20 +36,18 @@ headers! {
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
     /// Where an IP packet ends that claims `len` bytes from the cursor. Padding may follow it.
-    fn end(&mut self, len: u16) -> u32 {
+    fn end(&mut self, len: u16, may_be_zero: bool) -> u32 {
         const LONGEST_CLAIM: u32 = u16::MAX as u32;
         let (end, frame) = (self.packet.headers + u32::from(len), self.envelope.len);
         if end > frame {
             self.note(Packet::MALFORMED);
+            if !B::AT_A_GLANCE {
+                self.packet.remainder = (end - frame) as u16;
+            }
         }
         // An aggregate may leave the field zero, and has to if it is too long for it.
-        if len == 0 && (self.envelope.is_aggregate || frame > LONGEST_CLAIM) { frame } else { end }
-    }
-
-    fn note_fragment(&mut self, datagram: u32) {
-        self.packet.datagram = datagram;
-        self.packet.place_datagram(self.envelope.interface);
-        self.note(Packet::FRAGMENT);
+        let is_open = may_be_zero || self.envelope.is_aggregate || frame > LONGEST_CLAIM;
+        if len == 0 && is_open { frame } else { end }
     }
 
     pub fn ipv4(&mut self) -> Option<()> {
@@ -74,12 +71,12 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         if is_later {
             key.mark(Field::TRAITS, traits::LATER_FRAGMENT);
         }
+        let end = self.end(u16::from_be(ip.len), false);
         if is_fragment {
-            self.note_fragment(u32::from(ip.protocol) << 16 | u32::from(ip.id));
+            self.packet.note_fragment(u32::from(ip.protocol) << 16 | u32::from(ip.id));
         }
 
         let header_len = u32::from(ip.version_and_words & 0x0f) * 4;
-        let end = self.end(u16::from_be(ip.len));
         self.packet.headers += header_len;
         if ip.version_and_words >> 4 != 4 || header_len < len_of::<Ipv4>() {
             return None;
@@ -101,7 +98,9 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             return None;
         }
 
-        let end = self.end(u16::from_be(ip.payload_len));
+        // Linux takes that for a jumbogram, whether or not the option is there.
+        let may_be_zero = !B::AT_A_GLANCE && ip.next == protocol::HOP_BY_HOP;
+        let end = self.end(u16::from_be(ip.payload_len), may_be_zero);
         let protocol = self.extension_headers(ip.next, end)?;
         self.packet.key.fill(Field::PROTO, protocol.into());
         let room = end.checked_sub(self.packet.headers)?;
@@ -124,32 +123,33 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         let is_extension = |next| {
             matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS)
         };
-        for _ in 0..MAX_EXTENSION_HEADERS {
-            if !is_extension(next) {
-                return Some(next);
-            }
-            if B::AT_A_GLANCE || self.packet.headers + SHORTEST > end {
-                return None;
-            }
-            let header: Extension = self.peek()?;
+        if !is_extension(next) {
+            return Some(next);
+        }
+        if B::AT_A_GLANCE {
+            return None;
+        }
+        self.skip_chain(|parser| {
+            end.checked_sub(parser.packet.headers + SHORTEST)?;
+            let header: Extension = parser.peek()?;
             let unit = match next {
                 FRAGMENT => 0,
                 AUTHENTICATION => 4,
                 _ => 8,
             };
-            self.packet.headers += SHORTEST + u32::from(header.len) * unit;
-            if next == FRAGMENT
-                && u16::from_be(header.fragment) & (FRAGMENT_OFFSET_MASK | MORE_FRAGMENTS) != 0
-            {
-                let datagram = self.frame.at(self.packet.headers - len_of::<u32>());
-                self.note_fragment(datagram.unwrap_or(0));
-            }
-            if next == FRAGMENT && u16::from_be(header.fragment) & FRAGMENT_OFFSET_MASK != 0 {
-                self.packet.key.mark(Field::TRAITS, traits::LATER_FRAGMENT);
-                return Some(header.next);
-            }
+            parser.packet.headers += SHORTEST + u32::from(header.len) * unit;
+            let fragment = if next == FRAGMENT { u16::from_be(header.fragment) } else { 0 };
             next = header.next;
-        }
-        (!is_extension(next)).then_some(next)
+            if fragment & (FRAGMENT_OFFSET_MASK | MORE_FRAGMENTS) != 0 {
+                let datagram = parser.frame.at(parser.packet.headers - len_of::<u32>());
+                parser.packet.note_fragment(datagram.unwrap_or(0));
+            }
+            if fragment & FRAGMENT_OFFSET_MASK != 0 {
+                parser.packet.key.mark(Field::TRAITS, traits::LATER_FRAGMENT);
+                return Some(false);
+            }
+            Some(is_extension(next))
+        })?;
+        Some(next)
     }
 }

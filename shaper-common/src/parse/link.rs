@@ -23,8 +23,6 @@ pub mod ether_type {
     pub const UNREADABLE: u16 = 0xffff;
 }
 
-const MAX_VLAN_TAGS: u32 = 8;
-const MAX_LABELS: u32 = 8;
 const MAC_ADDRESSES_LEN: u32 = 12;
 const VLAN_ID_MASK: u16 = 0x0fff;
 /// A number up to this is the length of an 802.3 frame, and no EtherType.
@@ -54,7 +52,9 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         if B::AT_A_GLANCE {
             return Some(next);
         }
-        next = self.vlan_tags(next)?;
+        if matches!(next, VLAN | SERVICE_VLAN) {
+            next = self.vlan_tags()?;
+        }
         if next <= LONGEST_LLC_FRAME {
             next = self.snap()?;
         }
@@ -68,21 +68,17 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         }
     }
 
-    fn vlan_tags(&mut self, mut next: u16) -> Option<u16> {
-        for depth in 0..MAX_VLAN_TAGS {
-            // A stripped tag counts, so that XDP and TC give up at the same depth.
-            let is_last = depth + 1 == MAX_VLAN_TAGS && self.envelope.stripped_tag.is_some();
-            if !matches!(next, VLAN | SERVICE_VLAN) || is_last {
-                break;
-            }
-            let tag: VlanTag = self.take()?;
-            if depth == 0 && self.envelope.stripped_tag.is_none() {
-                self.packet
-                    .key
-                    .fill(Field::VLAN, (u16::from_be(tag.control) & VLAN_ID_MASK).into());
+    fn vlan_tags(&mut self) -> Option<u16> {
+        let mut next = 0;
+        self.skip_chain(|parser| {
+            let tag: VlanTag = parser.take()?;
+            let key = &mut parser.packet.key;
+            if key.get(Field::VLAN) == 0 {
+                key.fill(Field::VLAN, (u16::from_be(tag.control) & VLAN_ID_MASK).into());
             }
             next = u16::from_be(tag.ether_type);
-        }
+            Some(matches!(next, VLAN | SERVICE_VLAN))
+        })?;
         Some(next)
     }
 
@@ -111,12 +107,8 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     }
 
     fn labels(&mut self) -> Option<u16> {
-        for _ in 0..MAX_LABELS {
-            if self.take::<Label>()?.class_and_bottom & 1 != 0 {
-                return self.ip_by_version();
-            }
-        }
-        Some(UNREADABLE)
+        self.skip_chain(|parser| Some(parser.take::<Label>()?.class_and_bottom & 1 == 0))?;
+        self.ip_by_version()
     }
 
     /// MPLS and GTP do not say what they carry. Like Linux, this goes by the version of an IP header.

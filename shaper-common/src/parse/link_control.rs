@@ -1,5 +1,6 @@
 //! Tells the packets that keep a link working from those that only look like them.
 
+use self::port::{DHCP_CLIENT, DHCP_SERVER, DHCPV6_CLIENT, DHCPV6_SERVER};
 use super::{
     cursor::{Bytes, Parser},
     packet::Packet,
@@ -19,10 +20,12 @@ const MLD_QUERY: u8 = 130;
 const MLD_DONE: u8 = 132;
 const MLD_REPORT_2: u8 = 143;
 
-const DHCP_SERVER: u16 = 67;
-const DHCP_CLIENT: u16 = 68;
-const DHCPV6_CLIENT: u16 = 546;
-const DHCPV6_SERVER: u16 = 547;
+pub mod port {
+    pub const DHCP_SERVER: u16 = 67;
+    pub const DHCP_CLIENT: u16 = 68;
+    pub const DHCPV6_CLIENT: u16 = 546;
+    pub const DHCPV6_SERVER: u16 = 547;
+}
 
 headers! {
     struct Neighbour { icmp: u64, target: [u64; 2] }
@@ -89,8 +92,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
             return Some(());
         }
         if self.envelope.bare.is_none() {
-            let mac: u32 = self.frame.at(END_OF_SOURCE_MAC)?;
-            self.packet.sender = (mac ^ mac >> 16) as u16;
+            self.packet.id = self.frame.at(END_OF_SOURCE_MAC)?;
         }
         self.note(Packet::LINK_CONTROL | notes)
     }
@@ -104,6 +106,6 @@ fn is_multicast(address: Address) -> bool {
     address[0] >> 56 == 0xff
 }
 
-fn has_link_scope(address: Address) -> bool {
+pub fn has_link_scope(address: Address) -> bool {
     is_link_local(address) || address[0] >> 48 == 0xff02
 }

@@ -1,8 +1,8 @@
 //! Reads a frame's headers into a [`Packet`].
 //!
 //! Every read goes through [`Bytes::at`], the one bounds check. The parser fails closed: a frame that
-//! may hold IP, and that ends early, contradicts itself or is wrapped too deep, keeps the fields read
-//! so far and is marked malformed. It still meets the rules.
+//! may hold IP, and that ends early or contradicts itself, keeps the fields read so far and is marked
+//! malformed. It still meets the rules. Tags, labels and extension headers are read to any depth.
 
 /// Declares a header as it lies on the wire, big-endian.
 macro_rules! headers {
@@ -28,6 +28,7 @@ pub use self::{
     cursor::Bytes,
     ip::protocol,
     link::ether_type,
+    link_control::{has_link_scope, port},
     packet::{Envelope, Packet},
     tunnel::Vni,
 };
@@ -45,7 +46,7 @@ impl Packet {
         self.read_from(0, frame, envelope);
     }
 
-    fn read_from(&mut self, start: u32, frame: &(impl Bytes + ?Sized), envelope: &Envelope) {
+    fn read_from<B: Bytes + ?Sized>(&mut self, start: u32, frame: &B, envelope: &Envelope) {
         *self = Self { bytes: envelope.len, segments: 1, headers: start, ..Self::default() };
         self.key.mark(Field::INTERFACE, envelope.interface.into());
         if envelope.egress {
@@ -62,6 +63,22 @@ impl Packet {
         };
         if whole.is_none() {
             parser.note(Self::MALFORMED);
+            if !B::AT_A_GLANCE && self.is(Self::FRAGMENT) && !self.key.is_later_fragment() {
+                self.leave_open();
+            }
+        }
+    }
+
+    /// For a first fragment whose headers go on in the next. The receiver will read what is missing
+    /// here, so it may be anything.
+    fn leave_open(&mut self) {
+        self.key.mark(Field::TRAITS, traits::OPENING_SYN);
+        if self.key.get(Field::PROTO) == 0 {
+            self.key.mark(Field::PROTO, Field::UNREAD);
+        }
+        if self.key.get(Field::DPORT) == 0 {
+            self.key.mark(Field::SPORT, Field::UNREAD);
+            self.key.mark(Field::DPORT, Field::UNREAD);
         }
     }
 }

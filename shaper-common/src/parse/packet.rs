@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::abi::key::Key;
+use crate::abi::key::{Field, Key};
 
 pub(super) const VLAN_TAG_LEN: u32 = 4;
 
@@ -35,10 +35,12 @@ pub struct Packet {
     pub ecn: u8,
     /// Where the IP header starts.
     pub ip_offset: u16,
-    /// For a fragment: the id of its datagram, mixed with those of its interface and its tunnel.
-    pub datagram: u32,
-    /// For link control: some bits of the sender's MAC address.
-    pub sender: u16,
+    /// What tells it from others with its addresses. For a fragment that is the id of its datagram,
+    /// mixed with those of its interface and its tunnel. For link control it is the end of the
+    /// sender's MAC address, or the id of its tunnel.
+    pub id: u32,
+    /// For a first fragment: the most bytes of its datagram that the others can have.
+    pub remainder: u16,
     /// Where the TCP or UDP header starts. Zero if there is none, or if it lies in a tunnel.
     pub transport_offset: u16,
 }
@@ -49,10 +51,12 @@ impl Packet {
     pub const MALFORMED: u8 = 1 << 1;
     /// The first fragment of a datagram, or a later one.
     pub const FRAGMENT: u8 = 1 << 2;
-    /// Plausible neighbour discovery, MLD, DHCP or DHCPv6.
+    /// Plausible neighbour discovery, MLD, DHCP or DHCPv6, or a frame like ARP inside a tunnel.
     pub const LINK_CONTROL: u8 = 1 << 3;
     /// Of those, neighbour discovery.
     pub const NEIGHBOUR_DISCOVERY: u8 = 1 << 4;
+    /// A fragment inside a tunnel, whose own packet is a fragment too.
+    pub const FRAGMENTED_TWICE: u8 = 1 << 5;
 
     /// Whether it has any of `notes`.
     pub fn is(&self, notes: u8) -> bool {
@@ -63,10 +67,15 @@ impl Packet {
         self.ecn != 0 && !self.is(Self::EXEMPT | Self::MALFORMED)
     }
 
+    pub(super) fn note_fragment(&mut self, id: u32) {
+        (self.id, self.remainder, self.notes) = (id, u16::MAX, self.notes | Self::FRAGMENT);
+        self.place_datagram(self.key.get(Field::INTERFACE) as u32);
+    }
+
     /// Tells a datagram from those with its addresses and its id in another place.
     pub(super) fn place_datagram(&mut self, place: u32) {
         const GOLDEN_RATIO: u32 = 0x9e37_79b9;
-        self.datagram = self.datagram.wrapping_mul(GOLDEN_RATIO) ^ place;
+        self.id = self.id.wrapping_mul(GOLDEN_RATIO) ^ place;
     }
 
     /// The length of one segment.

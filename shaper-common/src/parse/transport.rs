@@ -3,15 +3,16 @@
 use super::{
     cursor::{Bytes, Parser, len_of},
     ip::protocol::{TCP, UDP},
+    packet::Packet,
 };
 use crate::abi::key::{Field, traits};
 
-const UDP_HEADER_LEN: u32 = 8;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 
 headers! {
     struct Ports { src: u16, dst: u16 }
+    struct Udp { ports: u32, len: u16, checksum: u16 }
     struct Tcp { ports: u32, seq: u32, ack: u32, words: u8, flags: u8, window: u16 }
 }
 
@@ -28,8 +29,11 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         self.packet.key.fill(Field::SPORT, src.into());
         self.packet.key.fill(Field::DPORT, dst.into());
         if protocol == UDP {
-            self.packet.headers += UDP_HEADER_LEN;
-            room.checked_sub(UDP_HEADER_LEN)?;
+            if !B::AT_A_GLANCE && self.packet.is(Packet::FRAGMENT) {
+                self.measure_datagram()?;
+            }
+            self.packet.headers += len_of::<Udp>();
+            room.checked_sub(len_of::<Udp>())?;
             return self.dhcp(src, dst, room);
         }
         room.checked_sub(len_of::<Tcp>())?;
@@ -37,6 +41,15 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         self.packet.headers += u32::from(tcp.words >> 4) * 4;
         if tcp.flags & (SYN | ACK) == SYN {
             self.packet.key.mark(Field::TRAITS, traits::OPENING_SYN);
+        }
+        Some(())
+    }
+
+    /// UDP says how long the whole datagram is, unless it is a jumbogram.
+    fn measure_datagram(&mut self) -> Option<()> {
+        if let len @ 1.. = u16::from_be(self.peek::<Udp>()?.len) {
+            let end = self.packet.headers + u32::from(len);
+            self.packet.remainder = end.saturating_sub(self.envelope.len) as u16;
         }
         Some(())
     }

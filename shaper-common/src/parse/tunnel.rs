@@ -5,12 +5,16 @@ use bytemuck::Zeroable;
 use super::{
     cursor::{Bytes, Parser},
     ip::protocol,
-    link::ether_type::{ETHERNET, IPV4, IPV6},
+    link::ether_type::{ETHERNET, IPV4, IPV6, UNREADABLE},
     packet::{Envelope, Packet},
 };
-use crate::abi::{compiled_policy::tunnel, key::Field};
+use crate::abi::{
+    compiled_policy::tunnel,
+    key::{Field, family},
+};
 
-const MAX_GTP_EXTENSIONS: u32 = 8;
+/// With a VLAN tag and padding.
+const LONGEST_ARP: u32 = 64;
 
 headers! {
     struct Vxlan { flags: u8, reserved: [u8; 2], next: u8, vni: u32 }
@@ -34,35 +38,47 @@ impl Vni {
 }
 
 impl Packet {
-    /// Becomes the packet that it carries in a [`tunnel`] of this `kind`, or stays as it is if that
-    /// cannot be read.
+    /// Becomes the packet that it carries in a [`tunnel`] of this `kind`. If that has no IP header it
+    /// stays as it is, and still belongs to the tunnel if there is an id. `inner` is room to work in.
     pub fn enter_tunnel(
         &mut self,
+        inner: &mut Self,
         kind: u32,
         frame: &(impl Bytes + ?Sized),
         envelope: &Envelope,
     ) -> Option<Vni> {
-        let mut inner = Self { headers: self.headers, ..Self::default() };
-        let (mut parser, mut vni) = (Parser { frame, envelope, packet: &mut inner }, Vni::NONE);
+        inner.headers = self.headers;
+        let (mut parser, mut vni) = (Parser { frame, envelope, packet: &mut *inner }, Vni::NONE);
         let ether_type = match kind {
-            tunnel::VXLAN => parser.vxlan(&mut vni)?,
-            tunnel::GENEVE => parser.geneve(&mut vni)?,
-            tunnel::GRE => parser.gre(&mut vni)?,
-            tunnel::GTP => parser.gtp(&mut vni)?,
-            _ if self.key.optional(Field::PROTO) == Some(protocol::IPV4.into()) => IPV4,
-            _ => IPV6,
+            tunnel::VXLAN => parser.vxlan(&mut vni),
+            tunnel::GENEVE => parser.geneve(&mut vni),
+            tunnel::GRE => parser.gre(&mut vni),
+            tunnel::GTP => parser.gtp(&mut vni),
+            _ if self.key.optional(Field::PROTO) == Some(protocol::IPV4.into()) => Some(IPV4),
+            _ => Some(IPV6),
         };
+        let (start, ether_type) = (inner.headers, ether_type.unwrap_or(UNREADABLE));
         let bare = (ether_type != ETHERNET).then_some(ether_type);
-        inner.read_from(inner.headers, frame, &Envelope { bare, stripped_tag: None, ..*envelope });
-        if inner.is(Self::EXEMPT | Self::MALFORMED) {
-            return None;
+        inner.read_from(start, frame, &Envelope { bare, stripped_tag: None, ..*envelope });
+
+        if inner.key.get(Field::FAMILY) == family::UNKNOWN {
+            let is_like_arp = inner.is(Self::EXEMPT) && envelope.len <= start + LONGEST_ARP;
+            if is_like_arp && self.notes == 0 && vni != Vni::NONE {
+                (self.notes, self.id) = (Self::LINK_CONTROL, vni.0 as u32);
+            }
+            return (vni != Vni::NONE).then_some(vni);
         }
         inner.key.replace(Field::VLAN, self.key.get(Field::VLAN));
         inner.place_datagram(vni.0 as u32);
         // The length stays that of the frame. An ECN mark goes into the outer header, which no
         // checksum of the tunnel covers. What keeps another link up is an ordinary packet here.
-        (self.key, self.headers, self.datagram) = (inner.key, inner.headers, inner.datagram);
-        (self.notes, self.transport_offset) = (inner.notes & Self::FRAGMENT, 0);
+        (self.key, self.headers, self.id) = (inner.key, inner.headers, inner.id);
+        (self.remainder, self.transport_offset) = (inner.remainder, 0);
+        self.notes = match (self.is(Self::FRAGMENT), inner.is(Self::FRAGMENT)) {
+            (false, _) => inner.notes & (Self::FRAGMENT | Self::MALFORMED),
+            (true, false) => Self::FRAGMENT,
+            (true, true) => Self::FRAGMENT | Self::FRAGMENTED_TWICE,
+        };
         Some(vni)
     }
 }
@@ -128,12 +144,9 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
 
     /// Each starts with its length in words, and ends with the type of the next.
     fn gtp_extensions(&mut self) -> Option<()> {
-        for _ in 0..MAX_GTP_EXTENSIONS {
-            self.packet.headers += (u32::from(self.peek::<u8>()?) * 4).checked_sub(1)?;
-            if self.take::<u8>()? == 0 {
-                return Some(());
-            }
-        }
-        None
+        self.skip_chain(|parser| {
+            parser.packet.headers += (u32::from(parser.peek::<u8>()?) * 4).checked_sub(1)?;
+            Some(parser.take::<u8>()? != 0)
+        })
     }
 }

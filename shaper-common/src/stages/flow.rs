@@ -71,6 +71,10 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let window = if delays { job.shares.own.limit } else { POLICED_WINDOW };
     let (node, place) = job.enter(machine, flow)?;
     job.shares.flow_node = place;
+    match job.join_sparse(node, key, window) {
+        Some(cost) => job.shares.sparse_flow_cost = cost,
+        None => return Some(job.culprits_verdict()),
+    }
     match job.join(node, &Membership { unit_at_minimum: 0, window, weight: 1 }) {
         Some(cost) => job.shares.flow_cost = cost,
         None => return Some(job.culprits_verdict()),

@@ -1,92 +1,77 @@
-//! Gives later fragments the fate of the first, so that what is admitted can be put together.
+//! Holds all fragments of a datagram against the same limits, in whatever order they come.
 //!
-//! The first fragment leaves its ports and its verdict under a hash of its datagram. A later one
-//! takes the ports, and so meets the same rule and bucket. There it is dropped if the first was, and
-//! otherwise is charged even to a bucket that is full by now.
+//! **Problem.** Only the first fragment has the ports, or a tunnel's inner packet. It may come last.
+//! A sender can also add a decoy: a first fragment with other ports, which the receiver discards.
 //!
-//! A later fragment that finds nothing is an ordinary packet with no ports. If no limit charges it,
-//! the first fragment pays for it when it comes.
+//! **Approach.** The first fragment leaves its key and its verdict in the
+//! [table of datagrams](crate::limiter::datagram). A later one takes the key, and so meets the same
+//! rule and bucket. There it is dropped if the first was, and otherwise is charged even to a bucket
+//! that is full by now. One that finds nothing is an ordinary packet with no ports.
+//!
+//! The table also has the bytes that have passed, and who was charged for them. A first fragment that
+//! meets another bucket is charged for them too, but they are not counted again. While a bucket
+//! still expects bytes of a datagram, no first fragment can take that elsewhere.
+//!
+//! **Limits.** Some thousand other datagrams between two fragments make the table forget.
+
+use core::hint::black_box;
+
+use bytemuck::Zeroable;
 
 use super::{Answer, Run, job::Job};
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, CompiledPolicy},
+        compiled_policy::{CompiledAction, CompiledPolicy, Header},
         counters::Verdict,
         key::{Field, Mask, traits},
-        state::{FRAGMENT_SLOTS, FragmentSlot},
+        time::Ticks,
     },
+    features::Features,
+    limiter::datagram::{Datagram, Fate, Payer},
     machine::Machine,
     parse::Packet,
     steps::{Lookup, SlowSteps},
 };
 
-/// From the top: bits of the rule's id, how many more fragments may follow, the verdict, and the
-/// fields of the key that only a first fragment has. With [`Fate::PENDING`] for a verdict, those
-/// fields count the bytes that have gone ahead unpaid.
-#[derive(Clone, Copy)]
-struct Fate(u64);
-
-impl Fate {
-    const FIELDS: u64 = Mask::FLOW.fields[0] & !Mask::ADDRESSES.fields[0];
-    const VERDICT_SHIFT: u32 = Self::FIELDS.count_ones();
-    const PENDING: u32 = 31;
-    const ONE_MORE: u64 = 32 << Self::VERDICT_SHIFT;
-    const MORE: u64 = 127 * Self::ONE_MORE;
-    const RULE: u64 = !(Self::MORE | (Self::ONE_MORE - 1));
-
-    fn new(rule: u64, verdict: u32, fields: u64) -> Self {
-        Self(
-            rule & Self::RULE
-                | Self::MORE
-                | u64::from(verdict) << Self::VERDICT_SHIFT
-                | fields & Self::FIELDS,
-        )
-    }
-
-    fn verdict(self) -> u32 {
-        (self.0 >> Self::VERDICT_SHIFT) as u32 & Self::PENDING
-    }
-
-    fn is_decided(self) -> bool {
-        self.0 & Self::MORE != 0 && self.verdict() != Self::PENDING
-    }
-
-    fn unpaid_bytes(self) -> u32 {
-        if self.verdict() == Self::PENDING {
-            (self.0 & Self::FIELDS).min(u16::MAX.into()) as u32
-        } else {
-            0
-        }
-    }
+/// What the pipeline knows of a fragment.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct Fragment {
+    /// It is a piece of two datagrams if it is [`Packet::FRAGMENTED_TWICE`]. The outer one comes first.
+    pieces: [Piece; 2],
+    now: Ticks,
+    /// The bytes of other fragments that it is charged for.
+    debt: u64,
 }
 
-struct Datagram<'a> {
-    slot: &'a FragmentSlot,
-    hash: u64,
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+struct Piece {
+    datagram: u64,
+    role: Role,
 }
 
-impl<'a> Datagram<'a> {
-    fn of(machine: &'a impl Machine, Job { packet, generation, .. }: &Job) -> Lookup<Self> {
-        let salt = u64::from(packet.datagram) << 8 | packet.key.get(Field::TRAITS) & traits::EGRESS;
-        let hash =
-            machine.policy(*generation).header()?.secret.hash(&packet.key, &Mask::ADDRESSES, salt);
-        Some(Self { slot: machine.fragments(hash as u32 % FRAGMENT_SLOTS)?, hash })
-    }
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
+enum Role {
+    /// It leaves the datagram's record alone.
+    Bystander = 0,
+    Later,
+    First,
+    /// The first of a tunnel's datagram, with the inner packet.
+    FirstOfTunnel,
+}
 
-    /// All zeros if there is none.
-    fn fate(&self) -> Fate {
-        let fate = self.slot.fate.get();
-        Fate(if self.slot.check.get() ^ fate == self.hash { fate } else { 0 })
-    }
-
-    fn record(&self, fate: Fate) {
-        self.slot.fate.set(fate.0);
-        self.slot.check.set(self.hash ^ fate.0);
-    }
+/// Tells the datagram of a fragment from all others in its direction.
+pub fn hash(header: &Header, packet: &Packet) -> u64 {
+    header.secret.hash(&packet.key, &Mask::ADDRESSES, packet.id.into())
 }
 
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.job.packet.is(Packet::FRAGMENT) {
+        if run.limits.rate.capacity == 0 && !run.action.has(CompiledAction::STAGED) {
+            run.job.flags |= Job::UNCHARGED;
+        }
         run.machine.follow_first_fragment(run.job).answer()?;
     }
     Ok(())
@@ -94,56 +79,142 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
 
 pub fn remember(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     if run.job.packet.is(Packet::FRAGMENT) {
-        if run.limits.rate.capacity == 0 && !run.action.has(CompiledAction::STAGED) {
-            run.job.flags |= Job::UNCHARGED;
-        }
         run.job.verdict = verdict;
         run.machine.remember_fragment(run.job);
     }
 }
 
-/// Adds to a fragment what the others of its datagram have left for it. This comes before its rule is found.
+/// Finds the fragment's datagram, and gives a later fragment the key of the first. This comes before
+/// its rule is found.
 pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
-    let (fate, packet) = (Datagram::of(machine, job)?.fate(), &mut job.packet);
-    if !packet.key.is_later_fragment() {
-        packet.bytes += fate.unpaid_bytes();
-    } else if fate.is_decided() {
-        packet.key.fields[0] = packet.key.fields[0] & !Fate::FIELDS | fate.0 & Fate::FIELDS;
+    let (policy, packet) = (machine.policy(job.generation), &job.packet);
+    let direction = packet.key.get(Field::TRAITS) & traits::EGRESS;
+    let own = Piece {
+        datagram: hash(policy.header()?, packet) ^ direction << 32,
+        role: if packet.key.is_later_fragment() { Role::Later } else { Role::First },
+    };
+    let has_tunnels = machine.features().has(Features::TUNNELS);
+    let fragment = &mut job.fragment;
+    (fragment.pieces, fragment.debt, fragment.now) = ([own, Piece::zeroed()], 0, machine.now());
+    if has_tunnels && job.metadata.is_inner != 0 && job.metadata.outer_datagram != 0 {
+        let datagram = job.metadata.outer_datagram ^ direction << 32;
+        fragment.pieces[0] = Piece { datagram, role: Role::FirstOfTunnel };
+        if packet.is(Packet::FRAGMENTED_TWICE) {
+            fragment.pieces[1] = own;
+        }
+    }
+
+    let datagram = Datagram::new(machine, own.datagram, fragment.now);
+    if own.role == Role::Later {
+        let fate = datagram.fate()?;
+        // The outer packet's addresses and the inner one's ports would make no sense together.
+        if fate.is_tunnelled() {
+            has_tunnels.then_some(())?;
+            datagram.read_inner(&mut job.packet.key, &mut job.metadata)?;
+        }
+        fate.complete(&mut job.packet.key);
     }
     Some(())
 }
 
-/// Gives a later fragment the verdict of the first, if that has met the same rule.
+/// Gives a later fragment the verdict of the first, and a first one what it owes for the others.
 pub fn follow_first(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
-    let datagram = Datagram::of(machine, job)?;
-    let fate = datagram.fate();
-    let has_same_rule = (fate.0 ^ job.entry.id) & Fate::RULE == 0;
-    if !job.packet.key.is_later_fragment() || !fate.is_decided() || !has_same_rule {
-        return Some(Verdict::Pass);
+    job.verdict = Verdict::Pass;
+    for index in 0..2 {
+        // Read afresh, so that all paths through the last turn become one for the verifier.
+        let job = black_box(&mut *job);
+        let Piece { datagram, role } = job.fragment.pieces[index];
+        let datagram = Datagram::new(machine, datagram, job.fragment.now);
+        match role {
+            Role::Bystander => {}
+            Role::Later => _ = follow(&datagram, job),
+            Role::First | Role::FirstOfTunnel => lead(&datagram, job, index),
+        }
     }
-    datagram.record(Fate(fate.0 - Fate::ONE_MORE));
-    job.flags |= Job::COMMITTED;
-    Some(Verdict::from_number(fate.verdict()))
+    job.packet.bytes += job.fragment.debt as u32;
+    Some(job.verdict)
 }
 
-/// Leaves the fate of a first fragment for the later ones, or the bytes of an uncharged later one
-/// for the first.
+fn follow(datagram: &Datagram<impl Machine>, job: &mut Job) -> Option<()> {
+    let fate = datagram.fate()?.followed_under(job.entry.id)?;
+    datagram.set_fate(fate);
+    job.flags |= Job::COMMITTED;
+    if job.verdict == Verdict::Pass {
+        job.verdict = fate.verdict();
+    }
+    Some(())
+}
+
+fn lead(datagram: &Datagram<impl Machine>, job: &mut Job, index: usize) {
+    let ledger = datagram.ledger();
+    if ledger.payer == job.payer() || ledger.payer == job.rule_as_payer() {
+        return;
+    }
+    let is_charged = !job.has(Job::UNCHARGED);
+    if ledger.expected != 0 {
+        job.fragment.pieces[index].role = Role::Bystander;
+        if is_charged {
+            job.verdict = Verdict::Denied;
+        }
+    } else if is_charged {
+        // After another first fragment the id may just be in use again, and most of the bytes old.
+        let most = if datagram.fate().is_some() { job.packet.remainder } else { u16::MAX };
+        job.fragment.debt += u64::from(ledger.passed.min(most));
+    }
+}
+
+/// Leaves what has become of the fragment for the others, and gives it its own length again.
 pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
-    let datagram = Datagram::of(machine, job)?;
-    let fate = datagram.fate();
-    if !job.packet.key.is_later_fragment() {
-        datagram.record(Fate::new(job.entry.id, job.verdict as u32, job.packet.key.fields[0]));
-    } else if job.has(Job::UNCHARGED) && !fate.is_decided() && job.verdict == Verdict::Pass {
-        let unpaid = u64::from(fate.unpaid_bytes()) + u64::from(job.packet.bytes);
-        datagram.record(Fate::new(0, Fate::PENDING, unpaid));
+    job.packet.bytes -= job.fragment.debt as u32;
+    for index in 0..2 {
+        // Read afresh, so that all paths through the last turn become one for the verifier.
+        let job = black_box(&mut *job);
+        let Piece { datagram, role } = job.fragment.pieces[index];
+        if role == Role::Bystander {
+            continue;
+        }
+        let datagram = Datagram::new(machine, datagram, job.fragment.now);
+        let mut ledger = datagram.ledger();
+        if job.verdict == Verdict::Pass && role == Role::Later {
+            if datagram.fate().is_none() {
+                ledger.add_payer(job.rule_as_payer());
+            }
+            ledger.add_bytes(job.packet.bytes);
+        } else if job.verdict == Verdict::Pass {
+            ledger.payer = job.payer();
+            ledger.expected = if job.has(Job::UNCHARGED) { 0 } else { job.packet.remainder };
+        }
+        datagram.set_ledger(ledger);
+        if role != Role::Later {
+            let is_tunnelled =
+                machine.features().has(Features::TUNNELS) && role == Role::FirstOfTunnel;
+            if is_tunnelled {
+                datagram.write_inner(&job.packet.key, job.metadata.vni);
+            }
+            datagram.set_fate(Fate::new(job.entry.id, job.verdict, is_tunnelled, &job.packet.key));
+        }
     }
     Some(())
 }
 
 /// Both of the above, for a fragment that meets no rule here.
 pub fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
-    (job.entry.id, job.flags, job.verdict) = (0, Job::UNCHARGED, Verdict::Pass);
+    (job.entry.id, job.flags) = (0, Job::UNCHARGED);
     machine.follow_first_fragment(job);
+    job.verdict = Verdict::Pass;
     machine.remember_fragment(job);
     Some(())
+}
+
+impl Job {
+    /// The bucket that is charged for it.
+    fn payer(&self) -> Payer {
+        let has_own = !self.has(Self::UNCHARGED) && self.is_keyed();
+        if has_own { Payer::new(self.tag) } else { self.rule_as_payer() }
+    }
+
+    /// For a fragment with no ports, which may meet another bucket of the rule than the first does.
+    fn rule_as_payer(&self) -> Payer {
+        if self.has(Self::UNCHARGED) { Payer::NOBODY } else { Payer::new(self.entry.id) }
+    }
 }

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::fragment::Fragment;
 use crate::{
     abi::{
         ban::Prefix,
@@ -62,10 +63,13 @@ pub struct Job {
     /// Only for a packet that is [`Job::UNDER_PRESSURE`].
     pub shares: Shares,
     pub newcomer: Newcomer,
+    pub fragment: Fragment,
     /// The ban that has refused it, or that it has earned.
     pub banned: Prefix,
     /// Only in a program with [`Features::METADATA`].
     pub metadata: Metadata,
+    /// Room to parse the packet inside a tunnel.
+    pub inner: Packet,
     pub search: Search,
 }
 
@@ -131,6 +135,9 @@ pub struct Shares {
     /// What it costs its key and its flow as members.
     pub key_cost: Ticks,
     pub flow_cost: Ticks,
+    /// What it costs the sparse members of its pool and of its key, if it is one of them.
+    pub sparse_key_cost: Ticks,
+    pub sparse_flow_cost: Ticks,
 }
 
 /// Where a record is.

@@ -18,7 +18,15 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
 pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let policy = machine.policy(job.generation);
     let (node, stages) = (job.key_node(machine)?, job.stages(&policy)?);
-    let Some(cost) = job.join(node, &stages.membership[job.side]) else {
+    let membership = &stages.membership[job.side];
+    // Only keys can be made up by a sender. A defended pool has better ways to tell which are.
+    if job.is_keyed() && !job.uses(Features::DEFENDED) {
+        match job.join_sparse(node, job.pool_node(machine)?, membership.window) {
+            Some(cost) => job.shares.sparse_key_cost = cost,
+            None => return Some(job.culprits_verdict()),
+        }
+    }
+    let Some(cost) = job.join(node, membership) else {
         return Some(job.culprits_verdict());
     };
     job.shares.key_cost = cost;

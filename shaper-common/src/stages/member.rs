@@ -9,14 +9,18 @@ use super::{
 };
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, Membership},
+        compiled_policy::{CompiledAction, MAX_DEPTH, Membership},
         counters::Verdict,
         flows::{Tag, WAYS},
         state::{Node, Share},
         time::Ticks,
     },
     features::Features,
-    limiter::{bucket::advance, fair::Pressure, node_table},
+    limiter::{
+        bucket::advance,
+        fair::{Pressure, SPARSE_AFTER},
+        node_table,
+    },
     machine::Machine,
     steps::Lookup,
 };
@@ -54,6 +58,13 @@ pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
     if shares.flow_cost != 0 {
         advance(&job.node_at(machine, shares.flow_node)?.empty_at, shares.flow_cost, job.now);
     }
+    if shares.sparse_key_cost != 0 && !job.observes() {
+        advance(&job.pool_node(machine)?.last_departure, shares.sparse_key_cost, job.now);
+    }
+    if shares.sparse_flow_cost != 0 {
+        let key = job.node_at(machine, shares.key_node)?;
+        advance(&key.last_departure, shares.sparse_flow_cost, job.now);
+    }
     queue::schedule(machine, job);
     Some(())
 }
@@ -66,6 +77,10 @@ impl Job {
         let shares = &self.shares;
         if !self.has(Self::SHARING) {
             return Some(if self.has(Self::TRACKING) { shares.pressure.price[0] } else { 0 });
+        }
+        let is_shut_out = shares.terms.is_in_reserve() && membership.unit_at_minimum == 0;
+        if is_shut_out && !self.has(Self::COMMITTED) {
+            return None;
         }
         let level = node.empty_at.get().saturating_sub(self.now);
         let (price, limit) = shares.terms.for_member(&shares.pressure, membership);
@@ -80,6 +95,25 @@ impl Job {
         shares.pressure.add(level, limit + 1, price);
         self.flags = self.flags & !Self::LIGHT | if is_light { Self::LIGHT } else { 0 };
         Some(price[0])
+    }
+
+    /// Comes before [`Self::join`] for a key or a flow. If that is sparse, it gives what the packet
+    /// would cost all sparse members of `parent`, or `None` if they are over their part.
+    pub(super) fn join_sparse(&self, node: &Node, parent: &Node, window: Ticks) -> Option<Ticks> {
+        let idle_since = node.empty_at.get();
+        if !self.has(Self::SHARING) || self.now < idle_since + SPARSE_AFTER {
+            return Some(0);
+        }
+        // Whatever becomes of this packet, its next one is not sparse.
+        node.empty_at.replace(idle_since, self.now);
+        let (cost, limit) = self.shares.terms.for_sparse(&self.shares.pressure, window);
+        (parent.last_departure.get() <= self.now + limit).then_some(cost)
+    }
+
+    /// The node of the rule's own pool.
+    pub(super) fn pool_node<'a>(&self, machine: &'a impl Machine) -> Lookup<&'a Node> {
+        let last = self.depth.wrapping_sub(1) as usize % MAX_DEPTH;
+        Some(&machine.pool_state(self.pool_charges[last].slot)?.node)
     }
 
     /// Makes a parent's terms, if it has to share. The pressure on it has been noted.
@@ -146,7 +180,7 @@ impl Job {
             }
         }
         let set = machine.nodes(index)?;
-        let way = set.enter(tag, self.now) % WAYS;
+        let way = set.enter(tag) % WAYS;
         Some((&set.0[way], Place::in_table(index, way)))
     }
 

@@ -143,6 +143,10 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         job.shares.pressure = Pressure::default();
         return Some(Verdict::Pass);
     }
+    // A member with a minimum would lose packets if sharing began only with an overflow.
+    if level.promised != 0 && job.shares.pressure.fill > ONE / 2 {
+        pool.note_overflow(job);
+    }
     // Only the priority that is being shared out says how much there is to share.
     let may_steer = !job.observes() && depth >= floor;
     job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
@@ -151,6 +155,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         let (bytes, segments) = (job.packet.bytes.into(), job.packet.segments.into());
         terms.units = [rate.units(bytes, segments), rate.units(FULL_FRAME, 1)];
         terms.squeeze = terms.squeeze.wrapping_mul(level.overcommit) / ONE;
+        terms.promised = level.promised.into();
     }
     Some(Verdict::Pass)
 }

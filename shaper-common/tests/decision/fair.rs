@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde_json::json;
 use shaper_lab::frame::Frame;
+use shaper_policy::fixtures::policy_with;
 
 use super::{
     rig::{Engine, Rig},
@@ -14,6 +15,8 @@ on_every_engine!(native:
     three_levels_get_their_minimums_and_weights,
     a_light_flow_beside_a_blast_loses_nothing,
     a_thousand_members_get_alike,
+    a_spray_of_keys_starves_nobody,
+    a_minimum_holds_in_every_pool_above,
 );
 
 mod depth {
@@ -138,6 +141,81 @@ fn a_thousand_members_get_alike(engine: Engine) {
     let jain = sum * sum / squares / 1000.0;
     println!("Jain {jain} of {sum}");
     assert!(jain >= 0.98 && sum >= 19.0, "{jain} of {sum}");
+}
+
+/// Where the last two bytes of an IPv4 destination are, and the source port.
+const END_OF_DST: usize = 32;
+const SPORT: usize = 34;
+
+/// A pool `site` of 20 Mbit/s with `mast` in it. The subscriber 100.65.0.1 has these `pool` and
+/// `min_download`, and the unlisted addresses of 100.64.0.0/16 are in `sprayed`.
+fn sprayed(engine: Engine, own: &str, sprayed: &str, fields: &str) -> Rig {
+    let rows = format!("name,addresses,pool,min_download\nann,100.65.0.1,{own}");
+    let subscribers = format!(
+        "[daemon]\nmax_flows = 262144\n[[subscribers]]\nfile = 'rows'\npool = '{sprayed}'
+         download = '20mbit'\nupload = '20mbit'\nunlisted = '100.64.0.0/16'\n"
+    );
+    let pools =
+        section("pool", "site", "rate = '20mbit'") + &section("pool", "mast", "parent = 'site'");
+    Rig::with(engine, policy_with(&(subscribers + fields + "\n" + &pools), &[("rows", &rows)]))
+}
+
+fn download(to: &str, len: usize, mbit: f64) -> Sender {
+    Sender::steady(Frame::between("192.0.2.1", to).sized(len), mbit)
+}
+
+fn a_spray_of_keys_starves_nobody(engine: Engine) {
+    for own in ["site,5mbit", "site,"] {
+        let spray = download("100.64.0.0", 1400, 25.0).spraying(END_OF_DST, 16).during(1..6);
+        let mut senders = [download("100.65.0.1", 1400, 4.0), spray];
+        run(&mut sprayed(engine, own, "site", ""), &mut senders, 6);
+        assert_shares(&rates(&senders, 3..6), &[4.0, 16.0], 0.03);
+    }
+}
+
+#[test]
+fn a_member_within_its_guarantee_loses_nothing_whatever_else_arrives() {
+    let sprays =
+        [(16, 1400, 25.0), (16, 200, 60.0), (12, 1400, 400.0), (8, 1400, 60.0), (0, 1400, 99.0)];
+    let places = [("site", "site"), ("mast", "site"), ("mast", "mast"), ("site", "mast")];
+    for ((own, other), action) in
+        places.into_iter().flat_map(|it| ACTIONS.map(|action| (it, action)))
+    {
+        for (bits, len, mbit) in sprays {
+            let spray = download("100.64.0.0", len, mbit).spraying(END_OF_DST, bits).during(1..6);
+            let neighbour = download("100.64.255.255", 1400, 30.0).during(3..6);
+            let mut senders = [download("100.65.0.1", 1400, 11.0), spray, neighbour];
+            let (member, fields) = (format!("{own},12mbit"), format!("action = '{action}'"));
+            run(&mut sprayed(Engine::Core, &member, other, &fields), &mut senders, 6);
+            let (loss, used) = (senders[0].loss(), rates(&senders, 2..6).iter().sum::<f64>());
+            let case = format!("{action} in {own}, beside {mbit} to {bits} bits in {other}");
+            assert!(loss == 0.0 && used > 16.0, "{case}: loses {loss}, {used} used");
+        }
+    }
+}
+
+#[test]
+fn a_spray_of_flows_leaves_a_download_a_third_of_its_bucket() {
+    for action in ACTIONS {
+        let fields = format!("rate = '20mbit'; fair = true; action = '{action}'");
+        let spray = Sender::steady(frame(1, 0), 25.0).spraying(SPORT, 16);
+        let mut senders = [Sender::steady(frame(1, 0), 20.0), spray];
+        run(&mut Rig::new(Engine::Core, &rule(1, &fields)), &mut senders, 8);
+        assert_shares(&rates(&senders, 4..8), &[20.0 / 3.0, 40.0 / 3.0], 0.15);
+    }
+}
+
+fn a_minimum_holds_in_every_pool_above(engine: Engine) {
+    let sections = [
+        section("pool", "site", "rate = '12mbit'"),
+        section("pool", "mast", "parent = 'site'"),
+        rule(1, "pool = 'mast'; min_rate = '8mbit'"),
+        (2..=4).map(|port| rule(port, "pool = 'site'; min_rate = '1mbit'")).collect(),
+    ];
+    let mut senders = [1, 2, 3, 4].map(|port| Sender::steady(frame(port, 0), 12.0));
+    run(&mut Rig::new(engine, &sections.concat()), &mut senders, 8);
+    assert_shares(&rates(&senders, 5..8), &[8.0, 4.0 / 3.0, 4.0 / 3.0, 4.0 / 3.0], 0.02);
+    assert!(senders[0].mbit(1..8) >= 7.95);
 }
 
 /// With so many, some five of them always want one set of the table of nodes.

@@ -32,6 +32,8 @@ mod bucket;
 mod bytecode;
 mod fair;
 mod floods;
+mod fragments;
+mod link_control;
 mod marks;
 mod matching;
 mod model;

@@ -36,8 +36,8 @@ fn ports_are_never_invented(engine: Engine) {
             assert!(!rig.passes(&Frame { proto, ..base.clone() }.bytes()));
         }
     }
-    assert!(!rig.passes(&Frame { options: 20, ..Frame::v6() }.bytes()));
-    assert_eq!(rig.counters("address").reasons["denied"], 9);
+    assert!(rig.passes(&Frame { options: 20, ..Frame::v6() }.bytes()));
+    assert_eq!(rig.counters("address").reasons["denied"], 8);
 }
 
 fn the_link_needs_no_permission(engine: Engine) {

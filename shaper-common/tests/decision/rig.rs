@@ -119,17 +119,7 @@ impl Rig {
         if engine == Engine::Core {
             let view = View::offline(Arc::new(policy), interface_names(), moment()).unwrap();
             let view = Arc::new(view.recompiled(view.host.clone(), secret(), moment()));
-            return Self {
-                engine,
-                view,
-                datapath: None,
-                ns: 0,
-                egress: false,
-                mark: 0,
-                sent: Vec::new(),
-                departure_ns: 0,
-                bans: Vec::new(),
-            };
+            return Self::around(engine, view, None);
         }
         // A CPU keeps the charge for its last batch to itself, so exact counts need one CPU.
         pin_to_cpu(sched_getcpu().unwrap());
@@ -174,10 +164,14 @@ impl Rig {
         clear(memory.fragments.iter());
         clear(memory.cpus.iter());
         clear(memory.host.iter());
+        Self::around(engine, view, Some(datapath))
+    }
+
+    fn around(engine: Engine, view: Arc<View>, datapath: Option<Datapath>) -> Self {
         Self {
             engine,
             view,
-            datapath: Some(datapath),
+            datapath,
             ns: 0,
             egress: false,
             mark: 0,
@@ -226,7 +220,7 @@ impl Rig {
                 ..Envelope::default()
             };
             let (mut packet, metadata) = machine.parse(frame, &envelope);
-            let ruling = machine.decide(&mut packet, &Metadata { mark: self.mark, ..metadata });
+            let ruling = machine.decide(&mut packet, &mut Metadata { mark: self.mark, ..metadata });
             (self.sent, self.departure_ns) = (frame.into(), ruling.departure / TICKS_PER_NS);
             self.bans = machine.bans();
             packet.edit(&mut self.sent[..], ruling.edits);

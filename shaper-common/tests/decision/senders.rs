@@ -12,6 +12,8 @@ pub struct Sender {
     frame: Vec<u8>,
     pace: Pace,
     active: Range<u64>,
+    /// Random bits that each packet has at an offset.
+    spray: (usize, u16),
     /// When each packet was sent, and when it left; `None` if it was dropped.
     pub log: Vec<(u64, Option<u64>)>,
 }
@@ -57,6 +59,7 @@ impl Sender {
             frame: frame.bytes(),
             pace: Pace::Steady { gap },
             active: 0..u64::MAX,
+            spray: (0, 0),
             log: Vec::new(),
         }
     }
@@ -64,6 +67,11 @@ impl Sender {
     pub fn cubic(frame: Frame, round_trip: u64) -> Self {
         let pace = Pace::Cubic(Cubic { round_trip, window: 10.0, ..Cubic::default() });
         Self { pace, ..Self::steady(frame, 1.0) }
+    }
+
+    /// Gives each packet one of `1 << bits` values in the two bytes at `offset`.
+    pub fn spraying(self, offset: usize, bits: u32) -> Self {
+        Self { spray: (offset, ((1u32 << bits) - 1) as u16), ..self }
     }
 
     pub fn during(self, seconds: Range<u64>) -> Self {
@@ -109,7 +117,10 @@ pub fn run(rig: &mut Rig, senders: &mut [Sender], seconds: u64) {
     while let Some(Reverse((now, index, news))) =
         events.pop().filter(|it| it.0.0 < seconds * SECOND)
     {
-        let Sender { frame, pace, active, log } = &mut senders[index];
+        let Sender { frame, pace, active, spray, log } = &mut senders[index];
+        if let (offset, most @ 1..) = *spray {
+            frame[offset..][..2].copy_from_slice(&random.u16(..=most).to_be_bytes());
+        }
         rig.ns = start + now;
         let mut send = || {
             let left = rig.passes(frame).then(|| rig.departure_ns.max(rig.ns) - start);

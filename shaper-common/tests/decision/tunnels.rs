@@ -9,7 +9,8 @@ use super::rig::{Engine, Rig};
 
 on_every_engine!(kernel:
     each_family_is_found_inside_each,
-    what_cannot_be_read_is_its_outer_packet,
+    what_cannot_be_read_keeps_its_id,
+    arp_passes_a_full_network,
     each_tenant_has_a_bucket,
     only_the_named_tunnels_are_opened,
     a_mark_goes_into_the_outer_header,
@@ -50,41 +51,49 @@ fn each_family_is_found_inside_each(engine: Engine) {
     assert_eq!(["id", "no id"].map(|rule| rig.counters(rule).dropped.bytes), bytes);
 }
 
-fn what_cannot_be_read_is_its_outer_packet(engine: Engine) {
+fn what_cannot_be_read_keeps_its_id(engine: Engine) {
     let rules = [
         ("tenant", "vni = 1; action = 'pass'"),
         ("outer", "src = '198.51.100.1'; action = 'drop'"),
     ];
     let (mut rig, [outer, ..], inner) =
         (rig(engine, ALL, &rules), outers(), Frame::default().sized(0));
-    for tunnel in Tunnel::ALL {
+    let header = outer.transport_offset() + 8;
+    for (tunnel, end_of_id) in
+        [(Tunnel::Vxlan, 8), (Tunnel::Geneve(63), 8), (Tunnel::GreTap, 4), (Tunnel::Gtp(1), 8)]
+    {
         let whole = tunnel.wrap(1, &outer, &inner);
-        assert!(rig.passes(&whole));
-        for len in (outer.transport_offset()..whole.len()).step_by(3) {
+        for len in outer.transport_offset()..=whole.len() {
             let mut frame = whole[..len].to_vec();
             frame[16..18].copy_from_slice(&(len as u16 - 14).to_be_bytes());
-            assert!(!rig.passes(&frame), "{tunnel:?} cut to {len}");
+            assert_eq!(rig.passes(&frame), len >= header + end_of_id, "{tunnel:?} cut to {len}");
         }
-        let mut fragment = whole;
-        fragment[20] = 0x20;
-        assert!(!rig.passes(&fragment), "{tunnel:?}");
     }
-    let header = outer.transport_offset() + 8;
-    // ARP, no id, another version, routing, an echo request, and an extension of no length.
-    for (tunnel, offset, byte) in [
-        (Tunnel::Vxlan, header + 8 + 13, 0x06),
-        (Tunnel::Vxlan, header, 0),
-        (Tunnel::Geneve(0), header, 0x40),
-        (Tunnel::GreTap, header - 8, 0xf0),
-        (Tunnel::Gtp(0), header + 1, 1),
-        (Tunnel::Gtp(1), header + 12, 0),
+    // ARP, a bad IP header, an extension of no length; no id, another version, an echo request.
+    for (tunnel, offset, byte, has_id) in [
+        (Tunnel::Vxlan, header + 8 + 13, 0x06, true),
+        (Tunnel::Vxlan, header + 8 + 14, 0x42, true),
+        (Tunnel::Gtp(1), header + 12, 0, true),
+        (Tunnel::Vxlan, header, 0, false),
+        (Tunnel::Geneve(0), header, 0x40, false),
+        (Tunnel::Gtp(0), header + 1, 1, false),
     ] {
         let mut frame = tunnel.wrap(1, &outer, &inner);
         frame[offset] = byte;
-        assert!(!rig.passes(&frame), "{tunnel:?} with {byte} at {offset}");
+        assert_eq!(rig.passes(&frame), has_id, "{tunnel:?} with {byte} at {offset}");
     }
-    assert!(!rig.passes(&Tunnel::Gtp(9).wrap(1, &outer, &inner)));
     assert_eq!(rig.stats().exempt.packets, 0);
+}
+
+fn arp_passes_a_full_network(engine: Engine) {
+    let mut rig = rig(engine, ALL, &[("a", "vni = 1; per = 'vni'; rate = '1/hour'; capacity = 1")]);
+    let mut passed = |len| {
+        let mut inner = Frame::default().sized(len).bytes();
+        inner[13] = 0x06;
+        let frame = Tunnel::Vxlan.wrap_bytes(1, &outers()[0], &inner, 14);
+        (0..30).filter(|_| rig.passes(&frame)).count()
+    };
+    assert_eq!([passed(1000), passed(60)], [1, 20]);
 }
 
 fn each_tenant_has_a_bucket(engine: Engine) {

@@ -140,11 +140,11 @@ impl Question {
         });
         let view = with_cgroup.as_ref().unwrap_or(view);
         let interface = self.interface(view)?;
-        let metadata = self.metadata(view, interface.map(|it| &*it.1), cgroup.as_deref())?;
+        let mut metadata = self.metadata(view, interface.map(|it| &*it.1), cgroup.as_deref())?;
         let mut packet = self.packet(interface.map_or(0, |it| it.0))?;
 
         let machine = InProcess::dry_run(view, now);
-        let ruling = machine.decide(&mut packet, &metadata);
+        let ruling = machine.decide(&mut packet, &mut metadata);
         let mut explanation = Explanation {
             interface: interface.map(|it| it.1.clone()),
             action: Action::Pass,

@@ -8,10 +8,7 @@ use shaper_common::{
     limiter::fair::ONE,
 };
 use shaper_policy::{
-    model::{
-        shedding::{overload_at, threshold, to_percent},
-        tree::Tree,
-    },
+    model::shedding::{overload_at, threshold, to_percent},
     syntax::{
         quantity::{Rate, Unit},
         sides::side_name,
@@ -143,7 +140,7 @@ impl PoolStats {
 
     /// For each pool, the sides that its members use. A pool comes ahead of those below it.
     pub fn all(view: &View, now: Ticks) -> Vec<Self> {
-        let tree = Tree::of(&view.policy);
+        let tree = view.tree();
         let sides =
             |pool: usize| tree.0[pool].sides().map(move |side| Self::read(view, pool, side, now));
         tree.top_down().into_iter().flat_map(sides).collect()
@@ -165,7 +162,7 @@ fn share(view: &View, index: usize, side: Side, now: Ticks) -> Option<f64> {
     for index in lineage.into_iter().rev() {
         let (pool, state) = (&view.policy.pools[index], &view.pool_state(index, side).node.share);
         let rate = pool.rates[side];
-        let minimum = pool.minimum(side).map_or(0.0, Rate::per_second);
+        let minimum = view.tree().0[index].guarantee(pool, side, side);
         let due = share.map(|share: f64| (share * f64::from(pool.weight())).max(minimum));
         let allowed = due.or(passed_on).filter(|_| unit == Some(rate.unit));
         let available = allowed.unwrap_or(f64::INFINITY).min(rate_here(view, index, side, now));

@@ -153,7 +153,7 @@ impl<'a> Simulation<'a> {
         }
         self.machine.now.set(now);
         envelope.interface = INTERFACE;
-        let (mut packet, metadata) = self.machine.parse(bytes, &envelope);
+        let (mut packet, mut metadata) = self.machine.parse(bytes, &envelope);
         packet.bytes = packet.bytes.saturating_add(lost_header);
         let is_local = |key: &Key| {
             let src = point_of(key.src);
@@ -169,7 +169,7 @@ impl<'a> Simulation<'a> {
         self.headers_cut +=
             u64::from(packet.notes & Packet::MALFORMED != 0 && bytes.len() < envelope.len as usize);
 
-        let ruling = self.machine.decide(&mut packet, &metadata);
+        let ruling = self.machine.decide(&mut packet, &mut metadata);
         if packet.notes & Packet::EXEMPT == 0 && ruling.verdict != Verdict::Banned {
             self.charge_unbounded(&packet, &metadata, ruling.verdict, now);
         }

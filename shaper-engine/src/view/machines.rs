@@ -67,19 +67,24 @@ impl<'a> InProcess<'a> {
     pub fn parse(&self, frame: &[u8], envelope: &Envelope) -> (Packet, Metadata) {
         let job = &mut *self.job.borrow_mut();
         job.packet.read(frame, envelope);
-        let tunnel = Some(self.find_tunnel(job)).filter(|it| *it != Tunnel::NONE);
-        let vni = tunnel.and_then(|Tunnel(kind)| job.packet.enter_tunnel(kind, frame, envelope));
-        (job.packet, Metadata { vni: vni.unwrap_or_default(), ..Metadata::default() })
+        job.metadata = Metadata::default();
+        if let tunnel @ Tunnel(kind) = self.find_tunnel(job)
+            && tunnel != Tunnel::NONE
+        {
+            let vni = job.packet.enter_tunnel(&mut job.inner, kind, frame, envelope);
+            job.metadata.enter_tunnel(vni);
+        }
+        (job.packet, job.metadata)
     }
 
     /// A fragment gets what the others of its datagram have left for it.
-    pub fn decide(&self, packet: &mut Packet, metadata: &Metadata) -> Ruling {
+    pub fn decide(&self, packet: &mut Packet, metadata: &mut Metadata) -> Ruling {
         let job = &mut *self.job.borrow_mut();
         (job.packet, job.metadata) = (*packet, *metadata);
         let ruling = pipeline::decide(self, Given, job).expect("a view has a policy");
         // Its rule may have put a tunnel's id or a cgroup there.
         job.packet.key.replace(Field::INTERFACE, packet.key.get(Field::INTERFACE));
-        *packet = job.packet;
+        (*packet, *metadata) = (job.packet, job.metadata);
         ruling
     }
 

@@ -21,7 +21,7 @@ use shaper_common::{
 use shaper_policy::{
     Policy, PolicyEntry,
     compile::{Compiled, Compiler, Dimensions, Host, Slots, name_id},
-    model::calendar::Moment,
+    model::{calendar::Moment, tree::Tree},
 };
 
 use super::count::{Count, Counts};
@@ -141,6 +141,10 @@ impl View {
 
     pub fn pool_limits(&self, pool: usize, side: Side) -> &Limits {
         &self.compiled.pool_limits[pool][side]
+    }
+
+    pub fn tree(&self) -> &Tree {
+        &self.compiled.tree
     }
 
     /// The pool and the side that have this slot.

@@ -31,7 +31,7 @@ impl Tunnel {
         Self::Ipip,
         Self::Gtp(0),
         Self::Gtp(1),
-        Self::Gtp(8),
+        Self::Gtp(20),
     ];
 
     pub fn has_id(self) -> bool {
@@ -40,20 +40,25 @@ impl Tunnel {
 
     /// `outer` gives the addresses and the wrapping.
     pub fn wrap(self, id: u32, outer: &Frame, inner: &Frame) -> Vec<u8> {
-        let (is_v4, bytes) = (inner.src.is_ipv4(), inner.bytes());
-        let (ip, id) = (&bytes[inner.ip_offset()..], [(id >> 16) as u16, id as u16]);
+        self.wrap_bytes(id, outer, &inner.bytes(), inner.ip_offset())
+    }
+
+    /// The same, for a frame of any kind.
+    pub fn wrap_bytes(self, id: u32, outer: &Frame, bytes: &[u8], ip_offset: usize) -> Vec<u8> {
+        let (ip, id) = (&bytes[ip_offset..], [(id >> 16) as u16, id as u16]);
+        let is_v4 = ip[0] >> 4 == 4;
         let vni = [id[0] << 8 | id[1] >> 8, id[1] << 8];
         let (proto, dport, words, payload) = match self {
-            Self::Vxlan => (UDP, 4789, vec![0x0800, 0, vni[0], vni[1]], &*bytes),
+            Self::Vxlan => (UDP, 4789, vec![0x0800, 0, vni[0], vni[1]], bytes),
             Self::VxlanGpe => {
                 (UDP, 4789, vec![0x0c00, if is_v4 { 1 } else { 2 }, vni[0], vni[1]], ip)
             }
             Self::Geneve(options) => {
                 let header = [u16::from(options) << 8, ETHERNET, vni[0], vni[1]];
-                (UDP, 6081, [&header[..], &vec![0; 2 * usize::from(options)]].concat(), &*bytes)
+                (UDP, 6081, [&header[..], &vec![0; 2 * usize::from(options)]].concat(), bytes)
             }
             Self::Gre => (47, 0, vec![0, if is_v4 { 0x0800 } else { 0x86dd }], ip),
-            Self::GreTap => (47, 0, vec![0xb000, ETHERNET, 0, 0, id[0], id[1], 0, 1], &*bytes),
+            Self::GreTap => (47, 0, vec![0xb000, ETHERNET, 0, 0, id[0], id[1], 0, 1], bytes),
             Self::Ipip => (if is_v4 { 4 } else { 41 }, 0, Vec::new(), ip),
             Self::Gtp(extensions) => (UDP, 2152, gtp(id, extensions, ip.len()), ip),
         };

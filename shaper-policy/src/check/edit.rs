@@ -151,8 +151,9 @@ impl Policy {
                 idle.warn(self, &request, |_| Place::NOWHERE, problems);
             }
         }
-        let parent = pool.parent().and_then(|name| self.pool_index(name));
-        let is_affected = |other: usize| Some(other) == parent || old[other] != self.pools[other];
+        let request = ShareRequest::of_pool(pool);
+        let is_affected =
+            |other: usize| request.is_below(self, other) || old[other] != self.pools[other];
         shares::warn_of_overcommitment(self, is_affected, |_| Place::NOWHERE, problems);
         Ok(())
     }
@@ -160,7 +161,7 @@ impl Policy {
     pub(super) fn warn_of_minimum(&self, entry: PolicyEntry, problems: &mut Problems) {
         let request = ShareRequest::of_entry(entry);
         if request.has_minimum() {
-            let is_its = |pool: usize| request.is_in(&self.pools[pool]);
+            let is_its = |pool: usize| request.is_below(self, pool);
             shares::warn_of_overcommitment(self, is_its, |_| Place::NOWHERE, problems);
         }
     }

@@ -61,6 +61,12 @@ impl<'a> ShareRequest<'a> {
         self.above.1 == Some(&pool.name)
     }
 
+    /// Whether a pool is the one that it is in, or lies above that.
+    pub fn is_below(&self, policy: &Policy, pool: usize) -> bool {
+        let own = self.above.1.and_then(|name| policy.pool_index(name));
+        own.is_some_and(|own| policy.lineage(own).any(|it| it == pool))
+    }
+
     fn pool<'p>(&self, policy: &'p Policy) -> Option<&'p Pool> {
         policy.pools.get(policy.pool_index(self.above.1?)?)
     }

@@ -197,7 +197,7 @@ fn on_host(conditions: &Conditions, host: &Host, masks: &[u32]) -> Vec<Term> {
     let terms = terms.iter().cloned().map(|mut term| {
         term.0[axis_of(Field::INTERFACE)].clone_from(&indices);
         term.0[axis::CGROUP as usize].clone_from(&cgroups);
-        term
+        if conditions.takes_unread { term.with_unread() } else { term }
     });
     let Some(marks) = marks else { return terms.collect() };
     let by_axis = (axis::FIRST_MARK..axis::OF_RULES).zip(masks).map(|(axis, mask)| {

@@ -42,6 +42,7 @@ use super::model::{
     policy::Policy,
     rule::Rule,
     steps::Steps,
+    tree::Tree,
 };
 
 const _: () = assert!(MAX_RULES + MAX_SUBSCRIBERS < Match::MAX_ENTRIES as usize);
@@ -50,6 +51,7 @@ pub struct Compiled {
     pub blocks: Vec<Block>,
     /// By pool and side.
     pub pool_limits: Vec<[Limits; 2]>,
+    pub tree: Tree,
 }
 
 /// The first slot of each of [`Policy::ids`], and of each pool.
@@ -174,7 +176,8 @@ impl Compiler {
                 image.axes(tries, classifier)
             },
         };
-        Compiled { blocks: image.finish(header), pool_limits: stage_compiler.limits }
+        let StageCompiler { limits: pool_limits, tree, .. } = stage_compiler;
+        Compiled { blocks: image.finish(header), pool_limits, tree }
     }
 }
 

@@ -32,7 +32,7 @@ const SHORTEST_BATCHABLE: Ticks = TICKS_PER_SECOND / 5;
 
 pub struct StageCompiler<'a> {
     policy: &'a Policy,
-    tree: Tree,
+    pub tree: Tree,
     /// The first slot of each pool.
     slots: &'a [u32],
     /// By pool and side.
@@ -105,7 +105,7 @@ impl<'a> StageCompiler<'a> {
             let wait = member.longest_waits[side].unwrap_or(self.limits[pool][side].rate.capacity);
             membership(
                 member.weight,
-                member.minimums[side],
+                member.minimums[side].map_or(0.0, Rate::per_second),
                 if member.waits { wait } else { POLICED_WINDOW },
             )
         });
@@ -150,7 +150,7 @@ impl<'a> StageCompiler<'a> {
             band: [floor.min(top - 1), top],
             membership: membership(
                 pool.weight(),
-                pool.minimum(side),
+                branch.guarantee(pool, side, entry_side),
                 if branch.is_queue { capacity } else { POOL_WINDOW },
             ),
             overcommit: (branch.overcommit(entry_side, pool.rates[side]) * ONE as f64)
@@ -163,7 +163,9 @@ impl<'a> StageCompiler<'a> {
                 | if pool.is_defended() { Level::DEFENDED } else { 0 }
                 | if pool.is_shared() { Level::SHARED } else { 0 },
             class: score * CLASSES + CLASSES - 1,
-            reserved: Default::default(),
+            promised: (branch.promised(entry_side, pool.rates[side]).min(1.0) * ONE as f64).ceil()
+                as u32,
+            reserved: 0,
         }
     }
 }
@@ -184,11 +186,11 @@ fn for_rank(level: &Level, rank: Rank) -> Level {
     }
 }
 
-fn membership(weight: u32, minimum: Option<Rate>, window: Ticks) -> Membership {
+/// `minimum` is in bytes or packets a second.
+fn membership(weight: u32, minimum: f64, window: Ticks) -> Membership {
     // The kernel multiplies it by the units of a packet, which may be millions.
     const SLOWEST: f64 = (1u64 << 42) as f64;
-    let unit = |rate: Rate| {
-        (256.0 * TICKS_PER_SECOND as f64 / rate.per_second()).clamp(1.0, SLOWEST) as u64
-    };
-    Membership { unit_at_minimum: minimum.map_or(0, unit), window, weight: weight.into() }
+    let unit = (256.0 * TICKS_PER_SECOND as f64 / minimum).clamp(1.0, SLOWEST) as u64;
+    let unit_at_minimum = if minimum > 0.0 { unit } else { 0 };
+    Membership { unit_at_minimum, window, weight: weight.into() }
 }

@@ -51,6 +51,17 @@ impl Term {
         self
     }
 
+    /// The same, but an unread protocol or port meets whatever it asks of that.
+    pub fn with_unread(mut self) -> Self {
+        let unread = (Field::UNREAD.into(), Field::UNREAD.into());
+        for field in [Field::PROTO, Field::SPORT, Field::DPORT] {
+            if let Some(ranges) = &mut self.0[axis_of(field)] {
+                *ranges = Arc::new([unread].into_iter().chain(ranges.iter()).collect());
+            }
+        }
+        self
+    }
+
     fn is_satisfiable(&self) -> bool {
         any_packet(|axis| self.0[axis].as_ref().is_none_or(|ranges| !ranges.is_empty()))
     }
@@ -102,6 +113,9 @@ pub struct Conditions {
     /// Alternatives. `addr`, `port` and address lists each give several. It is empty if no packet
     /// can match.
     pub terms: Vec<Term>,
+    /// It also takes a packet whose protocol or ports are [unread](Field::UNREAD). A rule that lets
+    /// all pass does not, or hiding them would be a way past the rules after it.
+    pub takes_unread: bool,
 }
 
 /// `None` is every interface.
@@ -186,7 +200,8 @@ impl Conditions {
         }
         terms.retain(|term| term.is_satisfiable() && !(has_ports && is_on(fields.fragment)));
         let (interfaces, meta) = (Interfaces(fields.interface.clone()), Meta::new(fields));
-        Self { direction, interfaces, meta, terms }
+        let takes_unread = !passes && !is_on(fields.observe);
+        Self { direction, interfaces, meta, terms, takes_unread }
     }
 
     /// These conditions, split into one set for each of their directions.
@@ -195,7 +210,8 @@ impl Conditions {
             let traits = accepted_traits(&Fields::default(), direction);
             let terms =
                 self.terms.iter().map(|term| term.clone().with(Field::TRAITS, &traits)).collect();
-            Self { direction, interfaces: self.interfaces.clone(), meta: self.meta.clone(), terms }
+            let (interfaces, meta) = (self.interfaces.clone(), self.meta.clone());
+            Self { direction, interfaces, meta, terms, ..*self }
         })
     }
 

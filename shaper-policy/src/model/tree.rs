@@ -1,9 +1,12 @@
 //! The pools as a tree, and what their members add up to.
 
-use shaper_common::abi::side::{Direction, Side};
+use shaper_common::{
+    abi::side::{Direction, Side},
+    limiter::bucket::FULL_FRAME,
+};
 
 use super::{action::ActionConfig, policy::Policy, pool::Pool};
-use crate::syntax::quantity::Rate;
+use crate::syntax::quantity::{Rate, Unit};
 
 /// One branch for each pool, in the order of the policy.
 pub struct Tree(pub Vec<Branch>);
@@ -14,6 +17,8 @@ pub struct Branch {
     /// By side: the sum of its members' minimums, in bytes or packets a second. A rule counts once,
     /// however many keys it has.
     pub minimums: [f64; 2],
+    /// One of its bytes or packets in its parent's unit, for full frames.
+    unit_in_parent: f64,
     /// A bit for each priority among the rules and subscribers below it.
     pub priorities: u128,
     /// By side: whether any rule or subscriber below it can charge that.
@@ -31,11 +36,6 @@ impl Tree {
         if tree.0.is_empty() {
             return tree;
         }
-        for (index, pool) in policy.pools.iter().enumerate() {
-            if let Some(parent) = tree.0[index].parent {
-                tree.0[parent].promise(Side::BOTH.map(|side| pool.minimum(side)), 1);
-            }
-        }
         for rule in &policy.rules {
             let sides =
                 Direction::BOTH.map(|direction| rule.conditions.direction.includes(direction));
@@ -50,7 +50,22 @@ impl Tree {
         for (service, users) in policy.roster.services.iter().zip(users).filter(|it| it.1 > 0) {
             tree.enter(policy, &service.config, [true; 2], users);
         }
+        for index in tree.top_down().into_iter().rev() {
+            tree.pass_guarantees_up(policy, index);
+        }
         tree
+    }
+
+    fn pass_guarantees_up(&mut self, policy: &Policy, index: usize) {
+        let (pool, Some(parent)) = (&policy.pools[index], self.0[index].parent) else { return };
+        self.0[index].unit_in_parent = match (pool.unit(), policy.pools[parent].unit()) {
+            (own, parents) if own == parents => 1.0,
+            (Unit::Bits, _) => 1.0 / FULL_FRAME as f64,
+            _ => FULL_FRAME as f64,
+        };
+        for side in Side::BOTH {
+            self.0[parent].minimums[side] += self.0[index].guarantee(pool, side, side);
+        }
     }
 
     /// A pool, its parent, and so on up to the root.
@@ -66,10 +81,10 @@ impl Tree {
     fn enter(&mut self, policy: &Policy, config: &ActionConfig, sides: [bool; 2], times: u32) {
         let Some(member) = config.extras.pool.as_ref() else { return };
         let Some(pool) = policy.pool_index(&member.name) else { return };
-        self.0[pool].promise(
-            Side::BOTH.map(|side| member.minimums[side].filter(|_| sides[side] && !config.observe)),
-            times,
-        );
+        for side in Side::BOTH.into_iter().filter(|side| sides[*side] && !config.observe) {
+            let minimum = member.minimums[side].map_or(0.0, Rate::per_second);
+            self.0[pool].minimums[side] += minimum * f64::from(times);
+        }
         for index in Vec::from_iter(self.lineage(pool)) {
             let branch = &mut self.0[index];
             branch.is_used = Side::BOTH.map(|side| branch.is_used[side] || sides[side]);
@@ -81,10 +96,17 @@ impl Tree {
 }
 
 impl Branch {
-    fn promise(&mut self, minimums: [Option<Rate>; 2], times: u32) {
-        for (sum, minimum) in self.minimums.iter_mut().zip(minimums) {
-            *sum += minimum.map_or(0.0, Rate::per_second) * f64::from(times);
-        }
+    /// What a side of the pool is sure of in its parent, in that one's unit: its own minimum, or what it
+    /// needs to keep the promises to its members on their side.
+    pub fn guarantee(&self, pool: &Pool, side: Side, members_side: Side) -> f64 {
+        let promises = if pool.is_fair() { self.minimums[members_side] } else { 0.0 };
+        let needed = promises.min(pool.rates[side].per_second()) * self.unit_in_parent;
+        pool.minimum(side).map_or(0.0, Rate::per_second).max(needed)
+    }
+
+    /// How many times the pool's rate its members' minimums add up to.
+    pub fn promised(&self, side: Side, rate: Rate) -> f64 {
+        self.minimums[side] / rate.per_second()
     }
 
     /// The sides that its members use, or the first side if they use none.
@@ -93,9 +115,9 @@ impl Branch {
         Side::BOTH.into_iter().filter(move |side| is_used[*side])
     }
 
-    /// How many times the pool's rate its members' minimums add up to, or 1 if they fit.
+    /// What its members' minimums are divided by so that they fit.
     pub fn overcommit(&self, side: Side, rate: Rate) -> f64 {
-        (self.minimums[side] / rate.per_second()).max(1.0)
+        self.promised(side, rate).max(1.0)
     }
 }
 

@@ -52,13 +52,13 @@ impl Watch {
             members.iter().for_each(|member| sum += view.counts(*member, side));
             sum
         };
-        let pools = Tree::of(&view.policy);
+        let pools = view.tree();
         let (baseline, before) = (Baseline::read(view, now()), Side::BOTH.map(counts));
         let mut waits = [Waits::default(); 2];
         for left in (1..=LOOKS).rev() {
             thread::sleep(until.saturating_duration_since(Instant::now()) / left);
             for (side, mean) in Side::BOTH.into_iter().zip(&mut waits) {
-                let (now, ends) = (now(), queues(view, subject, &pools, side));
+                let (now, ends) = (now(), queues(view, subject, pools, side));
                 let [own, above] =
                     ends.map(|end| seconds(end.saturating_sub(now)) / f64::from(LOOKS));
                 *mean = Waits { own: mean.own + own, above: mean.above + above };
@@ -151,7 +151,8 @@ mod tests {
             packet.key.mark(Field::INTERFACE, 1);
             packet.key.mark(Field::FAMILY, family::V4);
             assert!(
-                (0..100).all(|_| machine.decide(&mut packet.clone(), &Default::default()).passes())
+                (0..100)
+                    .all(|_| machine.decide(&mut packet.clone(), &mut Default::default()).passes())
             );
 
             let Watch { tree, waits: [waits, _], .. } =
