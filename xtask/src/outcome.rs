@@ -53,12 +53,12 @@ impl Outcome {
         for line in output.split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
             // What a test prints past the capture comes between its name and its result.
-            let rest = match line.strip_prefix("test ").and_then(|it| it.split_once(" ... ")) {
+            let rest = match line.strip_prefix("test ").and_then(|it| it.split_once(" ...")) {
                 // Another stage runs it.
-                Some((_, rest)) if rest.starts_with("ignored") => continue,
+                Some((_, rest)) if rest.starts_with(" ignored") => continue,
                 Some((name, rest)) => {
                     running = Some(format!("{label}{name}"));
-                    rest
+                    rest.trim_start()
                 }
                 None => &line,
             };

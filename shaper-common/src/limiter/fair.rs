@@ -65,7 +65,7 @@ const STEEPEST: u64 = 16;
 const AT_ONCE: u64 = 8;
 const MOST_STRETCH: u64 = ONE << 20;
 /// The part of a parent that is kept for members with a minimum.
-const RESERVE: u64 = ONE / 8;
+pub const RESERVE: u64 = ONE / 8;
 /// A member is sparse if it has been idle for this long.
 pub const SPARSE_AFTER: Ticks = 250 * TICKS_PER_MS;
 /// The sparse members are sure of this part of what is not promised to others. Most are honest: DNS
@@ -141,6 +141,17 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// Terms under which members get their minimums and no more. `fill` is that of the whole pool.
+    pub fn of_reserve(fill: u64) -> Self {
+        Self::new(MOST_STRETCH, MOST_STRETCH, ONE.saturating_sub(fill).min(RESERVE - 1))
+    }
+
+    /// But for what only a pool has: its units and its promises.
+    fn new(stretch: u64, base: u64, room: u64) -> Self {
+        let squeeze = if room < RESERVE { ONE * RESERVE / room.max(RESERVE / 64) } else { ONE };
+        Self { stretch, base, room, squeeze, units: [0; 2], promised: 0 }
+    }
+
     /// Whether the parent is so full that only members with a minimum are admitted.
     pub fn is_in_reserve(&self) -> bool {
         self.promised != 0 && self.room < RESERVE
@@ -166,9 +177,11 @@ impl Terms {
                 |units: u64| times(units.wrapping_mul(member.unit_at_minimum) >> 8, self.squeeze);
             let frame = at_minimum(self.units[1]);
             if frame < price[1] {
-                // It makes no room for others until the parent is nearly full.
-                (price, room) =
-                    ([at_minimum(self.units[0]), frame], room.max((ONE / 2).min(8 * room)));
+                // It makes no room for others until the reserve is filling.
+                (price, room) = (
+                    [at_minimum(self.units[0]), frame],
+                    room.max((ONE / 2).min(room * (ONE / RESERVE))),
+                );
             }
         }
         (price, (member.window >> 16).wrapping_mul(room))
@@ -217,13 +230,9 @@ impl Share {
         now < self.congested_until.get()
     }
 
-    /// The terms for a packet, but for what only a pool has: its units and its promises.
     pub fn terms(&self, pressure: &Pressure, class: u64, is_queue: bool) -> Terms {
         let base = if class == self.class() { self.base() } else { ONE };
-        let stretch = self.stretch_at(base, pressure, is_queue);
-        let room = ONE - pressure.fill;
-        let squeeze = if room < RESERVE { ONE * RESERVE / room.max(RESERVE / 64) } else { ONE };
-        Terms { stretch, base, room, squeeze, units: [0; 2], promised: 0 }
+        Terms::new(self.stretch_at(base, pressure, is_queue), base, ONE - pressure.fill)
     }
 
     fn stretch_at(&self, base: u64, pressure: &Pressure, is_queue: bool) -> u64 {

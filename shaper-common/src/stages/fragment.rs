@@ -27,7 +27,10 @@ use crate::{
         time::Ticks,
     },
     features::Features,
-    limiter::datagram::{Datagram, Fate, Payer},
+    limiter::{
+        bucket::FULL_FRAME,
+        datagram::{Datagram, Fate, Payer},
+    },
     machine::Machine,
     parse::Packet,
     steps::{Lookup, SlowSteps},
@@ -42,6 +45,13 @@ pub struct Fragment {
     now: Ticks,
     /// The bytes of other fragments that it is charged for.
     debt: u64,
+}
+
+impl Fragment {
+    /// The fewest that the debt can have come in.
+    fn frames_owed(&self) -> u32 {
+        self.debt.div_ceil(FULL_FRAME) as u32
+    }
 }
 
 #[repr(C)]
@@ -132,6 +142,7 @@ pub fn follow_first(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         }
     }
     job.packet.bytes += job.fragment.debt as u32;
+    job.packet.segments += job.fragment.frames_owed();
     Some(job.verdict)
 }
 
@@ -166,6 +177,7 @@ fn lead(datagram: &Datagram<impl Machine>, job: &mut Job, index: usize) {
 /// Leaves what has become of the fragment for the others, and gives it its own length again.
 pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
     job.packet.bytes -= job.fragment.debt as u32;
+    job.packet.segments -= job.fragment.frames_owed();
     for index in 0..2 {
         // Read afresh, so that all paths through the last turn become one for the verifier.
         let job = black_box(&mut *job);

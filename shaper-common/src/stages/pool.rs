@@ -22,7 +22,7 @@ use crate::{
     features::Features,
     limiter::{
         bucket::{FULL_FRAME, advance},
-        fair::{NEARLY_EMPTY, ONE, Pressure, times},
+        fair::{NEARLY_EMPTY, ONE, Pressure, RESERVE, Terms, times},
     },
     machine::Machine,
     steps::{Lookup, SlowSteps},
@@ -119,7 +119,8 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         let verdict = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
         (job.shares.culprit, job.shares.culprits_verdict) = (job.turn + 1, verdict as u32);
     }
-    if depth >= top + job.overdraft(price[1])
+    let is_in_reserve = job.meets_reserve(level, depth, is_last);
+    if (depth >= top + job.overdraft(price[1]) && !is_in_reserve)
         || (pool.is_shedding(level, now) && !job.has(Job::COMMITTED))
     {
         job.shares.culprit = job.turn + 1;
@@ -149,7 +150,16 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     }
     // Only the priority that is being shared out says how much there is to share.
     let may_steer = !job.observes() && depth >= floor;
-    job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
+    if is_in_reserve {
+        job.shares.terms = Terms::of_reserve(depth / ((level.limits.rate.capacity >> 16) + 1));
+        job.flags = job.flags & !(Job::TRACKING | Job::LIGHT) | Job::SHARING | Job::CONGESTED;
+    } else {
+        job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
+    }
+    // An only child keeps no level, or all that it sends would use up its way into the reserve.
+    if level.promised != 0 && !is_last {
+        job.flags &= !Job::TRACKING;
+    }
     if job.has(Job::SHARING) {
         let terms = &mut job.shares.terms;
         let (bytes, segments) = (job.packet.bytes.into(), job.packet.segments.into());
@@ -279,6 +289,17 @@ impl PoolState {
 }
 
 impl Job {
+    /// Whether a pool at this `depth` has room for the packet only if that is within a minimum, even
+    /// where more important packets have filled it. There is no such room for the keys of a rule,
+    /// which may be any number, nor for what a flooded pool has ranked.
+    fn meets_reserve(&self, level: &Level, depth: Ticks, is_last: bool) -> bool {
+        let [floor, top] = level.band;
+        level.promised != 0
+            && (top - (top - floor) / (ONE / RESERVE)..level.limits.rate.capacity).contains(&depth)
+            && !(is_last && self.is_keyed())
+            && self.rank() == 0
+    }
+
     /// The pool that is holding the packet back the most, unless the rule's own bucket is.
     pub fn culprit<'a>(&self, policy: &'a impl CompiledPolicy) -> Option<&'a Level> {
         self.levels.get(policy, self.path + self.shares.culprit.checked_sub(1)?)

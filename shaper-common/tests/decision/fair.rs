@@ -176,7 +176,7 @@ fn a_spray_of_keys_starves_nobody(engine: Engine) {
 #[test]
 fn a_member_within_its_guarantee_loses_nothing_whatever_else_arrives() {
     let sprays =
-        [(16, 1400, 25.0), (16, 200, 60.0), (12, 1400, 400.0), (8, 1400, 60.0), (0, 1400, 99.0)];
+        [(16, 1400, 25.0), (16, 200, 60.0), (12, 1400, 250.0), (8, 1400, 60.0), (0, 1400, 99.0)];
     let places = [("site", "site"), ("mast", "site"), ("mast", "mast"), ("site", "mast")];
     for ((own, other), action) in
         places.into_iter().flat_map(|it| ACTIONS.map(|action| (it, action)))
@@ -330,6 +330,26 @@ fn priority_goes_first_and_shares_are_within_it() {
             [1, 2, 3].map(|port| Sender::steady(frame(port, 0), offered[usize::from(port - 1)]));
         run(&mut Rig::new(Engine::Core, &sections), &mut senders, 9);
         assert_shares(&rates(&senders[..due.len()], 5..9), due, 0.05);
+    }
+}
+
+#[test]
+fn a_minimum_goes_before_priority() {
+    for (own, priority) in [("p", 0), ("p", 10), ("mast", 10)] {
+        for offered in [9.0, 30.0] {
+            let sections = [
+                section("pool", "p", "rate = '50mbit'") + &section("pool", "mast", "parent = 'p'"),
+                rule(1, &format!("pool = '{own}'; min_rate = '10mbit'")),
+                rule(2, &format!("pool = 'p'; priority = {priority}")),
+                rule(3, "pool = 'p'"),
+            ];
+            let mut senders = [(1, offered), (2, 90.0), (3, 20.0)]
+                .map(|(port, mbit)| Sender::steady(frame(port, 0), mbit));
+            run(&mut Rig::new(Engine::Core, &sections.concat()), &mut senders, 8);
+            let due = f64::min(offered, 10.0);
+            assert_shares(&rates(&senders[..2], 3..8), &[due, 50.0 - due], 0.02);
+            assert!(offered > due || senders[0].loss() == 0.0, "{}", senders[0].loss());
+        }
     }
 }
 

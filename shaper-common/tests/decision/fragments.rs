@@ -64,6 +64,10 @@ fn fragments_cannot_go_ahead_unpaid_or_follow_for_ever(engine: Engine) {
     assert!(!rig.passes(&Frame::default().bytes()));
     // The capacity, and 48 full frames for the one datagram that may overfill it.
     assert_eq!((0..200).filter(|_| rig.passes(later)).count(), 62);
+
+    let mut rig = Rig::rule(engine, "dport = 5000; rate = '1pps'; capacity = 10");
+    assert!((0..20).all(|_| rig.passes(later)) && rig.passes(first));
+    assert!(!rig.passes(&Frame::default().bytes()));
 }
 
 fn no_order_and_no_decoy_gets_more_through_and_each_byte_is_counted_once(engine: Engine) {

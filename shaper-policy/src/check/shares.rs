@@ -133,14 +133,25 @@ impl<'a> IdleRequests<'a> {
     }
 }
 
-/// Warns of each pool that `is_affected` and whose members' minimums add up to more than it has.
+/// Warns of each pool that `is_affected` and whose members' minimums add up to more than it has,
+/// or that cannot keep the minimums in the pools below it.
 pub fn warn_of_overcommitment(
     policy: &Policy,
     is_affected: impl Fn(usize) -> bool,
     place_of: impl Fn(usize) -> Place,
     problems: &mut Problems,
 ) {
-    for (index, (pool, branch)) in policy.pools.iter().zip(Tree::of(policy).0).enumerate() {
+    let Tree(branches) = Tree::of(policy);
+    for (index, (pool, branch)) in policy.pools.iter().zip(&branches).enumerate() {
+        if let Some(parent) = branch.parent.filter(|it| !policy.pools[*it].is_fair())
+            && pool.is_fair()
+            && branch.minimums != [0.0; 2]
+            && (is_affected(index) || is_affected(parent))
+        {
+            let (name, parent) = (&pool.name, &policy.pools[parent].name);
+            let cause = format!("do not hold in pool `{parent}`, which has `fair = false`");
+            problems.warn(place_of(index), format!("pool `{name}`: its members' minimums {cause}"));
+        }
         let percents = Side::BOTH.map(|side| 100.0 * branch.overcommit(side, pool.rates[side]));
         let side = if percents[Side::Out] > percents[Side::In] { Side::Out } else { Side::In };
         // Sums of floats are not exact.

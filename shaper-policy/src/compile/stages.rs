@@ -9,7 +9,7 @@ use shaper_common::{
         side::{Direction, Side},
         time::{TICKS_PER_SECOND, Ticks},
     },
-    limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW},
+    limiter::fair::{ONE, POLICED_WINDOW, POOL_WINDOW, RESERVE},
 };
 
 use super::dimensions::Dimensions;
@@ -140,10 +140,15 @@ impl<'a> StageCompiler<'a> {
         let mut spared =
             |score: u32| *self.spared[score as usize].get_or_insert_with(|| spared_up_to(score));
         let (shed_above, less_important) = (spared(score), branch.priorities >> score >> 1);
-        let top = level_above(capacity, shed_above);
+        let promised =
+            if pool.is_fair() { branch.promised(entry_side, pool.rates[side]) } else { 0.0 };
+        // No priority may fill the reserve that the minimums of the others need.
+        let has_reserve = promised > 0.0 && branch.priorities.count_ones() > 1;
+        let open = if has_reserve { capacity - capacity / (ONE / RESERVE) } else { capacity };
+        let top = level_above(open, shed_above);
         let floor = match less_important {
             0 => 0,
-            _ => level_above(capacity, spared(score + 1 + less_important.trailing_zeros())),
+            _ => level_above(open, spared(score + 1 + less_important.trailing_zeros())),
         };
         Level {
             limits,
@@ -163,8 +168,7 @@ impl<'a> StageCompiler<'a> {
                 | if pool.is_defended() { Level::DEFENDED } else { 0 }
                 | if pool.is_shared() { Level::SHARED } else { 0 },
             class: score * CLASSES + CLASSES - 1,
-            promised: (branch.promised(entry_side, pool.rates[side]).min(1.0) * ONE as f64).ceil()
-                as u32,
+            promised: (promised.min(1.0) * ONE as f64).ceil() as u32,
             reserved: 0,
         }
     }

@@ -200,3 +200,16 @@ fn one_way_of_a_link_changes_alone_and_no_fair_is_a_change() {
         assert_eq!(differences[0], format!("rule `a`: {expected}"));
     }
 }
+
+#[test]
+fn the_pools_above_a_minimum_are_checked_too() {
+    let policy = |site: &str| {
+        format!(
+            "pool = [{{ name = 'site', {site} }}, {{ name = 'mast', parent = 'site', rate = '9mbit' }}]
+             rule = [{{ name = 'r', pool = 'mast', min_rate = '8mbit' }}]"
+        )
+    };
+    assert_problems(&policy("rate = '8mbit'"), &[], &[]);
+    assert_problems(&policy("rate = '4mbit'"), &[], &[&["`site`", "add up to 200%"]]);
+    assert_problems(&policy("rate = '8mbit', fair = false"), &[], &[&["`mast`", "do not hold"]]);
+}

@@ -174,7 +174,7 @@ fn members_of_a_fair_pool_get_equal_shares() {
 fn the_budget_for_link_control_is_spent_once() {
     let mut rig = rule("per = 'all'; rate = '1/hour'; capacity = 1");
     assert_eq!(rig.offer(&Frame::default(), 2, SECOND), 2);
-    let dhcp = Frame { sport: 68, dport: 67, ..Frame::default() };
+    let dhcp = Frame { sport: 68, dport: 67, ..Frame::between("0.0.0.0", "255.255.255.255") };
     let passed = race(&mut rig, ROUNDS, |round| (1 + round / 20) * 3 * SECOND, |_, _| dhcp.bytes());
     assert_each(sums(&passed, 20), |passed| passed == 20);
 }

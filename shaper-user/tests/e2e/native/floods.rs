@@ -92,7 +92,9 @@ fn simulate_shows_floods_and_bans() {
             .as_u64()
             .unwrap()
     };
-    assert!(clients_drops("") > 200 && clients_drops("--defend") == 0);
+    // With no defence it loses packets until the pool has overflowed and begins to share.
+    let drops = ["", "--defend"].map(clients_drops);
+    assert!(matches!(drops, [1..25, 0]), "{drops:?}");
     assert_eq!(simulate("--defend")["attacks"][0]["signatures"][0]["dport"], 5000);
     assert!(shaper.ok("simulate flood.pcap --rate 1000pps --defend").contains("ever new sources"));
 

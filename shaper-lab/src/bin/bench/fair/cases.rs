@@ -22,7 +22,7 @@ pub struct Case {
     pub cells: fn(&Scenario, &Outcome) -> String,
 }
 
-pub const CASES: [Case; 7] = [
+pub const CASES: [Case; 8] = [
     Case {
         name: "tree",
         title: "UDP through three levels, with minimums and weights (HTB adds a share to a minimum, and so aims elsewhere)",
@@ -72,6 +72,13 @@ pub const CASES: [Case; 7] = [
         headings: "Jain's index|least, % of due|most, % of due|pool used, %",
         cells: evenness,
     },
+    Case {
+        name: "spray",
+        title: "a subscriber with a minimum, one with none, and a flood to 32,768 unlisted addresses",
+        scenario: spray,
+        headings: SHARES,
+        cells: shares,
+    },
 ];
 
 pub struct Scenario {
@@ -85,10 +92,12 @@ impl Scenario {
     fn new(tree: Tree, flows: impl IntoIterator<Item = (usize, Kind)>, seconds: f64) -> Self {
         let flows = flows.into_iter().map(|(subscriber, kind)| Flow {
             subscriber,
+            is_sprayed: tree.subscribers[subscriber].is_unlisted,
             kind,
             during: 0.0..seconds,
         });
-        Self { tree, flows: flows.collect(), seconds }
+        let flows = flows.collect();
+        Self { tree, flows, seconds }
     }
 
     /// The time that counts.
@@ -134,6 +143,7 @@ fn three_levels(mbit: f64, seconds: f64) -> Scenario {
         rate: rate * unit,
         min: min * unit,
         weight,
+        is_unlisted: false,
     };
     let pools = vec![
         Node::root(mbit),
@@ -187,6 +197,13 @@ fn crowd(mbit: f64, seconds: f64) -> Scenario {
     let offered = |index| mbit / COUNT as f64 * (1.2 + 1.8 * index as f64 / COUNT as f64);
     let flows = (0..COUNT).map(|index| (index, Kind::Udp { mbit: offered(index), len: 1000 }));
     Scenario::new(Tree::flat(mbit, COUNT), flows, seconds)
+}
+
+fn spray(mbit: f64, seconds: f64) -> Scenario {
+    let mut tree = Tree::flat(mbit, 3);
+    tree.subscribers[0].min = mbit / 4.0;
+    tree.subscribers[2].is_unlisted = true;
+    Scenario::new(tree, [0.2, 0.2, 1.25].map(|it| udp(it * mbit)).into_iter().enumerate(), seconds)
 }
 
 /// In percent.

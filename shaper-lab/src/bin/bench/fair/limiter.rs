@@ -3,7 +3,7 @@
 use shaper_lab::{net::Namespace, shaper::Shaper};
 
 use super::{
-    network::{TO_CLIENTS, TO_SERVER, client_address},
+    network::{TO_CLIENTS, TO_SERVER, UNLISTED_PREFIX, client_address},
     tree::{Node, Tree},
 };
 use crate::{Bench, veth::nftables};
@@ -58,8 +58,9 @@ impl Limiter {
             "policy.toml",
             format!(
                 "[[interface]]\nname = '{device}'\nhook = '{hook}'\n{}\
-                 [[subscribers]]\nfile = 'plans.csv'\naction = '{action}'",
-                pools(tree)
+                 [[subscribers]]\nfile = 'plans.csv'\naction = '{action}'\n{}",
+                pools(tree),
+                unlisted(tree).unwrap_or_default()
             ),
         );
         shaper.start("--config policy.toml");
@@ -85,8 +86,15 @@ fn pools(tree: &Tree) -> String {
     sections.collect()
 }
 
+fn unlisted(tree: &Tree) -> Option<String> {
+    let node = tree.subscribers.iter().find(|it| it.is_unlisted)?;
+    let (pool, rate) = (node.parent?, kbit(node.rate));
+    Some(format!("unlisted = '{UNLISTED_PREFIX}'\npool = 'p{pool}'\nrate = '{rate}'"))
+}
+
 fn plans(tree: &Tree) -> String {
-    let rows = tree.subscribers.iter().enumerate().map(|(index, node)| {
+    let listed = tree.subscribers.iter().enumerate().filter(|(_, node)| !node.is_unlisted);
+    let rows = listed.map(|(index, node)| {
         let (address, rate, weight) = (client_address(index), kbit(node.rate), node.weight);
         let pool = node.parent.map(|it| format!("p{it}"));
         let [pool, min] = [pool, minimum(node)].map(Option::unwrap_or_default);
@@ -117,11 +125,14 @@ fn htb(tree: &Tree) -> String {
     let filter = format!("filter add dev {TO_CLIENTS} parent 1: prio 1 protocol ip");
     lines.push(format!("{filter} handle 2: u32 divisor 256"));
     lines.push(format!("{filter} u32 match u32 0 0 hashkey mask 0xff at 16 link 2:"));
-    for index in 0..tree.subscribers.len() {
+    for (index, node) in tree.subscribers.iter().enumerate() {
         let (address, class) = (client_address(index), id(tree.pools.len() + index));
         let slot = address.octets()[3];
         lines.push(format!("qdisc add dev {TO_CLIENTS} parent {class} pfifo limit 100"));
-        lines.push(format!("{filter} u32 ht 2:{slot:x} match ip dst {address} flowid {class}"));
+        lines.push(match node.is_unlisted {
+            true => format!("{filter} u32 match ip dst {UNLISTED_PREFIX} flowid {class}"),
+            false => format!("{filter} u32 ht 2:{slot:x} match ip dst {address} flowid {class}"),
+        });
     }
     lines.join(";")
 }

@@ -17,7 +17,7 @@ use nix::{
 };
 use shaper_lab::traffic::{Udp, pin_to_cpu};
 
-use super::network::{Network, client_address};
+use super::network::{Network, UNLISTED, client_address};
 
 const CPUS: usize = 2;
 const UDP_PORT: u16 = 5000;
@@ -39,6 +39,8 @@ pub enum Kind {
 #[derive(Clone)]
 pub struct Flow {
     pub subscriber: usize,
+    /// Each datagram goes to another unlisted address.
+    pub is_sprayed: bool,
     pub kind: Kind,
     pub during: Range<f64>,
 }
@@ -203,8 +205,8 @@ fn send_datagrams(flows: &[Flow], cpu: usize, clock: Clock) -> Vec<Datagram> {
         if now < flow.during.end {
             let micros = (now * 1e6) as u64;
             payload[..8].copy_from_slice(&((index as u64) << TIME_BITS | micros).to_be_bytes());
-            let (socket, to) =
-                (&sockets[index / CPUS % sockets.len()], client_address(flow.subscriber));
+            let client = if flow.is_sprayed { random.usize(UNLISTED) } else { flow.subscriber };
+            let (socket, to) = (&sockets[index / CPUS % sockets.len()], client_address(client));
             socket.send_to(&payload[..len - UDP_HEADERS], (to, UDP_PORT)).unwrap();
             sent.push(Datagram { flow: index, micros, lag: now - time as f64 / 1e6 });
             due.push(Reverse((time + gap / 2 + random.u64(..=gap), index, gap, len)));

@@ -5,6 +5,7 @@ use std::{
     fs::File,
     io::{Read, Write},
     net::Ipv4Addr,
+    ops::Range,
     os::fd::AsRawFd,
     sync::mpsc::{TryRecvError, channel},
     thread::{self, sleep},
@@ -17,6 +18,10 @@ use shaper_lab::{net::Namespace, raw::open_tun, wait_until};
 /// The router's devices.
 pub const TO_SERVER: &str = "wan";
 pub const TO_CLIENTS: &str = "lan";
+
+/// The clients of these numbers are no subscribers.
+pub const UNLISTED: Range<usize> = 0x7fff..0xffff;
+pub const UNLISTED_PREFIX: &str = "10.1.128.0/17";
 
 pub fn client_address(number: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 1, 0, 1).to_bits() + number as u32)

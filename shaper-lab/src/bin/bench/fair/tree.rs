@@ -7,11 +7,13 @@ pub struct Node {
     pub rate: f64,
     pub min: f64,
     pub weight: u32,
+    /// It stands for the addresses that are no subscriber's.
+    pub is_unlisted: bool,
 }
 
 impl Node {
     pub fn root(rate: f64) -> Self {
-        Self { parent: None, rate, min: 0.0, weight: 1 }
+        Self { parent: None, rate, min: 0.0, weight: 1, is_unlisted: false }
     }
 
     pub fn under(self, parent: usize) -> Self {
