@@ -151,7 +151,7 @@ pub fn check_size(policy: &Policy, place: Place, problems: &mut Problems) {
     } else if problems.error_count() == 0 && !size::fits(policy) {
         let cause =
             format!("the policy compiles to more than the limit of {} MiB", size::LIMIT_MIB);
-        problems.error(place, format!("{cause}: shorten its address lists"));
+        problems.error(place, format!("{cause}: {}", size::advice(policy)));
     }
 }
 

@@ -233,7 +233,10 @@ impl Default for ImageBuilder {
 impl ImageBuilder {
     fn add<T: Pod>(&mut self, items: &[T]) -> Slice<T> {
         let (first, bytes) = (self.0.len(), bytemuck::cast_slice::<_, u8>(items));
-        self.0.resize(first + bytes.len().div_ceil(size_of::<Block>()), Block::zeroed());
+        let blocks = bytes.len().div_ceil(size_of::<Block>());
+        // Doubling would set aside hundreds of megabytes for the largest policies.
+        self.0.reserve_exact(blocks);
+        self.0.resize(first + blocks, Block::zeroed());
         bytemuck::cast_slice_mut(&mut self.0[first..])[..bytes.len()].copy_from_slice(bytes);
         Slice::at(first as u32)
     }

@@ -10,11 +10,13 @@ use shaper_common::abi::{
     compiled_policy::{
         Axes, Block, Chunk, CompiledAction, CompiledEntry, Level, MAX_BLOCKS, Stages,
     },
+    defence::Rank,
     key::Address,
+    side::Side,
 };
 
-use super::{classifier::Lengths, stages::StageCompiler};
-use crate::model::{conditions::Conditions, policy::Policy};
+use super::classifier::Lengths;
+use crate::model::{conditions::Conditions, policy::Policy, pool::Pool, tree::Tree};
 
 const LIMIT: usize = MAX_BLOCKS as usize / 4;
 pub const LIMIT_MIB: usize = (LIMIT * size_of::<Block>()) >> 20;
@@ -23,6 +25,14 @@ pub fn fits(policy: &Policy) -> bool {
     let (rules, configs) = (conditions(policy), policy.action_configs().count());
     classifier_blocks(&Lengths::at_most(&rules)) + other_blocks(policy, configs, configs) <= LIMIT
         || blocks_up_to(policy, LIMIT) <= LIMIT
+}
+
+/// What would make a policy that does not fit smaller.
+pub fn advice(policy: &Policy) -> &'static str {
+    match blocks::<Level>(levels(policy)) > LIMIT / 2 {
+        true => "use fewer priorities in each pool, or fewer pools, or defend fewer of them",
+        false => "shorten its address lists",
+    }
 }
 
 /// The length of the compiled policy on a host with no interfaces, or else some length over `limit`.
@@ -58,13 +68,19 @@ fn other_blocks(policy: &Policy, actions: usize, stages: usize) -> usize {
         + blocks::<Level>(levels(policy))
 }
 
-fn levels(policy: &Policy) -> usize {
-    let slots = vec![0; policy.pools.len()];
-    let mut compiler = StageCompiler::new(policy, &slots);
-    for member in policy.action_configs().filter_map(|it| it.extras.pool.as_ref()) {
-        compiler.join(member, &mut Stages::default());
-    }
-    compiler.levels.len()
+/// How many [`Level`]s the paths through the pools have. Each priority in a pool has paths of its own.
+pub(super) fn levels(policy: &Policy) -> usize {
+    let members = policy.action_configs().filter_map(|it| it.extras.pool.as_ref());
+    let classes =
+        HashSet::from_iter(members.filter_map(|it| Some((policy.pool_index(&it.name)?, it.score))));
+    let tree = Tree::of(policy);
+    let of_class = |(pool, _)| {
+        let lineage = || tree.lineage(pool).map(|it| &policy.pools[it]);
+        let directions = if lineage().all(Pool::has_subscriber_sides) { 1 } else { 2 };
+        let ranks = if lineage().any(Pool::is_defended) { Rank::ALL.len() } else { 0 };
+        lineage().count() * Side::BOTH.len() * directions * (1 + ranks)
+    };
+    classes.into_iter().map(of_class).sum()
 }
 
 fn axis_blocks(steps: usize) -> usize {
@@ -91,21 +107,25 @@ mod tests {
     fn the_count_is_the_length_of_the_compiled_policy() {
         let rule = |n: u32| {
             let (host, rate) = (n % 250, n % 90 + 1);
+            let (pool, priority) = (["p", "defended", "below", "sided"][n as usize % 4], n % 5);
             format!(
-                "[[rule]]\nname = '{n}'\nport = {n}\nsrc = '10.0.{host}.1'\nrate = '{rate}mbit'\nquota = '{}GB/day'\n",
+                "[[rule]]\nname = '{n}'\nport = {n}\nsrc = '10.0.{host}.1'\nrate = '{rate}mbit'\nquota = '{}GB/day'\npool = '{pool}'\npriority = {priority}\n",
                 n % 7 + 1
             )
         };
         let rows = (0..300).map(|n| format!("s{n},2001:db8:{n}::/56,{}mbit\n", n % 20 + 1));
         let rows = format!("name,ip,download\n{}", String::from_iter(rows));
-        let file = "[[subscribers]]\nfile = 'rows'\ninterface = 'eth0'\nrate = '1mbit'\npool = 'p'\n[[pool]]\nname = 'p'\nrate = '1gbit'";
+        let file = "[[subscribers]]\nfile = 'rows'\ninterface = 'eth0'\nrate = '1mbit'\npool = 'p'\n[[pool]]\nname = 'p'\nrate = '1gbit'
+            [[pool]]\nname = 'defended'\nparent = 'p'\nrate = '1gbit'\ndefend = true
+            [[pool]]\nname = 'below'\nparent = 'defended'\nrate = '1gbit'
+            [[pool]]\nname = 'sided'\ndownload = '1gbit'\nupload = '1gbit'";
         for rules in [0, 1, 700] {
             let sections = String::from_iter((0..rules).map(rule)) + file;
             let policy = policy_with(&sections, &[("rows", &rows)]);
             let (entries, now) =
                 (vec![0; policy.ids().count()], Moment { ticks: 0, wall: Default::default() });
             let mut compiler = Compiler::new(Dimensions::new(64, 1), Zeroable::zeroed());
-            let slots = Slots { entries, pools: vec![0] };
+            let slots = Slots { entries, pools: vec![0; 4] };
             let compiled = compiler.compile(&policy, &Default::default(), &slots, now);
             let image = &compiled.blocks[..];
             let axes = image.header().unwrap().axes.get(&image, 0).unwrap();

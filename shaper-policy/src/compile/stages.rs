@@ -57,7 +57,7 @@ impl<'a> StageCompiler<'a> {
             limits: limits.collect(),
             tree,
             slots,
-            levels: Vec::new(),
+            levels: Vec::with_capacity(super::size::levels(policy)),
             paths: HashMap::default(),
             spared: [None; 101],
         }
@@ -92,7 +92,7 @@ impl<'a> StageCompiler<'a> {
             | (CompiledAction::DEFENDED * u32::from(is_defended))
     }
 
-    pub fn join(&mut self, member: &PoolMember, stages: &mut Stages) {
+    fn join(&mut self, member: &PoolMember, stages: &mut Stages) {
         let Some(pool) = self.policy.pool_index(&member.name) else { return };
         stages.depth = self.tree.lineage(pool).count() as u16;
         stages.overhead = member.overhead;

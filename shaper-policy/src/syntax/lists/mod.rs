@@ -10,6 +10,8 @@ use std::{
     sync::Arc,
 };
 
+use foldhash::HashSet;
+
 use self::line::{Extent, Flaw, LineReader};
 use super::{
     addresses::Addresses,
@@ -18,6 +20,7 @@ use super::{
     ranges::{FAMILIES, RangesBuilder, prefixes_in},
     values::Net,
 };
+use crate::model::limits::MAX_LISTED_PREFIXES;
 
 /// The lists that have been read, so that the rules that name one share it. `None` was refused.
 #[derive(Clone, Debug, Default)]
@@ -42,7 +45,7 @@ pub fn read(
     Some(addresses)
 }
 
-/// The entries as they are written, with no neighbours joined.
+/// The entries as they are written, with no neighbours joined and no repeats.
 pub struct Prefixes {
     pub nets: Vec<Net>,
     /// True if some entries had ipset timeouts.
@@ -50,10 +53,19 @@ pub struct Prefixes {
 }
 
 pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Prefixes {
-    let mut nets = Vec::new();
-    let take = |(family, range)| nets.extend(prefixes_in(family, range).map(Net));
+    let (mut nets, mut seen) = (Vec::new(), HashSet::default());
+    // One range of IPv6 can take over 250 prefixes, so the size of the file is no bound.
+    let take = |extent @ (family, range): Extent| {
+        if nets.len() <= MAX_LISTED_PREFIXES && seen.insert(extent) {
+            nets.extend(prefixes_in(family, range).map(Net));
+        }
+    };
     let has_timeouts = read_lines(path, text, Provenance::New, problems, take).has_timeouts;
-    if nets.is_empty() && problems.error_count() == 0 {
+    if nets.len() > MAX_LISTED_PREFIXES {
+        let cause = format!("its entries make more than {MAX_LISTED_PREFIXES} prefixes");
+        let advice = "drop them with a rule, whose `src_file` keeps a range whole";
+        problems.error(Place::new(path, None), format!("{cause}, too many for bans: {advice}"));
+    } else if nets.is_empty() && problems.error_count() == 0 {
         problems.warn(Place::new(path, None), "it has no addresses");
     }
     Prefixes { nets, has_timeouts }

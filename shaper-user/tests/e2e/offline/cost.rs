@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, Ipv6Addr},
     process::{Command, Output},
 };
 
@@ -82,4 +82,39 @@ fn a_policy_that_compiles_to_too_much_is_refused() {
     };
     let output = check(1000, &String::from_iter((0..16_384).map(rule)), "10.0.0.0/8");
     expect_failure(&output, 2, &["compiles to more than the limit of 256 MiB"]);
+}
+
+#[test]
+fn paths_through_too_many_pools_are_refused() {
+    let pool = |n| format!("[[pool]]\nname = 'p{n}'\nrate = '1gbit'\ndefend = true\n");
+    let row = |n: u32| format!("s{n},{},10mbit,10mbit,p{},{}\n", host(n), n % 16_000, n / 16_000);
+    let sections = String::from_iter((0..16_000).map(pool)) + "[[subscribers]]\nfile = 'rows'";
+    let rows = String::from_iter((0..200_000).map(row));
+    let output = check(1000, &sections, &format!("name,ip,download,upload,pool,priority\n{rows}"));
+    expect_failure(&output, 2, &["more than the limit of 256 MiB", "fewer priorities"]);
+}
+
+#[test]
+fn ranges_of_ipv6_are_read_for_a_rule_and_are_too_many_for_bans() {
+    let range = |n: u128| {
+        let first = 0x2001_0db8 << 96 | n << 64;
+        format!(
+            "{}-{}\n",
+            Ipv6Addr::from_bits(first + 1),
+            Ipv6Addr::from_bits(first + (1 << 63) - 2)
+        )
+    };
+    let rows = String::from_iter((0..260_000).map(range));
+    let said = stdout_of(check(200, &format!("{RULE}src_file = 'rows'"), &rows));
+    assert!(said.contains("1 rule"), "{said}");
+
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("rows"), rows).unwrap();
+    let mut ban = Command::new("prlimit");
+    ban.args(["--as=200000000", crate::SHAPER, "--run-dir", "run", "ban", "--file", "rows"]);
+    expect_failure(
+        &ban.current_dir(&folder).output().unwrap(),
+        2,
+        &["too many for bans", "src_file"],
+    );
 }
