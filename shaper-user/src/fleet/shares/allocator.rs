@@ -232,12 +232,14 @@ impl Allocator {
             let holding = self.holdings.entry(limit.clone()).or_insert_with(|| {
                 has_news = true;
                 let saved = self.saved_parts.iter().find(|(saved, _)| saved == limit);
-                Holding::new(saved.map_or(rate * NEWCOMERS_PART, |(_, own)| *own), now)
+                self.next_census = now;
+                Holding::new(*rate, saved.map_or(rate * NEWCOMERS_PART, |(_, own)| *own), now)
             });
             if holding.written_rate != *rate {
+                holding.change_rate(*rate);
                 self.next_census = now;
             }
-            (holding.direction, holding.written_rate) = (direction.clone(), *rate);
+            holding.direction = direction.clone();
         }
         self.saved_parts.clear();
         if has_news {
@@ -252,7 +254,7 @@ impl Allocator {
         let online_since =
             self.echo.filter(|_| self.is_online(now) && !has_namesake).map(|[_, since]| since);
         for (limit, holding) in &mut self.holdings {
-            holding.census = self.peers.census(limit, now);
+            holding.census = self.peers.census(limit, holding.written_rate, now);
             let (census, rate) = (&holding.census, holding.rate());
             let equal_part = rate / (census.nodes + 1) as f64;
             let least = equal_part.min(rate * NEWCOMERS_PART);
@@ -311,10 +313,10 @@ fn sent_at(stamp: Stamp) -> Duration {
 }
 
 impl Holding {
-    fn new(own: f64, now: Duration) -> Self {
+    fn new(written_rate: f64, own: f64, now: Duration) -> Self {
         Self {
             direction: "".into(),
-            written_rate: 0.0,
+            written_rate,
             own,
             credit: Credit::default(),
             census: Census::default(),
@@ -329,10 +331,14 @@ impl Holding {
 
     /// The lowest that any node's policy has.
     pub fn rate(&self) -> f64 {
-        self.census
-            .extremes
-            .iter()
-            .fold(self.written_rate, |own, [(lowest, _), _]| own.min(*lowest))
+        self.census.lowest_rate(self.written_rate)
+    }
+
+    /// Keeps its share of the rate, but takes no more than the others have kept for it.
+    fn change_rate(&mut self, written_rate: f64) {
+        let share = self.own / self.rate();
+        self.written_rate = written_rate;
+        self.own = (share * self.rate()).min(self.own.max(self.confirmed));
     }
 
     pub fn part(&self) -> f64 {

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::message::{Limit, Report, Stamp};
+use super::message::{Limit, Report, Stake, Stamp};
 
 /// A loan that has taken so much longer than the quickest heartbeat is void.
 pub const LATE: Duration = Duration::from_millis(500);
@@ -102,7 +102,9 @@ impl Peers {
         self.0.values().filter(|peer| peer.is_silent(now)).map(|peer| peer.report.clone()).collect()
     }
 
-    pub fn census(&self, limit: &Limit, now: Duration) -> Census {
+    /// `written_rate` is what this node's policy has.
+    pub fn census(&self, limit: &Limit, written_rate: f64, now: Duration) -> Census {
+        let mut silent_stakes = Vec::new();
         let (mut census, twin) =
             (Census::default(), Limit { in_packets: !limit.in_packets, ..limit.clone() });
         for (node, peer) in &self.0 {
@@ -113,16 +115,15 @@ impl Peers {
                 continue;
             };
             census.nodes += 1;
-            let is_silent = peer.is_silent(now);
-            if is_silent {
+            if peer.is_silent(now) {
                 census.silent.push(node.clone());
+                silent_stakes.push(stake);
             } else {
                 census.most_known = census.most_known.max(stake.nodes);
-            }
-            if is_silent || stake.is_listening {
-                census.reserved += stake.claim;
-            } else {
-                census.active += 1;
+                match stake.is_listening {
+                    true => census.reserved += stake.claim,
+                    false => census.active += 1,
+                }
             }
             let own = || (stake.rate, node.clone());
             let [lowest, highest] = census.extremes.get_or_insert_with(|| [own(), own()]);
@@ -132,8 +133,23 @@ impl Peers {
                 *highest = own();
             }
         }
+        let rate = census.lowest_rate(written_rate);
+        census.reserved += silent_stakes.into_iter().map(|it| kept_for(it, rate)).sum::<f64>();
         census
     }
+}
+
+impl Census {
+    pub fn lowest_rate(&self, written_rate: f64) -> f64 {
+        self.extremes.as_ref().map_or(written_rate, |[(lowest, _), _]| written_rate.min(*lowest))
+    }
+}
+
+/// What a silent node has of `rate`. If that has been lowered since its last report, its claim
+/// shrinks in step. The claim may have been of a lower rate than its own policy has, so it keeps an
+/// equal part at least.
+fn kept_for(stake: &Stake, rate: f64) -> f64 {
+    stake.claim.min((stake.claim * rate / stake.rate).max(rate / stake.nodes as f64))
 }
 
 impl Peer {

@@ -63,7 +63,9 @@ impl Survey {
                 limits.entry(&stake.limit).or_default().push((&*report.node, stake))
             });
         }
-        let censuses = Vec::from_iter(limits.keys().map(|limit| peers.census(limit, uptime())));
+        // An operator has no rate of its own.
+        let census_of = |limit: &&Limit| peers.census(limit, f64::INFINITY, uptime());
+        let censuses = Vec::from_iter(limits.keys().map(census_of));
         let pools = limits.iter().zip(&censuses).map(|((limit, stakes), census)| {
             SurveyedPool::of(limit, stakes, |node| census.silent.iter().any(|it| **it == *node))
         });

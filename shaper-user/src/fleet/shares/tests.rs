@@ -207,6 +207,37 @@ fn the_lowest_rate_holds() {
 }
 
 #[test]
+fn a_change_of_rate_with_no_broker_leaves_each_node_its_share() {
+    for (nodes, restarts) in [(2, false), (2, true), (5, false)] {
+        let mut fleet = Fleet::settled(nodes, 0.0);
+        fleet.demand(|_| 2.0);
+        fleet.nodes.iter_mut().for_each(|node| node.is_cut_off = true);
+        fleet.join().is_cut_off = true;
+        fleet.demand(|_| 2.0);
+        fleet.run(5.0);
+        if restarts {
+            fleet.restart(0, fleet.nodes[0].allocator.to_save());
+        }
+        let mut assert_shares = |rate: f64, newcomers_rate: f64| {
+            fleet.nodes.iter_mut().for_each(|node| node.rate = rate * RATE);
+            fleet.run(1.0);
+            let steps = fleet.run(3.0);
+            for node in 0..=nodes {
+                let due = if node < nodes { rate / nodes as f64 } else { newcomers_rate / 32.0 };
+                let passed = fleet.passed(node..node + 1, steps.clone());
+                assert!((passed - due).abs() < 1e-6, "node {node} of {nodes} has got {passed}");
+            }
+        };
+        assert_shares(0.5, 0.5);
+        assert_shares(0.1, 0.1);
+        // A node rises only to what the others are known to keep for it, and a restart forgets that.
+        if !restarts {
+            assert_shares(1.0, 0.1);
+        }
+    }
+}
+
+#[test]
 fn an_old_message_changes_nothing() {
     let mut fleet = lopsided(3);
     fleet.log = Some(Vec::new());
