@@ -10,6 +10,7 @@ tests:
       - { series: shaper_flow_table_evictions_total, values: "0x20 0+5x20" }
       - { series: shaper_reload_failures_total, values: "0x30 1x10" }
       - { series: 'shaper_fleet_connected{purpose="commands"}', values: "1x20 0x20" }
+      - { series: shaper_not_restored, values: "0x20 2x20" }
       - { series: shaper_quota_save_failing, values: "0x40" }
       - { series: shaper_history_save_failing, values: "0x20 1x20" }
       - { series: 'shaper_pool_limit_bytes_per_second{pool="town", direction="download"}', values: "100x40" }
@@ -18,6 +19,7 @@ tests:
     alert_rule_test:
       - { eval_time: 19m, alertname: ShaperUnderAttack }
       - { eval_time: 19m, alertname: ShaperCannotSave }
+      - { eval_time: 19m, alertname: ShaperNotRestored }
       - { eval_time: 19m, alertname: ShaperPoolNearlyFull }
       - { eval_time: 19m, alertname: ShaperInterfaceNotLimited }
       - { eval_time: 19m, alertname: ShaperDropsMostPackets }
@@ -53,6 +55,10 @@ tests:
         exp_alerts:
           - exp_labels: { purpose: commands }
             exp_annotations: { summary: The connection for commands is down; see shaper status }
+      - eval_time: 38m
+        alertname: ShaperNotRestored
+        exp_alerts:
+          - exp_annotations: { summary: "Saved data could not be read, and is missing; see shaper status" }
       - eval_time: 38m
         alertname: ShaperCannotSave
         exp_alerts:

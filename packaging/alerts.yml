@@ -39,6 +39,10 @@ groups:
         for: 5m
         annotations:
           summary: "Something cannot be saved; see shaper status"
+      - alert: ShaperNotRestored
+        expr: shaper_not_restored > 0
+        annotations:
+          summary: "Saved data could not be read, and is missing; see shaper status"
       - alert: ShaperPoolNearlyFull
         expr: >
           rate(shaper_pool_bytes_total{verdict="passed"}[5m])

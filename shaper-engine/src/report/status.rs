@@ -43,6 +43,45 @@ pub struct Status {
     pub bans: BanStatus,
     /// The floods that are going on.
     pub attacks: Vec<Attack>,
+    /// What was saved and cannot be read. The limits are in force without it.
+    #[serde(default)]
+    pub not_restored: Vec<NotRestored>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NotRestored {
+    pub what: Stored,
+    pub error: String,
+}
+
+/// The things that a daemon keeps in files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stored {
+    Policy,
+    Containers,
+    Quotas,
+    Bans,
+    History,
+    Departures,
+    Shares,
+    Spool,
+}
+
+impl std::fmt::Display for NotRestored {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let what = match self.what {
+            Stored::Policy => "the live changes to the policy",
+            Stored::Containers => "the limits of containers, until those are started again",
+            Stored::Quotas => "the saved use of quotas",
+            Stored::Bans => "the saved bans",
+            Stored::History => "the history",
+            Stored::Departures => "the last minutes of history of what was removed",
+            Stored::Shares => "this node's parts of shared pools",
+            Stored::Spool => "the fleet's spool, which events and commands need",
+        };
+        write!(f, "{what}: {}", self.error)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

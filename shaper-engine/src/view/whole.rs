@@ -32,6 +32,8 @@ pub struct View {
     pub host: Host,
     pub dimensions: Dimensions,
     pub memory: Memory,
+    /// The calendar of its quotas goes by the wall clock as it was then.
+    pub compiled_at: Moment,
     compiled: Compiled,
     pool_slots: Vec<u32>,
 }
@@ -54,6 +56,7 @@ impl View {
             host,
             dimensions: compiler.dimensions,
             memory,
+            compiled_at: now,
             compiled,
             pool_slots: slots.pools,
         }
@@ -158,6 +161,12 @@ impl View {
     pub fn counts(&self, entry: CompiledEntry, side: Side) -> Counts {
         let first = self.slot(entry, side);
         Counts::of(&self.memory, first..first + self.dimensions.slots_per_side(Id(entry.id)))
+    }
+
+    /// Of both sides together.
+    pub fn total_counts(&self, entry: CompiledEntry) -> Counts {
+        let slots = 2 * self.dimensions.slots_per_side(Id(entry.id));
+        Counts::of(&self.memory, entry.slot..entry.slot + slots)
     }
 
     pub fn counts_of_former_subscribers(&self, side: Side) -> Counts {

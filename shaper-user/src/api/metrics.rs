@@ -80,6 +80,7 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("quota_table_full", &[], "1 while new keys of some rule find no slot for their quota, else 0"),
     ("quota_save_failing", &[], "1 while the use of quotas cannot be saved to disk, else 0"),
     ("history_save_failing", &[], "1 while the history cannot be saved to disk, else 0"),
+    ("not_restored", &[], "How many kinds of saved data the daemon could not read"),
     ("quota_table_slots", &[], "Slots in the table of quotas"),
     (
         "quota_untracked_packets_total",
@@ -315,6 +316,7 @@ pub fn render(daemon: &Handle) -> Result<String> {
     samples.add("quota_table_full", &[], quotas.table_full.into());
     samples.add("quota_save_failing", &[], quotas.save_error.is_some().into());
     samples.add("history_save_failing", &[], daemon.history.status().save_error.is_some().into());
+    samples.add("not_restored", &[], daemon.unrestored.list().len() as u64);
     daemon.fleet.borrow().iter().for_each(|fleet| samples.fleet(fleet));
     for (name, labels, help) in FAMILIES {
         let (options, rows) = (

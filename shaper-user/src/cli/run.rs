@@ -58,12 +58,7 @@ impl Run {
             .map(|fleet| Membership::new(fleet, global.client()?, &data_dir))
             .transpose()?;
         let start = Start { run_dir, data_dir, policy, file, diagnose: global.verbose };
-        let verify = || {
-            #[cfg(feature = "fleet")]
-            membership.iter().try_for_each(Membership::verify)?;
-            Ok(())
-        };
-        daemon::run(start, verify, |listeners, daemon, _events| {
+        daemon::run(start, |listeners, daemon, _events| {
             api::server::serve(listeners, daemon.clone())?;
             #[cfg(feature = "fleet")]
             return Ok(membership.as_ref().map(|membership| membership.start(daemon, _events)));

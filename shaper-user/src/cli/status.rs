@@ -103,6 +103,7 @@ fn describe(status: &Status) -> String {
         format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds))
     };
     notes.extend(status.confirm_within_seconds.map(warning));
+    notes.extend(status.not_restored.iter().map(|missing| format!("MISSING: {missing}")));
     let failures = [&status.quotas.save_error, &status.history.save_error, &status.bans.save_error];
     notes.extend(failures.into_iter().flatten().map(|error| format!("FAILED: {error}")));
     notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));

@@ -8,8 +8,8 @@ use shaper_datapath::{
     Datapath, Options, SwitchObserver,
     bpf::{ban_tables::BanTables, pins::Pins},
 };
-use shaper_engine::view::View;
-use shaper_policy::Policy;
+use shaper_engine::{report::status::Stored, view::View};
+use shaper_policy::{Policy, syntax::files::Files};
 use tracing::error;
 
 use super::{
@@ -19,6 +19,7 @@ use super::{
     history::History,
     not_saved::NotSaved,
     quota_sync::QuotaSync,
+    unrestored::Unrestored,
 };
 use crate::state::{policy_store::PolicyStore, run_dir::RunDir};
 
@@ -47,9 +48,11 @@ impl Accounting {
         run_dir: &RunDir,
         data_dir: &Path,
         last_policy: Option<Arc<Policy>>,
+        unrestored: &Unrestored,
     ) -> Result<Self> {
-        let history = History::new(run_dir.path(), data_dir, last_policy);
-        Ok(Self { quotas: QuotaSync::new(data_dir)?.into(), history: history.into() })
+        let quotas = QuotaSync::new(run_dir.path(), data_dir, unrestored.clone())?;
+        let history = History::new(run_dir.path(), data_dir, last_policy, unrestored.clone());
+        Ok(Self { quotas: quotas.into(), history: history.into() })
     }
 
     /// Each gets a thread, so that quotas never wait for the history.
@@ -64,8 +67,7 @@ impl Accounting {
     pub fn save(&self) -> Result<()> {
         let quotas = self.quotas.save();
         match self.history.save(Timestamp::now()) {
-            // A host that cannot have a history at all must still be able to stop.
-            Err(error) if quotas.is_err() || !self.history.has_file() => {
+            Err(error) if quotas.is_err() => {
                 error!("{error:#}");
                 quotas
             }
@@ -76,12 +78,13 @@ impl Accounting {
 
 /// Saves what was counted with no daemon there. The caller holds the run directory's lock.
 pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
-    let (Some(pins), Some(saved)) =
-        (Pins::find(run_dir.path()), PolicyStore::new(run_dir.path()).load()?)
+    let (store, unrestored) = (PolicyStore::new(run_dir.path()), Unrestored::default());
+    let (Some(pins), Some(saved)) = (Pins::find(run_dir.path()), store.load(&Files::default())?)
     else {
         return Ok(());
     };
-    let desired = saved.desired?;
+    let containers = unrestored.track(Stored::Containers, store.containers()).unwrap_or_default();
+    let desired = saved.desired?.with_containers(containers);
     // The first release kept no history, and its counters reach new maps only under a daemon.
     let (policy, has_history) = (desired.policy(), pins.first_layout().is_none());
     if !has_history && !policy.has_quotas() {
@@ -91,12 +94,12 @@ pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let mut datapath =
         Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())?;
     let view = Arc::new(datapath.stage(policy, Default::default())?);
-    let accounting = Accounting::new(run_dir, data_dir, Some(policy.clone()))?;
+    let accounting = Accounting::new(run_dir, data_dir, Some(policy.clone()), &unrestored)?;
     accounting.before_switch(&view).context(NotSaved::QUOTAS)?;
     accounting.after_switch(Some(&view));
     let saved = accounting.save();
     if BanTables::are_pinned(&pins) {
-        let bans = SavedBans::load(data_dir).context(NotSaved::BANS)?;
+        let bans = SavedBans::load(data_dir, &unrestored).context(NotSaved::BANS)?;
         Bans::restore(bans, &datapath, policy, Events::new())?.save_all(policy)?;
     }
     saved

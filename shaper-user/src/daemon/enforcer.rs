@@ -13,7 +13,9 @@ use shaper_policy::diff;
 use tokio::sync::watch;
 use tracing::error;
 
-use super::{author::Author, containers, events::Events, handle::Snapshot, journal};
+use super::{
+    author::Author, containers, events::Events, handle::Snapshot, journal, quota_sync::calendar,
+};
 use crate::state::desired::DesiredState;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -90,7 +92,7 @@ impl Enforcer {
 
     pub fn refresh_calendar(&mut self) -> Result<()> {
         let before = self.snapshot();
-        if before.desired.policy().has_quotas() {
+        if calendar::is_stale(&before.view, clock::moment()) {
             let desired = before.desired.renewed();
             let view = self.datapath.enforce(desired.policy(), OnFailure::Report)?;
             self.publish(view, desired);

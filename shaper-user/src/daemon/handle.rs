@@ -39,6 +39,7 @@ use super::{
     history::History,
     outcome::Outcome,
     quota_sync::QuotaSync,
+    unrestored::Unrestored,
 };
 use crate::state::desired::{DesiredState, seconds_until};
 
@@ -105,6 +106,7 @@ pub struct Handle {
     pub bans: Arc<Bans>,
     pub(super) attacks: Arc<Mutex<Tracker>>,
     pub history: Arc<History>,
+    pub unrestored: Unrestored,
     /// The daemon is stopping, and takes its limits along.
     #[cfg_attr(not(feature = "fleet"), expect(dead_code))]
     pub is_leaving: Arc<AtomicBool>,
@@ -155,6 +157,7 @@ impl Handle {
             fleet: self.fleet.borrow().clone(),
             quotas: self.quotas.status(),
             history: self.history.status(),
+            not_restored: self.unrestored.list(),
             bans: self.bans.status(),
             attacks: self.attacks().attacks().attacks.into_iter().filter(|it| it.active).collect(),
         }

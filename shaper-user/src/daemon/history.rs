@@ -3,6 +3,7 @@
 //! Only its own thread and those who ask wait for the disk. Shaping and changes never do.
 
 mod accounts;
+mod backlog;
 mod meter;
 #[cfg(test)]
 mod tests;
@@ -24,14 +25,20 @@ use shaper_engine::{
         Label, Row, Totals, merged,
         periods::{Resolution, Window},
     },
-    report::status::HistoryStatus,
+    report::status::{HistoryStatus, Stored},
     view::View,
 };
 use shaper_policy::Policy;
 
-use self::meter::{Meter, read_counters};
-use super::{journal, mutex::lock, not_saved::NotSaved};
-use crate::state::history::{HistoryStore, Reading};
+use self::{
+    backlog::Backlog,
+    meter::{Meter, read_counters},
+};
+use super::{journal, mutex::lock, not_saved::NotSaved, unrestored::Unrestored};
+use crate::state::{
+    departures::Departures,
+    history::{HistoryStore, Reading},
+};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a failure the whole file is verified again, so a retry waits this many times as long as the try took.
@@ -41,7 +48,9 @@ pub struct History {
     /// Held from reading the counters until they have been compared with their last saved values.
     store: Mutex<HistoryStore>,
     meter: Mutex<Meter>,
+    backlog: Mutex<Backlog>,
     status: Mutex<HistoryStatus>,
+    unrestored: Unrestored,
 }
 
 impl SwitchObserver for History {
@@ -56,11 +65,19 @@ impl SwitchObserver for History {
 }
 
 impl History {
-    pub fn new(run_dir: &Path, data_dir: &Path, last_policy: Option<Arc<Policy>>) -> Self {
+    pub fn new(
+        run_dir: &Path,
+        data_dir: &Path,
+        last_policy: Option<Arc<Policy>>,
+        unrestored: Unrestored,
+    ) -> Self {
+        let departures = unrestored.track(Stored::Departures, Departures::load(run_dir));
         Self {
-            store: HistoryStore::new(data_dir).into(),
-            meter: Meter::new(run_dir.into(), last_policy).into(),
+            store: HistoryStore::new(run_dir, data_dir).into(),
+            meter: Meter::new(run_dir.into(), departures.unwrap_or_default(), last_policy).into(),
+            backlog: Mutex::default(),
             status: Mutex::default(),
+            unrestored,
         }
     }
 
@@ -74,17 +91,19 @@ impl History {
         lock(&self.meter).start_from_here();
     }
 
-    pub fn has_file(&self) -> bool {
-        lock(&self.store).exists()
-    }
-
     /// Counts all that is new for the step of `at`, and returns once that is on the disk.
     pub fn save(&self, at: Timestamp) -> Result<()> {
-        let store = lock(&self.store);
+        let (store, mut backlog) = (lock(&self.store), lock(&self.backlog));
         let (view, reading) = self.read(None);
-        let saved = store.save(&reading, at, |wanted| self.labels_at_hand(view.as_deref(), wanted));
-        saved.context(NotSaved::HISTORY)?;
-        lock(&self.meter).forget(&reading);
+        backlog.push(at, reading);
+        while let Some((at, reading)) = backlog.0.front() {
+            let saved = store.save(reading, *at, |ids| self.labels_at_hand(view.as_deref(), ids));
+            let unread = saved.as_ref().err().filter(|_| store.is_unread());
+            self.unrestored.note(Stored::History, unread);
+            saved.context(NotSaved::HISTORY)?;
+            lock(&self.meter).forget(reading);
+            backlog.0.pop_front();
+        }
         Ok(())
     }
 

@@ -20,6 +20,7 @@ pub mod overrides;
 mod quota_sync;
 mod signals;
 mod start;
+pub mod unrestored;
 mod watcher;
 
 use std::{
@@ -53,9 +54,11 @@ use self::{
     control_loop::Daemon,
     events::{EventReceiver, Events},
     handle::{Handle, RescanFlag},
+    unrestored::Unrestored,
 };
 use crate::state::{
-    departures::Departures, lock::Lock, policy_store::PolicyStore, run_dir::RunDir,
+    departures::Departures, history::HistoryStore, lock::Lock, policy_store::PolicyStore,
+    quota_store::QuotaStore, run_dir::RunDir,
 };
 
 pub struct Listeners {
@@ -64,12 +67,10 @@ pub struct Listeners {
     pub metrics: Option<TcpListener>,
 }
 
-/// Runs until it is told to stop. `verify` can refuse the start before any limit has changed. `serve`
-/// starts the daemon's clients, and gets every event from the very first. What it gives is dropped
-/// after the last change.
+/// Runs until it is told to stop. `serve` starts the daemon's clients, and gets every event from the
+/// very first. What it gives is dropped after the last change.
 pub fn run<T>(
     start: Start,
-    verify: impl FnOnce() -> Result<()>,
     serve: impl FnOnce(Listeners, Handle, EventReceiver) -> Result<T>,
 ) -> Result<()> {
     host::check_kernel()?;
@@ -96,9 +97,10 @@ pub fn run<T>(
     let events = Events::new();
     let (all_events, is_leaving) = (events.subscribe(), Arc::new(AtomicBool::new(false)));
     // A port that is taken must not come to light after the limits have changed.
-    let started = verify().and_then(|()| listen_for_metrics(&start.policy)).and_then(|metrics| {
-        let saved_bans = SavedBans::load(&start.data_dir)?;
-        let (mut enforcer, accounting) = start.enforce(&mut store, events)?;
+    let started = listen_for_metrics(&start.policy).and_then(|metrics| {
+        let unrestored = Unrestored::default();
+        let saved_bans = SavedBans::load(&start.data_dir, &unrestored)?;
+        let (mut enforcer, accounting) = start.enforce(&mut store, events, &unrestored)?;
         let bans = Arc::new(Bans::restore(
             saved_bans,
             &enforcer.datapath,
@@ -117,13 +119,13 @@ pub fn run<T>(
             history: accounting.history.clone(),
             bans: bans.clone(),
             attacks: Arc::default(),
+            unrestored,
         };
         tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
         tokio::spawn(defence::watch(handle.clone()));
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(|| daemon.snapshot().view.clone()));
-        tokio::spawn(signals::follow_calendar(handle.clone()));
         tokio::spawn(signals::follow_cgroups(
             handle.clone(),
             enforcer.datapath.cgroups.changed.clone(),
@@ -178,5 +180,7 @@ pub fn remove(run_dir: &RunDir) -> Result<()> {
     // In this order, a crash in between leaves limits with no stale policy to come back.
     PolicyStore::new(run_dir.path()).remove()?;
     leftovers::remove(run_dir.path())?;
+    HistoryStore::remove_copy(run_dir.path())?;
+    QuotaStore::remove_note(run_dir.path())?;
     Departures::remove(run_dir.path())
 }

@@ -4,6 +4,11 @@
 //! and the disk, so a change of policy never waits for a write, and a rule that is removed and added
 //! again finds its use at once. A copy is read back only into a usage whose period is not running.
 
+pub mod calendar;
+mod mirror;
+#[cfg(test)]
+mod tests;
+
 use std::{
     path::Path,
     sync::{Arc, Mutex, MutexGuard},
@@ -12,27 +17,20 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use foldhash::{HashMap, HashSet};
-use shaper_common::{
-    abi::{
-        counters::HostCounter,
-        id::Id,
-        key::{Field, Mask},
-        time::{TICKS_PER_MS, Ticks},
-    },
-    limiter::usage::Reading,
-};
+use foldhash::HashSet;
+use shaper_common::abi::{counters::HostCounter, key::Field, time::ticks_in};
 use shaper_datapath::SwitchObserver;
 use shaper_engine::{
     clock,
-    clock::{moment, now},
-    report::status::QuotaStatus,
-    view::{View, usage::Holder},
+    clock::moment,
+    report::status::{QuotaStatus, Stored},
+    view::View,
 };
 use tracing::{info, warn};
 
-use super::{journal, mutex::lock, not_saved::NotSaved};
-use crate::state::quota_store::{Name, QuotaStore, Saved};
+use self::mirror::Mirror;
+use super::{journal, mutex::lock, not_saved::NotSaved, unrestored::Unrestored};
+use crate::state::{database::Damaged, quota_store::QuotaStore};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
@@ -42,102 +40,35 @@ pub struct QuotaSync {
     /// Held from reading the copy until that is on the disk.
     saving: Mutex<()>,
     status: Mutex<QuotaStatus>,
-}
-
-#[derive(Default)]
-struct Mirror {
-    /// `None` until a policy has had a quota.
-    records: Option<HashMap<Name, Reading>>,
-    unsaved: HashSet<Name>,
-    in_force: Option<Arc<View>>,
-    /// The table may hold keys of the next policy, which must not be swept away.
-    is_switching: bool,
-    /// What was unsaved is on its way to the disk, and may not get there.
-    is_writing: bool,
+    unrestored: Unrestored,
 }
 
 impl SwitchObserver for QuotaSync {
     fn before_switch(&self, next: &View) -> Result<()> {
         let mut mirror = self.mirror();
         mirror.is_switching = true;
-        self.restore(&mut mirror, next)
+        let restored = mirror.restore(&self.store, next, moment());
+        // Whoever adds the first quota is there to hear why it fails. All else goes on without the file.
+        if mirror.in_force.as_ref().is_some_and(|view| !view.policy.has_quotas()) {
+            return restored;
+        }
+        self.unrestored.note(Stored::Quotas, restored.as_ref().err());
+        Ok(())
     }
 
     fn after_switch(&self, in_force: Option<&Arc<View>>) {
-        let mut mirror = self.mirror();
-        let quotas = |view: &View| Vec::from_iter(view.holders().map(identity));
-        // Reading every key takes a while, and most changes leave the quotas alone.
-        let have_changed =
-            mirror.in_force.as_deref().map(quotas) != in_force.map(|view| quotas(view));
-        if have_changed {
-            mirror.read_kernel(now());
-        }
-        (mirror.in_force, mirror.is_switching) = (in_force.cloned(), false);
-        if have_changed {
-            mirror.sweep(now());
-        }
-    }
-}
-
-/// A quota goes on for as long as its rule and its scope stay the same.
-fn identity(Holder { entry, .. }: Holder) -> (Id, Mask) {
-    (entry.id, entry.config.scope.mask())
-}
-
-impl Mirror {
-    fn read_kernel(&mut self, now: Ticks) {
-        let Some((view, records)) = self.in_force.as_ref().zip(self.records.as_mut()) else {
-            return;
-        };
-        for (holder, label, usage) in view.usages(now) {
-            let (name, reading) = (Name::new(holder.entry.id, label), usage.read());
-            if records.insert(name, reading) != Some(reading) {
-                self.unsaved.insert(name);
-            }
-        }
-        self.unsaved.extend(records.extract_if(|_, it| it.ends_at <= now).map(|(name, _)| name));
-    }
-
-    fn skip(&mut self, time: Ticks) {
-        for (.., usage) in self.in_force.iter().flat_map(|view| view.usages(0)) {
-            usage.move_end(usage.period().end().saturating_sub(time));
-        }
-        self.records
-            .iter_mut()
-            .flatten()
-            .for_each(|(_, it)| it.ends_at = it.ends_at.saturating_sub(time));
-    }
-
-    /// A key that has been reset gives its slot up, once the disk knows of that.
-    fn sweep(&mut self, now: Ticks) {
-        let Some((view, records)) =
-            self.in_force.as_ref().zip(self.records.as_mut()).filter(|_| !self.is_switching)
-        else {
-            return;
-        };
-        let is_blank = |it: &Reading| it.used == 0 && it.granted == 0;
-        let spare: HashSet<_> = records
-            .iter()
-            .filter(|(name, it)| is_blank(it) && !self.is_writing && !self.unsaved.contains(*name))
-            .map(|it| *it.0)
-            .collect();
-        view.sweep_quotas(now, |holder, label, usage| {
-            is_blank(&usage.read()) && spare.contains(&Name::new(holder.entry.id, *label))
-        });
-        for name in spare.into_iter().filter(|name| name.label != Default::default()) {
-            records.remove(&name);
-            self.unsaved.insert(name);
-        }
+        self.mirror().switch_to(in_force, moment());
     }
 }
 
 impl QuotaSync {
-    pub fn new(data_dir: &Path) -> Result<Self> {
+    pub fn new(run_dir: &Path, data_dir: &Path, unrestored: Unrestored) -> Result<Self> {
         Ok(Self {
-            store: QuotaStore::new(data_dir)?,
+            store: QuotaStore::new(run_dir, data_dir)?,
             mirror: Mutex::default(),
             saving: Mutex::default(),
             status: Mutex::default(),
+            unrestored,
         })
     }
 
@@ -148,34 +79,42 @@ impl QuotaSync {
     /// Writes what has changed since the last time, and returns once that is on the disk.
     pub fn save(&self) -> Result<()> {
         let (_saving, mut mirror, now) = (lock(&self.saving), self.mirror(), moment());
-        // A rollback goes ahead even if the saved use cannot be read.
         if let Some(view) =
             mirror.in_force.clone().filter(|it| mirror.records.is_none() && it.policy.has_quotas())
         {
-            self.restore(&mut mirror, &view).context(NotSaved::QUOTAS)?;
+            let restored = mirror.restore(&self.store, &view, now);
+            self.unrestored.track(Stored::Quotas, restored).context(NotSaved::QUOTAS)?;
+            mirror.follow_calendar(now);
         }
         mirror.read_kernel(now.ticks);
         mirror.sweep(now.ticks);
         let unsaved = std::mem::take(&mut mirror.unsaved);
-        let reading_of = |name| mirror.records.as_ref()?.get(&name).copied();
-        let changes = Vec::from_iter(unsaved.iter().map(|name| (*name, reading_of(*name))));
+        let record_of = |name| mirror.records.as_ref()?.get(&name).copied();
+        let changes = Vec::from_iter(unsaved.iter().map(|name| (*name, record_of(*name))));
         let ids: HashSet<_> =
             unsaved.iter().map(|name| name.label.get(Field::INTERFACE) as u32).collect();
         let name_of = |id| Some((id, mirror.in_force.as_ref()?.memory.names.of(id)?));
         let interfaces = Vec::from_iter(ids.into_iter().filter_map(name_of));
         mirror.is_writing = true;
         drop(mirror);
-        let saved =
-            if changes.is_empty() { Ok(()) } else { self.store.save(&changes, &interfaces, now) };
-        let mut mirror = self.mirror();
+        let saved = match changes.is_empty() {
+            true => Ok(()),
+            false => self.store.save(&changes, &interfaces, now.ticks),
+        };
+        let mirror = &mut *self.mirror();
         mirror.is_writing = false;
-        mirror.unsaved.extend(unsaved.into_iter().filter(|_| saved.is_err()));
+        if let Err(error) = &saved {
+            mirror.unsaved.extend(unsaved);
+            // The file that takes the place of a damaged one needs every record.
+            let lost = mirror.records.iter().filter(|_| error.is::<Damaged>());
+            mirror.unsaved.extend(lost.flat_map(|records| records.keys()));
+        }
         saved.context(NotSaved::QUOTAS)
     }
 
-    /// Saves once a second for as long as the process lives. `after_suspend` has to work the calendar
-    /// out again.
-    pub fn keep_saving(&self, after_suspend: impl Fn()) {
+    /// Saves once a second for as long as the process lives. `refresh_calendar` has to compile the
+    /// policy again.
+    pub fn keep_saving(&self, refresh_calendar: impl Fn()) {
         let (mut slept, mut homeless) = (clock::time_suspended(), None);
         loop {
             thread::sleep(PERIOD);
@@ -183,11 +122,13 @@ impl QuotaSync {
             let suspension = clock::time_suspended().saturating_sub(slept);
             if suspension > PERIOD {
                 slept += suspension;
-                self.mirror().skip(suspension.as_millis() as u64 * TICKS_PER_MS);
-                after_suspend();
+                self.mirror().skip(ticks_in(suspension), clock::now());
+            }
+            let view = self.mirror().in_force.clone();
+            if view.as_ref().is_some_and(|view| calendar::is_stale(view, moment())) {
+                refresh_calendar();
             }
             let save_error = self.save().err().map(|error| format!("{error:#}"));
-            let view = self.mirror().in_force.clone();
             let before = std::mem::replace(
                 &mut homeless,
                 view.as_ref().map(|it| it.host_count(HostCounter::NoQuotaSlot)),
@@ -196,31 +137,6 @@ impl QuotaSync {
                 || view.is_some_and(|it| it.is_quota_table_full());
             self.report(QuotaStatus { save_error, table_full });
         }
-    }
-
-    /// Gives the quotas that are new in `next` what they had used.
-    fn restore(&self, mirror: &mut Mirror, next: &View) -> Result<()> {
-        let restored = mirror.in_force.iter().filter(|_| mirror.records.is_some());
-        let before = restored.flat_map(|view| view.holders());
-        let known: HashSet<_> = before.map(identity).collect();
-        let new = next.holders().filter(|it| !known.contains(&identity(*it)));
-        let (holders, now): (HashMap<_, _>, _) =
-            (new.map(|it| (it.entry.id, it)).collect(), moment());
-        if holders.is_empty() {
-            return Ok(());
-        }
-        if mirror.records.is_none() {
-            let Saved { records, interfaces } = self.store.load(now)?;
-            interfaces.iter().for_each(|name| next.memory.names.learn(name));
-            mirror.records = Some(records);
-        }
-        for (name, reading) in mirror.records.iter().flatten().filter(|it| it.1.ends_at > now.ticks)
-        {
-            let holder = holders.get(&name.id()).filter(|it| it.label(&name.label) == name.label);
-            holder
-                .map(|holder| holder.enter(&name.label, now.ticks, |usage| usage.write(*reading)));
-        }
-        Ok(())
     }
 
     fn report(&self, status: QuotaStatus) {

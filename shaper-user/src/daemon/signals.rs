@@ -1,9 +1,6 @@
 //! Turns signals and the events of devices and cgroups into tasks, and passes on what the programs log.
 
-use std::{
-    sync::{Arc, mpsc::Sender},
-    time::Duration,
-};
+use std::sync::{Arc, mpsc::Sender};
 
 use anyhow::Result;
 use shaper_datapath::{Diagnostics, host::netlink, watch_readable};
@@ -51,13 +48,5 @@ pub async fn follow_cgroups(daemon: Handle, changed: Arc<Notify>) {
         let (done, is_done) = oneshot::channel();
         daemon.tasks.send(Task::Reassert(done)).ok();
         is_done.await.ok();
-    }
-}
-
-/// The compiled policy knows the ends of only so many periods, by a wall clock that may since have been set.
-pub async fn follow_calendar(daemon: Handle) {
-    loop {
-        tokio::time::sleep(Duration::from_mins(10)).await;
-        daemon.refresh_calendar();
     }
 }

@@ -9,7 +9,7 @@ use shaper_engine::{
     report::{
         attachment::Attachment,
         containers::ContainerStatus,
-        status::{RuleStatus, waiting_for},
+        status::{RuleStatus, Stored, waiting_for},
     },
 };
 use shaper_policy::{Policy, syntax::problems::Problems};
@@ -17,9 +17,13 @@ use tracing::{error, info, warn};
 
 use super::{
     accounting::Accounting, enforcer::Enforcer, events::Events, handle::Snapshot, journal,
+    unrestored::Unrestored,
 };
 use crate::state::{
-    desired::DesiredState, policy_store, policy_store::PolicyStore, run_dir::RunDir,
+    desired::DesiredState,
+    policy_store,
+    policy_store::{Pending, PolicyStore},
+    run_dir::RunDir,
 };
 
 pub struct Start {
@@ -36,26 +40,31 @@ impl Start {
         self,
         store: &mut PolicyStore,
         events: Events,
+        unrestored: &Unrestored,
     ) -> Result<(Enforcer, Accounting)> {
         let Self { run_dir, data_dir, policy, diagnose, .. } = self;
         let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
-        let (restored, replaced) = match store.load()? {
-            Some(saved) if saved.origin == origin => (Some(saved.desired?), None),
-            saved => (None, saved.and_then(|saved| saved.desired.ok())),
-        };
-        let now = clock::uptime();
-        let is_rolled_back =
-            restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
         let migrates = pins.as_ref().is_some_and(|pins| pins.first_layout().is_some());
         let options = Options { diagnose, ..Options::default() };
+        // First, so that maps of an unknown layout refuse the start before any file is set aside.
         let mut datapath = Datapath::open(
             Some(run_dir.path()),
             pins.as_ref(),
             policy.settings.max_flows,
             options,
         )?;
-        let last_policy = restored.as_ref().or(replaced.as_ref()).map(|it| it.policy().clone());
-        let accounting = Accounting::new(&run_dir, &data_dir, last_policy)?;
+        let containers = store.containers().map_err(|why| store.set_containers_aside(&why));
+        let containers = unrestored.track(Stored::Containers, containers).unwrap_or_default();
+        let last =
+            LastState::load(store, &origin, &policy).map_err(|why| store.set_policy_aside(&why));
+        let LastState { restored, replaced } =
+            unrestored.track(Stored::Policy, last).unwrap_or_default();
+        let now = clock::uptime();
+        let is_rolled_back =
+            restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
+        let last_policy = (restored.as_ref().or(replaced.as_ref()))
+            .map(|it| it.with_containers(containers.clone()).policy().clone());
+        let accounting = Accounting::new(&run_dir, &data_dir, last_policy, unrestored)?;
         datapath.observer = Some(Arc::new(accounting.clone()));
         if !datapath.wiring.sites().is_empty() {
             let policy =
@@ -69,12 +78,13 @@ impl Start {
         }
         let desired = match restored {
             Some(desired) => desired.at(now),
-            None => DesiredState::new(&origin, policy).with_containers(store.containers()?),
+            None => DesiredState::new(&origin, policy),
         };
-        let desired = desired.among(datapath.wiring.topology());
-        let pending = store.prepare(&desired)?;
+        let desired = desired.with_containers(containers).among(datapath.wiring.topology());
+        // A full disk must not leave the host with no limits. The daemon tries again every second.
+        let pending = store.prepare(&desired);
         let view = datapath.enforce(desired.policy(), OnFailure::Refuse)?;
-        if let Err(error) = pending.commit().and_then(|()| datapath.settle()) {
+        if let Err(error) = pending.and_then(Pending::commit).and(datapath.settle()) {
             error!("the policy is in force, but tidying up after it failed: {error:#}");
         }
         if migrates {
@@ -92,6 +102,25 @@ impl Start {
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: clock::uptime(), pinned };
         Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), accounting))
+    }
+}
+
+/// What the last daemon was asked to enforce. At most one of the two is given.
+#[derive(Default)]
+struct LastState {
+    /// It has grown from the same flags or files as this start has.
+    restored: Option<DesiredState>,
+    replaced: Option<DesiredState>,
+}
+
+impl LastState {
+    fn load(store: &PolicyStore, origin: &str, policy: &Policy) -> Result<Self> {
+        Ok(match store.load(&policy.files)? {
+            Some(saved) if saved.origin == origin => {
+                Self { restored: Some(saved.desired?), replaced: None }
+            }
+            saved => Self { restored: None, replaced: saved.and_then(|it| it.desired.ok()) },
+        })
     }
 }
 

@@ -47,10 +47,6 @@ impl Membership {
         })
     }
 
-    pub fn verify(&self) -> Result<()> {
-        self.spool.verify().and(shares::verify(&self.store, &self.settings))
-    }
-
     pub fn start(&self, daemon: Handle, events: EventReceiver) -> Running {
         let Self { settings, broker, client, spool, store } = self.clone();
         daemon.fleet.send_replace(Some(FleetStatus {

@@ -4,7 +4,7 @@ use std::{convert::Infallible, iter, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use shaper_common::abi::counters::HostCounter;
-use shaper_engine::report::events::Event;
+use shaper_engine::report::{events::Event, status::Stored};
 use tokio::{
     sync::{
         broadcast::error::{RecvError, TryRecvError},
@@ -70,7 +70,7 @@ fn spool(node: &Node, events: &[Arc<Event>]) -> Result<()> {
 }
 
 fn report_counts(node: &Node) -> Result<()> {
-    let counts = node.spool.counts()?;
+    let counts = node.daemon.unrestored.track(Stored::Spool, node.spool.counts())?;
     node.report(|status| (status.spooled, status.overflowed) = counts);
     Ok(())
 }

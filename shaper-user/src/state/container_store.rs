@@ -3,7 +3,10 @@
 //! Their file outlasts a stop, unlike the running policy: a runtime tells of each container only
 //! once, so one that was forgotten would stay unlimited for the rest of its life.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -35,16 +38,18 @@ impl ContainerStore {
         Self { file, has_containers: false }
     }
 
+    pub fn path(&self) -> PathBuf {
+        self.file.path.clone()
+    }
+
     /// Whether the file of the last commit is still there.
     pub fn is_complete(&self) -> bool {
         !self.has_containers || self.file.exists()
     }
 
     pub fn read(&self) -> Result<Containers> {
-        let saved: Option<Saved<Container>> = self.file.read().with_context(|| {
-            let cure = "remove that file, and they have no limits until they are started again";
-            format!("cannot take over the containers of {} ({cure})", self.file.path.display())
-        })?;
+        let saved: Option<Saved<Container>> =
+            self.file.read().with_context(|| format!("cannot read {}", self.path().display()))?;
         Ok(saved.into_iter().flat_map(|it| it.containers).map(|it| (it.index, it)).collect())
     }
 

@@ -85,7 +85,10 @@ impl Database {
     fn with<T>(&self, work: impl FnOnce(&redb::Database) -> Result<T>) -> Result<T> {
         let mut storage = self.0.lock().expect("no work on a database panics");
         storage.restore_file()?;
-        let database = storage.open.take().map_or_else(|| storage.open(), Ok)?;
+        let opened = storage.open.take().map_or_else(|| storage.open(), Ok);
+        // Or a damaged file would come back after it has been moved away.
+        storage.file.take_if(|_| opened.as_ref().is_err_and(anyhow::Error::is::<Damaged>));
+        let database = opened?;
         let result =
             work(&database).with_context(|| format!("cannot use {}", storage.path.display()))?;
         storage.open = Some(database);

@@ -2,17 +2,13 @@
 //! left the policy. The file lies beside the pins, so it outlives a crash as they do, and a change of
 //! policy never waits for the data directory.
 
-use std::{
-    fs,
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use shaper_engine::history::{Label, Row};
-use xxhash_rust::xxh3::xxh3_64;
+
+use super::{packed_file::PackedFile, unread::set_aside};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -36,53 +32,27 @@ pub struct Departure {
     pub slot: Option<u32>,
 }
 
-fn path_in(run_dir: &Path) -> PathBuf {
-    run_dir.join("departures")
+fn file_in(run_dir: &Path) -> PackedFile {
+    PackedFile { path: run_dir.join("departures"), version: FORMAT_VERSION }
 }
 
 impl Departures {
+    /// A file that cannot be read is set aside.
     pub fn load(run_dir: &Path) -> Result<Self> {
-        let path = path_in(run_dir);
-        let read = || {
-            let bytes = match fs::read(&path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
-                bytes => bytes?,
-            };
-            let whole =
-                bytes.split_last_chunk().filter(|(data, sum)| xxh3_64(data).to_le_bytes() == **sum);
-            let (version, rest) =
-                postcard::take_from_bytes::<u8>(whole.context("it is damaged")?.0)?;
-            ensure!(version == FORMAT_VERSION, "it has version {version}");
-            Ok(postcard::from_bytes(rest)?)
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
+        let file = file_in(run_dir);
+        let read = file.read().map_err(|why| set_aside(run_dir, [file.path], &why));
+        Ok(read?.unwrap_or_default())
     }
 
     /// There is a file only while there is something to tell.
     pub fn save(&self, run_dir: &Path) -> Result<()> {
-        if self.inherited.is_empty() && self.list.is_empty() {
-            return Self::remove(run_dir);
+        match self.inherited.is_empty() && self.list.is_empty() {
+            true => Self::remove(run_dir),
+            false => file_in(run_dir).write(self),
         }
-        let (path, data) = (path_in(run_dir), postcard::to_allocvec(&(FORMAT_VERSION, self))?);
-        let draft = path.with_added_extension("new");
-        let write = || {
-            let mut file = fs::File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .open(&draft)?;
-            file.write_all(&data)?;
-            file.write_all(&xxh3_64(&data).to_le_bytes())?;
-            fs::rename(&draft, &path)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
     }
 
     pub fn remove(run_dir: &Path) -> Result<()> {
-        let path = path_in(run_dir);
-        [&path.with_added_extension("new"), &path]
-            .into_iter()
-            .try_for_each(|it| shaper_datapath::attach::records::remove(it))
+        file_in(run_dir).remove()
     }
 }

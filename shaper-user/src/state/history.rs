@@ -3,6 +3,9 @@
 //! The kernel's counters only rise. A save adds what they have gained since their *marks*, and moves
 //! the marks in the same transaction. So whenever a save fails or the daemon dies, the next save
 //! counts exactly what is missing.
+//!
+//! A copy of the marks lies beside the pins. With it a new file starts where the last one ended, and
+//! not with all that the kernel has ever counted.
 
 pub mod sheet;
 #[cfg(test)]
@@ -17,15 +20,21 @@ use anyhow::Result;
 use foldhash::HashSet;
 use jiff::Timestamp;
 use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction};
+use serde::{Deserialize, Serialize};
 use shaper_engine::history::{
     Label, Row, find, merged,
     periods::{Resolution, Window},
 };
+use tracing::warn;
 
 use self::sheet::{PageKey, Sheets};
-use super::database::Database;
+use super::{
+    database::{Damaged, Database},
+    packed_file::PackedFile,
+};
 
 const FORMAT_VERSION: u32 = 1;
+const COPY_VERSION: u8 = 1;
 const STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("steps");
 const DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("days");
 /// One sheet, at time 0.
@@ -40,6 +49,8 @@ const LABELS: TableDefinition<u64, (i64, bool, &str)> = TableDefinition::new("la
 pub struct Reading {
     /// Tells one life of the pinned maps from another.
     pub maps: u64,
+    /// An earlier daemon has made them.
+    pub are_taken_over: bool,
     /// What the maps had counted before any history was kept of them. Sorted.
     pub inherited: Vec<Row>,
     /// The last readings of counters that have been cleared since, oldest first, each with a tag of its own.
@@ -49,14 +60,15 @@ pub struct Reading {
 }
 
 /// How much of a reading is in the history already.
-#[derive(Default)]
+#[derive(Serialize, Deserialize)]
 struct Counted {
     marks: Vec<Row>,
-    tags: HashSet<u64>,
+    tags: Vec<u64>,
 }
 
 impl Reading {
     fn gains(&self, Counted { mut marks, tags }: Counted) -> Vec<Row> {
+        let tags = HashSet::from_iter(tags);
         let cleared = self.cleared.iter().filter(|(tag, _)| !tags.contains(tag));
         let gains = cleared.map(|(_, row)| row).chain(&self.current).map(|&Row { id, totals }| {
             // A mark belongs to the oldest counters of its id.
@@ -66,17 +78,25 @@ impl Reading {
         merged(gains.filter(|row| !row.totals.is_zero()).collect())
     }
 
-    fn counted_by_none(&self) -> Counted {
-        Counted { marks: self.inherited.clone(), ..Counted::default() }
+    fn tags(&self) -> Vec<u64> {
+        self.cleared.iter().map(|(tag, _)| *tag).collect()
     }
 
-    fn counted_in(&self, transaction: &ReadTransaction, only: Option<u64>) -> Result<Counted> {
-        let source = transaction.open_table(SOURCE)?.get(())?.map(|it| it.value());
+    fn counted_by_none(&self) -> Counted {
+        Counted { marks: self.inherited.clone(), tags: Vec::new() }
+    }
+
+    fn counted_whole(&self) -> Counted {
+        Counted { marks: self.current.clone(), tags: self.tags() }
+    }
+
+    /// `None` if the file knows nothing of these maps.
+    fn counted_in(&self, file: &ReadTransaction, only: Option<u64>) -> Result<Option<Counted>> {
+        let source = file.open_table(SOURCE)?.get(())?.map(|it| it.value());
         let Some((_, tags)) = source.filter(|(maps, _)| *maps == self.maps) else {
-            return Ok(self.counted_by_none());
+            return Ok(None);
         };
-        let marks = transaction.open_table(MARKS)?.rows(0, only)?;
-        Ok(Counted { marks, tags: HashSet::from_iter(tags) })
+        Ok(Some(Counted { marks: file.open_table(MARKS)?.rows(0, only)?, tags }))
     }
 }
 
@@ -85,10 +105,16 @@ pub struct HistoryStore {
     path: PathBuf,
     database: Database,
     was_opened: AtomicBool,
+    /// Holds the maps, and what has been [`Counted`] of them.
+    copy: PackedFile,
+}
+
+fn copy_in(run_dir: &Path) -> PackedFile {
+    PackedFile { path: run_dir.join("marks"), version: COPY_VERSION }
 }
 
 impl HistoryStore {
-    pub fn new(data_dir: &Path) -> Self {
+    pub fn new(run_dir: &Path, data_dir: &Path) -> Self {
         let path = data_dir.join("history.redb");
         let database = Database::new(path.clone(), FORMAT_VERSION, |transaction| {
             for sheets in [STEPS, DAYS, MARKS] {
@@ -98,12 +124,17 @@ impl HistoryStore {
             transaction.open_table(LABELS)?;
             Ok(())
         });
-        Self { path, database, was_opened: AtomicBool::new(false) }
+        Self { path, database, was_opened: AtomicBool::new(false), copy: copy_in(run_dir) }
     }
 
-    /// A file that vanishes once it is open comes back.
-    pub fn exists(&self) -> bool {
-        self.was_opened.load(Relaxed) || self.path.exists()
+    /// For when the kernel's maps go.
+    pub fn remove_copy(run_dir: &Path) -> Result<()> {
+        copy_in(run_dir).remove()
+    }
+
+    /// Whether there is a file that this process has not been able to open.
+    pub fn is_unread(&self) -> bool {
+        !self.was_opened.load(Relaxed) && self.path.exists()
     }
 
     /// Adds what is new in `reading` to the step and the day of `at`. Returns once that is on the disk.
@@ -113,21 +144,45 @@ impl HistoryStore {
         at: Timestamp,
         labels_of: impl FnOnce(&HashSet<u64>) -> Vec<(u64, Label)>,
     ) -> Result<()> {
-        let counted = self.read(|it| reading.counted_in(it, None))?;
-        let counted = counted.unwrap_or_else(|| reading.counted_by_none());
+        let written = self.write(reading, at, labels_of);
+        let counted = match &written {
+            Ok(true) => Some(reading.counted_whole()),
+            _ if self.read_copy(reading).is_some() => None,
+            Ok(false) => Some(reading.counted_whole()),
+            // The last daemon kept no copy, and what it has counted is in the damaged file.
+            Err(error) if reading.are_taken_over && error.is::<Damaged>() => {
+                Some(reading.counted_whole())
+            }
+            Err(_) => (!reading.are_taken_over).then(|| reading.counted_by_none()),
+        };
+        if let Some(Err(error)) = counted.map(|it| self.copy.write(&(reading.maps, it))) {
+            warn!("a new history would count some traffic again: {error:#}");
+        }
+        written.map(drop)
+    }
+
+    /// Tells whether there was anything to write.
+    fn write(
+        &self,
+        reading: &Reading,
+        at: Timestamp,
+        labels_of: impl FnOnce(&HashSet<u64>) -> Vec<(u64, Label)>,
+    ) -> Result<bool> {
+        let counted = self.read(|it| reading.counted_in(it, None))?.flatten();
+        let counted = counted.unwrap_or_else(|| self.counted_elsewhere(reading));
         let marks_have_moved = counted.marks != reading.current || !reading.inherited.is_empty();
         let gains = reading.gains(counted);
         if gains.is_empty() && !marks_have_moved {
-            return Ok(());
+            return Ok(false);
         }
         self.database.write(|transaction| {
             self.was_opened.store(true, Relaxed);
             sheet::write(&mut transaction.open_table(MARKS)?, 0, &reading.current)?;
-            let tags = Vec::from_iter(reading.cleared.iter().map(|(tag, _)| *tag));
-            transaction.open_table(SOURCE)?.insert((), (reading.maps, tags))?;
+            transaction.open_table(SOURCE)?.insert((), (reading.maps, reading.tags()))?;
             add(&mut transaction.open_table(STEPS)?, Resolution::STEPS, at, &gains)?;
             add_to_day(transaction, at, &gains, labels_of)
-        })
+        })?;
+        Ok(true)
     }
 
     /// Hands `take` the rows of each period in the window, with its start. What has yet to be saved of
@@ -148,7 +203,8 @@ impl HistoryStore {
             reading.counted_in(transaction, only)
         })?;
         if span.contains(&present) {
-            let mut gains = reading.gains(counted.unwrap_or_else(|| reading.counted_by_none()));
+            let counted = counted.flatten().unwrap_or_else(|| self.counted_elsewhere(reading));
+            let mut gains = reading.gains(counted);
             gains.retain(|row| only.is_none_or(|id| id == row.id));
             take(present, gains);
         }
@@ -172,7 +228,21 @@ impl HistoryStore {
     /// Gives `None` while there is no file.
     fn read<T>(&self, work: impl FnOnce(&ReadTransaction) -> Result<T>) -> Result<Option<T>> {
         let read = || self.database.read(work).inspect(|_| self.was_opened.store(true, Relaxed));
-        self.exists().then(read).transpose()
+        // A file that vanishes once it is open comes back.
+        (self.was_opened.load(Relaxed) || self.path.exists()).then(read).transpose()
+    }
+
+    /// For a file that knows nothing of these maps.
+    fn counted_elsewhere(&self, reading: &Reading) -> Counted {
+        // A reading has inherited counts only until the first save.
+        let copy = reading.inherited.is_empty().then(|| self.read_copy(reading));
+        copy.flatten().unwrap_or_else(|| reading.counted_by_none())
+    }
+
+    fn read_copy(&self, reading: &Reading) -> Option<Counted> {
+        let copy = self.copy.read::<(u64, Counted)>().inspect_err(|error| warn!("{error:#}"));
+        let (maps, counted) = copy.ok()??;
+        (maps == reading.maps).then_some(counted)
     }
 }
 

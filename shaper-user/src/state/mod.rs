@@ -9,6 +9,7 @@ pub mod departures;
 pub mod desired;
 pub mod history;
 pub mod lock;
+mod packed_file;
 pub mod policy_store;
 pub mod quota_store;
 pub mod run_dir;
@@ -16,3 +17,4 @@ pub mod run_dir;
 pub mod share_store;
 #[cfg(feature = "fleet")]
 pub mod spool;
+mod unread;

@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use shaper_datapath::host::folder::names;
@@ -35,6 +35,7 @@ use super::{
     checked_file::CheckedFile,
     container_store::ContainerStore,
     desired::{DesiredState, Expiries, Layers, Temporary},
+    unread::set_aside,
 };
 
 const FORMAT_VERSION: u32 = 2;
@@ -71,17 +72,20 @@ struct StoredTemporary {
 type Digests = BTreeMap<PathBuf, String>;
 
 pub struct PolicyStore {
+    run_dir: PathBuf,
     folder: PathBuf,
     file: CheckedFile,
     /// The texts of the last commit. One that was there before may be damaged, and is written anew.
     written: HashSet<String>,
+    /// Until the first commit, the file is the last daemon's.
+    has_committed: bool,
     containers: ContainerStore,
 }
 
 pub struct Saved {
     /// That of the layers that are due now: see [`Layers::origin`].
     pub origin: String,
-    /// It may be unreadable, which need not stop a start from another origin.
+    /// Without its containers. It may be unreadable, which a start from another origin need not mind.
     pub desired: Result<DesiredState>,
 }
 
@@ -107,7 +111,14 @@ impl PolicyStore {
             version: FORMAT_VERSION,
             unchecked_version: Some(FIRST_VERSION),
         };
-        Self { containers: ContainerStore::new(&folder), file, folder, written: HashSet::new() }
+        Self {
+            run_dir: run_dir.into(),
+            containers: ContainerStore::new(&folder),
+            file,
+            folder,
+            written: HashSet::new(),
+            has_committed: false,
+        }
     }
 
     pub fn exists(&self) -> bool {
@@ -116,7 +127,8 @@ impl PolicyStore {
 
     /// Whether the files of the last commit are all still there.
     pub fn is_complete(&self) -> bool {
-        self.exists()
+        self.has_committed
+            && self.exists()
             && self.written.iter().all(|digest| self.folder.join(digest).exists())
             && self.containers.is_complete()
     }
@@ -126,33 +138,35 @@ impl PolicyStore {
         self.containers.read().map(Arc::new)
     }
 
-    /// What the last daemon of this boot has left.
-    pub fn load(&self) -> Result<Option<Saved>> {
-        let containers = self.containers()?;
-        let failure = || {
-            let cure = "remove that file to start from the flags or policy given";
-            format!("cannot take over from {} ({cure})", self.file.path.display())
-        };
+    /// What the last daemon of this boot has left. A text that is damaged is taken from the files
+    /// `at_hand`, if one of those has its digest.
+    pub fn load(&self, at_hand: &Files) -> Result<Option<Saved>> {
+        let failure = || format!("cannot take over from {}", self.file.path.display());
         let Some(state) = self.file.read::<State<Json>>().with_context(failure)? else {
             return Ok(None);
         };
         let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
         let origin = overdue.map_or(&state.layers, |(layers, _)| layers).origin.clone();
-        Ok(Some(Saved { origin, desired: self.desired(state, containers).with_context(failure) }))
+        Ok(Some(Saved { origin, desired: self.desired(state, at_hand).with_context(failure) }))
     }
 
-    fn desired(&self, state: State<Json>, containers: Arc<Containers>) -> Result<DesiredState> {
+    fn desired(&self, state: State<Json>, at_hand: &Files) -> Result<DesiredState> {
+        let read = |layers| self.read(layers, at_hand);
         let fallback =
-            state.fallback.map(|(layers, deadline)| anyhow::Ok((self.read(layers)?, deadline)));
-        let (layers, fallback) = (self.read(state.layers)?, fallback.transpose()?);
-        Ok(DesiredState::of(layers, fallback, state.last_command, containers))
+            state.fallback.map(|(layers, deadline)| anyhow::Ok((read(layers)?, deadline)));
+        let (layers, fallback) = (read(state.layers)?, fallback.transpose()?);
+        Ok(DesiredState::of(layers, fallback, state.last_command, Arc::default()))
     }
 
-    fn read(&self, layers: StoredLayers<Json>) -> Result<Layers> {
+    fn read(&self, layers: StoredLayers<Json>, at_hand: &Files) -> Result<Layers> {
+        let text = |digest: &str| {
+            let same = || at_hand.0.values().find(|file| name_of(file) == digest).cloned();
+            self.text(digest).or_else(|error| same().ok_or(error))
+        };
         let files = |digests: Digests| {
             digests
                 .into_iter()
-                .map(|(path, digest)| Ok((path, self.text(&digest)?)))
+                .map(|(path, digest)| Ok((path, text(&digest)?)))
                 .collect::<Result<_>>()
                 .map(Files)
         };
@@ -219,10 +233,24 @@ impl PolicyStore {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
     }
 
+    /// All but that of the containers.
+    fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let ours = names(&self.folder).filter(|it| it == STATE || it == PENDING || is_digest(it));
+        ours.map(|name| self.folder.join(name))
+    }
+
+    /// Keeps a policy that cannot be read from the next commit, and adds to `why` where it is.
+    pub fn set_policy_aside(&self, why: &Error) -> Error {
+        set_aside(&self.run_dir, self.paths(), why)
+    }
+
+    pub fn set_containers_aside(&self, why: &Error) -> Error {
+        set_aside(&self.run_dir, [self.containers.path()], why)
+    }
+
     /// The containers stay.
     pub fn remove(&self) -> Result<()> {
-        let ours = names(&self.folder).filter(|it| it == STATE || it == PENDING || is_digest(it));
-        for path in ours.map(|name| self.folder.join(name)) {
+        for path in self.paths() {
             fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
         }
         // It stays if somebody else has files in it.
@@ -279,7 +307,7 @@ impl Pending<'_> {
         self.store.file.commit().context("cannot save the policy")?;
         self.store.containers.commit(self.has_containers).context("cannot save the containers")?;
         let folder = &self.store.folder;
-        self.store.written = std::mem::take(&mut self.texts);
+        (self.store.written, self.store.has_committed) = (std::mem::take(&mut self.texts), true);
         let mut unused =
             names(folder).filter(|name| is_digest(name) && !self.store.written.contains(name));
         Ok(unused.try_for_each(|name| fs::remove_file(folder.join(name)))?)

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::database::{Damaged, Database};
+use super::database::Database;
 
 const FORMAT_VERSION: u32 = 1;
 /// As JSON, by a running number.
@@ -32,11 +32,6 @@ impl Spool {
             Ok(())
         });
         Self { database, capacity: capacity.into() }
-    }
-
-    /// Fails only for damage. A disk that is full or closed to us may yet recover.
-    pub fn verify(&self) -> Result<()> {
-        self.counts().err().filter(|error| error.is::<Damaged>()).map_or(Ok(()), Err)
     }
 
     /// The oldest events make room, and are counted.

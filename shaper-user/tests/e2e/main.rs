@@ -17,12 +17,14 @@ mod tree;
 mod upgrade;
 mod usage;
 
-use shaper_lab::{net::Namespace, shaper::Shaper};
+use shaper_lab::{net::Namespace, shaper::Shaper, wait_until};
 
 const SHAPER: &str = env!("CARGO_BIN_EXE_shaper");
 const HOOKS: [&str; 3] = ["xdp", "xdp-generic", "tc"];
 /// Ten packets of UDP pass and no more: the tenth finds the level just below nine.
 const TEN_PACKETS: &str = "--proto udp --rate 1/hour --capacity 9";
+/// A section that fails a start at its last step.
+const CANNOT_ATTACH: &str = "\n[[interface]]\nname = 'lo'\nhook = 'xdp'";
 
 fn shaper(namespace: &Namespace) -> Shaper<'_> {
     Shaper::new(SHAPER, namespace)
@@ -40,6 +42,16 @@ fn started_with<'a>(namespace: &'a Namespace, sections: &str) -> Shaper<'a> {
     let mut shaper = shaper(namespace);
     shaper.start_with(sections);
     shaper
+}
+
+/// Waits until `status` lists just these kinds of saved data as missing.
+#[track_caller]
+fn expect_missing(shaper: &Shaper, expected: &[&str]) {
+    wait_until("status says what is missing", || {
+        let status = shaper.request("GET", "/v1/status", "");
+        status["not_restored"].as_array().unwrap().iter().map(|it| &it["what"]).eq(expected)
+    });
+    assert_eq!(shaper.ok("status").matches("MISSING: ").count(), expected.len());
 }
 
 /// All that shaper could change about `eth0`.

@@ -28,6 +28,7 @@ use shaper_engine::{
     report::{
         bans::{BanChange, BanReport, BanStatus, Bans as Listing, SavedBan, net_of, prefix_of},
         events::Event,
+        status::Stored,
     },
     text::{counted, grouped},
     view::View,
@@ -40,7 +41,7 @@ use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
 use self::list::BanList;
-use super::{events::Events, journal, mutex::lock, not_saved::NotSaved};
+use super::{events::Events, journal, mutex::lock, not_saved::NotSaved, unrestored::Unrestored};
 use crate::state::ban_store::BanStore;
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -48,13 +49,13 @@ const LONGEST_REASON: usize = 255;
 const MOST_WARNINGS: usize = 20;
 const MOST_ADDRESSES_IN_AN_EVENT: usize = 100;
 
-/// What was saved, read before any limit changes so that a damaged file can refuse the start.
+/// What was saved, or nothing if that cannot be read.
 pub struct SavedBans(BanStore, Vec<(Prefix, SavedBan)>);
 
 impl SavedBans {
-    pub fn load(data_dir: &Path) -> Result<Self> {
+    pub fn load(data_dir: &Path, unrestored: &Unrestored) -> Result<Self> {
         let store = BanStore::new(data_dir)?;
-        let bans = store.load(moment())?;
+        let bans = unrestored.track(Stored::Bans, store.load(moment())).unwrap_or_default();
         Ok(Self(store, bans))
     }
 }

@@ -24,6 +24,7 @@ pub struct Meter {
     /// The previous daemon's policy, for the names of accounts that this daemon's first policy
     /// lacks.
     last_policy: Option<Arc<Policy>>,
+    has_predecessor: bool,
     pub in_force: Option<Arc<View>>,
     /// The ids of the policy in force.
     ids: Vec<Id>,
@@ -39,12 +40,16 @@ pub fn read_counters(view: &View, only: Option<u64>) -> Vec<Row> {
 }
 
 impl Meter {
-    pub fn new(run_dir: PathBuf, last_policy: Option<Arc<Policy>>) -> Self {
-        let departures = Departures::load(&run_dir).unwrap_or_else(|error| {
-            warn!("the history may lack the last minutes of what was removed: {error:#}");
-            Departures::default()
-        });
-        Self { run_dir, last_policy, in_force: None, ids: Vec::new(), departures, is_dirty: true }
+    pub fn new(run_dir: PathBuf, departures: Departures, last_policy: Option<Arc<Policy>>) -> Self {
+        Self {
+            run_dir,
+            has_predecessor: last_policy.is_some(),
+            last_policy,
+            in_force: None,
+            ids: Vec::new(),
+            departures,
+            is_dirty: true,
+        }
     }
 
     /// Counters that `next` has cleared must be known as such before they rise again.
@@ -92,7 +97,8 @@ impl Meter {
                 None => cleared.push((departure.tag, departure.last)),
             }
         }
-        Reading { maps: *maps, inherited: inherited.clone(), cleared, current }
+        let are_taken_over = self.has_predecessor;
+        Reading { maps: *maps, are_taken_over, inherited: inherited.clone(), cleared, current }
     }
 
     pub fn labels_of_departed(&self, wanted: &HashSet<u64>) -> Vec<(u64, Label)> {

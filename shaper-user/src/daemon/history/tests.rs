@@ -57,7 +57,7 @@ impl Host {
             ..Lengths::default()
         };
         Self {
-            history: History::new(folder.path(), folder.path(), None),
+            history: History::new(folder.path(), folder.path(), None, Unrestored::default()),
             memory: Memory::anonymous(dimensions, lengths).unwrap(),
             compiler: Compiler::new(dimensions, random_secret().unwrap()),
             allocator: SlotAllocator::new(dimensions),
@@ -83,7 +83,7 @@ impl Host {
 
     fn crash(&mut self) {
         let (path, last) = (self.folder.path(), self.view.take().map(|it| it.policy.clone()));
-        self.history = History::new(path, path, last);
+        self.history = History::new(path, path, last, Unrestored::default());
         self.allocator = SlotAllocator::read(&self.memory, self.compiler.dimensions);
     }
 

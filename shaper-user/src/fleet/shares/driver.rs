@@ -9,11 +9,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use shaper_engine::{clock, clock::uptime, report::status::SharedPool};
-use shaper_policy::{
-    model::{fleet::Fleet, pool::Pool},
-    syntax::problems::first_few,
+use shaper_engine::{
+    clock,
+    clock::uptime,
+    report::status::{SharedPool, Stored},
 };
+use shaper_policy::{model::pool::Pool, syntax::problems::first_few};
 use tokio::{
     sync::oneshot,
     task::spawn_blocking,
@@ -22,7 +23,7 @@ use tokio::{
 use tracing::{error, warn};
 
 use super::{
-    allocator::{Allocator, Holding, STEP, Saved},
+    allocator::{Allocator, Holding, STEP},
     message::Limit,
     meter::Meter,
     session::{self, Outbox},
@@ -39,11 +40,6 @@ struct Driver<'a> {
     outbox: Outbox,
 }
 
-/// A part that is lost or damaged must not come to light after the limits have changed.
-pub fn verify(store: &ShareStore, settings: &Fleet) -> Result<()> {
-    store.load::<Saved>(&settings.node.to_string()).map(drop)
-}
-
 pub async fn run(
     node: &Node,
     store: Arc<ShareStore>,
@@ -51,7 +47,9 @@ pub async fn run(
 ) -> Result<()> {
     let (name, run) =
         (node.settings.node.to_string(), Timestamp::now().as_millisecond().max(0) as u64);
-    let allocator = Allocator::new(&name, run, store.load(&name)?, fastrand::Rng::new(), uptime());
+    // A node that cannot read its parts joins again as a newcomer.
+    let saved = node.daemon.unrestored.track(Stored::Shares, store.load(&name)).unwrap_or_default();
+    let allocator = Allocator::new(&name, run, saved, fastrand::Rng::new(), uptime());
     let driver = Driver { node, store, allocator: allocator.into(), outbox: Outbox::new(2) };
     // A node that shares no pool does not connect for shares, and so needs no rights to them.
     tokio::select! {
@@ -151,6 +149,7 @@ impl Driver<'_> {
         let written =
             spawn_blocking(move || store.save(&name, &saved).map(|()| saved.parts)).await?;
         let parts = written.context("cannot save the parts of shared pools")?;
+        self.node.daemon.unrestored.note(Stored::Shares, None);
         self.allocator.borrow_mut().note_saved(&parts);
         Ok(())
     }

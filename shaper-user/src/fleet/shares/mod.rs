@@ -23,4 +23,4 @@ pub mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use self::driver::{run, verify};
+pub use self::driver::run;

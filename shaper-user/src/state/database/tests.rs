@@ -84,3 +84,17 @@ fn a_vanished_file_comes_back_whole_with_no_use() {
     drop(first);
     assert_eq!(number(&database(&path)).unwrap(), 8);
 }
+
+#[test]
+fn a_file_that_is_damaged_while_in_use_can_be_moved_away() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    let database = database(&path);
+    database.write(|it| put(it, 7)).unwrap();
+    database.write(|_| bail!("a failure closes it")).unwrap_err();
+    fs::write(&path, "damaged").unwrap();
+    assert!(number(&database).unwrap_err().is::<Damaged>());
+    fs::remove_file(&path).unwrap();
+    database.write(|it| put(it, 8)).unwrap();
+    assert_eq!(number(&database).unwrap(), 8);
+}

@@ -2,10 +2,15 @@ use std::{collections::BTreeMap, fs};
 
 use jiff::{SignedDuration, Timestamp};
 use shaper_engine::history::Totals;
+use tempfile::TempDir;
 
 use super::*;
 
 const NOON: Timestamp = Timestamp::constant(20_000 * 86_400 + 12 * 3600, 0);
+
+fn store_in(folder: &TempDir) -> HistoryStore {
+    HistoryStore::new(folder.path(), &folder.path().join("data"))
+}
 
 fn row(id: u64, count: u64) -> Row {
     Row { id, totals: Totals([count, count * 1000, 0, 0, 0, 0, count * 2, count * 3]) }
@@ -55,9 +60,9 @@ fn each_gain_is_counted_once_in_its_step_and_its_day() {
     for (maps, count, minute) in
         [(1, 10, 0), (1, 10, 1), (1, 15, 4), (1, 45, 5), (1, 50, 720), (2, 70, 725)]
     {
-        save(&HistoryStore::new(folder.path()), &reading(maps, &[(7, count)]), minutes(minute));
+        save(&store_in(&folder), &reading(maps, &[(7, count)]), minutes(minute));
     }
-    let store = HistoryStore::new(folder.path());
+    let store = store_in(&folder);
     assert_eq!(saved(&store, Resolution::STEPS, 7), [(0, 15), (1, 30), (144, 5), (145, 70)]);
     assert_eq!(saved(&store, Resolution::DAYS, 7), [(0, 45), (1, 75)]);
     let live = (&reading(2, &[(7, 71), (8, 9)]), minutes(726));
@@ -67,7 +72,7 @@ fn each_gain_is_counted_once_in_its_step_and_its_day() {
 #[test]
 fn cleared_counters_are_counted_once_however_often_they_are_offered() {
     let folder = tempfile::tempdir().unwrap();
-    let store = HistoryStore::new(folder.path());
+    let store = store_in(&folder);
     save(&store, &reading(1, &[(7, 10)]), NOON);
     let cleared = vec![(1, row(7, 12)), (2, row(7, 100))];
     for count in [1000, 2000] {
@@ -79,9 +84,9 @@ fn cleared_counters_are_counted_once_however_often_they_are_offered() {
 #[test]
 fn inherited_counts_are_left_out_and_an_idle_host_gets_no_file() {
     let folder = tempfile::tempdir().unwrap();
-    let store = HistoryStore::new(folder.path());
+    let store = store_in(&folder);
     save(&store, &reading(1, &[]), NOON);
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    assert!(!folder.path().join("data").exists());
     save(&store, &Reading { inherited: vec![row(7, 500)], ..reading(1, &[(7, 500)]) }, NOON);
     save(&store, &reading(1, &[(7, 503)]), NOON);
     assert_eq!(saved(&store, Resolution::STEPS, 7), [(0, 3)]);
@@ -90,8 +95,7 @@ fn inherited_counts_are_left_out_and_an_idle_host_gets_no_file() {
 #[test]
 fn every_row_of_a_sheet_of_many_pages_is_found() {
     let folder = tempfile::tempdir().unwrap();
-    let (store, rows) =
-        (HistoryStore::new(folder.path()), Vec::from_iter((1..1000).map(|it| (2 * it, it))));
+    let (store, rows) = (store_in(&folder), Vec::from_iter((1..1000).map(|it| (2 * it, it))));
     save(&store, &reading(1, &rows), NOON);
     for id in 0..2002 {
         let expected = Vec::from_iter(rows.iter().filter(|it| it.0 == id).map(|it| (0, it.1)));
@@ -102,7 +106,7 @@ fn every_row_of_a_sheet_of_many_pages_is_found() {
 #[test]
 fn old_periods_and_names_go_but_not_for_a_clock_that_jumps() {
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-    let store = HistoryStore::new(folder.path());
+    let store = store_in(&folder);
     let has_name = |id| !store.labels([id]).unwrap().is_empty();
     save(&store, &reading(1, &[(7, 1), (8, 1)]), NOON);
     for day in 1..=398 {
@@ -115,4 +119,27 @@ fn old_periods_and_names_go_but_not_for_a_clock_that_jumps() {
 
     save(&store, &reading(1, &[(7, 400)]), minutes(10_000 * 1440));
     assert_eq!(saved(&store, Resolution::DAYS, 7)[0], (2, 1));
+}
+
+#[test]
+fn a_new_file_has_only_what_the_damaged_one_lacks() {
+    let taken_over = |count| Reading { are_taken_over: true, ..reading(1, &[(7, count)]) };
+    // Version 0.1 keeps no copy of the marks, so its maps are counted from the first reading on.
+    for (has_copy, expected) in [(true, 25), (false, 5)] {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("data/history.redb");
+        save(&store_in(&folder), &reading(1, &[(7, 1000)]), NOON);
+        fs::write(&file, "damaged").unwrap();
+        if !has_copy {
+            HistoryStore::remove_copy(folder.path()).unwrap();
+        }
+        for count in [1020, 1022] {
+            store_in(&folder).save(&taken_over(count), NOON, |_| Vec::new()).unwrap_err();
+        }
+        fs::remove_file(file).unwrap();
+        let store = store_in(&folder);
+        assert_eq!(series(&store, Resolution::DAYS, 7, (&taken_over(1025), NOON)), [(0, expected)]);
+        save(&store, &taken_over(1025), NOON);
+        assert_eq!(saved(&store, Resolution::DAYS, 7), [(0, expected)]);
+    }
 }

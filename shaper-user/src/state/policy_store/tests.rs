@@ -25,7 +25,7 @@ fn a_restart_from_the_same_file_takes_over_from_the_first_release() {
     fs::create_dir(&store.folder).unwrap();
     fs::write(store.folder.join(STATE), RELEASED.replace("BOOT", &boot_id().unwrap())).unwrap();
     let origin = digest(&policy(STARTED_WITH, json!({})));
-    let saved = store.load().unwrap().unwrap();
+    let saved = store.load(&Files::default()).unwrap().unwrap();
     assert_eq!(saved.origin, origin);
     let desired = saved.desired.unwrap();
     assert_eq!(json!(desired.policy().rules[0].fields)["rate"], "2 Mbit/s");
@@ -38,7 +38,7 @@ fn any_damage_is_refused_and_the_next_save_mends_it() {
     let desired = DesiredState::new("", policy(text, json!({"ban": "10.0.0.1\n10.0.0.2\n"})));
     let store = || PolicyStore::new(folder.path());
     let save = || store().prepare(&desired).unwrap().commit().unwrap();
-    let restore = || store().load()?.map(|saved| saved.desired).transpose();
+    let restore = || store().load(&Files::default())?.map(|saved| saved.desired).transpose();
     save();
     for path in Vec::from_iter(names(&store().folder).map(|name| store().folder.join(name))) {
         let whole = fs::read(&path).unwrap();

@@ -3,9 +3,11 @@
 use std::{fs, process::Command};
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
-use shaper_lab::{frame::Frame, net::Pair, shaper::Shaper, traffic::Wire, wait_until};
+use shaper_lab::{
+    disk::SmallDisk, frame::Frame, net::Pair, shaper::Shaper, traffic::Wire, wait_until,
+};
 
-use crate::{TEN_PACKETS, shaper, started};
+use crate::{TEN_PACKETS, expect_missing, shaper, started};
 
 const QUOTA: [&str; 2] = ["eth0 --proto udp --per all --quota 1000B/1h", "data/quotas.redb"];
 
@@ -16,44 +18,95 @@ fn wipe(shaper: &Shaper, folder: &str) {
 
 #[test]
 #[ignore = "needs root"]
-fn damaged_state_stops_the_start_and_is_kept_with_the_limits() {
+fn a_damaged_policy_costs_the_live_changes_and_no_limit() {
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);
-    let plans =
-        "name,addresses,download,upload\nann,10.0.0.1,1/hour,1/hour\nbob,10.0.0.2,1pps,1pps\n";
+    let plans = "name,addresses,download,upload\nann,10.0.0.1,1/hour,1/hour\n";
     shaper.write("plans.csv", plans);
+    shaper.write("ban", "203.0.113.9");
     shaper.start_with("[[subscribers]]\nfile = 'plans.csv'\ncapacity = 9");
-    shaper.stop(SIGKILL);
-    for file in fs::read_dir(shaper.path("run/state")).unwrap() {
-        let path = file.unwrap().path();
-        let whole = fs::read_to_string(&path).unwrap();
-        let damaged = whole.split("bob").next().unwrap().replace("eth0", "eth1");
-        fs::write(&path, &damaged).unwrap();
-        shaper.fails(
-            "run --config policy.toml",
-            1,
-            &["stay in force", "damaged", "remove that file"],
-        );
-        assert_eq!(fs::read_to_string(&path).unwrap(), damaged);
-        fs::write(&path, whole).unwrap();
+    let wire = Wire::open(&pair.sender, "eth0");
+    // The start has a text of its own for the copy of `plans.csv`, so that one costs nothing.
+    for (word, kept_in, sent) in [("ann,", None, 6), ("203.0", Some(1), 12), ("boot", Some(2), 18)]
+    {
+        shaper.ok("add live --src-file ban --action drop");
+        shaper.stop(SIGKILL);
+        let mut paths =
+            fs::read_dir(shaper.path("run/state")).unwrap().map(|it| it.unwrap().path());
+        let path = paths.find(|it| fs::read_to_string(it).unwrap().contains(word)).unwrap();
+        fs::write(&path, "damaged").unwrap();
+        shaper.start("--config policy.toml");
+        expect_missing(&shaper, kept_in.map(|_| "policy").as_slice());
+        assert_eq!(shaper.ok("config").contains("live"), kept_in.is_none());
+        if let Some(number) = kept_in {
+            let kept = shaper.path(&format!("run/unread-{number}")).join(path.file_name().unwrap());
+            assert_eq!(fs::read(kept).unwrap(), b"damaged");
+        }
+        wire.repeat(&Frame::from_source(1), 6);
+        assert_eq!(shaper.settled("ann", sent)[0], sent.min(10));
     }
-    Wire::open(&pair.sender, "eth0").repeat(&Frame::from_source(1), 12);
-    shaper.start("--config policy.toml");
-    assert_eq!(shaper.settled("ann", 12), [10, 2]);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_flipped_bit_in_the_quotas_stops_the_start() {
-    let (pair, [flags, file]) = (Pair::create(), QUOTA);
-    let mut shaper = started(&pair.receiver, flags);
-    shaper.stop(SIGTERM);
-    let mut bytes = fs::read(shaper.path(file)).unwrap();
-    let places = Vec::from_iter((0..bytes.len()).filter(|at| bytes[*at..].starts_with(b"usages")));
-    places.into_iter().for_each(|at| bytes[at] ^= 1);
-    shaper.write(file, &bytes);
-    shaper.fails(&format!("run {flags}"), 1, &["quotas.redb is damaged", "move it away"]);
-    assert!(fs::read(shaper.path(file)).unwrap() == bytes);
+fn a_flipped_bit_in_the_quotas_stops_no_start_and_the_use_is_added_once_it_is_mended() {
+    for restarts in [false, true] {
+        let (pair, [flags, file]) = (Pair::create(), QUOTA);
+        let (mut shaper, wire) = (started(&pair.receiver, flags), Wire::open(&pair.sender, "eth0"));
+        wire.repeat(&Frame::default().sized(100), 3);
+        shaper.stop(SIGTERM);
+        let whole = fs::read(shaper.path(file)).unwrap();
+        let mut bytes = whole.clone();
+        let places = (0..whole.len()).filter(|at| whole[*at..].starts_with(b"usages"));
+        places.for_each(|at| bytes[at] ^= 1);
+        shaper.write(file, &bytes);
+
+        shaper.start(flags);
+        expect_missing(&shaper, &["quotas"]);
+        assert!(shaper.ok("status").contains("quotas.redb is damaged"));
+        shaper.ok("add other --dport 7 --action drop");
+        wire.repeat(&Frame::default().sized(100), 2);
+        if restarts {
+            assert_eq!(shaper.stop(SIGTERM).code(), Some(1));
+        }
+        assert!(fs::read(shaper.path(file)).unwrap() == bytes);
+        shaper.write("backup", whole);
+        fs::rename(shaper.path("backup"), shaper.path(file)).unwrap();
+        if restarts {
+            shaper.start(flags);
+        }
+        expect_missing(&shaper, &[]);
+        wire.repeat(&Frame::default().sized(100), 8);
+        assert_eq!(shaper.settled("default", 10), [7, 3]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_start_needs_no_file_and_no_room() {
+    let (pair, [flags, _]) = (Pair::create(), QUOTA);
+    let mut shaper = shaper(&pair.receiver);
+    let files = ["data/quotas.redb", "data/bans.redb", "data/history.redb"];
+    // Not even root can read a folder as a file.
+    for file in files.into_iter().chain(["run/departures"]) {
+        fs::create_dir_all(shaper.path(file)).unwrap();
+    }
+    let disk = SmallDisk::mount(shaper.path("run/state"), 64_000);
+    disk.fill();
+    shaper.start(flags);
+    Wire::open(&pair.sender, "eth0").repeat(&Frame::default().sized(100), 12);
+    assert_eq!(shaper.settled("default", 12), [10, 2]);
+    expect_missing(&shaper, &["quotas", "bans", "history", "departures"]);
+    assert!(shaper.path("run/unread-1/departures").exists());
+
+    disk.empty();
+    files.into_iter().for_each(|file| fs::remove_dir(shaper.path(file)).unwrap());
+    expect_missing(&shaper, &["bans", "departures"]);
+    wait_until("the policy is saved", || shaper.path("run/state/policy.json").exists());
+    assert!(shaper.stop(SIGTERM).success());
+    shaper.start(flags);
+    expect_missing(&shaper, &[]);
+    assert_eq!(shaper.json("quota show")["quotas"][0]["remaining"], 0);
 }
 
 #[test]

@@ -185,7 +185,9 @@ fn bans_outlast_everything_and_end_with_no_daemon() {
 
     shaper.stop(SIGTERM);
     shaper.write("data/bans.redb", "damaged");
-    shaper.fails("run --config policy.toml", 1, &["bans.redb is damaged"]);
+    shaper.start("--config policy.toml");
+    crate::expect_missing(&shaper, &["bans"]);
+    assert_eq!(std::fs::read(shaper.path("data/bans.redb")).unwrap(), b"damaged");
 }
 
 #[test]

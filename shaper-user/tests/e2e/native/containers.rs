@@ -158,7 +158,9 @@ fn limits_outlast_apply_a_rollback_and_each_kind_of_restart() {
         "run/state/containers.json",
         fs::read_to_string(&saved).unwrap().replace("48", "49"),
     );
-    shaper.fails("run --config policy.toml", 1, &["containers.json", "damaged"]);
+    shaper.start("--config policy.toml");
+    crate::expect_missing(&shaper, &["containers"]);
+    assert!(names(&shaper).is_empty() && shaper.path("run/unread-1/containers.json").exists());
 }
 
 #[test]

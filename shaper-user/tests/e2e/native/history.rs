@@ -231,10 +231,12 @@ fn a_full_disk_is_reported_and_costs_no_limit_and_no_count() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_damaged_history_is_kept_and_stops_no_start() {
+fn a_damaged_history_is_kept_and_its_traffic_is_not_billed_again() {
     let pair = Pair::create();
     let mut shaper = host(&pair, &["ann"]);
-    fs::create_dir(shaper.path("data")).unwrap();
+    shaper.start(RUN);
+    upload(&pair, 1, 500);
+    shaper.stop(SIGUSR2);
     shaper.write("data/history.redb", "damaged");
     shaper.start(RUN);
     upload(&pair, 1, 3);
@@ -245,4 +247,37 @@ fn a_damaged_history_is_kept_and_stops_no_start() {
     fs::remove_file(shaper.path("data/history.redb")).unwrap();
     wait_until("it is saved", || shaper.log().contains("the history is saved again"));
     assert_eq!(uploaded(&shaper, "ann"), 3);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_disk_that_is_full_before_the_first_save_loses_and_moves_nothing() {
+    let pair = Pair::create();
+    let mut shaper = host(&pair, &["ann"]);
+    let disk = SmallDisk::mount(shaper.path("data"), 8_000_000);
+    disk.fill();
+    shaper.start(RUN);
+    upload(&pair, 1, 7);
+    assert_eq!(shaper.stop(SIGTERM).code(), Some(1));
+    shaper.fails("detach", 1, &["cannot save the history", "the kernel keeps"]);
+    disk.empty();
+    let clock = WallClock::new(&shaper, "2027-02-28 23:57:00");
+    clock.start(&mut shaper, RUN);
+
+    disk.fill();
+    let newcomers = Vec::from_iter((2..=250).map(|number| format!("s{number}")));
+    write_plans(
+        &shaper,
+        &Vec::from_iter(["ann"].into_iter().chain(newcomers.iter().map(|it| &**it))),
+    );
+    shaper.ok("apply policy.toml");
+    // They make the file grow.
+    (1..=250).for_each(|number| upload(&pair, number, 20));
+    clock.set("2027-03-01 00:01:00");
+    wait_until("it fails", || shaper.json("status")["history"]["save_error"].is_string());
+    upload(&pair, 1, 300);
+    disk.empty();
+    wait_until("it is saved", || shaper.log().contains("the history is saved again"));
+    let months = ["--since 2027-02-01 --until 2027-03-01", "--since 2027-03-01"];
+    assert_eq!(months.map(|month| uploaded(&shaper, &format!("ann {month}"))), [27, 300]);
 }

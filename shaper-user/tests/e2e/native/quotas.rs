@@ -4,8 +4,10 @@ mod slots;
 
 use std::{fs, thread};
 
+use jiff::Timestamp;
 use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
 use shaper_lab::{
+    clock::WallClock,
     disk::SmallDisk,
     frame::Frame,
     net::{Pair, stdout_of},
@@ -14,7 +16,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::{shaper, started, started_with};
+use crate::{CANNOT_ATTACH, shaper, started, started_with};
 
 const METRICS: &str = "127.0.0.1:9469";
 
@@ -67,7 +69,8 @@ fn use_outlives_stops_crashes_and_every_map() {
 
         shaper.stop(SIGTERM);
         shaper.write("data/quotas.redb", "damaged");
-        shaper.fails(&format!("run {flags}"), 1, &["damaged, and is kept"]);
+        shaper.start("eth0 --rate 1gbit");
+        shaper.fails("add first --quota 1MB/day", 1, &["damaged, and is kept"]);
         assert_eq!(fs::read(shaper.path("data/quotas.redb")).unwrap(), b"damaged");
     }
 }
@@ -90,12 +93,9 @@ fn use_outlives_a_failed_start_and_resizes() {
     };
     spend();
     shaper.stop(SIGUSR2);
-    // This start gets as far as filling its new table.
-    let saved = fs::read(shaper.path("data/quotas.redb")).unwrap();
-    shaper.write("data/quotas.redb", "damaged");
-    shaper.write_policy(&policy(50_000));
-    shaper.fails("run --config policy.toml", 1, &["stay in force", "damaged"]);
-    shaper.write("data/quotas.redb", saved);
+    // This start gets as far as making its new table.
+    shaper.write_policy(&(policy(50_000) + CANNOT_ATTACH));
+    shaper.fails("run --config policy.toml", 1, &["stay in force", "no XDP"]);
 
     for keys in [1000, 50_000, 600, 50_000] {
         // With no daemon, only the kernel knows of this.
@@ -190,4 +190,36 @@ fn the_quota_of_an_interface_that_has_gone_keeps_its_name() {
     shaper.start(flags);
     assert_eq!(shaper.json("quota show")["quotas"][0]["key"]["interface"], "eth0");
     assert_eq!(remaining(&shaper), 999_000);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_monthly_quota_follows_a_clock_that_is_corrected() {
+    for per in ["all", "src"] {
+        let pair = Pair::create();
+        let mut shaper = shaper(&pair.receiver);
+        let clock = WallClock::new(&shaper, "2027-03-10 12:00:00");
+        clock.start(&mut shaper, &format!("eth0 --proto udp --per {per} --quota 1kB/month"));
+        let wire = Wire::open(&pair.sender, "eth0");
+        let quota = || shaper.request("GET", "/v1/quotas", "")["quotas"][0].take();
+        // The test's clock stands still, so by it the end comes a second nearer every second.
+        let resets_on = |day: &str| {
+            let expected: Timestamp = format!("{day}T00:00Z").parse().unwrap();
+            let at = quota()["resets_at"].as_str().map(|it| it.parse::<Timestamp>().unwrap());
+            at.is_some_and(|at| at.duration_until(expected).as_secs().abs() < 60)
+        };
+        wire.repeat(&Frame::default(), 12);
+        assert_eq!(shaper.settled("default", 12), [10, 2]);
+
+        clock.set("2027-04-02 12:00:00");
+        wait_until("it is reset", || quota()["used"].as_u64().is_none_or(|used| used == 0));
+        wire.repeat(&Frame::default(), 12);
+        assert_eq!(shaper.settled("default", 24), [20, 4]);
+        wait_until("it resets on 1 May", || resets_on("2027-05-01"));
+
+        clock.set("2027-02-20 12:00:00");
+        wait_until("it resets on 1 March", || resets_on("2027-03-01"));
+        wire.repeat(&Frame::default(), 12);
+        assert_eq!(shaper.settled("default", 36), [20, 16]);
+    }
 }

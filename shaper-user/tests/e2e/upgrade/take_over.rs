@@ -9,7 +9,7 @@ use super::{
     host::{Host, RUN},
     release,
 };
-use crate::{SHAPER, TEN_PACKETS, fingerprint};
+use crate::{CANNOT_ATTACH, SHAPER, TEN_PACKETS, fingerprint};
 
 pub fn upgrade_under_a_flood(old: &Path, hook: &str) {
     let pair = Pair::create();
@@ -68,10 +68,9 @@ pub fn upgrade_a_rule_from_flags(old: &Path) {
 /// Stops the old daemon, and has this version refuse to start.
 pub fn fail_to_upgrade(shaper: &mut Shaper) {
     shaper.stop(SIGUSR2);
-    let saved = fs::read(shaper.path("data/quotas.redb")).unwrap();
-    shaper.write("data/quotas.redb", "damaged");
-    shaper.fails(&format!("run {RUN}"), 1, &["stay in force", "damaged"]);
-    shaper.write("data/quotas.redb", saved);
+    let policy = fs::read_to_string(shaper.path("policy.toml")).unwrap();
+    shaper.write("refused.toml", policy + CANNOT_ATTACH);
+    shaper.fails("run --config refused.toml", 1, &["stay in force", "no XDP"]);
 }
 
 #[test]

@@ -107,6 +107,9 @@ fn with_no_broker_the_spool_overflows_and_nothing_else_suffers() {
     assert!(node.stop(SIGTERM).success());
 
     node.write("data/fleet.redb", "damaged");
-    node.fails("run --config policy.toml", 1, &["fleet.redb is damaged, and is kept"]);
+    node.start("--config policy.toml");
+    crate::expect_missing(&node, &["spool"]);
+    change(&node, 21);
+    assert!(node.stop(SIGTERM).success());
     assert_eq!(fs::read(node.path("data/fleet.redb")).unwrap(), b"damaged");
 }

@@ -145,7 +145,11 @@ fn nodes_come_disagree_and_go_on_version_4() {
     nodes[0].stop(SIGKILL);
     let saved = nodes[0].path("data/shares.redb");
     fs::write(&saved, vec![7; fs::read(&saved).unwrap().len()]).unwrap();
-    nodes[0].fails("run --config policy.toml", 1, &["shares.redb", "damaged"]);
+    nodes[0].start("--config policy.toml");
+    crate::expect_missing(&nodes[0], &["shares"]);
+    wait_until_joined(&nodes[..1]);
+    fs::remove_file(saved).unwrap();
+    crate::expect_missing(&nodes[0], &[]);
 }
 
 #[test]
