@@ -9,6 +9,7 @@ pub mod explain;
 pub mod flows;
 pub mod key;
 pub mod limit;
+pub mod live;
 pub mod pools;
 pub mod quotas;
 pub mod show;

@@ -1,12 +1,13 @@
 //! The counters of rules, subscribers and the host.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     compiled_policy::CompiledEntry,
     counters::{Counter, HostCounter, Verdict},
+    id::Id,
     side::Side,
     time::Ticks,
 };
@@ -22,6 +23,9 @@ use crate::view::{View, count::Counts};
 pub struct Stats {
     /// The rules in order, then the subscribers.
     pub rules: Vec<RuleStats>,
+    /// Given if only the heaviest subscribers were asked for, and there are more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_subscribers: Option<OtherSubscribers>,
     pub unmatched: Count,
     /// No rule could apply: ARP, neighbour discovery and the like.
     pub exempt: Count,
@@ -35,6 +39,13 @@ pub struct Stats {
     pub without_quota_slot: Count,
     pub pools: Vec<PoolStats>,
     pub queues: Vec<QueueStats>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OtherSubscribers {
+    pub count: usize,
+    #[serde(flatten)]
+    pub total: Counters,
 }
 
 /// The counters of a qdisc in which delayed packets wait.
@@ -161,6 +172,34 @@ impl Stats {
         Ok(Self::of(view, |entry| only.is_none_or(|only| only.id == entry.id), now))
     }
 
+    /// With all rules, but only the `top` subscribers by the bytes that they have offered.
+    pub fn of_heaviest(view: &View, top: usize, now: Ticks) -> Self {
+        let subscribers = || view.compiled_entries().filter(|it| Id(it.id).is_subscriber());
+        let mut weights = Vec::from_iter(subscribers().zip(0u32..).map(|(compiled, place)| {
+            let counts = view.total_counts(compiled);
+            (Reverse(counts[Verdict::Pass].bytes + counts.dropped().bytes), place, compiled.id)
+        }));
+        let count = weights.len().saturating_sub(top);
+        if count > 0 {
+            weights.select_nth_unstable(top);
+        }
+        let heaviest = HashSet::from_iter(weights.into_iter().take(top).map(|(.., id)| id));
+        let other_subscribers = (count > 0).then(|| {
+            let (others, mut sum) =
+                (subscribers().filter(|it| !heaviest.contains(&it.id)), Counts::default());
+            others.for_each(|compiled| sum += view.total_counts(compiled));
+            OtherSubscribers { count, total: Counters::of(sum) }
+        });
+        let is_wanted = |it: PolicyEntry| !it.id.is_subscriber() || heaviest.contains(&it.id.0);
+        Self { other_subscribers, ..Self::of(view, is_wanted, now) }
+    }
+
+    /// The counters of all rules and subscribers, whether they are listed or not.
+    pub fn totals(&self) -> impl Iterator<Item = &Counters> {
+        let others = self.other_subscribers.iter().map(|it| &it.total);
+        self.rules.iter().map(|rule| &rule.total).chain(others)
+    }
+
     /// Leaves `queues` empty: the caller reads those over netlink.
     pub fn of(view: &View, wanted: impl Fn(PolicyEntry) -> bool, now: Ticks) -> Self {
         let count = |counter| view.host_count(counter);
@@ -169,6 +208,7 @@ impl Stats {
             rules: entries
                 .map(|(entry, compiled)| RuleStats::read(view, entry, compiled))
                 .collect(),
+            other_subscribers: None,
             unmatched: count(HostCounter::Unmatched),
             exempt: count(HostCounter::Exempt),
             banned: count(HostCounter::Banned),

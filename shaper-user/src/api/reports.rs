@@ -18,6 +18,7 @@ use shaper_engine::{
         events::Event,
         explain::{Explanation, Question},
         flows::Flows,
+        live::{self, Focus, Screen},
         quotas::Quotas,
         stats::{RuleStats, Stats},
         tree,
@@ -80,6 +81,10 @@ pub async fn stats(State(daemon): State<Handle>, Query(query): Query<ReportQuery
         let read = move |it: &Snapshot| with_queues(Stats::read(&it.view, Some(&rule), now())?, it);
         return report(daemon, read).await;
     }
+    if let Some(top) = query.top {
+        let read = move |it: &Snapshot| with_queues(Stats::of_heaviest(&it.view, top, now()), it);
+        return report(daemon, read).await;
+    }
     let stats = tokio::task::spawn_blocking(move || {
         let snapshot = daemon.snapshot();
         let rest = with_queues(Stats::of(&snapshot.view, |_| false, now()), &snapshot)?;
@@ -111,6 +116,18 @@ pub async fn tree(
     tokio::time::sleep(interval).await;
     report(daemon, move |it| Ok(baseline.compare(&it.view, top.unwrap_or(DEFAULT_MEMBERS), now())))
         .await
+}
+
+pub async fn top(State(daemon): State<Handle>, Query(focus): Query<Focus>) -> Reply {
+    let interval = tree::interval(focus.interval)?;
+    let view = daemon.snapshot().view.clone();
+    let baseline = tokio::task::spawn_blocking(move || live::Baseline::read(&view, now())).await?;
+    tokio::time::sleep(interval).await;
+    report(daemon, move |Snapshot { view, attachments, .. }| {
+        let interfaces = attachments.iter().map(|it| it.name.clone()).collect();
+        Ok(Screen { interfaces, ..baseline.compare(view, &focus, moment())? })
+    })
+    .await
 }
 
 pub async fn explain(State(daemon): State<Handle>, Query(question): Query<Question>) -> Reply {

@@ -10,7 +10,7 @@ use super::{
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
     containers,
     history::{show, usage},
-    reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, tree},
+    reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, top, tree},
     subscribers,
 };
 use crate::daemon::handle::Handle;
@@ -21,6 +21,7 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/stats", get(stats))
         .route("/v1/flows", get(flows))
         .route("/v1/tree", get(tree))
+        .route("/v1/top", get(top))
         .route("/v1/show", get(show))
         .route("/v1/usage", get(usage))
         .route("/v1/explain", get(explain))

@@ -43,7 +43,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let request = Request::get("stats").query(&ReportQuery { rule: self.rule, top: None })?;
+        let top = (!global.json).then_some(MOST_SUBSCRIBERS_SHOWN);
+        let request = Request::get("stats").query(&ReportQuery { rule: self.rule, top })?;
         let (client, mut last) = (global.client()?, None::<(Stats, Instant)>);
         let clear = if self.watch && is_terminal() { CLEAR_SCREEN } else { "" };
         loop {
@@ -69,14 +70,18 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     let (mut subscribers, rules): (Vec<_>, Vec<_>) =
         stats.rules.iter().partition(|rule| rule.subscriber);
     subscribers.sort_by_key(|it| Reverse(it.total.passed.bytes + it.total.dropped.bytes));
-    let not_shown = subscribers.len().saturating_sub(MOST_SUBSCRIBERS_SHOWN);
+    let not_listed = stats.other_subscribers.as_ref().map_or(0, |others| others.count);
+    let not_shown = not_listed + subscribers.len().saturating_sub(MOST_SUBSCRIBERS_SHOWN);
     subscribers.truncate(MOST_SUBSCRIBERS_SHOWN);
 
     let rate_headings = earlier.map(|_| [">PASSING", ">DROPPING"]).into_iter().flatten();
     let headings = ["RULE", "DIRECTION", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
     let mut table = Table::new(headings.into_iter().chain(rate_headings).chain(["WHY"]));
     let before = earlier.map(|(stats, _)| stats.by_name()).unwrap_or_default();
-    for RuleStats { name, directions, .. } in rules.into_iter().chain(subscribers) {
+    let were_all_listed = earlier.is_some_and(|(stats, _)| stats.other_subscribers.is_none());
+    for RuleStats { name, directions, subscriber, .. } in rules.into_iter().chain(subscribers) {
+        // One that has just become heavy has no earlier reading, and has not started from zero.
+        let has_rates = were_all_listed || !subscriber || before.contains_key(name.as_str());
         for DirectionStats { direction, counters, .. } in directions {
             let old = before
                 .get(name.as_str())
@@ -84,7 +89,8 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
             let changes = counters.growth(old.map(|it| &it.counters));
             let mut row = vec![name.clone(), direction.to_string()];
             row.extend([counters.passed, counters.dropped].into_iter().flat_map(cells));
-            row.extend(earlier.iter().flat_map(|(_, age)| changes.map(|count| rates(count, *age))));
+            let cell = |count, age| if has_rates { rates(count, age) } else { "-".into() };
+            row.extend(earlier.iter().flat_map(|(_, age)| changes.map(|count| cell(count, *age))));
             row.push(remarks(counters));
             table.row(row);
         }

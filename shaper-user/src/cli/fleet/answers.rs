@@ -123,6 +123,7 @@ pub fn describe_statuses(report: &Report) -> String {
         let failed = status.interfaces.iter().filter(|it| it.error.is_some());
         let stale = status.fleet.iter().flat_map(|it| &it.shared_pools).filter(|it| it.stale);
         let remarks = (failed.map(|it| format!("{} FAILED", it.name)))
+            .chain(status.not_restored.first().map(|_| "saved data is MISSING".into()))
             .chain(status.waiting_for.iter().map(|name| format!("no {name} yet")))
             .chain(stale.map(|pool| format!("its part of `{}` is stale", pool.name)))
             .chain(
@@ -157,9 +158,8 @@ pub fn describe_stats(report: &Report) -> String {
         counts.chain([stats::remarks(&sum)]).collect()
     }
     let headings = [">PASSED", ">BYTES", ">DROPPED", ">BYTES", "WHY"];
-    let mut table =
-        table(&report.nodes, &headings, |it: Stats| row(it.rules.iter().map(|rule| &rule.total)));
-    let rules = report.total.iter().flat_map(|total| &total.rules);
-    table.row(["total".into()].into_iter().chain(row(rules.map(|rule| &rule.counters))));
+    let mut table = table(&report.nodes, &headings, |it: Stats| row(it.totals()));
+    let all = Vec::from_iter(report.nodes.iter().filter_map(|it| answer_of::<Stats>(it).ok()));
+    table.row(["total".into()].into_iter().chain(row(all.iter().flat_map(Stats::totals))));
     table.to_string()
 }

@@ -156,7 +156,8 @@ impl Arguments {
             },
             Command::Status => (Request::get("status"), Box::new(describe_statuses)),
             Command::Stats { ref rule } => {
-                let query = ReportQuery { rule: rule.clone(), top: None };
+                // The table has only sums.
+                let query = ReportQuery { rule: rule.clone(), top: (!global.json).then_some(0) };
                 (Request::get("stats").query(&query)?, Box::new(describe_stats))
             }
             Command::Tree => return tree::show(&broker, self.expect, self.timeout, global),

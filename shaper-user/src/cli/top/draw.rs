@@ -11,32 +11,34 @@ use ratatui::{
     text::{Line, Span},
     widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Row, Table, TableState},
 };
-use shaper_engine::text::{Printable, scaled};
+use shaper_engine::{
+    report::live::{LiveRule, Screen},
+    text::{Printable, scaled},
+};
 
-use super::state::{HISTORY, Pane, Prompt, Reading, State};
+use super::state::{HISTORY, Pane, Prompt, State};
 use crate::cli::{flows::level, quota::amount, stats::remarks};
 
 const KEYS: &str = "q quit  ↑↓ select  ⏎ flows  tab pane  s sort  / filter  p pause  r rate";
 
 pub fn all(frame: &mut Frame, state: &State) {
-    let Some(reading) = &state.reading else { return };
+    let Some(screen) = &state.screen else { return };
     let rules_height =
-        Length((state.rules().len() as u16).saturating_add(2).min(frame.area().height / 3));
+        Length((state.rules().0.len() as u16).saturating_add(2).min(frame.area().height / 3));
     let [head, chart_area, rules_area, pane_area, foot] =
         Layout::vertical([Length(1), Percentage(28), rules_height, Fill(1), Length(1)])
             .areas(frame.area());
-    let names =
-        Vec::from_iter(reading.status.interfaces.iter().map(|it| it.name.as_str())).join(" ");
+    let names = screen.interfaces.join(" ");
     let note = state.trouble.as_deref().unwrap_or(if state.paused { "paused" } else { "" });
     frame.render_widget(
         Line::from(safe(&format!("shaper on {names}  {note}"))).style(Style::new().bold()),
         head,
     );
     chart(frame, chart_area, state);
-    rules(frame, rules_area, state, reading);
-    pane(frame, pane_area, state, reading);
+    rules(frame, rules_area, state, screen);
+    pane(frame, pane_area, state, screen);
     let line = match &state.prompt {
-        Some(Prompt::Filter) => format!("filter: {}_", state.filter),
+        Some(Prompt::Filter) => format!("filter: {}_", state.focus.filter),
         Some(Prompt::Rate { rule, is_subscriber, text }) => {
             format!("{} of {rule}: {text}_", if *is_subscriber { "download" } else { "rate" })
         }
@@ -95,32 +97,24 @@ fn chart(frame: &mut Frame, area: Rect, state: &State) {
     );
 }
 
-fn rules(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
-    let rules = state.rules();
-    let selected = state.selected.min(rules.len().saturating_sub(1));
+fn rules(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
+    let (rules, selected) = state.rules();
     let first = (selected + 3).saturating_sub(area.height.into()).min(selected);
-    let rows = rules.iter().skip(first).take(area.height.into()).map(|rule| {
-        let [passing, dropping] = state.rates_of(rule).map(|rate| scaled(rate, "bit/s"));
-        let action = || {
-            reading
-                .status
-                .rules
-                .iter()
-                .find(|it| it.name == rule.name)
-                .map(|it| it.action.to_string())
-        };
-        let limit = rule
-            .directions
-            .iter()
-            .find_map(|it| it.rate.as_ref().map(ToString::to_string))
-            .or_else(action);
-        [rule.name.clone(), limit.unwrap_or_default(), passing, dropping, remarks(&rule.total)]
+    let rows = rules.iter().skip(first).take(area.height.into());
+    let rows = rows.map(|LiveRule { action, bit_rates, stats }| {
+        let [passing, dropping] = bit_rates.map(|rate| scaled(rate, "bit/s"));
+        let rate = stats.directions.iter().find_map(|it| it.rate);
+        let limit = rate.map_or_else(|| action.to_string(), |rate| rate.to_string());
+        [stats.name.clone(), limit, passing, dropping, remarks(&stats.total)]
     });
-    let filter =
-        if state.filter.is_empty() { String::new() } else { format!(", with `{}`", state.filter) };
-    let title = format!("Rules, by {}{filter} ", format!("{:?}", state.order).to_lowercase());
+    let filter = if state.focus.filter.is_empty() {
+        String::new()
+    } else {
+        format!(", with `{}`", state.focus.filter)
+    };
+    let title = format!("Rules, by {}{filter} ", format!("{:?}", state.focus.order).to_lowercase());
     // The names of pods are long, and differ at their ends.
-    let name_share = if reading.status.containers.is_empty() { 1 } else { 4 };
+    let name_share = if screen.has_containers { 4 } else { 1 };
     let columns = [
         ("RULE", Fill(name_share)),
         ("LIMIT", Length(11)),
@@ -138,11 +132,11 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
     );
 }
 
-fn pane(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
+fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
     let (bytes, gauge) = (|bytes: u64| scaled(bytes as f64, "B"), Length(15));
     let table = match state.pane {
         Pane::Flows => table(
-            state.opened.as_ref().map_or("Heaviest flows ".into(), |rule| {
+            state.focus.opened.as_ref().map_or("Heaviest flows ".into(), |rule| {
                 format!("Flows of {rule}; esc shows all ")
             }),
             [
@@ -173,7 +167,7 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
                 ("CAUSE", Length(8)),
                 ("OVERLOAD", gauge),
             ],
-            reading.stats.pools.iter().map(|it| {
+            screen.pools.iter().map(|it| {
                 [
                     it.label(),
                     it.direction.clone(),
@@ -194,7 +188,7 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
                 ("REMAINING", Length(13)),
                 ("USED", gauge),
             ],
-            reading.quotas.iter().map(|it| {
+            screen.quotas.iter().map(|it| {
                 [
                     it.rule.clone(),
                     it.key.to_string(),
@@ -210,23 +204,15 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, reading: &Reading) {
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        sync::Arc,
-        time::{Duration, Instant},
-    };
+    use std::sync::Arc;
 
     use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
-    use serde_json::json;
+    use shaper_common::abi::time::TICKS_PER_SECOND;
     use shaper_engine::{
-        report::{
-            bans::BanStatus,
-            flows::Flows,
-            stats::Stats,
-            status::{HistoryStatus, QuotaStatus},
-        },
+        report::live::Baseline,
         simulate::{Simulation, offline_view},
     };
-    use shaper_policy::fixtures::policy;
+    use shaper_policy::{fixtures::policy, model::calendar::Moment};
 
     use super::*;
 
@@ -234,24 +220,10 @@ mod tests {
         let rules = "[[pool]]\nname = 'uplink'\nrate = '1gbit'\n[[rule]]\nname = 'ssh'\nport = 22\naction = 'pass'
                      [[rule]]\nname = \"dns\\u001b\"\nper = 'src'\nrate = '100pps'\npool = 'uplink'";
         let view = offline_view(Arc::new(policy(rules)), None, Default::default()).unwrap();
-        let (mut state, start) = (State::new(false), Instant::now());
-        for seconds in [0, 2] {
-            let status = json!({"state": "", "version": "", "pid": 1, "uptime_seconds": 0, "pinned": true, "max_flows": 4,
-                "interfaces": [], "waiting_for": [], "rules": [], "subscribers": 0, "temporary": [],
-                "containers": [], "attacks": [], "quotas": QuotaStatus::default(),
-                "history": HistoryStatus::default(), "bans": BanStatus::default()});
-            let (now, at) = (seconds * 16_000_000_000, start + Duration::from_secs(seconds));
-            let (stats, flows) =
-                (Stats::of(&view, |_| true, now), Flows::read(&view, 9, None, now).unwrap().flows);
-            state.take(Ok(Reading {
-                at,
-                status: serde_json::from_value(status).unwrap(),
-                stats,
-                flows,
-                quotas: Vec::new(),
-            }));
-            Simulation::new(&view, &[]).replay(shaper_lab::capture::sample().as_slice()).unwrap();
-        }
+        let (mut state, baseline) = (State::new(false), Baseline::read(&view, 0));
+        Simulation::new(&view, &[]).replay(shaper_lab::capture::sample().as_slice()).unwrap();
+        let now = Moment { ticks: 2 * TICKS_PER_SECOND, wall: Default::default() };
+        state.take(Ok(baseline.compare(&view, &state.focus, now).unwrap()));
         state
     }
 

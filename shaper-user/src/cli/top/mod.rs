@@ -6,7 +6,7 @@ mod state;
 use std::{
     sync::{Arc, Mutex, mpsc},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -15,26 +15,25 @@ use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyEvent},
 };
-use shaper_engine::report::{flows::Flows, quotas::Quotas};
+use shaper_engine::report::live::{Focus, Screen};
+use shaper_policy::syntax::quantity::Time;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::state::{Reading, State, UserAction};
+use self::state::{State, UserAction};
 use super::Global;
 use crate::{
-    api::{
-        QuotaQuery, ReportQuery,
-        client::{Client, Request, block_on},
-    },
+    api::client::{Client, Request, block_on},
     daemon::outcome::Outcome,
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
-const ROWS: usize = 100;
+/// Short, so that the first screen is there at once.
+const FIRST_PERIOD: Duration = Duration::from_millis(200);
 
 enum Message {
     Key(KeyEvent),
     Redraw,
-    Reading(Box<Result<Reading>>),
+    Reading(Box<Result<Screen>>),
     Said(String),
     Quit,
 }
@@ -46,7 +45,7 @@ pub fn run(global: &Global) -> Result<()> {
     );
     let client = global.client()?;
     let mut state = State::new(std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty()));
-    state.take(Ok(read(&client, None)?));
+    state.take(Ok(read(&client, Focus::default(), FIRST_PERIOD)?));
     // This also restores the terminal on a panic.
     let mut terminal = ratatui::try_init()?;
     let outcome = show(&mut terminal, state, &client);
@@ -54,33 +53,23 @@ pub fn run(global: &Global) -> Result<()> {
     outcome
 }
 
-fn read(client: &Client, rule: Option<String>) -> Result<Reading> {
-    let flows =
-        client.ask::<Flows>(Request::get("flows").query(&ReportQuery { rule, top: Some(ROWS) })?);
-    let quotas: Quotas = client.ask(
-        Request::get("quotas").query(&QuotaQuery { top: Some(ROWS), ..QuotaQuery::default() })?,
-    )?;
-    let (status, stats) = (client.ask(Request::get("status"))?, client.ask(Request::get("stats"))?);
-    // The rule that was opened may have been removed.
-    Ok(Reading {
-        at: Instant::now(),
-        status,
-        stats,
-        flows: flows.unwrap_or_default().flows,
-        quotas: quotas.quotas,
-    })
+/// Takes as long as the `period` over which the daemon measures the rates.
+fn read(client: &Client, focus: Focus, period: Duration) -> Result<Screen> {
+    client.ask(Request::get("top").query(&Focus { interval: Some(Time(period)), ..focus })?)
 }
 
 fn show(terminal: &mut DefaultTerminal, mut state: State, client: &Client) -> Result<()> {
     let (sender, messages) = mpsc::channel();
-    let opened = Arc::new(Mutex::new(None));
+    let focus = Arc::new(Mutex::new(Focus::default()));
     listen(&sender);
     thread::spawn({
-        let (sender, client, opened) = (sender.clone(), client.clone(), opened.clone());
+        let (sender, client, focus) = (sender.clone(), client.clone(), focus.clone());
         move || loop {
-            thread::sleep(PERIOD);
-            let rule = opened.lock().map(|it| Option::clone(&it)).unwrap_or_default();
-            sender.send(Message::Reading(Box::new(read(&client, rule)))).ok();
+            let focus = focus.lock().map(|it| Focus::clone(&it)).unwrap_or_default();
+            let reading = read(&client, focus, PERIOD);
+            let pause = if reading.is_ok() { Duration::ZERO } else { PERIOD };
+            sender.send(Message::Reading(Box::new(reading))).ok();
+            thread::sleep(pause);
         }
     });
     loop {
@@ -107,9 +96,7 @@ fn show(terminal: &mut DefaultTerminal, mut state: State, client: &Client) -> Re
                         sender.send(Message::Said(said)).ok();
                     });
                 }
-                None => {
-                    opened.lock().iter_mut().for_each(|opened| opened.clone_from(&state.opened))
-                }
+                None => focus.lock().iter_mut().for_each(|focus| focus.clone_from(&state.focus)),
             },
         }
     }

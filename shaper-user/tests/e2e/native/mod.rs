@@ -9,6 +9,7 @@ mod dashboard;
 mod fleet;
 mod floods;
 mod history;
+mod many_subscribers;
 mod quotas;
 mod shedding;
 mod show;

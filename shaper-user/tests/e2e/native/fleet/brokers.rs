@@ -47,7 +47,9 @@ fn version_4() {
     a_twin_gets_no_commands(&broker, &desk, &node);
     an_alarm_shows_and_holds_no_command_back(&broker, &desk, &node);
     a_large_policy_arrives(&desk, &node);
-    expect_failure(&call(&desk, "stats"), 1, &["too large for the broker", "max_message_size"]);
+    let too_large = ["too large for the broker", "max_message_size"];
+    expect_failure(&call(&desk, "stats --json"), 1, &too_large);
+    stdout_of(call(&desk, "stats"));
     stdout_of(call(&desk, "stats s7"));
     let nobody = fleet(&desk, "--topic b status").output().unwrap();
     expect_failure(&nobody, 1, &["no node subscribes"]);
