@@ -2,7 +2,8 @@
 //!
 //! The kernel's count is the true one for as long as it exists. A copy in memory stands between it
 //! and the disk, so a change of policy never waits for a write, and a rule that is removed and added
-//! again finds its use at once. A copy is read back only into a usage whose period is not running.
+//! again finds its use at once. A copy is read back only into a usage whose period is not running,
+//! or one that has started from zero because the disk could not be read.
 
 pub mod calendar;
 mod mirror;
