@@ -1,6 +1,7 @@
 //! Boots one of Debian's kernels under QEMU, on a throwaway overlay of this machine's files and
-//! with no network card.
+//! with no way to any network.
 
+mod cards;
 mod initramfs;
 mod kernel;
 mod tsc;
@@ -14,8 +15,17 @@ use self::initramfs::Init;
 pub use self::kernel::Kernel;
 use crate::{outcome::Outcome, system};
 
-pub const PACKAGES: &[&str] =
-    &["busybox-static", "cpio", "e2fsprogs", "kmod", "qemu-system-x86", "systemd", "xz-utils"];
+pub const PACKAGES: &[&str] = &[
+    "busybox-static",
+    "cpio",
+    "e2fsprogs",
+    "ethtool",
+    "iproute2",
+    "kmod",
+    "qemu-system-x86",
+    "systemd",
+    "xz-utils",
+];
 
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off nokaslr tsc=reliable";
@@ -75,7 +85,8 @@ impl Guest {
             )
         };
         eprintln!("Booting Linux {release}");
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let options = [KERNEL_OPTIONS, cards::KERNEL_OPTION, &tsc::kernel_option()].join(" ");
+        let mut qemu = cards::qemu(sh, "qemu-system-x86_64")?;
         // Emulation works everywhere; KVM inside another VM may be there and yet hang. With a thread
         // for each CPU, QEMU 7.2 now and then runs stale code after the kernel has patched itself.
         qemu.args(["-accel", "tcg,thread=single", "-cpu", "max", "-smp", "2", "-m", "3G"])
@@ -91,7 +102,7 @@ impl Guest {
             ])
             .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
             .args(["-virtfs", &share("result", scratch.path(), "")])
-            .args(["-append", &format!("{KERNEL_OPTIONS} {}", tsc::kernel_option())])
+            .args(["-append", &options])
             .arg("-kernel")
             .arg(folder.join(format!("boot/vmlinuz-{release}")))
             .arg("-initrd")
