@@ -117,10 +117,13 @@ impl Datapath {
         let before = self.wiring.sites();
         let outcome = self.try_enforce(policy, on_failure);
         if outcome.is_err() {
-            let is_whole = self.wiring.roll_back(&before, self.view.is_some())?;
-            // Brings back an XDP program that had to make room for the other kind.
-            if let Some(view) = self.view.clone().filter(|_| !is_whole) {
-                self.try_enforce(&view.policy, OnFailure::Report)?;
+            let is_whole = self.wiring.roll_back(&before)?;
+            if let Some(view) = self.view.clone() {
+                // Brings back an XDP program that had to make room for the other kind.
+                if !is_whole {
+                    self.try_enforce(&view.policy, OnFailure::Report)?;
+                }
+                self.wiring.settle(&mut self.programs, &view.policy)?;
             }
         }
         outcome
@@ -128,8 +131,8 @@ impl Datapath {
 
     /// Takes away the hooks, slots and maps that the policy in force does not use.
     pub fn settle(&mut self) -> Result<()> {
-        self.wiring.settle()?;
         let Some(view) = &self.view else { return Ok(()) };
+        self.wiring.settle(&mut self.programs, &view.policy)?;
         if let Some(migration) = self.migration.take() {
             self.buffers.wait_for_programs()?;
             migration.finish(view, &self.pinned)?;

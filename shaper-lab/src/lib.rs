@@ -4,6 +4,7 @@
 pub mod attack;
 pub mod broker;
 pub mod capture;
+pub mod cards;
 pub mod clock;
 pub mod containers;
 pub mod disk;
@@ -11,6 +12,7 @@ pub mod fleet;
 pub mod flood;
 pub mod frame;
 pub mod isp;
+pub mod neighbour;
 pub mod net;
 pub mod raw;
 pub mod shaper;

@@ -173,6 +173,11 @@ impl Pair {
             "link add eth0 {options} type veth peer name eth0 {options} netns {}",
             self.receiver.name
         ));
+        self.set_up();
+    }
+
+    /// Gives each `eth0` its addresses, and sets it up.
+    pub fn set_up(&self) {
         for (host, own, other) in [(&self.sender, 1, 2), (&self.receiver, 2, 1)] {
             // Or MLD repeats its report up to a second later, among the packets that a test counts.
             host.sysctl("net.ipv6.conf.eth0.mldv2_unsolicited_report_interval", "1");

@@ -6,6 +6,7 @@ use crate::vm::Kernel;
 const ALSO_IN_VMS: &[&str] = &[
     "changes::the_hook_can_change_live",
     "devices::an_interface_is_limited_when_it_comes",
+    "devices::neighbours::",
     "devices::neighbours_keep_running",
     "devices::where_xdp_is_refused",
     "life_cycle::a_stop_leaves_the_host",
@@ -23,6 +24,7 @@ const IN_BOTH_VMS: &[&str] = &[
     "bytecode::",
     "devices::kernel::nothing_that_is_set_on_a_device",
     "host::netlink::",
+    "stock::neighbours::",
     "traffic::the_demo_checks_itself",
 ];
 

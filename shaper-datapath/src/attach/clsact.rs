@@ -3,6 +3,9 @@
 //!
 //! Filters outlive their maker without a pin. Ours are known by a handle that follows from the run
 //! directory, and a record marks each qdisc that we made and so may remove.
+//!
+//! Filters run by priority. The `bpf` filters for all protocols can share one, and then the newest
+//! runs first. So ours can get ahead of any filter but one of another kind at priority 1.
 
 use std::{
     io,
@@ -28,8 +31,21 @@ use shaper_engine::report::attachment::Point;
 use super::site::{Site, instance};
 use crate::{
     attach::records::{Kind, Records},
-    host::netlink::{Netlink, TcObject, tc_message},
+    host::netlink::{FILTER_NAME, Netlink, TcObject, tc_message},
 };
+
+const ALL_PROTOCOLS: u16 = (ETH_P_ALL as u16).to_be();
+
+/// Where a filter of ours goes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// Ahead of as many others as it can.
+    First,
+    /// Likewise if it is new. One that is there stays where it is.
+    Same,
+    /// Behind all others. It hands what it matches to an IFB, from where no filter sees it again.
+    Last { ifb: u32 },
+}
 
 pub struct Clsact {
     /// The devices whose qdisc we made.
@@ -47,8 +63,10 @@ impl Clsact {
         let mut sites = Vec::new();
         if ingress_qdisc(netlink, device)?.is_some() {
             for point in [Point::TcIngress, Point::TcEgress, Point::Divert] {
-                let filters = netlink.filters(device, parent(point))?;
-                sites.extend(self.ours(&filters, point).map(|_| (device, point)));
+                let filters = chain(netlink, (device, point))?;
+                sites.extend(
+                    filters.iter().any(|it| self.owns(it, point)).then_some((device, point)),
+                );
             }
         }
         Ok(sites)
@@ -59,41 +77,63 @@ impl Clsact {
         Ok(self.records.get(device).is_some() || ingress_qdisc(netlink, device)?.is_none())
     }
 
-    /// Adds our filter, or swaps the program of the one that is there. It goes as early as there is
-    /// room, or as late if it hands what it matches to an `ifb`.
+    /// Names the first filter of another program that runs ahead of ours, or of all if we have none.
+    pub fn stranger_ahead(&self, netlink: &Netlink, site: Site) -> io::Result<Option<String>> {
+        let filters = chain(netlink, site)?;
+        Ok(self.strangers_ahead(&filters, site.1).next().map(|filter| {
+            let name = filter.name.as_ref().unwrap_or(&filter.kind);
+            format!("the filter `{name}` at priority {}", priority_of(filter))
+        }))
+    }
+
+    /// Adds our filter, or swaps the program of the one that is there. To move one, it adds
+    /// another before it deletes the old, so there is no gap.
     pub fn attach(
         &mut self,
         netlink: &Netlink,
-        (device, point): Site,
+        site @ (device, point): Site,
         program: BorrowedFd,
-        ifb: Option<u32>,
+        place: Place,
     ) -> Result<()> {
-        self.ensure_qdisc(netlink, (device, point))?;
-        let filters = netlink.filters(device, parent(point))?;
-        let mut free = (1..=u16::MAX)
-            .filter(|priority| filters.iter().all(|other| priority_of(other) != *priority));
-        let priority = self.ours(&filters, point).map(priority_of);
-        let priority =
-            priority.or_else(|| if ifb.is_some() { free.next_back() } else { free.next() });
+        self.ensure_qdisc(netlink, site)?;
+        let filters = chain(netlink, site)?;
+        let mut ours = filters.iter().filter(|it| self.owns(it, point));
+        let old = ours.next();
+        // A crash may have come in the middle of a move.
+        ours.try_for_each(|twin| delete(netlink, twin))?;
 
-        let mut filter = tc_message(device, parent(point), self.handle(point), "bpf");
-        filter.header.info = u32::from(priority.context("every filter priority is taken")?) << 16
-            | u32::from((ETH_P_ALL as u16).to_be());
+        let best = match place {
+            Place::Last { .. } => last_free_priority(&filters),
+            Place::First | Place::Same => first_priority(&filters),
+        };
+        let best = best.context("every filter priority is taken")?;
+        let overtakes = place == Place::First
+            && self.strangers_ahead(&filters, point).any(|it| priority_of(it) >= best);
+        let [usual, other] = self.handles(point);
+        let (priority, handle) = match old {
+            Some(old) if !overtakes => (priority_of(old), old.header.handle),
+            Some(old) if old.header.handle == usual => (best, other),
+            _ => (best, usual),
+        };
+        let mut filter = tc_message(device, parent(point), handle, "bpf");
+        filter.header.info = u32::from(priority) << 16 | u32::from(ALL_PROTOCOLS);
         let options = [
             TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
-            TcFilterBpfOption::ProgName("shaper".into()),
-            ifb.map_or(TcFilterBpfOption::Flags(TcBpfFlags::DirectAction), redirection),
+            TcFilterBpfOption::ProgName(FILTER_NAME.into()),
+            match place {
+                Place::Last { ifb } => redirection(ifb),
+                Place::First | Place::Same => TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+            },
         ];
         filter.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
         let added = netlink.change(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_REPLACE);
-        added.context("cannot add a TC filter (it needs the modules cls_bpf and act_mirred)")
+        added.context("cannot add a TC filter (it needs the modules cls_bpf and act_mirred)")?;
+        Ok(old.filter(|_| overtakes).map_or(Ok(()), |old| delete(netlink, old))?)
     }
 
     pub fn detach(&mut self, netlink: &Netlink, (device, point): Site) -> Result<()> {
-        if let Some(filter) = self.ours(&netlink.filters(device, parent(point))?, point) {
-            let deleted = netlink.change(Message::DelTrafficFilter(filter.address()), 0);
-            deleted.or_else(|error| if netlink.is_gone(device) { Ok(()) } else { Err(error) })?;
-        }
+        let filters = chain(netlink, (device, point))?;
+        filters.iter().filter(|it| self.owns(it, point)).try_for_each(|it| delete(netlink, it))?;
         self.remove_unused_qdisc(netlink, device)
     }
 
@@ -105,15 +145,22 @@ impl Clsact {
         })
     }
 
-    fn handle(&self, point: Point) -> TcHandle {
-        TcHandle {
-            major: u16::from_be_bytes(if point == Point::Divert { *b"sd" } else { *b"sh" }),
-            minor: self.instance,
-        }
+    /// A filter that moves takes the other one.
+    fn handles(&self, point: Point) -> [TcHandle; 2] {
+        let tags = if point == Point::Divert { [*b"sd", *b"sD"] } else { [*b"sh", *b"sH"] };
+        tags.map(|tag| TcHandle { major: u16::from_be_bytes(tag), minor: self.instance })
     }
 
-    fn ours<'a>(&self, filters: &'a [TcObject], point: Point) -> Option<&'a TcObject> {
-        filters.iter().find(|it| it.header.handle == self.handle(point) && it.kind == "bpf")
+    fn owns(&self, filter: &TcObject, point: Point) -> bool {
+        filter.kind == "bpf" && self.handles(point).contains(&filter.header.handle)
+    }
+
+    fn strangers_ahead<'a>(
+        &self,
+        filters: &'a [TcObject],
+        point: Point,
+    ) -> impl Iterator<Item = &'a TcObject> {
+        filters.iter().take_while(move |it| !self.owns(it, point)).filter(|it| is_stranger(it))
     }
 
     fn ensure_qdisc(&mut self, netlink: &Netlink, (device, point): Site) -> Result<()> {
@@ -155,6 +202,34 @@ impl Clsact {
 /// A device has room for one qdisc of the kinds `clsact` and `ingress`.
 fn ingress_qdisc(netlink: &Netlink, device: u32) -> io::Result<Option<&TcObject>> {
     Ok(netlink.qdiscs(device)?.iter().find(|qdisc| qdisc.header.parent == TcHandle::CLSACT))
+}
+
+/// The filters that a packet meets, in that order.
+fn chain(netlink: &Netlink, (device, point): Site) -> io::Result<Vec<TcObject>> {
+    let mut filters = netlink.filters(device, parent(point))?;
+    filters.retain(|filter| filter.chain == 0);
+    Ok(filters)
+}
+
+/// Whether it may end the chain. The entry with no handle only heads the filters of a priority.
+fn is_stranger(filter: &TcObject) -> bool {
+    filter.header.handle != TcHandle::UNSPEC && !filter.is_shapers()
+}
+
+/// The first priority that is free, or that a filter of ours can share.
+fn first_priority(filters: &[TcObject]) -> Option<u16> {
+    let can_share = |it: &TcObject| it.kind == "bpf" && it.header.info as u16 == ALL_PROTOCOLS;
+    (1..=u16::MAX).find(|&at| filters.iter().all(|it| priority_of(it) != at || can_share(it)))
+}
+
+fn last_free_priority(filters: &[TcObject]) -> Option<u16> {
+    (1..=u16::MAX).rfind(|&at| filters.iter().all(|it| priority_of(it) != at))
+}
+
+fn delete(netlink: &Netlink, filter: &TcObject) -> io::Result<()> {
+    let deleted = netlink.change(Message::DelTrafficFilter(filter.address()), 0);
+    let is_gone = || netlink.is_gone(filter.header.index as u32);
+    deleted.or_else(|error| if is_gone() { Ok(()) } else { Err(error) })
 }
 
 fn parent(point: Point) -> TcHandle {

@@ -71,6 +71,15 @@ impl<'a> Limited<'a> {
         Some(&rule.name)
     }
 
+    pub fn is_container(self) -> bool {
+        self.policy.container_rules.contains_key(&self.device.name)
+    }
+
+    pub fn delays_a_container(self) -> bool {
+        let entry = self.policy.container_rules.get(&self.device.name);
+        entry.and_then(|it| it.rule.as_ref()).is_some_and(|rule| rule.config.delays())
+    }
+
     pub fn delays(self, direction: Direction) -> bool {
         self.device.names().any(|name| self.policy.delays_at(name, direction))
     }

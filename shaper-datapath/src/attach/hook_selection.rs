@@ -4,7 +4,10 @@ use shaper_common::abi::side::Direction;
 use shaper_policy::syntax::values::Hook;
 
 use super::coverage::{Coverage, Limited};
-use crate::host::netlink::{Device, Framing, Netlink};
+use crate::host::{
+    driver,
+    netlink::{Device, Framing, Netlink},
+};
 
 /// Why the programs cannot find the IP header in a device's frames. `None` if they can.
 pub fn objection_to_any(device: &Device, needs_ingress: bool) -> Option<String> {
@@ -53,6 +56,20 @@ pub fn objection_of_device(device: &Device, hides_tags: impl FnOnce() -> bool) -
     } else {
         hides_tags().then(|| "it strips VLAN tags before XDP can see them".into())
     }
+}
+
+/// Why `auto` does not turn native XDP on, though it would use it if it were on already.
+pub fn objection_to_starting_xdp(device: &Device) -> Option<&'static str> {
+    if !device.is_up {
+        Some("XDP could get in the way of setting up a card that is found down")
+    } else {
+        forgets_xdp(device).then_some("its driver loses an XDP program whenever the card is reset")
+    }
+}
+
+/// The kernel still lists the program then, but no packet meets it.
+pub(super) fn forgets_xdp(device: &Device) -> bool {
+    driver::name(device.index).is_ok_and(|name| name == "vmxnet3")
 }
 
 pub fn strips_vlan_tags(device: &Device, netlink: &Netlink) -> bool {

@@ -2,9 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    io,
     os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,11 +13,21 @@ use nix::errno::Errno;
 use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::Point;
 
-use super::{clsact::Clsact, link, link::Link, site::Site};
+use super::{
+    clsact::{Clsact, Place},
+    link,
+    link::Link,
+    neighbours,
+    neighbours::Neighbours,
+    offloads::LostOffloads,
+    records,
+    site::Site,
+};
 use crate::{
     bpf::{pins::Pins, programs::Programs},
     host,
     host::{
+        driver,
         folder::{names, restore},
         netlink::{Device, Netlink},
     },
@@ -27,12 +38,16 @@ use crate::{
 /// this many get one where it would run first all the same.
 const MOST_LINKS: usize = 32;
 
+const STANDARD_MTU: u32 = 1500;
+
 pub struct Hooks {
+    pub neighbours: Neighbours,
     /// Held as well as pinned, so that they outlast their pins.
     links: BTreeMap<Site, Link>,
     filters: BTreeSet<Site>,
     folder: Option<PathBuf>,
     clsact: Clsact,
+    lost_offloads: LostOffloads,
     has_tcx: bool,
 }
 
@@ -46,7 +61,15 @@ impl Hooks {
             filters.extend(clsact.find(netlink, device.index)?);
         }
         let links = folder.as_deref().map(pinned_links).transpose()?.unwrap_or_default();
-        Ok(Self { links, filters, folder, clsact, has_tcx: link::has_tcx() })
+        Ok(Self {
+            neighbours: Neighbours::default(),
+            links,
+            filters,
+            folder,
+            clsact,
+            lost_offloads: LostOffloads::open(run_dir)?,
+            has_tcx: link::has_tcx(),
+        })
     }
 
     pub fn sites(&self) -> BTreeSet<Site> {
@@ -65,13 +88,13 @@ impl Hooks {
         ifb: u32,
     ) -> Result<()> {
         let site = (device, Point::Divert);
-        self.clsact.attach(netlink, site, programs.divert()?.fd()?.as_fd(), Some(ifb))?;
+        self.clsact.attach(netlink, site, programs.divert()?.fd()?.as_fd(), Place::Last { ifb })?;
         self.filters.insert(site);
         Ok(())
     }
 
     /// Makes sure that this daemon's program runs at the hook, with no moment in between where an
-    /// earlier one has gone.
+    /// earlier one has gone. At TC it goes ahead of all others that it can.
     pub fn attach(
         &mut self,
         programs: &mut Programs,
@@ -80,34 +103,66 @@ impl Hooks {
         point: Point,
     ) -> Result<()> {
         let site = (device.index, point);
-        let program = if point.is_xdp() {
-            ensure!(device.is_ethernet(), "its frames have no Ethernet header");
-            programs.xdp()?.fd()?.as_fd()
-        } else {
-            let direction =
-                if point == Point::TcEgress { Direction::Egress } else { Direction::Ingress };
-            programs.tc(direction, !device.is_ethernet())?.fd()?.as_fd()
-        };
-        if !self.links.get(&site).map_or(Ok(false), |link| link.update(program))? {
-            self.remove_link(site)?;
-            if self.prefers_filter(netlink, site)? {
-                match self.clsact.attach(netlink, site, program, None) {
-                    Ok(()) => {
-                        self.filters.insert(site);
-                        return Ok(());
-                    }
-                    // A link needs no modules.
-                    Err(_) if self.has_tcx => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            self.add_link(program, device, point)?;
+        if point.is_xdp() {
+            return self.attach_xdp(programs, netlink, device, point);
         }
+        let overtakes = self.has(site)
+            && self.stranger_ahead(netlink, site)?.is_some()
+            && self.neighbours.may_overtake(site, Instant::now());
+        let program = tc_program(programs, device, point)?;
+        if !overtakes && self.update_link(site, program)? {
+            return self.remove_filter(netlink, site);
+        }
+        if self.prefers_filter(netlink, site)? {
+            let place = if overtakes { Place::First } else { Place::Same };
+            match self.clsact.attach(netlink, site, program, place) {
+                Ok(()) => {
+                    self.filters.insert(site);
+                    return self.remove_link(netlink, site);
+                }
+                // A link needs no modules.
+                Err(_) if self.has_tcx => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let link = match Link::create(program, site) {
+            // A hook takes each program once, and the link that has to move holds this one.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                programs.unload()?;
+                Link::create(tc_program(programs, device, point)?, site)?
+            }
+            link => link?,
+        };
+        self.keep_link(site, link)?;
         self.remove_filter(netlink, site)
     }
 
+    /// Leaves native XDP on with a program that does nothing. Tells whether the driver has taken that.
+    pub fn idle_xdp(&mut self, programs: &mut Programs, device: u32) -> Result<bool> {
+        Ok(self.update_link((device, Point::Xdp), programs.idle_xdp()?).unwrap_or(false))
+    }
+
+    /// Names another's program that runs ahead of ours at a TC hook, and may keep packets from it.
+    pub fn stranger_ahead(&mut self, netlink: &Netlink, site: Site) -> io::Result<Option<String>> {
+        let (device, point) = site;
+        let hook = if point == Point::Divert { (device, Point::TcIngress) } else { site };
+        let ours = self.links.get(&hook).map(Link::program_id).transpose()?;
+        let programs = if self.has_tcx { self.neighbours.look(site)? } else { Vec::new() };
+        for id in programs {
+            if Some(id) != ours {
+                if let stranger @ Some(_) = neighbours::stranger(id) {
+                    return Ok(stranger);
+                }
+            } else if hook == site {
+                return Ok(None);
+            }
+        }
+        self.clsact.stranger_ahead(netlink, site)
+    }
+
     pub fn detach(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
-        self.remove_link(site)?;
+        self.neighbours.forget(site);
+        self.remove_link(netlink, site)?;
         self.remove_filter(netlink, site)
     }
 
@@ -119,45 +174,66 @@ impl Hooks {
     /// Puts back the pins and records that have vanished, and tells whether any had.
     pub fn restore_files(&self) -> Result<bool> {
         let links = self.links.iter().map(|(site, link)| (pin_name(*site), link));
-        Ok(self.clsact.records.restore()? | restore(self.folder.as_deref(), links, pin)?)
+        let records = self.clsact.records.restore()? | self.lost_offloads.records.restore()?;
+        Ok(records | restore(self.folder.as_deref(), links, pin)?)
     }
 
-    fn prefers_filter(&self, netlink: &Netlink, site @ (device, point): Site) -> io::Result<bool> {
-        if point.is_xdp() || !self.has_tcx {
-            return Ok(!point.is_xdp());
+    fn prefers_filter(&self, netlink: &Netlink, site @ (device, _): Site) -> io::Result<bool> {
+        if !self.has_tcx {
+            return Ok(true);
         }
         let is_one_of_many =
             self.links.len() >= MOST_LINKS && self.clsact.is_free(netlink, device)?;
-        // Every TCX program runs ahead of the filters, and may keep packets from them.
-        Ok((is_one_of_many || self.filters.contains(&site)) && !link::is_occupied(site)?)
+        // Only a link gets ahead of a TCX program, and of any filter.
+        Ok((is_one_of_many || self.filters.contains(&site))
+            && link::tcx_programs(site)?.is_empty()
+            && self.clsact.stranger_ahead(netlink, site)?.is_none())
     }
 
-    fn add_link(&mut self, program: BorrowedFd, device: &Device, point: Point) -> Result<()> {
-        let site = (device.index, point);
-        let link = if point.is_xdp() {
-            // A device has room for only one of the two kinds of XDP.
-            let rival = if point == Point::Xdp { Point::XdpGeneric } else { Point::Xdp };
-            self.remove_link((device.index, rival))?;
-            Link::create(program, site).map_err(|error| xdp_refusal(error, device))?
-        } else {
-            Link::create(program, site)?
-        };
+    fn attach_xdp(
+        &mut self,
+        programs: &mut Programs,
+        netlink: &Netlink,
+        device: &Device,
+        point: Point,
+    ) -> Result<()> {
+        ensure!(device.is_ethernet(), "its frames have no Ethernet header");
+        let (site, program) = ((device.index, point), programs.xdp()?.fd()?.as_fd());
+        let refusal = |error| xdp_refusal(error, device);
+        if self.update_link(site, program).map_err(refusal)? {
+            return Ok(());
+        }
+        // A device has room for only one of the two kinds of XDP.
+        let rival = if point == Point::Xdp { Point::XdpGeneric } else { Point::Xdp };
+        self.remove_link(netlink, (device.index, rival))?;
+        let wanted = driver::requested_offloads(device.index).unwrap_or_default();
+        self.keep_link(site, Link::create(program, site).map_err(refusal)?)?;
+        self.lost_offloads.note(device.index, wanted)
+    }
+
+    /// `false` if there is no link, or if it has lost its device.
+    fn update_link(&self, site: Site, program: BorrowedFd) -> io::Result<bool> {
+        self.links.get(&site).map_or(Ok(false), |link| link.update(program))
+    }
+
+    /// It takes the place of any that the site has.
+    fn keep_link(&mut self, site: Site, link: Link) -> Result<()> {
         // With its folder gone, the link is pinned when the files are restored.
         let has_folder = self.folder.as_ref().is_some_and(|folder| folder.exists());
-        self.pin_path(site).filter(|_| has_folder).map(|path| pin(&path, &link)).transpose()?;
-        self.links.insert(site, link);
-        Ok(())
+        if let Some(path) = self.pin_path(site).filter(|_| has_folder) {
+            records::remove(&path)?;
+            pin(&path, &link)?;
+        }
+        Ok(self.links.insert(site, link).map_or(Ok(()), Link::detach)?)
     }
 
-    fn remove_link(&mut self, site: Site) -> Result<()> {
-        if let Some(path) = self.pin_path(site).filter(|path| path.exists()) {
-            Link::from_pin(&path)
-                .and_then(Link::detach)
-                .with_context(|| format!("cannot detach {}", path.display()))?;
-            fs::remove_file(path)?;
+    fn remove_link(&mut self, netlink: &Netlink, site @ (device, point): Site) -> Result<()> {
+        let Some(link) = self.links.remove(&site) else { return Ok(()) };
+        link.detach().with_context(|| format!("cannot detach {}", pin_name(site)))?;
+        if point.is_xdp() {
+            self.lost_offloads.give_back(netlink, device)?;
         }
-        self.links.remove(&site);
-        Ok(())
+        self.pin_path(site).map_or(Ok(()), |path| records::remove(&path))
     }
 
     fn remove_filter(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
@@ -171,6 +247,15 @@ impl Hooks {
     fn pin_path(&self, site: Site) -> Option<PathBuf> {
         Some(self.folder.as_ref()?.join(pin_name(site)))
     }
+}
+
+fn tc_program<'a>(
+    programs: &'a mut Programs,
+    device: &Device,
+    point: Point,
+) -> Result<BorrowedFd<'a>> {
+    let direction = if point == Point::TcEgress { Direction::Egress } else { Direction::Ingress };
+    Ok(programs.tc(direction, !device.is_ethernet())?.fd()?.as_fd())
 }
 
 fn pin_name((device, point): Site) -> String {
@@ -199,6 +284,9 @@ fn pin(path: &Path, link: &Link) -> Result<()> {
 fn xdp_refusal(error: io::Error, device: &Device) -> anyhow::Error {
     match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::EBUSY | Errno::EEXIST) => anyhow!("another program holds its XDP hook"),
+        Some(Errno::EOPNOTSUPP) if device.mtu > STANDARD_MTU => {
+            anyhow!("its driver has no XDP, or none with MTU {}", device.mtu)
+        }
         Some(Errno::EOPNOTSUPP) => anyhow!("its driver has no XDP"),
         Some(errno) => anyhow!(
             "its driver refuses XDP as it is set up, with MTU {}: {}",

@@ -4,7 +4,7 @@
 //! also closes a link whose update fails, and that would lift the limit.
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     io,
     os::{
         fd::{BorrowedFd, FromRawFd, OwnedFd},
@@ -14,7 +14,8 @@ use std::{
 };
 
 use aya_obj::generated::{
-    BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_cmd,
+    BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_cmd, bpf_link_info,
+    bpf_prog_info,
 };
 use nix::libc;
 use shaper_engine::report::attachment::Point;
@@ -63,6 +64,11 @@ impl Link {
         }
     }
 
+    pub fn program_id(&self) -> io::Result<u32> {
+        // SAFETY: this is what the kernel tells of a link.
+        unsafe { info::<bpf_link_info>(&self.0) }.map(|info| info.prog_id)
+    }
+
     /// Takes it off its hook now. Removing its pin does so only some time later.
     pub fn detach(self) -> io::Result<()> {
         let mut it = attributes();
@@ -83,16 +89,47 @@ fn at_path(command: bpf_cmd, path: &Path, object: u32) -> io::Result<i32> {
 pub fn has_tcx() -> bool {
     // Every network namespace has this device.
     const LOOPBACK: u32 = 1;
-    is_occupied((LOOPBACK, Point::TcIngress)).is_ok()
+    tcx_programs((LOOPBACK, Point::TcIngress)).is_ok()
 }
 
-/// Whether any program is on a TCX hook.
-pub fn is_occupied((device, point): Site) -> io::Result<bool> {
-    let mut it = attributes();
+/// The ids of the programs on a TCX hook, in the order in which they run.
+pub fn tcx_programs((device, point): Site) -> io::Result<Vec<u32>> {
+    const ROOM_ON_A_HOOK: usize = 64;
+    let (mut ids, mut it) = ([0u32; ROOM_ON_A_HOOK], attributes());
     it.query.__bindgen_anon_1.target_ifindex = device;
     it.query.attach_type = attach_type(point);
-    // SAFETY: the pointers among these are null, which asks for the count alone.
-    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut it).map(|_| it.query.__bindgen_anon_2.count > 0) }
+    it.query.prog_ids = ids.as_mut_ptr() as u64;
+    it.query.__bindgen_anon_2.count = ids.len() as u32;
+    // SAFETY: `ids` has room for `count` of them, and the kernel writes back how many there are.
+    let count = unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, &mut it)?;
+        it.query.__bindgen_anon_2.count
+    };
+    Ok(ids.into_iter().take(count as usize).collect())
+}
+
+/// Only a caller with `CAP_SYS_ADMIN` gets it.
+pub fn program_name(id: u32) -> io::Result<String> {
+    let mut it = attributes();
+    it.__bindgen_anon_6.__bindgen_anon_1.prog_id = id;
+    // SAFETY: the only attribute is the id, and the result is a new descriptor.
+    let program = unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_PROG_GET_FD_BY_ID, &mut it)?) };
+    // SAFETY: this is what the kernel tells of a program.
+    let info: bpf_prog_info = unsafe { info(&program) }?;
+    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info.name));
+    Ok(name.unwrap_or_default().to_string_lossy().into())
+}
+
+/// # Safety
+/// `Info` must be the kernel's description of this kind of object.
+unsafe fn info<Info>(object: &OwnedFd) -> io::Result<Info> {
+    // SAFETY: each description is made of plain numbers.
+    let (mut info, mut it) = (unsafe { std::mem::zeroed::<Info>() }, attributes());
+    it.info.bpf_fd = number_of(object);
+    (it.info.info, it.info.info_len) = ((&raw mut info) as u64, size_of::<Info>() as u32);
+    // SAFETY: `info` has the length that is given, and the pointers in it are null.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut it) }?;
+    Ok(info)
 }
 
 fn attach_type(point: Point) -> u32 {

@@ -81,17 +81,27 @@ impl Queues {
     /// Makes sure of the IFB, which serves all interfaces: it hands each packet back where it came in.
     pub fn ifb(&mut self, netlink: &Netlink, size: Size) -> Result<Device> {
         if netlink.device_named(&self.ifb_name)?.is_none() {
-            let mut link = LinkUnspec::new_with_name(&self.ifb_name).up().build();
-            link.attributes.push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Ifb)]));
+            let mut link = LinkUnspec::new_with_name(&self.ifb_name).build();
+            link.attributes.extend([
+                LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Ifb)]),
+                // Each has its own lock and tasklet, and the kernel keeps a flow in one of them.
+                LinkAttribute::NumTxQueues(host::online_cpus()?),
+            ]);
             netlink
                 .change(Message::NewLink(link), NLM_F_CREATE | NLM_F_EXCL)
                 .context("cannot make an IFB (it needs the module ifb)")?;
         }
         let ifb = netlink.device_named(&self.ifb_name)?.context("the IFB has gone")?;
+        // Before it is up, when each new qdisc would have to stop all of its queues.
         self.install(netlink, &ifb, size, true)?;
+        if !ifb.is_up {
+            let up = LinkUnspec::new_with_index(ifb.index).up().build();
+            netlink.change(Message::SetLink(up), 0).context("cannot set the IFB up")?;
+        }
         Ok(ifb)
     }
 
+    /// Gives each queue that the device uses an `fq`: at the root, or else beneath an `mq`.
     pub fn install(
         &mut self,
         netlink: &Netlink,
@@ -100,37 +110,44 @@ impl Queues {
         may_replace: bool,
     ) -> Result<()> {
         let found = configured(netlink, device.index)?;
-        let size = self.sizes.get(&device.index).map_or(size, |old| size.at_least(*old));
-        let is_ours = found.iter().any(|qdisc| qdisc.header.handle == self.handle);
-        let wanted = if device.queues > 1 { device.queues } else { 1 };
-        let is_whole =
-            is_ours && found.iter().filter(|qdisc| qdisc.kind == "fq").count() as u32 == wanted;
-        if is_whole && self.sizes.get(&device.index) == Some(&size) {
-            return Ok(());
-        }
-        if !is_ours {
+        let old_size = self.sizes.get(&device.index).copied();
+        let size = old_size.map_or(size, |old| size.at_least(old));
+        let root = found.iter().find(|qdisc| qdisc.header.handle == self.handle);
+        if root.is_none() {
             self.make_way(netlink, device, &found, may_replace)?;
         }
-        let add_fq = |parent, handle| {
-            let mut fq = tc_message(device.index, parent, handle, "fq");
-            fq.attributes.push(size.options());
-            replace(netlink, fq).map_err(|error| match error.raw_os_error().map(Errno::from_raw) {
-                Some(Errno::ENOENT) => anyhow!(host::NO_FQ),
-                _ => error.into(),
-            })
-        };
-        if device.queues <= 1 {
-            add_fq(TcHandle::ROOT, self.handle)?;
-        } else {
-            if !is_ours {
-                replace(netlink, tc_message(device.index, TcHandle::ROOT, self.handle, "mq"))?;
+        let is_sized = root.is_some() && old_size == Some(size);
+        if root.is_some_and(|root| root.kind == "mq") {
+            self.fill_mq(netlink, netlink.qdiscs(device.index)?, size, is_sized)?;
+        } else if netlink.uses_several_queues(device) {
+            if let Some(fq) = root {
+                netlink.change(Message::DelQueueDiscipline(fq.address()), 0)?;
             }
-            (1..=device.queues as u16).try_for_each(|minor| {
-                add_fq(TcHandle { minor, ..self.handle }, TcHandle::UNSPEC)
-            })?;
+            replace(netlink, tc_message(device.index, TcHandle::ROOT, self.handle, "mq"))?;
+            let qdiscs = netlink.current_qdiscs()?.remove(&device.index).unwrap_or_default();
+            self.fill_mq(netlink, &qdiscs, size, false)?;
+        } else if !is_sized {
+            set_fq(netlink, tc_message(device.index, TcHandle::ROOT, self.handle, "fq"), size)?;
         }
         self.sizes.insert(device.index, size);
         Ok(())
+    }
+
+    /// Beneath an `mq`, the kernel lists a qdisc of its own only for a queue that is in use.
+    fn fill_mq(
+        &self,
+        netlink: &Netlink,
+        qdiscs: &[TcObject],
+        size: Size,
+        is_sized: bool,
+    ) -> Result<()> {
+        let is_done =
+            |it: &TcObject| is_sized && it.kind == "fq" && it.header.handle != TcHandle::UNSPEC;
+        let children = qdiscs.iter().filter(|it| it.header.parent.major == self.handle.major);
+        children.filter(|it| !is_done(it)).try_for_each(|TcObject { header, .. }| {
+            let fq = tc_message(header.index as u32, header.parent, TcHandle::UNSPEC, "fq");
+            set_fq(netlink, fq, size)
+        })
     }
 
     fn make_way(
@@ -210,6 +227,14 @@ impl Queues {
         }
         Ok(())
     }
+}
+
+fn set_fq(netlink: &Netlink, mut fq: TcMessage, size: Size) -> Result<()> {
+    fq.attributes.push(size.options());
+    replace(netlink, fq).map_err(|error| match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::ENOENT) => anyhow!(host::NO_FQ),
+        _ => error.into(),
+    })
 }
 
 fn replace(netlink: &Netlink, qdisc: TcMessage) -> io::Result<()> {

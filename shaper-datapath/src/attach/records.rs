@@ -23,6 +23,8 @@ pub enum Kind {
     /// We replaced the device's root qdisc. The file has the netlink message that makes the earlier
     /// one, or nothing if that was the kernel's default.
     Qdisc,
+    /// XDP has made the kernel forget that these offloads were wanted. The file has their bits.
+    Offloads,
 }
 
 impl Kind {
@@ -30,6 +32,7 @@ impl Kind {
         match self {
             Self::Clsact => "clsact-",
             Self::Qdisc => "qdisc-",
+            Self::Offloads => "offloads-",
         }
     }
 
@@ -102,7 +105,9 @@ impl Records {
 /// Removes all that names a device by its index.
 pub(super) fn forget_devices(run_dir: &Path) -> Result<()> {
     let links = run_dir.join(PINNED_LINKS);
-    let records = [Kind::Clsact, Kind::Qdisc].into_iter().flat_map(|kind| kind.files(run_dir));
+    let records = [Kind::Clsact, Kind::Qdisc, Kind::Offloads]
+        .into_iter()
+        .flat_map(|kind| kind.files(run_dir));
     let mut paths = names(&links).map(|name| links.join(name)).chain(records.map(|(_, path)| path));
     paths.try_for_each(|path| remove(&path))
 }

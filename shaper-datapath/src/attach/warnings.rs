@@ -39,7 +39,7 @@ pub fn add(
         ];
         let of_subscribers = hidden.iter().filter(|(devices, _)| devices.contains(&device.index));
         let of_subscribers = of_subscribers.map(|(_, warning)| warning.clone());
-        attachment.warnings = of_the_device.into_iter().flatten().chain(of_subscribers).collect();
+        attachment.warnings.extend(of_the_device.into_iter().flatten().chain(of_subscribers));
     }
 }
 

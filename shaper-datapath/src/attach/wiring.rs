@@ -1,12 +1,13 @@
 //! Gives each interface the hooks and queues that the policy needs of it.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::{Attachment, Point, Queue};
 use shaper_policy::{Policy, syntax::values::Hook};
@@ -44,10 +45,15 @@ pub struct Wiring {
     queues: Queues,
     netlink: Netlink,
     topology: Arc<Topology>,
-    /// The hooks that are known to run our programs, since the devices were last listed.
-    verified: BTreeSet<Site>,
-    /// Why a device refused XDP, by its index and MTU. An attempt can reset a real link.
-    xdp_refusals: BTreeMap<(u32, u32), String>,
+    /// The hooks that are known to run our programs, since the devices were last listed. Each has
+    /// the name of another's program that runs ahead of it, if any does.
+    verified: BTreeMap<Site, Option<String>>,
+    /// Why a device did not get XDP when it could have, by its index.
+    xdp_refusals: BTreeMap<u32, String>,
+    /// A driver may no longer run our XDP program, and only a new one makes it look again.
+    xdp_is_in_doubt: bool,
+    /// No policy has been settled yet.
+    is_starting: bool,
 }
 
 /// What all devices share in one call of [`Wiring::attach_all`].
@@ -69,8 +75,10 @@ impl Wiring {
             hooks: Hooks::find(run_dir, pins, &netlink)?,
             queues: Queues::open(run_dir)?,
             topology: Topology::new(netlink.devices()?).into(),
-            verified: BTreeSet::new(),
+            verified: BTreeMap::new(),
             xdp_refusals: BTreeMap::new(),
+            xdp_is_in_doubt: false,
+            is_starting: true,
             netlink,
         })
     }
@@ -88,10 +96,20 @@ impl Wiring {
     pub fn rescan(&mut self) -> Result<()> {
         // A device that is not listed loses its limits, so a gap in a dump must not leave it out.
         let known = Vec::from_iter(self.topology.devices().map(|device| device.index));
-        self.topology = Topology::new(self.netlink.devices_including(&known)?).into();
+        let topology = Topology::new(self.netlink.devices_including(&known)?);
+        self.xdp_is_in_doubt |= topology.devices().any(|new| {
+            self.hooks.has((new.index, Point::Xdp))
+                && self.topology.get(new.index).is_some_and(|old| may_have_lost_xdp(old, new))
+        });
+        self.topology = topology.into();
         self.verified.clear();
-        self.xdp_refusals.retain(|(index, _), _| self.topology.get(*index).is_some());
+        self.xdp_refusals.retain(|index, _| self.topology.get(*index).is_some());
         Ok(())
+    }
+
+    /// Whether a TCX program has come or gone beside ours, which calls for a [`Self::rescan`].
+    pub fn has_new_neighbours(&self) -> bool {
+        self.hooks.neighbours.have_changed()
     }
 
     /// The next [`Self::attach_all`] gives every hook its program again.
@@ -121,7 +139,10 @@ impl Wiring {
         policy: &Policy,
         on_failure: OnFailure,
     ) -> Result<Vec<Attachment>> {
-        self.netlink.forget_qdiscs();
+        self.netlink.forget_queues();
+        if std::mem::take(&mut self.xdp_is_in_doubt) {
+            programs.unload()?;
+        }
         let topology = self.topology.clone();
         let coverage = &Coverage::new(policy, &topology);
         let mut pass = Pass { programs, coverage, queue_size: Size::of(policy), ifb: None };
@@ -134,21 +155,30 @@ impl Wiring {
     }
 
     /// Takes away what has been added to `before`, and tells whether all of that is still attached.
-    pub fn roll_back(&mut self, before: &BTreeSet<Site>, has_policy: bool) -> Result<bool> {
-        self.keep_only(before)?;
-        if has_policy {
-            self.drop_unused_queues()?;
-        }
+    pub fn roll_back(&mut self, before: &BTreeSet<Site>) -> Result<bool> {
+        self.sites().difference(before).try_for_each(|it| self.hooks.detach(&self.netlink, *it))?;
         Ok(self.sites() == *before)
     }
 
-    /// Takes away the hooks and queues that `attachments` does not list.
-    pub fn settle(&mut self) -> Result<()> {
-        let sites = self
-            .attachments
-            .iter()
-            .flat_map(|it| it.attached.iter().map(|point| (it.index, *point)));
-        self.keep_only(&sites.collect())?;
+    /// Takes away the hooks and queues that `attachments` does not list. To take native XDP away
+    /// restarts a card, so under the hook `auto` it stays there, idle.
+    pub fn settle(&mut self, programs: &mut Programs, policy: &Policy) -> Result<()> {
+        self.is_starting = false;
+        let used = BTreeSet::from_iter(
+            self.attachments.iter().flat_map(|it| it.attached.iter().map(|at| (it.index, *at))),
+        );
+        let coverage = LazyCell::new(|| Coverage::new(policy, &self.topology));
+        for &site @ (device, point) in self.hooks.sites().difference(&used) {
+            self.verified.remove(&site);
+            let stays = point == Point::Xdp
+                && coverage.get(device).is_some_and(|it| {
+                    it.entry.hook == Hook::Auto && it.device.virtual_kind.is_none()
+                })
+                && self.hooks.idle_xdp(programs, device)?;
+            if !stays {
+                self.hooks.detach(&self.netlink, site)?;
+            }
+        }
         self.drop_unused_queues()
     }
 
@@ -160,19 +190,15 @@ impl Wiring {
 
     pub fn detach_all(&mut self) -> Result<()> {
         self.hooks.detach_all(&self.netlink)?;
-        self.netlink.forget_qdiscs();
+        self.netlink.forget_queues();
         self.queues.remove_all(&self.netlink)
-    }
-
-    fn keep_only(&mut self, kept: &BTreeSet<Site>) -> Result<()> {
-        self.sites().difference(kept).try_for_each(|site| self.hooks.detach(&self.netlink, *site))
     }
 
     fn drop_unused_queues(&mut self) -> Result<()> {
         let used = BTreeSet::from_iter(
             self.attachments.iter().flat_map(|it| &it.queues).map(|queue| queue.index),
         );
-        self.netlink.forget_qdiscs();
+        self.netlink.forget_queues();
         self.queues.keep_only(&self.netlink, |device| used.contains(&device))
     }
 
@@ -184,6 +210,9 @@ impl Wiring {
         on_failure: OnFailure,
     ) -> Result<Option<Attachment>> {
         let mut attachment = unattached(device, entry.hook);
+        // One container must not keep a daemon from starting, and so lift the limits of all.
+        let is_restored = self.is_starting && limited.is_container();
+        let on_failure = if is_restored { OnFailure::Report } else { on_failure };
         if let Some(why) = hook_selection::objection_to_any(device, limited.needs_ingress()) {
             let message = format!("cannot limit {}: {why}", device.name);
             // A wildcard also meets devices that nobody uses, such as the `gre0` of every namespace.
@@ -192,8 +221,18 @@ impl Wiring {
             }
             return Ok(Some(Attachment { error: Some(message), ..attachment }));
         }
+        let was_hooked = self.is_hooked(device);
         let hooked = self.add_hooks(pass, limited, &mut attachment);
-        if let Err(error) = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment)) {
+        let mut wired = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment));
+        if let Some(failure) = self.shadowed(&attachment).filter(|_| wired.is_ok()) {
+            // To refuse would not bring a hook that is already there any further ahead.
+            if was_hooked {
+                attachment.error = Some(failure);
+            } else {
+                wired = Err(anyhow!(failure));
+            }
+        }
+        if let Err(error) = wired {
             let message = format!("{error:#}");
             if self.netlink.is_gone(device.index) {
                 return Ok(None);
@@ -203,6 +242,25 @@ impl Wiring {
             attachment.error = Some(message);
         }
         Ok(Some(attachment))
+    }
+
+    fn is_hooked(&self, device: &Device) -> bool {
+        Point::ALL.into_iter().any(|point| self.hooks.has((device.index, point)))
+    }
+
+    fn stranger_ahead(&self, site: Site) -> Option<&String> {
+        self.verified.get(&site)?.as_ref()
+    }
+
+    /// Why packets may never reach a hook of the device.
+    fn shadowed(&self, Attachment { name, index, attached, .. }: &Attachment) -> Option<String> {
+        attached.iter().filter(|point| **point != Point::Divert).find_map(|&point| {
+            let (stranger, point) = (self.stranger_ahead((*index, point))?, point.name());
+            Some(format!(
+                "cannot limit {name} at {point}: {stranger} stays ahead of shaper, and what it \
+                 accepts is not limited; give it a later place, such as priority 2"
+            ))
+        })
     }
 
     /// A failure that was there before is no reason to refuse a change.
@@ -234,17 +292,20 @@ impl Wiring {
             Hook::XdpGeneric => Point::XdpGeneric,
             Hook::Tc | Hook::Auto => Point::TcIngress,
         };
-        let ingress = limited.needs_ingress().then_some(inward);
-        for point in ingress
-            .into_iter()
-            .chain(limited.is_matched(Direction::Egress).then_some(Point::TcEgress))
-        {
+        let mut hook = |point: Point| {
             let cure = if point.is_xdp() { " (hook `auto` or `tc` would do)" } else { "" };
             let failure = || format!("cannot attach to {} at {}{cure}", device.name, point.name());
             self.ensure(pass.programs, device, point).with_context(failure)?;
             attachment.attached.push(point);
+            anyhow::Ok(())
+        };
+        let ingress = if limited.needs_ingress() { hook(inward) } else { Ok(()) };
+        // The failure may only be reported, and then the limits have to hold all the same.
+        if ingress.is_err() && inward.is_xdp() {
+            hook(Point::TcIngress).ok();
         }
-        Ok(())
+        let is_matched = limited.is_matched(Direction::Egress);
+        ingress.and(if is_matched { hook(Point::TcEgress) } else { Ok(()) })
     }
 
     /// Without them a rule that delays still limits, as one that polices does.
@@ -265,6 +326,13 @@ impl Wiring {
             attachment.queues.extend(pass.ifb.as_ref().map(|it| queue(Direction::Ingress, it)));
             diverted.with_context(failure("ingress"))?;
             attachment.attached.push(Point::Divert);
+            // We cannot go ahead of it: back from the IFB, a packet would skip it and all that it enforces.
+            if let Some(stranger) = self.stranger_ahead((device.index, Point::Divert)) {
+                let why = format!("what {stranger} accepts does not reach shaper's queue");
+                // A container is then policed, with a capacity to suit that.
+                ensure!(!limited.delays_a_container(), "{}: {why}", failure("ingress")());
+                attachment.warnings.push(format!("{why}, and is policed instead of delayed"));
+            }
         }
         if limited.delays(Direction::Egress) {
             // Even if it fails, since the record of what was there must stay.
@@ -280,26 +348,53 @@ impl Wiring {
     fn divert(&mut self, pass: &mut Pass, device: &Device) -> Result<()> {
         let netlink = &self.netlink;
         let ifb = pass.ifb.take().map_or_else(|| self.queues.ifb(netlink, pass.queue_size), Ok)?;
-        self.hooks.divert(pass.programs, netlink, device.index, pass.ifb.insert(ifb).index)
+        let (site, ifb) = ((device.index, Point::Divert), pass.ifb.insert(ifb).index);
+        if !self.is_verified(site) {
+            self.hooks.divert(pass.programs, netlink, device.index, ifb)?;
+            self.verified.insert(site, self.hooks.stranger_ahead(netlink, site)?);
+        }
+        Ok(())
     }
 
-    /// Attaches native XDP, or says why not.
+    /// Attaches native XDP, or says why not. That restarts a card, so it gets XDP only as its first hook.
     fn try_xdp(&mut self, programs: &mut Programs, device: &Device) -> Option<String> {
-        self.xdp_refusals.get(&(device.index, device.mtu)).cloned().or_else(|| {
-            let refusal = format!("{:#}", self.ensure(programs, device, Point::Xdp).err()?);
-            self.xdp_refusals.insert((device.index, device.mtu), refusal.clone());
-            Some(refusal)
-        })
+        let has_xdp = self.hooks.has((device.index, Point::Xdp));
+        let refusal = if !has_xdp && self.is_hooked(device) {
+            let earlier = self.xdp_refusals.get(&device.index).cloned();
+            return earlier.or_else(|| Some("a move to XDP would restart it".into()));
+        } else if !has_xdp && let Some(why) = hook_selection::objection_to_starting_xdp(device) {
+            why.into()
+        } else {
+            self.xdp_refusals.remove(&device.index);
+            format!("{:#}", self.ensure(programs, device, Point::Xdp).err()?)
+        };
+        self.xdp_refusals.insert(device.index, refusal.clone());
+        Some(refusal)
+    }
+
+    fn is_verified(&self, site: Site) -> bool {
+        self.verified.contains_key(&site) && self.hooks.has(site)
     }
 
     fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<()> {
         let site = (device.index, point);
-        if !(self.verified.contains(&site) && self.hooks.has(site)) {
+        if !self.is_verified(site) {
             self.hooks.attach(programs, &self.netlink, device, point)?;
-            self.verified.insert(site);
+            let stranger = if point.is_xdp() {
+                None
+            } else {
+                self.hooks.stranger_ahead(&self.netlink, site)?
+            };
+            self.verified.insert(site, stranger);
         }
         Ok(())
     }
+}
+
+/// Some drivers take an MTU that their XDP cannot handle, and one drops the program at a reset.
+fn may_have_lost_xdp(old: &Device, new: &Device) -> bool {
+    let was_reset = old.carrier_changes != new.carrier_changes;
+    old.mtu != new.mtu || was_reset && hook_selection::forgets_xdp(new)
 }
 
 fn unattached(device: &Device, hook: Hook) -> Attachment {

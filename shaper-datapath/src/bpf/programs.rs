@@ -1,7 +1,7 @@
 //! The eBPF object. Each of its programs is verified when a hook first needs it, with only the
 //! [`Features`] that the policy uses.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
@@ -50,6 +50,7 @@ pub struct Options {
 
 pub struct Programs {
     object: Ebpf,
+    idle_xdp: Option<OwnedFd>,
     /// The features of the programs that are handed out.
     features: Features,
     /// The part of those that the options have asked for.
@@ -82,7 +83,8 @@ impl Programs {
             [(options.diagnose, Features::DIAGNOSTICS), (options.test_clock, Features::TEST_CLOCK)];
         let own_features =
             asked.iter().filter(|it| it.0).fold(Features::ALWAYS, |all, it| all | it.1);
-        let mut programs = Self { object, features: Features::ALWAYS, own_features, diagnostics };
+        let mut programs =
+            Self { object, idle_xdp: None, features: Features::ALWAYS, own_features, diagnostics };
         programs.fit(Features::ALWAYS)?;
         for name in ["GENERATION", "HOST"] {
             let map = programs.share_map(name)?;
@@ -113,13 +115,20 @@ impl Programs {
         }
         self.rebind(".rodata.features", sys::constant(features.0)?.map())?;
         self.features = features;
+        self.unload()?;
+        Ok(true)
+    }
+
+    /// From now on, hands out new copies of the programs. Those on a hook keep running.
+    pub fn unload(&mut self) -> Result<()> {
+        self.idle_xdp = None;
         for (_, program) in self.object.programs_mut().filter(|(_, it)| it.fd().is_ok()) {
             match program {
                 Program::Xdp(program) => program.unload()?,
                 other => <&mut SchedClassifier>::try_from(other)?.unload()?,
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     /// By the programs' clock.
@@ -147,6 +156,12 @@ impl Programs {
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
         self.xdp_named("shaper_xdp")
+    }
+
+    /// It passes every packet.
+    pub fn idle_xdp(&mut self) -> Result<BorrowedFd<'_>> {
+        let program = self.idle_xdp.take().map_or_else(sys::load_idle_xdp, Ok)?;
+        Ok(OwnedFd::as_fd(self.idle_xdp.insert(program)))
     }
 
     pub fn tc(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {

@@ -9,7 +9,9 @@ use aya::maps::{Array, IterableMap, Map, MapData};
 pub use aya_obj::generated::{
     BPF_F_INNER_MAP as ANY_LENGTH, BPF_F_MMAPABLE as MAPPABLE, BPF_F_NO_PREALLOC as NO_PREALLOC,
 };
-use aya_obj::generated::{BPF_F_RDONLY_PROG, bpf_attr, bpf_cmd};
+use aya_obj::generated::{
+    BPF_F_RDONLY_PROG, BPF_F_XDP_HAS_FRAGS, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type,
+};
 use bytemuck::Pod;
 use nix::{errno::Errno, libc};
 
@@ -70,6 +72,25 @@ pub fn constant(value: u32) -> anyhow::Result<Array<MapData, u32>> {
     // SAFETY: the only attribute is the map.
     unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &mut it) }?;
     Ok(array)
+}
+
+/// An XDP program of two instructions, `return XDP_PASS`.
+pub fn load_idle_xdp() -> io::Result<OwnedFd> {
+    const SET_RESULT: u8 = 0xb7;
+    const EXIT: u8 = 0x95;
+    const XDP_PASS: u32 = 2;
+    let code = [(SET_RESULT, XDP_PASS), (EXIT, 0)]
+        .map(|(operation, value)| [[operation, 0, 0, 0], value.to_ne_bytes()]);
+    let mut it = attributes();
+    it.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_XDP as u32;
+    it.__bindgen_anon_3.expected_attach_type = bpf_attach_type::BPF_XDP as u32;
+    it.__bindgen_anon_3.prog_flags = BPF_F_XDP_HAS_FRAGS;
+    it.__bindgen_anon_3.prog_name = bytemuck::cast(*b"shaper_idle\0\0\0\0\0");
+    it.__bindgen_anon_3.license = c"Dual MIT/GPL".as_ptr() as u64;
+    it.__bindgen_anon_3.insns = code.as_ptr() as u64;
+    it.__bindgen_anon_3.insn_cnt = code.len() as u32;
+    // SAFETY: the code and the licence outlive the call, and the result is a new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_PROG_LOAD, &mut it)?) })
 }
 
 /// Makes a section of globals stand for another map, in the programs that are loaded later. Their

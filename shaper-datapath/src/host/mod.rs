@@ -2,6 +2,7 @@
 
 pub mod btf;
 pub mod cgroups;
+pub mod driver;
 pub mod folder;
 pub mod netlink;
 pub mod topology;
@@ -53,6 +54,13 @@ pub fn cpus() -> Result<u32> {
     let count =
         aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
     Ok(count as u32)
+}
+
+/// Without those that could only be plugged in.
+pub fn online_cpus() -> Result<u32> {
+    let cpus =
+        aya::util::online_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+    Ok(cpus.len() as u32)
 }
 
 pub fn check_kernel() -> Result<()> {

@@ -165,6 +165,9 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
         ),
         Some(why) if !device.is_ethernet() => Finding::ok(&check, format!("offers only TC: {why}")),
         Some(why) => Finding::ok(&check, format!("offers TC and XDP; `auto` takes TC: {why}")),
+        None if let Some(why) = hook_selection::objection_to_starting_xdp(device) => {
+            Finding::ok(&check, format!("offers TC and generic XDP; `auto` takes TC: {why}"))
+        }
         None => Finding::ok(
             &check,
             "offers TC and generic XDP; `auto` takes native XDP if the driver has it",

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use shaper_engine::report::attachment::Attachment;
 use shaper_policy::{
     Policy,
     model::{
@@ -69,6 +70,22 @@ pub fn effects(old: &Containers, new: &Containers) -> Vec<Effect> {
     let mut effects = only_in(old, new, Effect::ContainerRemoved);
     effects.extend(only_in(new, old, Effect::ContainerAdded));
     effects
+}
+
+/// Polices the containers that delay on a device that has failed, as their `ADD` would have. `None`
+/// if there are none.
+pub fn with_failed_ones_policed(
+    containers: &Containers,
+    attachments: &[Attachment],
+) -> Option<Containers> {
+    let mut changed = None;
+    for Attachment { index, error, .. } in attachments.iter().filter(|it| it.error.is_some()) {
+        if let Some(old) = containers.get(index).filter(|it| it.policed_because.is_none()) {
+            let policed = Container { policed_because: error.clone(), ..old.clone() };
+            changed.get_or_insert_with(|| containers.clone()).insert(*index, policed);
+        }
+    }
+    changed
 }
 
 /// Passes on the warnings about containers that the policy `before` did not have.

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use shaper_common::abi::counters::HostCounter;
 use shaper_datapath::{OnFailure, host};
 use shaper_engine::clock;
@@ -63,7 +63,8 @@ impl Daemon<'_> {
                 if std::mem::take(&mut has_worked) {
                     host::trim_heap();
                 }
-                let restored = self.restore_files();
+                let rescanned = if self.enforcer.needs_rescan() { self.rescan() } else { Ok(()) };
+                let restored = self.restore_files().and(rescanned);
                 if !is_failing && let Err(error) = &restored {
                     error!("{error:#}");
                 }
@@ -194,7 +195,7 @@ impl Daemon<'_> {
             ensure_waiting()?;
             let view = enforcer.datapath.enforce(desired.policy(), OnFailure::Refuse)?;
             // Again, since that step can be slow, and this is the last moment to go back.
-            if let Err(error) = ensure_waiting() {
+            if let Err(error) = ensure_waiting().and_then(|()| ensure_limited(change, enforcer)) {
                 return enforcer.reassert().and(Err(error));
             }
             if outcome.changed {
@@ -264,6 +265,16 @@ impl Daemon<'_> {
             warn!("pins or records had vanished from the run directory, and are restored");
         }
         Ok(())
+    }
+}
+
+/// A device that had failed before is no reason to refuse a change, but a new container needs its own.
+fn ensure_limited(change: &Change, enforcer: &Enforcer) -> Result<()> {
+    let Edit::Containers(ContainerEdit::Add(container)) = &change.edit else { return Ok(()) };
+    let mut attachments = enforcer.datapath.wiring.attachments.iter();
+    match attachments.find(|it| it.index == container.index).and_then(|it| it.error.as_ref()) {
+        Some(error) => bail!("{error}"),
+        None => Ok(()),
     }
 }
 

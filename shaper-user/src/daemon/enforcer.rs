@@ -98,7 +98,12 @@ impl Enforcer {
         Ok(())
     }
 
-    /// Tells whether a container has gone with its device.
+    /// Whether something calls for a [`Self::rescan`] of which no event will tell.
+    pub fn needs_rescan(&self) -> bool {
+        self.datapath.wiring.has_new_neighbours() || self.with_failed_containers_policed().is_some()
+    }
+
+    /// Tells whether the containers have changed, as when one has gone with its device.
     pub fn rescan(&mut self) -> Result<bool> {
         self.datapath.wiring.rescan()?;
         let before = self.snapshot();
@@ -109,7 +114,16 @@ impl Enforcer {
             let sentences = Vec::from_iter(gone.iter().map(ToString::to_string));
             journal::changes(&self.events, &sentences, &Author::Daemon("its device has gone"));
         }
-        Ok(!gone.is_empty())
+        if let Some(desired) = self.with_failed_containers_policed() {
+            self.assert(desired)?;
+        }
+        Ok(!Arc::ptr_eq(&before.desired.containers, &self.snapshot().desired.containers))
+    }
+
+    fn with_failed_containers_policed(&self) -> Option<DesiredState> {
+        let Snapshot { desired, attachments, .. } = &*self.snapshot();
+        let policed = containers::with_failed_ones_policed(&desired.containers, attachments)?;
+        Some(desired.with_containers(Arc::new(policed)))
     }
 
     /// Puts the kernel back to the state that was last published.

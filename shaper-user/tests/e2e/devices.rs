@@ -3,6 +3,7 @@
 mod clocks;
 mod kernel;
 mod many;
+mod neighbours;
 pub mod warnings;
 
 use nix::sys::signal::{SIGCONT, SIGSTOP, SIGTERM};

@@ -3,8 +3,8 @@
 use std::{io, iter};
 
 use nix::libc::{
-    IFLA_BROADCAST, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO,
-    IFLA_MASTER, IFLA_MTU, IFLA_NUM_TX_QUEUES, IFLA_XDP,
+    IFLA_BROADCAST, IFLA_CARRIER_CHANGES, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINK,
+    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_NUM_TX_QUEUES, IFLA_XDP,
 };
 use rtnetlink::{
     packet_core::Emitable,
@@ -28,8 +28,10 @@ pub struct Device {
     pub name: String,
     pub alternative_names: Vec<String>,
     pub mtu: u32,
-    /// For sending.
-    pub queues: u32,
+    pub is_up: bool,
+    pub carrier_changes: u32,
+    /// For sending. Its driver may use far fewer.
+    pub allocated_queues: u32,
     /// What kind of software device it is, if it is one.
     pub virtual_kind: Option<String>,
     pub framing: Framing,
@@ -71,7 +73,9 @@ impl Device {
             name: nested(IFLA_IFNAME).text(),
             alternative_names: alternative_names.collect(),
             mtu: link.number(IFLA_MTU).unwrap_or_default(),
-            queues: link.number(IFLA_NUM_TX_QUEUES).unwrap_or_default(),
+            is_up: header.flags.contains(LinkFlags::Up),
+            carrier_changes: link.number(IFLA_CARRIER_CHANGES).unwrap_or_default(),
+            allocated_queues: link.number(IFLA_NUM_TX_QUEUES).unwrap_or_default(),
             framing: Framing::of(&header, kind.as_deref(), nested(IFLA_BROADCAST).0),
             virtual_kind: kind
                 .or(bus.filter(|bus| VIRTUAL_BUSES.contains(&bus.as_str())))

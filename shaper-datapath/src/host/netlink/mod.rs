@@ -1,5 +1,6 @@
 //! Blocking requests to the kernel's routing netlink, in the namespace where it was opened.
 
+mod card;
 mod device;
 mod device_list;
 mod events;
@@ -8,8 +9,7 @@ mod tc;
 
 use std::{cell::OnceCell, collections::BTreeMap, io, net::Ipv4Addr};
 
-use ethtool::{EthtoolAttr, EthtoolFeatureAttr, EthtoolHandle};
-use futures_util::TryStreamExt;
+use ethtool::EthtoolHandle;
 use nix::libc::{ENODEV, RTA_OIF};
 use rtnetlink::{
     Handle, LinkUnspec,
@@ -20,6 +20,7 @@ use rtnetlink::{
         route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage},
         tc::{TcHandle, TcMessage},
     },
+    sys::protocols::NETLINK_ROUTE,
 };
 use tokio::runtime::{Builder, Runtime};
 
@@ -27,13 +28,15 @@ use self::socket::{Attributes, Socket};
 pub use self::{
     device::{Device, Framing},
     events::watch,
-    tc::{TcObject, tc_message},
+    tc::{FILTER_NAME, TcObject, tc_message},
 };
 
 pub struct Netlink {
     socket: Socket,
     /// By device. The kernel lists only those of all devices at once.
     qdiscs: OnceCell<BTreeMap<u32, Vec<TcObject>>>,
+    /// By device, for those whose driver tells.
+    channels: OnceCell<BTreeMap<u32, u32>>,
     runtime: Runtime,
     route: Handle,
     ethtool: EthtoolHandle,
@@ -48,8 +51,14 @@ impl Netlink {
         };
         runtime.spawn(route.0);
         runtime.spawn(ethtool.0);
-        let (socket, qdiscs) = (Socket::open(&[])?, OnceCell::new());
-        Ok(Self { socket, qdiscs, runtime, route: route.1, ethtool: ethtool.1 })
+        Ok(Self {
+            socket: Socket::open(NETLINK_ROUTE, &[])?,
+            qdiscs: OnceCell::new(),
+            channels: OnceCell::new(),
+            runtime,
+            route: route.1,
+            ethtool: ethtool.1,
+        })
     }
 
     /// Runs requests that are built with rtnetlink's own builders.
@@ -70,7 +79,7 @@ impl Netlink {
         matches!(self.device_at(device), Ok(None))
     }
 
-    fn device_at(&self, index: u32) -> io::Result<Option<Device>> {
+    pub fn device_at(&self, index: u32) -> io::Result<Option<Device>> {
         self.device(LinkUnspec::new_with_index(index).build())
     }
 
@@ -81,25 +90,33 @@ impl Netlink {
         }
     }
 
-    /// As they were at the first call since [`Self::forget_qdiscs`].
+    /// As they were at the first call since [`Self::forget_queues`].
     pub fn qdiscs(&self, device: u32) -> io::Result<&[TcObject]> {
         let all = match self.qdiscs.get() {
             Some(all) => all,
             None => {
-                let mut all = BTreeMap::<_, Vec<_>>::new();
-                for qdisc in self.list(Message::GetQueueDiscipline(TcMessage::default()))? {
-                    all.entry(qdisc.header.index as u32).or_default().push(qdisc);
-                }
+                let all = self.current_qdiscs()?;
                 self.qdiscs.get_or_init(|| all)
             }
         };
         Ok(all.get(&device).map_or(&[], Vec::as_slice))
     }
 
-    pub fn forget_qdiscs(&mut self) {
-        self.qdiscs.take();
+    /// By device.
+    pub fn current_qdiscs(&self) -> io::Result<BTreeMap<u32, Vec<TcObject>>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for qdisc in self.list(Message::GetQueueDiscipline(TcMessage::default()))? {
+            all.entry(qdisc.header.index as u32).or_default().push(qdisc);
+        }
+        Ok(all)
     }
 
+    pub fn forget_queues(&mut self) {
+        self.qdiscs.take();
+        self.channels.take();
+    }
+
+    /// In the order in which they run, within each chain.
     pub fn filters(&self, device: u32, parent: TcHandle) -> io::Result<Vec<TcObject>> {
         let mut query = TcMessage::with_index(device as i32);
         query.header.parent = parent;
@@ -120,20 +137,5 @@ impl Netlink {
         let header = RouteHeader::parse(&route).ok()?;
         let device = Attributes(&route[header.buffer_len()..]).number(RTA_OIF);
         device.filter(|_| header.destination_prefix_length > 0)
-    }
-
-    /// The names of the offloads that are on, as `ethtool -k` of a recent version gives them.
-    pub fn offloads(&self, device: &str) -> io::Result<Vec<String>> {
-        let mut ethtool = self.ethtool.clone();
-        let replies: Result<Vec<_>, _> = self.runtime.block_on(async {
-            ethtool.feature().get(Some(device)).execute().await?.try_collect().await
-        });
-        let attributes =
-            replies.map_err(io::Error::other)?.into_iter().flat_map(|reply| reply.payload.nlas);
-        let bits = attributes.flat_map(|attribute| match attribute {
-            EthtoolAttr::Feature(EthtoolFeatureAttr::Active(bits)) => bits,
-            _ => Vec::new(),
-        });
-        Ok(bits.filter(|bit| bit.value).map(|bit| bit.name).collect())
     }
 }

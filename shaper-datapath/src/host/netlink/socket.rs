@@ -8,13 +8,12 @@ use std::{cell::Cell, io};
 
 use nix::libc::{MSG_PEEK, MSG_TRUNC};
 use rtnetlink::{
-    MulticastGroup,
     packet_core::{
         NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
         NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlaBuffer, NlasIterator, parse_i32, parse_u32,
     },
     packet_route::RouteNetlinkMessage as Message,
-    sys::{self, protocols::NETLINK_ROUTE},
+    sys,
 };
 
 /// The most that the kernel puts into one datagram of a dump, unless a single message is longer.
@@ -34,10 +33,10 @@ pub struct Reply {
 }
 
 impl Socket {
-    pub fn open(groups: &[MulticastGroup]) -> io::Result<Self> {
-        let mut socket = sys::Socket::new(NETLINK_ROUTE)?;
+    pub fn open(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+        let mut socket = sys::Socket::new(protocol)?;
         socket.bind_auto()?;
-        groups.iter().try_for_each(|group| socket.add_membership(*group as u32))?;
+        groups.iter().try_for_each(|group| socket.add_membership(*group))?;
         Ok(Self { socket, sequence: Cell::new(0) })
     }
 

@@ -13,12 +13,22 @@ use rtnetlink::{
 
 use super::socket::{self, Attributes};
 
+const TCA_CHAIN: u16 = 11;
+const TCA_BPF_NAME: u16 = 7;
+
+/// Every shaper gives its filters this name.
+pub const FILTER_NAME: &str = "shaper";
+
 /// A qdisc or a filter.
 #[derive(Clone, Debug)]
 pub struct TcObject {
     pub header: TcHeader,
     pub kind: String,
     pub stats: Option<TcStats>,
+    /// Packets start in the filters of chain 0.
+    pub chain: u32,
+    /// Only a `bpf` filter can have one.
+    pub name: Option<String>,
     options: Option<DefaultNla>,
 }
 
@@ -32,12 +42,21 @@ impl TcObject {
         let header = TcHeader::parse(payload).map_err(io::Error::other)?;
         let attributes = Attributes(&payload[header.buffer_len()..]);
         let options = attributes.whole(TCA_OPTIONS).next().map(|it| DefaultNla::parse(&it));
+        let kind = attributes.get(TCA_KIND).unwrap_or_default().text();
+        let of_bpf = attributes.get(TCA_OPTIONS).filter(|_| kind == "bpf");
         Ok(Self {
             header,
-            kind: attributes.get(TCA_KIND).unwrap_or_default().text(),
+            kind,
+            chain: attributes.number(TCA_CHAIN).unwrap_or_default(),
+            name: of_bpf.and_then(|options| options.get(TCA_BPF_NAME)).map(Attributes::text),
             stats: attributes.get(TCA_STATS).and_then(|stats| TcStats::parse(stats.0).ok()),
             options: options.transpose().map_err(io::Error::other)?,
         })
+    }
+
+    /// Whether it is a filter of this daemon or of another.
+    pub fn is_shapers(&self) -> bool {
+        self.name.as_deref() == Some(FILTER_NAME)
     }
 
     /// The body of a request to delete it.

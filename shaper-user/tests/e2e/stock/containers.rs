@@ -9,6 +9,7 @@ use shaper_lab::{
     traffic::Udp,
 };
 
+use super::delay::qdiscs;
 use crate::shaper;
 
 #[test]
@@ -26,10 +27,11 @@ fn a_container_is_delayed_both_ways_and_policed_where_its_qdisc_is_taken() {
     });
     let call = |verb| stdout_of(feed(runtime.plugin("shaper", verb, &pod), &config.to_string()));
     let state = || ["ip -oneline link show type ifb", "tc qdisc show"].map(|it| host.run(it));
-    let before = state();
+    let (before, device) = (state(), result["interfaces"][1]["name"].as_str().unwrap());
 
     call("ADD");
     assert_eq!(shaper.json("status")["containers"][0]["action"], "delay");
+    assert_eq!(qdiscs(&host, device), [0, 1]);
     for (udp, milliseconds) in [
         (Udp::new(&host, &pod.namespace, "192.0.2.2:5000"), 100),
         (Udp::new(&pod.namespace, &host, "192.0.2.1:5000"), 200),
@@ -42,7 +44,6 @@ fn a_container_is_delayed_both_ways_and_policed_where_its_qdisc_is_taken() {
     call("DEL");
     assert_eq!(state(), before);
 
-    let device = result["interfaces"][1]["name"].as_str().unwrap();
     host.tc(&format!("qdisc add dev {device} root handle 7: netem delay 1ms"));
     call("ADD");
     assert_eq!(shaper.json("status")["containers"][0]["action"], "police");
