@@ -38,9 +38,19 @@ impl Neighbours {
     /// Counts a move to the front, unless there have been too many.
     pub fn may_overtake(&mut self, site: Site, now: Instant) -> bool {
         let moves = self.moves.entry(site).or_default();
-        moves.retain(|time| now - *time < PERIOD);
         let may = moves.len() < MOST_MOVES;
         moves.extend(may.then_some(now));
+        may
+    }
+
+    /// Forgets old moves, and tells whether a hook that had too many may move again.
+    pub fn may_resume(&mut self, now: Instant) -> bool {
+        let mut may = false;
+        for moves in self.moves.values_mut() {
+            let had_too_many = moves.len() == MOST_MOVES;
+            moves.retain(|time| now - *time < PERIOD);
+            may |= had_too_many && moves.len() < MOST_MOVES;
+        }
         may
     }
 
@@ -71,6 +81,8 @@ mod tests {
         let site = (1, Point::TcIngress);
         assert_eq!((0..100).filter(|_| neighbours.may_overtake(site, start)).count(), MOST_MOVES);
         assert!(neighbours.may_overtake((1, Point::TcEgress), start));
+        let resumes = [PERIOD / 2, PERIOD, PERIOD].map(|time| neighbours.may_resume(start + time));
+        assert_eq!(resumes, [false, true, false]);
         assert!(neighbours.may_overtake(site, start + PERIOD));
     }
 }

@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Instant,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -107,9 +108,10 @@ impl Wiring {
         Ok(())
     }
 
-    /// Whether a TCX program has come or gone beside ours, which calls for a [`Self::rescan`].
-    pub fn has_new_neighbours(&self) -> bool {
-        self.hooks.neighbours.have_changed()
+    /// Whether the other programs on our hooks call for a [`Self::rescan`].
+    pub fn neighbours_need_a_look(&mut self) -> bool {
+        let neighbours = &mut self.hooks.neighbours;
+        neighbours.may_resume(Instant::now()) || neighbours.have_changed()
     }
 
     /// The next [`Self::attach_all`] gives every hook its program again.
@@ -378,15 +380,18 @@ impl Wiring {
 
     fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<()> {
         let site = (device.index, point);
-        if !self.is_verified(site) {
-            self.hooks.attach(programs, &self.netlink, device, point)?;
-            let stranger = if point.is_xdp() {
-                None
-            } else {
-                self.hooks.stranger_ahead(&self.netlink, site)?
-            };
-            self.verified.insert(site, stranger);
+        if self.is_verified(site) {
+            return Ok(());
         }
+        let mut attach = || {
+            self.hooks.attach(programs, &self.netlink, device, point)?;
+            let stranger =
+                (!point.is_xdp()).then(|| self.hooks.stranger_ahead(&self.netlink, site));
+            anyhow::Ok(stranger.transpose()?.flatten())
+        };
+        // A stranger may have come only while we were attaching.
+        let stranger = if attach()?.is_some() { attach()? } else { None };
+        self.verified.insert(site, stranger);
         Ok(())
     }
 }

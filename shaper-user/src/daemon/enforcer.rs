@@ -99,8 +99,9 @@ impl Enforcer {
     }
 
     /// Whether something calls for a [`Self::rescan`] of which no event will tell.
-    pub fn needs_rescan(&self) -> bool {
-        self.datapath.wiring.has_new_neighbours() || self.with_failed_containers_policed().is_some()
+    pub fn needs_rescan(&mut self) -> bool {
+        self.datapath.wiring.neighbours_need_a_look()
+            || self.with_failed_containers_policed().is_some()
     }
 
     /// Tells whether the containers have changed, as when one has gone with its device.

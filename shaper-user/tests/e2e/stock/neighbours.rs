@@ -31,7 +31,10 @@ fn a_container_is_policed_where_its_packets_would_miss_the_queue_or_else_refused
     let container = || shaper.request("GET", "/v1/containers", "")[0].take();
     let udp = Udp::new(&pod.namespace, &host, "192.0.2.1:5000");
     let expect_policed = |neighbour: &str| {
-        wait_until("it is policed", || container()["action"] == "police");
+        wait_until("it is policed", || {
+            let container = container();
+            container["action"] == "police" && container["error"].is_null()
+        });
         assert!(container()["container"]["policed_because"].as_str().unwrap().contains(neighbour));
         (0..20).for_each(|number| udp.send(number, 1000));
         udp.expect(5);
