@@ -2,7 +2,7 @@
 
 use crate::{
     abi::{
-        ban::{Ban, Origin, Prefix},
+        ban::{Ban, Network, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation, Slice},
         counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
         cpu::CpuState,
@@ -49,6 +49,8 @@ pub trait Machine {
 
     /// An id that follows an interface's name when the interface is made again.
     fn interface_id(&self, index: u32) -> u32;
+    /// That of a VLAN or tunnel device, whose packets have lost the header that told it.
+    fn network_of(&self, interface: u32) -> Option<&Network>;
 
     /// Those that the program has been loaded with.
     fn features(&self) -> Features {

@@ -7,6 +7,7 @@ use crate::{
     abi::{
         compiled_policy::{CompiledAction, CompiledPolicy, Header},
         counters::{Counter, HostCounter, Verdict},
+        key::Field,
     },
     classify::{Hook, Matched},
     features::Features,
@@ -47,6 +48,7 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
         return Some(Ruling::BANNED);
     }
     if machine.features().has(Features::METADATA) {
+        job.interface = job.packet.key.get(Field::INTERFACE) as u32;
         job.metadata.complete(&mut job.packet.key, matched.action);
     }
     job.charged_mark = 0;

@@ -151,14 +151,18 @@ impl Datapath {
             }
             found => found?,
         };
+        let interfaces = self.wiring.interfaces(policy);
+        let network = |index: u32| Some((index, self.wiring.topology().get(index)?.network?));
         let host = Host {
-            interfaces: self.wiring.interfaces(policy),
+            networks: interfaces.iter().filter_map(|it| network(it.0)).collect(),
+            interfaces,
             are_stacked: !self.wiring.stacked(policy).is_empty(),
             cgroups,
         };
         let current = self.view.clone().filter(|view| view.host == host);
         if current.is_none() {
             interfaces::introduce(&mut self.programs, &host.interfaces)?;
+            interfaces::set_networks(&mut self.programs, &host.networks)?;
         }
         let current = current.filter(|view| Arc::ptr_eq(&view.policy, policy));
         let mut is_published = current.is_some();

@@ -14,7 +14,7 @@ use aya_ebpf::{
 };
 use shaper_common::{
     abi::{
-        ban::{Ban, FILTER_WORDS, Origin, Prefix, STRIKE_PAGES},
+        ban::{Ban, FILTER_WORDS, Network, Origin, Prefix, STRIKE_PAGES},
         compiled_policy::{
             BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES, Slice,
         },
@@ -98,6 +98,10 @@ static FRAGMENTS: records![FragmentSlot; FRAGMENT_SLOTS] = Array::new();
 static MATCHES: Array<[u64; 2], SIZED_BY_LOADER> = Array::new();
 #[btf_map]
 static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+/// By the index of an interface.
+#[btf_map]
+static NETWORKS: HashMap<u32, [u32; 2], MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
 /// The lengths of `FLOWS` and `MATCHES`. They belong to the programs and not to the policy, so that
@@ -210,7 +214,12 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
 
     fn add_ban(&self, prefix: &Prefix, ban: [u64; 5]) -> bool {
         let key: [u64; 3] = bytemuck::cast(*prefix);
-        BANS.get(Origin::Automatic as u32).is_some_and(|table| table.insert(key, ban, 0).is_ok())
+        let table = BANS.get(Origin::Automatic as u32);
+        let is_added = table.is_some_and(|table| table.insert(key, ban, 0).is_ok());
+        if is_added && !crate::new_bans::report(prefix, &ban) {
+            self.host_state().inspect(|host| host.bans.unreported.add(1));
+        }
+        is_added
     }
 
     fn fragments(&self, index: u32) -> Option<&FragmentSlot> {
@@ -245,6 +254,11 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
     fn interface_id(&self, index: u32) -> u32 {
         // SAFETY: the value is copied at once, and RCU keeps it alive until then.
         unsafe { INTERFACES.get(index) }.map_or(0, |id| *id)
+    }
+
+    fn network_of(&self, interface: u32) -> Option<&Network> {
+        // SAFETY: no value is changed in place, and RCU keeps each alive until the program returns.
+        unsafe { NETWORKS.get(interface) }.map(bytemuck::cast_ref)
     }
 
     fn descend(

@@ -12,6 +12,7 @@ mod context;
 mod diagnostics;
 mod kernel;
 mod metadata;
+mod new_bans;
 mod notices;
 mod programs;
 mod records;

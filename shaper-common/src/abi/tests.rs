@@ -77,9 +77,9 @@ fn records() -> Vec<String> {
         FloodState { flooded_until excess reserve sample_one_in offered reserved signatures }
         Signature { until sizes returning mask value }
         Sample { key about taken_at }
-        Prefix { family len address }
+        Prefix { family network_kind network_high len network_low address }
         Ban { since until rule dropped }
-        BanIndex { marks lengths filters reserved }
+        BanIndex { marks lengths filters unreported reserved }
         BanTerms { within lasts drops verdicts lengths }
     }
 }
@@ -106,6 +106,7 @@ fn numbers() -> Vec<String> {
         Sample { RETURNING }
         TrieNode { LOW LEAF LAST_CELL_SHIFT FIRST_CHILD }
         Origin { Manual Automatic }
+        Network { VLAN VNI }
         PendingCharge { IN_TABLE }
         ban { STRIKE_PAGES FILTER_WORDS }
         defence { SOURCE_SETS_PER_PAGE MAX_SOURCE_PAGES }
@@ -155,7 +156,7 @@ fn values() -> Vec<String> {
         Period::new(0xabcdef, true, 5),
         Signal::new(0x1234, 0xabcdef),
         Generation(3).place_of(1000),
-        Prefix { family: 2, len: 96, address: [1 << 61, 5 << 32] }.in_filter(1),
+        Prefix::new(2, [1 << 61, 5 << 32], 96).in_filter(1),
         [32, 33, 129, 1025].map(summary_shift),
     ]
 }

@@ -6,23 +6,39 @@
 
 use crate::{
     abi::{
-        ban::{BanIndex, Origin, Prefix},
+        ban::{BanIndex, Network, Origin, Prefix},
         key::{Field, Key, family},
     },
     machine::Machine,
-    parse::Packet,
+    parse::{Packet, Vni},
 };
 
-impl Prefix {
-    /// That of a packet's source.
-    pub fn of_source(key: &Key, len: u32) -> Self {
-        Self { family: key.get(Field::FAMILY) as u32, len, address: key.src }.shortened(len)
+impl Network {
+    /// That of a packet. A tunnel's id goes first, since the VLAN then only carries the tunnel.
+    pub fn of(machine: &impl Machine, key: &Key, vni: Vni, interface: u32) -> Self {
+        if vni != Vni::NONE {
+            return Self { kind: Self::VNI, id: vni.0 as u32 };
+        }
+        if let Some(network) = machine.network_of(interface) {
+            return *network;
+        }
+        match key.optional(Field::VLAN) {
+            // A tag with the id 0 only gives a priority.
+            None | Some(0) => Self::UNTAGGED,
+            Some(id) => Self { kind: Self::VLAN, id: id as u32 },
+        }
     }
 
-    pub fn shortened(self, len: u32) -> Self {
-        let mask = |bits: u32| !u64::MAX.unbounded_shr(bits);
-        let [high, low] = self.address;
-        Self { len, address: [high & mask(len), low & mask(len.saturating_sub(64))], ..self }
+    /// Tells it from the others in a hash, and is zero for untagged packets.
+    pub fn salt(self) -> u64 {
+        u64::from(self.kind ^ Self::UNTAGGED.kind) << 32 | u64::from(self.id)
+    }
+}
+
+impl Prefix {
+    /// That of a packet's source, in all networks.
+    pub fn of_source(key: &Key, len: u16) -> Self {
+        Self::new(key.get(Field::FAMILY), key.src, len).shortened(len)
     }
 
     /// Its word and its bit in [`BanIndex::lengths`].
@@ -64,6 +80,7 @@ pub fn enforce<M: Machine>(
     machine: &M,
     origin: Origin,
     packet: &Packet,
+    network: impl Fn() -> Network + Copy,
     found: &mut Prefix,
 ) -> bool {
     let Some(host) = machine.host_state() else { return false };
@@ -78,11 +95,11 @@ pub fn enforce<M: Machine>(
     }
     // Most tables have one length, and are spared the calls of a loop.
     let copy = host.bans.filters[origin as usize].get();
-    let mut is_banned = try_longest(machine, (origin, copy), &mut lengths, packet, found);
+    let mut is_banned = try_longest(machine, (origin, copy), &mut lengths, packet, network, found);
     if !is_banned && lengths != 0 {
         let (is_banned, lengths) = (&mut is_banned, &mut lengths);
         M::repeat(u128::BITS, move |_| {
-            *is_banned = try_longest(machine, (origin, copy), lengths, packet, found);
+            *is_banned = try_longest(machine, (origin, copy), lengths, packet, network, found);
             !*is_banned && *lengths != 0
         });
     }
@@ -95,15 +112,30 @@ fn try_longest(
     (origin, copy_of_filter): (Origin, u64),
     lengths: &mut u128,
     packet: &Packet,
+    network: impl Fn() -> Network,
     found: &mut Prefix,
 ) -> bool {
     // This counts the trailing zeros, for which BPF has no instruction.
     let shorter_by = core::hint::black_box(!*lengths & lengths.wrapping_sub(1)).count_ones();
     *lengths &= lengths.wrapping_sub(1);
-    *found = Prefix::of_source(&packet.key, u128::BITS - shorter_by);
+    *found = Prefix::of_source(&packet.key, (u128::BITS - shorter_by) as u16);
     let (index, bits) = found.in_filter(copy_of_filter);
-    if machine.ban_filter(origin, index).is_none_or(|word| word.get() & bits == bits)
-        && let Some(ban) = machine.ban(origin, found)
+    if machine.ban_filter(origin, index).is_some_and(|word| word.get() & bits != bits) {
+        return false;
+    }
+    if origin == Origin::Automatic {
+        *found = found.within(network());
+        if charge(machine, origin, found, packet) {
+            return true;
+        }
+        *found = found.within(Network::ALL);
+    }
+    charge(machine, origin, found, packet)
+}
+
+/// Counts the packet for the ban on `prefix`, and tells whether one is in force.
+fn charge(machine: &impl Machine, origin: Origin, prefix: &Prefix, packet: &Packet) -> bool {
+    if let Some(ban) = machine.ban(origin, prefix)
         && machine.now() < ban.until.get()
     {
         ban.dropped.add(packet.segments.into(), packet.bytes.into());

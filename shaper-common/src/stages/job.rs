@@ -66,6 +66,8 @@ pub struct Job {
     pub banned: Prefix,
     /// Only in a program with [`Features::METADATA`].
     pub metadata: Metadata,
+    /// Likewise. The index that the key had, before a tunnel's id or a cgroup could take its place.
+    pub interface: u32,
     pub search: Search,
 }
 

@@ -6,7 +6,10 @@ use shaper_common::abi::side::Direction;
 use shaper_policy::{Interface, Policy};
 
 use super::queues::IFB_PREFIX;
-use crate::host::{netlink::Device, topology::Topology};
+use crate::host::{
+    netlink::{Device, Framing},
+    topology::Topology,
+};
 
 pub struct Coverage<'a> {
     pub policy: &'a Policy,
@@ -61,6 +64,13 @@ impl<'a> Limited<'a> {
     /// With no rule at all the way in stays hooked, so that unmatched packets are counted.
     pub fn needs_ingress(self) -> bool {
         self.is_matched(Direction::Ingress) || !self.is_matched(Direction::Egress)
+    }
+
+    /// Bans hold whatever the rules are, so they need the way in hooked. That leaves out a
+    /// container's device that the policy does not name, which the policy's rules must not reach.
+    pub fn enforces_bans(self) -> bool {
+        let container = self.policy.container_rules.get(&self.device.name);
+        self.device.framing != Framing::Ipsec && !container.is_some_and(|it| it.is_apart)
     }
 
     /// The first rule that asks for the mark or the cgroup of an incoming packet.

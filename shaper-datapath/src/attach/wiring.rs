@@ -234,7 +234,8 @@ impl Wiring {
             Hook::XdpGeneric => Point::XdpGeneric,
             Hook::Tc | Hook::Auto => Point::TcIngress,
         };
-        let ingress = limited.needs_ingress().then_some(inward);
+        let for_bans = limited.enforces_bans().then_some(Point::TcIngress);
+        let ingress = limited.needs_ingress().then_some(inward).or(for_bans);
         for point in ingress
             .into_iter()
             .chain(limited.is_matched(Direction::Egress).then_some(Point::TcEgress))

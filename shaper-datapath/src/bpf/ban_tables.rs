@@ -18,6 +18,7 @@ use tracing::warn;
 
 use super::{
     ban_filter::BanFilter,
+    ban_news::BanNews,
     pinned::{Pinned, Shape},
     pins::Pins,
     sys::{self, NO_PREALLOC},
@@ -51,6 +52,7 @@ pub struct BanTables {
     host: Arc<Region<HostState>>,
     /// By origin.
     tables: [Mutex<Option<Table>>; 2],
+    news: Mutex<BanNews>,
 }
 
 fn pin_of(origin: Origin) -> (String, Shape) {
@@ -69,10 +71,12 @@ impl BanTables {
     /// Inherits the tables that are pinned.
     pub fn open(
         outer: [MapData; 2],
+        ring: MapData,
         pinned: &Pinned,
         host: Arc<Region<HostState>>,
     ) -> Result<Self> {
-        let tables = Self { outer, pinned: pinned.clone(), host, tables: Default::default() };
+        let news = BanNews::new(ring)?.into();
+        let tables = Self { outer, pinned: pinned.clone(), host, tables: Default::default(), news };
         for origin in
             Origin::ALL.into_iter().filter(|it| pinned.numbered(PREFIX).contains(&(*it as u32)))
         {
@@ -105,6 +109,12 @@ impl BanTables {
 
     pub fn all(&self, origin: Origin) -> Result<Vec<(Prefix, BanReading)>> {
         self.table(origin).as_ref().map_or(Ok(Vec::new()), Table::entries)
+    }
+
+    /// The bans that the kernel has made since the last call, and now and then all earlier ones too.
+    pub fn take_new(&self) -> Result<Vec<(Prefix, BanReading)>> {
+        let mut news = self.news.lock().expect("reading the ring does not panic");
+        news.take(self.index(), || self.all(Origin::Automatic))
     }
 
     /// It is in force when this returns.

@@ -83,8 +83,8 @@ impl Maps {
             )
         };
         let counters: Vec<_> = (0..Counter::PLANES).map(plane).collect::<Result<_>>()?;
-        let bans =
-            Arc::new(BanTables::open([map("BANS")?, map("FILTERS")?], pinned, host.clone())?);
+        let outer = [map("BANS")?, map("FILTERS")?];
+        let bans = Arc::new(BanTables::open(outer, map("NEW_BANS")?, pinned, host.clone())?);
         let memory = Memory {
             flows: Region::of_map(map("FLOWS")?.fd(), dimensions.sets as usize)?.into(),
             rules: rules.mapped.clone(),

@@ -1,6 +1,7 @@
 //! The eBPF object: its programs, its maps and their pins.
 
 mod ban_filter;
+mod ban_news;
 pub mod ban_tables;
 pub mod interfaces;
 pub mod maps;

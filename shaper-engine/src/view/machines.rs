@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use foldhash::HashMap;
 use shaper_common::{
     abi::{
-        ban::{Ban, Origin, Prefix},
+        ban::{Ban, Network, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation},
         counters::CounterLine,
         cpu::CpuState,
@@ -212,6 +212,10 @@ impl Machine for InProcess<'_> {
 
     fn interface_id(&self, index: u32) -> u32 {
         self.view.interface_id(index)
+    }
+
+    fn network_of(&self, interface: u32) -> Option<&Network> {
+        self.view.host.networks.get(&interface)
     }
 }
 

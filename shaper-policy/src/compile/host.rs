@@ -1,7 +1,10 @@
 //! Where a policy is to run, and the tables that lead from the host's numbers to the policy's names.
 
+use std::collections::BTreeMap;
+
 use shaper_common::{
     abi::{
+        ban::Network,
         compiled_policy::{NONE, axis::tunnel_point, tunnel},
         key::Field,
     },
@@ -17,6 +20,8 @@ use crate::{
 pub struct Host {
     /// By index. An interface comes once under each of its names, the primary one first.
     pub interfaces: Vec<(u32, String)>,
+    /// By index: the interfaces that stand for one VLAN or VNI.
+    pub networks: BTreeMap<u32, Network>,
     /// A packet may cross several of them on its way in or out.
     pub are_stacked: bool,
     /// The id and the path of each cgroup that the policy tells apart from its parent.

@@ -4,22 +4,23 @@ use axum::{
     Extension, Json,
     body::Bytes,
     extract::{Query, State},
+    http::HeaderMap,
     response::IntoResponse,
 };
 use serde::de::DeserializeOwned;
-use shaper_engine::report::attachment::{Attachment, Point};
+use shaper_engine::report::attachment::Point;
 use shaper_policy::{Policy, refuse};
 use tokio::sync::Mutex;
 
 use super::{
     body::malformed,
-    changes::Peer,
+    changes::{Peer, remote},
     reply::{self, Reply},
     wire::{BanBody, BanQuery, UnbanBody},
 };
 use crate::daemon::{
-    bans::{Bans, own_addresses::refuse_own_networks},
-    handle::Handle,
+    bans::{Bans, by_hand::Terms, own_addresses::refuse_own_networks},
+    handle::{Handle, Snapshot},
 };
 
 /// Runs work on bans one request at a time, so that a stuck disk cannot use up the threads that
@@ -47,34 +48,37 @@ fn parse<T: DeserializeOwned>(body: &[u8], peer: &Peer) -> anyhow::Result<T> {
 pub async fn ban(
     State(daemon): State<Handle>,
     Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
     body: Bytes,
 ) -> Reply {
-    let warning = unseen(&daemon.snapshot().attachments);
+    let warning = unseen(&daemon.snapshot());
     let change = one_at_a_time(daemon, move |bans, policy| {
         let BanBody { addresses, lasts, reason, keep_longer, force } = parse(&body, &peer)?;
         if !force {
             refuse_own_networks(&addresses)?;
         }
-        bans.add(&addresses, lasts, &reason.unwrap_or_default(), keep_longer, policy)
+        let terms = Terms { lasts, reason: &reason.unwrap_or_default(), keeps_longer: keep_longer };
+        bans.add(&addresses, terms, remote(&headers)?.as_ref(), policy)
     });
     let mut change = change.await?;
     change.warnings.extend(warning);
     Ok(Json(change).into_response())
 }
 
-fn unseen(attachments: &[Attachment]) -> Option<String> {
-    let egress_only = attachments.iter().filter(|it| it.attached == [Point::TcEgress]);
-    let names = Vec::from_iter(egress_only.take(10).map(|it| it.name.as_str())).join(", ");
+/// Names the policy's interfaces whose incoming packets cannot be read.
+fn unseen(snapshot: &Snapshot) -> Option<String> {
+    let egress_only = snapshot.attachments.iter().filter(|it| it.attached == [Point::TcEgress]);
+    let named = egress_only.filter(|it| snapshot.written_policy().interface(&it.name).is_some());
+    let names = Vec::from_iter(named.take(10).map(|it| it.name.as_str())).join(", ");
     (!names.is_empty()).then(|| {
-        format!(
-            "bans have no effect on {names}, where only egress is limited: add a rule for ingress"
-        )
+        format!("bans have no effect on {names}, whose incoming frames shaper cannot read")
     })
 }
 
 pub async fn unban(
     State(daemon): State<Handle>,
     Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
     body: Bytes,
 ) -> Reply {
     let change = one_at_a_time(daemon, move |bans, policy| {
@@ -82,7 +86,8 @@ pub async fn unban(
         if all && !addresses.is_empty() {
             refuse!("give either `addresses` or `all`");
         }
-        bans.lift((!all).then_some(&addresses), reason.as_deref(), policy)
+        let nets = (!all).then_some(&addresses[..]);
+        bans.lift(nets, reason.as_deref(), remote(&headers)?.as_ref(), policy)
     });
     Ok(Json(change.await?).into_response())
 }

@@ -17,7 +17,7 @@ use super::{
     wire::{ChangeQuery, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
 };
 use crate::daemon::{
-    author::Author,
+    author::{Author, Remote},
     edit::{Edit, PolicyEdit},
     handle::{Caller, Change, Handle},
     outcome::Outcome,
@@ -50,11 +50,7 @@ impl Changer {
         refuse_misplaced(&self.query, &edit).map_err(Problems::of)?;
         let ChangeQuery { dry_run, confirm_within, .. } = self.query.0;
         let Peer { user, caller } = self.peer.0;
-        let remote = self.headers.get(REMOTE_HEADER);
-        let author = match remote.map(|header| serde_urlencoded::from_bytes(header.as_bytes())) {
-            Some(remote) => Author::Fleet(remote?),
-            None => Author::User(user),
-        };
+        let author = remote(&self.headers)?.map_or(Author::User(user), Author::Fleet);
         let edit = match (edit, &author) {
             (Edit::Policy(PolicyEdit::Apply(source)), Author::Fleet(_)) => {
                 PolicyEdit::ApplyFromFleet(source).into()
@@ -64,6 +60,12 @@ impl Changer {
         let change = Change { edit, dry_run, confirm_within, author, caller: Some(caller) };
         self.daemon.change(change).await
     }
+}
+
+/// Where a request comes from, if from the fleet.
+pub(super) fn remote(headers: &HeaderMap) -> anyhow::Result<Option<Remote>> {
+    let header = headers.get(REMOTE_HEADER);
+    Ok(header.map(|it| serde_urlencoded::from_bytes(it.as_bytes())).transpose()?)
 }
 
 /// A parameter that means nothing for an edit must not pass as if it had an effect.

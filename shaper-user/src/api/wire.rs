@@ -50,7 +50,7 @@ pub struct BanBody {
     #[serde(rename = "for")]
     pub lasts: Option<Time>,
     pub reason: Option<String>,
-    /// A ban that ends later stays as it is.
+    /// It shortens no ban, and its reason counts as an owner of its own.
     #[serde(default)]
     pub keep_longer: bool,
     /// Also ban prefixes that cover an address of the host. Nodes of version 0.1 refuse this key.

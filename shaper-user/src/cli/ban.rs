@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use hyper::Method;
 use shaper_engine::{
-    report::bans::{BanChange, BanReport, Bans},
+    report::bans::{BanChange, BanReport, Bans, placed},
     text::{counted, duration},
 };
 use shaper_policy::syntax::{
@@ -34,7 +34,7 @@ pub enum Command {
         /// A note that `shaper bans` shows
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
-        /// Do not shorten a ban that is there already
+        /// Shorten no ban, and hold this one beside those with other reasons
         #[arg(long)]
         keep_longer: bool,
         /// Ban even a prefix that covers one of the host's own addresses
@@ -139,7 +139,7 @@ fn wording(addresses: Vec<Net>, done: impl Fn(String) -> String + 'static) -> Wo
 pub const HEADINGS: [&str; 5] = ["ADDRESS", ">TIME LEFT", ">DROPPED", ">BYTES", "REASON"];
 
 pub fn row(ban: &BanReport) -> Vec<String> {
-    let start = [ban.address.clone(), time_left(ban)].into_iter();
+    let start = [placed(&ban.address, ban.network), time_left(ban)].into_iter();
     start.chain(cells(ban.dropped)).chain([ban.reason.clone()]).collect()
 }
 

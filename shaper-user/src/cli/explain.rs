@@ -9,6 +9,7 @@ use std::{
 use anyhow::Result;
 use shaper_engine::{
     report::{
+        bans::placed,
         explain::{Explanation, Question},
         pools::PoolStats,
     },
@@ -77,7 +78,8 @@ fn describe(explanation: &Explanation) -> String {
     if let Some(ban) = &explanation.ban {
         let reason =
             if ban.reason.is_empty() { String::new() } else { format!(": {}", ban.reason) };
-        said.push(format!("ban      {} ({}){reason}", ban.address, super::ban::time_left(ban)));
+        let address = placed(&ban.address, ban.network);
+        said.push(format!("ban      {address} ({}){reason}", super::ban::time_left(ban)));
     }
     let culprit = explanation
         .dropped_by

@@ -1,5 +1,6 @@
 //! Who has asked for a change.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub enum Author {
@@ -17,4 +18,6 @@ pub struct Remote {
     pub command: String,
     /// The broker's name for whoever sent it.
     pub operator: Option<String>,
+    /// When it was sent, if it has had to wait for this node.
+    pub waiting_since: Option<Timestamp>,
 }

@@ -8,12 +8,12 @@ use jiff::Timestamp;
 use lapin::Consumer;
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
-    ban::{Origin, Prefix},
+    ban::{Network, Prefix},
     time::TICKS_PER_MS,
 };
 use shaper_engine::{
     clock::moment,
-    report::bans::{SavedBan, net_of, prefix_of},
+    report::bans::{NetworkName, Owner, SavedBan, net_of, prefix_of},
 };
 use shaper_policy::{
     model::{calendar::Moment, fleet::Topic},
@@ -46,8 +46,13 @@ struct News {
 #[derive(Serialize, Deserialize)]
 struct SharedBan {
     address: Net,
+    /// With none, it holds in all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<NetworkName>,
     rule: Arc<str>,
-    /// When it was sent.
+    /// How old it was, and how long it had left, when it was sent.
+    #[serde(default)]
+    ms_old: u64,
     ms_left: u64,
 }
 
@@ -123,7 +128,9 @@ impl News {
     fn of(node: &str, bans: &[(Prefix, SavedBan)], now: Moment) -> Self {
         let shared = |(prefix, ban): &(Prefix, SavedBan)| SharedBan {
             address: net_of(*prefix),
+            network: NetworkName::of(prefix.network()),
             rule: ban.text.clone(),
+            ms_old: now.wall.duration_since(ban.since).as_millis().try_into().unwrap_or(0),
             ms_left: ban.until.saturating_sub(now.ticks) / TICKS_PER_MS,
         };
         Self {
@@ -158,17 +165,13 @@ impl News {
             .ok()
             .filter(|age| *age <= oldest);
         let age = age.unwrap_or_default();
-        let bans = self.bans.iter().filter_map(|SharedBan { address, rule, ms_left }| {
-            let ban = SavedBan {
-                origin: Origin::Automatic,
-                text: rule.clone(),
-                node: Some(self.node.clone()),
-                is_shared: true,
-                since: now.wall - age,
-                until: now.ticks + Time(Duration::from_millis(*ms_left).checked_sub(age)?).ticks(),
-                dropped: [0; 2],
-            };
-            Some((prefix_of(*address), ban))
+        let bans = self.bans.iter().filter_map(|shared| {
+            let left = Time(Duration::from_millis(shared.ms_left).checked_sub(age)?);
+            let since = now.wall - age - Duration::from_millis(shared.ms_old).min(Time::LONGEST);
+            let owner = Owner::Node(self.node.clone());
+            let ban = SavedBan::new(owner, shared.rule.clone(), since, now.ticks + left.ticks());
+            let network = shared.network.map_or(Network::ALL, Network::from);
+            Some((prefix_of(shared.address).within(network), SavedBan { is_shared: true, ..ban }))
         });
         bans.collect()
     }
@@ -183,14 +186,9 @@ mod tests {
 
     #[test]
     fn a_ban_keeps_its_deadline_unless_only_a_wrong_clock_could_tell_it() {
-        let ban =
-            SharedBan { address: "192.0.2.1".parse().unwrap(), rule: "a".into(), ms_left: 600_000 };
-        let news = News {
-            version: VERSION,
-            node: "n".into(),
-            sent: Timestamp::UNIX_EPOCH,
-            bans: vec![ban],
-        };
+        let json = br#"{"version": 1, "node": "n", "sent": "1970-01-01T00:00:00Z",
+                        "bans": [{"address": "192.0.2.1", "rule": "a", "ms_left": 600000}]}"#;
+        let news = News::read(json).unwrap();
         for (has_waited, seconds_later, left) in [
             (false, 2, Some(598)),
             (false, 300, Some(600)),
@@ -204,6 +202,20 @@ mod tests {
             let found =
                 news.in_force(has_waited, now).pop().map(|(_, ban)| ban.until / TICKS_PER_SECOND);
             assert_eq!(found, left, "{has_waited} {seconds_later}");
+        }
+    }
+
+    #[test]
+    fn a_ban_keeps_its_network_and_the_time_when_it_was_made() {
+        let now = Moment { ticks: 0, wall: Timestamp::from_second(100).unwrap() };
+        let since = now.wall - SignedDuration::from_secs(7);
+        let ban = SavedBan::new(Owner::Rule, "a".into(), since, TICKS_PER_SECOND);
+        let tagged = [NetworkName::Vlan(7), NetworkName::Vni(u32::MAX)].map(Network::from);
+        for network in [Network::ALL, Network::UNTAGGED].into_iter().chain(tagged) {
+            let prefix = prefix_of("192.0.2.1".parse().unwrap()).within(network);
+            let json = serde_json::to_vec(&News::of("n", &[(prefix, ban.clone())], now)).unwrap();
+            let taken = News::read(&json).unwrap().in_force(false, now).remove(0);
+            assert_eq!((taken.0, taken.1.since), (prefix, since));
         }
     }
 }

@@ -30,27 +30,33 @@ pub async fn serve(node: &Node, health: &Health<'_>) -> Result<Infallible> {
     // consumer is exclusive, so we also count them, and again in case two have come at once.
     let twin =
         format!("another node is named `{name}`, and takes its commands: give each its own `node`");
-    ensure!(line.inspect(&queue).await?.consumer_count() == 0, twin);
+    let found = line.inspect(&queue).await?;
+    ensure!(found.consumer_count() == 0, twin);
     let alone = BasicConsumeOptions { exclusive: true, ..Default::default() };
     let deliveries =
         line.channel.basic_consume(queue.clone(), "".into(), alone, <_>::default()).await?;
     ensure!(line.inspect(&queue).await?.consumer_count() <= 1, twin);
     health.set_up();
-    health.watching(&line, take(node, &line, deliveries, &patterns)).await
+    health.watching(&line, take(node, &line, deliveries, &patterns, found.message_count())).await
 }
 
+/// The first `backlog` commands have waited in the queue.
 async fn take(
     node: &Node,
     line: &Line,
     mut deliveries: Consumer,
     patterns: &[&Topic],
+    mut backlog: u32,
 ) -> Result<Infallible> {
     while let Some(delivery) = deliveries.try_next().await? {
+        let has_waited = backlog > 0 || delivery.redelivered;
+        backlog = backlog.saturating_sub(1);
         // Every node may write to any queue, in order to answer. Only operators have this exchange.
         // The queue also keeps the bindings of earlier settings, which AMQP has no way to list.
         let is_for_us = delivery.exchange.as_str() == CONTROL
             && patterns.iter().any(|pattern| pattern.matches(delivery.routing_key.as_str()));
-        let result = if is_for_us { Some(carry_out(node, &delivery).await) } else { None };
+        let result =
+            if is_for_us { Some(carry_out(node, &delivery, has_waited).await) } else { None };
         // First, so that an answer that the broker refuses cannot block the queue.
         delivery.ack(<_>::default()).await?;
         let Some(result) = result else { continue };
@@ -101,7 +107,7 @@ async fn reply(
     }
 }
 
-async fn carry_out(node: &Node, delivery: &Delivery) -> Result<Json> {
+async fn carry_out(node: &Node, delivery: &Delivery, has_waited: bool) -> Result<Json> {
     ensure!(node.settings.accept_commands, "`accept_commands` is off on this node");
     let command = match delivery.properties.content_encoding() {
         Some(encoding) if encoding.as_str() == GZIP => Command::read(&unpack(&delivery.data)?)?,
@@ -114,7 +120,7 @@ async fn carry_out(node: &Node, delivery: &Delivery) -> Result<Json> {
     }
     // The broker has checked that this is who logged in.
     let operator = delivery.properties.user_id().as_ref().map(ToString::to_string);
-    let answer = node.client.fetch(command.request(operator)).await?;
+    let answer = node.client.fetch(command.request(operator, has_waited)).await?;
     if !command.only_reads()
         && let Err(error) = node.spool.remember(&command.id, command.expires, now)
     {

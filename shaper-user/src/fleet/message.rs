@@ -54,6 +54,8 @@ pub struct NodeEvent {
 pub struct Command {
     version: u32,
     pub id: String,
+    /// By the operator's clock.
+    sent: Option<Timestamp>,
     pub expires: Timestamp,
     // Not a flattened `Request`, for which serde would keep all unknown keys in memory.
     method: String,
@@ -66,7 +68,8 @@ impl Command {
     const LONGEST_ID: usize = 128;
 
     pub fn new(Request { method, target, body, .. }: Request, expires: Timestamp) -> Result<Self> {
-        Ok(Self { version: VERSION, id: unique_id()?, expires, method, target, body })
+        let sent = Some(Timestamp::now());
+        Ok(Self { version: VERSION, id: unique_id()?, sent, expires, method, target, body })
     }
 
     /// Accepts only what a fleet may ask of a node.
@@ -95,13 +98,14 @@ impl Command {
         self.method == "GET"
     }
 
-    pub fn request(&self, operator: Option<String>) -> Request {
+    pub fn request(&self, operator: Option<String>, has_waited: bool) -> Request {
+        let waiting_since = self.sent.filter(|_| has_waited);
         let (method, target, body) = (self.method.clone(), self.target.clone(), self.body.clone());
         Request {
             method,
             target,
             body,
-            remote: Some(Remote { command: self.id.clone(), operator }),
+            remote: Some(Remote { command: self.id.clone(), operator, waiting_since }),
         }
     }
 }

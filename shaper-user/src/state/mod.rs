@@ -16,3 +16,4 @@ pub mod run_dir;
 pub mod share_store;
 #[cfg(feature = "fleet")]
 pub mod spool;
+pub mod unban_log;

@@ -297,7 +297,7 @@ fn no_ban_is_lost_while_the_filter_is_rebuilt() {
         pin_to_cpu(1);
         let mut turns = 0;
         for number in 0..u64::from(Origin::Automatic.capacity()) {
-            let (prefix, before) = (Prefix { family: 2, len: 64, address: [number, 0] }, copy());
+            let (prefix, before) = (Prefix::new(2, [number, 0], 64), copy());
             tables.insert(Origin::Automatic, prefix, Default::default()).unwrap();
             tables.remove(Origin::Automatic, prefix);
             turns += u32::from(copy() != before);

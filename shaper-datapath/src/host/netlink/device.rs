@@ -3,13 +3,14 @@
 use std::{io, iter};
 
 use nix::libc::{
-    IFLA_BROADCAST, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO,
-    IFLA_MASTER, IFLA_MTU, IFLA_NUM_TX_QUEUES, IFLA_XDP,
+    IFLA_BROADCAST, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID,
+    IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_NUM_TX_QUEUES, IFLA_XDP,
 };
 use rtnetlink::{
     packet_core::Emitable,
     packet_route::link::{LinkFlags, LinkHeader, LinkLayerType},
 };
+use shaper_common::abi::ban::Network;
 
 use super::socket::Attributes;
 
@@ -40,6 +41,8 @@ pub struct Device {
     pub parent: Option<u32>,
     /// The other end of a veth, by its index in the namespace where that is.
     pub peer: Option<u32>,
+    /// The VLAN or the VNI that it stands for.
+    pub network: Option<Network>,
 }
 
 /// What a TC program finds at the start of a device's frames.
@@ -72,6 +75,7 @@ impl Device {
             alternative_names: alternative_names.collect(),
             mtu: link.number(IFLA_MTU).unwrap_or_default(),
             queues: link.number(IFLA_NUM_TX_QUEUES).unwrap_or_default(),
+            network: network_of(kind.as_deref(), nested(IFLA_LINKINFO).get(IFLA_INFO_DATA)),
             framing: Framing::of(&header, kind.as_deref(), nested(IFLA_BROADCAST).0),
             virtual_kind: kind
                 .or(bus.filter(|bus| VIRTUAL_BUSES.contains(&bus.as_str())))
@@ -95,6 +99,23 @@ impl Device {
     pub fn is_ethernet(&self) -> bool {
         self.framing == Framing::Ethernet
     }
+}
+
+/// A device that serves many ids, as an `external` one does, has the id 0.
+fn network_of(kind: Option<&str>, settings: Option<Attributes>) -> Option<Network> {
+    /// `IFLA_VLAN_ID`, `IFLA_VXLAN_ID` and `IFLA_GENEVE_ID`.
+    const ID: u16 = 1;
+    const IFLA_GRE_IKEY: u16 = 4;
+    let bytes = |attribute| Some(settings?.get(attribute)?.0);
+    let (kind, id) = match kind? {
+        "vlan" => (Network::VLAN, u16::from_ne_bytes(*bytes(ID)?.first_chunk()?).into()),
+        "vxlan" | "geneve" => (Network::VNI, settings?.number(ID)?),
+        "gre" | "gretap" | "ip6gre" | "ip6gretap" => {
+            (Network::VNI, u32::from_be_bytes(*bytes(IFLA_GRE_IKEY)?.first_chunk()?))
+        }
+        _ => return None,
+    };
+    (id != 0).then_some(Network { kind, id })
 }
 
 impl Framing {

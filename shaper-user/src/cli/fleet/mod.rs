@@ -48,6 +48,7 @@ use crate::{
 
 type Describe = Box<dyn Fn(&Report) -> String>;
 
+const USUAL_EXPIRY: Duration = Duration::from_hours(1);
 /// RabbitMQ refuses a time to live of 50 days.
 const LONGEST_EXPIRY: Duration = Duration::from_secs(30 * 86_400);
 
@@ -74,15 +75,9 @@ pub struct Arguments {
         help_heading = "The nodes"
     )]
     timeout: Time,
-    /// How long a change waits for a node that is away
-    #[arg(
-        long,
-        global = true,
-        value_name = "TIME",
-        default_value = "1h",
-        help_heading = "The nodes"
-    )]
-    expires: Time,
+    /// How long a change waits for a node that is away [default: 1h, and 30d for unban]
+    #[arg(long, global = true, value_name = "TIME", help_heading = "The nodes")]
+    expires: Option<Time>,
     #[command(subcommand)]
     command: Command,
 }
@@ -130,6 +125,10 @@ impl Arguments {
         let url = self.url.as_deref().map(BrokerUrl::parse).transpose();
         let url = url.map_err(|why| Problems::of(format!("--url: {why}")))?;
         let broker = Broker::new(url, self.ca_file.as_deref())?;
+        // An unban must reach a node for as long as a shared ban can.
+        let is_unban = matches!(self.command, Command::Ban(ban::Command::Unban { .. }));
+        let default_expiry = if is_unban { LONGEST_EXPIRY } else { USUAL_EXPIRY };
+        let expires_after = self.expires.map_or(default_expiry, |time| time.0);
         let (request, describe): (_, Describe) = match self.command {
             Command::Change(change) => {
                 let request = match *change {
@@ -166,14 +165,14 @@ impl Arguments {
                 return follow(&broker, Subscription { pattern, queue, prefetch }, global);
             }
         };
-        if self.expires.0 > LONGEST_EXPIRY {
+        if expires_after > LONGEST_EXPIRY {
             refuse!("--expires is at most 30d");
         }
         let call = Call {
             topic: self.topic.ok_or(Problems::of("say who gets it, as with --topic all"))?,
             expect: self.expect.map(NonZero::get),
             timeout: self.timeout.0,
-            expires_after: self.expires.0,
+            expires_after,
         };
         let is_change = request.method != "GET";
         let report = Report::of(block_on(call.make(&broker, request))?);

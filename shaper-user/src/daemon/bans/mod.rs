@@ -1,69 +1,54 @@
-//! Bans: state that people and the kernel add to, and that outlasts any policy.
+//! Bans: state that people, jails, rules and other nodes add to, and that outlasts any policy.
 //!
 //! A change goes into the kernel first and onto the disk second, so a full disk cannot keep an
 //! offender in. None of this involves the thread that changes the policy.
 
+pub mod by_hand;
 mod list;
 pub mod own_addresses;
+mod saving;
 #[cfg(feature = "fleet")]
 mod sharing;
+mod table;
+mod unbans;
 
 use std::{
-    path::Path,
     sync::{Arc, Mutex, MutexGuard},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
-use foldhash::HashSet;
+use anyhow::Result;
 use serde_json::{Value as Json, json};
 use shaper_common::abi::{
-    ban::{Ban, Origin, Prefix},
+    ban::{Origin, Prefix},
     counters::HostCounter,
 };
 use shaper_datapath::Datapath;
 use shaper_engine::{
     clock::moment,
     report::{
-        bans::{BanChange, BanReport, BanStatus, Bans as Listing, SavedBan, net_of, prefix_of},
+        bans::{BanReport, BanStatus, Bans as Listing, NetworkName, net_of, placed, prefix_of},
         events::Event,
     },
-    text::{counted, grouped},
+    text::counted,
     view::View,
 };
-use shaper_policy::{
-    Policy, refuse,
-    syntax::{problems::Problems, quantity::Time, values::Net},
-};
+use shaper_policy::{Policy, syntax::values::Net};
 use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
-use self::list::BanList;
-use super::{events::Events, journal, mutex::lock, not_saved::NotSaved};
-use crate::state::ban_store::BanStore;
+pub use self::saving::SavedBans;
+use self::{by_hand::distinct, list::BanList, saving::Disk, table::Table};
+use super::{events::Events, mutex::lock};
 
 const PERIOD: Duration = Duration::from_millis(250);
-const LONGEST_REASON: usize = 255;
-const MOST_WARNINGS: usize = 20;
 const MOST_ADDRESSES_IN_AN_EVENT: usize = 100;
-
-/// What was saved, read before any limit changes so that a damaged file can refuse the start.
-pub struct SavedBans(BanStore, Vec<(Prefix, SavedBan)>);
-
-impl SavedBans {
-    pub fn load(data_dir: &Path) -> Result<Self> {
-        let store = BanStore::new(data_dir)?;
-        let bans = store.load(moment())?;
-        Ok(Self(store, bans))
-    }
-}
 
 pub struct Bans {
     list: Mutex<BanList>,
-    store: BanStore,
     /// Held from reading the list until that is on the disk.
-    saving: Mutex<()>,
+    disk: Mutex<Disk>,
     status: Mutex<BanStatus>,
     events: Events,
     /// Notified when the kernel has banned a source.
@@ -72,24 +57,20 @@ pub struct Bans {
 
 impl Bans {
     pub(super) fn restore(
-        SavedBans(store, saved): SavedBans,
+        SavedBans { disk, bans, unbans }: SavedBans,
         datapath: &Datapath,
         policy: &Policy,
         events: Events,
     ) -> Result<Self> {
-        let tables = datapath.maps.bans.clone();
-        let list = BanList::restore(tables, saved, moment())?;
-        let status = BanStatus { not_restored: list.not_restored, ..BanStatus::default() };
-        status.restore_warning().inspect(|warning| warn!("{warning}"));
         let bans = Self {
-            list: list.into(),
-            store,
-            saving: Mutex::default(),
-            status: status.into(),
+            list: BanList::restore(datapath.maps.bans.clone(), bans, unbans, moment())?.into(),
+            disk: disk.into(),
+            status: Mutex::default(),
             events,
             made: Notify::new(),
         };
         bans.catch_up(policy).map(drop)?;
+        bans.status().restore_warning().inspect(|warning| warn!("{warning}"));
         Ok(bans)
     }
 
@@ -97,111 +78,34 @@ impl Bans {
         lock(&self.status).clone()
     }
 
-    pub fn add(
-        &self,
-        nets: &[Net],
-        lasts: Option<Time>,
-        reason: &str,
-        keeps_longer: bool,
-        policy: &Policy,
-    ) -> Result<BanChange> {
-        if reason.chars().count() > LONGEST_REASON {
-            refuse!("a reason may have {LONGEST_REASON} characters at most");
-        }
-        let (mut prefixes, now) = (prefixes_of(nets)?, moment());
-        let until = lasts.map_or(Ban::FOREVER, |time| now.ticks + time.ticks());
-        let mut list = self.catch_up(policy)?;
-        let ends_later = |prefix: &Prefix| list.bans.get(prefix).is_some_and(|it| it.until > until);
-        prefixes.retain(|prefix| !(keeps_longer && ends_later(prefix)));
-        let shortened = prefixes.iter().filter(|it| ends_later(it)).take(MOST_WARNINGS).map(|it| {
-            format!("{} was banned for longer; --keep-longer leaves such a ban alone", net_of(*it))
-        });
-        let warnings = shortened.collect();
-        let is_new =
-            |it: &&Prefix| list.bans.get(it).is_none_or(|ban| ban.origin != Origin::Manual);
-        let (new, held, room) = (
-            prefixes.iter().filter(is_new).count(),
-            list.count(Origin::Manual),
-            Origin::Manual.capacity(),
-        );
-        if held + new > room as usize {
-            let [new, held, room] = [new as u64, held as u64, room.into()].map(grouped);
-            refuse!(
-                "there is room for {room} bans, and {held} are in force; these {new} more do not fit, so none is made"
-            );
-        }
-        let ban = SavedBan::manual(reason, now.wall, until);
-        let added = prefixes.iter().try_for_each(|prefix| list.add(*prefix, ban.clone()));
-        self.count(&list);
-        drop(list);
-        added.context("only some of the bans are in force")?;
-        let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
-        let details = json!({"reason": reason, "seconds": lasts.map(|it| it.0.as_secs_f64())});
-        self.announce("banned", &prefixes, &format!("banned by hand{how}"), details);
-        Ok(self.conclude(prefixes.len(), warnings))
-    }
-
-    /// Lifts the bans on `nets`, or else all. With a `reason`, only those that have it.
-    pub fn lift(
-        &self,
-        nets: Option<&[Net]>,
-        reason: Option<&str>,
-        policy: &Policy,
-    ) -> Result<BanChange> {
-        let named = nets.map(prefixes_of).transpose()?;
-        let mut list = self.catch_up(policy)?;
-        let mut lifted = named.clone().unwrap_or_else(|| list.bans.keys().copied().collect());
-        lifted.retain(|prefix| {
-            let is_meant = |ban: &SavedBan| reason.is_none_or(|reason| reason == &*ban.text);
-            list.bans.get(prefix).is_some_and(is_meant) && list.remove(*prefix)
-        });
-        let still_banned = named.iter().flatten().filter_map(|prefix| {
-            let [own, wider] = [*prefix, list.covering(*prefix).next()?.0].map(net_of);
-            Some(match own == wider {
-                true => format!("{own} is still banned, for another reason"),
-                false => format!("{own} is still banned, as a part of {wider}"),
-            })
-        });
-        let mut warnings = Vec::from_iter(still_banned.take(MOST_WARNINGS));
-        if let Some(&[prefix]) = named.as_deref()
-            && let inside @ 1.. = list.inside(prefix).count()
-        {
-            let (inside, net) = (counted(inside as u64, "ban"), net_of(prefix));
-            warnings
-                .push(format!("that leaves {inside} inside it, which `shaper bans {net}` lists"));
-        }
-        self.count(&list);
-        drop(list);
-        self.announce("unbanned", &lifted, "unbanned by hand", json!({"expired": false}));
-        Ok(self.conclude(lifted.len(), warnings))
-    }
-
     /// All bans, or those that overlap a prefix. Those that have dropped most come first.
     pub fn report(&self, around: Option<Net>, top: usize, policy: &Policy) -> Result<Listing> {
         let mut list = self.catch_up(policy)?;
         let bans = match around.map(prefix_of) {
-            Some(prefix) => Vec::from_iter(list.covering(prefix).chain(list.inside(prefix))),
+            Some(prefix) => list.overlapping(prefix).collect(),
             None => {
-                list.read_counts()?;
-                list.bans.iter().map(|(prefix, ban)| (*prefix, ban.clone())).collect()
+                list.tables_mut().into_iter().try_for_each(Table::read_counts)?;
+                list.tables().into_iter().flat_map(Table::all).collect()
             }
         };
         drop(list);
         Ok(Listing::of(bans, top, moment()))
     }
 
+    /// The longest of the bans on exactly this prefix.
     pub fn find(&self, prefix: Prefix, policy: &Policy) -> Result<Option<BanReport>> {
-        let found = self.catch_up(policy)?.covering(prefix).next();
-        Ok(found.map(|(prefix, ban)| BanReport::new(prefix, &ban, moment())))
+        let list = self.catch_up(policy)?;
+        let bans = list.tables().into_iter().flat_map(|table| table.read(prefix));
+        Ok(bans.max_by_key(|it| it.1.until).map(|(_, ban)| BanReport::new(prefix, &ban, moment())))
     }
 
     /// Adopts the kernel's new bans and saves the list, for as long as the process lives.
     pub(super) fn keep_up(&self, view: impl Fn() -> Arc<View>) {
         let refused = || view().host_count(HostCounter::NoBanSlot);
-        let mut before = refused();
+        let (mut before, mut save_at) = (refused(), Instant::now());
         loop {
             thread::sleep(PERIOD);
-            let caught_up = self.catch_up(&view().policy).map(|it| it.count(Origin::Automatic));
+            let caught_up = self.catch_up(&view().policy).map(|it| it.automatic.count());
             let is_full = caught_up
                 .inspect_err(|error| error!("{error:#}"))
                 .is_ok_and(|count| count >= Origin::Automatic.capacity() as usize);
@@ -209,82 +113,60 @@ impl Bans {
             if !std::mem::replace(&mut lock(&self.status).table_full, is_full) && is_full {
                 warn!("{}", BanStatus::TABLE_FULL);
             }
-            self.save().ok();
+            // Each attempt goes through all that is unsaved, so failures get a fifth of the time.
+            let started = Instant::now();
+            if started >= save_at && self.save().is_err() {
+                save_at = started + 5 * started.elapsed();
+            }
         }
     }
 
     /// Saves all, with what each has dropped.
     pub(super) fn save_all(&self, policy: &Policy) -> Result<()> {
-        let mut list = self.catch_up(policy)?;
-        list.read_counts()?;
-        drop(list);
+        self.catch_up(policy)?.tables_mut().into_iter().try_for_each(Table::read_counts)?;
         self.save()
     }
 
     /// Gives the list, with the kernel's new bans and without those that have ended.
     fn catch_up(&self, policy: &Policy) -> Result<MutexGuard<'_, BanList>> {
         let (mut list, now) = (lock(&self.list), moment());
-        let mut new = list.adopt_automatic(policy, now)?;
-        new.sort_by_key(|prefix| &list.bans[prefix].text);
-        for of_a_rule in new.chunk_by(|a, b| list.bans[a].text == list.bans[b].text) {
-            let rule = &list.bans[&of_a_rule[0]].text;
+        let mut new = list.adopt_new(policy, now)?;
+        new.sort_by(|a, b| a.0.cmp(&b.0));
+        for of_a_rule in new.chunk_by(|a, b| a.0 == b.0) {
+            let (rule, prefixes) =
+                (&of_a_rule[0].0, Vec::from_iter(of_a_rule.iter().map(|it| it.1)));
             self.announce(
                 "banned",
-                of_a_rule,
+                &prefixes,
                 &format!("banned by rule `{rule}`"),
                 json!({"rule": rule}),
             );
             self.made.notify_one();
         }
-        self.announce(
-            "unbanned",
-            &list.expire(now.ticks),
-            "unbanned, as the time is up",
-            json!({"expired": true}),
-        );
+        let ended =
+            distinct(list.tables_mut().into_iter().flat_map(|table| table.expire(now.ticks)));
+        self.announce_free(&list, &ended, "unbanned, as the time is up", json!({"expired": true}));
+        list.tables_mut().into_iter().for_each(Table::admit_waiting);
         self.count(&list);
         Ok(list)
     }
 
     fn count(&self, list: &BanList) {
         let mut status = lock(&self.status);
-        [status.manual, status.automatic] = Origin::ALL.map(|origin| list.count(origin));
+        [status.manual, status.automatic] = list.tables().map(Table::count);
+        status.not_restored = list.tables().map(Table::count_waiting).iter().sum();
     }
 
-    fn conclude(&self, count: usize, mut warnings: Vec<String>) -> BanChange {
-        let unsaved = self.save().err();
-        warnings.extend(
-            unsaved
-                .map(|error| format!("this is in force, but would not outlast a stop: {error:#}")),
-        );
-        BanChange { changed: count > 0, count, warnings }
-    }
-
-    fn save(&self) -> Result<()> {
-        let (_saving, mut list) = (lock(&self.saving), lock(&self.list));
-        let unsaved = std::mem::take(&mut list.unsaved);
-        let mut changes =
-            Vec::from_iter(unsaved.iter().map(|it| (*it, list.bans.get(it).cloned())));
-        drop(list);
-        if changes.is_empty() {
-            return Ok(());
-        }
-        // The database is much faster in the order of its keys.
-        changes.sort_unstable_by_key(|(prefix, _)| bytemuck::cast::<_, [u64; 3]>(*prefix));
-        let saved = self.store.save(&changes, moment()).context(NotSaved::BANS);
-        if saved.is_err() {
-            lock(&self.list).unsaved.extend(unsaved);
-        }
-        let failure = saved.as_ref().err().map(|error| format!("{error:#}"));
-        let last = std::mem::replace(&mut lock(&self.status).save_error, failure.clone());
-        journal::save(&last, &failure, "the bans are saved again");
-        saved
+    /// Announces those of the prefixes that have lost their last ban.
+    fn announce_free(&self, list: &BanList, prefixes: &[Prefix], what: &str, details: Json) {
+        let free = Vec::from_iter(prefixes.iter().copied().filter(|it| !list.has(*it)));
+        self.announce("unbanned", &free, what, details);
     }
 
     fn announce(&self, kind: &str, prefixes: &[Prefix], what: &str, mut details: Json) {
         let who = match prefixes {
             [] => return,
-            [only] => net_of(*only).to_string(),
+            [only] => name_of(*only),
             all => counted(all.len() as u64, "source"),
         };
         let named =
@@ -296,11 +178,6 @@ impl Bans {
     }
 }
 
-/// The prefixes of `nets` in the order given, without repeats.
-fn prefixes_of(nets: &[Net]) -> Result<Vec<Prefix>, Problems> {
-    if let Some(net) = nets.iter().find(|net| net.0.prefix_len() == 0) {
-        refuse!("{net} is everybody: use a rule with `--action drop` for that");
-    }
-    let mut seen = HashSet::default();
-    Ok(nets.iter().copied().map(prefix_of).filter(|prefix| seen.insert(*prefix)).collect())
+fn name_of(prefix: Prefix) -> String {
+    placed(net_of(prefix), NetworkName::of(prefix.network()))
 }

@@ -57,7 +57,7 @@ fn a_policy_may_use_alternative_names() {
 
     pair.receiver.ip("link property add dev eth0 altname uplink altname isp1");
     wait_for_interfaces(&shaper, |all| {
-        all.len() == 1 && all[0]["attached"] == json!(["tc-egress"])
+        all.len() == 1 && all[0]["attached"] == json!(["tc-ingress", "tc-egress"])
     });
     let status = shaper.json("status");
     assert_eq!(status["waiting_for"], json!([]));

@@ -1,8 +1,12 @@
 //! Bans, by hand and by rules.
 
+mod networks;
+mod order;
+mod owners;
+
 use std::fs;
 
-use nix::sys::signal::{SIGKILL, SIGTERM};
+use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use serde_json::{Value as Json, json};
 use shaper_lab::{
     disk::SmallDisk,
@@ -28,6 +32,11 @@ fn addresses(shaper: &Shaper) -> Vec<String> {
         Vec::from_iter(bans(shaper).iter().map(|ban| ban["address"].as_str().unwrap().to_owned()));
     all.sort();
     all
+}
+
+/// Sends a source into the trap.
+fn offend(pair: &Pair, source: u32) {
+    Wire::open(&pair.sender, "eth0").repeat(&Frame::from_source(source).to_port(23), 3);
 }
 
 /// Tells for each frame whether a ban has dropped it.
@@ -94,6 +103,34 @@ fn a_ban_drops_its_source_behind_pass_rules() {
 
 #[test]
 #[ignore = "needs root"]
+fn bans_hold_under_a_policy_with_only_egress_rules() {
+    for hook in ["auto"].into_iter().chain(HOOKS) {
+        let pair = Pair::create();
+        let mut shaper = started_with(&pair.receiver, &format!("hook = '{hook}'\n{RULES}"));
+        let udp = Udp::new(&pair.sender, &pair.receiver, "192.0.2.2:5000");
+        let assert_banned = |shaper: &Shaper, dropped: u64| {
+            udp.send(0, 100);
+            wait_until("the ban has dropped it", || {
+                bans(shaper)[0]["dropped"]["packets"] == dropped
+            });
+            assert!(udp.received().is_empty());
+        };
+        shaper.ok("ban 192.0.2.1");
+        let rule = "[[rule]]\nname = 'up'\ndirection = 'egress'\nrate = '1gbit'";
+        shaper.write_policy(&format!("hook = '{hook}'\n{rule}"));
+        shaper.ok("apply policy.toml");
+        assert_banned(&shaper, 1);
+        shaper.stop(SIGTERM);
+        shaper.start("--config policy.toml");
+        assert_banned(&shaper, 2);
+        shaper.ok("unban 192.0.2.1");
+        udp.send(1, 100);
+        udp.expect(1);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_hosts_own_networks_are_banned_only_by_force() {
     let pair = Pair::create();
     let shaper = started(&pair.receiver, "eth0 --rate 1gbit");
@@ -123,8 +160,7 @@ fn bad_requests_change_nothing() {
         "list",
         "\u{feff}# scanners\r\n10.0.0.2\r\n10.0.0.3 ; again\r\n10.0.0.2\r\n10.0.0.7-10.0.0.9\r\n",
     );
-    let warning = shaper.json("ban --file list")["warnings"][0].take();
-    assert!(warning.as_str().unwrap().contains("eth0"), "{warning}");
+    assert_eq!(shaper.json("ban --file list")["warnings"], json!([]));
     assert_eq!(addresses(&shaper), ["10.0.0.2", "10.0.0.3", "10.0.0.7", "10.0.0.8/31"]);
     assert_eq!(shaper.json("unban --file list")["count"], 4);
     assert_eq!(shaper.json("unban 10.0.0.2")["changed"], false);
@@ -147,13 +183,10 @@ fn bad_requests_change_nothing() {
 fn bans_outlast_everything_and_end_with_no_daemon() {
     let pair = Pair::create();
     let mut shaper = started_with(&pair.receiver, RULES);
-    let offend = |source| {
-        Wire::open(&pair.sender, "eth0").repeat(&Frame::from_source(source).to_port(23), 3)
-    };
     shaper.ok("ban 10.0.0.1 --for 2h --reason kept");
     shaper.ok("ban 10.0.0.2 10.0.0.9");
     shaper.ok("unban 10.0.0.9");
-    offend(3);
+    offend(&pair, 3);
     let frames = [1, 2, 3, 9].map(Frame::from_source);
     assert_eq!(are_banned(&pair, &shaper, frames.clone()), [true, true, true, false]);
     shaper.write_policy(&RULES.replace("1gbit", "2gbit"));
@@ -174,7 +207,7 @@ fn bans_outlast_everything_and_end_with_no_daemon() {
     let udp = Udp::new(&pair.sender, &pair.receiver, "192.0.2.2:7000");
     shaper.ok("ban 192.0.2.1 --for 2s");
     shaper.stop(SIGKILL);
-    offend(4);
+    offend(&pair, 4);
     wait_until("the ban has ended", || {
         udp.send(0, 100);
         !udp.received().is_empty()
@@ -207,8 +240,24 @@ fn two_thousand_offenders_are_all_listed() {
     shaper.ok("ban 10.0.0.6 --reason mine");
     assert_eq!(are_banned(&pair, &shaper, [5, 6].map(Frame::from_source)), [false, true]);
     assert_eq!(shaper.json("bans 10.0.0.6")["bans"][0]["reason"], "mine");
-    assert_eq!(shaper.json("unban --all --reason trap")["count"], 1998);
+    assert_eq!(shaper.json("unban --all --reason trap")["count"], 1999);
     assert_eq!(addresses(&shaper), ["10.0.0.6", "10.9.9.9"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn more_bans_than_the_ring_holds_are_all_listed() {
+    let pair = Pair::create();
+    let shaper = started_with(&pair.receiver, &RULES.replace("3/10s", "1/s"));
+    let daemon = shaper.daemon.as_ref().unwrap();
+    daemon.signal(SIGSTOP);
+    let frames = (0..10_000).map(|it| Frame::from_source(it).to_port(23).bytes());
+    Wire::open(&pair.sender, "eth0").send_all(&Vec::from_iter(frames));
+    daemon.signal(SIGCONT);
+    shaper.settled("trap", 10_000);
+    assert_eq!(shaper.json("bans --top 1")["ban_count"], 10_000);
+    assert_eq!(shaper.json("unban --all --reason trap")["count"], 10_000);
+    assert!(bans(&shaper).is_empty());
 }
 
 #[test]
@@ -293,15 +342,23 @@ fn fail2ban_bans_and_unbans() {
     assert_eq!(ban["reason"], "fail2ban: login");
     assert!((500.0..=600.0).contains(&ban["seconds_left"].as_f64().unwrap()));
     assert_eq!(are_banned(&pair, &shaper, [Frame::from_source(1)]), [true]);
-    shaper.ok("ban 10.0.0.3 --reason mine");
-    for line in
-        ["banip 10.0.0.3", "unbanip 10.0.0.3", "unbanip 10.0.0.1", "bantime -1", "banip 10.0.0.2"]
-    {
+    // A person bans before the jail does, after it, and for a shorter time.
+    let jail = |line: &str| {
         stdout_of(fail2ban("fail2ban-client", &format!("set login {line}")).output().unwrap());
+    };
+    shaper.ok("ban 10.0.0.3 10.0.0.1 --reason mine");
+    shaper.ok("ban 10.0.0.4 --for 1h --reason mine");
+    for line in ["bantime -1", "banip 10.0.0.2", "banip 10.0.0.3", "banip 10.0.0.4"] {
+        jail(line);
     }
+    wait_until("the jail has banned them", || bans(&shaper).len() == 8);
+    ["unbanip 10.0.0.1", "unbanip 10.0.0.3", "unbanip 10.0.0.4"].into_iter().for_each(jail);
     wait_until("the list has followed", || {
-        addresses(&shaper) == ["10.0.0.2", "10.0.0.3", "2001:db8::7"]
+        addresses(&shaper) == ["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4", "2001:db8::7"]
     });
-    assert_eq!(shaper.json("bans 10.0.0.3")["bans"][0]["reason"], "mine");
+    for address in ["10.0.0.1", "10.0.0.3", "10.0.0.4"] {
+        assert_eq!(shaper.json(&format!("bans {address}"))["bans"][0]["reason"], "mine");
+    }
+    assert_eq!(are_banned(&pair, &shaper, [1, 3, 4].map(Frame::from_source)), [true; 3]);
     assert_eq!(shaper.json("bans 10.0.0.2")["bans"][0]["seconds_left"], Json::Null);
 }

@@ -11,7 +11,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use super::{host::RUN, released};
+use super::{host::RUN, release, released};
 use crate::SHAPER;
 
 const RULES: &str = "[[rule]]\nname = 'trap'\ndport = 23\naction = 'drop'\nban_after = '4/1h'
@@ -102,4 +102,34 @@ fn bans_are_read_from_what_a_stopped_release_has_saved() {
     shaper.program = SHAPER.into();
     shaper.start(RUN);
     assert_in_force(&pair, &shaper, &before, 0);
+
+    // The release has noted no network, so its rule's ban still holds in all.
+    let tagged = Frame { tags: vec![7], ..Frame::from_source(1) };
+    Wire::open(&pair.sender, "eth0").repeat(&tagged, 1);
+    wait_until("the ban has dropped it", || bans(&shaper)[0]["dropped"]["packets"] == 2);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_releases_file_is_converted_whole_and_a_jail_keeps_its_ban() {
+    let pair = Pair::create();
+    let mut shaper = host(&pair);
+    let body = r#"{"addresses": ["10.0.0.7"], "keep_longer": true, "reason": "fail2ban: sshd"}"#;
+    shaper.request("POST", "/v1/bans", body);
+    let reasons =
+        |shaper: &Shaper| Vec::from_iter(bans(shaper).iter().map(|it| it["reason"].clone()));
+    let before = reasons(&shaper);
+    for _ in 0..2 {
+        assert!(shaper.stop(SIGTERM).success());
+        shaper.program = SHAPER.into();
+        shaper.start(RUN);
+        assert_eq!(reasons(&shaper), before);
+    }
+    shaper.ok("ban 10.0.0.7 --reason mine");
+    shaper.ok("unban 10.0.0.7 --reason mine");
+    assert_eq!(reasons(&shaper), before);
+
+    assert!(shaper.stop(SIGTERM).success());
+    shaper.program = release();
+    shaper.fails(&format!("run {RUN}"), 1, &["bans.redb has version 2"]);
 }

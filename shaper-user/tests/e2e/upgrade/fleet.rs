@@ -107,6 +107,32 @@ fn either_operator_commands_and_follows_both_nodes() {
 
 #[test]
 #[ignore = "needs root"]
+fn nodes_of_both_ages_share_their_bans() {
+    let mut broker = Broker::create();
+    broker.start();
+    let pairs = [(); 2].map(|()| Pair::create());
+    let mut nodes = [released(&pairs[0].receiver), shaper(&pairs[1].receiver)];
+    let trap = "[[rule]]\nname = 'trap'\naction = 'drop'\nproto = 'udp'\nban_after = '1/s'";
+    for (node, name) in nodes.iter_mut().zip(["old", "new"]) {
+        broker.connect(node.namespace);
+        let url = Broker::url("amqp", "node");
+        node.start_with(&format!(
+            "{trap}\n[fleet]\nurl = '{url}'\nnode = '{name}'\nshare_bans = true"
+        ));
+        wait_until("it shares bans", || status(node)["bans"]["connected"] == true);
+    }
+    for (pair, source) in pairs.iter().zip(1..) {
+        Wire::open(&pair.sender, "eth0").repeat(&Frame::from_source(source), 1);
+    }
+    for ((pair, node), source) in pairs.iter().zip(&nodes).zip([2, 1]) {
+        wait_until("it has both", || node.json("bans")["ban_count"] == 2);
+        Wire::open(&pair.sender, "eth0").repeat(&Frame::from_source(source), 1);
+        wait_until("the other's ban drops", || node.json("stats")["banned"]["packets"] == 1);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_spool_and_the_queue_of_a_node_outlast_its_upgrade() {
     upgrade_with_a_spool_and_a_queue(&release());
 }

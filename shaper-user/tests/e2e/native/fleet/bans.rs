@@ -1,11 +1,12 @@
 //! Bans for a whole fleet.
 
 use nix::sys::signal::{SIGTERM, SIGUSR2};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use shaper_lab::{
+    broker::Broker,
     frame::Frame,
     net::{Pair, stdout_of},
-    shaper::Shaper,
+    shaper::{Shaper, expect_failure},
     traffic::Wire,
     wait_until,
 };
@@ -94,4 +95,99 @@ fn bans_reach_every_node_that_shares_them_and_end_together() {
     assert_eq!(call("bans 10.0.0.9").matches("scans").count(), 3);
     call("unban --all");
     assert!(nodes.iter().all(|node| node.json("bans")["ban_count"] == 0));
+}
+
+fn wait_until_sharing(node: &Shaper) {
+    super::wait_until_connected(node);
+    wait_until("it shares bans", || fleet_status(node)["bans"]["connected"] == true);
+}
+
+/// Each has a trap.
+fn sharing_nodes(pairs: &[Pair; 2]) -> [Shaper<'_>; 2] {
+    let trap = "[[rule]]\nname = 'trap'\ndport = 23\naction = 'drop'\nban_after = '3/10s'";
+    [0, 1].map(|n| {
+        let (mut node, url) = (shaper(&pairs[n].receiver), Broker::url("amqp", "node"));
+        let settings =
+            format!("url = '{url}'\nnode = 'n{n}'\naccept_commands = true\nshare_bans = true");
+        node.start_with(&format!("{trap}\n[fleet]\n{settings}"));
+        wait_until_sharing(&node);
+        node
+    })
+}
+
+/// Waits for the answer of the one node that is there.
+fn call_one(desk: &Shaper, line: &str) {
+    stdout_of(
+        fleet(desk, &format!("--topic all --expect 1 --timeout 60s {line}")).output().unwrap(),
+    );
+}
+
+/// The last numbers of the addresses.
+fn banned(node: &Shaper) -> Vec<u32> {
+    Vec::from_iter((1..=9).filter(|source| !ban_of(node, *source).is_null()))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_node_that_returns_finds_bans_and_unbans_in_the_order_of_their_making() {
+    let broker = running_broker();
+    let pairs = [(); 2].map(|()| host(&broker));
+    let [stays, mut leaves] = sharing_nodes(&pairs);
+    let desk = shaper(&broker.namespace);
+    let earn = |source| {
+        offend(&pairs[0], source);
+        seconds_left(&stays, source);
+    };
+    assert!(leaves.stop(SIGTERM).success());
+    [1, 2].into_iter().for_each(earn);
+    call_one(&desk, "ban 10.0.0.3 10.0.0.4 10.0.0.5");
+    call_one(&desk, "ban 10.0.0.5 --for 5s");
+    call_one(&desk, "unban 10.0.0.1 10.0.0.2 10.0.0.3 10.0.0.6");
+    [2, 8].into_iter().for_each(earn);
+    call_one(&desk, "ban 10.0.0.9");
+    let unanswered = fleet(&desk, "--topic n1 --timeout 1s unban 10.0.0.7").output().unwrap();
+    expect_failure(&unanswered, 1, &["within 30 d still gets it"]);
+    wait_until("the brief ban has ended", || ban_of(&stays, 5).is_null());
+    let policy = std::fs::read_to_string(leaves.path("policy.toml")).unwrap();
+
+    // It works off its commands first, and remembers the unbans through a restart. Before it is
+    // back in the fleet, its administrator bans one address and unbans another.
+    leaves.write("policy.toml", &policy[..policy.find("[fleet]").unwrap()]);
+    leaves.start("--config policy.toml");
+    leaves.ok("ban 10.0.0.6");
+    leaves.ok("unban 10.0.0.4");
+    assert!(leaves.stop(SIGTERM).success());
+    leaves.write("policy.toml", policy.replace("share_bans = true", ""));
+    leaves.start("--config policy.toml");
+    seconds_left(&leaves, 9);
+    assert_eq!(banned(&leaves), [6, 9]);
+    assert!(leaves.stop(SIGTERM).success());
+    leaves.write("policy.toml", &policy);
+    leaves.start("--config policy.toml");
+    seconds_left(&leaves, 8);
+    assert_eq!(banned(&leaves), [2, 6, 8, 9]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_ban_that_is_shared_late_loses_to_an_unban_and_each_node_owns_its_own() {
+    let broker = running_broker();
+    let pairs = [(); 2].map(|()| host(&broker));
+    let [stays, mut leaves] = sharing_nodes(&pairs);
+    // With no daemon its kernel still bans, and nobody hears of it.
+    assert!(leaves.stop(SIGUSR2).success());
+    [1, 2].into_iter().for_each(|source| offend(&pairs[1], source));
+    let tagged = Frame { tags: vec![7], ..Frame::from_source(3).to_port(23) };
+    Wire::open(&pairs[1].sender, "eth0").repeat(&tagged, 3);
+    offend(&pairs[0], 2);
+    seconds_left(&stays, 2);
+    stays.ok("unban 10.0.0.1");
+
+    leaves.start("--config policy.toml");
+    seconds_left(&stays, 3);
+    assert_eq!(ban_of(&stays, 3)["network"], json!({"vlan": 7}));
+    assert_eq!(banned(&stays), [2, 3]);
+    for node in [&stays, &leaves] {
+        wait_until("both own it", || node.json("bans 10.0.0.2")["ban_count"] == 2);
+    }
 }

@@ -1,0 +1,184 @@
+//! `ban` and `unban`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use foldhash::HashSet;
+use jiff::Timestamp;
+use serde_json::json;
+use shaper_common::abi::ban::{Ban, Network, Origin, Prefix};
+use shaper_engine::{
+    clock::moment,
+    report::bans::{BanChange, Owner, SavedBan, net_of, prefix_of},
+    text::{counted, grouped},
+};
+use shaper_policy::{
+    Policy, refuse,
+    syntax::{problems::Problems, quantity::Time, values::Net},
+};
+
+use super::{Bans, list::BanList, name_of, table::Table};
+use crate::{
+    daemon::author::Remote,
+    state::unban_log::{Unban, Via, digest},
+};
+
+const LONGEST_REASON: usize = 255;
+const MOST_OWNERS: usize = 100;
+const MOST_WARNINGS: usize = 20;
+
+/// What a ban is to be.
+pub struct Terms<'a> {
+    pub lasts: Option<Time>,
+    pub reason: &'a str,
+    /// It shortens no ban, and has an owner of its own.
+    pub keeps_longer: bool,
+}
+
+/// How a command has come, and when it was given.
+fn arrival(remote: Option<&Remote>, now: Timestamp) -> (Via, Timestamp) {
+    match remote.map(|it| it.waiting_since) {
+        None => (Via::Socket, now),
+        Some(None) => (Via::Fleet, now),
+        Some(Some(sent)) => (Via::Backlog, sent.min(now)),
+    }
+}
+
+impl Bans {
+    pub fn add(
+        &self,
+        nets: &[Net],
+        Terms { lasts, reason, keeps_longer }: Terms,
+        remote: Option<&Remote>,
+        policy: &Policy,
+    ) -> Result<BanChange> {
+        if reason.chars().count() > LONGEST_REASON {
+            refuse!("a reason may have {LONGEST_REASON} characters at most");
+        }
+        let (mut prefixes, mut list) = (prefixes_of(nets)?, self.catch_up(policy)?);
+        let now = moment();
+        let (via, since) = arrival(remote, now.wall);
+        let age = Time(Duration::try_from(now.wall.duration_since(since)).unwrap_or_default());
+        let until =
+            lasts.map_or(Ban::FOREVER, |it| now.ticks + it.ticks().saturating_sub(age.ticks()));
+        let owner = if keeps_longer { Owner::Jail } else { Owner::Person };
+        let ban = SavedBan::new(owner, reason.into(), since, until);
+        let ban = SavedBan { is_shared: via != Via::Socket, ..ban };
+
+        if via == Via::Backlog {
+            let is_unbanned = list.unbans.forestalling(since, now.wall);
+            prefixes.retain(|prefix| !is_unbanned(*prefix, &ban));
+        }
+        let table = &mut list.manual;
+        if keeps_longer {
+            let is_longer = |it: &SavedBan| it.has_owner_of(&ban) && it.until > until;
+            prefixes.retain(|prefix| !table.get(*prefix).iter().any(is_longer));
+        }
+        ensure_room(table, &prefixes, &ban)?;
+        let warnings = prefixes.iter().filter_map(|prefix| longer_ban(table, *prefix, &ban));
+        let mut warnings = Vec::from_iter(warnings.take(MOST_WARNINGS));
+        let added = prefixes.iter().try_for_each(|prefix| table.add(*prefix, ban.clone()));
+        self.count(&list);
+        drop(list);
+        added.context("only some of the bans are in force")?;
+
+        let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
+        let details = json!({"reason": reason, "seconds": lasts.map(|it| it.0.as_secs_f64())});
+        self.announce("banned", &prefixes, &format!("banned by hand{how}"), details);
+        warnings.extend(self.save().err().map(unsaved));
+        Ok(BanChange { changed: !prefixes.is_empty(), count: prefixes.len(), warnings })
+    }
+
+    /// Lifts the bans on `nets`, or else all. With a `reason`, only those that have it.
+    pub fn lift(
+        &self,
+        nets: Option<&[Net]>,
+        reason: Option<&str>,
+        remote: Option<&Remote>,
+        policy: &Policy,
+    ) -> Result<BanChange> {
+        let named = nets.map(prefixes_of).transpose()?;
+        let mut list = self.catch_up(policy)?;
+        let (via, at) = arrival(remote, Timestamp::now());
+        let all = Unban { number: 0, prefix: None, reason: reason.map(digest), at, via };
+        let lifted = match &named {
+            Some(named) => {
+                named.iter().flat_map(|it| list.lift(Unban { prefix: Some(*it), ..all })).collect()
+            }
+            None => list.lift(all),
+        };
+        let lifted = distinct(lifted.into_iter().map(|it| it.within(Network::ALL)));
+        let mut warnings = leftovers(&list, named.as_deref().unwrap_or(&lifted));
+        self.count(&list);
+        self.announce_free(&list, &lifted, "unbanned by hand", json!({"expired": false}));
+        drop(list);
+        warnings.extend(self.save().err().filter(|_| !self.are_unbans_safe()).map(unsaved));
+        Ok(BanChange { changed: !lifted.is_empty(), count: lifted.len(), warnings })
+    }
+}
+
+fn ensure_room(table: &Table, prefixes: &[Prefix], ban: &SavedBan) -> Result<(), Problems> {
+    let others = |prefix| table.get(prefix).iter().filter(|it| !it.has_owner_of(ban)).count();
+    if let Some(prefix) = prefixes.iter().find(|it| others(**it) >= MOST_OWNERS) {
+        let net = net_of(*prefix);
+        refuse!("{net} is banned for {MOST_OWNERS} other reasons already, so no ban is made");
+    }
+    let new = prefixes.iter().filter(|it| table.get(**it).is_empty()).count();
+    let (held, room) = (table.count(), Origin::Manual.capacity());
+    if held + new > room as usize {
+        let [new, held, room] = [new as u64, held as u64, room.into()].map(grouped);
+        refuse!(
+            "there is room for {room} bans, and {held} are in force; these {new} more do not fit, so none is made"
+        );
+    }
+    Ok(())
+}
+
+/// Tells a person that the prefix has a longer ban, and what becomes of that.
+fn longer_ban(table: &Table, prefix: Prefix, ban: &SavedBan) -> Option<String> {
+    let longest = table.get(prefix).iter().max_by_key(|it| it.until);
+    let longest = longest.filter(|it| it.until > ban.until && ban.owner == Owner::Person)?;
+    let net = net_of(prefix);
+    Some(match longest.has_owner_of(ban) {
+        true => format!("{net} was banned for longer; --keep-longer leaves such a ban alone"),
+        false => format!("{net} stays banned for longer, for the reason `{}`", longest.text),
+    })
+}
+
+/// Tells of the bans that still touch the prefixes of an unban.
+fn leftovers(list: &BanList, prefixes: &[Prefix]) -> Vec<String> {
+    let still_banned = prefixes.iter().filter_map(|prefix| {
+        let (own, wider) = (net_of(*prefix), list.covering(*prefix)?);
+        Some(match wider.len == prefix.len {
+            true => format!("{own} is still banned, for another reason"),
+            false => format!("{own} is still banned, as a part of {}", name_of(wider)),
+        })
+    });
+    let mut warnings = Vec::from_iter(still_banned.take(MOST_WARNINGS));
+    if let &[prefix] = prefixes {
+        let within = list.tables().into_iter().flat_map(|table| table.within(prefix));
+        if let inside @ 1.. = within.filter(|it| it.len > prefix.len).count() {
+            let (inside, net) = (counted(inside as u64, "ban"), net_of(prefix));
+            warnings
+                .push(format!("that leaves {inside} inside it, which `shaper bans {net}` lists"));
+        }
+    }
+    warnings
+}
+
+fn unsaved(error: anyhow::Error) -> String {
+    format!("this is in force, but would not outlast a stop: {error:#}")
+}
+
+fn prefixes_of(nets: &[Net]) -> Result<Vec<Prefix>, Problems> {
+    if let Some(net) = nets.iter().find(|net| net.0.prefix_len() == 0) {
+        refuse!("{net} is everybody: use a rule with `--action drop` for that");
+    }
+    Ok(distinct(nets.iter().copied().map(prefix_of)))
+}
+
+/// In the order given.
+pub(super) fn distinct(prefixes: impl Iterator<Item = Prefix>) -> Vec<Prefix> {
+    let mut seen = HashSet::default();
+    prefixes.filter(|prefix| seen.insert(*prefix)).collect()
+}
