@@ -41,6 +41,9 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
     }
 
     hook.read_socket(machine.features(), header, job);
+    if machine.features().has(Features::METADATA) {
+        job.interface = job.packet.key.get(Field::INTERFACE) as u32;
+    }
     let Some(matched) = Matched::of(machine, &policy, header, job) else {
         return Some(without_rule(machine, job));
     };
@@ -48,7 +51,6 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
         return Some(Ruling::BANNED);
     }
     if machine.features().has(Features::METADATA) {
-        job.interface = job.packet.key.get(Field::INTERFACE) as u32;
         job.metadata.complete(&mut job.packet.key, matched.action);
     }
     job.charged_mark = 0;
@@ -166,7 +168,8 @@ macro_rules! with_slow_steps {
             fn find_tunnel(job) -> Tunnel = classify::find_tunnel, TUNNELS;
             fn complete_fragment(job) -> () = stages::fragment::complete, ALWAYS;
             fn search(job) -> Match = classify::search, ALWAYS;
-            fn find_ban(job) -> bool = stages::ban::find, ALWAYS;
+            fn find_manual_ban(job) -> bool = stages::ban::find_manual, ALWAYS;
+            fn find_automatic_ban(job) -> bool = stages::ban::find_automatic, ALWAYS;
             fn pass_uncharged_fragment(job) -> () = stages::fragment::pass_uncharged, ALWAYS;
             fn exempt_link_control(job) -> bool = stages::link_control::exempt, ALWAYS;
 

@@ -9,16 +9,20 @@ use crate::{
         ban::{BanIndex, Network, Origin, Prefix},
         key::{Field, Key, family},
     },
+    features::Features,
     machine::Machine,
-    parse::{Packet, Vni},
+    parse::Vni,
+    stages::job::Job,
 };
 
 impl Network {
     /// That of a packet. A tunnel's id goes first, since the VLAN then only carries the tunnel.
-    pub fn of(machine: &impl Machine, key: &Key, vni: Vni, interface: u32) -> Self {
-        if vni != Vni::NONE {
-            return Self { kind: Self::VNI, id: vni.0 as u32 };
+    pub fn of(machine: &impl Machine, job: &Job) -> Self {
+        let (key, has_metadata) = (&job.packet.key, machine.features().has(Features::METADATA));
+        if has_metadata && job.metadata.vni != Vni::NONE {
+            return Self { kind: Self::VNI, id: job.metadata.vni.0 as u32 };
         }
+        let interface = if has_metadata { job.interface } else { key.get(Field::INTERFACE) as u32 };
         if let Some(network) = machine.network_of(interface) {
             return *network;
         }
@@ -54,6 +58,10 @@ impl BanIndex {
         self.marks[0].get() | self.marks[1].get() == 0
     }
 
+    pub fn has(&self, origin: Origin) -> bool {
+        self.marks[origin as usize].get() != 0
+    }
+
     /// Makes packets look for a ban that has been added.
     pub fn announce(&self, origin: Origin, prefix: &Prefix) {
         let (word, bit) = prefix.place();
@@ -76,16 +84,10 @@ pub fn add(machine: &impl Machine, prefix: &Prefix, ban: [u64; 5]) -> bool {
 }
 
 /// Finds the longest ban of one origin that is in force on a packet's source, and counts the packet there.
-pub fn enforce<M: Machine>(
-    machine: &M,
-    origin: Origin,
-    packet: &Packet,
-    network: impl Fn() -> Network + Copy,
-    found: &mut Prefix,
-) -> bool {
+pub fn enforce<M: Machine>(machine: &M, origin: Origin, job: &mut Job) -> bool {
     let Some(host) = machine.host_state() else { return false };
     let [v4, high, low] = &host.bans.lengths[origin as usize];
-    let mut lengths = match packet.key.get(Field::FAMILY) {
+    let mut lengths = match job.packet.key.get(Field::FAMILY) {
         family::V4 => u128::from(v4.get()) << 64,
         family::V6 => u128::from(high.get()) << 64 | u128::from(low.get()),
         _ => 0,
@@ -95,11 +97,11 @@ pub fn enforce<M: Machine>(
     }
     // Most tables have one length, and are spared the calls of a loop.
     let copy = host.bans.filters[origin as usize].get();
-    let mut is_banned = try_longest(machine, (origin, copy), &mut lengths, packet, network, found);
+    let mut is_banned = try_longest(machine, (origin, copy), &mut lengths, job);
     if !is_banned && lengths != 0 {
         let (is_banned, lengths) = (&mut is_banned, &mut lengths);
         M::repeat(u128::BITS, move |_| {
-            *is_banned = try_longest(machine, (origin, copy), lengths, packet, network, found);
+            *is_banned = try_longest(machine, (origin, copy), lengths, job);
             !*is_banned && *lengths != 0
         });
     }
@@ -111,34 +113,32 @@ fn try_longest(
     machine: &impl Machine,
     (origin, copy_of_filter): (Origin, u64),
     lengths: &mut u128,
-    packet: &Packet,
-    network: impl Fn() -> Network,
-    found: &mut Prefix,
+    job: &mut Job,
 ) -> bool {
     // This counts the trailing zeros, for which BPF has no instruction.
     let shorter_by = core::hint::black_box(!*lengths & lengths.wrapping_sub(1)).count_ones();
     *lengths &= lengths.wrapping_sub(1);
-    *found = Prefix::of_source(&packet.key, (u128::BITS - shorter_by) as u16);
-    let (index, bits) = found.in_filter(copy_of_filter);
+    job.banned = Prefix::of_source(&job.packet.key, (u128::BITS - shorter_by) as u16);
+    let (index, bits) = job.banned.in_filter(copy_of_filter);
     if machine.ban_filter(origin, index).is_some_and(|word| word.get() & bits != bits) {
         return false;
     }
     if origin == Origin::Automatic {
-        *found = found.within(network());
-        if charge(machine, origin, found, packet) {
+        job.banned = job.banned.within(Network::of(machine, job));
+        if charge(machine, origin, job) {
             return true;
         }
-        *found = found.within(Network::ALL);
+        job.banned = job.banned.within(Network::ALL);
     }
-    charge(machine, origin, found, packet)
+    charge(machine, origin, job)
 }
 
-/// Counts the packet for the ban on `prefix`, and tells whether one is in force.
-fn charge(machine: &impl Machine, origin: Origin, prefix: &Prefix, packet: &Packet) -> bool {
-    if let Some(ban) = machine.ban(origin, prefix)
+/// Counts the packet for the ban on [`Job::banned`], and tells whether one is in force.
+fn charge(machine: &impl Machine, origin: Origin, job: &Job) -> bool {
+    if let Some(ban) = machine.ban(origin, &job.banned)
         && machine.now() < ban.until.get()
     {
-        ban.dropped.add(packet.segments.into(), packet.bytes.into());
+        ban.dropped.add(job.packet.segments.into(), job.packet.bytes.into());
         return true;
     }
     false

@@ -12,16 +12,19 @@ use crate::{
     features::Features,
     limiter::ban_table,
     machine::Machine,
-    parse::{Packet, Vni},
+    parse::Packet,
     steps::{Lookup, SlowSteps},
 };
 
 pub fn is_banned(machine: &impl SlowSteps, action: Option<&CompiledAction>, job: &mut Job) -> bool {
-    machine.host_state().is_some_and(|host| !host.bans.is_empty())
+    let Some(bans) = machine.host_state().map(|host| &host.bans) else { return false };
+    !bans.is_empty()
         && !job.packet.key.is_egress()
         && !job.packet.is(Packet::NEIGHBOUR_DISCOVERY)
         && !action.is_some_and(|it| it.has(CompiledAction::PASS))
-        && machine.find_ban(job)
+        // One step for both would take too much of the stack.
+        && (bans.has(Origin::Manual) && machine.find_manual_ban(job)
+            || bans.has(Origin::Automatic) && machine.find_automatic_ban(job))
 }
 
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
@@ -31,15 +34,17 @@ pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     }
 }
 
+pub fn find_manual(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    find(machine, Origin::Manual, job)
+}
+
+pub fn find_automatic(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    find(machine, Origin::Automatic, job)
+}
+
 /// Looks for a ban on the packet's source, and counts the packet there.
-pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
-    let Job { packet, metadata, banned, .. } = job;
-    let network = || {
-        let vni = if machine.features().has(Features::METADATA) { metadata.vni } else { Vni::NONE };
-        Network::of(machine, &packet.key, vni, packet.key.get(Field::INTERFACE) as u32)
-    };
-    let is_banned = ban_table::enforce(machine, Origin::Manual, packet, network, banned)
-        || ban_table::enforce(machine, Origin::Automatic, packet, network, banned);
+fn find(machine: &impl Machine, origin: Origin, job: &mut Job) -> Lookup<bool> {
+    let is_banned = ban_table::enforce(machine, origin, job);
     if is_banned {
         machine.count_for_host(HostCounter::Banned, &job.packet);
     }
@@ -60,11 +65,7 @@ pub fn strike(machine: &impl Machine, job: &mut Job, action: &CompiledAction) ->
     if !counts || key.is_egress() || key.get(Field::FAMILY) == family::UNKNOWN {
         return Some(());
     }
-    let (vni, interface) = match machine.features().has(Features::METADATA) {
-        true => (job.metadata.vni, job.interface),
-        false => (Vni::NONE, key.get(Field::INTERFACE) as u32),
-    };
-    let network = Network::of(machine, key, vni, interface);
+    let network = Network::of(machine, job);
     job.banned = Prefix::of_source(key, terms.lengths[usize::from(key.is_v6())]).within(network);
     let source = Key { src: job.banned.address, dst: [0; 2], fields: key.fields };
     let hash =

@@ -53,11 +53,13 @@ pub async fn ban(
 ) -> Reply {
     let warning = unseen(&daemon.snapshot());
     let change = one_at_a_time(daemon, move |bans, policy| {
-        let BanBody { addresses, lasts, reason, keep_longer, force } = parse(&body, &peer)?;
+        let BanBody { addresses, lasts, timeouts, reason, keep_longer, force } =
+            parse(&body, &peer)?;
         if !force {
             refuse_own_networks(&addresses)?;
         }
-        let terms = Terms { lasts, reason: &reason.unwrap_or_default(), keeps_longer: keep_longer };
+        let reason = &reason.unwrap_or_default();
+        let terms = Terms { lasts, timeouts: &timeouts, reason, keeps_longer: keep_longer };
         bans.add(&addresses, terms, remote(&headers)?.as_ref(), policy)
     });
     let mut change = change.await?;

@@ -49,6 +49,9 @@ pub struct BanBody {
     pub addresses: Vec<Net>,
     #[serde(rename = "for")]
     pub lasts: Option<Time>,
+    /// Some of `addresses`, each with a time of its own in place of `for`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub timeouts: Vec<(Net, Time)>,
     pub reason: Option<String>,
     /// It shortens no ban, and its reason counts as an owner of its own.
     #[serde(default)]

@@ -10,8 +10,8 @@ use shaper_engine::{
 };
 use shaper_policy::syntax::{
     files::File,
-    lists,
-    problems::{Place, Problems},
+    lists::{self, Prefixes},
+    problems::Problems,
     quantity::Time,
     values::{Net, items},
 };
@@ -28,7 +28,7 @@ pub enum Command {
     Ban {
         #[command(flatten)]
         who: Addresses,
-        /// How long, such as 1h [default: until `shaper unban`]
+        /// How long, such as 1h [default: an ipset's own timeouts, or else until `shaper unban`]
         #[arg(long = "for", value_name = "TIME")]
         lasts: Option<Time>,
         /// A note that `shaper bans` shows
@@ -68,28 +68,22 @@ pub struct Addresses {
 }
 
 impl Addresses {
-    /// With `is_for_good`, the list is for bans that have no end.
-    fn read(self, is_for_good: bool) -> Result<Vec<Net>, Problems> {
+    fn read(self) -> Result<Prefixes, Problems> {
         let given = self.addresses.iter().flat_map(|text| items(text)).map(str::parse);
         let mut nets: Vec<Net> = given.collect::<Result<_, _>>().map_err(Problems::of)?;
         let Some(path) = self.file else {
             return if nets.is_empty() {
                 Err(Problems::of("the address is empty"))
             } else {
-                Ok(nets)
+                Ok(Prefixes { nets, timeouts: Vec::new() })
             };
         };
         let (file, mut problems) = (File::read(&path).map_err(Problems::of)?, Problems::default());
         let list = lists::prefixes(&path, &file.text, &mut problems);
-        if list.has_timeouts && is_for_good {
-            let risk =
-                "ipset's timeouts are not used, so these bans have no end: give one with --for";
-            problems.warn(Place::new(&path, None), risk);
-        }
         nets.extend(list.nets);
         let (nets, warnings) = problems.finish(nets)?;
         say_all(&warnings);
-        Ok(nets)
+        Ok(Prefixes { nets, ..list })
     }
 }
 
@@ -112,14 +106,21 @@ impl Command {
         Ok(match self {
             Self::Bans(query) => (Request::get("bans").query(&query)?, None),
             Self::Ban { who, lasts, reason, keep_longer, force } => {
-                let addresses = who.read(lasts.is_none())?;
-                let body = BanBody { addresses, lasts, reason, keep_longer, force };
-                let end = lasts.map_or("until `shaper unban`".into(), |time| format!("for {time}"));
+                let Prefixes { nets: addresses, mut timeouts } = who.read()?;
+                let end = match lasts {
+                    Some(time) => {
+                        timeouts.clear();
+                        format!("for {time}")
+                    }
+                    None if timeouts.is_empty() => "until `shaper unban`".into(),
+                    None => "for as long as the list says".into(),
+                };
+                let body = BanBody { addresses, lasts, timeouts, reason, keep_longer, force };
                 let request = Request::new(Method::POST, "bans").body(&body)?;
                 (request, Some(wording(body.addresses, move |who| format!("banned {who} {end}"))))
             }
             Self::Unban { who, all, reason } => {
-                let addresses = if all { Vec::new() } else { who.read(false)? };
+                let addresses = if all { Vec::new() } else { who.read()?.nets };
                 let body = UnbanBody { addresses, all, reason };
                 let request = Request::new(Method::POST, "bans/lift").body(&body)?;
                 (request, Some(wording(body.addresses, |who| format!("unbanned {who}"))))

@@ -5,61 +5,50 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bytemuck::{Pod, Zeroable, cast};
 use foldhash::HashSet;
 use jiff::Timestamp;
-use redb::{ReadTransaction, ReadableTable, TableDefinition, TableError};
-use shaper_common::abi::ban::{Origin, Prefix};
+use redb::{
+    Key, ReadOnlyTable, ReadTransaction, ReadableTable, TableDefinition, TableError, Value,
+};
+use shaper_common::abi::ban::Prefix;
 use shaper_engine::report::bans::{Owner, SavedBan};
 use shaper_policy::model::calendar::Moment;
 
 use super::{
-    database::{Database, FORMAT},
+    database::Database,
     deadline::{Deadline, this_boot},
 };
 
-const FORMAT_VERSION: u32 = 2;
-/// By origin: each prefix, with the ban of each of its owners.
-const BANS: [TableDefinition<[u64; 3], Vec<Value>>; 2] =
-    [TableDefinition::new("manual"), TableDefinition::new("automatic")];
-/// The number of the first unban that the tables do not reflect.
+const FORMAT_VERSION: u32 = 1;
+/// By prefix: the ban of its first owner, and those of any others. Only the first table must exist.
+const BANS: TableDefinition<[u64; 3], Columns> = TableDefinition::new("bans");
+const OTHER_BANS: TableDefinition<[u64; 3], Vec<Columns>> = TableDefinition::new("other_bans");
 const NEXT_UNBAN: TableDefinition<(), u64> = TableDefinition::new("next_unban");
-/// Version 1 has only this, with one ban for each prefix. The first save replaces it, so that
-/// reading needs no room on the disk.
-const BANS_OF_VERSION_1: TableDefinition<[u64; 3], Value> = TableDefinition::new("bans");
 
 /// A [`Row`], the text of its ban, and its node.
-type Value = ([u64; 8], &'static str, Option<&'static str>);
+type Columns<'a> = ([u64; 8], &'a str, Option<&'a str>);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Row {
-    /// One of the constants below.
-    owner: u32,
-    is_shared: u32,
+    is_automatic: u32,
+    is_shared: u16,
+    is_jails: u16,
     since_ms: i64,
     until: Deadline,
     dropped: [u64; 2],
-}
-
-impl Row {
-    const PERSON: u32 = 0;
-    const RULE: u32 = 1;
-    const JAIL: u32 = 2;
 }
 
 /// A prefix, and the ban of each of its owners. With none, it is not banned.
 pub type Entry = (Prefix, Vec<SavedBan>);
 
 #[derive(Default)]
-pub struct Stored {
-    /// By origin.
-    pub entries: [Vec<Entry>; 2],
+pub struct Contents {
+    pub entries: Vec<Entry>,
     /// The number of the first unban that they do not reflect.
     pub next_unban: u64,
-    /// The file has an earlier version, and the next save must write every entry.
-    pub is_outdated: bool,
 }
 
 pub struct BanStore {
@@ -71,130 +60,111 @@ pub struct BanStore {
 impl BanStore {
     pub fn new(data_dir: &Path) -> Result<Self> {
         let path = data_dir.join("bans.redb");
-        let database = Database::new(path.clone(), FORMAT_VERSION, |transaction| {
-            BANS.into_iter().try_for_each(|table| transaction.open_table(table).map(drop))?;
-            Ok(transaction.open_table(NEXT_UNBAN).map(drop)?)
-        });
+        let database =
+            Database::new(path.clone(), FORMAT_VERSION, |it| Ok(it.open_table(BANS).map(drop)?));
         Ok(Self { boot: this_boot()?, path, database })
     }
 
     /// A host that has never banned anybody gets no file.
-    pub fn load(&self, now: Moment) -> Result<Stored> {
+    pub fn load(&self, now: Moment) -> Result<Contents> {
         if !self.path.exists() {
-            return Ok(Stored::default());
+            return Ok(Contents::default());
         }
-        let mut reader = Reader { boot: self.boot, now, texts: HashSet::default() };
-        self.database.read(|transaction| match transaction.open_table(BANS_OF_VERSION_1) {
-            Err(TableError::TableDoesNotExist(_)) => reader.tables(transaction),
-            table => reader.table_of_version_1(&table?),
+        let mut texts = Texts::default();
+        self.database.read(|transaction| {
+            let mut contents = Contents::default();
+            if let Some(table) = optional(transaction, NEXT_UNBAN)? {
+                contents.next_unban = table.get(())?.map_or(0, |it| it.value());
+            }
+            let others = optional(transaction, OTHER_BANS)?;
+            for entry in transaction.open_table(BANS)?.iter()? {
+                let (prefix, first) = entry?;
+                let mut bans = vec![self.ban(first.value(), &mut texts, now)?];
+                let others =
+                    others.as_ref().map(|it| it.get(prefix.value())).transpose()?.flatten();
+                for other in others.iter().flat_map(|it| it.value()) {
+                    bans.push(self.ban(other, &mut texts, now)?);
+                }
+                contents.entries.push((cast(prefix.value()), bans));
+            }
+            Ok(contents)
         })
     }
 
-    /// Writes the entries of each origin, and returns once that is on the disk.
-    pub fn save(&self, changes: &[Vec<Entry>; 2], next_unban: u64, now: Moment) -> Result<()> {
+    /// Writes entries, and returns once that is on the disk.
+    pub fn save(&self, changes: &mut [Entry], next_unban: u64, now: Moment) -> Result<()> {
+        // The database is much faster in the order of its keys.
+        changes.sort_unstable_by_key(|(prefix, _)| cast::<_, [u64; 3]>(*prefix));
         self.database.write(|transaction| {
-            if transaction.delete_table(BANS_OF_VERSION_1)? {
-                transaction.open_table(FORMAT)?.insert("version", FORMAT_VERSION)?;
-            }
             transaction.open_table(NEXT_UNBAN)?.insert((), next_unban)?;
-            for (table, entries) in BANS.into_iter().zip(changes) {
-                let mut table = transaction.open_table(table)?;
-                // The database is much faster in the order of its keys.
-                let mut entries =
-                    Vec::from_iter(entries.iter().map(|it| (cast::<_, [u64; 3]>(it.0), &it.1)));
-                entries.sort_unstable_by_key(|it| it.0);
-                for (prefix, bans) in entries {
-                    let values =
-                        bans.iter().map(|it| (self.row(it, now), &*it.text, it.owner.node()));
-                    match bans.is_empty() {
-                        true => table.remove(prefix)?,
-                        false => table.insert(prefix, Vec::from_iter(values))?,
-                    };
-                }
+            let mut firsts = transaction.open_table(BANS)?;
+            let mut others = transaction.open_table(OTHER_BANS)?;
+            for (prefix, bans) in &*changes {
+                let prefix: [u64; 3] = cast(*prefix);
+                let mut rows = bans.iter().map(|ban| self.columns(ban, now));
+                match rows.next() {
+                    Some(first) => firsts.insert(prefix, first)?,
+                    None => firsts.remove(prefix)?,
+                };
+                match rows.len() {
+                    0 => others.remove(prefix)?,
+                    _ => others.insert(prefix, Vec::from_iter(rows))?,
+                };
             }
             Ok(())
         })
     }
 
-    fn row(&self, ban: &SavedBan, now: Moment) -> [u64; 8] {
-        cast(Row {
-            owner: match ban.owner {
-                Owner::Person => Row::PERSON,
-                Owner::Jail => Row::JAIL,
-                Owner::Rule | Owner::Node(_) => Row::RULE,
-            },
+    fn columns<'a>(&self, ban: &'a SavedBan, now: Moment) -> Columns<'a> {
+        let row = Row {
+            is_automatic: matches!(ban.owner, Owner::Rule | Owner::Node(_)).into(),
             is_shared: ban.is_shared.into(),
+            is_jails: (ban.owner == Owner::Jail).into(),
             since_ms: ban.since.as_millisecond(),
             until: Deadline::new(ban.until, self.boot, now),
             dropped: ban.dropped,
-        })
-    }
-}
-
-struct Reader {
-    boot: u64,
-    now: Moment,
-    /// Each only once, since a whole list has one reason.
-    texts: HashSet<Arc<str>>,
-}
-
-impl Reader {
-    fn tables(&mut self, transaction: &ReadTransaction) -> Result<Stored> {
-        let next_unban = transaction.open_table(NEXT_UNBAN)?.get(())?.map_or(0, |it| it.value());
-        let mut stored = Stored { next_unban, ..Stored::default() };
-        for (table, entries) in BANS.into_iter().zip(&mut stored.entries) {
-            for entry in transaction.open_table(table)?.iter()? {
-                let (prefix, values) = entry?;
-                let values = values.value();
-                let mut bans = Vec::with_capacity(values.len());
-                for value in values {
-                    bans.push(self.ban(value)?);
-                }
-                entries.push((cast(prefix.value()), bans));
-            }
-        }
-        Ok(stored)
+        };
+        (cast(row), &ban.text, ban.owner.node())
     }
 
-    fn table_of_version_1(
-        &mut self,
-        table: &impl ReadableTable<[u64; 3], Value>,
-    ) -> Result<Stored> {
-        let mut stored = Stored { is_outdated: true, ..Stored::default() };
-        for entry in table.iter()? {
-            let (prefix, value) = entry?;
-            let mut ban = self.ban(value.value())?;
-            let origin = ban.owner.origin();
-            // Only the reason that our action gives tells a jail from a person there.
-            if origin == Origin::Manual && ban.text.starts_with("fail2ban: ") {
-                ban.owner = Owner::Jail;
-            }
-            stored.entries[origin as usize].push((cast(prefix.value()), vec![ban]));
-        }
-        Ok(stored)
-    }
-
-    fn ban(&mut self, (row, text, node): ([u64; 8], &str, Option<&str>)) -> Result<SavedBan> {
-        let Row { owner, is_shared, since_ms, until, dropped } = cast(row);
+    fn ban(&self, (row, text, node): Columns, texts: &mut Texts, now: Moment) -> Result<SavedBan> {
+        let Row { is_automatic, is_shared, is_jails, since_ms, until, dropped } = cast(row);
+        let owner = match node {
+            Some(node) => Owner::Node(texts.intern(node)),
+            None if is_automatic != 0 => Owner::Rule,
+            // In the rows of version 0.1, only the reason that our action gives tells a jail.
+            None if is_jails != 0 || text.starts_with("fail2ban: ") => Owner::Jail,
+            None => Owner::Person,
+        };
         Ok(SavedBan {
-            owner: match (owner, node) {
-                (Row::PERSON, _) => Owner::Person,
-                (Row::JAIL, _) => Owner::Jail,
-                (Row::RULE, None) => Owner::Rule,
-                (Row::RULE, Some(node)) => Owner::Node(self.intern(node)),
-                _ => bail!("a ban has an unknown owner"),
-            },
-            text: self.intern(text),
+            owner,
+            text: texts.intern(text),
             is_shared: is_shared != 0,
             since: Timestamp::from_millisecond(since_ms)?,
-            until: until.ticks(self.boot, self.now),
+            until: until.ticks(self.boot, now),
             dropped,
         })
     }
+}
 
+fn optional<K: Key, V: Value>(
+    transaction: &ReadTransaction,
+    table: TableDefinition<K, V>,
+) -> Result<Option<ReadOnlyTable<K, V>>> {
+    match transaction.open_table(table) {
+        Err(TableError::TableDoesNotExist(_)) => Ok(None),
+        opened => Ok(Some(opened?)),
+    }
+}
+
+/// Keeps each text once, since a whole list has one reason.
+#[derive(Default)]
+struct Texts(HashSet<Arc<str>>);
+
+impl Texts {
     fn intern(&mut self, text: &str) -> Arc<str> {
-        let text = self.texts.get(text).cloned().unwrap_or_else(|| text.into());
-        self.texts.insert(text.clone());
+        let text = self.0.get(text).cloned().unwrap_or_else(|| text.into());
+        self.0.insert(text.clone());
         text
     }
 }

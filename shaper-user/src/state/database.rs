@@ -30,7 +30,7 @@ use redb::{
 };
 use tracing::{error, warn};
 
-pub(super) const FORMAT: TableDefinition<&str, u32> = TableDefinition::new("format");
+const FORMAT: TableDefinition<&str, u32> = TableDefinition::new("format");
 /// Whoever can read a file can lock it.
 const OWNER_ONLY: u32 = 0o600;
 const CACHE_BYTES: usize = 4 << 20;
@@ -186,7 +186,7 @@ impl Storage {
         };
         let (stated, known) = (version_of(&database).with_context(damaged)?, self.version);
         ensure!(
-            (1..=known).contains(&stated),
+            stated == known,
             "{path} has version {stated}, and this shaper knows only {known}: upgrade it"
         );
         file.set_permissions(Permissions::from_mode(OWNER_ONLY)).ok();

@@ -1,6 +1,7 @@
 //! One line of a list of addresses.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     net::{IpAddr, Ipv4Addr},
 };
@@ -29,6 +30,7 @@ pub enum Flaw<'a> {
     ScoreOrLength(IpAddr, &'a str),
     AddressInRemark(&'a str),
     IpsetOption(&'a str),
+    NoTimeout(&'a str),
     SecondSet(&'a str),
 }
 
@@ -59,6 +61,7 @@ impl fmt::Display for Flaw<'_> {
             Self::IpsetOption(option) => {
                 write!(f, "ipset's `{option}` cannot be read: list the addresses that it leaves")
             }
+            Self::NoTimeout(word) => write!(f, "`{word}` is no timeout: write a number of seconds"),
             Self::SecondSet(name) => write!(
                 f,
                 "`{name}` is a second set, which is ambiguous: save one with `ipset save NAME`"
@@ -71,8 +74,8 @@ impl fmt::Display for Flaw<'_> {
 pub struct LineReader<'a> {
     /// The ipset that the addresses of each family have come from.
     sets: [Option<&'a str>; FAMILIES],
-    /// Some entry of an ipset had an end.
-    pub has_timeouts: bool,
+    /// The entries of an ipset that have an end, with their seconds left.
+    pub timeouts: BTreeMap<Extent, u32>,
 }
 
 impl<'a> LineReader<'a> {
@@ -91,7 +94,9 @@ impl<'a> LineReader<'a> {
                 take(extent);
                 let options = words.take_while(|word| *word != "comment");
                 let timeout = options.clone().skip_while(|word| *word != "timeout").nth(1);
-                self.has_timeouts |= timeout.is_some_and(|seconds| seconds != "0");
+                if let Some(word) = timeout.filter(|seconds| *seconds != "0") {
+                    self.timeouts.insert(extent, word.parse().map_err(|_| Flaw::NoTimeout(word))?);
+                }
                 refuse(&["nomatch"], options)
             }
             Some("add") => Err(Flaw::NoAddress("add")),

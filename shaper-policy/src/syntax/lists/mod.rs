@@ -8,6 +8,7 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use self::line::{Extent, Flaw, LineReader};
@@ -15,6 +16,7 @@ use super::{
     addresses::Addresses,
     files::{Provenance, lines},
     problems::{Place, Problems},
+    quantity::Time,
     ranges::{FAMILIES, RangesBuilder, prefixes_in},
     values::Net,
 };
@@ -45,18 +47,22 @@ pub fn read(
 /// The entries as they are written, with no neighbours joined.
 pub struct Prefixes {
     pub nets: Vec<Net>,
-    /// True if some entries had ipset timeouts.
-    pub has_timeouts: bool,
+    /// Those of them that ipset has given an end, with the time that they have left.
+    pub timeouts: Vec<(Net, Time)>,
 }
 
 pub fn prefixes(path: &Path, text: &str, problems: &mut Problems) -> Prefixes {
     let mut nets = Vec::new();
     let take = |(family, range)| nets.extend(prefixes_in(family, range).map(Net));
-    let has_timeouts = read_lines(path, text, Provenance::New, problems, take).has_timeouts;
+    let timeouts = read_lines(path, text, Provenance::New, problems, take).timeouts;
     if nets.is_empty() && problems.error_count() == 0 {
         problems.warn(Place::new(path, None), "it has no addresses");
     }
-    Prefixes { nets, has_timeouts }
+    let timeouts = timeouts.into_iter().flat_map(|((family, range), seconds)| {
+        let time = Time(Duration::from_secs(seconds.into()).min(Time::LONGEST));
+        prefixes_in(family, range).map(move |net| (Net(net), time))
+    });
+    Prefixes { timeouts: timeouts.take(nets.len()).collect(), nets }
 }
 
 fn read_lines<'a>(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 use serde_json::json;
 use shaper_common::abi::ban::{Ban, Network, Origin, Prefix};
@@ -30,6 +30,8 @@ const MOST_WARNINGS: usize = 20;
 /// What a ban is to be.
 pub struct Terms<'a> {
     pub lasts: Option<Time>,
+    /// The prefixes that have a time of their own.
+    pub timeouts: &'a [(Net, Time)],
     pub reason: &'a str,
     /// It shortens no ban, and has an owner of its own.
     pub keeps_longer: bool,
@@ -48,7 +50,7 @@ impl Bans {
     pub fn add(
         &self,
         nets: &[Net],
-        Terms { lasts, reason, keeps_longer }: Terms,
+        Terms { lasts, timeouts, reason, keeps_longer }: Terms,
         remote: Option<&Remote>,
         policy: &Policy,
     ) -> Result<BanChange> {
@@ -59,25 +61,35 @@ impl Bans {
         let now = moment();
         let (via, since) = arrival(remote, now.wall);
         let age = Time(Duration::try_from(now.wall.duration_since(since)).unwrap_or_default());
-        let until =
-            lasts.map_or(Ban::FOREVER, |it| now.ticks + it.ticks().saturating_sub(age.ticks()));
+        let end = |time: Time| now.ticks + time.ticks().saturating_sub(age.ticks());
         let owner = if keeps_longer { Owner::Jail } else { Owner::Person };
-        let ban = SavedBan::new(owner, reason.into(), since, until);
+        let ban = SavedBan::new(owner, reason.into(), since, lasts.map_or(Ban::FOREVER, end));
         let ban = SavedBan { is_shared: via != Via::Socket, ..ban };
+        let ends = HashMap::from_iter(timeouts.iter().map(|it| (prefix_of(it.0), end(it.1))));
+        let until = |prefix: &Prefix| ends.get(prefix).copied().unwrap_or(ban.until);
+        let ban_on = |prefix: &Prefix| SavedBan { until: until(prefix), ..ban.clone() };
 
         if via == Via::Backlog {
             let is_unbanned = list.unbans.forestalling(since, now.wall);
-            prefixes.retain(|prefix| !is_unbanned(*prefix, &ban));
+            let is_newer =
+                |it: &SavedBan| it.has_owner_of(&ban) && !it.is_shared && it.since > since;
+            // What has been said of a prefix on this host since then stands.
+            prefixes.retain(|prefix| {
+                !is_unbanned(*prefix, &ban) && !list.manual.get(*prefix).iter().any(is_newer)
+            });
         }
         let table = &mut list.manual;
         if keeps_longer {
-            let is_longer = |it: &SavedBan| it.has_owner_of(&ban) && it.until > until;
-            prefixes.retain(|prefix| !table.get(*prefix).iter().any(is_longer));
+            prefixes.retain(|prefix| {
+                let own = table.get(*prefix).iter().filter(|it| it.has_owner_of(&ban));
+                own.map(|it| it.until).max() <= Some(until(prefix))
+            });
         }
         ensure_room(table, &prefixes, &ban)?;
-        let warnings = prefixes.iter().filter_map(|prefix| longer_ban(table, *prefix, &ban));
+        let warnings =
+            prefixes.iter().filter_map(|prefix| longer_ban(table, *prefix, &ban_on(prefix)));
         let mut warnings = Vec::from_iter(warnings.take(MOST_WARNINGS));
-        let added = prefixes.iter().try_for_each(|prefix| table.add(*prefix, ban.clone()));
+        let added = prefixes.iter().try_for_each(|prefix| table.add(*prefix, ban_on(prefix)));
         self.count(&list);
         drop(list);
         added.context("only some of the bans are in force")?;

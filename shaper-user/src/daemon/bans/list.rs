@@ -10,7 +10,7 @@ use shaper_policy::{Policy, model::calendar::Moment};
 
 use super::{table::Table, unbans::Unbans};
 use crate::state::{
-    ban_store::{Entry, Stored},
+    ban_store::{Contents, Entry},
     unban_log::Unban,
 };
 
@@ -24,25 +24,28 @@ pub struct BanList {
 impl BanList {
     pub fn restore(
         kernel: Arc<BanTables>,
-        Stored { entries: [manual, automatic], next_unban, is_outdated }: Stored,
+        Contents { entries, next_unban }: Contents,
         unbans: Vec<Unban>,
         now: Moment,
     ) -> Result<Self> {
         let unbans = Unbans::new(unbans, next_unban);
         let is_lifted = unbans.lifting(next_unban);
-        let restore = |origin, mut entries: Vec<Entry>| {
-            let mut changed = Vec::new();
-            for (prefix, bans) in &mut entries {
-                let count = bans.len();
-                bans.retain(|ban| !is_lifted(*prefix, ban));
-                changed.extend((is_outdated || bans.len() < count).then_some(*prefix));
+        let mut saved = [Vec::new(), Vec::new()];
+        let mut unsaved = Vec::new();
+        for (prefix, mut bans) in entries {
+            if bans.extract_if(.., |ban| is_lifted(prefix, ban)).count() > 0 {
+                unsaved.push(prefix);
             }
-            let mut table = Table::restore(origin, kernel.clone(), entries, now)?;
-            table.unsaved.extend(changed);
-            anyhow::Ok(table)
-        };
-        let manual = restore(Origin::Manual, manual)?;
-        let automatic = restore(Origin::Automatic, automatic)?;
+            let automatic = bans.extract_if(.., |ban| ban.owner.origin() == Origin::Automatic);
+            let automatic = Vec::from_iter(automatic);
+            for (saved, bans) in saved.iter_mut().zip([bans, automatic]) {
+                saved.extend((!bans.is_empty()).then_some((prefix, bans)));
+            }
+        }
+        let [manual, automatic] = saved;
+        let mut manual = Table::restore(Origin::Manual, kernel.clone(), manual, now)?;
+        let automatic = Table::restore(Origin::Automatic, kernel.clone(), automatic, now)?;
+        manual.unsaved.extend(unsaved);
         Ok(Self { kernel, manual, automatic, unbans })
     }
 
@@ -53,6 +56,19 @@ impl BanList {
 
     pub fn tables_mut(&mut self) -> [&mut Table; 2] {
         [&mut self.manual, &mut self.automatic]
+    }
+
+    /// The prefixes that have changed in either table, each with its bans in both.
+    pub fn take_unsaved(&mut self) -> Vec<Entry> {
+        let [mut unsaved, more] = self.tables_mut().map(|it| std::mem::take(&mut it.unsaved));
+        unsaved.extend(more);
+        let bans = |prefix| [self.manual.get(prefix), self.automatic.get(prefix)].concat();
+        unsaved.into_iter().map(|prefix| (prefix, bans(prefix))).collect()
+    }
+
+    /// Takes back what could not be saved.
+    pub fn keep_unsaved(&mut self, entries: Vec<Entry>) {
+        self.manual.unsaved.extend(entries.into_iter().map(|it| it.0));
     }
 
     /// Gives the bans that the kernel has made since the last call, each with the name of its rule.

@@ -9,7 +9,7 @@ use super::Bans;
 use crate::{
     daemon::{journal, mutex::lock, not_saved::NotSaved},
     state::{
-        ban_store::{BanStore, Entry, Stored},
+        ban_store::{BanStore, Contents},
         unban_log::{CAPACITY, Unban, UnbanLog},
     },
 };
@@ -17,7 +17,7 @@ use crate::{
 /// What was saved, read before any limit changes so that a damaged file can refuse the start.
 pub struct SavedBans {
     pub(super) disk: Disk,
-    pub(super) bans: Stored,
+    pub(super) bans: Contents,
     pub(super) unbans: Vec<Unban>,
 }
 
@@ -46,13 +46,10 @@ impl Bans {
         let mut list = lock(&self.list);
         let next_unban = list.unbans.next_number;
         let first = if has_log { disk.next_to_log } else { 0 };
-        let unbans = Vec::from_iter(list.unbans.from_number(first).copied());
+        let unbans = Vec::from_iter(list.unbans.starting_at(first).copied());
         // The log gets its room as soon as there is a ban to lift.
         let needs_log = !has_log && list.tables().iter().any(|table| table.count() > 0);
-        let changes: [Vec<Entry>; 2] = list.tables_mut().map(|table| {
-            let unsaved = std::mem::take(&mut table.unsaved);
-            unsaved.into_iter().map(|prefix| (prefix, table.get(prefix).to_vec())).collect()
-        });
+        let mut changes = list.take_unsaved();
         drop(list);
 
         let mut logged = Ok(());
@@ -60,15 +57,13 @@ impl Bans {
             logged = disk.log.write(&unbans).map(|()| disk.next_to_log = next_unban);
         }
         let mut stored = Ok(());
-        if changes.iter().any(|entries| !entries.is_empty()) {
-            stored = disk.store.save(&changes, next_unban, moment());
+        if !changes.is_empty() {
+            stored = disk.store.save(&mut changes, next_unban, moment());
         }
         if stored.is_ok() {
             disk.next_to_store = next_unban;
         } else {
-            for (table, entries) in lock(&self.list).tables_mut().into_iter().zip(changes) {
-                table.unsaved.extend(entries.into_iter().map(|it| it.0));
-            }
+            lock(&self.list).keep_unsaved(changes);
         }
         let saved = stored.and(logged).context(NotSaved::BANS);
         let failure = saved.as_ref().err().map(|error| format!("{error:#}"));

@@ -54,13 +54,13 @@ impl Unbans {
         self.next_number += 1;
     }
 
-    pub fn from_number(&self, first: u64) -> impl Iterator<Item = &Unban> {
+    pub fn starting_at(&self, first: u64) -> impl Iterator<Item = &Unban> {
         self.latest.range(self.latest.partition_point(|it| it.number < first)..)
     }
 
     /// Tells whether an unban from number `first` on lifts a ban.
     pub fn lifting(&self, first: u64) -> impl Fn(Prefix, &SavedBan) -> bool + use<> {
-        let index = Index::of(self.from_number(first));
+        let index = Index::of(self.starting_at(first));
         move |prefix, ban| index.on(prefix).any(|unban| unban.lifts(ban))
     }
 

@@ -164,18 +164,28 @@ fn bad_requests_change_nothing() {
     assert_eq!(addresses(&shaper), ["10.0.0.2", "10.0.0.3", "10.0.0.7", "10.0.0.8/31"]);
     assert_eq!(shaper.json("unban --file list")["count"], 4);
     assert_eq!(shaper.json("unban 10.0.0.2")["changed"], false);
+}
 
-    for (options, command, is_warned) in [
-        ("timeout 60", "ban", true),
-        ("timeout 60", "ban --for 1h", false),
-        ("timeout 60", "unban", false),
-        ("timeout 0 comment \"a timeout 60\"", "ban", false),
-    ] {
-        shaper.write("set", format!("add scanners 10.0.0.2 {options}"));
-        let output = shaper.output(&format!("{command} --file set"));
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success() && said.contains("timeouts") == is_warned, "{said}");
-    }
+#[test]
+#[ignore = "needs root"]
+fn the_entries_of_an_ipset_keep_their_timeouts() {
+    let pair = Pair::create();
+    let shaper = started(&pair.receiver, "eth0 --rate 1gbit");
+    let hours_left = || {
+        let hours = |ban: &Json| ban["seconds_left"].as_f64().map(|it| (it / 3600.0).ceil() as u32);
+        Vec::from_iter(bans(&shaper).iter().map(hours))
+    };
+    shaper.write(
+        "set",
+        "add s 10.0.0.1 timeout 3600\nadd s 10.0.0.2 timeout 0 comment \"a timeout 60\"
+         add s 10.0.0.3-10.0.0.4 timeout 7200",
+    );
+    shaper.ok("ban --file set");
+    assert_eq!(hours_left(), [Some(1), None, Some(2), Some(2)]);
+    shaper.ok("ban --file set --for 5h");
+    assert_eq!(hours_left(), [Some(5); 4]);
+    shaper.write("set", "add s 10.0.0.1 timeout soon");
+    shaper.fails("ban --file set", 2, &["set:1", "`soon` is no timeout"]);
 }
 
 #[test]

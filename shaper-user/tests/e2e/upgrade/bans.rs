@@ -11,7 +11,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use super::{host::RUN, release, released};
+use super::{host::RUN, released};
 use crate::SHAPER;
 
 const RULES: &str = "[[rule]]\nname = 'trap'\ndport = 23\naction = 'drop'\nban_after = '4/1h'
@@ -111,7 +111,7 @@ fn bans_are_read_from_what_a_stopped_release_has_saved() {
 
 #[test]
 #[ignore = "needs root"]
-fn the_releases_file_is_converted_whole_and_a_jail_keeps_its_ban() {
+fn a_jail_keeps_the_ban_that_it_has_made_under_the_release() {
     let pair = Pair::create();
     let mut shaper = host(&pair);
     let body = r#"{"addresses": ["10.0.0.7"], "keep_longer": true, "reason": "fail2ban: sshd"}"#;
@@ -124,12 +124,8 @@ fn the_releases_file_is_converted_whole_and_a_jail_keeps_its_ban() {
         shaper.program = SHAPER.into();
         shaper.start(RUN);
         assert_eq!(reasons(&shaper), before);
+        shaper.ok("ban 10.0.0.7 --reason mine");
+        shaper.ok("unban 10.0.0.7 --reason mine");
+        assert_eq!(reasons(&shaper), before);
     }
-    shaper.ok("ban 10.0.0.7 --reason mine");
-    shaper.ok("unban 10.0.0.7 --reason mine");
-    assert_eq!(reasons(&shaper), before);
-
-    assert!(shaper.stop(SIGTERM).success());
-    shaper.program = release();
-    shaper.fails(&format!("run {RUN}"), 1, &["bans.redb has version 2"]);
 }

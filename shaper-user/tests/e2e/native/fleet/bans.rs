@@ -141,10 +141,10 @@ fn a_node_that_returns_finds_bans_and_unbans_in_the_order_of_their_making() {
     assert!(leaves.stop(SIGTERM).success());
     [1, 2].into_iter().for_each(earn);
     call_one(&desk, "ban 10.0.0.3 10.0.0.4 10.0.0.5");
-    call_one(&desk, "ban 10.0.0.5 --for 5s");
+    call_one(&desk, "ban 10.0.0.5 10.0.0.6 --for 5s");
     call_one(&desk, "unban 10.0.0.1 10.0.0.2 10.0.0.3 10.0.0.6");
     [2, 8].into_iter().for_each(earn);
-    call_one(&desk, "ban 10.0.0.9");
+    call_one(&desk, "ban 10.0.0.9 --for 1h");
     let unanswered = fleet(&desk, "--topic n1 --timeout 1s unban 10.0.0.7").output().unwrap();
     expect_failure(&unanswered, 1, &["within 30 d still gets it"]);
     wait_until("the brief ban has ended", || ban_of(&stays, 5).is_null());
