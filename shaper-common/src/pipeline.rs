@@ -7,6 +7,7 @@ use crate::{
     abi::{
         compiled_policy::{CompiledAction, CompiledPolicy, Header},
         counters::{Counter, HostCounter, Verdict},
+        key::Field,
     },
     classify::{Hook, Matched},
     features::Features,
@@ -40,11 +41,14 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
     }
 
     hook.read_socket(machine.features(), header, job);
+    if machine.features().has(Features::METADATA) {
+        job.interface = job.packet.key.get(Field::INTERFACE) as u32;
+    }
     let Some(matched) = Matched::of(machine, &policy, header, job) else {
         return Some(without_rule(machine, job));
     };
     if ban::is_banned(machine, Some(matched.action), job) {
-        return Some(Ruling::BANNED);
+        return Some(ban::ruling(machine, job));
     }
     if machine.features().has(Features::METADATA) {
         job.metadata.complete(&mut job.packet.key, matched.action);
@@ -139,7 +143,7 @@ fn count(run: &Run<impl SlowSteps>, verdict: Verdict) -> Ruling {
 
 fn without_rule(machine: &impl SlowSteps, job: &mut Job) -> Ruling {
     if ban::is_banned(machine, None, job) {
-        return Ruling::BANNED;
+        return ban::ruling(machine, job);
     }
     let is_exempt = job.packet.is(Packet::NEIGHBOUR_DISCOVERY);
     let counter = if is_exempt { HostCounter::Exempt } else { HostCounter::Unmatched };
@@ -164,7 +168,9 @@ macro_rules! with_slow_steps {
             fn find_tunnel(job) -> Tunnel = classify::find_tunnel, TUNNELS;
             fn complete_fragment(job) -> () = stages::fragment::complete, ALWAYS;
             fn search(job) -> Match = classify::search, ALWAYS;
-            fn find_ban(job) -> bool = stages::ban::find, ALWAYS;
+            fn find_manual_ban(job) -> bool = stages::ban::find_manual, ALWAYS;
+            fn find_automatic_ban(job) -> bool = stages::ban::find_automatic, ALWAYS;
+            fn spare_from_ban(job) -> bool = stages::ban::spare, ALWAYS;
             fn pass_uncharged_fragment(job) -> () = stages::fragment::pass_uncharged, ALWAYS;
             fn exempt_link_control(job) -> bool = stages::link_control::exempt, ALWAYS;
 

@@ -11,7 +11,7 @@ use shaper_common::{
     parse::{Bytes, Envelope, Packet, Plain},
 };
 
-use crate::kernel::bounded_loop;
+use crate::runtime::bounded_loop;
 
 /// A hook's view of one frame.
 pub trait Context: Copy {

@@ -3,18 +3,18 @@
 //! Values are declared as plain words: the layouts belong to `shaper-common`, and BTF for atomics
 //! would only give the kernel something to reject.
 
-use core::{arch::asm, ffi::c_void};
+use core::arch::asm;
 
 use aya_ebpf::{
     Global,
     bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, ArrayOfMaps, HashMap},
-    helpers::generated::{bpf_get_smp_processor_id, bpf_jiffies64, bpf_ktime_get_ns, bpf_loop},
+    helpers::generated::{bpf_get_smp_processor_id, bpf_jiffies64, bpf_ktime_get_ns},
     macros::btf_map,
 };
 use shaper_common::{
     abi::{
-        ban::{Ban, FILTER_WORDS, Origin, Prefix, STRIKE_PAGES},
+        ban::{Ban, FILTER_WORDS, Network, Origin, Prefix, STRIKE_PAGES},
         compiled_policy::{
             BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES, Slice,
         },
@@ -39,7 +39,7 @@ use shaper_common::{
     machine::Machine,
 };
 
-use crate::{records::shared, testing};
+use crate::{records::shared, runtime::bounded_loop, testing};
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 const ANY_LENGTH: usize = BPF_F_INNER_MAP as usize;
@@ -98,6 +98,10 @@ static FRAGMENTS: records![FragmentSlot; FRAGMENT_SLOTS] = Array::new();
 static MATCHES: Array<[u64; 2], SIZED_BY_LOADER> = Array::new();
 #[btf_map]
 static INTERFACES: HashMap<u32, u32, MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+/// By the index of an interface.
+#[btf_map]
+static NETWORKS: HashMap<u32, [u32; 2], MAX_INTERFACES, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
 /// The lengths of `FLOWS` and `MATCHES`. They belong to the programs and not to the policy, so that
@@ -210,7 +214,12 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
 
     fn add_ban(&self, prefix: &Prefix, ban: [u64; 5]) -> bool {
         let key: [u64; 3] = bytemuck::cast(*prefix);
-        BANS.get(Origin::Automatic as u32).is_some_and(|table| table.insert(key, ban, 0).is_ok())
+        let table = BANS.get(Origin::Automatic as u32);
+        let is_added = table.is_some_and(|table| table.insert(key, ban, 0).is_ok());
+        if is_added && !crate::new_bans::report(prefix, &ban) {
+            self.host_state().inspect(|host| host.bans.unreported.add(1));
+        }
+        is_added
     }
 
     fn fragments(&self, index: u32) -> Option<&FragmentSlot> {
@@ -245,6 +254,11 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
     fn interface_id(&self, index: u32) -> u32 {
         // SAFETY: the value is copied at once, and RCU keeps it alive until then.
         unsafe { INTERFACES.get(index) }.map_or(0, |id| *id)
+    }
+
+    fn network_of(&self, interface: u32) -> Option<&Network> {
+        // SAFETY: no value is changed in place, and RCU keeps each alive until the program returns.
+        unsafe { NETWORKS.get(interface) }.map(bytemuck::cast_ref)
     }
 
     fn descend(
@@ -293,14 +307,4 @@ impl CompiledPolicy for PolicyBuffer {
         let (page, offset) = self.0.place_of(index);
         POLICIES.get(page)?.get(offset)
     }
-}
-
-pub fn bounded_loop<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
-    extern "C" fn callback<F: FnMut(u32) -> bool>(index: u32, step: &mut F) -> i64 {
-        const GO_ON: i64 = 0;
-        const STOP: i64 = 1;
-        if step(index) { GO_ON } else { STOP }
-    }
-    // SAFETY: the kernel calls `callback` with the pointer to `step`, and only during this call.
-    unsafe { bpf_loop(times, callback::<F> as *mut c_void, (&raw mut step).cast(), 0) };
 }

@@ -1,9 +1,9 @@
 //! Drops what comes from a banned source, and bans a source that its rule has dropped too often.
 
-use super::{Run, bucket, job::Job};
+use super::{Run, bucket, job::Job, link_control};
 use crate::{
     abi::{
-        ban::{Origin, Prefix, STRIKE_SETS},
+        ban::{Network, Origin, Prefix, STRIKE_SETS},
         compiled_policy::{CompiledAction, CompiledPolicy},
         counters::{HostCounter, Verdict},
         flows::Tag,
@@ -13,15 +13,41 @@ use crate::{
     limiter::ban_table,
     machine::Machine,
     parse::Packet,
+    ruling::Ruling,
     steps::{Lookup, SlowSteps},
 };
 
 pub fn is_banned(machine: &impl SlowSteps, action: Option<&CompiledAction>, job: &mut Job) -> bool {
-    machine.host_state().is_some_and(|host| !host.bans.is_empty())
+    let Some(bans) = machine.host_state().map(|host| &host.bans) else { return false };
+    !bans.is_empty()
         && !job.packet.key.is_egress()
-        && !job.packet.is(Packet::NEIGHBOUR_DISCOVERY)
         && !action.is_some_and(|it| it.has(CompiledAction::PASS))
-        && machine.find_ban(job)
+        // One step for both would take too much of the stack.
+        && (bans.has(Origin::Manual) && machine.find_manual_ban(job)
+            || bans.has(Origin::Automatic) && machine.find_automatic_ban(job))
+}
+
+/// For a packet whose source [is banned](is_banned).
+pub fn ruling(machine: &impl SlowSteps, job: &mut Job) -> Ruling {
+    if job.packet.is(Packet::NEIGHBOUR_DISCOVERY) && machine.spare_from_ban(job) {
+        return Ruling::PASS;
+    }
+    Ruling::BANNED
+}
+
+/// Neighbour discovery passes a ban within its budget. Only the rest is counted as banned.
+pub fn spare(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    job.action_flags = 0;
+    if link_control::exempt(machine, job)? {
+        return Some(true);
+    }
+    job.packet.notes &= !Packet::NEIGHBOUR_DISCOVERY;
+    machine.count_for_host(HostCounter::Banned, &job.packet);
+    let is_counted = ban_table::charge(machine, Origin::Manual, job);
+    if !is_counted {
+        ban_table::charge(machine, Origin::Automatic, job);
+    }
+    Some(false)
 }
 
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
@@ -31,17 +57,24 @@ pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     }
 }
 
+pub fn find_manual(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    find(machine, Origin::Manual, job)
+}
+
+pub fn find_automatic(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    find(machine, Origin::Automatic, job)
+}
+
 /// Looks for a ban on the packet's source, and counts the packet there.
-pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
-    let is_banned = ban_table::enforce(machine, Origin::Manual, &job.packet, &mut job.banned)
-        || ban_table::enforce(machine, Origin::Automatic, &job.packet, &mut job.banned);
-    if is_banned {
+fn find(machine: &impl Machine, origin: Origin, job: &mut Job) -> Lookup<bool> {
+    let is_banned = ban_table::enforce(machine, origin, job);
+    if is_banned && !job.packet.is(Packet::NEIGHBOUR_DISCOVERY) {
         machine.count_for_host(HostCounter::Banned, &job.packet);
     }
     Some(is_banned)
 }
 
-/// Counts a drop against the packet's source, and bans that once it has had too many.
+/// Counts a drop against the packet's source, and bans that in its network once it has had too many.
 pub fn strike(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup {
     let (policy, now) = (machine.policy(job.generation), job.now);
     // Or a full pool would keep an offender's bucket from overflowing, and so spare it the ban.
@@ -55,9 +88,11 @@ pub fn strike(machine: &impl Machine, job: &mut Job, action: &CompiledAction) ->
     if !counts || key.is_egress() || key.get(Field::FAMILY) == family::UNKNOWN {
         return Some(());
     }
-    job.banned = Prefix::of_source(key, terms.lengths[usize::from(key.is_v6())].into());
+    let network = Network::of(machine, job);
+    job.banned = Prefix::of_source(key, terms.lengths[usize::from(key.is_v6())]).within(network);
     let source = Key { src: job.banned.address, dst: [0; 2], fields: key.fields };
-    let hash = policy.header()?.secret.hash(&source, &Mask::ADDRESSES, job.entry.id);
+    let hash =
+        policy.header()?.secret.hash(&source, &Mask::ADDRESSES, job.entry.id ^ network.salt());
     let strikes = machine.strikes(Tag(hash).set_among(STRIKE_SETS))?;
     if strikes.strike(hash, job.packet.segments.into(), terms, now)
         && !ban_table::add(machine, &job.banned, [now, now + terms.lasts, job.entry.id, 0, 0])

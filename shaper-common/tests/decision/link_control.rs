@@ -10,6 +10,7 @@ on_every_engine!(kernel:
     implausible_or_named_link_control_is_ordinary,
     a_flood_of_one_protocol_leaves_the_others_their_budgets,
     what_a_router_would_pass_on_carries_next_to_nothing,
+    neighbour_discovery_passes_a_ban_only_within_its_budget,
 );
 
 const FULL: &str = "per = 'all'; rate = '1/hour'; capacity = 1";
@@ -110,4 +111,12 @@ fn what_a_router_would_pass_on_carries_next_to_nothing(engine: Engine) {
         let bits = Vec::from_iter((0..30).map(|_| second()));
         assert!((1..=bits_a_second * 20 + 8000).contains(&bits[10..].iter().sum()), "{bits:?}");
     }
+}
+
+fn neighbour_discovery_passes_a_ban_only_within_its_budget(engine: Engine) {
+    let mut rig = Rig::rule(engine, "proto = 'udp'; action = 'drop'; ban_after = '1/s'");
+    rig.offer(&Frame::between("2001:db8::1", "2001:db8::2"), 1, 1);
+    let solicitation = icmpv6("2001:db8::1", "ff02::1:ff00:2", 135, 255, 86);
+    assert_eq!((0..100).filter(|_| rig.passes(&solicitation)).count(), 20);
+    assert_eq!([rig.stats().exempt.packets, rig.stats().banned.packets], [20, 80]);
 }

@@ -301,9 +301,11 @@ impl Wiring {
             attachment.attached.push(point);
             anyhow::Ok(())
         };
-        let ingress = if limited.needs_ingress() { hook(inward) } else { Ok(()) };
+        let for_bans = limited.enforces_bans().then_some(Point::TcIngress);
+        let inward = limited.needs_ingress().then_some(inward).or(for_bans);
+        let ingress = inward.map_or(Ok(()), &mut hook);
         // The failure may only be reported, and then the limits have to hold all the same.
-        if ingress.is_err() && inward.is_xdp() {
+        if ingress.is_err() && inward.is_some_and(Point::is_xdp) {
             hook(Point::TcIngress).ok();
         }
         let is_matched = limited.is_matched(Direction::Egress);

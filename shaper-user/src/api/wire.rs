@@ -49,8 +49,11 @@ pub struct BanBody {
     pub addresses: Vec<Net>,
     #[serde(rename = "for")]
     pub lasts: Option<Time>,
+    /// Some of `addresses`, each with a time of its own in place of `for`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub timeouts: Vec<(Net, Time)>,
     pub reason: Option<String>,
-    /// A ban that ends later stays as it is.
+    /// It shortens no ban, and its reason counts as an owner of its own.
     #[serde(default)]
     pub keep_longer: bool,
     /// Also ban prefixes that cover an address of the host. Nodes of version 0.1 refuse this key.
