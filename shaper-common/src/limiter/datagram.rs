@@ -60,6 +60,8 @@ pub struct Payer(u32);
 
 impl Payer {
     pub const NOBODY: Self = Self(0);
+    /// None of whom has paid in full.
+    pub const SEVERAL: Self = Self(2);
 
     pub fn new(id: u64) -> Self {
         Self((scramble(id) >> 44) as u32 | 1)
@@ -76,9 +78,8 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// What several have paid for in turn, nobody has paid for in full.
     pub fn add_payer(&mut self, payer: Payer) {
-        self.payer = if self.passed == 0 || self.payer == payer { payer } else { Payer::NOBODY };
+        self.payer = if self.passed == 0 || self.payer == payer { payer } else { Payer::SEVERAL };
     }
 
     pub fn add_bytes(&mut self, bytes: u32) {

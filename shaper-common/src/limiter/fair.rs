@@ -153,8 +153,9 @@ impl Terms {
     }
 
     /// Whether the parent is so full that only members with a minimum are admitted.
-    pub fn is_in_reserve(&self) -> bool {
-        self.promised != 0 && self.room < RESERVE
+    /// The rest of a datagram that has been admitted may go a little further.
+    pub fn is_in_reserve(&self, is_committed: bool) -> bool {
+        self.promised != 0 && self.room < if is_committed { RESERVE * 7 / 8 } else { RESERVE }
     }
 
     /// What the packet costs the sparse members together, and the highest level at which it is admitted.

@@ -73,7 +73,8 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         self.skip_chain(|parser| {
             let tag: VlanTag = parser.take()?;
             let key = &mut parser.packet.key;
-            if key.get(Field::VLAN) == 0 {
+            // The id 0 only gives a priority, and Linux goes on to the next tag.
+            if key.get(Field::VLAN) <= Field::VLAN.present(0) {
                 key.fill(Field::VLAN, (u16::from_be(tag.control) & VLAN_ID_MASK).into());
             }
             next = u16::from_be(tag.ether_type);

@@ -68,6 +68,10 @@ impl Packet {
             }
             return (vni != Vni::NONE).then_some(vni);
         }
+        let has_no_ports = inner.key.get(Field::DPORT) == 0 && !inner.key.is_later_fragment();
+        if self.is(Self::FRAGMENT) && has_no_ports {
+            inner.leave_open();
+        }
         inner.key.replace(Field::VLAN, self.key.get(Field::VLAN));
         inner.place_datagram(vni.0 as u32);
         // The length stays that of the frame. An ECN mark goes into the outer header, which no

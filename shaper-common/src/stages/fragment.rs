@@ -29,7 +29,7 @@ use crate::{
     features::Features,
     limiter::{
         bucket::FULL_FRAME,
-        datagram::{Datagram, Fate, Payer},
+        datagram::{Datagram, Fate, Ledger, Payer},
     },
     machine::Machine,
     parse::Packet,
@@ -44,13 +44,15 @@ pub struct Fragment {
     pieces: [Piece; 2],
     now: Ticks,
     /// The bytes of other fragments that it is charged for.
-    debt: u64,
+    debt: u32,
+    /// Nonzero if that is less than what has passed.
+    is_in_arrears: u32,
 }
 
 impl Fragment {
     /// The fewest that the debt can have come in.
     fn frames_owed(&self) -> u32 {
-        self.debt.div_ceil(FULL_FRAME) as u32
+        self.debt.div_ceil(FULL_FRAME as u32)
     }
 }
 
@@ -79,7 +81,8 @@ pub fn hash(header: &Header, packet: &Packet) -> u64 {
 
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     if run.job.packet.is(Packet::FRAGMENT) {
-        if run.limits.rate.capacity == 0 && !run.action.has(CompiledAction::STAGED) {
+        let has_limits = run.limits.rate.capacity != 0 || run.action.has(CompiledAction::STAGED);
+        if !has_limits || run.job.observes() {
             run.job.flags |= Job::UNCHARGED;
         }
         run.machine.follow_first_fragment(run.job).answer()?;
@@ -105,7 +108,8 @@ pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
     };
     let has_tunnels = machine.features().has(Features::TUNNELS);
     let fragment = &mut job.fragment;
-    (fragment.pieces, fragment.debt, fragment.now) = ([own, Piece::zeroed()], 0, machine.now());
+    (fragment.pieces, fragment.now) = ([own, Piece::zeroed()], machine.now());
+    (fragment.debt, fragment.is_in_arrears) = (0, 0);
     if has_tunnels && job.metadata.is_inner != 0 && job.metadata.outer_datagram != 0 {
         let datagram = job.metadata.outer_datagram ^ direction << 32;
         fragment.pieces[0] = Piece { datagram, role: Role::FirstOfTunnel };
@@ -141,7 +145,7 @@ pub fn follow_first(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
             Role::First | Role::FirstOfTunnel => lead(&datagram, job, index),
         }
     }
-    job.packet.bytes += job.fragment.debt as u32;
+    job.packet.bytes += job.fragment.debt;
     job.packet.segments += job.fragment.frames_owed();
     Some(job.verdict)
 }
@@ -170,13 +174,14 @@ fn lead(datagram: &Datagram<impl Machine>, job: &mut Job, index: usize) {
     } else if is_charged {
         // After another first fragment the id may just be in use again, and most of the bytes old.
         let most = if datagram.fate().is_some() { job.packet.remainder } else { u16::MAX };
-        job.fragment.debt += u64::from(ledger.passed.min(most));
+        job.fragment.debt += u32::from(ledger.passed.min(most));
+        job.fragment.is_in_arrears |= u32::from(most < ledger.passed);
     }
 }
 
 /// Leaves what has become of the fragment for the others, and gives it its own length again.
 pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
-    job.packet.bytes -= job.fragment.debt as u32;
+    job.packet.bytes -= job.fragment.debt;
     job.packet.segments -= job.fragment.frames_owed();
     for index in 0..2 {
         // Read afresh, so that all paths through the last turn become one for the verifier.
@@ -187,14 +192,8 @@ pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
         }
         let datagram = Datagram::new(machine, datagram, job.fragment.now);
         let mut ledger = datagram.ledger();
-        if job.verdict == Verdict::Pass && role == Role::Later {
-            if datagram.fate().is_none() {
-                ledger.add_payer(job.rule_as_payer());
-            }
-            ledger.add_bytes(job.packet.bytes);
-        } else if job.verdict == Verdict::Pass {
-            ledger.payer = job.payer();
-            ledger.expected = if job.has(Job::UNCHARGED) { 0 } else { job.packet.remainder };
+        if job.verdict == Verdict::Pass || job.observes() {
+            enter(&mut ledger, job, role, datagram.fate().is_some());
         }
         datagram.set_ledger(ledger);
         if role != Role::Later {
@@ -209,9 +208,25 @@ pub fn record(machine: &impl Machine, job: &mut Job) -> Lookup {
     Some(())
 }
 
+/// Enters a fragment that passes. `follows` tells whether a first fragment has come before it.
+fn enter(ledger: &mut Ledger, job: &Job, role: Role, follows: bool) {
+    if role == Role::Later {
+        if !follows {
+            ledger.add_payer(job.rule_as_payer());
+        }
+        return ledger.add_bytes(job.packet.bytes);
+    }
+    // A length can be forged, so it lowers neither what is expected nor what is owed in the end.
+    if !job.has(Job::UNCHARGED) {
+        let ahead = if follows { 0 } else { ledger.passed };
+        ledger.expected = ledger.expected.max(job.packet.remainder.saturating_sub(ahead));
+    }
+    ledger.payer = if job.fragment.is_in_arrears == 0 { job.payer() } else { Payer::SEVERAL };
+}
+
 /// Both of the above, for a fragment that meets no rule here.
 pub fn pass_uncharged(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
-    (job.entry.id, job.flags) = (0, Job::UNCHARGED);
+    (job.entry.id, job.action_flags, job.flags) = (0, 0, Job::UNCHARGED);
     machine.follow_first_fragment(job);
     job.verdict = Verdict::Pass;
     machine.remember_fragment(job);

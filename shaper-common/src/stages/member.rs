@@ -78,8 +78,8 @@ impl Job {
         if !self.has(Self::SHARING) {
             return Some(if self.has(Self::TRACKING) { shares.pressure.price[0] } else { 0 });
         }
-        let is_shut_out = shares.terms.is_in_reserve() && membership.unit_at_minimum == 0;
-        if is_shut_out && !self.has(Self::COMMITTED) {
+        if membership.unit_at_minimum == 0 && shares.terms.is_in_reserve(self.has(Self::COMMITTED))
+        {
             return None;
         }
         let level = node.empty_at.get().saturating_sub(self.now);

@@ -195,6 +195,16 @@ fn a_member_within_its_guarantee_loses_nothing_whatever_else_arrives() {
 }
 
 #[test]
+fn a_minimum_for_each_of_countless_keys_takes_no_other_away() {
+    let keys = section("rule", "keys", "per = 'dst'; pool = 'p'; min_rate = '1mbit'; priority = 0");
+    let sections = pool_with(1, "min_rate = '30mbit'; priority = 0") + &keys;
+    let spray = Sender::steady(frame(2, 0), 300.0).spraying(END_OF_DST, 10).during(1..5);
+    let mut senders = [Sender::steady(frame(1, 0), 28.0), spray];
+    run(&mut Rig::new(Engine::Core, &sections), &mut senders, 5);
+    assert_eq!(senders[0].loss(), 0.0);
+}
+
+#[test]
 fn a_spray_of_flows_leaves_a_download_a_third_of_its_bucket() {
     for action in ACTIONS {
         let fields = format!("rate = '20mbit'; fair = true; action = '{action}'");

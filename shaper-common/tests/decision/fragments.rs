@@ -10,6 +10,7 @@ on_every_engine!(kernel:
     fragments_share_the_fate_of_the_first,
     fragments_cannot_go_ahead_unpaid_or_follow_for_ever,
     no_order_and_no_decoy_gets_more_through_and_each_byte_is_counted_once,
+    a_forged_length_or_a_rule_that_observes_saves_nothing,
     an_id_that_is_used_again_costs_no_datagram,
     hidden_ports_meet_the_first_rule_that_limits,
     a_tunnels_fragments_meet_the_inner_rule,
@@ -92,11 +93,41 @@ fn no_order_and_no_decoy_gets_more_through_and_each_byte_is_counted_once(engine:
     }
 }
 
+fn a_forged_length_or_a_rule_that_observes_saves_nothing(engine: Engine) {
+    const UDP_LEN: std::ops::Range<usize> = 38..40;
+    // The real first fragment, a copy that claims to be all, a decoy, and the later fragments.
+    for order in ["rsdl", "dlsr", "lr"] {
+        let observer = "[[rule]]\nname = 'rest'\nrate = '1pps'\nobserve = true";
+        let (mut rig, mut whole) =
+            (Rig::with(engine, policy_on("", &(RULES.to_owned() + observer))), 0);
+        for id in 0..250 {
+            let (real, decoy) =
+                (datagram(&Frame::default(), id), datagram(&Frame::default().to_port(1), id));
+            let mut short = real[0].clone();
+            short[UDP_LEN].copy_from_slice(&8u16.to_be_bytes());
+            let arrives = |piece| match piece {
+                'r' => rig.passes(&real[0]),
+                'l' => real[1..].iter().filter(|it| !rig.passes(it)).count() == 0,
+                forged => {
+                    rig.passes(if forged == 's' { &short } else { &decoy[0] });
+                    true
+                }
+            };
+            whole += u64::from(order.chars().map(arrives).filter(|it| !it).count() == 0);
+            rig.ns += SECOND / 125;
+        }
+        assert!((1..=73).contains(&whole), "{whole} in the order {order}");
+    }
+}
+
 fn an_id_that_is_used_again_costs_no_datagram(engine: Engine) {
     let mut rig = rig(engine);
     for port in [5000, 2, 1].repeat(10) {
         assert!(datagram(&Frame::default().to_port(port), 1).iter().all(|it| rig.passes(it)));
         rig.ns += SECOND / 10;
+    }
+    for port in [5000, 2] {
+        assert!(datagram(&Frame::default().to_port(port), 2).iter().rev().all(|it| rig.passes(it)));
     }
     // Nor does one that was never completed, once the receiver has given up on it.
     assert!(rig.passes(&datagram(&Frame::default().to_port(2), 1)[0]));
@@ -116,6 +147,11 @@ fn hidden_ports_meet_the_first_rule_that_limits(engine: Engine) {
     let frames = fragments(&Frame { options: 6, ..Frame::v6() }.sized(150).bytes(), 1, 32);
     assert!(frames.iter().all(|bytes| !rig.passes(bytes)));
     assert_eq!(rig.counters("dns").dropped.packets, 3);
+
+    let mut rig = Rig::with(engine, policy_on("tunnels = 'gtp'", &rules.concat()));
+    let inner = Frame { options: 179, ..Frame::v6() }.sized(1514);
+    let frames = fragments(&Tunnel::Gtp(0).wrap(1, &Frame::default(), &inner), 1, 1400);
+    assert!(frames.iter().all(|bytes| !rig.passes(bytes)));
 }
 
 fn a_tunnels_fragments_meet_the_inner_rule(engine: Engine) {

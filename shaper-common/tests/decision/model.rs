@@ -128,7 +128,7 @@ impl Seen {
             (len.checked_sub(frame.ip_offset())?, frame.transport_offset(), frame.src.is_ipv4());
         let mut seen = Self {
             egress,
-            vlan: frame.tags.first().map(|control| control & 0xfff),
+            vlan: frame.tags.iter().map(|control| control & 0xfff).min_by_key(|id| *id == 0),
             ..Self::default()
         };
         if ip < if v4 { 20 } else { 40 } {

@@ -4,7 +4,10 @@ use shaper_lab::frame::Frame;
 
 use super::rig::{Engine, Rig};
 
-on_every_engine!(kernel: what_is_wrapped_meets_the_rules_at_any_depth);
+on_every_engine!(kernel:
+    what_is_wrapped_meets_the_rules_at_any_depth,
+    a_priority_tag_hides_no_vlan,
+);
 
 /// Puts other words in place of a frame's EtherType.
 fn wrapped(frame: &Frame, wrapping: &[u16], more: &[u8]) -> Vec<u8> {
@@ -43,4 +46,11 @@ fn what_is_wrapped_meets_the_rules_at_any_depth(engine: Engine) {
     }
     let dropped = ["port", "rest"].map(|rule| rig.counters(rule).dropped.packets);
     assert_eq!((dropped, rig.stats().malformed.packets), ([20, 2], 2));
+}
+
+fn a_priority_tag_hides_no_vlan(engine: Engine) {
+    let mut rig = Rig::rule(engine, "vlan = 7; action = 'drop'");
+    let passes =
+        |tags: &[u16]| rig.passes(&Frame { tags: tags.into(), ..Frame::default() }.bytes());
+    assert_eq!([&[0xe000, 0, 7][..], &[7, 8], &[8, 7]].map(passes), [false, false, true]);
 }

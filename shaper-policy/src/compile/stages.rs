@@ -142,8 +142,9 @@ impl<'a> StageCompiler<'a> {
         let (shed_above, less_important) = (spared(score), branch.priorities >> score >> 1);
         let promised =
             if pool.is_fair() { branch.promised(entry_side, pool.rates[side]) } else { 0.0 };
-        // No priority may fill the reserve that the minimums of the others need.
-        let has_reserve = promised > 0.0 && branch.priorities.count_ones() > 1;
+        // Neither a priority nor a crowd of keys may fill the reserve that the others' minimums need.
+        let has_reserve =
+            promised > 0.0 && (branch.priorities.count_ones() > 1 || branch.has_open_promise);
         let open = if has_reserve { capacity - capacity / (ONE / RESERVE) } else { capacity };
         let top = level_above(open, shed_above);
         let floor = match less_important {

@@ -1,7 +1,10 @@
 //! The pools as a tree, and what their members add up to.
 
 use shaper_common::{
-    abi::side::{Direction, Side},
+    abi::{
+        compiled_policy::CompiledAction,
+        side::{Direction, Side},
+    },
     limiter::bucket::FULL_FRAME,
 };
 
@@ -17,6 +20,8 @@ pub struct Branch {
     /// By side: the sum of its members' minimums, in bytes or packets a second. A rule counts once,
     /// however many keys it has.
     pub minimums: [f64; 2],
+    /// True if a rule in it promises a minimum to each of any number of keys.
+    pub has_open_promise: bool,
     /// One of its bytes or packets in its parent's unit, for full frames.
     unit_in_parent: f64,
     /// A bit for each priority among the rules and subscribers below it.
@@ -84,6 +89,8 @@ impl Tree {
         for side in Side::BOTH.into_iter().filter(|side| sides[*side] && !config.observe) {
             let minimum = member.minimums[side].map_or(0.0, Rate::per_second);
             self.0[pool].minimums[side] += minimum * f64::from(times);
+            self.0[pool].has_open_promise |=
+                minimum > 0.0 && config.compiled[side].has(CompiledAction::PER_FLOW);
         }
         for index in Vec::from_iter(self.lineage(pool)) {
             let branch = &mut self.0[index];

@@ -201,7 +201,7 @@ fn a_monthly_quota_follows_a_clock_that_is_corrected() {
         let clock = WallClock::new(&shaper, "2027-03-10 12:00:00");
         clock.start(&mut shaper, &format!("eth0 --proto udp --per {per} --quota 1kB/month"));
         let wire = Wire::open(&pair.sender, "eth0");
-        let quota = || shaper.request("GET", "/v1/quotas", "")["quotas"][0].take();
+        let quota = || shaper.request("GET", "/v1/quotas", "")["quotas"][0].clone();
         // The test's clock stands still, so by it the end comes a second nearer every second.
         let resets_on = |day: &str| {
             let expected: Timestamp = format!("{day}T00:00Z").parse().unwrap();
