@@ -115,7 +115,7 @@ async fn carry_out(node: &Node, delivery: &Delivery, has_waited: bool) -> Result
     };
     let now = Timestamp::now();
     ensure!(now <= command.expires, "the command has expired: it is {now:.0} on this node");
-    if !command.only_reads() && node.spool.has_seen(&command.id, command.expires)? {
+    if !command.only_reads() && node.spool.has_seen(&command.id, command.expires) {
         return Ok(json!(Outcome::of_a_repeat()));
     }
     // The broker has checked that this is who logged in.

@@ -1,12 +1,17 @@
 //! What a node of a fleet keeps on disk: the events that the broker has not confirmed, and the commands that
 //! it has carried out.
 
-use std::path::Path;
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    sync::{Mutex, MutexGuard},
+};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::{Serialize, de::DeserializeOwned};
+use tracing::warn;
 
 use super::database::Database;
 
@@ -21,6 +26,8 @@ const OVERFLOWED: &str = "overflowed";
 pub struct Spool {
     database: Database,
     capacity: u64,
+    /// The commands that the file could not take.
+    unsaved: Mutex<BTreeSet<(i64, String)>>,
 }
 
 impl Spool {
@@ -31,7 +38,7 @@ impl Spool {
             transaction.open_table(COUNTERS)?;
             Ok(())
         });
-        Self { database, capacity: capacity.into() }
+        Self { database, capacity: capacity.into(), unsaved: Mutex::default() }
     }
 
     /// The oldest events make room, and are counted.
@@ -77,18 +84,31 @@ impl Spool {
         })
     }
 
-    pub fn has_seen(&self, command: &str, expires: Timestamp) -> Result<bool> {
+    /// Without the file it goes by memory alone, since a refusal would lose the command for good.
+    pub fn has_seen(&self, command: &str, expires: Timestamp) -> bool {
         let key = (expires.as_second(), command);
-        self.database.read(|it| Ok(it.open_table(COMMANDS)?.get(key)?.is_some()))
+        if self.unsaved().contains(&(key.0, command.into())) {
+            return true;
+        }
+        let saved = self.database.read(|it| Ok(it.open_table(COMMANDS)?.get(key)?.is_some()));
+        saved.inspect_err(|error| warn!("fleet: {error:#}")).unwrap_or(false)
     }
 
     pub fn remember(&self, command: &str, expires: Timestamp, now: Timestamp) -> Result<()> {
-        self.database.write(|transaction| {
+        let saved = self.database.write(|transaction| {
             let mut table = transaction.open_table(COMMANDS)?;
             table.retain_in(..(now.as_second(), ""), |_, ()| false)?;
             table.insert((expires.as_second(), command), ())?;
             Ok(())
-        })
+        });
+        let mut unsaved = self.unsaved();
+        *unsaved = unsaved.split_off(&(now.as_second(), String::new()));
+        unsaved.extend(saved.is_err().then(|| (expires.as_second(), command.into())));
+        saved
+    }
+
+    fn unsaved(&self) -> MutexGuard<'_, BTreeSet<(i64, String)>> {
+        self.unsaved.lock().expect("no work on the set panics")
     }
 }
 
@@ -118,7 +138,21 @@ mod tests {
         spool.remember("early", at(10), at(0)).unwrap();
         for (now, is_known) in [(10, true), (11, false)] {
             spool.remember("late", at(20), at(now)).unwrap();
-            assert_eq!(spool.has_seen("early", at(10)).unwrap(), is_known);
+            assert_eq!(spool.has_seen("early", at(10)), is_known);
+        }
+    }
+
+    #[test]
+    fn with_a_damaged_file_a_command_is_new_once() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("fleet.redb"), "damaged").unwrap();
+        let spool = Spool::new(folder.path(), 1);
+        let at = |second| Timestamp::from_second(second).unwrap();
+        assert!(!spool.has_seen("early", at(10)));
+        spool.remember("early", at(10), at(0)).unwrap_err();
+        for (now, is_known) in [(10, true), (11, false)] {
+            spool.remember("late", at(20), at(now)).unwrap_err();
+            assert_eq!(spool.has_seen("early", at(10)), is_known);
         }
     }
 }
