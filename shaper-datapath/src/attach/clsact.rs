@@ -54,8 +54,8 @@ pub struct Clsact {
 }
 
 impl Clsact {
-    pub fn open(run_dir: Option<&Path>) -> Result<Self> {
-        Ok(Self { records: Records::open(run_dir, Kind::Clsact)?, instance: instance(run_dir) })
+    pub fn open(run_dir: Option<&Path>) -> Self {
+        Self { records: Records::open(run_dir, Kind::Clsact), instance: instance(run_dir) }
     }
 
     /// The hooks of a device that have a filter of ours.

@@ -1,7 +1,7 @@
 //! Which hook an interface gets on its way in, and why.
 
 use shaper_common::abi::side::Direction;
-use shaper_policy::syntax::values::Hook;
+use shaper_policy::{Policy, syntax::values::Hook};
 
 use super::coverage::{Coverage, Limited};
 use crate::host::{
@@ -43,8 +43,15 @@ pub(super) fn objection_to_xdp(
         return Some(format!("its packets also cross {name}, and only TC can charge them once"));
     }
     let tags_matter = coverage.policy.reads_vlans()
+        || has_automatic_bans(coverage.policy)
         || coverage.topology.directly_above(device).any(|upper| upper.is_a("vlan"));
     objection_of_device(device, || tags_matter && strips_vlan_tags(device, netlink))
+}
+
+/// Such a ban holds in the offender's VLAN, which must not depend on the hook.
+fn has_automatic_bans(policy: &Policy) -> bool {
+    policy.rules.iter().any(|rule| rule.fields.ban_after.is_some())
+        || policy.fleet.as_ref().is_some_and(|fleet| fleet.share_bans)
 }
 
 /// The part of the objection to XDP that lies in the device itself.
@@ -87,7 +94,13 @@ pub fn name(hook: Hook) -> &'static str {
 
 #[cfg(test)]
 mod tests {
-    use shaper_policy::{Interface, Policy, syntax::values::Glob};
+    use std::sync::Arc;
+
+    use shaper_policy::{
+        Interface, Source,
+        model::fleet::Fleet,
+        syntax::{files::Missing, values::Glob},
+    };
 
     use super::*;
     use crate::host::topology::Topology;
@@ -114,6 +127,29 @@ mod tests {
         assert_eq!(objection_of_device(&real, || false), None);
         let virtio = device(1, "eth0", Some("virtio"));
         assert!(objection(virtio, &[], &["eth0"]).unwrap().contains("virtio"));
+    }
+
+    #[test]
+    fn automatic_bans_need_the_vlan_tags() {
+        let objection = |keys: &str, share_bans| {
+            let text = format!(
+                "[[interface]]\nname = 'no-*'\n[[rule]]\nname = 'a'\naction = 'drop'\ndport = 23\n{keys}"
+            );
+            let source =
+                Source { path: "test".into(), text: Arc::new(text.into()), files: <_>::default() };
+            let (mut policy, _) = source.check(Missing::Refuse).unwrap();
+            policy.fleet = Some(Fleet { share_bans, ..Fleet::default() });
+            let topology = Topology::new(vec![device(1, "no-such-nic", None)]);
+            let coverage = Coverage::new(&policy, &topology);
+            objection_to_xdp(
+                coverage.limited().next().unwrap(),
+                &coverage,
+                &Netlink::open().unwrap(),
+            )
+        };
+        assert_eq!(objection("", false), None);
+        assert!(objection("ban_after = '3/10s'", false).unwrap().contains("VLAN"));
+        assert!(objection("", true).unwrap().contains("VLAN"));
     }
 
     #[test]

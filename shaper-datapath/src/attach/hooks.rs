@@ -55,7 +55,7 @@ impl Hooks {
     /// Finds what earlier daemons have left attached.
     pub fn find(run_dir: Option<&Path>, pins: Option<&Pins>, netlink: &Netlink) -> Result<Self> {
         host::allow_many_files()?;
-        let (clsact, folder) = (Clsact::open(run_dir)?, pins.map(Pins::links));
+        let (clsact, folder) = (Clsact::open(run_dir), pins.map(Pins::links));
         let mut filters = BTreeSet::new();
         for device in netlink.devices()? {
             filters.extend(clsact.find(netlink, device.index)?);
@@ -67,7 +67,7 @@ impl Hooks {
             filters,
             folder,
             clsact,
-            lost_offloads: LostOffloads::open(run_dir)?,
+            lost_offloads: LostOffloads::open(run_dir),
             has_tcx: link::has_tcx(),
         })
     }

@@ -20,8 +20,8 @@ pub struct LostOffloads {
 }
 
 impl LostOffloads {
-    pub fn open(run_dir: Option<&Path>) -> Result<Self> {
-        Ok(Self { records: Records::open(run_dir, Kind::Offloads)? })
+    pub fn open(run_dir: Option<&Path>) -> Self {
+        Self { records: Records::open(run_dir, Kind::Offloads) }
     }
 
     /// Notes which of those that were asked for `before` no longer are.

@@ -71,7 +71,7 @@ impl Queues {
     pub fn open(run_dir: Option<&Path>) -> Result<Self> {
         let instance = instance(run_dir);
         Ok(Self {
-            records: Records::open(run_dir, Kind::Qdisc)?,
+            records: Records::open(run_dir, Kind::Qdisc),
             handle: TcHandle { major: 0x5000 | instance >> 4, minor: 0 },
             ifb_name: format!("{IFB_PREFIX}{instance:04x}"),
             sizes: BTreeMap::new(),

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use tracing::warn;
 
 use crate::host::folder::{names, restore};
 
@@ -56,19 +57,10 @@ pub struct Records {
 }
 
 impl Records {
-    pub fn open(run_dir: Option<&Path>, kind: Kind) -> Result<Self> {
+    pub fn open(run_dir: Option<&Path>, kind: Kind) -> Self {
         let files = run_dir.into_iter().flat_map(|run_dir| kind.files(run_dir));
-        let contents = files.map(|(device, path)| {
-            Ok((
-                device,
-                fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?,
-            ))
-        });
-        Ok(Self {
-            contents: contents.collect::<Result<_>>()?,
-            run_dir: run_dir.map(Into::into),
-            kind,
-        })
+        let contents = files.map(|(device, path)| (device, read(&path))).collect();
+        Self { contents, run_dir: run_dir.map(Into::into), kind }
     }
 
     pub fn devices(&self) -> Vec<u32> {
@@ -112,6 +104,17 @@ pub(super) fn forget_devices(run_dir: &Path) -> Result<()> {
     paths.try_for_each(|path| remove(&path))
 }
 
+/// One that cannot be read gives way to an empty one, since its name still tells of the change.
+fn read(path: &Path) -> Vec<u8> {
+    fs::read(path).unwrap_or_else(|error| {
+        warn!("cannot read {}, so what it notes is not put back: {error}", path.display());
+        if fs::rename(path, path.with_added_extension("unread")).is_ok() {
+            write(path, &[]).ok();
+        }
+        Vec::new()
+    })
+}
+
 pub(super) fn write(path: &Path, contents: &[u8]) -> Result<()> {
     fs::write(path, contents).with_context(|| format!("cannot write {}", path.display()))
 }
@@ -134,7 +137,7 @@ mod tests {
         for (name, contents) in [("qdisc-7", "earlier"), ("clsact-8", ""), ("qdisc-x", "")] {
             fs::write(path(name), contents).unwrap();
         }
-        let records = Records::open(Some(folder.path()), Kind::Qdisc).unwrap();
+        let records = Records::open(Some(folder.path()), Kind::Qdisc);
         assert_eq!(records.devices(), [7]);
         assert!(!records.restore().unwrap());
 
@@ -142,5 +145,17 @@ mod tests {
         assert_eq!(Vec::from_iter(names(folder.path())), ["qdisc-x"]);
         assert!(records.restore().unwrap());
         assert_eq!(fs::read(path("qdisc-7")).unwrap(), b"earlier");
+    }
+
+    #[test]
+    fn an_unreadable_record_counts_as_empty_and_is_not_in_the_way() {
+        let folder = tempfile::tempdir().unwrap();
+        // Not even root can read a folder as a file.
+        fs::create_dir(folder.path().join("qdisc-7")).unwrap();
+        let mut records = Records::open(Some(folder.path()), Kind::Qdisc);
+        assert_eq!(records.get(7), Some(&[][..]));
+        records.insert(7, b"earlier".into()).unwrap();
+        records.remove(7).unwrap();
+        assert_eq!(Vec::from_iter(names(folder.path())), ["qdisc-7.unread"]);
     }
 }

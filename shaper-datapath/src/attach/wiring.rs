@@ -226,7 +226,7 @@ impl Wiring {
         let was_hooked = self.is_hooked(device);
         let hooked = self.add_hooks(pass, limited, &mut attachment);
         let mut wired = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment));
-        if let Some(failure) = self.shadowed(&attachment).filter(|_| wired.is_ok()) {
+        if let Some(failure) = self.shadowed(limited, &attachment).filter(|_| wired.is_ok()) {
             // To refuse would not bring a hook that is already there any further ahead.
             if was_hooked {
                 attachment.error = Some(failure);
@@ -254,9 +254,15 @@ impl Wiring {
         self.verified.get(&site)?.as_ref()
     }
 
-    /// Why packets may never reach a hook of the device.
-    fn shadowed(&self, Attachment { name, index, attached, .. }: &Attachment) -> Option<String> {
-        attached.iter().filter(|point| **point != Point::Divert).find_map(|&point| {
+    /// Why packets may never reach a hook that the limits of the device need.
+    fn shadowed(&self, limited: Limited, attachment: &Attachment) -> Option<String> {
+        let Attachment { name, index, attached, .. } = attachment;
+        let is_needed = |point: &&Point| match point {
+            Point::Divert => false,
+            Point::TcIngress => limited.needs_ingress(),
+            _ => true,
+        };
+        attached.iter().filter(is_needed).find_map(|&point| {
             let (stranger, point) = (self.stranger_ahead((*index, point))?, point.name());
             Some(format!(
                 "cannot limit {name} at {point}: {stranger} stays ahead of shaper, and what it \
@@ -301,15 +307,26 @@ impl Wiring {
             attachment.attached.push(point);
             anyhow::Ok(())
         };
-        let for_bans = limited.enforces_bans().then_some(Point::TcIngress);
-        let inward = limited.needs_ingress().then_some(inward).or(for_bans);
+        // Bans use a forced hook too, since a move from XDP and back restarts a card twice.
+        let inward = (limited.needs_ingress() || limited.enforces_bans()).then_some(inward);
         let ingress = inward.map_or(Ok(()), &mut hook);
         // The failure may only be reported, and then the limits have to hold all the same.
-        if ingress.is_err() && inward.is_some_and(Point::is_xdp) {
-            hook(Point::TcIngress).ok();
-        }
+        let has_fallen_back =
+            ingress.is_err() && inward.is_some_and(Point::is_xdp) && hook(Point::TcIngress).is_ok();
         let is_matched = limited.is_matched(Direction::Egress);
-        ingress.and(if is_matched { hook(Point::TcEgress) } else { Ok(()) })
+        let egress = if is_matched { hook(Point::TcEgress) } else { Ok(()) };
+        if limited.needs_ingress() {
+            return ingress.and(egress);
+        }
+        // Only bans need the way in, and there may be none, so it is no reason to refuse the limits.
+        let failure = ingress.err().filter(|_| !has_fallen_back).map(|it| format!("{it:#}"));
+        let stranger = self
+            .stranger_ahead((device.index, Point::TcIngress))
+            .filter(|_| attachment.attached.contains(&Point::TcIngress));
+        let why = failure.or_else(|| stranger.map(|it| format!("{it} stays ahead of shaper")));
+        let warning = why.map(|why| format!("bans may not hold on {}: {why}", device.name));
+        attachment.warnings.extend(warning);
+        egress
     }
 
     /// Without them a rule that delays still limits, as one that polices does.

@@ -105,3 +105,17 @@ fn shaper_gets_ahead_of_any_program_with_tcx_and_without_it_says_why_not() {
         expect_limited(&pair, &shaper);
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_filter_ahead_of_the_hook_that_only_bans_need_is_a_warning() {
+    let pair = Pair::create();
+    let host = &pair.receiver;
+    host.tc(&format!("qdisc replace dev eth0 clsact; filter add dev eth0 ingress {U32_FILTER}"));
+    let has_tcx = neighbour::tcx(host, "lo").is_some();
+    let shaper = started(host, "eth0 --proto udp --direction egress --action drop");
+    assert_eq!(shaper.ok("status").contains("bans may not hold on eth0"), !has_tcx);
+    assert_eq!(shaper.request("GET", "/v1/status", "")["interfaces"][0].get("error"), None);
+    Wire::open(host, "eth0").repeat(&Frame::default(), 3);
+    assert_eq!(shaper.settled("default", 3), [0, 3]);
+}
