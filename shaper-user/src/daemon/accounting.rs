@@ -79,20 +79,28 @@ impl Accounting {
 /// Saves what was counted with no daemon there. The caller holds the run directory's lock.
 pub fn save_counts(run_dir: &RunDir, data_dir: &Path) -> Result<()> {
     let (store, unrestored) = (PolicyStore::new(run_dir.path()), Unrestored::default());
-    let (Some(pins), Some(saved)) = (Pins::find(run_dir.path()), store.load(&Files::default())?)
-    else {
-        return Ok(());
+    let Some(pins) = Pins::find(run_dir.path()) else { return Ok(()) };
+    let open = |policy: &Policy| {
+        let max_flows = policy.settings.max_flows;
+        Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())
+    };
+    let Some(saved) = store.load(&Files::default()).transpose() else { return Ok(()) };
+    let desired = match saved.and_then(|it| it.desired) {
+        Ok(desired) => desired,
+        Err(error) => {
+            // Maps that no start could take over are not worth keeping.
+            open(&Policy::default())?;
+            return Err(error.context(NotSaved::WITHOUT_POLICY));
+        }
     };
     let containers = unrestored.track(Stored::Containers, store.containers()).unwrap_or_default();
-    let desired = saved.desired?.with_containers(containers);
+    let desired = desired.with_containers(containers);
     // The first release kept no history, and its counters reach new maps only under a daemon.
     let (policy, has_history) = (desired.policy(), pins.first_layout().is_none());
     if !has_history && !policy.has_quotas() {
         return Ok(());
     }
-    let max_flows = policy.settings.max_flows;
-    let mut datapath =
-        Datapath::open(Some(run_dir.path()), Some(&pins), max_flows, Options::default())?;
+    let mut datapath = open(policy)?;
     let view = Arc::new(datapath.stage(policy, Default::default())?);
     let accounting = Accounting::new(run_dir, data_dir, Some(policy.clone()), &unrestored)?;
     accounting.before_switch(&view).context(NotSaved::QUOTAS)?;

@@ -57,7 +57,7 @@ use self::{
     unrestored::Unrestored,
 };
 use crate::state::{
-    departures::Departures, history::HistoryStore, lock::Lock, policy_store::PolicyStore,
+    database, departures::Departures, history::HistoryStore, lock::Lock, policy_store::PolicyStore,
     quota_store::QuotaStore, run_dir::RunDir,
 };
 
@@ -98,6 +98,7 @@ pub fn run<T>(
     let (all_events, is_leaving) = (events.subscribe(), Arc::new(AtomicBool::new(false)));
     // A port that is taken must not come to light after the limits have changed.
     let started = listen_for_metrics(&start.policy).and_then(|metrics| {
+        database::ensure_unused(&start.data_dir)?;
         let unrestored = Unrestored::default();
         let saved_bans = SavedBans::load(&start.data_dir, &unrestored)?;
         let (mut enforcer, accounting) = start.enforce(&mut store, events, &unrestored)?;

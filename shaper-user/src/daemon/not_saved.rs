@@ -9,6 +9,8 @@ impl NotSaved {
     pub(super) const QUOTAS: Self = Self("quotas");
     pub(super) const BANS: Self = Self("bans");
     pub(super) const HISTORY: Self = Self("history");
+    pub(super) const WITHOUT_POLICY: Self =
+        Self("counts and bans without the saved policy (start the daemon, which saves them)");
 }
 
 impl fmt::Display for NotSaved {

@@ -13,8 +13,9 @@ use std::{
     fmt,
     fs::{self, DirBuilder, File, Permissions},
     io::{self, Seek},
+    ops::Bound::Unbounded,
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc, LazyLock, Mutex, Weak,
         mpsc::{self, Receiver, Sender},
@@ -25,9 +26,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use redb::{
-    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
-    WriteTransaction, backends::FileBackend,
+    DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable, StorageBackend,
+    TableDefinition, WriteTransaction, backends::FileBackend,
 };
+use shaper_datapath::host::folder;
 use tracing::{error, warn};
 
 const FORMAT: TableDefinition<&str, u32> = TableDefinition::new("format");
@@ -62,6 +64,22 @@ impl fmt::Display for Damaged {
         let cure = "restore it, or move it away to start from nothing";
         write!(f, "{} is damaged, and is kept as it is ({cure})", self.0.display())
     }
+}
+
+/// Fails if another process has one of the folder's databases. Call it before opening any.
+pub fn ensure_unused(data_dir: &Path) -> Result<()> {
+    for name in folder::names(data_dir).filter(|name| name.ends_with(".redb")) {
+        let path = data_dir.join(name);
+        let Ok(file) = File::open(&path) else { continue };
+        if let Ok(false) = FileBackend::new(file).try_lock_shared_range(Unbounded, Unbounded) {
+            return Err(in_use(&path));
+        }
+    }
+    Ok(())
+}
+
+fn in_use(path: &Path) -> anyhow::Error {
+    anyhow!("another daemon uses {}: give each its own --data-dir", path.display())
 }
 
 impl Database {
@@ -174,9 +192,7 @@ impl Storage {
         builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
         builder.set_repair_callback(first_release::refuse_older_commit);
         let database = match builder.open(&self.path) {
-            Err(DatabaseError::DatabaseAlreadyOpen) => {
-                bail!("another daemon uses {path}: give each its own --data-dir")
-            }
+            Err(DatabaseError::DatabaseAlreadyOpen) => return Err(in_use(&self.path)),
             Err(DatabaseError::RepairAborted) => {
                 return Err(anyhow!("its last commit has a wrong checksum").context(damaged()));
             }

@@ -19,6 +19,8 @@ pub struct BanList {
     pub manual: Table,
     pub automatic: Table,
     pub unbans: Unbans,
+    /// The number of this daemon's first unban.
+    first_own_unban: u64,
 }
 
 impl BanList {
@@ -46,7 +48,23 @@ impl BanList {
         let mut manual = Table::restore(Origin::Manual, kernel.clone(), manual, now)?;
         let automatic = Table::restore(Origin::Automatic, kernel.clone(), automatic, now)?;
         manual.unsaved.extend(unsaved);
-        Ok(Self { kernel, manual, automatic, unbans })
+        Ok(Self { kernel, manual, automatic, first_own_unban: unbans.next_number, unbans })
+    }
+
+    /// Adds what was saved and could not be read at the start, less what has been lifted since.
+    pub fn merge(&mut self, Contents { entries, next_unban }: Contents, now: Moment) {
+        // What the kernel had at the start is newer than the first kind, and older than the second.
+        let was_lifted = self.unbans.lifting_among(next_unban..self.first_own_unban);
+        let is_lifted = self.unbans.lifting(self.first_own_unban);
+        self.unbans.next_number = self.unbans.next_number.max(next_unban);
+        for (prefix, mut bans) in entries {
+            bans.retain(|ban| ban.until > now.ticks && !was_lifted(prefix, ban));
+            let (automatic, manual) =
+                bans.into_iter().partition(|ban| ban.owner.origin() == Origin::Automatic);
+            for (table, bans) in self.tables_mut().into_iter().zip([manual, automatic]) {
+                table.merge(prefix, bans, |ban| is_lifted(prefix, ban), now);
+            }
+        }
     }
 
     /// By origin.

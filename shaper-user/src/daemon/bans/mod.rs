@@ -113,9 +113,9 @@ impl Bans {
             if !std::mem::replace(&mut lock(&self.status).table_full, is_full) && is_full {
                 warn!("{}", BanStatus::TABLE_FULL);
             }
-            // Each attempt goes through all that is unsaved, so failures get a fifth of the time.
+            // Each attempt goes through all that is unsaved or unread, so failures get a fifth of the time.
             let started = Instant::now();
-            if started >= save_at && self.save().is_err() {
+            if started >= save_at && (self.save().is_err() || lock(&self.disk).is_unread) {
                 save_at = started + 5 * started.elapsed();
             }
         }

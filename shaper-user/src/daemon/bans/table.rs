@@ -32,6 +32,8 @@ pub struct Table {
     waiting: BTreeSet<Prefix>,
     /// How many prefixes have each length, by its place in the kernel's index.
     lengths: HashMap<(usize, u64), usize>,
+    /// Those whose person's ban only stands for a deadline that the kernel had at the start.
+    placeholders: HashSet<Prefix>,
     pub unsaved: HashSet<Prefix>,
     /// Those with a ban by a rule of this host, which the fleet may not have heard of.
     pub unshared: BTreeSet<Prefix>,
@@ -65,6 +67,7 @@ impl Table {
             ends: BTreeSet::new(),
             waiting: BTreeSet::new(),
             lengths: HashMap::default(),
+            placeholders: HashSet::default(),
             unsaved: HashSet::default(),
             unshared: BTreeSet::new(),
         };
@@ -91,9 +94,46 @@ impl Table {
         // Automatic ones are adopted like any that the kernel makes later.
         for (prefix, reading) in held.into_iter().filter(|_| origin == Origin::Manual) {
             changed.insert(prefix);
+            table.placeholders.insert(prefix);
             table.note(prefix, changed_by_hand(Vec::new(), reading, now));
         }
         Ok(Self { unsaved: changed, ..table })
+    }
+
+    /// Adds bans that were saved before the start. They replace what was only guessed from the
+    /// kernel, and give way to what their owners have asked for since.
+    pub fn merge(
+        &mut self,
+        prefix: Prefix,
+        mut saved: Vec<SavedBan>,
+        is_lifted: impl Fn(&SavedBan) -> bool,
+        now: Moment,
+    ) {
+        // Its row may hold bans that have ended or been lifted.
+        self.unsaved.insert(prefix);
+        if saved.is_empty() {
+            return;
+        }
+        let mut bans = self.get(prefix).to_vec();
+        if self.placeholders.remove(&prefix)
+            && let Some(place) = bans.iter().position(|it| it.owner == Owner::Person)
+        {
+            let SavedBan { until, dropped, .. } = bans.remove(place);
+            let reading = BanReading { until, dropped, ..BanReading::default() };
+            saved = changed_by_hand(saved, reading, now);
+        }
+        // The kernel's automatic bans were all adopted as a rule's, those of other nodes too.
+        bans.retain(|ban| ban.owner != Owner::Rule || saved.iter().all(|it| it.until != ban.until));
+        saved.retain(|ban| !is_lifted(ban) && !bans.iter().any(|it| it.has_owner_of(ban)));
+        self.set(prefix, [saved, bans].concat());
+    }
+
+    pub fn mark_all_unsaved(&mut self) {
+        self.unsaved.extend(self.bans.keys());
+    }
+
+    pub fn mark_timed_unsaved(&mut self) {
+        self.unsaved.extend(self.ends.iter().map(|it| it.1));
     }
 
     /// How many prefixes are banned.
@@ -159,8 +199,12 @@ impl Table {
 
     /// It takes the place of its owner's earlier ban. If the kernel refuses it, nothing changes.
     pub fn add(&mut self, prefix: Prefix, ban: SavedBan) -> Result<()> {
+        let is_persons = ban.owner == Owner::Person;
         let bans = self.with(prefix, ban);
         self.write(prefix, &bans)?;
+        if is_persons {
+            self.placeholders.remove(&prefix);
+        }
         self.note(prefix, bans);
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! The latest unbans. They are remembered because an earlier ban can still turn up: from another
 //! node, or from a database that the disk had no room to change.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use foldhash::HashMap;
 use jiff::Timestamp;
@@ -60,7 +60,12 @@ impl Unbans {
 
     /// Tells whether an unban from number `first` on lifts a ban.
     pub fn lifting(&self, first: u64) -> impl Fn(Prefix, &SavedBan) -> bool + use<> {
-        let index = Index::of(self.starting_at(first));
+        self.lifting_among(first..u64::MAX)
+    }
+
+    pub fn lifting_among(&self, numbers: Range<u64>) -> impl Fn(Prefix, &SavedBan) -> bool + use<> {
+        let index =
+            Index::of(self.starting_at(numbers.start).take_while(|it| it.number < numbers.end));
         move |prefix, ban| index.on(prefix).any(|unban| unban.lifts(ban))
     }
 

@@ -101,12 +101,36 @@ fn a_start_needs_no_file_and_no_room() {
 
     disk.empty();
     files.into_iter().for_each(|file| fs::remove_dir(shaper.path(file)).unwrap());
-    expect_missing(&shaper, &["bans", "departures"]);
+    expect_missing(&shaper, &["departures"]);
     wait_until("the policy is saved", || shaper.path("run/state/policy.json").exists());
     assert!(shaper.stop(SIGTERM).success());
     shaper.start(flags);
     expect_missing(&shaper, &[]);
     assert_eq!(shaper.json("quota show")["quotas"][0]["remaining"], 0);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_second_daemon_on_one_data_directory_is_refused() {
+    let (pair, [flags, file]) = (Pair::create(), QUOTA);
+    let (first, second) = (started(&pair.receiver, flags), shaper(&pair.sender));
+    wait_until("the first has a database", || first.path(file).exists());
+    fs::remove_dir(second.path("data")).ok();
+    std::os::unix::fs::symlink(first.path("data"), second.path("data")).unwrap();
+    second.fails("run eth0 --rate 1mbit", 1, &["another daemon uses"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_detach_with_a_damaged_policy_keeps_the_counts_for_the_next_start() {
+    let (pair, [flags, _]) = (Pair::create(), QUOTA);
+    let mut shaper = started(&pair.receiver, flags);
+    shaper.stop(SIGKILL);
+    Wire::open(&pair.sender, "eth0").repeat(&Frame::default().sized(100), 7);
+    shaper.write("run/state/policy.json", "damaged");
+    shaper.fails("detach", 1, &["start the daemon", "the limits are lifted"]);
+    shaper.start(flags);
+    assert_eq!(shaper.json("quota show")["quotas"][0]["remaining"], 300);
 }
 
 #[test]

@@ -4,7 +4,7 @@ mod networks;
 mod order;
 mod owners;
 
-use std::fs;
+use std::{fs, os::unix::fs::FileExt};
 
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use serde_json::{Value as Json, json};
@@ -120,6 +120,8 @@ fn bans_hold_under_a_policy_with_only_egress_rules() {
         shaper.write_policy(&format!("hook = '{hook}'\n{rule}"));
         shaper.ok("apply policy.toml");
         assert_banned(&shaper, 1);
+        let attached = shaper.json("status")["interfaces"][0]["attached"].to_string();
+        assert_eq!(attached.contains("xdp"), hook.contains("xdp"), "{attached}");
         shaper.stop(SIGTERM);
         shaper.start("--config policy.toml");
         assert_banned(&shaper, 2);
@@ -231,6 +233,66 @@ fn bans_outlast_everything_and_end_with_no_daemon() {
     shaper.start("--config policy.toml");
     crate::expect_missing(&shaper, &["bans"]);
     assert_eq!(std::fs::read(shaper.path("data/bans.redb")).unwrap(), b"damaged");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_restored_under_the_daemon_brings_back_reasons_and_undoes_no_unban() {
+    // Only the second leaves the bans in the kernel.
+    for signal in [SIGTERM, SIGKILL] {
+        let pair = Pair::create();
+        let mut shaper = started_with(&pair.receiver, RULES);
+        shaper.ok("ban 10.0.0.1 10.0.0.2 10.0.0.3 10.0.0.4 --reason old");
+        shaper.stop(signal);
+        fs::rename(shaper.path("data/bans.redb"), shaper.path("backup")).unwrap();
+        shaper.write("data/bans.redb", "damaged");
+        shaper.start("--config policy.toml");
+        crate::expect_missing(&shaper, &["bans"]);
+        shaper.ok("unban 10.0.0.2");
+        shaper.ok("unban 10.0.0.3 --reason old");
+        shaper.ok("ban 10.0.0.4 10.0.0.5 --reason new");
+        fs::rename(shaper.path("backup"), shaper.path("data/bans.redb")).unwrap();
+        crate::expect_missing(&shaper, &[]);
+        for _ in 0..2 {
+            assert_eq!(addresses(&shaper), ["10.0.0.1", "10.0.0.4", "10.0.0.5"]);
+            let reason = |it| shaper.json(&format!("bans 10.0.0.{it}"))["bans"][0]["reason"].take();
+            assert_eq!([1, 4].map(reason), ["old", "new"]);
+            let frames = [1, 2, 3].map(Frame::from_source);
+            assert_eq!(are_banned(&pair, &shaper, frames), [true, false, false]);
+            assert!(shaper.stop(SIGTERM).success());
+            shaper.start("--config policy.toml");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_file_that_replaces_a_damaged_one_gets_the_unchanged_bans_too() {
+    let pair = Pair::create();
+    let mut shaper = shaper(&pair.receiver);
+    let disk = SmallDisk::mount(shaper.path("data"), 16 << 20);
+    shaper.start_with(RULES);
+    shaper.ok("ban 11.0.0.1");
+    // After a failed save the daemon opens the file anew, and so sees the damage.
+    disk.fill();
+    let list = (0..20_000).map(|it| format!("{}\n", Frame::from_source(it).src));
+    shaper.write("list", String::from_iter(list));
+    assert!(shaper.json("ban --file list")["warnings"].to_string().contains("would not outlast"));
+    let save_error = || shaper.json("status")["bans"]["save_error"].take();
+    let file = fs::File::options().write(true).open(shaper.path("data/bans.redb")).unwrap();
+    wait_until("the damage is seen", || {
+        // A save that is under way may write the header again.
+        file.write_all_at(b"damaged", 0).unwrap();
+        save_error().to_string().contains("is damaged")
+    });
+    drop(file);
+    disk.empty();
+    fs::remove_file(shaper.path("data/bans.redb")).unwrap();
+    wait_until("the bans are saved", || save_error().is_null());
+    shaper.stop(SIGTERM);
+    shaper.start("--config policy.toml");
+    assert_eq!(shaper.json("bans --top 1")["ban_count"], 20_001);
+    shaper.stop(SIGTERM);
 }
 
 #[test]
