@@ -80,7 +80,7 @@ impl std::fmt::Display for NotRestored {
             Stored::History => "the history",
             Stored::Departures => "the last minutes of history of what was removed",
             Stored::Shares => "this node's parts of shared pools",
-            Stored::Spool => "the fleet's spool, which events and commands need",
+            Stored::Spool => "the fleet's spool, which its events need",
         };
         write!(f, "{what}: {}", self.error)
     }
