@@ -7,8 +7,8 @@
 //! and then stores the new revision. Other CPUs wait for that. A packet that has been charged
 //! meanwhile finds the revision changed, and corrects its price.
 //!
-//! **Limits.** A program cannot wait without end. If the first CPU stalls for half a millisecond, the
-//! others go on with the level as it is. What they charge stays owed.
+//! **Limits.** A program cannot wait without end. While the first CPU stalls, each packet of the
+//! others waits half a millisecond and goes on with the level as it is. What it charges stays owed.
 
 use crate::abi::{
     bucket::{Bucket, Limits, Revision, Stamp},
@@ -33,15 +33,14 @@ impl Bucket {
     /// Puts the bucket under `limits`, which have been in force `since` then. It stays as full as it
     /// was at that time, so a change grants no burst, and has leaked at the new rate from then on.
     pub fn adopt(&self, limits: &Limits, since: Ticks, now: Ticks, pause: impl Fn()) {
-        let Some(seen) = self.lock(limits.revision, pause) else { return };
-        if !seen.revision().is_locked() {
+        if let Some(seen) = self.lock(limits.revision, pause) {
             self.rescale(seen, limits, since, now);
+            self.stamp.set_lower_half(limits.revision.0);
         }
-        self.stamp.set_lower_half(limits.revision.0);
     }
 
-    /// Gives the stamp as it was, which is still locked if the wait was in vain. Gives `None` once
-    /// the bucket is under `wanted`.
+    /// Gives the stamp as it was. Gives `None` once the bucket is under `wanted`, or if the wait was
+    /// in vain.
     fn lock(&self, wanted: Revision, pause: impl Fn()) -> Option<Stamp> {
         for _ in 0..PAUSES {
             let seen = Stamp(self.stamp.get());
@@ -54,7 +53,7 @@ impl Bucket {
                 return Some(seen);
             }
         }
-        Some(Stamp(Revision::LOCKED.into()))
+        None
     }
 
     fn rescale(&self, seen: Stamp, limits: &Limits, since: Ticks, now: Ticks) {
@@ -71,11 +70,21 @@ impl Bucket {
             self.second.set(self.second.get().min(top));
         }
         // The packets in a queue have been told when to leave, and none may overtake them.
-        if !(old.has(Revision::QUEUE) && new.has(Revision::QUEUE)) {
-            let empty_at = self.empty_at.get();
+        if old.has(Revision::QUEUE) && new.has(Revision::QUEUE) {
+            return;
+        }
+        let empty_at = self.empty_at.get();
+        // A CPU that gives the slot to a new key ends the lock. The level is then under the new limits.
+        if !self.revision().is_locked() {
+            return;
+        }
+        let wanted = rescaled(empty_at, seen, limits, since, now);
+        // A charge that came between stays owed. A drained bucket stays so, or it would wrap around.
+        if self.empty_at.compare_and_swap(empty_at, wanted) > empty_at
+            && self.revision().is_locked()
+        {
             // Not a plain add: this one orders the store of the revision behind it.
-            self.empty_at
-                .fetch_add(rescaled(empty_at, seen, limits, since, now).wrapping_sub(empty_at));
+            self.empty_at.fetch_add(wanted.wrapping_sub(empty_at));
         }
     }
 
@@ -97,8 +106,8 @@ impl Bucket {
         if price > cost {
             self.empty_at.add(price - cost);
         } else if empty_at > now + revision.capacity() + 2 * price {
-            // The old price may be hours at the new rate.
-            self.empty_at.add((now + revision.capacity() + 2 * price).wrapping_sub(empty_at));
+            // The old price may be hours at the new rate. Only one CPU may take that off.
+            self.empty_at.replace(empty_at, now + revision.capacity() + 2 * price);
         }
     }
 
@@ -156,4 +165,43 @@ fn scale(value: u64, times: u64, over: u64) -> u64 {
     };
     let ratio = ratio.min(u32::MAX.into());
     if times >> 32 == 0 { (ratio * times) >> BITS } else { ratio.wrapping_mul(times >> BITS) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::abi::{bucket::Limit, time::TICKS_PER_SECOND as SECOND};
+
+    const NOW: Ticks = 10 * SECOND;
+
+    /// For two packets that each last so long.
+    fn limits(unit_ticks: Ticks) -> Limits {
+        let rate = Limit { capacity: 2 * unit_ticks, unit_ticks, ..Limit::default() };
+        Limits::new(rate, Limit::default(), 0)
+    }
+
+    fn put_one_packet(bucket: &Bucket, limits: &Limits) {
+        bucket.stamp.set(limits.revision.0.into());
+        bucket.empty_at.set(NOW + limits.rate.unit_ticks);
+    }
+
+    /// One CPU locks a slot that another is just giving to their key.
+    #[test]
+    fn the_first_charge_of_a_new_flow_is_not_rescaled() {
+        let (bucket, limits) = (Bucket::default(), limits(SECOND));
+        let seen = bucket.lock(limits.revision, || {}).unwrap();
+        put_one_packet(&bucket, &limits);
+        bucket.rescale(seen, &limits, 0, NOW);
+        assert_eq!(bucket.level(NOW), SECOND);
+    }
+
+    #[test]
+    fn a_cpu_that_stalls_with_the_lock_still_rescales() {
+        let (bucket, slower) = (Bucket::default(), limits(4 * SECOND));
+        put_one_packet(&bucket, &limits(SECOND));
+        let seen = bucket.lock(slower.revision, || {}).unwrap();
+        bucket.adopt(&slower, NOW, NOW, || {});
+        bucket.rescale(seen, &slower, NOW, NOW);
+        assert!(bucket.level(NOW).abs_diff(4 * SECOND) < SECOND / 1000);
+    }
 }
