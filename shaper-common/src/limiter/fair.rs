@@ -161,9 +161,14 @@ impl Terms {
     /// What the packet costs the sparse members together, and the highest level at which it is admitted.
     pub fn for_sparse(&self, parent: &Pressure, window: Ticks) -> (Ticks, Ticks) {
         let part = ONE.saturating_sub(self.promised) * SPARSE_PART / ONE;
-        // They weigh as much as it takes to get that part once the level is at its target.
-        let weight = (self.base.wrapping_mul(part) / ONE).min(SPARSE_WEIGHT * ONE);
-        let stretch = self.stretch.wrapping_mul(ONE) / weight.max(ONE);
+        let stretch = if times(parent.price[1], self.base) > highest_cost(parent.price[1]) {
+            // No stretch slows the other members any more, so it would rise until these got nothing.
+            ONE * ONE / part.max(1)
+        } else {
+            // They weigh as much as it takes to get that part once the level is at its target.
+            let weight = (self.base.wrapping_mul(part) / ONE).min(SPARSE_WEIGHT * ONE);
+            self.stretch.wrapping_mul(ONE) / weight.max(ONE)
+        };
         (at_stretch(parent.price[0], stretch), (window >> 16).wrapping_mul(self.room))
     }
 
@@ -288,7 +293,11 @@ impl Share {
 }
 
 fn at_stretch(price: Ticks, stretch: u64) -> Ticks {
-    times(price, stretch).min(HIGHEST_COST.max(price.wrapping_mul(STEEPEST)))
+    times(price, stretch).min(highest_cost(price))
+}
+
+fn highest_cost(price: Ticks) -> Ticks {
+    HIGHEST_COST.max(price.wrapping_mul(STEEPEST))
 }
 
 /// A time times a factor in 65,536ths. It is exact up to a quarter of a second, and never overflows.

@@ -204,6 +204,24 @@ fn a_minimum_for_each_of_countless_keys_takes_no_other_away() {
     assert_eq!(senders[0].loss(), 0.0);
 }
 
+/// The busy keys are so many that a packet each at the highest cost still fills the pool.
+#[test]
+fn a_crowd_does_not_lock_newcomers_out() {
+    for (pps, bits, mbit) in [(2000, 12, 16.0), (2000, 16, 16.0), (200, 10, 2.0), (200, 16, 2.0)] {
+        let [shared, unshared] = [true, false].map(|fair| {
+            let sections = section("pool", "p", &format!("rate = '{pps}pps'; fair = {fair}"))
+                + &section("rule", "a", "per = 'dst'; pool = 'p'");
+            let mut senders = [
+                download("100.65.0.0", 100, 0.24).spraying(END_OF_DST, 16).during(4..12),
+                download("100.64.0.0", 100, mbit).spraying(END_OF_DST, bits),
+            ];
+            run(&mut Rig::new(Engine::Core, &sections), &mut senders, 12);
+            1.0 - senders[0].loss()
+        });
+        assert!(shared > unshared / 2.0, "{bits} bits in {pps} pps: {shared} for {unshared}");
+    }
+}
+
 #[test]
 fn a_spray_of_flows_leaves_a_download_a_third_of_its_bucket() {
     for action in ACTIONS {
