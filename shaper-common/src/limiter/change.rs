@@ -9,6 +9,7 @@
 //!
 //! **Limits.** A program cannot wait without end. While the first CPU stalls, each packet of the
 //! others waits half a millisecond and goes on with the level as it is. What it charges stays owed.
+//! If more than two CPUs overfill a bucket just before a change, the rest leak at the old rate.
 
 use crate::abi::{
     bucket::{Bucket, Limits, Revision, Stamp},
@@ -148,11 +149,12 @@ fn rescaled(empty_at: Ticks, stamp: Stamp, limits: &Limits, since: Ticks, now: T
 }
 
 /// When the limits of its stamp ceased to hold for a bucket. That is `since`, unless it has been
-/// charged later: a spent quota changes the limits of one key.
+/// charged later: a spent quota changes the limits of one key. Two CPUs that overfill it at once are
+/// no sign of that.
 fn superseded_at(empty_at: Ticks, stamp: Stamp, since: Ticks, now: Ticks) -> Ticks {
     let capacity = stamp.revision().capacity();
     let last_cost = stamp.cost_rounded_up();
-    since.max(empty_at.saturating_sub(capacity + capacity / 1024 + last_cost)).min(now)
+    since.max(empty_at.saturating_sub(capacity + capacity / 1024 + 2 * last_cost)).min(now)
 }
 
 /// `value * times / over`, to one part in a million of `times`, for a `value` below 4096 times `over`.
@@ -176,7 +178,8 @@ mod tests {
 
     /// For two packets that each last so long.
     fn limits(unit_ticks: Ticks) -> Limits {
-        let rate = Limit { capacity: 2 * unit_ticks, unit_ticks, ..Limit::default() };
+        let rate =
+            Limit { capacity: 2 * unit_ticks, unit_ticks, per_segment: 1, ..Limit::default() };
         Limits::new(rate, Limit::default(), 0)
     }
 
@@ -193,6 +196,16 @@ mod tests {
         put_one_packet(&bucket, &limits);
         bucket.rescale(seen, &limits, 0, NOW);
         assert_eq!(bucket.level(NOW), SECOND);
+    }
+
+    #[test]
+    fn what_two_cpus_overfill_leaks_at_the_new_rate() {
+        let (bucket, slower) = (Bucket::default(), limits(4 * SECOND));
+        put_one_packet(&bucket, &limits(SECOND));
+        bucket.stamp.set_upper_half(Stamp::upper_half(SECOND, false));
+        bucket.empty_at.set(NOW + 4 * SECOND - SECOND / 100);
+        bucket.adopt(&slower, NOW, NOW + SECOND, || {});
+        assert!(bucket.level(NOW).abs_diff(16 * SECOND - SECOND / 25) < SECOND / 1000);
     }
 
     #[test]
