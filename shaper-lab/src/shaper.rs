@@ -6,6 +6,7 @@ use std::{
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
     process::{Command, ExitStatus, Output},
+    time::Duration,
 };
 
 use nix::sys::signal::Signal;
@@ -188,6 +189,8 @@ impl Drop for Shaper<'_> {
 
 pub fn request(socket: &Path, method: &str, target: &str, body: &str) -> Option<(u16, Json)> {
     let mut stream = UnixStream::connect(socket).ok()?;
+    // A daemon that hangs then fails the test, which prints its log.
+    stream.set_read_timeout(Some(Duration::from_secs(300))).unwrap();
     let head = format!("{method} {target} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len());
     stream.write_all((head + body).as_bytes()).ok()?;
     response(stream)

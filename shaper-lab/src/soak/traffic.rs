@@ -105,7 +105,7 @@ impl<'a> Traffic<'a> {
         self.read(&self.inboxes[chosen]);
     }
 
-    fn send(&self, stream: &Stream) {
+    pub fn send(&self, stream: &Stream) {
         self.send_to(stream.port, stream.is_egress);
     }
 

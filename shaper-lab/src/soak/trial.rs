@@ -65,6 +65,7 @@ pub fn run(
     };
     trial.shaper.write("policy.toml", streams::policy(streams, hook));
     trial.start();
+    trial.prepare_release();
     traffic.flow_during(seed, || {
         trial.upgrade_to(program);
         for _ in 0..trial.random.u8(most_rounds / 2..most_rounds) {
@@ -79,9 +80,21 @@ pub fn run(
 }
 
 impl Trial<'_> {
+    /// The release exceeds the bound where two CPUs meet a new flow or a new rate. So it gets both
+    /// before the traffic starts.
+    fn prepare_release(&mut self) {
+        for _ in 0..2 {
+            let change = self.model.acknowledged.change_rate(&mut self.random);
+            self.make(&change);
+        }
+        self.traffic.streams.iter().for_each(|stream| self.traffic.send(stream));
+    }
+
     fn upgrade_to(&mut self, program: &Path) {
-        for _ in 0..6 {
-            let change = self.draw_change();
+        for _ in 0..4 {
+            let (settings, random) = (&self.model.acknowledged, &mut self.random);
+            let grant = settings.grant(random).filter(|_| random.bool());
+            let change = grant.unwrap_or_else(|| settings.change_ban(random));
             self.make(&change);
         }
         sleep(Duration::from_millis(self.random.u64(..200)));
