@@ -29,7 +29,7 @@ pub fn fits(policy: &Policy) -> bool {
 
 /// What would make a policy that does not fit smaller.
 pub fn advice(policy: &Policy) -> &'static str {
-    match blocks::<Level>(levels(policy)) > LIMIT / 2 {
+    match blocks::<Level>(levels(policy, &Tree::of(policy))) > LIMIT / 2 {
         true => "use fewer priorities in each pool, or fewer pools, or defend fewer of them",
         false => "shorten its address lists",
     }
@@ -65,15 +65,14 @@ fn other_blocks(policy: &Policy, actions: usize, stages: usize) -> usize {
         + blocks::<CompiledEntry>(policy.rules.len() + roster.subscribers.len())
         + blocks::<[CompiledAction; 2]>(actions)
         + blocks::<Stages>(stages)
-        + blocks::<Level>(levels(policy))
+        + blocks::<Level>(levels(policy, &Tree::of(policy)))
 }
 
 /// How many [`Level`]s the paths through the pools have. Each priority in a pool has paths of its own.
-pub(super) fn levels(policy: &Policy) -> usize {
+pub(super) fn levels(policy: &Policy, tree: &Tree) -> usize {
     let members = policy.action_configs().filter_map(|it| it.extras.pool.as_ref());
     let classes =
         HashSet::from_iter(members.filter_map(|it| Some((policy.pool_index(&it.name)?, it.score))));
-    let tree = Tree::of(policy);
     let of_class = |(pool, _)| {
         let lineage = || tree.lineage(pool).map(|it| &policy.pools[it]);
         let directions = if lineage().all(Pool::has_subscriber_sides) { 1 } else { 2 };

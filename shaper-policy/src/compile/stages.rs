@@ -55,9 +55,9 @@ impl<'a> StageCompiler<'a> {
         Self {
             policy,
             limits: limits.collect(),
+            levels: Vec::with_capacity(super::size::levels(policy, &tree)),
             tree,
             slots,
-            levels: Vec::with_capacity(super::size::levels(policy)),
             paths: HashMap::default(),
             spared: [None; 101],
         }

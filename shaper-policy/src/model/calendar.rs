@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::{
-    Timestamp, ToSpan, Zoned,
+    SignedDuration, Timestamp, ToSpan, Zoned,
     civil::{Date, Weekday},
     tz::TimeZone,
 };
@@ -39,6 +39,11 @@ impl Moment {
             .checked_add(ahead)
             .and_then(|wall| wall.round(jiff::Unit::Second))
             .unwrap_or(Timestamp::MAX)
+    }
+
+    /// How far the wall clock has been set since `earlier`, either way.
+    pub fn step_since(self, earlier: Self) -> SignedDuration {
+        self.wall.duration_since(earlier.wall_at(self.ticks)).abs()
     }
 }
 

@@ -125,7 +125,7 @@ impl Bans {
 }
 
 fn has_stepped(before: Moment, now: Moment) -> bool {
-    now.wall.duration_since(before.wall_at(now.ticks)).unsigned_abs() >= LEAST_STEP
+    now.step_since(before).unsigned_abs() >= LEAST_STEP
 }
 
 #[cfg(test)]

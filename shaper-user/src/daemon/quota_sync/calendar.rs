@@ -24,7 +24,7 @@ pub fn is_stale(view: &View, now: Moment) -> bool {
 }
 
 pub fn has_stepped(earlier: Moment, later: Moment) -> bool {
-    earlier.wall_at(later.ticks).duration_since(later.wall).abs() > SMALLEST_STEP
+    later.step_since(earlier) > SMALLEST_STEP
 }
 
 /// The end of a running period that was `due` when it began. Zero ends it, and leaves no trace that

@@ -10,10 +10,7 @@ use shaper_common::{
     limiter::fair::ONE,
 };
 use shaper_engine::{report::Count, view::View};
-use shaper_policy::{
-    model::tree::Tree,
-    syntax::quantity::{Time, Unit},
-};
+use shaper_policy::syntax::quantity::{Time, Unit};
 
 use super::{
     allocator::{Holding, Reading},
@@ -75,7 +72,7 @@ impl Meter {
 }
 
 fn limits(view: &View) -> Vec<(Limit, usize)> {
-    let (pools, tree) = (view.policy.pools.iter().enumerate(), Tree::of(&view.policy));
+    let (pools, tree) = (view.policy.pools.iter().enumerate(), view.tree());
     let sides = pools.filter(|(_, pool)| pool.is_shared()).flat_map(|(index, pool)| {
         let in_packets = pool.rates[0].unit == Unit::Packets;
         tree.0[index]
