@@ -14,6 +14,7 @@ pub mod frame;
 pub mod isp;
 pub mod neighbour;
 pub mod net;
+pub mod path;
 pub mod raw;
 pub mod shaper;
 pub mod soak;

@@ -76,19 +76,20 @@ impl Namespace {
     /// Runs commands of `ip` that are parted by semicolons.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
-        self.batch("ip", commands);
+        self.batch(&["ip"], commands);
     }
 
     /// The same for `tc`.
     #[track_caller]
     pub fn tc(&self, commands: &str) {
-        self.batch("tc", commands);
+        self.batch(&["tc"], commands);
     }
 
     #[track_caller]
-    fn batch(&self, program: &str, commands: &str) {
+    pub(crate) fn batch(&self, words: &[&str], commands: &str) {
         let mut child = self
-            .command(program)
+            .command(words[0])
+            .args(&words[1..])
             .args(["-batch", "-"])
             .stdin(Stdio::piped())
             .stderr(Stdio::piped())
@@ -122,7 +123,7 @@ impl Namespace {
     }
 
     /// The kernel gives a device its queue a moment after its carrier comes up.
-    fn wait_until_up(&self, device: &str) {
+    pub(crate) fn wait_until_up(&self, device: &str) {
         crate::wait_until("the veth is up", || {
             self.run(&format!("ip -brief link show {device}")).contains(" UP ")
         });
@@ -130,11 +131,18 @@ impl Namespace {
 
     /// A veth hands each frame to the CPU that sent it, and one CPU can overtake another.
     pub fn receive_in_order(&self) {
-        let steer =
-            "for queue in /sys/class/net/eth0/queues/rx-*; do echo 1 >$queue/rps_cpus; done";
+        self.receive_on("eth0", 0);
+    }
+
+    /// `cpu` is taken modulo 32, the width of one word of the kernel's mask.
+    pub(crate) fn receive_on(&self, device: &str, cpu: usize) {
+        let mask = 1u32 << (cpu % 32);
+        let steer = format!(
+            "for queue in /sys/class/net/{device}/queues/rx-*; do echo {mask:x} >$queue/rps_cpus; done"
+        );
         stdout_of(
             Command::new("ip")
-                .args(["netns", "exec", &self.name, "sh", "-ec", steer])
+                .args(["netns", "exec", &self.name, "sh", "-ec", &steer])
                 .output()
                 .unwrap(),
         );

@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    net::UdpSocket,
     os::fd::{AsRawFd, RawFd},
     ptr,
 };
@@ -29,6 +30,21 @@ fn open(host: &Namespace, name: &str, flags: i32) -> File {
     assert_eq!(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) }, 0);
     host.ip(&format!("link set {name} addrgenmode none; link set {name} up"));
     file
+}
+
+/// Turns a device's checksum offload off, and with it that of segmentation, as `ethtool -K` does.
+pub fn compute_checksums(host: &Namespace, device: &str) {
+    const ETHTOOL_STXCSUM: u32 = 0x17;
+    let socket = host.within(|| UdpSocket::bind("0.0.0.0:0").unwrap());
+    let mut setting = [ETHTOOL_STXCSUM, 0];
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    request[..device.len()].copy_from_slice(device.as_bytes());
+    request[libc::IFNAMSIZ..][..size_of::<usize>()]
+        .copy_from_slice(&setting.as_mut_ptr().expose_provenance().to_ne_bytes());
+    // SAFETY: the request is an `ifreq` that points to an `ethtool_value`.
+    let result =
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, request.as_mut_ptr()) };
+    assert_eq!(result, 0);
 }
 
 /// Sends a frame through a packet socket's transmit ring, which leaves all but its link header in
