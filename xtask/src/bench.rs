@@ -18,15 +18,16 @@ pub const PACKAGES: &[&str] = &[
     "rabbitmq-server",
 ];
 
-const VM_PARTS: [&str; 4] = ["delay", "distance", "fair-delay", "containers-delay"];
-const BESIDE_THE_RELEASE: [&str; 10] = [
-    "program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels", "htb", "defend",
+const VM_PARTS: [&str; 5] = ["delay", "distance", "fair-delay", "window-cake", "containers-delay"];
+const BESIDE_THE_RELEASE: [&str; 11] = [
+    "program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels", "htb",
+    "defend", "window",
 ];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     system::install(sh, PACKAGES)?;
     let baselines = ebpf::build(sh, ebpf::Object::Baselines)?;
-    let (shaper, bench) = (build::release(sh, "shaper")?, build::release(sh, "bench")?);
+    let (shaper, bench) = (build::release(sh, "shaper")?, build::bench(sh)?);
     let (options, parts): (Vec<_>, Vec<_>) =
         arguments.iter().map(String::as_str).partition(|it| it.contains('='));
     let (in_vm, native): (Vec<_>, Vec<_>) = parts.iter().partition(|part| VM_PARTS.contains(part));

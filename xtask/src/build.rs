@@ -19,8 +19,17 @@ pub struct Tests {
 /// `shaper`, or one of the lab's programs.
 pub fn release(sh: &Shell, program: &str) -> Result<PathBuf> {
     let package = if program == "shaper" { "shaper-user" } else { "shaper-lab" };
+    release_with(sh, program, &["--package", package])
+}
+
+/// The benchmark, with its QUIC stack.
+pub fn bench(sh: &Shell) -> Result<PathBuf> {
+    release_with(sh, "bench", &["--package", "shaper-lab", "--features", "quic"])
+}
+
+fn release_with(sh: &Shell, program: &str, options: &[&str]) -> Result<PathBuf> {
     let mut built =
-        executables(sh, &["build", "--release", "--package", package, "--bin", program])?;
+        executables(sh, &[&["build", "--release", "--bin", program], options].concat())?;
     Ok(built.pop().with_context(|| format!("cargo has not built {program}"))?.path)
 }
 

@@ -19,19 +19,34 @@ use crate::{
 const MBIT: u32 = 10;
 /// What containerd sends for a pod that names no burst, and 100 ms at the rate.
 const BURSTS: [(&str, u32); 2] = [("none", u32::MAX), ("1Mbit", 1_000_000)];
+const HEADINGS: &str = "plugin|burst|receiving|sending|ADD of the chain, ms";
 
 pub fn beside_bandwidth(bench: &Bench) {
     let time = Duration::from_secs(bench.number("seconds").unwrap_or(5) as u64);
     let bursts = BURSTS.into_iter().filter(|(name, _)| bench.wants("row", name));
     let cases = bursts.flat_map(|burst| ["shaper", "bandwidth"].map(|plugin| (plugin, burst)));
     let cases = cases.filter(|(plugin, _)| bench.wants("limiter", plugin));
-    table(
-        &format!(
-            "A container at {MBIT} Mbit/s. For one CUBIC flow: goodput, retransmits, and what a ping waits more"
-        ),
-        "plugin|burst|receiving|sending|ADD of the chain, ms",
-        cases.map(|(plugin, burst)| row(bench, plugin, burst, time)),
-    );
+    table(&title(), HEADINGS, cases.map(|(plugin, burst)| row(bench, plugin, burst, time)));
+}
+
+/// The burst of 100 ms, also under the last release.
+pub fn with_a_short_burst(bench: &Bench) {
+    let time = Duration::from_secs(bench.number("seconds").unwrap_or(5) as u64);
+    let limiters = ["shaper", "released", "bandwidth"];
+    let rows = limiters.into_iter().filter(|it| bench.wants("limiter", it)).map(|limiter| {
+        let cells = match limiter {
+            "released" => row(&bench.released(), "shaper", BURSTS[1], time),
+            plugin => row(bench, plugin, BURSTS[1], time),
+        };
+        format!("{limiter}|{cells}")
+    });
+    table(&format!("`container`: {}", title()), &format!("limiter|{HEADINGS}"), rows);
+}
+
+fn title() -> String {
+    format!(
+        "A container at {MBIT} Mbit/s. For one CUBIC flow: goodput, retransmits, and what a ping waits more"
+    )
 }
 
 fn row(bench: &Bench, plugin: &str, (burst, bits): (&str, u32), time: Duration) -> String {

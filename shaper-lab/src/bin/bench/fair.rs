@@ -1,19 +1,15 @@
 //! Who gets what of a busy pool, under shaper and under its rivals.
 
 mod cases;
-mod limiter;
-mod load;
-mod network;
-mod tree;
 
-use std::{fs, thread, time::Duration};
+use std::{fs, time::Duration};
 
-use self::{
-    cases::{CASES, Case, Scenario},
-    limiter::Limiter,
-    network::Network,
+use self::cases::{CASES, Case};
+use crate::{
+    Bench, plot,
+    rig::{self, limiter::Limiter},
+    table,
 };
-use crate::{Bench, plot, table};
 
 const PLOT: &str = "target/shares.svg";
 const ROUND_TRIPS_MS: [u64; 3] = [0, 20, 80];
@@ -58,8 +54,9 @@ fn measure(bench: &Bench, part: &Part) {
         let runs = round_trips.iter().flat_map(|&ms| limiters.clone().map(move |it| (it, ms)));
         let runs = Vec::from_iter(runs);
         measured |= !runs.is_empty();
-        let results =
-            runs.chunks(at_once).flat_map(|runs| side_by_side(bench, case, &scenario, runs));
+        let results = runs
+            .chunks(at_once)
+            .flat_map(|runs| side_by_side(bench, case, part.mbit, seconds, runs));
         let (rows, received): (Vec<_>, Vec<_>) = results.unzip();
         table(
             &format!("`{}`: {}, at {} Mbit/s for {seconds} s", case.name, case.title, part.mbit),
@@ -85,28 +82,22 @@ fn measure(bench: &Bench, part: &Part) {
 fn side_by_side(
     bench: &Bench,
     case: &Case,
-    scenario: &Scenario,
+    mbit: f64,
+    seconds: usize,
     runs: &[(Limiter, Option<u64>)],
 ) -> Vec<(String, Vec<f64>)> {
-    let networks = Vec::from_iter(runs.iter().map(|_| Network::create()));
-    let limited = runs.iter().zip(&networks);
-    let _shapers =
-        Vec::from_iter(limited.clone().map(|((limiter, _), network)| {
-            limiter.install(bench, &network.router, &scenario.tree)
-        }));
-    thread::scope(|scope| {
-        let threads = Vec::from_iter(limited.map(|(&(limiter, ms), network)| {
-            scope.spawn(move || {
-                let outcome = network
-                    .with_round_trip(Duration::from_millis(ms.unwrap_or(0)), || {
-                        load::run(network, &scenario.flows, scenario.seconds)
-                    });
-                let ms = ms.map_or("any".into(), |ms| ms.to_string());
-                let cells = (case.cells)(scenario, &outcome);
-                let row = format!("{}|{ms}|{cells}|{:.0}", limiter.name(), outcome.lag * 1e3);
-                (row, scenario.received(&outcome, &scenario.steady()))
-            })
-        }));
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
+    let scenarios = Vec::from_iter(runs.iter().map(|(_, ms)| {
+        let mut scenario = (case.scenario)(mbit, seconds as f64);
+        scenario.layout.round_trip = Duration::from_millis(ms.unwrap_or(0));
+        scenario
+    }));
+    let limited = Vec::from_iter(runs.iter().map(|(limiter, _)| *limiter).zip(&scenarios));
+    let outcomes = rig::side_by_side(bench, &limited);
+    let results = runs.iter().zip(&scenarios).zip(outcomes);
+    Vec::from_iter(results.map(|(((limiter, ms), scenario), outcome)| {
+        let ms = ms.map_or("any".into(), |ms| ms.to_string());
+        let cells = (case.cells)(scenario, &outcome);
+        let row = format!("{}|{ms}|{cells}|{:.0}", limiter.name(), outcome.lag() * 1e3);
+        (row, scenario.received(&outcome, &scenario.steady()))
+    }))
 }

@@ -12,11 +12,13 @@ mod history;
 mod isp;
 mod plot;
 mod program;
+mod rig;
 mod samples;
 mod scale;
 mod shared;
 mod tcp;
 mod veth;
+mod window;
 
 use std::{
     collections::HashMap, env, num::NonZero, path::PathBuf, process::ExitCode, time::Instant,
@@ -44,6 +46,7 @@ const PARTS: &[Part] = &[
     ("tunnels", program::tunnels),
     ("tcp", tcp::policing),
     ("fair", fair::policing),
+    ("window", window::beside_htb),
     ("floods", defence::floods),
     ("defend", defence::cost_of_a_flood),
     ("bans", defence::bans),
@@ -57,11 +60,13 @@ const VM_PARTS: &[Part] = &[
     ("delay", delay::queueing),
     ("distance", tcp::policing_at_a_distance),
     ("fair-delay", fair::delaying),
+    ("window-cake", window::beside_cake),
     ("containers-delay", containers::beside_bandwidth),
 ];
 
 /// Arguments such as `row=mix,crowd`, which narrow some parts.
-const OPTIONS: [&str; 6] = ["row", "limiter", "rtt", "seconds", "at-once", "subscribers"];
+const OPTIONS: [&str; 10] =
+    ["row", "limiter", "rtt", "seconds", "at-once", "subscribers", "flows", "mbit", "cc", "side"];
 
 #[derive(Clone)]
 struct Bench {
@@ -84,6 +89,17 @@ impl Bench {
     /// Whether the option lists `value`, or was not given.
     fn wants(&self, option: &str, value: &str) -> bool {
         self.options.get(option).is_none_or(|list| list.split(',').any(|it| it == value))
+    }
+
+    /// What the option lists, or else `usual`.
+    fn list<T: Clone>(
+        &self,
+        option: &str,
+        usual: &[T],
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Vec<T> {
+        let parse = |word| parse(word).unwrap_or_else(|| panic!("{option} cannot be `{word}`"));
+        self.options.get(option).map_or(usual.into(), |list| list.split(',').map(parse).collect())
     }
 
     fn number(&self, option: &str) -> Option<usize> {
@@ -133,7 +149,7 @@ fn main() -> ExitCode {
     else {
         eprintln!("The parts are: {}", names.join(", "));
         eprintln!(
-            "`fair`, `program`, `veth`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
+            "`fair`, `window`, `program`, `veth`, `isp`, `containers` and their kin take NAME=VALUE for: {}",
             OPTIONS.join(", ")
         );
         return ExitCode::FAILURE;

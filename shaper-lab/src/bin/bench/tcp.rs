@@ -71,16 +71,13 @@ fn row(name: &str, mbit: u32, (all, seconds, retransmits): &(f64, Vec<f64>, u64)
 
 pub fn policing(bench: &Bench) {
     let mut curves = Vec::new();
-    let cases = [10, 100, 1000]
-        .into_iter()
-        .flat_map(|mbit| ["shaper", "nftables", "tbf", "htb"].map(|limiter| (limiter, mbit)));
-    let rows = cases.chain([("shaper --early-drop", 100)]).map(|(limiter, mbit)| {
+    let mbit = 100;
+    let rows = ["shaper", "nftables", "tbf", "htb", "shaper --early-drop"].map(|limiter| {
         let pair = Pair::create();
         let _shaper = limit(bench, &pair, limiter, mbit);
         let shares =
             shares(&iperf(&pair.sender, &pair.receiver, "--time 8 --congestion cubic"), mbit);
-        curves
-            .extend((mbit == 100 && !limiter.contains("--")).then(|| (limiter, shares.1.clone())));
+        curves.extend((!limiter.contains("--")).then(|| (limiter, shares.1.clone())));
         row(limiter, mbit, &shares)
     });
     table(

@@ -1,12 +1,11 @@
 //! What is sent in each case, and the figures that are taken from it.
 
-use std::ops::Range;
-
-use super::{
-    load::{Flow, Kind, Outcome},
+use crate::rig::{
+    Outcome,
+    load::Kind,
+    scenario::Scenario,
     tree::{Node, Tree},
 };
-use crate::{median, percentile};
 
 const CUBIC: Kind = Kind::Tcp("cubic");
 const SHARES: &str = "Mbit/s each|due|error, %|worst, %|pool used, %";
@@ -47,14 +46,14 @@ pub const CASES: [Case; 8] = [
     Case {
         name: "light-udp",
         title: "a light flow beside a UDP blast in one subscriber",
-        scenario: |mbit, seconds| light_beside(&[udp(2.0 * mbit)], mbit, seconds),
+        scenario: |mbit, seconds| light_beside(&[Kind::udp(2.0 * mbit)], mbit, seconds),
         headings: LIGHT,
         cells: light_flow,
     },
     Case {
         name: "change-udp",
         title: "time until three senders of UDP stay within 10% of their shares, as a fourth starts and stops",
-        scenario: |mbit, seconds| one_comes_and_goes(&[udp(mbit / 2.0)], mbit, seconds),
+        scenario: |mbit, seconds| one_comes_and_goes(&[Kind::udp(mbit / 2.0)], mbit, seconds),
         headings: SETTLING,
         cells: settling,
     },
@@ -80,59 +79,6 @@ pub const CASES: [Case; 8] = [
         cells: shares,
     },
 ];
-
-pub struct Scenario {
-    pub tree: Tree,
-    pub flows: Vec<Flow>,
-    pub seconds: f64,
-}
-
-impl Scenario {
-    /// With flows, by their subscriber, that last all the time.
-    fn new(tree: Tree, flows: impl IntoIterator<Item = (usize, Kind)>, seconds: f64) -> Self {
-        let flows = flows.into_iter().map(|(subscriber, kind)| Flow {
-            subscriber,
-            is_sprayed: tree.subscribers[subscriber].is_unlisted,
-            kind,
-            during: 0.0..seconds,
-        });
-        let flows = flows.collect();
-        Self { tree, flows, seconds }
-    }
-
-    /// The time that counts.
-    pub fn steady(&self) -> Range<f64> {
-        self.seconds / 4.0..self.seconds
-    }
-
-    fn by_subscriber(&self, by_flow: impl IntoIterator<Item = f64>) -> Vec<f64> {
-        let mut sums = vec![0.0; self.tree.subscribers.len()];
-        self.flows.iter().zip(by_flow).for_each(|(flow, value)| sums[flow.subscriber] += value);
-        sums
-    }
-
-    fn dues(&self, time: f64) -> Vec<f64> {
-        self.tree.dues(&self.by_subscriber(self.flows.iter().map(|flow| match flow.kind {
-            _ if !flow.during.contains(&time) => 0.0,
-            Kind::Tcp(_) => f64::INFINITY,
-            Kind::Udp { mbit, .. } => mbit,
-        })))
-    }
-
-    pub fn received(&self, outcome: &Outcome, during: &Range<f64>) -> Vec<f64> {
-        self.by_subscriber(outcome.records.iter().map(|record| record.mbit(during)))
-    }
-
-    /// In percent of the root's rate.
-    fn used(&self, outcome: &Outcome) -> f64 {
-        let all: f64 = self.received(outcome, &self.steady()).iter().sum();
-        100.0 * all / self.tree.nodes().next().unwrap().rate
-    }
-}
-
-fn udp(mbit: f64) -> Kind {
-    Kind::Udp { mbit, len: 1250 }
-}
 
 /// Of 60, the subscribers are due 5 and 15 (by weight), 10 (a minimum), 4, 2 (all that is sent),
 /// 4 (a ceiling), and 10 each in a pool that has its minimum.
@@ -164,22 +110,18 @@ fn three_levels(mbit: f64, seconds: f64) -> Scenario {
     ]
     .into_iter()
     .unzip();
-    let flows = offered.into_iter().map(|rate| udp(rate * unit)).enumerate();
+    let flows = offered.into_iter().map(|rate| Kind::udp(rate * unit)).enumerate();
     Scenario::new(Tree { pools, subscribers }, flows, seconds)
 }
 
 fn mix(mbit: f64, seconds: f64) -> Scenario {
-    let flows = [(0, CUBIC), (2, Kind::Tcp("bbr")), (3, udp(mbit))];
+    let flows = [(0, CUBIC), (2, Kind::Tcp("bbr")), (3, Kind::udp(mbit))];
     Scenario::new(Tree::flat(mbit, 4), flows.into_iter().chain([(1, CUBIC); 8]), seconds)
 }
 
-/// The light flow is the first, and starts alone. It has 100 packets a second.
 fn light_beside(heavy: &[Kind], mbit: f64, seconds: f64) -> Scenario {
-    let tree = Tree { pools: Vec::new(), subscribers: vec![Node::root(mbit)] };
-    let kinds = [Kind::Udp { mbit: 0.12, len: 150 }].into_iter().chain(heavy.iter().copied());
-    let mut scenario = Scenario::new(tree, kinds.map(|kind| (0, kind)), seconds);
-    scenario.flows[1..].iter_mut().for_each(|flow| flow.during.start = seconds / 16.0);
-    scenario
+    let heavy = heavy.iter().map(|kind| (0, *kind));
+    Scenario::light_beside(Tree::plan(mbit), Kind::LIGHT, heavy, seconds)
 }
 
 /// The last subscriber is there for the middle third.
@@ -203,7 +145,11 @@ fn spray(mbit: f64, seconds: f64) -> Scenario {
     let mut tree = Tree::flat(mbit, 3);
     tree.subscribers[0].min = mbit / 4.0;
     tree.subscribers[2].is_unlisted = true;
-    Scenario::new(tree, [0.2, 0.2, 1.25].map(|it| udp(it * mbit)).into_iter().enumerate(), seconds)
+    Scenario::new(
+        tree,
+        [0.2, 0.2, 1.25].map(|it| Kind::udp(it * mbit)).into_iter().enumerate(),
+        seconds,
+    )
 }
 
 /// In percent.
@@ -226,17 +172,7 @@ fn shares(scenario: &Scenario, outcome: &Outcome) -> String {
 }
 
 fn light_flow(scenario: &Scenario, outcome: &Outcome) -> String {
-    let (light, steady) = (&outcome.records[0], scenario.steady());
-    let trips = |during: Range<f64>| {
-        light
-            .trips
-            .iter()
-            .filter(move |(sent, _)| during.contains(sent))
-            .map(|(_, took)| took * 1e3)
-    };
-    let sent = light.sent.iter().filter(|time| steady.contains(time)).count();
-    let loss = 100.0 * (1.0 - trips(steady.clone()).count() as f64 / sent as f64);
-    let wait = percentile(95, trips(steady)) - median(trips(0.0..scenario.flows[1].during.start));
+    let (loss, wait) = (scenario.light_loss(outcome), scenario.light_wait_ms(outcome));
     format!("{loss:.2}|{wait:.1}|{:.1}", scenario.used(outcome))
 }
 

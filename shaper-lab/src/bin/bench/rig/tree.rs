@@ -39,6 +39,16 @@ impl Tree {
         Self { pools: vec![root], subscribers: vec![root.under(0); subscribers] }
     }
 
+    /// One subscriber, and no pool.
+    pub fn plan(rate: f64) -> Self {
+        Self { pools: Vec::new(), subscribers: vec![Node::root(rate)] }
+    }
+
+    /// That of the root.
+    pub fn rate(&self) -> f64 {
+        self.nodes().next().unwrap().rate
+    }
+
     /// The pools, and then the subscribers.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.pools.iter().chain(&self.subscribers)

@@ -1,9 +1,12 @@
 //! Puts one tree into the terms of shaper, HTB, cake or nftables.
 
-use shaper_lab::{net::Namespace, shaper::Shaper};
+use shaper_lab::{
+    path::{Path, TO_CLIENTS, TO_SERVER, UNLISTED_PREFIX, client_address},
+    shaper::Shaper,
+};
 
 use super::{
-    network::{TO_CLIENTS, TO_SERVER, UNLISTED_PREFIX, client_address},
+    scenario::Scenario,
     tree::{Node, Tree},
 };
 use crate::{Bench, veth::nftables};
@@ -12,18 +15,26 @@ use crate::{Bench, veth::nftables};
 pub enum Limiter {
     /// shaper, at XDP.
     Police,
+    /// The same with `clamp_window = false`.
+    Unclamped,
+    /// The last release, at XDP.
+    Released,
     /// shaper, on the way out.
     Delay,
     Htb,
     Cake,
     /// One limit for all, which is as near as it gets.
     Nftables,
+    Nothing,
 }
 
 impl Limiter {
     pub fn name(self) -> &'static str {
         match self {
             Self::Police | Self::Delay => "shaper",
+            Self::Unclamped => "unclamped",
+            Self::Released => "released",
+            Self::Nothing => "none",
             Self::Htb => "htb",
             Self::Cake => "cake",
             Self::Nftables => "nftables",
@@ -37,34 +48,66 @@ impl Limiter {
     pub fn install<'a>(
         self,
         bench: &Bench,
-        router: &'a Namespace,
-        tree: &Tree,
+        path: &'a Path,
+        scenario: &Scenario,
     ) -> Option<Shaper<'a>> {
-        let (device, hook, action) = match self {
-            Self::Police => (TO_SERVER, "xdp", "police"),
-            Self::Delay => (TO_CLIENTS, "tc", "delay"),
-            Self::Htb | Self::Cake => {
-                router.tc(&if self == Self::Htb { htb(tree) } else { cake(tree) });
-                return None;
+        let (router, tree) = (&path.router, &scenario.tree);
+        match self {
+            Self::Htb => router.tc(&htb(tree, scenario.queue_packets)),
+            Self::Cake => router.tc(&cake(tree)),
+            Self::Nftables => nftables(router, TO_SERVER, "", &one_limit(tree)),
+            Self::Nothing => {}
+            Self::Released => return Some(self.start(&bench.released(), path, scenario)),
+            Self::Police | Self::Unclamped | Self::Delay => {
+                return Some(self.start(bench, path, scenario));
             }
-            Self::Nftables => {
-                nftables(router, TO_SERVER, "", &one_limit(tree));
-                return None;
-            }
+        }
+        None
+    }
+
+    fn start<'a>(self, bench: &Bench, path: &'a Path, scenario: &Scenario) -> Shaper<'a> {
+        let tree = &scenario.tree;
+        let (flag, key) = match self {
+            Self::Unclamped => ("--no-clamp-window", "clamp_window = false\n"),
+            _ => ("", ""),
         };
-        let mut shaper = bench.shaper(router);
+        if scenario.is_at_home {
+            let (mut shaper, rate) = (bench.shaper(&path.clients), kbit(tree.rate()));
+            shaper.start(&format!("eth0 --download {rate} --upload {rate} {flag}"));
+            return shaper;
+        }
+        let (device, hook, action) = match self {
+            Self::Delay => (TO_CLIENTS, "tc", "delay"),
+            _ => (TO_SERVER, "xdp", "police"),
+        };
+        let mut shaper = bench.shaper(&path.router);
         shaper.write("plans.csv", plans(tree));
         shaper.write(
             "policy.toml",
             format!(
                 "[[interface]]\nname = '{device}'\nhook = '{hook}'\n{}\
-                 [[subscribers]]\nfile = 'plans.csv'\naction = '{action}'\n{}",
+                 [[subscribers]]\nfile = 'plans.csv'\naction = '{action}'\n{key}{}",
                 pools(tree),
                 unlisted(tree).unwrap_or_default()
             ),
         );
         shaper.start("--config policy.toml");
-        Some(shaper)
+        shaper
+    }
+
+    /// Gives the subscribers the rates of `tree`. `shaper` is what `install` gave.
+    pub fn change(self, path: &Path, shaper: Option<&Shaper>, tree: &Tree) {
+        match (self, shaper) {
+            (_, Some(shaper)) => {
+                for (index, node) in tree.subscribers.iter().enumerate() {
+                    shaper.ok(&format!("set s{index} --download {}", kbit(node.rate)));
+                }
+            }
+            (Self::Htb, _) => path.router.tc(&htb_classes(tree)),
+            (Self::Cake, _) => path.router.tc(&cake(tree)),
+            (Self::Nothing, _) => {}
+            _ => panic!("the rates of {} cannot be changed", self.name()),
+        }
     }
 }
 
@@ -103,32 +146,42 @@ fn plans(tree: &Tree) -> String {
     format!("name,addresses,download,upload,pool,min_download,weight\n{}", String::from_iter(rows))
 }
 
-/// A minimum is a class's `rate`, and a weight its `quantum`. Each subscriber has a plain queue.
-fn htb(tree: &Tree) -> String {
+fn class_id(index: usize) -> String {
+    format!("1:{:x}", index + 1)
+}
+
+/// A minimum is a class's `rate`, and a weight its `quantum`.
+fn htb_classes(tree: &Tree) -> String {
     const LEAST_MBIT: f64 = 0.001;
-    let id = |index: usize| format!("1:{:x}", index + 1);
-    let mut lines = vec![format!("qdisc add dev {TO_CLIENTS} root handle 1: htb")];
-    lines.extend(tree.nodes().enumerate().map(|(index, node)| {
+    let lines = tree.nodes().enumerate().map(|(index, node)| {
         let (parent, rate) = match node.parent {
-            Some(parent) => (id(parent), node.min.max(LEAST_MBIT)),
+            Some(parent) => (class_id(parent), node.min.max(LEAST_MBIT)),
             None => ("1:".into(), node.rate),
         };
         // 2 ms, so that a timer that is late costs no throughput.
         let burst = (node.rate * 250.0).max(1600.0) as u32;
         let own_burst = if node.parent.is_some() { 1600 } else { burst };
         format!(
-            "class add dev {TO_CLIENTS} parent {parent} classid {} htb rate {} burst {own_burst} ceil {} cburst {burst} quantum {}",
-            id(index), kbit(rate), kbit(node.rate), node.weight * 1514
+            "class replace dev {TO_CLIENTS} parent {parent} classid {} htb rate {} burst {own_burst} ceil {} cburst {burst} quantum {}",
+            class_id(index), kbit(rate), kbit(node.rate), node.weight * 1514
         )
-    }));
+    });
+    Vec::from_iter(lines).join(";")
+}
+
+/// Each subscriber has a plain queue.
+fn htb(tree: &Tree, queue_packets: u32) -> String {
+    let mut lines =
+        vec![format!("qdisc add dev {TO_CLIENTS} root handle 1: htb"), htb_classes(tree)];
     // Hashed by the last byte of the destination.
     let filter = format!("filter add dev {TO_CLIENTS} parent 1: prio 1 protocol ip");
     lines.push(format!("{filter} handle 2: u32 divisor 256"));
     lines.push(format!("{filter} u32 match u32 0 0 hashkey mask 0xff at 16 link 2:"));
     for (index, node) in tree.subscribers.iter().enumerate() {
-        let (address, class) = (client_address(index), id(tree.pools.len() + index));
+        let (address, class) = (client_address(index), class_id(tree.pools.len() + index));
         let slot = address.octets()[3];
-        lines.push(format!("qdisc add dev {TO_CLIENTS} parent {class} pfifo limit 100"));
+        lines
+            .push(format!("qdisc add dev {TO_CLIENTS} parent {class} pfifo limit {queue_packets}"));
         lines.push(match node.is_unlisted {
             true => format!("{filter} u32 match ip dst {UNLISTED_PREFIX} flowid {class}"),
             false => format!("{filter} u32 ht 2:{slot:x} match ip dst {address} flowid {class}"),
@@ -138,11 +191,11 @@ fn htb(tree: &Tree) -> String {
 }
 
 fn cake(tree: &Tree) -> String {
-    let rate = kbit(tree.nodes().next().unwrap().rate);
-    format!("qdisc add dev {TO_CLIENTS} root cake bandwidth {rate} besteffort dual-dsthost raw")
+    let rate = kbit(tree.rate());
+    format!("qdisc replace dev {TO_CLIENTS} root cake bandwidth {rate} besteffort dual-dsthost raw")
 }
 
 fn one_limit(tree: &Tree) -> String {
-    let bytes = tree.nodes().next().unwrap().rate * 1e6 / 8.0;
+    let bytes = tree.rate() * 1e6 / 8.0;
     format!("limit rate over {bytes:.0} bytes/second burst {:.0} bytes drop", bytes / 4.0)
 }
