@@ -81,6 +81,8 @@ impl Path {
         join(2, [(&access, LINK, CLIENTS), (&clients, "eth0", everywhere)]);
         clients
             .ip(&format!("route add local {clients4} dev lo; route add local {clients6} dev lo"));
+        // Under XDP a veth has a ring of 256 frames. Since Linux 6.16 a qdisc holds what does not fit.
+        server.tc("qdisc add dev eth0 root pfifo limit 10000");
         if let Some(mbit) = layout.link_mbit {
             // 1 ms, so that a timer that is late costs no throughput.
             let burst = (mbit * 125.0).max(3100.0);
@@ -88,14 +90,14 @@ impl Path {
                 "qdisc add dev {LINK} root tbf rate {mbit}mbit burst {burst:.0} latency 500ms"
             ));
         }
-        // Or TCP resends what one CPU has overtaken on another. Paths take the CPUs in turn.
-        static MADE: AtomicUsize = AtomicUsize::new(0);
-        let cpu = MADE.fetch_add(1, Ordering::Relaxed) % available_parallelism().unwrap().get();
-        router.receive_on(TO_SERVER, cpu);
-        let relay = match layout.side {
-            Side::Far => Relay::start(&server, "eth0", layout.round_trip),
-            Side::Near => Relay::start(&access, LINK, layout.round_trip),
+        let (routers_cpu, relays_cpu) = next_cpus();
+        // Or TCP resends what one CPU has overtaken on another.
+        router.receive_on(TO_SERVER, routers_cpu);
+        let (host, device) = match layout.side {
+            Side::Far => (&server, "eth0"),
+            Side::Near => (&access, LINK),
         };
+        let relay = Relay::start(host, device, layout.round_trip, relays_cpu);
         Self { relay, server, router, access, clients }
     }
 
@@ -104,6 +106,13 @@ impl Path {
         self.relay.set_delay(client_address(client).into(), round_trip);
         self.relay.set_delay(client_address6(client).into(), round_trip);
     }
+}
+
+/// Two that differ, since one is too slow for 1,000 Mbit/s. Paths take the CPUs in turn.
+fn next_cpus() -> (usize, usize) {
+    static MADE: AtomicUsize = AtomicUsize::new(0);
+    let (turn, cpus) = (MADE.fetch_add(1, Ordering::Relaxed), available_parallelism().unwrap());
+    (turn % cpus, (turn + 1) % cpus)
 }
 
 fn host() -> Namespace {

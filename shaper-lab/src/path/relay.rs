@@ -23,7 +23,7 @@ use nix::{
     sys::time::TimeSpec,
 };
 
-use crate::{net::Namespace, raw::open_tun};
+use crate::{net::Namespace, raw::open_tun, traffic::pin_to_cpu};
 
 const TUN: &str = "delay0";
 /// A busy relay works in rounds this far apart, which costs less than waking for each packet.
@@ -46,7 +46,7 @@ struct Shared {
 }
 
 impl Relay {
-    pub fn start(host: &Namespace, device: &str, delay: Duration) -> Self {
+    pub fn start(host: &Namespace, device: &str, delay: Duration, cpu: usize) -> Self {
         let tun = open_tun(host, TUN);
         fcntl(&tun, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
         host.ip(&format!("link set {TUN} txqueuelen 20000"));
@@ -60,7 +60,12 @@ impl Relay {
         }
         let shared = Arc::<Shared>::default();
         let for_thread = shared.clone();
-        Self { shared, thread: Some(thread::spawn(move || relay(&tun, delay, &for_thread))) }
+        let thread = thread::spawn(move || {
+            pin_to_cpu(cpu);
+            run_before_other_threads();
+            relay(&tun, delay, &for_thread);
+        });
+        Self { shared, thread: Some(thread) }
     }
 
     pub fn set_delay(&self, source: IpAddr, delay: Duration) {
@@ -76,7 +81,6 @@ impl Drop for Relay {
 }
 
 fn relay(mut tun: &File, usual_delay: Duration, shared: &Shared) {
-    run_before_other_threads();
     let mut held = BinaryHeap::new();
     let mut buffer = [0; 1 << 16];
     // It keeps the packets of one round in order.
