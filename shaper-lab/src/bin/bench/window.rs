@@ -35,14 +35,14 @@ const CONTAINER: &str = "container";
 /// What the runs that share the machine may add up to.
 struct Room {
     runs: usize,
-    mbit: usize,
+    mbit: f64,
 }
 
 pub fn beside_htb(bench: &Bench) {
     let names = Vec::from_iter(CASES.iter().map(|case| case.name).chain([CONTAINER]));
     assert!(names.iter().any(|name| bench.wants("row", name)), "the rows are {names:?}");
     for case in CASES.iter().filter(|case| bench.wants("row", case.name)) {
-        measure(bench, case, &Room { runs: 18, mbit: 400 });
+        measure(bench, case, &Room { runs: 18, mbit: 300.0 });
     }
     if bench.wants("row", CONTAINER) {
         containers::with_a_short_burst(bench);
@@ -55,7 +55,7 @@ pub fn beside_cake(bench: &Bench) {
     for case in cases.filter(|case| bench.wants("row", case.name)) {
         let limiters = &[Limiter::Police, Limiter::Htb, Limiter::Cake];
         let case = Case { limiters, mbits: &[8], ..*case };
-        measure(bench, &case, &Room { runs: 3, mbit: 24 });
+        measure(bench, &case, &Room { runs: 3, mbit: 24.0 });
     }
 }
 
@@ -72,7 +72,8 @@ fn measure(bench: &Bench, case: &Case, room: &Room) {
         let runs =
             scenarios.iter().flat_map(|it| limiters.iter().map(move |limiter| (*limiter, it)));
         let runs = Vec::from_iter(runs);
-        let at_once = bench.number("at-once").unwrap_or((room.mbit / mbit).clamp(1, room.runs));
+        let fitting = (room.mbit / case.cost / mbit as f64) as usize;
+        let at_once = bench.number("at-once").unwrap_or(fitting.clamp(1, room.runs));
         let outcomes =
             Vec::from_iter(runs.chunks(at_once).flat_map(|runs| rig::side_by_side(bench, runs)));
         let groups = settings.iter().zip(&scenarios).zip(outcomes.chunks(limiters.len()));

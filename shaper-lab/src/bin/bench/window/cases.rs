@@ -23,6 +23,8 @@ pub struct Case {
     pub round_trips_ms: &'static [u64],
     pub congestion_controls: &'static [&'static str],
     pub seconds: usize,
+    /// The CPU time of its traffic, where downloads over TCP at its rate take 1.
+    pub cost: f64,
     pub is_beside_cake: bool,
     /// That slows every BPF program of the machine a little, for as long as the case runs.
     pub times_programs: bool,
@@ -40,6 +42,7 @@ const BULK: Case = Case {
     round_trips_ms: &[2, 20, 80],
     congestion_controls: &CONGESTION_CONTROLS,
     seconds: 7,
+    cost: 1.0,
     is_beside_cake: true,
     times_programs: false,
 };
@@ -53,6 +56,7 @@ const VIDEOS: Case = Case {
     mbits: &[50],
     flows: &[4],
     seconds: 16,
+    cost: 0.7,
     ..BULK
 };
 
@@ -77,6 +81,7 @@ pub const CASES: &[Case] = &[
         mbits: &[10, 50],
         flows: &[1],
         seconds: 6,
+        cost: 0.3,
         ..BULK
     },
     VIDEOS,
@@ -92,6 +97,7 @@ pub const CASES: &[Case] = &[
             CHUNK.beside(Released),
             RESENT,
         ],
+        cost: 2.0,
         ..VIDEOS
     },
     Case {
@@ -112,6 +118,7 @@ pub const CASES: &[Case] = &[
         mbits: &[20],
         flows: &[1],
         seconds: 12,
+        cost: 2.0,
         ..BULK
     },
     Case {
@@ -130,6 +137,7 @@ pub const CASES: &[Case] = &[
         mbits: &[60],
         flows: &[1],
         round_trips_ms: &[80],
+        cost: 1.5,
         seconds: 16,
         ..BULK
     },

@@ -2,6 +2,7 @@
 
 use std::{net::UdpSocket, sync::Arc, time::Duration};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use quinn::{
     ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime,
     TransportConfig,
@@ -46,6 +47,8 @@ async fn connect(path: &Path, flow: &Flow, congestion: &str) -> (Connection, Con
         path.clients.within(|| UdpSocket::bind((client_address(flow.subscriber), 0)).unwrap());
     let [server, client] =
         [(server, Some(server_config)), (client, None)].map(|(socket, config)| {
+            // Or a client that waits for the CPU loses packets.
+            setsockopt(&socket, sockopt::RcvBufForce, &(WINDOW_BYTES as usize)).unwrap();
             Endpoint::new(EndpointConfig::default(), config, socket, Arc::new(TokioRuntime))
                 .unwrap()
         });
