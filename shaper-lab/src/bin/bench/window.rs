@@ -49,13 +49,13 @@ pub fn beside_htb(bench: &Bench) {
     }
 }
 
-/// The rate is one that an emulator keeps up with.
+/// An emulator keeps up with only one slow run at a time, so there is one round trip by default.
 pub fn beside_cake(bench: &Bench) {
     let cases = CASES.iter().filter(|case| case.is_beside_cake);
     for case in cases.filter(|case| bench.wants("row", case.name)) {
         let limiters = &[Limiter::Police, Limiter::Htb, Limiter::Cake];
-        let case = Case { limiters, mbits: &[8], ..*case };
-        measure(bench, &case, &Room { runs: 3, mbit: 24.0 });
+        let case = Case { limiters, mbits: &[8], round_trips_ms: &[20], ..*case };
+        measure(bench, &case, &Room { runs: 1, mbit: 8.0 });
     }
 }
 
@@ -125,7 +125,7 @@ fn scenario(bench: &Bench, case: &Case, setting: &Setting) -> Scenario {
         Some("near") => Side::Near,
         Some(other) => panic!("side cannot be `{other}`"),
     };
-    // 100 ms, with which one CUBIC flow fills HTB's rate at each of the round trips.
+    // At least 100 ms, with which one CUBIC flow fills HTB's rate at each of the round trips.
     let packets = setting.mbit * 1e5 / FRAME_BITS;
     scenario.queue_packets = scenario.queue_packets.max(packets as u32);
     scenario

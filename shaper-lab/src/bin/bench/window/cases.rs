@@ -68,6 +68,8 @@ const RAISE: Case = Case {
     mbits: &[50],
     flows: &[1],
     seconds: 10,
+    // In an emulator the command that raises it takes seconds.
+    is_beside_cake: false,
     ..BULK
 };
 
@@ -159,6 +161,7 @@ pub const CASES: &[Case] = &[
         name: "stop",
         title: "a neighbour that had four fifths of the pool stops",
         scenario: scenarios::stop,
+        is_beside_cake: true,
         ..RAISE
     },
     Case {

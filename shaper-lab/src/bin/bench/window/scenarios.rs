@@ -36,7 +36,9 @@ pub fn bulk(setting: &Setting) -> Scenario {
 /// The plan is idle again before each page.
 pub fn page(setting: &Setting) -> Scenario {
     let pages = repeat_n((0, setting.fetches(Transport::FreshTcp, 500_000, 2.0)), setting.flows);
-    Scenario::new(Tree::plan(setting.mbit), pages, setting.seconds)
+    let scenario = Scenario::new(Tree::plan(setting.mbit), pages, setting.seconds);
+    // HTB's default, which holds a whole page. A loss would make it an easy rival.
+    Scenario { queue_packets: 1000, ..scenario }
 }
 
 /// The game has the first subscriber. The videos take two thirds of the pool, in chunks of about
