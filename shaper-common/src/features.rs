@@ -33,6 +33,9 @@ impl Features {
     pub const EARLY_DROP: Self = Self(CompiledAction::EARLY_DROP);
     pub const DEFENDED: Self = Self(CompiledAction::DEFENDED);
     pub const BANS: Self = Self(CompiledAction::BANS);
+    pub const CLAMPS: Self = Self(CompiledAction::CLAMPS);
+    pub const FAIR_IF_CLAMPED: Self = Self(CompiledAction::FAIR_IF_CLAMPED);
+    pub const CONNECTIONS: Self = Self(Header::CONNECTIONS << Self::HEADER_SHIFT);
     pub const METADATA: Self = Self(Header::METADATA << Self::HEADER_SHIFT);
     pub const TUNNELS: Self = Self(Header::TUNNELS << Self::HEADER_SHIFT);
     pub const MARKS: Self = Self(Header::MARKS << Self::HEADER_SHIFT);
@@ -46,8 +49,11 @@ impl Features {
 
     /// Senders are told of congestion before a bucket is full.
     pub const SIGNALS: Self = Self::ECN.or(Self::EARLY_DROP);
+    /// The flows in a bucket may have to share it.
+    pub const SHARED_FLOWS: Self = Self::FAIR.or(Self::FAIR_IF_CLAMPED);
     /// The features that go by how full a bucket is, and not only by whether it has room.
-    pub const PRESSURE: Self = Self::POOL.or(Self::FAIR).or(Self::DELAY).or(Self::SIGNALS);
+    pub const PRESSURE: Self =
+        Self::POOL.or(Self::SHARED_FLOWS).or(Self::DELAY).or(Self::SIGNALS).or(Self::CLAMPS);
     /// All that a policy can ask for.
     pub const OF_POLICIES: Self = Self(!Self::BASIC & (Self::DIAGNOSTICS.0 - 1));
 

@@ -4,6 +4,7 @@ use crate::{
     abi::{
         ban::{Ban, Network, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation, Slice},
+        connection::ConnectionSet,
         counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
         cpu::CpuState,
         defence::SourceSet,
@@ -32,6 +33,7 @@ pub trait Machine {
 
     fn flows(&self, tag: Tag) -> Option<&Set>;
     fn nodes(&self, index: u32) -> Option<&NodeSet>;
+    fn connections(&self, index: u32) -> Option<&ConnectionSet>;
     fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet>;
     fn sources(&self, index: u32) -> Option<&SourceSet>;
     fn strikes(&self, index: u32) -> Option<&SourceSet>;

@@ -14,14 +14,35 @@ use crate::{
     parse::Packet,
     ruling::{Disposition, Ruling},
     stages::{
-        Answer, Run, ban, bucket, defence, flow, fragment, job::Job, key, link_control, pool,
-        queue, quota,
+        Answer, Run, ban, bucket, connection, defence, flow, fragment, job::Job, key, link_control,
+        pool, queue, quota, window,
     },
     steps::SlowSteps,
 };
 
 /// Decides about the job's packet, charges it and counts it. `None` means that there is no policy.
 pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
+    let follows = machine.features().has(Features::CONNECTIONS);
+    if follows {
+        job.tcp.flags = 0;
+    }
+    let mut ruling = apply_policy(machine, hook, job)?;
+    if follows {
+        connection::follow(machine, hook, job, &mut ruling);
+    }
+    Some(ruling)
+}
+
+/// For the direction of an interface that no rule looks at, and that only has to see acknowledgements.
+pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
+    (job.generation, job.tcp.flags) = (machine.generation()?, 0);
+    connection::start(machine, machine.policy(job.generation).header()?, job);
+    let mut ruling = Ruling::PASS;
+    connection::follow(machine, hook, job, &mut ruling);
+    Some(ruling)
+}
+
+fn apply_policy(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
     job.generation = machine.generation()?;
     let policy = machine.policy(job.generation);
     let header = policy.header()?;
@@ -40,6 +61,9 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
         }
     }
 
+    if machine.features().has(Features::CONNECTIONS) {
+        connection::start(machine, header, job);
+    }
     hook.read_socket(machine.features(), header, job);
     if machine.features().has(Features::METADATA) {
         job.interface = job.packet.key.get(Field::INTERFACE) as u32;
@@ -62,16 +86,20 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
     }
 
     let run = &mut Run::start(machine, header, matched, job)?;
-    let ruling = limit(run, &policy);
+    let ruling = limit(run, hook, &policy);
     Some(Ruling { charged_mark: run.job.charged_mark, ..ruling })
 }
 
 /// Holds a packet against the limits of its rule.
-fn limit<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Ruling {
+fn limit<'a>(
+    run: &mut Run<'a, impl SlowSteps>,
+    hook: impl Hook,
+    policy: &'a impl CompiledPolicy,
+) -> Ruling {
     if link_control::passes_ahead_of_rule(run) {
         return Ruling::PASS;
     }
-    let Err(refusal) = ask(run, policy).and_then(|()| charge(run)) else {
+    let Err(refusal) = ask(run, hook, policy).and_then(|()| charge(run)) else {
         return count(run, Verdict::Pass);
     };
     if link_control::passes_in_spite_of(run, refusal) {
@@ -82,10 +110,15 @@ fn limit<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy)
 }
 
 /// Every limit is asked before any is charged, so a refused packet takes nothing from any.
-fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolicy) -> Answer {
+fn ask<'a>(
+    run: &mut Run<'a, impl SlowSteps>,
+    hook: impl Hook,
+    policy: &'a impl CompiledPolicy,
+) -> Answer {
     fragment::ask(run)?;
     quota::ask(run, policy)?;
     bucket::ask(run)?;
+    window::look_for_stream(run, hook);
     pool::look_for_congestion(run);
     if run.is_under_pressure() {
         run.machine.measure_pressure(run.job, run.action);
@@ -180,12 +213,14 @@ macro_rules! with_slow_steps {
             fn exhaust_quota(job) -> Verdict = stages::quota::exhaust, QUOTA;
             fn admit_flow(job, action) -> Admission = stages::bucket::admit, ALWAYS;
             fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
+            fn find_connection(job) -> () = stages::connection::find, CONNECTIONS;
+            fn find_stream(job, action) -> () = stages::window::find, CLAMPS;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
             fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
             fn rank_source(job) -> () = stages::defence::rank_in_pool, DEFENDED;
             fn ask_pool(job) -> Verdict = stages::pool::check, POOL;
             fn ask_key_share(job) -> Verdict = stages::key::check, POOL;
-            fn ask_flow_share(job) -> Verdict = stages::flow::check, FAIR;
+            fn ask_flow_share(job) -> Verdict = stages::flow::check, SHARED_FLOWS;
             fn signal_congestion(job, action) -> Verdict = stages::queue::signal, SIGNALS;
 
             fn announce_low_quota(job) -> () = stages::quota::announce_low, QUOTA;
@@ -199,8 +234,12 @@ macro_rules! with_slow_steps {
 
             fn announce_overflow(job) -> () = stages::bucket::announce, ALWAYS;
             fn blame_pool(job) -> () = stages::pool::blame, POOL;
-            fn note_refused_flow(job) -> () = stages::flow::note_refused, FAIR;
+            fn note_refused_flow(job) -> () = stages::flow::note_refused, SHARED_FLOWS;
             fn count_strike(job, action) -> () = stages::ban::strike, BANS;
+
+            fn follow_connection(job) -> bool = stages::connection::note, CONNECTIONS;
+            fn pace_stream(job) -> () = stages::window::pace, CLAMPS;
+            fn clamp_window(job) -> u16 = stages::window::clamp, CONNECTIONS;
         }
     };
 }

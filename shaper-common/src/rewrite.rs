@@ -3,7 +3,7 @@
 //! Methods give `None` where the frame lacks the header.
 
 use crate::{
-    abi::key::Field,
+    abi::key::{Field, Key},
     parse::{Bytes, Packet, Plain, protocol},
     ruling::Edits,
 };
@@ -13,9 +13,13 @@ const IPV4_ADDRESSES: u32 = 12;
 const IPV6_ADDRESSES: u32 = 8;
 const TCP_WINDOW: u32 = 14;
 const TCP_CHECKSUM: u32 = 16;
+const TCP_URGENT_POINTER: u32 = 18;
 
 /// A frame that can be written to. Words stay in the byte order of the wire.
 pub trait BytesMut: Bytes {
+    /// Its [`Self::put_transport`] knows whether a card has yet to finish the checksum.
+    const KNOWS_OFFLOADS: bool = false;
+
     fn put<T: Plain>(&mut self, offset: u32, value: T) -> Option<()>;
 
     /// Replaces a word of the transport header, and mends that header's checksum.
@@ -56,12 +60,16 @@ impl Packet {
         frame.put(checksum, adjusted(frame.at(checksum)?, old, new))
     }
 
-    fn lower_window(&self, frame: &mut (impl BytesMut + ?Sized), window: u16) -> Option<()> {
+    fn lower_window<B: BytesMut + ?Sized>(&self, frame: &mut B, window: u16) -> Option<()> {
         let is_tcp = self.key.optional(Field::PROTO) == Some(protocol::TCP.into());
         let header = self.transport_header().filter(|_| is_tcp)?;
         let old: u16 = frame.at(header + TCP_WINDOW)?;
         let new = u16::from_be(old).min(window).to_be();
-        frame.put_transport(header + TCP_WINDOW, [old, new], header + TCP_CHECKSUM)
+        // The urgent pointer means nothing without its flag. A change there that makes up for ours
+        // suits a finished checksum and an unfinished one alike.
+        let is_in_doubt = !B::KNOWS_OFFLOADS && self.looks_unfinished(frame, header)?;
+        let balance = if is_in_doubt { TCP_URGENT_POINTER } else { TCP_CHECKSUM };
+        frame.put_transport(header + TCP_WINDOW, [old, new], header + balance)
     }
 
     /// Addresses a TCP or UDP packet to its sender. A swap changes no checksum.
@@ -79,10 +87,14 @@ impl Packet {
         swap::<u16>(frame, transport)
     }
 
-    /// A fragment's checksum covers other fragments too, and a tunnel's covers the inner packet.
-    fn transport_header(&self) -> Option<u32> {
-        let is_whole = !self.is(Self::MALFORMED | Self::FRAGMENT);
-        (is_whole && self.transport_offset != 0).then_some(self.transport_offset.into())
+    /// Whether the checksum field holds just the sum of the pseudo-header, as it does in a packet that
+    /// a card has yet to finish. One finished checksum in 65,536 looks the same.
+    fn looks_unfinished(&self, frame: &(impl BytesMut + ?Sized), header: u32) -> Option<bool> {
+        let Key { src, dst, .. } = &self.key;
+        let halves = |word: u64| (word >> 32) + (word & 0xffff_ffff);
+        let sum = halves(src[0]) + halves(src[1]) + halves(dst[0]) + halves(dst[1]);
+        let sum = sum + u64::from(self.transport_len(frame)?) + u64::from(protocol::TCP);
+        Some(sum % 0xffff == u64::from(u16::from_be(frame.at(header + TCP_CHECKSUM)?)) % 0xffff)
     }
 }
 

@@ -42,6 +42,7 @@ macro_rules! outcomes {
 
 outcomes! {
     () = (), |()| 0, |_| ();
+    u16 = 0, u32::from, |number| number as u16;
     bool = false, u32::from, |number| number != 0;
     Verdict = Verdict::Pass, |verdict| verdict as u32, Verdict::from_number;
     Match = Match::NOTHING, |Match(number)| number, Match;

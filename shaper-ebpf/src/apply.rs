@@ -139,6 +139,8 @@ impl BytesMut for Paged<Xdp> {
 }
 
 impl BytesMut for Paged<Tc> {
+    const KNOWS_OFFLOADS: bool = true;
+
     fn put<T: Plain>(&mut self, offset: u32, value: T) -> Option<()> {
         self.0.store(offset, value, BPF_F_RECOMPUTE_CSUM)
     }

@@ -18,6 +18,7 @@ use shaper_common::{
         compiled_policy::{
             BLOCKS_PER_PAGE, Block, CompiledPolicy, Generation, MAX_POLICY_PAGES, Slice,
         },
+        connection::{CONNECTION_SETS_PER_PAGE, ConnectionSet, MAX_CONNECTION_PAGES},
         counters::{CounterLine, MAX_PLANES},
         cpu::CpuState,
         defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
@@ -57,6 +58,7 @@ type RulePage = records![RuleState; SLOTS_PER_PAGE];
 type CounterPage = records![CounterLine; SLOTS_PER_PAGE];
 type PoolPage = records![PoolState; POOLS_PER_PAGE];
 type NodePage = records![NodeSet; NODE_SETS_PER_PAGE];
+type ConnectionPage = records![ConnectionSet; CONNECTION_SETS_PER_PAGE];
 type SourcePage = records![SourceSet; SOURCE_SETS_PER_PAGE];
 type BanTable = HashMap<[u64; 3], [u64; 5], 1, { BPF_F_NO_PREALLOC as usize }>;
 type QuotaTable = Array<[u64; size_of::<QuotaSet>() / 8], 1, { MAPPED | ANY_LENGTH }>;
@@ -75,6 +77,9 @@ static COUNTERS: ArrayOfMaps<CounterPage, { (MAX_PLANES * MAX_PAGES) as usize }>
 static POOLS: ArrayOfMaps<PoolPage, { MAX_POOL_PAGES as usize }> = ArrayOfMaps::new();
 #[btf_map]
 static NODES: ArrayOfMaps<NodePage, { MAX_NODE_PAGES as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static CONNECTIONS: ArrayOfMaps<ConnectionPage, { MAX_CONNECTION_PAGES as usize }> =
+    ArrayOfMaps::new();
 /// By the order of their size. A table is made when a policy first needs it.
 #[btf_map]
 static QUOTAS: ArrayOfMaps<QuotaTable, 32> = ArrayOfMaps::new();
@@ -188,6 +193,10 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
 
     fn nodes(&self, index: u32) -> Option<&NodeSet> {
         record!(NODES[index / NODE_SETS_PER_PAGE][index % NODE_SETS_PER_PAGE])
+    }
+
+    fn connections(&self, index: u32) -> Option<&ConnectionSet> {
+        record!(CONNECTIONS[index / CONNECTION_SETS_PER_PAGE][index % CONNECTION_SETS_PER_PAGE])
     }
 
     fn quotas(&self, order: u32, index: u32) -> Option<&QuotaSet> {

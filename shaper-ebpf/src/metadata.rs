@@ -1,4 +1,4 @@
-//! Reads a packet's tunnel, mark and cgroup, in the programs of a policy that asks for any.
+//! Reads a packet's tunnel, mark, cgroup and TCP segment, in the programs of a policy that asks for any.
 //!
 //! Parsing takes much of the stack, and so does finding a socket. So each is a global function.
 
@@ -26,6 +26,10 @@ impl Hook for Xdp {
         if let Some(Tunnel(kind)) = tunnel_of(features, job) {
             open_tunnel_xdp(self.0, kind, RawJob::of(job));
         }
+    }
+
+    fn read_segment(self, job: &mut Job) {
+        read_segment_xdp(self.0, RawJob::of(job));
     }
 }
 
@@ -55,6 +59,10 @@ impl Hook for Tc {
         }
     }
 
+    fn read_segment(self, job: &mut Job) {
+        read_segment_tc(self.skb, RawJob::of(job));
+    }
+
     fn charged_mark(self) -> u16 {
         self.find_charged_mark()
     }
@@ -70,6 +78,24 @@ fn tunnel_of(features: Features, job: &mut Job) -> Option<Tunnel> {
         .has(Features::TUNNELS)
         .then(|| KERNEL.find_tunnel(job))
         .filter(|it| *it != Tunnel::NONE)
+}
+
+fn read_segment(context: impl Context, job: *mut RawJob) -> u32 {
+    // SAFETY: both callers are global functions.
+    let Some(job) = (unsafe { RawJob::open(job, Features::CONNECTIONS) }) else { return 0 };
+    job.tcp.segment.read(&job.packet, &Paged(context)).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn read_segment_xdp(context: *mut xdp_md, job: *mut RawJob) -> u32 {
+    read_segment(Xdp(context), job)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn read_segment_tc(skb: *mut __sk_buff, job: *mut RawJob) -> u32 {
+    read_segment(Tc::ingress(skb), job)
 }
 
 fn open_tunnel(context: impl Context, envelope: &Envelope, kind: u32, job: &mut Job) -> u32 {

@@ -5,13 +5,18 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use shaper_common::{
-    classify::Hook, features::Features, machine::Machine, pipeline::decide, ruling::Ruling,
-    stages::job::Job, steps::SlowSteps,
+    classify::Hook,
+    features::Features,
+    machine::Machine,
+    pipeline::{decide, follow},
+    ruling::Ruling,
+    stages::job::Job,
+    steps::SlowSteps,
 };
 
 use crate::{
     apply::{Apply, take_diversion},
-    context::{Tc, Xdp},
+    context::{Context, Tc, Xdp},
     diagnostics,
     kernel::{KERNEL, Kernel},
     steps,
@@ -61,6 +66,27 @@ classifiers! {
     shaper_out: Egress, bare false;
     shaper_in_bare: Ingress, bare true;
     shaper_out_bare: Egress, bare true;
+}
+
+fn only_follow(context: Tc) -> i32 {
+    // SAFETY: this is the only call.
+    let Some(job) = (unsafe { steps::job() }) else { return Tc::PASS };
+    context.headers(&mut job.packet);
+    let ruling = follow(&KERNEL, context, job).unwrap_or(Ruling::PASS);
+    context.apply(ruling, &job.packet)
+}
+
+/// For either direction of an interface, where no rule looks.
+#[classifier]
+#[inline(always)]
+pub fn shaper_follow(context: TcContext) -> i32 {
+    only_follow(Tc::ingress(context.skb.skb))
+}
+
+#[classifier]
+#[inline(always)]
+pub fn shaper_follow_bare(context: TcContext) -> i32 {
+    only_follow(Tc { bare: true, ..Tc::ingress(context.skb.skb) })
 }
 
 /// The condition of the last filter on ingress, whose action takes delayed packets to the IFB.

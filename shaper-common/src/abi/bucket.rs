@@ -114,18 +114,22 @@ pub struct Bucket {
     pub dropped: PackedTally,
 }
 
-/// What a bucket remembers of its last charge: its rough cost, above one bit that tells whether the
-/// bucket has refused a packet since it was last empty, above the revision of its limits.
+/// What a bucket remembers of its last charge: its rough cost, between two flags that last until the
+/// bucket is empty, above the revision of its limits.
 #[derive(Clone, Copy)]
 pub struct Stamp(pub u64);
 
 impl Stamp {
+    /// It has refused a packet.
     pub const LIMITED: u64 = 1 << 32;
+    /// It holds packets of senders whose windows are clamped.
+    pub const CLAMPED: u64 = 1 << 63;
+    pub const FLAGS: u64 = Self::LIMITED | Self::CLAMPED;
     /// Leaves room for a packet that lasts an hour.
     pub const COST_SHIFT: u32 = 16;
 
-    pub fn upper_half(cost: Ticks, is_limited: bool) -> u32 {
-        ((cost >> Self::COST_SHIFT) << 1) as u32 | u32::from(is_limited)
+    pub fn upper_half(cost: Ticks, flags: u64) -> u32 {
+        (((cost >> Self::COST_SHIFT) << 33 & !Self::FLAGS | flags) >> 32) as u32
     }
 
     pub fn revision(self) -> Revision {
@@ -137,7 +141,7 @@ impl Stamp {
     }
 
     pub fn cost_rounded_down(self) -> Ticks {
-        (self.0 >> 33) << Self::COST_SHIFT
+        ((self.0 & !Self::FLAGS) >> 33) << Self::COST_SHIFT
     }
 
     pub fn cost_rounded_up(self) -> Ticks {

@@ -124,6 +124,8 @@ pub struct Header {
 }
 
 impl Header {
+    /// The programs follow TCP connections.
+    pub const CONNECTIONS: u32 = 1;
     /// A packet may cross several of the interfaces on its way in or out.
     pub const STACKED_INTERFACES: u32 = 1 << 1;
     /// It needs programs that read [`Metadata`](crate::classify::Metadata). The rest say which.
@@ -193,6 +195,10 @@ impl CompiledAction {
     /// Its keys have a tunnel's id, or a cgroup, in place of an interface.
     pub const PER_VNI: u32 = 1 << 16;
     pub const PER_CGROUP: u32 = 1 << 17;
+    /// It slows TCP senders down by lowering their windows.
+    pub const CLAMPS: u32 = 1 << 18;
+    /// It is [`Self::FAIR`] while a bucket holds such senders, which would otherwise give way to all others.
+    pub const FAIR_IF_CLAMPED: u32 = 1 << 19;
 
     /// Whether it has any of `flags`.
     pub const fn has(&self, flags: u32) -> bool {

@@ -26,8 +26,12 @@ impl Counter {
     pub const UNTRACKED: Self = Self(10);
     /// Passed with an ECN mark.
     pub const MARKED: Self = Self(11);
+    /// TCP data whose sender has had its window lowered.
+    pub const CLAMPED: Self = Self(12);
+    /// TCP data that should have been clamped, and whose connection is unknown or must not be edited.
+    pub const UNCLAMPED: Self = Self(13);
     /// One more than the highest number, those of [`Verdict`] included.
-    pub const COUNT: u32 = 12;
+    pub const COUNT: u32 = 14;
     pub const PLANES: u32 = Self::COUNT.div_ceil(COUNTERS_PER_LINE);
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -116,6 +120,12 @@ pub enum HostCounter {
     Banned,
     /// It should have got its source banned, and there was no room.
     NoBanSlot,
+    /// It ended a TCP handshake that was seen whole.
+    Connection,
+    /// It belongs to a handshake whose other direction was not seen.
+    OneWay,
+    /// A SYN that found no slot in the table of connections.
+    NoConnectionSlot,
 }
 
 impl From<HostCounter> for Counter {

@@ -4,6 +4,7 @@
 pub mod ban;
 pub mod bucket;
 pub mod compiled_policy;
+pub mod connection;
 pub mod counters;
 pub mod cpu;
 pub mod defence;

@@ -114,11 +114,11 @@ pub struct Share {
     /// The parent's rate over the share of a member of weight 1, in 65,536ths. Above it is the
     /// [class](super::compiled_policy::Level::class) that it holds for.
     pub stretch: Word,
-    /// A time, above the mean fill in 65,536ths.
+    /// A time, above the mean fill in 65,536ths. With clamped members, above the smoothed level.
     pub steered_at: Word,
     /// Until when it counts as having several members, above some bits of the last one's tag.
     pub contended: Word,
-    /// Until when it counts as having overflowed.
+    /// Until when it counts as having overflowed, above two bits that tell of clamped members.
     pub congested_until: Word,
 }
 

@@ -6,8 +6,8 @@ use core::{array, mem::offset_of};
 use std::{format, string::String, vec, vec::Vec};
 
 use super::{
-    LAYOUT_VERSION, ban::*, bucket::*, compiled_policy::*, counters::*, cpu::*, defence::*,
-    flows::*, id::Id, key::*, notice::*, quota::*, state::*, tally::*, trie::*,
+    LAYOUT_VERSION, ban::*, bucket::*, compiled_policy::*, connection::*, counters::*, cpu::*,
+    defence::*, flows::*, id::Id, key::*, notice::*, quota::*, state::*, tally::*, trie::*,
 };
 
 /// The size of each type, and the offset of each field. One that is not listed does not compile.
@@ -61,6 +61,16 @@ fn records() -> Vec<String> {
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
         HostState { quota_keys enforced_quota_keys unused samples_taken reserved link_control bans samples }
+        ConnectionSet { entries streams }
+        Entry { tag status }
+        Status { seen sequence mss options phase }
+        Stream { handshake pace review sequence window probe granted_until reserved }
+        Handshake { start mss options has_ended }
+        Pace { cost level growth must_pause }
+        Review { at hook }
+        Sequence { acknowledged edge }
+        Window { limit round_trip pause flags }
+        Probe { edge at }
         FragmentSlot { check value }
         Header {
             rule_slots actions entries subscribers catch_all catch_all_actions secret tested
@@ -85,20 +95,20 @@ fn records() -> Vec<String> {
 }
 
 fn numbers() -> Vec<String> {
-    use super::{ban, compiled_policy, counters, defence, flows, quota, state, time};
+    use super::{ban, compiled_policy, connection, counters, defence, flows, quota, state, time};
     numbers! {
         Verdict { Pass Overflow Denied TableFull Early Pool Shed QuotaSpent QuotaTooSmall Banned }
-        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent Banned NoBanSlot }
+        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent Banned NoBanSlot Connection OneWay NoConnectionSlot }
         Topic { Limited Shedding QuotaLow QuotaSpent }
         Cause { Cpu Flows Injected }
         Revision { QUEUE OBSERVED CEILING }
-        Stamp { LIMITED COST_SHIFT }
+        Stamp { LIMITED CLAMPED COST_SHIFT }
         Usage { SPENT IN_PACKETS OBSERVED FLAG_BITS COUNT_BITS }
         QuotaSet { ENTERING }
-        Header { STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
+        Header { CONNECTIONS STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER BATCHABLE DELAY ECN EARLY_DROP QUOTA FAIR
-            NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP
+            NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP CLAMPS FAIR_IF_CLAMPED
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
         Level { FAIR QUEUE DEFENDED SHARED }
@@ -108,6 +118,10 @@ fn numbers() -> Vec<String> {
         Origin { Manual Automatic }
         Network { VLAN VNI }
         PendingCharge { IN_TABLE }
+        Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER }
+        Window { LOWERED PAUSED }
+        option { SCALE HAS_SCALE SACK UNTOUCHABLE LINUX }
+        connection { CONNECTION_SETS_PER_PAGE MAX_CONNECTION_PAGES }
         ban { STRIKE_PAGES FILTER_WORDS }
         defence { SOURCE_SETS_PER_PAGE MAX_SOURCE_PAGES }
         family { UNKNOWN V4 V6 }
@@ -144,7 +158,13 @@ fn values() -> Vec<String> {
     let tag = Tag(0x1234_5678_9abc_def6);
     values![
         [size_of::<CounterLine>(), size_of::<NodeSet>(), size_of::<Block>()],
-        [Counter::WOULD_DROP.0, Counter::UNTRACKED.0, Counter::MARKED.0],
+        [
+            Counter::WOULD_DROP.0,
+            Counter::UNTRACKED.0,
+            Counter::MARKED.0,
+            Counter::CLAMPED.0,
+            Counter::UNCLAMPED.0
+        ],
         axis::FIELDS.map(bits),
         [Field::FAMILY, Field::OWNER, Field::HAS_VNI].map(bits),
         [Id::of_rule("a").0, Id::of_subscriber("a").0, Id::of_pool("a").0],
@@ -152,7 +172,7 @@ fn values() -> Vec<String> {
         (Tag::new(6, true).0, tag.set_among(1000), tag.way(0)),
         Limits::new(rate, Limit::default(), 0).revision,
         Limits::new(rate, rate, Revision::QUEUE).revision,
-        Stamp::upper_half(1 << 20, true),
+        Stamp::upper_half(1 << 20, Stamp::LIMITED),
         Period::new(0xabcdef, true, 5),
         Signal::new(0x1234, 0xabcdef),
         Generation(3).place_of(1000),

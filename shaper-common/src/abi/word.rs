@@ -1,10 +1,10 @@
 //! A 64-bit word that CPUs, and the daemon through `mmap`, share without a lock.
 
-use core::sync::atomic::AtomicU64;
 #[cfg(not(target_arch = "bpf"))]
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::{marker::PhantomData, sync::atomic::AtomicU64};
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 #[repr(transparent)]
 #[derive(Debug, Default)]
@@ -110,6 +110,21 @@ impl Word {
         use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
         // SAFETY: the pointer comes from an atomic.
         unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), expected, new).0 }
+    }
+}
+
+/// A record of eight bytes, which is read and written whole.
+#[repr(transparent)]
+#[derive(Debug, Default, Zeroable)]
+pub struct Packed<T>(Word, PhantomData<T>);
+
+impl<T: Pod> Packed<T> {
+    pub fn get(&self) -> T {
+        bytemuck::cast(self.0.get())
+    }
+
+    pub fn set(&self, value: T) {
+        self.0.set(bytemuck::cast(value));
     }
 }
 

@@ -41,6 +41,9 @@ pub trait Hook: Copy {
     /// Adds the packet's mark and cgroup to the metadata, once a fragment has its ports.
     fn read_socket(self, _features: Features, _header: &Header, _job: &mut Job) {}
 
+    /// Reads the job's TCP [segment](crate::parse::Segment).
+    fn read_segment(self, _job: &mut Job) {}
+
     /// What an earlier hook has left of [`Ruling::charged_mark`](crate::ruling::Ruling::charged_mark).
     fn charged_mark(self) -> u16 {
         0
@@ -61,7 +64,8 @@ pub fn find_tunnel(machine: &impl Machine, job: &mut Job) -> Lookup<Tunnel> {
     let (header, packet, key) = (policy.header()?, &job.packet, &job.packet.key);
     let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
     // A later fragment does not show the inner packet. It gets that from the first.
-    let is_readable = packet.notes & !Packet::FRAGMENT == 0 && !key.is_later_fragment();
+    let is_readable =
+        packet.notes & !(Packet::FRAGMENT | Packet::SEALED) == 0 && !key.is_later_fragment();
     if header.flags & Header::TUNNELS == 0 || is_tcp || !is_readable {
         return Some(Tunnel::NONE);
     }

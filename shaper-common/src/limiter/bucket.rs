@@ -84,8 +84,8 @@ impl Bucket {
     fn record(&self, packet: &Packet, cost: Ticks, was_empty: bool) -> Revision {
         let stamp = Stamp(self.stamp.get());
         // The revision is left alone, since another CPU may have a newer policy.
-        self.stamp
-            .set_upper_half(Stamp::upper_half(cost, !was_empty && stamp.0 & Stamp::LIMITED != 0));
+        let flags = if was_empty { 0 } else { stamp.0 & Stamp::FLAGS };
+        self.stamp.set_upper_half(Stamp::upper_half(cost, flags));
         self.passed.add(packet.segments.into(), packet.bytes.into());
         stamp.revision()
     }
@@ -101,10 +101,22 @@ impl Bucket {
         self.stamp.get() & Stamp::LIMITED != 0
     }
 
+    pub fn holds_clamped(&self) -> bool {
+        self.stamp.get() & Stamp::CLAMPED != 0
+    }
+
     /// Tells whether this is news.
     pub fn flag_limited(&self) -> bool {
+        self.flag(Stamp::LIMITED)
+    }
+
+    pub fn flag_clamped(&self) {
+        self.flag(Stamp::CLAMPED);
+    }
+
+    fn flag(&self, flag: u64) -> bool {
         let seen = self.stamp.get();
-        seen & Stamp::LIMITED == 0 && self.stamp.replace(seen, seen | Stamp::LIMITED)
+        seen & flag == 0 && self.stamp.replace(seen, seen | flag)
     }
 
     /// Makes the next refusal news again.

@@ -202,7 +202,7 @@ mod tests {
     fn what_two_cpus_overfill_leaks_at_the_new_rate() {
         let (bucket, slower) = (Bucket::default(), limits(4 * SECOND));
         put_one_packet(&bucket, &limits(SECOND));
-        bucket.stamp.set_upper_half(Stamp::upper_half(SECOND, false));
+        bucket.stamp.set_upper_half(Stamp::upper_half(SECOND, 0));
         bucket.empty_at.set(NOW + 4 * SECOND - SECOND / 100);
         bucket.adopt(&slower, NOW, NOW + SECOND, || {});
         assert!(bucket.level(NOW).abs_diff(16 * SECOND - SECOND / 25) < SECOND / 1000);

@@ -29,8 +29,11 @@
 //! **Limits.** A flood can still drive the stretch up, so that holds only for the class of packets
 //! that has steered it.
 
+mod windows;
+
 use bytemuck::{Pod, Zeroable};
 
+pub use self::windows::{CLAMPING_ONSET, Smoothed};
 use crate::abi::{
     compiled_policy::Membership,
     state::Share,
@@ -80,6 +83,8 @@ const HIGHEST_COST: Ticks = 3 * TICKS_PER_SECOND / 2;
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Pressure {
     pub level: Ticks,
+    /// For how long it has been empty.
+    pub idle: Ticks,
     /// Up to [`ONE`], and what it is a part of.
     pub fill: u64,
     pub limit: Ticks,
@@ -89,17 +94,19 @@ pub struct Pressure {
 
 impl Pressure {
     /// Adds a bucket that the packet has to pass, and tells whether it is the fullest so far.
-    pub fn add(&mut self, level: Ticks, limit: Ticks, price: [Ticks; 2]) -> bool {
+    pub fn add(&mut self, empty_at: Ticks, now: Ticks, limit: Ticks, price: [Ticks; 2]) -> bool {
+        let level = empty_at.saturating_sub(now);
         let fill = match level {
             _ if level >= limit => ONE,
             // Most buckets are empty most of the time, and a division is slow.
             0 => 0,
             _ => level / ((limit >> 16) + 1),
         };
-        self.merge(&Self { level, fill, limit, price })
+        self.merge(&Self { level, idle: now + level - empty_at, fill, limit, price })
     }
 
     pub fn merge(&mut self, other: &Self) -> bool {
+        self.idle = if self.limit == 0 { other.idle } else { self.idle.min(other.idle) };
         let is_fullest = other.fill >= self.fill;
         if is_fullest {
             (self.fill, self.limit) = (other.fill, other.limit);
@@ -200,6 +207,9 @@ impl Share {
     const WHO: u64 = Self::CLASS | Self::MEMBER;
     const MEAN_FILL: u64 = ONE - 1;
     const CLASS_SHIFT: u32 = 48;
+    /// A clamped member has been met since the time was set, or just before.
+    const CLAMPED_LATELY: u64 = 0b10;
+    const CLAMPED_BITS: u64 = 0b11;
 
     /// The stretch that the level multiplies, of whichever class is being shared out.
     pub fn base(&self) -> u64 {
@@ -227,8 +237,10 @@ impl Share {
     }
 
     pub fn note_overflow(&self, now: Ticks) {
-        if self.congested_until.get() < now + MEMORY / 2 {
-            self.congested_until.set(now + MEMORY);
+        let until = self.congested_until.get();
+        if until < now + MEMORY / 2 {
+            let is_clamped = now < until && until & Self::CLAMPED_LATELY != 0;
+            self.congested_until.set((now + MEMORY) & !Self::CLAMPED_BITS | u64::from(is_clamped));
         }
     }
 

@@ -137,6 +137,9 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
                 AUTHENTICATION => 4,
                 _ => 8,
             };
+            if matches!(next, AUTHENTICATION | ROUTING) {
+                parser.note(Packet::SEALED);
+            }
             parser.packet.headers += SHORTEST + u32::from(header.len) * unit;
             let fragment = if next == FRAGMENT { u16::from_be(header.fragment) } else { 0 };
             next = header.next;

@@ -18,6 +18,7 @@ mod ip;
 mod link;
 mod link_control;
 mod packet;
+mod segment;
 mod transport;
 mod tunnel;
 
@@ -30,6 +31,7 @@ pub use self::{
     link::ether_type,
     link_control::{has_link_scope, port},
     packet::{Envelope, Packet},
+    segment::Segment,
     tunnel::Vni,
 };
 use crate::abi::key::{Field, traits};

@@ -57,6 +57,8 @@ impl Packet {
     pub const NEIGHBOUR_DISCOVERY: u8 = 1 << 4;
     /// A fragment inside a tunnel, whose own packet is a fragment too.
     pub const FRAGMENTED_TWICE: u8 = 1 << 5;
+    /// IPsec has signed it, or its checksum goes by an address in a routing header.
+    pub const SEALED: u8 = 1 << 6;
 
     /// Whether it has any of `notes`.
     pub fn is(&self, notes: u8) -> bool {

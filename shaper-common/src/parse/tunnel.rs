@@ -63,7 +63,7 @@ impl Packet {
 
         if inner.key.get(Field::FAMILY) == family::UNKNOWN {
             let is_like_arp = inner.is(Self::EXEMPT) && envelope.len <= start + LONGEST_ARP;
-            if is_like_arp && self.notes == 0 && vni != Vni::NONE {
+            if is_like_arp && self.notes & !Self::SEALED == 0 && vni != Vni::NONE {
                 (self.notes, self.id) = (Self::LINK_CONTROL, vni.0 as u32);
             }
             return (vni != Vni::NONE).then_some(vni);

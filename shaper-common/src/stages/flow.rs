@@ -20,7 +20,10 @@ use crate::{
 /// Decides whether the rule's own bucket puts the packet under pressure.
 pub fn look_for_pressure(run: &mut Run<impl Machine>) {
     const ALWAYS: Features = Features::DELAY.or(Features::SIGNALS).or(Features::DEFENDED);
-    if run.uses(ALWAYS) || (run.uses(Features::FAIR) && tells_flows_apart(run)) {
+    if run.uses(Features::SHARED_FLOWS) && run.bucket.is_some_and(Bucket::holds_clamped) {
+        run.job.action_flags |= CompiledAction::FAIR;
+        run.job.flags |= Job::UNDER_PRESSURE;
+    } else if run.uses(ALWAYS) || (run.uses(Features::FAIR) && tells_flows_apart(run)) {
         run.job.flags |= Job::UNDER_PRESSURE;
     }
 }
@@ -39,14 +42,18 @@ fn tells_flows_apart(run: &Run<impl Machine>) -> bool {
     bucket.level(job.now) >= limits.rate.capacity / NEARLY_EMPTY || !bucket.is_under(limits)
 }
 
+fn is_fair(run: &Run<impl Machine>) -> bool {
+    run.machine.features().has(Features::SHARED_FLOWS) && run.job.uses(Features::FAIR)
+}
+
 pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
-    if run.uses(Features::FAIR) { run.machine.ask_flow_share(run.job).answer() } else { Ok(()) }
+    if is_fair(run) { run.machine.ask_flow_share(run.job).answer() } else { Ok(()) }
 }
 
 /// A light flow that finds the bucket full of another's packets has to be noticed, too.
 pub fn note_refusal(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
     let is_full = matches!(verdict, Verdict::Overflow | Verdict::Pool | Verdict::Shed);
-    if !run.uses(Features::FAIR) || !is_full {
+    if !is_fair(run) || !is_full {
         return;
     }
     // Every packet that a subscriber sends over its plan comes here, so that case takes no call.
@@ -64,7 +71,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let delays = job.uses(Features::DELAY);
     job.add_own_bucket();
     job.shares.class = 0;
-    job.offer(&key.share, delays, true);
+    job.offer(machine, &key.share, delays, true);
     if !job.has(Job::SHARING | Job::TRACKING) {
         return Some(Verdict::Pass);
     }
@@ -75,7 +82,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         Some(cost) => job.shares.sparse_flow_cost = cost,
         None => return Some(job.culprits_verdict()),
     }
-    match job.join(node, &Membership { unit_at_minimum: 0, window, weight: 1 }) {
+    match job.join(machine, node, &Membership { unit_at_minimum: 0, window, weight: 1 }) {
         Some(cost) => job.shares.flow_cost = cost,
         None => return Some(job.culprits_verdict()),
     }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::fragment::Fragment;
+use super::{connection::Tcp, fragment::Fragment};
 use crate::{
     abi::{
         ban::Prefix,
@@ -62,6 +62,8 @@ pub struct Job {
     pub quota: QuotaCharge,
     /// Only for a packet that is [`Job::UNDER_PRESSURE`].
     pub shares: Shares,
+    /// Only in a program with [`Features::CONNECTIONS`].
+    pub tcp: Tcp,
     pub newcomer: Newcomer,
     pub fragment: Fragment,
     /// The ban that has refused it, or that it has earned.

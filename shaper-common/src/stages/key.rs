@@ -26,7 +26,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
             None => return Some(job.culprits_verdict()),
         }
     }
-    let Some(cost) = job.join(node, membership) else {
+    let Some(cost) = job.join(machine, node, membership) else {
         return Some(job.culprits_verdict());
     };
     job.shares.key_cost = cost;

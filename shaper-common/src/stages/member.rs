@@ -18,7 +18,7 @@ use crate::{
     features::Features,
     limiter::{
         bucket::advance,
-        fair::{Pressure, SPARSE_AFTER},
+        fair::{CLAMPING_ONSET, Pressure, SPARSE_AFTER},
         node_table,
     },
     machine::Machine,
@@ -33,7 +33,7 @@ pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
     if job.uses(Features::POOL) {
         job.find_path(job.stages(&policy)?);
     }
-    if job.uses(Features::FAIR | Features::DELAY | Features::SIGNALS)
+    if (job.uses(Features::FAIR | Features::DELAY | Features::SIGNALS) || job.is_paced(machine))
         && let Some(bucket) = bucket::of(machine, job)
     {
         let limits = job.limits(&policy, action)?;
@@ -41,9 +41,9 @@ pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
         let cost =
             bucket.cost(&limits.rate, &job.packet).max(bucket.cost(&limits.ceiling, &job.packet));
         let (own, price) = (&mut job.shares.own, [cost, limits.cost_of_a_frame()]);
-        own.add(bucket.level(now), limits.rate.capacity, price);
+        own.add(bucket.empty_at.get(), now, limits.rate.capacity, price);
         if limits.ceiling.capacity != 0 {
-            own.add(bucket.second.get().saturating_sub(now), limits.ceiling.capacity, price);
+            own.add(bucket.second.get(), now, limits.ceiling.capacity, price);
         }
     }
     Some(())
@@ -65,6 +65,9 @@ pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
         let key = job.node_at(machine, shares.key_node)?;
         advance(&key.last_departure, shares.sparse_flow_cost, job.now);
     }
+    if job.is_clamped(machine) && job.uses(Features::FAIR) && shares.own.level > CLAMPING_ONSET {
+        bucket::of(machine, job)?.flag_clamped();
+    }
     queue::schedule(machine, job);
     Some(())
 }
@@ -73,7 +76,12 @@ impl Job {
     /// Holds a member against the terms of the parent that was asked last, and gives what the
     /// packet would cost it, or `None` if it is over its share. From here on, the pressure is that on
     /// the member.
-    pub(super) fn join(&mut self, node: &Node, membership: &Membership) -> Option<Ticks> {
+    pub(super) fn join(
+        &mut self,
+        machine: &impl Machine,
+        node: &Node,
+        membership: &Membership,
+    ) -> Option<Ticks> {
         let shares = &self.shares;
         if !self.has(Self::SHARING) {
             return Some(if self.has(Self::TRACKING) { shares.pressure.price[0] } else { 0 });
@@ -82,7 +90,8 @@ impl Job {
         {
             return None;
         }
-        let level = node.empty_at.get().saturating_sub(self.now);
+        let empty_at = node.empty_at.get();
+        let level = empty_at.saturating_sub(self.now);
         let (price, limit) = shares.terms.for_member(&shares.pressure, membership);
         if level > limit + self.overdraft(price[1]) {
             return None;
@@ -92,7 +101,14 @@ impl Job {
         let is_light = level == 0 || level + price[0] <= price[1];
         shares.wait = if is_light { shares.firm_wait } else { shares.wait.max(level) };
         shares.pressure = Pressure::default();
-        shares.pressure.add(level, limit + 1, price);
+        shares.pressure.add(empty_at, self.now, limit + 1, price);
+        if self.is_paced(machine) {
+            // What is guaranteed does not depend on how full the parent is.
+            if membership.unit_at_minimum != 0 {
+                self.tcp.fill = 0;
+            }
+            self.note_pressure();
+        }
         self.flags = self.flags & !Self::LIGHT | if is_light { Self::LIGHT } else { 0 };
         Some(price[0])
     }
@@ -117,14 +133,43 @@ impl Job {
     }
 
     /// Makes a parent's terms, if it has to share. The pressure on it has been noted.
-    pub(super) fn offer(&mut self, share: &Share, is_queue: bool, may_steer: bool) {
+    pub(super) fn offer(
+        &mut self,
+        machine: &impl Machine,
+        share: &Share,
+        is_queue: bool,
+        may_steer: bool,
+    ) {
         self.flags &= !(Self::SHARING | Self::TRACKING | Self::LIGHT);
+        if self.is_paced(machine) {
+            self.note_pressure();
+            if self.is_clamped(machine)
+                && self.shares.pressure.level > CLAMPING_ONSET
+                && share.is_contended(self.now)
+            {
+                share.note_clamped(self.now);
+            }
+        }
         if share.is_congested(self.now) {
             self.flags |= Self::CONGESTED;
         }
         if !share.is_contended(self.now) {
             // All that holds the parent back holds its only member back, too.
             self.flags |= if is_queue { Self::TRACKING } else { 0 };
+        } else if !is_queue
+            && machine.features().has(Features::CLAMPS)
+            && share.has_clamped(self.now)
+        {
+            let (class, round_trip) = (
+                self.shares.class.into(),
+                if self.is_clamped(machine) { self.tcp.round_trip } else { 0 },
+            );
+            if may_steer {
+                share.steer_windows(&self.shares.pressure, class, round_trip, self.now);
+            }
+            self.shares.terms =
+                share.terms_for_windows(black_box(&self.shares.pressure), class, round_trip);
+            self.flags |= Self::SHARING;
         } else if is_queue || self.has(Self::CONGESTED) {
             if may_steer {
                 share.steer(&self.shares.pressure, self.shares.class.into(), is_queue, self.now);

@@ -5,6 +5,7 @@
 
 pub mod ban;
 pub mod bucket;
+pub mod connection;
 pub mod defence;
 pub mod flow;
 pub mod fragment;
@@ -16,5 +17,6 @@ pub mod pool;
 pub mod queue;
 pub mod quota;
 mod run;
+pub mod window;
 
 pub use self::run::{Answer, Run};

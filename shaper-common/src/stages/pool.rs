@@ -110,12 +110,12 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         pool.meet(child, level, job);
     }
 
-    let Some(member_cost) = job.join(&pool.node, &level.membership) else {
+    let Some(member_cost) = job.join(machine, &pool.node, &level.membership) else {
         pool.note_overflow(job);
         return Some(job.culprits_verdict());
     };
     job.pool_charges[job.turn as usize % MAX_DEPTH] = PoolCharge::new(level, stages, member_cost);
-    if job.shares.pressure.add(depth.saturating_sub(floor), top - floor, price) {
+    if job.shares.pressure.add(pool.bucket.empty_at.get(), now + floor, top - floor, price) {
         let verdict = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
         (job.shares.culprit, job.shares.culprits_verdict) = (job.turn + 1, verdict as u32);
     }
@@ -137,9 +137,12 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         shares.firm_wait = shares.firm_wait.max(if is_fair { 0 } else { depth });
     }
     if is_last && !job.bucket.exists() {
-        job.shares.own.add(depth, level.limits.rate.capacity, price);
+        job.shares.own.add(now + depth, now, level.limits.rate.capacity, price);
     }
     if !is_fair {
+        if job.is_paced(machine) {
+            job.note_unfair(&pool.bucket);
+        }
         job.flags &= !(Job::SHARING | Job::TRACKING);
         job.shares.pressure = Pressure::default();
         return Some(Verdict::Pass);
@@ -154,7 +157,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         job.shares.terms = Terms::of_reserve(depth / ((level.limits.rate.capacity >> 16) + 1));
         job.flags = job.flags & !(Job::TRACKING | Job::LIGHT) | Job::SHARING | Job::CONGESTED;
     } else {
-        job.offer(&pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
+        job.offer(machine, &pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
     }
     // An only child keeps no level, or all that it sends would use up its way into the reserve.
     if level.promised != 0 && !is_last {

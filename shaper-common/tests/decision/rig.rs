@@ -146,6 +146,9 @@ impl Rig {
                 .flat_map(|table| table.iter())
                 .filter(|set| set.tags.iter().any(|it| it.get() != 0)),
         );
+        clear(
+            memory.connections.iter().filter(|set| set.entries.iter().any(|it| it.tag.get() != 0)),
+        );
         clear(memory.nodes.iter().filter(|set| set.0.iter().any(|it| it.tag.get() != 0)));
         clear(
             memory

@@ -7,6 +7,7 @@ use aya::maps::{Array, Map, MapData};
 use shaper_common::abi::{
     ban::Origin,
     bucket::Revision,
+    connection::{CONNECTION_SETS_PER_PAGE, ConnectionSet},
     counters::{Counter, CounterLine},
     defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
     flows::{Set, Tag},
@@ -46,6 +47,7 @@ pub struct Maps {
     counters: Vec<Pages<CounterLine>>,
     pools: Pages<PoolState>,
     nodes: Pages<NodeSet>,
+    connections: Pages<ConnectionSet>,
     sources: Pages<SourceSet>,
     strikes: Pages<SourceSet>,
     quotas: QuotaTables,
@@ -66,6 +68,8 @@ impl Maps {
         let rules = Pages::open((map("RULES")?, 0), SLOTS_PER_PAGE, pinned, "rules")?;
         let pools = Pages::open((map("POOLS")?, 0), POOLS_PER_PAGE, pinned, "pools")?;
         let nodes = Pages::open((map("NODES")?, 0), NODE_SETS_PER_PAGE, pinned, "nodes")?;
+        let connections =
+            Pages::open((map("CONNECTIONS")?, 0), CONNECTION_SETS_PER_PAGE, pinned, "connections")?;
         let sources = Pages::open((map("SOURCES")?, 0), SOURCE_SETS_PER_PAGE, pinned, "sources")?;
         let strikes = Pages::open(
             (map("SOURCES")?, MAX_SOURCE_PAGES),
@@ -91,6 +95,7 @@ impl Maps {
             counters: Vec::new(),
             pools: pools.mapped.clone(),
             nodes: nodes.mapped.clone(),
+            connections: connections.mapped.clone(),
             sources: sources.mapped.clone(),
             strikes: strikes.mapped.clone(),
             bans: Some(bans.clone()),
@@ -112,6 +117,7 @@ impl Maps {
             counters,
             pools,
             nodes,
+            connections,
             sources,
             strikes,
             quotas,
@@ -127,6 +133,7 @@ impl Maps {
             growth(&mut self.rules, lengths.slots),
             growth(&mut self.pools, lengths.pool_slots),
             growth(&mut self.nodes, lengths.node_sets),
+            growth(&mut self.connections, lengths.connection_sets),
             growth(&mut self.sources, lengths.source_sets),
             growth(&mut self.strikes, lengths.strike_sets),
         ];
@@ -136,6 +143,7 @@ impl Maps {
         memory.counters = self.counters.iter().map(|plane| plane.mapped.clone()).collect();
         (memory.rules, memory.pools, memory.nodes) =
             (self.rules.mapped.clone(), self.pools.mapped.clone(), self.nodes.mapped.clone());
+        memory.connections = self.connections.mapped.clone();
         (memory.sources, memory.strikes) =
             (self.sources.mapped.clone(), self.strikes.mapped.clone());
         if lengths.strike_sets > 0 {

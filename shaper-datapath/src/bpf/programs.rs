@@ -14,6 +14,7 @@ use shaper_common::{
     abi::{
         ban::STRIKE_PAGES,
         compiled_policy::MAX_POLICY_PAGES,
+        connection::MAX_CONNECTION_PAGES,
         counters::MAX_PLANES,
         cpu::CpuState,
         defence::MAX_SOURCE_PAGES,
@@ -170,6 +171,11 @@ impl Programs {
         self.classifier(names[direction])
     }
 
+    /// It follows TCP connections in either direction, and applies no rule.
+    pub fn follower(&mut self, bare: bool) -> Result<&mut SchedClassifier> {
+        self.classifier(if bare { "shaper_follow_bare" } else { "shaper_follow" })
+    }
+
     pub fn divert(&mut self) -> Result<&mut SchedClassifier> {
         self.classifier("shaper_divert")
     }
@@ -203,7 +209,7 @@ impl Programs {
 }
 
 /// The maps of the object that are pinned, with the names of their pins.
-fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 15] {
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 16] {
     let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
     [
         named("GENERATION", Shape::array::<u64>(1)),
@@ -212,6 +218,7 @@ fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 15] {
         named("COUNTERS", Shape::of_maps(MAX_PLANES * MAX_PAGES)),
         named("POOLS", Shape::of_maps(MAX_POOL_PAGES)),
         named("NODES", Shape::of_maps(MAX_NODE_PAGES)),
+        named("CONNECTIONS", Shape::of_maps(MAX_CONNECTION_PAGES)),
         named("QUOTAS", Shape::of_maps(32)),
         named("SOURCES", Shape::of_maps(MAX_SOURCE_PAGES + STRIKE_PAGES)),
         named("BANS", Shape::of_maps(2)),

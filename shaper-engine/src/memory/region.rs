@@ -14,6 +14,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use shaper_common::abi::{
     ban::Ban,
     bucket::Bucket,
+    connection::ConnectionSet,
     counters::CounterLine,
     cpu::CpuState,
     defence::SourceSet,
@@ -52,6 +53,7 @@ macro_rules! made_of_words {
 made_of_words!(
     Ban,
     Bucket,
+    ConnectionSet,
     CounterLine,
     CpuState,
     FragmentSlot,

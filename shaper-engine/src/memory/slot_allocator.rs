@@ -7,7 +7,8 @@ use bytemuck::Zeroable;
 use foldhash::{HashMap, HashSet};
 use shaper_common::{
     abi::{
-        ban::STRIKE_SETS, compiled_policy::CompiledAction, counters::Counter, id::Id, side::Side,
+        ban::STRIKE_SETS, compiled_policy::CompiledAction, connection::connection_sets,
+        counters::Counter, id::Id, side::Side,
     },
     limiter::quota_table,
 };
@@ -57,12 +58,14 @@ impl SlotAllocator {
         let (entries, slots) = self.entries.allot(policy.ids(), &mut newcomers[0]);
         let (pools, pool_slots) =
             self.pools.allot(policy.pools.iter().map(Pool::id), &mut newcomers[1]);
-        let has_nodes = policy.has(CompiledAction::FAIR | CompiledAction::POOL);
+        let (clamps, node_sets) = (policy.clamps_any(), self.entries.dimensions.node_sets);
+        let has_nodes = clamps || policy.has(CompiledAction::FAIR | CompiledAction::POOL);
         let has_quota_keys = policy.rules.iter().any(|rule| rule.config.has_keyed_quota());
         let lengths = Lengths {
             slots,
             pool_slots,
-            node_sets: if has_nodes { self.entries.dimensions.node_sets } else { 0 },
+            node_sets: if has_nodes { node_sets } else { 0 },
+            connection_sets: if clamps { connection_sets(node_sets) } else { 0 },
             source_sets: if policy.pools.iter().any(Pool::is_defended) {
                 Dimensions::source_sets(policy.settings.max_flows)
             } else {

@@ -6,6 +6,7 @@ use bytemuck::Zeroable;
 use shaper_common::{
     abi::{
         bucket::{Bucket, Revision},
+        connection::{CONNECTION_SETS_PER_PAGE, ConnectionSet},
         counters::{Counter, CounterLine},
         cpu::CpuState,
         defence::{SOURCE_SETS_PER_PAGE, SourceSet},
@@ -37,6 +38,7 @@ pub struct Memory {
     pub counters: Vec<Paged<CounterLine>>,
     pub pools: Paged<PoolState>,
     pub nodes: Paged<NodeSet>,
+    pub connections: Paged<ConnectionSet>,
     pub sources: Paged<SourceSet>,
     pub strikes: Paged<SourceSet>,
     /// `None` offline, since only the kernel has ban tables.
@@ -55,6 +57,7 @@ pub struct Lengths {
     pub slots: u32,
     pub pool_slots: u32,
     pub node_sets: u32,
+    pub connection_sets: u32,
     pub source_sets: u32,
     pub strike_sets: u32,
     pub quota_order: Option<u32>,
@@ -77,6 +80,7 @@ impl Memory {
             counters: planes.collect::<Result<_, _>>()?,
             pools: Paged::anonymous(POOLS_PER_PAGE, lengths.pool_slots)?,
             nodes: Paged::anonymous(NODE_SETS_PER_PAGE, lengths.node_sets)?,
+            connections: Paged::anonymous(CONNECTION_SETS_PER_PAGE, lengths.connection_sets)?,
             sources: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.source_sets)?,
             strikes: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.strike_sets)?,
             bans: None,

@@ -8,6 +8,7 @@ use shaper_common::{
     abi::{
         ban::{Ban, Network, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation},
+        connection::ConnectionSet,
         counters::CounterLine,
         cpu::CpuState,
         defence::SourceSet,
@@ -42,7 +43,7 @@ pub struct InProcess<'a> {
     copies: Option<RefCell<Copies>>,
 }
 
-/// The job comes with its metadata.
+/// The job comes with its metadata, and with the TCP segment of the frame that was parsed last.
 #[derive(Clone, Copy)]
 struct Given;
 
@@ -74,6 +75,7 @@ impl<'a> InProcess<'a> {
             let vni = job.packet.enter_tunnel(&mut job.inner, kind, frame, envelope);
             job.metadata.enter_tunnel(vni);
         }
+        job.tcp.segment.read(&job.packet, frame);
         (job.packet, job.metadata)
     }
 
@@ -159,6 +161,10 @@ impl Machine for InProcess<'_> {
 
     fn nodes(&self, index: u32) -> Option<&NodeSet> {
         self.record(self.view.memory.nodes.get(index))
+    }
+
+    fn connections(&self, index: u32) -> Option<&ConnectionSet> {
+        self.record(self.view.memory.connections.get(index))
     }
 
     fn quotas(&self, _: u32, index: u32) -> Option<&QuotaSet> {

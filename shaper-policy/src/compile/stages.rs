@@ -88,7 +88,11 @@ impl<'a> StageCompiler<'a> {
         let is_batchable =
             !action.has(TIMED) && capacities.all(|it| it == 0 || it >= SHORTEST_BATCHABLE);
         let is_defended = !config.observe && pools().any(|it| self.policy.pools[it].is_defended());
+        let clamps = self.policy.clamps(config);
+        let is_fair_if_clamped = clamps && config.fair.is_none() && !config.scope.is_one_flow();
         (CompiledAction::BATCHABLE * u32::from(is_batchable))
+            | ((CompiledAction::CLAMPS | CompiledAction::STAGED) * u32::from(clamps))
+            | (CompiledAction::FAIR_IF_CLAMPED * u32::from(is_fair_if_clamped))
             | (CompiledAction::DEFENDED * u32::from(is_defended))
     }
 

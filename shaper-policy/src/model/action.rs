@@ -18,7 +18,7 @@ use crate::syntax::{
     problems::{Fault, fault},
     quantity::{Capacity, Rate, Time, Unit},
     sides::Written,
-    values::Action,
+    values::{Action, Switch},
 };
 
 /// The default capacity: what leaks in this time, but at least so many bytes or packets.
@@ -35,6 +35,9 @@ pub struct ActionConfig {
     pub action: Action,
     pub observe: bool,
     pub scope: Scope,
+    /// As written. What holds without them depends on its pools.
+    pub clamp_window: Option<Switch>,
+    pub fair: Option<Switch>,
     /// The bucket of each side, or `None` if there is no rate.
     pub buckets: Option<[BucketSize; 2]>,
     /// The kernel's action for each side. The compiler fills in `stages` from `extras`.
@@ -104,6 +107,8 @@ impl ActionConfig {
             action,
             observe,
             scope,
+            clamp_window: fields.clamp_window,
+            fair: fields.fair,
             buckets: None,
             compiled: [compiled; 2],
             extras: Extras::default(),

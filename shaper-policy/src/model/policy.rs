@@ -26,8 +26,9 @@ use crate::syntax::{
     files::Files,
     lists::Lists,
     problems::suggest,
+    quantity::Unit,
     sides::side_name,
-    values::{Directions, Per},
+    values::{Action, Directions, Per, Switch},
 };
 
 /// A policy with no errors. Cloning it copies no rule and no subscriber.
@@ -188,6 +189,20 @@ impl Policy {
         self.action_configs().any(|it| it.compiled[0].has(flags))
     }
 
+    /// Whether a rule or a subscriber slows TCP down by its windows, or would if it did not only observe.
+    pub fn clamps(&self, config: &ActionConfig) -> bool {
+        let pool = self.pool_of(config).and_then(|pool| self.pools.get(pool));
+        let mut own = Side::BOTH.into_iter().flat_map(|side| config.sizes(side));
+        config.action == Action::Police
+            && config.clamp_window.or(pool.and_then(|it| it.clamp_window)) != Some(Switch(false))
+            && (own.any(|(size, _)| size.rate.unit == Unit::Bits)
+                || pool.is_some_and(|it| it.limits_bits))
+    }
+
+    pub fn clamps_any(&self) -> bool {
+        self.action_configs().any(|config| self.clamps(config))
+    }
+
     pub fn has_quotas(&self) -> bool {
         self.has(CompiledAction::QUOTA)
     }
@@ -274,7 +289,9 @@ impl Policy {
         };
         let tunnels = flag(self.has_tunnels(), Header::TUNNELS);
         let metadata = self.rules.iter().fold(tunnels, |flags, rule| flags | of_rule(rule));
-        metadata | flag(metadata != 0, Header::METADATA)
+        metadata
+            | flag(metadata != 0, Header::METADATA)
+            | flag(self.clamps_any(), Header::CONNECTIONS)
     }
 
     pub fn has_tunnels(&self) -> bool {

@@ -25,6 +25,12 @@ pub struct Pool {
     pub rates: [Rate; 2],
     #[serde(skip)]
     has_subscriber_sides: bool,
+    /// As written here, or in the nearest pool above that has the key.
+    #[serde(skip)]
+    pub clamp_window: Option<Switch>,
+    /// It or a pool above it has a rate in bits.
+    #[serde(skip)]
+    pub limits_bits: bool,
 }
 
 keys! {
@@ -44,6 +50,7 @@ keys! {
         min_download: Rate,
         min_upload: Rate,
         fair: Switch,
+        clamp_window: Switch,
         defend: Switch,
         shared: Switch,
     }
@@ -110,7 +117,9 @@ impl Pool {
             let cause = format!("{first} one way and {second} the other are in different units");
             return Err((keys[Side::Out], format!("{cause}: count bits or packets both ways")));
         }
-        let pool = Self { name, fields, rates, has_subscriber_sides };
+        let clamp_window = fields.clamp_window.or(parent.and_then(|it| it.clamp_window));
+        let limits_bits = first.unit == Unit::Bits || parent.is_some_and(|it| it.limits_bits);
+        let pool = Self { name, fields, rates, has_subscriber_sides, clamp_window, limits_bits };
         pool.size(Side::In).and(pool.size(Side::Out))?;
         Ok(pool)
     }

@@ -137,6 +137,8 @@ fields! {
         ecn: Switch = "",
         /// Drop a few packets before the bucket is full, to slow TCP down [default: on under delay]
         early_drop: Switch = "",
+        /// Slow TCP senders down by lowering their windows, not by dropping [default: on under police, with a rate in bits]
+        clamp_window: Switch = "",
         /// The pool whose rate it shares with other rules and subscribers
         pool: Name = "POOL",
         /// Who loses packets when the pool is overloaded: from 0 (never) to 100 (first) [default: 50]

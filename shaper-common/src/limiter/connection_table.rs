@@ -1,0 +1,220 @@
+//! The table of connections: what their handshakes have said, and how far each direction has come.
+//!
+//! **Problem.** A window means nothing without the scale that only the handshake shows. So a
+//! connection that is forgotten is lost for good, and a flood of SYNs must not make room for itself.
+//!
+//! **Approach.** Both directions have one tag, which picks a set of four slots. A SYN takes the slot
+//! of a closed connection, or else that of the oldest unfinished handshake. An established connection
+//! gives way only if its set has neither, and it has been idle for minutes. Nothing needs collecting.
+//!
+//! A SYN changes nothing of a connection that is going on. Only an answer to it does.
+//!
+//! **Limits.** Under a flood, a handshake has to end before as many SYNs have come as there are
+//! free slots.
+
+use crate::{
+    abi::{
+        connection::{
+            ConnectionSet, Entry, Handshake, Pace, Probe, Sequence, Status, Stream, Window, option,
+        },
+        flows::{Tag, WAYS},
+        key::{Field, Key, Mask, Secret},
+        time::Ticks,
+    },
+    parse::Segment,
+};
+
+/// In about seconds: how long an established connection may be idle before it gives way, and how
+/// often a busy one notes the time.
+const IDLE_AFTER: u16 = 120;
+const REFRESH_AFTER: u16 = 8;
+/// A number that is further than this from the last one is not taken at its word.
+const PLAUSIBLE: u32 = 1 << 24;
+/// What a server may send before the handshake has ended.
+const FAST_OPEN: u32 = 1 << 14;
+
+/// The tag of a packet's connection, and whether the packet comes from the higher address.
+pub fn identify(secret: &Secret, key: &Key) -> (Tag, bool) {
+    let ports = [key.get(Field::SPORT), key.get(Field::DPORT)];
+    let is_higher = (key.src[0], key.src[1], ports[0]) > (key.dst[0], key.dst[1], ports[1]);
+    let mut ordered = *key;
+    if is_higher {
+        (ordered.src, ordered.dst) = (key.dst, key.src);
+        ordered.replace(Field::SPORT, ports[1]);
+        ordered.replace(Field::DPORT, ports[0]);
+    }
+    (Tag(secret.hash(&ordered, &Mask::FLOW, 0) | 1), is_higher)
+}
+
+fn seconds(now: Ticks) -> u16 {
+    (now >> 34) as u16
+}
+
+impl ConnectionSet {
+    pub fn find(&self, tag: Tag) -> Option<usize> {
+        (0..WAYS).find(|way| self.entries[*way].tag.get() == tag.0)
+    }
+
+    /// Gives a new connection a slot, unless all are in use or another CPU takes it at this moment.
+    pub fn enter(&self, tag: Tag, now: Ticks) -> Option<usize> {
+        let (mut way, mut highest) = (0, 0);
+        for attempt in 0..WAYS {
+            let rank = self.entries[tag.way(attempt)].status.get().dispensability(now);
+            if rank > highest {
+                (way, highest) = (tag.way(attempt), rank);
+            }
+        }
+        let entry = Some(&self.entries[way % WAYS]).filter(|_| highest != 0)?;
+        let holder = entry.tag.get();
+        let is_ours = holder == tag.0 || entry.tag.replace(holder, tag.0);
+        if is_ours && holder != tag.0 {
+            entry.status.set(Status {
+                seen: seconds(now),
+                phase: Status::SYN_SENT,
+                ..Status::default()
+            });
+            self.streams[way % WAYS].iter().for_each(Stream::release);
+        }
+        is_ours.then_some(way)
+    }
+}
+
+impl Status {
+    pub fn phase(self) -> u8 {
+        self.phase & Self::PHASE
+    }
+
+    /// Whether its streams have been set up by a SYN-ACK.
+    pub fn has_streams(self) -> bool {
+        self.phase() != Self::SYN_SENT
+    }
+
+    /// The highest gives way first, and zero never does.
+    fn dispensability(self, now: Ticks) -> u32 {
+        let age = u32::from(seconds(now).wrapping_sub(self.seen));
+        match self.phase() {
+            Self::CLOSED => 2 << 16 | age,
+            Self::ESTABLISHED if age < IDLE_AFTER.into() => 0,
+            Self::ESTABLISHED => age,
+            _ => 1 << 16 | age,
+        }
+    }
+
+    /// Whether `number` may follow the SYN that has had no answer yet, with or without data.
+    pub fn follows_syn(self, number: u32, from_higher: bool) -> bool {
+        let expected = Self::UNANSWERED | if from_higher { Self::FROM_HIGHER } else { 0 };
+        self.phase & !Self::PHASE == expected
+            && ((number >> 16) as u16).wrapping_sub(self.sequence) <= 1
+    }
+}
+
+/// A connection, as one of its packets meets it.
+pub struct Connection<'a> {
+    pub entry: &'a Entry,
+    /// The stream that the packet is a part of, and the one that it acknowledges.
+    pub forward: &'a Stream,
+    pub backward: &'a Stream,
+    pub from_higher: bool,
+}
+
+impl Connection<'_> {
+    pub fn note_syn(&self, syn: &Segment, now: Ticks) {
+        let status = self.entry.status.get();
+        let goes_on = status.phase() >= Status::SYN_RECEIVED;
+        self.entry.status.set(Status {
+            seen: if goes_on { status.seen } else { seconds(now) },
+            sequence: (syn.sequence >> 16) as u16,
+            mss: syn.mss,
+            options: syn.options,
+            phase: if goes_on { status.phase() } else { Status::SYN_SENT }
+                | Status::UNANSWERED
+                | if self.from_higher { Status::FROM_HIGHER } else { 0 },
+        });
+    }
+
+    /// Sets both streams up. Tells whether the SYN-ACK belongs to the connection.
+    pub fn note_syn_ack(&self, answer: &Segment, now: Ticks) -> bool {
+        let (syn, start) = (self.entry.status.get(), answer.sequence.wrapping_add(1));
+        if syn.has_streams() && self.forward.handshake.get().start == start {
+            return true;
+        }
+        if !syn.follows_syn(answer.acknowledged, !self.from_higher) {
+            return false;
+        }
+        let both = syn.options & answer.options & (option::HAS_SCALE | option::SACK);
+        // The server has taken a scale from another SYN than the last that we saw.
+        let is_unknown = answer.options & !both & option::HAS_SCALE != 0;
+        let untouchable = (syn.options | answer.options) & option::UNTOUCHABLE
+            | (option::UNTOUCHABLE * u8::from(is_unknown));
+        let scale = if both & option::HAS_SCALE == 0 { 0 } else { option::SCALE };
+        let agreed = |start, sender: u8, receiver: u8| Handshake {
+            start,
+            mss: syn.mss.min(answer.mss),
+            options: both | untouchable | sender & option::LINUX | receiver & scale,
+            has_ended: 0,
+        };
+        self.forward.open(agreed(start, answer.options, syn.options));
+        self.backward.open(agreed(answer.acknowledged, syn.options, answer.options));
+        self.enter_phase(Status::SYN_RECEIVED, now);
+        true
+    }
+
+    /// Whether either of the segment's numbers is near where its stream was last seen. The other may
+    /// have run on while nobody was looking.
+    pub fn includes(&self, segment: &Segment) -> bool {
+        self.backward.is_near(segment.acknowledged) || self.forward.is_near(segment.sequence)
+    }
+
+    /// For a segment that it includes. Tells whether that has finished the handshake.
+    pub fn note_segment(&self, segment: &Segment, now: Ticks) -> bool {
+        let status = self.entry.status.get();
+        if segment.has(Segment::FIN) {
+            self.forward.handshake.set(Handshake { has_ended: 1, ..self.forward.handshake.get() });
+        }
+        let has_ended = || {
+            self.forward.handshake.get().has_ended & self.backward.handshake.get().has_ended != 0
+        };
+        if status.phase() == Status::SYN_RECEIVED && !segment.has(Segment::RST) {
+            let is_last =
+                segment.acknowledged.wrapping_sub(self.backward.handshake.get().start) < FAST_OPEN;
+            if is_last {
+                self.enter_phase(Status::ESTABLISHED, now);
+            }
+            return is_last;
+        }
+        if segment.has(Segment::RST) || (segment.has(Segment::FIN) && has_ended()) {
+            self.enter_phase(Status::CLOSED, now);
+        } else if seconds(now).wrapping_sub(status.seen) >= REFRESH_AFTER && !has_ended() {
+            // Also after a reset that its receiver has not believed.
+            self.enter_phase(Status::ESTABLISHED, now);
+        }
+        false
+    }
+
+    pub fn enter_phase(&self, phase: u8, now: Ticks) {
+        self.entry.status.set(Status { seen: seconds(now), phase, ..Status::default() });
+    }
+}
+
+impl Stream {
+    fn open(&self, handshake: Handshake) {
+        self.handshake.set(handshake);
+        self.sequence.set(Sequence { acknowledged: handshake.start, edge: handshake.start });
+        self.window.set(Window::default());
+        self.probe.set(Probe::default());
+        self.granted_until.set(0);
+    }
+
+    pub fn is_near(&self, number: u32) -> bool {
+        number.wrapping_sub(self.sequence.get().acknowledged).wrapping_add(PLAUSIBLE)
+            < 2 * PLAUSIBLE
+    }
+
+    pub fn is_untouchable(&self) -> bool {
+        self.handshake.get().options & option::UNTOUCHABLE != 0
+    }
+
+    pub fn release(&self) {
+        self.pace.set(Pace::default());
+    }
+}

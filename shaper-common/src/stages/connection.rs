@@ -1,0 +1,179 @@
+//! Follows each TCP connection in both directions, whether or not a rule matches its packets.
+
+use bytemuck::Zeroable;
+
+use super::{job::Job, window};
+use crate::{
+    abi::{
+        compiled_policy::{CompiledPolicy, Header},
+        connection::{Status, connection_sets, option},
+        counters::HostCounter,
+        flows::{Tag, WAYS},
+        key::Field,
+        time::Ticks,
+    },
+    classify::Hook,
+    features::Features,
+    limiter::{
+        connection_table::{Connection, identify},
+        fair::Pressure,
+    },
+    machine::Machine,
+    parse::{Segment, protocol},
+    ruling::Ruling,
+    steps::{Lookup, SlowSteps},
+};
+
+/// What a job knows of a TCP packet and its connection.
+#[repr(C)]
+#[derive(Debug, Zeroable)]
+pub struct Tcp {
+    /// Any of the constants below. With none, the rest is not set.
+    pub flags: u32,
+    /// Where the packet is met: an interface's index, above a bit for the direction.
+    pub hook: u32,
+    pub segment: Segment,
+    pub tag: u64,
+    pub set: u32,
+    pub way: u32,
+    /// Only for a packet that is [`Tcp::CLAMPED`].
+    pub round_trip: Ticks,
+    /// Only for one that is [`Tcp::PACED`]: the highest prices and fill on its way, and the buckets
+    /// there that are first come, first served.
+    pub price: [Ticks; 2],
+    pub fill: u64,
+    pub unfair: Pressure,
+}
+
+impl Tcp {
+    /// It is TCP, and the policy follows connections.
+    pub const FOLLOWED: u32 = 1;
+    /// Its segment has been read, and its connection looked up.
+    pub const LOOKED_UP: u32 = 1 << 1;
+    /// That connection has the slot `way`.
+    pub const FOUND: u32 = 1 << 2;
+    pub const FROM_HIGHER: u32 = 1 << 3;
+    /// Its rule is to set the pace of its stream.
+    pub const PACED: u32 = 1 << 4;
+    /// It also carries data, whose sender is slowed by its window.
+    pub const CLAMPED: u32 = 1 << 5;
+    /// Other flows may be in its rule's bucket.
+    pub const SHARES_BUCKET: u32 = 1 << 6;
+
+    /// Whether it has any of `flags`.
+    pub fn has(&self, flags: u32) -> bool {
+        self.flags & flags != 0
+    }
+
+    pub(super) fn connection<'a>(&self, machine: &'a impl Machine) -> Option<Connection<'a>> {
+        let set = machine.connections(self.set).filter(|_| self.has(Self::FOUND))?;
+        let (way, from_higher) = (self.way as usize % WAYS, self.has(Self::FROM_HIGHER));
+        let stream = |is_higher: bool| &set.streams[way][opaque_bit(is_higher)];
+        Some(Connection {
+            entry: &set.entries[way],
+            forward: stream(from_higher),
+            backward: stream(!from_higher),
+            from_higher,
+        })
+    }
+}
+
+/// Keeps the verifier from following each direction on a path of its own.
+fn opaque_bit(bit: bool) -> usize {
+    crate::abi::word::opaque(bit.into()) & 1
+}
+
+/// Comes before all else, in a program with [`Features::CONNECTIONS`].
+pub fn start(machine: &impl Machine, header: &Header, job: &mut Job) {
+    let key = &job.packet.key;
+    if key.get(Field::PROTO) == Field::PROTO.present(protocol::TCP.into())
+        && machine.features().is_asked(Features::CONNECTIONS, header)
+    {
+        job.tcp.flags = Tcp::FOLLOWED;
+        job.tcp.hook = (key.get(Field::INTERFACE) as u32) << 1 | u32::from(key.is_egress());
+    }
+}
+
+pub(super) fn look_up(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) {
+    hook.read_segment(job);
+    machine.find_connection(job);
+}
+
+/// Comes last. A packet that is dropped never reaches the other end, and so tells nothing.
+pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: &mut Ruling) {
+    if !job.tcp.has(Tcp::FOLLOWED) || !ruling.passes() {
+        return;
+    }
+    if !job.tcp.has(Tcp::LOOKED_UP) {
+        job.now = machine.now();
+        look_up(machine, hook, job);
+    }
+    if job.tcp.segment.flags != 0 && machine.follow_connection(job) {
+        if job.tcp.has(Tcp::PACED) {
+            machine.pace_stream(job);
+        }
+        ruling.edits = ruling.edits.with_window(machine.clamp_window(job));
+    }
+}
+
+pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let (policy, tcp) = (machine.policy(job.generation), &mut job.tcp);
+    tcp.flags |= Tcp::LOOKED_UP;
+    let header = policy.header().filter(|_| tcp.segment.flags != 0)?;
+    let (tag, from_higher) = identify(&header.secret, &job.packet.key);
+    (tcp.tag, tcp.set) = (tag.0, tag.set_among(connection_sets(header.node_sets)));
+    tcp.flags |= Tcp::FROM_HIGHER * u32::from(from_higher);
+    if let Some(way) = machine.connections(tcp.set)?.find(tag) {
+        (tcp.way, tcp.flags) = (way as u32, tcp.flags | Tcp::FOUND);
+    }
+    Some(())
+}
+
+/// Notes what the segment says of its connection. Tells whether its streams are concerned too.
+pub fn note(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    let Job { tcp, now, packet, .. } = job;
+    let count = |counter| machine.count_for_host(counter, packet);
+    let kind = tcp.segment.flags & (Segment::SYN | Segment::ACK | Segment::RST);
+    if kind == Segment::SYN && !tcp.has(Tcp::FOUND) {
+        let Some(way) = machine.connections(tcp.set)?.enter(Tag(tcp.tag), *now) else {
+            count(HostCounter::NoConnectionSlot);
+            return Some(false);
+        };
+        (tcp.way, tcp.flags) = (way as u32, tcp.flags | Tcp::FOUND);
+    }
+    let (segment, is_answer) = (&tcp.segment, kind == Segment::SYN | Segment::ACK);
+    let Some(connection) = tcp.connection(machine) else {
+        if is_answer {
+            count(HostCounter::OneWay);
+        }
+        return Some(false);
+    };
+    if kind == Segment::SYN {
+        connection.note_syn(segment, *now);
+        return Some(tcp.has(Tcp::PACED) && !connection.entry.status.get().has_streams());
+    }
+    let status = connection.entry.status.get();
+    if is_answer {
+        if !connection.note_syn_ack(segment, *now) {
+            return Some(false);
+        }
+    } else if !status.has_streams() {
+        // The client goes on, so the server's answer has taken another way.
+        if kind == Segment::ACK && status.follows_syn(segment.sequence, connection.from_higher) {
+            count(HostCounter::OneWay);
+            connection.enter_phase(Status::SYN_SENT, *now);
+        }
+        return Some(false);
+    } else if !connection.includes(segment) {
+        return Some(false);
+    } else if connection.note_segment(segment, *now) {
+        count(HostCounter::Connection);
+    }
+    window::release_if_unpaced(tcp, connection.forward);
+    let is_signed = segment.options & option::UNTOUCHABLE != 0;
+    Some(
+        !is_signed
+            && !connection.forward.is_untouchable()
+            && !segment.has(Segment::RST | Segment::URG),
+    )
+}
