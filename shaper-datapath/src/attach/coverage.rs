@@ -90,6 +90,10 @@ impl<'a> Limited<'a> {
         entry.and_then(|it| it.rule.as_ref()).is_some_and(|rule| rule.config.delays())
     }
 
+    pub fn clamps(self) -> bool {
+        self.device.names().any(|name| self.policy.clamps_at(name))
+    }
+
     pub fn delays(self, direction: Direction) -> bool {
         self.device.names().any(|name| self.policy.delays_at(name, direction))
     }

@@ -10,7 +10,6 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
-use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::Point;
 
 use super::{
@@ -40,11 +39,21 @@ const MOST_LINKS: usize = 32;
 
 const STANDARD_MTU: u32 = 1500;
 
+/// Which of our programs a hook runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Limiter,
+    /// It only follows TCP connections and lowers their windows. There is none for XDP.
+    Follower,
+}
+
 pub struct Hooks {
     pub neighbours: Neighbours,
     /// Held as well as pinned, so that they outlast their pins.
     links: BTreeMap<Site, Link>,
     filters: BTreeSet<Site>,
+    /// The sites to which this daemon has given the follower.
+    followers: BTreeSet<Site>,
     folder: Option<PathBuf>,
     clsact: Clsact,
     lost_offloads: LostOffloads,
@@ -65,6 +74,7 @@ impl Hooks {
             neighbours: Neighbours::default(),
             links,
             filters,
+            followers: BTreeSet::new(),
             folder,
             clsact,
             lost_offloads: LostOffloads::open(run_dir),
@@ -78,6 +88,11 @@ impl Hooks {
 
     pub fn has(&self, site: Site) -> bool {
         self.links.contains_key(&site) || self.filters.contains(&site)
+    }
+
+    /// What an earlier daemon has left counts as a limiter.
+    pub fn role(&self, site: Site) -> Role {
+        if self.followers.contains(&site) { Role::Follower } else { Role::Limiter }
     }
 
     pub fn divert(
@@ -101,15 +116,31 @@ impl Hooks {
         netlink: &Netlink,
         device: &Device,
         point: Point,
+        role: Role,
     ) -> Result<()> {
-        let site = (device.index, point);
         if point.is_xdp() {
             return self.attach_xdp(programs, netlink, device, point);
         }
+        let site = (device.index, point);
+        self.followers.remove(&site);
+        self.attach_tc(programs, netlink, device, point, role)?;
+        self.followers.extend((role == Role::Follower).then_some(site));
+        Ok(())
+    }
+
+    fn attach_tc(
+        &mut self,
+        programs: &mut Programs,
+        netlink: &Netlink,
+        device: &Device,
+        point: Point,
+        role: Role,
+    ) -> Result<()> {
+        let site = (device.index, point);
         let overtakes = self.has(site)
             && self.stranger_ahead(netlink, site)?.is_some()
             && self.neighbours.may_overtake(site, Instant::now());
-        let program = tc_program(programs, device, point)?;
+        let program = tc_program(programs, device, point, role)?;
         if !overtakes && self.update_link(site, program)? {
             return self.remove_filter(netlink, site);
         }
@@ -129,7 +160,7 @@ impl Hooks {
             // A hook takes each program once, and the link that has to move holds this one.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 programs.unload()?;
-                Link::create(tc_program(programs, device, point)?, site)?
+                Link::create(tc_program(programs, device, point, role)?, site)?
             }
             link => link?,
         };
@@ -162,6 +193,7 @@ impl Hooks {
 
     pub fn detach(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
         self.neighbours.forget(site);
+        self.followers.remove(&site);
         self.remove_link(netlink, site)?;
         self.remove_filter(netlink, site)
     }
@@ -253,9 +285,14 @@ fn tc_program<'a>(
     programs: &'a mut Programs,
     device: &Device,
     point: Point,
+    role: Role,
 ) -> Result<BorrowedFd<'a>> {
-    let direction = if point == Point::TcEgress { Direction::Egress } else { Direction::Ingress };
-    Ok(programs.tc(direction, !device.is_ethernet())?.fd()?.as_fd())
+    let is_bare = !device.is_ethernet();
+    let program = match role {
+        Role::Limiter => programs.tc(point.direction(), is_bare)?,
+        Role::Follower => programs.follower(is_bare)?,
+    };
+    Ok(program.fd()?.as_fd())
 }
 
 fn pin_name((device, point): Site) -> String {

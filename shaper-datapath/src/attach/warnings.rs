@@ -36,6 +36,7 @@ pub fn add(
             lone_bond_port(device, coverage),
             bypassed_parent(limited, attachment, coverage),
             charged_twice(attachment, stacked, coverage),
+            unclamped_tunnels(limited),
         ];
         let of_subscribers = hidden.iter().filter(|(devices, _)| devices.contains(&device.index));
         let of_subscribers = of_subscribers.map(|(_, warning)| warning.clone());
@@ -101,6 +102,11 @@ fn charged_twice(
     Some(format!(
         "at XDP, a packet that also crosses {uppers} is charged twice; use the hook `auto` or `tc`"
     ))
+}
+
+fn unclamped_tunnels(limited: Limited) -> Option<String> {
+    (!limited.entry.tunnels.is_empty() && limited.clamps())
+        .then(|| "TCP inside its tunnels is policed, and cannot be clamped".into())
 }
 
 /// A warning for each file of subscribers that is limited only on the outside of what looks like a

@@ -1,5 +1,7 @@
 //! Gives each interface the hooks and queues that the policy needs of it.
 
+mod followers;
+
 use std::{
     cell::LazyCell,
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +18,7 @@ use shaper_policy::{Policy, syntax::values::Hook};
 use super::{
     coverage::{Coverage, Limited},
     hook_selection,
-    hooks::Hooks,
+    hooks::{Hooks, Role},
     queue_size::Size,
     queues::Queues,
     site::Site,
@@ -166,9 +168,10 @@ impl Wiring {
     /// restarts a card, so under the hook `auto` it stays there, idle.
     pub fn settle(&mut self, programs: &mut Programs, policy: &Policy) -> Result<()> {
         self.is_starting = false;
-        let used = BTreeSet::from_iter(
-            self.attachments.iter().flat_map(|it| it.attached.iter().map(|at| (it.index, *at))),
-        );
+        self.settle_followers(programs)?;
+        let used = BTreeSet::from_iter(self.attachments.iter().flat_map(|it| {
+            it.attached.iter().chain(&it.following).map(|point| (it.index, *point))
+        }));
         let coverage = LazyCell::new(|| Coverage::new(policy, &self.topology));
         for &site @ (device, point) in self.hooks.sites().difference(&used) {
             self.verified.remove(&site);
@@ -225,6 +228,9 @@ impl Wiring {
         }
         let was_hooked = self.is_hooked(device);
         let hooked = self.add_hooks(pass, limited, &mut attachment);
+        if hooked.is_ok() {
+            self.add_followers(pass.programs, limited, &mut attachment);
+        }
         let mut wired = hooked.and_then(|()| self.add_queues(pass, limited, &mut attachment));
         if let Some(failure) = self.shadowed(limited, &attachment).filter(|_| wired.is_ok()) {
             // To refuse would not bring a hook that is already there any further ahead.
@@ -303,7 +309,7 @@ impl Wiring {
         let mut hook = |point: Point| {
             let cure = if point.is_xdp() { " (hook `auto` or `tc` would do)" } else { "" };
             let failure = || format!("cannot attach to {} at {}{cure}", device.name, point.name());
-            self.ensure(pass.programs, device, point).with_context(failure)?;
+            self.ensure(pass.programs, device, point, Role::Limiter).with_context(failure)?;
             attachment.attached.push(point);
             anyhow::Ok(())
         };
@@ -387,7 +393,7 @@ impl Wiring {
             why.into()
         } else {
             self.xdp_refusals.remove(&device.index);
-            format!("{:#}", self.ensure(programs, device, Point::Xdp).err()?)
+            format!("{:#}", self.ensure(programs, device, Point::Xdp, Role::Limiter).err()?)
         };
         self.xdp_refusals.insert(device.index, refusal.clone());
         Some(refusal)
@@ -397,13 +403,14 @@ impl Wiring {
         self.verified.contains_key(&site) && self.hooks.has(site)
     }
 
-    fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point) -> Result<()> {
+    fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point, role: Role) -> Result<()> {
         let site = (device.index, point);
-        if self.is_verified(site) {
+        if self.is_verified(site) && self.hooks.role(site) == role {
             return Ok(());
         }
+        self.verified.remove(&site);
         let mut attach = || {
-            self.hooks.attach(programs, &self.netlink, device, point)?;
+            self.hooks.attach(programs, &self.netlink, device, point, role)?;
             let stranger =
                 (!point.is_xdp()).then(|| self.hooks.stranger_ahead(&self.netlink, site));
             anyhow::Ok(stranger.transpose()?.flatten())
@@ -429,6 +436,7 @@ fn unattached(device: &Device, hook: Hook) -> Attachment {
         hook,
         why: "as configured".into(),
         attached: Vec::new(),
+        following: Vec::new(),
         queues: Vec::new(),
         error: None,
         warnings: Vec::new(),

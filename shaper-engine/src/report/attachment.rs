@@ -3,6 +3,7 @@
 use std::iter;
 
 use serde::{Deserialize, Serialize};
+use shaper_common::abi::side::Direction;
 use shaper_policy::syntax::values::{Directions, Hook};
 
 /// How one interface is hooked, or why it is not.
@@ -15,6 +16,9 @@ pub struct Attachment {
     pub hook: Hook,
     pub why: String,
     pub attached: Vec<Point>,
+    /// The other hooks, which apply no rule and only follow TCP connections for window clamping.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub following: Vec<Point>,
     pub queues: Vec<Queue>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -38,6 +42,10 @@ impl Point {
     pub fn is_xdp(self) -> bool {
         matches!(self, Self::Xdp | Self::XdpGeneric)
     }
+
+    pub fn direction(self) -> Direction {
+        if self == Self::TcEgress { Direction::Egress } else { Direction::Ingress }
+    }
 }
 
 /// Where an interface's packets wait.
@@ -55,12 +63,14 @@ impl Attachment {
 
     /// Whether they differ at most in their names, queues and warnings.
     pub fn is_hooked_like(&self, other: &Self) -> bool {
-        (self.hook, &self.why, &self.attached, &self.error)
-            == (other.hook, &other.why, &other.attached, &other.error)
+        (self.hook, &self.why, &self.attached, &self.following, &self.error)
+            == (other.hook, &other.why, &other.attached, &other.following, &other.error)
     }
 
-    /// Such as `xdp, tc-egress`.
+    /// Such as `xdp, tc-egress`, or `xdp, tc-egress (follows TCP)`.
     pub fn points(&self) -> String {
-        Vec::from_iter(self.attached.iter().map(|point| point.name())).join(", ")
+        let limiting = self.attached.iter().map(|point| point.name().to_owned());
+        let following = self.following.iter().map(|it| format!("{} (follows TCP)", it.name()));
+        Vec::from_iter(limiting.chain(following)).join(", ")
     }
 }

@@ -3,6 +3,7 @@
 pub mod action;
 pub mod ban;
 pub mod calendar;
+mod clamping;
 pub mod conditions;
 pub mod container;
 pub mod fleet;

@@ -265,7 +265,7 @@ impl Policy {
 
     /// The container's rule, if no `[[interface]]` names this device. Such a device is hooked only
     /// in the directions of that rule, so the policy's other rules do not reach it.
-    fn only_rule_at(&self, interface: &str) -> Option<&Rule> {
+    pub(super) fn only_rule_at(&self, interface: &str) -> Option<&Rule> {
         self.container_rules.get(interface).filter(|entry| entry.is_apart)?.rule.as_deref()
     }
 
