@@ -91,9 +91,9 @@ impl Policy {
             warnings.push(format!("it is in no pool for now: {why}"));
             rule_for(container, name, None).ok().flatten()
         });
-        if rule.as_ref().is_some_and(starves_tcp) {
-            let cause = "it is policed with a burst of under 200 ms at its rate";
-            warnings.push(format!("{cause}, so TCP may get far less than that rate"));
+        if rule.as_ref().is_some_and(|it| !self.clamps(&it.config) && starves_tcp(it)) {
+            let cause = "it is policed with no window clamping and a burst of under 200 ms";
+            warnings.push(format!("{cause}, so TCP may get far less than its rate"));
         }
         let is_apart = self.interface(&container.device).is_none();
         ContainerRule { rule: rule.map(Arc::new), is_apart, warnings }
@@ -157,6 +157,7 @@ fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Op
         capacity: capacity(bandwidth, delays),
         pool: pool.map(|pool| Name(pool.name.clone())),
         fair: Some(Switch(true)),
+        clamp_window: container.limits.clamp_window.filter(|_| !delays).map(Switch),
         ..Fields::default()
     });
     let config =

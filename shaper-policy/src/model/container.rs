@@ -41,6 +41,15 @@ pub struct Limits {
     pub ingress: Option<Bandwidth>,
     pub egress: Option<Bandwidth>,
     pub pool: Option<String>,
+    /// As in a rule. It matters only while the container is policed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clamp_window: Option<bool>,
+}
+
+impl Limits {
+    pub fn is_empty(&self) -> bool {
+        self.ingress.is_none() && self.egress.is_none() && self.pool.is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

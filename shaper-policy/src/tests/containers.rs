@@ -2,7 +2,7 @@ use serde_json::json;
 
 use crate::{Policy, fixtures::policy, model::container::Container};
 
-fn with_container(sections: &str, device: &str, policed_because: Option<&str>) -> Policy {
+fn container(device: &str, policed_because: Option<&str>) -> Container {
     let container = json!({
         "endpoint": {"network": "n", "id": "1", "ifname": "eth0"},
         "name": "web", "device": device, "index": 7, "policed_because": policed_because,
@@ -11,8 +11,11 @@ fn with_container(sections: &str, device: &str, policed_because: Option<&str>) -
             "egress": {"rate": "16mbit", "burst_bytes": 1000},
         },
     });
-    let container: Container = serde_json::from_value(container).unwrap();
-    policy(sections).with_containers(&[(7, container)].into())
+    serde_json::from_value(container).unwrap()
+}
+
+fn with_container(sections: &str, device: &str, policed_because: Option<&str>) -> Policy {
+    policy(sections).with_containers(&[(7, container(device, policed_because))].into())
 }
 
 #[test]
@@ -21,14 +24,30 @@ fn each_way_has_its_burst_and_a_queue_25_ms_more() {
         [(Some("no fq"), [1000, 100_000]), (None, [51_000, 125_000])]
     {
         let policy = with_container("", "veth0", policed_because);
-        let warnings = &policy.container_rules["veth0"].warnings;
-        assert_eq!(warnings.iter().any(|it| it.contains("TCP")), policed_because.is_some());
         let config = &policy.rules[0].config;
         assert_eq!(config.buckets.unwrap().map(|size| size.capacity), capacities);
         assert_eq!(
             config.compiled.map(|it| it.limits.rate),
             config.buckets.unwrap().map(|it| it.limit(0))
         );
+    }
+}
+
+#[test]
+fn a_policed_container_is_clamped_or_else_warned_of_its_small_burst() {
+    for (policed_because, clamp_window, expected) in [
+        (None, None, (false, false)),
+        (None, Some(false), (false, false)),
+        (Some("no fq"), None, (true, false)),
+        (Some("no fq"), Some(false), (false, true)),
+    ] {
+        let mut container = container("veth0", policed_because);
+        container.limits.clamp_window = clamp_window;
+        // The policy's own rule clamps, and does not reach the container's device.
+        let policy = policy("rule = [{ name = 'all', rate = '1mbit' }]");
+        let policy = policy.with_containers(&[(7, container)].into());
+        let warns = policy.container_rules["veth0"].warnings.iter().any(|it| it.contains("TCP"));
+        assert_eq!((policy.clamps_at("veth0"), warns), expected);
     }
 }
 

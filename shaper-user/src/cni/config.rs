@@ -23,7 +23,7 @@ pub const LATEST_VERSION: &str = "1.1.0";
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];
 
 const BANDWIDTH_KEYS: [&str; 4] = ["ingressRate", "ingressBurst", "egressRate", "egressBurst"];
-const OWN_KEYS: [&str; 2] = ["pool", "runDir"];
+const OWN_KEYS: [&str; 3] = ["pool", "clampWindow", "runDir"];
 /// Those that the specification gives every plugin, besides all that start with `cni.dev/`.
 const COMMON_KEYS: [&str; 11] = [
     "cniVersion",
@@ -109,6 +109,7 @@ impl Config {
             ingress: bandwidth(keys, "ingressRate", "ingressBurst")?,
             egress: bandwidth(keys, "egressRate", "egressBurst")?,
             pool: get(&self.keys, "pool")?,
+            clamp_window: get(&self.keys, "clampWindow")?,
         })
     }
 

@@ -15,7 +15,7 @@ use std::{
 use hyper::Method;
 use serde_json::{Value as Json, json};
 use shaper_engine::report::containers::ContainerStatus;
-use shaper_policy::model::container::{Container, Limits};
+use shaper_policy::model::container::Container;
 
 use self::{
     config::{Config, VERSIONS},
@@ -114,7 +114,7 @@ fn gc(config: &Config) -> Result<(), Error> {
 /// A failure marks the whole node as not ready. So it needs the daemon only if the network itself has
 /// limits, and no container could start without one.
 fn status(config: &Config) -> Result<(), Error> {
-    if !config.limits().is_ok_and(|limits| limits != Limits::default()) {
+    if config.limits().ok().is_none_or(|limits| limits.is_empty()) {
         return Ok(());
     }
     let answer = config.client()?.ask::<Vec<ContainerStatus>>(Request::get("containers"));
@@ -126,7 +126,7 @@ fn wanted(config: &Config) -> Result<Option<Container>, Error> {
     let (endpoint, namespace) =
         (environment::endpoint(&config.network)?, environment::namespace()?);
     let (limits, result) = (config.limits()?, config.previous_result()?);
-    if limits == Limits::default() {
+    if limits.is_empty() {
         return Ok(None);
     }
     let name = environment::name(&endpoint)?;

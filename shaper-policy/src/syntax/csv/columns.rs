@@ -5,11 +5,12 @@ use shaper_common::abi::side::Side;
 
 use crate::syntax::quantity::Rate;
 
-const FIELDS: [&str; 8] = [
+const FIELDS: [&str; 9] = [
     "pool",
     "priority",
     "weight",
     "fair",
+    "clamp_window",
     "quota",
     "quota_then",
     "quota_reset_day",
@@ -155,8 +156,8 @@ fn meaning(heading: &str) -> Column {
 /// `download Max Mbps`. A split at capitals would miss `CIRCUITID`, and break `kB/s`.
 pub(super) fn spaced(heading: &str) -> String {
     // A word stands ahead of any that it starts with.
-    const WORDS: &str = "addresses address anchor circuit day download id ipv4 ipv6 ip max min name \
-        node parent quota rate reset speed then timezone upload";
+    const WORDS: &str = "addresses address anchor circuit clamp day download id ipv4 ipv6 ip max min name \
+        node parent quota rate reset speed then timezone upload window";
     let mut words = Vec::new();
     for mut rest in tokens(heading) {
         while !rest.is_empty() {
