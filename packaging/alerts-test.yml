@@ -16,7 +16,10 @@ tests:
       - { series: 'shaper_pool_limit_bytes_per_second{pool="town", direction="download"}', values: "100x40" }
       - { series: 'shaper_pool_bytes_total{pool="town", direction="download", verdict="passed"}', values: "0+3000x20 66000+6000x19" }
       - { series: 'shaper_attack_active{pool="server"}', values: "0x20 1x20" }
+      - { series: shaper_clamping_one_way, values: "0x40" }
+      - { series: shaper_connection_table_full, values: "0x20 1x20" }
     alert_rule_test:
+      - { eval_time: 19m, alertname: ShaperCannotClamp }
       - { eval_time: 19m, alertname: ShaperUnderAttack }
       - { eval_time: 19m, alertname: ShaperCannotSave }
       - { eval_time: 19m, alertname: ShaperNotRestored }
@@ -46,6 +49,10 @@ tests:
         alertname: ShaperTableFull
         exp_alerts:
           - exp_annotations: { summary: "A table is full; raise max_flows or max_quota_keys, or see shaper bans" }
+      - eval_time: 38m
+        alertname: ShaperCannotClamp
+        exp_alerts:
+          - exp_annotations: { summary: TCP is policed and not clamped; see shaper status }
       - eval_time: 38m
         alertname: ShaperReloadFailed
         exp_alerts:

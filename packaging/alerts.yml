@@ -25,6 +25,11 @@ groups:
         for: 5m
         annotations:
           summary: "A table is full; raise max_flows or max_quota_keys, or see shaper bans"
+      - alert: ShaperCannotClamp
+        expr: shaper_clamping_one_way == 1 or shaper_connection_table_full == 1
+        for: 5m
+        annotations:
+          summary: "TCP is policed and not clamped; see shaper status"
       - alert: ShaperReloadFailed
         expr: increase(shaper_reload_failures_total[15m]) > 0
         annotations:

@@ -3,6 +3,7 @@
 pub mod attachment;
 pub mod attacks;
 pub mod bans;
+pub mod clamping;
 pub mod containers;
 pub mod events;
 pub mod explain;

@@ -85,6 +85,9 @@ pub struct Present {
     /// Dropped packets by reason. Those of a pool are those of its members.
     pub reasons: BTreeMap<String, u64>,
     pub marked: u64,
+    /// Packets of the TCP connections whose window is being lowered.
+    #[serde(default)]
+    pub clamped: u64,
     /// How long its backlog takes to leave.
     pub wait_seconds: f64,
     pub held_by: Option<Cause>,
@@ -144,14 +147,21 @@ impl Overview {
         let directions = entry.sides().map(|side| {
             let pools = crossed(view, &path, side, subscriber.is_some());
             let (growth, waits) = (&growth[side], waits[side]);
+            let rate = then.or(entry.config.buckets.map(|sizes| sizes[side].rate));
+            let traffic = Traffic::of([growth[Verdict::Pass], growth.dropped()], tree.seconds);
+            let load = rate.map_or(0.0, |it| traffic.passing.counted_in(it.unit) / it.per_second());
+            let own = if is_spent { Cause::Quota } else { Cause::OwnRate };
+            let held_by = cause::of_entry(growth, waits, own.clone(), &pools)
+                .or_else(|| cause::of_clamping(growth, load, own, &pools));
             Present {
                 direction: entry.side_name(side).into(),
-                rate: then.or(entry.config.buckets.map(|sizes| sizes[side].rate)),
-                traffic: Traffic::of([growth[Verdict::Pass], growth.dropped()], tree.seconds),
+                rate,
+                traffic,
                 reasons: reasons(growth),
                 marked: growth[Counter::MARKED].packets,
+                clamped: growth[Counter::CLAMPED].packets,
                 wait_seconds: waits.own.max(waits.above),
-                held_by: cause::of_entry(growth, waits, is_spent, &pools).or(block.clone()),
+                held_by: held_by.or(block.clone()),
             }
         });
         let directions = directions.collect();
@@ -212,8 +222,12 @@ impl Overview {
                 traffic: own.traffic,
                 reasons: reasons(&growth[side]),
                 marked: growth[side][Counter::MARKED].packets,
+                clamped: growth[side][Counter::CLAMPED].packets,
                 wait_seconds: waits[side].own.max(waits[side].above),
-                held_by: cause::of_pool(refused, waits[side], &pools),
+                held_by: cause::of_pool(refused, waits[side], &pools).or_else(|| {
+                    let load = cause::load_here(own);
+                    cause::of_clamping(&growth[side], load, Cause::OwnRate, &pools[1..])
+                }),
             }
         });
         let (directions, is_member) = (directions.collect(), membership(view, subject));

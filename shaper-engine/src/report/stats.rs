@@ -16,7 +16,7 @@ use shaper_policy::{
     syntax::{problems::Problems, quantity::Rate, values::Directions},
 };
 
-use super::{Count, limit::Limit, pools::PoolStats};
+use super::{Count, clamping::Handshakes, limit::Limit, pools::PoolStats};
 use crate::view::{View, count::Counts};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -37,6 +37,8 @@ pub struct Stats {
     pub evictions: u64,
     /// Packets whose key found no slot in the table of quotas.
     pub without_quota_slot: Count,
+    #[serde(default)]
+    pub handshakes: Handshakes,
     pub pools: Vec<PoolStats>,
     pub queues: Vec<QueueStats>,
 }
@@ -101,6 +103,12 @@ pub struct Counters {
     pub untracked: Count,
     /// The passed packets that were marked with ECN.
     pub marked: Count,
+    /// TCP data of the connections whose window is being lowered.
+    #[serde(default)]
+    pub clamped: Count,
+    /// TCP data of the connections that cannot be clamped, and are only policed.
+    #[serde(default)]
+    pub unclamped: Count,
 }
 
 impl Counters {
@@ -112,6 +120,8 @@ impl Counters {
             would_drop: counts[Counter::WOULD_DROP],
             untracked: counts[Counter::UNTRACKED],
             marked: counts[Counter::MARKED],
+            clamped: counts[Counter::CLAMPED],
+            unclamped: counts[Counter::UNCLAMPED],
         }
     }
 
@@ -127,6 +137,8 @@ impl Counters {
         self.would_drop += other.would_drop;
         self.untracked += other.untracked;
         self.marked += other.marked;
+        self.clamped += other.clamped;
+        self.unclamped += other.unclamped;
         for (reason, packets) in &other.reasons {
             *self.reasons.entry(reason.clone()).or_default() += packets;
         }
@@ -215,6 +227,7 @@ impl Stats {
             malformed: count(HostCounter::Malformed),
             evictions: count(HostCounter::Evicted).packets,
             without_quota_slot: count(HostCounter::NoQuotaSlot),
+            handshakes: Handshakes::read(view),
             pools: PoolStats::all(view, now),
             queues: Vec::new(),
         }

@@ -8,12 +8,12 @@ use shaper_policy::{
     syntax::{
         fields::{Fields, Patch},
         quota::Then,
-        values::{Action, Directions},
+        values::{Action, Directions, Switch},
     },
 };
 
 use super::{
-    attacks::Attack, bans::BanStatus, containers::ContainerStatus, limit::Limit, pools::Speed,
+    attacks::Attack, bans::BanStatus, clamping::ClampingStatus, containers::ContainerStatus, limit::Limit, pools::Speed,
 };
 use crate::report::attachment::Attachment;
 
@@ -41,6 +41,8 @@ pub struct Status {
     pub quotas: QuotaStatus,
     pub history: HistoryStatus,
     pub bans: BanStatus,
+    #[serde(default)]
+    pub clamping: ClampingStatus,
     /// The floods that are going on.
     pub attacks: Vec<Attack>,
     /// What was saved and cannot be read. The limits are in force without it.
@@ -211,6 +213,9 @@ impl std::fmt::Display for RuleStatus {
         self.scope.iter().try_for_each(|scope| write!(f, ", {scope}"))?;
         fields.pool.iter().try_for_each(|pool| write!(f, ", in pool `{}`", pool.0))?;
         fields.priority.iter().try_for_each(|score| write!(f, " at priority {score}"))?;
+        if fields.clamp_window == Some(Switch(false)) {
+            f.write_str(", with no window clamping")?;
+        }
         write!(f, "{}", if self.observe { ", only observing" } else { "" })
     }
 }

@@ -43,6 +43,11 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("would_drop_packets_total", RULE_SIDE, "Packets that passed only because their rule observes"),
     ("marked_packets_total", RULE_SIDE, "Packets that passed with an ECN mark"),
     ("untracked_packets_total", RULE_SIDE, "Packets that found no slot in the flow table"),
+    ("clamped_packets_total", RULE_SIDE, "TCP data of connections whose window is being lowered"),
+    ("unclamped_packets_total", RULE_SIDE, "TCP data of connections that cannot be clamped"),
+    ("handshakes_total", &["outcome"], "TCP handshakes, by whether they could be followed"),
+    ("clamping_one_way", &[], "1 while only one direction of TCP is seen, else 0"),
+    ("connection_table_full", &[], "1 while new TCP connections find no slot, else 0"),
     ("unmatched_packets_total", &[], "Packets that matched no rule"),
     ("malformed_packets_total", &[], "IP packets that were cut short or contradict themselves"),
     ("rate_bytes_per_second", RULE_SIDE, "The configured rate"),
@@ -160,6 +165,8 @@ impl Samples {
             ("would_drop_packets_total", Counter::WOULD_DROP),
             ("marked_packets_total", Counter::MARKED),
             ("untracked_packets_total", Counter::UNTRACKED),
+            ("clamped_packets_total", Counter::CLAMPED),
+            ("unclamped_packets_total", Counter::UNCLAMPED),
         ] {
             self.add(family, &[rule, direction], counts[counter].packets);
         }
@@ -228,6 +235,13 @@ impl Samples {
             ("events_lost_total", HostCounter::LostEvent),
         ] {
             self.add(family, &[], view.host_count(counter).packets);
+        }
+        for (outcome, counter) in [
+            ("followed", HostCounter::Connection),
+            ("one_way", HostCounter::OneWay),
+            ("without_slot", HostCounter::NoConnectionSlot),
+        ] {
+            self.add("handshakes_total", &[outcome], view.host_count(counter).packets);
         }
         self.add("subscribers", &[], view.policy.roster.count() as u64);
         self.add("flow_table_slots", &[], view.policy.settings.max_flows.into());
@@ -316,6 +330,9 @@ pub fn render(daemon: &Handle) -> Result<String> {
     samples.add("quota_table_full", &[], quotas.table_full.into());
     samples.add("quota_save_failing", &[], quotas.save_error.is_some().into());
     samples.add("history_save_failing", &[], daemon.history.status().save_error.is_some().into());
+    let clamping = *daemon.clamping.borrow();
+    samples.add("clamping_one_way", &[], clamping.one_way.into());
+    samples.add("connection_table_full", &[], clamping.table_full.into());
     samples.add("not_restored", &[], daemon.unrestored.list().len() as u64);
     daemon.fleet.borrow().iter().for_each(|fleet| samples.fleet(fleet));
     for (name, labels, help) in FAMILIES {

@@ -27,6 +27,7 @@ use super::{
     global::Global,
     output::{Table, lines},
     quota,
+    stats::tallies,
     tree::{speeds, text},
 };
 use crate::api::{client::Request, history::ShowQuery};
@@ -98,12 +99,10 @@ fn present(overview: &Overview) -> String {
             Some(Cause::FullTable) => "a full table".into(),
             Some(Cause::Pool(name)) => format!("pool `{name}`"),
         };
-        let marks = (it.marked > 0).then(|| format!("marked {}", grouped(it.marked)));
-        let reasons =
-            it.reasons.iter().map(|(reason, count)| format!("{reason} {}", grouped(*count)));
+        let reasons = it.reasons.iter().map(|(reason, packets)| (reason.as_str(), *packets));
+        let reasons = tallies(reasons.chain([("marked", it.marked), ("clamped", it.clamped)]));
         let [passing, dropping] = speeds(it.traffic, unit_of(it));
         let wait = format!("{:.0} ms", it.wait_seconds * 1000.0);
-        let reasons = Vec::from_iter(reasons.chain(marks)).join(", ");
         table.row([it.direction.clone(), text(it.rate), passing, dropping, wait, cause, reasons]);
     }
     table.to_string()

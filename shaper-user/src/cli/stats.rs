@@ -10,6 +10,7 @@ use anyhow::Result;
 use shaper_engine::{
     report::{
         Count,
+        clamping::Handshakes,
         pools::PoolStats,
         stats::{Counters, DirectionStats, QueueStats, RuleStats, Stats},
     },
@@ -148,6 +149,11 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     {
         text += &format!(", {what}: {}", amount(*count));
     }
+    if stats.handshakes != Handshakes::default() {
+        let Handshakes { followed, one_way, without_slot } = stats.handshakes;
+        let counts = [("followed", followed), ("one-way", one_way), ("with no slot", without_slot)];
+        text += &format!("\nTCP handshakes: {}", tallies(counts));
+    }
     if stats.evictions > 0 {
         text += &format!(
             "\n{} from a full flow table; a larger max_flows makes room",
@@ -168,7 +174,14 @@ pub fn remarks(counters: &Counters) -> String {
         ("would drop", counters.would_drop.packets),
         ("marked", counters.marked.packets),
         ("untracked", counters.untracked.packets),
+        ("clamped", counters.clamped.packets),
+        ("unclamped", counters.unclamped.packets),
     ];
-    let all = reasons.chain(others).filter(|(_, packets)| *packets > 0);
+    tallies(reasons.chain(others))
+}
+
+/// Such as `overflow 1,200, marked 3`. It leaves out each count of zero.
+pub fn tallies<'a>(counts: impl IntoIterator<Item = (&'a str, u64)>) -> String {
+    let all = counts.into_iter().filter(|(_, packets)| *packets > 0);
     Vec::from_iter(all.map(|(what, packets)| format!("{what} {}", grouped(packets)))).join(", ")
 }

@@ -109,6 +109,7 @@ fn describe(status: &Status) -> String {
     notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));
     notes.extend(status.bans.restore_warning().map(|warning| format!("warning: {warning}")));
     notes.extend(status.quotas.table_full.then(|| format!("warning: {}", QuotaStatus::TABLE_FULL)));
+    notes.extend(status.clamping.warnings().map(|warning| format!("warning: {warning}")));
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
     let rules = if own_rules.is_empty() { String::new() } else { format!("{rules}\n") };
     let containers = container_table(&status.containers);

@@ -18,6 +18,7 @@ use shaper_engine::{
     clock,
     report::{
         attachment::Attachment,
+        clamping::ClampingStatus,
         containers::ContainerStatus,
         events::Event,
         status::{FleetStatus, Status, TemporaryStatus, waiting_for},
@@ -105,6 +106,7 @@ pub struct Handle {
     pub quotas: Arc<QuotaSync>,
     pub bans: Arc<Bans>,
     pub(super) attacks: Arc<Mutex<Tracker>>,
+    pub clamping: watch::Sender<ClampingStatus>,
     pub history: Arc<History>,
     pub unrestored: Unrestored,
     /// The daemon is stopping, and takes its limits along.
@@ -159,6 +161,7 @@ impl Handle {
             history: self.history.status(),
             not_restored: self.unrestored.list(),
             bans: self.bans.status(),
+            clamping: *self.clamping.borrow(),
             attacks: self.attacks().attacks().attacks.into_iter().filter(|it| it.active).collect(),
         }
     }

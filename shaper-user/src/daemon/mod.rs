@@ -3,6 +3,7 @@
 mod accounting;
 pub mod author;
 pub mod bans;
+mod clamping;
 pub mod containers;
 mod control_loop;
 mod defence;
@@ -119,11 +120,13 @@ pub fn run<T>(
             quotas: accounting.quotas.clone(),
             history: accounting.history.clone(),
             bans: bans.clone(),
+            clamping: watch::Sender::default(),
             attacks: Arc::default(),
             unrestored,
         };
         tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
+        tokio::spawn(clamping::watch(handle.clone()));
         tokio::spawn(defence::watch(handle.clone()));
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(|| daemon.snapshot().view.clone()));

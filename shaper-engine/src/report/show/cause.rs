@@ -1,12 +1,14 @@
-//! Which level holds traffic back, from what was dropped, marked and delayed during an interval.
+//! Which level holds traffic back, from what was dropped, marked, delayed and clamped during an interval.
 
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::{Counter, Verdict};
 
-use crate::{report::tree::PoolSide, view::count::Counts};
+use crate::{report::{pools::Speed, tree::PoolSide}, view::count::Counts};
 
 /// A shorter mean wait, in seconds, is that of a queue that is mostly empty.
 const STANDING: f64 = 0.002;
+/// Clamped TCP that gets this much of a rate is held back by it, though it loses nothing.
+const NEARLY_FULL: f64 = 0.85;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "level", content = "name")]
@@ -29,14 +31,14 @@ pub struct Waits {
     pub above: f64,
 }
 
-/// For a rule or a subscriber, from what it has counted during the interval. `path` has its pool first.
+/// For a rule or a subscriber, from what it has counted during the interval. `own` is what to
+/// call its own rate, and `path` has its pool first.
 pub fn of_entry(
     growth: &Counts,
     waits: Waits,
-    is_throttled: bool,
+    own: Cause,
     path: &[&PoolSide],
 ) -> Option<Cause> {
-    let own = if is_throttled { Cause::Quota } else { Cause::OwnRate };
     let pool = || tightest(path).map(|it| Cause::Pool(it.stats.name.clone()));
     let refusals =
         Verdict::DROPS.iter().filter(|it| **it != Verdict::Early && growth[**it].packets > 0);
@@ -66,6 +68,20 @@ pub fn of_pool(refused: bool, waits: Waits, path: &[&PoolSide]) -> Option<Cause>
     })
 }
 
+/// For traffic that neither loses packets nor waits. `own_load` is what it passes as a share of its
+/// own rate, and `path` has the pools above it.
+pub fn of_clamping(growth: &Counts, own_load: f64, own: Cause, path: &[&PoolSide]) -> Option<Cause> {
+    if growth[Counter::CLAMPED].packets == 0 {
+        return None;
+    }
+    // A rule with a bucket for each key may pass many times its rate.
+    let is_at_own_rate = (NEARLY_FULL..1.0 / NEARLY_FULL).contains(&own_load);
+    match path.iter().find(|it| load_here(it) >= NEARLY_FULL) {
+        Some(pool) if !is_at_own_rate => Some(Cause::Pool(pool.stats.name.clone())),
+        _ => (own_load >= NEARLY_FULL).then_some(own),
+    }
+}
+
 /// The nearest pool that drops, or else the one that is closest to its rate.
 fn tightest<'a>(path: &[&'a PoolSide]) -> Option<&'a PoolSide> {
     let dropping = path.iter().find(|it| it.traffic.dropping.packets > 0);
@@ -75,4 +91,14 @@ fn tightest<'a>(path: &[&'a PoolSide]) -> Option<&'a PoolSide> {
 /// What a pool passes, as a share of its rate.
 pub fn load(PoolSide { stats, traffic }: &PoolSide) -> f64 {
     traffic.passing.counted_in(stats.rate.unit) / stats.rate.per_second()
+}
+
+/// The same, but of this host's part if a fleet shares the pool.
+pub fn load_here(pool: &PoolSide) -> f64 {
+    match pool.stats.part {
+        Some(Speed::BytesPerSecond(part) | Speed::PacketsPerSecond(part)) => {
+            pool.traffic.passing.counted_in(pool.stats.rate.unit) / part
+        }
+        None => load(pool),
+    }
 }

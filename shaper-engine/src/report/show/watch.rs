@@ -160,7 +160,7 @@ mod tests {
             let growth = view.counts(compiled, Side::In);
             assert!((10.0..=100.0).contains(&waits.own.max(waits.above)));
             let path = [&tree.pools[0].directions[0]];
-            assert_eq!(cause::of_entry(&growth, waits, false, &path), Some(expected));
+            assert_eq!(cause::of_entry(&growth, waits, Cause::OwnRate, &path), Some(expected));
         }
     }
 }
