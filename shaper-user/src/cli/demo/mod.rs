@@ -1,5 +1,6 @@
 //! `shaper demo`: real packets through the real datapath, drawn as they go and checked afterwards.
 
+mod download;
 mod schedule;
 mod testbed;
 
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use shaper_datapath::host;
-use shaper_engine::text::{grouped, scaled};
+use shaper_engine::text::{counted, grouped, scaled};
 
 use self::{schedule::Schedule, testbed::Testbed};
 use super::{Global, output::print};
@@ -110,7 +111,7 @@ pub fn run(global: &Global) -> Result<()> {
     let tell = |line: String| if global.json { Ok(()) } else { print(line) };
     let mut testbed = Testbed::new()?;
     tell(
-        "UDP crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into(),
+        "Traffic crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into(),
     )?;
     let mut results = Vec::new();
     for scene in SCENES {
@@ -124,14 +125,19 @@ pub fn run(global: &Global) -> Result<()> {
         results
             .extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
     }
+    tell(format!("\n{}", download::TITLE))?;
+    let download = download::play(&mut testbed, &tell)?;
     let sent = results.iter().map(|(_, tally)| tally.sent).sum();
     let senders = results
         .iter()
         .map(|(name, it)| json!({"name": name, "sent": it.sent, "received": it.received}));
-    global.report(&json!({"ok": true, "senders": Vec::from_iter(senders)}), |_| {
+    let report = json!({"ok": true, "senders": Vec::from_iter(senders), "download": download});
+    global.report(&report, |_| {
         format!(
-            "\nChecked {} packets: each flow got its limit, and those under it lost nothing.",
-            grouped(sent)
+            "\nChecked {} packets: each flow got its limit, and those under it lost nothing. \
+             The clamped download resent {}.",
+            grouped(sent),
+            if download.resent == 0 { "nothing".into() } else { counted(download.resent, "segment") },
         )
     })
 }

@@ -4,7 +4,7 @@
 
 use std::{
     io::IoSlice,
-    net::{Ipv4Addr, UdpSocket},
+    net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
     os::fd::AsRawFd,
     sync::Arc,
     thread,
@@ -31,6 +31,8 @@ pub struct Testbed {
     pub datapath: Datapath,
     /// For each of [`PORTS`]: a socket that sends to it, and one that receives there.
     pub sockets: Vec<(UdpSocket, UdpSocket)>,
+    /// The sender's, on the same ports.
+    listeners: Vec<TcpListener>,
 }
 
 impl Testbed {
@@ -48,12 +50,10 @@ impl Testbed {
                 handle.link().set(moved.build()).execute().await
             })?;
             bring_up(&netlink, "sender", &[SENDER])?;
-            PORTS
-                .iter()
-                .map(|port| Ok(UdpSocket::bind((SENDER, *port))?))
-                .collect::<Result<Vec<_>>>()
+            let bind = |port| Ok((UdpSocket::bind((SENDER, port))?, TcpListener::bind((SENDER, port))?));
+            PORTS.into_iter().map(bind).collect::<Result<(Vec<_>, Vec<_>)>>()
         });
-        let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
+        let (senders, listeners) = senders.join().expect("it does not panic").context("cannot make a veth")?;
         bring_up(&Netlink::open()?, "receiver", &[RECEIVER, FORGERS_NEIGHBOUR])?;
         let sockets = senders.into_iter().zip(PORTS).map(|(sender, port)| {
             let receiver = UdpSocket::bind((RECEIVER, port))?;
@@ -66,7 +66,18 @@ impl Testbed {
             Ok((sender, receiver))
         });
         let datapath = Datapath::open(None, None, 1024, Options::default())?;
-        Ok(Self { sockets: sockets.collect::<Result<_>>()?, datapath })
+        Ok(Self { sockets: sockets.collect::<Result<_>>()?, listeners, datapath })
+    }
+
+    /// For each of [`PORTS`]: the sender's end of a new connection, and the receiver's.
+    pub fn connect(&self) -> Result<Vec<(TcpStream, TcpStream)>> {
+        let connect = |listener: &TcpListener| {
+            let receiver = TcpStream::connect(listener.local_addr()?)?;
+            let (sender, _) = listener.accept()?;
+            [&sender, &receiver].iter().try_for_each(|end| end.set_nonblocking(true))?;
+            Ok((sender, receiver))
+        };
+        self.listeners.iter().map(connect).collect()
     }
 
     pub fn enforce(&mut self, rules: &str) -> Result<Arc<View>> {
