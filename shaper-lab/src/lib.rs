@@ -20,6 +20,7 @@ pub mod shaper;
 pub mod soak;
 pub mod steady;
 pub mod traffic;
+pub mod transfer;
 
 use std::{
     thread::sleep,

@@ -100,7 +100,7 @@ fn the_demo_checks_itself_and_leaves_nothing() {
     let pair = Pair::create();
     let before = crate::fingerprint(&pair.receiver);
     let output = crate::shaper(&pair.receiver).ok("demo");
-    assert!(output.contains("Checked"), "{output}");
+    assert!(output.contains("Checked") && output.contains("The clamped download"), "{output}");
     assert_eq!(crate::fingerprint(&pair.receiver), before);
 
     let mut add_fq = pair.sender.command("tc");

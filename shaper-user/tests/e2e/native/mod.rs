@@ -2,6 +2,7 @@
 
 mod abuse;
 mod bans;
+mod clamping;
 mod containers;
 #[cfg(feature = "fleet")]
 mod dashboard;
