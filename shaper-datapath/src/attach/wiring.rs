@@ -403,7 +403,13 @@ impl Wiring {
         self.verified.contains_key(&site) && self.hooks.has(site)
     }
 
-    fn ensure(&mut self, programs: &mut Programs, device: &Device, point: Point, role: Role) -> Result<()> {
+    fn ensure(
+        &mut self,
+        programs: &mut Programs,
+        device: &Device,
+        point: Point,
+        role: Role,
+    ) -> Result<()> {
         let site = (device.index, point);
         if self.is_verified(site) && self.hooks.role(site) == role {
             return Ok(());

@@ -13,7 +13,8 @@ use shaper_policy::{
 };
 
 use super::{
-    attacks::Attack, bans::BanStatus, clamping::ClampingStatus, containers::ContainerStatus, limit::Limit, pools::Speed,
+    attacks::Attack, bans::BanStatus, clamping::ClampingStatus, containers::ContainerStatus,
+    limit::Limit, pools::Speed,
 };
 use crate::report::attachment::Attachment;
 

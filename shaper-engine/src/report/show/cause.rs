@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::{Counter, Verdict};
 
-use crate::{report::{pools::Speed, tree::PoolSide}, view::count::Counts};
+use crate::{
+    report::{pools::Speed, tree::PoolSide},
+    view::count::Counts,
+};
 
 /// A shorter mean wait, in seconds, is that of a queue that is mostly empty.
 const STANDING: f64 = 0.002;
@@ -33,12 +36,7 @@ pub struct Waits {
 
 /// For a rule or a subscriber, from what it has counted during the interval. `own` is what to
 /// call its own rate, and `path` has its pool first.
-pub fn of_entry(
-    growth: &Counts,
-    waits: Waits,
-    own: Cause,
-    path: &[&PoolSide],
-) -> Option<Cause> {
+pub fn of_entry(growth: &Counts, waits: Waits, own: Cause, path: &[&PoolSide]) -> Option<Cause> {
     let pool = || tightest(path).map(|it| Cause::Pool(it.stats.name.clone()));
     let refusals =
         Verdict::DROPS.iter().filter(|it| **it != Verdict::Early && growth[**it].packets > 0);
@@ -70,7 +68,12 @@ pub fn of_pool(refused: bool, waits: Waits, path: &[&PoolSide]) -> Option<Cause>
 
 /// For traffic that neither loses packets nor waits. `own_load` is what it passes as a share of its
 /// own rate, and `path` has the pools above it.
-pub fn of_clamping(growth: &Counts, own_load: f64, own: Cause, path: &[&PoolSide]) -> Option<Cause> {
+pub fn of_clamping(
+    growth: &Counts,
+    own_load: f64,
+    own: Cause,
+    path: &[&PoolSide],
+) -> Option<Cause> {
     if growth[Counter::CLAMPED].packets == 0 {
         return None;
     }

@@ -111,7 +111,8 @@ pub fn run(global: &Global) -> Result<()> {
     let tell = |line: String| if global.json { Ok(()) } else { print(line) };
     let mut testbed = Testbed::new()?;
     tell(
-        "Traffic crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into(),
+        "Traffic crosses a veth between two namespaces. █ is what arrives, ░ what is dropped."
+            .into(),
     )?;
     let mut results = Vec::new();
     for scene in SCENES {
@@ -137,7 +138,11 @@ pub fn run(global: &Global) -> Result<()> {
             "\nChecked {} packets: each flow got its limit, and those under it lost nothing. \
              The clamped download resent {}.",
             grouped(sent),
-            if download.resent == 0 { "nothing".into() } else { counted(download.resent, "segment") },
+            if download.resent == 0 {
+                "nothing".into()
+            } else {
+                counted(download.resent, "segment")
+            },
         )
     })
 }

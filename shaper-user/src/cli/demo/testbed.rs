@@ -50,10 +50,12 @@ impl Testbed {
                 handle.link().set(moved.build()).execute().await
             })?;
             bring_up(&netlink, "sender", &[SENDER])?;
-            let bind = |port| Ok((UdpSocket::bind((SENDER, port))?, TcpListener::bind((SENDER, port))?));
+            let bind =
+                |port| Ok((UdpSocket::bind((SENDER, port))?, TcpListener::bind((SENDER, port))?));
             PORTS.into_iter().map(bind).collect::<Result<(Vec<_>, Vec<_>)>>()
         });
-        let (senders, listeners) = senders.join().expect("it does not panic").context("cannot make a veth")?;
+        let (senders, listeners) =
+            senders.join().expect("it does not panic").context("cannot make a veth")?;
         bring_up(&Netlink::open()?, "receiver", &[RECEIVER, FORGERS_NEIGHBOUR])?;
         let sockets = senders.into_iter().zip(PORTS).map(|(sender, port)| {
             let receiver = UdpSocket::bind((RECEIVER, port))?;

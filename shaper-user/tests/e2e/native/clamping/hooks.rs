@@ -128,7 +128,11 @@ fn a_policed_container_is_clamped_and_the_policys_rules_do_not_reach_it() {
         let connection = Connection::open(client, (&host, [192, 0, 2, 1].into()));
         let transfer =
             [if key == "ingressRate" { connection.download() } else { connection.upload() }];
-        if clamps { expect_clamped(&transfer) } else { assert_untouched(&transfer) }
+        if clamps {
+            expect_clamped(&transfer)
+        } else {
+            assert_untouched(&transfer)
+        }
         transfer.into_iter().for_each(|it| it.assert_intact());
         runtime.del(&pod);
     }

@@ -107,7 +107,8 @@ fn a_flood_of_handshakes_is_not_taken_for_one_way_traffic() {
 #[ignore = "needs root"]
 fn status_tells_of_a_full_table_and_of_tunnels() {
     let pair = Pair::create();
-    let sections = "tunnels = 'vxlan'\n[daemon]\nmax_flows = 64\n[[rule]]\nname = 'a'\nrate = '1gbit'";
+    let sections =
+        "tunnels = 'vxlan'\n[daemon]\nmax_flows = 64\n[[rule]]\nname = 'a'\nrate = '1gbit'";
     let shaper = started_with(&pair.receiver, sections);
     shaper_lab::allow_many_files();
     let mut connections = Vec::new();
