@@ -1,11 +1,11 @@
 //! The scene with real TCP: two downloads under the same limit, of which one is clamped.
 
 use std::{
+    fmt,
     io::{ErrorKind, Read, Write},
     net::TcpStream,
     os::fd::AsRawFd,
-    thread::sleep,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Result, ensure};
@@ -13,13 +13,17 @@ use nix::{errno::Errno, libc};
 use serde::Serialize;
 use shaper_engine::text::{counted, gauge, scaled};
 
-use super::{CHARACTERS_PER_MBIT, MOST_ROWS, ROW, ROWS_CHECKED, TOLERANCE, testbed::Testbed};
+use super::{
+    CHARACTERS_PER_MBIT, MOST_ROWS, ROW, ROWS_CHECKED, TOLERANCE,
+    line::{DEVICE, Line},
+    testbed::Testbed,
+};
 
-pub const TITLE: &str =
-    "shaper run receiver --rate 8mbit      TCP is slowed by its window, and not by drops";
+pub const TITLE: &str = "shaper run receiver --rate 8mbit      TCP from 20 ms away is slowed by its window, not by drops";
 /// The first download is there to compare.
 const RULES: &str = "[[rule]]\nname = 'policed'\nsport = 5001\nrate = '8mbit'\nclamp_window = false
                      [[rule]]\nname = 'clamped'\nrate = '8mbit'";
+const PORTS: [u16; 2] = [5001, 5002];
 const NAMES: [&str; 2] = ["policed", "clamped"];
 const LIMIT_MBIT: f64 = 8.0;
 const FEWEST_ROWS: usize = 6;
@@ -32,6 +36,20 @@ pub struct Outcome {
     pub resent: u64,
 }
 
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.resent {
+            0 => f.write_str("The clamped download resent nothing."),
+            // A machine that stalls makes TCP take a late segment for a lost one.
+            late => write!(
+                f,
+                "The clamped download lost nothing, and resent {}.",
+                counted(late, "late segment")
+            ),
+        }
+    }
+}
+
 struct Download {
     sender: TcpStream,
     receiver: TcpStream,
@@ -41,12 +59,14 @@ struct Download {
 }
 
 pub fn play(testbed: &mut Testbed, tell: &impl Fn(String) -> Result<()>) -> Result<Outcome> {
-    let view = testbed.enforce(RULES)?;
-    let mut downloads = Vec::from_iter(testbed.connect()?.into_iter().map(Download::new));
+    let mut line = Line::new(&PORTS)?;
+    testbed.datapath.wiring.rescan()?;
+    let view = testbed.enforce(&format!("[[interface]]\nname = '{DEVICE}'\n{RULES}"))?;
+    let mut downloads = Vec::from_iter(line.connect()?.into_iter().map(Download::new));
     for row in 1..=MOST_ROWS as usize {
         let end = Instant::now() + ROW;
         while Instant::now() < end {
-            sleep(Duration::from_millis(2));
+            line.carry()?;
             downloads.iter_mut().try_for_each(Download::exchange)?;
         }
         let bars = downloads.iter_mut().zip(NAMES).map(|(it, name)| it.end_row(name));

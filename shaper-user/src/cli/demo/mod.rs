@@ -1,6 +1,7 @@
 //! `shaper demo`: real packets through the real datapath, drawn as they go and checked afterwards.
 
 mod download;
+mod line;
 mod schedule;
 mod testbed;
 
@@ -13,9 +14,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use shaper_datapath::host;
-use shaper_engine::text::{counted, grouped, scaled};
+use shaper_engine::text::{grouped, scaled};
 
-use self::{schedule::Schedule, testbed::Testbed};
+use self::{line::Line, schedule::Schedule, testbed::Testbed};
 use super::{Global, output::print};
 
 const FRAME_BYTES: usize = 1250;
@@ -111,8 +112,7 @@ pub fn run(global: &Global) -> Result<()> {
     let tell = |line: String| if global.json { Ok(()) } else { print(line) };
     let mut testbed = Testbed::new()?;
     tell(
-        "Traffic crosses a veth between two namespaces. █ is what arrives, ░ what is dropped."
-            .into(),
+        "UDP crosses a veth between two namespaces. █ is what arrives, ░ what is dropped.".into(),
     )?;
     let mut results = Vec::new();
     for scene in SCENES {
@@ -127,23 +127,19 @@ pub fn run(global: &Global) -> Result<()> {
             .extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
     }
     tell(format!("\n{}", download::TITLE))?;
-    let download = download::play(&mut testbed, &tell)?;
+    let download = match Line::lack() {
+        Some(lack) => tell(format!("  left out: {lack}")).map(|()| None)?,
+        None => Some(download::play(&mut testbed, &tell)?),
+    };
     let sent = results.iter().map(|(_, tally)| tally.sent).sum();
     let senders = results
         .iter()
         .map(|(name, it)| json!({"name": name, "sent": it.sent, "received": it.received}));
     let report = json!({"ok": true, "senders": Vec::from_iter(senders), "download": download});
     global.report(&report, |_| {
-        format!(
-            "\nChecked {} packets: each flow got its limit, and those under it lost nothing. \
-             The clamped download resent {}.",
-            grouped(sent),
-            if download.resent == 0 {
-                "nothing".into()
-            } else {
-                counted(download.resent, "segment")
-            },
-        )
+        let outcome = "each flow got its limit, and those under it lost nothing";
+        let download = download.as_ref().map(|it| format!(" {it}")).unwrap_or_default();
+        format!("\nChecked {} packets: {outcome}.{download}", grouped(sent))
     })
 }
 

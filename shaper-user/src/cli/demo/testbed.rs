@@ -4,7 +4,7 @@
 
 use std::{
     io::IoSlice,
-    net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
+    net::{Ipv4Addr, UdpSocket},
     os::fd::AsRawFd,
     sync::Arc,
     thread,
@@ -31,8 +31,6 @@ pub struct Testbed {
     pub datapath: Datapath,
     /// For each of [`PORTS`]: a socket that sends to it, and one that receives there.
     pub sockets: Vec<(UdpSocket, UdpSocket)>,
-    /// The sender's, on the same ports.
-    listeners: Vec<TcpListener>,
 }
 
 impl Testbed {
@@ -50,12 +48,12 @@ impl Testbed {
                 handle.link().set(moved.build()).execute().await
             })?;
             bring_up(&netlink, "sender", &[SENDER])?;
-            let bind =
-                |port| Ok((UdpSocket::bind((SENDER, port))?, TcpListener::bind((SENDER, port))?));
-            PORTS.into_iter().map(bind).collect::<Result<(Vec<_>, Vec<_>)>>()
+            PORTS
+                .iter()
+                .map(|port| Ok(UdpSocket::bind((SENDER, *port))?))
+                .collect::<Result<Vec<_>>>()
         });
-        let (senders, listeners) =
-            senders.join().expect("it does not panic").context("cannot make a veth")?;
+        let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
         bring_up(&Netlink::open()?, "receiver", &[RECEIVER, FORGERS_NEIGHBOUR])?;
         let sockets = senders.into_iter().zip(PORTS).map(|(sender, port)| {
             let receiver = UdpSocket::bind((RECEIVER, port))?;
@@ -68,18 +66,7 @@ impl Testbed {
             Ok((sender, receiver))
         });
         let datapath = Datapath::open(None, None, 1024, Options::default())?;
-        Ok(Self { sockets: sockets.collect::<Result<_>>()?, listeners, datapath })
-    }
-
-    /// For each of [`PORTS`]: the sender's end of a new connection, and the receiver's.
-    pub fn connect(&self) -> Result<Vec<(TcpStream, TcpStream)>> {
-        let connect = |listener: &TcpListener| {
-            let receiver = TcpStream::connect(listener.local_addr()?)?;
-            let (sender, _) = listener.accept()?;
-            [&sender, &receiver].iter().try_for_each(|end| end.set_nonblocking(true))?;
-            Ok((sender, receiver))
-        };
-        self.listeners.iter().map(connect).collect()
+        Ok(Self { sockets: sockets.collect::<Result<_>>()?, datapath })
     }
 
     pub fn enforce(&mut self, rules: &str) -> Result<Arc<View>> {
@@ -109,12 +96,12 @@ pub fn send(socket: &UdpSocket, payload: &[u8], forged: Option<u64>) -> Result<(
     Ok(())
 }
 
-fn bring_up(netlink: &Netlink, name: &str, addresses: &[Ipv4Addr]) -> Result<()> {
+pub fn bring_up(netlink: &Netlink, name: &str, addresses: &[Ipv4Addr]) -> Result<()> {
     let index = netlink
         .devices()?
         .into_iter()
         .find(|device| device.name == name)
-        .context("the veth is gone")?
+        .context("the device is gone")?
         .index;
     Ok(netlink.with(async |handle| {
         for address in addresses {
