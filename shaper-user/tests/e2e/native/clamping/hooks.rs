@@ -24,9 +24,10 @@ fn hooks(shaper: &Shaper) -> Json {
     json!([interface["attached"], interface["following"]])
 }
 
-/// The number of programs at TC.
-fn programs(host: &Namespace) -> usize {
-    host.run("bpftool net show dev eth0").matches("shaper").count()
+/// The number of its links and filters.
+fn programs(shaper: &Shaper) -> usize {
+    let links = std::fs::read_dir(shaper.path("run/bpf/links")).map_or(0, Iterator::count);
+    links + fingerprint(shaper.namespace).matches("direct-action").count()
 }
 
 #[test]
@@ -46,7 +47,7 @@ fn the_follower_is_there_only_while_something_is_clamped() {
         ("--direction ingress", &followed, 2),
     ] {
         shaper.ok(&format!("set default {change}"));
-        assert_eq!((&hooks(&shaper), programs(&pair.receiver)), (expected, count), "{change}");
+        assert_eq!((&hooks(&shaper), programs(&shaper)), (expected, count), "{change}");
     }
     assert!(shaper.ok("status").contains("tc-ingress, tc-egress (follows TCP)"));
 
@@ -64,7 +65,7 @@ fn the_follower_is_there_only_while_something_is_clamped() {
     shaper.start("eth0 --rate 2mbit");
     assert_eq!((hooks(&shaper), counts_what_leaves(&shaper)), (followed, false));
     shaper.stop(SIGTERM);
-    assert_eq!((fingerprint(&pair.receiver), programs(&pair.receiver)), (before, 0));
+    assert_eq!((fingerprint(&pair.receiver), programs(&shaper)), (before, 0));
 }
 
 #[test]

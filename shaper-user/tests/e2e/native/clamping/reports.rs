@@ -112,12 +112,12 @@ fn status_tells_of_a_full_table_and_of_tunnels() {
     let shaper = started_with(&pair.receiver, sections);
     shaper_lab::allow_many_files();
     let mut connections = Vec::new();
-    wait_until("the table is full", || {
-        if connections.len() < 2000 {
-            connections.extend([(); 10].map(|()| connect_pair(&pair)));
-        }
-        status(&shaper)["table_full"] == true
-    });
+    // The smallest table has 16,384 slots in sets of four, and the first set fills at about 2,000.
+    while shaper.request("GET", "/v1/stats", "")["handshakes"]["without_slot"] == 0 {
+        assert!(connections.len() < 6000, "each connection has found a slot");
+        connections.extend([(); 100].map(|()| connect_pair(&pair)));
+    }
+    wait_until("status tells", || status(&shaper)["table_full"] == true);
     let (tunnels, text) = ("TCP inside its tunnels is policed", shaper.ok("status"));
     assert!(text.contains("table of connections is full") && text.contains(tunnels), "{text}");
     shaper.ok("set a --no-clamp-window");
