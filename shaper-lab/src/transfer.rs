@@ -25,7 +25,9 @@ use crate::{net::Namespace, wait_until};
 
 const LONGEST: Duration = Duration::from_secs(120);
 const CHUNK_BYTES: usize = 8192;
-const MOST_CHUNKS: usize = 1 << 17;
+/// After each chunk, so that a transfer with no limit leaves the CPUs to other tests.
+const PAUSE: Duration = Duration::from_micros(500);
+const MOST_CHUNKS: u128 = LONGEST.as_micros() / PAUSE.as_micros();
 /// So that little is left to send when a transfer is told to end.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// So that the receiver's own window stays open while its reader is held up.
@@ -182,6 +184,7 @@ fn send(mut socket: &TcpStream, is_ending: &AtomicBool) -> Digest {
         {
             break;
         }
+        thread::sleep(PAUSE);
     }
     socket.shutdown(Shutdown::Write).ok();
     (bytes, hasher.finish())
