@@ -35,6 +35,7 @@ impl Features {
     pub const BANS: Self = Self(CompiledAction::BANS);
     pub const CLAMPS: Self = Self(CompiledAction::CLAMPS);
     pub const FAIR_IF_CLAMPED: Self = Self(CompiledAction::FAIR_IF_CLAMPED);
+    pub const CURBS_BURSTS: Self = Self(CompiledAction::CURBS_BURSTS);
     pub const CONNECTIONS: Self = Self(Header::CONNECTIONS << Self::HEADER_SHIFT);
     pub const METADATA: Self = Self(Header::METADATA << Self::HEADER_SHIFT);
     pub const TUNNELS: Self = Self(Header::TUNNELS << Self::HEADER_SHIFT);

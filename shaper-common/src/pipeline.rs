@@ -14,8 +14,8 @@ use crate::{
     parse::Packet,
     ruling::{Disposition, Ruling},
     stages::{
-        Answer, Run, ban, bucket, connection, defence, flow, fragment, job::Job, key, link_control,
-        pool, queue, quota, window,
+        Answer, Run, ban, bucket, burst, connection, defence, flow, fragment, job::Job, key,
+        link_control, pool, queue, quota, window,
     },
     steps::SlowSteps,
 };
@@ -119,6 +119,7 @@ fn ask<'a>(
     quota::ask(run, policy)?;
     bucket::ask(run)?;
     window::look_for_stream(run, hook);
+    burst::ask(run)?;
     pool::look_for_congestion(run);
     if run.is_under_pressure() {
         run.machine.measure_pressure(run.job, run.action);
@@ -215,10 +216,12 @@ macro_rules! with_slow_steps {
             fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
             fn find_connection(job) -> () = stages::connection::find, CONNECTIONS;
             fn find_stream(job, action) -> () = stages::window::find, CLAMPS;
+            fn curb_bucket(job) -> bool = stages::burst::check_bucket, CURBS_BURSTS;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
             fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
             fn rank_source(job) -> () = stages::defence::rank_in_pool, DEFENDED;
             fn ask_pool(job) -> Verdict = stages::pool::check, POOL;
+            fn curb_pool(job) -> bool = stages::burst::check_pool, POOL;
             fn ask_key_share(job) -> Verdict = stages::key::check, POOL;
             fn ask_flow_share(job) -> Verdict = stages::flow::check, SHARED_FLOWS;
             fn signal_congestion(job, action) -> Verdict = stages::queue::signal, SIGNALS;

@@ -3,7 +3,7 @@
 //! Methods give `None` where the frame lacks the header.
 
 use crate::{
-    abi::key::{Field, Key},
+    abi::key::Key,
     parse::{Bytes, Packet, Plain, protocol},
     ruling::Edits,
 };
@@ -61,8 +61,7 @@ impl Packet {
     }
 
     fn lower_window<B: BytesMut + ?Sized>(&self, frame: &mut B, window: u16) -> Option<()> {
-        let is_tcp = self.key.optional(Field::PROTO) == Some(protocol::TCP.into());
-        let header = self.transport_header().filter(|_| is_tcp)?;
+        let header = self.transport_header().filter(|_| self.is_tcp())?;
         let old: u16 = frame.at(header + TCP_WINDOW)?;
         let new = u16::from_be(old).min(window).to_be();
         // The urgent pointer means nothing without its flag. A change there that makes up for ours

@@ -1,11 +1,12 @@
 //! Builds frames from descriptions.
 
 mod fragments;
+mod segment;
 mod tunnel;
 
 use std::net::IpAddr;
 
-pub use self::{fragments::fragments, tunnel::Tunnel};
+pub use self::{fragments::fragments, segment::Segment, tunnel::Tunnel};
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;

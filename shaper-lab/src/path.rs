@@ -128,7 +128,7 @@ fn host() -> Namespace {
         // No connection learns from an earlier one.
         ("ipv4.tcp_no_metrics_save", "1"),
         // Enough for 1,000 Mbit/s at 80 ms.
-        ("ipv4.tcp_rmem", "4096 131072 67108864"),
+        ("ipv4.tcp_rmem", "4096 131072 33554432"),
         ("ipv4.tcp_wmem", "4096 16384 33554432"),
     ] {
         host.sysctl(&format!("net.{name}"), value);

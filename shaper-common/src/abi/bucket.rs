@@ -105,7 +105,8 @@ pub struct Bucket {
     pub tag: Word,
     /// GCRA's theoretical arrival time.
     pub empty_at: Word,
-    /// When the packet ceiling's bucket will be empty. With no ceiling, it holds CoDel's state.
+    /// When the packet ceiling's bucket will be empty. With no ceiling, it holds CoDel's state
+    /// or a [`Burst`].
     pub second: Word,
     /// A [`Stamp`].
     pub stamp: Word,
@@ -114,13 +115,27 @@ pub struct Bucket {
     pub dropped: PackedTally,
 }
 
-/// What a bucket remembers of its last charge: its rough cost, between two flags that last until the
-/// bucket is empty, above the revision of its limits.
+/// What it takes to [curb bursts](crate::limiter::burst) in one bucket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Burst {
+    /// When it was last looked at.
+    pub at: u16,
+    pub floor: u16,
+    /// Some bits of the hash of the flow that sends most, and its lead over the others.
+    pub flow: u16,
+    pub lead: u8,
+    /// For how long the level has been well above the floor.
+    pub lasted: u8,
+}
+
+/// What a bucket remembers of its last charge: its rough cost, between two flags,
+/// above the revision of its limits.
 #[derive(Clone, Copy)]
 pub struct Stamp(pub u64);
 
 impl Stamp {
-    /// It has refused a packet.
+    /// It has refused a packet since it was last empty.
     pub const LIMITED: u64 = 1 << 32;
     /// It holds packets of senders whose windows are clamped.
     pub const CLAMPED: u64 = 1 << 63;

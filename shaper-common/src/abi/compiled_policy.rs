@@ -199,6 +199,8 @@ impl CompiledAction {
     pub const CLAMPS: u32 = 1 << 18;
     /// It is [`Self::FAIR`] while a bucket holds such senders, which would otherwise give way to all others.
     pub const FAIR_IF_CLAMPED: u32 = 1 << 19;
+    /// Its buckets fill only slowly, after a short burst.
+    pub const CURBS_BURSTS: u32 = 1 << 20;
 
     /// Whether it has any of `flags`.
     pub const fn has(&self, flags: u32) -> bool {
@@ -272,6 +274,7 @@ impl Level {
     pub const DEFENDED: u32 = 1 << 2;
     /// This host has only a [`Part`](super::state::Part) of its rate.
     pub const SHARED: u32 = 1 << 3;
+    pub const CURBS_BURSTS: u32 = 1 << 4;
 }
 
 /// What a member is owed by its parent.

@@ -113,8 +113,15 @@ pub struct Pace {
     pub level: u16,
     /// What a round trip may multiply the window by, in 64ths.
     pub growth: u8,
-    /// Nonzero if that bucket is so full that the sender has to stop for a while.
-    pub must_pause: u8,
+    /// Any of the constants below.
+    pub flags: u8,
+}
+
+impl Pace {
+    /// That bucket is so full that the sender has to stop for a while.
+    pub const PAUSE: u8 = 1;
+    /// More has passed than the rate allows, and may be waiting further on.
+    pub const BACKLOG: u8 = 1 << 1;
 }
 
 /// When and where the pace was set.
@@ -124,7 +131,9 @@ pub struct Review {
     /// In about microseconds.
     pub at: u32,
     /// An interface's index, above a bit for the direction.
-    pub hook: u32,
+    pub hook: u16,
+    /// The part of its share that the stream has yet to claim since it last began to send, in 65,535ths.
+    pub unclaimed: u16,
 }
 
 #[repr(C)]
@@ -153,6 +162,10 @@ impl Window {
     pub const LOWERED: u8 = 1;
     /// So far that the sender stops.
     pub const PAUSED: u8 = 1 << 1;
+    /// Its least window is more than its pace allows.
+    pub const TOO_NEAR: u8 = 1 << 2;
+    /// One of the round trips in a row that have seemed far longer than the last. The count has two bits.
+    pub const OUTLIER: u8 = 1 << 6;
 }
 
 /// Times a round trip, from moving the right edge until data beyond the old one is acknowledged.

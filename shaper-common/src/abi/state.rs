@@ -57,7 +57,9 @@ pub struct PoolState {
     pub ownership: Ownership,
     /// A [`Signal`] for each [`Cause`].
     pub signals: [Word; 3],
-    pub reserved: [Word; 2],
+    /// A [`Burst`](super::bucket::Burst).
+    pub burst: Word,
+    pub reserved: Word,
     pub flood: FloodState,
     pub part: Part,
 }
@@ -101,7 +103,8 @@ pub struct Node {
     /// As a leaf under `delay`: when its last packet leaves. As a parent: when the bucket that its
     /// sparse members have in common will be empty.
     pub last_departure: Word,
-    /// As a leaf under `delay`.
+    /// As a leaf under `delay`. As a parent of clamped flows: when the bucket will be empty that
+    /// the others have in common for what they take beyond their shares.
     pub codel: Word,
     /// As a parent.
     pub share: Share,

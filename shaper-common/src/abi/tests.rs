@@ -42,6 +42,7 @@ fn records() -> Vec<String> {
         Limit { capacity unit_ticks unit_fraction per_byte per_segment }
         Limits { rate ceiling revision reserved }
         Bucket { tag empty_at second stamp passed dropped }
+        Burst { at floor flow lead lasted }
         Tally { packets bytes }
         Streak { tag dropped }
         Key { src dst fields }
@@ -53,7 +54,7 @@ fn records() -> Vec<String> {
         QuotaSet { tags usages labels proposal reserved }
         Ownership { id revision revised_at }
         RuleState { bucket node ownership quota_keys usage }
-        PoolState { bucket node ownership signals reserved flood part }
+        PoolState { bucket node ownership signals burst reserved flood part }
         Part { own_stretch borrowed_stretch borrowed_until charged reserved }
         Node { tag empty_at last_departure codel share }
         Share { stretch steered_at contended congested_until }
@@ -66,8 +67,8 @@ fn records() -> Vec<String> {
         Status { seen sequence mss options phase }
         Stream { handshake pace review sequence window probe granted_until reserved }
         Handshake { start mss options has_ended }
-        Pace { cost level growth must_pause }
-        Review { at hook }
+        Pace { cost level growth flags }
+        Review { at hook unclaimed }
         Sequence { acknowledged edge }
         Window { limit round_trip pause flags }
         Probe { edge at }
@@ -108,10 +109,10 @@ fn numbers() -> Vec<String> {
         Header { CONNECTIONS STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER BATCHABLE DELAY ECN EARLY_DROP QUOTA FAIR
-            NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP CLAMPS FAIR_IF_CLAMPED
+            NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP CLAMPS FAIR_IF_CLAMPED CURBS_BURSTS
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
-        Level { FAIR QUEUE DEFENDED SHARED }
+        Level { FAIR QUEUE DEFENDED SHARED CURBS_BURSTS }
         Rank { Suspect ReturningSuspect Stranger Returning Regular Established }
         Sample { RETURNING }
         TrieNode { LOW LEAF LAST_CELL_SHIFT FIRST_CHILD }
@@ -119,7 +120,8 @@ fn numbers() -> Vec<String> {
         Network { VLAN VNI }
         PendingCharge { IN_TABLE }
         Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER }
-        Window { LOWERED PAUSED }
+        Pace { PAUSE BACKLOG }
+        Window { LOWERED PAUSED TOO_NEAR OUTLIER }
         option { SCALE HAS_SCALE SACK UNTOUCHABLE LINUX }
         connection { CONNECTION_SETS_PER_PAGE MAX_CONNECTION_PAGES }
         ban { STRIKE_PAGES FILTER_WORDS }

@@ -10,7 +10,7 @@ use crate::{
     },
     features::Features,
     machine::Machine,
-    parse::{Packet, Vni, protocol},
+    parse::{Packet, Vni},
     stages::{fragment, job::Job},
     steps::Lookup,
 };
@@ -62,11 +62,10 @@ impl Tunnel {
 pub fn find_tunnel(machine: &impl Machine, job: &mut Job) -> Lookup<Tunnel> {
     let policy = machine.policy(job.generation);
     let (header, packet, key) = (policy.header()?, &job.packet, &job.packet.key);
-    let is_tcp = key.optional(Field::PROTO) == Some(protocol::TCP.into());
     // A later fragment does not show the inner packet. It gets that from the first.
     let is_readable =
         packet.notes & !(Packet::FRAGMENT | Packet::SEALED) == 0 && !key.is_later_fragment();
-    if header.flags & Header::TUNNELS == 0 || is_tcp || !is_readable {
+    if header.flags & Header::TUNNELS == 0 || packet.is_tcp() || !is_readable {
         return Some(Tunnel::NONE);
     }
     if packet.is(Packet::FRAGMENT) {

@@ -84,7 +84,7 @@ impl Bucket {
     fn record(&self, packet: &Packet, cost: Ticks, was_empty: bool) -> Revision {
         let stamp = Stamp(self.stamp.get());
         // The revision is left alone, since another CPU may have a newer policy.
-        let flags = if was_empty { 0 } else { stamp.0 & Stamp::FLAGS };
+        let flags = stamp.0 & if was_empty { Stamp::CLAMPED } else { Stamp::FLAGS };
         self.stamp.set_upper_half(Stamp::upper_half(cost, flags));
         self.passed.add(packet.segments.into(), packet.bytes.into());
         stamp.revision()
@@ -114,6 +114,11 @@ impl Bucket {
         self.flag(Stamp::CLAMPED);
     }
 
+    pub fn unflag_clamped(&self) {
+        let seen = self.stamp.get();
+        self.stamp.replace(seen, seen & !Stamp::CLAMPED);
+    }
+
     fn flag(&self, flag: u64) -> bool {
         let seen = self.stamp.get();
         seen & flag == 0 && self.stamp.replace(seen, seen | flag)
@@ -134,7 +139,8 @@ impl Bucket {
 
     /// When nothing will be left in the bucket, whatever its limits.
     pub fn drained_at(&self) -> Ticks {
-        self.empty_at.get().max(self.second.get())
+        let ceiling = if self.revision().has(Revision::CEILING) { self.second.get() } else { 0 };
+        self.empty_at.get().max(ceiling)
     }
 
     /// No earlier than the last packet of a queue leaves.

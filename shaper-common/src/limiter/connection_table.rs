@@ -121,6 +121,9 @@ impl Connection<'_> {
     pub fn note_syn(&self, syn: &Segment, now: Ticks) {
         let status = self.entry.status.get();
         let goes_on = status.phase() >= Status::SYN_RECEIVED;
+        if !goes_on {
+            self.forward.start_timing(now);
+        }
         self.entry.status.set(Status {
             seen: if goes_on { status.seen } else { seconds(now) },
             sequence: (syn.sequence >> 16) as u16,
@@ -154,6 +157,7 @@ impl Connection<'_> {
             has_ended: 0,
         };
         self.forward.open(agreed(start, answer.options, syn.options));
+        self.forward.probe.set(Probe::default());
         self.backward.open(agreed(answer.acknowledged, syn.options, answer.options));
         self.enter_phase(Status::SYN_RECEIVED, now);
         true
@@ -175,9 +179,12 @@ impl Connection<'_> {
             self.forward.handshake.get().has_ended & self.backward.handshake.get().has_ended != 0
         };
         if status.phase() == Status::SYN_RECEIVED && !segment.has(Segment::RST) {
-            let is_last =
-                segment.acknowledged.wrapping_sub(self.backward.handshake.get().start) < FAST_OPEN;
+            let is_clients = self.forward.probe.get().at != 0;
+            let is_last = is_clients
+                && segment.acknowledged.wrapping_sub(self.backward.handshake.get().start)
+                    < FAST_OPEN;
             if is_last {
+                self.forward.time_handshake(self.backward, now);
                 self.enter_phase(Status::ESTABLISHED, now);
             }
             return is_last;
@@ -201,7 +208,6 @@ impl Stream {
         self.handshake.set(handshake);
         self.sequence.set(Sequence { acknowledged: handshake.start, edge: handshake.start });
         self.window.set(Window::default());
-        self.probe.set(Probe::default());
         self.granted_until.set(0);
     }
 

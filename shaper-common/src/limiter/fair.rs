@@ -33,7 +33,8 @@ mod windows;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::windows::{CLAMPING_ONSET, Smoothed};
+pub use self::windows::{CLAMPING_ONSET, Response, Smoothed};
+use super::burst::HIGHEST_RISE;
 use crate::abi::{
     compiled_policy::Membership,
     state::Share,
@@ -145,6 +146,8 @@ pub struct Terms {
     pub units: [u64; 2],
     /// The part of the parent's rate that minimums add up to.
     pub promised: u64,
+    /// How far a member may run ahead, whatever its window.
+    pub farthest: Ticks,
 }
 
 impl Terms {
@@ -156,7 +159,12 @@ impl Terms {
     /// But for what only a pool has: its units and its promises.
     fn new(stretch: u64, base: u64, room: u64) -> Self {
         let squeeze = if room < RESERVE { ONE * RESERVE / room.max(RESERVE / 64) } else { ONE };
-        Self { stretch, base, room, squeeze, units: [0; 2], promised: 0 }
+        Self { stretch, base, room, squeeze, units: [0; 2], promised: 0, farthest: Ticks::MAX }
+    }
+
+    /// Leaves no room for a member that is well ahead of its share.
+    pub fn curb(&mut self) {
+        self.farthest = HIGHEST_RISE;
     }
 
     /// Whether the parent is so full that only members with a minimum are admitted.
@@ -197,7 +205,7 @@ impl Terms {
                 );
             }
         }
-        (price, (member.window >> 16).wrapping_mul(room))
+        (price, (member.window >> 16).wrapping_mul(room).min(self.farthest))
     }
 }
 

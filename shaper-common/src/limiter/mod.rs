@@ -3,6 +3,7 @@
 pub mod ban_table;
 pub mod batch;
 pub mod bucket;
+pub mod burst;
 pub mod change;
 pub mod codel;
 pub mod connection_table;

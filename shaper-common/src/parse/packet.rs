@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::protocol;
 use crate::abi::key::{Field, Key};
 
 pub(super) const VLAN_TAG_LEN: u32 = 4;
@@ -63,6 +64,10 @@ impl Packet {
     /// Whether it has any of `notes`.
     pub fn is(&self, notes: u8) -> bool {
         self.notes & notes != 0
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        self.key.get(Field::PROTO) == Field::PROTO.present(protocol::TCP.into())
     }
 
     pub fn is_markable(&self) -> bool {

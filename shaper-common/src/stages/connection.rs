@@ -16,10 +16,10 @@ use crate::{
     features::Features,
     limiter::{
         connection_table::{Connection, identify},
-        fair::Pressure,
+        fair::{Pressure, Response},
     },
     machine::Machine,
-    parse::{Segment, protocol},
+    parse::Segment,
     ruling::Ruling,
     steps::{Lookup, SlowSteps},
 };
@@ -31,18 +31,28 @@ pub struct Tcp {
     /// Any of the constants below. With none, the rest is not set.
     pub flags: u32,
     /// Where the packet is met: an interface's index, above a bit for the direction.
-    pub hook: u32,
+    pub hook: u16,
     pub segment: Segment,
     pub tag: u64,
     pub set: u32,
     pub way: u32,
     /// Only for a packet that is [`Tcp::CLAMPED`].
-    pub round_trip: Ticks,
+    pub response: Response,
     /// Only for one that is [`Tcp::PACED`]: the highest prices and fill on its way, and the buckets
     /// there that are first come, first served.
     pub price: [Ticks; 2],
     pub fill: u64,
+    pub backlog: Ticks,
+    /// The least that any of them has left before its limit.
+    pub headroom: Ticks,
     pub unfair: Pressure,
+    /// The parent that was asked last, and the lowest one that others are keeping busy, if any. Each
+    /// is a pool, counted from 1, or [`Tcp::KEY`].
+    pub parent: u32,
+    pub busy_parent: u32,
+    /// What the packet costs that one.
+    pub busy_price: Ticks,
+    pub busy_level: Ticks,
 }
 
 impl Tcp {
@@ -59,6 +69,8 @@ impl Tcp {
     pub const CLAMPED: u32 = 1 << 5;
     /// Other flows may be in its rule's bucket.
     pub const SHARES_BUCKET: u32 = 1 << 6;
+
+    pub const KEY: u32 = u32::MAX;
 
     /// Whether it has any of `flags`.
     pub fn has(&self, flags: u32) -> bool {
@@ -86,11 +98,9 @@ fn opaque_bit(bit: bool) -> usize {
 /// Comes before all else, in a program with [`Features::CONNECTIONS`].
 pub fn start(machine: &impl Machine, header: &Header, job: &mut Job) {
     let key = &job.packet.key;
-    if key.get(Field::PROTO) == Field::PROTO.present(protocol::TCP.into())
-        && machine.features().is_asked(Features::CONNECTIONS, header)
-    {
+    if job.packet.is_tcp() && machine.features().is_asked(Features::CONNECTIONS, header) {
         job.tcp.flags = Tcp::FOLLOWED;
-        job.tcp.hook = (key.get(Field::INTERFACE) as u32) << 1 | u32::from(key.is_egress());
+        job.tcp.hook = (key.get(Field::INTERFACE) as u16) << 1 | u16::from(key.is_egress());
     }
 }
 
@@ -104,8 +114,9 @@ pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: 
     if !job.tcp.has(Tcp::FOLLOWED) || !ruling.passes() {
         return;
     }
+    // The time of a batch is too coarse for a short round trip.
+    job.now = machine.now();
     if !job.tcp.has(Tcp::LOOKED_UP) {
-        job.now = machine.now();
         look_up(machine, hook, job);
     }
     if job.tcp.segment.flags != 0 && machine.follow_connection(job) {

@@ -1,6 +1,6 @@
 //! The share of its bucket that a flow gets, so that a light one does not suffer from heavy ones.
 
-use super::{Answer, Run, bucket, job::Job};
+use super::{Answer, Run, bucket, connection::Tcp, job::Job};
 use crate::{
     abi::{
         bucket::Bucket,
@@ -70,10 +70,13 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let (key, flow) = find_and_meet(machine, job)?;
     let delays = job.uses(Features::DELAY);
     job.add_own_bucket();
-    job.shares.class = 0;
+    (job.shares.class, job.tcp.parent) = (0, Tcp::KEY);
     job.offer(machine, &key.share, delays, true);
     if !job.has(Job::SHARING | Job::TRACKING) {
         return Some(Verdict::Pass);
+    }
+    if job.has(Job::BUCKET_SURGES) {
+        job.shares.terms.curb();
     }
     let window = if delays { job.shares.own.limit } else { POLICED_WINDOW };
     let (node, place) = job.enter(machine, flow)?;
@@ -81,6 +84,10 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     match job.join_sparse(node, key, window) {
         Some(cost) => job.shares.sparse_flow_cost = cost,
         None => return Some(job.culprits_verdict()),
+    }
+    if job.has(Job::BESIDE_CLAMPED) && !job.packet.is_tcp() {
+        let (shares, level) = (&mut job.shares, key.codel.get().saturating_sub(job.now));
+        shares.inelastic_cost = shares.terms.favour(&shares.pressure, level);
     }
     match job.join(machine, node, &Membership { unit_at_minimum: 0, window, weight: 1 }) {
         Some(cost) => job.shares.flow_cost = cost,

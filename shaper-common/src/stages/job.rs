@@ -142,6 +142,8 @@ pub struct Shares {
     /// What it costs the sparse members of its pool and of its key, if it is one of them.
     pub sparse_key_cost: Ticks,
     pub sparse_flow_cost: Ticks,
+    /// What it costs the flows of its key that have more than their share, if its own has.
+    pub inelastic_cost: Ticks,
 }
 
 /// Where a record is.
@@ -194,6 +196,17 @@ impl Job {
     pub const NEWCOMER: u32 = 1 << 8;
     /// It is a fragment that no limit charges.
     pub const UNCHARGED: u32 = 1 << 9;
+
+    /// The parent that was asked last has members whose windows are clamped.
+    pub const BESIDE_CLAMPED: u32 = 1 << 10;
+
+    /// The pool that was asked last curbs bursts, and is filling.
+    pub const FILLS_POOL: u32 = 1 << 11;
+    /// Others have to give way to it there, for its priority or for a guarantee.
+    pub const PROTECTED: u32 = 1 << 12;
+
+    /// Its rule's bucket is filling too fast.
+    pub const BUCKET_SURGES: u32 = 1 << 13;
 
     /// The longest datagram, in full frames.
     const OVERDRAFT: u64 = 48;

@@ -5,7 +5,7 @@ use core::hint::black_box;
 use super::{
     bucket,
     job::{Job, Place, clear},
-    queue,
+    queue, window,
 };
 use crate::{
     abi::{
@@ -18,7 +18,7 @@ use crate::{
     features::Features,
     limiter::{
         bucket::advance,
-        fair::{CLAMPING_ONSET, Pressure, SPARSE_AFTER},
+        fair::{CLAMPING_ONSET, Pressure, Response, SPARSE_AFTER},
         node_table,
     },
     machine::Machine,
@@ -65,8 +65,11 @@ pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
         let key = job.node_at(machine, shares.key_node)?;
         advance(&key.last_departure, shares.sparse_flow_cost, job.now);
     }
-    if job.is_clamped(machine) && job.uses(Features::FAIR) && shares.own.level > CLAMPING_ONSET {
-        bucket::of(machine, job)?.flag_clamped();
+    if shares.inelastic_cost != 0 {
+        advance(&job.node_at(machine, shares.key_node)?.codel, shares.inelastic_cost, job.now);
+    }
+    if machine.features().has(Features::CLAMPS) && job.uses(Features::FAIR) {
+        window::flag_bucket(machine, job);
     }
     queue::schedule(machine, job);
     Some(())
@@ -96,6 +99,11 @@ impl Job {
         if level > limit + self.overdraft(price[1]) {
             return None;
         }
+        if self.is_clamped(machine) && shares.pressure.level > level + CLAMPING_ONSET {
+            self.tcp.busy_level = shares.pressure.level;
+            (self.tcp.busy_parent, self.tcp.busy_price) =
+                (self.tcp.parent, shares.pressure.price[0]);
+        }
         let shares = &mut self.shares;
         // As in fq_codel, a member is light while all that it has waiting fits in one frame.
         let is_light = level == 0 || level + price[0] <= price[1];
@@ -105,7 +113,7 @@ impl Job {
         if self.is_paced(machine) {
             // What is guaranteed does not depend on how full the parent is.
             if membership.unit_at_minimum != 0 {
-                self.tcp.fill = 0;
+                (self.tcp.fill, self.tcp.headroom) = (0, Ticks::MAX);
             }
             self.note_pressure();
         }
@@ -140,7 +148,7 @@ impl Job {
         is_queue: bool,
         may_steer: bool,
     ) {
-        self.flags &= !(Self::SHARING | Self::TRACKING | Self::LIGHT);
+        self.flags &= !(Self::SHARING | Self::TRACKING | Self::LIGHT | Self::BESIDE_CLAMPED);
         if self.is_paced(machine) {
             self.note_pressure();
             if self.is_clamped(machine)
@@ -160,16 +168,19 @@ impl Job {
             && machine.features().has(Features::CLAMPS)
             && share.has_clamped(self.now)
         {
-            let (class, round_trip) = (
-                self.shares.class.into(),
-                if self.is_clamped(machine) { self.tcp.round_trip } else { 0 },
-            );
+            let class = self.shares.class.into();
+            let response =
+                if self.is_clamped(machine) { self.tcp.response } else { Response::default() };
             if may_steer {
-                share.steer_windows(&self.shares.pressure, class, round_trip, self.now);
+                share.steer_windows(&self.shares.pressure, class, response, self.now);
             }
             self.shares.terms =
-                share.terms_for_windows(black_box(&self.shares.pressure), class, round_trip);
-            self.flags |= Self::SHARING;
+                share.terms_for_windows(black_box(&self.shares.pressure), class, response);
+            if self.is_clamped(machine) {
+                self.shares.terms.spare();
+                self.tcp.backlog = self.tcp.backlog.max(share.backlog(&self.shares.pressure));
+            }
+            self.flags |= Self::SHARING | Self::BESIDE_CLAMPED;
         } else if is_queue || self.has(Self::CONGESTED) {
             if may_steer {
                 share.steer(&self.shares.pressure, self.shares.class.into(), is_queue, self.now);

@@ -5,6 +5,7 @@
 
 pub mod ban;
 pub mod bucket;
+pub mod burst;
 pub mod connection;
 pub mod defence;
 pub mod flow;

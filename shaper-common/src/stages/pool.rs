@@ -7,7 +7,7 @@
 use core::hint::black_box;
 
 use super::{
-    Answer, Run, defence,
+    Answer, Run, burst, defence,
     job::{Job, PoolCharge},
 };
 use crate::{
@@ -22,6 +22,7 @@ use crate::{
     features::Features,
     limiter::{
         bucket::{FULL_FRAME, advance},
+        burst::ONSET,
         fair::{NEARLY_EMPTY, ONE, Pressure, RESERVE, Terms, times},
     },
     machine::Machine,
@@ -44,6 +45,7 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
             }
             run.job.turn = turn;
             run.machine.ask_pool(run.job).answer()?;
+            burst::ask_pool(run)?;
         }
     }
     Ok(())
@@ -129,6 +131,12 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         return Some(if is_full { Verdict::Pool } else { Verdict::Shed });
     }
 
+    job.flags &= !(Job::FILLS_POOL | Job::PROTECTED);
+    if level.flags & Level::CURBS_BURSTS != 0 && depth > ONSET && !job.observes() {
+        let is_protected =
+            floor != 0 || level.priority == 0 || stages.membership[job.side].unit_at_minimum != 0;
+        job.flags |= Job::FILLS_POOL | if is_protected { Job::PROTECTED } else { 0 };
+    }
     if stages.flags & if is_fair { Stages::WAITS_FOR_SHARE } else { Stages::WAITS_IN_LINE } != 0 {
         job.flags |= Job::WAITS;
         let shares = &mut job.shares;
@@ -157,6 +165,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         job.shares.terms = Terms::of_reserve(depth / ((level.limits.rate.capacity >> 16) + 1));
         job.flags = job.flags & !(Job::TRACKING | Job::LIGHT) | Job::SHARING | Job::CONGESTED;
     } else {
+        job.tcp.parent = job.turn + 1;
         job.offer(machine, &pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
     }
     // An only child keeps no level, or all that it sends would use up its way into the reserve.
@@ -258,9 +267,14 @@ impl PoolState {
     /// True if it is a plain policer that is nearly empty, so that it neither sheds nor shares.
     fn is_uncongested(&self, level: &Level, now: Ticks) -> bool {
         let [cpu, flows, injected] = &self.signals;
-        level.flags & !Level::FAIR == 0
+        let nearly_empty = if level.flags & Level::CURBS_BURSTS == 0 {
+            level.band[1] / NEARLY_EMPTY
+        } else {
+            ONSET
+        };
+        level.flags & !(Level::FAIR | Level::CURBS_BURSTS) == 0
             && self.bucket.is_under(&level.limits)
-            && self.bucket.empty_at.get() < now + level.band[1] / NEARLY_EMPTY
+            && self.bucket.empty_at.get() < now + nearly_empty
             && !self.node.share.is_congested(now)
             && cpu.get().max(flows.get()).max(injected.get()) <= now
     }

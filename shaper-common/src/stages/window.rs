@@ -8,18 +8,27 @@ use super::{
 };
 use crate::{
     abi::{
-        bucket::Bucket, compiled_policy::CompiledAction, connection::Stream, counters::Counter,
+        bucket::Bucket,
+        compiled_policy::{CompiledAction, MAX_DEPTH},
+        connection::Stream,
+        counters::Counter,
         key::Field,
+        time::Ticks,
     },
     classify::Hook,
     features::Features,
-    limiter::{fair::Pressure, window::Way},
+    limiter::{
+        fair::{CLAMPING_ONSET, ONE, Pressure, times},
+        window::Way,
+    },
     machine::Machine,
     parse::Segment,
     steps::{Lookup, SlowSteps},
 };
 
 /// The payload of a full frame, with timestamps.
+const KN_A: u64 = 40;
+const KN_B: u64 = 16;
 const FULL_SEGMENT: u32 = 1448;
 
 /// Puts a packet under pressure if its stream needs a new pace.
@@ -44,7 +53,7 @@ pub fn find(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> L
         && !connection.forward.is_untouchable()
     {
         let stream = connection.forward;
-        (tcp.flags, tcp.round_trip) = (tcp.flags | Tcp::CLAMPED, stream.round_trip());
+        (tcp.flags, tcp.response) = (tcp.flags | Tcp::CLAMPED, stream.response());
         if action.has(CompiledAction::FAIR_IF_CLAMPED) {
             job.action_flags |= CompiledAction::FAIR;
         }
@@ -60,6 +69,7 @@ pub fn find(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> L
     if !action.scope.keeps(Field::SPORT) || !action.scope.keeps(Field::DPORT) {
         tcp.flags |= Tcp::SHARES_BUCKET;
     }
+    (tcp.busy_parent, tcp.backlog, tcp.headroom) = (0, 0, Ticks::MAX);
     clear(&mut tcp.unfair);
     if needs_review {
         job.flags |= Job::UNDER_PRESSURE;
@@ -81,6 +91,9 @@ impl Job {
         let (tcp, pressure) = (&mut self.tcp, &self.shares.pressure);
         tcp.price = [tcp.price[0].max(pressure.price[0]), tcp.price[1].max(pressure.price[1])];
         tcp.fill = tcp.fill.max(pressure.fill);
+        if pressure.limit != 0 {
+            tcp.headroom = tcp.headroom.min(times(pressure.limit, ONE - pressure.fill));
+        }
     }
 
     /// The same for a bucket that is first come, first served. Once that overflows, some senders do
@@ -93,6 +106,18 @@ impl Job {
         self.tcp.unfair.merge(pressure);
         self.note_pressure();
     }
+}
+
+/// While a bucket holds clamped senders, all its packets are under pressure. Any that were not would
+/// take the room that those leave.
+pub(super) fn flag_bucket(machine: &impl Machine, job: &Job) -> Lookup {
+    let (bucket, level) = (super::bucket::of(machine, job)?, job.shares.own.level);
+    if job.is_clamped(machine) && level > CLAMPING_ONSET {
+        bucket.flag_clamped();
+    } else if level == 0 && bucket.holds_clamped() && !job.has(Job::BESIDE_CLAMPED) {
+        bucket.unflag_clamped();
+    }
+    Some(())
 }
 
 pub fn pace(machine: &impl Machine, job: &mut Job) -> Lookup {
@@ -113,8 +138,31 @@ pub fn pace(machine: &impl Machine, job: &mut Job) -> Lookup {
         ..1000 => (tcp.price[1], FULL_SEGMENT),
         payload => (tcp.price[0], payload),
     };
-    let way = Way { leaf, price, payload, fill: tcp.fill };
-    tcp.connection(machine)?.forward.set_pace(&way, tcp.hook, job.now);
+    let spent = match tcp.busy_parent {
+        _ if !tcp.has(Tcp::CLAMPED) => 0,
+        0 => tcp.price[0] / 2 + 1,
+        _ => tcp.price[0] * tcp.busy_level.min(KN_A * 16_000_000) / (KN_B * 16_000_000),
+    };
+    let way = Way {
+        leaf,
+        price,
+        payload,
+        spent,
+        fill: tcp.fill,
+        backlog: tcp.backlog,
+        headroom: tcp.headroom,
+    };
+    let stream = tcp.connection(machine)?.forward;
+    let claimed = stream.set_pace(&way, tcp.hook, job.now);
+    let share = match tcp.busy_parent {
+        _ if claimed == 0 => return Some(()),
+        0 => return Some(()),
+        Tcp::KEY => &job.node_at(machine, job.shares.key_node)?.share,
+        pool => {
+            &machine.pool_state(job.pool_charges[(pool - 1) as usize % MAX_DEPTH].slot)?.node.share
+        }
+    };
+    share.make_room(claimed.wrapping_mul(tcp.busy_price) / tcp.price[0].max(1));
     Some(())
 }
 

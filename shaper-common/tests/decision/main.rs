@@ -44,5 +44,6 @@ mod rulings;
 mod senders;
 mod stages;
 mod table;
+mod transfers;
 mod tunnels;
 mod wrappings;

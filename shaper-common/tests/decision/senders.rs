@@ -20,35 +20,51 @@ pub struct Sender {
 
 enum Pace {
     Steady { gap: u64 },
-    Cubic(Cubic),
+    Cubic { cubic: Cubic, round_trip: u64, in_flight: f64 },
 }
 
-#[derive(Default)]
-struct Cubic {
-    round_trip: u64,
-    window: f64,
-    in_flight: f64,
+/// A congestion window, in segments.
+#[derive(Clone, Default)]
+pub struct Cubic {
+    pub window: f64,
     /// The window at the last loss, and when that was.
     peak: Option<(f64, u64)>,
+    /// Slow start goes on up to this window, also after a loss.
+    threshold: f64,
 }
 
 impl Cubic {
-    /// Hears what has become of a packet that was sent at `then`.
-    fn learn(&mut self, is_lost: bool, then: u64, now: u64) {
-        self.in_flight -= 1.0;
+    const FIRST_WINDOW: f64 = 10.0;
+
+    pub fn new() -> Self {
+        Self { window: Self::FIRST_WINDOW, peak: None, threshold: f64::INFINITY }
+    }
+
+    /// Hears that a packet was lost which was sent at `then`.
+    pub fn lose(&mut self, then: u64, now: u64) {
+        if self.peak.is_none_or(|(_, cut)| then > cut) {
+            (self.peak, self.window) = (Some((self.window, now)), (self.window * 0.7).max(2.0));
+            self.threshold = self.window;
+        }
+    }
+
+    pub fn grow(&mut self, segments: f64, then: u64, now: u64) {
         match self.peak {
-            _ if is_lost && self.peak.is_none_or(|(_, cut)| then > cut) => {
-                (self.peak, self.window) = (Some((self.window, now)), (self.window * 0.7).max(2.0));
-            }
-            None => self.window += 1.0,
-            Some((peak, cut)) if then > cut && !is_lost => {
+            _ if self.window < self.threshold => self.window += segments,
+            Some((peak, cut)) if then > cut => {
                 let seconds = (now - cut) as f64 / SECOND as f64;
                 let cubic = 0.4 * (seconds - (peak * 0.3 / 0.4).cbrt()).powi(3) + peak;
-                self.window +=
-                    (cubic - self.window).clamp(0.53, self.window / 2.0 + 0.53) / self.window;
+                let step = (cubic - self.window).clamp(0.53, self.window / 2.0 + 0.53);
+                self.window += segments * step / self.window;
             }
-            Some(_) => {}
+            _ => {}
         }
+    }
+
+    /// After a time with nothing to send.
+    pub fn restart(&mut self) {
+        self.threshold = self.threshold.max(self.window * 0.75);
+        self.window = self.window.min(Self::FIRST_WINDOW);
     }
 }
 
@@ -65,7 +81,7 @@ impl Sender {
     }
 
     pub fn cubic(frame: Frame, round_trip: u64) -> Self {
-        let pace = Pace::Cubic(Cubic { round_trip, window: 10.0, ..Cubic::default() });
+        let pace = Pace::Cubic { cubic: Cubic::new(), round_trip, in_flight: 0.0 };
         Self { pace, ..Self::steady(frame, 1.0) }
     }
 
@@ -133,12 +149,15 @@ pub fn run(rig: &mut Rig, senders: &mut [Sender], seconds: u64) {
                 send();
                 events.push(Reverse((now + random.u64(*gap * 3 / 4..=*gap * 5 / 4), index, None)));
             }
-            Pace::Cubic(cubic) => {
-                news.inspect(|(then, is_lost)| cubic.learn(*is_lost, *then, now));
-                while cubic.in_flight + 1.0 <= cubic.window {
+            Pace::Cubic { cubic, round_trip, in_flight } => {
+                if let Some((then, is_lost)) = news {
+                    *in_flight -= 1.0;
+                    if is_lost { cubic.lose(then, now) } else { cubic.grow(1.0, then, now) }
+                }
+                while *in_flight + 1.0 <= cubic.window {
                     let left = send();
-                    cubic.in_flight += 1.0;
-                    let back = left.unwrap_or(now) + cubic.round_trip + random.u64(..MS / 2);
+                    *in_flight += 1.0;
+                    let back = left.unwrap_or(now) + *round_trip + random.u64(..MS / 2);
                     events.push(Reverse((back, index, Some((now, left.is_none())))));
                 }
             }

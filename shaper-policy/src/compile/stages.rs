@@ -155,6 +155,9 @@ impl<'a> StageCompiler<'a> {
             0 => 0,
             _ => level_above(open, spared(score + 1 + less_important.trailing_zeros())),
         };
+        let is_plain = !(branch.is_queue || pool.is_defended());
+        let curbs_bursts =
+            is_plain && pool.size(side).is_ok_and(|it| it.may_curb_bursts(pool.fields.capacity));
         Level {
             limits,
             band: [floor.min(top - 1), top],
@@ -171,6 +174,7 @@ impl<'a> StageCompiler<'a> {
             flags: if pool.is_fair() { Level::FAIR } else { 0 }
                 | if branch.is_queue { Level::QUEUE } else { 0 }
                 | if pool.is_defended() { Level::DEFENDED } else { 0 }
+                | if curbs_bursts { Level::CURBS_BURSTS } else { 0 }
                 | if pool.is_shared() { Level::SHARED } else { 0 },
             class: score * CLASSES + CLASSES - 1,
             promised: (promised.min(1.0) * ONE as f64).ceil() as u32,

@@ -3,12 +3,15 @@
 
 use std::time::Duration;
 
-use shaper_common::abi::{
-    ban::BanTerms,
-    bucket::{Limit, Limits, Revision},
-    compiled_policy::CompiledAction,
-    side::Side,
-    time::{TICKS_PER_SECOND, Ticks},
+use shaper_common::{
+    abi::{
+        ban::BanTerms,
+        bucket::{Limit, Limits, Revision},
+        compiled_policy::CompiledAction,
+        side::Side,
+        time::{TICKS_PER_SECOND, Ticks},
+    },
+    limiter::burst,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -152,7 +155,13 @@ impl ActionConfig {
             let missing = || (name, format!("needs `{name}`, or else `action` pass or drop"));
             let size = BucketSize::new(rate.ok_or_else(missing)?, fields.capacity, delays)?;
             let limits = limits(size, fields, fields.packet_rate)?;
-            Ok((size, CompiledAction { limits, ..compiled }))
+            // CoDel and a packet ceiling need the word that this takes, and do its job.
+            let is_plain = !(delays || ecn || early_drop) && fields.packet_rate.is_none();
+            let curbs = flag(
+                is_plain && size.may_curb_bursts(fields.capacity),
+                CompiledAction::CURBS_BURSTS | CompiledAction::STAGED,
+            );
+            Ok((size, CompiledAction { limits, flags: compiled.flags | curbs, ..compiled }))
         });
         let (first, second) = (first?, second?);
         if let Some(member) = extras.pool.as_mut().filter(|member| member.waits) {
@@ -274,6 +283,11 @@ impl BucketSize {
             );
         }
         Ok(Self { rate, capacity })
+    }
+
+    /// A capacity that was `written` is a promise of a burst.
+    pub fn may_curb_bursts(self, written: Option<Capacity>) -> bool {
+        written.is_none() && self.rate.unit == Unit::Bits && self.limit(0).capacity < burst::DEEPEST
     }
 
     pub fn capacity(self) -> Capacity {

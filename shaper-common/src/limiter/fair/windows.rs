@@ -4,7 +4,12 @@
 //! nearly empty, as a queue is, and the link behind it sees no burst. The stretch is the same for
 //! members that take no notice of windows, so those are policed at the same share.
 
-use super::{MEMORY, MOST_STRETCH, ONE, Pressure, STEEPEST, STEERING_INTERVAL, Terms, times};
+use bytemuck::Zeroable;
+
+use super::{
+    MEMORY, MOST_STRETCH, ONE, POLICED_WINDOW, Pressure, RESERVE, STEEPEST, STEERING_INTERVAL,
+    Terms, times,
+};
 use crate::abi::{
     state::Share,
     time::{TICKS_PER_MS, Ticks},
@@ -14,10 +19,19 @@ use crate::abi::{
 pub const CLAMPING_ONSET: Ticks = 4 * TICKS_PER_MS;
 const TARGET: Ticks = 8 * TICKS_PER_MS;
 
-/// The rise in the level that halves a share. A sender answers a round trip late, and would swing
-/// if it were steered any harder.
-fn halving(round_trip: Ticks) -> Ticks {
-    (100 * TICKS_PER_MS).max(3 * round_trip)
+/// The level delays nobody, so it is brought back at no more than this part of the rate.
+const DRAIN: u64 = ONE / 12;
+/// A flow that is not TCP may use a sixth of its bucket whatever the share is, and all of them a third.
+const FAVOURED_STRETCH: u64 = 6;
+const ALL_FAVOURED_STRETCH: u64 = 3;
+
+/// How a clamped member answers to its share. Zeros for any other.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Zeroable)]
+pub struct Response {
+    pub round_trip: Ticks,
+    /// By how much its level goes up and down, if it keeps to its share only by pausing.
+    pub swing: Ticks,
 }
 
 /// A level that may rise only as fast as time passes. A sender that is not paced sends each window
@@ -38,14 +52,52 @@ impl Smoothed {
     }
 }
 
-impl Pressure {
-    /// What a share is divided by at this level. It is [`ONE`] at the target, and grows without bound
-    /// towards the limit.
-    pub fn restraint(&self, level: Ticks, round_trip: Ticks) -> u64 {
-        let (halving, target) = (halving(round_trip), TARGET.max(2 * self.price[1]));
-        let linear = (level + halving) / (((target.min(halving / 2) + halving) >> 16) + 1);
-        let fill = (level / ((self.limit >> 16) + 1)).min(self.fill);
-        (linear.min(ONE * STEEPEST) * ONE / (ONE - fill * fill / ONE).max(1)).min(ONE * STEEPEST)
+impl Response {
+    /// The rise in the level that divides a share by e. A sender answers a round trip late, and would
+    /// swing if it were steered any harder.
+    fn scale(self) -> Ticks {
+        (60 * TICKS_PER_MS).max(3 * self.round_trip)
+    }
+
+    fn target(self, frame: Ticks) -> Ticks {
+        TARGET.max(2 * frame).min(self.scale() / 2).max(self.swing / 2)
+    }
+
+    /// What a share is divided by at this level. It is [`ONE`] at the target.
+    pub fn restraint(self, level: Ticks, frame: Ticks) -> u64 {
+        let scale = self.scale() + self.swing;
+        growth(level, scale) * ONE / growth(self.target(frame), scale)
+    }
+}
+
+/// `time / whole` in 65,536ths.
+fn part(time: Ticks, whole: Ticks) -> u64 {
+    time / ((whole >> 16) + 1)
+}
+
+/// About e to the power of `time / scale`, and at least [`ONE`].
+fn growth(time: Ticks, scale: Ticks) -> u64 {
+    let root = ONE + (part(time, scale) / 2).min(STEEPEST * ONE);
+    (root * root / ONE).max(ONE)
+}
+
+impl Terms {
+    /// For a clamped member. It will give way within a round trip, and need lose nothing for that
+    /// until the parent is nearly full.
+    pub fn spare(&mut self) {
+        if self.room >= RESERVE {
+            self.room = ONE;
+        }
+    }
+
+    /// For a flow that is not TCP. A call cannot slow down as the downloads beside it can, so it gets
+    /// more than a small share. Gives what the packet costs all such flows, whose bucket has `level`.
+    pub fn favour(&mut self, parent: &Pressure, level: Ticks) -> Ticks {
+        if self.stretch <= FAVOURED_STRETCH * ONE || level > POLICED_WINDOW / 2 {
+            return 0;
+        }
+        self.stretch = FAVOURED_STRETCH * ONE;
+        parent.price[0].wrapping_mul(ALL_FAVOURED_STRETCH)
     }
 }
 
@@ -63,44 +115,51 @@ impl Share {
         now < until && until & Self::CLAMPED_BITS != 0
     }
 
-    fn smoothed(&self) -> Smoothed {
-        Smoothed(self.steered_at.get() as u16)
+    /// Its smoothed level.
+    pub fn backlog(&self, pressure: &Pressure) -> Ticks {
+        Smoothed(self.steered_at.get() as u16).ticks().min(pressure.level)
     }
 
-    pub fn terms_for_windows(&self, pressure: &Pressure, class: u64, round_trip: Ticks) -> Terms {
+    pub fn terms_for_windows(&self, pressure: &Pressure, class: u64, response: Response) -> Terms {
         let base = if class == self.class() { self.base() } else { ONE };
-        let restraint = pressure.restraint(self.smoothed().ticks().min(pressure.level), round_trip);
+        let restraint = response.restraint(self.backlog(pressure), pressure.price[1]);
         Terms::new(base.wrapping_mul(restraint) / ONE, base, ONE - pressure.fill)
     }
 
-    /// The base follows the stretch. It also falls for all the time that the parent has been idle.
-    pub fn steer_windows(&self, pressure: &Pressure, class: u64, round_trip: Ticks, now: Ticks) {
-        let then = self.steered_at.get();
-        let halving = halving(round_trip);
+    /// Lowers the share at once, for a member that is about to use this part of the parent's rate
+    /// more. The level would tell of that only a round trip later.
+    pub fn make_room(&self, part: u64) {
+        let base = times(self.base(), ONE + part.min(ONE)).min(MOST_STRETCH);
+        self.stretch.set(self.class() << Self::CLASS_SHIFT | base);
+    }
+
+    /// Moves the base so that the level heads for its target, and lowers it for all idle time.
+    pub fn steer_windows(&self, pressure: &Pressure, class: u64, response: Response, now: Ticks) {
+        let (then, scale) = (self.steered_at.get(), response.scale());
         // While a less important class still gets in, it is the one that is being shared out.
-        if now < then + if class < self.class() { halving } else { STEERING_INTERVAL } {
+        if now < then + if class < self.class() { scale } else { STEERING_INTERVAL } {
             return;
         }
-        let level = Smoothed(then as u16).towards(pressure.level, now - then);
+        let elapsed = now - then;
+        let level = Smoothed(then as u16).towards(pressure.level, elapsed);
         if !self.steered_at.replace(then, now & !Self::MEAN_FILL | u64::from(level.0)) {
             return;
         }
-        if now - then > MEMORY || class != self.class() {
+        if elapsed > MEMORY || class != self.class() {
             return self.stretch.set(class << Self::CLASS_SHIFT | ONE);
         }
-        let part_of = |time: Ticks, whole: Ticks| time / ((whole >> 16) + 1);
-        let step = part_of((now - then).min(halving), 3 * halving);
-        let restraint = pressure.restraint(level.ticks(), round_trip);
-        let base = times(self.base(), ONE + restraint * step / ONE - step);
+        // As parts of the rate: how fast the level is to fall, and how fast it is to rise.
+        let (level, target) =
+            (level.ticks(), response.target(pressure.price[1]).min(pressure.limit / 2));
+        let nearly_full = 2 * part(level, pressure.limit).min(ONE).saturating_sub(ONE * 3 / 4);
+        let fall = part(level.saturating_sub(target), 3 * scale).min(DRAIN) + nearly_full;
+        let rise = part(target.saturating_sub(level), 3 * scale).min(DRAIN);
         // Of the short gaps since the last look, only the last is known.
-        let short_gaps = STEERING_INTERVAL
-            * part_of(pressure.idle.min(MEMORY), pressure.idle.min(MEMORY) + pressure.price[0])
-                .min(ONE)
-            / ONE;
-        let idle = part_of(pressure.idle.min(now - then).max(short_gaps), halving)
-            .min(ONE * STEEPEST)
-            + ONE;
-        let base = base.wrapping_mul(ONE) / (idle * idle / ONE).max(1);
+        let gap = pressure.idle.min(elapsed);
+        let idle = gap.max(times(STEERING_INTERVAL, part(gap, gap + pressure.price[0]).min(ONE)));
+        let (step, slow) = (elapsed.min(scale), scale + response.swing);
+        let base = times(self.base(), growth(times(step, fall), slow));
+        let base = base.wrapping_mul(ONE) / growth(times(step, rise) + 2 * idle, slow);
         self.stretch.set(class << Self::CLASS_SHIFT | base.clamp(ONE, MOST_STRETCH));
     }
 }

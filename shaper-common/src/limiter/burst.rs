@@ -1,0 +1,90 @@
+//! Keeps a deep bucket from flooding the link behind it, for senders whose window is out of reach.
+//!
+//! **Problem.** A bucket has to be deep for a sender to make up for a loss. But an idle one lets its
+//! whole depth through at any speed, and that then waits at a link which is only a little faster.
+//!
+//! **Approach.** What waits there is the level's quick rise, not the level. So a *floor* follows the
+//! level down at once, and up at a 16th of the rate. The flow that sends most loses what would lift
+//! the level far above that floor. A burst that is over within milliseconds passes whole, since a
+//! loss would slow nobody down. The idea is that of BC-PQP (SIGCOMM 2024).
+//!
+//! **Limits.** Many flows of which none stands out fill the bucket as they would any other.
+
+use crate::abi::{
+    bucket::Burst,
+    time::{TICKS_PER_MS, Ticks},
+    word::Word,
+};
+
+/// How far the level may rise above the floor. Up to half of that, there is nothing to look at.
+const RISE: Ticks = 12 * TICKS_PER_MS;
+/// How far it may rise for a sender that takes no notice of single losses.
+pub const HIGHEST_RISE: Ticks = 4 * RISE;
+pub const ONSET: Ticks = RISE / 2;
+/// No longer capacity can be curbed.
+pub const DEEPEST: Ticks = (u16::MAX as Ticks) << FLOOR;
+
+/// The units of a [`Burst`], as shifts of ticks: about a millisecond, and a 32nd of that.
+const STEP: u32 = 24;
+const FLOOR: u32 = 19;
+const FLOOR_PER_STEP: u64 = 2;
+/// In steps: for how long a burst passes whole, and the most that one gap in it counts for.
+const GRACE: u8 = 16;
+const LONGEST_GAP: u16 = 4;
+const SIGNAL_INTERVAL: u8 = 25;
+/// A flow stands out with this lead in a majority vote, in which each step has one ballot.
+const LEAD: u8 = 3;
+
+/// Tells whether a packet that finds the bucket at `level` is one too many. With no `flow`, the
+/// caller knows better whose packets those are. Races cost a ballot or a loss.
+pub fn is_excess(state: &Word, flow: Option<u16>, level: Ticks, now: Ticks) -> bool {
+    let mut burst: Burst = bytemuck::cast(state.get());
+    let steps = ((now >> STEP) as u16).wrapping_sub(burst.at);
+    // Another CPU may have read its clock later than ours.
+    let is_new_step = (1..u16::MAX - LONGEST_GAP).contains(&steps);
+    if is_new_step {
+        burst.follow(level, steps);
+        flow.inspect(|flow| burst.vote(*flow));
+    }
+    let stands_out = flow.is_none_or(|flow| burst.flow == flow && burst.lead >= LEAD);
+    let rise =
+        if stands_out && burst.lasted >= GRACE { level.saturating_sub(burst.floor()) } else { 0 };
+    // One loss is all that a sender needs to slow down. Many would make it wait for a timer.
+    let is_signal = is_new_step && rise > RISE && burst.lasted >= GRACE + SIGNAL_INTERVAL;
+    if is_signal {
+        burst.lasted = GRACE;
+    }
+    if is_new_step {
+        state.set(bytemuck::cast(burst));
+    }
+    is_signal || rise > HIGHEST_RISE
+}
+
+impl Burst {
+    fn floor(self) -> Ticks {
+        Ticks::from(self.floor) << FLOOR
+    }
+
+    fn follow(&mut self, level: Ticks, steps: u16) {
+        let mut floor = level.min(self.floor() + ((u64::from(steps) * FLOOR_PER_STEP) << FLOOR));
+        let lasted = self.lasted.saturating_add(steps.min(LONGEST_GAP) as u8);
+        self.lasted = if level < floor + ONSET {
+            0
+        } else if self.lasted < GRACE && lasted >= GRACE {
+            // What has passed is not held against the packets that follow.
+            floor = floor.max(level.saturating_sub(RISE));
+            GRACE + SIGNAL_INTERVAL
+        } else {
+            lasted
+        };
+        (self.at, self.floor) = (self.at.wrapping_add(steps), (floor.min(DEEPEST) >> FLOOR) as u16);
+    }
+
+    fn vote(&mut self, flow: u16) {
+        match self.lead {
+            lead if flow == self.flow => self.lead = (lead + 1).min(LEAD + 1),
+            0 | 1 => (self.flow, self.lead) = (flow, 1),
+            lead => self.lead = lead.min(LEAD + 1) - 1,
+        }
+    }
+}

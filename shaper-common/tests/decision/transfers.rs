@@ -1,0 +1,180 @@
+//! TCP connections and UDP flows on the test clock, in both directions through the rig.
+//!
+//! ```text
+//! sender ── [rig] ── link ── receiver
+//!    └──── round trip ────┘  acknowledgements wait behind the rig
+//! ```
+
+mod tcp;
+
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+
+use shaper_lab::frame::Frame;
+
+pub use self::tcp::Tcp;
+use super::{
+    rig::{Rig, SECOND},
+    senders::MS,
+};
+
+pub struct Transfer {
+    frame: Frame,
+    kind: Kind,
+    during: Range<u64>,
+    /// When each packet was sent, its length, and how long it waited at the link unless it was dropped.
+    log: Vec<(u64, usize, Option<u64>)>,
+}
+
+enum Kind {
+    Udp { gap: u64 },
+    Tcp(Box<Tcp>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Start,
+    Tcp(tcp::Event),
+}
+
+/// What a transfer can do at one moment.
+struct Network<'a> {
+    rig: &'a mut Rig,
+    now: u64,
+    frame: &'a Frame,
+    log: &'a mut Vec<(u64, usize, Option<u64>)>,
+    link: &'a mut Option<Link>,
+    due: Vec<(u64, Event)>,
+}
+
+/// It has a queue with no end.
+struct Link {
+    mbit: f64,
+    free_at: u64,
+}
+
+impl Network<'_> {
+    /// Gives the time at which the frame reaches the receiver, unless it is dropped.
+    fn send(&mut self, frame: &[u8]) -> Option<u64> {
+        self.rig.egress = false;
+        let arrival = self.rig.passes(frame).then(|| match self.link {
+            Some(Link { mbit, free_at }) => {
+                *free_at = self.now.max(*free_at) + (frame.len() as f64 * 8000.0 / *mbit) as u64;
+                *free_at
+            }
+            None => self.now,
+        });
+        self.log.push((self.now, frame.len(), arrival.map(|it| it - self.now)));
+        arrival
+    }
+
+    /// Gives the window field that the receiver's frame goes on with, unless it is dropped.
+    fn answer(&mut self, frame: &[u8]) -> Option<u16> {
+        self.rig.egress = true;
+        self.rig.passes(frame).then(|| self.frame.window_in(&self.rig.sent))
+    }
+}
+
+impl Transfer {
+    pub fn udp(frame: Frame, mbit: f64) -> Self {
+        let gap = (frame.len as f64 * 8000.0 / mbit) as u64;
+        Self { frame, kind: Kind::Udp { gap }, during: 0..u64::MAX, log: Vec::new() }
+    }
+
+    pub fn tcp(frame: Frame, tcp: Tcp) -> Self {
+        Self { kind: Kind::Tcp(tcp.into()), ..Self::udp(frame, 1.0) }
+    }
+
+    pub fn during(self, seconds: Range<f64>) -> Self {
+        Self { during: nanos(&seconds), ..self }
+    }
+
+    /// Its handshake is hidden and it ignores the window, as with QUIC.
+    pub fn unseen(mut self) -> Self {
+        if let Kind::Tcp(tcp) = &mut self.kind {
+            (tcp.is_deaf, tcp.is_unseen) = (true, true);
+        }
+        self
+    }
+
+    fn within(&self, seconds: &Range<f64>) -> impl Iterator<Item = (usize, Option<u64>)> {
+        let ns = nanos(seconds);
+        self.log.iter().filter(move |it| ns.contains(&it.0)).map(|it| (it.1, it.2))
+    }
+
+    pub fn mbit(&self, seconds: Range<f64>) -> f64 {
+        let bytes: usize =
+            self.within(&seconds).filter_map(|(len, wait)| wait.and(Some(len))).sum();
+        bytes as f64 * 8e-6 / (seconds.end - seconds.start)
+    }
+
+    /// The wait at the link that 95% of its packets stay within, in milliseconds.
+    pub fn usual_wait(&self) -> f64 {
+        let mut waits = Vec::from_iter(self.log.iter().filter_map(|it| it.2));
+        waits.sort_unstable();
+        waits[waits.len() * 95 / 100] as f64 / MS as f64
+    }
+
+    pub fn connection(&self) -> &Tcp {
+        let Kind::Tcp(tcp) = &self.kind else { panic!("it is UDP") };
+        tcp
+    }
+}
+
+fn nanos(seconds: &Range<f64>) -> Range<u64> {
+    (seconds.start * 1e9) as u64..(seconds.end * 1e9) as u64
+}
+
+pub fn mbit(transfers: &[Transfer], seconds: Range<f64>) -> f64 {
+    transfers.iter().map(|it| it.mbit(seconds.clone())).sum()
+}
+
+/// The percentage of their packets that were dropped.
+pub fn loss(transfers: &[Transfer], seconds: Range<f64>) -> f64 {
+    let fates = Vec::from_iter(transfers.iter().flat_map(|it| it.within(&seconds)));
+    100.0 * fates.iter().filter(|it| it.1.is_none()).count() as f64 / fates.len() as f64
+}
+
+pub fn run(rig: &mut Rig, transfers: &mut [Transfer], link_mbit: Option<f64>, seconds: u64) {
+    run_with(rig, transfers, link_mbit, seconds, |_, _| ());
+}
+
+/// Calls `each_tick` ten times a second, with the number of the tick. Times count from the rig's present.
+pub fn run_with(
+    rig: &mut Rig,
+    transfers: &mut [Transfer],
+    link_mbit: Option<f64>,
+    seconds: u64,
+    mut each_tick: impl FnMut(&mut Rig, u64),
+) {
+    let (start, mut random) = (rig.ns.max(SECOND), fastrand::Rng::with_seed(1));
+    let mut link = link_mbit.map(|mbit| Link { mbit, free_at: 0 });
+    // The second number keeps the events of one instant in order.
+    let firsts = transfers.iter().enumerate();
+    let firsts = firsts
+        .map(|(index, it)| Reverse((it.during.start + random.u64(..MS), 0, index, Event::Start)));
+    let (mut events, mut count, mut ticks) = (BinaryHeap::from_iter(firsts), 0, 0);
+    while let Some(Reverse((now, _, index, event))) =
+        events.pop().filter(|it| it.0.0 < seconds * SECOND)
+    {
+        let Transfer { frame, kind, during, log } = &mut transfers[index];
+        rig.ns = start + now;
+        while ticks * 100 * MS <= now {
+            each_tick(rig, ticks);
+            ticks += 1;
+        }
+        let mut network = Network { rig, now, frame, log, link: &mut link, due: Vec::new() };
+        match (kind, event) {
+            _ if !during.contains(&now) => {}
+            (Kind::Udp { gap }, _) => {
+                network.send(&frame.bytes());
+                network.due.push((now + random.u64(*gap / 2..=*gap * 3 / 2), Event::Start));
+            }
+            (Kind::Tcp(tcp), Event::Start) => tcp.connect(&mut network),
+            (Kind::Tcp(tcp), Event::Tcp(event)) => tcp.handle(event, &mut network),
+        }
+        for (time, event) in network.due {
+            count += 1;
+            events.push(Reverse((time, count, index, event)));
+        }
+    }
+}
