@@ -44,30 +44,7 @@ fn rule<C: Apply + Hook>(kernel: &impl SlowSteps, context: C, job: &mut Job) -> 
     context.apply(ruling, &job.packet)
 }
 
-#[xdp(frags)]
-#[inline(always)]
-pub fn shaper_xdp(context: XdpContext) -> u32 {
-    run(Xdp(context.ctx))
-}
-
-macro_rules! classifiers {
-    ($($name:ident: $direction:ident, bare $bare:literal;)*) => {$(
-        #[classifier]
-        #[inline(always)]
-        pub fn $name(context: TcContext) -> i32 {
-            let direction = shaper_common::abi::side::Direction::$direction;
-            run(Tc { skb: context.skb.skb, direction, bare: $bare })
-        }
-    )*};
-}
-
-classifiers! {
-    shaper_in: Ingress, bare false;
-    shaper_out: Egress, bare false;
-    shaper_in_bare: Ingress, bare true;
-    shaper_out_bare: Egress, bare true;
-}
-
+/// For a direction of an interface in which no rule looks.
 fn only_follow(context: Tc) -> i32 {
     // SAFETY: this is the only call.
     let Some(job) = (unsafe { steps::job() }) else { return Tc::PASS };
@@ -76,17 +53,32 @@ fn only_follow(context: Tc) -> i32 {
     context.apply(ruling, &job.packet)
 }
 
-/// For either direction of an interface, where no rule looks.
-#[classifier]
+#[xdp(frags)]
 #[inline(always)]
-pub fn shaper_follow(context: TcContext) -> i32 {
-    only_follow(Tc::ingress(context.skb.skb))
+pub fn shaper_xdp(context: XdpContext) -> u32 {
+    run(Xdp(context.ctx))
 }
 
-#[classifier]
-#[inline(always)]
-pub fn shaper_follow_bare(context: TcContext) -> i32 {
-    only_follow(Tc { bare: true, ..Tc::ingress(context.skb.skb) })
+macro_rules! classifiers {
+    ($($name:ident: $run:ident $direction:ident, bare $bare:literal;)*) => {$(
+        #[classifier]
+        #[inline(always)]
+        pub fn $name(context: TcContext) -> i32 {
+            let direction = shaper_common::abi::side::Direction::$direction;
+            $run(Tc { skb: context.skb.skb, direction, bare: $bare })
+        }
+    )*};
+}
+
+classifiers! {
+    shaper_in: run Ingress, bare false;
+    shaper_out: run Egress, bare false;
+    shaper_in_bare: run Ingress, bare true;
+    shaper_out_bare: run Egress, bare true;
+    shaper_ack_in: only_follow Ingress, bare false;
+    shaper_ack_out: only_follow Egress, bare false;
+    shaper_ack_in_bare: only_follow Ingress, bare true;
+    shaper_ack_out_bare: only_follow Egress, bare true;
 }
 
 /// The condition of the last filter on ingress, whose action takes delayed packets to the IFB.

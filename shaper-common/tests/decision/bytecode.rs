@@ -79,8 +79,8 @@ fn half_of_the_verifiers_budget_and_a_quarter_of_the_stack_are_left() {
         ("out", |it| it.tc(Egress, false).unwrap().info().unwrap()),
         ("in, bare", |it| it.tc(Ingress, true).unwrap().info().unwrap()),
         ("out, bare", |it| it.tc(Egress, true).unwrap().info().unwrap()),
-        ("follow", |it| it.follower(false).unwrap().info().unwrap()),
-        ("follow, bare", |it| it.follower(true).unwrap().info().unwrap()),
+        ("follow", |it| it.follower(Egress, false).unwrap().info().unwrap()),
+        ("follow, bare", |it| it.follower(Egress, true).unwrap().info().unwrap()),
         ("divert", |it| it.divert().unwrap().info().unwrap()),
     ];
     let all = Features::OF_POLICIES | Features::DIAGNOSTICS | Features::TEST_CLOCK;

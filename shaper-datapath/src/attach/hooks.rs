@@ -290,7 +290,7 @@ fn tc_program<'a>(
     let is_bare = !device.is_ethernet();
     let program = match role {
         Role::Limiter => programs.tc(point.direction(), is_bare)?,
-        Role::Follower => programs.follower(is_bare)?,
+        Role::Follower => programs.follower(point.direction(), is_bare)?,
     };
     Ok(program.fd()?.as_fd())
 }

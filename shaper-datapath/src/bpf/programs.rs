@@ -171,9 +171,14 @@ impl Programs {
         self.classifier(names[direction])
     }
 
-    /// It follows TCP connections in either direction, and applies no rule.
-    pub fn follower(&mut self, bare: bool) -> Result<&mut SchedClassifier> {
-        self.classifier(if bare { "shaper_follow_bare" } else { "shaper_follow" })
+    /// It follows TCP connections and lowers their windows, but applies no rule.
+    pub fn follower(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {
+        let names = if bare {
+            ["shaper_ack_in_bare", "shaper_ack_out_bare"]
+        } else {
+            ["shaper_ack_in", "shaper_ack_out"]
+        };
+        self.classifier(names[direction])
     }
 
     pub fn divert(&mut self) -> Result<&mut SchedClassifier> {

@@ -50,7 +50,7 @@ impl Wiring {
         let site = (device.index, point);
         if self.hooks.has(site) && self.hooks.role(site) == Role::Limiter {
             // The policy in force may still need it, so the swap waits for `settle_followers`.
-            return programs.follower(!device.is_ethernet()).map(drop);
+            return programs.follower(point.direction(), !device.is_ethernet()).map(drop);
         }
         self.ensure(programs, device, point, Role::Follower)
     }
