@@ -14,8 +14,8 @@ use crate::{
     parse::Packet,
     ruling::{Disposition, Ruling},
     stages::{
-        Answer, Run, ban, bucket, burst, connection, defence, flow, fragment, job::Job, key,
-        link_control, pool, queue, quota, window,
+        Answer, Run, ban, bucket, burst, clamp, connection, defence, flow, fragment, job::Job, key,
+        link_control, pool, queue, quota,
     },
     steps::SlowSteps,
 };
@@ -118,7 +118,7 @@ fn ask<'a>(
     fragment::ask(run)?;
     quota::ask(run, policy)?;
     bucket::ask(run)?;
-    window::look_for_stream(run, hook);
+    clamp::look_for_stream(run, hook);
     burst::ask(run)?;
     pool::look_for_congestion(run);
     if run.is_under_pressure() {
@@ -215,7 +215,7 @@ macro_rules! with_slow_steps {
             fn admit_flow(job, action) -> Admission = stages::bucket::admit, ALWAYS;
             fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
             fn find_connection(job) -> () = stages::connection::find, CONNECTIONS;
-            fn find_stream(job, action) -> () = stages::window::find, CLAMPS;
+            fn find_stream(job, action) -> () = stages::clamp::find, CLAMPS;
             fn curb_bucket(job) -> bool = stages::burst::check_bucket, CURBS_BURSTS;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
             fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
@@ -241,8 +241,8 @@ macro_rules! with_slow_steps {
             fn count_strike(job, action) -> () = stages::ban::strike, BANS;
 
             fn follow_connection(job) -> bool = stages::connection::note, CONNECTIONS;
-            fn pace_stream(job) -> () = stages::window::pace, CLAMPS;
-            fn clamp_window(job) -> u16 = stages::window::clamp, CONNECTIONS;
+            fn pace_stream(job) -> () = stages::clamp::pace, CLAMPS;
+            fn clamp_window(job) -> Clamp = stages::clamp::window, CONNECTIONS;
         }
     };
 }

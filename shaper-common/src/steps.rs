@@ -8,6 +8,7 @@ use crate::{abi::compiled_policy::CompiledAction, machine::Machine, stages::job:
 pub use crate::{
     abi::counters::Verdict,
     classify::{Match, Tunnel},
+    limiter::clamp::edge::Clamp,
     stages::bucket::Admission,
 };
 
@@ -42,7 +43,7 @@ macro_rules! outcomes {
 
 outcomes! {
     () = (), |()| 0, |_| ();
-    u16 = 0, u32::from, |number| number as u16;
+    Clamp = Clamp::UNCHANGED, |Clamp(number)| number, Clamp;
     bool = false, u32::from, |number| number != 0;
     Verdict = Verdict::Pass, |verdict| verdict as u32, Verdict::from_number;
     Match = Match::NOTHING, |Match(number)| number, Match;

@@ -111,17 +111,26 @@ pub struct Pace {
     pub cost: u32,
     /// The level of the last bucket on its way, without its bursts.
     pub level: u16,
-    /// What a round trip may multiply the window by, in 64ths.
+    /// What a round trip may multiply the window by.
     pub growth: u8,
     /// Any of the constants below.
     pub flags: u8,
 }
 
 impl Pace {
-    /// That bucket is so full that the sender has to stop for a while.
+    /// The sender has to stop for a while: through a small window, or through a missing acknowledgement.
     pub const PAUSE: u8 = 1;
+    pub const WITHHOLD: u8 = 1 << 2;
     /// More has passed than the rate allows, and may be waiting further on.
     pub const BACKLOG: u8 = 1 << 1;
+
+    /// The growth that leaves a window as it is.
+    pub const EVEN_GROWTH: u8 = 64;
+
+    /// Whether it has any of `flags`.
+    pub fn has(self, flags: u8) -> bool {
+        self.flags & flags != 0
+    }
 }
 
 /// When and where the pace was set.
@@ -164,8 +173,15 @@ impl Window {
     pub const PAUSED: u8 = 1 << 1;
     /// Its least window is more than its pace allows.
     pub const TOO_NEAR: u8 = 1 << 2;
+    /// The last acknowledgement was not passed on.
+    pub const WITHHELD: u8 = 1 << 3;
     /// One of the round trips in a row that have seemed far longer than the last. The count has two bits.
     pub const OUTLIER: u8 = 1 << 6;
+
+    /// Whether it has any of `flags`.
+    pub fn has(self, flags: u8) -> bool {
+        self.flags & flags != 0
+    }
 }
 
 /// Times a round trip, from moving the right edge until data beyond the old one is acknowledged.

@@ -28,7 +28,8 @@ impl Counter {
     pub const MARKED: Self = Self(11);
     /// TCP data whose sender has had its window lowered.
     pub const CLAMPED: Self = Self(12);
-    /// TCP data that should have been clamped, and whose connection is unknown or must not be edited.
+    /// TCP data that should have been clamped, and whose connection is unknown, must not be edited,
+    /// or ignores its window.
     pub const UNCLAMPED: Self = Self(13);
     /// One more than the highest number, those of [`Verdict`] included.
     pub const COUNT: u32 = 14;

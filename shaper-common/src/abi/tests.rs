@@ -120,8 +120,8 @@ fn numbers() -> Vec<String> {
         Network { VLAN VNI }
         PendingCharge { IN_TABLE }
         Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER }
-        Pace { PAUSE BACKLOG }
-        Window { LOWERED PAUSED TOO_NEAR OUTLIER }
+        Pace { PAUSE WITHHOLD BACKLOG EVEN_GROWTH }
+        Window { LOWERED PAUSED TOO_NEAR WITHHELD OUTLIER }
         option { SCALE HAS_SCALE SACK UNTOUCHABLE LINUX }
         connection { CONNECTION_SETS_PER_PAGE MAX_CONNECTION_PAGES }
         ban { STRIKE_PAGES FILTER_WORDS }

@@ -4,11 +4,13 @@
 //! whole depth through at any speed, and that then waits at a link which is only a little faster.
 //!
 //! **Approach.** What waits there is the level's quick rise, not the level. So a *floor* follows the
-//! level down at once, and up at a 16th of the rate. The flow that sends most loses what would lift
-//! the level far above that floor. A burst that is over within milliseconds passes whole, since a
+//! level down at once, and up at a 16th of the rate. While the level is well above that floor,
+//! the flow that sends most loses single packets. If it is the only one and takes no notice, it loses
+//! all that would lift the level further. A burst that is over within milliseconds passes whole, since a
 //! loss would slow nobody down. The idea is that of BC-PQP (SIGCOMM 2024).
 //!
-//! **Limits.** Many flows of which none stands out fill the bucket as they would any other.
+//! **Limits.** Several flows that take no notice fill the bucket as they would any other. They have
+//! to, since fair shares and priorities go by its level.
 
 use crate::abi::{
     bucket::Burst,
@@ -19,7 +21,7 @@ use crate::abi::{
 /// How far the level may rise above the floor. Up to half of that, there is nothing to look at.
 const RISE: Ticks = 12 * TICKS_PER_MS;
 /// How far it may rise for a sender that takes no notice of single losses.
-pub const HIGHEST_RISE: Ticks = 4 * RISE;
+pub const HIGHEST_RISE: Ticks = 5 * RISE / 2;
 pub const ONSET: Ticks = RISE / 2;
 /// No longer capacity can be curbed.
 pub const DEEPEST: Ticks = (u16::MAX as Ticks) << FLOOR;
@@ -34,6 +36,8 @@ const LONGEST_GAP: u16 = 4;
 const SIGNAL_INTERVAL: u8 = 25;
 /// A flow stands out with this lead in a majority vote, in which each step has one ballot.
 const LEAD: u8 = 3;
+/// It has this lead only if no other flow has sent for as many steps.
+const ALONE: u8 = 16;
 
 /// Tells whether a packet that finds the bucket at `level` is one too many. With no `flow`, the
 /// caller knows better whose packets those are. Races cost a ballot or a loss.
@@ -46,18 +50,29 @@ pub fn is_excess(state: &Word, flow: Option<u16>, level: Ticks, now: Ticks) -> b
         burst.follow(level, steps);
         flow.inspect(|flow| burst.vote(*flow));
     }
-    let stands_out = flow.is_none_or(|flow| burst.flow == flow && burst.lead >= LEAD);
-    let rise =
-        if stands_out && burst.lasted >= GRACE { level.saturating_sub(burst.floor()) } else { 0 };
+    let is_other = flow.is_some_and(|flow| flow != burst.flow);
+    let was_alone = burst.lead > LEAD + 1;
+    if is_other {
+        burst.lead = burst.lead.min(LEAD + 1);
+    }
+    let lead = if flow.is_none() {
+        LEAD
+    } else if is_other {
+        0
+    } else {
+        burst.lead
+    };
+    let rise = if burst.lasted >= GRACE { level.saturating_sub(burst.floor()) } else { 0 };
     // One loss is all that a sender needs to slow down. Many would make it wait for a timer.
-    let is_signal = is_new_step && rise > RISE && burst.lasted >= GRACE + SIGNAL_INTERVAL;
+    let is_signal =
+        is_new_step && lead >= LEAD && rise > RISE && burst.lasted >= GRACE + SIGNAL_INTERVAL;
     if is_signal {
         burst.lasted = GRACE;
     }
-    if is_new_step {
+    if is_new_step || (is_other && was_alone) {
         state.set(bytemuck::cast(burst));
     }
-    is_signal || rise > HIGHEST_RISE
+    is_signal || (lead >= ALONE && rise > HIGHEST_RISE)
 }
 
 impl Burst {
@@ -72,7 +87,7 @@ impl Burst {
             0
         } else if self.lasted < GRACE && lasted >= GRACE {
             // What has passed is not held against the packets that follow.
-            floor = floor.max(level.saturating_sub(RISE));
+            floor = floor.max(level.saturating_sub(RISE * 3 / 4));
             GRACE + SIGNAL_INTERVAL
         } else {
             lasted
@@ -82,7 +97,7 @@ impl Burst {
 
     fn vote(&mut self, flow: u16) {
         match self.lead {
-            lead if flow == self.flow => self.lead = (lead + 1).min(LEAD + 1),
+            lead if flow == self.flow => self.lead = lead.min(ALONE - 1) + 1,
             0 | 1 => (self.flow, self.lead) = (flow, 1),
             lead => self.lead = lead.min(LEAD + 1) - 1,
         }

@@ -15,7 +15,7 @@
 use crate::{
     abi::{
         connection::{
-            ConnectionSet, Entry, Handshake, Pace, Probe, Sequence, Status, Stream, Window, option,
+            ConnectionSet, Entry, Handshake, Probe, Sequence, Status, Stream, Window, option,
         },
         flows::{Tag, WAYS},
         key::{Field, Key, Mask, Secret},
@@ -59,15 +59,17 @@ impl ConnectionSet {
     pub fn enter(&self, tag: Tag, now: Ticks) -> Option<usize> {
         let (mut way, mut highest) = (0, 0);
         for attempt in 0..WAYS {
-            let rank = self.entries[tag.way(attempt)].status.get().dispensability(now);
+            let Entry { tag: holder, status } = &self.entries[tag.way(attempt)];
+            // In this order, the slot that another CPU has just given to it never seems to be another's.
+            let rank = status.get().dispensability(now);
+            let rank = if holder.get() == tag.0 { u32::MAX } else { rank };
             if rank > highest {
                 (way, highest) = (tag.way(attempt), rank);
             }
         }
         let entry = Some(&self.entries[way % WAYS]).filter(|_| highest != 0)?;
         let holder = entry.tag.get();
-        let is_ours = holder == tag.0 || entry.tag.replace(holder, tag.0);
-        if is_ours && holder != tag.0 {
+        if holder != tag.0 && entry.tag.replace(holder, tag.0) {
             entry.status.set(Status {
                 seen: seconds(now),
                 phase: Status::SYN_SENT,
@@ -75,7 +77,7 @@ impl ConnectionSet {
             });
             self.streams[way % WAYS].iter().for_each(Stream::release);
         }
-        is_ours.then_some(way)
+        (entry.tag.get() == tag.0).then_some(way)
     }
 }
 
@@ -122,7 +124,7 @@ impl Connection<'_> {
         let status = self.entry.status.get();
         let goes_on = status.phase() >= Status::SYN_RECEIVED;
         if !goes_on {
-            self.forward.start_timing(now);
+            self.forward.start_probe(0, now);
         }
         self.entry.status.set(Status {
             seen: if goes_on { status.seen } else { seconds(now) },
@@ -167,6 +169,12 @@ impl Connection<'_> {
     /// have run on while nobody was looking.
     pub fn includes(&self, segment: &Segment) -> bool {
         self.backward.is_near(segment.acknowledged) || self.forward.is_near(segment.sequence)
+    }
+
+    /// A signature may come at any time. The urgent pointer may be needed to make up for an edit.
+    pub fn may_edit(&self, segment: &Segment) -> bool {
+        (self.forward.handshake.get().options | segment.options) & option::UNTOUCHABLE == 0
+            && !segment.has(Segment::RST | Segment::URG)
     }
 
     /// For a segment that it includes. Tells whether that has finished the handshake.
@@ -214,13 +222,5 @@ impl Stream {
     pub fn is_near(&self, number: u32) -> bool {
         number.wrapping_sub(self.sequence.get().acknowledged).wrapping_add(PLAUSIBLE)
             < 2 * PLAUSIBLE
-    }
-
-    pub fn is_untouchable(&self) -> bool {
-        self.handshake.get().options & option::UNTOUCHABLE != 0
-    }
-
-    pub fn release(&self) {
-        self.pace.set(Pace::default());
     }
 }

@@ -33,7 +33,7 @@ mod windows;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::windows::{CLAMPING_ONSET, Response, Smoothed};
+pub use self::windows::{CLAMPING_ONSET, Response, Smoothed, part};
 use super::burst::HIGHEST_RISE;
 use crate::abi::{
     compiled_policy::Membership,

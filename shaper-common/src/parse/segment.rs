@@ -44,6 +44,15 @@ impl Segment {
         self.flags & flags != 0
     }
 
+    pub fn is_read(&self) -> bool {
+        self.flags != 0
+    }
+
+    /// It says nothing that the next acknowledgement will not say again.
+    pub fn is_bare_ack(&self) -> bool {
+        self.flags == Self::ACK && self.payload == 0 && !self.has_long_options()
+    }
+
     /// As with SACK blocks.
     pub fn has_long_options(&self) -> bool {
         self.cursor[1] != 0

@@ -2,22 +2,19 @@
 
 use bytemuck::Zeroable;
 
-use super::{job::Job, window};
+use super::{clamp, job::Job};
 use crate::{
     abi::{
         compiled_policy::{CompiledPolicy, Header},
-        connection::{Status, connection_sets, option},
+        connection::{Status, Stream, connection_sets},
         counters::HostCounter,
         flows::{Tag, WAYS},
         key::Field,
-        time::Ticks,
+        word::opaque,
     },
     classify::Hook,
     features::Features,
-    limiter::{
-        connection_table::{Connection, identify},
-        fair::{Pressure, Response},
-    },
+    limiter::connection_table::{Connection, identify},
     machine::Machine,
     parse::Segment,
     ruling::Ruling,
@@ -36,23 +33,6 @@ pub struct Tcp {
     pub tag: u64,
     pub set: u32,
     pub way: u32,
-    /// Only for a packet that is [`Tcp::CLAMPED`].
-    pub response: Response,
-    /// Only for one that is [`Tcp::PACED`]: the highest prices and fill on its way, and the buckets
-    /// there that are first come, first served.
-    pub price: [Ticks; 2],
-    pub fill: u64,
-    pub backlog: Ticks,
-    /// The least that any of them has left before its limit.
-    pub headroom: Ticks,
-    pub unfair: Pressure,
-    /// The parent that was asked last, and the lowest one that others are keeping busy, if any. Each
-    /// is a pool, counted from 1, or [`Tcp::KEY`].
-    pub parent: u32,
-    pub busy_parent: u32,
-    /// What the packet costs that one.
-    pub busy_price: Ticks,
-    pub busy_level: Ticks,
 }
 
 impl Tcp {
@@ -67,10 +47,8 @@ impl Tcp {
     pub const PACED: u32 = 1 << 4;
     /// It also carries data, whose sender is slowed by its window.
     pub const CLAMPED: u32 = 1 << 5;
-    /// Other flows may be in its rule's bucket.
-    pub const SHARES_BUCKET: u32 = 1 << 6;
-
-    pub const KEY: u32 = u32::MAX;
+    /// No other flow is in its rule's bucket.
+    pub const ALONE: u32 = 1 << 6;
 
     /// Whether it has any of `flags`.
     pub fn has(&self, flags: u32) -> bool {
@@ -80,19 +58,19 @@ impl Tcp {
     pub(super) fn connection<'a>(&self, machine: &'a impl Machine) -> Option<Connection<'a>> {
         let set = machine.connections(self.set).filter(|_| self.has(Self::FOUND))?;
         let (way, from_higher) = (self.way as usize % WAYS, self.has(Self::FROM_HIGHER));
-        let stream = |is_higher: bool| &set.streams[way][opaque_bit(is_higher)];
-        Some(Connection {
-            entry: &set.entries[way],
-            forward: stream(from_higher),
-            backward: stream(!from_higher),
-            from_higher,
-        })
+        // The verifier would follow each direction on a path of its own.
+        let stream = |is_higher: bool| &set.streams[way][opaque(is_higher.into()) & 1];
+        let (forward, backward) = (stream(from_higher), stream(!from_higher));
+        Some(Connection { entry: &set.entries[way], forward, backward, from_higher })
     }
-}
 
-/// Keeps the verifier from following each direction on a path of its own.
-fn opaque_bit(bit: bool) -> usize {
-    crate::abi::word::opaque(bit.into()) & 1
+    /// The stream that its data is a part of, if that can be clamped.
+    pub(super) fn editable_stream<'a>(&self, machine: &'a impl Machine) -> Option<&'a Stream> {
+        let connection = self.connection(machine)?;
+        let is_known =
+            connection.entry.status.get().has_streams() && connection.includes(&self.segment);
+        (is_known && connection.may_edit(&self.segment)).then_some(connection.forward)
+    }
 }
 
 /// Comes before all else, in a program with [`Features::CONNECTIONS`].
@@ -119,18 +97,15 @@ pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: 
     if !job.tcp.has(Tcp::LOOKED_UP) {
         look_up(machine, hook, job);
     }
-    if job.tcp.segment.flags != 0 && machine.follow_connection(job) {
-        if job.tcp.has(Tcp::PACED) {
-            machine.pace_stream(job);
-        }
-        ruling.edits = ruling.edits.with_window(machine.clamp_window(job));
+    if job.tcp.segment.is_read() && machine.follow_connection(job) {
+        clamp::apply(machine, job, ruling);
     }
 }
 
 pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (policy, tcp) = (machine.policy(job.generation), &mut job.tcp);
     tcp.flags |= Tcp::LOOKED_UP;
-    let header = policy.header().filter(|_| tcp.segment.flags != 0)?;
+    let header = policy.header().filter(|_| tcp.segment.is_read())?;
     let (tag, from_higher) = identify(&header.secret, &job.packet.key);
     (tcp.tag, tcp.set) = (tag.0, tag.set_among(connection_sets(header.node_sets)));
     tcp.flags |= Tcp::FROM_HIGHER * u32::from(from_higher);
@@ -140,7 +115,7 @@ pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup {
     Some(())
 }
 
-/// Notes what the segment says of its connection. Tells whether its streams are concerned too.
+/// Notes what the segment says of its connection. Tells whether its streams can be clamped.
 pub fn note(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     let Job { tcp, now, packet, .. } = job;
     let count = |counter| machine.count_for_host(counter, packet);
@@ -180,11 +155,5 @@ pub fn note(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     } else if connection.note_segment(segment, *now) {
         count(HostCounter::Connection);
     }
-    window::release_if_unpaced(tcp, connection.forward);
-    let is_signed = segment.options & option::UNTOUCHABLE != 0;
-    Some(
-        !is_signed
-            && !connection.forward.is_untouchable()
-            && !segment.has(Segment::RST | Segment::URG),
-    )
+    Some(connection.may_edit(segment))
 }

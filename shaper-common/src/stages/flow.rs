@@ -1,6 +1,6 @@
 //! The share of its bucket that a flow gets, so that a light one does not suffer from heavy ones.
 
-use super::{Answer, Run, bucket, connection::Tcp, job::Job};
+use super::{Answer, Run, bucket, clamp::Pacing, job::Job};
 use crate::{
     abi::{
         bucket::Bucket,
@@ -70,7 +70,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let (key, flow) = find_and_meet(machine, job)?;
     let delays = job.uses(Features::DELAY);
     job.add_own_bucket();
-    (job.shares.class, job.tcp.parent) = (0, Tcp::KEY);
+    (job.shares.class, job.pacing.parent) = (0, Pacing::KEY);
     job.offer(machine, &key.share, delays, true);
     if !job.has(Job::SHARING | Job::TRACKING) {
         return Some(Verdict::Pass);

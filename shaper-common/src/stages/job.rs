@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{connection::Tcp, fragment::Fragment};
+use super::{clamp::Pacing, connection::Tcp, fragment::Fragment};
 use crate::{
     abi::{
         ban::Prefix,
@@ -64,6 +64,7 @@ pub struct Job {
     pub shares: Shares,
     /// Only in a program with [`Features::CONNECTIONS`].
     pub tcp: Tcp,
+    pub pacing: Pacing,
     pub newcomer: Newcomer,
     pub fragment: Fragment,
     /// The ban that has refused it, or that it has earned.

@@ -3,9 +3,9 @@
 use core::hint::black_box;
 
 use super::{
-    bucket,
+    bucket, clamp,
     job::{Job, Place, clear},
-    queue, window,
+    queue,
 };
 use crate::{
     abi::{
@@ -18,7 +18,7 @@ use crate::{
     features::Features,
     limiter::{
         bucket::advance,
-        fair::{CLAMPING_ONSET, Pressure, Response, SPARSE_AFTER},
+        fair::{Pressure, SPARSE_AFTER},
         node_table,
     },
     machine::Machine,
@@ -69,7 +69,7 @@ pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
         advance(&job.node_at(machine, shares.key_node)?.codel, shares.inelastic_cost, job.now);
     }
     if machine.features().has(Features::CLAMPS) && job.uses(Features::FAIR) {
-        window::flag_bucket(machine, job);
+        clamp::flag_bucket(machine, job);
     }
     queue::schedule(machine, job);
     Some(())
@@ -99,11 +99,7 @@ impl Job {
         if level > limit + self.overdraft(price[1]) {
             return None;
         }
-        if self.is_clamped(machine) && shares.pressure.level > level + CLAMPING_ONSET {
-            self.tcp.busy_level = shares.pressure.level;
-            (self.tcp.busy_parent, self.tcp.busy_price) =
-                (self.tcp.parent, shares.pressure.price[0]);
-        }
+        self.note_crowding(machine, level);
         let shares = &mut self.shares;
         // As in fq_codel, a member is light while all that it has waiting fits in one frame.
         let is_light = level == 0 || level + price[0] <= price[1];
@@ -111,11 +107,10 @@ impl Job {
         shares.pressure = Pressure::default();
         shares.pressure.add(empty_at, self.now, limit + 1, price);
         if self.is_paced(machine) {
-            // What is guaranteed does not depend on how full the parent is.
             if membership.unit_at_minimum != 0 {
-                (self.tcp.fill, self.tcp.headroom) = (0, Ticks::MAX);
+                self.pacing.way.forget_fill();
             }
-            self.note_pressure();
+            self.pacing.way.add(&self.shares.pressure);
         }
         self.flags = self.flags & !Self::LIGHT | if is_light { Self::LIGHT } else { 0 };
         Some(price[0])
@@ -150,13 +145,7 @@ impl Job {
     ) {
         self.flags &= !(Self::SHARING | Self::TRACKING | Self::LIGHT | Self::BESIDE_CLAMPED);
         if self.is_paced(machine) {
-            self.note_pressure();
-            if self.is_clamped(machine)
-                && self.shares.pressure.level > CLAMPING_ONSET
-                && share.is_contended(self.now)
-            {
-                share.note_clamped(self.now);
-            }
+            self.pacing.way.add(&self.shares.pressure);
         }
         if share.is_congested(self.now) {
             self.flags |= Self::CONGESTED;
@@ -164,23 +153,8 @@ impl Job {
         if !share.is_contended(self.now) {
             // All that holds the parent back holds its only member back, too.
             self.flags |= if is_queue { Self::TRACKING } else { 0 };
-        } else if !is_queue
-            && machine.features().has(Features::CLAMPS)
-            && share.has_clamped(self.now)
-        {
-            let class = self.shares.class.into();
-            let response =
-                if self.is_clamped(machine) { self.tcp.response } else { Response::default() };
-            if may_steer {
-                share.steer_windows(&self.shares.pressure, class, response, self.now);
-            }
-            self.shares.terms =
-                share.terms_for_windows(black_box(&self.shares.pressure), class, response);
-            if self.is_clamped(machine) {
-                self.shares.terms.spare();
-                self.tcp.backlog = self.tcp.backlog.max(share.backlog(&self.shares.pressure));
-            }
-            self.flags |= Self::SHARING | Self::BESIDE_CLAMPED;
+        } else if !is_queue && self.offer_beside_clamped(machine, share, may_steer) {
+            self.flags |= Self::SHARING | Self::CONGESTED | Self::BESIDE_CLAMPED;
         } else if is_queue || self.has(Self::CONGESTED) {
             if may_steer {
                 share.steer(&self.shares.pressure, self.shares.class.into(), is_queue, self.now);

@@ -6,6 +6,7 @@
 pub mod ban;
 pub mod bucket;
 pub mod burst;
+pub mod clamp;
 pub mod connection;
 pub mod defence;
 pub mod flow;
@@ -18,6 +19,5 @@ pub mod pool;
 pub mod queue;
 pub mod quota;
 mod run;
-pub mod window;
 
 pub use self::run::{Answer, Run};

@@ -165,7 +165,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         job.shares.terms = Terms::of_reserve(depth / ((level.limits.rate.capacity >> 16) + 1));
         job.flags = job.flags & !(Job::TRACKING | Job::LIGHT) | Job::SHARING | Job::CONGESTED;
     } else {
-        job.tcp.parent = job.turn + 1;
+        job.pacing.parent = job.turn;
         job.offer(machine, &pool.node.share, level.flags & Level::QUEUE != 0, may_steer);
     }
     // An only child keeps no level, or all that it sends would use up its way into the reserve.

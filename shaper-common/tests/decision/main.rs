@@ -30,6 +30,8 @@ mod bans;
 mod batches;
 mod bucket;
 mod bytecode;
+mod clamping;
+mod connections;
 mod fair;
 mod floods;
 mod fragments;

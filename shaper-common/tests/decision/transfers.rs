@@ -1,8 +1,8 @@
 //! TCP connections and UDP flows on the test clock, in both directions through the rig.
 //!
 //! ```text
-//! sender ── [rig] ── link ── receiver
-//!    └──── round trip ────┘  acknowledgements wait behind the rig
+//! sender ── [rig] ── receiver
+//!    └───────┘ the round trip
 //! ```
 
 mod tcp;
@@ -36,35 +36,47 @@ enum Event {
     Tcp(tcp::Event),
 }
 
+/// A link with a queue that has no end, in Mbit/s.
+#[derive(Clone, Copy)]
+pub enum Link {
+    None,
+    Behind(f64),
+    /// As at home, where what is downloaded has crossed the line already.
+    Ahead(f64),
+}
+
 /// What a transfer can do at one moment.
 struct Network<'a> {
     rig: &'a mut Rig,
     now: u64,
     frame: &'a Frame,
     log: &'a mut Vec<(u64, usize, Option<u64>)>,
-    link: &'a mut Option<Link>,
+    link: Link,
+    link_is_free_at: &'a mut u64,
     due: Vec<(u64, Event)>,
 }
 
-/// It has a queue with no end.
-struct Link {
-    mbit: f64,
-    free_at: u64,
-}
-
 impl Network<'_> {
-    /// Gives the time at which the frame reaches the receiver, unless it is dropped.
-    fn send(&mut self, frame: &[u8]) -> Option<u64> {
+    fn cross_link(&mut self, len: usize, mbit: f64) -> u64 {
+        *self.link_is_free_at =
+            self.now.max(*self.link_is_free_at) + (len as f64 * 8000.0 / mbit) as u64;
+        *self.link_is_free_at - self.now
+    }
+
+    /// How long a frame takes to reach the rig.
+    fn approach(&mut self, len: usize) -> u64 {
+        if let Link::Ahead(mbit) = self.link { self.cross_link(len, mbit) } else { 0 }
+    }
+
+    /// Gives how long the frame takes from the rig to its receiver, unless it is dropped.
+    fn send(&mut self, frame: &[u8], waited: u64) -> Option<u64> {
         self.rig.egress = false;
-        let arrival = self.rig.passes(frame).then(|| match self.link {
-            Some(Link { mbit, free_at }) => {
-                *free_at = self.now.max(*free_at) + (frame.len() as f64 * 8000.0 / *mbit) as u64;
-                *free_at
-            }
-            None => self.now,
+        let wait = self.rig.passes(frame).then(|| match self.link {
+            Link::Behind(mbit) => self.cross_link(frame.len(), mbit),
+            _ => 0,
         });
-        self.log.push((self.now, frame.len(), arrival.map(|it| it - self.now)));
-        arrival
+        self.log.push((self.now, frame.len(), wait.map(|it| it + waited)));
+        wait
     }
 
     /// Gives the window field that the receiver's frame goes on with, unless it is dropped.
@@ -86,14 +98,6 @@ impl Transfer {
 
     pub fn during(self, seconds: Range<f64>) -> Self {
         Self { during: nanos(&seconds), ..self }
-    }
-
-    /// Its handshake is hidden and it ignores the window, as with QUIC.
-    pub fn unseen(mut self) -> Self {
-        if let Kind::Tcp(tcp) = &mut self.kind {
-            (tcp.is_deaf, tcp.is_unseen) = (true, true);
-        }
-        self
     }
 
     fn within(&self, seconds: &Range<f64>) -> impl Iterator<Item = (usize, Option<u64>)> {
@@ -134,20 +138,20 @@ pub fn loss(transfers: &[Transfer], seconds: Range<f64>) -> f64 {
     100.0 * fates.iter().filter(|it| it.1.is_none()).count() as f64 / fates.len() as f64
 }
 
-pub fn run(rig: &mut Rig, transfers: &mut [Transfer], link_mbit: Option<f64>, seconds: u64) {
-    run_with(rig, transfers, link_mbit, seconds, |_, _| ());
+pub fn run(rig: &mut Rig, transfers: &mut [Transfer], link: Link, seconds: u64) {
+    run_with(rig, transfers, link, seconds, |_, _| ());
 }
 
 /// Calls `each_tick` ten times a second, with the number of the tick. Times count from the rig's present.
 pub fn run_with(
     rig: &mut Rig,
     transfers: &mut [Transfer],
-    link_mbit: Option<f64>,
+    link: Link,
     seconds: u64,
     mut each_tick: impl FnMut(&mut Rig, u64),
 ) {
     let (start, mut random) = (rig.ns.max(SECOND), fastrand::Rng::with_seed(1));
-    let mut link = link_mbit.map(|mbit| Link { mbit, free_at: 0 });
+    let link_is_free_at = &mut 0;
     // The second number keeps the events of one instant in order.
     let firsts = transfers.iter().enumerate();
     let firsts = firsts
@@ -162,11 +166,12 @@ pub fn run_with(
             each_tick(rig, ticks);
             ticks += 1;
         }
-        let mut network = Network { rig, now, frame, log, link: &mut link, due: Vec::new() };
+        let mut network = Network { rig, now, frame, log, link, link_is_free_at, due: Vec::new() };
         match (kind, event) {
             _ if !during.contains(&now) => {}
             (Kind::Udp { gap }, _) => {
-                network.send(&frame.bytes());
+                let waited = network.approach(frame.len);
+                network.send(&frame.bytes(), waited);
                 network.due.push((now + random.u64(*gap / 2..=*gap * 3 / 2), Event::Start));
             }
             (Kind::Tcp(tcp), Event::Start) => tcp.connect(&mut network),

@@ -16,7 +16,7 @@ use crate::abi::{
 };
 
 /// The level from which a parent with clamped members shares, and that at which it is held.
-pub const CLAMPING_ONSET: Ticks = 4 * TICKS_PER_MS;
+pub const CLAMPING_ONSET: Ticks = 2 * TICKS_PER_MS;
 const TARGET: Ticks = 8 * TICKS_PER_MS;
 
 /// The level delays nobody, so it is brought back at no more than this part of the rate.
@@ -53,6 +53,9 @@ impl Smoothed {
 }
 
 impl Response {
+    /// The room of a member that is policed shrinks as the level rises, so its share need do so less.
+    const POLICED: Self = Self { round_trip: 60 * TICKS_PER_MS, swing: 0 };
+
     /// The rise in the level that divides a share by e. A sender answers a round trip late, and would
     /// swing if it were steered any harder.
     fn scale(self) -> Ticks {
@@ -60,7 +63,7 @@ impl Response {
     }
 
     fn target(self, frame: Ticks) -> Ticks {
-        TARGET.max(2 * frame).min(self.scale() / 2).max(self.swing / 2)
+        TARGET.max(2 * frame).min(self.scale() / 2)
     }
 
     /// What a share is divided by at this level. It is [`ONE`] at the target.
@@ -71,7 +74,7 @@ impl Response {
 }
 
 /// `time / whole` in 65,536ths.
-fn part(time: Ticks, whole: Ticks) -> u64 {
+pub fn part(time: Ticks, whole: Ticks) -> u64 {
     time / ((whole >> 16) + 1)
 }
 
@@ -122,6 +125,7 @@ impl Share {
 
     pub fn terms_for_windows(&self, pressure: &Pressure, class: u64, response: Response) -> Terms {
         let base = if class == self.class() { self.base() } else { ONE };
+        let response = if response.round_trip == 0 { Response::POLICED } else { response };
         let restraint = response.restraint(self.backlog(pressure), pressure.price[1]);
         Terms::new(base.wrapping_mul(restraint) / ONE, base, ONE - pressure.fill)
     }
@@ -149,8 +153,10 @@ impl Share {
             return self.stretch.set(class << Self::CLASS_SHIFT | ONE);
         }
         // As parts of the rate: how fast the level is to fall, and how fast it is to rise.
-        let (level, target) =
-            (level.ticks(), response.target(pressure.price[1]).min(pressure.limit / 2));
+        let (level, target) = (
+            level.ticks(),
+            response.target(pressure.price[1]).max(response.swing / 2).min(pressure.limit / 2),
+        );
         let nearly_full = 2 * part(level, pressure.limit).min(ONE).saturating_sub(ONE * 3 / 4);
         let fall = part(level.saturating_sub(target), 3 * scale).min(DRAIN) + nearly_full;
         let rise = part(target.saturating_sub(level), 3 * scale).min(DRAIN);

@@ -18,7 +18,7 @@ use shaper_policy::fixtures::policy_with;
 use super::race;
 use crate::rig::{Engine, Rig, SECOND};
 
-const ROUNDS: u32 = 20_000;
+pub const ROUNDS: u32 = 20_000;
 const PACKETS: u64 = 2 * ROUNDS as u64;
 
 /// Its flow table is so large that no set overflows. Lines are parted by semicolons.
@@ -28,7 +28,7 @@ fn rig(sections: &str) -> Rig {
     Rig::with(Engine::Xdp, policy_with(&sections, &[("plans", plans)]))
 }
 
-fn rule(fields: &str) -> Rig {
+pub fn rule(fields: &str) -> Rig {
     rig(&format!("[[rule]]; name = 'a'; {fields}"))
 }
 

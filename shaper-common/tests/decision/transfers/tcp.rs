@@ -1,7 +1,7 @@
 //! Both ends of a connection, with as much of Linux's behaviour as a window depends on: slow start,
-//! CUBIC, delayed acknowledgements, parts of segments and the probe of a small window.
+//! CUBIC, delayed acknowledgements, parts of segments, and probes of a small window or a silent receiver.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use shaper_lab::frame::Segment;
 
@@ -9,6 +9,7 @@ use super::Network;
 use crate::senders::{Cubic, MS};
 
 const MSS: u64 = 1448;
+const HEADERS: u64 = 66;
 /// Sequence numbers wrap around soon after the start.
 const FIRST: u32 = u32::MAX - 100_000;
 const DELAYED_ACK: u64 = 40 * MS;
@@ -33,6 +34,13 @@ pub enum Event {
     Probe {
         next: u64,
     },
+    /// At the rig.
+    Passes {
+        from: u64,
+        to: u64,
+        sent_at: u64,
+        is_resent: bool,
+    },
     /// At the receiver.
     Arrives {
         from: u64,
@@ -48,12 +56,17 @@ pub enum Event {
 #[derive(Clone, Default)]
 pub struct Tcp {
     pub round_trip: u64,
+    /// As over Wi-Fi: acknowledgements come in batches, up to this far apart.
+    pub jitter: u64,
+    /// When the round trip changes, and to what.
+    pub reroute: Option<(u64, u64)>,
     pub scale: u8,
     /// It spreads its window over the round trip.
     pub is_paced: bool,
     /// It takes no notice of the receiver's window.
     pub is_deaf: bool,
-    pub is_unseen: bool,
+    /// Its data is UDP, and it has no window that shaper could see.
+    pub is_quic: bool,
     /// It writes so many bytes so often. Otherwise it writes without end.
     pub chunks: Option<(u64, u64)>,
     /// How long each chunk has taken.
@@ -75,6 +88,7 @@ pub struct Tcp {
     answered: u64,
     beyond_holes: BTreeMap<u64, u64>,
     answered_edge: u64,
+    batch_at: u64,
 }
 
 impl Tcp {
@@ -97,7 +111,7 @@ impl Tcp {
     pub(super) fn connect(&mut self, network: &mut Network) {
         let options = Segment::offer(self.scale);
         let syn = Segment { flags: Segment::SYN, window: u16::MAX, options, ..Segment::default() };
-        if !self.is_unseen {
+        if !self.is_quic {
             network.answer(&network.frame.reversed().carrying(&syn));
         }
         self.after(network, self.round_trip, Event::Write);
@@ -109,6 +123,7 @@ impl Tcp {
 
     pub(super) fn handle(&mut self, event: Event, network: &mut Network) {
         let now = network.now;
+        self.round_trip = self.reroute.filter(|it| it.0 <= now).map_or(self.round_trip, |it| it.1);
         match event {
             Event::Write => self.write(network),
             Event::Wake => self.is_sleeping = false,
@@ -132,6 +147,9 @@ impl Tcp {
                 self.transmit(next, self.next, network);
             }
             Event::Probe { .. } => {}
+            Event::Passes { from, to, sent_at, is_resent } => {
+                return self.pass(from..to, sent_at, is_resent, network);
+            }
             Event::Arrives { from, to, sent_at } => {
                 return self.receive(from, to, sent_at, network);
             }
@@ -154,7 +172,7 @@ impl Tcp {
                 window: u16::MAX,
                 payload: 0,
             };
-            if network.send(&network.frame.carrying(&answer)).is_none() {
+            if network.send(&network.frame.carrying(&answer), 0).is_none() {
                 return self.after(network, TIMEOUT, Event::Write);
             }
             self.acknowledge(network.now, network);
@@ -168,7 +186,7 @@ impl Tcp {
     }
 
     fn send(&mut self, network: &mut Network) {
-        let edge = if self.is_deaf { u64::MAX } else { self.edge };
+        let edge = if self.is_deaf || self.is_quic { u64::MAX } else { self.edge };
         let mut is_first = true;
         while self.next < self.written && !self.is_sleeping {
             let beyond_holes: u64 = self.beyond_holes.iter().map(|(from, to)| to - from).sum();
@@ -203,24 +221,35 @@ impl Tcp {
     }
 
     fn transmit(&mut self, from: u64, to: u64, network: &mut Network) {
-        let segment = Segment {
-            sequence: FIRST.wrapping_add(from as u32),
-            acknowledged: 1,
-            flags: Segment::ACK,
-            window: 64,
-            options: Segment::TIMESTAMPS.into(),
-            payload: (to - from) as usize,
+        let wait = network.approach((to - from + HEADERS) as usize);
+        self.after(
+            network,
+            wait,
+            Event::Passes { from, to, sent_at: network.now, is_resent: to < self.next },
+        );
+    }
+
+    fn pass(&self, bytes: Range<u64>, sent_at: u64, is_resent: bool, network: &mut Network) {
+        let (from, to) = (bytes.start, bytes.end);
+        let frame = if self.is_quic {
+            network.frame.clone().sized((to - from + HEADERS) as usize).bytes()
+        } else {
+            network.frame.carrying(&Segment {
+                sequence: FIRST.wrapping_add(from as u32),
+                acknowledged: 1,
+                flags: Segment::ACK,
+                window: 64,
+                options: Segment::TIMESTAMPS.into(),
+                payload: (to - from) as usize,
+            })
         };
-        let sent_at = network.now;
-        match network.send(&network.frame.carrying(&segment)) {
-            Some(time) => self.after(network, time - sent_at, Event::Arrives { from, to, sent_at }),
-            // A segment that is lost again takes a timeout.
-            None if to < self.next => {
-                self.after(network, self.round_trip + TIMEOUT, Event::Lost { from, to, sent_at })
-            }
+        // A segment that is lost again takes a timeout.
+        let noticing = if is_resent && !self.is_quic { TIMEOUT } else { 4 * MS };
+        match network.send(&frame, network.now - sent_at) {
+            Some(wait) => self.after(network, wait, Event::Arrives { from, to, sent_at }),
             None => self.after(
                 network,
-                self.smoothed_round_trip + 4 * MS,
+                self.smoothed_round_trip + noticing,
                 Event::Lost { from, to, sent_at },
             ),
         }
@@ -254,7 +283,9 @@ impl Tcp {
         };
         self.answered = number;
         let Some(window) = network.answer(&network.frame.reversed().carrying(&segment)) else {
-            return;
+            // The sender asks again.
+            let timer = Event::AckTimer { unacknowledged: number + 1, sent_at };
+            return self.after(network, 2 * self.round_trip + 4 * MS, timer);
         };
         let edge = number + (u64::from(window) << self.scale);
         // A unit that is longer than a segment cannot say exactly where the edge is.
@@ -264,6 +295,13 @@ impl Tcp {
             "the edge has moved back"
         );
         self.answered_edge = edge;
-        self.after(network, self.round_trip, Event::Acknowledged { number, edge, sent_at });
+        if self.batch_at < network.now {
+            self.batch_at = network.now + fastrand::Rng::with_seed(network.now).u64(..=self.jitter);
+        }
+        self.after(
+            network,
+            self.round_trip + self.batch_at - network.now,
+            Event::Acknowledged { number, edge, sent_at },
+        );
     }
 }
