@@ -216,7 +216,7 @@ macro_rules! with_slow_steps {
             fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
             fn find_connection(job) -> () = stages::connection::find, CONNECTIONS;
             fn find_stream(job, action) -> () = stages::clamp::find, CLAMPS;
-            fn curb_bucket(job) -> bool = stages::burst::check_bucket, CURBS_BURSTS;
+            fn curb_bucket(job, action) -> bool = stages::burst::check_bucket, CURBS_BURSTS;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
             fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
             fn rank_source(job) -> () = stages::defence::rank_in_pool, DEFENDED;

@@ -25,7 +25,8 @@ pub fn run(sh: &Shell) -> Result<()> {
     for manifest in ["Cargo.toml", "fuzz/Cargo.toml"] {
         cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
     }
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -Dwarnings").run()?;
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets --all-features -- -Dwarnings")
+        .run()?;
     // Clippy links nothing, so libFuzzer need not be compiled. The folder is the workspace's, which
     // has most of the dependencies.
     cmd!(

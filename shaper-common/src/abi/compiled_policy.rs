@@ -124,7 +124,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// The programs follow TCP connections.
+    /// The programs follow TCP connections. A policy of ef0bfcf may have this bit too, and no table.
     pub const CONNECTIONS: u32 = 1;
     /// A packet may cross several of the interfaces on its way in or out.
     pub const STACKED_INTERFACES: u32 = 1 << 1;

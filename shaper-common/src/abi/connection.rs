@@ -99,8 +99,13 @@ pub struct Handshake {
     pub mss: u16,
     /// Flags of [`option`], above the receiver's window scale.
     pub options: u8,
-    /// Nonzero once the sender has sent a FIN.
-    pub has_ended: u8,
+    /// The longest segment that the receiver takes, in 256 bytes. `mss` is the longest that is to be expected.
+    pub longest: u8,
+}
+
+impl Handshake {
+    /// Among its options, in place of [`option::HAS_SCALE`]: the sender has sent a FIN.
+    pub const ENDED: u8 = option::HAS_SCALE;
 }
 
 /// How fast the limits on its way let the data go.

@@ -66,7 +66,7 @@ fn records() -> Vec<String> {
         Entry { tag status }
         Status { seen sequence mss options phase }
         Stream { handshake pace review sequence window probe granted_until reserved }
-        Handshake { start mss options has_ended }
+        Handshake { start mss options longest }
         Pace { cost level growth flags }
         Review { at hook unclaimed }
         Sequence { acknowledged edge }
@@ -120,6 +120,7 @@ fn numbers() -> Vec<String> {
         Network { VLAN VNI }
         PendingCharge { IN_TABLE }
         Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER }
+        Handshake { ENDED }
         Pace { PAUSE WITHHOLD BACKLOG EVEN_GROWTH }
         Window { LOWERED PAUSED TOO_NEAR WITHHELD OUTLIER }
         option { SCALE HAS_SCALE SACK UNTOUCHABLE LINUX }

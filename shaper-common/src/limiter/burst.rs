@@ -12,6 +12,7 @@
 //! **Limits.** Several flows that take no notice fill the bucket as they would any other. They have
 //! to, since fair shares and priorities go by its level.
 
+use super::fair::{part, times};
 use crate::abi::{
     bucket::Burst,
     time::{TICKS_PER_MS, Ticks},
@@ -23,8 +24,8 @@ const RISE: Ticks = 12 * TICKS_PER_MS;
 /// How far it may rise for a sender that takes no notice of single losses.
 pub const HIGHEST_RISE: Ticks = 5 * RISE / 2;
 pub const ONSET: Ticks = RISE / 2;
-/// No longer capacity can be curbed.
-pub const DEEPEST: Ticks = (u16::MAX as Ticks) << FLOOR;
+/// In a bucket where a full frame lasts longer, the rises grow with the frame. A few frames are no flood.
+const LONGEST_FRAME: Ticks = TICKS_PER_MS;
 
 /// The units of a [`Burst`], as shifts of ticks: about a millisecond, and a 32nd of that.
 const STEP: u32 = 24;
@@ -41,7 +42,9 @@ const ALONE: u8 = 16;
 
 /// Tells whether a packet that finds the bucket at `level` is one too many. With no `flow`, the
 /// caller knows better whose packets those are. Races cost a ballot or a loss.
-pub fn is_excess(state: &Word, flow: Option<u16>, level: Ticks, now: Ticks) -> bool {
+pub fn is_excess(state: &Word, flow: Option<u16>, level: Ticks, frame: Ticks, now: Ticks) -> bool {
+    let level =
+        if frame > LONGEST_FRAME { times(level, part(LONGEST_FRAME, frame)) } else { level };
     let mut burst: Burst = bytemuck::cast(state.get());
     let steps = ((now >> STEP) as u16).wrapping_sub(burst.at);
     // Another CPU may have read its clock later than ours.
@@ -55,13 +58,7 @@ pub fn is_excess(state: &Word, flow: Option<u16>, level: Ticks, now: Ticks) -> b
     if is_other {
         burst.lead = burst.lead.min(LEAD + 1);
     }
-    let lead = if flow.is_none() {
-        LEAD
-    } else if is_other {
-        0
-    } else {
-        burst.lead
-    };
+    let lead = flow.map_or(LEAD, |_| if is_other { 0 } else { burst.lead });
     let rise = if burst.lasted >= GRACE { level.saturating_sub(burst.floor()) } else { 0 };
     // One loss is all that a sender needs to slow down. Many would make it wait for a timer.
     let is_signal =
@@ -92,7 +89,8 @@ impl Burst {
         } else {
             lasted
         };
-        (self.at, self.floor) = (self.at.wrapping_add(steps), (floor.min(DEEPEST) >> FLOOR) as u16);
+        (self.at, self.floor) =
+            (self.at.wrapping_add(steps), (floor >> FLOOR).min(u16::MAX.into()) as u16);
     }
 
     fn vote(&mut self, flow: u16) {

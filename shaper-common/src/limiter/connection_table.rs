@@ -152,15 +152,15 @@ impl Connection<'_> {
         let untouchable = (syn.options | answer.options) & option::UNTOUCHABLE
             | (option::UNTOUCHABLE * u8::from(is_unknown));
         let scale = if both & option::HAS_SCALE == 0 { 0 } else { option::SCALE };
-        let agreed = |start, sender: u8, receiver: u8| Handshake {
+        let agreed = |start, sender: u8, receiver: u8, longest: u16| Handshake {
             start,
             mss: syn.mss.min(answer.mss),
-            options: both | untouchable | sender & option::LINUX | receiver & scale,
-            has_ended: 0,
+            options: both & option::SACK | untouchable | sender & option::LINUX | receiver & scale,
+            longest: (longest >> 8) as u8,
         };
-        self.forward.open(agreed(start, answer.options, syn.options));
+        self.forward.open(agreed(start, answer.options, syn.options, syn.mss));
         self.forward.probe.set(Probe::default());
-        self.backward.open(agreed(answer.acknowledged, syn.options, answer.options));
+        self.backward.open(agreed(answer.acknowledged, syn.options, answer.options, answer.mss));
         self.enter_phase(Status::SYN_RECEIVED, now);
         true
     }
@@ -181,10 +181,16 @@ impl Connection<'_> {
     pub fn note_segment(&self, segment: &Segment, now: Ticks) -> bool {
         let status = self.entry.status.get();
         if segment.has(Segment::FIN) {
-            self.forward.handshake.set(Handshake { has_ended: 1, ..self.forward.handshake.get() });
+            let handshake = self.forward.handshake.get();
+            self.forward
+                .handshake
+                .set(Handshake { options: handshake.options | Handshake::ENDED, ..handshake });
         }
         let has_ended = || {
-            self.forward.handshake.get().has_ended & self.backward.handshake.get().has_ended != 0
+            self.forward.handshake.get().options
+                & self.backward.handshake.get().options
+                & Handshake::ENDED
+                != 0
         };
         if status.phase() == Status::SYN_RECEIVED && !segment.has(Segment::RST) {
             let is_clients = self.forward.probe.get().at != 0;
@@ -217,6 +223,18 @@ impl Stream {
         self.sequence.set(Sequence { acknowledged: handshake.start, edge: handshake.start });
         self.window.set(Window::default());
         self.granted_until.set(0);
+    }
+
+    /// A sender may send longer segments than it has asked for itself, and needs a window for those.
+    pub fn note_size(&self, payload: u32, segments: u32) {
+        let handshake = self.handshake.get();
+        if payload > segments.wrapping_mul(handshake.mss.into()) {
+            // A longer one is an aggregate, which generic XDP takes for one segment.
+            let mss = payload.div_ceil(segments.max(1));
+            if mss >> 8 <= handshake.longest.into() {
+                self.handshake.set(Handshake { mss: mss as u16, ..handshake });
+            }
+        }
     }
 
     pub fn is_near(&self, number: u32) -> bool {

@@ -3,8 +3,8 @@
 use super::{Answer, Run, bucket, job::Job};
 use crate::{
     abi::{
-        bucket::Bucket,
-        compiled_policy::{CompiledPolicy, MAX_DEPTH},
+        bucket::{Bucket, Limit},
+        compiled_policy::{CompiledAction, CompiledPolicy, MAX_DEPTH},
         counters::Verdict,
         key::Mask,
         word::Word,
@@ -22,7 +22,7 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     let is_filling = |bucket: &Bucket| bucket.level(run.job.now) > ONSET;
     if run.uses(Features::CURBS_BURSTS)
         && run.bucket.is_some_and(is_filling)
-        && run.machine.curb_bucket(run.job)
+        && run.machine.curb_bucket(run.job, run.action)
     {
         return Err(Verdict::Overflow);
     }
@@ -38,18 +38,23 @@ pub(super) fn ask_pool(run: &mut Run<impl SlowSteps>) -> Answer {
     }
 }
 
-pub fn check_bucket(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
-    let bucket = bucket::of(machine, job)?;
-    let goes_by_shares = bucket.holds_clamped();
-    let is_excess = check(machine, job, bucket, &bucket.second, goes_by_shares)?;
+pub fn check_bucket(
+    machine: &impl Machine,
+    job: &mut Job,
+    action: &CompiledAction,
+) -> Lookup<bool> {
+    let (bucket, policy) = (bucket::of(machine, job)?, machine.policy(job.generation));
+    let (rate, goes_by_shares) = (&job.limits(&policy, action)?.rate, bucket.holds_clamped());
+    let is_excess = check(machine, job, (bucket, &bucket.second), rate, goes_by_shares)?;
     job.flags |= if is_excess { Job::BUCKET_SURGES } else { 0 };
     Some(is_excess && !goes_by_shares)
 }
 
 pub fn check_pool(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
-    let pool = machine.pool_state(job.pool_charges[job.turn as usize % MAX_DEPTH].slot)?;
-    let goes_by_shares = job.has(Job::BESIDE_CLAMPED);
-    if !check(machine, job, &pool.bucket, &pool.burst, goes_by_shares)? || job.has(Job::PROTECTED) {
+    let charge = &job.pool_charges[job.turn as usize % MAX_DEPTH];
+    let (pool, goes_by_shares) = (machine.pool_state(charge.slot)?, job.has(Job::BESIDE_CLAMPED));
+    let is_excess = check(machine, job, (&pool.bucket, &pool.burst), &charge.rate, goes_by_shares)?;
+    if !is_excess || job.has(Job::PROTECTED) {
         return Some(false);
     }
     job.shares.culprit = job.turn + 1;
@@ -61,8 +66,8 @@ pub fn check_pool(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
 fn check(
     machine: &impl Machine,
     job: &Job,
-    bucket: &Bucket,
-    state: &Word,
+    (bucket, state): (&Bucket, &Word),
+    rate: &Limit,
     goes_by_shares: bool,
 ) -> Lookup<bool> {
     // TCP that is not clamped would wait for its timer after such a loss, and fall below its rate.
@@ -71,5 +76,6 @@ fn check(
     }
     let flow =
         machine.policy(job.generation).header()?.secret.hash(&job.packet.key, &Mask::FLOW, 0);
-    Some(is_excess(state, (!goes_by_shares).then_some(flow as u16), bucket.level(job.now), job.now))
+    let flow = (!goes_by_shares).then_some(flow as u16);
+    Some(is_excess(state, flow, bucket.level(job.now), rate.cost_of_a_frame(), job.now))
 }

@@ -85,6 +85,7 @@ pub fn find(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> L
         let Some(stream) = tcp.editable_stream(machine) else {
             return job.matched(action).count(machine, Counter::UNCLAMPED, &job.packet);
         };
+        stream.note_size(tcp.segment.payload, packet.segments);
         needs_review = stream.needs_review(tcp.hook, job.now);
         if stream.is_overrun_by(&tcp.segment) {
             job.matched(action).count(machine, Counter::UNCLAMPED, &job.packet);

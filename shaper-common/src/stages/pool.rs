@@ -112,6 +112,8 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         pool.meet(child, level, job);
     }
 
+    // Read afresh, so that the optimiser keeps no copy on the stack.
+    let (job, level) = (black_box(job), black_box(level));
     let Some(member_cost) = job.join(machine, &pool.node, &level.membership) else {
         pool.note_overflow(job);
         return Some(job.culprits_verdict());

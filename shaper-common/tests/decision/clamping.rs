@@ -188,6 +188,26 @@ fn many_calls_leave_downloads_most_of_their_shares() {
     assert!(mbit(&transfers[10..], 4.0..10.0) >= 6.0, "{}", mbit(&transfers[10..], 4.0..10.0));
 }
 
+#[test]
+fn a_flood_from_forged_sources_leaves_clamped_senders_their_part() {
+    let pool = |keys: &str| {
+        format!(
+            "[[pool]]\nname = 'p'\nrate = '20mbit'\n{keys}\n[[rule]]\nname = 'a'\nper = 'src'\npool = 'p'"
+        )
+    };
+    let plan = "[[rule]]\nname = 'a'\nper = 'all'\nrate = '20mbit'";
+    for (policy, least) in [(pool(""), 5.5), (plan.into(), 5.5), (pool("defend = true"), 15.0)] {
+        let mut transfers = vec![Transfer::flood(flow(0, 1).sized(700), 200.0).during(6.0..99.0)];
+        transfers.extend(downloads(0, 2, &Tcp::at(30.0)));
+        run(&mut Rig::new(Engine::Core, &policy), &mut transfers, Link::None, 14);
+        assert!(
+            mbit(&transfers[1..], 9.0..14.0) >= least,
+            "{} in {policy}",
+            mbit(&transfers[1..], 9.0..14.0)
+        );
+    }
+}
+
 /// A game's wait beside four videos, and the mean time of their chunks.
 fn beside_videos(rig: &mut Rig, tcp: &Tcp) -> (f64, f64) {
     let mut transfers = vec![Transfer::udp(flow(0, 1).sized(150), 0.12)];
@@ -231,6 +251,20 @@ fn a_line_ahead_of_the_limit_keeps_no_queue() {
     run(&mut plan(50.0), &mut transfers, Link::Ahead(52.6), 5);
     assert!(transfers[0].usual_wait() < 5.0);
     assert_near(mbit(&transfers, 2.0..5.0), 50.0, 2.0);
+}
+
+#[test]
+fn a_stream_within_its_rate_is_not_curbed() {
+    for rate in [0.5, 2.0, 10.0, 50.0] {
+        let (rig, mut random) = (&mut plan(rate), fastrand::Rng::with_seed(3));
+        let (frame, mean_gap) = (flow(0, 1).bytes(), 1e7 / (rate * 0.75));
+        let lost = (0..10_000).filter(|_| {
+            rig.ns += (-random.f64().ln() * mean_gap) as u64;
+            !rig.passes(&frame)
+        });
+        // The slowest bucket holds only a dozen frames.
+        assert!(lost.count() <= if rate < 1.0 { 50 } else { 0 }, "at {rate}");
+    }
 }
 
 #[test]

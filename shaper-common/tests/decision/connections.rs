@@ -11,6 +11,7 @@ use super::{
 on_every_engine!(kernel:
     a_window_is_lowered_at_the_scale_of_the_handshake,
     a_window_is_never_raised_and_never_closed,
+    a_window_has_room_for_the_segments_that_are_sent,
     no_scale_is_guessed,
     signed_segments_are_left_alone,
     nothing_is_edited_unless_a_rule_clamps,
@@ -146,6 +147,17 @@ fn a_window_is_never_raised_and_never_closed(engine: Engine) {
         // A request that comes later is answered with no wait.
         rig.ns += SECOND;
         assert!(u32::from(download.ack(rig, 60_000)) << scale >= 2 * MSS);
+    }
+}
+
+fn a_window_has_room_for_the_segments_that_are_sent(engine: Engine) {
+    let rig = &mut Rig::rule(engine, "rate = '1mbit'");
+    // The server asks for 536 bytes, and sends as much as the client takes.
+    let mut download = Download::open(rig, Frame::default(), Segment::offer(0), vec![2, 4, 2, 24]);
+    download.ack(rig, 60_000);
+    for _ in 0..4 {
+        download.data(rig, 1);
+        assert!(u32::from(download.ack(rig, 60_000)) >= MSS);
     }
 }
 

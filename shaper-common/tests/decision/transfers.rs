@@ -26,7 +26,11 @@ pub struct Transfer {
 }
 
 enum Kind {
-    Udp { gap: u64 },
+    /// A flood has another source in each packet.
+    Udp {
+        gap: u64,
+        is_flood: bool,
+    },
     Tcp(Box<Tcp>),
 }
 
@@ -89,7 +93,20 @@ impl Network<'_> {
 impl Transfer {
     pub fn udp(frame: Frame, mbit: f64) -> Self {
         let gap = (frame.len as f64 * 8000.0 / mbit) as u64;
-        Self { frame, kind: Kind::Udp { gap }, during: 0..u64::MAX, log: Vec::new() }
+        Self {
+            frame,
+            kind: Kind::Udp { gap, is_flood: false },
+            during: 0..u64::MAX,
+            log: Vec::new(),
+        }
+    }
+
+    pub fn flood(frame: Frame, mbit: f64) -> Self {
+        let mut flood = Self::udp(frame, mbit);
+        if let Kind::Udp { is_flood, .. } = &mut flood.kind {
+            *is_flood = true;
+        }
+        flood
     }
 
     pub fn tcp(frame: Frame, tcp: Tcp) -> Self {
@@ -169,9 +186,14 @@ pub fn run_with(
         let mut network = Network { rig, now, frame, log, link, link_is_free_at, due: Vec::new() };
         match (kind, event) {
             _ if !during.contains(&now) => {}
-            (Kind::Udp { gap }, _) => {
+            (Kind::Udp { gap, is_flood }, _) => {
+                let src = if *is_flood {
+                    Frame::from_source(random.u32(..1 << 24)).src
+                } else {
+                    frame.src
+                };
                 let waited = network.approach(frame.len);
-                network.send(&frame.bytes(), waited);
+                network.send(&Frame { src, ..frame.clone() }.bytes(), waited);
                 network.due.push((now + random.u64(*gap / 2..=*gap * 3 / 2), Event::Start));
             }
             (Kind::Tcp(tcp), Event::Start) => tcp.connect(&mut network),

@@ -3,15 +3,12 @@
 
 use std::time::Duration;
 
-use shaper_common::{
-    abi::{
-        ban::BanTerms,
-        bucket::{Limit, Limits, Revision},
-        compiled_policy::CompiledAction,
-        side::Side,
-        time::{TICKS_PER_SECOND, Ticks},
-    },
-    limiter::burst,
+use shaper_common::abi::{
+    ban::BanTerms,
+    bucket::{Limit, Limits, Revision},
+    compiled_policy::CompiledAction,
+    side::Side,
+    time::{TICKS_PER_SECOND, Ticks},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -287,7 +284,7 @@ impl BucketSize {
 
     /// A capacity that was `written` is a promise of a burst.
     pub fn may_curb_bursts(self, written: Option<Capacity>) -> bool {
-        written.is_none() && self.rate.unit == Unit::Bits && self.limit(0).capacity < burst::DEEPEST
+        written.is_none() && self.rate.unit == Unit::Bits
     }
 
     pub fn capacity(self) -> Capacity {

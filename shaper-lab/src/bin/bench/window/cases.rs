@@ -152,6 +152,8 @@ pub const CASES: &[Case] = &[
         mbits: &[50],
         flows: &[4],
         seconds: 12,
+        // A relay that is held up makes a queue which a link so little faster is slow to drain.
+        cost: 3.0,
         // A kernel with cake has `fq` too, and there shaper delays.
         is_beside_cake: false,
         ..BULK

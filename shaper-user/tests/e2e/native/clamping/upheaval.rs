@@ -77,8 +77,7 @@ impl Trial<'_> {
             1 => self.set(&format!("all --rate {}mbit", mbit * 2)),
             2 => self.set_either("each", ["--clamp-window", "--no-clamp-window"]),
             3 => self.set_either("each", ["--observe", "--no-observe"]),
-            // In a bucket that is not fair, a sender that is only policed can stall the others.
-            4 => self.set_either("each", ["--per flow", "--per all --fair"]),
+            4 => self.set_either("each", ["--per flow", "--per all"]),
             5 => self.set_either("each", ["--direction ingress", "--direction both"]),
             6 => self.replace(),
             _ => {
