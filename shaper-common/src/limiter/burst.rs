@@ -7,7 +7,7 @@
 //! level down at once, and up at a 16th of the rate. While the level is well above that floor,
 //! the flow that sends most loses single packets. If it is the only one and takes no notice, it loses
 //! all that would lift the level further. A burst that is over within milliseconds passes whole, since a
-//! loss would slow nobody down. The idea is that of BC-PQP (SIGCOMM 2024).
+//! loss would slow nobody down.
 //!
 //! **Limits.** Several flows that take no notice fill the bucket as they would any other. They have
 //! to, since fair shares and priorities go by its level.

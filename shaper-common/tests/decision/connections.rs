@@ -12,6 +12,7 @@ on_every_engine!(kernel:
     a_window_is_lowered_at_the_scale_of_the_handshake,
     a_window_is_never_raised_and_never_closed,
     a_window_has_room_for_the_segments_that_are_sent,
+    an_acknowledgement_may_cross_two_hooks,
     no_scale_is_guessed,
     signed_segments_are_left_alone,
     nothing_is_edited_unless_a_rule_clamps,
@@ -159,6 +160,17 @@ fn a_window_has_room_for_the_segments_that_are_sent(engine: Engine) {
         download.data(rig, 1);
         assert!(u32::from(download.ack(rig, 60_000)) >= MSS);
     }
+}
+
+fn an_acknowledgement_may_cross_two_hooks(engine: Engine) {
+    let rig = &mut Rig::rule(engine, RULE);
+    let mut download = Download::usual(rig, Frame::default(), 7);
+    for _ in 0..5 {
+        let window = download.ack(rig, 60_000);
+        assert_eq!(download.ack(rig, window), window);
+        download.data(rig, 2);
+    }
+    assert_eq!(count(rig, Counter::CLAMPED), 10);
 }
 
 fn no_scale_is_guessed(engine: Engine) {

@@ -89,9 +89,12 @@ impl Stream {
             .set((start + pace.time_for(size - granted)).min(now + pace.time_for(1 << scale)));
         self.sequence.set(Sequence { acknowledged, edge: acknowledged.wrapping_add(size as u32) });
 
+        // At a second hook, the acknowledgement has been lowered already.
+        let is_lowered =
+            field < segment.window.into() || progress == 0 && window.has(Window::LOWERED);
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
         window.flags = window.flags & !(Window::OUTLIER - 1)
-            | flag(field < segment.window.into(), Window::LOWERED)
+            | flag(is_lowered, Window::LOWERED)
             | flag(pace.has(Pace::PAUSE) && size < 2 * mss, Window::PAUSED)
             | flag(pace.time_for(2 * mss) > window.round_trip(), Window::TOO_NEAR);
         self.window.set(window);
