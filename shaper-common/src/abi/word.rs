@@ -139,3 +139,16 @@ pub fn opaque(value: usize) -> usize {
     }
     value
 }
+
+/// Hides a value's range from the verifier. Paths that differ only in a range count as one, unless a
+/// later branch is decided by it.
+pub fn unbounded(value: u64) -> u64 {
+    #[cfg(target_arch = "bpf")]
+    let mut value = value;
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: in BPF, a remainder by zero leaves the register as it is.
+    unsafe {
+        core::arch::asm!("{0} %= {1}", inout(reg) value, in(reg) 0_u64, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}

@@ -19,6 +19,7 @@ use crate::abi::{
     key::{Field, Key},
     quota::{QuotaSet, SLOTS},
     time::Ticks,
+    word::unbounded,
 };
 
 /// The two sets that a key may be in, in a table of `1 << order`.
@@ -134,7 +135,7 @@ impl Newcomer {
     fn may_take(&self, set: &QuotaSet, slot: usize) -> u64 {
         let is_settled = !set.tags[slot].get() & QuotaSet::ENTERING;
         let has_ended = !self.now.wrapping_sub(set.usages[slot].period().end()) >> 63;
-        is_settled & has_ended & (u64::from(self.may_grow) | self.owns(set, slot))
+        is_settled & has_ended & (unbounded(self.may_grow.into()) | self.owns(set, slot))
     }
 
     fn owns(&self, set: &QuotaSet, slot: usize) -> u64 {

@@ -10,6 +10,7 @@
 use crate::abi::{
     defence::{Rank, SourceSet},
     time::Ticks,
+    word::unbounded,
 };
 
 /// From the top: bits of the source's hash, the time of its last visit, bits of that visit's ports,
@@ -120,12 +121,13 @@ impl SourceSet {
         let (mut victim, mut victims_word, mut longest) = (0, 0, 0);
         for (way, word) in self.0.iter().enumerate() {
             let seen = Record(word.get());
-            let overdue = seen.overdue(step);
+            let overdue = unbounded(seen.overdue(step));
             if overdue > longest {
                 (victim, victims_word, longest) = (way, seen.0, overdue);
             }
         }
-        longest > 0 && self.0[victim % self.0.len()].replace(victims_word, record.0)
+        let victim = unbounded(victim as u64) as usize % self.0.len();
+        unbounded(longest) > 0 && self.0[victim].replace(victims_word, record.0)
     }
 }
 

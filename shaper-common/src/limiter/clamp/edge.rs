@@ -5,6 +5,7 @@ use crate::{
     abi::{
         connection::{Handshake, Pace, Probe, Sequence, Stream, Window, option},
         time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
+        word::unbounded,
     },
     parse::Segment,
 };
@@ -35,7 +36,7 @@ impl Clamp {
 
 impl Stream {
     pub fn acknowledge(&self, segment: &Segment, now: Ticks) -> Clamp {
-        let (handshake, mut window, last) =
+        let (handshake, window, last) =
             (self.handshake.get(), self.window.get(), self.sequence.get());
         let scale = if segment.has(Segment::SYN) { 0 } else { handshake.options & option::SCALE };
         let (acknowledged, mss) = (segment.acknowledged, u64::from(handshake.mss));
@@ -46,8 +47,9 @@ impl Stream {
             return Clamp::UNCHANGED;
         }
 
-        let granted = (last.edge.wrapping_sub(acknowledged) as i32).max(0) as u64;
-        let least = handshake.least_window(pace, scale).max(granted).div_ceil(1 << scale);
+        let granted = unbounded((last.edge.wrapping_sub(acknowledged) as i32).max(0) as u64);
+        let least =
+            unbounded(handshake.least_window(pace, scale).max(granted)).div_ceil(1 << scale);
         if progress < 0 {
             return Clamp::at_most(least, segment);
         }
@@ -65,8 +67,9 @@ impl Stream {
             return Clamp::WITHHELD;
         }
         if progress > 0 {
-            self.end_probe(&mut window, acknowledged, now);
+            self.end_probe(acknowledged, now);
         }
+        let mut window = self.window.get();
         window.limit = window.next_limit(pace, handshake, progress as u64);
         let limit = match (progress, segment.payload) {
             // A duplicate. Without SACK, it counts as one only if its window is the same.
@@ -181,11 +184,12 @@ impl Window {
                 .min(FIRST_SEGMENTS[1] * mss),
             limit => limit.into(),
         };
+        let limit = unbounded(limit);
         let grown = limit + acknowledged * u64::from(pace.growth) / u64::from(Pace::EVEN_GROWTH);
         let most = match self.round_trip {
             0 => LARGEST_WINDOW,
             _ => LARGEST_WINDOW.min(pace.bytes_in(self.horizon()) + spare),
         };
-        grown.saturating_sub(acknowledged).min(most).max(2 * mss) as u32
+        unbounded(grown.saturating_sub(acknowledged).min(most).max(2 * mss)) as u32
     }
 }

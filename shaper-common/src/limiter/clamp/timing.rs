@@ -63,17 +63,17 @@ impl Stream {
     }
 
     /// Ends the probe, if its data has been acknowledged.
-    pub(super) fn end_probe(&self, window: &mut Window, acknowledged: u32, now: Ticks) {
-        let (probe, last) = (self.probe.get(), window.round_trip());
+    pub(super) fn end_probe(&self, acknowledged: u32, now: Ticks) {
+        let (probe, mut window) = (self.probe.get(), self.window.get());
         if probe.at == 0 || acknowledged.wrapping_sub(probe.edge) as i32 <= 0 {
             return;
         }
         self.probe.set(Probe::default());
-        let sample = since(probe.at, now);
+        let (sample, last) = (since(probe.at, now), window.round_trip());
         // A window that was meant to stop the sender may not have.
         if window.has(Window::PAUSED) && sample > 2 * last + ACK_TIMER / 2 {
             window.pause = ((sample >> PAUSE) + 1).min(u8::MAX.into()) as u8;
-            return;
+            return self.window.set(window);
         }
         // The sender has had nothing to send, unless this happens again and again.
         let is_outlier = sample > 2 * last + 2 * ACK_TIMER;
@@ -94,5 +94,6 @@ impl Stream {
         } else if is_longer && u64::from(window.limit) >= pace.bytes_in(last) {
             window.set_round_trip(sample.min(last + last / 2) + (1 << ROUND_TRIP));
         }
+        self.window.set(window);
     }
 }

@@ -13,6 +13,7 @@ use super::{
 use crate::abi::{
     state::Share,
     time::{TICKS_PER_MS, Ticks},
+    word::unbounded,
 };
 
 /// The level from which a parent with clamped members shares, and that at which it is held.
@@ -81,7 +82,7 @@ pub fn part(time: Ticks, whole: Ticks) -> u64 {
 /// About e to the power of `time / scale`, and at least [`ONE`].
 fn growth(time: Ticks, scale: Ticks) -> u64 {
     let root = ONE + (part(time, scale) / 2).min(STEEPEST * ONE);
-    (root * root / ONE).max(ONE)
+    unbounded(root * root / ONE).max(ONE)
 }
 
 impl Terms {
@@ -153,17 +154,16 @@ impl Share {
             return self.stretch.set(class << Self::CLASS_SHIFT | ONE);
         }
         // As parts of the rate: how fast the level is to fall, and how fast it is to rise.
-        let (level, target) = (
-            level.ticks(),
-            response.target(pressure.price[1]).max(response.swing / 2).min(pressure.limit / 2),
-        );
+        let target = response.target(pressure.price[1]).max(response.swing / 2);
+        let [level, target] = [level.ticks(), target.min(pressure.limit / 2)].map(unbounded);
         let nearly_full = 2 * part(level, pressure.limit).min(ONE).saturating_sub(ONE * 3 / 4);
         let fall = part(level.saturating_sub(target), 3 * scale).min(DRAIN) + nearly_full;
         let rise = part(target.saturating_sub(level), 3 * scale).min(DRAIN);
         // Of the short gaps since the last look, only the last is known.
         let gap = pressure.idle.min(elapsed);
         let idle = gap.max(times(STEERING_INTERVAL, part(gap, gap + pressure.price[0]).min(ONE)));
-        let (step, slow) = (elapsed.min(scale), scale + response.swing);
+        let [fall, rise, idle] = [fall, rise, idle].map(unbounded);
+        let (step, slow) = (unbounded(elapsed.min(scale)), scale + response.swing);
         let base = times(self.base(), growth(times(step, fall), slow));
         let base = base.wrapping_mul(ONE) / growth(times(step, rise) + 2 * idle, slow);
         self.stretch.set(class << Self::CLASS_SHIFT | base.clamp(ONE, MOST_STRETCH));
