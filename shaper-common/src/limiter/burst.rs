@@ -35,6 +35,8 @@ const FLOOR_PER_STEP: u64 = 2;
 const GRACE: u8 = 16;
 const LONGEST_GAP: u16 = 4;
 const SIGNAL_INTERVAL: u8 = 25;
+/// In steps: the time of a CPU's batch can be one of the kernel's ticks old.
+const LONGEST_LAG: u16 = 16;
 /// A flow stands out with this lead in a majority vote, in which each step has one ballot.
 const LEAD: u8 = 3;
 /// It has this lead only if no other flow has sent for as many steps.
@@ -48,7 +50,7 @@ pub fn is_excess(state: &Word, flow: Option<u16>, level: Ticks, frame: Ticks, no
     let mut burst: Burst = bytemuck::cast(state.get());
     let steps = ((now >> STEP) as u16).wrapping_sub(burst.at);
     // Another CPU may have read its clock later than ours.
-    let is_new_step = (1..u16::MAX - LONGEST_GAP).contains(&steps);
+    let is_new_step = (1..u16::MAX - LONGEST_LAG).contains(&steps);
     if is_new_step {
         burst.follow(level, steps);
         flow.inspect(|flow| burst.vote(*flow));
@@ -98,6 +100,22 @@ impl Burst {
             lead if flow == self.flow => self.lead = lead.min(ALONE - 1) + 1,
             0 | 1 => (self.flow, self.lead) = (flow, 1),
             lead => self.lead = lead.min(LEAD + 1) - 1,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_whose_time_is_a_tick_old_does_not_lift_the_curb() {
+        let state = Word::default();
+        for ms in 0..100 {
+            let (level, now) = (2 * ms * TICKS_PER_MS, (1000 + ms) * TICKS_PER_MS);
+            for now in [now, now - 10 * TICKS_PER_MS] {
+                assert!(is_excess(&state, Some(1), level, 1, now) || ms < 50, "at {ms} ms");
+            }
         }
     }
 }

@@ -174,9 +174,10 @@ fn an_acknowledgement_may_cross_two_hooks(engine: Engine) {
 }
 
 fn no_scale_is_guessed(engine: Engine) {
+    type Handshake<'a> = &'a dyn Fn(&mut Rig, &Download);
     let broken = vec![2, 4, 5, 180, 3, 9, 7];
     let twice = [Segment::offer(7), vec![3, 3, 9]].concat();
-    let cases: [&dyn Fn(&mut Rig, &Download); 6] = [
+    let cases: [Handshake; 6] = [
         &|_, _| (),
         &|rig, download| download.syn(rig, Segment::offer(7)),
         &|rig, download| download.syn_ack(rig, Segment::offer(7)),

@@ -124,12 +124,13 @@ fn data_and_acknowledgements_on_two_cpus_keep_a_window_whole() {
 #[ignore = "needs root and a quiet machine"]
 fn a_burst_on_two_cpus_is_curbed() {
     // Each frame takes 1 ms, and four come in that time.
-    let mut rig = rule("rate = '10mbit'");
+    let mut rig = rule("rate = '12mbit'");
     let passed = race(
         &mut rig,
         1000,
         |round| SECOND + round * MS / 2,
-        |_, _| Frame::default().sized(1250).bytes(),
+        |_, _| Frame::default().sized(1500).bytes(),
     );
-    assert!((500..620).contains(&passed.iter().sum::<u64>()));
+    let passed: u64 = passed.iter().sum();
+    assert!((500..620).contains(&passed), "{passed}");
 }
