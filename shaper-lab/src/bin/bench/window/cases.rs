@@ -110,6 +110,8 @@ pub const CASES: &[Case] = &[
         mbits: &[20],
         flows: &[30],
         seconds: 12,
+        // A call that is held up sends in bursts.
+        cost: 5.0,
         ..BULK
     },
     Case {
