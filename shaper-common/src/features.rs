@@ -51,7 +51,7 @@ impl Features {
     /// Senders are told of congestion before a bucket is full.
     pub const SIGNALS: Self = Self::ECN.or(Self::EARLY_DROP);
     /// The flows in a bucket may have to share it.
-    pub const SHARED_FLOWS: Self = Self::FAIR.or(Self::FAIR_IF_CLAMPED);
+    pub const SHARED_FLOWS: Self = Self::FAIR.or(Self::FAIR_IF_CLAMPED).or(Self::DEFENDED);
     /// The features that go by how full a bucket is, and not only by whether it has room.
     pub const PRESSURE: Self =
         Self::POOL.or(Self::SHARED_FLOWS).or(Self::DELAY).or(Self::SIGNALS).or(Self::CLAMPS);
@@ -63,7 +63,8 @@ impl Features {
         let blocks = (header.actions.first_block..header.entries.first_block).map(block);
         let actions = blocks.flat_map(bytemuck::cast::<_, [CompiledAction; 4]>);
         let of_actions = actions.fold(0, |flags, action| flags | action.flags) & !Self::BASIC;
-        let of_header = header.flags & !(Header::STACKED_INTERFACES | Header::TESTS_VNI);
+        let of_header =
+            header.flags & !(Header::STACKED_INTERFACES | Header::TESTS_VNI | Header::TESTS_LENGTH);
         Self(of_actions | of_header << Self::HEADER_SHIFT) | Self::ALWAYS
     }
 

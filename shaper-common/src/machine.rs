@@ -4,10 +4,10 @@ use crate::{
     abi::{
         ban::{Ban, Network, Origin, Prefix},
         compiled_policy::{CompiledPolicy, Generation, Slice},
-        connection::ConnectionSet,
+        connection::{ConnectionSet, connection_sets},
         counters::{COUNTERS_PER_LINE, Counter, CounterLine, HostCounter},
         cpu::CpuState,
-        defence::SourceSet,
+        defence::{Defender, FloodTables, Gauge, SAMPLES, Sample, SourceSet},
         flows::{Set, Tag},
         key::{Address, Key},
         notice::{Notice, Topic},
@@ -45,6 +45,8 @@ pub trait Machine {
 
     fn rule_state(&self, slot: u32) -> Option<&RuleState>;
     fn pool_state(&self, slot: u32) -> Option<&PoolState>;
+    fn defender(&self, slot: u32) -> Option<&Defender>;
+    fn flood_tables(&self) -> Option<&FloodTables>;
     fn cpu_state(&self, cpu: u32) -> Option<&CpuState>;
     fn host_state(&self) -> Option<&HostState>;
     fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine>;
@@ -102,6 +104,28 @@ pub trait Machine {
             subject,
             key: *core::hint::black_box(key),
         });
+    }
+
+    fn connections_of(&self, tag: Tag, node_sets: u32) -> Option<&ConnectionSet> {
+        self.connections(tag.set_among(connection_sets(node_sets)))
+    }
+
+    fn gauge(&self, index: usize) -> Option<&Gauge> {
+        self.flood_tables()?.gauges.get(index)
+    }
+
+    fn reply_budget(&self, index: usize) -> Option<&Word> {
+        self.flood_tables()?.reply_budgets.get(index)
+    }
+
+    fn challenging_until(&self) -> Option<&Word> {
+        Some(&self.flood_tables()?.challenging_until)
+    }
+
+    /// Takes the place of the oldest.
+    fn next_sample(&self) -> Option<&Sample> {
+        let tables = self.flood_tables()?;
+        Some(&tables.samples[tables.samples_taken.fetch_add(1) as usize % SAMPLES])
     }
 
     fn tally(&self, slot: u32, counter: Counter) -> Option<&Tally> {

@@ -63,6 +63,9 @@ fn apply_policy(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Opt
 
     if machine.features().has(Features::CONNECTIONS) {
         connection::start(machine, header, job);
+        if defence::challenge::is_answer(machine, hook, job) {
+            return Some(Ruling::TAKEN);
+        }
     }
     hook.read_socket(machine.features(), header, job);
     if machine.features().has(Features::METADATA) {
@@ -99,14 +102,16 @@ fn limit<'a>(
     if link_control::passes_ahead_of_rule(run) {
         return Ruling::PASS;
     }
-    let Err(refusal) = ask(run, hook, policy).and_then(|()| charge(run)) else {
-        return count(run, Verdict::Pass);
-    };
-    if link_control::passes_in_spite_of(run, refusal) {
-        return Ruling::PASS;
+    let verdict = ask(run, hook, policy).and_then(|()| charge(run)).err().unwrap_or(Verdict::Pass);
+    if verdict != Verdict::Pass {
+        if link_control::passes_in_spite_of(run, verdict) {
+            return Ruling::PASS;
+        }
+        refuse(run, verdict);
     }
-    refuse(run, refusal);
-    count(run, refusal)
+    let mut ruling = count(run, verdict);
+    defence::conclude(run, hook, &mut ruling);
+    ruling
 }
 
 /// Every limit is asked before any is charged, so a refused packet takes nothing from any.
@@ -117,13 +122,13 @@ fn ask<'a>(
 ) -> Answer {
     fragment::ask(run)?;
     quota::ask(run, policy)?;
-    bucket::ask(run)?;
+    let own = bucket::ask(run);
+    defence::ask(run, hook, own)?;
     clamp::look_for_stream(run, hook);
     burst::ask(run)?;
     pool::look_for_congestion(run);
     if run.is_under_pressure() {
         run.machine.measure_pressure(run.job, run.action);
-        defence::rank(run);
         pool::ask(run)?;
         key::ask(run)?;
         flow::ask(run)?;
@@ -215,11 +220,17 @@ macro_rules! with_slow_steps {
             fn admit_flow(job, action) -> Admission = stages::bucket::admit, ALWAYS;
             fn adopt_limits(job, action) -> () = stages::bucket::adopt, ALWAYS;
             fn find_connection(job) -> () = stages::connection::find, CONNECTIONS;
+            fn defend(job, action) -> Verdict = stages::defence::check, DEFENDED;
+            fn seek_proof(job) -> () = stages::defence::rank::by_proof, DEFENDED;
+            fn rank_source(job) -> () = stages::defence::rank::by_source, DEFENDED;
+            fn screen_packet(job) -> () = stages::defence::rank::by_signature, DEFENDED;
+            fn guard_bucket(job, action) -> Verdict = stages::defence::guard::bucket, DEFENDED;
+            fn guard_learned(job) -> bool = stages::defence::guard::learned, DEFENDED;
+            fn guard_pool(job) -> bool = stages::defence::guard::pool, DEFENDED;
             fn find_stream(job, action) -> () = stages::clamp::find, CLAMPS;
             fn curb_bucket(job, action) -> bool = stages::burst::check_bucket, CURBS_BURSTS;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
             fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
-            fn rank_source(job) -> () = stages::defence::rank_in_pool, DEFENDED;
             fn ask_pool(job) -> Verdict = stages::pool::check, POOL;
             fn curb_pool(job) -> bool = stages::burst::check_pool, POOL;
             fn ask_key_share(job) -> Verdict = stages::key::check, POOL;
@@ -240,6 +251,12 @@ macro_rules! with_slow_steps {
             fn note_refused_flow(job) -> () = stages::flow::note_refused, SHARED_FLOWS;
             fn count_strike(job, action) -> () = stages::ban::strike, BANS;
 
+            fn tally_defended(job) -> bool = stages::defence::sample::tally, DEFENDED;
+            fn keep_sample(job) -> () = stages::defence::sample::keep, DEFENDED;
+            fn make_challenge(job) -> bool = stages::defence::challenge::make, DEFENDED;
+            fn take_answer(job) -> bool = stages::defence::challenge::take_answer, DEFENDED;
+
+            fn follow_exchange(job) -> () = stages::connection::note_exchange, DEFENDED;
             fn follow_connection(job) -> bool = stages::connection::note, CONNECTIONS;
             fn pace_stream(job) -> () = stages::clamp::pace, CLAMPS;
             fn clamp_window(job) -> Clamp = stages::clamp::window, CONNECTIONS;

@@ -4,13 +4,15 @@
 
 use crate::{
     abi::key::Key,
-    parse::{Bytes, Packet, Plain, protocol},
+    limiter::challenge,
+    parse::{Bytes, Packet, Plain, Segment, protocol},
     ruling::Edits,
 };
 
 const IPV4_CHECKSUM: u32 = 10;
 const IPV4_ADDRESSES: u32 = 12;
 const IPV6_ADDRESSES: u32 = 8;
+const TCP_SEQUENCE: u32 = 4;
 const TCP_WINDOW: u32 = 14;
 const TCP_CHECKSUM: u32 = 16;
 const TCP_URGENT_POINTER: u32 = 18;
@@ -71,8 +73,27 @@ impl Packet {
         frame.put_transport(header + TCP_WINDOW, [old, new], header + balance)
     }
 
-    /// Addresses a TCP or UDP packet to its sender. A swap changes no checksum.
-    pub fn turn_around(&self, frame: &mut (impl BytesMut + ?Sized)) -> Option<()> {
+    /// Turns a SYN with no data into its challenge, which acknowledges `number`.
+    ///
+    /// Our own sequence number is free. It is chosen so that the header adds up as before, which suits
+    /// a finished checksum, an unfinished one and the sum that a card has taken of the frame.
+    pub fn challenge<B: BytesMut + ?Sized>(&self, frame: &mut B, number: u32) -> Option<()> {
+        let header = self.transport_header().filter(|_| self.is_tcp())?;
+        let old @ [_, _, control] = frame.at::<[u32; 3]>(header + TCP_SEQUENCE)?.map(u32::from_be);
+        let flags = u32::from(Segment::SYN | Segment::ACK);
+        let control = control & 0xf000_0000 | flags << 16 | u32::from(challenge::WINDOW);
+        let sum = [old[0], old[1], old[2], !number, !control].map(u64::from).iter().sum::<u64>();
+        let new = [(sum % u64::from(u32::MAX)) as u32, number, control];
+        frame.put(header + TCP_SEQUENCE, new.map(u32::to_be))?;
+        // No card will finish it now.
+        if !B::KNOWS_OFFLOADS && self.looks_unfinished(frame, header)? {
+            finish_checksum(frame, header, control >> 28)?;
+        }
+        self.turn_around(frame)
+    }
+
+    /// Addresses a TCP packet to its sender. A swap changes no checksum.
+    fn turn_around(&self, frame: &mut (impl BytesMut + ?Sized)) -> Option<()> {
         let (network, transport) = (u32::from(self.ip_offset), self.transport_header()?);
         // With no link header, IP comes first.
         if network != 0 {
@@ -95,6 +116,19 @@ impl Packet {
         let sum = sum + u64::from(self.transport_len(frame)?) + u64::from(protocol::TCP);
         Some(sum % 0xffff == u64::from(u16::from_be(frame.at(header + TCP_CHECKSUM)?)) % 0xffff)
     }
+}
+
+/// For a TCP segment that is a header of so many words, and has the sum of its pseudo-header.
+fn finish_checksum(frame: &mut (impl BytesMut + ?Sized), header: u32, words: u32) -> Option<()> {
+    const MOST_WORDS: u32 = 15;
+    let mut sum = 0;
+    for word in 0..MOST_WORDS {
+        if word >= words {
+            break;
+        }
+        sum += u64::from(frame.at::<u32>(header + 4 * word)?);
+    }
+    frame.put(header + TCP_CHECKSUM, ((0xffff - sum % 0xffff) % 0xffff) as u16)
 }
 
 /// Swaps two fields that follow each other.

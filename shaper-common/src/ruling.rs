@@ -9,9 +9,9 @@ pub struct Ruling {
     /// What the limits have said. Under a rule that only observes, the packet passes all the same.
     pub verdict: Verdict,
     pub disposition: Disposition,
-    /// The index of the interface that a redirected packet leaves by.
+    /// The index of the interface that a redirected packet leaves by, or what a challenge acknowledges.
     pub target: u32,
-    /// For any packet that is not dropped.
+    /// For a packet that passes.
     pub edits: Edits,
     /// To be left on the packet, so that the same rule does not charge it again at the next
     /// interface. Zero where interfaces are not stacked.
@@ -27,8 +27,8 @@ pub enum Disposition {
     Drop,
     /// It leaves by [`Ruling::target`], and the host's stack never sees it.
     Redirect,
-    /// It goes back the way that it came, with its addresses and ports swapped.
-    Reply,
+    /// It is a SYN, and goes back the way that it came as a [challenge](crate::limiter::challenge).
+    Challenge,
 }
 
 impl Ruling {
@@ -44,8 +44,11 @@ impl Ruling {
     pub const BANNED: Self =
         Self { verdict: Verdict::Banned, disposition: Disposition::Drop, ..Self::PASS };
 
+    /// For a packet that was meant for shaper itself.
+    pub const TAKEN: Self = Self { disposition: Disposition::Drop, ..Self::PASS };
+
     pub fn passes(&self) -> bool {
-        self.disposition != Disposition::Drop
+        matches!(self.disposition, Disposition::Pass | Disposition::Redirect)
     }
 }
 

@@ -12,6 +12,8 @@ use aya_ebpf::{
 };
 use shaper_common::{
     abi::{side::Direction, time::TICKS_PER_NS},
+    features::Features,
+    machine::Machine,
     parse::{Packet, Plain},
     rewrite::BytesMut,
     ruling::{Disposition, Edits, Ruling},
@@ -19,6 +21,7 @@ use shaper_common::{
 
 use crate::{
     context::{Context, Paged, Tc, Xdp},
+    kernel::KERNEL,
     steps::hidden,
 };
 
@@ -37,8 +40,8 @@ pub trait Apply: Context {
     fn edit(self, packet: &Packet, edits: Edits);
     fn pass(self, ruling: Ruling) -> Self::Action;
     fn redirect(self, interface: u32) -> Self::Action;
-    /// Gives `None` if the packet cannot be turned around.
-    fn reply(self, packet: &Packet) -> Option<Self::Action>;
+    /// Gives `None` if the packet cannot be turned into one.
+    fn challenge(self, packet: &Packet, number: u32) -> Option<Self::Action>;
 
     fn apply(self, ruling: Ruling, packet: &Packet) -> Self::Action {
         if ruling.passes() && ruling.edits != Edits::NONE {
@@ -48,7 +51,7 @@ pub trait Apply: Context {
             Disposition::Pass => self.pass(ruling),
             Disposition::Drop => Self::DROP,
             Disposition::Redirect => self.redirect(ruling.target),
-            Disposition::Reply => self.reply(packet).unwrap_or(Self::DROP),
+            Disposition::Challenge => self.challenge(packet, ruling.target).unwrap_or(Self::DROP),
         }
     }
 }
@@ -72,8 +75,8 @@ impl Apply for Xdp {
         unsafe { bpf_redirect(interface, 0) as u32 }
     }
 
-    fn reply(self, packet: &Packet) -> Option<u32> {
-        packet.turn_around(&mut Paged(self)).map(|()| xdp_action::XDP_TX)
+    fn challenge(self, packet: &Packet, number: u32) -> Option<u32> {
+        (challenge_xdp(self.0, packet, number) != 0).then_some(xdp_action::XDP_TX)
     }
 }
 
@@ -102,8 +105,8 @@ impl Apply for Tc {
         unsafe { bpf_redirect(interface, 0) as i32 }
     }
 
-    fn reply(self, packet: &Packet) -> Option<i32> {
-        packet.turn_around(&mut Paged(self))?;
+    fn challenge(self, packet: &Packet, number: u32) -> Option<i32> {
+        (challenge_tc(self.skb, packet, number) != 0).then_some(())?;
         let flags = if self.direction == Direction::Egress { BPF_F_INGRESS } else { 0 };
         // SAFETY: the helper takes only numbers.
         Some(unsafe { bpf_redirect(self.envelope().interface, flags.into()) as i32 })
@@ -128,6 +131,24 @@ extern "C" fn edit_tc(skb: *mut __sk_buff, packet: *const Packet, edits: u32) ->
         packet.edit(&mut Paged(Tc::ingress(skb)), Edits(edits));
     }
     hidden(0)
+}
+
+fn challenge(frame: &mut impl BytesMut, packet: *const Packet, number: u32) -> u32 {
+    // SAFETY: the verifier has proved that it is null or points to a packet.
+    let packet = unsafe { packet.as_ref() }.filter(|_| KERNEL.features().has(Features::DEFENDED));
+    hidden(packet.and_then(|packet| packet.challenge(frame, number)).is_some().into())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn challenge_xdp(context: *mut xdp_md, packet: *const Packet, number: u32) -> u32 {
+    challenge(&mut Paged(Xdp(context)), packet, number)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn challenge_tc(skb: *mut __sk_buff, packet: *const Packet, number: u32) -> u32 {
+    challenge(&mut Paged(Tc::ingress(skb)), packet, number)
 }
 
 impl BytesMut for Paged<Xdp> {

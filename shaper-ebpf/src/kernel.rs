@@ -21,7 +21,7 @@ use shaper_common::{
         connection::{CONNECTION_SETS_PER_PAGE, ConnectionSet, MAX_CONNECTION_PAGES},
         counters::{CounterLine, MAX_PLANES},
         cpu::CpuState,
-        defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
+        defence::{Defender, FloodTables, MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Set, Tag},
         key::Address,
         notice::{Notice, Topic},
@@ -57,6 +57,7 @@ type PolicyPage = records![Block; BLOCKS_PER_PAGE];
 type RulePage = records![RuleState; SLOTS_PER_PAGE];
 type CounterPage = records![CounterLine; SLOTS_PER_PAGE];
 type PoolPage = records![PoolState; POOLS_PER_PAGE];
+type DefenderPage = records![Defender; POOLS_PER_PAGE];
 type NodePage = records![NodeSet; NODE_SETS_PER_PAGE];
 type ConnectionPage = records![ConnectionSet; CONNECTION_SETS_PER_PAGE];
 type SourcePage = records![SourceSet; SOURCE_SETS_PER_PAGE];
@@ -75,6 +76,11 @@ static COUNTERS: ArrayOfMaps<CounterPage, { (MAX_PLANES * MAX_PAGES) as usize }>
     ArrayOfMaps::new();
 #[btf_map]
 static POOLS: ArrayOfMaps<PoolPage, { MAX_POOL_PAGES as usize }> = ArrayOfMaps::new();
+#[btf_map]
+static DEFENDERS: ArrayOfMaps<DefenderPage, { MAX_POOL_PAGES as usize }> = ArrayOfMaps::new();
+/// It is made when a policy first needs it.
+#[btf_map]
+static FLOODS: ArrayOfMaps<records![FloodTables; 1], 1> = ArrayOfMaps::new();
 #[btf_map]
 static NODES: ArrayOfMaps<NodePage, { MAX_NODE_PAGES as usize }> = ArrayOfMaps::new();
 #[btf_map]
@@ -245,6 +251,14 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
 
     fn pool_state(&self, slot: u32) -> Option<&PoolState> {
         record!(POOLS[slot / POOLS_PER_PAGE][slot % POOLS_PER_PAGE])
+    }
+
+    fn defender(&self, slot: u32) -> Option<&Defender> {
+        record!(DEFENDERS[slot / POOLS_PER_PAGE][slot % POOLS_PER_PAGE])
+    }
+
+    fn flood_tables(&self) -> Option<&FloodTables> {
+        record!(FLOODS[0][0])
     }
 
     fn cpu_state(&self, cpu: u32) -> Option<&CpuState> {

@@ -1,10 +1,10 @@
-//! Reads a packet's tunnel, mark, cgroup and TCP segment, in the programs of a policy that asks for any.
+//! Reads a packet's tunnel, mark, cgroup, TCP segment and raw headers, in the programs of a policy that asks for any.
 //!
 //! Parsing takes much of the stack, and so does finding a socket. So each is a global function.
 
 use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use shaper_common::{
-    abi::{compiled_policy::Header, side::Direction},
+    abi::{compiled_policy::Header, side::Direction, word::opaque},
     classify::{Hook, MAX_CGROUP_LEVELS, Metadata, Tunnel},
     features::Features,
     machine::Machine,
@@ -29,7 +29,13 @@ impl Hook for Xdp {
     }
 
     fn read_segment(self, job: &mut Job) {
-        read_segment_xdp(self.0, RawJob::of(job));
+        if job.packet.is_tcp() {
+            read_segment_xdp(self.0, RawJob::of(job));
+        }
+    }
+
+    fn copy_headers(self, job: &mut Job) {
+        copy_headers_xdp(self.0, RawJob::of(job));
     }
 }
 
@@ -60,7 +66,13 @@ impl Hook for Tc {
     }
 
     fn read_segment(self, job: &mut Job) {
-        read_segment_tc(self.skb, RawJob::of(job));
+        if job.packet.is_tcp() {
+            read_segment_tc(self.skb, RawJob::of(job));
+        }
+    }
+
+    fn copy_headers(self, job: &mut Job) {
+        copy_headers_tc(self.skb, RawJob::of(job));
     }
 
     fn charged_mark(self) -> u16 {
@@ -96,6 +108,32 @@ extern "C" fn read_segment_xdp(context: *mut xdp_md, job: *mut RawJob) -> u32 {
 #[inline(never)]
 extern "C" fn read_segment_tc(skb: *mut __sk_buff, job: *mut RawJob) -> u32 {
     read_segment(Tc::ingress(skb), job)
+}
+
+fn copy_headers(context: impl Context, job: *mut RawJob) -> u32 {
+    // SAFETY: both callers are global functions.
+    let Some(job) = (unsafe { RawJob::open(job, Features::DEFENDED) }) else { return 0 };
+    let (len, defence) = (opaque(job.packet.sampled_len() as usize), &mut job.defence);
+    let fits = opaque(len.wrapping_sub(1));
+    // SAFETY: the length is checked.
+    if fits < size_of_val(&defence.headers)
+        && unsafe { context.copy(0, defence.headers.as_mut_ptr().cast(), fits as u32 + 1) }
+    {
+        defence.captured = len as u32;
+    }
+    1
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn copy_headers_xdp(context: *mut xdp_md, job: *mut RawJob) -> u32 {
+    copy_headers(Xdp(context), job)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn copy_headers_tc(skb: *mut __sk_buff, job: *mut RawJob) -> u32 {
+    copy_headers(Tc::ingress(skb), job)
 }
 
 fn open_tunnel(context: impl Context, envelope: &Envelope, kind: u32, job: &mut Job) -> u32 {

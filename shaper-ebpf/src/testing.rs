@@ -39,7 +39,7 @@ fn apply_given<C: Apply>(context: C) -> C::Action {
         0 => Disposition::Pass,
         1 => Disposition::Drop,
         2 => Disposition::Redirect,
-        _ => Disposition::Reply,
+        _ => Disposition::Challenge,
     };
     context.headers(&mut job.packet);
     context.apply(Ruling { disposition, target, edits: Edits(edits), ..Ruling::PASS }, &job.packet)

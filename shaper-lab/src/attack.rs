@@ -58,7 +58,7 @@ impl Kind {
         match self {
             Self::Forged | Self::Botnet => frame,
             Self::Reflected => Frame { sport: REFLECTED_PORT, len: 482, ..frame },
-            Self::Syn => Frame { proto: TCP, syn: true, len: 74, ..frame },
+            Self::Syn => Frame { proto: TCP, syn: true, len: 0, ..frame },
         }
     }
 }

@@ -124,7 +124,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// The programs follow TCP connections. A policy of ef0bfcf may have this bit too, and no table.
+    /// The programs follow connections. A policy of ef0bfcf may have this bit too, and no table.
     pub const CONNECTIONS: u32 = 1;
     /// A packet may cross several of the interfaces on its way in or out.
     pub const STACKED_INTERFACES: u32 = 1 << 1;
@@ -136,6 +136,7 @@ impl Header {
     pub const CGROUPS_OUT: u32 = 1 << 6;
     /// A condition looks at the tunnel's id.
     pub const TESTS_VNI: u32 = 1 << 7;
+    pub const TESTS_LENGTH: u32 = 1 << 8;
 }
 
 /// A rule or a subscriber.
@@ -229,7 +230,11 @@ pub struct Stages {
     pub ban: BanTerms,
     /// The length of the table of sources.
     pub source_sets: u32,
-    pub reserved: [u32; 17],
+    /// The defended pool that counts its packets, from 1 for the root.
+    pub defender: u32,
+    pub reserved: [u32; 14],
+    /// What a challenge costs that pool.
+    pub challenge_cost: Ticks,
 }
 
 impl Stages {
@@ -239,6 +244,8 @@ impl Stages {
     pub const WAITS_FOR_SHARE: u32 = 1 << 1;
     /// They also wait in the pools that do not share fairly.
     pub const WAITS_IN_LINE: u32 = 1 << 2;
+    /// Its root pool is defended, and has no rate.
+    pub const LEARNS: u32 = 1 << 3;
 }
 
 pub const MAX_DEPTH: usize = 8;
@@ -271,7 +278,8 @@ impl Level {
     pub const FAIR: u32 = 1;
     /// Packets wait in it, so its level is kept low.
     pub const QUEUE: u32 = 1 << 1;
-    pub const DEFENDED: u32 = 1 << 2;
+    /// It has a rate, and is defended or lies below a pool that is.
+    pub const GUARDED: u32 = 1 << 2;
     /// This host has only a [`Part`](super::state::Part) of its rate.
     pub const SHARED: u32 = 1 << 3;
     pub const CURBS_BURSTS: u32 = 1 << 4;
@@ -326,10 +334,13 @@ pub mod axis {
     /// The marks that fit a mask are no range, so each mask has an axis.
     pub const FIRST_MARK: u32 = CGROUP + 1;
     pub const MARK_MASKS: u32 = 4;
-    /// The axes before this one lead to rows.
-    pub const OF_RULES: u32 = FIRST_MARK + MARK_MASKS;
+    pub const TTL: u32 = FIRST_MARK + MARK_MASKS;
+    pub const KIND: u32 = TTL + 1;
+    pub const LENGTH: u32 = KIND + 1;
+    /// So many axes lead to rows. Each lies at its [`place`].
+    pub const OF_RULES: u32 = LENGTH + 1;
     /// From an address to its subscriber: the entry, below the number of the subscriber's file.
-    pub const OWNER: u32 = OF_RULES;
+    pub const OWNER: u32 = TTL;
     pub const OWNER_FILE_SHIFT: u32 = 24;
     /// From an interface to a bit for each file of subscribers that applies on it.
     pub const FILES: u32 = OWNER + 3;
@@ -337,6 +348,11 @@ pub mod axis {
     pub const CGROUP_NAMES: u32 = FILES + 1;
     /// From an interface, above a [`tunnel_point`], to a kind of [`tunnel`](super::tunnel).
     pub const TUNNELS: u32 = CGROUP_NAMES + 1;
+
+    /// Where an axis of rules lies. The others keep the places that they have in a policy of ef0bfcf.
+    pub const fn place(axis: u32) -> u32 {
+        if axis < TTL { axis } else { axis - TTL + TUNNELS + 1 }
+    }
 
     /// Packs a protocol and a destination port, as a key holds them.
     pub const fn tunnel_point(proto: u64, dport: u64) -> u64 {

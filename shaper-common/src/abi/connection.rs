@@ -60,6 +60,32 @@ impl Status {
     pub const UNANSWERED: u8 = 1 << 2;
     /// It came from the higher address.
     pub const FROM_HIGHER: u8 = 1 << 3;
+    /// Its handshake has finished, whatever has come of it since.
+    pub const COMPLETED: u8 = 1 << 4;
+    /// The word is an [`Exchange`].
+    pub const EXCHANGE: u8 = 1 << 5;
+}
+
+/// The status of a flow with no handshake.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Exchange {
+    pub seen: u16,
+    /// When the lower and the higher address have last sent, in about seconds.
+    pub lower_at: u16,
+    pub higher_at: u16,
+    /// Any of the constants below.
+    pub flags: u8,
+    pub phase: u8,
+}
+
+impl Exchange {
+    /// The lower address has sent. The next bit is for the higher one.
+    pub const SENT: u8 = 1;
+    /// It has gone on after its first answer.
+    pub const CONTINUED: u8 = 1 << 2;
+    /// It is TCP that began with a SYN, whose answer has taken another way.
+    pub const ONE_WAY: u8 = 1 << 3;
 }
 
 /// What the options of a SYN or a SYN-ACK say.

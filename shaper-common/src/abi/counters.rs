@@ -125,8 +125,12 @@ pub enum HostCounter {
     Connection,
     /// It belongs to a handshake whose other direction was not seen.
     OneWay,
-    /// A SYN that found no slot in the table of connections.
+    /// It found no slot in the table of connections.
     NoConnectionSlot,
+    /// A SYN that was answered with a challenge.
+    Challenge,
+    /// A reset that has answered one.
+    Proof,
 }
 
 impl From<HostCounter> for Counter {

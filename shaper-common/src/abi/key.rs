@@ -45,8 +45,12 @@ impl Field {
     pub const DSCP: Self = Self::new(1, 32, 7);
     /// In the flow table only: some bits of the id of the flow's rule.
     pub const OWNER: Self = Self::new(1, 39, 25);
+    /// In a packet's key only, as is the next: the TTL or the hop limit.
+    pub const TTL: Self = Self::new(1, 39, 9);
+    /// The flags of TCP, or the type of ICMP.
+    pub const KIND: Self = Self::new(1, 48, 9);
 
-    /// The value of a protocol or a port that is there, but lies in another fragment.
+    /// The value of a protocol, a port or a kind that is there, but lies in another fragment.
     pub const UNREAD: u64 = 1;
 
     const fn new(word: usize, shift: u32, bits: u32) -> Self {
@@ -112,6 +116,10 @@ impl Key {
         self.get(Field::TRAITS) & traits::LATER_FRAGMENT != 0
     }
 
+    pub const fn has_ports(&self) -> bool {
+        self.optional(Field::DPORT).is_some()
+    }
+
     pub const fn is_v6(&self) -> bool {
         self.get(Field::FAMILY) & family::V6 != 0
     }
@@ -150,6 +158,11 @@ impl Mask {
 
     pub const fn keeps(&self, field: Field) -> bool {
         self.fields[field.word] & (1 << field.shift) != 0
+    }
+
+    /// Whether it tells one host from another. In IPv6 a host may have a whole /64.
+    pub const fn keeps_source(&self) -> bool {
+        self.v4 >> 32 == u32::MAX as u64 && self.src6[0] == u64::MAX
     }
 
     pub fn apply(&self, key: &Key) -> Key {

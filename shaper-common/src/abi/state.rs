@@ -6,12 +6,7 @@
 use bytemuck::Zeroable;
 
 use super::{
-    ban::BanIndex,
-    bucket::Bucket,
-    defence::{FloodState, SAMPLES, Sample},
-    flows::WAYS,
-    quota::Usage,
-    time::Ticks,
+    ban::BanIndex, bucket::Bucket, defence::FloodState, flows::WAYS, quota::Usage, time::Ticks,
     word::Word,
 };
 
@@ -136,15 +131,14 @@ pub struct HostState {
     /// The slots of the table of quotas that are held: by all rules, and by those that enforce.
     pub quota_keys: Word,
     pub enforced_quota_keys: Word,
-    pub unused: Word,
-    pub samples_taken: Word,
+    pub unused: [Word; 2],
     pub reserved: [Word; 4],
     /// For each kind of link control, when its budgets will be empty: that of all senders, and then
     /// those of each, by a hash.
     pub link_control: [[Word; 128]; 8],
     pub bans: BanIndex,
-    /// A ring that all flooded pools write to.
-    pub samples: [Sample; SAMPLES],
+    /// ef0bfcf has left its samples of floods here.
+    pub retired: [Word; 8192],
 }
 
 pub const FRAGMENT_SLOTS: u32 = 1 << 14;

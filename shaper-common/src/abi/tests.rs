@@ -61,10 +61,11 @@ fn records() -> Vec<String> {
         CpuState { streak clock reserved own pools }
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
-        HostState { quota_keys enforced_quota_keys unused samples_taken reserved link_control bans samples }
+        HostState { quota_keys enforced_quota_keys unused reserved link_control bans retired }
         ConnectionSet { entries streams }
         Entry { tag status }
         Status { seen sequence mss options phase }
+        Exchange { seen lower_at higher_at flags phase }
         Stream { handshake pace review sequence window probe granted_until reserved }
         Handshake { start mss options longest }
         Pace { cost level growth flags }
@@ -80,14 +81,19 @@ fn records() -> Vec<String> {
         }
         CompiledEntry { id slot action }
         CompiledAction { flags stages limits scope scope_salt }
-        Stages { paths membership depth overhead flags then quota ban source_sets reserved }
+        Stages { paths membership depth overhead flags then quota ban source_sets defender reserved challenge_cost }
         Level { limits band membership overcommit slot shed_above priority flags class promised reserved }
         Membership { unit_at_minimum window weight }
         Axis { nodes len mask asked_by }
         TrieNode { high base shape cells }
-        FloodState { flooded_until excess reserve sample_one_in offered reserved signatures }
-        Signature { until sizes returning mask value }
-        Sample { key about taken_at }
+        FloodState { gauge signatures }
+        Gauge { flooded_until unproven reserves unused demand admitted }
+        Signature { until sizes group mask value }
+        Defender { tallies challenges reserved sample_one_in learned_costs spare }
+        FloodTables { gauges reply_budgets challenging_until reserved samples samples_taken }
+        Sample { key taken_at origin shape headers }
+        SampleOrigin { slot tally group is_observed }
+        SampleShape { frame_len ip_offset captured }
         Prefix { family network_kind network_high len network_low address }
         Ban { since until rule dropped }
         BanIndex { marks lengths filters unreported reserved }
@@ -99,27 +105,29 @@ fn numbers() -> Vec<String> {
     use super::{ban, compiled_policy, connection, counters, defence, flows, quota, state, time};
     numbers! {
         Verdict { Pass Overflow Denied TableFull Early Pool Shed QuotaSpent QuotaTooSmall Banned }
-        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent Banned NoBanSlot Connection OneWay NoConnectionSlot }
+        HostCounter { Unmatched Exempt Malformed Evicted NoQuotaSlot FailedReload LostEvent Banned NoBanSlot Connection OneWay NoConnectionSlot Challenge Proof }
         Topic { Limited Shedding QuotaLow QuotaSpent }
         Cause { Cpu Flows Injected }
         Revision { QUEUE OBSERVED CEILING }
         Stamp { LIMITED CLAMPED COST_SHIFT }
         Usage { SPENT IN_PACKETS OBSERVED FLAG_BITS COUNT_BITS }
         QuotaSet { ENTERING }
-        Header { CONNECTIONS STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI }
+        Header { CONNECTIONS STACKED_INTERFACES METADATA TUNNELS MARKS CGROUPS_IN CGROUPS_OUT TESTS_VNI TESTS_LENGTH }
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER BATCHABLE DELAY ECN EARLY_DROP QUOTA FAIR
             NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP CLAMPS FAIR_IF_CLAMPED CURBS_BURSTS
         }
-        Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE }
-        Level { FAIR QUEUE DEFENDED SHARED CURBS_BURSTS }
-        Rank { Suspect ReturningSuspect Stranger Returning Regular Established }
-        Sample { RETURNING }
+        Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE LEARNS }
+        Level { FAIR QUEUE GUARDED SHARED CURBS_BURSTS }
+        Rank { Suspect ReturningSuspect Stranger Returning Regular Established LongStanding Proven }
+        Class { Calm Flood Proven }
+        Reach { Address Prefix Total }
         TrieNode { LOW LEAF LAST_CELL_SHIFT FIRST_CHILD }
         Origin { Manual Automatic }
         Network { VLAN VNI }
         PendingCharge { IN_TABLE }
-        Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER }
+        Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER COMPLETED EXCHANGE }
+        Exchange { SENT CONTINUED ONE_WAY }
         Handshake { ENDED }
         Pace { PAUSE WITHHOLD BACKLOG EVEN_GROWTH }
         Window { LOWERED PAUSED TOO_NEAR WITHHELD OUTLIER }
@@ -170,6 +178,8 @@ fn values() -> Vec<String> {
         ],
         axis::FIELDS.map(bits),
         [Field::FAMILY, Field::OWNER, Field::HAS_VNI].map(bits),
+        [Field::TTL, Field::KIND].map(bits),
+        [axis::TTL, axis::KIND, axis::LENGTH].map(axis::place),
         [Id::of_rule("a").0, Id::of_subscriber("a").0, Id::of_pool("a").0],
         [v4, v6].map(|key| secret.hash(&key, &Mask::FLOW, 7)),
         (Tag::new(6, true).0, tag.set_among(1000), tag.way(0)),

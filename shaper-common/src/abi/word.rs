@@ -126,6 +126,11 @@ impl<T: Pod> Packed<T> {
     pub fn set(&self, value: T) {
         self.0.set(bytemuck::cast(value));
     }
+
+    /// Tells whether this call was the one that replaced `expected`.
+    pub fn replace(&self, expected: T, new: T) -> bool {
+        self.0.replace(bytemuck::cast(expected), bytemuck::cast(new))
+    }
 }
 
 /// Hides a value from the optimiser. Unlike `black_box`, this needs no store to the stack.

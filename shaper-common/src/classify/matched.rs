@@ -40,7 +40,7 @@ impl<'a> Matched<'a> {
             return Some(Self::with(header, entry, direction.into(), action));
         }
         let has_metadata = machine.features().has(Features::METADATA);
-        let digest = if has_metadata { job.metadata.digest(header) } else { 0 };
+        let digest = if has_metadata { job.metadata.digest(header, &job.packet) } else { 0 };
         let question = question(header, &job.packet.key, digest);
         let found =
             MatchCache(machine.match_cache(question)?).recall(question, || machine.search(job));

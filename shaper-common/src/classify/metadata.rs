@@ -44,6 +44,9 @@ pub trait Hook: Copy {
     /// Reads the job's TCP [segment](crate::parse::Segment).
     fn read_segment(self, _job: &mut Job) {}
 
+    /// Copies the packet's headers into the job, for a [sample](crate::stages::defence::sample).
+    fn copy_headers(self, _job: &mut Job) {}
+
     /// What an earlier hook has left of [`Ruling::charged_mark`](crate::ruling::Ruling::charged_mark).
     fn charged_mark(self) -> u16 {
         0
@@ -106,17 +109,22 @@ impl Metadata {
         (self.vni, self.is_inner) = (vni.unwrap_or_default(), vni.is_some().into());
     }
 
-    /// A hash of all the metadata that conditions look at.
-    pub fn digest(&self, header: &Header) -> u64 {
+    /// A hash of all that conditions look at, beside the packet's key.
+    pub fn digest(&self, header: &Header, packet: &Packet) -> u64 {
         const WHOLE: Mask = Mask { v4: 0, fields: [!0; 2], src6: [0; 2], dst6: [0; 2] };
         let vni = if header.flags & Header::TESTS_VNI == 0 { 0 } else { self.vni.0 };
-        let fields = [vni, u64::from(self.mark) << 32 | u64::from(self.cgroup)];
+        let length = if header.flags & Header::TESTS_LENGTH == 0 { 0 } else { packet.frame_len() };
+        let fields =
+            [vni ^ u64::from(length) << 40, u64::from(self.mark) << 32 | u64::from(self.cgroup)];
         header.secret.hash(&Key { fields, ..Key::default() }, &WHOLE, 0)
     }
 
-    /// Where it lies along an axis of metadata, which has this mask.
-    pub fn point(&self, axis: u32, mask: u32) -> u64 {
+    /// Where a packet lies along an axis that few policies have. That of a mark has this mask.
+    pub fn point(&self, packet: &Packet, axis: u32, mask: u32) -> u64 {
         match axis {
+            axis::TTL => packet.key.get(Field::TTL),
+            axis::KIND => packet.key.get(Field::KIND),
+            axis::LENGTH => packet.frame_len().into(),
             axis::VNI => self.vni.0,
             axis::CGROUP => self.cgroup.into(),
             _ => (self.mark & mask).into(),

@@ -148,7 +148,7 @@ fn find_rows(machine: &impl Machine, header: &Header, axes: &Axes, job: &mut Job
             1 => axis::DST + key.get(Field::FAMILY) as u32,
             later => axis::FIRST_FIELD + later - 2,
         };
-        let axis = &axes[number as usize % axes.len()];
+        let axis = &axes[axis::place(number) as usize % axes.len()];
         if *summary & axis.asked_by == 0 {
             rows[index] = NONE;
             continue;
@@ -157,7 +157,7 @@ fn find_rows(machine: &impl Machine, header: &Header, axes: &Axes, job: &mut Job
             0 => key.src,
             1 => key.dst,
             2..ROWS_OF_KEY => [0, rows[index].into()],
-            _ => [0, metadata.point(number, axis.mask)],
+            _ => [0, metadata.point(packet, number, axis.mask)],
         };
         rows[index] = axis.value(machine, *generation, point);
         if rows[index] != NONE {

@@ -7,6 +7,8 @@
 //! of a closed connection, or else that of the oldest unfinished handshake. An established connection
 //! gives way only if its set has neither, and it has been idle for minutes. Nothing needs collecting.
 //!
+//! Under a defended pool it also has [other flows](super::proof), and [tickets](super::challenge).
+//!
 //! A SYN changes nothing of a connection that is going on. Only an answer to it does.
 //!
 //! **Limits.** Under a flood, a handshake has to end before as many SYNs have come as there are
@@ -26,12 +28,12 @@ use crate::{
 
 /// In about seconds: how long an established connection may be idle before it gives way, and how
 /// often a busy one notes the time.
-const IDLE_AFTER: u16 = 120;
+pub(super) const IDLE_AFTER: u16 = 120;
 const REFRESH_AFTER: u16 = 8;
 /// A number that is further than this from the last one is not taken at its word.
 const PLAUSIBLE: u32 = 1 << 24;
 /// What a server may send before the handshake has ended.
-const FAST_OPEN: u32 = 1 << 14;
+pub(super) const FAST_OPEN: u32 = 1 << 14;
 
 /// The tag of a packet's connection, and whether the packet comes from the higher address.
 pub fn identify(secret: &Secret, key: &Key) -> (Tag, bool) {
@@ -46,7 +48,7 @@ pub fn identify(secret: &Secret, key: &Key) -> (Tag, bool) {
     (Tag(secret.hash(&ordered, &Mask::FLOW, 0) | 1), is_higher)
 }
 
-fn seconds(now: Ticks) -> u16 {
+pub(super) fn seconds(now: Ticks) -> u16 {
     (now >> 34) as u16
 }
 
@@ -70,11 +72,7 @@ impl ConnectionSet {
         let entry = Some(&self.entries[way % WAYS]).filter(|_| highest != 0)?;
         let holder = entry.tag.get();
         if holder != tag.0 && entry.tag.replace(holder, tag.0) {
-            entry.status.set(Status {
-                seen: seconds(now),
-                phase: Status::SYN_SENT,
-                ..Status::default()
-            });
+            entry.status.set(Status::new(Status::SYN_SENT, now));
             self.streams[way % WAYS].iter().for_each(Stream::release);
         }
         (entry.tag.get() == tag.0).then_some(way)
@@ -82,6 +80,15 @@ impl ConnectionSet {
 }
 
 impl Status {
+    pub fn new(phase: u8, now: Ticks) -> Self {
+        Self { seen: seconds(now), phase, ..Self::default() }
+    }
+
+    /// In about seconds. Another CPU's clock may be ahead.
+    pub fn age(self, now: Ticks) -> u16 {
+        seconds(now).wrapping_add(1).wrapping_sub(self.seen).saturating_sub(1)
+    }
+
     pub fn phase(self) -> u8 {
         self.phase & Self::PHASE
     }
@@ -93,7 +100,10 @@ impl Status {
 
     /// The highest gives way first, and zero never does.
     fn dispensability(self, now: Ticks) -> u32 {
-        let age = u32::from(seconds(now).wrapping_sub(self.seen));
+        if let Some(exchange) = self.as_exchange() {
+            return exchange.dispensability(self.age(now));
+        }
+        let age = u32::from(self.age(now));
         match self.phase() {
             Self::CLOSED => 2 << 16 | age,
             Self::ESTABLISHED if age < IDLE_AFTER.into() => 0,
@@ -105,7 +115,7 @@ impl Status {
     /// Whether `number` may follow the SYN that has had no answer yet, with or without data.
     pub fn follows_syn(self, number: u32, from_higher: bool) -> bool {
         let expected = Self::UNANSWERED | if from_higher { Self::FROM_HIGHER } else { 0 };
-        self.phase & !Self::PHASE == expected
+        self.phase & (Self::UNANSWERED | Self::FROM_HIGHER) == expected
             && ((number >> 16) as u16).wrapping_sub(self.sequence) <= 1
     }
 }
@@ -131,8 +141,11 @@ impl Connection<'_> {
             sequence: (syn.sequence >> 16) as u16,
             mss: syn.mss,
             options: syn.options,
-            phase: if goes_on { status.phase() } else { Status::SYN_SENT }
-                | Status::UNANSWERED
+            phase: if goes_on {
+                status.phase & (Status::PHASE | Status::COMPLETED)
+            } else {
+                Status::SYN_SENT
+            } | Status::UNANSWERED
                 | if self.from_higher { Status::FROM_HIGHER } else { 0 },
         });
     }
@@ -199,21 +212,22 @@ impl Connection<'_> {
                     < FAST_OPEN;
             if is_last {
                 self.forward.time_handshake(self.backward, now);
-                self.enter_phase(Status::ESTABLISHED, now);
+                self.enter_phase(Status::ESTABLISHED | Status::COMPLETED, now);
             }
             return is_last;
         }
+        let completed = status.phase & Status::COMPLETED;
         if segment.has(Segment::RST) || (segment.has(Segment::FIN) && has_ended()) {
-            self.enter_phase(Status::CLOSED, now);
-        } else if seconds(now).wrapping_sub(status.seen) >= REFRESH_AFTER && !has_ended() {
+            self.enter_phase(Status::CLOSED | completed, now);
+        } else if status.age(now) >= REFRESH_AFTER && completed != 0 && !has_ended() {
             // Also after a reset that its receiver has not believed.
-            self.enter_phase(Status::ESTABLISHED, now);
+            self.enter_phase(Status::ESTABLISHED | Status::COMPLETED, now);
         }
         false
     }
 
     pub fn enter_phase(&self, phase: u8, now: Ticks) {
-        self.entry.status.set(Status { seen: seconds(now), phase, ..Status::default() });
+        self.entry.status.set(Status::new(phase, now));
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each source has one word: who it is, when it was last seen, and how often. It counts *visits*,
 //! which are the quarters of a second in which it has sent anything, so sending harder earns nothing.
 //! Only one visit a second counts towards being established, so a flood fills the pool sooner than that.
+//! All visits count towards being long-standing, so a few forged packets in advance do not earn that.
 //!
 //! A word is safe for a time that grows with the source's rank. Until then no other source can take
 //! it, and a stranger that finds no room is not recorded. So a flood cannot wash a client out.
@@ -10,28 +11,31 @@
 use crate::abi::{
     defence::{Rank, SourceSet},
     time::Ticks,
-    word::unbounded,
+    word::{Word, unbounded},
 };
 
-/// From the top: bits of the source's hash, the time of its last visit, bits of that visit's ports,
-/// its visits in calm times, and its returns.
+/// From the top: bits of the source's hash, its visits in calm times, the time of its last visit, bits
+/// of that visit's ports, the seconds with such a visit, and its returns.
 #[derive(Clone, Copy)]
 struct Record(u64);
 
 /// Time counts in steps of 268 ms here.
 const STEP_SHIFT: u32 = 32;
 const STEPS_A_SECOND: u64 = 4;
-const TIME: u64 = (1 << 28) - 1;
+const TIME: u64 = (1 << 24) - 1;
 const TAG: u64 = !0 << 42;
 /// A visit counts as a return within 6.4 s, since a resolver tries again after 5.
 const RETURNS_WITHIN: u64 = 24;
 const REGULAR_FROM: u64 = 3;
 const ESTABLISHED_FROM: u64 = 4;
+const LONG_STANDING_FROM: u64 = 15;
 
 impl Record {
-    fn new(hash: u64, step: u64, ports: u64, calm_visits: u64, returns: u64) -> Self {
-        let counts = calm_visits.min(ESTABLISHED_FROM) << 3 | returns.min(REGULAR_FROM);
-        Self(tag(hash) | (step & TIME) << 14 | (ports & 0xff) << 6 | counts)
+    fn new(hash: u64, step: u64, ports: u64, [visits, seconds]: [u64; 2], returns: u64) -> Self {
+        let counts = visits.min(LONG_STANDING_FROM) << 38
+            | seconds.min(ESTABLISHED_FROM) << 3
+            | returns.min(REGULAR_FROM);
+        Self(unbounded(tag(hash) | (step & TIME) << 14 | (ports & 0xff) << 6 | counts))
     }
 
     fn returns(self) -> u64 {
@@ -39,7 +43,15 @@ impl Record {
     }
 
     fn calm_visits(self) -> u64 {
+        self.0 >> 38 & 15
+    }
+
+    fn calm_seconds(self) -> u64 {
         self.0 >> 3 & 7
+    }
+
+    fn is_established(self) -> bool {
+        self.calm_seconds() >= ESTABLISHED_FROM
     }
 
     fn has_ports(self, ports: u64) -> bool {
@@ -53,7 +65,10 @@ impl Record {
 
     fn rank(self) -> Rank {
         match self.returns() {
-            _ if self.calm_visits() >= ESTABLISHED_FROM => Rank::Established,
+            _ if self.is_established() && self.calm_visits() >= LONG_STANDING_FROM => {
+                Rank::LongStanding
+            }
+            _ if self.is_established() => Rank::Established,
             0 => Rank::Stranger,
             REGULAR_FROM.. => Rank::Regular,
             _ => Rank::Returning,
@@ -63,10 +78,10 @@ impl Record {
     /// For how many steps it has been free for the taking.
     fn overdue(self, step: u64) -> u64 {
         // A stranger's record outlasts the second after which TCP sends its SYN again.
-        let safe_for = match self.rank() {
+        let safe_for = match self.returns() {
             _ if self.0 == 0 => return TIME,
-            Rank::Established => 2240,
-            Rank::Regular => RETURNS_WITHIN,
+            _ if self.is_established() => 2240,
+            REGULAR_FROM.. => RETURNS_WITHIN,
             _ => 4,
         };
         self.age(step).saturating_sub(safe_for)
@@ -87,13 +102,15 @@ impl SetPair<'_> {
     pub fn visit(&self, hash: u64, ports: u64, is_flooded: bool, now: Ticks) -> Rank {
         let (step, [first, second]) = (now >> STEP_SHIFT, self.0);
         // One loop for both would not be unrolled, and the verifier could not tell where it ends.
-        if let Some(rank) = first.revisit(hash, step, ports, is_flooded) {
-            return rank;
+        if let Some(word) = first.find(hash).or_else(|| second.find(hash)) {
+            let seen = Record(word.get());
+            let next = seen.after_visit(hash, step, ports, is_flooded);
+            if next.0 != seen.0 && seen.0 & TAG == tag(hash) {
+                word.replace(seen.0, next.0);
+            }
+            return next.rank();
         }
-        if let Some(rank) = second.revisit(hash, step, ports, is_flooded) {
-            return rank;
-        }
-        let record = Record::new(hash, step, ports, (!is_flooded).into(), 0);
+        let record = Record::new(hash, step, ports, [(!is_flooded).into(); 2], 0);
         if !first.admit(record, step) {
             second.admit(record, step);
         }
@@ -102,18 +119,9 @@ impl SetPair<'_> {
 }
 
 impl SourceSet {
-    fn revisit(&self, hash: u64, step: u64, ports: u64, is_flooded: bool) -> Option<Rank> {
-        for word in &self.0 {
-            let seen = Record(word.get());
-            if seen.0 & TAG == tag(hash) {
-                let next = seen.after_visit(hash, step, ports, is_flooded);
-                if next.0 != seen.0 {
-                    word.replace(seen.0, next.0);
-                }
-                return Some(next.rank());
-            }
-        }
-        None
+    fn find(&self, hash: u64) -> Option<&Word> {
+        let way = self.0.iter().position(|word| word.get() & TAG == tag(hash))?;
+        Some(&self.0[unbounded(way as u64) as usize % self.0.len()])
     }
 
     /// Takes the word that has been free the longest, and tells whether it could.
@@ -141,8 +149,14 @@ impl Record {
             _ => self.returns() + 1,
         };
         // A newcomer starts over with each flood, so one that comes in pulses never gets established.
-        let starts_over = is_flooded && self.rank() != Rank::Established;
-        let calm_visits = self.calm_visits() + u64::from(age > step % STEPS_A_SECOND);
-        Self::new(hash, step, ports, if starts_over { 0 } else { calm_visits }, returns)
+        let calm = match is_flooded {
+            true if self.is_established() => [self.calm_visits(), ESTABLISHED_FROM],
+            true => [0; 2],
+            false => {
+                let is_new_second = age > step % STEPS_A_SECOND;
+                [self.calm_visits() + 1, self.calm_seconds() + u64::from(is_new_second)]
+            }
+        };
+        Self::new(hash, step, ports, calm, returns)
     }
 }

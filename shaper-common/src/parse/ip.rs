@@ -8,6 +8,7 @@ use crate::abi::key::{Field, family, traits};
 
 pub mod protocol {
     pub const HOP_BY_HOP: u8 = 0;
+    pub const ICMP: u8 = 1;
     pub const IPV4: u8 = 4;
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
@@ -67,6 +68,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         key.mark(Field::FAMILY, family::V4);
         key.fill(Field::DSCP, (ip.traffic_class >> 2).into());
         key.fill(Field::PROTO, ip.protocol.into());
+        key.fill(Field::TTL, ip.ttl.into());
         let is_later = is_fragment && ip.fragment & FRAGMENT_OFFSET_MASK.to_be() != 0;
         if is_later {
             key.mark(Field::TRAITS, traits::LATER_FRAGMENT);
@@ -94,6 +96,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         key.dst = [u64::from_be(ip.dst[0]), u64::from_be(ip.dst[1])];
         key.mark(Field::FAMILY, family::V6);
         key.fill(Field::DSCP, (version_and_class >> 6 & 0x3f).into());
+        key.fill(Field::TTL, ip.hop_limit.into());
         if version_and_class >> 12 != 6 {
             return None;
         }

@@ -5,7 +5,7 @@ use super::{
     cursor::{Bytes, Parser},
     packet::Packet,
 };
-use crate::abi::key::Address;
+use crate::abi::key::{Address, Field};
 
 /// Beyond the IP headers. Solicitations and neighbour advertisements have a few short options.
 const LONGEST: u32 = 1024;
@@ -33,6 +33,7 @@ headers! {
 
 impl<B: Bytes + ?Sized> Parser<'_, B> {
     pub fn icmpv6(&mut self, hop_limit: u8, room: u32) -> Option<()> {
+        self.icmp_type(room)?;
         // No router forwards a hop limit of 1, nor leaves one at 255.
         if !matches!(hop_limit, 1 | u8::MAX) || room == 0 {
             return Some(());
@@ -40,7 +41,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         if B::AT_A_GLANCE {
             return None;
         }
-        let kind: u8 = self.peek()?;
+        let kind = self.packet.key.get(Field::KIND) as u8;
         let (src, dst) = (self.packet.key.src, self.packet.key.dst);
         if hop_limit == 1 {
             let is_mld = matches!(kind, MLD_QUERY..=MLD_DONE | MLD_REPORT_2);

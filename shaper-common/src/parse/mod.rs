@@ -78,6 +78,9 @@ impl Packet {
         if self.key.get(Field::PROTO) == 0 {
             self.key.mark(Field::PROTO, Field::UNREAD);
         }
+        if self.key.get(Field::KIND) == 0 {
+            self.key.mark(Field::KIND, Field::UNREAD);
+        }
         if self.key.get(Field::DPORT) == 0 {
             self.key.mark(Field::SPORT, Field::UNREAD);
             self.key.mark(Field::DPORT, Field::UNREAD);

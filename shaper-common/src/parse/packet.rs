@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::protocol;
-use crate::abi::key::{Field, Key};
+use crate::abi::key::{Field, Key, traits};
 
 pub(super) const VLAN_TAG_LEN: u32 = 4;
 
@@ -68,6 +68,21 @@ impl Packet {
 
     pub fn is_tcp(&self) -> bool {
         self.key.get(Field::PROTO) == Field::PROTO.present(protocol::TCP.into())
+    }
+
+    pub fn is_icmp(&self) -> bool {
+        let proto = self.key.get(Field::PROTO);
+        proto == Field::PROTO.present(protocol::ICMP.into())
+            || proto == Field::PROTO.present(protocol::ICMPV6.into())
+    }
+
+    pub fn is_opening_syn(&self) -> bool {
+        self.key.get(Field::TRAITS) & traits::OPENING_SYN != 0
+    }
+
+    /// For a TCP packet.
+    pub fn tcp_flags(&self) -> u8 {
+        self.key.get(Field::KIND) as u8
     }
 
     pub fn is_markable(&self) -> bool {

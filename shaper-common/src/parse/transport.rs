@@ -1,8 +1,8 @@
-//! The ports of TCP and UDP.
+//! The ports of TCP and UDP, the flags of TCP and the type of ICMP.
 
 use super::{
     cursor::{Bytes, Parser, len_of},
-    ip::protocol::{TCP, UDP},
+    ip::protocol::{ICMP, TCP, UDP},
     packet::Packet,
 };
 use crate::abi::key::{Field, traits};
@@ -20,7 +20,7 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
     /// The IP packet has `room` bytes left.
     pub fn transport(&mut self, protocol: u8, room: u32) -> Option<()> {
         if protocol != TCP && protocol != UDP {
-            return Some(());
+            return if protocol == ICMP { self.icmp_type(room) } else { Some(()) };
         }
         room.checked_sub(len_of::<Ports>())?;
         let ports: Ports = self.peek()?;
@@ -39,8 +39,17 @@ impl<B: Bytes + ?Sized> Parser<'_, B> {
         room.checked_sub(len_of::<Tcp>())?;
         let tcp: Tcp = self.peek()?;
         self.packet.headers += u32::from(tcp.words >> 4) * 4;
+        self.packet.key.fill(Field::KIND, tcp.flags.into());
         if tcp.flags & (SYN | ACK) == SYN {
             self.packet.key.mark(Field::TRAITS, traits::OPENING_SYN);
+        }
+        Some(())
+    }
+
+    pub fn icmp_type(&mut self, room: u32) -> Option<()> {
+        if room != 0 {
+            let kind: u8 = self.peek()?;
+            self.packet.key.fill(Field::KIND, kind.into());
         }
         Some(())
     }

@@ -22,6 +22,7 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
     let is_filling = |bucket: &Bucket| bucket.level(run.job.now) > ONSET;
     if run.uses(Features::CURBS_BURSTS)
         && run.bucket.is_some_and(is_filling)
+        && !run.job.has(Job::BUCKET_FLOODED)
         && run.machine.curb_bucket(run.job, run.action)
     {
         return Err(Verdict::Overflow);

@@ -1,4 +1,5 @@
-//! Follows each TCP connection in both directions, whether or not a rule matches its packets.
+//! Follows each TCP connection in both directions, whether or not a rule matches its packets. For
+//! defended pools it follows other flows too.
 
 use bytemuck::Zeroable;
 
@@ -6,7 +7,7 @@ use super::{clamp, job::Job};
 use crate::{
     abi::{
         compiled_policy::{CompiledPolicy, Header},
-        connection::{Status, Stream, connection_sets},
+        connection::{Exchange, Status, Stream, connection_sets},
         counters::HostCounter,
         flows::{Tag, WAYS},
         key::Field,
@@ -14,14 +15,17 @@ use crate::{
     },
     classify::Hook,
     features::Features,
-    limiter::connection_table::{Connection, identify},
+    limiter::{
+        challenge,
+        connection_table::{Connection, identify},
+    },
     machine::Machine,
     parse::Segment,
     ruling::Ruling,
     steps::{Lookup, SlowSteps},
 };
 
-/// What a job knows of a TCP packet and its connection.
+/// What a job knows of a TCP packet and its connection, or of a packet of an exchange.
 #[repr(C)]
 #[derive(Debug, Zeroable)]
 pub struct Tcp {
@@ -49,6 +53,8 @@ impl Tcp {
     pub const CLAMPED: u32 = 1 << 5;
     /// No other flow is in its rule's bucket.
     pub const ALONE: u32 = 1 << 6;
+    /// Its flow counts as an [exchange](crate::limiter::proof), unless it turns out to have a handshake.
+    pub const EXCHANGE: u32 = 1 << 7;
 
     /// Whether it has any of `flags`.
     pub fn has(&self, flags: u32) -> bool {
@@ -66,7 +72,7 @@ impl Tcp {
 
     /// The stream that its data is a part of, if that can be clamped.
     pub(super) fn editable_stream<'a>(&self, machine: &'a impl Machine) -> Option<&'a Stream> {
-        let connection = self.connection(machine)?;
+        let connection = self.connection(machine).filter(|_| self.segment.is_read())?;
         let is_known =
             connection.entry.status.get().has_streams() && connection.includes(&self.segment);
         (is_known && connection.may_edit(&self.segment)).then_some(connection.forward)
@@ -75,37 +81,50 @@ impl Tcp {
 
 /// Comes before all else, in a program with [`Features::CONNECTIONS`].
 pub fn start(machine: &impl Machine, header: &Header, job: &mut Job) {
-    let key = &job.packet.key;
-    if job.packet.is_tcp() && machine.features().is_asked(Features::CONNECTIONS, header) {
-        job.tcp.flags = Tcp::FOLLOWED;
-        job.tcp.hook = (key.get(Field::INTERFACE) as u16) << 1 | u16::from(key.is_egress());
+    let (packet, tcp, features) = (&job.packet, &mut job.tcp, machine.features());
+    if !features.is_asked(Features::CONNECTIONS, header) {
+        return;
+    }
+    if packet.is_tcp() {
+        tcp.flags = Tcp::FOLLOWED;
+        tcp.hook =
+            (packet.key.get(Field::INTERFACE) as u16) << 1 | u16::from(packet.key.is_egress());
+    } else {
+        tcp.segment.flags = 0;
+    }
+    // An ICMP error is no answer, and every host answers a ping.
+    if features.has(Features::DEFENDED) && !packet.is_icmp() {
+        tcp.flags |= Tcp::EXCHANGE;
     }
 }
 
+/// It does so once, and only for a packet that is followed.
 pub(super) fn look_up(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) {
-    hook.read_segment(job);
-    machine.find_connection(job);
+    if job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) && !job.tcp.has(Tcp::LOOKED_UP) {
+        hook.read_segment(job);
+        machine.find_connection(job);
+    }
 }
 
 /// Comes last. A packet that is dropped never reaches the other end, and so tells nothing.
 pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: &mut Ruling) {
-    if !job.tcp.has(Tcp::FOLLOWED) || !ruling.passes() {
+    if !job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) || !ruling.passes() {
         return;
     }
     // The time of a batch is too coarse for a short round trip.
     job.now = machine.now();
-    if !job.tcp.has(Tcp::LOOKED_UP) {
-        look_up(machine, hook, job);
-    }
+    look_up(machine, hook, job);
     if job.tcp.segment.is_read() && machine.follow_connection(job) {
         clamp::apply(machine, job, ruling);
+    } else if machine.features().has(Features::DEFENDED) && job.tcp.has(Tcp::EXCHANGE) {
+        machine.follow_exchange(job);
     }
 }
 
 pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (policy, tcp) = (machine.policy(job.generation), &mut job.tcp);
     tcp.flags |= Tcp::LOOKED_UP;
-    let header = policy.header().filter(|_| tcp.segment.is_read())?;
+    let header = policy.header().filter(|_| tcp.segment.is_read() || tcp.has(Tcp::EXCHANGE))?;
     let (tag, from_higher) = identify(&header.secret, &job.packet.key);
     (tcp.tag, tcp.set) = (tag.0, tag.set_among(connection_sets(header.node_sets)));
     tcp.flags |= Tcp::FROM_HIGHER * u32::from(from_higher);
@@ -128,6 +147,13 @@ pub fn note(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
         (tcp.way, tcp.flags) = (way as u32, tcp.flags | Tcp::FOUND);
     }
     let (segment, is_answer) = (&tcp.segment, kind == Segment::SYN | Segment::ACK);
+    // One of our own challenges, on its way out.
+    if is_answer
+        && segment.window == challenge::WINDOW
+        && challenge::has_cookie(Tag(tcp.tag), segment.acknowledged, *now)
+    {
+        return Some(false);
+    }
     let Some(connection) = tcp.connection(machine) else {
         if is_answer {
             count(HostCounter::OneWay);
@@ -156,4 +182,27 @@ pub fn note(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
         count(HostCounter::Connection);
     }
     Some(connection.may_edit(segment))
+}
+
+/// Notes which end has sent, for a flow with no handshake.
+pub fn note_exchange(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let Job { tcp, now, packet, .. } = job;
+    // A server sends a SYN-ACK or a reset to any forger.
+    let kind = packet.tcp_flags() & (Segment::SYN | Segment::ACK | Segment::RST);
+    if packet.is_tcp() && kind != Segment::ACK {
+        return Some(());
+    }
+    let (set, is_known) = (machine.connections(tcp.set)?, tcp.has(Tcp::FOUND));
+    let way = if is_known { Some(tcp.way as usize) } else { set.enter(Tag(tcp.tag), *now) };
+    let Some(entry) = way.map(|way| &set.entries[opaque(way) % WAYS]) else {
+        machine.count_for_host(HostCounter::NoConnectionSlot, packet);
+        return Some(());
+    };
+    let status = entry.status.get();
+    if !status.has_streams() {
+        let is_one_way = is_known && packet.is_tcp() && status.phase == Status::SYN_SENT;
+        let flags = Exchange::ONE_WAY * u8::from(is_one_way);
+        entry.note_exchange(tcp.has(Tcp::FROM_HIGHER), flags, *now);
+    }
+    Some(())
 }

@@ -1,132 +1,180 @@
-//! Ranks a packet for each defended pool over its rule, by how well that pool knows its source.
+//! Finds the limits on a packet's way that are flooded, and has those serve by [`Rank`].
 //!
-//! It refuses nothing itself. A rank is a finer priority: the policy has a [`Level`] for each, and
-//! [`pool`](super::pool) sheds by those in a flooded pool and in all pools below it.
+//! Under a defended pool, each limit that many sources share has a [`Gauge`]: the rule's bucket, each
+//! pool, and the learned limits of a pool with no rate. A bucket refuses by rank here. For a pool a
+//! rank is a finer priority: the policy has a [`Level`] for each, and [`pool`](super::pool) sheds by
+//! those in a flooded pool and in all below it.
+
+pub mod challenge;
+pub mod guard;
+pub mod rank;
+pub mod sample;
+
+use core::hint::black_box;
+
+use bytemuck::Zeroable;
 
 use super::{
-    Run,
-    job::{Job, Newcomer},
+    Answer, Run, connection,
+    job::{Job, Place},
 };
 use crate::{
     abi::{
-        compiled_policy::{CompiledPolicy, Level, MAX_DEPTH},
-        defence::{FloodState, Rank, SAMPLES, Sample},
-        flows::Tag,
-        key::{Field, Mask, scramble},
-        state::PoolState,
+        compiled_policy::{CompiledAction, MAX_DEPTH, Stages},
+        counters::Verdict,
+        defence::{HEADER_WORDS, Rank, Reach},
+        time::Ticks,
     },
+    classify::Hook,
     features::Features,
-    limiter::seniority::SetPair,
     machine::Machine,
+    ruling::Ruling,
     steps::{Lookup, SlowSteps},
 };
 
-const SOURCE: Mask = Mask { v4: !0 << 32, dst6: [0; 2], ..Mask::ADDRESSES };
+/// What a job knows of a packet that is [`Job::DEFENDED`].
+#[repr(C)]
+#[derive(Debug, Zeroable)]
+pub struct Defence {
+    /// The slot of the pool that counts it, and has the signatures for it.
+    slot: u32,
+    /// The number of its rank. Zero until it has one.
+    rank: u32,
+    /// That of its source, whatever its signature.
+    seniority: u32,
+    /// The first pool that is flooded, counted from the root, and the packet's rank from there on.
+    flooded_from: u32,
+    rank_in_pools: u32,
+    /// What its challenge acknowledges.
+    challenge: u32,
+    /// The level of its rule's bucket up to which lower ranks may have filled that.
+    pub floor: Ticks,
+    /// The hook copies these for a sample.
+    pub headers: [u64; HEADER_WORDS],
+    pub captured: u32,
+}
 
-pub fn rank(run: &mut Run<impl SlowSteps>) {
-    if run.uses(Features::DEFENDED) {
-        for turn in 0..MAX_DEPTH as u32 {
-            if turn >= run.job.depth {
-                break;
+/// Follows the rule's own bucket, which has given this answer.
+pub fn ask(run: &mut Run<impl SlowSteps>, hook: impl Hook, own: Answer) -> Answer {
+    if !run.uses(Features::DEFENDED) {
+        return own;
+    }
+    run.job.verdict = own.err().unwrap_or(Verdict::Pass);
+    // What a source sends over its own limit concerns nobody else.
+    if own.is_ok() || run.job.has_shared_bucket(run.action) {
+        if !run.job.packet.is_opening_syn() {
+            connection::look_up(run.machine, hook, run.job);
+        }
+        run.job.verdict = run.machine.defend(run.job, run.action);
+    }
+    black_box(&*run.job).verdict.answer()
+}
+
+/// Comes last. It counts the packet for its defended pool, and may turn a drop into a challenge.
+pub fn conclude(run: &mut Run<impl SlowSteps>, hook: impl Hook, ruling: &mut Ruling) {
+    if run.machine.features().has(Features::DEFENDED) && run.job.has(Job::DEFENDED) {
+        run.job.verdict = ruling.verdict;
+        sample::count(run.machine, hook, run.job);
+        challenge::offer(run.machine, hook, run.job, ruling);
+    }
+}
+
+/// `job.verdict` is that of the rule's own bucket.
+pub fn check(machine: &impl SlowSteps, job: &mut Job, action: &CompiledAction) -> Lookup<Verdict> {
+    let policy = machine.policy(job.generation);
+    let stages = job.stages(&policy)?;
+    // A policy of ef0bfcf names none, and is in force for a moment during an upgrade.
+    let Some(turn) = stages.defender.checked_sub(1) else { return Some(job.verdict) };
+    job.find_path(stages);
+    let defence = &mut job.defence;
+    defence.slot = job.levels.get(&policy, job.path + turn)?.slot;
+    (defence.rank, defence.seniority, defence.floor) = (0, 0, 0);
+    defence.flooded_from = MAX_DEPTH as u32;
+    job.flags |= Job::DEFENDED;
+
+    machine.seek_proof(job);
+    let answer = meet_limits(machine, job, action, stages.flags & Stages::LEARNS != 0);
+    // Even a flow that finds the bucket full has to be noticed, or it never gets its share.
+    let is_shared_out = job.has(Job::FLOODED) && job.is_proven() && !action.scope.keeps_source();
+    if is_shared_out && answer != Err(Verdict::Shed) {
+        job.action_flags |= CompiledAction::FAIR;
+        job.flags |= Job::UNDER_PRESSURE;
+    }
+    if let Err(verdict) = answer {
+        return Some(verdict);
+    }
+    if job.defence.rank == 0 {
+        machine.rank_source(job);
+    }
+    // It is challenged, and so a flood of SYNs takes nothing from the server's tables.
+    if job.defence.rank == Rank::Suspect as u32 && job.packet.is_opening_syn() {
+        job.turn = turn;
+        return Some(job.shed(machine));
+    }
+    Some(Verdict::Pass)
+}
+
+/// A packet that one limit refuses is no evidence at the next.
+fn meet_limits(
+    machine: &impl SlowSteps,
+    job: &mut Job,
+    action: &CompiledAction,
+    learns: bool,
+) -> Answer {
+    if job.has_shared_bucket(action) {
+        machine.guard_bucket(job, action).answer()?;
+    }
+    job.verdict.answer()?;
+    if learns && !job.is_proven() {
+        for reach in 0..Reach::ALL.len() as u32 {
+            job.turn = reach;
+            if machine.guard_learned(job) {
+                job.turn = 0;
+                return Err(job.shed(machine));
             }
-            run.job.turn = turn;
-            run.machine.rank_source(run.job);
         }
     }
-}
-
-/// Ranks the packet for the pool whose turn it is, if that is defended.
-pub fn rank_in_pool(machine: &impl Machine, job: &mut Job) -> Lookup {
-    let (policy, now) = (machine.policy(job.generation), job.now);
-    let stages = job.stages(&policy)?;
-    let level = job.levels.get(&policy, job.path + job.turn)?;
-    if level.flags & Level::DEFENDED == 0 {
-        return Some(());
+    for turn in 0..MAX_DEPTH as u32 {
+        if turn >= job.depth {
+            break;
+        }
+        job.turn = turn;
+        if machine.guard_pool(job) {
+            return Err(job.shed(machine));
+        }
     }
-    let (pool, key) = (machine.pool_state(level.slot)?, &job.packet.key);
-    let hash = policy.header()?.secret.hash(key, &SOURCE, level.slot.into());
-    let ports = scramble(key.get(Field::SPORT) << 17 | key.get(Field::DPORT));
-    let set = Tag(hash).set_among(stages.source_sets);
-    let sources = SetPair([machine.sources(set)?, machine.sources(set ^ 1)?]);
-    let rank = sources.visit(hash, ports, pool.flood.is_flooded(now), now);
-
-    let rate = level.limits.rate.with_overhead(stages.overhead);
-    let cost = rate.cost(rate.units(job.packet.bytes.into(), job.packet.segments.into()), 0);
-    if rank != Rank::Established {
-        let cost = pool.cost_here(level.flags, cost, now);
-        job.newcomer = Newcomer { slot: level.slot, cost, capacity: rate.capacity };
-        press(pool, level, job);
-    }
-    if pool.flood.is_flooded(now) {
-        let rank =
-            if rank == Rank::Established { rank } else { screen(machine, &pool.flood, job, rank)? };
-        job.rank_from_here(rank);
-    }
-    Some(())
-}
-
-/// Tells a flooded pool that a newcomer's packet has been refused.
-pub(super) fn note_refusal(machine: &impl Machine, job: &Job) {
-    let Newcomer { slot, cost, capacity } = job.newcomer;
-    if job.has(Job::NEWCOMER)
-        && let Some(pool) = machine.pool_state(slot)
-    {
-        pool.flood.refuse(cost, capacity, job.now);
-    }
-}
-
-/// Looks for the start of a flood, and acts before the pool is full, so that no client loses a packet.
-fn press(pool: &PoolState, level: &Level, job: &Job) {
-    let ([floor, top], now) = (level.band, job.now);
-    let (depth, sixteenth) = (pool.bucket.level(now).saturating_sub(floor), (top - floor) / 16);
-    if depth > 8 * sixteenth && !pool.flood.is_flooded(now) {
-        // A pool that is being shared refuses its members long before it is full.
-        let mark = sixteenth * if pool.node.share.is_congested(now) { 12 } else { 15 };
-        let Newcomer { cost, capacity, .. } = job.newcomer;
-        pool.flood.press(cost, capacity, depth + cost >= mark, now);
-    }
-}
-
-/// Counts and samples a newcomer's packet during a flood, and gives its final rank.
-fn screen(machine: &impl Machine, flood: &FloodState, job: &mut Job, rank: Rank) -> Lookup<Rank> {
-    job.flags |= Job::NEWCOMER;
-    let (packet, now, is_returning) = (&job.packet, job.now, rank != Rank::Stranger);
-    flood.offered.add(packet.segments.into(), packet.bytes.into());
-    if flood.is_sample_due() {
-        let host = machine.host_state()?;
-        let sample = &host.samples[host.samples_taken.fetch_add(1) as usize % SAMPLES];
-        let returning = if is_returning { Sample::RETURNING } else { 0 };
-        sample.key.set(&packet.key);
-        sample
-            .about
-            .set(u64::from(job.newcomer.slot) << 32 | returning | u64::from(packet.frame_len()));
-        sample.taken_at.set(now);
-    }
-    let Newcomer { cost, capacity, .. } = job.newcomer;
-    Some(if flood.suspects(packet, is_returning, now) {
-        if is_returning { Rank::ReturningSuspect } else { Rank::Suspect }
-    } else if rank == Rank::Regular && flood.take_reserve(cost, capacity, now) {
-        Rank::Established
-    } else {
-        rank
-    })
+    Ok(())
 }
 
 impl Job {
-    /// Sets the rank for the pool whose turn it is, and for all below it.
-    fn rank_from_here(&mut self, rank: Rank) {
-        let below = u64::MAX << (self.turn % 8 * 8);
-        self.shares.ranks =
-            self.shares.ranks & !below | (rank as u64 * 0x0101_0101_0101_0101) & below;
+    /// Keys that are crowded out of the flow table share a bucket too.
+    fn has_shared_bucket(&self, action: &CompiledAction) -> bool {
+        self.bucket.kind == Place::STATE || (self.bucket.exists() && !action.scope.keeps_source())
     }
 
-    /// The packet's rank in the rule's own pool. There is none unless that pool, or one above it, is flooded.
+    fn is_proven(&self) -> bool {
+        self.defence.rank == Rank::Proven as u32
+    }
+
+    /// Refuses it in the name of the pool whose turn it is. It never comes to be measured.
+    fn shed(&mut self, machine: &impl SlowSteps) -> Verdict {
+        self.flags &= !Self::UNDER_PRESSURE;
+        self.shares.culprit = self.turn + 1;
+        machine.blame_pool(self);
+        Verdict::Shed
+    }
+
+    /// It has none unless a limit on its way is flooded.
     pub fn flood_rank(&self) -> Option<Rank> {
-        Rank::ALL.into_iter().find(|rank| *rank as u64 == self.shares.ranks >> 56)
+        let rank = Rank::ALL.into_iter().find(|rank| *rank as u32 == self.defence.rank);
+        rank.filter(|_| self.has(Self::FLOODED))
     }
 
     /// Its rank in the pool whose turn it is, as a number. It is zero where there is no flood.
-    pub(super) fn rank(&self) -> u32 {
-        (self.shares.ranks >> (self.turn % 8 * 8)) as u32 & 0xff
+    pub(super) fn rank(&self, machine: &impl Machine) -> u32 {
+        let is_ranked = machine.features().has(Features::DEFENDED)
+            && self.has(Self::FLOODED)
+            && self.turn >= self.defence.flooded_from;
+        if is_ranked { self.defence.rank_in_pools } else { 0 }
     }
 }

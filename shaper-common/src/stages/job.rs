@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{clamp::Pacing, connection::Tcp, fragment::Fragment};
+use super::{clamp::Pacing, connection::Tcp, defence::Defence, fragment::Fragment};
 use crate::{
     abi::{
         ban::Prefix,
@@ -65,7 +65,8 @@ pub struct Job {
     /// Only in a program with [`Features::CONNECTIONS`].
     pub tcp: Tcp,
     pub pacing: Pacing,
-    pub newcomer: Newcomer,
+    /// Only for a packet that is [`Job::DEFENDED`].
+    pub defence: Defence,
     pub fragment: Fragment,
     /// The ban that has refused it, or that it has earned.
     pub banned: Prefix,
@@ -76,15 +77,6 @@ pub struct Job {
     /// Room to parse the packet inside a tunnel.
     pub inner: Packet,
     pub search: Search,
-}
-
-/// A defended pool that does not know the packet's source well, and what the packet costs there.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Zeroable)]
-pub struct Newcomer {
-    pub slot: u32,
-    pub cost: Ticks,
-    pub capacity: Ticks,
 }
 
 /// What one pool is to be charged.
@@ -120,8 +112,6 @@ pub struct QuotaCharge {
 pub struct Shares {
     pub key_node: Place,
     pub flow_node: Place,
-    /// A byte for each pool: the packet's rank there, or zero.
-    pub ranks: u64,
     /// Its class in the parent that was asked last.
     pub class: u32,
     /// The pool that is to blame for a refusal, counted from 1. Zero for the rule's own bucket.
@@ -193,8 +183,8 @@ impl Job {
     pub const LIGHT: u32 = 1 << 6;
     /// It may wait in pools.
     pub const WAITS: u32 = 1 << 7;
-    /// A flooded pool does not know its source well.
-    pub const NEWCOMER: u32 = 1 << 8;
+    /// A defended pool has looked at it.
+    pub const DEFENDED: u32 = 1 << 8;
     /// It is a fragment that no limit charges.
     pub const UNCHARGED: u32 = 1 << 9;
 
@@ -208,6 +198,10 @@ impl Job {
 
     /// Its rule's bucket is filling too fast.
     pub const BUCKET_SURGES: u32 = 1 << 13;
+
+    /// A limit on its way is flooded, and that is its rule's bucket.
+    pub const FLOODED: u32 = 1 << 14;
+    pub const BUCKET_FLOODED: u32 = 1 << 15;
 
     /// The longest datagram, in full frames.
     const OVERDRAFT: u64 = 48;

@@ -19,8 +19,8 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let policy = machine.policy(job.generation);
     let (node, stages) = (job.key_node(machine)?, job.stages(&policy)?);
     let membership = &stages.membership[job.side];
-    // Only keys can be made up by a sender. A defended pool has better ways to tell which are.
-    if job.is_keyed() && !job.uses(Features::DEFENDED) {
+    // Only keys can be made up by a sender. A flooded pool has better ways to tell which are.
+    if job.is_keyed() && job.rank(machine) == 0 {
         match job.join_sparse(node, job.pool_node(machine)?, membership.window) {
             Some(cost) => job.shares.sparse_key_cost = cost,
             None => return Some(job.culprits_verdict()),

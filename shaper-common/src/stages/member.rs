@@ -40,10 +40,12 @@ pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
         // Under two rates, a packet holds a queue for the longer of its two times.
         let cost =
             bucket.cost(&limits.rate, &job.packet).max(bucket.cost(&limits.ceiling, &job.packet));
+        let is_flooded = machine.features().has(Features::DEFENDED) && job.has(Job::BUCKET_FLOODED);
+        let floor = if is_flooded { job.defence.floor } else { 0 };
         let (own, price) = (&mut job.shares.own, [cost, limits.cost_of_a_frame()]);
-        own.add(bucket.empty_at.get(), now, limits.rate.capacity, price);
+        own.add(bucket.empty_at.get(), now + floor, limits.rate.capacity - floor, price);
         if limits.ceiling.capacity != 0 {
-            own.add(bucket.second.get(), now, limits.ceiling.capacity, price);
+            own.add(bucket.second.get(), now + floor, limits.ceiling.capacity - floor, price);
         }
     }
     Some(())

@@ -7,7 +7,7 @@
 use core::hint::black_box;
 
 use super::{
-    Answer, Run, burst, defence,
+    Answer, Run, burst,
     job::{Job, PoolCharge},
 };
 use crate::{
@@ -91,7 +91,7 @@ pub fn is_any_congested(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
 pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
     let (policy, now) = (machine.policy(job.generation), job.now);
     let stages = job.stages(&policy)?;
-    let level = job.levels.get(&policy, job.path + job.rank() * job.depth + job.turn)?;
+    let level = job.levels.get(&policy, job.path + job.rank(machine) * job.depth + job.turn)?;
     job.shares.class = level.class;
     let pool = machine.pool_state(level.slot)?;
     if !pool.bucket.is_under(&level.limits) {
@@ -123,7 +123,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         let verdict = if level.priority == 0 { Verdict::Pool } else { Verdict::Shed };
         (job.shares.culprit, job.shares.culprits_verdict) = (job.turn + 1, verdict as u32);
     }
-    let is_in_reserve = job.meets_reserve(level, depth, is_last);
+    let is_in_reserve = job.meets_reserve(level, depth, is_last) && job.rank(machine) == 0;
     if (depth >= top + job.overdraft(price[1]) && !is_in_reserve)
         || (pool.is_shedding(level, now) && !job.has(Job::COMMITTED))
     {
@@ -240,7 +240,6 @@ pub fn settle(machine: &impl Machine, job: &mut Job) -> Lookup {
 
 /// Counts a refusal in the pool that has caused it.
 pub fn blame(machine: &impl Machine, job: &mut Job) -> Lookup {
-    defence::note_refusal(machine, job);
     let policy = machine.policy(job.generation);
     if let Some(&Level { slot, .. }) = job.culprit(&policy).filter(|_| !job.observes()) {
         let bucket = &machine.pool_state(slot)?.bucket;
@@ -274,7 +273,7 @@ impl PoolState {
         } else {
             ONSET
         };
-        level.flags & !(Level::FAIR | Level::CURBS_BURSTS) == 0
+        level.flags & !(Level::FAIR | Level::CURBS_BURSTS | Level::GUARDED) == 0
             && self.bucket.is_under(&level.limits)
             && self.bucket.empty_at.get() < now + nearly_empty
             && !self.node.share.is_congested(now)
@@ -310,13 +309,12 @@ impl PoolState {
 impl Job {
     /// Whether a pool at this `depth` has room for the packet only if that is within a minimum, even
     /// where more important packets have filled it. There is no such room for the keys of a rule,
-    /// which may be any number, nor for what a flooded pool has ranked.
+    /// which may be any number.
     fn meets_reserve(&self, level: &Level, depth: Ticks, is_last: bool) -> bool {
         let [floor, top] = level.band;
         level.promised != 0
             && (top - (top - floor) / (ONE / RESERVE)..level.limits.rate.capacity).contains(&depth)
             && !(is_last && self.is_keyed())
-            && self.rank() == 0
     }
 
     /// The pool that is holding the packet back the most, unless the rule's own bucket is.

@@ -36,7 +36,9 @@ fn stack_depth(program: &ProgramInfo) -> i64 {
         rest[..rest.find([')', '#', ']']).unwrap_or(rest.len())].parse::<i64>().ok()
     };
     let callee = |&(at, text): &(i64, &str)| {
-        Some(at + 1 + number_after(text, "call pc").or(number_after(text, "subprog["))?)
+        let distance = number_after(text, "call pc").or(number_after(text, "subprog["))?;
+        // The dump has only 16 bits for it.
+        Some((at + 1 + distance).rem_euclid(1 << 16))
     };
     let starts = BTreeSet::from_iter(code.iter().filter_map(callee).chain([0]));
     let mut functions = BTreeMap::<i64, (i64, Vec<i64>)>::new();

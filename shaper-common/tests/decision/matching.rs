@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use shaper_engine::report::flows::Flows;
-use shaper_lab::frame::Frame;
+use shaper_lab::frame::{Frame, Segment};
 use shaper_policy::fixtures::policy_with;
 
 use super::rig::{Engine, Rig};
@@ -15,6 +15,7 @@ on_every_engine!(kernel:
     keys_follow_the_scope,
     subscribers_have_a_bucket_each_way,
     lists_and_interfaces,
+    flags_types_lengths_and_ttls,
     the_first_of_thousands_of_rules_matches,
 );
 
@@ -167,4 +168,41 @@ fn the_first_of_thousands_of_rules_matches(engine: Engine) {
     let counted =
         rig.stats().rules.into_iter().map(|it| it.total.passed.packets + it.total.dropped.packets);
     assert_eq!(Vec::from_iter(counted), expected);
+}
+
+fn flags_types_lengths_and_ttls(engine: Engine) {
+    for (base, icmp, echo, ttl_at) in [(Frame::default(), 1, 8, 22), (Frame::v6(), 58, 128, 21)] {
+        let tcp = |flags| base.carrying(&Segment { flags, ..Segment::default() });
+        // The type lies where a source port would.
+        let icmp = |kind: u16| Frame { proto: icmp, sport: kind << 8, ..base.clone() }.bytes();
+        let sized = |len| base.clone().sized(len).bytes();
+        let with_ttl = |ttl| {
+            let mut bytes = base.bytes();
+            bytes[ttl_at] = ttl;
+            bytes
+        };
+        for (condition, taken, left) in [
+            ("tcp_flags = 'syn,!ack'", [tcp(0x02), tcp(0xc2)], [tcp(0x12), tcp(0), icmp(2)]),
+            ("tcp_flags = '=syn,ack'", [tcp(0x12), tcp(0x12)], [tcp(0x52), tcp(0x02), sized(100)]),
+            ("tcp_flags = 'none'", [tcp(0), tcp(0)], [tcp(1), icmp(0), sized(100)]),
+            (
+                "icmp_type = ['echo-request', 3]",
+                [icmp(echo), icmp(3)],
+                [icmp(136 - echo), tcp(3), tcp(8)],
+            ),
+            (
+                "length = [100, '482-490']",
+                [sized(100), sized(490)],
+                [sized(101), sized(481), sized(491)],
+            ),
+            ("ttl = '0-5'", [with_ttl(0), with_ttl(5)], [with_ttl(6), with_ttl(64), with_ttl(255)]),
+        ] {
+            let mut rig = Rig::rule(engine, &format!("{condition}; action = 'drop'"));
+            // Twice, since the second answer comes from the cache of matches.
+            for _ in 0..2 {
+                assert_eq!(taken.each_ref().map(|it| rig.passes(it)), [false; 2], "{condition}");
+                assert_eq!(left.each_ref().map(|it| rig.passes(it)), [true; 3], "{condition}");
+            }
+        }
+    }
 }

@@ -18,6 +18,7 @@ use shaper_lab::traffic::pin_to_cpu;
 use super::rig::Rig;
 
 mod connections;
+mod floods;
 mod native;
 
 /// How many meetings a thread has come to. One that has ended, even by a panic, holds nobody up.

@@ -18,6 +18,7 @@ use shaper_common::{
     features::Features,
     machine::Machine,
     parse::Envelope,
+    ruling::Disposition,
 };
 use shaper_datapath::{
     Datapath, OnFailure, Options,
@@ -64,6 +65,8 @@ pub struct Rig {
     /// The last frame as it went on, and the time that TC stamped on it.
     pub sent: Vec<u8>,
     pub departure_ns: u64,
+    /// It has gone back as a challenge.
+    pub is_challenged: bool,
     /// Those that the core has made.
     bans: Vec<(Prefix, BanReading)>,
 }
@@ -164,6 +167,8 @@ impl Rig {
                 .into_iter()
                 .for_each(|(prefix, _)| bans.remove(origin, prefix));
         }
+        clear(memory.defenders.iter());
+        memory.floods.iter().flat_map(Words::words).for_each(|word| word.set(0));
         clear(memory.fragments.iter());
         clear(memory.cpus.iter());
         clear(memory.host.iter());
@@ -180,6 +185,7 @@ impl Rig {
             mark: 0,
             sent: Vec::new(),
             departure_ns: 0,
+            is_challenged: false,
             bans: Vec::new(),
         }
     }
@@ -209,6 +215,8 @@ impl Rig {
         const MARK_OFFSET: usize = 8;
         const TSTAMP_OFFSET: usize = 152;
         const XDP_PASS: u32 = 2;
+        const XDP_TX: u32 = 3;
+        const TC_ACT_REDIRECT: u32 = 7;
         const TC_ACT_UNSPEC: u32 = -1i32 as u32;
         let Some(Datapath { programs, .. }) = &mut self.datapath else {
             let machine = InProcess::replay(&self.view, 1);
@@ -227,6 +235,8 @@ impl Rig {
             (self.sent, self.departure_ns) = (frame.into(), ruling.departure / TICKS_PER_NS);
             self.bans = machine.bans();
             packet.edit(&mut self.sent[..], ruling.edits);
+            self.is_challenged = ruling.disposition == Disposition::Challenge
+                && packet.challenge(&mut self.sent[..], ruling.target).is_some();
             return ruling.passes();
         };
         set_clock(programs, self.ns);
@@ -237,7 +247,9 @@ impl Rig {
             ..TestRunOptions::default()
         };
         if self.engine == Engine::Xdp && !self.egress {
-            return programs.xdp().unwrap().test_run(options).unwrap().return_value == XDP_PASS;
+            let verdict = programs.xdp().unwrap().test_run(options).unwrap().return_value;
+            self.is_challenged = verdict == XDP_TX;
+            return verdict == XDP_PASS;
         }
         let (mut given, mut context) = ([0; MARK_OFFSET + 4], [0; 256]);
         given[MARK_OFFSET..].copy_from_slice(&self.mark.to_ne_bytes());
@@ -250,6 +262,7 @@ impl Rig {
             .unwrap()
             .return_value;
         self.departure_ns = u64::from_ne_bytes(*context[TSTAMP_OFFSET..].first_chunk().unwrap());
+        self.is_challenged = verdict == TC_ACT_REDIRECT;
         verdict == TC_ACT_UNSPEC
     }
 

@@ -4,21 +4,25 @@ use aya::{
     maps::Array,
     programs::{TestRun, TestRunOptions},
 };
-use shaper_common::ruling::{Disposition, Edits};
-use shaper_lab::frame::{Frame, TCP, checksum};
+use shaper_common::{
+    limiter::challenge,
+    ruling::{Disposition, Edits},
+};
+use shaper_lab::frame::{Frame, Segment, TCP, checksum};
 
 use super::rig::{Engine, Rig};
 
-on_both_hooks!(kernel: each_disposition_has_its_action, edits_keep_the_checksums_right, a_reply_goes_to_the_sender);
+on_both_hooks!(kernel: each_disposition_has_its_action, edits_keep_the_checksums_right, a_challenge_goes_to_the_sender);
 
 const WINDOW: usize = 14;
+/// The loopback, or what a challenge acknowledges.
+const TARGET: u32 = 1;
 
 /// Gives the program's result, and the frame as it has left it.
 fn apply(rig: &mut Rig, disposition: Disposition, edits: Edits, frame: &[u8]) -> (i32, Vec<u8>) {
-    const LOOPBACK: u32 = 1;
     let programs = &mut rig.datapath.as_mut().unwrap().programs;
     let mut ruling = Array::<_, [u32; 3]>::try_from(programs.map("RULING").unwrap()).unwrap();
-    ruling.set(0, [disposition as u32, LOOPBACK, edits.0], 0).unwrap();
+    ruling.set(0, [disposition as u32, TARGET, edits.0], 0).unwrap();
     let mut sent = vec![0; frame.len()];
     let options =
         TestRunOptions { data_in: Some(frame), data_out: Some(&mut sent), ..Default::default() };
@@ -35,14 +39,19 @@ fn segments() -> [Frame; 4] {
 }
 
 fn each_disposition_has_its_action(engine: Engine) {
-    use Disposition::{Drop, Pass, Redirect, Reply};
-    let (rig, frame) = (&mut Rig::new(engine, ""), Frame::default().bytes());
-    let actions = [Pass, Drop, Redirect, Reply].map(|it| apply(rig, it, Edits::NONE, &frame).0);
+    use Disposition::{Challenge, Drop, Pass, Redirect};
+    let (rig, frame) = (&mut defended(engine), Frame { proto: TCP, ..Frame::default() }.bytes());
+    let actions = [Pass, Drop, Redirect, Challenge].map(|it| apply(rig, it, Edits::NONE, &frame).0);
     assert_eq!(actions, if engine == Engine::Xdp { [2, 1, 4, 3] } else { [-1, 2, 7, 7] });
     assert_eq!(apply(rig, Redirect, Edits::NONE, &frame).1, frame);
-    // It has no ports to swap.
-    let fragment = Frame { later_fragment: true, ..Frame::default() }.bytes();
-    assert_eq!(apply(rig, Reply, Edits::NONE, &fragment).0, actions[1]);
+    let fragment = Frame { proto: TCP, later_fragment: true, ..Frame::default() }.bytes();
+    for no_segment in [fragment, Frame::default().bytes()] {
+        assert_eq!(apply(rig, Challenge, Edits::NONE, &no_segment).0, actions[1]);
+    }
+}
+
+fn defended(engine: Engine) -> Rig {
+    Rig::new(engine, "[[pool]]\nname = 'p'\ndefend = true\n[[rule]]\nname = 'a'\npool = 'p'")
 }
 
 fn edits_keep_the_checksums_right(engine: Engine) {
@@ -67,17 +76,38 @@ fn edits_keep_the_checksums_right(engine: Engine) {
     assert_eq!(apply(rig, Disposition::Pass, Edits::NONE.with_window(1), &udp).1, udp);
 }
 
-fn a_reply_goes_to_the_sender(engine: Engine) {
-    let rig = &mut Rig::new(engine, "");
-    for frame in segments() {
-        let Frame { src, dst, sport, dport, .. } = frame;
-        let mut reply =
-            Frame { src: dst, dst: src, sport: dport, dport: sport, ..frame.clone() }.bytes();
-        reply[..12].rotate_left(6);
-        assert_eq!(
-            apply(rig, Disposition::Reply, Edits::NONE, &frame.bytes()).1,
-            reply,
-            "{frame:?}"
-        );
+fn a_challenge_goes_to_the_sender(engine: Engine) {
+    let (rig, mut random) = (&mut defended(engine), fastrand::Rng::with_seed(1));
+    for frame in segments().into_iter().cycle().take(200) {
+        let options = if random.bool() { Segment::offer(7) } else { Vec::new() };
+        // With the flags that ask for ECN.
+        let syn = Segment {
+            sequence: random.u32(..),
+            flags: 0xc2,
+            window: random.u16(..),
+            options,
+            ..Segment::default()
+        };
+        let (mut bytes, tcp) = (frame.carrying(&syn), frame.transport_offset());
+        let sum_of = |bytes: &[u8]| {
+            checksum(&[&frame.pseudo_header(bytes.len() - tcp), &bytes[tcp..]].concat())
+        };
+        // A local sender leaves its checksum to a card, which a frame that XDP sends back never meets.
+        if engine == Engine::Xdp && random.bool() {
+            let unfinished = !checksum(&frame.pseudo_header(bytes.len() - tcp));
+            bytes[tcp + WINDOW + 2..][..2].copy_from_slice(&unfinished.to_be_bytes());
+        }
+        let sent = apply(rig, Disposition::Challenge, Edits::NONE, &bytes).1;
+        let (flags, window) = (Segment::SYN | Segment::ACK, challenge::WINDOW);
+        let sequence = u32::from_be_bytes(*sent[tcp + 4..].first_chunk().unwrap());
+        let mut expected = frame.reversed().carrying(&Segment {
+            sequence,
+            acknowledged: TARGET,
+            flags,
+            window,
+            ..syn
+        });
+        expected[..12].rotate_left(6);
+        assert_eq!((sum_of(&sent), &sent), (0, &expected), "{frame:?}");
     }
 }

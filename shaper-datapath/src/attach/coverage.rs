@@ -90,6 +90,10 @@ impl<'a> Limited<'a> {
         entry.and_then(|it| it.rule.as_ref()).is_some_and(|rule| rule.config.delays())
     }
 
+    pub fn follows_connections(self) -> bool {
+        self.device.names().any(|name| self.policy.follows_at(name))
+    }
+
     pub fn clamps(self) -> bool {
         self.device.names().any(|name| self.policy.clamps_at(name))
     }

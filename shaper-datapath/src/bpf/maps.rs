@@ -9,7 +9,7 @@ use shaper_common::abi::{
     bucket::Revision,
     connection::{CONNECTION_SETS_PER_PAGE, ConnectionSet},
     counters::{Counter, CounterLine},
-    defence::{MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
+    defence::{Defender, FloodTables, MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
     flows::{Set, Tag},
     key::Secret,
     quota::QuotaSet,
@@ -46,6 +46,8 @@ pub struct Maps {
     rules: Pages<RuleState>,
     counters: Vec<Pages<CounterLine>>,
     pools: Pages<PoolState>,
+    defenders: Pages<Defender>,
+    floods: Pages<FloodTables>,
     nodes: Pages<NodeSet>,
     connections: Pages<ConnectionSet>,
     sources: Pages<SourceSet>,
@@ -67,6 +69,8 @@ impl Maps {
         let mut map = |name| programs.share_map(name);
         let rules = Pages::open((map("RULES")?, 0), SLOTS_PER_PAGE, pinned, "rules")?;
         let pools = Pages::open((map("POOLS")?, 0), POOLS_PER_PAGE, pinned, "pools")?;
+        let defenders = Pages::open((map("DEFENDERS")?, 0), POOLS_PER_PAGE, pinned, "defenders")?;
+        let floods = Pages::open((map("FLOODS")?, 0), 1, pinned, "floods")?;
         let nodes = Pages::open((map("NODES")?, 0), NODE_SETS_PER_PAGE, pinned, "nodes")?;
         let connections =
             Pages::open((map("CONNECTIONS")?, 0), CONNECTION_SETS_PER_PAGE, pinned, "connections")?;
@@ -94,6 +98,8 @@ impl Maps {
             rules: rules.mapped.clone(),
             counters: Vec::new(),
             pools: pools.mapped.clone(),
+            defenders: defenders.mapped.clone(),
+            floods: floods.mapped.clone(),
             nodes: nodes.mapped.clone(),
             connections: connections.mapped.clone(),
             sources: sources.mapped.clone(),
@@ -116,6 +122,8 @@ impl Maps {
             rules,
             counters,
             pools,
+            defenders,
+            floods,
             nodes,
             connections,
             sources,
@@ -132,6 +140,8 @@ impl Maps {
         let others = [
             growth(&mut self.rules, lengths.slots),
             growth(&mut self.pools, lengths.pool_slots),
+            growth(&mut self.defenders, lengths.defenders),
+            growth(&mut self.floods, lengths.defenders.min(1)),
             growth(&mut self.nodes, lengths.node_sets),
             growth(&mut self.connections, lengths.connection_sets),
             growth(&mut self.sources, lengths.source_sets),
@@ -143,6 +153,8 @@ impl Maps {
         memory.counters = self.counters.iter().map(|plane| plane.mapped.clone()).collect();
         (memory.rules, memory.pools, memory.nodes) =
             (self.rules.mapped.clone(), self.pools.mapped.clone(), self.nodes.mapped.clone());
+        (memory.defenders, memory.floods) =
+            (self.defenders.mapped.clone(), self.floods.mapped.clone());
         memory.connections = self.connections.mapped.clone();
         (memory.sources, memory.strikes) =
             (self.sources.mapped.clone(), self.strikes.mapped.clone());

@@ -171,7 +171,7 @@ impl Programs {
         self.classifier(names[direction])
     }
 
-    /// It follows TCP connections and lowers their windows, but applies no rule.
+    /// It follows connections and lowers TCP's windows, but applies no rule.
     pub fn follower(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {
         let names = if bare {
             ["shaper_ack_in_bare", "shaper_ack_out_bare"]
@@ -214,7 +214,7 @@ impl Programs {
 }
 
 /// The maps of the object that are pinned, with the names of their pins.
-fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 16] {
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 18] {
     let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
     [
         named("GENERATION", Shape::array::<u64>(1)),
@@ -222,6 +222,8 @@ fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 16] {
         named("RULES", Shape::of_maps(MAX_PAGES)),
         named("COUNTERS", Shape::of_maps(MAX_PLANES * MAX_PAGES)),
         named("POOLS", Shape::of_maps(MAX_POOL_PAGES)),
+        named("DEFENDERS", Shape::of_maps(MAX_POOL_PAGES)),
+        named("FLOODS", Shape::of_maps(1)),
         named("NODES", Shape::of_maps(MAX_NODE_PAGES)),
         named("CONNECTIONS", Shape::of_maps(MAX_CONNECTION_PAGES)),
         named("QUOTAS", Shape::of_maps(32)),

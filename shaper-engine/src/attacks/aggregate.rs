@@ -1,51 +1,35 @@
 //! Finds a flood's signature: the narrowest description that still fits a large part of the sampled
 //! packets.
 
-use std::ops::RangeInclusive;
+use std::{collections::VecDeque, ops::RangeInclusive};
 
-use foldhash::HashMap;
+use foldhash::HashSet;
 use shaper_common::abi::{
-    defence::{Sample, Signature},
-    key::{Field, Key, family},
+    defence::Signature,
+    key::{Field, Key, family, traits},
     time::Ticks,
 };
 use shaper_policy::syntax::{
+    quantity::Unit,
     ranges::{halves, net_at, point_of, prefix_mask},
     values::{Net, Proto},
 };
 
-use crate::report::attacks::SignatureReport;
+use super::sample::{Sampled, ranked, weight_of};
+use crate::report::attacks::{SignatureReport, rounded};
 
-const FIELDS: [Field; 5] = [Field::FAMILY, Field::PROTO, Field::TRAITS, Field::SPORT, Field::DPORT];
+/// The TTL is noted where all have the same. To narrow a flood by it would only pick one of its paths.
+const FIELDS: [Field; 7] = [
+    Field::FAMILY,
+    Field::PROTO,
+    Field::TRAITS,
+    Field::SPORT,
+    Field::DPORT,
+    Field::KIND,
+    Field::TTL,
+];
 /// A shorter prefix tells nothing about a flood.
 const SHORTEST_PREFIX: u32 = 8;
-
-#[derive(Clone, Copy)]
-pub struct Sampled {
-    pub key: Key,
-    pub size: u32,
-    pub is_returning: bool,
-    pub taken_at: Ticks,
-    /// What it costs the pool.
-    pub weight: u64,
-}
-
-impl Sampled {
-    /// Copies a sample out of the kernel's memory, and gives the slot of its pool too.
-    pub fn read(sample: &Sample) -> (u32, Self) {
-        let (about, taken_at) = (sample.about.get(), sample.taken_at.get());
-        let (size, is_returning) =
-            ((about % Sample::RETURNING) as u32, about & Sample::RETURNING != 0);
-        (
-            (about >> 32) as u32,
-            Self { key: sample.key.get(), size, is_returning, taken_at, weight: 1 },
-        )
-    }
-}
-
-pub fn weight_of(packets: &[Sampled]) -> u64 {
-    packets.iter().map(|it| it.weight).sum()
-}
 
 /// All that some packets have in common.
 #[derive(Clone)]
@@ -55,7 +39,7 @@ pub struct Aggregate {
     prefix_lens: [u32; 2],
     fields: Vec<Field>,
     sizes: RangeInclusive<u32>,
-    pub weight: u64,
+    pub weight: f64,
 }
 
 fn ends(key: &Key) -> [u128; 2] {
@@ -64,20 +48,23 @@ fn ends(key: &Key) -> [u128; 2] {
 
 impl Aggregate {
     /// Narrows the packets down one trait at a time, for as long as `least` of their weight is left.
-    pub fn narrowest(packets: &[Sampled], least: u64) -> Option<Self> {
+    pub fn narrowest(packets: &[&Sampled], least: f64, unit: Unit) -> Option<Self> {
         let mut members = packets.to_vec();
         loop {
-            let aggregate = Self::of(&members)?;
-            let parts = aggregate.open_traits().map(|trait_of| heaviest_part(&members, trait_of));
-            match parts.max_by_key(|part| weight_of(part)).filter(|part| weight_of(part) >= least) {
-                Some(part) => members = part,
+            let aggregate = Self::of(&members, unit)?;
+            let parts = aggregate.open_traits().filter_map(|trait_of| {
+                let values = ranked(members.iter().copied(), unit, &trait_of);
+                (values.len() > 1).then(|| (trait_of, values[0]))
+            });
+            match parts.max_by(|a, b| a.1.1.total_cmp(&b.1.1)).filter(|part| part.1.1 >= least) {
+                Some((trait_of, (value, _))) => members.retain(|it| trait_of(it) == value),
                 None => return Some(aggregate),
             }
         }
     }
 
-    fn of(packets: &[Sampled]) -> Option<Self> {
-        let example = *packets.first()?;
+    fn of(packets: &[&Sampled], unit: Unit) -> Option<Self> {
+        let example = (*packets.first()?).clone();
         let is_common =
             |field: &Field| packets.iter().all(|it| it.key.get(*field) == example.key.get(*field));
         let longest = match example.key.get(Field::FAMILY) {
@@ -96,13 +83,19 @@ impl Aggregate {
         let sizes = || packets.iter().map(|it| it.size);
         let (fields, sizes) =
             (FIELDS.into_iter().filter(is_common).collect(), sizes().min()?..=sizes().max()?);
-        Some(Self { example, prefix_lens, fields, sizes, weight: weight_of(packets) })
+        Some(Self {
+            example,
+            prefix_lens,
+            fields,
+            sizes,
+            weight: weight_of(packets.iter().copied(), unit),
+        })
     }
 
     /// The traits in which its packets still differ. That of an address is its next byte.
     fn open_traits(&self) -> impl Iterator<Item = Box<dyn Fn(&Sampled) -> u128>> {
         type Trait = Box<dyn Fn(&Sampled) -> u128>;
-        let fields = FIELDS.into_iter().filter(|field| !self.fields.contains(field));
+        let fields = FIELDS.into_iter().filter(|it| !self.fields.contains(it) && *it != Field::TTL);
         let fields =
             fields.map(|field| Box::new(move |it: &Sampled| it.key.get(field).into()) as Trait);
         let addresses = (0..2).map(|end| {
@@ -129,8 +122,30 @@ impl Aggregate {
             && self.sizes.contains(&packet.size)
     }
 
-    pub fn is_returning(&self) -> bool {
-        self.example.is_returning
+    /// Whether both are aimed at the same place in the same way.
+    pub fn resembles(&self, other: &Self) -> bool {
+        self.covers(&other.example) || other.covers(&self.example)
+    }
+
+    /// The part of `clients` that a provider's filter would stop, by packets, by bytes or by sources.
+    fn share_of(&self, clients: &VecDeque<Sampled>) -> f64 {
+        // Such a filter knows no TTL. One that stops the SYNs of a connection stops all of it.
+        let mut filter = self.clone();
+        filter.fields.retain(|it| *it != Field::TTL);
+        if self.fields.contains(&Field::TRAITS) && self.example.is_syn() {
+            filter.fields.retain(|it| ![Field::TRAITS, Field::KIND].contains(it));
+            filter.sizes = 0..=u32::MAX;
+        }
+        let stopped = Vec::from_iter(clients.iter().filter(|it| filter.covers(it)));
+        if stopped.is_empty() {
+            return 0.0;
+        }
+        let sources =
+            |all: &[&Sampled]| HashSet::from_iter(all.iter().map(|it| it.key.src)).len() as f64;
+        let by = |unit| weight_of(stopped.iter().copied(), unit) / weight_of(clients, unit);
+        by(Unit::Packets)
+            .max(by(Unit::Bits))
+            .max(sources(&stopped) / sources(&Vec::from_iter(clients)))
     }
 
     /// Updates a signature that the kernel is using. A packet that sees it half written only gets
@@ -140,13 +155,12 @@ impl Aggregate {
         let words = words.chain([*self.sizes.start(), *self.sizes.end()].map(u64::from));
         let places = signature.mask.iter().chain(&signature.value).chain(&signature.sizes);
         places.zip(words).for_each(|(place, word)| place.set(word));
-        signature.returning.set(self.is_returning().into());
+        signature.group.set(self.example.group.into());
         signature.until.set(until);
     }
 
     /// `all` is the weight of all samples.
-    pub fn report(&self, all: u64) -> SignatureReport {
-        use shaper_common::abi::key::traits::{LATER_FRAGMENT, OPENING_SYN};
+    pub fn report(&self, all: f64, clients: &VecDeque<Sampled>) -> SignatureReport {
         let key = &self.example.key;
         let common = |field| self.fields.contains(&field).then(|| key.optional(field)).flatten();
         let has = |bit| self.fields.contains(&Field::TRAITS) && key.get(Field::TRAITS) & bit != 0;
@@ -155,32 +169,24 @@ impl Aggregate {
                 net_at(key.get(Field::FAMILY), address, len).filter(|_| len > 0).map(Net)
             },
         );
+        let (proto, size) = (common(Field::PROTO), [*self.sizes.start(), *self.sizes.end()]);
+        let kind = proto.and(common(Field::KIND)).map(|it| it as u8);
         SignatureReport {
             src,
             dst,
-            proto: common(Field::PROTO).map(|number| Proto(number as u8)),
-            sport: common(Field::SPORT),
-            dport: common(Field::DPORT),
-            tcp_syn: has(OPENING_SYN),
-            fragment: has(LATER_FRAGMENT),
-            size: [*self.sizes.start(), *self.sizes.end()],
-            sources_repeat: self.is_returning(),
-            share: (self.weight as f64 / all as f64 * 100.0).round() / 100.0,
+            proto: proto.map(|number| Proto(number as u8)),
+            sport: common(Field::SPORT).map(|it| it as u16),
+            dport: common(Field::DPORT).map(|it| it as u16),
+            tcp_syn: has(traits::OPENING_SYN),
+            tcp_flags: kind.filter(|_| self.example.is_tcp()),
+            icmp_type: kind.filter(|_| !self.example.is_tcp()),
+            ttl: common(Field::TTL).map(|it| it as u8),
+            fragment: has(traits::LATER_FRAGMENT),
+            size,
+            ip_size: size.map(|it| it.saturating_sub(self.example.link_header)),
+            sources_repeat: self.example.group > 0,
+            share: rounded(self.weight / all),
+            clients_share: rounded(self.share_of(clients)),
         }
     }
-}
-
-/// The packets with the heaviest value of a trait. There are none if they all have one value.
-fn heaviest_part(packets: &[Sampled], trait_of: impl Fn(&Sampled) -> u128) -> Vec<Sampled> {
-    let mut weights = HashMap::<_, u64>::default();
-    packets.iter().for_each(|it| *weights.entry(trait_of(it)).or_default() += it.weight);
-    let heaviest = weights
-        .iter()
-        .max_by_key(|(value, weight)| (**weight, **value))
-        .filter(|_| weights.len() > 1);
-    packets
-        .iter()
-        .copied()
-        .filter(|it| heaviest.is_some_and(|(value, _)| trait_of(it) == *value))
-        .collect()
 }

@@ -1,64 +1,54 @@
-//! Follows each defended pool through its floods.
+//! Looks at all defended pools in turn, and keeps the list of their attacks.
 
 use std::collections::{BTreeMap, VecDeque};
 
+use foldhash::HashMap;
 use serde_json::json;
 use shaper_common::abi::{
-    defence::{FloodState, SIGNATURES},
+    defence::{Reach, SAMPLES},
     side::Side,
     time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
 };
-use shaper_policy::{
-    model::calendar::Moment,
-    syntax::quantity::{Rate, Unit},
-};
+use shaper_policy::model::calendar::Moment;
 
-use super::aggregate::{Aggregate, Sampled, weight_of};
+use super::{
+    flood::{Flood, Record},
+    normal::Normal,
+    sample::Sampled,
+    watch::{OVER_AFTER, Watch},
+};
 use crate::{
     report::{
-        Count,
-        attacks::{Attack, Attacks},
+        attacks::{Attack, Attacks, Learned},
         events::Event,
     },
     view::View,
 };
 
 pub const PERIOD: Ticks = 250 * TICKS_PER_MS;
-/// A flood counts as an attack only after this long, so that a burst of TCP does not.
-const ATTACK_FROM: Ticks = 2 * PERIOD + PERIOD / 2;
-/// A signature, and an attack, end this long after the last look that found the flood.
-const OVER_AFTER: Ticks = 2 * TICKS_PER_SECOND;
-const SAMPLES: std::ops::RangeInclusive<usize> = 16..=512;
-const SAMPLES_A_PERIOD: u64 = 256;
+const DESCRIBED_EVERY: Ticks = 2 * TICKS_PER_SECOND;
+/// An attack that is shorter than the first, and comes again within the second, is one in pulses.
+const PULSE: [Ticks; 2] = [3 * TICKS_PER_SECOND / 2, 60 * TICKS_PER_SECOND];
+/// Of one tally, in one period.
+const SAMPLES_WANTED: std::ops::RangeInclusive<usize> = 8..=128;
 const MOST_RECENT: usize = 100;
+
+/// A pool's name, and that of one of its sides.
+type Place = (String, String);
 
 #[derive(Default)]
 pub struct Tracker {
-    /// By the pool's name and side.
-    watches: BTreeMap<(String, Side), Watch>,
-    ended: VecDeque<Attack>,
-    /// By the pool's name and direction.
-    pub totals: BTreeMap<(String, String), u64>,
-}
-
-struct Watch {
-    last: Reading,
-    samples: Vec<Sampled>,
-    flood: Option<Flood>,
-}
-
-#[derive(Clone, Copy)]
-struct Reading {
-    at: Moment,
-    offered: Count,
-    dropped: Count,
-}
-
-struct Flood {
-    start: Reading,
-    seen_at: Ticks,
-    attack: Attack,
-    is_announced: bool,
+    watches: BTreeMap<Place, Watch>,
+    /// The last attack in each place, if that was a pulse.
+    pulses: BTreeMap<Place, Flood>,
+    samples_read: u64,
+    /// The latest first.
+    ended: VecDeque<Record>,
+    /// The id of the latest attack.
+    pub last_id: u64,
+    pub totals: BTreeMap<Place, u64>,
+    /// Of the pools with no rate.
+    pub normals: BTreeMap<Place, Normal>,
 }
 
 impl Tracker {
@@ -66,159 +56,145 @@ impl Tracker {
         self.watches.is_empty()
     }
 
+    fn present(&self) -> impl Iterator<Item = &Flood> {
+        self.watches.values().filter_map(|it| it.flood.as_ref()).filter(|it| it.attack.id != 0)
+    }
+
     /// The present ones first, and then the latest.
     pub fn attacks(&self) -> Attacks {
-        let floods = self.watches.values().filter_map(|it| it.flood.as_ref());
-        let present = floods.filter(|it| it.is_announced).map(|it| &it.attack);
-        Attacks { attacks: present.chain(&self.ended).cloned().collect() }
+        let attacks =
+            self.present().map(|it| &it.attack).chain(self.ended.iter().map(|it| &it.attack));
+        Attacks { attacks: attacks.cloned().collect(), more: 0 }
+    }
+
+    pub fn active(&self) -> Vec<Attack> {
+        self.present().map(|it| it.attack.clone()).collect()
+    }
+
+    pub fn record(&self, id: u64) -> Option<Record> {
+        let present = self.present().find(|it| it.attack.id == id).map(Flood::record);
+        present.or_else(|| self.ended.iter().find(|it| it.attack.id == id).cloned())
+    }
+
+    /// For each side in use of each pool that has no rate.
+    pub fn learned(&self, view: &View) -> Vec<Learned> {
+        let pools = view.policy.pools.iter().zip(&view.tree().0).filter(|it| it.0.learns());
+        let sides = pools.flat_map(|(pool, branch)| branch.sides().map(move |side| (pool, side)));
+        let learned = sides.map(|(pool, side)| {
+            let place = (pool.name.clone(), pool.side_name(side).to_owned());
+            let normal = self.normals.get(&place).copied().unwrap_or_default();
+            Learned {
+                normal_packets_per_second: normal.packets_per_second[Reach::Total as usize].round(),
+                limit_packets_per_second: normal.limit(Reach::Total),
+                limit_for_each_prefix: normal.limit(Reach::Prefix),
+                limit_for_each_address: normal.limit(Reach::Address),
+                pool: place.0,
+                direction: place.1,
+            }
+        });
+        learned.collect()
     }
 
     /// Call this once in each [`PERIOD`]. It gives the starts and ends of attacks.
     pub fn look(&mut self, view: &View, now: Moment) -> Vec<Event> {
-        let (mut before, mut events, mut over) =
-            (std::mem::take(&mut self.watches), Vec::new(), Vec::new());
-        for (index, pool) in view.policy.pools.iter().enumerate().filter(|it| it.1.is_defended()) {
-            for side in Side::BOTH {
-                let (state, name) = (view.pool_state(index, side), (pool.name.clone(), side));
-                let reading = Reading {
-                    at: now,
-                    offered: (&state.flood.offered).into(),
-                    dropped: (&state.bucket.dropped).into(),
-                };
-                let mut watch = before.remove(&name).unwrap_or(Watch {
-                    last: reading,
-                    samples: Vec::new(),
-                    flood: None,
-                });
-                let offered = reading.offered.since(watch.last.offered).packets;
-                state.flood.sample_one_in.set(offered.div_ceil(SAMPLES_A_PERIOD));
-                if state.flood.is_flooded(now.ticks) {
-                    watch.take_samples(
-                        view,
-                        view.pool_slots()[index] + side as u32,
-                        pool.rates[side].unit,
-                        now.ticks,
-                    );
-                    let blank =
-                        || Attack::new(&pool.name, pool.side_name(side), watch.last.at.wall);
-                    watch.analyse(&state.flood, reading, pool.rates[side], blank());
+        let (mut samples, mut events) = (self.new_samples(view, now), Vec::new());
+        let mut before = std::mem::take(&mut self.watches);
+        let busy: usize = before.values().map(Watch::busy_tallies).sum();
+        let wanted =
+            (SAMPLES / 2 / busy.max(1)).clamp(*SAMPLES_WANTED.start(), *SAMPLES_WANTED.end());
+        let pools = view.policy.pools.iter().enumerate().filter(|it| it.1.is_defended());
+        for ((index, pool), side) in pools.flat_map(|it| Side::BOTH.map(|side| (it, side))) {
+            let place = (pool.name.clone(), pool.side_name(side).to_owned());
+            let slot = view.pool_slots()[index] + side as u32;
+            let defender = &view.memory.defenders[slot];
+            let mut watch = match before.remove(&place) {
+                Some(mut watch) => {
+                    (watch.slot, watch.unit) = (slot, pool.unit());
+                    watch.read(view, samples.remove(&slot).unwrap_or_default(), wanted as u64, now);
+                    watch
                 }
-                if let Some(flood) = watch.flood.as_mut().filter(|it| !it.is_announced)
-                    && flood.seen_at - flood.start.at.ticks >= ATTACK_FROM
-                {
-                    flood.is_announced = true;
-                    let attack @ Attack { pool, direction, .. } = &flood.attack;
-                    *self.totals.entry((pool.clone(), direction.clone())).or_default() += 1;
-                    let message =
-                        format!("pool `{pool}` ({direction}) is flooded: {}", attack.signature);
-                    events.push(Event::new("attack_started", message, json!(attack)));
-                }
-                over.extend(watch.flood.take_if(|it| now.ticks >= it.seen_at + OVER_AFTER));
-                watch.last = reading;
-                self.watches.insert(name, watch);
+                None => Watch::new(slot, pool.unit(), defender, now),
+            };
+            if pool.learns() {
+                let normal = self.normals.entry(place.clone()).or_default();
+                watch.teach(normal);
+                normal.write_to(defender);
+            } else {
+                // So taking its rate away again has it learn afresh.
+                self.normals.remove(&place);
             }
+            watch.follow_flood(&view.pool_state(index, side).flood, [&place.0, &place.1]);
+            events.extend(self.list(&place, &mut watch, now.ticks));
+            if watch.flood.as_ref().is_some_and(|it| now.ticks >= it.seen_at + OVER_AFTER) {
+                events.extend(self.end(&place, &mut watch, now.ticks));
+            }
+            self.watches.insert(place, watch);
         }
-        // The pools that are left in `before` are no longer defended.
-        over.extend(before.into_values().filter_map(|it| it.flood));
-        for Flood { attack, .. } in over.into_iter().filter(|it| it.is_announced) {
-            let attack = Attack { active: false, ..attack };
-            let Attack { pool, direction, seconds, .. } = &attack;
-            let message =
-                format!("the flood of pool `{pool}` ({direction}) has ended after {seconds:.1} s");
-            events.push(Event::new("attack_ended", message, json!(attack)));
-            self.ended.push_front(attack);
+        // These pools are no longer defended.
+        for (place, mut watch) in before {
+            events.extend(self.end(&place, &mut watch, now.ticks));
         }
-        self.ended.truncate(MOST_RECENT);
         events
     }
-}
 
-impl Watch {
-    fn take_samples(&mut self, view: &View, slot: u32, unit: Unit, now: Ticks) {
-        let all = view.memory.host[0].samples.iter().map(Sampled::read);
-        let new =
-            all.filter(|(of, it)| *of == slot && (self.last.at.ticks..now).contains(&it.taken_at));
-        let weighed = |it: Sampled| Sampled {
-            weight: if unit == Unit::Bits { it.size.into() } else { 1 },
-            ..it
-        };
-        self.samples.extend(new.map(|(_, it)| weighed(it)));
-        self.samples.retain(|it| it.taken_at + OVER_AFTER > now);
-        self.samples.sort_by_key(|it| std::cmp::Reverse(it.taken_at));
-        self.samples.truncate(*SAMPLES.end());
-    }
-
-    fn analyse(&mut self, state: &FloodState, reading: Reading, rate: Rate, blank: Attack) {
-        let seconds_since = |earlier: &Reading| {
-            (reading.at.ticks - earlier.at.ticks) as f64 / TICKS_PER_SECOND as f64
-        };
-        let (offered, seconds) =
-            (reading.offered.since(self.last.offered), seconds_since(&self.last));
-        // In multiples of the pool's rate.
-        let load = offered.counted_in(rate.unit) / seconds / rate.per_second();
-        // A flood that the pool no longer has to refuse is over, though the kernel waits a moment longer.
-        let is_refused = reading.dropped != self.last.dropped || load > 1.0;
-        if load.is_nan() || load < 0.25 || !is_refused || self.samples.len() < *SAMPLES.start() {
-            return;
-        }
-        let aggregates = heavy_aggregates(&self.samples, load);
-        for (index, signature) in state.signatures.iter().enumerate() {
-            match aggregates.get(index) {
-                Some(aggregate) => aggregate.write_to(signature, reading.at.ticks + OVER_AFTER),
-                None => signature.until.set(0),
+    /// By the slots of their pools.
+    fn new_samples(&mut self, view: &View, now: Moment) -> HashMap<u32, Vec<Sampled>> {
+        let mut by_slot = HashMap::<_, Vec<_>>::default();
+        let Some(tables) = view.memory.floods.get(0) else { return by_slot };
+        let taken = tables.samples_taken.get();
+        for number in self.samples_read.max(taken.saturating_sub(SAMPLES as u64))..taken {
+            let (slot, sample) = Sampled::read(&tables.samples[number as usize % SAMPLES], now);
+            // One that a CPU has yet to write is still that of the ring's last turn.
+            if sample.taken_at + OVER_AFTER > now.ticks {
+                by_slot.entry(slot).or_default().push(sample);
             }
         }
-        let Flood { start, seen_at, attack, .. } = self.flood.get_or_insert(Flood {
-            start: self.last,
-            seen_at: 0,
-            attack: blank,
-            is_announced: false,
-        });
-        *seen_at = reading.at.ticks;
-        attack.measure(
-            reading.offered.since(start.offered),
-            reading.dropped.since(start.dropped),
-            seconds_since(start),
-        );
-        attack.peak_packets_per_second =
-            attack.peak_packets_per_second.max((offered.packets as f64 / seconds).round());
-        // The last look at a flood sees little of it.
-        if !aggregates.is_empty() {
-            attack.describe(
-                aggregates.iter().map(|it| it.report(weight_of(&self.samples))).collect(),
-            );
-        }
+        self.samples_read = taken;
+        by_slot
     }
-}
 
-/// The heaviest first. `load` is that of all samples, in multiples of the pool's rate.
-fn heavy_aggregates(samples: &[Sampled], load: f64) -> Vec<Aggregate> {
-    let load_of = |weight: u64| load * weight as f64 / weight_of(samples) as f64;
-    // Strangers and returning sources are looked at apart, or real clients would share a forged flood's signature.
-    let mut groups: [Vec<_>; 2] = samples.iter().copied().partition(|it| !it.is_returning).into();
-    let is_forged = weight_of(&groups[0]) > weight_of(&groups[1]);
-    let least_loads = [0.125, if is_forged { 1.0 } else { 0.125 }];
-    let mut aggregates = Vec::new();
-    while aggregates.len() < SIGNATURES {
-        // A light rest that the flood's signature does not cover is more likely to be new clients.
-        let least_rest = if aggregates.is_empty() { 0.0 } else { 0.5 };
-        let is_heavy = |group: &usize| {
-            groups[*group].len() >= *SAMPLES.start() / 2
-                && load_of(weight_of(&groups[*group])) >= f64::max(least_loads[*group], least_rest)
+    /// Gives a flood its id once it is an attack, and keeps its description up.
+    fn list(&mut self, place: &Place, watch: &mut Watch, now: Ticks) -> Option<Event> {
+        let is_new = watch.flood.as_ref()?.attack.id == 0 && watch.is_attack();
+        let flood = watch.flood.as_mut()?;
+        if is_new || (flood.attack.id != 0 && now >= flood.described_at + DESCRIBED_EVERY) {
+            flood.describe(&watch.clients, watch.unit, now);
+        }
+        if !is_new {
+            return None;
+        }
+        let is_earlier_pulse = |earlier: &Flood| {
+            let both = earlier.aggregate.as_ref().zip(flood.aggregate.as_ref());
+            now < earlier.seen_at + PULSE[1] && both.is_some_and(|(a, b)| a.resembles(b))
         };
-        let Some(group) = (0..2).filter(is_heavy).max_by_key(|it| weight_of(&groups[*it])) else {
-            break;
-        };
-        // The last signature has to take in nearly all that is left.
-        let percent = if aggregates.len() + 1 == SIGNATURES { 90 } else { 30 };
-        let Some(aggregate) =
-            Aggregate::narrowest(&groups[group], weight_of(&groups[group]) * percent / 100)
-        else {
-            break;
-        };
-        groups[group].retain(|it| !aggregate.covers(it));
-        aggregates.push(aggregate);
+        if let Some(earlier) = self.pulses.remove(place).filter(is_earlier_pulse) {
+            self.ended.retain(|it| it.attack.id != earlier.attack.id);
+            let pulse = std::mem::replace(flood, earlier);
+            flood.resume_with(pulse);
+            flood.describe(&watch.clients, watch.unit, now);
+        } else {
+            self.last_id += 1;
+            flood.attack.id = self.last_id;
+            *self.totals.entry(place.clone()).or_default() += 1;
+        }
+        let attack @ Attack { pool, direction, signature, .. } = &flood.attack;
+        let message = format!("pool `{pool}` ({direction}) is flooded: {signature}");
+        Some(Event::new("attack_started", message, json!(attack)))
     }
-    aggregates.sort_by_key(|it| std::cmp::Reverse(it.weight));
-    aggregates
+
+    fn end(&mut self, place: &Place, watch: &mut Watch, now: Ticks) -> Option<Event> {
+        let mut flood = watch.flood.take().filter(|it| it.attack.id != 0)?;
+        flood.describe(&watch.clients, watch.unit, now);
+        flood.attack.end();
+        let attack @ Attack { pool, direction, seconds, .. } = &flood.attack;
+        let message =
+            format!("the flood of pool `{pool}` ({direction}) has ended after {seconds:.1} s");
+        let event = Event::new("attack_ended", message, json!(attack));
+        self.ended.push_front(flood.record());
+        self.ended.truncate(MOST_RECENT);
+        if flood.seen_at - flood.resumed < PULSE[0] {
+            self.pulses.insert(place.clone(), flood);
+        }
+        Some(event)
+    }
 }

@@ -17,7 +17,7 @@ use shaper_common::abi::{
     connection::ConnectionSet,
     counters::CounterLine,
     cpu::CpuState,
-    defence::SourceSet,
+    defence::{Defender, FloodTables, Gauge, SourceSet},
     flows::Set,
     quota::{QuotaSet, Usage},
     state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
@@ -56,7 +56,10 @@ made_of_words!(
     ConnectionSet,
     CounterLine,
     CpuState,
+    Defender,
+    FloodTables,
     FragmentSlot,
+    Gauge,
     HostState,
     NodeSet,
     PoolState,
@@ -64,7 +67,8 @@ made_of_words!(
     RuleState,
     Set,
     SourceSet,
-    Usage
+    Usage,
+    Word
 );
 // SAFETY: it is an array of words.
 unsafe impl<const LEN: usize> Words for [Word; LEN] {}

@@ -58,15 +58,18 @@ impl SlotAllocator {
         let (entries, slots) = self.entries.allot(policy.ids(), &mut newcomers[0]);
         let (pools, pool_slots) =
             self.pools.allot(policy.pools.iter().map(Pool::id), &mut newcomers[1]);
-        let (clamps, node_sets) = (policy.clamps_any(), self.entries.dimensions.node_sets);
-        let has_nodes = clamps || policy.has(CompiledAction::FAIR | CompiledAction::POOL);
+        let (follows, node_sets) =
+            (policy.follows_connections(), self.entries.dimensions.node_sets);
+        let defends = policy.pools.iter().any(Pool::is_defended);
+        let has_nodes = follows || policy.has(CompiledAction::FAIR | CompiledAction::POOL);
         let has_quota_keys = policy.rules.iter().any(|rule| rule.config.has_keyed_quota());
         let lengths = Lengths {
             slots,
             pool_slots,
             node_sets: if has_nodes { node_sets } else { 0 },
-            connection_sets: if clamps { connection_sets(node_sets) } else { 0 },
-            source_sets: if policy.pools.iter().any(Pool::is_defended) {
+            connection_sets: if follows { connection_sets(node_sets) } else { 0 },
+            defenders: if defends { pool_slots } else { 0 },
+            source_sets: if defends {
                 Dimensions::source_sets(policy.settings.max_flows)
             } else {
                 0
@@ -93,7 +96,10 @@ impl SlotAllocator {
             self.entries.enter(id, first);
         }
         for &(id, first) in pools {
-            (first..first + 2).for_each(|slot| memory.pools[slot].copy_from(&Zeroable::zeroed()));
+            for slot in first..first + 2 {
+                memory.pools[slot].copy_from(&Zeroable::zeroed());
+                memory.defenders.get(slot).inspect(|it| it.copy_from(&Zeroable::zeroed()));
+            }
             memory.pools[first].ownership.id.set(id.0);
             self.pools.enter(id, first);
         }

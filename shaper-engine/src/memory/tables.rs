@@ -9,7 +9,7 @@ use shaper_common::{
         connection::{CONNECTION_SETS_PER_PAGE, ConnectionSet},
         counters::{Counter, CounterLine},
         cpu::CpuState,
-        defence::{SOURCE_SETS_PER_PAGE, SourceSet},
+        defence::{Defender, FloodTables, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Label, Set, Tag},
         key::Secret,
         quota::QuotaSet,
@@ -37,6 +37,9 @@ pub struct Memory {
     /// By plane.
     pub counters: Vec<Paged<CounterLine>>,
     pub pools: Paged<PoolState>,
+    /// By the slots of pools. This and the next are empty until a pool is defended.
+    pub defenders: Paged<Defender>,
+    pub floods: Paged<FloodTables>,
     pub nodes: Paged<NodeSet>,
     pub connections: Paged<ConnectionSet>,
     pub sources: Paged<SourceSet>,
@@ -56,6 +59,7 @@ pub struct Memory {
 pub struct Lengths {
     pub slots: u32,
     pub pool_slots: u32,
+    pub defenders: u32,
     pub node_sets: u32,
     pub connection_sets: u32,
     pub source_sets: u32,
@@ -79,6 +83,8 @@ impl Memory {
             rules: Paged::anonymous(SLOTS_PER_PAGE, lengths.slots)?,
             counters: planes.collect::<Result<_, _>>()?,
             pools: Paged::anonymous(POOLS_PER_PAGE, lengths.pool_slots)?,
+            defenders: Paged::anonymous(POOLS_PER_PAGE, lengths.defenders)?,
+            floods: Paged::anonymous(1, lengths.defenders.min(1))?,
             nodes: Paged::anonymous(NODE_SETS_PER_PAGE, lengths.node_sets)?,
             connections: Paged::anonymous(CONNECTION_SETS_PER_PAGE, lengths.connection_sets)?,
             sources: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.source_sets)?,

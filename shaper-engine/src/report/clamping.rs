@@ -49,7 +49,7 @@ impl ClampingStatus {
         let one_way = "only one direction of TCP crosses the limited interfaces, so it is policed \
                        and not clamped; route its replies through the same interface";
         let table_full = "the table of connections is full, so new ones are policed and not \
-                          clamped; raise max_flows";
+                          clamped, and do not count as proven; raise max_flows";
         self.one_way.then_some(one_way).into_iter().chain(self.table_full.then_some(table_full))
     }
 }

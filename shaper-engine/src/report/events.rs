@@ -15,8 +15,28 @@ pub struct Event {
 }
 
 impl Event {
+    pub const KINDS: [&str; 16] = [
+        "flow_limited",
+        "flow_released",
+        "quota_low",
+        "quota_spent",
+        "shedding_started",
+        "shedding_ended",
+        "attack_started",
+        "attack_ended",
+        "banned",
+        "unbanned",
+        "table_pressure",
+        "interface_added",
+        "interface_removed",
+        "interface_failed",
+        "policy_changed",
+        "events_lost",
+    ];
+
     /// `details` is an object.
     pub fn new(kind: &str, message: String, details: Json) -> Self {
+        debug_assert!(Self::KINDS.contains(&kind), "{kind} is not listed");
         let details = serde_json::from_value(details).unwrap_or_default();
         Self { time: Timestamp::now(), kind: kind.into(), message, details }
     }

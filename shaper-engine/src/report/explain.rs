@@ -14,17 +14,18 @@ use shaper_common::{
         time::TICKS_PER_SECOND,
     },
     classify::Metadata,
-    parse::{Packet, Vni, protocol},
+    parse::{Packet, Segment, Vni, protocol},
 };
 use shaper_policy::{
     compile::{Host, name_id},
     model::calendar::Moment,
     refuse,
     syntax::{
+        headers::{IcmpType, TcpFlags},
         meta::{CgroupPath, Unit},
         problems::{Problems, suggest},
         ranges::{halves, locate},
-        values::{Action, Directions, Dscp, Proto},
+        values::{Action, Directions, Dscp, Proto, Value},
     },
 };
 
@@ -67,8 +68,20 @@ pub struct Question {
     #[arg(long, help_heading = HEADERS)]
     #[serde(default)]
     pub tcp_syn: bool,
+    /// The TCP flags that it has, such as syn,ack [default: ack, or syn with --tcp-syn]
+    #[arg(long, value_name = "FLAGS", help_heading = HEADERS)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tcp_flags: Option<String>,
+    /// Its ICMP type, by name or number
+    #[arg(long, value_name = "TYPE", help_heading = HEADERS)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub icmp_type: Option<String>,
+    /// Its TTL or hop limit [default: 64]
+    #[arg(long, help_heading = HEADERS)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<u8>,
     /// It is a fragment after the first
-    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn"], help_heading = HEADERS)]
+    #[arg(long, conflicts_with_all = ["sport", "dport", "tcp_syn", "tcp_flags", "icmp_type"], help_heading = HEADERS)]
     #[serde(default)]
     pub fragment: bool,
     /// The interface that it crosses [default: the first]
@@ -78,7 +91,7 @@ pub struct Question {
     #[arg(long, help_heading = PATH)]
     pub direction: Option<Directions>,
     /// The length of the frame [default: 1514]
-    #[arg(long, value_name = "BYTES", help_heading = HEADERS)]
+    #[arg(long, visible_alias = "length", value_name = "BYTES", help_heading = HEADERS)]
     pub size: Option<u16>,
     /// The id of its tunnel; the other flags then describe the inner packet
     #[arg(long, value_name = "ID", help_heading = HEADERS)]
@@ -110,7 +123,7 @@ pub struct Explanation {
     /// The pools above that one, up to the root.
     pub parents: Vec<PoolStats>,
     pub priority: Option<u32>,
-    /// The rank of its source, while its pool is flooded.
+    /// Its rank, while a limit on its way is flooded.
     pub flood_rank: Option<String>,
     /// How long it would wait.
     pub delay_seconds: f64,
@@ -242,9 +255,32 @@ impl Question {
         })
     }
 
+    /// Its TCP flags, or its ICMP type.
+    fn kind(&self, proto: u8) -> Result<Option<u8>, Problems> {
+        if let Some(text) = &self.icmp_type {
+            let IcmpType(types) = text.parse().map_err(Problems::of)?;
+            let kind = types[usize::from(self.src.is_ipv6())];
+            return kind
+                .map(Some)
+                .ok_or_else(|| Problems::of(format!("only the other IP version has `{text}`")));
+        }
+        Ok(match &self.tcp_flags {
+            Some(text) => {
+                TcpFlags::read(&text.as_str().into()).map_err(Problems::of)?.bytes().next()
+            }
+            None if proto != protocol::TCP || self.fragment => None,
+            None => Some(if self.tcp_syn { Segment::SYN } else { Segment::ACK }),
+        })
+    }
+
     fn packet(&self, interface: u32) -> Result<Packet, Problems> {
         let ((family, src), (dst_family, dst)) = (locate(self.src), locate(self.dst));
-        let proto = self.proto.map_or(protocol::TCP, |proto| proto.0);
+        let icmp = if self.src.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP };
+        let usual = if self.icmp_type.is_some() { icmp } else { protocol::TCP };
+        let proto = self.proto.map_or(usual, |proto| proto.0);
+        let kind = self.kind(proto)?;
+        let is_syn = proto == protocol::TCP
+            && kind.is_some_and(|flags| flags & (Segment::SYN | Segment::ACK) == Segment::SYN);
         let has_ports = self.sport.is_some() || self.dport.is_some();
         let faults = [
             (family != dst_family, "src and dst must both be IPv4 or both IPv6"),
@@ -257,6 +293,9 @@ impl Question {
                 "only TCP and UDP have ports",
             ),
             (self.tcp_syn && proto != protocol::TCP, "only TCP has SYNs"),
+            (self.tcp_flags.is_some() && proto != protocol::TCP, "only TCP has flags"),
+            (self.tcp_syn && !is_syn, "a SYN that opens a connection has `syn` and no `ack`"),
+            (self.icmp_type.is_some() && proto != icmp, "only ICMP has types, and ICMPv6 in IPv6"),
             (self.vlan.is_some_and(|id| id >= 4096), "VLAN ids go up to 4095"),
         ];
         if let Some((_, fault)) = faults.iter().find(|(found, _)| *found) {
@@ -267,6 +306,8 @@ impl Question {
         key.mark(Field::INTERFACE, interface.into());
         key.fill(Field::PROTO, proto.into());
         key.fill(Field::DSCP, self.dscp.map_or(0, |dscp| dscp.0).into());
+        key.fill(Field::TTL, self.ttl.unwrap_or(64).into());
+        kind.inspect(|kind| key.fill(Field::KIND, (*kind).into()));
         for (field, value) in
             [(Field::SPORT, self.sport), (Field::DPORT, self.dport), (Field::VLAN, self.vlan)]
         {
@@ -274,7 +315,7 @@ impl Question {
         }
         let egress = self.direction == Some(Directions::Egress);
         for (has, bit) in [
-            (self.tcp_syn, traits::OPENING_SYN),
+            (is_syn, traits::OPENING_SYN),
             (self.fragment, traits::LATER_FRAGMENT),
             (egress, traits::EGRESS),
         ] {
@@ -295,6 +336,7 @@ fn rank_name(rank: Rank) -> &'static str {
         Rank::Stranger => "stranger",
         Rank::Returning => "returning",
         Rank::Regular => "regular",
-        Rank::Established => "established",
+        Rank::Established | Rank::LongStanding => "established",
+        Rank::Proven => "proven",
     }
 }

@@ -25,7 +25,8 @@ const CAUSES: [&str; 4] = ["fill", "cpu", "flows", "injected"];
 pub struct PoolStats {
     pub name: String,
     pub direction: String,
-    pub rate: Rate,
+    /// `None` for a pool that is only defended.
+    pub rate: Option<Rate>,
     /// A share of the capacity.
     pub level: f64,
     /// In percent.
@@ -102,7 +103,7 @@ impl PoolStats {
         Self {
             name: pool.name.clone(),
             direction: pool.side_name(side).into(),
-            rate: pool.rates[side],
+            rate: pool.has_rate.then_some(pool.rates[side]),
             level,
             overload: to_tenths(to_percent(overload)),
             cause: (overload > 0).then(|| cause.into()),
@@ -132,6 +133,14 @@ impl PoolStats {
     /// Its name, indented by its depth.
     pub fn label(&self) -> String {
         "  ".repeat(self.position.depth) + &self.name
+    }
+
+    pub fn unit(&self) -> Unit {
+        self.rate.map_or(Unit::Packets, |rate| rate.unit)
+    }
+
+    pub fn rate_text(&self) -> String {
+        self.rate.map_or("no rate".into(), |rate| rate.to_string())
     }
 
     pub fn share_text(&self) -> String {

@@ -218,7 +218,7 @@ impl Overview {
                 own.traffic.dropping.packets > 0 || by_pools as f64 > 1.1 * dropped_below[side];
             Present {
                 direction: own.stats.direction.clone(),
-                rate: Some(own.stats.rate),
+                rate: own.stats.rate,
                 traffic: own.traffic,
                 reasons: reasons(&growth[side]),
                 marked: growth[side][Counter::MARKED].packets,

@@ -16,7 +16,7 @@ use shaper_policy::{
     syntax::{problems::Problems, quantity::Rate, values::Directions},
 };
 
-use super::{Count, clamping::Handshakes, limit::Limit, pools::PoolStats};
+use super::{Count, attacks::Challenges, clamping::Handshakes, limit::Limit, pools::PoolStats};
 use crate::view::{View, count::Counts};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,6 +39,8 @@ pub struct Stats {
     pub without_quota_slot: Count,
     #[serde(default)]
     pub handshakes: Handshakes,
+    #[serde(default)]
+    pub challenges: Challenges,
     pub pools: Vec<PoolStats>,
     pub queues: Vec<QueueStats>,
 }
@@ -228,6 +230,7 @@ impl Stats {
             evictions: count(HostCounter::Evicted).packets,
             without_quota_slot: count(HostCounter::NoQuotaSlot),
             handshakes: Handshakes::read(view),
+            challenges: Challenges::read(view),
             pools: PoolStats::all(view, now),
             queues: Vec::new(),
         }

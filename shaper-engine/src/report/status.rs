@@ -13,8 +13,12 @@ use shaper_policy::{
 };
 
 use super::{
-    attacks::Attack, bans::BanStatus, clamping::ClampingStatus, containers::ContainerStatus,
-    limit::Limit, pools::Speed,
+    attacks::{Attack, DefenceStatus},
+    bans::BanStatus,
+    clamping::ClampingStatus,
+    containers::ContainerStatus,
+    limit::Limit,
+    pools::Speed,
 };
 use crate::report::attachment::Attachment;
 
@@ -46,6 +50,8 @@ pub struct Status {
     pub clamping: ClampingStatus,
     /// The floods that are going on.
     pub attacks: Vec<Attack>,
+    #[serde(default)]
+    pub defence: DefenceStatus,
     /// What was saved and cannot be read. The limits are in force without it.
     #[serde(default)]
     pub not_restored: Vec<NotRestored>,
@@ -70,6 +76,7 @@ pub enum Stored {
     Departures,
     Shares,
     Spool,
+    Attacks,
 }
 
 impl std::fmt::Display for NotRestored {
@@ -83,6 +90,7 @@ impl std::fmt::Display for NotRestored {
             Stored::History => "the history",
             Stored::Departures => "the last minutes of history of what was removed",
             Stored::Shares => "this node's parts of shared pools",
+            Stored::Attacks => "the stored attacks, and what defended pools have learned",
             Stored::Spool => "the fleet's spool, which its events need",
         };
         write!(f, "{what}: {}", self.error)

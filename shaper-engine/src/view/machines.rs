@@ -11,7 +11,7 @@ use shaper_common::{
         connection::ConnectionSet,
         counters::CounterLine,
         cpu::CpuState,
-        defence::SourceSet,
+        defence::{Defender, FloodTables, Gauge, SourceSet},
         flows::{Set, Tag},
         key::{Field, Key},
         quota::QuotaSet,
@@ -207,6 +207,23 @@ impl Machine for InProcess<'_> {
 
     fn pool_state(&self, slot: u32) -> Option<&PoolState> {
         self.record(self.view.memory.pools.get(slot))
+    }
+
+    fn defender(&self, slot: u32) -> Option<&Defender> {
+        self.record(self.view.memory.defenders.get(slot))
+    }
+
+    /// They are too large to copy, so a dry run copies each record that it uses.
+    fn flood_tables(&self) -> Option<&FloodTables> {
+        self.view.memory.floods.get(0).filter(|_| self.copies.is_none())
+    }
+
+    fn gauge(&self, index: usize) -> Option<&Gauge> {
+        self.record(self.view.memory.floods.get(0)?.gauges.get(index))
+    }
+
+    fn challenging_until(&self) -> Option<&Word> {
+        self.record(Some(&self.view.memory.floods.get(0)?.challenging_until))
     }
 
     fn cpu_state(&self, cpu: u32) -> Option<&CpuState> {

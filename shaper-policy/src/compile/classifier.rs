@@ -200,10 +200,11 @@ fn on_host(conditions: &Conditions, host: &Host, masks: &[u32]) -> Vec<Term> {
         if conditions.takes_unread { term.with_unread() } else { term }
     });
     let Some(marks) = marks else { return terms.collect() };
-    let by_axis = (axis::FIRST_MARK..axis::OF_RULES).zip(masks).map(|(axis, mask)| {
-        let values = marks.0.iter().filter(|it| it.mask == *mask).map(|it| it.value.into());
-        (axis as usize, Arc::new(Ranges::of_points(values)))
-    });
+    let by_axis =
+        (axis::FIRST_MARK..axis::FIRST_MARK + axis::MARK_MASKS).zip(masks).map(|(axis, mask)| {
+            let values = marks.0.iter().filter(|it| it.mask == *mask).map(|it| it.value.into());
+            (axis as usize, Arc::new(Ranges::of_points(values)))
+        });
     let by_axis = by_axis.filter(|(_, values)| !values.is_empty());
     let on_axis = |(axis, values): (usize, Arc<Ranges>)| {
         terms.clone().map(move |mut term| {

@@ -36,7 +36,7 @@ pub use self::{
 use super::model::{
     action::ActionConfig,
     calendar::Moment,
-    conditions::{Conditions, axis_of},
+    conditions::{self, Conditions},
     limits::{MAX_RULES, MAX_SUBSCRIBERS},
     meta::Meta,
     policy::Policy,
@@ -172,8 +172,9 @@ impl Compiler {
             axes: {
                 let owners = roster.owners.each_ref().map(Trie::of);
                 let of_host = [&files, &host.cgroup_names(), &host.tunnels(policy)].map(Trie::of);
-                let tries = [(0, &self.tries[..]), (axis::OWNER, &owners), (axis::FILES, &of_host)];
-                image.axes(tries, classifier)
+                let of_rules = (0..).map(axis::place).zip(&self.tries);
+                let others = (axis::OWNER..).zip(&owners).chain((axis::FILES..).zip(&of_host));
+                image.axes(of_rules.chain(others), classifier)
             },
         };
         let StageCompiler { limits: pool_limits, tree, .. } = stage_compiler;
@@ -213,9 +214,8 @@ fn tested(classifier: &Classifier, policy: &Policy, files: &Steps) -> Mask {
         dst6: bits(axis::DST, family::V6),
         ..Mask::default()
     };
-    let asked = axis::FIELDS
-        .into_iter()
-        .filter(|field| !classifier.axes[axis_of(*field)].starts.is_empty());
+    let asked = conditions::fields().filter(|it| !classifier.axes[it.0 as usize].starts.is_empty());
+    let asked = asked.map(|(_, field)| field);
     let for_subscribers = (!files.starts.is_empty()).then_some(Field::INTERFACE);
     asked
         .chain([Field::FAMILY, Field::TRAITS])
@@ -248,17 +248,21 @@ impl ImageBuilder {
         Axis { nodes: self.add(nodes), len: nodes.len() as u32, ..Axis::zeroed() }
     }
 
-    /// Each run of `tries` comes with the number of its first axis.
-    fn axes(&mut self, tries: [(u32, &[Trie]); 3], classifier: &Classifier) -> Slice<Axes> {
+    /// Each of `tries` comes with its place.
+    fn axes<'a>(
+        &mut self,
+        tries: impl Iterator<Item = (u32, &'a Trie)>,
+        classifier: &Classifier,
+    ) -> Slice<Axes> {
         let mut axes = Axes::zeroed();
-        for (number, trie) in tries.into_iter().flat_map(|(first, tries)| (first..).zip(tries)) {
+        for (number, trie) in tries {
             axes[number as usize] = self.axis(trie);
         }
         for (axis, mask) in axes[axis::FIRST_MARK as usize..].iter_mut().zip(&classifier.masks) {
             axis.mask = *mask;
         }
-        for (axis, columns) in axes.iter_mut().zip(classifier.asked_by) {
-            axis.asked_by = columns;
+        for (place, columns) in (0..).map(axis::place).zip(classifier.asked_by) {
+            axes[place as usize].asked_by = columns;
         }
         self.add(&[axes])
     }

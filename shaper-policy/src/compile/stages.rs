@@ -87,7 +87,7 @@ impl<'a> StageCompiler<'a> {
         let mut capacities = limits.flat_map(|it| [it.rate.capacity, it.ceiling.capacity]);
         let is_batchable =
             !action.has(TIMED) && capacities.all(|it| it == 0 || it >= SHORTEST_BATCHABLE);
-        let is_defended = !config.observe && pools().any(|it| self.policy.pools[it].is_defended());
+        let is_defended = self.policy.defends(config);
         let clamps = self.policy.clamps(config);
         let is_fair_if_clamped = clamps && config.fair.is_none() && !config.scope.is_one_flow();
         (CompiledAction::BATCHABLE * u32::from(is_batchable))
@@ -100,6 +100,12 @@ impl<'a> StageCompiler<'a> {
         let Some(pool) = self.policy.pool_index(&member.name) else { return };
         stages.depth = self.tree.lineage(pool).count() as u16;
         stages.overhead = member.overhead;
+        if let Some(defender) = self.policy.defender_of(pool) {
+            stages.defender = self.tree.lineage(defender).count() as u32;
+            let defender = &self.policy.pools[defender];
+            stages.challenge_cost = (TICKS_PER_SECOND as f64 / defender.challenge_rate()) as Ticks;
+            stages.flags |= if defender.learns() { Stages::LEARNS } else { 0 };
+        }
         stages.flags |= if member.waits { Stages::WAITS_FOR_SHARE } else { 0 }
             | if member.waits_in_line { Stages::WAITS_IN_LINE } else { 0 };
         stages.paths = Side::BOTH.map(|side| {
@@ -129,7 +135,7 @@ impl<'a> StageCompiler<'a> {
         let path =
             Vec::from_iter(lineage.into_iter().map(|it| self.level(it, score, side, direction)));
         self.levels.extend(&path);
-        if path.iter().any(|level| level.flags & Level::DEFENDED != 0) {
+        if self.policy.defender_of(pool).is_some() {
             let ranked = |rank| path.iter().map(move |level| for_rank(level, rank));
             self.levels.extend(Rank::ALL.into_iter().flat_map(ranked));
         }
@@ -155,9 +161,9 @@ impl<'a> StageCompiler<'a> {
             0 => 0,
             _ => level_above(open, spared(score + 1 + less_important.trailing_zeros())),
         };
-        let is_plain = !(branch.is_queue || pool.is_defended());
-        let curbs_bursts =
-            is_plain && pool.size(side).is_ok_and(|it| it.may_curb_bursts(pool.fields.capacity));
+        let is_guarded = pool.has_rate && self.policy.defender_of(index).is_some();
+        let curbs_bursts = !branch.is_queue
+            && pool.size(side).is_ok_and(|it| it.may_curb_bursts(pool.fields.capacity));
         Level {
             limits,
             band: [floor.min(top - 1), top],
@@ -173,7 +179,7 @@ impl<'a> StageCompiler<'a> {
             priority: score as u16,
             flags: if pool.is_fair() { Level::FAIR } else { 0 }
                 | if branch.is_queue { Level::QUEUE } else { 0 }
-                | if pool.is_defended() { Level::DEFENDED } else { 0 }
+                | if is_guarded { Level::GUARDED } else { 0 }
                 | if curbs_bursts { Level::CURBS_BURSTS } else { 0 }
                 | if pool.is_shared() { Level::SHARED } else { 0 },
             class: score * CLASSES + CLASSES - 1,
@@ -185,15 +191,18 @@ impl<'a> StageCompiler<'a> {
 
 /// Ranks divide the band of their priority, as priorities divide the pool.
 fn for_rank(level: &Level, rank: Rank) -> Level {
-    const SIXTEENTHS: [u64; Rank::ALL.len() + 1] = [0, 2, 4, 6, 8, 10, 16];
-    let [floor, top] = level.band;
-    let [low, high] = [rank as usize - 1, rank as usize]
-        .map(|it| top - (top - floor) * (16 - SIXTEENTHS[it]) / 16);
+    let high = Rank::ceiling(rank as u32, level.band);
+    let low = if rank == Rank::ALL[0] {
+        level.band[0]
+    } else {
+        Rank::ceiling(rank as u32 - 1, level.band)
+    };
     // Strangers send one packet each, so there is nothing to share among them.
     let shares = !matches!(rank, Rank::Suspect | Rank::Stranger);
     Level {
         band: [low.min(high - 1), high],
-        flags: if shares { level.flags } else { level.flags & !Level::FAIR },
+        // The flood keeps the level up, which is no burst.
+        flags: level.flags & !Level::CURBS_BURSTS & !if shares { 0 } else { Level::FAIR },
         class: level.class - rank as u32,
         ..*level
     }

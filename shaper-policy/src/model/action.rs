@@ -80,7 +80,7 @@ pub struct BucketSize {
 impl ActionConfig {
     pub fn of_rule(fields: &Fields) -> Result<Self, Fault> {
         let rates = [("rate", fields.rate), ("egress_rate", fields.egress_rate.or(fields.rate))];
-        let names_transport = fields.proto.is_some() || fields.has_ports();
+        let names_transport = fields.proto.is_some() || fields.reads_transport();
         let scope = Scope::new(fields)?;
         let ban = ban::terms(fields, &scope)?;
         let flags = if names_transport { CompiledAction::NAMES_TRANSPORT } else { 0 }

@@ -10,7 +10,7 @@ use shaper_common::{
     },
     parse::{
         Vni,
-        protocol::{TCP, UDP},
+        protocol::{ICMP, ICMPV6, TCP, UDP},
     },
 };
 
@@ -25,8 +25,14 @@ use crate::syntax::{
 pub const AXES: usize = axis::OF_RULES as usize;
 
 pub fn axis_of(field: Field) -> usize {
-    let index = axis::FIELDS.iter().position(|it| *it == field).expect("a field with an axis");
-    axis::FIRST_FIELD as usize + index
+    fields().find(|it| it.1 == field).expect("a field with an axis").0 as usize
+}
+
+/// The fields of a key that have an axis, each with that.
+pub fn fields() -> impl Iterator<Item = (u32, Field)> {
+    (axis::FIRST_FIELD..)
+        .zip(axis::FIELDS)
+        .chain([(axis::TTL, Field::TTL), (axis::KIND, Field::KIND)])
 }
 
 /// A conjunction: on each axis the points that it accepts, or `None` for any.
@@ -51,10 +57,10 @@ impl Term {
         self
     }
 
-    /// The same, but an unread protocol or port meets whatever it asks of that.
+    /// The same, but an unread protocol, port or kind meets whatever it asks of that.
     pub fn with_unread(mut self) -> Self {
         let unread = (Field::UNREAD.into(), Field::UNREAD.into());
-        for field in [Field::PROTO, Field::SPORT, Field::DPORT] {
+        for field in [Field::PROTO, Field::SPORT, Field::DPORT, Field::KIND] {
             if let Some(ranges) = &mut self.0[axis_of(field)] {
                 *ranges = Arc::new([unread].into_iter().chain(ranges.iter()).collect());
             }
@@ -158,6 +164,9 @@ impl Conditions {
             (Field::PROTO, fields.proto.as_ref().map(of_protocols)),
             (Field::PROTO, has_ports.then(|| points(Field::PROTO, [TCP, UDP]))),
             (Field::PROTO, is_on(fields.tcp_syn).then(|| points(Field::PROTO, [TCP]))),
+            (Field::PROTO, fields.tcp_flags.map(|_| points(Field::PROTO, [TCP]))),
+            (Field::KIND, fields.tcp_flags.map(|it| points(Field::KIND, it.bytes()))),
+            (Field::TTL, fields.ttl.as_ref().map(|it| spans(Field::TTL, it))),
             (Field::DSCP, fields.dscp.as_ref().map(of_dscps)),
             (Field::SPORT, fields.sport.as_ref().map(|it| spans(Field::SPORT, it))),
             (Field::DPORT, fields.dport.as_ref().map(|it| spans(Field::DPORT, it))),
@@ -172,7 +181,22 @@ impl Conditions {
             term.narrow(axis::VNI as usize, &Arc::new(ranges));
         }
 
-        let mut terms = vec![term];
+        if let Some(List(lengths)) = &fields.length {
+            let ranges = lengths.iter().map(|span| (span.first.into(), span.last.into())).collect();
+            term.narrow(axis::LENGTH as usize, &Arc::new(ranges));
+        }
+
+        let mut terms = match &fields.icmp_type {
+            None => vec![term],
+            Some(List(types)) => {
+                Vec::from_iter([ICMP, ICMPV6].into_iter().zip(0..).map(|(proto, family)| {
+                    let types = points(Field::KIND, types.iter().filter_map(|it| it.0[family]));
+                    term.clone()
+                        .with(Field::PROTO, &points(Field::PROTO, [proto]))
+                        .with(Field::KIND, &types)
+                }))
+            }
+        };
         // What is written and what is listed get a term each, so that no rule has a copy of a list.
         for (end, written, listed) in
             [(axis::SRC, &fields.src, src_list), (axis::DST, &fields.dst, dst_list)]
@@ -198,7 +222,9 @@ impl Conditions {
             };
             terms = terms.iter().flat_map(ends).collect();
         }
-        terms.retain(|term| term.is_satisfiable() && !(has_ports && is_on(fields.fragment)));
+        terms.retain(|term| {
+            term.is_satisfiable() && !(fields.reads_transport() && is_on(fields.fragment))
+        });
         let (interfaces, meta) = (Interfaces(fields.interface.clone()), Meta::new(fields));
         let takes_unread = !passes && !is_on(fields.observe);
         Self { direction, interfaces, meta, terms, takes_unread }

@@ -3,8 +3,8 @@
 pub mod action;
 pub mod ban;
 pub mod calendar;
-mod clamping;
 pub mod conditions;
+mod connections;
 pub mod container;
 pub mod fleet;
 pub mod interface;

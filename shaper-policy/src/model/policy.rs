@@ -199,10 +199,6 @@ impl Policy {
                 || pool.is_some_and(|it| it.limits_bits))
     }
 
-    pub fn clamps_any(&self) -> bool {
-        self.action_configs().any(|config| self.clamps(config))
-    }
-
     pub fn has_quotas(&self) -> bool {
         self.has(CompiledAction::QUOTA)
     }
@@ -285,13 +281,14 @@ impl Policy {
                 | flag(cgroups(Direction::Egress), Header::CGROUPS_OUT)
                 | flag(rule.conditions.meta.marks.is_some(), Header::MARKS)
                 | flag(rule.fields.vni.is_some(), Header::TESTS_VNI)
-                | flag(rule.reads_vni(), Header::METADATA)
+                | flag(rule.fields.length.is_some(), Header::TESTS_LENGTH)
+                | flag(rule.reads_vni() || rule.reads_rare_fields(), Header::METADATA)
         };
         let tunnels = flag(self.has_tunnels(), Header::TUNNELS);
         let metadata = self.rules.iter().fold(tunnels, |flags, rule| flags | of_rule(rule));
         metadata
             | flag(metadata != 0, Header::METADATA)
-            | flag(self.clamps_any(), Header::CONNECTIONS)
+            | flag(self.follows_connections(), Header::CONNECTIONS)
     }
 
     pub fn has_tunnels(&self) -> bool {

@@ -8,6 +8,7 @@ use shaper_common::abi::{
 
 use super::{action::BucketSize, shedding::Ramp};
 use crate::syntax::{
+    fields::is_on,
     keys::keys,
     problems::{Fault, fault},
     quantity::{Capacity, Rate, Unit},
@@ -20,9 +21,12 @@ pub struct Pool {
     pub name: String,
     #[serde(flatten)]
     pub fields: PoolFields,
-    /// The rate of each side: as written, or else inherited from the parent.
+    /// The rate of each side: as written, or else inherited from the parent. With none, it is one
+    /// that no host reaches.
     #[serde(skip)]
     pub rates: [Rate; 2],
+    #[serde(skip)]
+    pub has_rate: bool,
     #[serde(skip)]
     has_subscriber_sides: bool,
     /// As written here, or in the nearest pool above that has the key.
@@ -52,6 +56,7 @@ keys! {
         fair: Switch,
         clamp_window: Switch,
         defend: Switch,
+        challenge_rate: Rate,
         shared: Switch,
     }
 }
@@ -81,6 +86,12 @@ impl PoolFields {
                 fault!(both, "`{first}` and `{second}` leave nothing for `{both}`: unset it");
             }
         }
+        if let Some(rate) = self.challenge_rate.filter(|it| it.unit != Unit::Packets) {
+            fault!(
+                "challenge_rate",
+                "challenge_rate {rate} counts no packets: write one like 50kpps"
+            );
+        }
         Ok(())
     }
 }
@@ -101,8 +112,17 @@ impl Pool {
             if has_subscriber_sides { ["download", "upload"] } else { ["rate", "egress_rate"] };
         let written =
             [fields.rates().get(Side::In), fields.egress_rate.or(fields.rates().get(Side::Out))];
+        let is_defended = fields.defend == Some(Switch(true));
+        let has_rate = written != [None; 2] || parent.map_or(!is_defended, |it| it.has_rate);
+        if !has_rate {
+            let needs = [("shared", is_on(fields.shared)), ("capacity", fields.capacity.is_some())];
+            if let Some((key, _)) = needs.into_iter().find(|it| it.1) {
+                fault!(key, "`{key}` needs a `rate`: give the pool one, or unset `{key}`");
+            }
+        }
         let [first, second] = Side::BOTH.map(|side| {
-            let rate = written[side].or(rate_source.map(|it| it.rates[side]));
+            let inherited = rate_source.filter(|it| it.has_rate).map(|it| it.rates[side]);
+            let rate = if has_rate { written[side].or(inherited) } else { Some(Rate::HIGHEST) };
             let key = keys[side];
             rate.ok_or_else(|| match parent {
                 Some(Self { name, .. }) => (
@@ -119,7 +139,8 @@ impl Pool {
         }
         let clamp_window = fields.clamp_window.or(parent.and_then(|it| it.clamp_window));
         let limits_bits = first.unit == Unit::Bits || parent.is_some_and(|it| it.limits_bits);
-        let pool = Self { name, fields, rates, has_subscriber_sides, clamp_window, limits_bits };
+        let pool =
+            Self { name, fields, rates, has_rate, has_subscriber_sides, clamp_window, limits_bits };
         pool.size(Side::In).and(pool.size(Side::Out))?;
         Ok(pool)
     }
@@ -147,6 +168,16 @@ impl Pool {
 
     pub fn is_defended(&self) -> bool {
         self.fields.defend == Some(Switch(true))
+    }
+
+    /// Whether it is defended with limits that it learns. Any other pool with no rate lies below one.
+    pub fn learns(&self) -> bool {
+        !self.has_rate && self.parent().is_none()
+    }
+
+    /// The most challenges that it sends.
+    pub fn challenge_rate(&self) -> f64 {
+        self.fields.challenge_rate.map_or(250_000.0, Rate::per_second)
     }
 
     pub fn is_shared(&self) -> bool {

@@ -163,6 +163,12 @@ impl Rule {
         self.fields.vni.is_some() || self.config.compiled[0].has(CompiledAction::PER_VNI)
     }
 
+    /// Programs have the axes of these only where a rule asks.
+    pub fn reads_rare_fields(&self) -> bool {
+        let Fields { tcp_flags, icmp_type, ttl, .. } = &self.fields;
+        tcp_flags.is_some() || icmp_type.is_some() || ttl.is_some()
+    }
+
     /// XDP comes before a packet has a mark, and cannot tell its socket's cgroup.
     pub fn needs_tc_ingress(&self) -> bool {
         self.conditions.direction.includes(Direction::Ingress)
@@ -173,8 +179,10 @@ impl Rule {
 fn contradiction(fields: &Fields) -> &'static str {
     if is_on(fields.fragment) && fields.has_ports() {
         "`fragment` does not go with ports; a rule for a port takes its later fragments too"
-    } else if fields.proto.is_some() && (fields.has_ports() || is_on(fields.tcp_syn)) {
-        "only TCP and UDP have ports, and only TCP has SYNs"
+    } else if is_on(fields.fragment) && fields.reads_transport() {
+        "only the first fragment has TCP flags or an ICMP type"
+    } else if fields.proto.is_some() && (fields.reads_transport() || is_on(fields.tcp_syn)) {
+        "only TCP and UDP have ports, only TCP has SYNs and flags, and only ICMP has types"
     } else {
         "its conditions exclude each other, or one is an empty list"
     }

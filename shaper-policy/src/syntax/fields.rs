@@ -8,6 +8,7 @@ use shaper_common::abi::side::Side;
 
 use super::{
     ban::BanAfter,
+    headers::{IcmpType, TcpFlags},
     keys::keys,
     meta::{CgroupPath, Mark, Unit},
     quantity::{Capacity, Rate, Time},
@@ -99,6 +100,14 @@ fields! {
         dscp: List<Dscp> = "VALUES",
         /// Only SYNs that open a connection
         tcp_syn: Switch = "",
+        /// TCP flags that are set, and after ! those that are clear: syn,!ack; =syn allows no others
+        tcp_flags: TcpFlags = "FLAGS",
+        /// ICMP or ICMPv6 types, by name or number
+        icmp_type: List<IcmpType> = "TYPES",
+        /// Lengths or ranges of the frame, in bytes
+        length: List<Span<65535>> = "LENGTHS",
+        /// TTLs or hop limits, or ranges
+        ttl: List<Span<255>> = "TTLS",
         /// Only fragments after the first
         fragment: Switch = "",
         /// Tunnel ids or ranges; the interface needs `tunnels`
@@ -197,6 +206,11 @@ impl Fields {
 
     pub fn has_ports(&self) -> bool {
         self.sport.is_some() || self.dport.is_some() || self.port.is_some()
+    }
+
+    /// Whether it asks about what only a first fragment has.
+    pub fn reads_transport(&self) -> bool {
+        self.has_ports() || self.tcp_flags.is_some() || self.icmp_type.is_some()
     }
 
     pub fn lists(&self) -> impl Iterator<Item = &PathBuf> {

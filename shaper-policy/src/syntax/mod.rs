@@ -6,6 +6,7 @@ pub mod csv;
 pub mod fields;
 pub mod files;
 mod glob;
+pub mod headers;
 pub mod keys;
 pub mod lists;
 pub mod meta;

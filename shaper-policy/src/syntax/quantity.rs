@@ -37,6 +37,12 @@ pub struct Time(pub Duration);
 impl Rate {
     const ONE_PER_SECOND: u128 = 1000 * SECONDS_PER_HOUR;
 
+    /// 1 Gpps.
+    pub const HIGHEST: Self = Self {
+        unit: Unit::Packets,
+        thousandths_per_hour: Self::ONE_PER_SECOND as u64 * 10u64.pow(9),
+    };
+
     /// In bytes or packets.
     pub fn per_second(self) -> f64 {
         let (seconds, units) = self.seconds_per_unit();

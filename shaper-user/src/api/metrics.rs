@@ -13,6 +13,7 @@ use shaper_datapath::attach::queues;
 use shaper_engine::{
     clock::now,
     report::{
+        attacks::DefenceStatus,
         pools::{PoolStats, Speed},
         status::FleetStatus,
     },
@@ -105,6 +106,14 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("attack_active", POOL_SIDE, "1 while a defended pool is flooded, else 0"),
     ("attack_packets_per_second", POOL_SIDE, "The mean rate of the present flood"),
     ("attacks_total", POOL_SIDE, "Floods since the daemon started"),
+    ("attack_save_failing", &[], "1 while attacks cannot be saved, else 0"),
+    (
+        "learned_limit_packets_per_second",
+        POOL_SIDE,
+        "The unproven traffic above which a pool with no rate steps in",
+    ),
+    ("challenges_total", &[], "SYNs that were answered with a challenge"),
+    ("challenges_answered_total", &[], "Challenges that a client has answered"),
     ("bans", &["origin"], "Bans in force, made by hand or by rules"),
     ("banned_packets_total", &[], "Packets that bans have dropped"),
     ("ban_table_full", &[], "1 while there is no room for more automatic bans, else 0"),
@@ -231,6 +240,8 @@ impl Samples {
             ("flow_table_evictions_total", HostCounter::Evicted),
             ("quota_untracked_packets_total", HostCounter::NoQuotaSlot),
             ("banned_packets_total", HostCounter::Banned),
+            ("challenges_total", HostCounter::Challenge),
+            ("challenges_answered_total", HostCounter::Proof),
             ("reload_failures_total", HostCounter::FailedReload),
             ("events_lost_total", HostCounter::LostEvent),
         ] {
@@ -252,7 +263,9 @@ impl Samples {
             view.memory.quotas.as_ref().map_or(0, |table| table.len() * SLOTS) as u64,
         );
         for pool in &view.policy.pools {
-            self.rate("pool_rate", &[&pool.name], pool.rates[0]);
+            if pool.has_rate {
+                self.rate("pool_rate", &[&pool.name], pool.rates[0]);
+            }
             self.add("pool_info", &[&pool.name, pool.parent().unwrap_or_default()], 1);
         }
         for PoolStats {
@@ -265,7 +278,7 @@ impl Samples {
                 self.add("pool_packets_total", &[name, direction, verdict], count.packets);
                 self.add("pool_bytes_total", &[name, direction, verdict], count.bytes);
             }
-            self.rate("pool_limit", &[name, direction], *rate);
+            rate.inspect(|rate| self.rate("pool_limit", &[name, direction], *rate));
             share.inspect(|share| self.speed("pool_share", &[name, direction], *share));
         }
         for attachment in &snapshot.attachments {
@@ -282,7 +295,12 @@ impl Samples {
     }
 
     fn defence(&mut self, daemon: &Handle, view: &View) {
-        let tracker = daemon.attacks();
+        let DefenceStatus { learned, save_error } = daemon.defence.status(view);
+        self.add("attack_save_failing", &[], save_error.is_some().into());
+        for it in &learned {
+            *self.cell("learned_limit_packets_per_second", &[&it.pool, &it.direction]) =
+                it.limit_packets_per_second;
+        }
         for pool in view.policy.pools.iter().filter(|pool| pool.is_defended()) {
             for family in ["attack_active", "attack_packets_per_second", "attacks_total"] {
                 for side in Side::BOTH {
@@ -290,10 +308,10 @@ impl Samples {
                 }
             }
         }
-        for ((pool, direction), total) in &tracker.totals {
+        for ((pool, direction), total) in &daemon.defence.tracker().totals {
             self.add("attacks_total", &[pool, direction], *total);
         }
-        for attack in tracker.attacks().attacks.iter().filter(|it| it.active) {
+        for attack in daemon.attacks() {
             let labels = [&*attack.pool, &attack.direction];
             self.add("attack_active", &labels, 1);
             *self.cell("attack_packets_per_second", &labels) = attack.packets_per_second;

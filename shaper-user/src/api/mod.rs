@@ -1,5 +1,6 @@
 //! HTTP and JSON on the daemon's Unix socket. `docs/api.md` lists the routes.
 
+mod attacks;
 mod bans;
 mod body;
 mod changes;

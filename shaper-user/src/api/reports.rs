@@ -140,10 +140,6 @@ pub async fn explain(State(daemon): State<Handle>, Query(question): Query<Questi
     .await
 }
 
-pub async fn attacks(State(daemon): State<Handle>) -> Response {
-    axum::Json(daemon.attacks().attacks()).into_response()
-}
-
 pub async fn config(State(daemon): State<Handle>) -> Reply {
     report(daemon, |snapshot| {
         let policy = serde_json::to_value(snapshot.written_policy())?;

@@ -6,11 +6,11 @@ use axum::{
 };
 
 use super::{
-    bans,
+    attacks, bans,
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
     containers,
     history::{show, usage},
-    reports::{attacks, config, events, explain, flows, metrics, quotas, stats, status, top, tree},
+    reports::{config, events, explain, flows, metrics, quotas, stats, status, top, tree},
     subscribers,
 };
 use crate::daemon::handle::Handle;
@@ -39,7 +39,9 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/pools/{name}/inject", post(inject))
         .route("/v1/bans", get(bans::list).post(bans::ban))
         .route("/v1/bans/lift", post(bans::unban))
-        .route("/v1/attacks", get(attacks))
+        .route("/v1/attacks", get(attacks::list))
+        .route("/v1/attacks/{id}", get(attacks::one))
+        .route("/v1/attacks/{id}/pcap", get(attacks::capture))
         .route("/v1/events", get(events))
         .route("/metrics", get(metrics))
         .with_state(daemon)

@@ -83,6 +83,14 @@ pub struct BanQuery {
     pub top: Option<usize>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub struct AttackQuery {
+    /// List so many past attacks, beside those that go on [default: 100]
+    #[arg(long, value_name = "N")]
+    pub last: Option<u32>,
+}
+
 /// The query of a request for counters or flows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

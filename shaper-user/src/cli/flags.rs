@@ -236,7 +236,10 @@ pub struct PoolFlags {
     /// Shed load likewise as the number of active flows grows
     #[arg(long, value_name = "FROM,TO")]
     shed_on_flows: Option<String>,
-    /// Serve known sources first under a flood [off: --no-defend]
+    /// The most SYNs that a defended pool challenges [default: 250kpps]
+    #[arg(long, value_name = "RATE")]
+    challenge_rate: Option<String>,
+    /// Serve proven traffic first under a flood [off: --no-defend]
     #[arg(long)]
     defend: bool,
     #[arg(long, hide = true, conflicts_with = "defend")]
@@ -251,13 +254,22 @@ pub struct PoolFlags {
 impl PoolFlags {
     /// Checks each value.
     pub fn add_to(self, Patch(patch): &mut Patch) -> Result<(), Problems> {
-        let Self { parent, shed_on_cpu, shed_on_flows, defend, no_defend, shared, no_shared } =
-            self;
+        let Self {
+            parent,
+            shed_on_cpu,
+            shed_on_flows,
+            challenge_rate,
+            defend,
+            no_defend,
+            shared,
+            no_shared,
+        } = self;
         let switch = |on: bool, off: bool| (on || off).then(|| on.to_string());
         let flags = [
             ("parent", parent),
             ("shed_on_cpu", shed_on_cpu),
             ("shed_on_flows", shed_on_flows),
+            ("challenge_rate", challenge_rate),
             ("defend", switch(defend, no_defend)),
             ("shared", switch(shared, no_shared)),
         ];

@@ -11,6 +11,7 @@ mod flags;
 #[cfg(feature = "fleet")]
 mod fleet;
 mod flows;
+mod flowspec;
 mod global;
 mod help;
 mod inject;
@@ -83,14 +84,16 @@ enum Command {
     /// Watch rules, flows, pools and quotas live, and change rates in place
     Top,
     /// Follow what happens: flows that are limited, quotas, shedding, changes
-    Events,
+    Events(events::Arguments),
     /// Show, raise and reset quotas
     #[command(subcommand)]
     Quota(quota::Command),
     #[command(flatten)]
     Ban(ban::Command),
-    /// List present and recent floods of defended pools
-    Attacks,
+    /// List the floods of the last 90 days, or show one
+    Attacks(attacks::Arguments),
+    /// Have the provider drop large attacks, as a process of ExaBGP
+    Flowspec(flowspec::Arguments),
     /// Treat a pool as overloaded for a while, and report what each rule lost
     Inject(inject::Arguments),
     /// Show which rule would take a packet, and whether it would pass
@@ -141,10 +144,11 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Show(arguments) => arguments.run(global),
         Command::Usage(arguments) => arguments.run(global),
         Command::Top => top::run(global),
-        Command::Events => events::run(global),
+        Command::Events(arguments) => arguments.run(global),
         Command::Quota(command) => command.run(global),
         Command::Ban(command) => command.run(global),
-        Command::Attacks => attacks::run(global),
+        Command::Attacks(arguments) => arguments.run(global),
+        Command::Flowspec(arguments) => arguments.run(global),
         Command::Inject(arguments) => arguments.run(global),
         Command::Explain(arguments) => arguments.run(global),
         Command::Simulate(arguments) => arguments.run(global),

@@ -120,12 +120,12 @@ fn pools(heading: &str, pools: &[Level]) -> String {
     let mut table =
         Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
     for direction @ PoolSide { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
-        let [passing, dropping] = speeds(*traffic, stats.rate.unit);
+        let [passing, dropping] = speeds(*traffic, stats.unit());
         let (share, load) = (stats.share_text(), flows::level(load(direction)));
         table.add(&[
             &stats.name,
             &stats.direction,
-            &stats.rate,
+            &stats.rate_text(),
             &passing,
             &dropping,
             &share,

@@ -10,6 +10,7 @@ use anyhow::Result;
 use shaper_engine::{
     report::{
         Count,
+        attacks::Challenges,
         clamping::Handshakes,
         pools::PoolStats,
         stats::{Counters, DirectionStats, QueueStats, RuleStats, Stats},
@@ -111,15 +112,18 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
             ">DROPPED",
         ]);
         for pool in &stats.pools {
-            let PoolStats { direction, rate, overload, cause, threshold, .. } = pool;
+            let PoolStats { direction, overload, cause, threshold, .. } = pool;
             let mut row =
-                vec![pool.label(), direction.clone(), rate.to_string(), pool.share_text()];
+                vec![pool.label(), direction.clone(), pool.rate_text(), pool.share_text()];
             let cause = cause.clone().unwrap_or_default();
             row.extend([format!("{overload:.0}%"), cause, format!("{threshold:.0}")]);
             row.extend([pool.passed, pool.dropped].map(|it| grouped(it.packets)));
             pools.row(row);
         }
         text += &format!("{pools}\n");
+    }
+    if let Challenges { sent: sent @ 1.., answered } = stats.challenges {
+        text += &format!("{} challenged, {} answered\n", counted(sent, "SYN"), grouped(answered));
     }
     for QueueStats { device, direction, dropped, waiting } in &stats.queues {
         text += &format!(

@@ -8,13 +8,13 @@ use shaper_datapath::attach::leftovers;
 use shaper_engine::{
     report::{
         attachment::Attachment,
-        attacks::Attack,
+        attacks::{Attack, Learned},
         bans::BanStatus,
         containers::ContainerStatus,
         limit::Limit,
         status::{FleetStatus, QuotaStatus, SharedPool, Status},
     },
-    text::{counted, duration, grouped},
+    text::{counted, duration, grouped, scaled},
 };
 use shaper_policy::{
     diff::plain,
@@ -80,6 +80,13 @@ fn describe(status: &Status) -> String {
     if let bans @ 1.. = status.bans.manual + status.bans.automatic {
         notes.push(format!("{} in force: see `shaper bans`", counted(bans as u64, "ban")));
     }
+    for it @ Learned { pool, direction, .. } in &status.defence.learned {
+        let [normal, limit] =
+            [it.normal_packets_per_second, it.limit_packets_per_second].map(|it| scaled(it, "pps"));
+        notes.push(format!(
+            "pool `{pool}` ({direction}) steps in above {limit} of unproven traffic; normal is up to {normal}"
+        ));
+    }
     for Attack { pool, direction, seconds, .. } in &status.attacks {
         let time = duration(*seconds);
         notes.push(format!(
@@ -104,7 +111,12 @@ fn describe(status: &Status) -> String {
     };
     notes.extend(status.confirm_within_seconds.map(warning));
     notes.extend(status.not_restored.iter().map(|missing| format!("MISSING: {missing}")));
-    let failures = [&status.quotas.save_error, &status.history.save_error, &status.bans.save_error];
+    let failures = [
+        &status.quotas.save_error,
+        &status.history.save_error,
+        &status.bans.save_error,
+        &status.defence.save_error,
+    ];
     notes.extend(failures.into_iter().flatten().map(|error| format!("FAILED: {error}")));
     notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));
     notes.extend(status.bans.restore_warning().map(|warning| format!("warning: {warning}")));

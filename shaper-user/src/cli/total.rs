@@ -18,7 +18,7 @@ use shaper_policy::{
 #[derive(clap::Args)]
 #[command(next_help_heading = "Under a flood")]
 pub struct TotalFlags {
-    /// Limit the total, and serve known sources first. With no --total, --rate is the total
+    /// Serve proven traffic first in a flood. It needs no rate; a --rate with no --per is a limit on the total
     #[arg(long)]
     defend: bool,
     /// A limit on all buckets together: the pool `total`
@@ -38,15 +38,14 @@ impl TotalFlags {
         }
         let defend = self.defend.then_some(Switch(true));
         let mut pool = PoolFields { rate: self.total, defend, ..PoolFields::default() };
-        if self.total.is_none() {
-            let is_for_all = rule.per.as_ref().is_none_or(|per| per.0 == [Per::All]);
-            if !is_for_all
-                || rule.packet_rate.is_some()
-                || rule.rate.or(rule.download).is_none()
-                || rule.rate.and(rule.download).is_some()
-            {
+        let is_for_all = rule.per.as_ref().is_none_or(|per| per.0 == [Per::All]);
+        let has_rate = [rule.rate, rule.download, rule.upload, rule.packet_rate] != [None; 4];
+        if self.total.is_none() && !has_rate {
+            rule.per.get_or_insert(List(vec![Per::Src]));
+        } else if self.total.is_none() && is_for_all {
+            if rule.packet_rate.is_some() || rule.rate.is_some() == rule.download.is_some() {
                 refuse!(
-                    "--defend needs one limit on the total: give --rate alone, or --total beside a --rate for each key of --per"
+                    "--defend takes one limit on the total: give --rate alone, or --total beside a --rate for each key of --per"
                 );
             }
             if rule.upload.is_some() {

@@ -44,11 +44,11 @@ fn describe(tree: &PoolTree) -> String {
     ]);
     for Branch { directions, busiest, .. } in &tree.pools {
         let Some(first) = directions.first().map(|it| &it.stats) else { continue };
-        let unit = first.rate.unit;
+        let unit = first.unit();
         for PoolSide { stats, traffic } in directions {
             let rate = stats
                 .part
-                .map_or(stats.rate.to_string(), |part| format!("{part} of {}", stats.rate));
+                .map_or(stats.rate_text(), |part| format!("{part} of {}", stats.rate_text()));
             let (minimum, weight) = (text(stats.position.min_rate), text(stats.position.weight));
             let (label, share) = (stats.label(), stats.share_text());
             let [passing, dropping] = speeds(*traffic, unit);

@@ -4,7 +4,7 @@ use std::{
     io::Write,
     os::unix::net::UnixStream,
     sync::{
-        Arc, Mutex, MutexGuard, Weak,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
         mpsc::Sender,
     },
@@ -14,10 +14,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use shaper_common::abi::counters::HostCounter;
 use shaper_engine::{
-    attacks::Tracker,
     clock,
     report::{
         attachment::Attachment,
+        attacks::Attack,
         clamping::ClampingStatus,
         containers::ContainerStatus,
         events::Event,
@@ -35,6 +35,7 @@ use tokio::sync::{oneshot, watch};
 use super::{
     author::Author,
     bans::Bans,
+    defence::Defence,
     edit::Edit,
     events::{EventReceiver, Events},
     history::History,
@@ -105,7 +106,7 @@ pub struct Handle {
     pub(super) events: Events,
     pub quotas: Arc<QuotaSync>,
     pub bans: Arc<Bans>,
-    pub(super) attacks: Arc<Mutex<Tracker>>,
+    pub defence: Arc<Defence>,
     pub clamping: watch::Sender<ClampingStatus>,
     pub history: Arc<History>,
     pub unrestored: Unrestored,
@@ -162,12 +163,14 @@ impl Handle {
             not_restored: self.unrestored.list(),
             bans: self.bans.status(),
             clamping: *self.clamping.borrow(),
-            attacks: self.attacks().attacks().attacks.into_iter().filter(|it| it.active).collect(),
+            attacks: self.attacks(),
+            defence: self.defence.status(&snapshot.view),
         }
     }
 
-    pub fn attacks(&self) -> MutexGuard<'_, Tracker> {
-        super::mutex::lock(&self.attacks)
+    /// Those that go on.
+    pub fn attacks(&self) -> Vec<Attack> {
+        self.defence.tracker().active()
     }
 
     pub fn announce(&self, event: Event) {

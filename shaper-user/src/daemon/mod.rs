@@ -6,7 +6,7 @@ pub mod bans;
 mod clamping;
 pub mod containers;
 mod control_loop;
-mod defence;
+pub mod defence;
 pub mod edit;
 mod enforcer;
 pub mod events;
@@ -53,6 +53,7 @@ pub use self::{
 use self::{
     bans::{Bans, SavedBans},
     control_loop::Daemon,
+    defence::Defence,
     events::{EventReceiver, Events},
     handle::{Handle, RescanFlag},
     unrestored::Unrestored,
@@ -102,6 +103,7 @@ pub fn run<T>(
         database::ensure_unused(&start.data_dir)?;
         let unrestored = Unrestored::default();
         let saved_bans = SavedBans::load(&start.data_dir, &unrestored)?;
+        let defence = Arc::new(Defence::restore(&start.data_dir, &unrestored));
         let (mut enforcer, accounting) = start.enforce(&mut store, events, &unrestored)?;
         let bans = Arc::new(Bans::restore(
             saved_bans,
@@ -121,7 +123,7 @@ pub fn run<T>(
             history: accounting.history.clone(),
             bans: bans.clone(),
             clamping: watch::Sender::default(),
-            attacks: Arc::default(),
+            defence: defence.clone(),
             unrestored,
         };
         tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
@@ -136,9 +138,15 @@ pub fn run<T>(
         ));
         accounting.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
-        Ok((serve(Listeners { control, metrics }, handle, all_events)?, enforcer, accounting, bans))
+        Ok((
+            serve(Listeners { control, metrics }, handle, all_events)?,
+            enforcer,
+            accounting,
+            bans,
+            defence,
+        ))
     });
-    let (clients, enforcer, accounting, bans) = match started {
+    let (clients, enforcer, accounting, bans, defence) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
         Ok(started) => started,
@@ -152,6 +160,7 @@ pub fn run<T>(
     let keeps_limits = on_exit == OnExit::Keep && enforcer.snapshot().pinned;
     is_leaving.store(!keeps_limits, Ordering::Relaxed);
     drop(clients);
+    defence.save(true);
     let policy = enforcer.snapshot().view.policy.clone();
     let save = || bans.save_all(&policy).and(accounting.save());
     if keeps_limits {

@@ -33,6 +33,10 @@ impl Unrestored {
         all.insert(what, missing);
     }
 
+    pub fn has(&self, what: Stored) -> bool {
+        lock(&self.0).contains_key(&what)
+    }
+
     pub fn list(&self) -> Vec<NotRestored> {
         lock(&self.0).values().cloned().collect()
     }

@@ -1,5 +1,6 @@
 //! All that shaper writes to disk. `docs/operations.md` lists the files and their versions.
 
+pub mod attack_store;
 pub mod ban_store;
 mod checked_file;
 mod container_store;

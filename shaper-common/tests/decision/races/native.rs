@@ -22,7 +22,7 @@ pub const ROUNDS: u32 = 20_000;
 const PACKETS: u64 = 2 * ROUNDS as u64;
 
 /// Its flow table is so large that no set overflows. Lines are parted by semicolons.
-fn rig(sections: &str) -> Rig {
+pub fn rig(sections: &str) -> Rig {
     let sections = format!("[daemon]\nmax_flows = 262144\n{}", sections.replace(';', "\n"));
     let plans = "name,addresses,download,upload\na,192.0.2.2,1000pps,1000pps";
     Rig::with(Engine::Xdp, policy_with(&sections, &[("plans", plans)]))
@@ -37,12 +37,12 @@ fn same_frame(_: u32, _: usize) -> Vec<u8> {
 }
 
 /// What has passed in each run of so many rounds.
-fn sums(passed: &[u64], rounds: usize) -> impl Iterator<Item = u64> {
+pub fn sums(passed: &[u64], rounds: usize) -> impl Iterator<Item = u64> {
     passed.chunks(rounds).map(|run| run.iter().sum())
 }
 
 #[track_caller]
-fn assert_each(counts: impl IntoIterator<Item = u64>, is_right: impl Fn(u64) -> bool) {
+pub fn assert_each(counts: impl IntoIterator<Item = u64>, is_right: impl Fn(u64) -> bool) {
     let wrong = Vec::from_iter(counts.into_iter().enumerate().filter(|(_, it)| !is_right(*it)));
     assert!(wrong.is_empty(), "{} are wrong, such as {:?}", wrong.len(), wrong[0]);
 }
@@ -212,28 +212,6 @@ fn no_drop_towards_a_ban_is_lost() {
     assert_eq!(bans.len() as u32, ROUNDS / 6);
     assert_each(bans.iter().map(|(_, ban)| ban.dropped[0]), |dropped| dropped == 2);
     assert_eq!(rig.stats().banned.packets, 2 * bans.len() as u64);
-}
-
-#[test]
-#[ignore = "needs root and a quiet machine"]
-fn a_flooded_pool_keeps_its_bound_its_clients_and_its_counts() {
-    let mut rig = rig("[[pool]]; name = 'p'; rate = '400pps'; defend = true
-                       [[rule]]; name = 'a'; per = 'src'; pool = 'p'");
-    // Both CPUs meet a client in each tenth round, and from the 4000th on a forged source in the others.
-    let is_client = |round: u32| round.is_multiple_of(10);
-    let frame = |round, _| match round {
-        _ if is_client(round) => Frame::default().bytes(),
-        ..4000 => vec![0; 60],
-        _ => Frame::from_source(round).bytes(),
-    };
-    let passed = race(&mut rig, ROUNDS, |round| SECOND + round * SECOND / 1000, frame);
-    assert_each(passed.iter().copied().step_by(10), |both| both == 2);
-    assert_each(sums(&passed[5000..], 1000), |second| (390..=410).contains(&second));
-    let [offered, _] = rig.view.pool_state(0, Side::In).flood.offered.get();
-    let before_the_pool_is_full = 2 * 9 * u64::from(ROUNDS - 4000) / 10 - offered;
-    assert!((80..=100).contains(&before_the_pool_is_full), "{before_the_pool_is_full}");
-    let samples = rig.view.memory.host[0].samples_taken.get();
-    assert!((offered / 20..offered / 13).contains(&samples), "{samples} of {offered}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Window clamping has to see a connection both ways. A direction that no limit needs gets the
+//! Clamping and flood defence have to see a flow both ways. A direction that no limit needs gets the
 //! *follower*, a program that follows connections and applies no rule.
 //!
 //! A hook changes between the two programs in one step. It gets the one that limits before a new
@@ -28,7 +28,7 @@ impl Wiring {
             [(Direction::Ingress, Point::TcIngress), (Direction::Egress, Point::TcEgress)]
         {
             let is_hooked = attachment.attached.iter().any(|it| it.direction() == direction);
-            if is_hooked || !limited.clamps() {
+            if is_hooked || !limited.follows_connections() {
                 continue;
             }
             let followed = self.follow(programs, device, point).and_then(|()| {
@@ -73,5 +73,8 @@ impl Wiring {
 }
 
 fn failure(point: Point, why: &anyhow::Error) -> String {
-    format!("TCP may not be clamped, since it cannot be followed at {}: {why:#}", point.name())
+    format!(
+        "TCP may not be clamped, nor flows proven, since they cannot be followed at {}: {why:#}",
+        point.name()
+    )
 }

@@ -93,14 +93,14 @@ fn tightest<'a>(path: &[&'a PoolSide]) -> Option<&'a PoolSide> {
 
 /// What a pool passes, as a share of its rate.
 pub fn load(PoolSide { stats, traffic }: &PoolSide) -> f64 {
-    traffic.passing.counted_in(stats.rate.unit) / stats.rate.per_second()
+    stats.rate.map_or(0.0, |rate| traffic.passing.counted_in(rate.unit) / rate.per_second())
 }
 
 /// The same, but of this host's part if a fleet shares the pool.
 pub fn load_here(pool: &PoolSide) -> f64 {
     match pool.stats.part {
         Some(Speed::BytesPerSecond(part) | Speed::PacketsPerSecond(part)) => {
-            pool.traffic.passing.counted_in(pool.stats.rate.unit) / part
+            pool.traffic.passing.counted_in(pool.stats.unit()) / part
         }
         None => load(pool),
     }

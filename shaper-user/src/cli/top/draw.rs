@@ -171,7 +171,7 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
                 [
                     it.label(),
                     it.direction.clone(),
-                    it.rate.to_string(),
+                    it.rate_text(),
                     it.share_text(),
                     format!("> {:.0}", it.threshold),
                     it.cause.clone().unwrap_or_default(),

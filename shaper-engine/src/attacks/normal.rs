@@ -1,0 +1,87 @@
+//! Learns how much unproven traffic is normal for a pool that has no rate.
+//!
+//! **Problem.** What it learns from may be an attack, even one that grows slowly to teach it.
+//!
+//! **Approach.** It learns mostly from packets that turn out to be those of clients. At first it takes
+//! their rate at once, so a busy server is not held to the lowest limit. Later it learns nothing during
+//! a flood, and only slowly otherwise. Traffic that nobody answers moves it more slowly still.
+
+use serde::{Deserialize, Serialize};
+use shaper_common::{
+    abi::{
+        defence::{Defender, Reach},
+        time::TICKS_PER_SECOND,
+    },
+    limiter::flood::LOWEST_LEARNED,
+};
+use shaper_policy::syntax::quantity::Unit;
+
+use super::sample::{Sampled, ranked};
+
+/// The limit is so many times the normal rate.
+const HEADROOM: f64 = 4.0;
+/// In seconds: for how long it learns at once, and then the times in which it may double with
+/// clients, double with any traffic, and halve.
+const FIRST_SECONDS: f64 = 30.0;
+const DOUBLES_WITH_CLIENTS: f64 = 300.0;
+const DOUBLES: f64 = 86_400.0;
+const HALVES: f64 = 7.0 * 86_400.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Normal {
+    /// By [`Reach`]: the usual peak of the busiest address, of the busiest prefix, and of all.
+    pub packets_per_second: [f64; Reach::ALL.len()],
+    /// Counted up to the end of the first seconds.
+    seconds_learned: f64,
+}
+
+impl Normal {
+    /// `samples` are the unproven packets that have passed in so many seconds. Tells whether a limit
+    /// has leapt, which shows that it was too low for the clients.
+    pub(super) fn learn(&mut self, samples: &[&Sampled], is_calm: bool, seconds: f64) -> bool {
+        let (is_new, before) = (self.is_new(), *self);
+        self.seconds_learned = (self.seconds_learned + seconds).min(FIRST_SECONDS);
+        for (reach, normal) in Reach::ALL.into_iter().zip(&mut self.packets_per_second) {
+            let peak = |only_clients: bool| {
+                let counted = samples.iter().copied().filter(|it| it.is_client || !only_clients);
+                let by_place = ranked(counted, Unit::Packets, |it| {
+                    let key = reach.mask().apply(&it.key);
+                    (key.dst, key.fields)
+                });
+                by_place.first().map_or(0.0, |it| it.1) / seconds
+            };
+            let base = normal.max(LOWEST_LEARNED as f64 / HEADROOM);
+            let grown = |doubling: f64| base * (seconds / doubling).exp2();
+            let of_clients = match (is_new, is_calm) {
+                (true, _) => peak(true),
+                (_, true) => peak(true).min(grown(DOUBLES_WITH_CLIENTS)),
+                _ => 0.0,
+            };
+            let of_any = if is_calm { peak(false).min(grown(DOUBLES)) } else { 0.0 };
+            *normal = (*normal * (-seconds / HALVES).exp2()).max(of_clients).max(of_any);
+        }
+        Reach::ALL.into_iter().any(|reach| self.limit(reach) > 1.5 * before.limit(reach))
+    }
+
+    pub(super) fn is_new(&self) -> bool {
+        self.seconds_learned < FIRST_SECONDS
+    }
+
+    /// In packets a second.
+    pub fn limit(&self, reach: Reach) -> f64 {
+        (HEADROOM * self.packets_per_second[reach as usize]).max(LOWEST_LEARNED as f64).round()
+    }
+
+    pub(super) fn write_to(&self, defender: &Defender) {
+        for (reach, cost) in Reach::ALL.into_iter().zip(&defender.learned_costs) {
+            cost.set(((TICKS_PER_SECOND as f64 / self.limit(reach)) as u64).max(1));
+        }
+    }
+
+    /// Whether it would be a loss to go back to `saved`.
+    pub fn differs_from(&self, saved: &Self) -> bool {
+        let has_moved = |reach| (self.limit(reach) / saved.limit(reach) - 1.0).abs() > 0.02;
+        Reach::ALL.into_iter().any(has_moved)
+            || (self.seconds_learned / 5.0).floor() != (saved.seconds_learned / 5.0).floor()
+    }
+}
