@@ -24,10 +24,11 @@ use crate::{
 pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
     let follows = machine.features().has(Features::CONNECTIONS);
     if follows {
-        job.tcp.flags = 0;
+        (job.flags, job.tcp.flags) = (0, 0);
     }
     let mut ruling = apply_policy(machine, hook, job)?;
     if follows {
+        defence::conclude(machine, hook, job, &mut ruling);
         connection::follow(machine, hook, job, &mut ruling);
     }
     Some(ruling)
@@ -102,16 +103,14 @@ fn limit<'a>(
     if link_control::passes_ahead_of_rule(run) {
         return Ruling::PASS;
     }
-    let verdict = ask(run, hook, policy).and_then(|()| charge(run)).err().unwrap_or(Verdict::Pass);
-    if verdict != Verdict::Pass {
-        if link_control::passes_in_spite_of(run, verdict) {
-            return Ruling::PASS;
-        }
-        refuse(run, verdict);
+    let Err(refusal) = ask(run, hook, policy).and_then(|()| charge(run)) else {
+        return count(run, Verdict::Pass);
+    };
+    if link_control::passes_in_spite_of(run, refusal) {
+        return Ruling::PASS;
     }
-    let mut ruling = count(run, verdict);
-    defence::conclude(run, hook, &mut ruling);
-    ruling
+    refuse(run, refusal);
+    count(run, refusal)
 }
 
 /// Every limit is asked before any is charged, so a refused packet takes nothing from any.

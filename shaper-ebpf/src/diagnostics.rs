@@ -31,7 +31,8 @@ pub extern "C" fn log_packet(packet: *const Packet, interface: u32, passes: bool
     debug!(
         &(),
         "{} {} of {} bytes on interface {}: protocol {}, ports {} > {}",
-        if passes { "passes" } else { "dropped" },
+        // Words of one length are one path for the verifier.
+        if passes { "passing" } else { "dropped" },
         if malformed { "a broken packet" } else { "a proper packet" },
         packet.bytes,
         interface,

@@ -15,6 +15,8 @@ pub const PACKAGES: &[&str] = &[
     "iputils-ping",
     "libfaketime",
     "nftables",
+    "nginx-light",
+    "nsd",
     "rabbitmq-server",
 ];
 

@@ -10,8 +10,12 @@ pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 
 /// Tests start the servers that they need. None of these units may start by itself, on the machine's
 /// addresses, because we have installed its package.
-const SERVERS: [(&str, &str); 5] = [
+const SERVERS: [(&str, &str); 9] = [
+    ("bird2", "bird"),
+    ("exabgp", "exabgp"),
     ("fail2ban", "fail2ban"),
+    ("nginx-light", "nginx"),
+    ("nsd", "nsd"),
     ("prometheus", "prometheus"),
     ("rabbitmq-server", "rabbitmq-server"),
     ("rabbitmq-server", "epmd"),

@@ -125,11 +125,13 @@ impl Signature {
         if now >= self.until.get() || self.group.get() != group.into() {
             return false;
         }
-        let (key, mut differences): (&[u64; 6], _) = (bytemuck::cast_ref(&packet.key), 0);
+        let key: &[u64; 6] = bytemuck::cast_ref(&packet.key);
         for (word, (mask, value)) in key.iter().zip(self.mask.iter().zip(&self.value)) {
-            differences |= word & mask.get() ^ value.get();
+            if word & mask.get() != value.get() {
+                return false;
+            }
         }
         let size = packet.frame_len().into();
-        differences == 0 && self.sizes[0].get() <= size && size <= self.sizes[1].get()
+        self.sizes[0].get() <= size && size <= self.sizes[1].get()
     }
 }

@@ -56,26 +56,29 @@ pub struct Defence {
 
 /// Follows the rule's own bucket, which has given this answer.
 pub fn ask(run: &mut Run<impl SlowSteps>, hook: impl Hook, own: Answer) -> Answer {
-    if !run.uses(Features::DEFENDED) {
+    if !run.machine.features().has(Features::DEFENDED) {
         return own;
     }
     run.job.verdict = own.err().unwrap_or(Verdict::Pass);
+    // Read afresh, so that the bucket's answers are one path for the verifier.
+    let job = black_box(&mut *run.job);
     // What a source sends over its own limit concerns nobody else.
-    if own.is_ok() || run.job.has_shared_bucket(run.action) {
-        if !run.job.packet.is_opening_syn() {
-            connection::look_up(run.machine, hook, run.job);
+    let is_due = job.verdict == Verdict::Pass || job.has_shared_bucket(run.action);
+    if job.uses(Features::DEFENDED) && is_due {
+        if !job.packet.is_opening_syn() {
+            connection::look_up(run.machine, hook, job);
         }
-        run.job.verdict = run.machine.defend(run.job, run.action);
+        job.verdict = run.machine.defend(job, run.action);
     }
-    black_box(&*run.job).verdict.answer()
+    black_box(job).verdict.answer()
 }
 
-/// Comes last. It counts the packet for its defended pool, and may turn a drop into a challenge.
-pub fn conclude(run: &mut Run<impl SlowSteps>, hook: impl Hook, ruling: &mut Ruling) {
-    if run.machine.features().has(Features::DEFENDED) && run.job.has(Job::DEFENDED) {
-        run.job.verdict = ruling.verdict;
-        sample::count(run.machine, hook, run.job);
-        challenge::offer(run.machine, hook, run.job, ruling);
+/// Follows the ruling. It counts the packet for its defended pool, and may turn a drop into a challenge.
+pub fn conclude(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: &mut Ruling) {
+    if machine.features().has(Features::DEFENDED) && job.has(Job::DEFENDED) {
+        job.verdict = ruling.verdict;
+        sample::count(machine, hook, job);
+        challenge::offer(machine, hook, job, ruling);
     }
 }
 

@@ -1,6 +1,7 @@
 //! A defended pool keeps its clients through a flood.
 
 mod challenges;
+mod examples;
 mod learning;
 mod listing;
 mod proof;

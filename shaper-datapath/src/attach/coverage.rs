@@ -94,6 +94,10 @@ impl<'a> Limited<'a> {
         self.device.names().any(|name| self.policy.follows_at(name))
     }
 
+    pub fn is_defended(self) -> bool {
+        self.device.names().any(|name| self.policy.defends_at(name))
+    }
+
     pub fn clamps(self) -> bool {
         self.device.names().any(|name| self.policy.clamps_at(name))
     }

@@ -37,6 +37,7 @@ pub fn add(
             bypassed_parent(limited, attachment, coverage),
             charged_twice(attachment, stacked, coverage),
             unclamped_tunnels(limited),
+            lost_challenges(limited, attachment),
         ];
         let of_subscribers = hidden.iter().filter(|(devices, _)| devices.contains(&device.index));
         let of_subscribers = of_subscribers.map(|(_, warning)| warning.clone());
@@ -102,6 +103,14 @@ fn charged_twice(
     Some(format!(
         "at XDP, a packet that also crosses {uppers} is charged twice; use the hook `auto` or `tc`"
     ))
+}
+
+/// The frames that XDP sends back have no other way into the peer.
+fn lost_challenges(limited: Limited, attachment: &Attachment) -> Option<String> {
+    let is_native = attachment.attached.contains(&Point::Xdp);
+    (is_native && limited.device.is_a("veth") && limited.is_defended()).then(|| {
+        "challenges to SYNs get through only if its peer has GRO or XDP on; use the hook `auto` or `tc`".into()
+    })
 }
 
 fn unclamped_tunnels(limited: Limited) -> Option<String> {

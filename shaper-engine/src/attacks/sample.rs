@@ -98,7 +98,8 @@ impl Sampled {
             Some(exchange) if exchange.flags & Exchange::ONE_WAY != 0 && !sees_answers => true,
             Some(exchange) => exchange.has_sent(!from_higher, now),
             None => status.is_some_and(Status::is_completed),
-        } || (self.is_syn() && set(ticket).is_some_and(|set| set.has_ticket(ticket)));
+        } || (self.is_syn()
+            && set(ticket).is_some_and(|set| set.has_ticket(ticket)));
         // A server answers forged queries too, but their sources do not come back.
         self.is_client = self.is_answered && (self.is_tcp() || self.group > 0);
     }

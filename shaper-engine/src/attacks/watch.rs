@@ -82,7 +82,16 @@ pub struct Watch {
 impl Watch {
     pub fn new(slot: u32, unit: Unit, defender: &Defender, at: Moment) -> Self {
         let counts = defender.tallies.each_ref().map(Count::from);
-        Self { slot, unit, at, counts, intervals: [].into(), clients: [].into(), flood: None, is_learning: false }
+        Self {
+            slot,
+            unit,
+            at,
+            counts,
+            intervals: [].into(),
+            clients: [].into(),
+            flood: None,
+            is_learning: false,
+        }
     }
 
     /// How many of its tallies are moving, and so need samples.

@@ -1,8 +1,8 @@
-//! TCP headers, for tests that follow a connection.
+//! Transport headers with their checksums, for tests that follow a connection or reach a socket.
 
 use std::net::IpAddr;
 
-use super::{Frame, TCP, checksum};
+use super::{Frame, TCP, UDP, checksum};
 
 #[derive(Clone, Debug, Default)]
 pub struct Segment {
@@ -57,11 +57,25 @@ impl Frame {
 
     /// For a TCP segment of `len` bytes.
     pub fn pseudo_header(&self, len: usize) -> Vec<u8> {
+        self.pseudo_header_of(TCP, len)
+    }
+
+    /// A UDP frame that a host accepts. Its payload is padded to the frame's length, which has to be even.
+    pub fn datagram(&self, payload: &[u8]) -> Vec<u8> {
+        let (mut bytes, start) = (self.bytes(), self.transport_offset());
+        bytes[start + 8..][..payload.len()].copy_from_slice(payload);
+        let sum =
+            checksum(&[&self.pseudo_header_of(UDP, bytes.len() - start), &bytes[start..]].concat());
+        bytes[start + 6..][..2].copy_from_slice(&sum.to_be_bytes());
+        bytes
+    }
+
+    fn pseudo_header_of(&self, proto: u8, len: usize) -> Vec<u8> {
         let octets = |address| match address {
             IpAddr::V4(address) => address.octets().to_vec(),
             IpAddr::V6(address) => address.octets().to_vec(),
         };
-        [octets(self.src), octets(self.dst), vec![0, TCP], (len as u16).to_be_bytes().into()]
+        [octets(self.src), octets(self.dst), vec![0, proto], (len as u16).to_be_bytes().into()]
             .concat()
     }
 

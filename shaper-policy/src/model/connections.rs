@@ -27,6 +27,10 @@ impl Policy {
         self.any_at(interface, |config| self.follows(config))
     }
 
+    pub fn defends_at(&self, interface: &str) -> bool {
+        self.any_at(interface, |config| self.defends(config))
+    }
+
     pub fn clamps_at(&self, interface: &str) -> bool {
         self.any_at(interface, |config| self.clamps(config))
     }

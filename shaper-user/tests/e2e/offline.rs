@@ -121,7 +121,7 @@ fn the_sample_capture_is_what_the_project_generates() {
     assert!(fs::read(path).unwrap() == capture::sample(), "run this test with UPDATE=1");
     let report = json("simulate dns.pcap --config dns-server.toml");
     assert_eq!(
-        (&report["flows"][0]["key"]["src"], &report["rules"][0]["passed"]["packets"]),
+        (&report["flows"][0]["key"]["src"], &report["rules"][2]["passed"]["packets"]),
         (&json!("203.0.113.0/24"), &json!(20))
     );
     assert_eq!(report["flows"][1]["dropped"]["packets"], 0);

@@ -1,5 +1,7 @@
 //! Gives a packet its rank: by proof, or else by its source and its signature.
 
+use core::hint::black_box;
+
 use crate::{
     abi::{
         compiled_policy::CompiledPolicy,
@@ -44,6 +46,8 @@ pub fn by_source(machine: &impl Machine, job: &mut Job) -> Lookup {
 pub fn by_signature(machine: &impl Machine, job: &mut Job) -> Lookup {
     let group = Rank::group(job.defence.seniority);
     for signature in &machine.pool_state(job.defence.slot)?.flood.signatures {
+        // Read afresh. Left to itself, the optimiser keeps a copy of the key on the stack.
+        let job = black_box(&mut *job);
         if signature.matches(&job.packet, group, job.now) {
             job.defence.rank =
                 if group == 0 { Rank::Suspect } else { Rank::ReturningSuspect } as u32;

@@ -12,7 +12,8 @@ use crate::rig::{Engine, Rig};
 #[test]
 fn pulses_are_one_attack() {
     for (times, gap) in [(3, 1000), (3, 5000), (50, 5000)] {
-        let pulse = |it: u64| Host::flood(Kind::Reflected, false, times, 100 + it * gap..550 + it * gap);
+        let pulse =
+            |it: u64| Host::flood(Kind::Reflected, false, times, 100 + it * gap..550 + it * gap);
         let mut hosts = [0, 1, 2].map(pulse);
         let attack = run(&mut rig(Engine::Core, "", ""), &mut hosts, 14_000).only_attack();
         let dropped: u64 =

@@ -1,14 +1,7 @@
-//! Floods and bans.
-
-use std::time::{Duration, Instant};
+//! What a forged flood costs the program, and bans.
 
 use nix::sys::signal::SIGTERM;
-use serde_json::Value as Json;
-use shaper_lab::{
-    attack::{Attack, Kind},
-    frame::Frame,
-    net::Pair,
-};
+use shaper_lab::{frame::Frame, net::Pair};
 
 use crate::{
     Bench,
@@ -18,85 +11,12 @@ use crate::{
     seconds, table,
 };
 
-const POOL: f64 = 2000.0;
-const BURST: f64 = POOL / 4.0;
-const LIMITERS: [&str; 3] = ["defend", "plain", "nftables"];
-
-/// All give each source 100 packets a second, and the total [`POOL`].
+/// It gives each source 100 packets a second, and the total 2,000.
 fn policy(defend: bool) -> String {
     format!(
-        "[[pool]]\nname = 'p'\nrate = '{POOL}pps'\ndefend = {defend}
+        "[[pool]]\nname = 'p'\nrate = '2000pps'\ndefend = {defend}
          [[rule]]\nname = 'a'\nper = 'src'\nrate = '100pps'\npool = 'p'"
     )
-}
-
-fn nftables(limits: bool) -> String {
-    let set = |name, kind| {
-        format!("set {name} {{ type {kind}; size 262144; flags dynamic, timeout; timeout 2s; }}")
-    };
-    let rules = format!(
-        "update @v4 {{ ip saddr limit rate over 100/second burst 25 packets }} drop
-         update @v6 {{ ip6 saddr limit rate over 100/second burst 25 packets }} drop
-         limit rate over {POOL}/second burst {BURST} packets drop"
-    );
-    format!(
-        "table inet t {{\n{}\n{}\ncounter passed {{}}\nchain c {{ type filter hook prerouting priority -400;\n{}\ncounter name passed\n}}\n}}",
-        set("v4", "ipv4_addr"),
-        set("v6", "ipv6_addr"),
-        if limits { &rules } else { "" }
-    )
-}
-
-pub fn floods(bench: &Bench) {
-    let mut rows = Vec::new();
-    for (kind, is_v6) in Kind::ALL.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
-        let name = format!("{kind:?}-v{}", if is_v6 { 6 } else { 4 }).to_lowercase();
-        for limiter in LIMITERS
-            .into_iter()
-            .filter(|it| bench.wants("limiter", it) && bench.wants("row", &name))
-        {
-            let pair = Pair::create();
-            let mut shaper = bench.shaper(&pair.receiver);
-            shaper.write("rules.nft", nftables(limiter == "nftables"));
-            pair.receiver.run(&format!("nft -f {}", shaper.path("rules.nft").display()));
-            if limiter != "nftables" {
-                shaper.start_with(&policy(limiter == "defend"));
-            }
-            let passed = || {
-                let counter: Json =
-                    serde_json::from_str(&pair.receiver.run("nft -j list counter inet t passed"))
-                        .unwrap();
-                counter["nftables"][1]["counter"]["packets"].as_f64().unwrap()
-            };
-            let attack = Attack {
-                kind,
-                is_v6,
-                packets_per_second: 50.0 * POOL,
-                calm: Duration::from_secs(5),
-            };
-            let (outcome, used) = std::thread::scope(|scope| {
-                let used = scope.spawn(|| {
-                    std::thread::sleep(attack.calm - Duration::from_millis(200));
-                    let (start, before) = (Instant::now(), passed());
-                    std::thread::sleep(Attack::LASTS);
-                    (passed() - before) / (BURST + POOL * start.elapsed().as_secs_f64())
-                });
-                (attack.run(&pair), used.join().unwrap())
-            });
-            let [clients, joiners, connected, used] =
-                [outcome.clients_lost, outcome.joiners_lost, outcome.connected, used]
-                    .map(|it| format!("{:.1}%", 100.0 * it));
-            rows.push(format!(
-                "{name}|{:.0}x|{limiter}|{clients}|{joiners}|{connected}|{used}",
-                outcome.packets_per_second / POOL
-            ));
-        }
-    }
-    table(
-        "Clients under a flood",
-        "Flood|Over the pool|Limiter|Clients lose|Joiners lose|Connect in 3 s|Of the pool's bound",
-        rows,
-    );
 }
 
 /// What a packet of a forged flood costs.

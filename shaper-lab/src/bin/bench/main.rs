@@ -7,6 +7,7 @@ mod defence;
 mod delay;
 mod fair;
 mod fleet;
+mod floods;
 mod harness;
 mod history;
 mod isp;
@@ -47,7 +48,8 @@ const PARTS: &[Part] = &[
     ("tcp", tcp::policing),
     ("fair", fair::policing),
     ("window", window::beside_htb),
-    ("floods", defence::floods),
+    ("floods", floods::beside_peers),
+    ("ordinary", floods::ordinary_hour),
     ("defend", defence::cost_of_a_flood),
     ("bans", defence::bans),
     ("containers", containers::beside_bandwidth),
@@ -65,8 +67,19 @@ const VM_PARTS: &[Part] = &[
 ];
 
 /// Arguments such as `row=mix,crowd`, which narrow some parts.
-const OPTIONS: [&str; 10] =
-    ["row", "limiter", "rtt", "seconds", "at-once", "subscribers", "flows", "mbit", "cc", "side"];
+const OPTIONS: [&str; 11] = [
+    "family",
+    "row",
+    "limiter",
+    "rtt",
+    "seconds",
+    "at-once",
+    "subscribers",
+    "flows",
+    "mbit",
+    "cc",
+    "side",
+];
 
 #[derive(Clone)]
 struct Bench {

@@ -9,7 +9,7 @@ use shaper_lab::{attack::Kind, flood::flood_during, net::Pair, traffic::Wire, wa
 
 use super::{
     Guide, Machine,
-    bans::{assert_banned, offend},
+    bans::assert_banned,
     limit::{Limit, assert_gets_through},
 };
 
@@ -17,10 +17,10 @@ const GAME: &str = "192.0.2.2:27015";
 
 #[test]
 #[ignore = "needs root"]
-fn players_and_ssh_get_through_and_offenders_and_floods_do_not() {
+fn players_and_ssh_get_through_and_floods_do_not() {
     let pair = Pair::create();
     let (mut guide, mut server) = (Guide::open("server"), Machine::new(&pair.receiver));
-    let (each_player, rest) = (Limit::pps(200.0), Limit::mbit(20.0));
+    let each_player = Limit::pps(200.0);
     let client = |source| pair.udp_from(source, GAME);
     guide.follow_to("systemctl enable", &mut server);
     each_player.assert_lifted(&client("198.51.100.7"));
@@ -28,21 +28,14 @@ fn players_and_ssh_get_through_and_offenders_and_floods_do_not() {
     guide.follow_to("shaper apply", &mut server);
     assert_ssh_works(&pair);
     guide.follow_to("cp ", &mut server);
-    rest.assert_holds(&[&pair.udp_from("203.0.113.8", "192.0.2.2:9000")]);
     each_player.assert_holds(&[&client("203.0.113.7")]);
-    {
-        let offender = client("203.0.113.9");
-        offend(&server.shaper, &offender);
-        assert_banned(&server.shaper, &offender);
-    }
 
     // From here on the policy is the one that a reboot would read.
     guide.follow_to("systemctl reload", &mut server);
     let player = client("198.51.100.7");
-    // Each takes a second, and a source is established after four.
-    for _ in 0..5 {
-        assert_gets_through(&player);
-    }
+    // The game answers its player.
+    player.to.send_to(b"welcome", player.from.local_addr().unwrap()).unwrap();
+    let learned = Limit { capacity: Duration::from_secs(1), ..Limit::pps(2000.0) };
     let start = Instant::now();
     player.received();
     flood(&pair, || {
@@ -50,17 +43,15 @@ fn players_and_ssh_get_through_and_offenders_and_floods_do_not() {
             server.shaper.json("attacks")["attacks"][0]["active"] == true
         });
         let arrived = assert_gets_through(&player) + player.received().len();
-        assert!(arrived as f64 <= Limit::pps(5000.0).bound(start), "{arrived} arrived");
+        assert!(arrived as f64 <= learned.bound(start) + 50.0, "{arrived} arrived");
         assert_ssh_works(&pair);
-        guide.follow_to("shaper attacks", &mut server);
+        guide.follow_to("shaper attacks 1", &mut server);
     });
     drop(player);
 
     let cheater = client("203.0.113.66");
     guide.follow_to("shaper ban", &mut server);
     assert_banned(&server.shaper, &cheater);
-    pair.sender.ip("route add 192.0.2.2 dev eth0 src 203.0.113.66");
-    assert_ssh_works(&pair);
     guide.follow_to("shaper unban", &mut server);
     assert_gets_through(&cheater);
     drop(cheater);

@@ -1,68 +1,137 @@
-//! Real clients under real floods.
+//! Real clients of a real server under real floods.
+
+mod flowspec;
+mod records;
 
 use std::time::Duration;
 
 use nix::sys::signal::SIGKILL;
 use shaper_lab::{
-    attack::{Attack, Kind},
+    attack::Kind,
     capture,
     frame::Frame,
-    net::{Namespace, Pair, Process},
-    wait_until,
+    net::Namespace,
+    shaper::Shaper,
+    site::{Flood, Outcome, Site, Trial},
 };
 
-use crate::{shaper, started};
+use crate::{shaper, started, started_with};
 
 /// A second of capacity lets the clients catch up after the machine has stalled.
-const FLAGS: &str = "--rate 1000pps --capacity 1s --defend";
+const WITH_A_RATE: &str = "--defend --rate 2000pps --capacity 1s";
 
-fn attack(kind: Kind, is_v6: bool) -> Attack {
-    Attack { kind, is_v6, packets_per_second: 10_000.0, calm: Duration::from_secs(5) }
+fn trial(flood: Flood) -> Trial {
+    let (calm, lasts) = (Duration::from_secs(1), Duration::from_secs(4));
+    Trial { calm, lasts, ..Trial::new(Some(flood), 15_000.0) }
 }
 
-#[test]
-#[ignore = "needs root and a quiet machine"]
-fn a_reflected_flood_is_named_and_limited_first() {
-    let pair = Pair::create();
-    let shaper = started(&pair.receiver, &format!("eth0 {FLAGS} --metrics 127.0.0.1:9469"));
-    let log = std::fs::File::create(shaper.path("events")).unwrap();
-    let _reader = Process::spawn(shaper.command("--json events").stdout(log));
-    assert!(shaper.ok("attacks").contains("no defended pool"));
-
-    let is_in_status = || shaper.ok("status").contains("`total` (ingress) has been flooded");
-    let events = || std::fs::read_to_string(shaper.path("events")).unwrap();
-    let outcome = attack(Kind::Reflected, true).run(&pair);
-    // An attack counts as going on for two seconds after its last packet.
-    wait_until("status tells of it", || is_in_status() || events().contains("attack_ended"));
+#[track_caller]
+fn assert_served(outcome: &Outcome) {
+    let served = outcome.served_within(Duration::MAX);
     assert!(
-        outcome.clients_lost <= 0.01 && outcome.joiners_lost <= 0.05 && outcome.connected >= 0.95,
+        outcome.players_lost <= 0.01 && outcome.lookups_answered >= 0.99 && served >= 0.99,
         "{outcome:?}"
     );
-    wait_until("the attack is over", || events().contains("attack_ended"));
-    assert!(events().contains("attack_started") && !is_in_status());
-    let attack = shaper.json("attacks")["attacks"][0].take();
-    assert_eq!((&attack["pool"], &attack["active"]), (&"total".into(), &false.into()));
-    assert_eq!(attack["signatures"][0]["sport"], 123);
+}
+
+/// Each visitor who came after the limit had filled was challenged, and has answered.
+#[track_caller]
+fn assert_proved(shaper: &Shaper, outcome: &Outcome) {
+    assert_served(outcome);
+    let challenges = shaper.json("stats")["challenges"].take();
     assert!(
-        shaper.ok("attacks").contains("udp sport 123 dst 2001:db8::2 dport 5000 482 B"),
-        "{attack}"
+        challenges["answered"].as_u64().unwrap() > outcome.visits.len() as u64 / 2,
+        "{challenges}"
     );
-    let metrics = pair.receiver.run("curl -sf http://127.0.0.1:9469/metrics");
-    assert!(metrics.contains(r#"shaper_attack_active{direction="ingress",pool="total"} 0"#));
-    assert!(!metrics.contains(r#"shaper_attacks_total{direction="ingress",pool="total"} 0"#));
+}
+
+fn nft(shaper: &Shaper, host: &Namespace, rules: &str) {
+    shaper.write("rules.nft", format!("table inet t {{\n{rules}\n}}"));
+    host.run(&format!("nft -f {}", shaper.path("rules.nft").display()));
 }
 
 #[test]
 #[ignore = "needs root and a quiet machine"]
-fn clients_get_through_a_syn_flood_with_no_daemon() {
-    let pair = Pair::create();
-    let mut shaper = started(&pair.receiver, &format!("eth0 --hook xdp {FLAGS}"));
+fn visitors_prove_themselves_at_each_hook() {
+    for (hook, is_v6, flags) in
+        [("tc", false, "--defend"), ("xdp", true, WITH_A_RATE), ("xdp-generic", false, WITH_A_RATE)]
+    {
+        let site = Site::new(is_v6, false);
+        site.pair.sender.run("ethtool --offload eth0 gro on");
+        let shaper = started(&site.pair.receiver, &format!("eth0 --hook {hook} {flags}"));
+        assert_proved(&shaper, &trial(Flood::SynTwice).run(&site));
+        assert_eq!(shaper.ok("status").contains("challenges to SYNs"), hook == "xdp");
+    }
+}
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn a_challenge_gets_through_a_strict_nat_that_changes_ports() {
+    let site = Site::new(false, false);
+    let shaper = started(&site.pair.receiver, "eth0 --defend");
+    let nat = "chain in { type filter hook prerouting priority 0; ct state invalid drop; }
+               chain out { type filter hook output priority 0; ct state invalid drop; }
+               chain nat { type nat hook postrouting priority 100;
+               ip saddr 10.0.0.0/9 tcp dport 80 snat ip to 10.200.0.1-10.200.255.254 persistent,fully-random; }";
+    nft(&shaper, &site.pair.sender, nat);
+    assert_proved(&shaper, &trial(Flood::Syn).run(&site));
+}
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn it_works_in_front_of_conntrack_and_synproxy() {
+    let site = Site::new(false, false);
+    let (host, shaper) = (&site.pair.receiver, started(&site.pair.receiver, "eth0 --defend"));
+    let proxy = "chain raw { type filter hook prerouting priority raw; tcp dport 80 tcp flags syn notrack; }
+                 chain in { type filter hook input priority 0;
+                 tcp dport 80 ct state invalid,untracked synproxy mss 1460 wscale 7 timestamp sack-perm
+                 ct state invalid drop; }";
+    nft(&shaper, host, proxy);
+    host.sysctl("net.netfilter.nf_conntrack_tcp_loose", "0");
+    assert_proved(&shaper, &trial(Flood::Syn).run(&site));
+}
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn a_router_defends_the_server_behind_it_and_names_it() {
+    for (is_v6, flood, victim) in
+        [(false, Flood::Syn, "198.18.0.2"), (true, Flood::Reflected, "2001:db8:2::2")]
+    {
+        let site = Site::new(is_v6, true);
+        let policy = "[[pool]]\nname = 'p'\nrate = '1mpps'\ndefend = true
+                      [[rule]]\nname = 'a'\nper = 'dst'\nrate = '2000pps'\ncapacity = '1s'\npool = 'p'";
+        let shaper = started_with(&site.pair.receiver, policy);
+        let outcome = trial(flood).run(&site);
+        if flood == Flood::Syn {
+            assert_proved(&shaper, &outcome)
+        } else {
+            assert_served(&outcome)
+        }
+        assert_eq!(shaper.json("attacks")["attacks"][0]["victims"][0]["address"], victim);
+    }
+}
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn clients_that_nobody_answers_get_through_with_no_daemon() {
+    let site = Site::new(false, false);
+    let mut shaper = started(&site.pair.receiver, &format!("eth0 {WITH_A_RATE}"));
     shaper.stop(SIGKILL);
-    let outcome = attack(Kind::Syn, false).run(&pair);
-    assert!(
-        outcome.clients_lost <= 0.01 && outcome.joiners_lost <= 0.05 && outcome.connected >= 0.95,
-        "{outcome:?}"
-    );
+    let trial = Trial { calm: Duration::from_secs(6), answers_players: false, ..trial(Flood::Syn) };
+    assert_served(&trial.run(&site));
+}
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn an_upload_and_a_crowd_lose_nothing_and_are_no_attack() {
+    let site = Site::new(false, false);
+    let shaper = started(&site.pair.receiver, "eth0 --defend");
+    let trial =
+        Trial { flood: None, has_upload: true, visitors_per_second: 300, ..trial(Flood::Syn) };
+    let outcome = trial.run(&site);
+    assert_served(&outcome);
+    assert!(outcome.uploaded_bytes > 0 && shaper.verdicts("default")[1] == 0);
+    assert!(shaper.ok("attacks").contains("no defended pool"));
 }
 
 #[test]
@@ -107,7 +176,7 @@ fn simulate_shows_floods_and_bans() {
         [&report["bans"][0]["dropped"]["packets"], &report["banned"]["packets"]],
         [500, 500]
     );
-    for flags in ["--per src --rate 1mbit", "--rate 1mbit --packet-rate 500pps"] {
-        shaper.fails(&format!("simulate flood.pcap {flags} --defend"), 2, &["--total"]);
-    }
+    shaper.fails("simulate flood.pcap --rate 1mbit --packet-rate 500pps --defend", 2, &["--total"]);
+    let report = shaper.json("simulate flood.pcap --per src --rate 1mbit --defend");
+    assert!(report["pools"][0]["rate"].is_null() && report["attacks"][0]["active"] == true);
 }
