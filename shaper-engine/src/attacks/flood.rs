@@ -13,7 +13,7 @@ use shaper_policy::{model::calendar::Moment, syntax::quantity::Unit};
 use super::{
     aggregate::Aggregate,
     sample::{Sampled, weight_of},
-    signatures::{heavy_aggregates, parties},
+    signatures::{heavy_aggregates, parties, reports},
     watch::Interval,
 };
 use crate::report::{
@@ -114,7 +114,7 @@ impl Flood {
         let samples = self.kept.samples();
         let (aggregates, all) = (heavy_aggregates(&samples, unit), weight_of(&samples, unit));
         let attack = &mut self.attack;
-        attack.describe(aggregates.iter().map(|it| it.report(all, clients)).collect());
+        attack.describe(reports(&aggregates, all, clients));
         attack.victims = parties(&samples, |key| key.dst, 0.05, unit);
         attack.sources = parties(&samples, |key| key.src, 0.01, unit);
         attack.observe = weight_of(samples.iter().filter(|it| it.is_observed), unit) > all / 2.0;

@@ -1,5 +1,7 @@
 //! Chooses the few aggregates that make up a flood, and the addresses that stand out in it.
 
+use std::collections::VecDeque;
+
 use shaper_common::abi::{
     defence::{Rank, SIGNATURES},
     key::{Address, Field, Key},
@@ -14,7 +16,7 @@ use super::{
     aggregate::Aggregate,
     sample::{Sampled, ranked, weight_of},
 };
-use crate::report::attacks::{Party, rounded};
+use crate::report::attacks::{Party, SignatureReport, rounded};
 
 pub const FEWEST_SAMPLES: usize = 8;
 const MOST_PARTIES: usize = 10;
@@ -53,6 +55,27 @@ pub fn heavy_aggregates<'a>(
     }
     aggregates.sort_by(|a, b| b.weight.total_cmp(&a.weight));
     aggregates
+}
+
+/// Sources of two groups may send the same, which to a reader is one signature. `all` is the weight of
+/// all samples.
+pub fn reports(
+    aggregates: &[Aggregate],
+    all: f64,
+    clients: &VecDeque<Sampled>,
+) -> Vec<SignatureReport> {
+    let mut reports = Vec::<SignatureReport>::new();
+    for report in aggregates.iter().map(|it| it.report(all, clients)) {
+        match reports.iter_mut().find(|it| it.conditions() == report.conditions()) {
+            Some(same) => {
+                same.share = rounded(same.share + report.share).min(1.0);
+                same.sources_repeat |= report.sources_repeat;
+            }
+            None => reports.push(report),
+        }
+    }
+    reports.sort_by(|a, b| b.share.total_cmp(&a.share));
+    reports
 }
 
 /// The addresses that have at least this `share` of the samples, and then the narrowest prefixes that

@@ -12,7 +12,7 @@ use super::{
     flood::Flood,
     normal::Normal,
     sample::{Sampled, ranked, weight_of},
-    signatures::{FEWEST_SAMPLES, heavy_aggregates},
+    signatures::{FEWEST_SAMPLES, heavy_aggregates, reports},
 };
 use crate::{report::Count, view::View};
 
@@ -159,8 +159,7 @@ impl Watch {
             }
         }
         let all = weight_of(recent, self.unit);
-        flood.attack.present_signatures =
-            aggregates.iter().map(|it| it.report(all, &self.clients)).collect();
+        flood.attack.present_signatures = reports(&aggregates, all, &self.clients);
     }
 
     /// Whether the flood is an attack, and not a burst, a crowd or a greedy client.

@@ -4,7 +4,7 @@
 //! held twice as long if the attack is still there.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     time::{Duration, Instant},
 };
 
@@ -38,15 +38,15 @@ struct Held {
 pub struct Announcer {
     above: Rate,
     hold: Duration,
-    /// By their conditions.
-    routes: BTreeMap<String, Held>,
+    /// No two overlap.
+    routes: Vec<Held>,
     /// The id of each attack, with what has been said of it.
     told: BTreeSet<(u64, &'static str)>,
 }
 
 impl Announcer {
     pub fn new(above: Rate, hold: Duration) -> Self {
-        Self { above, hold, routes: BTreeMap::new(), told: BTreeSet::new() }
+        Self { above, hold, routes: Vec::new(), told: BTreeSet::new() }
     }
 
     /// `attacks` are those that go on.
@@ -69,16 +69,16 @@ impl Announcer {
                 }
             }
         }
-        for held in self.routes.values_mut().filter(|it| it.is_announced && now >= it.until) {
+        for held in self.routes.iter_mut().filter(|it| it.is_announced && now >= it.until) {
             held.is_announced = false;
             steps.push(Step::Withdraw(held.route.clone()));
         }
-        self.routes.retain(|_, held| now < held.until + BACK_WITHIN);
+        self.routes.retain(|held| now < held.until + BACK_WITHIN);
         steps
     }
 
     pub fn withdraw_all(self) -> Vec<Step> {
-        let announced = self.routes.into_values().filter(|it| it.is_announced);
+        let announced = self.routes.into_iter().filter(|it| it.is_announced);
         announced.map(|it| Step::Withdraw(it.route)).collect()
     }
 
@@ -89,8 +89,8 @@ impl Announcer {
         now: Instant,
     ) -> Result<Route, &'static str> {
         let route = Route::of(signature).ok_or("its destinations have no prefix in common")?;
-        let announced = self.routes.values().filter(|it| it.is_announced).count();
-        let held = self.routes.get_mut(&route.conditions).filter(|it| it.is_announced);
+        let announced = self.routes.iter().filter(|it| it.is_announced).count();
+        let held = self.routes.iter_mut().find(|it| it.is_announced && it.route.overlaps(&route));
         if signature.clients_share >= 0.5 {
             held.into_iter().for_each(|held| held.until = now);
             Err("it covers most of the proven traffic")
@@ -103,29 +103,20 @@ impl Announcer {
         }
     }
 
+    /// The lengths vary from sample to sample, so a route only ever grows.
     fn hold(&mut self, route: Route, now: Instant, steps: &mut Vec<Step>) {
-        let (route, hold) = match self.routes.remove(&route.conditions) {
-            Some(held) if held.is_announced => {
-                // The lengths vary from sample to sample. Clients of other lengths are not at risk,
-                // since each of the two ranges was checked and they overlap.
-                let overlaps = route.lengths[0] <= held.route.lengths[1]
-                    && held.route.lengths[0] <= route.lengths[1];
-                let route = if overlaps { held.route.widened(&route) } else { route };
-                if route != held.route {
-                    steps.extend([Step::Announce(route.clone()), Step::Withdraw(held.route)]);
-                }
-                (route, held.hold)
-            }
-            earlier => {
-                steps.push(Step::Announce(route.clone()));
-                (
-                    route,
-                    earlier.map_or(self.hold, |it| (2 * it.hold).min(LONGEST_HOLD).max(self.hold)),
-                )
-            }
-        };
-        let held = Held { route, hold, until: now + hold, is_announced: true };
-        self.routes.insert(held.route.conditions.clone(), held);
+        let earlier = Vec::from_iter(self.routes.extract_if(.., |it| it.route.overlaps(&route)));
+        let next_hold =
+            |it: &Held| if it.is_announced { it.hold } else { (2 * it.hold).min(LONGEST_HOLD) };
+        let hold = earlier.iter().map(next_hold).fold(self.hold, Duration::max);
+        let announced =
+            Vec::from_iter(earlier.into_iter().filter(|it| it.is_announced).map(|it| it.route));
+        let route = announced.iter().fold(route, |route, other| route.widened(other));
+        if !announced.contains(&route) {
+            steps.push(Step::Announce(route.clone()));
+        }
+        steps.extend(announced.into_iter().filter(|it| *it != route).map(Step::Withdraw));
+        self.routes.push(Held { route, hold, until: now + hold, is_announced: true });
     }
 }
 
@@ -170,6 +161,20 @@ mod tests {
         );
         assert_eq!(steps(|it| [0, 50].contains(&it).then(|| attack(2000, 0.0))), "0A 10W 50A 60W ");
         assert_eq!(steps(|it| (it < 30).then(|| attack(2000, 0.0))), "0A 39W ");
+    }
+
+    #[test]
+    fn lengths_that_vary_do_not_make_a_route_flap() {
+        let with_lengths = |all: &[[u32; 2]]| {
+            let mut attack = attack(2000, 0.0);
+            let signature = attack.present_signatures.remove(0);
+            attack.present_signatures.extend(
+                all.iter().map(|&ip_size| SignatureReport { ip_size, ..signature.clone() }),
+            );
+            Some(attack)
+        };
+        assert_eq!(steps(|_| with_lengths(&[[468; 2], [1400; 2]])), "0A 0A ");
+        assert_eq!(steps(|it| with_lengths(&[[100 - it as u32 % 2, 200]])), "0A 1A 1W ");
     }
 
     #[test]

@@ -6,7 +6,7 @@ mod route;
 
 use std::{
     io::stdin,
-    sync::mpsc::{RecvTimeoutError, channel},
+    sync::mpsc::{TryRecvError, channel},
     thread,
     time::{Duration, Instant},
 };
@@ -50,19 +50,19 @@ impl Arguments {
             }
             failure = attacks.as_ref().err().cloned();
             carry_out(announcer.follow(&attacks.unwrap_or_default().attacks, Instant::now()))?;
-            match answers.recv_timeout(PERIOD) {
-                Ok(first) => {
-                    let refusals = [first].into_iter().chain(answers.try_iter());
-                    for refusal in refusals.filter(|it| it.starts_with("error")) {
-                        say(format!("warning: ExaBGP has refused a command, and says `{refusal}`"));
+            thread::sleep(PERIOD);
+            loop {
+                match answers.try_recv() {
+                    Ok(answer) if answer.starts_with("error") => {
+                        say(format!("warning: ExaBGP has refused a command, and says `{answer}`"));
                     }
+                    Ok(_) => {}
+                    // Nothing but ExaBGP's end closes a pipe, and /dev/null is closed from the start.
+                    Err(TryRecvError::Disconnected) if is_piped() => {
+                        return carry_out(announcer.withdraw_all());
+                    }
+                    Err(_) => break,
                 }
-                Err(RecvTimeoutError::Timeout) => {}
-                // Nothing but ExaBGP's end closes a pipe, and /dev/null is closed from the start.
-                Err(RecvTimeoutError::Disconnected) if is_piped() => {
-                    return carry_out(announcer.withdraw_all());
-                }
-                Err(RecvTimeoutError::Disconnected) => thread::sleep(PERIOD),
             }
         }
     }

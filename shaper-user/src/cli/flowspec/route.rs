@@ -5,11 +5,11 @@ use std::fmt;
 use shaper_engine::report::attacks::SignatureReport;
 use shaper_policy::syntax::headers::FLAG_NAMES;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     /// All that it matches, but for the length.
-    pub conditions: String,
-    pub lengths: [u32; 2],
+    conditions: String,
+    lengths: [u32; 2],
 }
 
 impl Route {
@@ -32,6 +32,13 @@ impl Route {
         ];
         let conditions = Vec::from_iter(conditions.into_iter().flatten()).join("; ");
         Some(Self { conditions, lengths: signature.ip_size })
+    }
+
+    /// Whether they differ only in their lengths, and share some of those.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.conditions == other.conditions
+            && self.lengths[0] <= other.lengths[1]
+            && other.lengths[0] <= self.lengths[1]
     }
 
     /// It then matches all that either did.

@@ -56,8 +56,8 @@ fn a_real_peer_gets_each_signature_and_loses_it_again() {
             "dst 192.0.2.2/32; proto 17; dport 5000; sport 123; length 468;",
         ),
         (
-            like(Kind::Reflected, true, |it| it.sized(fastrand::usize(500..502))),
-            "dst 2001:db8::2/128; next header 17; dport 5000; sport 123; length 486..487;",
+            like(Kind::Reflected, true, |it| it.sized(fastrand::usize(500..520))),
+            "dst 2001:db8::2/128; next header 17; dport 5000; sport 123; length 486..505;",
         ),
         (
             like(Kind::Forged, false, |it| Frame { proto: TCP, ..it }),

@@ -35,7 +35,7 @@ pub fn flooding<T>(
 }
 
 fn latest(shaper: &Shaper) -> Json {
-    shaper.request("GET", "/v1/attacks", "")["attacks"][0].take()
+    shaper.request("GET", "/v1/attacks", "")["attacks"][0].clone()
 }
 
 #[test]
