@@ -11,6 +11,7 @@ use crate::{
         counters::HostCounter,
         flows::{Tag, WAYS},
         key::Field,
+        time::Ticks,
         word::opaque,
     },
     classify::Hook,
@@ -68,6 +69,13 @@ impl Tcp {
         let stream = |is_higher: bool| &set.streams[way][opaque(is_higher.into()) & 1];
         let (forward, backward) = (stream(from_higher), stream(!from_higher));
         Some(Connection { entry: &set.entries[way], forward, backward, from_higher })
+    }
+
+    /// One that TC sends meets the programs again on its way out.
+    pub(super) fn is_our_challenge(&self, now: Ticks) -> bool {
+        self.segment.flags == Segment::SYN | Segment::ACK
+            && self.segment.window == challenge::WINDOW
+            && challenge::has_cookie(Tag(self.tag), self.segment.acknowledged, now)
     }
 
     /// The stream that its data is a part of, if that can be clamped.
@@ -147,11 +155,7 @@ pub fn note(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
         (tcp.way, tcp.flags) = (way as u32, tcp.flags | Tcp::FOUND);
     }
     let (segment, is_answer) = (&tcp.segment, kind == Segment::SYN | Segment::ACK);
-    // One of our own challenges, on its way out.
-    if is_answer
-        && segment.window == challenge::WINDOW
-        && challenge::has_cookie(Tag(tcp.tag), segment.acknowledged, *now)
-    {
+    if tcp.is_our_challenge(*now) {
         return Some(false);
     }
     let Some(connection) = tcp.connection(machine) else {

@@ -192,10 +192,11 @@ impl<'a> StageCompiler<'a> {
 /// Ranks divide the band of their priority, as priorities divide the pool.
 fn for_rank(level: &Level, rank: Rank) -> Level {
     let high = Rank::ceiling(rank as u32, level.band);
-    let low = if rank == Rank::ALL[0] {
-        level.band[0]
-    } else {
-        Rank::ceiling(rank as u32 - 1, level.band)
+    let low = match rank {
+        Rank::Suspect => level.band[0],
+        // TCP sends in bursts, and shares need room for those.
+        Rank::Proven => Rank::ceiling(Rank::Returning as u32, level.band),
+        _ => Rank::ceiling(rank as u32 - 1, level.band),
     };
     // Strangers send one packet each, so there is nothing to share among them.
     let shares = !matches!(rank, Rank::Suspect | Rank::Stranger);

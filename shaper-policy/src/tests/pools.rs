@@ -213,3 +213,22 @@ fn the_pools_above_a_minimum_are_checked_too() {
     assert_problems(&policy("rate = '4mbit'"), &[], &[&["`site`", "add up to 200%"]]);
     assert_problems(&policy("rate = '8mbit', fair = false"), &[], &[&["`mast`", "do not hold"]]);
 }
+
+#[test]
+fn only_a_defended_pool_and_those_below_it_need_no_rate() {
+    let pools = |keys: &str| {
+        let below = "[[pool]]\nname = 'b'\nparent = 'a'\n[[pool]]\nname = 'c'\nparent = 'b'\nrate = '1mbit'";
+        crate::fixtures::check(&format!("[[pool]]\nname = 'a'\n{keys}\n{below}"), &[])
+            .map(|it| it.0.pools)
+    };
+    let kinds = pools("defend = true").unwrap().into_iter().map(|it| (it.has_rate, it.learns()));
+    assert_eq!(Vec::from_iter(kinds), [(false, true), (false, false), (true, false)]);
+    for (keys, said) in [
+        ("defend = false", "needs `rate`"),
+        ("defend = true\negress_rate = '1mbit'", "needs `rate`"),
+        ("defend = true\ncapacity = '1s'", "`capacity` needs a `rate`"),
+        ("defend = true\nchallenge_rate = '1mbit'", "counts no packets"),
+    ] {
+        assert!(pools(keys).unwrap_err().to_string().contains(said), "{keys}");
+    }
+}

@@ -42,6 +42,7 @@ impl TotalFlags {
         let has_rate = [rule.rate, rule.download, rule.upload, rule.packet_rate] != [None; 4];
         if self.total.is_none() && !has_rate {
             rule.per.get_or_insert(List(vec![Per::Src]));
+            pool.capacity = rule.capacity.take();
         } else if self.total.is_none() && is_for_all {
             if rule.packet_rate.is_some() || rule.rate.is_some() == rule.download.is_some() {
                 refuse!(

@@ -51,9 +51,10 @@ pub fn bucket(machine: &impl SlowSteps, job: &mut Job, action: &CompiledAction) 
     }
     job.flags |= Job::BUCKET_FLOODED;
     if job.is_proven() {
-        // In a queue, what others have put there is time to wait all the same.
+        // Shares keep the level halfway from the floor to the top, which no other rank can reach. In a
+        // queue, what others have put there is time to wait all the same.
         if !job.uses(Features::DELAY) {
-            job.defence.floor = Rank::ceiling(Rank::LongStanding as u32, [0, load.top]);
+            job.defence.floor = Rank::ceiling(Rank::Established as u32, [0, load.top]);
         }
         return Some(Verdict::Pass);
     }

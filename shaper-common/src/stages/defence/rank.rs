@@ -24,7 +24,8 @@ pub fn by_proof(machine: &impl Machine, job: &mut Job) -> Lookup {
         let ticket = ticket(&policy.header()?.secret, &job.packet.key);
         machine.connections_of(ticket, job.node_sets)?.spend(ticket, job.now)
     } else {
-        job.tcp.connection(machine)?.proves(&job.tcp.segment, job.now)
+        job.tcp.is_our_challenge(job.now)
+            || job.tcp.connection(machine)?.proves(&job.tcp.segment, job.now)
     };
     job.defence.rank = if is_proven { Rank::Proven as u32 } else { 0 };
     Some(())

@@ -6,7 +6,7 @@ use shaper_lab::{
     frame::{Frame, Segment, TCP},
 };
 
-use super::traffic::{Host, client_frame, rig, run, run_with, segment};
+use super::traffic::{Host, client_frame, policy, rig, run, run_with, segment};
 use crate::rig::{Engine, Rig, SECOND};
 
 on_every_engine!(kernel: only_the_right_reset_earns_a_ticket, replies_are_limited);
@@ -73,4 +73,18 @@ fn replies_are_limited(engine: Engine) {
     assert_eq!(challenged(rig, &|it| syn((2000 + it) << 8).bytes()), 1000);
     let rig = &mut flooded(engine, "challenge_rate = '1kpps'");
     assert_eq!(challenged(rig, &|it| syn(it << 8).bytes()), 250);
+}
+
+#[test]
+fn challenges_are_no_flood_on_their_way_out() {
+    let mut rig = policy(
+        Engine::Core,
+        "[[pool]]; name = 'p'; defend = true; [[rule]]; name = 'a'; direction = 'both'; pool = 'p'",
+    );
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut hosts = [Host::new(10_000, 0..2000, move |rig, _| {
+        rig.passes(&Kind::Syn.frame(false, &mut random).bytes()) || rig.sends(&rig.sent.clone())
+    })];
+    assert_eq!(run(&mut rig, &mut hosts, 2000).only_attack().direction, "ingress");
+    assert!(rig.stats().challenges.sent > 15_000 && hosts[0].first_loss().is_none());
 }

@@ -16,7 +16,7 @@ const HEADINGS: &str = "Case|IP|Limiter|Players lose, %|Visitors served, %|With 
                         Queries answered, %|Own lookups, %|Upload, Mbit/s|Flood, kpps|CPU a packet, ns|Listed";
 
 /// Like shaper, it lets in what conntrack has seen answered, and limits the rest.
-fn nftables(has_synproxy: bool) -> String {
+fn nftables(has_synproxy: bool, rate: u32) -> String {
     let [untrack, proxy] = [
         format!("tcp dport {WEB} tcp flags syn notrack"),
         format!("tcp dport {WEB} ct state invalid,untracked synproxy mss 1440 wscale 7 timestamp sack-perm"),
@@ -27,7 +27,8 @@ fn nftables(has_synproxy: bool) -> String {
          chain raw {{ type filter hook prerouting priority raw;\n{untrack}\n}}
          chain in {{ type filter hook input priority filter;
          ct state established,related accept\n{proxy}\nct state invalid drop
-         limit rate over 2000/second burst 500 packets drop\n}}\n}}"
+         limit rate over {rate}/second burst {} packets drop\n}}\n}}",
+        rate / 4
     )
 }
 
@@ -67,11 +68,12 @@ pub fn beside_peers(bench: &Bench) {
 fn run(bench: &Bench, trial: &Trial, is_v6: bool, limiter: &str) -> (Outcome, String) {
     let site = Site::new(is_v6, false);
     let (host, mut shaper) = (&site.pair.receiver, bench.shaper(&site.pair.receiver));
-    // The crowd needs 3,000 packets a second, its handshakes and ends included.
-    let rate = if trial.visitors_per_second > 100 { 4000 } else { 2000 };
+    // The crowd has to fit, and so does what the primed sources send in advance.
+    let is_busy = trial.visitors_per_second > 100 || trial.flood == Some(Flood::Primed);
+    let rate = if is_busy { 4000 } else { 2000 };
     match limiter {
         "nftables" | "synproxy" => {
-            shaper.write("rules.nft", nftables(limiter == "synproxy"));
+            shaper.write("rules.nft", nftables(limiter == "synproxy", rate));
             host.run(&format!("nft -f {}", shaper.path("rules.nft").display()));
             host.sysctl("net.netfilter.nf_conntrack_tcp_loose", "0");
         }
