@@ -119,9 +119,8 @@ fn ask<'a>(
     hook: impl Hook,
     policy: &'a impl CompiledPolicy,
 ) -> Answer {
-    fragment::ask(run)?;
-    quota::ask(run, policy)?;
-    let own = bucket::ask(run);
+    let own =
+        fragment::ask(run).and_then(|()| quota::ask(run, policy)).and_then(|()| bucket::ask(run));
     defence::ask(run, hook, own)?;
     clamp::look_for_stream(run, hook);
     burst::ask(run)?;

@@ -23,7 +23,7 @@ use crate::{
         key::{Field, Key, Mask, Secret},
         time::Ticks,
     },
-    parse::Segment,
+    parse::{Segment, protocol},
 };
 
 /// In about seconds: how long an established connection may be idle before it gives way, and how
@@ -37,14 +37,19 @@ pub(super) const FAST_OPEN: u32 = 1 << 14;
 
 /// The tag of a packet's connection, and whether the packet comes from the higher address.
 pub fn identify(secret: &Secret, key: &Key) -> (Tag, bool) {
-    let ports = [key.get(Field::SPORT), key.get(Field::DPORT)];
+    let mut ports = [key.get(Field::SPORT), key.get(Field::DPORT)];
+    // VXLAN and Geneve send to one port both ways, from a port that is a hash of the inner flow.
+    let is_udp = key.optional(Field::PROTO) == Some(protocol::UDP.into());
+    if is_udp && matches!(key.optional(Field::DPORT), Some(4789 | 6081 | 8472)) {
+        ports[0] = ports[1];
+    }
     let is_higher = (key.src[0], key.src[1], ports[0]) > (key.dst[0], key.dst[1], ports[1]);
     let mut ordered = *key;
     if is_higher {
-        (ordered.src, ordered.dst) = (key.dst, key.src);
-        ordered.replace(Field::SPORT, ports[1]);
-        ordered.replace(Field::DPORT, ports[0]);
+        (ordered.src, ordered.dst, ports) = (key.dst, key.src, [ports[1], ports[0]]);
     }
+    ordered.replace(Field::SPORT, ports[0]);
+    ordered.replace(Field::DPORT, ports[1]);
     (Tag(secret.hash(&ordered, &Mask::FLOW, 0) | 1), is_higher)
 }
 

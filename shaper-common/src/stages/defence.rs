@@ -54,7 +54,7 @@ pub struct Defence {
     pub captured: u32,
 }
 
-/// Follows the rule's own bucket, which has given this answer.
+/// Follows the rule's own limits, which have given this answer.
 pub fn ask(run: &mut Run<impl SlowSteps>, hook: impl Hook, own: Answer) -> Answer {
     if !run.machine.features().has(Features::DEFENDED) {
         return own;
@@ -63,7 +63,9 @@ pub fn ask(run: &mut Run<impl SlowSteps>, hook: impl Hook, own: Answer) -> Answe
     // Read afresh, so that the bucket's answers are one path for the verifier.
     let job = black_box(&mut *run.job);
     // What a source sends over its own limit concerns nobody else.
-    let is_due = job.verdict == Verdict::Pass || job.has_shared_bucket(run.action);
+    let is_due = job.verdict == Verdict::Pass
+        || job.has_shared_bucket(run.action)
+        || job.has(Job::COMMITTED);
     if job.uses(Features::DEFENDED) && is_due {
         if !job.packet.is_opening_syn() {
             connection::look_up(run.machine, hook, job);
@@ -96,6 +98,12 @@ pub fn check(machine: &impl SlowSteps, job: &mut Job, action: &CompiledAction) -
     job.flags |= Job::DEFENDED;
 
     machine.seek_proof(job);
+    // Its first fragment was refused. Most of a flood of large datagrams ends here.
+    if job.has(Job::COMMITTED) && job.verdict != Verdict::Pass {
+        let [signature, ..] = &machine.pool_state(job.defence.slot)?.flood.signatures;
+        job.flags |= if job.now < signature.until.get() { Job::FLOODED } else { 0 };
+        return Some(job.verdict);
+    }
     let answer = meet_limits(machine, job, action, stages.flags & Stages::LEARNS != 0);
     // Even a flow that finds the bucket full has to be noticed, or it never gets its share.
     let is_shared_out = job.has(Job::FLOODED) && job.is_proven() && !action.scope.keeps_source();

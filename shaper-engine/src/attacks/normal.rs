@@ -3,23 +3,25 @@
 //! **Problem.** What it learns from may be an attack, even one that grows slowly to teach it.
 //!
 //! **Approach.** It learns mostly from packets that turn out to be those of clients. At first it takes
-//! their rate at once, so a busy server is not held to the lowest limit. Later it learns nothing during
-//! a flood, and only slowly otherwise. Traffic that nobody answers moves it more slowly still.
+//! their rate at once, so a busy server is not held to the lowest limit. Later it learns nothing from
+//! a limit that is flooded, and only slowly otherwise. Traffic that nobody answers moves it more slowly still.
 
 use serde::{Deserialize, Serialize};
 use shaper_common::{
     abi::{
-        defence::{Defender, Reach},
+        defence::{Class, Defender, Reach},
         time::TICKS_PER_SECOND,
     },
     limiter::flood::LOWEST_LEARNED,
 };
 use shaper_policy::syntax::quantity::Unit;
 
-use super::sample::{Sampled, ranked};
+use super::sample::{Sampled, ranked, weight_of};
 
 /// The limit is so many times the normal rate.
 const HEADROOM: f64 = 4.0;
+/// The first seconds count only with so many packets of clients, since a host may start idle.
+const IN_USE: f64 = 10.0;
 /// In seconds: for how long it learns at once, and then the times in which it may double with
 /// clients, double with any traffic, and halve.
 const FIRST_SECONDS: f64 = 30.0;
@@ -40,25 +42,30 @@ impl Normal {
     /// has leapt, which shows that it was too low for the clients.
     pub(super) fn learn(&mut self, samples: &[&Sampled], is_calm: bool, seconds: f64) -> bool {
         let (is_new, before) = (self.is_new(), *self);
-        self.seconds_learned = (self.seconds_learned + seconds).min(FIRST_SECONDS);
+        let clients = weight_of(samples.iter().copied().filter(|it| it.is_client), Unit::Packets);
+        if clients >= IN_USE * seconds {
+            self.seconds_learned = (self.seconds_learned + seconds).min(FIRST_SECONDS);
+        }
+        // A flood hides how many clients there are.
+        let decay = if is_calm { (-seconds / HALVES).exp2() } else { 1.0 };
         for (reach, normal) in Reach::ALL.into_iter().zip(&mut self.packets_per_second) {
-            let peak = |only_clients: bool| {
-                let counted = samples.iter().copied().filter(|it| it.is_client || !only_clients);
-                let by_place = ranked(counted, Unit::Packets, |it| {
-                    let key = reach.mask().apply(&it.key);
-                    (key.dst, key.fields)
-                });
+            let peak = |counts: fn(&Sampled) -> bool| {
+                let by_place =
+                    ranked(samples.iter().copied().filter(|it| counts(it)), Unit::Packets, |it| {
+                        let key = reach.mask().apply(&it.key);
+                        (key.dst, key.fields)
+                    });
                 by_place.first().map_or(0.0, |it| it.1) / seconds
             };
             let base = normal.max(LOWEST_LEARNED as f64 / HEADROOM);
             let grown = |doubling: f64| base * (seconds / doubling).exp2();
-            let of_clients = match (is_new, is_calm) {
-                (true, _) => peak(true),
-                (_, true) => peak(true).min(grown(DOUBLES_WITH_CLIENTS)),
-                _ => 0.0,
+            let of_clients = match is_new {
+                true => peak(|it| it.is_client),
+                false => peak(|it| it.is_client && it.class() == Class::Calm)
+                    .min(grown(DOUBLES_WITH_CLIENTS)),
             };
-            let of_any = if is_calm { peak(false).min(grown(DOUBLES)) } else { 0.0 };
-            *normal = (*normal * (-seconds / HALVES).exp2()).max(of_clients).max(of_any);
+            let of_any = peak(|it| it.class() == Class::Calm).min(grown(DOUBLES));
+            *normal = (*normal * decay).max(of_clients).max(of_any);
         }
         Reach::ALL.into_iter().any(|reach| self.limit(reach) > 1.5 * before.limit(reach))
     }

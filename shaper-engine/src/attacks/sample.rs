@@ -47,8 +47,14 @@ impl Sampled {
         let age =
             SignedDuration::from_nanos((now.ticks.saturating_sub(taken_at) / TICKS_PER_NS) as _);
         let headers = sample.headers.iter().flat_map(|word| word.get().to_ne_bytes());
+        let mut key = sample.key.get();
+        // It has been given the ports of the first, which no filter elsewhere could see.
+        if key.is_later_fragment() {
+            key.replace(Field::SPORT, 0);
+            key.replace(Field::DPORT, 0);
+        }
         let sampled = Self {
-            key: sample.key.get(),
+            key,
             size: shape.frame_len,
             link_header: shape.ip_offset.into(),
             group: origin.group,

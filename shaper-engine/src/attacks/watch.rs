@@ -170,9 +170,11 @@ impl Watch {
             (settled.clone().flat_map(Interval::hostile), settled.flat_map(Interval::of_flood));
         let dropped = weight_of(hostile.clone(), packets);
         let refused = weight_of(all.clone().filter(|it| it.is_refused()), packets);
-        let passed = weight_of(all.clone(), packets) - refused;
+        let passed = weight_of(all, packets) - refused;
         let looks = self.flood.as_ref().map_or(0, |it| it.looks);
-        let is_mostly_answered = weight_of(all.filter(|it| it.is_answered), packets) > passed / 2.0;
+        let let_in = self.intervals.iter().flat_map(|it| &it.samples).filter(|it| !it.is_refused());
+        let answered = weight_of(let_in.clone().filter(|it| it.is_answered), packets);
+        let is_mostly_answered = answered > weight_of(let_in, packets) / 2.0;
         if dropped < FEWEST_DROPS.max(refused / 2.0)
             || hostile.clone().count() < 2 * FEWEST_SAMPLES
             || (looks < 2 && dropped < MANY_DROPS.max(passed))

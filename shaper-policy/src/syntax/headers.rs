@@ -160,7 +160,7 @@ mod tests {
             assert_eq!(TcpFlags::read(&flags.write()), Ok(flags));
         }
         for (text, said) in
-            [("sin", "`syn`"), ("syn,!syn", "both"), ("=", "name the"), ("syn|ack", "no TCP flag")]
+            [("synn", "`syn`"), ("syn,!syn", "both"), ("=", "name the"), ("syn|ack", "no TCP flag")]
         {
             assert!(TcpFlags::read(&text.into()).unwrap_err().contains(said), "{text}");
         }

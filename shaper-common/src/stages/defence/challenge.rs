@@ -4,7 +4,7 @@
 use crate::{
     abi::{
         compiled_policy::CompiledPolicy,
-        connection::option,
+        connection::{Status, option},
         counters::{HostCounter, Verdict},
         defence::REPLY_BUDGETS,
         flows::Tag,
@@ -83,7 +83,10 @@ pub fn make(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
 
 pub fn take_answer(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     let (tcp, now) = (&job.tcp, machine.now());
-    let is_live = || tcp.connection(machine).is_some_and(|it| it.entry.status.get().is_completed());
+    let is_live = || {
+        tcp.connection(machine)
+            .is_some_and(|it| it.entry.status.get().phase() == Status::ESTABLISHED)
+    };
     if now >= machine.challenging_until()?.get()
         || !tcp.segment.is_read()
         || !challenge::has_cookie(Tag(tcp.tag), tcp.segment.sequence, now)

@@ -88,3 +88,12 @@ fn challenges_are_no_flood_on_their_way_out() {
     assert_eq!(run(&mut rig, &mut hosts, 2000).only_attack().direction, "ingress");
     assert!(rig.stats().challenges.sent > 15_000 && hosts[0].first_loss().is_none());
 }
+
+#[test]
+fn a_client_may_use_the_ports_of_a_closed_connection_again() {
+    let (mut rig, client) = (rig(Engine::Core, "", ""), client_frame(1, false));
+    assert!(rig.connects(&client, false));
+    rig.passes(&client.carrying(&segment(Segment::RST, 1001, 5001)));
+    run(&mut rig, &mut [Host::flood(Kind::Syn, false, 20, 0..7000)], 7000);
+    assert!(rig.connects(&client, true) && rig.stats().challenges.answered == 1);
+}

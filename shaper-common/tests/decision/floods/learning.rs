@@ -22,6 +22,11 @@ fn query(turn: u32) -> Frame {
     Frame { sport: (turn / 200) as u16, dport: 53, ..client_frame(turn % 200, false) }
 }
 
+/// It takes up the first seconds.
+fn light_use() -> Host {
+    Host::answered(20, 0..40_000, |turn| query(200 * turn))
+}
+
 fn limits(daemon: &Daemon) -> [f64; 3] {
     Reach::ALL.map(|reach| daemon.tracker.normals[&("p".into(), "ingress".into())].limit(reach))
 }
@@ -40,9 +45,10 @@ fn it_works_from_the_start_with_no_daemon_and_never_limits_what_is_proven(engine
 
 #[test]
 fn a_busy_server_is_learned_at_once_and_a_restart_loses_nothing() {
-    let mut hosts = [Host::answered(12_000, 0..4000, query)];
-    let mut daemon = run(&mut rig(Engine::Core), &mut hosts, 4000);
-    assert_eq!((hosts[0].loss_from(1500), daemon.events.len()), (0.0, 0));
+    // Its traffic comes only after an idle minute.
+    let mut hosts = [Host::answered(12_000, 60_000..64_000, query)];
+    let mut daemon = run(&mut rig(Engine::Core), &mut hosts, 64_000);
+    assert_eq!((hosts[0].loss_from(62_000), daemon.events.len()), (0.0, 0));
     assert!((48_000.0..80_000.0).contains(&limits(&daemon)[2]), "{:?}", limits(&daemon));
 
     let normals = std::mem::take(&mut daemon).tracker.normals;
@@ -62,9 +68,9 @@ fn no_attack_teaches_it() {
             "answered",
             Host::answered(6000, 0..40_000, move |_| Kind::Forged.frame(false, &mut random)),
         ),
-        ("answered, from the same sources", Host::answered(8000, 31_000..40_000, query).growing()),
+        ("answered, from the same sources", Host::answered(8000, 33_000..40_000, query).growing()),
     ] {
-        let mut hosts = [flood];
+        let mut hosts = [flood, light_use()];
         let daemon = run(&mut rig(Engine::Core), &mut hosts, 40_000);
         assert!(limits(&daemon)[2] < 1.02 * LOWEST_LEARNED as f64, "{case}: {:?}", limits(&daemon));
         assert!(daemon.only_attack().active, "{case}");
@@ -72,10 +78,26 @@ fn no_attack_teaches_it() {
 }
 
 #[test]
-fn it_follows_clients_that_grow_over_minutes() {
-    let mut hosts = [Host::answered(1000, 40_000..400_000, query)];
-    let daemon = run(&mut rig(Engine::Core), &mut hosts, 400_000);
+fn it_follows_clients_that_grow_over_minutes_while_another_address_is_flooded() {
+    let elsewhere = |it: &mut fastrand::Rng| Frame {
+        dst: [198, 18, 0, 1].into(),
+        ..Kind::Botnet.frame(false, it)
+    };
+    let mut hosts = [
+        light_use(),
+        Host::answered(1000, 40_000..400_000, query),
+        Host::flood_of(300, 0..400_000, elsewhere),
+    ];
+    let rules =
+        "[[rule]]; name = 'small'; dst = '198.18.0.1'; per = 'dst'; rate = '50pps'; pool = 'p'
+                 [[rule]]; name = 'a'; pool = 'p'";
+    let mut rig = policy(Engine::Core, &format!("[[pool]]; name = 'p'; defend = true; {rules}"));
+    let mut daemon = Daemon::default();
+    run_with(&mut rig, &mut hosts, 0..190_000, Some(&mut daemon));
+    assert!((2700.0..2900.0).contains(&limits(&daemon)[2]), "{:?}", limits(&daemon));
+    run_with(&mut rig, &mut hosts, 190_000..400_000, Some(&mut daemon));
     assert!((4000.0..4800.0).contains(&limits(&daemon)[2]), "{:?}", limits(&daemon));
+    assert!(daemon.only_attack().active);
 }
 
 /// 10,000 queries a second go to a hundred addresses in ten prefixes.

@@ -2,7 +2,7 @@
 
 use shaper_lab::{
     attack::{Kind, REFLECTED_PORT},
-    frame::{Frame, TCP},
+    frame::{Frame, TCP, fragments},
 };
 use shaper_policy::{Policy, fixtures};
 
@@ -119,4 +119,18 @@ fn a_rule_that_observes_reports_what_it_would_have_done() {
             "{observed:?} {enforced:?}"
         );
     }
+}
+
+#[test]
+fn all_fragments_of_a_flood_are_counted_and_described() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut hosts = [Host::new(4000, 0..3000, move |rig, turn| {
+        let datagram = Kind::Reflected.frame(false, &mut random).sized(3000).bytes();
+        let pieces = fragments(&datagram, turn as u16, 1480);
+        pieces.iter().filter(|it| rig.passes(it)).count() == 3
+    })];
+    let attack = run(&mut rig(Engine::Core, "", ""), &mut hosts, 3000).only_attack();
+    assert!((11_900..12_100).contains(&attack.present.packets), "{attack:?}");
+    let later = attack.present_signatures.iter().filter(|it| it.fragment && it.sport.is_none());
+    assert!(later.map(|it| it.share).sum::<f64>() > 0.55, "{attack:?}");
 }

@@ -69,6 +69,10 @@ fn only_an_answer_or_a_whole_handshake_is_proof(engine: Engine) {
         answer(rig, &reset, Segment::RST | Segment::ACK);
         assert!(!is_proven(rig, &ack(&reset, 5001)));
 
+        let overlay = udp.clone().to_port(4789);
+        rig.sends(&Frame { sport: 50_000, dport: 4789, ..overlay.reversed() }.bytes());
+        assert!(is_proven(rig, &overlay.bytes()));
+
         let ping = Frame { proto: if is_v6 { 58 } else { 1 }, ..ping };
         rig.sends(&ping.reversed().bytes());
         assert!(!is_proven(rig, &ping.bytes()));

@@ -76,9 +76,11 @@ impl Rig {
     }
 }
 
+type Act = dyn FnMut(&mut Rig, u32) -> bool;
+
 /// Does something at a steady rate, and notes whether it gets through. Its times are in milliseconds.
 pub struct Host {
-    act: Box<dyn FnMut(&mut Rig, u32) -> bool>,
+    act: Box<Act>,
     /// How often it has acted after so many milliseconds.
     count: Box<dyn Fn(u64) -> u64>,
     active: Range<u64>,

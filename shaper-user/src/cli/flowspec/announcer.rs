@@ -18,7 +18,9 @@ const LONGEST_HOLD: Duration = Duration::from_hours(1);
 const BACK_WITHIN: Duration = Duration::from_secs(30);
 /// A provider takes only a few from each customer.
 const MOST_ROUTES: usize = 20;
+/// Of the attack, and of the proven traffic.
 const LEAST_SHARE: f64 = 0.1;
+const MOST_CLIENTS: f64 = 0.5;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -30,6 +32,8 @@ pub enum Step {
 
 struct Held {
     route: Route,
+    /// The most of the proven traffic that it may stop.
+    clients_share: f64,
     hold: Duration,
     until: Instant,
     is_announced: bool,
@@ -58,7 +62,7 @@ impl Announcer {
             let heavy = attack.present_signatures.iter().filter(|it| it.share >= LEAST_SHARE);
             for signature in heavy.filter(|_| is_large) {
                 match self.route_for(attack, signature, now) {
-                    Ok(route) => self.hold(route, now, &mut steps),
+                    Ok(route) => self.hold(route, signature.clients_share, now, &mut steps),
                     Err(why) if self.told.insert((attack.id, why)) => {
                         steps.push(Step::Refuse(format!(
                             "attack {}: `{signature}` is not announced, since {why}",
@@ -89,14 +93,20 @@ impl Announcer {
         now: Instant,
     ) -> Result<Route, &'static str> {
         let route = Route::of(signature).ok_or("its destinations have no prefix in common")?;
-        let announced = self.routes.iter().filter(|it| it.is_announced).count();
+        let announced = || self.routes.iter().filter(|it| it.is_announced);
+        let (count, is_new) =
+            (announced().count(), !announced().any(|it| it.route.includes(&route)));
+        let all_shares =
+            announced().map(|it| it.clients_share).sum::<f64>() + signature.clients_share;
         let held = self.routes.iter_mut().find(|it| it.is_announced && it.route.overlaps(&route));
-        if signature.clients_share >= 0.5 {
+        if signature.clients_share >= MOST_CLIENTS {
             held.into_iter().for_each(|held| held.until = now);
             Err("it covers most of the proven traffic")
+        } else if is_new && all_shares >= MOST_CLIENTS {
+            Err("with the routes in force it would cover most of the proven traffic")
         } else if attack.observe {
             Err("its rule only observes")
-        } else if held.is_none() && announced >= MOST_ROUTES {
+        } else if held.is_none() && count >= MOST_ROUTES {
             Err("there are too many routes already")
         } else {
             Ok(route)
@@ -104,11 +114,19 @@ impl Announcer {
     }
 
     /// The lengths vary from sample to sample, so a route only ever grows.
-    fn hold(&mut self, route: Route, now: Instant, steps: &mut Vec<Step>) {
+    fn hold(&mut self, route: Route, clients_share: f64, now: Instant, steps: &mut Vec<Step>) {
         let earlier = Vec::from_iter(self.routes.extract_if(.., |it| it.route.overlaps(&route)));
         let next_hold =
             |it: &Held| if it.is_announced { it.hold } else { (2 * it.hold).min(LONGEST_HOLD) };
         let hold = earlier.iter().map(next_hold).fold(self.hold, Duration::max);
+        let clients_share =
+            earlier.iter().filter(|it| it.is_announced).fold(clients_share, |share, it| {
+                if it.route.includes(&route) {
+                    share.max(it.clients_share)
+                } else {
+                    share + it.clients_share
+                }
+            });
         let announced =
             Vec::from_iter(earlier.into_iter().filter(|it| it.is_announced).map(|it| it.route));
         let route = announced.iter().fold(route, |route, other| route.widened(other));
@@ -116,7 +134,13 @@ impl Announcer {
             steps.push(Step::Announce(route.clone()));
         }
         steps.extend(announced.into_iter().filter(|it| *it != route).map(Step::Withdraw));
-        self.routes.push(Held { route, hold, until: now + hold, is_announced: true });
+        self.routes.push(Held {
+            route,
+            clients_share,
+            hold,
+            until: now + hold,
+            is_announced: true,
+        });
     }
 }
 
@@ -175,6 +199,18 @@ mod tests {
         };
         assert_eq!(steps(|_| with_lengths(&[[468; 2], [1400; 2]])), "0A 0A ");
         assert_eq!(steps(|it| with_lengths(&[[100 - it as u32 % 2, 200]])), "0A 1A 1W ");
+    }
+
+    #[test]
+    fn routes_together_never_cover_most_clients() {
+        for later in [[400, 500], [600, 700]] {
+            let moving = |second| {
+                let mut attack = attack(2000, 0.3);
+                attack.present_signatures[0].ip_size = if second == 0 { [468; 2] } else { later };
+                (second < 5).then_some(attack)
+            };
+            assert_eq!(steps(moving), "0A 1R 10W ");
+        }
     }
 
     #[test]

@@ -41,6 +41,10 @@ impl Route {
             && other.lengths[0] <= self.lengths[1]
     }
 
+    pub fn includes(&self, other: &Self) -> bool {
+        self.overlaps(other) && self.widened(other) == *self
+    }
+
     /// It then matches all that either did.
     pub fn widened(&self, other: &Self) -> Self {
         let lengths =
