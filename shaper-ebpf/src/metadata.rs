@@ -113,13 +113,15 @@ extern "C" fn read_segment_tc(skb: *mut __sk_buff, job: *mut RawJob) -> u32 {
 fn copy_headers(context: impl Context, job: *mut RawJob) -> u32 {
     // SAFETY: both callers are global functions.
     let Some(job) = (unsafe { RawJob::open(job, Features::DEFENDED) }) else { return 0 };
-    let (len, defence) = (opaque(job.packet.sampled_len() as usize), &mut job.defence);
-    let fits = opaque(len.wrapping_sub(1));
+    let (len, defence) = (job.packet.sampled_len(), &mut job.defence);
+    // The verifier has to see that the length is neither zero nor too long.
+    let last = opaque((len as usize).wrapping_sub(1));
+    if last >= size_of_val(&defence.headers) {
+        return 0;
+    }
     // SAFETY: the length is checked.
-    if fits < size_of_val(&defence.headers)
-        && unsafe { context.copy(0, defence.headers.as_mut_ptr().cast(), fits as u32 + 1) }
-    {
-        defence.captured = len as u32;
+    if unsafe { context.copy(0, defence.headers.as_mut_ptr().cast(), last as u32 + 1) } {
+        defence.captured = len;
     }
     1
 }
