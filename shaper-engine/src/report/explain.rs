@@ -175,7 +175,7 @@ impl Question {
         }
 
         let banned = (ruling.verdict == Verdict::Banned).then(|| machine.last_job().banned);
-        let found = machine.with_side(&packet.key, &metadata, |side, flow| {
+        let found = machine.with_side(&packet, &metadata, |side, flow| {
             (Id(side.entry.id), side.side, flow, side.tag(view.header(), &flow))
         });
         let Some((id, side, flow, tag)) = found else { return Ok((explanation, banned)) };

@@ -189,7 +189,7 @@ impl<'a> Simulation<'a> {
         now: Ticks,
     ) {
         let (machine, header) = (&self.machine, self.view.header());
-        let found = machine.with_side(&packet.key, metadata, |side, key| {
+        let found = machine.with_side(packet, metadata, |side, key| {
             ((side.entry.id, side.side), key, side.tag(header, &key), side.action.limits.rate)
         });
         let Some((owner, key, tag, limit)) = found.filter(|it| it.3.capacity != 0) else { return };

@@ -93,13 +93,12 @@ impl<'a> InProcess<'a> {
     /// Calls `read` with the side that a packet matches, if there is one, and with its flow there.
     pub fn with_side<T>(
         &self,
-        key: &Key,
+        packet: &Packet,
         metadata: &Metadata,
         read: impl FnOnce(Matched, Key) -> T,
     ) -> Option<T> {
-        let (policy, mut flow) = (self.view.compiled(), *key);
-        let mut job = Job { metadata: *metadata, ..Job::zeroed() };
-        job.packet.key = *key;
+        let (policy, mut flow) = (self.view.compiled(), packet.key);
+        let mut job = Job { packet: *packet, metadata: *metadata, ..Job::zeroed() };
         let side = Matched::of(self, &policy, self.view.header(), &mut job)?;
         metadata.complete(&mut flow, side.action);
         Some(read(side, side.flow_of(self, &flow)))

@@ -77,6 +77,20 @@ fn each_example_is_valid_and_does_what_it_says() {
 }
 
 #[test]
+fn explain_names_the_rule_that_a_length_chose() {
+    let policy = file(
+        b"[[interface]]\nname = 'eth0'
+          [[rule]]\nname = 'short'\nlength = '40-70'\naction = 'drop'
+          [[rule]]\nname = 'rest'\nper = 'src'\nrate = '1pps'",
+    );
+    let path = policy.path().display();
+    for (length, rule) in [(70, "short"), (71, "rest")] {
+        let line = format!("explain --config {path} --src 192.0.2.1 --dst 192.0.2.2");
+        assert_eq!(json(&format!("{line} --length {length}"))["rule"], rule);
+    }
+}
+
+#[test]
 fn check_refuses_with_status_two() {
     let policy = file(b"\xef\xbb\xbf[[interface]]\r\nname = 'eth0'\r\n[[rule]]\r\nname = 'a'\r\nrate = '10'\r\nprt = 1");
     expect_failure(

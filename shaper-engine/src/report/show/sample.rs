@@ -50,7 +50,7 @@ pub fn heaviest(
         let Some((packet, metadata)) = parsed else { break };
         let interface = packet.key.get(Field::INTERFACE) as u32;
         let is_limited = view.host.interfaces.iter().any(|(index, _)| *index == interface);
-        let owner = || machine.with_side(&packet.key, &metadata, |it, _| (it.entry.id, it.side));
+        let owner = || machine.with_side(&packet, &metadata, |it, _| (it.entry.id, it.side));
         if let Some((_, side)) =
             is_limited.then(owner).flatten().filter(|(id, _)| *id == entry.id.0)
         {

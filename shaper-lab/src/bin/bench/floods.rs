@@ -26,6 +26,7 @@ fn nftables(has_synproxy: bool, rate: u32) -> String {
         "table inet t {{
          chain raw {{ type filter hook prerouting priority raw;\n{untrack}\n}}
          chain in {{ type filter hook input priority filter;
+         iif lo accept
          ct state established,related accept\n{proxy}\nct state invalid drop
          limit rate over {rate}/second burst {} packets drop\n}}\n}}",
         rate / 4
