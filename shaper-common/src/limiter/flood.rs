@@ -7,7 +7,7 @@
 use super::bucket::advance;
 use crate::{
     abi::{
-        defence::{Defender, Gauge, Rank, Reach, Signature},
+        defence::{Defender, Gauge, Rank, Signature},
         key::scramble,
         time::{TICKS_PER_SECOND, Ticks},
         word::{Word, unbounded},
@@ -102,11 +102,6 @@ impl Defender {
             0 => TICKS_PER_SECOND / LOWEST_LEARNED,
             cost => cost,
         }
-    }
-
-    /// In packets a second.
-    pub fn learned_limit(&self, reach: Reach) -> u64 {
-        TICKS_PER_SECOND / self.learned_cost(reach as usize)
     }
 
     /// Counts a packet, and tells whether to take a sample of it. Samples are random. Going by time

@@ -9,7 +9,7 @@ use shaper_common::abi::{
     side::Side,
     time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
 };
-use shaper_policy::model::calendar::Moment;
+use shaper_policy::model::{calendar::Moment, pool::Pool};
 
 use super::{
     flood::{Flood, Record},
@@ -35,6 +35,10 @@ const MOST_RECENT: usize = 100;
 
 /// A pool's name, and that of one of its sides.
 type Place = (String, String);
+
+fn place_of(pool: &Pool, side: Side) -> Place {
+    (pool.name.clone(), pool.side_name(side).to_owned())
+}
 
 #[derive(Default)]
 pub struct Tracker {
@@ -81,7 +85,7 @@ impl Tracker {
         let pools = view.policy.pools.iter().zip(&view.tree().0).filter(|it| it.0.learns());
         let sides = pools.flat_map(|(pool, branch)| branch.sides().map(move |side| (pool, side)));
         let learned = sides.map(|(pool, side)| {
-            let place = (pool.name.clone(), pool.side_name(side).to_owned());
+            let place = place_of(pool, side);
             let normal = self.normals.get(&place).copied().unwrap_or_default();
             Learned {
                 normal_packets_per_second: normal.packets_per_second[Reach::Total as usize].round(),
@@ -104,7 +108,7 @@ impl Tracker {
             (SAMPLES / 2 / busy.max(1)).clamp(*SAMPLES_WANTED.start(), *SAMPLES_WANTED.end());
         let pools = view.policy.pools.iter().enumerate().filter(|it| it.1.is_defended());
         for ((index, pool), side) in pools.flat_map(|it| Side::BOTH.map(|side| (it, side))) {
-            let place = (pool.name.clone(), pool.side_name(side).to_owned());
+            let place = place_of(pool, side);
             let slot = view.pool_slots()[index] + side as u32;
             let defender = &view.memory.defenders[slot];
             let mut watch = match before.remove(&place) {

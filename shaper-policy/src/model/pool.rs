@@ -112,7 +112,7 @@ impl Pool {
             if has_subscriber_sides { ["download", "upload"] } else { ["rate", "egress_rate"] };
         let written =
             [fields.rates().get(Side::In), fields.egress_rate.or(fields.rates().get(Side::Out))];
-        let is_defended = fields.defend == Some(Switch(true));
+        let is_defended = is_on(fields.defend);
         let has_rate = written != [None; 2] || parent.map_or(!is_defended, |it| it.has_rate);
         if !has_rate {
             let needs = [("shared", is_on(fields.shared)), ("capacity", fields.capacity.is_some())];

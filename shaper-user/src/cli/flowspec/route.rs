@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use shaper_common::parse::Segment;
 use shaper_engine::report::attacks::SignatureReport;
 use shaper_policy::syntax::headers::FLAG_NAMES;
 
@@ -26,7 +27,9 @@ impl Route {
             signature.icmp_type.map(|it| format!("icmp-type ={it}")),
             match signature.tcp_flags {
                 Some(flags) => Some(tcp_flags(flags, 0x3f)),
-                None => signature.tcp_syn.then(|| tcp_flags(0x02, 0x12)),
+                None => {
+                    signature.tcp_syn.then(|| tcp_flags(Segment::SYN, Segment::SYN | Segment::ACK))
+                }
             },
             signature.fragment.then(|| "fragment is-fragment".into()),
         ];
