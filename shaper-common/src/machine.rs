@@ -10,6 +10,7 @@ use crate::{
         defence::{Defender, FloodTables, Gauge, SAMPLES, Sample, SourceSet},
         flows::{Set, Tag},
         key::{Address, Key},
+        measurement::Ring,
         notice::{Notice, Topic},
         quota::QuotaSet,
         state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
@@ -47,6 +48,7 @@ pub trait Machine {
     fn pool_state(&self, slot: u32) -> Option<&PoolState>;
     fn defender(&self, slot: u32) -> Option<&Defender>;
     fn flood_tables(&self) -> Option<&FloodTables>;
+    fn measurements(&self) -> Option<&Ring>;
     fn cpu_state(&self, cpu: u32) -> Option<&CpuState>;
     fn host_state(&self) -> Option<&HostState>;
     fn counters(&self, plane: u32, slot: u32) -> Option<&CounterLine>;

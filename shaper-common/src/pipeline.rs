@@ -24,7 +24,7 @@ use crate::{
 pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
     let follows = machine.features().has(Features::CONNECTIONS);
     if follows {
-        (job.flags, job.tcp.flags) = (0, 0);
+        (job.flags, job.action_flags, job.tcp.flags) = (0, 0, 0);
     }
     let mut ruling = apply_policy(machine, hook, job)?;
     if follows {
@@ -36,7 +36,7 @@ pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
 
 /// For the direction of an interface that no rule looks at, and that only has to see acknowledgements.
 pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
-    (job.generation, job.tcp.flags) = (machine.generation()?, 0);
+    (job.generation, job.action_flags, job.tcp.flags) = (machine.generation()?, 0, 0);
     connection::start(machine, machine.policy(job.generation).header()?, job);
     let mut ruling = Ruling::PASS;
     connection::follow(machine, hook, job, &mut ruling);
@@ -258,6 +258,11 @@ macro_rules! with_slow_steps {
             fn follow_connection(job) -> bool = stages::connection::note, CONNECTIONS;
             fn pace_stream(job) -> () = stages::clamp::pace, CLAMPS;
             fn clamp_window(job) -> Clamp = stages::clamp::window, CONNECTIONS;
+            fn measure_segment(job) -> () = stages::measure::segment, MEASURED;
+            fn measure_handshake(job) -> () = stages::measure::handshake, MEASURED;
+            fn end_round_trip(job) -> () = stages::measure::end_round_trip, MEASURED;
+            fn claim_stream(job) -> bool = stages::measure::claim, MEASURED;
+            fn report_segments(job) -> () = stages::measure::report_segments, MEASURED;
         }
     };
 }

@@ -145,6 +145,19 @@ impl<C: Context> Bytes for Paged<C> {
     }
 }
 
+/// Reads in place where it can, which spares a call.
+pub struct Anywhere<C>(pub C);
+
+impl<C: Context> Bytes for Anywhere<C> {
+    fn at<T: Plain>(&self, offset: u32) -> Option<T> {
+        self.0.linear().at(offset).or_else(|| Paged(self.0).at(offset))
+    }
+
+    fn repeat(step: impl FnMut() -> bool) {
+        Paged::<C>::repeat(step);
+    }
+}
+
 /// Reads a field of the context. The verifier accepts only a plain load of the whole field.
 macro_rules! field {
     ($context:expr, $field:ident) => {

@@ -24,6 +24,7 @@ use shaper_common::{
         defence::{Defender, FloodTables, MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Set, Tag},
         key::Address,
+        measurement::Ring,
         notice::{Notice, Topic},
         quota::QuotaSet,
         state::{
@@ -81,6 +82,9 @@ static DEFENDERS: ArrayOfMaps<DefenderPage, { MAX_POOL_PAGES as usize }> = Array
 /// It is made when a policy first needs it.
 #[btf_map]
 static FLOODS: ArrayOfMaps<records![FloodTables; 1], 1> = ArrayOfMaps::new();
+/// Likewise.
+#[btf_map]
+static MEASUREMENTS: ArrayOfMaps<records![Ring; 1], 1> = ArrayOfMaps::new();
 #[btf_map]
 static NODES: ArrayOfMaps<NodePage, { MAX_NODE_PAGES as usize }> = ArrayOfMaps::new();
 #[btf_map]
@@ -125,7 +129,7 @@ static MATCH_COUNT: Global<u32> = Global::new(1);
 /// In a section of its own, so that the loader can give each program another value.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".rodata.features")]
-static FEATURES: Global<u32> = Global::new(Features::ALWAYS.0);
+static FEATURES: Global<u64> = Global::new(Features::ALWAYS.0);
 
 /// The loader makes these stand for the one value of `GENERATION` and of `HOST`. Reaching a global
 /// takes one instruction, where a lookup takes ten.
@@ -138,7 +142,7 @@ static mut HOST_VALUE: [u64; size_of::<HostState>() / 8] = [0; _];
 
 /// The compiler leaves out all features but the `POSSIBLE` ones, and the verifier those of them
 /// that the program is not loaded with.
-pub struct Kernel<const POSSIBLE: u32 = { u32::MAX }>;
+pub struct Kernel<const POSSIBLE: u64 = { u64::MAX }>;
 pub const KERNEL: Kernel = Kernel;
 
 /// Looks a record up in an array, or in the pages of one.
@@ -153,15 +157,15 @@ macro_rules! record {
     }};
 }
 
-impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
+impl<const POSSIBLE: u64> Machine for Kernel<POSSIBLE> {
     #[expect(clippy::pointers_in_nomem_asm_block, reason = "no store can change what it reads")]
     fn features(&self) -> Features {
         let features: u64;
         // SAFETY: it reads a constant. Unlike a volatile load, it is left out where nothing needs it.
         unsafe {
-            asm!("{0} = *(u32 *)({1} + 0)", out(reg) features, in(reg) &raw const FEATURES, options(pure, nomem, nostack))
+            asm!("{0} = *(u64 *)({1} + 0)", out(reg) features, in(reg) &raw const FEATURES, options(pure, nomem, nostack))
         };
-        Features(features as u32 & POSSIBLE)
+        Features(features & POSSIBLE)
     }
 
     fn now(&self) -> Ticks {
@@ -259,6 +263,10 @@ impl<const POSSIBLE: u32> Machine for Kernel<POSSIBLE> {
 
     fn flood_tables(&self) -> Option<&FloodTables> {
         record!(FLOODS[0][0])
+    }
+
+    fn measurements(&self) -> Option<&Ring> {
+        record!(MEASUREMENTS[0][0])
     }
 
     fn cpu_state(&self, cpu: u32) -> Option<&CpuState> {

@@ -14,7 +14,7 @@ use shaper_common::{
 };
 
 use crate::{
-    context::{Context, Paged, Tc, Xdp},
+    context::{Anywhere, Context, Paged, Tc, Xdp},
     kernel::KERNEL,
     socket,
     steps::RawJob,
@@ -95,7 +95,7 @@ fn tunnel_of(features: Features, job: &mut Job) -> Option<Tunnel> {
 fn read_segment(context: impl Context, job: *mut RawJob) -> u32 {
     // SAFETY: both callers are global functions.
     let Some(job) = (unsafe { RawJob::open(job, Features::CONNECTIONS) }) else { return 0 };
-    job.tcp.segment.read(&job.packet, &Paged(context)).is_some().into()
+    job.tcp.segment.read(&job.packet, &Anywhere(context)).is_some().into()
 }
 
 #[unsafe(no_mangle)]

@@ -27,7 +27,7 @@ fn run<C: Apply + Hook>(context: C) -> C::Action {
     let Some(job) = (unsafe { steps::job() }) else { return C::PASS };
     context.headers(&mut job.packet);
     // Most policies use no feature. They get a copy of the pipeline that does not even ask.
-    const PLAIN: u32 = Features::ALWAYS.or(Features::TEST_CLOCK).0;
+    const PLAIN: u64 = Features::ALWAYS.or(Features::TEST_CLOCK).0;
     if KERNEL.features().has(Features(!PLAIN)) {
         rule(&KERNEL, context, job)
     } else {

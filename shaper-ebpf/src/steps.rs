@@ -69,7 +69,7 @@ macro_rules! define {
             }
         )*
 
-        impl<const POSSIBLE: u32> SlowSteps for Kernel<POSSIBLE> {$(
+        impl<const POSSIBLE: u64> SlowSteps for Kernel<POSSIBLE> {$(
             fn $name(&self, $job: &mut Job $(, $action: &CompiledAction)?) -> $outcome {
                 Outcome::from_number($name(RawJob::of($job) $(, $action)?))
             }

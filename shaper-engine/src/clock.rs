@@ -7,7 +7,7 @@ use nix::{
     sys::time::TimeSpec,
     time::{ClockId, clock_gettime},
 };
-use shaper_common::abi::time::{Ticks, ticks_in};
+use shaper_common::abi::time::{TICKS_PER_SECOND, Ticks, ticks_in};
 use shaper_policy::model::calendar::Moment;
 
 /// A process with several threads cannot change its time namespace, so this holds for good.
@@ -43,6 +43,10 @@ fn offset(offsets: &str, clock: &str) -> Option<TimeSpec> {
 /// [`uptime`] as the programs read it.
 pub fn now() -> Ticks {
     ticks_in(uptime())
+}
+
+pub fn seconds(ticks: Ticks) -> f64 {
+    ticks as f64 / TICKS_PER_SECOND as f64
 }
 
 pub fn moment() -> Moment {

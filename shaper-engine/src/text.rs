@@ -132,6 +132,10 @@ pub fn gauge(share: f64, width: usize) -> String {
     "█".repeat(filled) + &"░".repeat(width - filled)
 }
 
+pub fn milliseconds(ms: f64) -> String {
+    format!("{ms:.*} ms", usize::from(ms < 9.95))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -81,6 +81,15 @@ impl Namespace {
 
     /// The same for `tc`.
     #[track_caller]
+    /// Makes a device send at this speed, with a queue of half a second.
+    pub fn slow_down(&self, device: &str, mbit: f64) {
+        // 1 ms, so that a timer that is late costs no throughput.
+        let burst = (mbit * 125.0).max(3100.0);
+        self.tc(&format!(
+            "qdisc replace dev {device} root tbf rate {mbit:.3}mbit burst {burst:.0} latency 500ms"
+        ));
+    }
+
     pub fn tc(&self, commands: &str) {
         self.batch(&["tc"], commands);
     }

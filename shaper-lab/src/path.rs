@@ -83,13 +83,6 @@ impl Path {
             .ip(&format!("route add local {clients4} dev lo; route add local {clients6} dev lo"));
         // Under XDP a veth has a ring of 256 frames. Since Linux 6.16 a qdisc holds what does not fit.
         server.tc("qdisc add dev eth0 root pfifo limit 10000");
-        if let Some(mbit) = layout.link_mbit {
-            // 1 ms, so that a timer that is late costs no throughput.
-            let burst = (mbit * 125.0).max(3100.0);
-            access.tc(&format!(
-                "qdisc add dev {LINK} root tbf rate {mbit}mbit burst {burst:.0} latency 500ms"
-            ));
-        }
         let (routers_cpu, relays_cpu) = next_cpus();
         // Or TCP resends what one CPU has overtaken on another.
         router.receive_on(TO_SERVER, routers_cpu);
@@ -98,7 +91,25 @@ impl Path {
             Side::Near => (&access, LINK),
         };
         let relay = Relay::start(host, device, layout.round_trip, relays_cpu);
-        Self { relay, server, router, access, clients }
+        let path = Self { relay, server, router, access, clients };
+        layout.link_mbit.inspect(|mbit| path.set_link(*mbit));
+        path
+    }
+
+    /// Gives the link to the clients this speed, from now on.
+    pub fn set_link(&self, mbit: f64) {
+        self.access.slow_down(LINK, mbit);
+    }
+
+    /// Makes a client's own side this slow, as bad Wi-Fi does. It does not go with a link.
+    pub fn set_wifi(&self, client: usize, mbit: f64) {
+        let (address, queue) = (client_address(client), (mbit * 30_000.0) as u32);
+        self.access.tc(&format!(
+            "qdisc add dev {LINK} root handle 1: htb;
+             class add dev {LINK} parent 1: classid 1:1 htb rate {mbit}mbit quantum 1514;
+             qdisc add dev {LINK} parent 1:1 bfifo limit {queue};
+             filter add dev {LINK} parent 1: protocol ip u32 match ip dst {address} flowid 1:1"
+        ));
     }
 
     /// Gives one client a round trip of its own, from now on.

@@ -146,7 +146,8 @@ fn field_changes(old: &Fields, new: &Fields) -> Vec<String> {
     let [old, new] = [old, new].map(|fields| {
         let entries = fields.entries().into_iter();
         Json::from_iter(entries.filter(|(name, value)| {
-            *value != false || ["ecn", "early_drop", "fair", "clamp_window"].contains(name)
+            *value != false
+                || ["ecn", "early_drop", "fair", "clamp_window", "measure"].contains(name)
         }))
     });
     key_changes(&old, &new)

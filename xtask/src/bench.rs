@@ -20,7 +20,8 @@ pub const PACKAGES: &[&str] = &[
     "rabbitmq-server",
 ];
 
-const VM_PARTS: [&str; 5] = ["delay", "distance", "fair-delay", "window-cake", "containers-delay"];
+const VM_PARTS: [&str; 6] =
+    ["delay", "distance", "fair-delay", "window-cake", "adapt-cake", "containers-delay"];
 const BESIDE_THE_RELEASE: [&str; 11] = [
     "program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels", "htb",
     "defend", "window",

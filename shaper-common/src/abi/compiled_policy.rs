@@ -202,6 +202,10 @@ impl CompiledAction {
     pub const FAIR_IF_CLAMPED: u32 = 1 << 19;
     /// Its buckets fill only slowly, after a short burst.
     pub const CURBS_BURSTS: u32 = 1 << 20;
+    /// The round trips and resends of its TCP connections are reported.
+    pub const MEASURED: u32 = 1 << 21;
+    /// Its one bucket heeds a [`Cut`](super::state::Cut).
+    pub const ADAPTS: u32 = 1 << 22;
 
     /// Whether it has any of `flags`.
     pub const fn has(&self, flags: u32) -> bool {

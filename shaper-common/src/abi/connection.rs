@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{
     flows::WAYS,
+    measurement::{Meter, Watch},
     state::{MAX_NODE_PAGES, NODE_SETS_PER_PAGE},
     word::{Packed, Word},
 };
@@ -25,6 +26,8 @@ pub struct ConnectionSet {
     pub entries: [Entry; WAYS],
     /// For each entry, the stream from the lower address and that from the higher one.
     pub streams: [[Stream; 2]; WAYS],
+    /// Likewise.
+    pub meters: [[Meter; 2]; WAYS],
 }
 
 #[repr(C)]
@@ -113,7 +116,8 @@ pub struct Stream {
     pub probe: Packed<Probe>,
     /// The time up to which the right edge has moved at the pace.
     pub granted_until: Word,
-    pub reserved: Word,
+    /// It lies here, so that a connection that nobody measures touches no [`Meter`].
+    pub watch: Packed<Watch>,
 }
 
 /// What the two ends have agreed on for one stream.

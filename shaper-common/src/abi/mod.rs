@@ -11,6 +11,7 @@ pub mod defence;
 pub mod flows;
 pub mod id;
 pub mod key;
+pub mod measurement;
 pub mod notice;
 pub mod quota;
 pub mod side;

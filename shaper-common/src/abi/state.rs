@@ -43,6 +43,18 @@ pub struct RuleState {
     pub usage: Usage,
 }
 
+impl RuleState {
+    /// A rule's side has several slots for its counters, and its state takes only the first. So the
+    /// [`Cut`] of its bucket lies in the next one.
+    pub const fn slot_of_cut(slot: u32) -> u32 {
+        slot + 1
+    }
+
+    pub fn cut(&self) -> &Word {
+        &self.bucket.second
+    }
+}
+
 /// One side of a pool.
 #[repr(C)]
 #[derive(Debug, Default, Zeroable)]
@@ -54,7 +66,8 @@ pub struct PoolState {
     pub signals: [Word; 3],
     /// A [`Burst`](super::bucket::Burst).
     pub burst: Word,
-    pub reserved: Word,
+    /// A [`Cut`].
+    pub cut: Word,
     pub flood: FloodState,
     pub part: Part,
 }
@@ -165,6 +178,23 @@ impl Signal {
 
     pub fn at(self, now: Ticks) -> Overload {
         if now < self.0 { self.0 as Overload } else { 0 }
+    }
+}
+
+/// A lower rate that the daemon has asked for, which ends by itself: a time, above the factor on each
+/// packet's cost in 65,536ths.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cut(pub u64);
+
+impl Cut {
+    const STRETCH: u64 = (1 << 24) - 1;
+
+    pub fn new(stretch: u64, until: Ticks) -> Self {
+        Self(until & !Self::STRETCH | stretch.min(Self::STRETCH))
+    }
+
+    pub fn stretch(self, now: Ticks) -> Option<u64> {
+        (now < self.0).then_some(self.0 & Self::STRETCH)
     }
 }
 

@@ -7,7 +7,8 @@ use std::{format, string::String, vec, vec::Vec};
 
 use super::{
     LAYOUT_VERSION, ban::*, bucket::*, compiled_policy::*, connection::*, counters::*, cpu::*,
-    defence::*, flows::*, id::Id, key::*, notice::*, quota::*, state::*, tally::*, trie::*,
+    defence::*, flows::*, id::Id, key::*, measurement::*, notice::*, quota::*, state::*, tally::*,
+    trie::*,
 };
 
 /// The size of each type, and the offset of each field. One that is not listed does not compile.
@@ -54,7 +55,7 @@ fn records() -> Vec<String> {
         QuotaSet { tags usages labels proposal reserved }
         Ownership { id revision revised_at }
         RuleState { bucket node ownership quota_keys usage }
-        PoolState { bucket node ownership signals burst reserved flood part }
+        PoolState { bucket node ownership signals burst cut flood part }
         Part { own_stretch borrowed_stretch borrowed_until charged reserved }
         Node { tag empty_at last_departure codel share }
         Share { stretch steered_at contended congested_until }
@@ -62,17 +63,25 @@ fn records() -> Vec<String> {
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
         HostState { quota_keys enforced_quota_keys unused reserved link_control bans retired }
-        ConnectionSet { entries streams }
+        ConnectionSet { entries streams meters }
         Entry { tag status }
         Status { seen sequence mss options phase }
         Exchange { seen lower_at higher_at flags phase }
-        Stream { handshake pace review sequence window probe granted_until reserved }
+        Stream { handshake pace review sequence window probe granted_until watch }
         Handshake { start mss options longest }
         Pace { cost level growth flags }
         Review { at hook unclaimed }
         Sequence { acknowledged edge }
         Window { limit round_trip pause flags }
         Probe { edge at }
+        Meter { newest timer holes segments }
+        Watch { owner hook least }
+        Newest { end at }
+        Timer { number at }
+        Holes { dropped missing start at }
+        Measurement { owners value peer at }
+        RoundTrip { time least flags }
+        Ring { written reserved extra_pause spare records }
         FragmentSlot { check value }
         Header {
             rule_slots actions entries subscribers catch_all catch_all_actions secret tested
@@ -116,6 +125,7 @@ fn numbers() -> Vec<String> {
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER BATCHABLE DELAY ECN EARLY_DROP QUOTA FAIR
             NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP CLAMPS FAIR_IF_CLAMPED CURBS_BURSTS
+            MEASURED ADAPTS
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE LEARNS }
         Level { FAIR QUEUE GUARDED SHARED CURBS_BURSTS }
@@ -131,6 +141,9 @@ fn numbers() -> Vec<String> {
         Handshake { ENDED }
         Pace { PAUSE WITHHOLD BACKLOG EVEN_GROWTH }
         Window { LOWERED PAUSED TOO_NEAR WITHHELD OUTLIER }
+        Timer { IDLE DATA HANDSHAKE TIMESTAMP }
+        Fate { New Dropped LostBefore LostBeyond Reordered }
+        RoundTrip { AT_MOST MARK }
         option { SCALE HAS_SCALE SACK UNTOUCHABLE LINUX }
         connection { CONNECTION_SETS_PER_PAGE MAX_CONNECTION_PAGES }
         ban { STRIKE_PAGES FILTER_WORDS }
@@ -188,6 +201,9 @@ fn values() -> Vec<String> {
         Stamp::upper_half(1 << 20, Stamp::LIMITED),
         Period::new(0xabcdef, true, 5),
         Signal::new(0x1234, 0xabcdef),
+        Cut::new(0x1234, 0xabcdef << 16),
+        Owner::new(5, super::side::Side::Out, true),
+        Segments(0).plus(Fate::LostBefore, 3),
         Generation(3).place_of(1000),
         Prefix::new(2, [1 << 61, 5 << 32], 96).in_filter(1),
         [32, 33, 129, 1025].map(summary_shift),

@@ -21,6 +21,7 @@ use crate::{
         },
         flows::{Tag, WAYS},
         key::{Field, Key, Mask, Secret},
+        measurement::{Meter, Watch},
         time::Ticks,
     },
     parse::{Segment, protocol},
@@ -131,6 +132,8 @@ pub struct Connection<'a> {
     /// The stream that the packet is a part of, and the one that it acknowledges.
     pub forward: &'a Stream,
     pub backward: &'a Stream,
+    /// Of those two.
+    pub meters: [&'a Meter; 2],
     pub from_higher: bool,
 }
 
@@ -140,6 +143,11 @@ impl Connection<'_> {
         let goes_on = status.phase() >= Status::SYN_RECEIVED;
         if !goes_on {
             self.forward.start_probe(0, now);
+            // At a second hook, it is the same SYN.
+            if !status.follows_syn(syn.sequence, self.from_higher) {
+                self.forward.watch.set(Watch::default());
+                self.backward.watch.set(Watch::default());
+            }
         }
         self.entry.status.set(Status {
             seen: if goes_on { status.seen } else { seconds(now) },
@@ -254,6 +262,10 @@ impl Stream {
                 self.handshake.set(Handshake { mss: mss as u16, ..handshake });
             }
         }
+    }
+
+    pub fn has_sack(&self) -> bool {
+        self.handshake.get().options & option::SACK != 0
     }
 
     pub fn is_near(&self, number: u32) -> bool {

@@ -8,11 +8,15 @@ use crate::abi::connection::option;
 const HEADER_LEN: u32 = 20;
 /// With timestamps. A signature does not fit into so little.
 const USUAL_LEN: u32 = 32;
+/// Two options that do nothing, and then the kind and the length of timestamps. All common systems
+/// put them first.
+const TIMESTAMPS: u32 = 0x0101_080a;
 const DEFAULT_MSS: u16 = 536;
 const HIGHEST_SCALE: u8 = 14;
 
 headers! {
     struct Numbers { ports: u32, sequence: u32, acknowledged: u32, words: u8, flags: u8, window: u16 }
+    struct Timestamps { start: u32, own: u32, echoed: u32 }
     struct Lengths { version: u16, of_ipv4: u16, of_ipv6_payload: u16 }
 }
 
@@ -21,6 +25,10 @@ headers! {
 pub struct Segment {
     pub sequence: u32,
     pub acknowledged: u32,
+    /// The end of what its sender has received last, which may lie beyond a hole.
+    pub received: u32,
+    /// Its own and the one that it echoes. Zero for none.
+    pub timestamps: [u32; 2],
     pub payload: u32,
     pub window: u16,
     /// Any of the constants below. Zero if the header could not be read.
@@ -36,8 +44,11 @@ impl Segment {
     pub const FIN: u8 = 1;
     pub const SYN: u8 = 1 << 1;
     pub const RST: u8 = 1 << 2;
+    pub const PSH: u8 = 1 << 3;
     pub const ACK: u8 = 1 << 4;
     pub const URG: u8 = 1 << 5;
+    /// What Ethernet adds to the shortest segment.
+    pub const LONGEST_PADDING: u32 = 6;
 
     /// Whether it has any of `flags`.
     pub fn has(&self, flags: u8) -> bool {
@@ -68,6 +79,13 @@ impl Segment {
         self.acknowledged = u32::from_be(tcp.acknowledged);
         self.window = u16::from_be(tcp.window);
         (self.flags, self.options, self.mss, self.cursor) = (tcp.flags, 0, DEFAULT_MSS, [0; 2]);
+        (self.received, self.timestamps) = (self.acknowledged, [0; 2]);
+        if header_len >= USUAL_LEN
+            && let Some(Timestamps { start, own, echoed }) = frame.at(start + HEADER_LEN)
+            && u32::from_be(start) == TIMESTAMPS
+        {
+            self.timestamps = [u32::from_be(own), u32::from_be(echoed)];
+        }
         if self.has(Self::SYN) || header_len > USUAL_LEN {
             self.cursor = [(start + HEADER_LEN) as u16, (start + header_len) as u16];
             B::repeat(move || {
@@ -88,6 +106,7 @@ impl Segment {
         const MSS: u8 = 2;
         const WINDOW_SCALE: u8 = 3;
         const SACK_PERMITTED: u8 = 4;
+        const SACK: u8 = 5;
         const MD5: u8 = 19;
         const AUTHENTICATION: u8 = 29;
         const MULTIPATH: u8 = 30;
@@ -110,6 +129,7 @@ impl Segment {
                     option::HAS_SCALE | order | frame.at::<u8>(at + 2)?.min(HIGHEST_SCALE);
             }
             (SACK_PERMITTED, 2) => self.options |= option::SACK,
+            (SACK, 10..) => self.received = u32::from_be(frame.at(at + 6)?),
             (MD5 | AUTHENTICATION, _) => self.options |= option::UNTOUCHABLE,
             // A client that offers it goes without, unless the server answers in kind.
             (MULTIPATH, _) if self.has(Self::ACK) => self.options |= option::UNTOUCHABLE,

@@ -3,7 +3,7 @@
 
 use bytemuck::Zeroable;
 
-use super::{clamp, job::Job};
+use super::{clamp, job::Job, measure};
 use crate::{
     abi::{
         compiled_policy::{CompiledPolicy, Header},
@@ -38,6 +38,8 @@ pub struct Tcp {
     pub tag: u64,
     pub set: u32,
     pub way: u32,
+    /// Only for a packet that is measured: that of its ruling.
+    pub departure: Ticks,
 }
 
 impl Tcp {
@@ -56,6 +58,8 @@ impl Tcp {
     pub const ALONE: u32 = 1 << 6;
     /// Its flow counts as an [exchange](crate::limiter::proof), unless it turns out to have a handshake.
     pub const EXCHANGE: u32 = 1 << 7;
+    /// Only for a packet that is measured.
+    pub const DROPPED: u32 = 1 << 8;
 
     /// Whether it has any of `flags`.
     pub fn has(&self, flags: u32) -> bool {
@@ -66,9 +70,15 @@ impl Tcp {
         let set = machine.connections(self.set).filter(|_| self.has(Self::FOUND))?;
         let (way, from_higher) = (self.way as usize % WAYS, self.has(Self::FROM_HIGHER));
         // The verifier would follow each direction on a path of its own.
-        let stream = |is_higher: bool| &set.streams[way][opaque(is_higher.into()) & 1];
-        let (forward, backward) = (stream(from_higher), stream(!from_higher));
-        Some(Connection { entry: &set.entries[way], forward, backward, from_higher })
+        let own = opaque(from_higher.into()) & 1;
+        let (other, streams, meters) = (opaque(own ^ 1) & 1, &set.streams[way], &set.meters[way]);
+        Some(Connection {
+            entry: &set.entries[way],
+            forward: &streams[own],
+            backward: &streams[other],
+            meters: [&meters[own], &meters[other]],
+            from_higher,
+        })
     }
 
     /// One that TC sends meets the programs again on its way out.
@@ -114,19 +124,23 @@ pub(super) fn look_up(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) 
     }
 }
 
-/// Comes last. A packet that is dropped never reaches the other end, and so tells nothing.
+/// Comes last. A packet that is dropped never reaches the other end, and so changes no connection.
 pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: &mut Ruling) {
-    if !job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) || !ruling.passes() {
+    let is_followed = job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) && ruling.passes();
+    if !is_followed && !measure::counts_drop(machine, job) {
         return;
     }
     // The time of a batch is too coarse for a short round trip.
     job.now = machine.now();
     look_up(machine, hook, job);
-    if job.tcp.segment.is_read() && machine.follow_connection(job) {
-        clamp::apply(machine, job, ruling);
-    } else if machine.features().has(Features::DEFENDED) && job.tcp.has(Tcp::EXCHANGE) {
-        machine.follow_exchange(job);
+    if is_followed {
+        if job.tcp.segment.is_read() && machine.follow_connection(job) {
+            clamp::apply(machine, job, ruling);
+        } else if machine.features().has(Features::DEFENDED) && job.tcp.has(Tcp::EXCHANGE) {
+            machine.follow_exchange(job);
+        }
     }
+    measure::apply(machine, job, ruling);
 }
 
 pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup {

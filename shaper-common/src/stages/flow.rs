@@ -19,7 +19,7 @@ use crate::{
 
 /// Decides whether the rule's own bucket puts the packet under pressure.
 pub fn look_for_pressure(run: &mut Run<impl Machine>) {
-    const ALWAYS: Features = Features::DELAY.or(Features::SIGNALS);
+    const ALWAYS: Features = Features::DELAY.or(Features::SIGNALS).or(Features::ADAPTS);
     if run.uses(Features::SHARED_FLOWS) && run.bucket.is_some_and(Bucket::holds_clamped) {
         run.job.action_flags |= CompiledAction::FAIR;
         run.job.flags |= Job::UNDER_PRESSURE;

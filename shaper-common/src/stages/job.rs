@@ -135,6 +135,8 @@ pub struct Shares {
     pub sparse_flow_cost: Ticks,
     /// What it costs the flows of its key that have more than their share, if its own has.
     pub inelastic_cost: Ticks,
+    /// What a [`Cut`](crate::abi::state::Cut) adds to its cost in its rule's bucket.
+    pub surcharge: Ticks,
 }
 
 /// Where a record is.
@@ -213,7 +215,7 @@ impl Job {
 
     /// Whether its action has any of `features`.
     pub fn uses(&self, features: Features) -> bool {
-        Features(self.action_flags).has(features)
+        Features::of_action(self.action_flags).has(features)
     }
 
     pub fn observes(&self) -> bool {

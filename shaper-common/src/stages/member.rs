@@ -12,13 +12,13 @@ use crate::{
         compiled_policy::{CompiledAction, MAX_DEPTH, Membership},
         counters::Verdict,
         flows::{Tag, WAYS},
-        state::{Node, Share},
+        state::{Cut, Node, RuleState, Share},
         time::Ticks,
     },
     features::Features,
     limiter::{
         bucket::advance,
-        fair::{Pressure, SPARSE_AFTER},
+        fair::{Pressure, SPARSE_AFTER, times},
         node_table,
     },
     machine::Machine,
@@ -33,16 +33,29 @@ pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
     if job.uses(Features::POOL) {
         job.find_path(job.stages(&policy)?);
     }
-    if (job.uses(Features::FAIR | Features::DELAY | Features::SIGNALS) || job.is_paced(machine))
+    const OWN: Features =
+        Features::FAIR.or(Features::DELAY).or(Features::SIGNALS).or(Features::ADAPTS);
+    if (job.uses(OWN) || job.is_paced(machine))
         && let Some(bucket) = bucket::of(machine, job)
     {
         let limits = job.limits(&policy, action)?;
         // Under two rates, a packet holds a queue for the longer of its two times.
         let cost =
             bucket.cost(&limits.rate, &job.packet).max(bucket.cost(&limits.ceiling, &job.packet));
+        let mut price = [cost, limits.cost_of_a_frame()];
+        if machine.features().has(Features::ADAPTS)
+            && job.uses(Features::ADAPTS)
+            && let cut = machine.rule_state(RuleState::slot_of_cut(job.slot))?.cut()
+            && let Some(stretch) = Cut(cut.get()).stretch(now)
+        {
+            price = [times(cost, stretch), times(price[1], stretch)];
+            // A queue is charged the price, and a policer what its limits say.
+            job.shares.surcharge =
+                if job.uses(Features::DELAY) { 0 } else { price[0].saturating_sub(cost) };
+        }
         let is_flooded = machine.features().has(Features::DEFENDED) && job.has(Job::BUCKET_FLOODED);
         let floor = if is_flooded { job.defence.floor } else { 0 };
-        let (own, price) = (&mut job.shares.own, [cost, limits.cost_of_a_frame()]);
+        let own = &mut job.shares.own;
         own.add(bucket.empty_at.get(), now + floor, limits.rate.capacity - floor, price);
         if limits.ceiling.capacity != 0 {
             own.add(bucket.second.get(), now + floor, limits.ceiling.capacity - floor, price);
@@ -69,6 +82,9 @@ pub fn charge(machine: &impl Machine, job: &mut Job) -> Lookup {
     }
     if shares.inelastic_cost != 0 {
         advance(&job.node_at(machine, shares.key_node)?.codel, shares.inelastic_cost, job.now);
+    }
+    if machine.features().has(Features::ADAPTS) && shares.surcharge != 0 {
+        advance(&bucket::of(machine, job)?.empty_at, shares.surcharge, job.now);
     }
     if machine.features().has(Features::CLAMPS) && job.uses(Features::FAIR) {
         clamp::flag_bucket(machine, job);

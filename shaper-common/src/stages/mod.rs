@@ -14,6 +14,7 @@ pub mod fragment;
 pub mod job;
 pub mod key;
 pub mod link_control;
+pub mod measure;
 pub mod member;
 pub mod pool;
 pub mod queue;

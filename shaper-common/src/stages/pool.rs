@@ -16,7 +16,7 @@ use crate::{
         counters::Verdict,
         key::scramble,
         notice::Topic,
-        state::{PoolState, Signal},
+        state::{Cut, PoolState, Signal},
         time::Ticks,
     },
     features::Features,
@@ -277,7 +277,7 @@ impl PoolState {
             && self.bucket.is_under(&level.limits)
             && self.bucket.empty_at.get() < now + nearly_empty
             && !self.node.share.is_congested(now)
-            && cpu.get().max(flows.get()).max(injected.get()) <= now
+            && cpu.get().max(flows.get()).max(injected.get()).max(self.cut.get()) <= now
     }
 
     fn is_shedding(&self, level: &Level, now: Ticks) -> bool {
@@ -302,7 +302,11 @@ impl PoolState {
     /// What this host is charged for something that has this `cost` at the pool's whole rate.
     /// `flags` are those of the pool's [`Level`].
     pub(super) fn cost_here(&self, flags: u32, cost: Ticks, now: Ticks) -> Ticks {
-        if flags & Level::SHARED == 0 { cost } else { times(cost, self.part.stretch(now)) }
+        let stretch = match flags & Level::SHARED {
+            0 => Cut(self.cut.get()).stretch(now),
+            _ => Some(self.part.stretch(now)),
+        };
+        stretch.map_or(cost, |stretch| times(cost, stretch))
     }
 }
 

@@ -12,6 +12,7 @@ use shaper_common::abi::{
     defence::{Defender, FloodTables, MAX_SOURCE_PAGES, SOURCE_SETS_PER_PAGE, SourceSet},
     flows::{Set, Tag},
     key::Secret,
+    measurement::Ring,
     quota::QuotaSet,
     state::{
         FRAGMENT_SLOTS, MAX_PAGES, NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE, PoolState,
@@ -48,6 +49,7 @@ pub struct Maps {
     pools: Pages<PoolState>,
     defenders: Pages<Defender>,
     floods: Pages<FloodTables>,
+    measurements: Pages<Ring>,
     nodes: Pages<NodeSet>,
     connections: Pages<ConnectionSet>,
     sources: Pages<SourceSet>,
@@ -71,6 +73,7 @@ impl Maps {
         let pools = Pages::open((map("POOLS")?, 0), POOLS_PER_PAGE, pinned, "pools")?;
         let defenders = Pages::open((map("DEFENDERS")?, 0), POOLS_PER_PAGE, pinned, "defenders")?;
         let floods = Pages::open((map("FLOODS")?, 0), 1, pinned, "floods")?;
+        let measurements = Pages::open((map("MEASUREMENTS")?, 0), 1, pinned, "measurements")?;
         let nodes = Pages::open((map("NODES")?, 0), NODE_SETS_PER_PAGE, pinned, "nodes")?;
         let connections =
             Pages::open((map("CONNECTIONS")?, 0), CONNECTION_SETS_PER_PAGE, pinned, "connections")?;
@@ -100,6 +103,7 @@ impl Maps {
             pools: pools.mapped.clone(),
             defenders: defenders.mapped.clone(),
             floods: floods.mapped.clone(),
+            measurements: measurements.mapped.clone(),
             nodes: nodes.mapped.clone(),
             connections: connections.mapped.clone(),
             sources: sources.mapped.clone(),
@@ -124,6 +128,7 @@ impl Maps {
             pools,
             defenders,
             floods,
+            measurements,
             nodes,
             connections,
             sources,
@@ -142,6 +147,7 @@ impl Maps {
             growth(&mut self.pools, lengths.pool_slots),
             growth(&mut self.defenders, lengths.defenders),
             growth(&mut self.floods, lengths.defenders.min(1)),
+            growth(&mut self.measurements, lengths.rings),
             growth(&mut self.nodes, lengths.node_sets),
             growth(&mut self.connections, lengths.connection_sets),
             growth(&mut self.sources, lengths.source_sets),
@@ -155,7 +161,8 @@ impl Maps {
             (self.rules.mapped.clone(), self.pools.mapped.clone(), self.nodes.mapped.clone());
         (memory.defenders, memory.floods) =
             (self.defenders.mapped.clone(), self.floods.mapped.clone());
-        memory.connections = self.connections.mapped.clone();
+        (memory.connections, memory.measurements) =
+            (self.connections.mapped.clone(), self.measurements.mapped.clone());
         (memory.sources, memory.strikes) =
             (self.sources.mapped.clone(), self.strikes.mapped.clone());
         if lengths.strike_sets > 0 {

@@ -214,7 +214,7 @@ impl Programs {
 }
 
 /// The maps of the object that are pinned, with the names of their pins.
-fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 18] {
+fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 19] {
     let named = |map: &'static str, shape| (map, map.to_lowercase(), shape);
     [
         named("GENERATION", Shape::array::<u64>(1)),
@@ -224,6 +224,7 @@ fn lasting_maps(dimensions: Dimensions) -> [(&'static str, String, Shape); 18] {
         named("POOLS", Shape::of_maps(MAX_POOL_PAGES)),
         named("DEFENDERS", Shape::of_maps(MAX_POOL_PAGES)),
         named("FLOODS", Shape::of_maps(1)),
+        named("MEASUREMENTS", Shape::of_maps(1)),
         named("NODES", Shape::of_maps(MAX_NODE_PAGES)),
         named("CONNECTIONS", Shape::of_maps(MAX_CONNECTION_PAGES)),
         named("QUOTAS", Shape::of_maps(32)),

@@ -64,8 +64,8 @@ pub fn create_map(shape: Shape, flags: u32) -> anyhow::Result<MapData> {
 }
 
 /// A map of one value that the verifier takes for a constant.
-pub fn constant(value: u32) -> anyhow::Result<Array<MapData, u32>> {
-    let map = create_map(Shape::array::<u32>(1), BPF_F_RDONLY_PROG)?;
+pub fn constant(value: u64) -> anyhow::Result<Array<MapData, u64>> {
+    let map = create_map(Shape::array::<u64>(1), BPF_F_RDONLY_PROG)?;
     let (mut array, mut it) = (Array::try_from(Map::Array(map))?, attributes());
     array.set(0, value, 0)?;
     it.__bindgen_anon_2.map_fd = number_of(array.map().fd());

@@ -23,6 +23,11 @@ impl Totals {
         *self == Self::default()
     }
 
+    /// Passed and dropped, of both sides together.
+    pub fn packets(&self) -> [u64; 2] {
+        [self.0[0] + self.0[4], self.0[2] + self.0[6]]
+    }
+
     /// Whether this can be a later reading of the same counters.
     pub fn follows(&self, earlier: &Self) -> bool {
         self.0.iter().zip(earlier.0).all(|(now, then)| *now >= then)
@@ -42,15 +47,15 @@ impl AddAssign for Totals {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Row {
+pub struct Row<T = Totals> {
     /// The id of a rule, a subscriber or a pool.
     #[serde(with = "postcard::fixint::le")]
     pub id: u64,
-    pub totals: Totals,
+    pub totals: T,
 }
 
 /// Sorts rows, and makes one of those with the same id.
-pub fn merged(mut rows: Vec<Row>) -> Vec<Row> {
+pub fn merged<T: AddAssign + Copy>(mut rows: Vec<Row<T>>) -> Vec<Row<T>> {
     rows.sort_by_key(|row| row.id);
     rows.dedup_by(|row, kept| {
         let is_same = row.id == kept.id;
@@ -63,6 +68,6 @@ pub fn merged(mut rows: Vec<Row>) -> Vec<Row> {
 }
 
 /// Finds the row of `id`. The rows must be sorted.
-pub fn find(rows: &[Row], id: u64) -> Option<usize> {
+pub fn find<T>(rows: &[Row<T>], id: u64) -> Option<usize> {
     rows.binary_search_by_key(&id, |row| row.id).ok()
 }

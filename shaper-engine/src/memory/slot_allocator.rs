@@ -68,6 +68,7 @@ impl SlotAllocator {
             pool_slots,
             node_sets: if has_nodes { node_sets } else { 0 },
             connection_sets: if follows { connection_sets(node_sets) } else { 0 },
+            rings: policy.measures_any().into(),
             defenders: if defends { pool_slots } else { 0 },
             source_sets: if defends {
                 Dimensions::source_sets(policy.settings.max_flows)

@@ -12,6 +12,7 @@ use shaper_common::{
         defence::{Defender, FloodTables, SOURCE_SETS_PER_PAGE, SourceSet},
         flows::{Label, Set, Tag},
         key::Secret,
+        measurement::Ring,
         quota::QuotaSet,
         state::{
             FRAGMENT_SLOTS, FragmentSlot, HostState, NODE_SETS_PER_PAGE, NodeSet, POOLS_PER_PAGE,
@@ -42,6 +43,8 @@ pub struct Memory {
     pub floods: Paged<FloodTables>,
     pub nodes: Paged<NodeSet>,
     pub connections: Paged<ConnectionSet>,
+    /// Empty until something is measured.
+    pub measurements: Paged<Ring>,
     pub sources: Paged<SourceSet>,
     pub strikes: Paged<SourceSet>,
     /// `None` offline, since only the kernel has ban tables.
@@ -62,6 +65,7 @@ pub struct Lengths {
     pub defenders: u32,
     pub node_sets: u32,
     pub connection_sets: u32,
+    pub rings: u32,
     pub source_sets: u32,
     pub strike_sets: u32,
     pub quota_order: Option<u32>,
@@ -87,6 +91,7 @@ impl Memory {
             floods: Paged::anonymous(1, lengths.defenders.min(1))?,
             nodes: Paged::anonymous(NODE_SETS_PER_PAGE, lengths.node_sets)?,
             connections: Paged::anonymous(CONNECTION_SETS_PER_PAGE, lengths.connection_sets)?,
+            measurements: Paged::anonymous(1, lengths.rings)?,
             sources: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.source_sets)?,
             strikes: Paged::anonymous(SOURCE_SETS_PER_PAGE, lengths.strike_sets)?,
             bans: None,

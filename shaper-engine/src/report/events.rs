@@ -15,11 +15,13 @@ pub struct Event {
 }
 
 impl Event {
-    pub const KINDS: [&str; 16] = [
+    pub const KINDS: [&str; 18] = [
         "flow_limited",
         "flow_released",
         "quota_low",
         "quota_spent",
+        "rate_lowered",
+        "rate_restored",
         "shedding_started",
         "shedding_ended",
         "attack_started",

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     compiled_policy::CompiledEntry,
     counters::Verdict,
+    id::Id,
     time::{TICKS_PER_SECOND, Ticks},
 };
 use shaper_policy::{
@@ -19,10 +20,11 @@ use super::{
     Count,
     flows::{Flow, Flows},
     pools::PoolStats,
+    quality::Tcp,
     quotas::{QuotaUse, Quotas},
     stats::RuleStats,
 };
-use crate::view::View;
+use crate::{quality::Monitor, view::View};
 
 /// The most flows, pools and quotas. There are up to twice as many rules, to scroll either way.
 pub const ROWS: usize = 100;
@@ -61,7 +63,7 @@ pub struct Screen {
     pub skipped: usize,
     pub rules: Vec<LiveRule>,
     pub flows: Vec<Flow>,
-    pub pools: Vec<PoolStats>,
+    pub pools: Vec<LivePool>,
     pub quotas: Vec<QuotaUse>,
 }
 
@@ -70,6 +72,32 @@ pub struct LiveRule {
     pub action: Action,
     pub bit_rates: BitRates,
     pub stats: RuleStats,
+    #[serde(flatten)]
+    pub tcp: Tcp,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LivePool {
+    #[serde(flatten)]
+    pub stats: PoolStats,
+    #[serde(flatten)]
+    pub tcp: Tcp,
+}
+
+impl Screen {
+    pub fn add_tcp(&mut self, view: &View, monitor: &Monitor, now: Ticks) {
+        let of = |id, has_subscriber_sides| {
+            Tcp::of(&monitor.recent(id, now).quality, has_subscriber_sides)
+        };
+        for LiveRule { stats, tcp, .. } in &mut self.rules {
+            let entry = view.policy.find_entry(&stats.name);
+            *tcp = entry.map(|it| of(it.id, it.has_subscriber_sides())).unwrap_or_default();
+        }
+        for LivePool { stats, tcp } in &mut self.pools {
+            let pool = &view.policy.pools[view.policy.pool_indices[&stats.name]];
+            *tcp = of(Id::of_pool(&stats.name), pool.has_subscriber_sides());
+        }
+    }
 }
 
 /// Passed and dropped.
@@ -118,13 +146,13 @@ impl Baseline {
         Self { at: now, bytes: all.filter(|(_, bytes)| *bytes != [0; 2]).collect() }
     }
 
-    /// Leaves `interfaces` empty: only the daemon knows those.
+    /// Leaves `interfaces` and what is measured of TCP empty: only the daemon knows those.
     pub fn compare(&self, view: &View, focus: &Focus, now: Moment) -> Result<Screen, Problems> {
         let is_opened = |name: &str| focus.opened.as_deref().is_none_or(|opened| opened == name);
         let Flows { flows } = Flows::of(view, ROWS, |it| is_opened(it.name), None, now.ticks);
         let (bit_rates, skipped, rules) = self.rules(view, focus, &flows, now.ticks);
-        let mut pools = PoolStats::all(view, now.ticks);
-        pools.truncate(ROWS);
+        let pools = PoolStats::all(view, now.ticks).into_iter().take(ROWS);
+        let pools = pools.map(|stats| LivePool { stats, tcp: Tcp::default() }).collect();
         Ok(Screen {
             interfaces: Vec::new(),
             has_containers: !view.policy.container_rules.is_empty(),
@@ -156,7 +184,7 @@ impl Baseline {
         let rules = shown.into_iter().skip(skipped).take(2 * ROWS).filter_map(|(id, bit_rates)| {
             let (entry, compiled) = view.entry(id)?;
             let stats = RuleStats::read(view, entry, compiled);
-            Some(LiveRule { action: entry.config.action, bit_rates, stats })
+            Some(LiveRule { action: entry.config.action, bit_rates, stats, tcp: Tcp::default() })
         });
         (total, skipped, rules.collect())
     }

@@ -12,13 +12,14 @@ pub mod key;
 pub mod limit;
 pub mod live;
 pub mod pools;
+pub mod quality;
 pub mod quotas;
 pub mod show;
 pub mod stats;
 pub mod status;
-
 pub mod subscribers;
 pub mod tree;
 pub mod usage;
+pub mod worst;
 
 pub use crate::view::count::Count;

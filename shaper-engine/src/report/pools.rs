@@ -4,14 +4,19 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use shaper_common::{
-    abi::{bucket::Revision, side::Side, state::Signal, time::Ticks},
+    abi::{
+        bucket::Revision,
+        side::Side,
+        state::{Cut, Signal},
+        time::Ticks,
+    },
     limiter::fair::ONE,
 };
 use shaper_policy::{
     model::shedding::{overload_at, threshold, to_percent},
     syntax::{
         quantity::{Rate, Unit},
-        sides::side_name,
+        sides::side_named,
     },
 };
 
@@ -44,6 +49,9 @@ pub struct PoolStats {
     /// What this host has of the rate, if a fleet shares the pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part: Option<Speed>,
+    /// What `adapt` has made of the rate, while that is less.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lowered_to: Option<Speed>,
 }
 
 /// Where a pool stands in the tree.
@@ -74,6 +82,18 @@ impl Speed {
         } else {
             Self::PacketsPerSecond(rounded)
         }
+    }
+
+    /// What a cut leaves of a rate, while it lasts.
+    pub fn under(cut: Cut, rate: Rate, now: Ticks) -> Option<Self> {
+        let part = ONE as f64 / cut.stretch(now)? as f64;
+        Some(Self::new((rate.per_second() * part).round(), rate.unit))
+    }
+
+    /// In bytes or packets.
+    pub fn per_second(self) -> f64 {
+        let (Self::BytesPerSecond(speed) | Self::PacketsPerSecond(speed)) = self;
+        speed
     }
 }
 
@@ -121,13 +141,13 @@ impl PoolStats {
             part: pool
                 .is_shared()
                 .then(|| Speed::new(rate_here(view, index, side, now), pool.rates[side].unit)),
+            lowered_to: Speed::under(Cut(state.cut.get()), pool.rates[side], now),
         }
     }
 
     /// The side of its pool that this is about.
     pub fn side(&self) -> Side {
-        let is_in = [false, true].iter().any(|it| side_name(*it, Side::In) == self.direction);
-        if is_in { Side::In } else { Side::Out }
+        side_named(&self.direction)
     }
 
     /// Its name, indented by its depth.
@@ -141,6 +161,15 @@ impl PoolStats {
 
     pub fn rate_text(&self) -> String {
         self.rate.map_or("no rate".into(), |rate| rate.to_string())
+    }
+
+    /// The rate that holds here and now, if that is not the configured one.
+    pub fn rate_here(&self) -> Option<Speed> {
+        self.part.or(self.lowered_to)
+    }
+
+    pub fn rate_here_text(&self) -> String {
+        self.rate_here().map_or(self.rate_text(), |it| format!("{it} of {}", self.rate_text()))
     }
 
     pub fn share_text(&self) -> String {
@@ -158,8 +187,11 @@ impl PoolStats {
 
 fn rate_here(view: &View, index: usize, side: Side, now: Ticks) -> f64 {
     let pool = &view.policy.pools[index];
-    let stretch =
-        if pool.is_shared() { view.pool_state(index, side).part.stretch(now) } else { ONE };
+    let state = view.pool_state(index, side);
+    let stretch = match pool.is_shared() {
+        true => state.part.stretch(now),
+        false => Cut(state.cut.get()).stretch(now).unwrap_or(ONE),
+    };
     pool.rates[side].per_second() * ONE as f64 / stretch as f64
 }
 

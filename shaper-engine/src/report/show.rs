@@ -1,8 +1,10 @@
 //! All about one subscriber, rule or pool, for whoever has to say why it is slow.
 
+mod answer;
 pub mod cause;
 pub mod sample;
 mod tap;
+mod trouble;
 mod watch;
 
 use std::{
@@ -17,30 +19,35 @@ use serde_json::{Map, Value as Json};
 use shaper_common::abi::{
     counters::{Counter, Verdict},
     side::Side,
+    state::Cut,
 };
 use shaper_policy::{
     PolicyEntry,
     model::subject::{Kind, Subject},
     syntax::{
-        quantity::Rate,
+        quantity::{Rate, Unit},
+        sides::side_named,
         values::{Action, Net},
     },
 };
 
 use self::{
-    cause::Cause,
+    cause::{Cause, Load, NEARLY_FULL},
     sample::SampledFlow,
     watch::{Watch, membership},
 };
 use super::{
     flows::{Flow, Flows},
     key::FlowKey,
+    pools::Speed,
+    quality::Tcp,
     quotas::{QuotaUse, Quotas},
     tree::{Branch, Member, PoolSide, Traffic},
     usage::Usage,
 };
 use crate::{
     clock::{moment, now},
+    quality::{End, Monitor},
     view::{View, count::Counts},
 };
 
@@ -55,7 +62,14 @@ pub struct Overview {
     pub plan: Map<String, Json>,
     /// How long it was watched.
     pub seconds: f64,
+    /// What holds it back, in one sentence, and the cause that this names.
+    #[serde(default)]
+    pub answer: String,
+    #[serde(default)]
+    pub held_by: Option<Cause>,
     pub directions: Vec<Present>,
+    #[serde(flatten)]
+    pub tcp: Tcp,
     /// The pools above it, the nearest first.
     pub path: Vec<Level>,
     /// The busiest of the pools right below a pool, and how many of those there are in all.
@@ -80,6 +94,9 @@ pub struct Present {
     pub direction: String,
     /// The one in force, which may be that of a spent quota.
     pub rate: Option<Rate>,
+    /// What `adapt` has made of it, while that is less.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lowered_to: Option<Speed>,
     #[serde(flatten)]
     pub traffic: Traffic,
     /// Dropped packets by reason. Those of a pool are those of its members.
@@ -91,6 +108,9 @@ pub struct Present {
     /// How long its backlog takes to leave.
     pub wait_seconds: f64,
     pub held_by: Option<Cause>,
+    /// Its limits and its pools have had much room on the whole, whatever they did to a burst.
+    #[serde(skip)]
+    has_room: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,13 +120,43 @@ pub struct Level {
 }
 
 impl Overview {
-    /// Blocks for `interval` while it measures. The caller fills in `last_day`.
+    /// Blocks for `interval` while it measures. The caller fills in `last_day`, and calls [`Self::conclude`].
     pub fn watch(view: &View, subject: Subject, top: usize, interval: Duration) -> Self {
         let until = Instant::now() + interval;
         match subject {
             Subject::Entry(entry, address) => Self::of_entry(view, entry, address, top, until),
             Subject::Pool(pool) => Self::of_pool(view, pool, top, until),
         }
+    }
+
+    /// Adds what is measured of its TCP, and the answer.
+    pub fn conclude(&mut self, view: &View, subject: Subject, monitor: &Monitor) {
+        let (pool, has_subscriber_sides) = match subject {
+            Subject::Entry(entry, _) => {
+                (view.policy.pool_of(entry.config), entry.has_subscriber_sides())
+            }
+            Subject::Pool(pool) => (Some(pool), view.policy.pools[pool].has_subscriber_sides()),
+        };
+        let recent = monitor.recent(subject.id(&view.policy), now());
+        self.tcp = Tcp::of(&recent.quality, has_subscriber_sides);
+        let segments = |it: &Present| recent.quality.segments[side_named(&it.direction)].all;
+        // The other direction may have only acknowledgements.
+        let busiest = self
+            .directions
+            .iter_mut()
+            .rev()
+            .max_by_key(|it| (segments(it), it.traffic.passing.bytes));
+        let slow_end = trouble::slow_end(&recent);
+        if let (Some(present), Some(end)) = (busiest, slow_end)
+            && (present.held_by.is_none() || present.has_room)
+        {
+            present.held_by = Some(match end {
+                End::Near => trouble::near_cause(view, monitor, pool, now()),
+                End::Far => Cause::FarSide,
+            });
+        }
+        self.held_by = self.most_held().and_then(|it| it.held_by.clone());
+        self.answer = self.sentence(slow_end);
     }
 
     fn of_entry(
@@ -127,7 +177,7 @@ impl Overview {
             let watch = Watch::keep(view, Subject::Entry(entry, address), 0, until);
             (watch, sampler.map(|it| it.join().expect("sampling does not panic")))
         });
-        let Watch { tree, growth, waits } = watch;
+        let Watch { tree, growth, waits, busy, busy_pools } = watch;
         let path = path_from(view, view.policy.pool_of(entry.config), tree.pools).0;
 
         // Asked for by an address, a rule shows the key of that address if it has such keys.
@@ -149,13 +199,35 @@ impl Overview {
             let (growth, waits) = (&growth[side], waits[side]);
             let rate = then.or(entry.config.buckets.map(|sizes| sizes[side].rate));
             let traffic = Traffic::of([growth[Verdict::Pass], growth.dropped()], tree.seconds);
-            let load = rate.map_or(0.0, |it| traffic.passing.counted_in(it.unit) / it.per_second());
+            let cut = entry.config.adaptation.as_ref().and(view.entry(entry.id));
+            let cut = cut.map(|(_, rule)| Cut(view.cut(rule, side).get()));
+            let lowered_to = cut.zip(rate).and_then(|(cut, rate)| Speed::under(cut, rate, now()));
+            let passing = |unit| traffic.passing.counted_in(unit);
+            let load = rate.map_or(0.0, |it| {
+                passing(it.unit) / lowered_to.map_or(it.per_second(), Speed::per_second)
+            });
+            let weight = entry.config.extras.pool.as_ref().map_or(1, |it| it.weight);
+            let load = Load {
+                own: if has_one_bucket { load.max(busy[side]).min(1.0) } else { load },
+                by_weight: passing(pools.first().map_or(Unit::Bits, |it| it.stats.unit()))
+                    / f64::from(weight),
+            };
             let own = if is_spent { Cause::Quota } else { Cause::OwnRate };
-            let held_by = cause::of_entry(growth, waits, own.clone(), &pools)
-                .or_else(|| cause::of_clamping(growth, load, own, &pools));
+            let is_busy = |it: &PoolSide| is_busy(view, &busy_pools, it);
+            // Many keys together may reach the rate that none of them does.
+            let goes_by_load = has_one_bucket || growth[Counter::CLAMPED].packets > 0;
+            let by_load = cause::of_load(&load, own.clone(), &pools, is_busy)
+                .filter(|_| goes_by_load && !entry.config.observe && traffic.passing.packets > 0);
+            let has_room = by_load.is_none()
+                && block.is_none()
+                && load.own < 0.7
+                && traffic.dropping.packets * 20 < traffic.passing.packets;
+            let held_by = cause::of_entry(growth, waits, own, &pools).or(by_load);
             Present {
                 direction: entry.side_name(side).into(),
                 rate,
+                lowered_to,
+                has_room,
                 traffic,
                 reasons: reasons(growth),
                 marked: growth[Counter::MARKED].packets,
@@ -178,7 +250,10 @@ impl Overview {
             addresses: subscriber.iter().flat_map(|it| &it.addresses).map(Net::to_string).collect(),
             plan: object(entry.fields),
             seconds: tree.seconds,
+            answer: String::new(),
+            held_by: None,
             directions,
+            tcp: Tcp::default(),
             path,
             children: Vec::new(),
             child_count: 0,
@@ -194,7 +269,7 @@ impl Overview {
 
     fn of_pool(view: &View, index: usize, top: usize, until: Instant) -> Self {
         let (policy, subject) = (&view.policy, Subject::Pool(index));
-        let (pool, Watch { tree, growth, waits }) =
+        let (pool, Watch { tree, growth, waits, busy_pools, .. }) =
             (&policy.pools[index], Watch::keep(view, subject, top, until));
         let dropped_below = Side::BOTH.map(|side| {
             let is_below = |it: &&Branch| {
@@ -219,14 +294,22 @@ impl Overview {
             Present {
                 direction: own.stats.direction.clone(),
                 rate: own.stats.rate,
+                lowered_to: own.stats.lowered_to,
+                has_room: false,
                 traffic: own.traffic,
                 reasons: reasons(&growth[side]),
                 marked: growth[side][Counter::MARKED].packets,
                 clamped: growth[side][Counter::CLAMPED].packets,
                 wait_seconds: waits[side].own.max(waits[side].above),
                 held_by: cause::of_pool(refused, waits[side], &pools).or_else(|| {
-                    let load = cause::load_here(own);
-                    cause::of_clamping(&growth[side], load, Cause::OwnRate, &pools[1..])
+                    let is_busy = |it: &PoolSide| is_busy(view, &busy_pools, it);
+                    let passing = own.traffic.passing.counted_in(own.stats.unit());
+                    let load = Load {
+                        own: cause::load_here(own).max(is_busy(own).into()).min(1.0),
+                        by_weight: passing / f64::from(pool.weight()),
+                    };
+                    cause::of_load(&load, Cause::OwnRate, &pools[1..], is_busy)
+                        .filter(|_| passing > 0.0)
                 }),
             }
         });
@@ -239,7 +322,10 @@ impl Overview {
             addresses: Vec::new(),
             plan: object(&pool.fields),
             seconds: tree.seconds,
+            answer: String::new(),
+            held_by: None,
             directions,
+            tcp: Tcp::default(),
             path: path.split_off(1),
             child_count: children.len(),
             children: busiest_pools(children, top),
@@ -251,6 +337,11 @@ impl Overview {
             warnings: Vec::new(),
         }
     }
+}
+
+fn is_busy(view: &View, shares: &[(usize, [f64; 2])], PoolSide { stats, .. }: &PoolSide) -> bool {
+    let own = shares.iter().find(|it| view.policy.pools[it.0].name == stats.name);
+    own.is_some_and(|it| it.1[stats.side()] >= NEARLY_FULL)
 }
 
 /// A pool and those above it, and its busiest members.

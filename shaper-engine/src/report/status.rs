@@ -19,6 +19,7 @@ use super::{
     containers::ContainerStatus,
     limit::Limit,
     pools::Speed,
+    quality::AdaptiveRate,
 };
 use crate::report::attachment::Attachment;
 
@@ -48,6 +49,8 @@ pub struct Status {
     pub bans: BanStatus,
     #[serde(default)]
     pub clamping: ClampingStatus,
+    #[serde(default)]
+    pub adaptive: Vec<AdaptiveRate>,
     /// The floods that are going on.
     pub attacks: Vec<Attack>,
     #[serde(default)]
@@ -222,6 +225,9 @@ impl std::fmt::Display for RuleStatus {
         self.scope.iter().try_for_each(|scope| write!(f, ", {scope}"))?;
         fields.pool.iter().try_for_each(|pool| write!(f, ", in pool `{}`", pool.0))?;
         fields.priority.iter().try_for_each(|score| write!(f, " at priority {score}"))?;
+        if fields.adapt == Some(Switch(true)) {
+            f.write_str(", following the link")?;
+        }
         if fields.clamp_window == Some(Switch(false)) {
             f.write_str(", with no window clamping")?;
         }

@@ -18,7 +18,7 @@ use shaper_policy::{
     },
 };
 
-use super::{Count, pools::PoolStats};
+use super::{Count, pools::PoolStats, quality::AdaptiveRate};
 use crate::view::View;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,6 +27,9 @@ pub struct PoolTree {
     pub seconds: f64,
     /// Each ahead of those below it.
     pub pools: Vec<Branch>,
+    /// Only the daemon knows these.
+    #[serde(default)]
+    pub adaptive: Vec<AdaptiveRate>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -153,6 +156,6 @@ impl Baseline {
             });
             Branch { name, directions: directions.collect(), busiest: busiest.collect() }
         });
-        PoolTree { seconds, pools: pools.collect() }
+        PoolTree { seconds, pools: pools.collect(), adaptive: Vec::new() }
     }
 }

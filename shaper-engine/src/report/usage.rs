@@ -11,10 +11,13 @@ use shaper_policy::{
     syntax::{problems::Problems, quantity::Time, sides::side_name},
 };
 
-use super::Count;
-use crate::history::{
-    Label, Row, Totals,
-    periods::{Resolution, Window},
+use super::{Count, pools::Speed, quality::Tcp};
+use crate::{
+    history::{
+        Label, Row, Totals, find,
+        periods::{Resolution, Window},
+    },
+    quality::{Quality, RateSummary},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +37,8 @@ pub struct Account {
     pub name: String,
     pub kind: Kind,
     pub directions: [Amounts; 2],
+    #[serde(flatten)]
+    pub tcp: Tcp,
     /// Only when one account was asked for: the periods in which it counted anything.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub periods: Option<Vec<Period>>,
@@ -43,6 +48,8 @@ pub struct Account {
 pub struct Period {
     pub start: Timestamp,
     pub directions: [Amounts; 2],
+    #[serde(flatten)]
+    pub tcp: Tcp,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,15 +57,34 @@ pub struct Amounts {
     pub direction: Cow<'static, str>,
     pub passed: Count,
     pub dropped: Count,
+    /// Only under `adapt`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adaptive: Option<PastRate>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PastRate {
+    pub mean: Speed,
+    pub lowest: Speed,
+    /// Why it was lowered: the most that round trips rose by. Zero if it was not.
+    pub queue_ms: u16,
+}
+
+impl From<RateSummary> for PastRate {
+    fn from(RateSummary { mean, lowest, queue_ms, .. }: RateSummary) -> Self {
+        let [mean, lowest] = [mean, lowest].map(|it| Speed::BytesPerSecond(it.round().into()));
+        Self { mean, lowest, queue_ms }
+    }
 }
 
 impl Amounts {
-    fn of(Totals(totals): Totals, label: &Label) -> [Self; 2] {
+    fn of(Totals(totals): Totals, quality: &Quality, label: &Label) -> [Self; 2] {
         let count = |at: usize| Count { packets: totals[at], bytes: totals[at + 1] };
         Side::BOTH.map(|side| Self {
             direction: side_name(label.has_subscriber_sides, side).into(),
             passed: count(4 * side as usize),
             dropped: count(4 * side as usize + 2),
+            adaptive: quality.rates[side].map(PastRate::from),
         })
     }
 
@@ -68,21 +94,30 @@ impl Amounts {
 }
 
 impl Account {
-    fn new(Row { id, totals }: Row, label: Option<Label>) -> Self {
+    fn new(Row { id, totals }: Row, quality: &Quality, label: Option<Label>) -> Self {
         // Only a change that a crash has undone leaves counts with no name.
         let label = label.unwrap_or_else(|| Label {
             name: format!("#{id:016x}"),
             has_subscriber_sides: Id(id).is_subscriber(),
         });
-        let directions = Amounts::of(totals, &label);
-        Self { name: label.name, kind: Kind::of(Id(id)), directions, periods: None }
+        let directions = Amounts::of(totals, quality, &label);
+        let tcp = Tcp::of(quality, label.has_subscriber_sides);
+        Self { name: label.name, kind: Kind::of(Id(id)), directions, tcp, periods: None }
     }
 }
 
 impl Usage {
-    pub fn of_all(window: Window, rows: Vec<Row>, mut labels: BTreeMap<u64, Label>) -> Self {
-        let mut accounts =
-            Vec::from_iter(rows.into_iter().map(|row| Account::new(row, labels.remove(&row.id))));
+    /// `quality` is sorted.
+    pub fn of_all(
+        window: Window,
+        rows: Vec<Row>,
+        quality: &[Row<Quality>],
+        mut labels: BTreeMap<u64, Label>,
+    ) -> Self {
+        let mut accounts = Vec::from_iter(rows.into_iter().map(|row| {
+            let quality = find(quality, row.id).map(|at| quality[at].totals).unwrap_or_default();
+            Account::new(row, &quality, labels.remove(&row.id))
+        }));
         let rank = |it: &Account| {
             (it.kind, Reverse(it.directions.iter().map(|it| it.passed.bytes).sum::<u64>()))
         };
@@ -90,17 +125,26 @@ impl Usage {
         Self::new(window, accounts)
     }
 
-    pub fn of_one(window: Window, id: u64, label: Label, periods: BTreeMap<i64, Totals>) -> Self {
-        let mut totals = Totals::default();
+    pub fn of_one(
+        window: Window,
+        (id, label): (u64, Label),
+        periods: BTreeMap<i64, Totals>,
+        qualities: &BTreeMap<i64, Quality>,
+    ) -> Self {
+        let (mut totals, mut overall) = (Totals::default(), Quality::default());
+        qualities.values().for_each(|it| overall += *it);
         let periods = periods.into_iter().map(|(start, counted)| {
+            let quality = qualities.get(&start).copied().unwrap_or_default();
             totals += counted;
-            Period { start: time(start), directions: Amounts::of(counted, &label) }
+            Period {
+                start: time(start),
+                directions: Amounts::of(counted, &quality, &label),
+                tcp: Tcp::of(&quality, label.has_subscriber_sides),
+            }
         });
         let periods = Some(periods.collect());
-        Self::new(
-            window,
-            vec![Account { periods, ..Account::new(Row { id, totals }, Some(label)) }],
-        )
+        let account = Account::new(Row { id, totals }, &overall, Some(label));
+        Self::new(window, vec![Account { periods, ..account }])
     }
 
     fn new(Window { resolution, since, until }: Window, accounts: Vec<Account>) -> Self {

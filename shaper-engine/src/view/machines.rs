@@ -14,6 +14,7 @@ use shaper_common::{
         defence::{Defender, FloodTables, Gauge, SourceSet},
         flows::{Set, Tag},
         key::{Field, Key},
+        measurement::Ring,
         quota::QuotaSet,
         state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
         time::Ticks,
@@ -215,6 +216,10 @@ impl Machine for InProcess<'_> {
     /// They are too large to copy, so a dry run copies each record that it uses.
     fn flood_tables(&self) -> Option<&FloodTables> {
         self.view.memory.floods.get(0).filter(|_| self.copies.is_none())
+    }
+
+    fn measurements(&self) -> Option<&Ring> {
+        self.view.memory.measurements.get(0).filter(|_| self.copies.is_none())
     }
 
     fn gauge(&self, index: usize) -> Option<&Gauge> {

@@ -14,6 +14,7 @@ use shaper_common::{
         side::Side,
         state::{Cause, PoolState, RuleState, Signal},
         time::{TICKS_PER_SECOND, Ticks},
+        word::Word,
     },
     features::Features,
     limiter::fair::ONE,
@@ -123,6 +124,19 @@ impl View {
             }
         };
         Some((entry, *self.header().entries.get(&self.compiled(), index)?))
+    }
+
+    pub fn compiled_rule(&self, index: usize) -> CompiledEntry {
+        let (header, blocks) = (self.header(), self.compiled());
+        *header
+            .entries
+            .get(&blocks, header.subscribers + index as u32)
+            .expect("each rule is compiled")
+    }
+
+    /// The word for a rule's [`Cut`](shaper_common::abi::state::Cut).
+    pub fn cut(&self, rule: CompiledEntry, side: Side) -> &Word {
+        self.memory.rules[RuleState::slot_of_cut(self.slot(rule, side))].cut()
     }
 
     /// The first slot of a side.

@@ -79,7 +79,10 @@ impl<'a> StageCompiler<'a> {
 
     /// The flags of an action that depend on the pools over it.
     pub fn flags_of(&self, action: &CompiledAction, config: &ActionConfig) -> u32 {
-        const TIMED: u32 = CompiledAction::DELAY | CompiledAction::ECN | CompiledAction::EARLY_DROP;
+        const TIMED: u32 = CompiledAction::DELAY
+            | CompiledAction::ECN
+            | CompiledAction::EARLY_DROP
+            | CompiledAction::ADAPTS;
         let pool = self.policy.pool_of(config);
         let pools = || pool.into_iter().flat_map(|pool| self.tree.lineage(pool));
         let own = [action.limits].into_iter().chain(config.extras.then.map(|it| it.1));
@@ -94,6 +97,7 @@ impl<'a> StageCompiler<'a> {
             | ((CompiledAction::CLAMPS | CompiledAction::STAGED) * u32::from(clamps))
             | (CompiledAction::FAIR_IF_CLAMPED * u32::from(is_fair_if_clamped))
             | (CompiledAction::DEFENDED * u32::from(is_defended))
+            | (CompiledAction::MEASURED * u32::from(self.policy.measures(config)))
     }
 
     fn join(&mut self, member: &PoolMember, stages: &mut Stages) {

@@ -12,7 +12,7 @@ use shaper_common::abi::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{ban, calendar::Terms, scope::Scope};
+use super::{adapt::Adaptation, ban, calendar::Terms, scope::Scope};
 use crate::syntax::{
     fields::{Fields, is_on},
     problems::{Fault, fault},
@@ -38,6 +38,8 @@ pub struct ActionConfig {
     /// As written. What holds without them depends on its pools.
     pub clamp_window: Option<Switch>,
     pub fair: Option<Switch>,
+    pub measure: Option<Switch>,
+    pub adaptation: Option<Box<Adaptation>>,
     /// The bucket of each side, or `None` if there is no rate.
     pub buckets: Option<[BucketSize; 2]>,
     /// The kernel's action for each side. The compiler fills in `stages` from `extras`.
@@ -85,8 +87,11 @@ impl ActionConfig {
         let ban = ban::terms(fields, &scope)?;
         let flags = if names_transport { CompiledAction::NAMES_TRANSPORT } else { 0 }
             | if ban.is_some() { CompiledAction::BANS | CompiledAction::STAGED } else { 0 };
+        let adaptation = Adaptation::of_rule(fields, &scope)?.map(Box::new);
+        let flags = flags
+            | adaptation.as_ref().map_or(0, |_| CompiledAction::ADAPTS | CompiledAction::STAGED);
         let config = Self::new(fields, scope, rates, flags)?;
-        Ok(Self { extras: Extras { ban, ..config.extras }, ..config })
+        Ok(Self { extras: Extras { ban, ..config.extras }, adaptation, ..config })
     }
 
     pub fn of_subscriber(fields: &Fields) -> Result<Self, Fault> {
@@ -109,6 +114,8 @@ impl ActionConfig {
             scope,
             clamp_window: fields.clamp_window,
             fair: fields.fair,
+            measure: fields.measure,
+            adaptation: None,
             buckets: None,
             compiled: [compiled; 2],
             extras: Extras::default(),

@@ -1,6 +1,9 @@
-//! Where a policy follows connections: to lower the windows of TCP, or for a defended pool.
+//! Where a policy follows connections: to lower the windows of TCP, to measure it, or for a defended pool.
+
+use shaper_common::abi::{compiled_policy::CompiledAction, side::Side};
 
 use super::{action::ActionConfig, policy::Policy};
+use crate::syntax::quantity::Unit;
 
 impl Policy {
     /// The pool that counts the packets of a rule or a subscriber: the one with no rate above it, or
@@ -15,8 +18,31 @@ impl Policy {
         pool.and_then(|pool| self.defender_of(pool)).is_some()
     }
 
+    /// Whether a rule or a subscriber, or a pool above it, has a rate in bits.
+    pub(super) fn limits_bits(&self, config: &ActionConfig) -> bool {
+        let mut own = Side::BOTH.into_iter().flat_map(|side| config.sizes(side));
+        own.any(|(size, _)| size.rate.unit == Unit::Bits)
+            || self
+                .pool_of(config)
+                .and_then(|it| self.pools.get(it))
+                .is_some_and(|it| it.limits_bits)
+    }
+
+    /// Whether the round trips and resends of a rule or a subscriber are measured. By default a
+    /// limit on packets alone is not: that is one against floods, and has to be quick.
+    pub fn measures(&self, config: &ActionConfig) -> bool {
+        let has_one_account = config.scope.parts.is_empty() || config.extras.pool.is_some();
+        let is_subscriber = config.compiled[0].has(CompiledAction::SUBSCRIBER);
+        let by_default = || is_subscriber || (has_one_account && self.limits_bits(config));
+        config.measure.map_or_else(by_default, |it| it.0)
+    }
+
+    pub fn measures_any(&self) -> bool {
+        self.action_configs().any(|config| self.measures(config))
+    }
+
     fn follows(&self, config: &ActionConfig) -> bool {
-        self.clamps(config) || self.defends(config)
+        self.clamps(config) || self.measures(config) || self.defends(config)
     }
 
     pub fn follows_connections(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What a sound policy consists of.
 
 pub mod action;
+pub mod adapt;
 pub mod ban;
 pub mod calendar;
 pub mod conditions;

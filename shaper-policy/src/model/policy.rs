@@ -26,7 +26,6 @@ use crate::syntax::{
     files::Files,
     lists::Lists,
     problems::suggest,
-    quantity::Unit,
     sides::side_name,
     values::{Action, Directions, Per, Switch},
 };
@@ -192,11 +191,22 @@ impl Policy {
     /// Whether a rule or a subscriber slows TCP down by its windows, or would if it did not only observe.
     pub fn clamps(&self, config: &ActionConfig) -> bool {
         let pool = self.pool_of(config).and_then(|pool| self.pools.get(pool));
-        let mut own = Side::BOTH.into_iter().flat_map(|side| config.sizes(side));
         config.action == Action::Police
             && config.clamp_window.or(pool.and_then(|it| it.clamp_window)) != Some(Switch(false))
-            && (own.any(|(size, _)| size.rate.unit == Unit::Bits)
-                || pool.is_some_and(|it| it.limits_bits))
+            && self.limits_bits(config)
+    }
+
+    pub fn is_of_a_container(&self, entry: PolicyEntry) -> bool {
+        let device = entry.fields.interface.as_ref().and_then(|it| it.0.first());
+        let container = device.and_then(|it| self.container_rules.get(&it.0));
+        container.and_then(|it| it.rule.as_ref()).is_some_and(|rule| rule.id == entry.id)
+    }
+
+    /// Whether any `adapt_ping` is in force.
+    pub fn pings_any(&self) -> bool {
+        let of_rules = self.rules.iter().filter_map(|it| it.config.adaptation.as_deref());
+        let of_pools = self.pools.iter().filter_map(|it| it.adaptation.as_ref());
+        of_rules.chain(of_pools).any(|it| !it.pinged.is_empty())
     }
 
     pub fn has_quotas(&self) -> bool {

@@ -6,14 +6,15 @@ use shaper_common::abi::{
     side::{Direction, Side},
 };
 
-use super::{action::BucketSize, shedding::Ramp};
+use super::{action::BucketSize, adapt::Adaptation, shedding::Ramp};
 use crate::syntax::{
+    adapt::{Address, Floor},
     fields::is_on,
     keys::keys,
     problems::{Fault, fault},
     quantity::{Capacity, Rate, Unit},
     sides::{SidedRate, side_name, sided_rates},
-    values::{Name, Number, Switch},
+    values::{List, Name, Number, Switch},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -35,6 +36,8 @@ pub struct Pool {
     /// It or a pool above it has a rate in bits.
     #[serde(skip)]
     pub limits_bits: bool,
+    #[serde(skip)]
+    pub adaptation: Option<Adaptation>,
 }
 
 keys! {
@@ -58,6 +61,9 @@ keys! {
         defend: Switch,
         challenge_rate: Rate,
         shared: Switch,
+        adapt: Switch,
+        adapt_floor: Floor,
+        adapt_ping: List<Address>,
     }
 }
 
@@ -139,8 +145,17 @@ impl Pool {
         }
         let clamp_window = fields.clamp_window.or(parent.and_then(|it| it.clamp_window));
         let limits_bits = first.unit == Unit::Bits || parent.is_some_and(|it| it.limits_bits);
-        let pool =
-            Self { name, fields, rates, has_rate, has_subscriber_sides, clamp_window, limits_bits };
+        let adaptation = Adaptation::of_pool(&fields, has_rate.then_some(rates))?;
+        let pool = Self {
+            name,
+            fields,
+            rates,
+            has_rate,
+            has_subscriber_sides,
+            clamp_window,
+            limits_bits,
+            adaptation,
+        };
         pool.size(Side::In).and(pool.size(Side::Out))?;
         Ok(pool)
     }

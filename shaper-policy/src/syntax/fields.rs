@@ -7,6 +7,7 @@ use serde_json::{Map, Value as Json};
 use shaper_common::abi::side::Side;
 
 use super::{
+    adapt::{Address, Floor},
     ban::BanAfter,
     headers::{IcmpType, TcpFlags},
     keys::keys,
@@ -128,6 +129,12 @@ fields! {
         prefix6: Number<0, 128> = "BITS",
         /// With direction both: another rate for outgoing packets
         egress_rate: Rate = "RATE",
+        /// With one bucket for all: lower the rate while the link is slower, and raise it again
+        adapt: Switch = "",
+        /// The lowest that `adapt` goes: a rate, or a part of it such as 30% [default: 20%]
+        adapt_floor: Floor = "RATE",
+        /// Addresses beyond the link that `adapt` may ping, for traffic that is not TCP
+        adapt_ping: List<Address> = "ADDRESSES",
     }
     Action {
         /// police drops the overflow, delay queues it, pass charges nothing, drop refuses all [default: police]
@@ -148,6 +155,8 @@ fields! {
         early_drop: Switch = "",
         /// Slow TCP senders down by lowering their windows, not by dropping [default: on under police, with a rate in bits]
         clamp_window: Switch = "",
+        /// Measure the round trips and resends of its TCP [default: on with one bucket or a pool, and a rate in bits]
+        measure: Switch = "",
         /// The pool whose rate it shares with other rules and subscribers
         pool: Name = "POOL",
         /// Who loses packets when the pool is overloaded: from 0 (never) to 100 (first) [default: 50]

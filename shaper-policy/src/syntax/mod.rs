@@ -1,5 +1,6 @@
 //! Text → values. Nothing here knows what a whole policy is.
 
+pub mod adapt;
 pub mod addresses;
 pub mod ban;
 pub mod csv;

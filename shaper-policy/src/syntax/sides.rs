@@ -8,6 +8,11 @@ pub fn side_name(has_subscriber_sides: bool, side: Side) -> &'static str {
     (if has_subscriber_sides { ["download", "upload"] } else { ["ingress", "egress"] })[side]
 }
 
+pub fn side_named(name: &str) -> Side {
+    let is_in = [false, true].iter().any(|it| side_name(*it, Side::In) == name);
+    if is_in { Side::In } else { Side::Out }
+}
+
 /// A key, and the rate that was written for it.
 pub type Written = (&'static str, Option<Rate>);
 

@@ -1,17 +1,28 @@
 //! The routes that read the history.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use axum::extract::{Query, State};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use shaper_common::abi::id::Id;
 use shaper_engine::{
-    history::periods::{Resolution, Window},
+    clock,
+    history::{
+        Row, find, merged,
+        periods::{Resolution, Window},
+    },
+    quality::Recent,
     report::{
         show::Overview,
         tree,
         usage::{Usage, window},
+        worst::{Figures, Measure, Worst},
     },
 };
 use shaper_policy::{
@@ -22,11 +33,18 @@ use shaper_policy::{
 use tokio::sync::{Semaphore, oneshot};
 
 use super::reply::{self, Reply};
-use crate::daemon::{handle::Handle, history::History};
+use crate::daemon::{
+    handle::Handle,
+    history::{History, read_counters},
+};
 
 const DEFAULT_TOP: usize = 5;
 /// `show` goes without its chart rather than wait longer for a large query or save.
 const WAIT_FOR_CHART: Duration = Duration::from_secs(5);
+
+const DEFAULT_WORST: usize = 20;
+/// For how long `worst` counts drops, unless it takes them from the history.
+const WATCH_FOR_DROPS: Duration = Duration::from_millis(250);
 
 /// The history store serves one query at a time.
 static READERS: Semaphore = Semaphore::const_new(1);
@@ -54,6 +72,56 @@ pub struct ShowQuery {
     pub top: Option<usize>,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+pub struct WorstQuery {
+    /// rtt goes by the round trip on the near side, retransmits and drops by their shares [default: rtt]
+    #[arg(long, value_name = "rtt|retransmits|drops")]
+    pub by: Option<Measure>,
+    /// List pools, and not subscribers and rules
+    #[arg(long)]
+    pub pools: bool,
+    /// Go by the history from this time on, such as 1h or 2027-03-01T18:00 [default: the latest traffic]
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<String>,
+    /// How many to list [default: 20]
+    #[arg(long, value_name = "N")]
+    pub top: Option<usize>,
+}
+
+pub async fn worst(State(daemon): State<Handle>, Query(query): Query<WorstQuery>) -> Reply {
+    let WorstQuery { by, pools, since, top } = query;
+    let turns = if since.is_some() { &READERS } else { &WATCHERS };
+    let worst = on_own_thread(turns, move || {
+        let (now, history) = (Timestamp::now(), &daemon.history);
+        let window = since.map(|it| window(Some(&it), None, now)).transpose()?;
+        let figures = match window {
+            Some(it) => Figures {
+                quality: history.quality_of_all(it, now)?,
+                totals: history.totals(it, now)?,
+            },
+            None => present_figures(&daemon),
+        };
+        let (by, top) = (by.unwrap_or(Measure::Rtt), top.unwrap_or(DEFAULT_WORST));
+        let since = window.map(|it| Timestamp::from_second(it.since)).transpose()?;
+        Ok(Worst { since, ..Worst::of(&daemon.snapshot().view, &figures, by, pools, top) })
+    });
+    reply::stream(worst.await?)
+}
+
+fn present_figures(daemon: &Handle) -> Figures {
+    let read = || read_counters(&daemon.snapshot().view, None);
+    let (until, before) = (Instant::now() + WATCH_FOR_DROPS, merged(read()));
+    let recent = |(id, it): (Id, Recent)| Row { id: id.0, totals: it.quality };
+    let quality = daemon.monitor().all_recent(clock::now()).map(recent).collect();
+    thread::sleep(until.saturating_duration_since(Instant::now()));
+    let growth = read().into_iter().map(|Row { id, totals }| {
+        let earlier = find(&before, id).map(|at| before[at].totals).unwrap_or_default();
+        Row { id, totals: totals.since(earlier) }
+    });
+    Figures { quality, totals: growth.collect() }
+}
+
 pub async fn usage(State(daemon): State<Handle>, Query(query): Query<UsageQuery>) -> Reply {
     reply::stream(on_own_thread(&READERS, move || past(&daemon, &query)).await?)
 }
@@ -61,8 +129,13 @@ pub async fn usage(State(daemon): State<Handle>, Query(query): Query<UsageQuery>
 pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) -> Reply {
     let (interval, top) = (tree::interval(query.interval)?, query.top.unwrap_or(DEFAULT_TOP));
     let (view, name) = (daemon.snapshot().view.clone(), query.name.clone());
-    let watch =
-        move || Ok(Overview::watch(&view, Subject::find(&view.policy, &name)?, top, interval));
+    let watcher = daemon.clone();
+    let watch = move || {
+        let subject = Subject::find(&view.policy, &name)?;
+        let mut overview = Overview::watch(&view, subject, top, interval);
+        overview.conclude(&view, subject, &watcher.monitor());
+        Ok(overview)
+    };
     let mut overview = on_own_thread(&WATCHERS, watch).await?;
     // If the subject was removed meanwhile, its counters may belong to another by now.
     let policy = daemon.snapshot().view.policy.clone();
@@ -108,7 +181,7 @@ fn past(daemon: &Handle, UsageQuery { name, since, until }: &UsageQuery) -> Resu
         None => {
             let rows = history.totals(window, now)?;
             let labels = history.labels(rows.iter().map(|row| row.id))?;
-            Usage::of_all(window, rows, labels)
+            Usage::of_all(window, rows, &history.quality_of_all(window, now)?, labels)
         }
     };
     let horizon = Resolution::DAYS.horizon(now);
@@ -127,7 +200,8 @@ fn of_one(history: &History, id: u64, window: Window, now: Timestamp) -> Result<
     let label = history.labels([id])?.remove(&id);
     let label =
         label.ok_or_else(|| Problems::of("it has just been removed, and has used nothing"))?;
-    Ok(Usage::of_one(window, id, label, history.periods(id, window, now)?))
+    let quality = history.quality_of_periods(id, window, now)?;
+    Ok(Usage::of_one(window, (id, label), history.periods(id, window, now)?, &quality))
 }
 
 /// Gives an id and its caveat. A name in the policy comes first, then one that has left it, then an address.

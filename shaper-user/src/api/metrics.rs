@@ -12,15 +12,18 @@ use shaper_common::abi::{
 use shaper_datapath::attach::queues;
 use shaper_engine::{
     clock::now,
+    quality::{ALL_SUBSCRIBERS, End},
     report::{
         attacks::DefenceStatus,
         pools::{PoolStats, Speed},
+        quality::Tcp,
         status::FleetStatus,
     },
     view::{View, count::Counts},
 };
 use shaper_policy::{
     PolicyEntry,
+    model::subject::Kind,
     syntax::{
         quantity::{Rate, Unit},
         sides::side_name,
@@ -53,6 +56,18 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("malformed_packets_total", &[], "IP packets that were cut short or contradict themselves"),
     ("rate_bytes_per_second", RULE_SIDE, "The configured rate"),
     ("rate_packets_per_second", RULE_SIDE, "The configured packet rate"),
+    ("rtt_seconds", &["rule", "side", "quantile"], "TCP's recent round trips, near and far"),
+    (
+        "retransmit_ratio",
+        &["rule", "direction", "cause"],
+        "The recent share of TCP's segments that were resent",
+    ),
+    ("reordered_ratio", RULE_SIDE, "The recent share of TCP's segments that others had overtaken"),
+    ("adaptive_rate_bytes_per_second", RULE_SIDE, "The present rate under `adapt`"),
+    ("pool_rtt_seconds", &["pool", "side", "quantile"], "The round trips of all below a pool"),
+    ("pool_retransmit_ratio", &["pool", "direction", "cause"], "The resends of all below a pool"),
+    ("pool_reordered_ratio", POOL_SIDE, "The overtaken segments of all below a pool"),
+    ("pool_adaptive_rate_bytes_per_second", POOL_SIDE, "The present rate of a pool under `adapt`"),
     ("subscribers", &[], "Subscribers in the policy"),
     ("flow_table_slots", &[], "Slots in the flow table"),
     (
@@ -323,6 +338,41 @@ impl Samples {
         self.add("ban_save_failing", &[], bans.save_error.is_some().into());
     }
 
+    /// `prefix` begins the names of its families.
+    fn tcp(&mut self, prefix: &str, name: &str, tcp: &Tcp) {
+        for (end, it) in End::BOTH.into_iter().filter_map(|end| Some((end, tcp.rtt.at(end)?))) {
+            for (quantile, ms) in [("0.5", it.p50_ms), ("0.95", it.p95_ms)] {
+                *self.cell(&format!("{prefix}rtt_seconds"), &[name, end.name(), quantile]) =
+                    ms / 1e3;
+            }
+        }
+        for (direction, it) in tcp.each_way() {
+            for (cause, share) in
+                [("shaper", it.by_shaper), ("near", it.lost_near), ("far", it.lost_far)]
+            {
+                *self.cell(&format!("{prefix}retransmit_ratio"), &[name, direction, cause]) = share;
+            }
+            *self.cell(&format!("{prefix}reordered_ratio"), &[name, direction]) = it.reordered;
+        }
+    }
+
+    fn quality(&mut self, daemon: &Handle, View { policy, .. }: &View) {
+        let each = policy.settings.metrics_per_subscriber;
+        let entries = policy.entries().take(if each { usize::MAX } else { policy.rules.len() });
+        let entries = entries.map(|it| ("", it.name, it.id, it.has_subscriber_sides()));
+        let pools =
+            policy.pools.iter().map(|it| ("pool_", &*it.name, it.id(), it.has_subscriber_sides()));
+        let all = (!each).then_some(("", SUBSCRIBERS, ALL_SUBSCRIBERS, true));
+        for (prefix, name, id, has_subscriber_sides) in entries.chain(pools).chain(all) {
+            let quality = daemon.monitor().recent(id, now()).quality;
+            self.tcp(prefix, name, &Tcp::of(&quality, has_subscriber_sides));
+        }
+        for it in daemon.adaptive_rates() {
+            let stem = if it.kind == Kind::Pool { "pool_adaptive_rate" } else { "adaptive_rate" };
+            self.speed(stem, &[&it.name, &it.direction], it.rate);
+        }
+    }
+
     fn fleet(&mut self, fleet: &FleetStatus) {
         for (purpose, connection) in fleet.connections() {
             self.add("fleet_connected", &[purpose], connection.connected.into());
@@ -343,6 +393,7 @@ pub fn render(daemon: &Handle) -> Result<String> {
         (Samples::default(), Registry::new(), daemon.snapshot());
     samples.entries(&snapshot.view);
     samples.host(&snapshot)?;
+    samples.quality(daemon, &snapshot.view);
     samples.defence(daemon, &snapshot.view);
     let quotas = daemon.quotas.status();
     samples.add("quota_table_full", &[], quotas.table_full.into());

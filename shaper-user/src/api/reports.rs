@@ -22,7 +22,7 @@ use shaper_engine::{
         quotas::Quotas,
         stats::{RuleStats, Stats},
         tree,
-        tree::Baseline,
+        tree::{Baseline, PoolTree},
     },
     text::toml_of,
     view::View,
@@ -114,8 +114,11 @@ pub async fn tree(
     let view = daemon.snapshot().view.clone();
     let baseline = tokio::task::spawn_blocking(move || Baseline::read(&view, now())).await?;
     tokio::time::sleep(interval).await;
-    report(daemon, move |it| Ok(baseline.compare(&it.view, top.unwrap_or(DEFAULT_MEMBERS), now())))
-        .await
+    report(daemon.clone(), move |it| {
+        let tree = baseline.compare(&it.view, top.unwrap_or(DEFAULT_MEMBERS), now());
+        Ok(PoolTree { adaptive: daemon.adaptive_rates(), ..tree })
+    })
+    .await
 }
 
 pub async fn top(State(daemon): State<Handle>, Query(focus): Query<Focus>) -> Reply {
@@ -123,9 +126,11 @@ pub async fn top(State(daemon): State<Handle>, Query(focus): Query<Focus>) -> Re
     let view = daemon.snapshot().view.clone();
     let baseline = tokio::task::spawn_blocking(move || live::Baseline::read(&view, now())).await?;
     tokio::time::sleep(interval).await;
-    report(daemon, move |Snapshot { view, attachments, .. }| {
+    report(daemon.clone(), move |Snapshot { view, attachments, .. }| {
         let interfaces = attachments.iter().map(|it| it.name.clone()).collect();
-        Ok(Screen { interfaces, ..baseline.compare(view, &focus, moment())? })
+        let mut screen = Screen { interfaces, ..baseline.compare(view, &focus, moment())? };
+        screen.add_tcp(view, &daemon.monitor(), now());
+        Ok(screen)
     })
     .await
 }

@@ -9,7 +9,7 @@ use super::{
     attacks, bans,
     changes::{add, apply, confirm, grant, inject, remove, reset, set},
     containers,
-    history::{show, usage},
+    history::{show, usage, worst},
     reports::{config, events, explain, flows, metrics, quotas, stats, status, top, tree},
     subscribers,
 };
@@ -24,6 +24,7 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/top", get(top))
         .route("/v1/show", get(show))
         .route("/v1/usage", get(usage))
+        .route("/v1/worst", get(worst))
         .route("/v1/explain", get(explain))
         .route("/v1/policy", get(config).put(apply))
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))

@@ -40,6 +40,7 @@ fn negation(field: &str) -> String {
 fn arguments(field: &Definition) -> Vec<Arg> {
     let heading = match field.role {
         Role::Condition => "Which packets",
+        Role::Scope if field.name.starts_with("adapt") => "On a link whose speed changes",
         Role::Scope => "Which buckets",
         Role::Action if field.name.starts_with("quota") => "Quota",
         Role::Action if ["pool", "priority", "weight", "min_rate"].contains(&field.name) => {

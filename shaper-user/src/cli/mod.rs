@@ -18,6 +18,7 @@ mod inject;
 mod logging;
 mod output;
 mod policy;
+mod quality;
 mod quota;
 mod run;
 mod run_dir;
@@ -30,6 +31,7 @@ mod top;
 mod total;
 mod tree;
 mod usage;
+mod worst;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -79,6 +81,8 @@ enum Command {
     Tree(tree::Arguments),
     /// Show one subscriber, rule or pool: its plan, what holds it back, its flows and its last day
     Show(show::Arguments),
+    /// List who is suffering from long round trips, resends or drops, the worst first
+    Worst(crate::api::history::WorstQuery),
     /// Show what subscribers, rules and pools have used, for up to 13 months
     Usage(usage::Arguments),
     /// Watch rules, flows, pools and quotas live, and change rates in place
@@ -143,6 +147,7 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Tree(arguments) => arguments.run(global),
         Command::Show(arguments) => arguments.run(global),
         Command::Usage(arguments) => arguments.run(global),
+        Command::Worst(query) => worst::run(&query, global),
         Command::Top => top::run(global),
         Command::Events(arguments) => arguments.run(global),
         Command::Quota(command) => command.run(global),

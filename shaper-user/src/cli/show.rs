@@ -7,7 +7,7 @@ use shaper_engine::{
         pools::Speed,
         show::{
             Level, Overview, Present,
-            cause::{Cause, load},
+            cause::{Cause, load_here},
         },
         tree::PoolSide,
         usage::Usage,
@@ -26,7 +26,7 @@ use super::{
     flows,
     global::Global,
     output::{Table, lines},
-    quota,
+    quality, quota,
     stats::tallies,
     tree::{speeds, text},
 };
@@ -58,9 +58,8 @@ impl Arguments {
 }
 
 fn describe(overview: &Overview) -> String {
+    let first = [heading(overview), lines([overview.answer.clone()]), present(overview)];
     let parts = [
-        Some(heading(overview)),
-        Some(present(overview)),
         (!overview.path.is_empty()).then(|| pools("ABOVE IT", &overview.path)),
         (overview.child_count > 0).then(|| children(overview)),
         (!overview.busiest.is_empty()).then(|| members(overview)),
@@ -71,7 +70,8 @@ fn describe(overview: &Overview) -> String {
         overview.last_day.as_ref().map(chart),
         Some(lines(overview.warnings.iter().map(|it| format!("warning: {it}")))),
     ];
-    Vec::from_iter(parts.into_iter().flatten()).join("\n")
+    let first = first.into_iter().chain(quality::tables(&overview.tcp));
+    Vec::from_iter(first.chain(parts.into_iter().flatten())).join("\n")
 }
 
 fn heading(Overview { name, kind, circuit, addresses, plan, .. }: &Overview) -> String {
@@ -98,12 +98,16 @@ fn present(overview: &Overview) -> String {
             Some(Cause::Action) => "its action, drop".into(),
             Some(Cause::FullTable) => "a full table".into(),
             Some(Cause::Pool(name)) => format!("pool `{name}`"),
+            Some(Cause::NearSide) => "the near side".into(),
+            Some(Cause::FarSide) => "the far side".into(),
+            Some(Cause::Link(name)) => format!("the link of `{name}`"),
         };
         let reasons = it.reasons.iter().map(|(reason, packets)| (reason.as_str(), *packets));
         let reasons = tallies(reasons.chain([("marked", it.marked), ("clamped", it.clamped)]));
         let [passing, dropping] = speeds(it.traffic, unit_of(it));
         let wait = format!("{:.0} ms", it.wait_seconds * 1000.0);
-        table.row([it.direction.clone(), text(it.rate), passing, dropping, wait, cause, reasons]);
+        let rate = it.lowered_to.map_or(text(it.rate), |now| format!("{now} of {}", text(it.rate)));
+        table.row([it.direction.clone(), rate, passing, dropping, wait, cause, reasons]);
     }
     table.to_string()
 }
@@ -121,11 +125,11 @@ fn pools(heading: &str, pools: &[Level]) -> String {
         Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
     for direction @ PoolSide { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
         let [passing, dropping] = speeds(*traffic, stats.unit());
-        let (share, load) = (stats.share_text(), flows::level(load(direction)));
+        let (share, load) = (stats.share_text(), flows::level(load_here(direction)));
         table.add(&[
             &stats.name,
             &stats.direction,
-            &stats.rate_text(),
+            &stats.rate_here_text(),
             &passing,
             &dropping,
             &share,

@@ -87,6 +87,7 @@ fn describe(status: &Status) -> String {
             "pool `{pool}` ({direction}) steps in above {limit} of unproven traffic; normal is up to {normal}"
         ));
     }
+    notes.extend(super::quality::adaptive_notes(&status.adaptive));
     for Attack { pool, direction, seconds, .. } in &status.attacks {
         let time = duration(*seconds);
         notes.push(format!(

@@ -7,7 +7,11 @@ use shaper_engine::report::{
 };
 use shaper_policy::syntax::quantity::{Time, Unit};
 
-use super::{global::Global, output::Table};
+use super::{
+    global::Global,
+    output::{Table, lines},
+    quality,
+};
 use crate::api::{TreeQuery, client::Request};
 
 #[derive(clap::Args)]
@@ -29,8 +33,9 @@ impl Arguments {
 }
 
 fn describe(tree: &PoolTree) -> String {
+    let notes = lines(quality::adaptive_notes(&tree.adaptive));
     if tree.pools.is_empty() {
-        return "the policy has no pools".into();
+        return format!("the policy has no pools\n{notes}");
     }
     let mut table = Table::new([
         "POOL",
@@ -46,9 +51,7 @@ fn describe(tree: &PoolTree) -> String {
         let Some(first) = directions.first().map(|it| &it.stats) else { continue };
         let unit = first.unit();
         for PoolSide { stats, traffic } in directions {
-            let rate = stats
-                .part
-                .map_or(stats.rate_text(), |part| format!("{part} of {}", stats.rate_text()));
+            let rate = stats.rate_here_text();
             let (minimum, weight) = (text(stats.position.min_rate), text(stats.position.weight));
             let (label, share) = (stats.label(), stats.share_text());
             let [passing, dropping] = speeds(*traffic, unit);
@@ -78,7 +81,7 @@ fn describe(tree: &PoolTree) -> String {
             ]);
         }
     }
-    table.to_string()
+    format!("{table}\n{notes}")
 }
 
 pub fn text(value: Option<impl ToString>) -> String {

@@ -3,7 +3,10 @@
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use shaper_engine::{
-    report::usage::{Account, Amounts, Usage},
+    report::{
+        quality::Tcp,
+        usage::{Account, Amounts, PastRate, Usage},
+    },
     text::Printable,
 };
 use shaper_policy::refuse;
@@ -11,10 +14,12 @@ use shaper_policy::refuse;
 use super::{
     global::Global,
     output::{Table, cells, lines, print_bytes, say},
+    quality,
 };
 use crate::api::{client::Request, history::UsageQuery};
 
 const COUNTS: [&str; 4] = [">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
+const ADAPTIVE: [&str; 3] = [">MEAN RATE", ">LOWEST", "WHY"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,10 +52,9 @@ fn describe(usage: &Usage) -> String {
     let span = format!("from {} until {}", time(usage.since), time(usage.until));
     match &usage.accounts[..] {
         [] => format!("nothing was counted {span}"),
-        [Account { name, kind, directions, periods: Some(periods) }] => {
-            let mut table = Table::new(["FROM", "DIRECTION"].into_iter().chain(COUNTS));
-            periods.iter().for_each(|it| add_rows(&mut table, &[time(it.start)], &it.directions));
-            add_rows(&mut table, &["total".into()], directions);
+        [Account { name, kind, directions, tcp, periods: Some(periods) }] => {
+            let rows = periods.iter().map(|it| (vec![time(it.start)], &it.directions, &it.tcp));
+            let table = table(&["FROM"], rows.chain([(vec!["total".into()], directions, tcp)]));
             let subject = format!("{} `{name}`", kind.name());
             match periods.is_empty() {
                 true => lines([format!("{subject} has counted nothing {span}")]),
@@ -58,20 +62,42 @@ fn describe(usage: &Usage) -> String {
             }
         }
         accounts => {
-            let mut table = Table::new(["NAME", "KIND", "DIRECTION"].into_iter().chain(COUNTS));
-            for Account { name, kind, directions, .. } in accounts {
-                add_rows(&mut table, &[name.clone(), kind.name().into()], directions);
-            }
-            format!("{span}\n\n{table}")
+            let rows = accounts.iter();
+            let rows = rows
+                .map(|it| (vec![it.name.clone(), it.kind.name().into()], &it.directions, &it.tcp));
+            format!("{span}\n\n{}", table(&["NAME", "KIND"], rows))
         }
     }
 }
 
-fn add_rows(table: &mut Table, first: &[String], directions: &[Amounts]) {
-    for Amounts { direction, passed, dropped } in directions.iter().filter(|it| !it.is_empty()) {
-        let labels = first.iter().cloned().chain([direction.to_string()]);
-        table.row(labels.chain(cells(*passed)).chain(cells(*dropped)));
+/// A row for each direction. The columns of TCP and of `adapt` are there only if any row has those.
+fn table<'a>(
+    first: &[&str],
+    rows: impl Iterator<Item = (Vec<String>, &'a [Amounts; 2], &'a Tcp)> + Clone,
+) -> Table {
+    let has_tcp = rows.clone().any(|(.., tcp)| tcp.rtt.near.or(tcp.rtt.far).is_some());
+    let adapts = rows.clone().flat_map(|it| it.1).any(|it| it.adaptive.is_some());
+    let headings = first.iter().copied().chain(["DIRECTION"]).chain(COUNTS);
+    let headings = headings.chain(quality::HEADINGS.into_iter().filter(|_| has_tcp));
+    let mut table = Table::new(headings.chain(ADAPTIVE.into_iter().filter(|_| adapts)));
+    for (first, directions, tcp) in rows {
+        for Amounts { direction, passed, dropped, adaptive } in
+            directions.iter().filter(|it| !it.is_empty())
+        {
+            let resent = tcp.each_way().find(|it| it.0 == direction).map(|it| it.1.share);
+            let [near, far, _] = quality::cells(tcp);
+            let of_tcp = [near, far, quality::percent(resent)].into_iter().filter(|_| has_tcp);
+            let rates = adaptive.iter().flat_map(|PastRate { mean, lowest, queue_ms }| {
+                let why = (*queue_ms > 0).then(|| format!("round trips rose by {queue_ms} ms"));
+                [mean.to_string(), lowest.to_string(), why.unwrap_or_default()]
+            });
+            let labels = first.iter().cloned().chain([direction.to_string()]);
+            table.row(
+                labels.chain(cells(*passed)).chain(cells(*dropped)).chain(of_tcp).chain(rates),
+            );
+        }
     }
+    table
 }
 
 /// No row is a sum of others, so a column adds up.
@@ -82,7 +108,7 @@ fn as_csv(usage: &Usage) -> Result<Vec<u8>> {
     let mut csv = csv::WriterBuilder::new().quote_style(style).from_writer(Vec::new());
     let counts = ["passed_bytes", "passed_packets", "dropped_bytes", "dropped_packets"];
     csv.write_record(["name", "kind", "direction", "since", "until"].into_iter().chain(counts))?;
-    for Account { name, kind, directions, periods } in &usage.accounts {
+    for Account { name, kind, directions, periods, .. } in &usage.accounts {
         let length = SignedDuration::from_secs(usage.period_seconds);
         let spans = match periods {
             Some(periods) => {
@@ -91,7 +117,7 @@ fn as_csv(usage: &Usage) -> Result<Vec<u8>> {
             None => vec![(usage.since, usage.until, directions)],
         };
         for (since, until, directions) in spans {
-            for Amounts { direction, passed, dropped } in directions {
+            for Amounts { direction, passed, dropped, .. } in directions {
                 let counts = [passed.bytes, passed.packets, dropped.bytes, dropped.packets];
                 csv.serialize((text_cell(name), kind.name(), direction, since, until, counts))?;
             }

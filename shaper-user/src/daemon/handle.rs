@@ -163,6 +163,7 @@ impl Handle {
             not_restored: self.unrestored.list(),
             bans: self.bans.status(),
             clamping: *self.clamping.borrow(),
+            adaptive: self.adaptive_rates(),
             attacks: self.attacks(),
             defence: self.defence.status(&snapshot.view),
         }

@@ -10,6 +10,7 @@ mod tests;
 
 use std::{
     collections::BTreeMap,
+    ops::AddAssign,
     path::Path,
     sync::{Arc, Mutex},
     thread,
@@ -21,19 +22,19 @@ use foldhash::HashSet;
 use jiff::Timestamp;
 use shaper_datapath::{SwitchObserver, host};
 use shaper_engine::{
+    clock,
     history::{
         Label, Row, Totals, merged,
         periods::{Resolution, Window},
     },
+    quality::{Monitor, Quality},
     report::status::{HistoryStatus, Stored},
     view::View,
 };
 use shaper_policy::Policy;
 
-use self::{
-    backlog::Backlog,
-    meter::{Meter, read_counters},
-};
+pub use self::meter::read_counters;
+use self::{backlog::Backlog, meter::Meter};
 use super::{journal, mutex::lock, not_saved::NotSaved, unrestored::Unrestored};
 use crate::state::{
     departures::Departures,
@@ -49,6 +50,9 @@ pub struct History {
     store: Mutex<HistoryStore>,
     meter: Mutex<Meter>,
     backlog: Mutex<Backlog>,
+    pub monitor: Mutex<Monitor>,
+    /// What the monitor has handed over and a failure has kept from the disk.
+    unsaved_quality: Mutex<Vec<Row<Quality>>>,
     status: Mutex<HistoryStatus>,
     unrestored: Unrestored,
 }
@@ -76,6 +80,8 @@ impl History {
             store: HistoryStore::new(run_dir, data_dir).into(),
             meter: Meter::new(run_dir.into(), departures.unwrap_or_default(), last_policy).into(),
             backlog: Mutex::default(),
+            monitor: Mutex::default(),
+            unsaved_quality: Mutex::default(),
             status: Mutex::default(),
             unrestored,
         }
@@ -96,6 +102,9 @@ impl History {
         let (store, mut backlog) = (lock(&self.store), lock(&self.backlog));
         let (view, reading) = self.read(None);
         backlog.push(at, reading);
+        let mut quality = lock(&self.unsaved_quality);
+        quality.append(&mut lock(&self.monitor).end_step(clock::now()));
+        *quality = merged(std::mem::take(&mut quality));
         while let Some((at, reading)) = backlog.0.front() {
             let saved = store.save(reading, *at, |ids| self.labels_at_hand(view.as_deref(), ids));
             let unread = saved.as_ref().err().filter(|_| store.is_unread());
@@ -103,6 +112,10 @@ impl History {
             saved.context(NotSaved::HISTORY)?;
             lock(&self.meter).forget(reading);
             backlog.0.pop_front();
+        }
+        if !quality.is_empty() {
+            store.save_quality(&quality, at).context(NotSaved::HISTORY)?;
+            *quality = Vec::new();
         }
         Ok(())
     }
@@ -133,21 +146,50 @@ impl History {
         window: Window,
         now: Timestamp,
     ) -> Result<BTreeMap<i64, Totals>> {
-        let (store, mut periods) = (lock(&self.store), BTreeMap::<_, Totals>::new());
-        store.visit((window, Some(id)), (&self.read(Some(id)).1, now), |start, rows| {
-            rows.iter().for_each(|row| *periods.entry(start).or_default() += row.totals);
-        })?;
+        let (store, mut periods) = (lock(&self.store), BTreeMap::new());
+        store.visit((window, Some(id)), (&self.read(Some(id)).1, now), by_period(&mut periods))?;
         Ok(periods)
     }
 
     /// What each account has counted in all.
     pub fn totals(&self, window: Window, now: Timestamp) -> Result<Vec<Row>> {
         let (store, mut sums) = (lock(&self.store), Vec::new());
-        store.visit((window, None), (&self.read(None).1, now), |_, rows| {
-            sums.extend(rows);
-            sums = merged(std::mem::take(&mut sums));
-        })?;
+        store.visit((window, None), (&self.read(None).1, now), by_account(&mut sums))?;
         Ok(sums)
+    }
+
+    pub fn quality_of_periods(
+        &self,
+        id: u64,
+        window: Window,
+        now: Timestamp,
+    ) -> Result<BTreeMap<i64, Quality>> {
+        let mut periods = BTreeMap::new();
+        self.visit_quality((window, Some(id)), now, by_period(&mut periods))?;
+        Ok(periods)
+    }
+
+    pub fn quality_of_all(&self, window: Window, now: Timestamp) -> Result<Vec<Row<Quality>>> {
+        let mut sums = Vec::new();
+        self.visit_quality((window, None), now, by_account(&mut sums))?;
+        Ok(sums)
+    }
+
+    fn visit_quality(
+        &self,
+        (window, only): (Window, Option<u64>),
+        now: Timestamp,
+        mut take: impl FnMut(i64, Vec<Row<Quality>>),
+    ) -> Result<()> {
+        let (store, present) = (lock(&self.store), window.resolution.start_of(now));
+        store.visit_quality((window, only), &mut take)?;
+        if (window.since..window.until).contains(&present) {
+            let mut rows = lock(&self.monitor).step(only);
+            let unsaved = lock(&self.unsaved_quality);
+            rows.extend(unsaved.iter().filter(|row| only.is_none_or(|id| id == row.id)));
+            take(present, rows);
+        }
+        Ok(())
     }
 
     /// The labels of the accounts that are in the policy or in the history.
@@ -188,5 +230,18 @@ impl History {
         journal::save(&status.save_error, &save_error, "the history is saved again");
         let saved_at = if save_error.is_none() { Some(at) } else { status.saved_at };
         *status = HistoryStatus { save_error, saved_at };
+    }
+}
+
+fn by_period<T: AddAssign + Default>(
+    periods: &mut BTreeMap<i64, T>,
+) -> impl FnMut(i64, Vec<Row<T>>) {
+    |start, rows| rows.into_iter().for_each(|row| *periods.entry(start).or_default() += row.totals)
+}
+
+fn by_account<T: AddAssign + Copy>(sums: &mut Vec<Row<T>>) -> impl FnMut(i64, Vec<Row<T>>) {
+    |_, rows| {
+        sums.extend(rows);
+        *sums = merged(std::mem::take(sums));
     }
 }

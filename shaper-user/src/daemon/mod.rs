@@ -14,6 +14,7 @@ pub mod handle;
 pub mod history;
 mod journal;
 mod load;
+mod monitor;
 mod mutex;
 mod not_saved;
 pub mod outcome;
@@ -130,6 +131,9 @@ pub fn run<T>(
         tokio::spawn(load::report(handle.clone()));
         tokio::spawn(clamping::watch(handle.clone()));
         tokio::spawn(defence::watch(handle.clone()));
+        tokio::spawn(monitor::ping(handle.clone()));
+        let daemon = handle.clone();
+        thread::Builder::new().name("monitor".into()).spawn(move || monitor::keep_up(&daemon))?;
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(|| daemon.snapshot().view.clone()));
         tokio::spawn(signals::follow_cgroups(

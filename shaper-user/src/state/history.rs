@@ -1,4 +1,5 @@
-//! What each rule, subscriber and pool has passed and dropped, by the step and by the day.
+//! What each rule, subscriber and pool has passed and dropped, and how its TCP has done, by the
+//! step and by the day.
 //!
 //! The kernel's counters only rise. A save adds what they have gained since their *marks*, and moves
 //! the marks in the same transaction. So whenever a save fails or the daemon dies, the next save
@@ -12,6 +13,7 @@ pub mod sheet;
 mod tests;
 
 use std::{
+    ops::AddAssign,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
@@ -20,10 +22,13 @@ use anyhow::Result;
 use foldhash::HashSet;
 use jiff::Timestamp;
 use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction};
-use serde::{Deserialize, Serialize};
-use shaper_engine::history::{
-    Label, Row, find, merged,
-    periods::{Resolution, Window},
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use shaper_engine::{
+    history::{
+        Label, Row, find, merged,
+        periods::{Resolution, Window},
+    },
+    quality::Quality,
 };
 use tracing::warn;
 
@@ -33,10 +38,13 @@ use super::{
     packed_file::PackedFile,
 };
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 const COPY_VERSION: u8 = 1;
 const STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("steps");
 const DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("days");
+/// Version 1 lacks these two.
+const QUALITY_OF_STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("quality of steps");
+const QUALITY_OF_DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("quality of days");
 /// One sheet, at time 0.
 const MARKS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("marks");
 /// The maps that the marks are of, and the tags of the last readings that have been counted.
@@ -117,7 +125,7 @@ impl HistoryStore {
     pub fn new(run_dir: &Path, data_dir: &Path) -> Self {
         let path = data_dir.join("history.redb");
         let database = Database::new(path.clone(), FORMAT_VERSION, |transaction| {
-            for sheets in [STEPS, DAYS, MARKS] {
+            for sheets in [STEPS, DAYS, QUALITY_OF_STEPS, QUALITY_OF_DAYS, MARKS] {
                 transaction.open_table(sheets)?;
             }
             transaction.open_table(SOURCE)?;
@@ -185,6 +193,25 @@ impl HistoryStore {
         Ok(true)
     }
 
+    /// Adds to the step and the day of `at`.
+    pub fn save_quality(&self, rows: &[Row<Quality>], at: Timestamp) -> Result<()> {
+        self.database.write(|transaction| {
+            self.was_opened.store(true, Relaxed);
+            add(&mut transaction.open_table(QUALITY_OF_STEPS)?, Resolution::STEPS, at, rows)?;
+            add(&mut transaction.open_table(QUALITY_OF_DAYS)?, Resolution::DAYS, at, rows).map(drop)
+        })
+    }
+
+    /// Hands `take` the saved rows of each period in the window, with its start.
+    pub fn visit_quality(
+        &self,
+        (window, only): (Window, Option<u64>),
+        take: impl FnMut(i64, Vec<Row<Quality>>),
+    ) -> Result<()> {
+        let sheets = [QUALITY_OF_STEPS, QUALITY_OF_DAYS];
+        self.read(|transaction| visit(transaction, sheets, (window, only), take)).map(drop)
+    }
+
     /// Hands `take` the rows of each period in the window, with its start. What has yet to be saved of
     /// `reading` comes last, as part of the period of `now`.
     pub fn visit(
@@ -195,11 +222,7 @@ impl HistoryStore {
     ) -> Result<()> {
         let (span, present) = (window.since..window.until, window.resolution.start_of(now));
         let counted = self.read(|transaction| {
-            let sheets = if window.resolution == Resolution::STEPS { STEPS } else { DAYS };
-            let sheets = transaction.open_table(sheets)?;
-            for start in sheets.starts(span.clone())? {
-                take(start, sheets.rows(start, only)?);
-            }
+            visit(transaction, [STEPS, DAYS], (window, only), &mut take)?;
             reading.counted_in(transaction, only)
         })?;
         if span.contains(&present) {
@@ -246,13 +269,27 @@ impl HistoryStore {
     }
 }
 
+fn visit<T: DeserializeOwned>(
+    transaction: &ReadTransaction,
+    [steps, days]: [TableDefinition<PageKey, &[u8]>; 2],
+    (window, only): (Window, Option<u64>),
+    mut take: impl FnMut(i64, Vec<Row<T>>),
+) -> Result<()> {
+    let sheets = if window.resolution == Resolution::STEPS { steps } else { days };
+    let sheets = transaction.open_table(sheets)?;
+    for start in sheets.starts(window.since..window.until)? {
+        take(start, sheets.rows(start, only)?);
+    }
+    Ok(())
+}
+
 /// Gives the rows that the sheet had before.
-fn add(
+fn add<T: AddAssign + Copy + Serialize + DeserializeOwned>(
     sheets: &mut Table<PageKey, &'static [u8]>,
     resolution: Resolution,
     at: Timestamp,
-    gains: &[Row],
-) -> Result<Vec<Row>> {
+    gains: &[Row<T>],
+) -> Result<Vec<Row<T>>> {
     let start = resolution.start_of(at);
     let before = sheets.rows(start, None)?;
     sheet::write(sheets, start, &merged([&before, gains].concat()))?;

@@ -1,12 +1,12 @@
 //! How far an acknowledgement may move the right edge of its window.
 
-use super::timing::since;
 use crate::{
     abi::{
         connection::{Handshake, Pace, Probe, Sequence, Stream, Window, option},
         time::{TICKS_PER_MS, TICKS_PER_SECOND, Ticks},
         word::unbounded,
     },
+    limiter::stamp::since,
     parse::Segment,
 };
 

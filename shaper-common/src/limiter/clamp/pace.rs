@@ -2,13 +2,15 @@
 
 use bytemuck::Zeroable;
 
-use super::timing::{since, stamp};
 use crate::{
     abi::{
         connection::{Pace, Review, Stream, Window, option},
         time::{TICKS_PER_MS, Ticks},
     },
-    limiter::fair::{CLAMPING_ONSET, ONE, Pressure, Response, Smoothed, part, times},
+    limiter::{
+        fair::{CLAMPING_ONSET, ONE, Pressure, Response, Smoothed, part, times},
+        stamp::{since, stamp},
+    },
 };
 
 /// A pace is the cost of `1 << BYTES` bytes.

@@ -1,33 +1,23 @@
 //! How long a stream takes to answer to its window: its round trip, and its pauses.
 
-use crate::abi::{
-    connection::{Pace, Probe, Stream, Window, option},
-    time::{TICKS_PER_MS, Ticks},
+use crate::{
+    abi::{
+        connection::{Pace, Probe, Stream, Window, option},
+        time::{TICKS_PER_MS, Ticks},
+    },
+    limiter::stamp::{ROUND_TRIP, since, stamp},
 };
 
-/// The units of the times in a [`Stream`], as shifts of ticks.
-const MICROS: u32 = 14;
-const ROUND_TRIP: u32 = 20;
+/// The unit of a pause, as a shift of ticks.
 const PAUSE: u32 = 26;
 
 /// The usual timers: Linux's for probing a small window, and a receiver's for a delayed acknowledgement.
 const PROBE_TIMER: Ticks = 210 * TICKS_PER_MS;
 const ACK_TIMER: Ticks = 45 * TICKS_PER_MS;
 
-/// Never zero.
-pub(super) fn stamp(now: Ticks) -> u32 {
-    (now >> MICROS) as u32 | 1
-}
-
-/// The time since a [`stamp`]. Another CPU may have read its clock later than ours.
-pub(super) fn since(then: u32, now: Ticks) -> Ticks {
-    const AHEAD: u32 = 1 << 20;
-    Ticks::from(stamp(now).wrapping_sub(then).wrapping_add(AHEAD).saturating_sub(AHEAD)) << MICROS
-}
-
 impl Window {
     /// Zero until the handshake has ended.
-    pub(super) fn round_trip(self) -> Ticks {
+    pub fn round_trip(self) -> Ticks {
         Ticks::from(self.round_trip) << ROUND_TRIP
     }
 

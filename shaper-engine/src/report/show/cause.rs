@@ -3,15 +3,12 @@
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::{Counter, Verdict};
 
-use crate::{
-    report::{pools::Speed, tree::PoolSide},
-    view::count::Counts,
-};
+use crate::{report::tree::PoolSide, view::count::Counts};
 
 /// A shorter mean wait, in seconds, is that of a queue that is mostly empty.
 const STANDING: f64 = 0.002;
-/// Clamped TCP that gets this much of a rate is held back by it, though it loses nothing.
-const NEARLY_FULL: f64 = 0.85;
+/// Traffic that gets this much of a rate is held back by it, even if it loses nothing.
+pub const NEARLY_FULL: f64 = 0.85;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "level", content = "name")]
@@ -23,6 +20,17 @@ pub enum Cause {
     /// Its keys find no slot.
     FullTable,
     Pool(String),
+    /// No limit does, but the path on this side of shaper or on that one.
+    NearSide,
+    FarSide,
+    /// The near side of all below this pool.
+    Link(String),
+}
+
+impl Cause {
+    pub fn is_a_limit(&self) -> bool {
+        !matches!(self, Self::NearSide | Self::FarSide | Self::Link(_))
+    }
 }
 
 /// Mean waits in seconds.
@@ -66,22 +74,30 @@ pub fn of_pool(refused: bool, waits: Waits, path: &[&PoolSide]) -> Option<Cause>
     })
 }
 
-/// For traffic that neither loses packets nor waits. `own_load` is what it passes as a share of its
-/// own rate, and `path` has the pools above it.
-pub fn of_clamping(
-    growth: &Counts,
-    own_load: f64,
+/// How much one direction uses of what it may.
+pub struct Load {
+    /// As a share of its own rate.
+    pub own: f64,
+    /// Its bytes or packets a second, over its weight in its pool.
+    pub by_weight: f64,
+}
+
+/// For traffic that neither loses packets nor waits, as clamped TCP does not. `path` has the pools
+/// above it, and `is_busy` tells whether one's bucket has hardly been empty.
+pub fn of_load(
+    load: &Load,
     own: Cause,
     path: &[&PoolSide],
+    is_busy: impl Fn(&PoolSide) -> bool,
 ) -> Option<Cause> {
-    if growth[Counter::CLAMPED].packets == 0 {
-        return None;
-    }
+    // A member that takes well below its share would get more if it asked.
+    let share = path.first().and_then(|it| it.stats.share).map_or(0.0, |it| it.per_second());
+    let full = path.iter().find(|it| load_here(it) >= NEARLY_FULL || is_busy(it));
     // A rule with a bucket for each key may pass many times its rate.
-    let is_at_own_rate = (NEARLY_FULL..1.0 / NEARLY_FULL).contains(&own_load);
-    match path.iter().find(|it| load_here(it) >= NEARLY_FULL) {
+    let is_at_own_rate = (NEARLY_FULL..1.0 / NEARLY_FULL).contains(&load.own);
+    match full.filter(|_| load.by_weight > share / 2.0) {
         Some(pool) if !is_at_own_rate => Some(Cause::Pool(pool.stats.name.clone())),
-        _ => (own_load >= NEARLY_FULL).then_some(own),
+        _ => (load.own >= NEARLY_FULL).then_some(own),
     }
 }
 
@@ -96,12 +112,8 @@ pub fn load(PoolSide { stats, traffic }: &PoolSide) -> f64 {
     stats.rate.map_or(0.0, |rate| traffic.passing.counted_in(rate.unit) / rate.per_second())
 }
 
-/// The same, but of this host's part if a fleet shares the pool.
+/// The same, but of this host's part if a fleet shares the pool, and of the present rate if it adapts.
 pub fn load_here(pool: &PoolSide) -> f64 {
-    match pool.stats.part {
-        Some(Speed::BytesPerSecond(part) | Speed::PacketsPerSecond(part)) => {
-            pool.traffic.passing.counted_in(pool.stats.unit()) / part
-        }
-        None => load(pool),
-    }
+    let passing = pool.traffic.passing.counted_in(pool.stats.unit());
+    pool.stats.rate_here().map_or(load(pool), |rate| passing / rate.per_second())
 }

@@ -2,10 +2,7 @@
 
 use std::{thread, time::Instant};
 
-use shaper_common::abi::{
-    side::Side,
-    time::{TICKS_PER_SECOND, Ticks},
-};
+use shaper_common::abi::{bucket::Bucket, side::Side, time::Ticks};
 use shaper_policy::{
     PolicyEntry,
     model::{subject::Subject, tree::Tree},
@@ -13,7 +10,7 @@ use shaper_policy::{
 
 use super::cause::Waits;
 use crate::{
-    clock::now,
+    clock::{now, seconds},
     report::{
         flows::Owners,
         tree::{Baseline, PoolTree},
@@ -29,6 +26,10 @@ pub struct Watch {
     /// subscribers below it.
     pub growth: [Counts; 2],
     pub waits: [Waits; 2],
+    /// The share of the looks in which its own bucket was not empty, and the same for each pool
+    /// from its own up. Unlike a rate, this does not depend on where the interval cuts a burst.
+    pub busy: [f64; 2],
+    pub busy_pools: Vec<(usize, [f64; 2])>,
 }
 
 /// Whether an entry is the subject, or lies below it.
@@ -55,6 +56,14 @@ impl Watch {
         let pools = view.tree();
         let (baseline, before) = (Baseline::read(view, now()), Side::BOTH.map(counts));
         let mut waits = [Waits::default(); 2];
+        let (own_bucket, pool) = match subject {
+            Subject::Entry(entry, _) => (members.first(), view.policy.pool_of(entry.config)),
+            Subject::Pool(pool) => (None, Some(pool)),
+        };
+        let lineage = pool.into_iter().flat_map(|it| pools.lineage(it));
+        let (mut busy, mut busy_pools) =
+            ([0.0; 2], Vec::from_iter(lineage.map(|it| (it, [0.0; 2]))));
+        let look = |bucket: &Bucket| f64::from(bucket.level(now()) > 0) / f64::from(LOOKS);
         for left in (1..=LOOKS).rev() {
             thread::sleep(until.saturating_duration_since(Instant::now()) / left);
             for (side, mean) in Side::BOTH.into_iter().zip(&mut waits) {
@@ -62,6 +71,10 @@ impl Watch {
                 let [own, above] =
                     ends.map(|end| seconds(end.saturating_sub(now)) / f64::from(LOOKS));
                 *mean = Waits { own: mean.own + own, above: mean.above + above };
+                busy[side] += own_bucket.map_or(0.0, |it| look(&view.state(*it, side).bucket));
+                for (pool, busy) in &mut busy_pools {
+                    busy[side] += look(&view.pool_state(*pool, side).bucket);
+                }
             }
         }
         let growth = Side::BOTH.map(|side| counts(side).since(&before[side]));
@@ -71,12 +84,8 @@ impl Watch {
         {
             longest_queues_of_keys(view, entry, &mut waits);
         }
-        Self { tree: baseline.compare(view, top, now()), growth, waits }
+        Self { tree: baseline.compare(view, top, now()), growth, waits, busy, busy_pools }
     }
-}
-
-fn seconds(ticks: Ticks) -> f64 {
-    ticks as f64 / TICKS_PER_SECOND as f64
 }
 
 /// When its own queue will be empty, and when it will have had its turn in the pools above.

@@ -48,6 +48,7 @@ const PARTS: &[Part] = &[
     ("tcp", tcp::policing),
     ("fair", fair::policing),
     ("window", window::beside_htb),
+    ("adapt", window::adapting),
     ("floods", floods::beside_peers),
     ("ordinary", floods::ordinary_hour),
     ("defend", defence::cost_of_a_flood),
@@ -63,6 +64,7 @@ const VM_PARTS: &[Part] = &[
     ("distance", tcp::policing_at_a_distance),
     ("fair-delay", fair::delaying),
     ("window-cake", window::beside_cake),
+    ("adapt-cake", window::adapting_beside_cake),
     ("containers-delay", containers::beside_bandwidth),
 ];
 

@@ -74,6 +74,17 @@ fn run(
                 limiter.change(&path, shaper.as_ref(), tree);
             });
         }
+        scope.spawn(|| {
+            for (time, mbit) in &scenario.line {
+                clock.sleep_until(*time);
+                path.set_link(*mbit);
+            }
+            if let Some((time, round_trip)) = scenario.reroute {
+                clock.sleep_until(time);
+                (0..scenario.tree.subscribers.len())
+                    .for_each(|it| path.set_round_trip(it, round_trip));
+            }
+        });
         let records = load::run(&path, &scenario.flows, scenario.seconds, clock);
         Outcome { records, usage: usage.join().unwrap() }
     })

@@ -1,5 +1,6 @@
 //! What real senders pay for a limit: in loss, in waiting and in goodput.
 
+mod adapt;
 mod cases;
 mod columns;
 mod scenarios;
@@ -20,7 +21,8 @@ use crate::{
     table,
 };
 
-const LIMITERS: [Limiter; 6] = [
+const LIMITERS: [Limiter; 7] = [
+    Limiter::Adaptive,
     Limiter::Police,
     Limiter::Unclamped,
     Limiter::Released,
@@ -55,6 +57,24 @@ pub fn beside_cake(bench: &Bench) {
     for case in cases.filter(|case| bench.wants("row", case.name)) {
         let limiters = &[Limiter::Police, Limiter::Htb, Limiter::Cake];
         let case = Case { limiters, mbits: &[8], round_trips_ms: &[20], ..*case };
+        measure(bench, &case, &Room { runs: 1, mbit: 8.0 });
+    }
+}
+
+pub fn adapting(bench: &Bench) {
+    for case in adapt::CASES.iter().filter(|case| bench.wants("row", case.name)) {
+        measure(bench, case, &Room { runs: 8, mbit: 300.0 });
+    }
+}
+
+/// Under `delay`, and as slow as [`beside_cake`].
+pub fn adapting_beside_cake(bench: &Bench) {
+    let cases = adapt::CASES.iter().filter(|case| case.is_beside_cake);
+    for case in cases.filter(|case| bench.wants("row", case.name)) {
+        let limiters = &[Limiter::AdaptiveDelay, Limiter::Delay, Limiter::Cake];
+        let (flows, round_trips_ms, congestion_controls) = (&[4], &[40], &["cubic"]);
+        let case =
+            Case { limiters, mbits: &[8], flows, round_trips_ms, congestion_controls, ..*case };
         measure(bench, &case, &Room { runs: 1, mbit: 8.0 });
     }
 }

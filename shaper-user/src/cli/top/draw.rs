@@ -12,13 +12,17 @@ use ratatui::{
     widgets::{Axis, Block, Borders, Chart, Dataset, GraphType, Row, Table, TableState},
 };
 use shaper_engine::{
-    report::live::{LiveRule, Screen},
+    report::{
+        live::{LivePool, LiveRule, Screen},
+        quality::Tcp,
+    },
     text::{Printable, scaled},
 };
 
 use super::state::{HISTORY, Pane, Prompt, State};
-use crate::cli::{flows::level, quota::amount, stats::remarks};
+use crate::cli::{flows::level, quality, quota::amount, stats::remarks};
 
+const HIDDEN: Constraint = Length(0);
 const KEYS: &str = "q quit  ↑↓ select  ⏎ flows  tab pane  s sort  / filter  p pause  r rate";
 
 pub fn all(frame: &mut Frame, state: &State) {
@@ -61,9 +65,16 @@ fn table<'a, const N: usize>(
     columns: [(&'a str, Constraint); N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Table<'a> {
-    let rows = rows.map(|cells| Row::new(cells.map(|cell| safe(&cell))));
-    let header = Row::new(columns.map(|column| column.0)).style(Style::new().bold());
-    Table::new(rows, columns.map(|column| column.1)).header(header).block(titled(safe(&title)))
+    let shown = Vec::from_iter((0..N).filter(|at| columns[*at].1 != HIDDEN));
+    let rows = rows.map(|cells| Row::new(shown.iter().map(|at| safe(&cells[*at]))));
+    let header = Row::new(shown.iter().map(|at| columns[*at].0)).style(Style::new().bold());
+    let widths = shown.iter().map(|at| columns[*at].1);
+    Table::new(rows, widths).header(header).block(titled(safe(&title)))
+}
+
+/// The columns of TCP take room only while there is any.
+fn tcp_width<'a>(mut all: impl Iterator<Item = &'a Tcp>) -> Constraint {
+    if all.any(|it| it.rtt.near.or(it.rtt.far).is_some()) { Length(7) } else { HIDDEN }
 }
 
 /// The two lines differ in their marks too, for terminals with no colour.
@@ -101,11 +112,12 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
     let (rules, selected) = state.rules();
     let first = (selected + 3).saturating_sub(area.height.into()).min(selected);
     let rows = rules.iter().skip(first).take(area.height.into());
-    let rows = rows.map(|LiveRule { action, bit_rates, stats }| {
+    let rows = rows.map(|LiveRule { action, bit_rates, stats, tcp }| {
         let [passing, dropping] = bit_rates.map(|rate| scaled(rate, "bit/s"));
         let rate = stats.directions.iter().find_map(|it| it.rate);
         let limit = rate.map_or_else(|| action.to_string(), |rate| rate.to_string());
-        [stats.name.clone(), limit, passing, dropping, remarks(&stats.total)]
+        let [near, far, resent] = quality::cells(tcp);
+        [stats.name.clone(), limit, passing, dropping, near, far, resent, remarks(&stats.total)]
     });
     let filter = if state.focus.filter.is_empty() {
         String::new()
@@ -115,11 +127,15 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
     let title = format!("Rules, by {}{filter} ", format!("{:?}", state.focus.order).to_lowercase());
     // The names of pods are long, and differ at their ends.
     let name_share = if screen.has_containers { 4 } else { 1 };
+    let of_tcp = tcp_width(rules.iter().map(|it| &it.tcp));
     let columns = [
         ("RULE", Fill(name_share)),
         ("LIMIT", Length(11)),
         ("PASSING", Length(11)),
         ("DROPPING", Length(11)),
+        ("NEAR", of_tcp),
+        ("FAR", of_tcp),
+        ("RESENT", of_tcp),
         ("DROPS", Fill(2)),
     ];
     let table = table(title, columns, rows)
@@ -134,6 +150,7 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
 
 fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
     let (bytes, gauge) = (|bytes: u64| scaled(bytes as f64, "B"), Length(15));
+    let of_tcp = tcp_width(screen.pools.iter().map(|it| &it.tcp));
     let table = match state.pane {
         Pane::Flows => table(
             state.focus.opened.as_ref().map_or("Heaviest flows ".into(), |rule| {
@@ -163,16 +180,23 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
                 ("DIRECTION", Length(9)),
                 ("RATE", Length(11)),
                 ("SHARE", Length(11)),
+                ("NEAR", of_tcp),
+                ("FAR", of_tcp),
+                ("RESENT", of_tcp),
                 ("SHEDS", Length(5)),
                 ("CAUSE", Length(8)),
                 ("OVERLOAD", gauge),
             ],
-            screen.pools.iter().map(|it| {
+            screen.pools.iter().map(|LivePool { stats: it, tcp }| {
+                let [near, far, resent] = quality::cells(tcp);
                 [
                     it.label(),
                     it.direction.clone(),
-                    it.rate_text(),
+                    it.rate_here().map_or(it.rate_text(), |it| it.to_string()),
                     it.share_text(),
+                    near,
+                    far,
+                    resent,
                     format!("> {:.0}", it.threshold),
                     it.cause.clone().unwrap_or_default(),
                     level(it.overload / 100.0),

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use redb::{ReadableTable, Table};
+use serde::{Serialize, de::DeserializeOwned};
 use shaper_engine::history::Row;
 
 /// The start of the period, and the last id on the page.
@@ -28,14 +29,14 @@ pub trait Sheets: ReadableTable<PageKey, &'static [u8]> {
     }
 
     /// The rows of a sheet, or only that of one id.
-    fn rows(&self, start: i64, only: Option<u64>) -> Result<Vec<Row>> {
+    fn rows<T: DeserializeOwned>(&self, start: i64, only: Option<u64>) -> Result<Vec<Row<T>>> {
         let pages = self.range((start, only.unwrap_or(0))..=(start, u64::MAX))?;
         let mut rows = Vec::new();
         for page in pages.take(only.map_or(usize::MAX, |_| 1)) {
             let (_, page) = page?;
             let mut rest = page.value();
             while !rest.is_empty() {
-                let row: Row;
+                let row: Row<T>;
                 (row, rest) = postcard::take_from_bytes(rest)?;
                 rows.extend(only.is_none_or(|id| id == row.id).then_some(row));
             }
@@ -51,7 +52,11 @@ pub fn remove(table: &mut Table<PageKey, &[u8]>, start: i64) -> Result<()> {
 }
 
 /// Replaces a sheet. The rows are sorted.
-pub fn write(table: &mut Table<PageKey, &[u8]>, start: i64, rows: &[Row]) -> Result<()> {
+pub fn write<T: Serialize>(
+    table: &mut Table<PageKey, &[u8]>,
+    start: i64,
+    rows: &[Row<T>],
+) -> Result<()> {
     remove(table, start)?;
     let (mut page, mut last) = (Vec::new(), 0);
     for row in rows {

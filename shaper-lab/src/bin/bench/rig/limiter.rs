@@ -17,6 +17,10 @@ pub enum Limiter {
     Police,
     /// The same with `clamp_window = false`.
     Unclamped,
+    /// The same with `adapt` on the top pool.
+    Adaptive,
+    /// That on the way out.
+    AdaptiveDelay,
     /// The last release, at XDP.
     Released,
     /// shaper, on the way out.
@@ -33,6 +37,7 @@ impl Limiter {
         match self {
             Self::Police | Self::Delay => "shaper",
             Self::Unclamped => "unclamped",
+            Self::Adaptive | Self::AdaptiveDelay => "adapt",
             Self::Released => "released",
             Self::Nothing => "none",
             Self::Htb => "htb",
@@ -58,7 +63,7 @@ impl Limiter {
             Self::Nftables => nftables(router, TO_SERVER, "", &one_limit(tree)),
             Self::Nothing => {}
             Self::Released => return Some(self.start(&bench.released(), path, scenario)),
-            Self::Police | Self::Unclamped | Self::Delay => {
+            Self::Police | Self::Unclamped | Self::Delay | Self::Adaptive | Self::AdaptiveDelay => {
                 return Some(self.start(bench, path, scenario));
             }
         }
@@ -69,15 +74,17 @@ impl Limiter {
         let tree = &scenario.tree;
         let (flag, key) = match self {
             Self::Unclamped => ("--no-clamp-window", "clamp_window = false\n"),
+            Self::Adaptive | Self::AdaptiveDelay => ("--adapt", ""),
             _ => ("", ""),
         };
+        let of_top = if flag == "--adapt" { "'p0'\nadapt = true\n" } else { "'p0'\n" };
         if scenario.is_at_home {
             let (mut shaper, rate) = (bench.shaper(&path.clients), kbit(tree.rate()));
             shaper.start(&format!("eth0 --download {rate} --upload {rate} {flag}"));
             return shaper;
         }
         let (device, hook, action) = match self {
-            Self::Delay => (TO_CLIENTS, "tc", "delay"),
+            Self::Delay | Self::AdaptiveDelay => (TO_CLIENTS, "tc", "delay"),
             _ => (TO_SERVER, "xdp", "police"),
         };
         let mut shaper = bench.shaper(&path.router);
@@ -87,7 +94,7 @@ impl Limiter {
             format!(
                 "[[interface]]\nname = '{device}'\nhook = '{hook}'\n{}\
                  [[subscribers]]\nfile = 'plans.csv'\naction = '{action}'\n{key}{}",
-                pools(tree),
+                pools(tree).replacen("'p0'\n", of_top, 1),
                 unlisted(tree).unwrap_or_default()
             ),
         );

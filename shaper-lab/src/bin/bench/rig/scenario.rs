@@ -20,6 +20,10 @@ pub struct Scenario {
     pub round_trips: Vec<Duration>,
     /// A time, and the tree with the subscribers' rates from then on.
     pub change: Option<(f64, Tree)>,
+    /// Times, each with the link's speed from then on.
+    pub line: Vec<(f64, f64)>,
+    /// A time, and the round trip of all from then on.
+    pub reroute: Option<(f64, Duration)>,
     /// shaper runs at the clients, behind the link, as it does for a home.
     pub is_at_home: bool,
     /// For each subscriber under HTB.
@@ -42,6 +46,8 @@ impl Scenario {
             layout: Layout::default(),
             round_trips: Vec::new(),
             change: None,
+            line: Vec::new(),
+            reroute: None,
             is_at_home: false,
             queue_packets: 100,
         }

@@ -31,7 +31,7 @@ pub struct Case {
 }
 
 /// The others take from it what they do not name.
-const BULK: Case = Case {
+pub const BULK: Case = Case {
     name: "bulk",
     title: "downloads in one plan",
     scenario: scenarios::bulk,
