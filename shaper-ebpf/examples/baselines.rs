@@ -24,9 +24,9 @@ use crate::context::{Context, Xdp};
 /// The program that `vary_source` hands its frame to.
 #[map]
 static SUBJECT: ProgramArray = ProgramArray::with_max_entries(1, 0);
-/// A running number, a mask for the number of sources, and which four bytes of the source address vary.
+/// A running number, a mask on it, which four bytes of the frame take it, and a factor on it.
 #[map]
-static SOURCES: Array<[u32; 3]> = Array::with_max_entries(1, 0);
+static SOURCES: Array<[u32; 4]> = Array::with_max_entries(1, 0);
 /// Packets, bytes and the last time seen.
 #[map]
 static COUNTERS: PerCpuArray<[u64; 3]> = PerCpuArray::with_max_entries(1, 0);
@@ -34,13 +34,12 @@ static COUNTERS: PerCpuArray<[u64; 3]> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static BUCKETS: LruHashMap<Address, [u64; 2]> = LruHashMap::with_max_entries(262_144, 0);
 
-/// A test run repeats one frame; this gives it another source each time.
+/// A test run repeats one frame; this gives it another source each time, or another number elsewhere.
 #[xdp(frags)]
 pub fn vary_source(context: XdpContext) -> u32 {
-    const SCATTER: u32 = 0x9e37_79b1;
     let Some(state) = SOURCES.get_ptr_mut(0) else { return XDP_ABORTED };
     // SAFETY: the benchmark runs this on one CPU at a time.
-    let [number, mask, offset] = unsafe { &mut *state };
+    let [number, mask, offset, factor] = unsafe { &mut *state };
     *number = number.wrapping_add(1);
     let source = context.data() + (*offset & 0xff) as usize;
     if source + size_of::<u32>() > context.data_end() {
@@ -48,7 +47,7 @@ pub fn vary_source(context: XdpContext) -> u32 {
     }
     // SAFETY: the bytes lie in the frame, and a tail call that fails just returns.
     unsafe {
-        *(source as *mut u32) = (*number & *mask).wrapping_mul(SCATTER).to_be();
+        *(source as *mut u32) = (*number & *mask).wrapping_mul(*factor).to_be();
         SUBJECT.tail_call(&context, 0);
     }
     XDP_ABORTED

@@ -23,6 +23,7 @@ pub mod soak;
 pub mod steady;
 pub mod traffic;
 pub mod transfer;
+pub mod trouble;
 
 use std::{
     thread::sleep,

@@ -60,12 +60,15 @@ pub enum Side {
 pub struct Layout {
     pub round_trip: Duration,
     pub side: Side,
+    /// More of it, on the other side.
+    pub other_round_trip: Option<Duration>,
     /// The rate of a link from the router to the clients. Its queue holds half a second.
     pub link_mbit: Option<f64>,
 }
 
 pub struct Path {
     relay: Relay,
+    other_relay: Option<Relay>,
     pub server: Namespace,
     pub router: Namespace,
     pub access: Namespace,
@@ -86,12 +89,14 @@ impl Path {
         let (routers_cpu, relays_cpu) = next_cpus();
         // Or TCP resends what one CPU has overtaken on another.
         router.receive_on(TO_SERVER, routers_cpu);
-        let (host, device) = match layout.side {
-            Side::Far => (&server, "eth0"),
-            Side::Near => (&access, LINK),
-        };
-        let relay = Relay::start(host, device, layout.round_trip, relays_cpu);
-        let path = Self { relay, server, router, access, clients };
+        let mut places = [(&server, "eth0"), (&access, LINK)];
+        if layout.side == Side::Near {
+            places.reverse();
+        }
+        let start = |(host, device), delay| Relay::start(host, device, delay, relays_cpu);
+        let relay = start(places[0], layout.round_trip);
+        let other_relay = layout.other_round_trip.map(|it| start(places[1], it));
+        let path = Self { relay, other_relay, server, router, access, clients };
         layout.link_mbit.inspect(|mbit| path.set_link(*mbit));
         path
     }
@@ -101,15 +106,25 @@ impl Path {
         self.access.slow_down(LINK, mbit);
     }
 
-    /// Makes a client's own side this slow, as bad Wi-Fi does. It does not go with a link.
-    pub fn set_wifi(&self, client: usize, mbit: f64) {
-        let (address, queue) = (client_address(client), (mbit * 30_000.0) as u32);
+    /// Makes some clients share a link of this speed, as on bad Wi-Fi. It does not go with the link of all.
+    pub fn set_wifi(&self, clients: &[usize], mbit: f64) {
+        let queue = (mbit * 30_000.0) as u32;
+        let filters = clients.iter().map(|it| {
+            format!(
+                ";filter add dev {LINK} parent 1: protocol ip u32 match ip dst {} flowid 1:1",
+                client_address(*it)
+            )
+        });
         self.access.tc(&format!(
             "qdisc add dev {LINK} root handle 1: htb;
              class add dev {LINK} parent 1: classid 1:1 htb rate {mbit}mbit quantum 1514;
-             qdisc add dev {LINK} parent 1:1 bfifo limit {queue};
-             filter add dev {LINK} parent 1: protocol ip u32 match ip dst {address} flowid 1:1"
+             qdisc add dev {LINK} parent 1:1 bfifo limit {queue}{}",
+            String::from_iter(filters)
         ));
+    }
+
+    pub fn set_other_round_trip(&self, client: usize, round_trip: Duration) {
+        self.other_relay.as_ref().unwrap().set_delay(client_address(client).into(), round_trip);
     }
 
     /// Gives one client a round trip of its own, from now on.

@@ -67,11 +67,16 @@ impl Connection {
     }
 
     pub fn download(self) -> Transfer {
-        Transfer::start(self.server, self.client)
+        Transfer::start(self.server, self.client, PAUSE)
+    }
+
+    /// A download whose server has only about 3 Mbit/s to send.
+    pub fn trickle(self) -> Transfer {
+        Transfer::start(self.server, self.client, 40 * PAUSE)
     }
 
     pub fn upload(self) -> Transfer {
-        Transfer::start(self.client, self.server)
+        Transfer::start(self.client, self.server, PAUSE)
     }
 }
 
@@ -121,13 +126,13 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    fn start(sender: TcpStream, receiver: TcpStream) -> Self {
+    fn start(sender: TcpStream, receiver: TcpStream, pause: Duration) -> Self {
         let (sender, receiver) = (Arc::new(sender), Arc::new(receiver));
         let (received, is_ending) = (Arc::default(), Arc::default());
         let (from, flag) = (sender.clone(), Arc::clone(&is_ending));
         let (to, count) = (receiver.clone(), Arc::clone(&received));
         let threads = vec![
-            thread::spawn(move || send(&from, &flag)),
+            thread::spawn(move || send(&from, pause, &flag)),
             thread::spawn(move || receive(&to, &count)),
         ];
         Self { sender, receiver, received, is_ending, threads }
@@ -140,13 +145,23 @@ impl Transfer {
 
     /// The receiver's window as it has reached the sender, in bytes.
     pub fn window(&self) -> u32 {
+        self.info().tcpi_snd_wnd
+    }
+
+    /// Of its segments, as the sender counts them.
+    pub fn share_resent(&self) -> f64 {
+        let info = self.info();
+        f64::from(info.tcpi_total_retrans) / f64::from(info.tcpi_data_segs_out)
+    }
+
+    fn info(&self) -> libc::tcp_info {
         let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
         // SAFETY: a `tcp_info` has only numbers, and the kernel writes at most `len` bytes of it.
         unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
             let (socket, to) = (self.sender.as_raw_fd(), (&raw mut info).cast());
             assert_eq!(libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, to, &mut len), 0);
-            info.tcpi_snd_wnd
+            info
         }
     }
 
@@ -173,7 +188,7 @@ impl Drop for Transfer {
 }
 
 /// A chunk that fails counts as sent, so that the digests differ.
-fn send(mut socket: &TcpStream, is_ending: &AtomicBool) -> Digest {
+fn send(mut socket: &TcpStream, pause: Duration, is_ending: &AtomicBool) -> Digest {
     let (mut random, start) = (fastrand::Rng::new(), Instant::now());
     let (mut bytes, mut hasher, mut chunk) = (0, DefaultHasher::new(), [0; CHUNK_BYTES]);
     for _ in 0..MOST_CHUNKS {
@@ -184,7 +199,7 @@ fn send(mut socket: &TcpStream, is_ending: &AtomicBool) -> Digest {
         {
             break;
         }
-        thread::sleep(PAUSE);
+        thread::sleep(pause);
     }
     socket.shutdown(Shutdown::Write).ok();
     (bytes, hasher.finish())

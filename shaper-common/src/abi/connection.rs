@@ -158,6 +158,8 @@ impl Pace {
     pub const WITHHOLD: u8 = 1 << 2;
     /// More has passed than the rate allows, and may be waiting further on.
     pub const BACKLOG: u8 = 1 << 1;
+    /// A rate on its way has been lowered to follow its link.
+    pub const CUT: u8 = 1 << 3;
 
     /// The growth that leaves a window as it is.
     pub const EVEN_GROWTH: u8 = 64;

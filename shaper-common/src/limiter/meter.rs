@@ -29,7 +29,7 @@ pub const MOST_EXTRA_PAUSE: Ticks = 900 * TICKS_PER_MS;
 const ABANDONED_AFTER: Ticks = 2 * TICKS_PER_SECOND;
 /// A segment that is further than this from the newest shows that nobody has been looking.
 const PLAUSIBLE: u32 = 1 << 27;
-/// An echo that follows a longer silence than this, plus a part of the round trip, may have waited.
+/// A shorter silence ahead of an echo makes no difference.
 const SILENCE: Ticks = 2 * TICKS_PER_MS;
 /// The units of a run of [`Holes`], as shifts of bytes and of ticks.
 const HOLE_BYTES: u32 = 8;
@@ -188,9 +188,9 @@ impl Meter {
         fate
     }
 
-    /// Times the timestamp of an acknowledgement for the stream of `sender`, while that has more to send.
-    pub fn time_timestamp(&self, sender: &Self, timestamp: u32, leaves_at: Ticks, now: Ticks) {
-        if self.timer.get().is_due(now) && !sender.newest.get().is_last() {
+    /// For an acknowledgement with no data.
+    pub fn time_timestamp(&self, timestamp: u32, leaves_at: Ticks, now: Ticks) {
+        if self.timer.get().is_due(now) {
             self.timer.set(Timer::new(Timer::TIMESTAMP, timestamp, leaves_at));
         }
     }
@@ -204,21 +204,28 @@ impl Meter {
         }
     }
 
-    /// The round trip that an answer shows, if any. `back` is the meter of the answer's own stream.
-    pub fn round_trip(
+    /// The round trip that an echo shows, if any. `self` is the meter of the echo's own stream.
+    pub fn round_trip_of_echo(
         &self,
-        (timer, watch): (Timer, Watch),
-        (answer, back): (&Segment, &Self),
+        stream: &Stream,
+        timer: Timer,
+        echo: &Segment,
         now: Ticks,
     ) -> Option<RoundTrip> {
+        // It may echo a later timestamp than ours. Nearly all systems count those in milliseconds.
+        let later = u64::from(echo.timestamps[1].wrapping_sub(timer.number)) * TICKS_PER_MS;
+        let elapsed = since(timer.at, now).checked_sub(later).filter(|it| *it >= later)?;
+        // Its sender may have waited for as long as it has been silent: for more to send, or for a timer.
+        let before = self.newest.get();
+        let silence = since(before.at, now).saturating_sub(SILENCE);
+        let has_waited = before.is_last() || echo.sequence != before.end;
+        let may_have_waited = silence > elapsed - elapsed / 8 && !stream.is_lowered();
+        (!has_waited || silence < elapsed / 8).then(|| RoundTrip::new(elapsed, may_have_waited))
+    }
+
+    /// The round trip that an acknowledgement of its stream shows.
+    pub fn round_trip(&self, timer: Timer, answer: &Segment, now: Ticks) -> RoundTrip {
         let elapsed = since(timer.at, now);
-        if timer.kind() == Timer::TIMESTAMP {
-            // The echo was sent at most as late as the silence before it has lasted.
-            let before = back.newest.get();
-            let is_at_most = since(before.at, now) > SILENCE + elapsed / 4;
-            let has_idled = before.is_last() || (is_at_most && elapsed > 4 * watch.least() + PAUSE);
-            return (!has_idled).then(|| RoundTrip::new(elapsed, is_at_most));
-        }
         // The answer is one to a later segment, which has passed between this one and the newest.
         let newest = self.newest.get();
         let [answered, sent] =
@@ -226,7 +233,7 @@ impl Meter {
         let span = elapsed.saturating_sub(since(newest.at, now)) >> MICROS;
         let later = (span * u64::from(answered.min(sent)) / u64::from(sent.max(1))) << MICROS;
         let may_have_waited = timer.kind() == Timer::DATA && answered >= sent && newest.is_last();
-        Some(RoundTrip::new(elapsed.saturating_sub(later), may_have_waited))
+        RoundTrip::new(elapsed.saturating_sub(later), may_have_waited)
     }
 
     /// Tells whether this call was the one that stopped it.

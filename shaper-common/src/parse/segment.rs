@@ -6,7 +6,7 @@ use super::{cursor::Bytes, packet::Packet};
 use crate::abi::connection::option;
 
 const HEADER_LEN: u32 = 20;
-/// With timestamps. A signature does not fit into so little.
+/// With timestamps.
 const USUAL_LEN: u32 = 32;
 /// Two options that do nothing, and then the kind and the length of timestamps. All common systems
 /// put them first.
@@ -80,13 +80,14 @@ impl Segment {
         self.window = u16::from_be(tcp.window);
         (self.flags, self.options, self.mss, self.cursor) = (tcp.flags, 0, DEFAULT_MSS, [0; 2]);
         (self.received, self.timestamps) = (self.acknowledged, [0; 2]);
+        let mut known_len = HEADER_LEN;
         if header_len >= USUAL_LEN
             && let Some(Timestamps { start, own, echoed }) = frame.at(start + HEADER_LEN)
             && u32::from_be(start) == TIMESTAMPS
         {
-            self.timestamps = [u32::from_be(own), u32::from_be(echoed)];
+            (self.timestamps, known_len) = ([u32::from_be(own), u32::from_be(echoed)], USUAL_LEN);
         }
-        if self.has(Self::SYN) || header_len > USUAL_LEN {
+        if self.has(Self::SYN) || header_len > known_len {
             self.cursor = [(start + HEADER_LEN) as u16, (start + header_len) as u16];
             B::repeat(move || {
                 self.option(frame).unwrap_or_else(|| {

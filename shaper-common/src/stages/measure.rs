@@ -76,7 +76,7 @@ pub fn segment(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
         && !is_dropped
         && !backward.window.get().has(Window::PAUSED)
     {
-        meter.time_timestamp(back, segment.timestamps[0], leaves_at, now);
+        meter.time_timestamp(segment.timestamps[0], leaves_at, now);
     }
     if is_due {
         machine.report_segments(job);
@@ -137,14 +137,18 @@ pub fn end_round_trip(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (connection, ring) = (job.tcp.connection(machine)?, machine.measurements()?);
     let Connection { forward, backward, meters: [back, meter], .. } = connection;
     let (timer, watch) = (meter.timer.get(), backward.watch.get());
-    let pause = PAUSE + ring.extra_pause.get().min(MOST_EXTRA_PAUSE);
+    let round_trip = match timer.kind() {
+        Timer::TIMESTAMP => back.round_trip_of_echo(forward, timer, segment, now),
+        _ => Some(meter.round_trip(timer, segment, now)),
+    };
     // Data is about to follow a handshake, and may be all that there is to time.
     let is_handshake = timer.kind() == Timer::HANDSHAKE;
-    let next_at = if is_handshake { now - now.min(PAUSE) } else { now + pause };
-    if !Meter::is_answer(timer, segment) || !meter.stop(timer, next_at) {
-        return Some(());
-    }
-    let round_trip = meter.round_trip((timer, watch), (segment, back), now)?;
+    let next_at = match is_handshake || round_trip.is_none() {
+        true => now - now.min(PAUSE),
+        false => now + PAUSE + ring.extra_pause.get().min(MOST_EXTRA_PAUSE),
+    };
+    let is_ours = Meter::is_answer(timer, segment) && meter.stop(timer, next_at);
+    let round_trip = round_trip.filter(|_| is_ours)?;
     let (least, other) = (watch.with(round_trip.time()), forward.watch.get());
     if least.least != watch.least {
         backward.watch.replace(watch, least);

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     abi::{
         compiled_policy::{CompiledAction, MAX_DEPTH, Membership},
+        connection::Pace,
         counters::Verdict,
         flows::{Tag, WAYS},
         state::{Cut, Node, RuleState, Share},
@@ -49,6 +50,7 @@ pub fn measure(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -
             && let Some(stretch) = Cut(cut.get()).stretch(now)
         {
             price = [times(cost, stretch), times(price[1], stretch)];
+            job.pacing.way.flags = Pace::CUT.into();
             // A queue is charged the price, and a policer what its limits say.
             job.shares.surcharge =
                 if job.uses(Features::DELAY) { 0 } else { price[0].saturating_sub(cost) };

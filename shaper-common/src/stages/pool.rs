@@ -13,6 +13,7 @@ use super::{
 use crate::{
     abi::{
         compiled_policy::{CompiledPolicy, Level, MAX_DEPTH, Stages},
+        connection::Pace,
         counters::Verdict,
         key::scramble,
         notice::Topic,
@@ -104,6 +105,7 @@ pub fn check(machine: &impl Machine, job: &mut Job) -> Lookup<Verdict> {
         pool.cost_here(level.flags, pool.bucket.cost(&rate, &job.packet), now),
         pool.cost_here(level.flags, rate.cost_of_a_frame(), now),
     ];
+    job.pacing.way.flags |= u64::from(Pace::CUT) * u64::from(now < pool.cut.get());
     if depth < top + price[1] {
         let child = match is_last {
             true => job.tag,

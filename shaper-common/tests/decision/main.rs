@@ -26,6 +26,7 @@ macro_rules! on_both_hooks {
     };
 }
 
+mod adapting;
 mod bans;
 mod batches;
 mod bucket;
@@ -38,6 +39,7 @@ mod fragments;
 mod link_control;
 mod marks;
 mod matching;
+mod measuring;
 mod model;
 mod pinned;
 mod races;

@@ -7,7 +7,7 @@
 
 mod tcp;
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range, time::Duration};
 
 use shaper_lab::frame::Frame;
 
@@ -21,6 +21,8 @@ pub struct Transfer {
     frame: Frame,
     kind: Kind,
     during: Range<u64>,
+    /// A link that it has to itself, in place of the common one, and when that is free.
+    own_link: Option<(Link, u64)>,
     /// When each packet was sent, its length, and how long it waited at the link unless it was dropped.
     log: Vec<(u64, usize, Option<u64>)>,
 }
@@ -37,6 +39,8 @@ enum Kind {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
     Start,
+    /// A datagram leaves the rig.
+    Leaves(usize),
     Tcp(tcp::Event),
 }
 
@@ -72,14 +76,20 @@ impl Network<'_> {
         if let Link::Ahead(mbit) = self.link { self.cross_link(len, mbit) } else { 0 }
     }
 
-    /// Gives how long the frame takes from the rig to its receiver, unless it is dropped.
-    fn send(&mut self, frame: &[u8], waited: u64) -> Option<u64> {
+    /// Gives how long the frame waits in the rig and its place in the log, unless it is dropped.
+    fn send(&mut self, frame: &[u8], waited: u64) -> Option<(u64, usize)> {
         self.rig.egress = false;
-        let wait = self.rig.passes(frame).then(|| match self.link {
-            Link::Behind(mbit) => self.cross_link(frame.len(), mbit),
-            _ => 0,
-        });
+        let wait =
+            self.rig.passes(frame).then(|| self.rig.departure_ns.saturating_sub(self.rig.ns));
         self.log.push((self.now, frame.len(), wait.map(|it| it + waited)));
+        wait.map(|wait| (wait, self.log.len() - 1))
+    }
+
+    /// How long the frame with this place in the log takes from the rig to its receiver.
+    fn leave(&mut self, place: usize) -> u64 {
+        let Link::Behind(mbit) = self.link else { return 0 };
+        let wait = self.cross_link(self.log[place].1, mbit);
+        self.log[place].2 = self.log[place].2.map(|it| it + wait);
         wait
     }
 
@@ -97,6 +107,7 @@ impl Transfer {
             frame,
             kind: Kind::Udp { gap, is_flood: false },
             during: 0..u64::MAX,
+            own_link: None,
             log: Vec::new(),
         }
     }
@@ -117,6 +128,10 @@ impl Transfer {
         Self { during: nanos(&seconds), ..self }
     }
 
+    pub fn through(self, link: Link) -> Self {
+        Self { own_link: Some((link, 0)), ..self }
+    }
+
     fn within(&self, seconds: &Range<f64>) -> impl Iterator<Item = (usize, Option<u64>)> {
         let ns = nanos(seconds);
         self.log.iter().filter(move |it| ns.contains(&it.0)).map(|it| (it.1, it.2))
@@ -130,9 +145,13 @@ impl Transfer {
 
     /// The wait at the link that 95% of its packets stay within, in milliseconds.
     pub fn usual_wait(&self) -> f64 {
-        let mut waits = Vec::from_iter(self.log.iter().filter_map(|it| it.2));
+        self.wait_during(95, 0.0..f64::INFINITY)
+    }
+
+    pub fn wait_during(&self, percent: usize, seconds: Range<f64>) -> f64 {
+        let mut waits = Vec::from_iter(self.within(&seconds).filter_map(|it| it.1));
         waits.sort_unstable();
-        waits[waits.len() * 95 / 100] as f64 / MS as f64
+        waits[waits.len() * percent / 100] as f64 / MS as f64
     }
 
     pub fn connection(&self) -> &Tcp {
@@ -165,6 +184,18 @@ pub fn run_with(
     transfers: &mut [Transfer],
     link: Link,
     seconds: u64,
+    each_tick: impl FnMut(&mut Rig, u64),
+) {
+    run_on(rig, transfers, |_| link, seconds, Duration::from_millis(100), each_tick);
+}
+
+/// `link` gives the link at each time in seconds.
+pub fn run_on(
+    rig: &mut Rig,
+    transfers: &mut [Transfer],
+    link: impl Fn(f64) -> Link,
+    seconds: u64,
+    tick: Duration,
     mut each_tick: impl FnMut(&mut Rig, u64),
 ) {
     let (start, mut random) = (rig.ns.max(SECOND), fastrand::Rng::with_seed(1));
@@ -177,15 +208,20 @@ pub fn run_with(
     while let Some(Reverse((now, _, index, event))) =
         events.pop().filter(|it| it.0.0 < seconds * SECOND)
     {
-        let Transfer { frame, kind, during, log } = &mut transfers[index];
+        let Transfer { frame, kind, during, own_link, log } = &mut transfers[index];
         rig.ns = start + now;
-        while ticks * 100 * MS <= now {
+        while ticks * tick.as_nanos() as u64 <= now {
             each_tick(rig, ticks);
             ticks += 1;
         }
+        let (link, link_is_free_at) = match own_link {
+            Some((link, is_free_at)) => (*link, is_free_at),
+            None => (link(now as f64 / 1e9), &mut *link_is_free_at),
+        };
         let mut network = Network { rig, now, frame, log, link, link_is_free_at, due: Vec::new() };
         match (kind, event) {
             _ if !during.contains(&now) => {}
+            (_, Event::Leaves(place)) => _ = network.leave(place),
             (Kind::Udp { gap, is_flood }, _) => {
                 let src = if *is_flood {
                     Frame::from_source(random.u32(..1 << 24)).src
@@ -193,7 +229,8 @@ pub fn run_with(
                     frame.src
                 };
                 let waited = network.approach(frame.len);
-                network.send(&Frame { src, ..frame.clone() }.bytes(), waited);
+                let sent = network.send(&Frame { src, ..frame.clone() }.bytes(), waited);
+                network.due.extend(sent.map(|(wait, place)| (now + wait, Event::Leaves(place))));
                 network.due.push((now + random.u64(*gap / 2..=*gap * 3 / 2), Event::Start));
             }
             (Kind::Tcp(tcp), Event::Start) => tcp.connect(&mut network),

@@ -11,6 +11,8 @@
 //! **Limits.** A round trip does not tell in which direction its queue is. Of two loaded directions,
 //! the one that has lost speed or was being raised is cut first.
 
+use shaper_common::limiter::bucket::FULL_FRAME;
+
 use super::{
     lane::Lane,
     witnesses::{Delay, Witnesses},
@@ -26,25 +28,59 @@ const MEASURED_OVER: f64 = 0.2;
 const PATIENCE: f64 = 1.0;
 /// For how long a cut may show no effect, beyond two round trips.
 const TAKES_EFFECT: f64 = 0.4;
+/// A queue that no burst makes.
+const LONG: f64 = 0.06;
+/// How many round trips senders take to settle after a cut.
+const SETTLING: f64 = 25.0;
+/// For how long a host that has had the whole rate counts as a witness by itself.
+const TRUSTED_FOR: f64 = 30.0;
 /// With no sample for so long, the traffic that made the queue has ended.
 const SILENCE: f64 = 2.0;
 
 #[derive(Clone, Copy)]
 enum Phase {
     Calm,
-    /// There has been a delay since `first`.
-    Watching {
-        end: End,
-        first: Delay,
-    },
-    Draining {
-        end: End,
-        /// The delay at the last cut, or when it was last seen to fall.
-        last: Delay,
-        /// By side: the rate before, of those that are cut.
-        before: [Option<f64>; 2],
-        has_helped: bool,
-    },
+    Watching(Watch),
+    Draining(Drain),
+}
+
+#[derive(Clone, Copy)]
+struct Watch {
+    end: End,
+    since: f64,
+    /// The delay when it last changed, and the time before.
+    changes: [Delay; 2],
+    /// How often in a row it has grown.
+    growths: u32,
+    /// The link has carried the whole rate in spite of it.
+    is_harmless: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Drain {
+    end: End,
+    /// The queue at the first cut.
+    queue: f64,
+    /// The delay at the last cut, or when it was last seen to fall.
+    last: Delay,
+    /// By side: the rate before, of those that are cut.
+    before: [Option<f64>; 2],
+}
+
+impl Watch {
+    fn new(end: End, delay: Delay) -> Self {
+        Self { end, since: delay.at, changes: [delay; 2], growths: 0, is_harmless: false }
+    }
+
+    fn note(&mut self, delay: Delay) {
+        let last = self.changes[0];
+        let has_grown = has_grown(last, delay);
+        if delay.at - last.at >= MEASURED_OVER / 2.0 && (has_grown || self::has_grown(delay, last))
+        {
+            self.changes = [delay, last];
+            self.growths = if has_grown { self.growths + 1 } else { 0 };
+        }
+    }
 }
 
 pub struct Controller {
@@ -57,6 +93,7 @@ pub struct Controller {
     /// By side: a cut has not shortened the present delay.
     is_cleared: [bool; 2],
     looked_at: f64,
+    settled_at: f64,
 }
 
 /// How many hosts at one end it takes to show that the link has a queue.
@@ -77,11 +114,19 @@ fn has_grown(earlier: Delay, later: Delay) -> bool {
 impl Controller {
     pub fn new(lanes: [Lane; 2], trust: [Trust; 2]) -> Self {
         let (witnesses, phase) = (Default::default(), Phase::Calm);
-        Self { lanes, witnesses, trust, phase, is_cleared: [false; 2], looked_at: 0.0 }
+        Self {
+            lanes,
+            witnesses,
+            trust,
+            phase,
+            is_cleared: [false; 2],
+            looked_at: 0.0,
+            settled_at: 0.0,
+        }
     }
 
     pub fn is_draining(&self) -> bool {
-        matches!(self.phase, Phase::Draining { .. })
+        matches!(self.phase, Phase::Draining(_))
     }
 
     pub fn steer(&mut self, now: f64) {
@@ -90,18 +135,16 @@ impl Controller {
         let delays = End::BOTH.map(|end| self.delay(end, is_calm, now));
         self.phase = match self.phase {
             Phase::Calm => self.look_for_delay(delays, elapsed, now),
-            Phase::Watching { end, first } => match delays[end as usize] {
-                Some(delay) if delay.queue > GONE => self.watch(end, first, delay, now),
+            Phase::Watching(watch) => match delays[watch.end as usize] {
+                Some(delay) if delay.queue > GONE => self.watch(watch, delay, now),
                 _ => Phase::Calm,
             },
-            phase @ Phase::Draining { end, last, before, has_helped } => match delays[end as usize]
-            {
-                None if now - last.at < SILENCE + 2.0 * last.round_trip => phase,
-                Some(delay) if delay.queue > GONE => {
-                    self.drain(end, [last, delay], before, has_helped, now).unwrap_or(phase)
-                }
+            Phase::Draining(drain) => match delays[drain.end as usize] {
+                None if now - drain.last.at < SILENCE + 2.0 * drain.last.round_trip => self.phase,
+                Some(delay) if delay.queue > GONE => self.drain(drain, delay, now),
                 _ => {
-                    self.cut_lanes(before).for_each(|(lane, _)| lane.end_cut());
+                    self.cut_lanes(drain.before).for_each(|(lane, _)| lane.end_cut());
+                    self.settled_at = now + SETTLING * (drain.last.round_trip - drain.last.queue);
                     Phase::Calm
                 }
             },
@@ -109,8 +152,11 @@ impl Controller {
     }
 
     fn delay(&mut self, end: End, is_calm: bool, now: f64) -> Option<Delay> {
-        let has_had_all = self.lanes.iter().any(|it| it.was_full(now) || it.is_cut());
-        let delay = self.witnesses[end as usize].delay(is_calm, now)?;
+        let has_had_all = self.lanes.iter().any(|it| it.was_full(now - TRUSTED_FOR) || it.is_cut());
+        let mut delay = self.witnesses[end as usize].delay(is_calm, now)?;
+        // On a slow link, a pair of frames takes long by itself.
+        let loaded = self.lanes.iter().filter(|it| it.was_loaded(now));
+        delay.queue -= loaded.map(|it| 2.0 * FULL_FRAME as f64 / it.rate).fold(0.0, f64::max);
         match self.trust[end as usize] {
             Trust::One => Some(delay),
             Trust::Two => (delay.is_confirmed || has_had_all).then_some(delay),
@@ -122,11 +168,19 @@ impl Controller {
         self.is_cleared = [false; 2];
         let heard = End::BOTH.into_iter().zip(delays).filter_map(|(end, it)| Some((end, it?)));
         let worst = heard.max_by(|a, b| a.1.queue.total_cmp(&b.1.queue));
+        let are_probing = self.lanes.each_ref().map(|it| it.is_probing(now));
         match worst {
-            Some((end, first))
-                if first.queue > THRESHOLD && self.lanes.iter().any(|it| it.is_loaded(now)) =>
+            // That was to be expected, and needs no watching.
+            Some((end, delay))
+                if delay.queue > GONE && are_probing != [false; 2] && now > self.settled_at =>
             {
-                Phase::Watching { end, first }
+                let capacities = self.lanes.each_ref().map(|it| it.rate * it.load(now).min(0.98));
+                self.cut(are_probing, capacities, (end, delay), now)
+            }
+            Some((end, first))
+                if first.queue > THRESHOLD && self.lanes.iter().any(|it| it.was_loaded(now)) =>
+            {
+                Phase::Watching(Watch::new(end, first))
             }
             _ => {
                 let round_trip = worst.map(|it| it.1.round_trip);
@@ -136,50 +190,65 @@ impl Controller {
         }
     }
 
-    fn watch(&mut self, end: End, first: Delay, delay: Delay, now: f64) -> Phase {
-        let (watched, watching) = (delay.at - first.at, Phase::Watching { end, first });
-        let again = Phase::Watching { end, first: delay };
-        if watched < MEASURED_OVER {
-            return watching;
+    fn watch(&mut self, mut watch: Watch, delay: Delay, now: f64) -> Phase {
+        watch.note(delay);
+        let (end, watched, first) = (watch.end, delay.at - watch.since, watch.changes[1]);
+        if delay.at - first.at < MEASURED_OVER {
+            return Phase::Watching(watch);
         }
         let carried = self.lanes.each_ref().map(|lane| lane.carried(end, first, delay));
-        let suspects = self.suspects(carried, now);
-        if has_grown(delay, first) || suspects == [false; 2] {
-            return again;
+        let suspects = self.suspects(carried, watch.since, now);
+        let lanes = self.lanes.iter().zip(suspects).filter(|it| it.1).map(|it| it.0);
+        let is_lowered = lanes.clone().any(Lane::is_cut);
+        let (patience, changed_at) = (PATIENCE + 2.0 * delay.round_trip, watch.changes[0].at);
+        // A short delay may have been there by chance when a step came on top of it.
+        let is_growing = watch.growths >= if is_lowered || first.queue > LONG { 1 } else { 2 };
+        let (is_flat, is_lasting) = (delay.at - changed_at > patience, watched > patience);
+        let is_even = lanes.clone().any(|it| it.is_even(now - patience, now));
+        let is_held_back = (0..2).filter(|side| suspects[*side]).any(|side| {
+            let lane = &self.lanes[side];
+            !lane.is_rising(first.at, now) && (lane.is_cut() || carried[side] < 0.85 * lane.rate)
+        });
+        watch.is_harmless |= suspects == [false; 2] && now > self.settled_at;
+        if (is_growing && is_held_back)
+            || (is_lasting && is_even && (!watch.is_harmless || is_growing))
+        {
+            self.cut(suspects, carried, (end, delay), now)
+        } else if is_flat {
+            self.accept(end, now)
+        } else {
+            Phase::Watching(watch)
         }
-        let mut lanes = self.lanes.iter().zip(suspects).filter(|it| it.1).map(|it| it.0);
-        if !has_grown(first, delay) && !lanes.clone().any(Lane::is_cut) {
-            if watched < PATIENCE + 4.0 * delay.round_trip {
-                return watching;
-            }
-            let middle = first.at + watched / 2.0;
-            let loads =
-                |it: &Lane| [it.load_between(first.at, middle), it.load_between(middle, now)];
-            if lanes.clone().all(|it| loads(it)[1] > 0.95) {
-                return self.accept(end, now);
-            }
-            if lanes.all(|it| loads(it)[1] > 1.03 * loads(it)[0]) {
-                return again;
-            }
+    }
+
+    fn cut(
+        &mut self,
+        sides: [bool; 2],
+        capacities: [f64; 2],
+        (end, delay): (End, Delay),
+        now: f64,
+    ) -> Phase {
+        let before = [0, 1].map(|side| sides[side].then_some(self.lanes[side].rate));
+        for side in (0..2).filter(|side| sides[*side]) {
+            self.lanes[side].cut(capacities[side], delay.queue);
         }
-        let before = [0, 1].map(|side| suspects[side].then_some(self.lanes[side].rate));
-        for side in (0..2).filter(|side| suspects[*side]) {
-            self.lanes[side].cut(carried[side], delay.queue);
-        }
-        Phase::Draining { end, last: Delay { at: now, ..delay }, before, has_helped: false }
+        Phase::Draining(Drain { end, queue: delay.queue, last: Delay { at: now, ..delay }, before })
     }
 
     /// The sides whose traffic may have made the queue.
-    fn suspects(&self, carried: [f64; 2], now: f64) -> [bool; 2] {
-        // A link that carries more than the rate has only had a burst.
+    fn suspects(&self, carried: [f64; 2], since: f64, now: f64) -> [bool; 2] {
+        // A link that carries the whole rate has only had a burst.
         let is_open = |side: usize| {
             let lane = &self.lanes[side];
-            !self.is_cleared[side] && lane.is_loaded(now) && carried[side] < 1.03 * lane.rate
+            let has_all = carried[side] > 0.96 * lane.ceiling;
+            // Senders swing for a while after a cut, and another would keep them swinging.
+            let is_settling = now < self.settled_at && carried[side] > 0.9 * lane.capacity;
+            !self.is_cleared[side] && lane.was_loaded(since) && !has_all && !is_settling
         };
         let likely = [0, 1].map(|side| {
             let lane = &self.lanes[side];
             is_open(side)
-                && lane.was_full(now)
+                && lane.was_full(since)
                 && (lane.is_cut() || carried[side] < 0.9 * lane.rate)
         });
         let load = |side: &usize| self.lanes[*side].load(now);
@@ -192,46 +261,36 @@ impl Controller {
         }
     }
 
-    /// Gives `None` while it is too early to tell.
-    fn drain(
-        &mut self,
-        end: End,
-        [last, delay]: [Delay; 2],
-        before: [Option<f64>; 2],
-        has_helped: bool,
-        now: f64,
-    ) -> Option<Phase> {
+    fn drain(&mut self, drain: Drain, delay: Delay, now: f64) -> Phase {
+        let Drain { end, last, before, .. } = drain;
         let (waited, due) = (delay.at - last.at, TAKES_EFFECT + 2.0 * delay.round_trip);
-        if has_grown(delay, last) {
-            return Some(Phase::Draining { end, last: delay, before, has_helped: true });
+        if has_grown(delay, last) && waited > 0.0 {
+            return Phase::Draining(Drain { last: delay, ..drain });
         }
-        let is_binding = self.cut_lanes(before).all(|(lane, _)| lane.load(now) > 0.85);
-        let is_in_vain = is_binding && !has_grown(last, delay);
-        if waited < if is_in_vain { 1.5 * due } else { due } {
-            return None;
+        if waited < due {
+            return Phase::Draining(drain);
         }
-        if !is_in_vain {
-            // The link has become slower still.
-            for (lane, _) in self.cut_lanes(before) {
-                lane.cut(lane.carried(end, last, delay), delay.queue);
-            }
-            return Some(Phase::Draining {
-                end,
-                last: Delay { at: now, ..delay },
-                before,
-                has_helped,
-            });
+        if has_grown(last, delay) {
+            // The link has become slower still, or the senders are slow to give way.
+            self.cut_lanes(before)
+                .for_each(|(it, _)| it.cut(it.carried(end, last, delay), delay.queue));
+            return Phase::Draining(Drain { last: Delay { at: now, ..delay }, ..drain });
+        }
+        let has_bitten =
+            |lane: &Lane| lane.load_between(last.at, now) * lane.rate < 0.9 * lane.capacity;
+        let is_below_floor = |lane: &Lane| lane.rate <= lane.floor && lane.load(now) < 0.85;
+        if self
+            .cut_lanes(before)
+            .any(|(it, _)| is_below_floor(it) || (!has_bitten(it) && waited < 4.0 * due))
+        {
+            return Phase::Draining(drain);
         }
         for (lane, rate) in self.cut_lanes(before) {
-            if has_helped { lane.end_cut() } else { lane.set_rate(rate) }
+            if delay.queue < drain.queue / 2.0 { lane.end_cut() } else { lane.set_rate(rate) }
         }
         self.is_cleared = [0, 1].map(|side| self.is_cleared[side] || before[side].is_some());
-        let has_another = (0..2).any(|it| !self.is_cleared[it] && self.lanes[it].is_loaded(now));
-        Some(if has_another {
-            Phase::Watching { end, first: delay }
-        } else {
-            self.accept(end, now)
-        })
+        let has_another = (0..2).any(|it| !self.is_cleared[it] && self.lanes[it].was_loaded(now));
+        if has_another { Phase::Watching(Watch::new(end, delay)) } else { self.accept(end, now) }
     }
 
     /// The delay is none that a rate can shorten.

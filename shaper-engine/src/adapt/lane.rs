@@ -7,22 +7,23 @@ use super::{
 use crate::quality::End;
 
 /// The part of the link's capacity from which a rate rises again after a cut.
-const AFTER_A_CUT: f64 = 0.92;
+const AFTER_A_CUT: f64 = 0.9;
 /// A cut aims to empty the queue in this time, and leaves between these parts of the capacity for it.
 const DRAINED_IN: f64 = 0.6;
-const FOR_DRAINING: [f64; 2] = [0.12, 0.5];
+const FOR_DRAINING: [f64; 2] = [0.12, 0.35];
 /// How fast a rate rises, as a part of itself in a second: with little load, near the last known
 /// capacity, and at most.
 const IDLE_RISE: f64 = 0.02;
-const SLOW_RISE: f64 = 0.04;
+const SLOW_RISE: f64 = 0.03;
 const FAST_RISE: f64 = 0.5;
 /// From this part of the last known capacity on, the link has shown that it is faster now.
-const BEYOND: f64 = 1.05;
+const BEYOND: f64 = 1.03;
 /// Longer round trips than this bring the news late, and slow the rise down.
 const PROMPT: f64 = 0.15;
 /// The time over which load is measured, and the part of the rate that counts as full.
 const RECENT: f64 = 0.5;
 const FULL: f64 = 0.75;
+const REMEMBERED: f64 = 4.0;
 /// Shorter frames are acknowledgements, which follow the other direction.
 const BULK_FRAME: f64 = 300.0;
 
@@ -36,12 +37,12 @@ pub struct Lane {
     pub capacity: f64,
     pub queue: f64,
     full_at: f64,
+    loaded_at: f64,
     traffic: Traffic,
 }
 
 impl Lane {
     pub fn new(ceiling: f64, floor: f64, receiver: End) -> Self {
-        let (full_at, traffic) = (f64::NEG_INFINITY, Traffic::default());
         Self {
             ceiling,
             floor,
@@ -49,8 +50,9 @@ impl Lane {
             receiver,
             capacity: ceiling,
             queue: 0.0,
-            full_at,
-            traffic,
+            full_at: f64::NEG_INFINITY,
+            loaded_at: f64::NEG_INFINITY,
+            traffic: Traffic::default(),
         }
     }
 
@@ -64,8 +66,12 @@ impl Lane {
 
     pub fn add(&mut self, reading: Reading) {
         self.traffic.add(reading);
-        if self.load(reading.at) >= FULL {
+        let load = self.load(reading.at);
+        if load >= FULL {
             self.full_at = reading.at;
+        }
+        if load * self.rate >= FULL * self.floor {
+            self.loaded_at = reading.at;
         }
     }
 
@@ -80,13 +86,28 @@ impl Lane {
         if rate * (to - from) < packets * BULK_FRAME { 0.0 } else { rate / self.rate }
     }
 
-    pub fn was_full(&self, now: f64) -> bool {
-        now - self.full_at < 8.0 * RECENT
+    /// Whether it has passed clearly more in the second half of the time `since` then than in the first.
+    pub fn is_rising(&self, since: f64, now: f64) -> bool {
+        let middle = (since + now) / 2.0;
+        self.load_between(middle, now) > 1.06 * self.load_between(since, middle)
     }
 
-    /// Whether a lower rate could shorten a queue.
-    pub fn is_loaded(&self, now: f64) -> bool {
-        self.was_full(now) || self.load(now) * self.rate >= FULL * self.floor
+    /// A link that is full sends evenly. Senders that wait for their windows do not.
+    pub fn is_even(&self, from: f64, to: f64) -> bool {
+        const PARTS: u32 = 5;
+        let at = |part: u32| from + (to - from) * f64::from(part) / f64::from(PARTS);
+        let mean = self.traffic.rate(from, to);
+        (0..PARTS).all(|it| (self.traffic.rate(at(it), at(it + 1)) - mean).abs() < 0.04 * mean)
+    }
+
+    /// Shortly before that time, or since.
+    pub fn was_full(&self, time: f64) -> bool {
+        time - self.full_at < REMEMBERED
+    }
+
+    /// Likewise, with so much that a lower rate could shorten a queue.
+    pub fn was_loaded(&self, time: f64) -> bool {
+        time - self.loaded_at < REMEMBERED
     }
 
     /// What the link has carried between two round trips that both found a queue at its `end`.
@@ -101,9 +122,17 @@ impl Lane {
     }
 
     pub fn cut(&mut self, capacity: f64, queue: f64) {
-        (self.capacity, self.queue) = (capacity.min(self.rate).max(self.floor), queue);
+        (self.capacity, self.queue) = (capacity.clamp(self.floor, self.ceiling), queue);
         let [least, most] = FOR_DRAINING;
-        self.set_rate(self.capacity * (1.0 - (queue / DRAINED_IN).clamp(least, most)));
+        let draining = self.capacity * (1.0 - (queue / DRAINED_IN).clamp(least, most));
+        self.set_rate(draining.min(self.rate * (1.0 - least)));
+    }
+
+    /// Whether it has crept up to about what the link carried last time.
+    pub fn is_probing(&self, now: f64) -> bool {
+        self.is_cut()
+            && self.load(now) >= FULL
+            && (0.95..1.15).contains(&(self.rate / self.capacity))
     }
 
     pub fn end_cut(&mut self) {
@@ -112,10 +141,11 @@ impl Lane {
 
     /// `round_trip` is `None` while nothing would tell of a queue.
     pub fn raise(&mut self, round_trip: Option<f64>, elapsed: f64, now: f64) {
-        let rise = match round_trip.filter(|_| self.load(now) >= FULL) {
+        let rise = match round_trip.filter(|_| self.was_full(now)) {
             Some(round_trip) => {
-                let beyond = (self.rate / self.capacity - BEYOND).max(0.0);
-                (SLOW_RISE + 2.0 * beyond).min(FAST_RISE) * (PROMPT / round_trip).min(1.0)
+                let beyond =
+                    (self.load(now).min(1.0) * self.rate / self.capacity - BEYOND).max(0.0);
+                (SLOW_RISE + 2.5 * beyond).min(FAST_RISE) * (PROMPT / round_trip).min(1.0)
             }
             None => IDLE_RISE,
         };

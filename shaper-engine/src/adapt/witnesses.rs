@@ -119,7 +119,11 @@ impl Witness {
         // One late acknowledgement is no queue.
         let [newer, older] = self.latest;
         let (round_trip, at) =
-            if older.0 < newer.0 && newer.1 - older.1 < FRESH { older } else { newer };
+            if older.0 < newer.0.min(self.baseline + THRESHOLD) && newer.1 - older.1 < FRESH {
+                older
+            } else {
+                newer
+            };
         if is_calm && now - self.baseline_at > BASELINE_LASTS {
             (self.baseline, self.baseline_at) = (round_trip, now);
         }

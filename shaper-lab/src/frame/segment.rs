@@ -19,9 +19,19 @@ impl Segment {
     pub const FIN: u8 = 1;
     pub const SYN: u8 = 1 << 1;
     pub const RST: u8 = 1 << 2;
+    pub const PSH: u8 = 1 << 3;
     pub const ACK: u8 = 1 << 4;
 
     pub const TIMESTAMPS: [u8; 12] = [1, 1, 8, 10, 0, 0, 0, 0, 0, 0, 0, 0];
+
+    pub fn timestamps(own: u32, echoed: u32) -> Vec<u8> {
+        [&Self::TIMESTAMPS[..4], &own.to_be_bytes(), &echoed.to_be_bytes()].concat()
+    }
+
+    /// The option with one block.
+    pub fn sack([from, to]: [u32; 2]) -> Vec<u8> {
+        [[1, 1, 5, 10], from.to_be_bytes(), to.to_be_bytes()].concat()
+    }
 
     /// The options of Linux's SYN or SYN-ACK, with an MSS of 1460.
     pub fn offer(scale: u8) -> Vec<u8> {

@@ -54,12 +54,14 @@ pub struct Way {
     pub headroom: Ticks,
     /// The level of the lowest parent that others are keeping busy, or zero.
     pub crowding: Ticks,
+    /// Flags of [`Pace`].
+    pub flags: u64,
 }
 
 impl Way {
     pub fn start(&mut self) {
         (self.price, self.fill, self.backlog, self.crowding) = ([0; 2], 0, 0, 0);
-        (self.capacity, self.headroom) = (Ticks::MAX, Ticks::MAX);
+        (self.capacity, self.headroom, self.flags) = (Ticks::MAX, Ticks::MAX, 0);
     }
 
     pub fn add(&mut self, bucket: &Pressure) {
@@ -140,7 +142,9 @@ impl Stream {
         // While streams are starting, far more may be waiting than the level shows yet.
         let allowed = if review.unclaimed == 0 { BACKLOG } else { 0 } + 2 * leaf.price[1];
         let has_backlog = way.backlog.max(level.ticks()) > allowed;
-        let flags = self.way_to_stop(way, leaf) | if has_backlog { Pace::BACKLOG } else { 0 };
+        let flags = way.flags as u8
+            | self.way_to_stop(way, leaf)
+            | if has_backlog { Pace::BACKLOG } else { 0 };
         self.pace.set(Pace { cost, level: level.0, growth: way.growth(), flags });
 
         let window = self.window.get();

@@ -80,7 +80,9 @@ impl Stream {
         };
         // Where it varies, only a window for the longer ones keeps the pace.
         if sample < last {
-            window.set_round_trip(last - (last - sample) / 16);
+            // After a cut, far less is no jitter: the link's queue has drained.
+            let has_drained = pace.has(Pace::CUT) && sample + sample / 2 < last;
+            window.set_round_trip(last - ((last - sample) >> if has_drained { 1 } else { 4 }));
         } else if is_longer && u64::from(window.limit) >= pace.bytes_in(last) {
             window.set_round_trip(sample.min(last + last / 2) + (1 << ROUND_TRIP));
         }

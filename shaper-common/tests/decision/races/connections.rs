@@ -1,6 +1,13 @@
-//! The words of the table of connections, of clamped shares and of the curb on bursts.
+//! The words of the table of connections, of its measurements, of clamped shares and of the curb on bursts.
 
-use shaper_common::{abi::connection::Status, limiter::fair::ONE};
+use shaper_common::{
+    abi::{
+        connection::Status,
+        measurement::{Fate, RoundTrip, Segments},
+        time::TICKS_PER_MS,
+    },
+    limiter::fair::ONE,
+};
 use shaper_lab::frame::{Frame, Segment};
 
 use super::{
@@ -133,4 +140,34 @@ fn a_burst_on_two_cpus_is_curbed() {
     );
     let passed: u64 = passed.iter().sum();
     assert!((500..620).contains(&passed), "{passed}");
+}
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn each_round_trip_is_reported_once_and_whole() {
+    const CLIENTS: u32 = 2000;
+    let mut rig = rule("per = 'all'; rate = '100gbit'");
+    let view = rig.view.clone();
+    let (ring, mut counts) = (&view.memory.measurements[0], [0; 3]);
+    let first = ring.written.get();
+    // Two connections at a time. Each gets its data on one CPU, and then its answer on both.
+    let frame = |round: u32, cpu: usize| {
+        let [own, of_step] =
+            [cpu as u32, round % 2].map(|it| Frame::from_source(round / 6 * 2 + it));
+        match round % 6 {
+            step @ 0..3 => handshake(step, own),
+            3 => data(own, 0),
+            _ => ack(of_step, 1),
+        }
+    };
+    race(&mut rig, 3 * CLIENTS, |round| SECOND + round * MS, frame);
+    for measurement in (first..ring.written.get()).map(|it| ring.read(it).unwrap()) {
+        let round_trip: RoundTrip = bytemuck::cast(measurement.value);
+        match round_trip.flags & RoundTrip::MARK {
+            0 => counts[0] += Segments(measurement.value).get(Fate::New),
+            _ => counts[1 + usize::from(round_trip.time() > 3 * TICKS_PER_MS / 2)] += 1,
+        }
+    }
+    // Every second answer comes after two rounds, and all else after one.
+    assert_eq!(counts, [CLIENTS, 5 * CLIENTS / 2, CLIENTS / 2].map(u64::from));
 }

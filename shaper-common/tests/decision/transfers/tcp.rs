@@ -25,6 +25,7 @@ pub enum Event {
         number: u64,
         edge: u64,
         sent_at: u64,
+        timestamp: u32,
     },
     Lost {
         from: u64,
@@ -40,6 +41,13 @@ pub enum Event {
         to: u64,
         sent_at: u64,
         is_resent: bool,
+        echo: u32,
+    },
+    Leaves {
+        from: u64,
+        to: u64,
+        sent_at: u64,
+        place: usize,
     },
     /// At the receiver.
     Arrives {
@@ -83,6 +91,7 @@ pub struct Tcp {
     writes: Vec<(u64, u64)>,
     smoothed_round_trip: u64,
     is_sleeping: bool,
+    echo: u32,
 
     received: u64,
     answered: u64,
@@ -127,7 +136,8 @@ impl Tcp {
         match event {
             Event::Write => self.write(network),
             Event::Wake => self.is_sleeping = false,
-            Event::Acknowledged { number, edge, sent_at } => {
+            Event::Acknowledged { number, edge, sent_at, timestamp } => {
+                self.echo = timestamp;
                 let segments = (number.saturating_sub(self.acknowledged)) as f64 / MSS as f64;
                 // Linux lets its window grow only while that is in use.
                 if 2.0 * (self.next - self.acknowledged) as f64 >= self.cubic.window * MSS as f64 {
@@ -147,8 +157,12 @@ impl Tcp {
                 self.transmit(next, self.next, network);
             }
             Event::Probe { .. } => {}
-            Event::Passes { from, to, sent_at, is_resent } => {
-                return self.pass(from..to, sent_at, is_resent, network);
+            Event::Passes { from, to, sent_at, is_resent, echo } => {
+                return self.pass(from..to, (sent_at, echo), is_resent, network);
+            }
+            Event::Leaves { from, to, sent_at, place } => {
+                let wait = network.leave(place);
+                return self.after(network, wait, Event::Arrives { from, to, sent_at });
             }
             Event::Arrives { from, to, sent_at } => {
                 return self.receive(from, to, sent_at, network);
@@ -225,11 +239,23 @@ impl Tcp {
         self.after(
             network,
             wait,
-            Event::Passes { from, to, sent_at: network.now, is_resent: to < self.next },
+            Event::Passes {
+                from,
+                to,
+                sent_at: network.now,
+                is_resent: to < self.next,
+                echo: self.echo,
+            },
         );
     }
 
-    fn pass(&self, bytes: Range<u64>, sent_at: u64, is_resent: bool, network: &mut Network) {
+    fn pass(
+        &self,
+        bytes: Range<u64>,
+        (sent_at, echo): (u64, u32),
+        is_resent: bool,
+        network: &mut Network,
+    ) {
         let (from, to) = (bytes.start, bytes.end);
         let frame = if self.is_quic {
             network.frame.clone().sized((to - from + HEADERS) as usize).bytes()
@@ -239,14 +265,16 @@ impl Tcp {
                 acknowledged: 1,
                 flags: Segment::ACK,
                 window: 64,
-                options: Segment::TIMESTAMPS.into(),
+                options: Segment::timestamps(timestamp(sent_at), echo),
                 payload: (to - from) as usize,
             })
         };
         // A segment that is lost again takes a timeout.
         let noticing = if is_resent && !self.is_quic { TIMEOUT } else { 4 * MS };
         match network.send(&frame, network.now - sent_at) {
-            Some(wait) => self.after(network, wait, Event::Arrives { from, to, sent_at }),
+            Some((wait, place)) => {
+                self.after(network, wait, Event::Leaves { from, to, sent_at, place })
+            }
             None => self.after(
                 network,
                 self.smoothed_round_trip + noticing,
@@ -269,8 +297,9 @@ impl Tcp {
     }
 
     fn acknowledge(&mut self, sent_at: u64, network: &mut Network) {
-        const SACK_BLOCK: [u8; 12] = [1, 1, 5, 10, 0, 0, 0, 0, 0, 0, 0, 0];
-        let sack = if self.beyond_holes.is_empty() { &[][..] } else { &SACK_BLOCK };
+        let last = self.beyond_holes.last_key_value();
+        let sack = last
+            .map(|(from, to)| Segment::sack([from, to].map(|it| FIRST.wrapping_add(*it as u32))));
         let (number, offered) =
             (self.received, ((16 << 20) >> self.scale).min(u16::MAX.into()) as u16);
         let segment = Segment {
@@ -278,7 +307,11 @@ impl Tcp {
             acknowledged: FIRST.wrapping_add(number as u32),
             flags: Segment::ACK,
             window: offered,
-            options: [&Segment::TIMESTAMPS, sack].concat(),
+            options: [
+                Segment::timestamps(timestamp(network.now), timestamp(sent_at)),
+                sack.unwrap_or_default(),
+            ]
+            .concat(),
             payload: 0,
         };
         self.answered = number;
@@ -301,7 +334,11 @@ impl Tcp {
         self.after(
             network,
             self.round_trip + self.batch_at - network.now,
-            Event::Acknowledged { number, edge, sent_at },
+            Event::Acknowledged { number, edge, sent_at, timestamp: timestamp(network.now) },
         );
     }
+}
+
+fn timestamp(ns: u64) -> u32 {
+    1 + (ns / MS) as u32
 }

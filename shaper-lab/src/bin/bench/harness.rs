@@ -134,19 +134,45 @@ impl Harness {
 
     /// Nanoseconds a packet, with the harness's own included.
     pub fn run(&mut self, subject: &ProgramFd, frame: &Frame, mask: u32, packets: u32) -> f64 {
-        let varied = frame.ip_offset() + 12;
+        const SCATTER: u32 = 0x9e37_79b1;
+        self.repeat(
+            subject,
+            &frame.bytes(),
+            [mask, frame.ip_offset() as u32 + 12, SCATTER],
+            packets,
+        )
+    }
+
+    /// The same, with the number at `offset` rising by `step` from packet to packet.
+    pub fn count_up(
+        &mut self,
+        subject: &ProgramFd,
+        frame: &[u8],
+        (offset, step): (u32, u32),
+        packets: u32,
+    ) -> f64 {
+        self.repeat(subject, frame, [u32::MAX, offset, step], packets)
+    }
+
+    fn repeat(
+        &mut self,
+        subject: &ProgramFd,
+        frame: &[u8],
+        [mask, offset, factor]: [u32; 3],
+        packets: u32,
+    ) -> f64 {
         ProgramArray::try_from(self.object.map_mut("SUBJECT").unwrap())
             .unwrap()
             .set(0, subject, 0)
             .unwrap();
         let mut sources =
-            Array::<_, [u32; 3]>::try_from(self.object.map_mut("SOURCES").unwrap()).unwrap();
-        sources.set(0, [self.number, mask, varied as u32], 0).unwrap();
+            Array::<_, [u32; 4]>::try_from(self.object.map_mut("SOURCES").unwrap()).unwrap();
+        sources.set(0, [self.number, mask, offset, factor], 0).unwrap();
         self.number = self.number.wrapping_add(packets);
-        let (bytes, program) = (frame.bytes(), self.program("vary_source"));
-        let result = program
+        let result = self
+            .program("vary_source")
             .test_run(TestRunOptions {
-                data_in: Some(&bytes),
+                data_in: Some(frame),
                 repeat: packets,
                 ..TestRunOptions::default()
             })

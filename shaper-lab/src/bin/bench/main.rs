@@ -13,6 +13,7 @@ mod history;
 mod isp;
 mod plot;
 mod program;
+mod quality;
 mod rig;
 mod samples;
 mod scale;
@@ -48,6 +49,7 @@ const PARTS: &[Part] = &[
     ("tcp", tcp::policing),
     ("fair", fair::policing),
     ("window", window::beside_htb),
+    ("quality", quality::all),
     ("adapt", window::adapting),
     ("floods", floods::beside_peers),
     ("ordinary", floods::ordinary_hour),

@@ -1,6 +1,7 @@
 //! Tests that are too much work for an emulator.
 
 mod abuse;
+mod adapting;
 mod bans;
 mod clamping;
 mod containers;
@@ -11,6 +12,7 @@ mod fleet;
 mod floods;
 mod history;
 mod many_subscribers;
+mod quality;
 mod quotas;
 mod shedding;
 mod show;
