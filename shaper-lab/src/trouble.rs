@@ -86,12 +86,21 @@ impl Trouble {
         Self::Link,
     ];
 
-    pub fn path(self) -> Path {
-        match self {
+    /// BBR takes no notice of these losses, so those go with CUBIC.
+    pub fn path(self, congestion: &str) -> Path {
+        let path = match self {
             Self::PlanNearby => path_with([0, 0]),
             Self::FarDelay => path_with([4, 285]),
             _ => path(),
-        }
+        };
+        let congestion =
+            if matches!(self, Self::NearLoss | Self::FarLoss) { "cubic" } else { congestion };
+        // A long way holds only a sender back whose window has a limit.
+        let window =
+            if matches!(self, Self::NearDelay | Self::FarDelay) { "cwnd lock 100" } else { "" };
+        path.server
+            .ip(&format!("route change 10.1.0.0/16 via 192.0.2.2 {window} congctl {congestion}"));
+        path
     }
 
     /// Ann's download is the first.

@@ -160,6 +160,8 @@ impl Pace {
     pub const BACKLOG: u8 = 1 << 1;
     /// A rate on its way has been lowered to follow its link.
     pub const CUT: u8 = 1 << 3;
+    /// A bucket on its way holds less than its round trip.
+    pub const SHALLOW: u8 = 1 << 4;
 
     /// The growth that leaves a window as it is.
     pub const EVEN_GROWTH: u8 = 64;

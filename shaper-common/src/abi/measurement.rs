@@ -112,11 +112,13 @@ pub enum Fate {
     Reordered,
 }
 
-/// A count for each [`Fate`].
+/// A count for each [`Fate`], below a flag.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Segments(pub u64);
 
 impl Segments {
+    /// The sender has had nothing to send for a while.
+    pub const IDLED: u64 = 1 << 60;
     const BITS: u32 = 12;
     const HALF_FULL: u64 = 0x0800_8008_0080_0800;
     /// Half of a count. No aggregate of ordinary segments has more.

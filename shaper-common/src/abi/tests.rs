@@ -139,7 +139,7 @@ fn numbers() -> Vec<String> {
         Status { CLOSED SYN_SENT SYN_RECEIVED ESTABLISHED UNANSWERED FROM_HIGHER COMPLETED EXCHANGE }
         Exchange { SENT CONTINUED ONE_WAY }
         Handshake { ENDED }
-        Pace { PAUSE WITHHOLD BACKLOG CUT EVEN_GROWTH }
+        Pace { PAUSE WITHHOLD BACKLOG CUT SHALLOW EVEN_GROWTH }
         Window { LOWERED PAUSED TOO_NEAR WITHHELD OUTLIER }
         Timer { IDLE DATA HANDSHAKE TIMESTAMP }
         Fate { New Dropped LostBefore LostBeyond Reordered }

@@ -29,7 +29,7 @@ pub const MOST_EXTRA_PAUSE: Ticks = 900 * TICKS_PER_MS;
 const ABANDONED_AFTER: Ticks = 2 * TICKS_PER_SECOND;
 /// A segment that is further than this from the newest shows that nobody has been looking.
 const PLAUSIBLE: u32 = 1 << 27;
-/// A shorter silence ahead of an echo makes no difference.
+/// A shorter silence of a sender makes no difference.
 const SILENCE: Ticks = 2 * TICKS_PER_MS;
 /// The units of a run of [`Holes`], as shifts of bytes and of ticks.
 const HOLE_BYTES: u32 = 8;
@@ -123,13 +123,17 @@ impl Meter {
     }
 
     /// Counts a segment, and perhaps times it. Tells whether the counts are due to be reported.
-    pub fn note_data(&self, stream: &Stream, data: &Data, now: Ticks) -> bool {
+    pub fn note_data(&self, [stream, back]: [&Stream; 2], data: &Data, now: Ticks) -> bool {
         let (segment, segments) = (data.segment, data.segments.min(Segments::MOST_AT_ONCE));
         let (end, timer) = (segment.sequence.wrapping_add(segment.payload), self.timer.get());
-        let ahead = segment.sequence.wrapping_sub(self.newest.get().end);
+        let (before, mut counted) = (self.newest.get(), Segments(self.segments.get()));
+        let ahead = segment.sequence.wrapping_sub(before.end);
+        if before.is_last() && since(before.at, now) > 2 * SILENCE {
+            counted.0 |= Segments::IDLED;
+        }
         let mut fate = Fate::New;
         if ahead != 0 || data.is_dropped {
-            fate = self.note_disorder(stream, data, ahead, now);
+            fate = self.note_disorder([stream, back], data, ahead, now);
         }
         let mut is_due = false;
         if fate == Fate::New {
@@ -147,19 +151,28 @@ impl Meter {
         {
             // The answer may be one to the second copy, or may have had to wait for it.
             self.timer.replace(timer, Timer::new(Timer::IDLE, 0, now));
+        } else if timer.is_due(now) {
+            // Making up for a loss can take many seconds.
+            is_due = self.stop(timer, now + PAUSE);
         }
-        let counted = Segments(self.segments.get()).plus(fate, segments);
+        let counted = counted.plus(fate, segments);
         self.segments.set(counted.0);
         is_due || counted.is_half_full()
     }
 
     /// For a segment that is dropped, or that starts so many bytes `ahead` of the newest one's end.
-    fn note_disorder(&self, stream: &Stream, data: &Data, ahead: u32, now: Ticks) -> Fate {
+    fn note_disorder(
+        &self,
+        [stream, back]: [&Stream; 2],
+        data: &Data,
+        ahead: u32,
+        now: Ticks,
+    ) -> Fate {
         let (mut holes, window) = (self.holes.get(), stream.window.get());
         let segments = data.segments.min(Segments::MOST_AT_ONCE) as u16;
         let (place, time) = (data.segment.sequence >> HOLE_BYTES, (now >> HOLE_TICKS) as u16);
         let age = Ticks::from(time.wrapping_sub(holes.at)) << HOLE_TICKS;
-        let round_trip = window.round_trip();
+        let round_trip = stream.watch.get().least() + back.watch.get().least();
         let mut fate = Fate::New;
         if ahead.wrapping_add(PLAUSIBLE) >= 2 * PLAUSIBLE {
             holes = Holes::default();

@@ -71,7 +71,7 @@ pub fn segment(machine: &impl SlowSteps, job: &mut Job) -> Lookup {
     // A keep-alive repeats one byte.
     if segment.payload > 1 || (segment.payload == 1 && segment.sequence == meter.newest.get().end) {
         let data = Data { segment, segments: job.packet.segments, is_dropped, leaves_at };
-        is_due |= meter.note_data(forward, &data, now);
+        is_due |= meter.note_data([forward, backward], &data, now);
     } else if segment.timestamps[0] != 0
         && !is_dropped
         && !backward.window.get().has(Window::PAUSED)

@@ -121,6 +121,14 @@ fn a_round_trip_that_varies_or_grows_costs_little() {
 }
 
 #[test]
+fn a_sender_that_is_further_than_the_capacity_lasts_does_not_overflow_it() {
+    let transfers = &mut Vec::from_iter(downloads(0, 1, &Tcp::at(300.0)));
+    run(&mut plan(20.0), transfers, Link::None, 20);
+    assert_eq!(loss(transfers, ALL), 0.0);
+    assert!(mbit(transfers, 5.0..20.0) > 12.5, "{}", mbit(transfers, 5.0..20.0));
+}
+
+#[test]
 fn unlike_senders_get_their_weights_and_guarantees() {
     let rig = &mut pool(30.0, &["", "weight = 2", "min_rate = '12mbit'", "rate = '2mbit'", ""]);
     let senders = [(1, 5.0), (6, 20.0), (1, 80.0), (2, 40.0)];

@@ -21,7 +21,7 @@ use shaper_common::{
 };
 
 use super::{
-    End, Quality, Segments,
+    End, Percentiles, Quality, Segments,
     routes::{Route, Routes},
     sketch::{Bin, Sketch},
     window::{RoundTrips, Window},
@@ -40,8 +40,8 @@ pub const ALL_SUBSCRIBERS: Id = Id(0);
 
 /// Beyond so many measurements a second, streams are told to pause longer.
 const MOST_A_SECOND: f64 = 50_000.0;
-/// A round trip that is so many seconds above its connection's shortest has stood in a queue.
-const QUEUED: f64 = 0.02;
+/// Whether a sender has had enough to send goes by about its last so many segments.
+const BULK_OVER: f64 = 300.0;
 /// A time that may be too long counts only if there has been no exact one for so many seconds.
 const EXACT_LASTS: f64 = 3.0;
 
@@ -64,14 +64,18 @@ struct Account {
     /// These two are by side.
     segments: [Window<Segments>; 2],
     segments_of_step: [Segments; 2],
+    /// The share of its last segments whose sender has had more to send.
+    bulk: f64,
 }
 
 /// The last few seconds in which an account has had TCP.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Recent {
     pub quality: Quality,
-    /// By end: most of its round trips have stood in a queue.
-    pub is_queued: [bool; 2],
+    /// By end: for how long its round trips have stood in a queue.
+    pub queues: [Option<Percentiles>; 2],
+    /// Its senders have had more to send than they could.
+    pub is_bulk: bool,
     /// Those seconds are the present ones.
     pub is_live: bool,
 }
@@ -128,8 +132,8 @@ impl Monitor {
             at,
         };
         let least = seconds(Watch { least: round_trip.least, ..Watch::default() }.least());
-        let (bin, is_queued) =
-            (Bin::of(sample.seconds), sample.is_exact && sample.seconds - least > QUEUED);
+        let queue = Bin::of(if sample.is_exact { sample.seconds - least } else { 0.0 });
+        let bin = Bin::of(sample.seconds);
         let reverse = reverse.filter(|it| own.is_none_or(|own| own.id != it.id));
         let reverse = reverse.map(|it| Route { receiver: it.receiver.other(), ..it });
         for route in own.into_iter().chain(reverse) {
@@ -143,7 +147,9 @@ impl Monitor {
                 self.links.note(id, (route.id, route.receiver), sample);
                 if counts {
                     let account = self.accounts.entry(id).or_default();
-                    account.round_trips[end].open(at).add(bin, is_queued);
+                    let recent = account.round_trips[end].open(at);
+                    recent.times.add(bin, 1);
+                    recent.queues.add(queue, 1);
                     account.round_trips_of_step[end].add(bin, 1);
                 }
             }
@@ -176,6 +182,8 @@ impl Monitor {
             let account = self.accounts.entry(id).or_default();
             *account.segments[side].open(at) += segments;
             account.segments_of_step[side] += segments;
+            let is_bulk = f64::from(counts.0 & measurement::Segments::IDLED == 0);
+            account.bulk += (is_bulk - account.bulk) * (segments.all as f64 / BULK_OVER).min(1.0);
         }
     }
 
@@ -224,7 +232,8 @@ impl Account {
                 segments: self.segments.each_ref().map(|it| it.read(now)),
                 rates: [None; 2],
             },
-            is_queued: round_trips.map(|it| 2 * u64::from(it.queued) > it.times.samples()),
+            queues: round_trips.map(|it| it.queues.percentiles()),
+            is_bulk: self.bulk > 0.7,
             is_live: (0..2).any(|at| {
                 self.round_trips[at].age(now).min(self.segments[at].age(now)) < LIVE_SECONDS
             }),

@@ -1,9 +1,6 @@
 //! The last few seconds of something that is measured now and then. Times are in seconds.
 
-use super::{
-    Segments,
-    sketch::{Bin, Sketch},
-};
+use super::{Segments, sketch::Sketch};
 
 /// A window has two halves. Each lasts at least the first time, and up to the second until it has
 /// enough.
@@ -60,15 +57,8 @@ impl<T: Contents> Window<T> {
 #[derive(Clone, Default)]
 pub struct RoundTrips {
     pub times: Sketch,
-    /// How many of them have stood in a queue.
-    pub queued: u32,
-}
-
-impl RoundTrips {
-    pub fn add(&mut self, time: Bin, is_queued: bool) {
-        self.times.add(time, 1);
-        self.queued += u32::from(is_queued);
-    }
+    /// What each is longer than the shortest of its connection.
+    pub queues: Sketch,
 }
 
 impl Contents for RoundTrips {
@@ -78,7 +68,7 @@ impl Contents for RoundTrips {
 
     fn merge(&mut self, other: &Self) {
         self.times.merge(&other.times);
-        self.queued += other.queued;
+        self.queues.merge(&other.queues);
     }
 }
 

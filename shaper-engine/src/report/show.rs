@@ -218,10 +218,9 @@ impl Overview {
             let goes_by_load = has_one_bucket || growth[Counter::CLAMPED].packets > 0;
             let by_load = cause::of_load(&load, own.clone(), &pools, is_busy)
                 .filter(|_| goes_by_load && !entry.config.observe && traffic.passing.packets > 0);
-            let has_room = by_load.is_none()
-                && block.is_none()
-                && load.own < 0.7
-                && traffic.dropping.packets * 20 < traffic.passing.packets;
+            let offered =
+                load.own * (1.0 + traffic.dropping.bytes as f64 / traffic.passing.bytes as f64);
+            let has_room = by_load.is_none() && block.is_none() && offered < NEARLY_FULL;
             let held_by = cause::of_entry(growth, waits, own, &pools).or(by_load);
             Present {
                 direction: entry.side_name(side).into(),

@@ -232,3 +232,28 @@ fn only_a_defended_pool_and_those_below_it_need_no_rate() {
         assert!(pools(keys).unwrap_err().to_string().contains(said), "{keys}");
     }
 }
+
+#[test]
+fn adapt_needs_one_bucket_and_a_rate_in_bits() {
+    let (rule, pool) = ("[[rule]]\nname = 'a'\n", "[[pool]]\nname = 'p'\n");
+    for (section, keys, words) in [
+        (rule, "rate = '1mbit'; adapt = true", "needs one bucket for all"),
+        (rule, "per = 'all'; rate = '9pps'; adapt = true", "needs a rate in bits"),
+        (rule, "per = 'all'; rate = '1mbit'; adapt = true; measure = false", "unset `measure`"),
+        (rule, "per = 'all'; rate = '1mbit'; adapt_ping = '192.0.2.1'", "needs `adapt`"),
+        (pool, "rate = '1mbit'; adapt = true; adapt_floor = '2mbit'", "a part of the rate"),
+        (pool, "rate = '1mbit'; adapt = true; adapt_floor = '0%'", "from 1% to 100%"),
+        (pool, "rate = '1mbit'; adapt = true; adapt_ping = '224.0.0.1'", "no address of a host"),
+        (pool, "defend = true; adapt = true", "needs a rate in bits"),
+    ] {
+        let problems = check(&format!("{section}{}", keys.replace(';', "\n")), &[]).unwrap_err();
+        assert!(problems.to_string().contains(words), "{keys}: {problems}");
+    }
+    let keys = "rate = '8mbit'\negress_rate = '800kbit'\nadapt = true\nadapt_ping = ['::1']";
+    for (floor, expected) in [("", [200e3, 20e3]), ("adapt_floor = '4mbit'", [500e3, 100e3])] {
+        let policy = policy(&format!("{pool}{keys}\n{floor}\n{rule}pool = 'p'"));
+        let adaptation = policy.pools[0].adaptation.as_ref().unwrap();
+        assert_eq!(Side::BOTH.map(|side| adaptation.floor(side)), expected);
+        assert_reads_back(&policy);
+    }
+}

@@ -19,6 +19,8 @@ const FIRST_SEGMENTS: [u64; 2] = [10, 46];
 /// Room beyond pace × round trip, since receivers acknowledge in pairs and senders send in batches.
 const SPARE_SEGMENTS: u64 = 4;
 const SPARE_TIME: Ticks = TICKS_PER_MS;
+/// A sender may send all that it has saved up at once, and the default capacity has to hold that.
+const LONGEST_BURST: Ticks = 200 * TICKS_PER_MS;
 const LARGEST_WINDOW: u64 = 1 << 30;
 
 /// What becomes of an acknowledgement: the window field that it is to have, or one of the constants.
@@ -78,7 +80,8 @@ impl Stream {
             (0, 0) if segment.has_long_options() => 2 * u64::from(window.limit),
             _ => window.limit.into(),
         };
-        let start = self.granted_until.get().max(now.saturating_sub(window.horizon()));
+        let longest = if pace.has(Pace::SHALLOW) { LONGEST_BURST } else { Ticks::MAX };
+        let start = self.granted_until.get().max(now.saturating_sub(window.horizon().min(longest)));
         let earned = pace.bytes_in(now.saturating_sub(start));
         // A stream has its first window for nothing.
         let allowed =

@@ -145,6 +145,8 @@ impl Stream {
         let flags = way.flags as u8
             | self.way_to_stop(way, leaf)
             | if has_backlog { Pace::BACKLOG } else { 0 };
+        let round_trip = self.window.get().round_trip();
+        let flags = flags | (Pace::SHALLOW * u8::from(way.capacity < round_trip + round_trip / 4));
         self.pace.set(Pace { cost, level: level.0, growth: way.growth(), flags });
 
         let window = self.window.get();

@@ -10,6 +10,10 @@ use crate::{
 
 /// By end: the median round trip, in milliseconds, from which a connection feels slow.
 const SLOW_MS: [f64; 2] = [60.0, 100.0];
+/// The same for the part of it that is spent in a queue. A short one counts only if a sender has more
+/// to send, since something then has to be holding it back.
+const QUEUE_MS: f64 = 20.0;
+const SHORT_QUEUE_MS: f64 = 3.0;
 /// The share of segments whose loss slows TCP down, and the fewest that are no accident.
 const LOSSY: f64 = 0.01;
 const FEWEST_LOST: u64 = 3;
@@ -24,7 +28,13 @@ fn severity(recent: &Recent, end: End) -> f64 {
     let loss =
         losses.filter(|it| it.lost[at] >= FEWEST_LOST).map(|it| it.lost[at] as f64 / it.all as f64);
     // A queue stands only at the bottleneck, so it says more than a long way does.
-    let queue = if recent.is_queued[at] { 2.0 + median / SLOW_MS[at] } else { 0.0 };
+    let queue = recent.queues[at].map_or(0.0, |it| {
+        // A sender such as BBR fills it only now and then.
+        let [median, p95] = [it.p50_us, it.p95_us].map(|it| f64::from(it) / 1e3);
+        let (queue, least) =
+            if recent.is_bulk { (median + p95 / 4.0, SHORT_QUEUE_MS) } else { (median, QUEUE_MS) };
+        if queue >= least { 1.0 + 2.0 * queue / QUEUE_MS } else { 0.0 }
+    });
     loss.map(|it| it / LOSSY).fold(queue.max(median / SLOW_MS[at]), f64::max)
 }
 

@@ -41,7 +41,7 @@ fn side_by_side<T: Sync>(cases: &[T], run: impl Fn(&T) -> String + Sync) -> Vec<
             Vec::from_iter(threads.into_iter().map(|it| it.join().unwrap()))
         })
     };
-    cases.chunks(3).flat_map(of_chunk).collect()
+    cases.chunks(4).flat_map(of_chunk).collect()
 }
 
 fn round_trips(bench: &Bench) {
@@ -90,17 +90,19 @@ fn resends(bench: &Bench) {
 
 fn causes(bench: &Bench) {
     const LOOKS: usize = 20;
-    let rows = side_by_side(&Trouble::ALL, |trouble| {
-        let path = trouble.path();
+    let senders = ["cubic", "bbr"].into_iter().filter(|it| bench.wants("cc", it));
+    let cases = Vec::from_iter(senders.flat_map(|sender| Trouble::ALL.map(|it| (it, sender))));
+    let rows = side_by_side(&cases, |(trouble, congestion)| {
+        let path = trouble.path(congestion);
         let shaper = trouble::start(&bench.shaper, &path, "");
         let _downloads = trouble.stage(&path, &shaper);
         thread::sleep(SETTLING);
         let looks = Vec::from_iter((0..LOOKS).map(|_| shaper.json("show ann")));
         let right = looks.iter().filter(|it| it["held_by"] == trouble.cause()).count();
         let shown = looks.iter().find(|it| it["held_by"] != trouble.cause()).unwrap_or(&looks[0]);
-        format!("{trouble:?}|{right}|{}", shown["answer"].as_str().unwrap())
+        format!("{trouble:?}|{congestion}|{right}|{}", shown["answer"].as_str().unwrap())
     });
-    let headings = "cause|right|a wrong answer, or else the first";
+    let headings = "cause|sender|right|a wrong answer, or else the first";
     table(&format!("What `show` says in {LOOKS} looks"), headings, rows);
 }
 

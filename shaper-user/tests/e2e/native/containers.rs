@@ -12,6 +12,7 @@ use shaper_lab::{
     net::{Namespace, Process, stdout_of},
     shaper::{Shaper, expect_failure},
     traffic::{Udp, pace},
+    transfer::Connection,
     wait_until,
 };
 
@@ -258,4 +259,21 @@ fn a_pool_is_shared_fairly_and_may_go_and_come_back() {
     shaper.ok("apply policy.toml");
     assert_eq!(shaper.rule("shop/greedy")["pool"], "pods");
     stdout_of(runtime.call("check", &pods[0]));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_near_side_of_a_container_is_the_container() {
+    let host = Namespace::create();
+    let (shaper, runtime) = start(&host, NO_INTERFACE);
+    let pod = Pod::new("web", json!({"ingressRate": 8_000_000, "ingressBurst": 2_000_000}));
+    let own = address(&runtime.add(&pod)).parse().unwrap();
+    // What it receives waits on the way from the host's stack to its device.
+    host.slow_down("cni0", 2.0);
+    let _download =
+        Connection::open((&pod.namespace, own), (&host, [192, 0, 2, 1].into())).download();
+    wait_until("the far side is slow", || {
+        shaper.json(&format!("show {} --interval 200ms", names(&shaper)[0]))["held_by"]["level"]
+            == "far_side"
+    });
 }

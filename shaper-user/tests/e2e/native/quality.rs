@@ -70,7 +70,7 @@ fn both_round_trips_are_measured_with_and_without_timestamps_and_limits() {
 fn show_names_each_cause() {
     for trouble in Trouble::ALL {
         println!("{trouble:?}");
-        let path = trouble.path();
+        let path = trouble.path("cubic");
         let shaper = start(&path, "");
         let _downloads = trouble.stage(&path, &shaper);
         let is_under_way =
