@@ -95,11 +95,11 @@ impl Trouble {
         };
         let congestion =
             if matches!(self, Self::NearLoss | Self::FarLoss) { "cubic" } else { congestion };
-        // A long way holds only a sender back whose window has a limit.
-        let window =
-            if matches!(self, Self::NearDelay | Self::FarDelay) { "cwnd lock 100" } else { "" };
-        path.server
-            .ip(&format!("route change 10.1.0.0/16 via 192.0.2.2 {window} congctl {congestion}"));
+        path.server.ip(&format!("route change 10.1.0.0/16 via 192.0.2.2 congctl {congestion}"));
+        if matches!(self, Self::NearDelay | Self::FarDelay) {
+            // A long way holds a download back only if its window has a limit.
+            path.clients.ip("route change 0.0.0.0/0 via 192.0.2.9 window 200000");
+        }
         path
     }
 

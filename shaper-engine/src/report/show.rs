@@ -47,7 +47,7 @@ use super::{
 };
 use crate::{
     clock::{moment, now},
-    quality::{End, Monitor},
+    quality::{End, Monitor, Recent},
     view::{View, count::Counts},
 };
 
@@ -146,7 +146,9 @@ impl Overview {
             .iter_mut()
             .rev()
             .max_by_key(|it| (segments(it), it.traffic.passing.bytes));
-        let slow_end = trouble::slow_end(&recent);
+        // The senders of a pool are held back by their own plans.
+        let is_bulk = recent.is_bulk && self.kind != Kind::Pool;
+        let slow_end = trouble::slow_end(&Recent { is_bulk, ..recent });
         if let (Some(present), Some(end)) = (busiest, slow_end)
             && (present.held_by.is_none() || present.has_room)
         {
@@ -156,7 +158,7 @@ impl Overview {
             });
         }
         self.held_by = self.most_held().and_then(|it| it.held_by.clone());
-        self.answer = self.sentence(slow_end);
+        self.answer = self.sentence(trouble::slow_end(&Recent { is_bulk: false, ..recent }));
     }
 
     fn of_entry(

@@ -48,7 +48,7 @@ impl Overview {
             }
         };
         let also = match slow_end {
-            Some(End::Near) if cause.is_a_limit() => format!("; also, on the near side {near}"),
+            Some(End::Near) if cause.is_a_limit() => format!("; {near_side} is slow too: {near}"),
             _ => String::new(),
         };
         format!("The {} of `{name}` is held back by {what}{also}.", present.direction)

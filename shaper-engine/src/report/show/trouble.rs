@@ -11,9 +11,9 @@ use crate::{
 /// By end: the median round trip, in milliseconds, from which a connection feels slow.
 const SLOW_MS: [f64; 2] = [60.0, 100.0];
 /// The same for the part of it that is spent in a queue. A short one counts only if a sender has more
-/// to send, since something then has to be holding it back.
+/// to send and no limit holds it back, since something then has to.
 const QUEUE_MS: f64 = 20.0;
-const SHORT_QUEUE_MS: f64 = 3.0;
+const SHORT_QUEUE_MS: f64 = 6.0;
 /// The share of segments whose loss slows TCP down, and the fewest that are no accident.
 const LOSSY: f64 = 0.01;
 const FEWEST_LOST: u64 = 3;
@@ -56,7 +56,7 @@ pub fn near_cause(view: &View, monitor: &Monitor, pool: Option<usize>, now: Tick
     for (entry, _) in view.entries().filter(|_| pool.is_some()) {
         let recent = monitor.recent(entry.id, now);
         if recent.is_live && recent.quality.round_trips[End::Near as usize].is_some() {
-            let is_slow = severity(&recent, End::Near) >= 1.0;
+            let is_slow = severity(&Recent { is_bulk: false, ..recent }, End::Near) >= 1.0;
             for above in policy.pool_of(entry.config).into_iter().flat_map(|it| tree.lineage(it)) {
                 counts[above] = [counts[above][0] + 1, counts[above][1] + u32::from(is_slow)];
             }
