@@ -126,14 +126,14 @@ pub(super) fn look_up(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) 
 
 /// Comes last. A packet that is dropped never reaches the other end, and so changes no connection.
 pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: &mut Ruling) {
-    let is_followed = job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) && ruling.passes();
-    if !is_followed && !measure::counts_drop(machine, job) {
+    let matters = ruling.passes() || measure::counts_drop(machine, job);
+    if !job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) || !matters {
         return;
     }
     // The time of a batch is too coarse for a short round trip.
     job.now = machine.now();
     look_up(machine, hook, job);
-    if is_followed {
+    if ruling.passes() {
         if job.tcp.segment.is_read() && machine.follow_connection(job) {
             clamp::apply(machine, job, ruling);
         } else if machine.features().has(Features::DEFENDED) && job.tcp.has(Tcp::EXCHANGE) {

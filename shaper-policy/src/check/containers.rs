@@ -158,6 +158,7 @@ fn rule_for(container: &Container, name: &str, pool: Option<&Pool>) -> Result<Op
         pool: pool.map(|pool| Name(pool.name.clone())),
         fair: Some(Switch(true)),
         clamp_window: container.limits.clamp_window.filter(|_| !delays).map(Switch),
+        measure: container.limits.measure.map(Switch),
         ..Fields::default()
     });
     let config =

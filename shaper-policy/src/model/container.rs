@@ -44,6 +44,8 @@ pub struct Limits {
     /// As in a rule. It matters only while the container is policed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clamp_window: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measure: Option<bool>,
 }
 
 impl Limits {

@@ -23,7 +23,7 @@ pub const LATEST_VERSION: &str = "1.1.0";
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];
 
 const BANDWIDTH_KEYS: [&str; 4] = ["ingressRate", "ingressBurst", "egressRate", "egressBurst"];
-const OWN_KEYS: [&str; 3] = ["pool", "clampWindow", "runDir"];
+const OWN_KEYS: [&str; 4] = ["pool", "clampWindow", "measure", "runDir"];
 /// Those that the specification gives every plugin, besides all that start with `cni.dev/`.
 const COMMON_KEYS: [&str; 11] = [
     "cniVersion",
@@ -110,6 +110,7 @@ impl Config {
             egress: bandwidth(keys, "egressRate", "egressBurst")?,
             pool: get(&self.keys, "pool")?,
             clamp_window: get(&self.keys, "clampWindow")?,
+            measure: get(&self.keys, "measure")?,
         })
     }
 

@@ -205,24 +205,16 @@ impl Storage {
         };
         let (stated, known) = (version_of(&database).with_context(damaged)?, self.version);
         ensure!(
-            stated <= known,
+            stated == known,
             "{path} has version {stated}, and this shaper knows only {known}: upgrade it"
         );
-        if stated < known {
-            self.update(&database).with_context(|| format!("cannot upgrade {path}"))?;
-        }
         file.set_permissions(Permissions::from_mode(OWNER_ONLY)).ok();
         self.file = Some(file);
         Ok(database)
     }
 
     fn initialize(&self, file: File) -> Result<()> {
-        self.update(&redb::Builder::new().create_with_backend(FileBackend::new(file))?)
-    }
-
-    /// Adds the tables that a new file lacks, or one of an earlier version.
-    fn update(&self, database: &redb::Database) -> Result<()> {
-        commit(database, |transaction| {
+        commit(&redb::Builder::new().create_with_backend(FileBackend::new(file))?, |transaction| {
             transaction.open_table(FORMAT)?.insert("version", self.version)?;
             (self.make_tables)(transaction)
         })

@@ -21,7 +21,7 @@ use std::{
 use anyhow::Result;
 use foldhash::HashSet;
 use jiff::Timestamp;
-use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction};
+use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, TableError, WriteTransaction};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shaper_engine::{
     history::{
@@ -38,11 +38,11 @@ use super::{
     packed_file::PackedFile,
 };
 
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 1;
 const COPY_VERSION: u8 = 1;
 const STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("steps");
 const DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("days");
-/// Version 1 lacks these two.
+/// The first save of quality makes these two. A reader that does not know them loses nothing else.
 const QUALITY_OF_STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("quality of steps");
 const QUALITY_OF_DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("quality of days");
 /// One sheet, at time 0.
@@ -125,7 +125,7 @@ impl HistoryStore {
     pub fn new(run_dir: &Path, data_dir: &Path) -> Self {
         let path = data_dir.join("history.redb");
         let database = Database::new(path.clone(), FORMAT_VERSION, |transaction| {
-            for sheets in [STEPS, DAYS, QUALITY_OF_STEPS, QUALITY_OF_DAYS, MARKS] {
+            for sheets in [STEPS, DAYS, MARKS] {
                 transaction.open_table(sheets)?;
             }
             transaction.open_table(SOURCE)?;
@@ -276,7 +276,10 @@ fn visit<T: DeserializeOwned>(
     mut take: impl FnMut(i64, Vec<Row<T>>),
 ) -> Result<()> {
     let sheets = if window.resolution == Resolution::STEPS { steps } else { days };
-    let sheets = transaction.open_table(sheets)?;
+    let sheets = match transaction.open_table(sheets) {
+        Err(TableError::TableDoesNotExist(_)) => return Ok(()),
+        opened => opened?,
+    };
     for start in sheets.starts(window.since..window.until)? {
         take(start, sheets.rows(start, only)?);
     }

@@ -110,12 +110,14 @@ fn a_policed_container_is_clamped_and_the_policys_rules_do_not_reach_it() {
     shaper.start("--config policy.toml");
     let mut runtime = Runtime::new(&shaper);
     let cases = [
-        ("ingressRate", true, json!(["tc-ingress"])),
-        ("egressRate", true, json!(["tc-egress"])),
-        ("ingressRate", false, Json::Null),
+        ("ingressRate", true, false, json!(["tc-ingress"])),
+        ("egressRate", true, true, json!(["tc-egress"])),
+        ("ingressRate", false, true, json!(["tc-ingress"])),
+        ("ingressRate", false, false, Json::Null),
     ];
-    for (key, clamps, following) in cases {
-        runtime.configure("1.0.0", json!({"type": "shaper", "clampWindow": clamps}));
+    for (key, clamps, measures, following) in cases {
+        let plugin = json!({"type": "shaper", "clampWindow": clamps, "measure": measures});
+        runtime.configure("1.0.0", plugin);
         let pod = Pod::new("web", json!({key: 4_000_000}));
         let result = runtime.add(&pod);
         // Where the kernel could delay, a request with a reason has it policed all the same.
