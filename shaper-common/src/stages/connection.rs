@@ -126,8 +126,8 @@ pub(super) fn look_up(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) 
 
 /// Comes last. A packet that is dropped never reaches the other end, and so changes no connection.
 pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ruling: &mut Ruling) {
-    let matters = ruling.passes() || measure::counts_drop(machine, job);
-    if !job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) || !matters {
+    let is_followed = job.tcp.has(Tcp::FOLLOWED | Tcp::EXCHANGE) && ruling.passes();
+    if !is_followed && !measure::counts_drop(machine, job) {
         return;
     }
     // The time of a batch is too coarse for a short round trip.
