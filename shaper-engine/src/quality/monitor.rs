@@ -138,7 +138,7 @@ impl Monitor {
         let reverse = reverse.map(|it| Route { receiver: it.receiver.other(), ..it });
         for route in own.into_iter().chain(reverse) {
             let end = route.receiver as usize;
-            let pools = self.routes.lineage(route.pool).map(|it| it.1);
+            let pools = self.routes.lineage(view, route.pool).map(|it| it.1);
             let exact_until = &mut self.accounts.entry(route.id).or_default().exact_until[end];
             *exact_until = if sample.is_exact { at + EXACT_LASTS } else { *exact_until };
             let counts = sample.is_exact || at > *exact_until;
@@ -173,7 +173,7 @@ impl Monitor {
             lost: if route.receiver == End::Near { [beyond, before] } else { [before, beyond] },
             reordered,
         };
-        let pools = self.routes.lineage(route.pool);
+        let pools = self.routes.lineage(view, route.pool);
         let pools =
             pools.map(|(at, id)| (id, view.policy.pools[at].side_for(route.side, direction)));
         let all = route.id.is_subscriber().then_some((ALL_SUBSCRIBERS, route.side));

@@ -22,16 +22,13 @@ pub struct Routes {
     known: HashMap<u32, Option<Route>>,
     /// By pool.
     ids: Vec<Id>,
-    parents: Vec<Option<usize>>,
 }
 
 impl Routes {
     pub fn new(view: &View) -> Self {
-        let pools = &view.policy.pools;
         Self {
             known: HashMap::default(),
-            ids: pools.iter().map(|it| it.id()).collect(),
-            parents: pools.iter().map(|it| view.policy.pool_index(it.parent()?)).collect(),
+            ids: view.policy.pools.iter().map(|it| it.id()).collect(),
         }
     }
 
@@ -43,8 +40,8 @@ impl Routes {
     }
 
     /// A pool and those above it.
-    pub fn lineage(&self, pool: Option<usize>) -> impl Iterator<Item = (usize, Id)> + Clone {
-        std::iter::successors(pool, |it| self.parents[*it]).map(|it| (it, self.ids[it]))
+    pub fn lineage(&self, view: &View, pool: Option<usize>) -> impl Iterator<Item = (usize, Id)> {
+        pool.into_iter().flat_map(|it| view.tree().lineage(it)).map(|it| (it, self.ids[it]))
     }
 }
 

@@ -67,6 +67,10 @@ impl Tcp {
 }
 
 impl Rtt {
+    pub fn has_samples(&self) -> bool {
+        self.near.or(self.far).is_some()
+    }
+
     pub fn at(&self, end: End) -> Option<RoundTrips> {
         if end == End::Near { self.near } else { self.far }
     }

@@ -75,7 +75,7 @@ fn table<'a>(
     first: &[&str],
     rows: impl Iterator<Item = (Vec<String>, &'a [Amounts; 2], &'a Tcp)> + Clone,
 ) -> Table {
-    let has_tcp = rows.clone().any(|(.., tcp)| tcp.rtt.near.or(tcp.rtt.far).is_some());
+    let has_tcp = rows.clone().any(|(.., tcp)| tcp.rtt.has_samples());
     let adapts = rows.clone().flat_map(|it| it.1).any(|it| it.adaptive.is_some());
     let headings = first.iter().copied().chain(["DIRECTION"]).chain(COUNTS);
     let headings = headings.chain(quality::HEADINGS.into_iter().filter(|_| has_tcp));

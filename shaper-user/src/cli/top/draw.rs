@@ -74,7 +74,7 @@ fn table<'a, const N: usize>(
 
 /// The columns of TCP take room only while there is any.
 fn tcp_width<'a>(mut all: impl Iterator<Item = &'a Tcp>) -> Constraint {
-    if all.any(|it| it.rtt.near.or(it.rtt.far).is_some()) { Length(7) } else { HIDDEN }
+    if all.any(|it| it.rtt.has_samples()) { Length(7) } else { HIDDEN }
 }
 
 /// The two lines differ in their marks too, for terminals with no colour.
