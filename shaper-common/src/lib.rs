@@ -14,6 +14,7 @@
 )]
 
 pub mod abi;
+pub mod bypass;
 pub mod classify;
 pub mod features;
 pub mod limiter;

@@ -85,6 +85,11 @@ pub trait Machine {
         (0..times).all(step);
     }
 
+    /// A number that changes every few milliseconds at least, and is cheaper to read than the time.
+    fn tick(&self) -> u64 {
+        self.now()
+    }
+
     /// The time for a packet, which on a busy CPU is that of its [batch](crate::limiter::batch).
     fn batch_time(&self, _cpu: &CpuState) -> Ticks {
         self.now()

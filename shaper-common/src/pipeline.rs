@@ -9,6 +9,7 @@ use crate::{
         counters::{Counter, HostCounter, Verdict},
         key::Field,
     },
+    bypass,
     classify::{Hook, Matched},
     features::Features,
     parse::Packet,
@@ -20,7 +21,8 @@ use crate::{
     steps::SlowSteps,
 };
 
-/// Decides about the job's packet, charges it and counts it. `None` means that there is no policy.
+/// Decides about the job's packet, charges it and counts it. `None` leaves it undecided: there
+/// is no policy, or it cannot [`bypass`] the stack.
 pub fn decide(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
     let follows = machine.features().has(Features::CONNECTIONS);
     if follows {
@@ -43,7 +45,7 @@ pub fn follow(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Optio
     Some(ruling)
 }
 
-fn apply_policy(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Option<Ruling> {
+fn apply_policy<H: Hook>(machine: &impl SlowSteps, hook: H, job: &mut Job) -> Option<Ruling> {
     job.generation = machine.generation()?;
     let policy = machine.policy(job.generation);
     let header = policy.header()?;
@@ -55,6 +57,10 @@ fn apply_policy(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Opt
             return Some(Ruling::PASS);
         }
         if job.packet.is(Packet::MALFORMED) {
+            // Some bridges drop these.
+            if H::BYPASSES {
+                return None;
+            }
             machine.count_for_host(HostCounter::Malformed, &job.packet);
         }
         if job.packet.is(Packet::FRAGMENT) {
@@ -77,6 +83,9 @@ fn apply_policy(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job) -> Opt
     };
     if ban::is_banned(machine, Some(matched.action), job) {
         return Some(ban::ruling(machine, job));
+    }
+    if H::BYPASSES && bypass::needs_stack(machine, &matched) {
+        return None;
     }
     if machine.features().has(Features::METADATA) {
         job.metadata.complete(&mut job.packet.key, matched.action);

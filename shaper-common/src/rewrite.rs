@@ -2,10 +2,12 @@
 //!
 //! Methods give `None` where the frame lacks the header.
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::{
-    abi::key::Key,
+    abi::key::{Field, Key},
     limiter::challenge,
-    parse::{Bytes, Packet, Plain, Segment, protocol},
+    parse::{Bytes, Packet, Plain, Segment},
     ruling::Edits,
 };
 
@@ -16,6 +18,7 @@ const TCP_SEQUENCE: u32 = 4;
 const TCP_WINDOW: u32 = 14;
 const TCP_CHECKSUM: u32 = 16;
 const TCP_URGENT_POINTER: u32 = 18;
+const UDP_CHECKSUM: u32 = 6;
 
 /// A frame that can be written to. Words stay in the byte order of the wire.
 pub trait BytesMut: Bytes {
@@ -68,7 +71,7 @@ impl Packet {
         let new = u16::from_be(old).min(window).to_be();
         // The urgent pointer means nothing without its flag. A change there that makes up for ours
         // suits a finished checksum and an unfinished one alike.
-        let is_in_doubt = !B::KNOWS_OFFLOADS && self.looks_unfinished(frame, header)?;
+        let is_in_doubt = !B::KNOWS_OFFLOADS && self.unfinished_checksum(frame).is_some();
         let balance = if is_in_doubt { TCP_URGENT_POINTER } else { TCP_CHECKSUM };
         frame.put_transport(header + TCP_WINDOW, [old, new], header + balance)
     }
@@ -86,8 +89,10 @@ impl Packet {
         let new = [(sum % u64::from(u32::MAX)) as u32, number, control];
         frame.put(header + TCP_SEQUENCE, new.map(u32::to_be))?;
         // No card will finish it now.
-        if !B::KNOWS_OFFLOADS && self.looks_unfinished(frame, header)? {
-            finish_checksum(frame, header, control >> 28)?;
+        if !B::KNOWS_OFFLOADS
+            && let Some(checksum) = self.unfinished_checksum(frame)
+        {
+            checksum.finish(frame)?;
         }
         self.turn_around(frame)
     }
@@ -107,28 +112,56 @@ impl Packet {
         swap::<u16>(frame, transport)
     }
 
-    /// Whether the checksum field holds just the sum of the pseudo-header, as it does in a packet that
-    /// a card has yet to finish. One finished checksum in 65,536 looks the same.
-    fn looks_unfinished(&self, frame: &(impl BytesMut + ?Sized), header: u32) -> Option<bool> {
+    /// The checksum of TCP or UDP, if its field holds just the sum of the pseudo-header, as it does until
+    /// a card finishes it. One finished checksum in 65,536 looks the same, and to finish that changes nothing.
+    pub fn unfinished_checksum(&self, frame: &(impl Bytes + ?Sized)) -> Option<Checksum> {
+        let (start, len) = (self.transport_header()?, self.transport_len(frame)?);
+        let field = start + if self.is_tcp() { TCP_CHECKSUM } else { UDP_CHECKSUM };
         let Key { src, dst, .. } = &self.key;
         let halves = |word: u64| (word >> 32) + (word & 0xffff_ffff);
         let sum = halves(src[0]) + halves(src[1]) + halves(dst[0]) + halves(dst[1]);
-        let sum = sum + u64::from(self.transport_len(frame)?) + u64::from(protocol::TCP);
-        Some(sum % 0xffff == u64::from(u16::from_be(frame.at(header + TCP_CHECKSUM)?)) % 0xffff)
+        let sum = sum + u64::from(len) + u64::from(self.key.get(Field::PROTO) as u8);
+        let checksum = Checksum { len, start: start as u16, field: field as u16 };
+        (folded(sum) == u16::from_be(frame.at(field)?)).then_some(checksum)
     }
 }
 
-/// For a TCP segment that is a header of so many words, and has the sum of its pseudo-header.
-fn finish_checksum(frame: &mut (impl BytesMut + ?Sized), header: u32, words: u32) -> Option<()> {
-    const MOST_WORDS: u32 = 15;
-    let mut sum = 0;
-    for word in 0..MOST_WORDS {
-        if word >= words {
-            break;
-        }
-        sum += u64::from(frame.at::<u32>(header + 4 * word)?);
+/// The bytes of a frame that a checksum covers, and where its field is.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Checksum {
+    len: u32,
+    start: u16,
+    field: u16,
+}
+
+impl Checksum {
+    pub const NONE: Self = Self { len: 0, start: 0, field: 0 };
+
+    /// Does what a card would.
+    pub fn finish<B: BytesMut + ?Sized>(self, frame: &mut B) -> Option<()> {
+        let (mut sum, mut next) = (0, u32::from(self.start));
+        let (bytes, end) = (&*frame, next + self.len);
+        B::repeat(|| {
+            let part = match end - next {
+                0 => None,
+                1 => bytes.at(next).map(|last| (u16::from_ne_bytes([last, 0]).into(), 1)),
+                2..32 => bytes.at::<u16>(next).map(|word| (word.into(), 2)),
+                _ => bytes.at::<[u32; 8]>(next).map(|it| (it.map(u64::from).iter().sum(), 32)),
+            };
+            part.inspect(|(part, len): &(u64, u32)| (sum, next) = (sum + part, next + len))
+                .is_some()
+        });
+        // UDP has no checksum of zero, and spells it with ones.
+        let checksum = if folded(sum) == u16::MAX { u16::MAX } else { !folded(sum) };
+        (next == end).then(|| frame.put(self.field.into(), checksum))?
     }
-    frame.put(header + TCP_CHECKSUM, ((0xffff - sum % 0xffff) % 0xffff) as u16)
+}
+
+/// A sum in the ones' complement of 16 bits.
+fn folded(sum: u64) -> u16 {
+    let sum = (sum >> 32) + (sum & 0xffff_ffff);
+    (0..3).fold(sum, |sum, _| (sum >> 16) + (sum & 0xffff)) as u16
 }
 
 /// Swaps two fields that follow each other.
@@ -139,7 +172,5 @@ fn swap<T: Plain>(frame: &mut (impl BytesMut + ?Sized), offset: u32) -> Option<(
 
 /// An Internet checksum after one word has changed, as in RFC 1624. Any byte order will do.
 fn adjusted(checksum: u16, old: u16, new: u16) -> u16 {
-    let sum = u32::from(!checksum) + u32::from(!old) + u32::from(new);
-    let sum = (sum & 0xffff) + (sum >> 16);
-    !((sum + (sum >> 16)) as u16)
+    !folded(u64::from(!checksum) + u64::from(!old) + u64::from(new))
 }

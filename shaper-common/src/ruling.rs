@@ -9,8 +9,8 @@ pub struct Ruling {
     /// What the limits have said. Under a rule that only observes, the packet passes all the same.
     pub verdict: Verdict,
     pub disposition: Disposition,
-    /// The index of the interface that a redirected packet leaves by, or what a challenge acknowledges.
-    pub target: u32,
+    /// What a challenge acknowledges.
+    pub challenge: u32,
     /// For a packet that passes.
     pub edits: Edits,
     /// To be left on the packet, so that the same rule does not charge it again at the next
@@ -25,8 +25,6 @@ pub struct Ruling {
 pub enum Disposition {
     Pass,
     Drop,
-    /// It leaves by [`Ruling::target`], and the host's stack never sees it.
-    Redirect,
     /// It is a SYN, and goes back the way that it came as a [challenge](crate::limiter::challenge).
     Challenge,
 }
@@ -35,7 +33,7 @@ impl Ruling {
     pub const PASS: Self = Self {
         verdict: Verdict::Pass,
         disposition: Disposition::Pass,
-        target: 0,
+        challenge: 0,
         edits: Edits::NONE,
         charged_mark: 0,
         departure: 0,
@@ -48,7 +46,7 @@ impl Ruling {
     pub const TAKEN: Self = Self { disposition: Disposition::Drop, ..Self::PASS };
 
     pub fn passes(&self) -> bool {
-        matches!(self.disposition, Disposition::Pass | Disposition::Redirect)
+        self.disposition == Disposition::Pass
     }
 }
 

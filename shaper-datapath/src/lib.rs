@@ -4,6 +4,7 @@
 
 pub mod attach;
 pub mod bpf;
+pub mod bypass;
 mod cgroups;
 pub mod host;
 mod migration;
@@ -12,12 +13,13 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
 use shaper_common::{
-    abi::{quota::SLOTS, side::Direction},
+    abi::{counters::HostCounter, quota::SLOTS, side::Direction},
     features::Features,
 };
 use shaper_engine::{
     clock::{moment, now},
     memory::slot_allocator::SlotAllocator,
+    report::attachment::Attachment,
     text::counted,
     view::View,
 };
@@ -37,6 +39,7 @@ use self::{
         interfaces, maps::Maps, notices::Notices, pinned::Pinned, pins::Pins,
         policy_buffers::PolicyBuffers, programs::Programs,
     },
+    bypass::Bypasses,
     cgroups::{Cgroups, Found},
     migration::Migration,
 };
@@ -56,6 +59,7 @@ pub struct Datapath {
     pub observer: Option<Arc<dyn SwitchObserver>>,
     pub programs: Programs,
     pub maps: Maps,
+    pub bypasses: Bypasses,
     buffers: PolicyBuffers,
     pub allocator: SlotAllocator,
     pub compiler: Compiler,
@@ -88,7 +92,10 @@ impl Datapath {
             Maps::new(&mut programs, dimensions, &pinned, in_force.map(|it| it.0.quota_order))?;
         // Our programs go in while the last daemon's policy is still in force.
         programs.fit(in_force.map_or(Features::ALWAYS, |it| it.1))?;
+        // An earlier daemon may have died while it watched.
+        maps.memory.host[0].watched.iter().for_each(|id| id.set(0));
         Ok(Self {
+            bypasses: Bypasses::new(&mut programs)?,
             wiring: Wiring::open(run_dir, pins)?,
             cgroups: Cgroups::default(),
             observer: None,
@@ -131,8 +138,9 @@ impl Datapath {
 
     /// Takes away the hooks, slots and maps that the policy in force does not use.
     pub fn settle(&mut self) -> Result<()> {
-        let Some(view) = &self.view else { return Ok(()) };
+        let Some(view) = &self.view.clone() else { return Ok(()) };
         self.wiring.settle(&mut self.programs, &view.policy)?;
+        self.supervise_bypasses()?;
         if let Some(migration) = self.migration.take() {
             self.buffers.wait_for_programs()?;
             migration.finish(view, &self.pinned)?;
@@ -140,6 +148,20 @@ impl Datapath {
         self.allocator.keep_only(&view.policy, &self.maps.memory);
         interfaces::keep_only(&mut self.programs, &view.host.interfaces)?;
         self.maps.drop_outgrown(view.header().quota_order)
+    }
+
+    /// Call it every second, or frames take the bridge. It updates the wiring's attachments.
+    pub fn supervise_bypasses(&mut self) -> Result<()> {
+        let mut attachments = std::mem::take(&mut self.wiring.attachments);
+        let supervised = self.supervise(&mut attachments);
+        self.wiring.attachments = attachments;
+        supervised
+    }
+
+    fn supervise(&mut self, attachments: &mut [Attachment]) -> Result<()> {
+        let lost = self.bypasses.supervise(&mut self.programs, &self.wiring, attachments)?;
+        self.view.iter().for_each(|view| view.count(HostCounter::BypassLost, lost));
+        Ok(())
     }
 
     /// Puts back the pins and records that have vanished from the run directory. Tells whether any had.
@@ -184,6 +206,7 @@ impl Datapath {
         if let Some(first) = attachments.first_mut() {
             first.warnings.extend(warnings);
         }
+        self.supervise(&mut attachments)?;
         if !is_published {
             self.publish(&view, on_failure)?;
         }

@@ -12,7 +12,7 @@ mod runtime;
 
 use aya_ebpf::{
     bindings::xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
-    helpers::generated::bpf_ktime_get_ns,
+    helpers::generated::{bpf_ktime_get_ns, bpf_redirect},
     macros::{map, xdp},
     maps::{Array, LruHashMap, PerCpuArray, ProgramArray},
     programs::XdpContext,
@@ -30,6 +30,9 @@ static SOURCES: Array<[u32; 4]> = Array::with_max_entries(1, 0);
 /// Packets, bytes and the last time seen.
 #[map]
 static COUNTERS: PerCpuArray<[u64; 3]> = PerCpuArray::with_max_entries(1, 0);
+/// By the index of the device that a frame comes from: the one that it goes to.
+#[map]
+static TARGETS: Array<u32> = Array::with_max_entries(1 << 16, 0);
 /// Tokens and the time of the last refill.
 #[map]
 static BUCKETS: LruHashMap<Address, [u64; 2]> = LruHashMap::with_max_entries(262_144, 0);
@@ -61,6 +64,19 @@ pub fn empty(_: XdpContext) -> u32 {
 #[xdp(frags)]
 pub fn pass(_: XdpContext) -> u32 {
     XDP_PASS
+}
+
+#[xdp(frags)]
+pub fn redirect(context: XdpContext) -> u32 {
+    let Some(target) = TARGETS.get(context.ingress_ifindex() as u32) else { return XDP_ABORTED };
+    // SAFETY: the helper takes only numbers.
+    unsafe { bpf_redirect(*target, 0) as u32 }
+}
+
+#[xdp(frags)]
+pub fn sink(_: XdpContext) -> u32 {
+    count(&Packet::default(), 0);
+    XDP_DROP
 }
 
 /// The least that any limiter does: parse, read the clock, count.

@@ -39,7 +39,6 @@ pub trait Apply: Context {
 
     fn edit(self, packet: &Packet, edits: Edits);
     fn pass(self, ruling: Ruling) -> Self::Action;
-    fn redirect(self, interface: u32) -> Self::Action;
     /// Gives `None` if the packet cannot be turned into one.
     fn challenge(self, packet: &Packet, number: u32) -> Option<Self::Action>;
 
@@ -50,8 +49,9 @@ pub trait Apply: Context {
         match ruling.disposition {
             Disposition::Pass => self.pass(ruling),
             Disposition::Drop => Self::DROP,
-            Disposition::Redirect => self.redirect(ruling.target),
-            Disposition::Challenge => self.challenge(packet, ruling.target).unwrap_or(Self::DROP),
+            Disposition::Challenge => {
+                self.challenge(packet, ruling.challenge).unwrap_or(Self::DROP)
+            }
         }
     }
 }
@@ -68,11 +68,6 @@ impl Apply for Xdp {
     /// XDP can neither delay a packet nor leave a mark on it.
     fn pass(self, _: Ruling) -> u32 {
         Self::PASS
-    }
-
-    fn redirect(self, interface: u32) -> u32 {
-        // SAFETY: the helper takes only numbers.
-        unsafe { bpf_redirect(interface, 0) as u32 }
     }
 
     fn challenge(self, packet: &Packet, number: u32) -> Option<u32> {
@@ -98,11 +93,6 @@ impl Apply for Tc {
             self.hold_until(ruling.departure / TICKS_PER_NS);
         }
         Self::PASS
-    }
-
-    fn redirect(self, interface: u32) -> i32 {
-        // SAFETY: the helper takes only numbers.
-        unsafe { bpf_redirect(interface, 0) as i32 }
     }
 
     fn challenge(self, packet: &Packet, number: u32) -> Option<i32> {

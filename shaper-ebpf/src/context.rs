@@ -30,7 +30,12 @@ pub trait Context: Copy {
     fn parse_paged(self, packet: &mut Packet);
 
     fn headers(self, packet: &mut Packet) {
-        packet.read(&Glance(self.linear()), &self.envelope());
+        self.headers_at(packet, &self.envelope());
+    }
+
+    /// The packet keeps the interface and the direction of this envelope.
+    fn headers_at(self, packet: &mut Packet, envelope: &Envelope) {
+        packet.read(&Glance(self.linear()), envelope);
         if packet.notes != 0 {
             self.parse_closely(packet);
             // What seems missing or cut short may only lie deep, or outside the linear part.
@@ -44,7 +49,7 @@ pub trait Context: Copy {
 fn closely(context: impl Context, packet: *mut Packet) -> u32 {
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let Some(packet) = (unsafe { packet.as_mut() }) else { return 0 };
-    packet.read(&context.linear(), &context.envelope());
+    packet.read(&context.linear(), &context.envelope().at_place_of(packet));
     1
 }
 
@@ -58,8 +63,8 @@ extern "C" fn shaper_parse_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_parse_tc(skb: *mut __sk_buff, packet: *mut Packet, direction: u32) -> u32 {
-    closely(Tc { skb, direction: Direction::from_bit(direction), bare: false }, packet)
+extern "C" fn shaper_parse_tc(skb: *mut __sk_buff, packet: *mut Packet) -> u32 {
+    closely(Tc::ingress(skb), packet)
 }
 
 #[unsafe(no_mangle)]
@@ -68,21 +73,16 @@ extern "C" fn shaper_parse_buffers(context: *mut xdp_md, packet: *mut Packet) ->
     let envelope = Xdp(context).whole_envelope();
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_mut() };
-    packet.map(|packet| packet.read(&Paged(Xdp(context)), &envelope)).is_some().into()
+    packet.map(|it| it.read(&Paged(Xdp(context)), &envelope.at_place_of(it))).is_some().into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn shaper_parse_pages(
-    context: *mut __sk_buff,
-    packet: *mut Packet,
-    direction: u32,
-    bare: bool,
-) -> u32 {
-    let context = Tc { skb: context, direction: Direction::from_bit(direction), bare };
+extern "C" fn shaper_parse_pages(context: *mut __sk_buff, packet: *mut Packet, bare: bool) -> u32 {
+    let context = Tc { bare, ..Tc::ingress(context) };
     // SAFETY: the verifier has proved that it is null or points to a packet.
     let packet = unsafe { packet.as_mut() };
-    packet.map(|packet| packet.read(&Paged(context), &context.envelope())).is_some().into()
+    packet.map(|it| it.read(&Paged(context), &context.envelope().at_place_of(it))).is_some().into()
 }
 
 pub struct Linear {
@@ -166,6 +166,24 @@ macro_rules! field {
     };
 }
 
+/// Reads a field that the kernel widens to a pointer. Left to itself, LLVM may keep only half of it.
+macro_rules! pointer {
+    ($context:expr, $type:ty, $field:ident) => {{
+        let pointer: usize;
+        // SAFETY: as above.
+        unsafe {
+            asm!(
+                "{0} = *(u32 *)({1} + {2})",
+                lateout(reg) pointer,
+                in(reg) $context,
+                const core::mem::offset_of!($type, $field),
+                options(readonly, nostack),
+            );
+        }
+        pointer
+    }};
+}
+
 #[derive(Clone, Copy)]
 pub struct Xdp(pub *mut xdp_md);
 
@@ -179,7 +197,7 @@ impl Xdp {
 
 impl Context for Xdp {
     fn linear(self) -> Linear {
-        Linear { start: field!(self.0, data) as usize, end: field!(self.0, data_end) as usize }
+        Linear { start: pointer!(self.0, xdp_md, data), end: pointer!(self.0, xdp_md, data_end) }
     }
 
     fn envelope(self) -> Envelope {
@@ -217,7 +235,8 @@ pub struct Tc {
 
 impl Context for Tc {
     fn linear(self) -> Linear {
-        Linear { start: field!(self.skb, data) as usize, end: field!(self.skb, data_end) as usize }
+        let start = pointer!(self.skb, __sk_buff, data);
+        Linear { start, end: pointer!(self.skb, __sk_buff, data_end) }
     }
 
     fn envelope(self) -> Envelope {
@@ -244,12 +263,12 @@ impl Context for Tc {
         if self.bare {
             packet.notes = Packet::MALFORMED;
         } else {
-            shaper_parse_tc(self.skb, packet, self.direction as u32);
+            shaper_parse_tc(self.skb, packet);
         }
     }
 
     fn parse_paged(self, packet: &mut Packet) {
-        shaper_parse_pages(self.skb, packet, self.direction as u32, self.bare);
+        shaper_parse_pages(self.skb, packet, self.bare);
     }
 }
 

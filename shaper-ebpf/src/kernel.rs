@@ -35,6 +35,7 @@ use shaper_common::{
         trie::TrieNode,
         word::Word,
     },
+    bypass::BypassTable,
     classify,
     classify::MatchCache,
     features::Features,
@@ -108,6 +109,8 @@ static CPUS: records![CpuState; SIZED_BY_LOADER] = Array::new();
 #[btf_map]
 static HOST: records![HostState; 1] = Array::new();
 #[btf_map]
+static BYPASS: records![BypassTable; 1] = Array::new();
+#[btf_map]
 static FRAGMENTS: records![FragmentSlot; FRAGMENT_SLOTS] = Array::new();
 #[btf_map]
 static MATCHES: Array<[u64; 2], SIZED_BY_LOADER> = Array::new();
@@ -157,13 +160,17 @@ macro_rules! record {
     }};
 }
 
+pub fn bypass_table() -> Option<&'static BypassTable> {
+    record!(BYPASS[0])
+}
+
 impl<const POSSIBLE: u64> Machine for Kernel<POSSIBLE> {
-    #[expect(clippy::pointers_in_nomem_asm_block, reason = "no store can change what it reads")]
     fn features(&self) -> Features {
         let features: u64;
         // SAFETY: it reads a constant. Unlike a volatile load, it is left out where nothing needs it.
+        // Unlike a plain one, it is made again after a store, and not kept on the stack.
         unsafe {
-            asm!("{0} = *(u64 *)({1} + 0)", out(reg) features, in(reg) &raw const FEATURES, options(pure, nomem, nostack))
+            asm!("{0} = *(u64 *)({1} + 0)", out(reg) features, in(reg) &raw const FEATURES, options(pure, readonly, nostack))
         };
         Features(features & POSSIBLE)
     }
@@ -173,13 +180,16 @@ impl<const POSSIBLE: u64> Machine for Kernel<POSSIBLE> {
         testing::clock(0).unwrap_or_else(|| unsafe { bpf_ktime_get_ns() }) * TICKS_PER_NS
     }
 
-    fn batch_time(&self, cpu: &CpuState) -> Ticks {
-        let tick = match testing::clock(1) {
+    fn tick(&self) -> u64 {
+        match testing::clock(1) {
             Some(length) => self.now() / TICKS_PER_NS / length.max(1),
             // SAFETY: the helper takes no arguments. The kernel replaces its call with a load.
             None => unsafe { bpf_jiffies64() },
-        };
-        cpu.clock.read(tick, || self.now())
+        }
+    }
+
+    fn batch_time(&self, cpu: &CpuState) -> Ticks {
+        cpu.clock.read(self.tick(), || self.now())
     }
 
     fn cpu(&self) -> u32 {

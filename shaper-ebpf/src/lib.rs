@@ -8,6 +8,7 @@
 #![feature(asm_experimental_arch)]
 
 mod apply;
+mod bypass;
 mod context;
 mod diagnostics;
 mod kernel;

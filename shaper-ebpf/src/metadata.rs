@@ -42,7 +42,7 @@ impl Hook for Xdp {
 impl Hook for Tc {
     fn unwrap(self, features: Features, job: &mut Job) {
         if let Some(Tunnel(kind)) = tunnel_of(features, job) {
-            open_tunnel_tc(self.skb, kind, RawJob::of(job), self.direction as u32);
+            open_tunnel_tc(self.skb, kind, RawJob::of(job));
         }
         // Only now is it known how many headers each segment repeats.
         self.split(&mut job.packet);
@@ -138,7 +138,8 @@ extern "C" fn copy_headers_tc(skb: *mut __sk_buff, job: *mut RawJob) -> u32 {
     copy_headers(Tc::ingress(skb), job)
 }
 
-fn open_tunnel(context: impl Context, envelope: &Envelope, kind: u32, job: &mut Job) -> u32 {
+fn open_tunnel(context: impl Context, envelope: Envelope, kind: u32, job: &mut Job) -> u32 {
+    let envelope = &envelope.at_place_of(&job.packet);
     let vni = job.packet.enter_tunnel(&mut job.inner, kind, &Paged(context), envelope);
     job.metadata.enter_tunnel(vni);
     1
@@ -149,21 +150,15 @@ fn open_tunnel(context: impl Context, envelope: &Envelope, kind: u32, job: &mut 
 extern "C" fn open_tunnel_xdp(context: *mut xdp_md, kind: u32, job: *mut RawJob) -> u32 {
     // SAFETY: this is a global function.
     let Some(job) = (unsafe { RawJob::open(job, Features::TUNNELS) }) else { return 0 };
-    open_tunnel(Xdp(context), &Xdp(context).whole_envelope(), kind, job)
+    open_tunnel(Xdp(context), Xdp(context).whole_envelope(), kind, job)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn open_tunnel_tc(
-    skb: *mut __sk_buff,
-    kind: u32,
-    job: *mut RawJob,
-    direction: u32,
-) -> u32 {
+extern "C" fn open_tunnel_tc(skb: *mut __sk_buff, kind: u32, job: *mut RawJob) -> u32 {
     // SAFETY: this is a global function.
     let Some(job) = (unsafe { RawJob::open(job, Features::TUNNELS) }) else { return 0 };
-    let context = Tc { direction: Direction::from_bit(direction), ..Tc::ingress(skb) };
-    open_tunnel(context, &context.envelope(), kind, job)
+    open_tunnel(Tc::ingress(skb), Tc::ingress(skb).envelope(), kind, job)
 }
 
 #[unsafe(no_mangle)]

@@ -5,6 +5,7 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use shaper_common::{
+    bypass::Port,
     classify::Hook,
     features::Features,
     machine::Machine,
@@ -16,27 +17,50 @@ use shaper_common::{
 
 use crate::{
     apply::{Apply, take_diversion},
+    bypass::Bypass,
     context::{Context, Tc, Xdp},
     diagnostics,
     kernel::{KERNEL, Kernel},
     steps,
 };
 
+/// Most policies use no feature. They get a copy of the pipeline that does not even ask.
+macro_rules! with_kernel {
+    ($run:ident($($argument:expr),*)) => {{
+        const PLAIN: u64 = Features::ALWAYS.or(Features::TEST_CLOCK).0;
+        if KERNEL.features().has(Features(!PLAIN)) {
+            $run(&KERNEL, $($argument),*)
+        } else {
+            $run(&Kernel::<PLAIN>, $($argument),*)
+        }
+    }};
+}
+
 fn run<C: Apply + Hook>(context: C) -> C::Action {
     // SAFETY: this is the only call.
     let Some(job) = (unsafe { steps::job() }) else { return C::PASS };
     context.headers(&mut job.packet);
-    // Most policies use no feature. They get a copy of the pipeline that does not even ask.
-    const PLAIN: u64 = Features::ALWAYS.or(Features::TEST_CLOCK).0;
-    if KERNEL.features().has(Features(!PLAIN)) {
-        rule(&KERNEL, context, job)
-    } else {
-        rule(&Kernel::<PLAIN>, context, job)
-    }
+    with_kernel!(rule(context, job))
 }
 
 fn rule<C: Apply + Hook>(kernel: &impl SlowSteps, context: C, job: &mut Job) -> C::Action {
     let ruling = decide(kernel, context, job).unwrap_or(Ruling::PASS);
+    conclude(kernel, context, job, ruling)
+}
+
+fn cross(kernel: &impl SlowSteps, bypass: Bypass, job: &mut Job) -> u32 {
+    let ruling = match job.crossing.has(Port::LIMITS) {
+        true => decide(kernel, bypass, job),
+        false => follow(kernel, bypass, job),
+    };
+    match ruling.map(|ruling| conclude(kernel, bypass.0, job, ruling)) {
+        Some(Xdp::PASS) => bypass.redirect(job),
+        Some(action) => action,
+        None => Xdp::PASS,
+    }
+}
+
+fn conclude<C: Apply>(kernel: &impl Machine, context: C, job: &Job, ruling: Ruling) -> C::Action {
     if kernel.features().has(Features::DIAGNOSTICS) {
         // The key may have a tunnel's id or a cgroup in place of the interface by now.
         diagnostics::log_packet(&job.packet, context.envelope().interface, ruling.passes());
@@ -57,6 +81,18 @@ fn only_follow(context: Tc) -> i32 {
 #[inline(always)]
 pub fn shaper_xdp(context: XdpContext) -> u32 {
     run(Xdp(context.ctx))
+}
+
+#[xdp(frags)]
+#[inline(always)]
+pub fn shaper_bypass(context: XdpContext) -> u32 {
+    // SAFETY: this is the only call.
+    let Some(job) = (unsafe { steps::job() }) else { return Xdp::PASS };
+    let bypass = Bypass(Xdp(context.ctx));
+    if bypass.read(job).is_none() {
+        return Xdp::PASS;
+    }
+    with_kernel!(cross(bypass, job))
 }
 
 macro_rules! classifiers {

@@ -108,7 +108,7 @@ fn on_the_wire([high, low]: Address) -> [u32; 4] {
 }
 
 /// Zero if there is no such memory.
-fn read<T: bytemuck::Pod>(address: u64, offset: u32) -> T {
+pub fn read<T: bytemuck::Pod>(address: u64, offset: u32) -> T {
     let (mut value, from) = (T::zeroed(), address.wrapping_add(offset.into()) as *const c_void);
     // SAFETY: the helper checks the address, and any bytes are a valid `T`.
     unsafe { bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, from) };

@@ -21,7 +21,7 @@ use crate::{
 /// The time, and the length of one of the kernel's ticks.
 #[btf_map]
 static CLOCK_NS: Array<u64, 2> = Array::new();
-/// The number of a disposition, the target and the edits.
+/// The number of a disposition, what a challenge acknowledges, and the edits.
 #[btf_map]
 static RULING: Array<[u32; 3], 1> = Array::new();
 
@@ -31,18 +31,18 @@ pub fn clock(index: u32) -> Option<u64> {
 
 fn apply_given<C: Apply>(context: C) -> C::Action {
     // SAFETY: this is the only call.
-    let (Some(job), Some(&[number, target, edits])) = (unsafe { steps::job() }, RULING.get(0))
+    let (Some(job), Some(&[number, challenge, edits])) = (unsafe { steps::job() }, RULING.get(0))
     else {
         return C::PASS;
     };
     let disposition = match number {
         0 => Disposition::Pass,
         1 => Disposition::Drop,
-        2 => Disposition::Redirect,
         _ => Disposition::Challenge,
     };
     context.headers(&mut job.packet);
-    context.apply(Ruling { disposition, target, edits: Edits(edits), ..Ruling::PASS }, &job.packet)
+    context
+        .apply(Ruling { disposition, challenge, edits: Edits(edits), ..Ruling::PASS }, &job.packet)
 }
 
 #[xdp(frags)]

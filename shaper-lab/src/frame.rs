@@ -171,7 +171,10 @@ fn put(bytes: &mut Vec<u8>, words: &[u16]) {
 
 /// Zero over a header whose own checksum is right.
 pub fn checksum(header: &[u8]) -> u16 {
-    let sum: u32 = header.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1])).sum();
+    let sum: u32 = header
+        .chunks(2)
+        .map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0)))
+        .sum();
     let folded = (sum >> 16) + (sum & 0xffff);
     !((folded >> 16) + folded) as u16
 }

@@ -11,6 +11,7 @@ pub mod disk;
 pub mod fleet;
 pub mod flood;
 pub mod frame;
+pub mod inline;
 pub mod isp;
 pub mod neighbour;
 pub mod net;

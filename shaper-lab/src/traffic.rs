@@ -27,30 +27,85 @@ use crate::{
     wait_until,
 };
 
+/// It receives the frames of `protocol`, and none for zero.
+fn packet_socket(host: &Namespace, device: &str, protocol: u16) -> OwnedFd {
+    host.within(|| {
+        let wire =
+            socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None).unwrap();
+        let raw = libc::sockaddr_ll {
+            sll_family: libc::AF_PACKET as u16,
+            sll_ifindex: if_nametoindex(device).unwrap() as i32,
+            sll_protocol: protocol.to_be(),
+            sll_hatype: 0,
+            sll_pkttype: 0,
+            sll_halen: 0,
+            sll_addr: [0; 8],
+        };
+        // SAFETY: the pointer is to a whole `sockaddr_ll`.
+        let address = unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) };
+        bind(wire.as_raw_fd(), &address.unwrap()).unwrap();
+        wire
+    })
+}
+
+/// Copies the frames that a device's stack sees, both ways.
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    pub fn open(host: &Namespace, device: &str) -> Self {
+        let socket = packet_socket(host, device, libc::ETH_P_ALL as u16);
+        setsockopt(&socket, sockopt::RcvBufForce, &(64 << 20)).unwrap();
+        let (on, len) = (1_i32, size_of::<i32>() as u32);
+        // SAFETY: the option's value is an integer.
+        let result = unsafe {
+            libc::setsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_PACKET,
+                libc::PACKET_AUXDATA,
+                (&raw const on).cast(),
+                len,
+            )
+        };
+        assert_eq!(result, 0);
+        Self(socket)
+    }
+
+    /// Those since the last call, each with the VLAN tag that the kernel has taken out of it.
+    pub fn frames(&self) -> Vec<Vec<u8>> {
+        let next = || {
+            let (mut frame, mut control) =
+                (vec![0; 1 << 16], nix::cmsg_space!(libc::tpacket_auxdata));
+            let mut buffers = [std::io::IoSliceMut::new(&mut frame)];
+            let flags = MsgFlags::MSG_DONTWAIT;
+            let message =
+                recvmsg::<()>(self.0.as_raw_fd(), &mut buffers, Some(&mut control), flags).ok()?;
+            let Some(ControlMessageOwned::Unknown(notes)) = message.cmsgs().unwrap().next() else {
+                panic!("no notes")
+            };
+            let len = message.bytes;
+            // SAFETY: that is what the option asks for.
+            let notes = unsafe {
+                notes.data_bytes.as_ptr().cast::<libc::tpacket_auxdata>().read_unaligned()
+            };
+            frame.truncate(len);
+            if notes.tp_status & libc::TP_STATUS_VLAN_VALID != 0 {
+                frame.splice(
+                    12..12,
+                    [notes.tp_vlan_tpid, notes.tp_vlan_tci].into_iter().flat_map(u16::to_be_bytes),
+                );
+            }
+            Some(frame)
+        };
+        std::iter::from_fn(next).collect()
+    }
+}
+
 /// Sends frames as they are. On a veth the far end's TC hook has run when a call returns.
 pub struct Wire(pub OwnedFd);
 
 impl Wire {
     pub fn open(host: &Namespace, device: &str) -> Self {
-        host.within(|| {
-            let wire =
-                socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None).unwrap();
-            let (sll_family, sll_ifindex) =
-                (libc::AF_PACKET as u16, if_nametoindex(device).unwrap() as i32);
-            let raw = libc::sockaddr_ll {
-                sll_family,
-                sll_ifindex,
-                sll_protocol: 0,
-                sll_hatype: 0,
-                sll_pkttype: 0,
-                sll_halen: 0,
-                sll_addr: [0; 8],
-            };
-            // SAFETY: the pointer is to a whole `sockaddr_ll`.
-            let address = unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) };
-            bind(wire.as_raw_fd(), &address.unwrap()).unwrap();
-            Self(wire)
-        })
+        Self(packet_socket(host, device, 0))
     }
 
     /// A frame that a hook on the way out drops counts as sent.

@@ -9,6 +9,7 @@ use crate::{build, ebpf, released, system, vm};
 pub const PACKAGES: &[&str] = &[
     "bpftool",
     "containernetworking-plugins",
+    "ethtool",
     "iperf3",
     "iproute2",
     "iptables",

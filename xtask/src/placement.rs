@@ -24,6 +24,7 @@ const IN_BOTH_VMS: &[&str] = &[
     "bytecode::",
     "devices::kernel::nothing_that_is_set_on_a_device",
     "host::netlink::",
+    "stock::bypass::two_virtio_cards",
     "stock::neighbours::",
     "traffic::the_demo_checks_itself",
 ];

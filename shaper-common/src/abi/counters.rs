@@ -31,8 +31,8 @@ impl Counter {
     /// TCP data that should have been clamped, and whose connection is unknown, must not be edited,
     /// or ignores its window.
     pub const UNCLAMPED: Self = Self(13);
-    /// One more than the highest number, those of [`Verdict`] included.
-    pub const COUNT: u32 = 14;
+    /// One more than the highest number, those of [`Verdict`] and [`HostCounter`] included.
+    pub const COUNT: u32 = 16;
     pub const PLANES: u32 = Self::COUNT.div_ceil(COUNTERS_PER_LINE);
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -131,6 +131,10 @@ pub enum HostCounter {
     Challenge,
     /// A reset that has answered one.
     Proof,
+    /// It was redirected to the other port of a bridge.
+    Bypassed,
+    /// Of those, one that the driver could not send.
+    BypassLost,
 }
 
 impl From<HostCounter> for Counter {

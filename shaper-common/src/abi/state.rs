@@ -145,7 +145,8 @@ pub struct HostState {
     pub quota_keys: Word,
     pub enforced_quota_keys: Word,
     pub unused: [Word; 2],
-    pub reserved: [Word; 4],
+    /// The ids of rules and subscribers whose packets must not [bypass](crate::bypass) the stack for now.
+    pub watched: [Word; 4],
     /// For each kind of link control, when its budgets will be empty: that of all senders, and then
     /// those of each, by a hash.
     pub link_control: [[Word; 128]; 8],

@@ -62,7 +62,7 @@ fn records() -> Vec<String> {
         CpuState { streak clock reserved own pools }
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
-        HostState { quota_keys enforced_quota_keys unused reserved link_control bans retired }
+        HostState { quota_keys enforced_quota_keys unused watched link_control bans retired }
         ConnectionSet { entries streams meters }
         Entry { tag status }
         Status { seen sequence mss options phase }

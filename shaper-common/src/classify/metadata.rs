@@ -35,6 +35,9 @@ pub struct Metadata {
 
 /// What the pipeline asks of the place where a packet is met.
 pub trait Hook: Copy {
+    /// It may leave a packet undecided, for another hook behind it.
+    const BYPASSES: bool = false;
+
     /// Comes first. It starts the job's metadata, and may replace its packet with one in a tunnel.
     fn unwrap(self, _features: Features, _job: &mut Job) {}
 

@@ -51,9 +51,7 @@ impl Packet {
     fn read_from<B: Bytes + ?Sized>(&mut self, start: u32, frame: &B, envelope: &Envelope) {
         *self = Self { bytes: envelope.len, segments: 1, headers: start, ..Self::default() };
         self.key.mark(Field::INTERFACE, envelope.interface.into());
-        if envelope.egress {
-            self.key.mark(Field::TRAITS, traits::EGRESS);
-        }
+        self.key.mark(Field::TRAITS, traits::EGRESS * u64::from(envelope.egress));
         let mut parser = Parser { frame, envelope, packet: self };
         let ether_type = parser.link();
         parser.packet.ip_offset = parser.packet.headers as u16;

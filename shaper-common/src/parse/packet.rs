@@ -21,6 +21,14 @@ pub struct Envelope {
     pub stripped_tag: Option<u16>,
 }
 
+impl Envelope {
+    /// To read a packet again, with the interface and the direction that it has.
+    pub fn at_place_of(self, packet: &Packet) -> Self {
+        let interface = packet.key.get(Field::INTERFACE) as u32;
+        Self { interface, egress: packet.key.is_egress(), ..self }
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Packet {

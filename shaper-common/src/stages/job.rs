@@ -15,6 +15,7 @@ use crate::{
         side::Side,
         time::Ticks,
     },
+    bypass::Crossing,
     classify::{Matched, Metadata, Search},
     features::Features,
     limiter::fair::{Pressure, Terms},
@@ -77,6 +78,8 @@ pub struct Job {
     /// Room to parse the packet inside a tunnel.
     pub inner: Packet,
     pub search: Search,
+    /// Only at the hook of a bypass.
+    pub crossing: Crossing,
 }
 
 /// What one pool is to be charged.
@@ -204,6 +207,9 @@ impl Job {
     /// A limit on its way is flooded, and that is its rule's bucket.
     pub const FLOODED: u32 = 1 << 14;
     pub const BUCKET_FLOODED: u32 = 1 << 15;
+
+    /// Its quota has room for it, and is to be charged.
+    pub const METERED: u32 = 1 << 16;
 
     /// The longest datagram, in full frames.
     const OVERDRAFT: u64 = 48;

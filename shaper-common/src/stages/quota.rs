@@ -40,7 +40,7 @@ pub fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolic
     (job.quota.units, job.quota.total) =
         (stages.quota.units(&job.packet), usage.total(&stages.quota));
     if usage.used() + job.quota.units <= job.quota.total {
-        run.usage = Some(usage);
+        job.flags |= Job::METERED;
     } else {
         machine.exhaust_quota(job).answer()?;
         job.flags |= Job::STEPPED_DOWN;
@@ -50,7 +50,11 @@ pub fn ask<'a>(run: &mut Run<'a, impl SlowSteps>, policy: &'a impl CompiledPolic
 }
 
 pub fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
-    let Some(usage) = run.usage else { return Ok(()) };
+    // It is looked up again, since to keep it would triple the states for the verifier.
+    let is_metered = run.uses(Features::QUOTA) && run.job.has(Job::METERED);
+    let Some(usage) = is_metered.then(|| usage_of(run.machine, run.job)).flatten() else {
+        return Ok(());
+    };
     let QuotaCharge { units, total, .. } = run.job.quota;
     // Another CPU may have taken the rest meanwhile.
     let Some(before) = usage.take(units, total) else { return run.job.quota.if_spent.answer() };

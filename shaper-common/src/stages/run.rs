@@ -7,7 +7,6 @@ use crate::{
         compiled_policy::{CompiledAction, Header},
         counters::{Counter, Verdict},
         cpu::CpuState,
-        quota::Usage,
         state::RuleState,
     },
     classify::Matched,
@@ -36,8 +35,6 @@ pub struct Run<'a, M> {
     pub bucket: Option<&'a Bucket>,
     /// The state that has the bucket, unless that is in the flow table.
     pub state: Option<&'a RuleState>,
-    /// What its key has used of its quota, if the packet is to be added to that.
-    pub usage: Option<&'a Usage>,
     pub cpu: &'a CpuState,
 }
 
@@ -71,7 +68,6 @@ impl<'a, M: Machine> Run<'a, M> {
             limits: &action.limits,
             bucket: None,
             state: None,
-            usage: None,
             cpu,
         })
     }

@@ -75,8 +75,9 @@ fn half_of_the_verifiers_budget_and_a_quarter_of_the_stack_are_left() {
         .ok();
     let mut programs =
         Programs::new(Dimensions::new(1024, 2), &Pinned::default(), Options::default()).unwrap();
-    let loads: [(&str, Load); 8] = [
+    let loads: [(&str, Load); 9] = [
         ("xdp", |it| it.xdp().unwrap().info().unwrap()),
+        ("bypass", |it| it.bypass().unwrap().info().unwrap()),
         ("in", |it| it.tc(Ingress, false).unwrap().info().unwrap()),
         ("out", |it| it.tc(Egress, false).unwrap().info().unwrap()),
         ("in, bare", |it| it.tc(Ingress, true).unwrap().info().unwrap()),

@@ -8,7 +8,7 @@ use super::{
     transfers::{Link, Tcp, Transfer, loss, mbit, run, run_with},
 };
 
-on_every_engine!(kernel: downloads_share_a_plan_and_lose_nothing);
+on_every_engine!(kernel, bypass: downloads_share_a_plan_and_lose_nothing);
 on_both_hooks!(changes: a_new_limit_is_used_within_two_seconds);
 
 const ALL: std::ops::Range<f64> = 0.0..1000.0;

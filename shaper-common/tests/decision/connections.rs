@@ -8,7 +8,7 @@ use super::{
     senders::MS,
 };
 
-on_every_engine!(kernel:
+on_every_engine!(kernel, bypass:
     a_window_is_lowered_at_the_scale_of_the_handshake,
     a_window_is_never_raised_and_never_closed,
     a_window_has_room_for_the_segments_that_are_sent,

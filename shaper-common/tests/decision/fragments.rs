@@ -6,7 +6,7 @@ use shaper_policy::fixtures::policy_on;
 
 use super::rig::{Engine, Rig, SECOND};
 
-on_every_engine!(kernel:
+on_every_engine!(kernel, bypass:
     fragments_share_the_fate_of_the_first,
     fragments_cannot_go_ahead_unpaid_or_follow_for_ever,
     no_order_and_no_decoy_gets_more_through_and_each_byte_is_counted_once,

@@ -5,7 +5,7 @@ use shaper_policy::fixtures::policy_with;
 
 use super::rig::{Engine, Rig, SECOND};
 
-on_every_engine!(kernel:
+on_every_engine!(kernel, bypass:
     link_control_passes_a_full_limit_within_its_budgets,
     implausible_or_named_link_control_is_ordinary,
     a_flood_of_one_protocol_leaves_the_others_their_budgets,

@@ -1,7 +1,18 @@
 //! The decision, frame by frame on a test clock: in the core, and in the loaded bytecode.
 
 /// Makes tests of functions that take a [`rig::Engine`]: one for the core and one for both hooks.
+/// With `bypass`, they also run at a bypass that has TC behind it.
 macro_rules! on_every_engine {
+    ($kernel:ident, bypass: $($test:ident),* $(,)?) => {
+        mod bypass {$(
+            #[test]
+            #[ignore = "needs root"]
+            fn $test() {
+                super::$test(super::Engine::Bypass);
+            }
+        )*}
+        on_every_engine!($kernel: $($test),*);
+    };
     ($kernel:ident: $($test:ident),* $(,)?) => {
         mod core {$(
             #[test]
@@ -30,6 +41,7 @@ mod adapting;
 mod bans;
 mod batches;
 mod bucket;
+mod bypass;
 mod bytecode;
 mod clamping;
 mod connections;

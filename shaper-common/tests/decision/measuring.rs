@@ -9,7 +9,7 @@ use super::{
     senders::MS,
 };
 
-on_every_engine!(kernel:
+on_every_engine!(kernel, bypass:
     a_handshake_tells_of_both_ends_once_it_is_whole,
     a_segment_is_timed_until_it_or_a_later_one_is_acknowledged,
     an_echo_tells_of_the_sender_unless_that_had_nothing_to_send,

@@ -211,4 +211,13 @@ fn the_bytecode_agrees_with_the_core(engine: Engine) {
     }
 }
 
+/// The bridge's way is TC in both directions.
+#[test]
+#[ignore = "needs root"]
+fn a_bypass_gives_the_verdicts_of_the_bridge() {
+    for seed in (1..SEEDS).step_by(12) {
+        assert!(trial(Engine::Bypass, seed) == trial(Engine::Tc, seed), "trial {seed}");
+    }
+}
+
 on_both_hooks!(native: the_bytecode_agrees_with_the_core);

@@ -14,6 +14,7 @@ use shaper_common::{
         side::Direction,
         time::TICKS_PER_NS,
     },
+    bypass::{BypassTable, Port},
     classify::Metadata,
     features::Features,
     machine::Machine,
@@ -43,12 +44,16 @@ use shaper_policy::{
 pub const SECOND: u64 = 1_000_000_000;
 /// Test runs come in on the loopback.
 const INTERFACE: u32 = 1;
+const XDP_PASS: u32 = 2;
+const XDP_TX: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Engine {
     Core,
     Xdp,
     Tc,
+    /// With TC behind it.
+    Bypass,
 }
 
 /// Verifying takes an emulator seconds, so tests pass the programs on.
@@ -67,6 +72,9 @@ pub struct Rig {
     pub departure_ns: u64,
     /// It has gone back as a challenge.
     pub is_challenged: bool,
+    pub has_bypassed: bool,
+    /// That of a bypass, with any further flags.
+    pub lease: u64,
     /// Those that the core has made.
     bans: Vec<(Prefix, BanReading)>,
 }
@@ -172,6 +180,7 @@ impl Rig {
         clear(memory.fragments.iter());
         clear(memory.cpus.iter());
         clear(memory.host.iter());
+        clear(datapath.bypasses.table.iter());
         Self::around(engine, view, Some(datapath))
     }
 
@@ -186,6 +195,8 @@ impl Rig {
             sent: Vec::new(),
             departure_ns: 0,
             is_challenged: false,
+            has_bypassed: false,
+            lease: !Port::FLAGS,
             bans: Vec::new(),
         }
     }
@@ -211,13 +222,40 @@ impl Rig {
         serde_json::json!(Flows::read(&self.view, 100, None, self.ns * TICKS_PER_NS).unwrap())
     }
 
+    pub fn bypass_table(&self) -> &BypassTable {
+        &self.datapath.as_ref().unwrap().bypasses.table[0]
+    }
+
+    /// Gives `None` if the bypass leaves the frame to the stack. The loopback stands for both ports.
+    fn bypass(&mut self, frame: &[u8]) -> Option<bool> {
+        const XDP_REDIRECT: u32 = 4;
+        let port = &self.bypass_table().ports[0];
+        port.route.set(Port::route(INTERFACE, INTERFACE));
+        port.lease.set(self.lease | Port::LIMITS | (Port::EGRESS * u64::from(self.egress)));
+        let programs = &mut self.datapath.as_mut().unwrap().programs;
+        set_clock(programs, self.ns);
+        self.sent.resize(frame.len(), 0);
+        let options = TestRunOptions {
+            data_in: Some(frame),
+            data_out: Some(&mut self.sent),
+            ..TestRunOptions::default()
+        };
+        let verdict = programs.bypass().unwrap().test_run(options).unwrap().return_value;
+        (self.has_bypassed, self.is_challenged) = (verdict == XDP_REDIRECT, verdict == XDP_TX);
+        self.departure_ns = 0;
+        (verdict != XDP_PASS).then_some(self.has_bypassed)
+    }
+
     pub fn passes(&mut self, frame: &[u8]) -> bool {
         const MARK_OFFSET: usize = 8;
         const TSTAMP_OFFSET: usize = 152;
-        const XDP_PASS: u32 = 2;
-        const XDP_TX: u32 = 3;
         const TC_ACT_REDIRECT: u32 = 7;
         const TC_ACT_UNSPEC: u32 = -1i32 as u32;
+        if self.engine == Engine::Bypass
+            && let Some(passes) = self.bypass(frame)
+        {
+            return passes;
+        }
         let Some(Datapath { programs, .. }) = &mut self.datapath else {
             let machine = InProcess::replay(&self.view, 1);
             self.bans
@@ -236,7 +274,7 @@ impl Rig {
             self.bans = machine.bans();
             packet.edit(&mut self.sent[..], ruling.edits);
             self.is_challenged = ruling.disposition == Disposition::Challenge
-                && packet.challenge(&mut self.sent[..], ruling.target).is_some();
+                && packet.challenge(&mut self.sent[..], ruling.challenge).is_some();
             return ruling.passes();
         };
         set_clock(programs, self.ns);

@@ -15,14 +15,14 @@ use super::rig::{Engine, Rig};
 on_both_hooks!(kernel: each_disposition_has_its_action, edits_keep_the_checksums_right, a_challenge_goes_to_the_sender);
 
 const WINDOW: usize = 14;
-/// The loopback, or what a challenge acknowledges.
-const TARGET: u32 = 1;
+/// What a challenge acknowledges.
+const NUMBER: u32 = 1;
 
 /// Gives the program's result, and the frame as it has left it.
 fn apply(rig: &mut Rig, disposition: Disposition, edits: Edits, frame: &[u8]) -> (i32, Vec<u8>) {
     let programs = &mut rig.datapath.as_mut().unwrap().programs;
     let mut ruling = Array::<_, [u32; 3]>::try_from(programs.map("RULING").unwrap()).unwrap();
-    ruling.set(0, [disposition as u32, TARGET, edits.0], 0).unwrap();
+    ruling.set(0, [disposition as u32, NUMBER, edits.0], 0).unwrap();
     let mut sent = vec![0; frame.len()];
     let options =
         TestRunOptions { data_in: Some(frame), data_out: Some(&mut sent), ..Default::default() };
@@ -39,11 +39,11 @@ fn segments() -> [Frame; 4] {
 }
 
 fn each_disposition_has_its_action(engine: Engine) {
-    use Disposition::{Challenge, Drop, Pass, Redirect};
+    use Disposition::{Challenge, Drop, Pass};
     let (rig, frame) = (&mut defended(engine), Frame { proto: TCP, ..Frame::default() }.bytes());
-    let actions = [Pass, Drop, Redirect, Challenge].map(|it| apply(rig, it, Edits::NONE, &frame).0);
-    assert_eq!(actions, if engine == Engine::Xdp { [2, 1, 4, 3] } else { [-1, 2, 7, 7] });
-    assert_eq!(apply(rig, Redirect, Edits::NONE, &frame).1, frame);
+    let actions = [Pass, Drop, Challenge].map(|it| apply(rig, it, Edits::NONE, &frame).0);
+    assert_eq!(actions, if engine == Engine::Xdp { [2, 1, 3] } else { [-1, 2, 7] });
+    assert_eq!(apply(rig, Pass, Edits::NONE, &frame).1, frame);
     let fragment = Frame { proto: TCP, later_fragment: true, ..Frame::default() }.bytes();
     for no_segment in [fragment, Frame::default().bytes()] {
         assert_eq!(apply(rig, Challenge, Edits::NONE, &no_segment).0, actions[1]);
@@ -102,7 +102,7 @@ fn a_challenge_goes_to_the_sender(engine: Engine) {
         let sequence = u32::from_be_bytes(*sent[tcp + 4..].first_chunk().unwrap());
         let mut expected = frame.reversed().carrying(&Segment {
             sequence,
-            acknowledged: TARGET,
+            acknowledged: NUMBER,
             flags,
             window,
             ..syn

@@ -7,7 +7,7 @@ use shaper_policy::fixtures::policy_on;
 
 use super::rig::{Engine, Rig};
 
-on_every_engine!(kernel:
+on_every_engine!(kernel, bypass:
     each_family_is_found_inside_each,
     what_cannot_be_read_keeps_its_id,
     arp_passes_a_full_network,

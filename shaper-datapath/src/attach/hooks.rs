@@ -23,7 +23,7 @@ use super::{
     site::Site,
 };
 use crate::{
-    bpf::{pins::Pins, programs::Programs},
+    bpf::{pins::Pins, programs::Programs, sys},
     host,
     host::{
         driver,
@@ -45,6 +45,8 @@ pub enum Role {
     Limiter,
     /// It only follows TCP connections and lowers their windows. There is none for XDP.
     Follower,
+    /// It forwards to the other port of a bridge. There is none for TC.
+    Bypass,
 }
 
 pub struct Hooks {
@@ -52,8 +54,8 @@ pub struct Hooks {
     /// Held as well as pinned, so that they outlast their pins.
     links: BTreeMap<Site, Link>,
     filters: BTreeSet<Site>,
-    /// The sites to which this daemon has given the follower.
-    followers: BTreeSet<Site>,
+    /// Those that this daemon has given.
+    roles: BTreeMap<Site, Role>,
     folder: Option<PathBuf>,
     clsact: Clsact,
     lost_offloads: LostOffloads,
@@ -74,7 +76,7 @@ impl Hooks {
             neighbours: Neighbours::default(),
             links,
             filters,
-            followers: BTreeSet::new(),
+            roles: BTreeMap::new(),
             folder,
             clsact,
             lost_offloads: LostOffloads::open(run_dir),
@@ -92,7 +94,12 @@ impl Hooks {
 
     /// What an earlier daemon has left counts as a limiter.
     pub fn role(&self, site: Site) -> Role {
-        if self.followers.contains(&site) { Role::Follower } else { Role::Limiter }
+        self.roles.get(&site).copied().unwrap_or(Role::Limiter)
+    }
+
+    /// `None` unless the site has a link.
+    pub fn program_id(&self, site: Site) -> io::Result<Option<u32>> {
+        self.links.get(&site).map(Link::program_id).transpose()
     }
 
     pub fn divert(
@@ -118,13 +125,14 @@ impl Hooks {
         point: Point,
         role: Role,
     ) -> Result<()> {
-        if point.is_xdp() {
-            return self.attach_xdp(programs, netlink, device, point);
-        }
         let site = (device.index, point);
-        self.followers.remove(&site);
-        self.attach_tc(programs, netlink, device, point, role)?;
-        self.followers.extend((role == Role::Follower).then_some(site));
+        if point.is_xdp() {
+            self.attach_xdp(programs, netlink, device, point, role)?;
+        } else {
+            self.roles.remove(&site);
+            self.attach_tc(programs, netlink, device, point, role)?;
+        }
+        self.roles.insert(site, role);
         Ok(())
     }
 
@@ -168,16 +176,23 @@ impl Hooks {
         self.remove_filter(netlink, site)
     }
 
-    /// Leaves native XDP on with a program that does nothing. Tells whether the driver has taken that.
-    pub fn idle_xdp(&mut self, programs: &mut Programs, device: u32) -> Result<bool> {
-        Ok(self.update_link((device, Point::Xdp), programs.idle_xdp()?).unwrap_or(false))
+    /// Gives native XDP a program that does nothing, at those of `sites` whose drivers take it, and
+    /// lists those. Many cards lose what is redirected to them once their own program has gone, so
+    /// this comes before any is detached.
+    pub fn make_idle(&mut self, sites: &BTreeSet<Site>) -> Result<BTreeSet<Site>> {
+        let mut idle = BTreeSet::from_iter(sites.iter().copied().filter(|it| it.1 == Point::Xdp));
+        if !idle.is_empty() {
+            let program = sys::load_idle_xdp()?;
+            idle.retain(|site| self.update_link(*site, program.as_fd()).unwrap_or(false));
+        }
+        Ok(idle)
     }
 
     /// Names another's program that runs ahead of ours at a TC hook, and may keep packets from it.
     pub fn stranger_ahead(&mut self, netlink: &Netlink, site: Site) -> io::Result<Option<String>> {
         let (device, point) = site;
         let hook = if point == Point::Divert { (device, Point::TcIngress) } else { site };
-        let ours = self.links.get(&hook).map(Link::program_id).transpose()?;
+        let ours = self.program_id(hook)?;
         let programs = if self.has_tcx { self.neighbours.look(site)? } else { Vec::new() };
         for id in programs {
             if Some(id) != ours {
@@ -193,13 +208,15 @@ impl Hooks {
 
     pub fn detach(&mut self, netlink: &Netlink, site: Site) -> Result<()> {
         self.neighbours.forget(site);
-        self.followers.remove(&site);
+        self.roles.remove(&site);
         self.remove_link(netlink, site)?;
         self.remove_filter(netlink, site)
     }
 
     pub fn detach_all(&mut self, netlink: &Netlink) -> Result<()> {
-        self.sites().into_iter().try_for_each(|site| self.detach(netlink, site))?;
+        let sites = self.sites();
+        self.make_idle(&sites)?;
+        sites.into_iter().try_for_each(|site| self.detach(netlink, site))?;
         self.clsact.release_qdiscs(netlink)
     }
 
@@ -228,9 +245,11 @@ impl Hooks {
         netlink: &Netlink,
         device: &Device,
         point: Point,
+        role: Role,
     ) -> Result<()> {
         ensure!(device.is_ethernet(), "its frames have no Ethernet header");
-        let (site, program) = ((device.index, point), programs.xdp()?.fd()?.as_fd());
+        let program = if role == Role::Bypass { programs.bypass()? } else { programs.xdp()? };
+        let (site, program) = ((device.index, point), program.fd()?.as_fd());
         let refusal = |error| xdp_refusal(error, device);
         if self.update_link(site, program).map_err(refusal)? {
             return Ok(());
@@ -289,7 +308,7 @@ fn tc_program<'a>(
 ) -> Result<BorrowedFd<'a>> {
     let is_bare = !device.is_ethernet();
     let program = match role {
-        Role::Limiter => programs.tc(point.direction(), is_bare)?,
+        Role::Limiter | Role::Bypass => programs.tc(point.direction(), is_bare)?,
         Role::Follower => programs.follower(point.direction(), is_bare)?,
     };
     Ok(program.fd()?.as_fd())

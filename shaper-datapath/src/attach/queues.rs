@@ -38,17 +38,31 @@ pub const IFB_PREFIX: &str = "shaper-ifb";
 pub struct Queues {
     /// The devices that have our qdisc, each with its earlier one.
     pub records: Records,
-    handle: TcHandle,
+    pub handle: TcHandle,
     ifb_name: String,
     sizes: BTreeMap<u32, Size>,
 }
 
-/// The qdiscs on a device's way out that somebody has set up. The kernel's own have no handle.
+/// Somebody has set it up on the way out. The kernel's own have no handle.
+fn is_configured(qdisc: &TcObject) -> bool {
+    qdisc.header.parent != TcHandle::CLSACT && qdisc.header.handle != TcHandle::UNSPEC
+}
+
 fn configured(netlink: &Netlink, device: u32) -> io::Result<Vec<&TcObject>> {
-    let all = netlink.qdiscs(device)?.iter();
-    Ok(all
-        .filter(|it| it.header.parent != TcHandle::CLSACT && it.header.handle != TcHandle::UNSPEC)
-        .collect())
+    Ok(netlink.qdiscs(device)?.iter().filter(|it| is_configured(it)).collect())
+}
+
+/// The kind of a qdisc on a device's way out that is neither the kernel's default nor `ours`.
+pub fn of_another(
+    netlink: &Netlink,
+    device: u32,
+    ours: Option<TcHandle>,
+) -> io::Result<Option<String>> {
+    let qdiscs = netlink.current_qdiscs()?.remove(&device).unwrap_or_default();
+    let is_ours = |it: &TcObject| {
+        ours.is_some_and(|ours| it.header.handle == ours || it.header.parent.major == ours.major)
+    };
+    Ok(qdiscs.into_iter().find(|it| is_configured(it) && !is_ours(it)).map(|it| it.kind))
 }
 
 /// What the root qdisc of each queue has dropped, and what it holds.

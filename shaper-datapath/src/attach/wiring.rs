@@ -1,5 +1,6 @@
 //! Gives each interface the hooks and queues that the policy needs of it.
 
+mod bypass;
 mod followers;
 
 use std::{
@@ -86,8 +87,8 @@ impl Wiring {
         })
     }
 
-    pub fn sites(&self) -> BTreeSet<Site> {
-        self.hooks.sites()
+    pub fn sites(&self) -> BTreeMap<Site, Role> {
+        self.hooks.sites().into_iter().map(|site| (site, self.hooks.role(site))).collect()
     }
 
     /// The devices as they were last listed.
@@ -158,9 +159,12 @@ impl Wiring {
         Ok(attachments)
     }
 
-    /// Takes away what has been added to `before`, and tells whether all of that is still attached.
-    pub fn roll_back(&mut self, before: &BTreeSet<Site>) -> Result<bool> {
-        self.sites().difference(before).try_for_each(|it| self.hooks.detach(&self.netlink, *it))?;
+    /// Takes away what has been added to `before`, and tells whether all of that is as it was.
+    pub fn roll_back(&mut self, before: &BTreeMap<Site, Role>) -> Result<bool> {
+        let added =
+            BTreeSet::from_iter(self.sites().into_keys().filter(|it| !before.contains_key(it)));
+        self.hooks.make_idle(&added)?;
+        added.into_iter().try_for_each(|site| self.hooks.detach(&self.netlink, site))?;
         Ok(self.sites() == *before)
     }
 
@@ -169,17 +173,16 @@ impl Wiring {
     pub fn settle(&mut self, programs: &mut Programs, policy: &Policy) -> Result<()> {
         self.is_starting = false;
         self.settle_followers(programs)?;
-        let used = BTreeSet::from_iter(self.attachments.iter().flat_map(|it| {
-            it.attached.iter().chain(&it.following).map(|point| (it.index, *point))
-        }));
+        let used = BTreeSet::from_iter(self.attachments.iter().flat_map(Attachment::sites));
+        let unused = &self.hooks.sites() - &used;
+        let idle = self.hooks.make_idle(&unused)?;
         let coverage = LazyCell::new(|| Coverage::new(policy, &self.topology));
-        for &site @ (device, point) in self.hooks.sites().difference(&used) {
+        for site @ (device, _) in unused {
             self.verified.remove(&site);
-            let stays = point == Point::Xdp
+            let stays = idle.contains(&site)
                 && coverage.get(device).is_some_and(|it| {
                     it.entry.hook == Hook::Auto && it.device.virtual_kind.is_none()
-                })
-                && self.hooks.idle_xdp(programs, device)?;
+                });
             if !stays {
                 self.hooks.detach(&self.netlink, site)?;
             }
@@ -249,6 +252,9 @@ impl Wiring {
             }
             attachment.error = Some(message);
         }
+        if entry.bypass {
+            self.add_bypass(pass, device, &mut attachment);
+        }
         Ok(Some(attachment))
     }
 
@@ -289,7 +295,10 @@ impl Wiring {
         limited @ Limited { device, .. }: Limited,
         attachment: &mut Attachment,
     ) -> Result<()> {
-        if attachment.hook == Hook::Auto {
+        if limited.entry.bypass {
+            (attachment.hook, attachment.why) =
+                (Hook::Tc, "it limits what does not bypass the bridge".into());
+        } else if attachment.hook == Hook::Auto {
             let objection = hook_selection::objection_to_xdp(limited, pass.coverage, &self.netlink)
                 .or_else(|| self.try_xdp(pass.programs, device));
             (attachment.hook, attachment.why) = match objection {
@@ -444,6 +453,7 @@ fn unattached(device: &Device, hook: Hook) -> Attachment {
         attached: Vec::new(),
         following: Vec::new(),
         queues: Vec::new(),
+        bypass: None,
         error: None,
         warnings: Vec::new(),
     }

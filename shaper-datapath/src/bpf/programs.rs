@@ -1,13 +1,13 @@
 //! The eBPF object. Each of its programs is verified when a hook first needs it, with only the
 //! [`Features`] that the policy uses.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, IterableMap, Map, MapData, MapType, RingBuf},
-    programs::{Program, ProgramError, SchedClassifier, Xdp},
+    programs::{Program, ProgramError, RawTracePoint, SchedClassifier, Xdp},
 };
 use aya_log::EbpfLogger;
 use shaper_common::{
@@ -51,7 +51,6 @@ pub struct Options {
 
 pub struct Programs {
     object: Ebpf,
-    idle_xdp: Option<OwnedFd>,
     /// The features of the programs that are handed out.
     features: Features,
     /// The part of those that the options have asked for.
@@ -84,8 +83,7 @@ impl Programs {
             [(options.diagnose, Features::DIAGNOSTICS), (options.test_clock, Features::TEST_CLOCK)];
         let own_features =
             asked.iter().filter(|it| it.0).fold(Features::ALWAYS, |all, it| all | it.1);
-        let mut programs =
-            Self { object, idle_xdp: None, features: Features::ALWAYS, own_features, diagnostics };
+        let mut programs = Self { object, features: Features::ALWAYS, own_features, diagnostics };
         programs.fit(Features::ALWAYS)?;
         for name in ["GENERATION", "HOST"] {
             let map = programs.share_map(name)?;
@@ -122,10 +120,10 @@ impl Programs {
 
     /// From now on, hands out new copies of the programs. Those on a hook keep running.
     pub fn unload(&mut self) -> Result<()> {
-        self.idle_xdp = None;
         for (_, program) in self.object.programs_mut().filter(|(_, it)| it.fd().is_ok()) {
             match program {
                 Program::Xdp(program) => program.unload()?,
+                Program::RawTracePoint(_) => {}
                 other => <&mut SchedClassifier>::try_from(other)?.unload()?,
             }
         }
@@ -159,10 +157,26 @@ impl Programs {
         self.xdp_named("shaper_xdp")
     }
 
-    /// It passes every packet.
-    pub fn idle_xdp(&mut self) -> Result<BorrowedFd<'_>> {
-        let program = self.idle_xdp.take().map_or_else(sys::load_idle_xdp, Ok)?;
-        Ok(OwnedFd::as_fd(self.idle_xdp.insert(program)))
+    /// It forwards between the ports of a bridge.
+    pub fn bypass(&mut self) -> Result<&mut Xdp> {
+        self.xdp_named("shaper_bypass")
+    }
+
+    /// Starts or stops the count of the frames that redirects lose.
+    pub fn trace_losses(&mut self, is_wanted: bool) -> Result<()> {
+        for (name, tracepoint) in
+            [("shaper_refused", "xdp_redirect_err"), ("shaper_unsent", "xdp_devmap_xmit")]
+        {
+            let program: &mut RawTracePoint = self.program(name)?.try_into()?;
+            if program.fd().is_ok() {
+                program.unload()?;
+            }
+            if is_wanted {
+                program.load().map_err(refusal)?;
+                program.attach(tracepoint)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn tc(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {

@@ -7,20 +7,25 @@ use std::{
     os::{fd::AsRawFd, unix::net::UnixDatagram},
 };
 
+use bytemuck::Zeroable;
 use nix::{errno::Errno, libc, net::if_::if_indextoname};
 
 const ETHTOOL_GDRVINFO: u32 = 0x03;
+const ETHTOOL_SGRO: u32 = 0x2c;
 const ETHTOOL_GFEATURES: u32 = 0x3a;
 const ETHTOOL_SFEATURES: u32 = 0x3b;
 
 /// A bit for each offload, as this kernel numbers them.
 pub type Offloads = u64;
 
+#[derive(Zeroable)]
 #[repr(C)]
 struct Description {
     command: u32,
     driver: [u8; 32],
-    rest: [u8; 160],
+    versions: [u8; 64],
+    bus_address: [u8; 32],
+    rest: [u8; 64],
 }
 
 #[repr(C)]
@@ -47,10 +52,21 @@ struct Change {
 }
 
 pub fn name(device: u32) -> io::Result<String> {
-    let mut request = Description { command: ETHTOOL_GDRVINFO, driver: [0; 32], rest: [0; 160] };
+    Ok(text(&describe(device)?.driver))
+}
+
+pub fn bus_address(device: u32) -> io::Result<String> {
+    Ok(text(&describe(device)?.bus_address))
+}
+
+fn describe(device: u32) -> io::Result<Description> {
+    let mut request = Description { command: ETHTOOL_GDRVINFO, ..Zeroable::zeroed() };
     // SAFETY: it has the length of `ethtool_drvinfo`.
-    unsafe { ask(device, &mut request) }?;
-    Ok(CStr::from_bytes_until_nul(&request.driver).unwrap_or_default().to_string_lossy().into())
+    unsafe { ask(device, &mut request) }.map(|()| request)
+}
+
+fn text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
 }
 
 pub fn requested_offloads(device: u32) -> io::Result<Offloads> {
@@ -67,6 +83,11 @@ pub fn request_offloads(device: u32, more: Offloads) -> io::Result<()> {
     let blocks = [more as u32, (more >> 32) as u32].map(|it| Change { valid: it, requested: it });
     // SAFETY: this is `ethtool_sfeatures`, with as many blocks as it says.
     unsafe { ask(device, &mut Features { command: ETHTOOL_SFEATURES, block_count: 2, blocks }) }
+}
+
+pub fn turn_gro_on(device: u32) -> io::Result<()> {
+    // SAFETY: this is `ethtool_value`.
+    unsafe { ask(device, &mut [ETHTOOL_SGRO, 1]) }
 }
 
 /// # Safety

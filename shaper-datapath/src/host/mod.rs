@@ -4,6 +4,7 @@ pub mod btf;
 pub mod cgroups;
 pub mod driver;
 pub mod folder;
+pub mod interrupts;
 pub mod netlink;
 pub mod topology;
 

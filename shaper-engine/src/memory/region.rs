@@ -11,18 +11,21 @@ use std::{
 
 use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
-use shaper_common::abi::{
-    ban::Ban,
-    bucket::Bucket,
-    connection::ConnectionSet,
-    counters::CounterLine,
-    cpu::CpuState,
-    defence::{Defender, FloodTables, Gauge, SourceSet},
-    flows::Set,
-    measurement::Ring,
-    quota::{QuotaSet, Usage},
-    state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
-    word::Word,
+use shaper_common::{
+    abi::{
+        ban::Ban,
+        bucket::Bucket,
+        connection::ConnectionSet,
+        counters::CounterLine,
+        cpu::CpuState,
+        defence::{Defender, FloodTables, Gauge, SourceSet},
+        flows::Set,
+        measurement::Ring,
+        quota::{QuotaSet, Usage},
+        state::{FragmentSlot, HostState, NodeSet, PoolState, RuleState},
+        word::Word,
+    },
+    bypass::BypassTable,
 };
 
 /// # Safety
@@ -54,6 +57,7 @@ macro_rules! made_of_words {
 made_of_words!(
     Ban,
     Bucket,
+    BypassTable,
     ConnectionSet,
     CounterLine,
     CpuState,

@@ -1,6 +1,6 @@
 //! What `status` tells of an interface.
 
-use std::iter;
+use std::{fmt, iter};
 
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::side::Direction;
@@ -20,10 +20,47 @@ pub struct Attachment {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub following: Vec<Point>,
     pub queues: Vec<Queue>,
+    /// Only if the policy asks for one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bypass: Option<Bypass>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// Why the limits may not do here what their author expects.
     pub warnings: Vec<String>,
+}
+
+/// Whether the frames that cross a port's bridge are forwarded in the driver.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bypass {
+    pub active: bool,
+    pub other_port: Option<String>,
+    /// Why they take the bridge.
+    pub why: Option<String>,
+    /// Why the frames that it loses are not counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uncounted: Option<String>,
+    /// The indices of the ports that have its program.
+    pub hooked: Vec<u32>,
+}
+
+impl Bypass {
+    pub fn is_attached(&self) -> bool {
+        self.hooked.len() == 2
+    }
+}
+
+impl fmt::Display for Bypass {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(why) = &self.why {
+            return write!(f, "the bypass is off, so traffic takes the bridge: {why}");
+        }
+        write!(
+            f,
+            "the bypass forwards to and from {}",
+            self.other_port.as_deref().unwrap_or_default()
+        )?;
+        self.uncounted.iter().try_for_each(|why| write!(f, ", and cannot count lost frames: {why}"))
+    }
 }
 
 shaper_policy::words! {
@@ -61,7 +98,13 @@ impl Attachment {
         iter::once(&self.name).chain(&self.alternative_names).map(String::as_str)
     }
 
-    /// Whether they differ at most in their names, queues and warnings.
+    /// The hooks that it needs, each with the index of its device.
+    pub fn sites(&self) -> impl Iterator<Item = (u32, Point)> {
+        let own = self.attached.iter().chain(&self.following).map(|point| (self.index, *point));
+        own.chain(self.bypass.iter().flat_map(|it| &it.hooked).map(|port| (*port, Point::Xdp)))
+    }
+
+    /// Whether they differ at most in their names, queues, bypass and warnings.
     pub fn is_hooked_like(&self, other: &Self) -> bool {
         (self.hook, &self.why, &self.attached, &self.following, &self.error)
             == (other.hook, &other.why, &other.attached, &other.following, &other.error)
@@ -71,6 +114,8 @@ impl Attachment {
     pub fn points(&self) -> String {
         let limiting = self.attached.iter().map(|point| point.name().to_owned());
         let following = self.following.iter().map(|it| format!("{} (follows TCP)", it.name()));
-        Vec::from_iter(limiting.chain(following)).join(", ")
+        let bypass =
+            self.bypass.iter().filter(|it| it.is_attached()).map(|_| "xdp (bypass)".to_owned());
+        Vec::from_iter(bypass.chain(limiting).chain(following)).join(", ")
     }
 }

@@ -15,7 +15,7 @@ pub struct Event {
 }
 
 impl Event {
-    pub const KINDS: [&str; 18] = [
+    pub const KINDS: [&str; 19] = [
         "flow_limited",
         "flow_released",
         "quota_low",
@@ -32,6 +32,7 @@ impl Event {
         "interface_added",
         "interface_removed",
         "interface_failed",
+        "bypass_changed",
         "policy_changed",
         "events_lost",
     ];

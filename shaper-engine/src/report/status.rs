@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use shaper_common::abi::counters::HostCounter;
 use shaper_policy::{
     Policy,
     model::rule::Rule,
@@ -21,7 +22,7 @@ use super::{
     pools::Speed,
     quality::AdaptiveRate,
 };
-use crate::report::attachment::Attachment;
+use crate::{report::attachment::Attachment, view::View};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -34,6 +35,9 @@ pub struct Status {
     pub pinned: bool,
     pub max_flows: u32,
     pub interfaces: Vec<Attachment>,
+    /// Of all bridges together. Only if the policy asks for a bypass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bypassed: Option<Bypassed>,
     /// Names and globs that no interface matches now.
     pub waiting_for: Vec<String>,
     pub rules: Vec<RuleStatus>,
@@ -58,6 +62,21 @@ pub struct Status {
     /// What was saved and cannot be read. The limits are in force without it.
     #[serde(default)]
     pub not_restored: Vec<NotRestored>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Bypassed {
+    pub frames: u64,
+    /// Of those, the ones that a driver could not send.
+    pub lost: u64,
+}
+
+impl Bypassed {
+    pub fn read(view: &View) -> Option<Self> {
+        let [frames, lost] =
+            [HostCounter::Bypassed, HostCounter::BypassLost].map(|it| view.host_count(it).packets);
+        view.policy.has_bypass().then_some(Self { frames, lost })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -70,7 +70,7 @@ impl Frame {
         self.pseudo_header_of(TCP, len)
     }
 
-    /// A UDP frame that a host accepts. Its payload is padded to the frame's length, which has to be even.
+    /// A UDP frame that a host accepts. Its payload is padded to the frame's length.
     pub fn datagram(&self, payload: &[u8]) -> Vec<u8> {
         let (mut bytes, start) = (self.bytes(), self.transport_offset());
         bytes[start + 8..][..payload.len()].copy_from_slice(payload);
@@ -80,7 +80,7 @@ impl Frame {
         bytes
     }
 
-    fn pseudo_header_of(&self, proto: u8, len: usize) -> Vec<u8> {
+    pub fn pseudo_header_of(&self, proto: u8, len: usize) -> Vec<u8> {
         let octets = |address| match address {
             IpAddr::V4(address) => address.octets().to_vec(),
             IpAddr::V6(address) => address.octets().to_vec(),

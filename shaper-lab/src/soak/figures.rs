@@ -15,6 +15,7 @@ pub struct Figures {
     pub full_disks: u64,
     pub packets_sent: u64,
     pub packets_arrived: u64,
+    pub packets_bypassed: u64,
     /// For each limit, the largest ratio of what has arrived to what its bound allows.
     pub worst: BTreeMap<&'static str, f64>,
 }
@@ -41,6 +42,7 @@ impl fmt::Display for Figures {
             ("full disks", self.full_disks),
             ("packets sent", self.packets_sent),
             ("  arrived", self.packets_arrived),
+            ("  through a bypass", self.packets_bypassed),
         ] {
             writeln!(out, "{name:<26}{count:>10}")?;
         }

@@ -3,7 +3,12 @@
 use fastrand::Rng;
 
 use super::traffic::Traffic;
-use crate::{net::Pair, shaper::Shaper, wait_until};
+use crate::{
+    inline::Inline,
+    net::{Namespace, Pair},
+    shaper::Shaper,
+    wait_until,
+};
 
 /// An event that `eth0` outlasts, and that may open no gap even with no daemon.
 pub fn disturb(pair: &Pair, traffic: &Traffic, hook: &str, random: &mut Rng) {
@@ -22,6 +27,22 @@ pub fn disturb(pair: &Pair, traffic: &Traffic, hook: &str, random: &mut Rng) {
         _ => return pair.sender.ip("link set eth0 down; link set eth0 up"),
     };
     pair.receiver.ip(&commands);
+}
+
+/// A pair, and the box that bridges it.
+pub fn bridged_pair() -> (Pair, Option<Namespace>) {
+    let Inline { inside, middle, outside } = Inline::create();
+    (Pair { sender: inside, receiver: outside }, Some(middle))
+}
+
+/// Turns the bypass off or on, or has its table written again. None of this may lose a packet.
+pub fn disturb_bridge(host: &Namespace, random: &mut Rng) {
+    host.ip(&match random.u8(..5) {
+        0 => "link set eth1 mtu 1400".into(),
+        1 => "link set eth1 type bridge_slave isolated on".into(),
+        2 => format!("link set br0 address 02:00:00:00:01:{:02x}", random.u8(..)),
+        _ => "link set eth1 mtu 1500; link set eth1 type bridge_slave isolated off".into(),
+    });
 }
 
 /// Gives the index of the new `eth0`.

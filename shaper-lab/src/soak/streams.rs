@@ -69,10 +69,11 @@ impl Stream {
 }
 
 /// The tables are small, to keep a start cheap.
-pub fn policy(streams: &[Stream], hook: &str) -> String {
+pub fn policy(streams: &[Stream], hook: &str, has_bypass: bool) -> String {
+    let interface = if has_bypass { "name = 'eth0'\nbypass = true" } else { "name = 'eth*'" };
     let rules = String::from_iter(streams.iter().map(Stream::rule));
     format!(
         "[daemon]\nmax_flows = 1024\nmax_quota_keys = 100
-         [[interface]]\nname = 'eth*'\nhook = '{hook}'\n{rules}"
+         [[interface]]\n{interface}\nhook = '{hook}'\n{rules}"
     )
 }

@@ -24,6 +24,8 @@ struct Trial<'a> {
     shaper: Shaper<'a>,
     pair: &'a Pair,
     hook: &'static str,
+    /// The host is a bridge between the pair.
+    has_bypass: bool,
     traffic: &'a Traffic<'a>,
     model: Model<'a>,
     figures: &'a mut Figures,
@@ -42,12 +44,18 @@ pub fn run(
     // Most kills go to the policy that is cheap to start.
     let (streams, most_rounds) =
         if seed.is_multiple_of(3) { (streams::ALL, 24) } else { (streams::PLAIN, 200) };
-    let pair = Pair::create();
+    // The release has no bypass, so such a trial starts with this version.
+    let has_bypass = seed % 4 == 2;
+    let (pair, middle) = if has_bypass { links::bridged_pair() } else { (Pair::create(), None) };
     // While a link is down, the filter would drop packets that shaper has passed.
     for devices in ["all", "default", "eth0"] {
         pair.receiver.sysctl(&format!("net.ipv4.conf.{devices}.rp_filter"), "0");
     }
-    let (traffic, shaper) = (Traffic::new(&pair, streams), Shaper::new(release, &pair.receiver));
+    let traffic = Traffic::new(&pair, streams);
+    let shaper = Shaper::new(
+        if has_bypass { program } else { release },
+        middle.as_ref().unwrap_or(&pair.receiver),
+    );
     let mut random = Rng::with_seed(seed);
     let hook = random.choice(["tc", "tc", "xdp", "xdp-generic"]).unwrap();
     let mut trial = Trial {
@@ -56,6 +64,7 @@ pub fn run(
         shaper,
         pair: &pair,
         hook,
+        has_bypass,
         traffic: &traffic,
         model: Model::new(&traffic),
         figures,
@@ -63,7 +72,7 @@ pub fn run(
         start_time: Duration::ZERO,
         change_time: Duration::ZERO,
     };
-    trial.shaper.write("policy.toml", streams::policy(streams, hook));
+    trial.shaper.write("policy.toml", streams::policy(streams, hook, has_bypass));
     trial.start();
     trial.prepare_release();
     traffic.flow_during(seed, || {
@@ -76,6 +85,7 @@ pub fn run(
         }
     });
     trial.model.check_limits(&trial.shaper, trial.figures);
+    trial.figures.packets_bypassed += if has_bypass { trial.shaper.bypassed()[0] } else { 0 };
     trial.figures.packets_sent += traffic.sent.load(Relaxed);
 }
 
@@ -104,11 +114,11 @@ impl Trial<'_> {
         }
         self.shaper.program = program.into();
         self.restart();
-        self.figures.upgrades += 1;
+        self.figures.upgrades += u64::from(!self.has_bypass);
     }
 
     fn round(&mut self) {
-        if self.one_in(40) {
+        if self.one_in(40) && !self.has_bypass {
             self.replace_veth();
         }
         let full_disk = self.one_in(10).then(|| self.random.usize(..self.disks.len()));
@@ -212,7 +222,10 @@ impl Trial<'_> {
     }
 
     fn maybe_disturb_link(&mut self) {
-        if self.one_in(12) {
+        if self.has_bypass && self.one_in(3) {
+            links::disturb_bridge(self.shaper.namespace, &mut self.random);
+            self.figures.link_events += 1;
+        } else if !self.has_bypass && self.one_in(12) {
             links::disturb(self.pair, self.traffic, self.hook, &mut self.random);
             self.figures.link_events += 1;
         }

@@ -301,6 +301,10 @@ impl Policy {
             | flag(self.follows_connections(), Header::CONNECTIONS)
     }
 
+    pub fn has_bypass(&self) -> bool {
+        self.interfaces.iter().any(|interface| interface.bypass)
+    }
+
     pub fn has_tunnels(&self) -> bool {
         self.interfaces.iter().any(|interface| !interface.tunnels.is_empty())
     }

@@ -118,6 +118,9 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
         &["interface", "hook"],
         "1 if an interface is limited as the policy says, else 0",
     ),
+    ("bypass_active", &["interface"], "1 while frames bypass a port's bridge, else 0"),
+    ("bypass_frames_total", &[], "Frames that were forwarded in the driver"),
+    ("bypass_lost_frames_total", &[], "Of those, the frames that a driver could not send"),
     ("attack_active", POOL_SIDE, "1 while a defended pool is flooded, else 0"),
     ("attack_packets_per_second", POOL_SIDE, "The mean rate of the present flood"),
     ("attacks_total", POOL_SIDE, "Floods since the daemon started"),
@@ -257,6 +260,8 @@ impl Samples {
             ("banned_packets_total", HostCounter::Banned),
             ("challenges_total", HostCounter::Challenge),
             ("challenges_answered_total", HostCounter::Proof),
+            ("bypass_frames_total", HostCounter::Bypassed),
+            ("bypass_lost_frames_total", HostCounter::BypassLost),
             ("reload_failures_total", HostCounter::FailedReload),
             ("events_lost_total", HostCounter::LostEvent),
         ] {
@@ -302,6 +307,9 @@ impl Samples {
                 &[&attachment.name, &attachment.hook.to_string()],
                 attachment.error.is_none().into(),
             );
+            if let Some(bypass) = &attachment.bypass {
+                self.add("bypass_active", &[&attachment.name], bypass.active.into());
+            }
         }
         for queue in queues::stats(&snapshot.attachments)? {
             self.add("queue_dropped_packets_total", &[&queue.device], queue.dropped);

@@ -10,12 +10,20 @@ use shaper_datapath::{
     self,
     attach::hook_selection,
     bpf::{pins, pins::Pins},
+    bypass::obstacles::{Crossing, Ours},
     host,
-    host::netlink::{Device, Netlink},
+    host::{
+        netlink::{Device, Netlink},
+        topology::Topology,
+    },
+};
+use shaper_engine::{
+    report::{attachment::Attachment, status::Status},
+    text::counted,
 };
 
 use super::{Global, Reported, output::Table, run::find_device};
-use crate::state::run_dir::RunDir;
+use crate::{api::client::Request, state::run_dir::RunDir};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -70,6 +78,13 @@ impl Arguments {
         findings.push(pinning(&global.run_dir()?));
         findings.push(fq());
         findings.extend(devices.iter().flat_map(|device| interface(device, &netlink)));
+        findings.extend(devices.iter().filter_map(|device| spread(device, &netlink)));
+        let topology = Topology::new(netlink.devices()?);
+        // The daemon knows best, since it has tried.
+        let status = global.ask::<Status>(Request::get("status"));
+        let attachments = status.map(|it| it.interfaces).unwrap_or_default();
+        findings
+            .extend(devices.iter().filter_map(|it| bypass(it, &attachments, &topology, &netlink)));
 
         let is_fit = findings.iter().all(|finding| finding.status != Grade::Error);
         global.report(&json!({"ok": is_fit, "findings": findings}), |_| describe(&findings))?;
@@ -196,6 +211,62 @@ fn interface(device: &Device, netlink: &Netlink) -> [Finding; 2] {
             Finding::ok(&check, format!("{on}; TC charges an aggregate as its segments"))
         };
     [hook, offloads]
+}
+
+/// A card that receives on one CPU is as slow as that CPU.
+fn spread(device @ Device { name, .. }: &Device, netlink: &Netlink) -> Option<Finding> {
+    let (check, cpus) = (format!("{name} queues"), host::online_cpus().ok()?);
+    let served_by = host::interrupts::cpus_of(device.index)?.len() as u32;
+    let queues = netlink.receive_queues(device).unwrap_or(served_by);
+    let detail = format!(
+        "{}, with interrupts on {served_by} of {}",
+        counted(queues.into(), "receive queue"),
+        counted(cpus.into(), "CPU")
+    );
+    Some(if served_by < queues.min(cpus) {
+        Finding::warning(
+            &check,
+            detail,
+            "run irqbalance, or give each its own CPU in /proc/irq/N/smp_affinity_list",
+        )
+    } else if 2 * queues <= cpus {
+        Finding::warning(
+            &check,
+            detail,
+            format!("if the card has more: ethtool -L {name} combined {cpus}"),
+        )
+    } else {
+        Finding::ok(&check, detail)
+    })
+}
+
+/// For a port that has a bypass, or is one of the two of a bridge.
+fn bypass(
+    device: &Device,
+    attachments: &[Attachment],
+    topology: &Topology,
+    netlink: &Netlink,
+) -> Option<Finding> {
+    let check = format!("{} bypass", device.name);
+    let bypass_of =
+        |port: &Device| attachments.iter().find(|it| it.index == port.index)?.bypass.as_ref();
+    if let Some(bypass) = bypass_of(device) {
+        let status = if bypass.active { Grade::Ok } else { Grade::Warning };
+        return Some(Finding { status, ..Finding::ok(&check, bypass.to_string()) });
+    }
+    let crossing =
+        Crossing::of(device, topology).ok().filter(|it| bypass_of(it.other).is_none())?;
+    let checked = crossing.check(netlink, topology, &Ours::default());
+    Some(Finding::ok(
+        &check,
+        match checked.and_then(|()| crossing.check_drivers(false)) {
+            Ok(()) => format!(
+                "`bypass` could forward to and from {}, if both drivers take XDP",
+                crossing.other.name
+            ),
+            Err(why) => format!("with `bypass`, traffic would still take the bridge: {why:#}"),
+        },
+    ))
 }
 
 fn describe(findings: &[Finding]) -> String {

@@ -24,7 +24,7 @@ pub struct Run {
     #[arg(value_name = "IFACE", required_unless_present = "config")]
     interfaces: Vec<Glob>,
     /// A policy file in place of interfaces and flags; SIGHUP reads it again
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit", "metrics", "replace_qdisc"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit", "metrics", "replace_qdisc", "bypass"])]
     config: Option<PathBuf>,
     /// Where to attach for incoming packets: auto, xdp, xdp-generic or tc [default: auto]
     #[arg(long, help_heading = "On each interface")]
@@ -41,6 +41,9 @@ pub struct Run {
     /// Let `delay` replace a qdisc that somebody has configured; it is put back afterwards
     #[arg(long, help_heading = "On each interface")]
     replace_qdisc: bool,
+    /// On a port of a two-port bridge: forward between the ports in the driver
+    #[arg(long, help_heading = "On each interface")]
+    bypass: bool,
     #[command(flatten)]
     flags: PolicyFlags,
 }
@@ -68,10 +71,10 @@ impl Run {
     }
 
     fn policy_of_flags(&self) -> Result<Policy> {
-        let Self { max_flows, on_exit, metrics, .. } = *self;
+        let Self { max_flows, on_exit, metrics, replace_qdisc, bypass, .. } = *self;
         let settings = SettingKeys { max_flows, on_exit, metrics, ..SettingKeys::default() }.into();
-        let (hook, replace_qdisc) = (self.hook.unwrap_or(Hook::Auto), self.replace_qdisc);
-        let interface = |name| Interface { hook, replace_qdisc, ..Interface::named(name) };
+        let hook = self.hook.unwrap_or(Hook::Auto);
+        let interface = |name| Interface { hook, replace_qdisc, bypass, ..Interface::named(name) };
         let interfaces = self.interfaces.iter().cloned().map(interface).collect();
         let policy = self.flags.policy(interfaces, settings, host::lack_of_fq)?;
         self.interfaces

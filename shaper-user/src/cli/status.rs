@@ -7,7 +7,7 @@ use serde_json::json;
 use shaper_datapath::attach::leftovers;
 use shaper_engine::{
     report::{
-        attachment::Attachment,
+        attachment::{Attachment, Bypass},
         attacks::{Attack, Learned},
         bans::BanStatus,
         containers::ContainerStatus,
@@ -94,7 +94,17 @@ fn describe(status: &Status) -> String {
             "warning: pool `{pool}` ({direction}) has been flooded for {time}: see `shaper attacks`"
         ));
     }
-    for Attachment { name, warnings, .. } in &status.interfaces {
+    notes.extend(status.bypassed.map(|it| {
+        format!(
+            "bypass: {} forwarded, {} of them lost",
+            counted(it.frames, "frame"),
+            grouped(it.lost)
+        )
+    }));
+    for Attachment { name, warnings, bypass, .. } in &status.interfaces {
+        let grade =
+            |it: &Bypass| if it.active && it.uncounted.is_none() { "" } else { "warning: " };
+        notes.extend(bypass.iter().map(|it| format!("{}{name}: {it}", grade(it))));
         notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));
     }
     notes.extend(container_notes(&status.containers));

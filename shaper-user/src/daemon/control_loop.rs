@@ -64,7 +64,8 @@ impl Daemon<'_> {
                     host::trim_heap();
                 }
                 let rescanned = if self.enforcer.needs_rescan() { self.rescan() } else { Ok(()) };
-                let restored = self.restore_files().and(rescanned);
+                let supervised = self.enforcer.supervise_bypasses();
+                let restored = self.restore_files().and(rescanned).and(supervised);
                 if !is_failing && let Err(error) = &restored {
                     error!("{error:#}");
                 }

@@ -100,6 +100,18 @@ impl Enforcer {
         Ok(())
     }
 
+    /// Keeps each bypass going, or tells why it has stopped.
+    pub fn supervise_bypasses(&mut self) -> Result<()> {
+        let before = self.snapshot();
+        if before.view.policy.has_bypass() {
+            self.datapath.supervise_bypasses()?;
+            if self.datapath.wiring.attachments != before.attachments {
+                self.publish(before.view.clone(), before.desired.clone());
+            }
+        }
+        Ok(())
+    }
+
     /// Whether something calls for a [`Self::rescan`] of which no event will tell.
     pub fn needs_rescan(&mut self) -> bool {
         self.datapath.wiring.neighbours_need_a_look()

@@ -21,7 +21,7 @@ use shaper_engine::{
         clamping::ClampingStatus,
         containers::ContainerStatus,
         events::Event,
-        status::{FleetStatus, Status, TemporaryStatus, waiting_for},
+        status::{Bypassed, FleetStatus, Status, TemporaryStatus, waiting_for},
     },
     view::View,
 };
@@ -151,6 +151,7 @@ impl Handle {
             pinned: snapshot.pinned,
             max_flows: policy.settings.max_flows,
             interfaces: snapshot.attachments.clone(),
+            bypassed: Bypassed::read(&snapshot.view),
             waiting_for: waiting_for(policy, &snapshot.attachments),
             rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
             subscribers: policy.roster.count(),

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 use shaper_datapath::attach::hook_selection;
-use shaper_engine::report::{attachment::Attachment, events::Event};
+use shaper_engine::report::{
+    attachment::{Attachment, Bypass},
+    events::Event,
+};
 use tracing::{error, info, warn};
 
 use super::{
@@ -67,9 +70,25 @@ pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment])
         if old.is_none_or(|old| !old.is_hooked_like(new)) {
             attachment(events, new, old.is_none());
         }
+        if let Some(bypass) = &new.bypass
+            && old.is_none_or(|old| old.bypass != new.bypass)
+        {
+            self::bypass(events, &new.name, bypass);
+        }
         let is_news = |warning: &&String| old.is_none_or(|old| !old.warnings.contains(warning));
         new.warnings.iter().filter(is_news).for_each(|warning| warn!("{}: {warning}", new.name));
     }
+}
+
+fn bypass(events: &Events, name: &str, bypass @ Bypass { active, why, .. }: &Bypass) {
+    let message = format!("{name}: {bypass}");
+    if *active {
+        info!("{message}")
+    } else {
+        warn!("{message}")
+    }
+    let details = json!({"interface": name, "active": active, "why": why});
+    events.announce(Event::new("bypass_changed", message, details));
 }
 
 fn attachment(

@@ -103,6 +103,9 @@ fn the_demo_checks_itself_and_leaves_nothing() {
     assert!(output.contains("Checked") && output.contains("The clamped download"), "{output}");
     assert_eq!(crate::fingerprint(&pair.receiver), before);
 
+    let is_too_old = output.contains("Linux 6.3 can");
+    assert!(is_too_old || output.contains("crossed with no socket buffer"), "{output}");
+
     let mut add_fq = pair.sender.command("tc");
     let added = add_fq.args(["qdisc", "add", "dev", "eth0", "root", "fq"]).output().unwrap();
     assert_eq!(output.contains("left out"), !added.status.success(), "{output}");

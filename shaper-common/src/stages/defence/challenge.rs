@@ -34,7 +34,8 @@ pub(super) fn offer(machine: &impl SlowSteps, hook: impl Hook, job: &mut Job, ru
     if is_due && !job.is_proven() {
         hook.read_segment(job);
         if machine.make_challenge(job) {
-            (ruling.disposition, ruling.target) = (Disposition::Challenge, job.defence.challenge);
+            (ruling.disposition, ruling.challenge) =
+                (Disposition::Challenge, job.defence.challenge);
         }
     }
 }

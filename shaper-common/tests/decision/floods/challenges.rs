@@ -9,7 +9,7 @@ use shaper_lab::{
 use super::traffic::{Host, client_frame, policy, rig, run, run_with, segment};
 use crate::rig::{Engine, Rig, SECOND};
 
-on_every_engine!(kernel: only_the_right_reset_earns_a_ticket, replies_are_limited);
+on_every_engine!(kernel, bypass: only_the_right_reset_earns_a_ticket, replies_are_limited);
 
 mod long {
     use super::*;

@@ -8,7 +8,7 @@ use shaper_lab::{attack::Kind, frame::Frame};
 use super::traffic::{Daemon, Host, client_frame, policy, run, run_with};
 use crate::rig::{Engine, Rig};
 
-on_every_engine!(kernel: it_works_from_the_start_with_no_daemon_and_never_limits_what_is_proven);
+on_every_engine!(kernel, bypass: it_works_from_the_start_with_no_daemon_and_never_limits_what_is_proven);
 
 fn rig(engine: Engine) -> Rig {
     policy(

@@ -9,7 +9,7 @@ use shaper_lab::{
 use super::traffic::{Host, POOL, client_frame, policy, rig, run, run_with, segment};
 use crate::rig::{Engine, Rig, SECOND};
 
-on_every_engine!(kernel: only_an_answer_or_a_whole_handshake_is_proof);
+on_every_engine!(kernel, bypass: only_an_answer_or_a_whole_handshake_is_proof);
 
 mod long {
     use super::*;

@@ -30,14 +30,24 @@ impl Netlink {
         device.allocated_queues > 1 && channels().get(&device.index) != Some(&1)
     }
 
+    /// `None` if its driver does not tell.
+    pub fn receive_queues(&self, device: &Device) -> Option<u32> {
+        self.channels_by(|it| matches!(it, EthtoolChannelAttr::RxCount(_))).remove(&device.index)
+    }
+
     fn sending_channels(&self) -> BTreeMap<u32, u32> {
+        self.channels_by(|it| matches!(it, EthtoolChannelAttr::TxCount(_)))
+    }
+
+    /// The combined channels of each device, and those that `counts` takes.
+    fn channels_by(&self, counts: fn(&EthtoolChannelAttr) -> bool) -> BTreeMap<u32, u32> {
         let mut ethtool = self.ethtool.clone();
         self.runtime.block_on(async {
             let Ok(replies) = ethtool.channel().get(None).execute().await else {
                 return BTreeMap::new();
             };
             replies
-                .filter_map(async |reply| index_and_channels(reply.ok()?.payload))
+                .filter_map(async |reply| index_and_channels(reply.ok()?.payload, counts))
                 .collect()
                 .await
         })
@@ -50,8 +60,11 @@ impl Netlink {
     }
 }
 
-fn index_and_channels(reply: EthtoolMessage) -> Option<(u32, u32)> {
-    use EthtoolChannelAttr::{CombinedCount, Header, TxCount};
+fn index_and_channels(
+    reply: EthtoolMessage,
+    counts: fn(&EthtoolChannelAttr) -> bool,
+) -> Option<(u32, u32)> {
+    use EthtoolChannelAttr::{CombinedCount, Header, RxCount, TxCount};
     let (mut index, mut channels) = (None, 0);
     for attribute in reply.nlas {
         match attribute {
@@ -61,7 +74,10 @@ fn index_and_channels(reply: EthtoolMessage) -> Option<(u32, u32)> {
                     _ => None,
                 });
             }
-            EthtoolAttr::Channel(TxCount(count) | CombinedCount(count)) => channels += count,
+            EthtoolAttr::Channel(CombinedCount(count)) => channels += count,
+            EthtoolAttr::Channel(ref it @ (RxCount(count) | TxCount(count))) if counts(it) => {
+                channels += count
+            }
             _ => {}
         }
     }

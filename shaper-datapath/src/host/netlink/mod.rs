@@ -1,11 +1,14 @@
 //! Blocking requests to the kernel's routing netlink, in the namespace where it was opened.
 
+mod bridge;
 mod card;
 mod device;
 mod device_list;
 mod events;
+mod netfilter;
 mod socket;
 mod tc;
+mod xdp;
 
 use std::{cell::OnceCell, collections::BTreeMap, io, net::Ipv4Addr};
 
@@ -28,7 +31,9 @@ use self::socket::{Attributes, Socket};
 pub use self::{
     device::{Device, Framing},
     events::watch,
+    netfilter::active_chains,
     tc::{FILTER_NAME, TcObject, tc_message},
+    xdp::{XdpFeatures, xdp_features},
 };
 
 pub struct Netlink {

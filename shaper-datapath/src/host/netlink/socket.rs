@@ -9,10 +9,10 @@ use std::{cell::Cell, io};
 use nix::libc::{MSG_PEEK, MSG_TRUNC};
 use rtnetlink::{
     packet_core::{
-        NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
-        NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlaBuffer, NlasIterator, parse_i32, parse_u32,
+        DefaultNla, Emitable, NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR,
+        NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage,
+        NetlinkPayload, NetlinkSerializable, NlaBuffer, NlasIterator, parse_i32, parse_u32,
     },
-    packet_route::RouteNetlinkMessage as Message,
     sys,
 };
 
@@ -40,14 +40,14 @@ impl Socket {
         Ok(Self { socket, sequence: Cell::new(0) })
     }
 
-    pub fn request(&self, message: Message, flags: u16) -> io::Result<Vec<Reply>> {
+    pub fn request(&self, message: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<Reply>> {
         self.send(message, flags | NLM_F_ACK)?;
         Ok(self.replies()?.0)
     }
 
     /// A dump that meets a change may skip entries, so it is made again. If changes never pause,
     /// the result is all attempts in a row, and has most entries several times.
-    pub fn dump(&self, message: Message) -> io::Result<Vec<Reply>> {
+    pub fn dump(&self, message: impl NetlinkSerializable + Clone) -> io::Result<Vec<Reply>> {
         let mut attempts = Vec::new();
         for _ in 0..DUMP_ATTEMPTS {
             self.send(message.clone(), NLM_F_DUMP)?;
@@ -59,10 +59,11 @@ impl Socket {
         Ok(attempts)
     }
 
-    pub fn send(&self, message: Message, flags: u16) -> io::Result<()> {
+    pub fn send(&self, message: impl NetlinkSerializable, flags: u16) -> io::Result<()> {
         let sequence = self.sequence.get().wrapping_add(1);
         self.sequence.set(sequence);
-        let mut request = NetlinkMessage::from(message);
+        let mut request =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
         (request.header.flags, request.header.sequence_number) = (NLM_F_REQUEST | flags, sequence);
         self.socket.send(&encode(request), 0).map(drop)
     }
@@ -91,6 +92,40 @@ impl Socket {
     }
 }
 
+/// A request of a family that the library does not know.
+#[derive(Clone)]
+pub struct Plain {
+    kind: u16,
+    payload: Vec<u8>,
+}
+
+impl Plain {
+    pub fn new(kind: u16, header: [u8; 4]) -> Self {
+        Self { kind, payload: header.into() }
+    }
+
+    pub fn with(mut self, kind: u16, value: &[u8]) -> Self {
+        let (attribute, start) = (DefaultNla::new(kind, value.into()), self.payload.len());
+        self.payload.resize(start + attribute.buffer_len(), 0);
+        attribute.emit(&mut self.payload[start..]);
+        self
+    }
+}
+
+impl NetlinkSerializable for Plain {
+    fn message_type(&self) -> u16 {
+        self.kind
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.payload.len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        buffer.copy_from_slice(&self.payload);
+    }
+}
+
 impl Reply {
     /// The error number that ends an exchange.
     fn status(&self) -> io::Result<()> {
@@ -102,7 +137,7 @@ impl Reply {
     }
 }
 
-pub fn encode(mut message: NetlinkMessage<Message>) -> Vec<u8> {
+pub fn encode(mut message: NetlinkMessage<impl NetlinkSerializable>) -> Vec<u8> {
     message.finalize();
     let mut bytes = vec![0; message.buffer_len()];
     message.serialize(&mut bytes);

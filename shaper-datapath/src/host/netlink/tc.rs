@@ -4,7 +4,7 @@ use std::io;
 
 use nix::libc::{TCA_KIND, TCA_OPTIONS, TCA_STATS};
 use rtnetlink::{
-    packet_core::{DefaultNla, Emitable, Parseable},
+    packet_core::{DefaultNla, Emitable, NetlinkMessage, Parseable},
     packet_route::{
         RouteNetlinkMessage as Message,
         tc::{TcAttribute, TcHandle, TcHeader, TcMessage, TcStats},
@@ -74,7 +74,7 @@ impl TcObject {
 
     /// A qdisc as a whole netlink message.
     pub fn to_bytes(&self) -> Vec<u8> {
-        socket::encode(Message::NewQueueDiscipline(self.replica()).into())
+        socket::encode(NetlinkMessage::from(Message::NewQueueDiscipline(self.replica())))
     }
 
     /// `None` for no bytes.

@@ -3,11 +3,14 @@
 
 use std::{cmp::Reverse, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use foldhash::HashMap;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use shaper_common::abi::key::{Field, Key};
+use shaper_common::abi::{
+    key::{Field, Key},
+    word::Word,
+};
 use shaper_policy::{
     PolicyEntry,
     model::{action::ActionConfig, scope::Scope},
@@ -44,6 +47,7 @@ pub fn heaviest(
     // The tap's filter knows only outer addresses.
     let nets = if view.policy.has_tunnels() { &[] } else { nets };
     let (tap, machine) = (Tap::open(nets)?, InProcess::dry_run(view, now()));
+    let detour = view.policy.has_bypass().then(|| Detour::open(view, entry)).transpose()?;
     let mut seen = HashMap::<_, Count>::default();
     for _ in 0..MOST_PACKETS {
         let parsed = tap.next(until, |frame, envelope| machine.parse(frame, envelope))?;
@@ -58,7 +62,7 @@ pub fn heaviest(
                 Count { packets: 1, bytes: packet.bytes.into() };
         }
     }
-    drop(tap);
+    drop((tap, detour));
 
     // A packet that crosses two limited interfaces is seen at both.
     let mut flows = HashMap::<_, Count>::default();
@@ -80,6 +84,22 @@ pub fn heaviest(
         })
     });
     Ok(each_way.collect())
+}
+
+/// While it lasts, the packets of a rule or a subscriber do not bypass the stack, where a tap sees them.
+struct Detour<'a>(&'a Word);
+
+impl<'a> Detour<'a> {
+    fn open(view: &'a View, entry: PolicyEntry) -> Result<Self> {
+        let place = view.memory.host[0].watched.iter().find(|it| it.replace(0, entry.id.0));
+        place.map(Self).context("too many others are being shown at once")
+    }
+}
+
+impl Drop for Detour<'_> {
+    fn drop(&mut self) {
+        self.0.set(0);
+    }
 }
 
 fn flow_of(packet: &Key) -> Key {

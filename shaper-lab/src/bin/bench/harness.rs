@@ -7,7 +7,7 @@ use std::{
 
 use aya::{
     Ebpf,
-    maps::{Array, ProgramArray},
+    maps::{Array, Map, ProgramArray},
     programs::{ProgramFd, TestRun, TestRunOptions, Xdp, loaded_programs},
 };
 use serde_json::Value as Json;
@@ -118,7 +118,7 @@ pub fn with_programs(
 impl Harness {
     pub fn new(bench: &Bench) -> Self {
         let mut harness = Self { object: Ebpf::load_file(&bench.baselines).unwrap(), number: 0 };
-        for name in ["vary_source", "empty", "pass", "floor", "textbook"] {
+        for name in ["vary_source", "empty", "pass", "floor", "textbook", "redirect", "sink"] {
             harness.program(name).load().unwrap();
         }
         harness
@@ -126,6 +126,10 @@ impl Harness {
 
     pub fn program(&mut self, name: &str) -> &mut Xdp {
         self.object.program_mut(name).unwrap().try_into().unwrap()
+    }
+
+    pub fn map(&mut self, name: &str) -> &mut Map {
+        self.object.map_mut(name).unwrap()
     }
 
     pub fn baseline(&mut self, name: &str) -> ProgramFd {
@@ -161,12 +165,8 @@ impl Harness {
         [mask, offset, factor]: [u32; 3],
         packets: u32,
     ) -> f64 {
-        ProgramArray::try_from(self.object.map_mut("SUBJECT").unwrap())
-            .unwrap()
-            .set(0, subject, 0)
-            .unwrap();
-        let mut sources =
-            Array::<_, [u32; 4]>::try_from(self.object.map_mut("SOURCES").unwrap()).unwrap();
+        ProgramArray::try_from(self.map("SUBJECT")).unwrap().set(0, subject, 0).unwrap();
+        let mut sources = Array::<_, [u32; 4]>::try_from(self.map("SOURCES")).unwrap();
         sources.set(0, [self.number, mask, offset, factor], 0).unwrap();
         self.number = self.number.wrapping_add(packets);
         let result = self

@@ -1,11 +1,13 @@
 //! The benchmark. It measures the real `shaper` program from outside, and sets each figure beside
 //! its baseline from the same run. `cargo xtask bench` builds and starts it.
 
+mod bypass;
 mod containers;
 mod daemon;
 mod defence;
 mod delay;
 mod fair;
+mod feed;
 mod fleet;
 mod floods;
 mod harness;
@@ -36,6 +38,7 @@ const PARTS: &[Part] = &[
     ("veth", veth::beside_netfilter),
     ("lists", veth::lists),
     ("htb", veth::beside_htb),
+    ("bypass", bypass::whole_box),
     ("attach", veth::cost_of_attaching),
     ("footprint", daemon::footprint),
     ("flows", daemon::heaviest_flows),
@@ -71,7 +74,7 @@ const VM_PARTS: &[Part] = &[
 ];
 
 /// Arguments such as `row=mix,crowd`, which narrow some parts.
-const OPTIONS: [&str; 11] = [
+const OPTIONS: [&str; 12] = [
     "family",
     "row",
     "limiter",
@@ -83,6 +86,7 @@ const OPTIONS: [&str; 11] = [
     "mbit",
     "cc",
     "side",
+    "ports",
 ];
 
 #[derive(Clone)]

@@ -4,7 +4,7 @@ pub mod limiter;
 pub mod load;
 pub mod scenario;
 pub mod tree;
-mod usage;
+pub mod usage;
 
 use std::{
     sync::{Mutex, mpsc::channel},

@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 
-use aya::programs::XdpMode;
 use shaper_lab::{
     net::{Namespace, Pair, stdout_of},
     shaper::Shaper,
@@ -11,6 +10,7 @@ use shaper_lab::{
 
 use crate::{
     Bench,
+    feed::Feed,
     harness::{Family, Harness, SOURCES, source, tree_of_three},
     samples::{Samples, in_turns},
     seconds, table,
@@ -20,8 +20,23 @@ const FRAMES: u32 = 1 << 13;
 const ROUNDS: usize = 41;
 
 /// Nanoseconds a frame on each veth. `frame` gets a running number, and the first `warm_up` do not count.
-fn cost_of_frames(pairs: &[Pair], warm_up: u32, frame: impl Fn(u32) -> Vec<u8>) -> Vec<Samples> {
-    let wires = Vec::from_iter(pairs.iter().map(|pair| Wire::open(&pair.sender, "eth0")));
+/// A receiver at XDP gets its frames from a [`Feed`].
+fn cost_of_frames(
+    bench: &Bench,
+    pairs: &[Pair],
+    warm_up: u32,
+    frame: impl Fn(u32) -> Vec<u8>,
+) -> Vec<Samples> {
+    let is_at_xdp = |pair: &Pair| pair.receiver.run("ip link show eth0").contains("xdp");
+    let ways = Vec::from_iter(pairs.iter().map(|pair| {
+        (
+            is_at_xdp(pair).then(|| Feed::new(bench, &pair.sender, 1)),
+            Wire::open(&pair.sender, "eth0"),
+        )
+    }));
+    let wires = Vec::from_iter(
+        ways.iter().map(|(feed, plain)| feed.as_ref().map_or(plain, |it| &it.wires[0])),
+    );
     let (mut frames, mut next) = (Vec::from_iter((0..warm_up).map(&frame)), warm_up);
     wires.iter().for_each(|wire| wire.send_all(&frames));
     in_turns(ROUNDS, wires.len(), |subject| {
@@ -46,11 +61,10 @@ fn started<'a>(bench: &Bench, host: &'a Namespace, sections: &str) -> Shaper<'a>
     shaper
 }
 
-/// Native XDP costs a veth a copy of each frame, so shaper is held against a program with only a verdict.
+/// At XDP, shaper is held against a program with only a verdict.
 fn with_baseline(bench: &Bench, host: &Namespace, name: &str) -> Harness {
     let mut harness = Harness::new(bench);
-    let program = harness.program(name);
-    host.within(|| program.attach("eth0", XdpMode::Driver).unwrap());
+    harness.attach(host, "eth0", name);
     harness
 }
 
@@ -145,7 +159,8 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
     }
 
     let warm_up = mask.saturating_add(1).min(1 << 16) * 2;
-    let costs = cost_of_frames(&pairs, warm_up, |number| family.frame_from(number & mask).bytes());
+    let costs =
+        cost_of_frames(bench, &pairs, warm_up, |number| family.frame_from(number & mask).bytes());
     for shaper in &shapers {
         let [passed, dropped] = shaper.verdicts("a");
         let strays = if drops { passed.saturating_sub(warm_up.into()) } else { dropped };
@@ -198,7 +213,7 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
             // A stride, since the peers' memory is in the order of the list.
             let pick = |turn: u32| numbers.start + turn.wrapping_mul(7919) % numbers.len() as u32;
             let costs =
-                cost_of_frames(&pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
+                cost_of_frames(bench, &pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
             let [tc, xdp, released, nftables] = [(1, 0), (4, empty_xdp), (2, 0), (3, 0)]
                 .map(|(with, without)| &costs[with] - &costs[without]);
             let ratios = [tc.over(&released), tc.over(&nftables), xdp.over(&nftables)].join("|");
@@ -231,7 +246,7 @@ pub fn beside_htb(bench: &Bench) {
             write!(htb, "{filter} u32 ht 2:{:x}: match u32 {word:#x} 0xffffffff at 12 flowid 1:{leaf:x};", word & 0xff).unwrap();
         }
         pairs[2].sender.tc(&htb);
-        let costs = cost_of_frames(&pairs, FRAMES, |number| family.frame_from(number & mask).bytes());
+        let costs = cost_of_frames(bench, &pairs, FRAMES, |number| family.frame_from(number & mask).bytes());
         assert_eq!(shaper.verdicts("a")[1], 0);
         let unclassified = pairs[2].sender.run("tc qdisc show dev eth0");
         assert!(unclassified.contains("direct_packets_stat 0"), "{unclassified}");

@@ -1,5 +1,6 @@
 //! `shaper demo`: real packets through the real datapath, drawn as they go and checked afterwards.
 
+mod bridge;
 mod download;
 mod line;
 mod schedule;
@@ -122,7 +123,7 @@ pub fn run(global: &Global) -> Result<()> {
             continue;
         }
         testbed.enforce(scene.rules)?;
-        let tallies = scene.play(&testbed, &tell)?;
+        let tallies = scene.play(&mut testbed, &tell)?;
         results
             .extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
     }
@@ -131,6 +132,10 @@ pub fn run(global: &Global) -> Result<()> {
         Some(lack) => tell(format!("  left out: {lack}")).map(|()| None)?,
         None => Some(download::play(&mut testbed, &tell)?),
     };
+    drop(testbed);
+    tell(format!("\n{}", bridge::SCENE.title))?;
+    let names = bridge::SCENE.senders.iter().map(|sender| sender.name);
+    results.extend(names.zip(bridge::play(&tell)?.unwrap_or_default()));
     let sent = results.iter().map(|(_, tally)| tally.sent).sum();
     let senders = results
         .iter()
@@ -144,7 +149,11 @@ pub fn run(global: &Global) -> Result<()> {
 }
 
 impl Scene {
-    fn play(&self, testbed: &Testbed, tell: &impl Fn(String) -> Result<()>) -> Result<Vec<Tally>> {
+    fn play(
+        &self,
+        testbed: &mut Testbed,
+        tell: &impl Fn(String) -> Result<()>,
+    ) -> Result<Vec<Tally>> {
         let mut schedule = Schedule::start();
         let mut tallies = vec![Tally::default(); self.senders.len()];
         let mut marks = vec![(Instant::now(), tallies.clone())];
@@ -153,6 +162,7 @@ impl Scene {
                 sleep(Duration::from_millis(2));
                 self.exchange(testbed, schedule.advance(), &mut tallies)?;
             }
+            testbed.datapath.supervise_bypasses()?;
             let (now, (then, before)) = (Instant::now(), &marks[marks.len() - 1]);
             let bars = self.senders.iter().zip(tallies.iter().zip(before));
             let bars =

@@ -5,7 +5,7 @@
 use std::{
     io::IoSlice,
     net::{Ipv4Addr, UdpSocket},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, RawFd},
     sync::Arc,
     thread,
 };
@@ -20,8 +20,10 @@ use shaper_datapath::{Datapath, OnFailure, Options, host, host::netlink::Netlink
 use shaper_engine::view::View;
 use shaper_policy::{Source, syntax::files::Missing};
 
-const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+/// The one that is limited.
+pub const DEVICE: &str = "receiver";
+pub const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 /// Forged sources lie in its subnet, or a filter on reverse paths might drop them.
 const FORGERS_NEIGHBOUR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const PORTS: [u16; 2] = [5001, 5002];
@@ -41,23 +43,18 @@ impl Testbed {
         let receiver = host::enter_new_namespace()?;
         let senders = thread::spawn(move || {
             let _sender = host::enter_new_namespace()?;
-            let netlink = Netlink::open()?;
-            netlink.with(async |handle| {
-                handle.link().add(LinkVeth::new("sender", "receiver").build()).execute().await?;
-                let moved = LinkUnspec::new_with_name("receiver").setns_by_fd(receiver.as_raw_fd());
-                handle.link().set(moved.build()).execute().await
-            })?;
-            bring_up(&netlink, "sender", &[SENDER])?;
-            PORTS
-                .iter()
-                .map(|port| Ok(UdpSocket::bind((SENDER, *port))?))
-                .collect::<Result<Vec<_>>>()
+            add_veth(DEVICE, receiver.as_raw_fd(), SENDER)?;
+            bind(SENDER)
         });
         let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
-        bring_up(&Netlink::open()?, "receiver", &[RECEIVER, FORGERS_NEIGHBOUR])?;
-        let sockets = senders.into_iter().zip(PORTS).map(|(sender, port)| {
-            let receiver = UdpSocket::bind((RECEIVER, port))?;
-            sender.connect((RECEIVER, port))?;
+        bring_up(&Netlink::open()?, DEVICE, &[RECEIVER, FORGERS_NEIGHBOUR])?;
+        Self::between(senders, bind(RECEIVER)?)
+    }
+
+    /// The datapath is in the calling thread's namespace.
+    pub fn between(senders: Vec<UdpSocket>, receivers: Vec<UdpSocket>) -> Result<Self> {
+        let sockets = senders.into_iter().zip(receivers).map(|(sender, receiver)| {
+            sender.connect(receiver.local_addr()?)?;
             receiver.set_nonblocking(true)?;
             setsockopt(&sender, sockopt::IpTransparent, &true)?;
             // A queue holds on to its sender's buffer, and empties into the receiver's in one go.
@@ -70,13 +67,31 @@ impl Testbed {
     }
 
     pub fn enforce(&mut self, rules: &str) -> Result<Arc<View>> {
-        let text = Arc::new(format!("[[interface]]\nname = 'receiver'\n{rules}").into());
+        let text = Arc::new(format!("[[interface]]\nname = '{DEVICE}'\n{rules}").into());
         let (policy, _) = Source { path: "demo".into(), text, files: Default::default() }
             .check(Missing::Refuse)?;
         let view = self.datapath.enforce(&Arc::new(policy), OnFailure::Refuse)?;
         self.datapath.settle()?;
         Ok(view)
     }
+}
+
+/// Makes a veth from here to `peer` in another namespace, and gives the index of this end.
+pub fn add_veth(peer: &str, namespace: RawFd, address: Ipv4Addr) -> Result<u32> {
+    let netlink = Netlink::open()?;
+    netlink.with(async |handle| {
+        handle.link().add(LinkVeth::new("own", peer).build()).execute().await?;
+        handle
+            .link()
+            .set(LinkUnspec::new_with_name(peer).setns_by_fd(namespace).build())
+            .execute()
+            .await
+    })?;
+    bring_up(&netlink, "own", &[address])
+}
+
+pub fn bind(address: Ipv4Addr) -> Result<Vec<UdpSocket>> {
+    PORTS.iter().map(|port| Ok(UdpSocket::bind((address, *port))?)).collect()
 }
 
 /// Sends from the socket's own address, or from the one with the number `forged`.
@@ -96,17 +111,19 @@ pub fn send(socket: &UdpSocket, payload: &[u8], forged: Option<u64>) -> Result<(
     Ok(())
 }
 
-pub fn bring_up(netlink: &Netlink, name: &str, addresses: &[Ipv4Addr]) -> Result<()> {
+/// Gives its index.
+pub fn bring_up(netlink: &Netlink, name: &str, addresses: &[Ipv4Addr]) -> Result<u32> {
     let index = netlink
         .devices()?
         .into_iter()
         .find(|device| device.name == name)
         .context("the device is gone")?
         .index;
-    Ok(netlink.with(async |handle| {
+    netlink.with(async |handle| {
         for address in addresses {
             handle.address().add(index, (*address).into(), 15).execute().await?;
         }
         handle.link().set(LinkUnspec::new_with_index(index).up().build()).execute().await
-    })?)
+    })?;
+    Ok(index)
 }

@@ -1,9 +1,6 @@
 //! `docs/guides/isp.md`.
 
-use shaper_lab::{
-    net::{Namespace, Pair},
-    traffic::Udp,
-};
+use shaper_lab::{inline::Inline, traffic::Udp};
 
 use super::{
     Guide, Machine,
@@ -14,58 +11,56 @@ const BAKERY: &str = "100.64.0.10";
 const LIBRARY: &str = "100.64.0.17";
 const NEWCOMER: &str = "100.64.0.40";
 
-/// The receiver of the pair routes between the subscribers, on `eth0`, and the internet.
-struct Network {
-    pair: Pair,
-    internet: Namespace,
-}
+/// The subscribers are inside, and the internet is outside. The guide builds the bridge.
+struct Network(Inline);
 
 impl Network {
     fn create() -> Self {
-        let (pair, internet) = (Pair::create(), Namespace::create());
-        pair.receiver.sysctl("net.ipv4.ip_forward", "1");
-        pair.receiver.link("wan0", "198.51.100.1", &internet, "198.51.100.2");
-        pair.receiver.ip("route add 100.64.0.0/16 via 192.0.2.1");
-        internet.ip("route add 100.64.0.0/16 via 198.51.100.1");
-        pair.sender.ip("route add 198.51.100.2 via 192.0.2.2");
+        let inline = Inline::unwired();
+        inline.connect();
         for address in [BAKERY, LIBRARY, NEWCOMER] {
-            pair.sender.ip(&format!("address add {address} dev eth0"));
+            inline.inside.ip(&format!("address add {address} dev eth0"));
         }
-        Self { pair, internet }
+        Self(inline)
     }
 
     fn download(&self, subscriber: &str) -> Udp {
-        Udp::new(&self.internet, &self.pair.sender, &format!("{subscriber}:0"))
+        Udp::new(&self.0.outside, &self.0.inside, &format!("{subscriber}:0"))
     }
 
     fn upload(&self, subscriber: &str) -> Udp {
-        Udp::from_source(&self.pair.sender, subscriber, &self.internet, "198.51.100.2:0")
+        Udp::from_source(&self.0.inside, subscriber, &self.0.outside, "192.0.2.2:0")
     }
 }
 
 fn follow(mut guide: Guide) {
     let network = Network::create();
-    let mut router = Machine::new(&network.pair.receiver);
+    let mut shaper = Machine::new(&network.0.middle);
+    guide.follow_to("eth1 rxvlan", &mut shaper);
+    network.0.set_up_hosts();
+    network.0.outside.ip("route add 100.64.0.0/16 via 192.0.2.1");
+    network.0.wait_until_forwarding();
+    network.0.inside.run("ping -c1 -w30 192.0.2.2");
     let [bakery, library, newcomer] = [BAKERY, LIBRARY, NEWCOMER].map(|it| network.download(it));
     let bakerys_upload = network.upload(BAKERY);
 
-    guide.follow_to("systemctl enable", &mut router);
+    guide.follow_to("systemctl enable", &mut shaper);
     Limit::mbit(20.0).assert_holds(&[&bakery]);
     Limit::mbit(5.0).assert_holds(&[&bakerys_upload]);
     Limit::mbit(2.0).assert_holds(&[&newcomer]);
     Limit::mbit(30.0).assert_holds(&[&bakery, &library]);
     Limit::mbit(20.0).exceed_during(&[&bakery, &library], || {
-        guide.follow_to("shaper show", &mut router);
+        guide.follow_to("shaper show", &mut shaper);
         assert_gets_through(&network.download(BAKERY));
     });
 
-    guide.follow_to("subscriber add", &mut router);
+    guide.follow_to("subscriber add", &mut shaper);
     Limit::mbit(15.0).assert_holds(&[&bakerys_upload]);
     Limit::mbit(10.0).assert_holds(&[&newcomer]);
-    guide.follow_to("systemctl reload", &mut router);
+    guide.follow_to("systemctl reload", &mut shaper);
     Limit::mbit(5.0).assert_holds(&[&bakerys_upload]);
 
-    guide.follow_to("systemctl disable", &mut router);
+    guide.follow_to("systemctl disable", &mut shaper);
     Limit::mbit(20.0).assert_lifted(&bakery);
     Limit::mbit(5.0).assert_lifted(&bakerys_upload);
 }

@@ -83,7 +83,7 @@ impl<'a> Machine<'a> {
         let words = Vec::from_iter(words.iter().map(String::as_str));
         match words[..] {
             ["shaper", "run", ..] => self.shaper.start_command(self.command(&words)),
-            ["shaper" | "cp" | "chmod", ..] => {
+            ["shaper" | "cp" | "chmod" | "ip" | "ethtool", ..] => {
                 return stdout_of(self.command(&words).output().unwrap());
             }
             ["rabbitmqctl", ..] => return self.broker.unwrap().control(&words[1..]),

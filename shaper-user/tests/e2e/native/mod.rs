@@ -3,6 +3,7 @@
 mod abuse;
 mod adapting;
 mod bans;
+mod bypass;
 mod clamping;
 mod containers;
 #[cfg(feature = "fleet")]

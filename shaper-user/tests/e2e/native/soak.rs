@@ -16,3 +16,14 @@ fn a_minute_of_faults_leaves_no_gap_lost_change_or_excess() {
     let faults = [figures.upgrades, figures.link_events, figures.full_disks];
     assert!(!faults.contains(&0) && figures.worst.values().all(|ratio| *ratio > 0.0));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn faults_on_a_bridge_with_a_bypass_leave_none_either() {
+    let (shaper, time) = (SHAPER.into(), Duration::ZERO);
+    let figures = Soak { shaper, release: release(), seed: 6, time, kills: 20 }.run();
+    println!("{figures}");
+    assert!(
+        figures.link_events > 0 && (1..figures.packets_arrived).contains(&figures.packets_bypassed)
+    );
+}

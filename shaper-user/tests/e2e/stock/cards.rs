@@ -20,7 +20,7 @@ const LRO: &str = "large-receive-offload: on";
 const FLAGS: &str = "eth0 --proto udp --rate 1000pps --capacity 1s --no-early-drop";
 
 /// The driver has had it since Linux 6.6.
-fn vmxnet3_has_xdp() -> bool {
+pub fn vmxnet3_has_xdp() -> bool {
     !fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.")
 }
 

@@ -1,5 +1,6 @@
 //! Tests that need modules of a distribution's kernel. `cargo xtask vm` runs them.
 
+mod bypass;
 mod cards;
 mod containers;
 mod delay;

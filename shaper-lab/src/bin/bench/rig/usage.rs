@@ -34,12 +34,12 @@ impl Usage {
     }
 }
 
-fn cpus() -> f64 {
+pub fn cpus() -> f64 {
     available_parallelism().unwrap().get() as f64
 }
 
 /// Of all CPUs. The kernel measures this, while it only samples most kinds of work.
-fn idle_seconds() -> f64 {
+pub fn idle_seconds() -> f64 {
     const IDLE_AND_IOWAIT: Range<usize> = 4..6;
     const TICKS_A_SECOND: f64 = 100.0;
     let stat = fs::read_to_string("/proc/stat").unwrap();
