@@ -37,9 +37,11 @@ impl Inline {
 
     /// Makes the veths. With GRO on, a host takes the frames that XDP sends to it.
     pub fn connect(&self) {
-        for (port, host) in [("eth0", &self.inside), ("eth1", &self.outside)] {
-            self.middle
-                .ip(&format!("link add {port} type veth peer name eth0 netns {}", host.name));
+        for (port, host, own) in [("eth0", &self.inside, 1), ("eth1", &self.outside, 2)] {
+            self.middle.ip(&format!(
+                "link add {port} type veth peer name eth0 address 02:00:00:00:00:0{own} netns {}",
+                host.name
+            ));
             host.run("ethtool -K eth0 gro on");
         }
     }
@@ -57,7 +59,7 @@ impl Inline {
         for (host, own) in [(&self.inside, 1), (&self.outside, 2)] {
             host.sysctl("net.ipv6.conf.eth0.mldv2_unsolicited_report_interval", "1");
             host.ip(&format!(
-                "link set lo up; link set eth0 address 02:00:00:00:00:0{own} addrgenmode none; link set eth0 up;
+                "link set lo up; link set eth0 addrgenmode none; link set eth0 up;
                  address add 192.0.2.{own}/24 dev eth0; address add 2001:db8::{own}/64 dev eth0 nodad"
             ));
         }

@@ -48,7 +48,7 @@ impl Harness {
 
     pub fn redirect(&mut self, host: &Namespace, from: &str, to: &str) {
         let [arrival, target] = host.within(|| [from, to].map(|it| if_nametoindex(it).unwrap()));
-        Array::try_from(self.map("TARGETS")).unwrap().set(arrival, target, 0).unwrap();
+        Array::<_, u32>::try_from(self.map("TARGETS")).unwrap().set(arrival, target, 0).unwrap();
         self.attach(host, from, "redirect");
     }
 

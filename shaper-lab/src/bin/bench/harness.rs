@@ -166,8 +166,8 @@ impl Harness {
         packets: u32,
     ) -> f64 {
         ProgramArray::try_from(self.map("SUBJECT")).unwrap().set(0, subject, 0).unwrap();
-        let mut sources = Array::<_, [u32; 4]>::try_from(self.map("SOURCES")).unwrap();
-        sources.set(0, [self.number, mask, offset, factor], 0).unwrap();
+        let sources = [self.number, mask, offset, factor];
+        Array::<_, [u32; 4]>::try_from(self.map("SOURCES")).unwrap().set(0, sources, 0).unwrap();
         self.number = self.number.wrapping_add(packets);
         let result = self
             .program("vary_source")

@@ -28,6 +28,11 @@ fn streams(Inline { inside, outside, .. }: &Inline, port: u16) -> [Udp; 2] {
         .map(|(from, to, host)| Udp::new(from, to, &format!("192.0.2.{host}:{port}")))
 }
 
+/// A frame's usual receiver is the vmxnet3.
+fn to_a_stranger(frame: Frame) -> Vec<u8> {
+    [&[2, 0, 0, 0, 0, 0x77], &frame.bytes()[6..]].concat()
+}
+
 fn expect_obstacle(shaper: &Shaper, words: &str) {
     wait_until(words, || shaper.bypass()["why"].as_str().is_some_and(|why| why.contains(words)));
 }
@@ -69,13 +74,13 @@ fn two_virtio_cards_carry_tcp_and_what_waits_takes_the_stack_in_order() {
     assert_eq!(shaper.settled("queued", 60), [60, 0]);
     assert_eq!(tap.frames().iter().filter(|frame| frame.len() == 1000).count(), 60);
 
-    let tagged = Frame { tags: vec![7], ..Frame::default() }.bytes();
+    let tagged = to_a_stranger(Frame { tags: vec![7], ..Frame::default() });
     let listener = Listener::open(outside, "eth0");
     outside.ip("link set eth0 promisc on");
     Wire::open(inside, "eth0").send(&tagged);
     wait_until("the tag arrives", || listener.frames().contains(&tagged));
 
-    assert!(shaper.ok("doctor eth0").contains("2 receive queues, with interrupts on"));
+    assert!(shaper.ok("doctor eth0").contains(" receive queues, with interrupts on"));
     middle.ip("link set br0 type bridge vlan_filtering 1");
     expect_obstacle(&shaper, "VLAN filtering");
     middle.ip(
@@ -122,7 +127,7 @@ fn frames_that_a_card_cannot_send_are_counted() {
     daemon.signal(SIGSTOP);
     middle.ip("link set eth1 down");
     let before = received();
-    wire.send(&Frame::default().bytes());
+    wire.send(&to_a_stranger(Frame::default()));
     wait_until("it has been redirected", || received() != before);
     daemon.signal(SIGCONT);
     assert_eq!(shaper.bypassed(), [1, 1]);

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use shaper_lab::frame::{Frame, RECEIVER_MAC, SENDER_MAC, Segment};
+use shaper_lab::frame::{Frame, Segment};
 
 pub const SUBSCRIBERS: u32 = 3000;
 /// Frames that go one way in a row.
@@ -128,7 +128,7 @@ fn frame(subscriber: u32, is_up: bool) -> Frame {
 }
 
 fn addressed(mut bytes: Vec<u8>, is_up: bool) -> Vec<u8> {
-    let macs = if is_up { [RECEIVER_MAC, SENDER_MAC] } else { [SENDER_MAC, RECEIVER_MAC] };
+    let macs = [is_up, !is_up].map(|is_outside| [2, 0, 0, 0, 1, is_outside.into()]);
     bytes[..12].copy_from_slice(macs.as_flattened());
     bytes
 }
