@@ -19,7 +19,7 @@ use crate::{
         trie::TrieNode,
         word::Word,
     },
-    classify,
+    classify::{self, Cell},
     features::Features,
     parse::Packet,
 };
@@ -70,7 +70,7 @@ pub trait Machine {
         nodes: Slice<TrieNode>,
         child: u32,
         point: Address,
-    ) -> u32 {
+    ) -> Cell {
         classify::descend(self.policy(generation), nodes, child, point)
     }
 

@@ -128,11 +128,14 @@ fn ask<'a>(
     hook: impl Hook,
     policy: &'a impl CompiledPolicy,
 ) -> Answer {
+    defence::look_ahead(run);
+    clamp::look_ahead(run, hook);
     let own =
         fragment::ask(run).and_then(|()| quota::ask(run, policy)).and_then(|()| bucket::ask(run));
     defence::ask(run, hook, own)?;
-    clamp::look_for_stream(run, hook);
+    clamp::look_for_stream(run);
     burst::ask(run)?;
+    key::ask_ahead(run)?;
     pool::look_for_congestion(run);
     if run.is_under_pressure() {
         run.machine.measure_pressure(run.job, run.action);
@@ -213,13 +216,16 @@ macro_rules! with_slow_steps {
         $then! {
             fn find_tunnel(job) -> Tunnel = classify::find_tunnel, TUNNELS;
             fn complete_fragment(job) -> () = stages::fragment::complete, ALWAYS;
-            fn search(job) -> Match = classify::search, ALWAYS;
+            fn find_rows(job) -> bool = classify::search::find_rows, ALWAYS;
+            fn find_first_rule(job) -> () = classify::search::find_first_rule, ALWAYS;
+            fn find_subscriber(job) -> Match = classify::search::find_subscriber, ALWAYS;
             fn find_manual_ban(job) -> bool = stages::ban::find_manual, ALWAYS;
             fn find_automatic_ban(job) -> bool = stages::ban::find_automatic, ALWAYS;
             fn spare_from_ban(job) -> bool = stages::ban::spare, ALWAYS;
             fn pass_uncharged_fragment(job) -> () = stages::fragment::pass_uncharged, ALWAYS;
             fn exempt_link_control(job) -> bool = stages::link_control::exempt, ALWAYS;
 
+            fn prepare_defence(job) -> () = stages::defence::prepare, DEFENDED;
             fn follow_first_fragment(job) -> Verdict = stages::fragment::follow_first, ALWAYS;
             fn enter_quota_key(job, action) -> Verdict = stages::quota::find_or_enter, QUOTA;
             fn renew_quota(job) -> () = stages::quota::renew, QUOTA;
@@ -236,6 +242,7 @@ macro_rules! with_slow_steps {
             fn guard_pool(job) -> bool = stages::defence::guard::pool, DEFENDED;
             fn find_stream(job, action) -> () = stages::clamp::find, CLAMPS;
             fn curb_bucket(job, action) -> bool = stages::burst::check_bucket, CURBS_BURSTS;
+            fn repeat_refusal(job) -> Verdict = stages::key::repeat, POOL;
             fn survey_pools(job) -> bool = stages::pool::is_any_congested, POOL;
             fn measure_pressure(job, action) -> () = stages::member::measure, PRESSURE;
             fn ask_pool(job) -> Verdict = stages::pool::check, POOL;

@@ -11,11 +11,14 @@ mod context;
 mod runtime;
 
 use aya_ebpf::{
-    bindings::xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
+    bindings::{
+        TC_ACT_UNSPEC,
+        xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
+    },
     helpers::generated::{bpf_ktime_get_ns, bpf_redirect},
-    macros::{map, xdp},
+    macros::{classifier, map, xdp},
     maps::{Array, LruHashMap, PerCpuArray, ProgramArray},
-    programs::XdpContext,
+    programs::{TcContext, XdpContext},
 };
 use shaper_common::{abi::key::Address, parse::Packet};
 
@@ -64,6 +67,12 @@ pub fn empty(_: XdpContext) -> u32 {
 #[xdp(frags)]
 pub fn pass(_: XdpContext) -> u32 {
     XDP_PASS
+}
+
+/// What the hook costs by itself.
+#[classifier]
+pub fn empty_at_tc(_: TcContext) -> i32 {
+    TC_ACT_UNSPEC
 }
 
 #[xdp(frags)]

@@ -37,7 +37,7 @@ use shaper_common::{
     },
     bypass::BypassTable,
     classify,
-    classify::MatchCache,
+    classify::{Cell, MatchCache},
     features::Features,
     machine::Machine,
 };
@@ -308,8 +308,8 @@ impl<const POSSIBLE: u64> Machine for Kernel<POSSIBLE> {
         nodes: Slice<TrieNode>,
         child: u32,
         [high, low]: Address,
-    ) -> u32 {
-        descend_trie(generation.0, nodes.first_block, child, high, low)
+    ) -> Cell {
+        Cell(descend_trie(generation.0, nodes.first_block, child, high, low))
     }
 
     fn pause(&self) {
@@ -327,8 +327,8 @@ impl<const POSSIBLE: u64> Machine for Kernel<POSSIBLE> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn descend_trie(generation: u64, nodes: u32, child: u32, high: u64, low: u64) -> u32 {
-    classify::descend(PolicyBuffer(Generation(generation)), Slice::at(nodes), child, [high, low])
+extern "C" fn descend_trie(generation: u64, nodes: u32, child: u32, high: u64, low: u64) -> u64 {
+    classify::descend(PolicyBuffer(Generation(generation)), Slice::at(nodes), child, [high, low]).0
 }
 
 /// BPF has no instruction that waits, but a reading of the clock takes some 20 ns.

@@ -353,6 +353,9 @@ pub mod axis {
     /// From an interface, above a [`tunnel_point`], to a kind of [`tunnel`](super::tunnel).
     pub const TUNNELS: u32 = CGROUP_NAMES + 1;
 
+    /// From a direction to the entry of its first rule that has no other condition.
+    pub const DEFAULTS: u32 = 31;
+
     /// Where an axis of rules lies. The others keep the places that they have in a policy of ef0bfcf.
     pub const fn place(axis: u32) -> u32 {
         if axis < TTL { axis } else { axis - TTL + TUNNELS + 1 }

@@ -63,10 +63,8 @@ macro_rules! verdicts {
             pub const DROPS: &[Self] = &[$(Self::$variant),*];
 
             pub const fn from_number(number: u32) -> Self {
-                match number {
-                    $($number => Self::$variant,)*
-                    _ => Self::Pass,
-                }
+                // SAFETY: each number up to there is a variant. A `match` would be a tree of branches.
+                if number as usize <= Self::DROPS.len() { unsafe { core::mem::transmute::<u32, Self>(number) } } else { Self::Pass }
             }
 
             pub const fn name(self) -> &'static str {
@@ -97,6 +95,14 @@ verdicts! {
     /// It is larger than the whole allowance.
     QuotaTooSmall = 8 "quota_too_small",
 }
+
+const _: () = {
+    let mut index = 0;
+    while index < Verdict::DROPS.len() {
+        assert!(Verdict::DROPS[index] as usize == index + 1, "`from_number` needs them in a row");
+        index += 1;
+    }
+};
 
 impl From<Verdict> for Counter {
     fn from(verdict: Verdict) -> Self {

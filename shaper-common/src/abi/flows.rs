@@ -31,6 +31,10 @@ impl Label {
         }
     }
 
+    pub fn prefetch(&self) {
+        self.0[0].prefetch();
+    }
+
     pub fn field(&self, field: Field) -> u64 {
         Key { fields: [self.0[4].get(), self.0[5].get()], ..Key::default() }.get(field)
     }

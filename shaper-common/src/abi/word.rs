@@ -19,6 +19,12 @@ impl Word {
         self.compare_and_swap(expected, new) == expected
     }
 
+    /// Starts to fetch its cache line. BPF has no instruction for that, but the CPU goes on past a load
+    /// whose value nobody needs. So misses that start within a few hundred instructions take the time of one.
+    pub fn prefetch(&self) {
+        self.get();
+    }
+
     /// Adds without a bus lock, which is exact only for a word that one CPU owns.
     pub fn add_unshared(&self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
@@ -119,6 +125,10 @@ impl Word {
 pub struct Packed<T>(Word, PhantomData<T>);
 
 impl<T: Pod> Packed<T> {
+    pub fn prefetch(&self) {
+        self.0.prefetch();
+    }
+
     pub fn get(&self) -> T {
         bytemuck::cast(self.0.get())
     }

@@ -1,6 +1,6 @@
 //! The rule or subscriber that a packet has matched, and on which side.
 
-use super::search::{Match, MatchCache, question};
+use super::search::{Match, MatchCache, question, search};
 use crate::{
     abi::{
         compiled_policy::{CompiledAction, CompiledEntry, CompiledPolicy, Header},
@@ -39,11 +39,7 @@ impl<'a> Matched<'a> {
         if entry.id != 0 {
             return Some(Self::with(header, entry, direction.into(), action));
         }
-        let has_metadata = machine.features().has(Features::METADATA);
-        let digest = if has_metadata { job.metadata.digest(header, &job.packet) } else { 0 };
-        let question = question(header, &job.packet.key, digest);
-        let found =
-            MatchCache(machine.match_cache(question)?).recall(question, || machine.search(job));
+        let found = recall_or_search(machine, header, job)?;
         if found == Match::NOTHING {
             return None;
         }
@@ -139,4 +135,23 @@ impl<'a> Matched<'a> {
     pub fn charged_mark(&self, header: &Header) -> u16 {
         ((self.slot + (header.secret.0[0][0] >> 49) as u32) % 0x7fff + 1) as u16
     }
+}
+
+fn recall_or_search(machine: &impl SlowSteps, header: &Header, job: &mut Job) -> Option<Match> {
+    let mut place = None;
+    if job.search.cache_score.is_worth_asking() {
+        let has_metadata = machine.features().has(Features::METADATA);
+        let digest = if has_metadata { job.metadata.digest(header, &job.packet) } else { 0 };
+        let question = question(header, &job.packet.key, digest);
+        let cache = MatchCache(machine.match_cache(question)?);
+        let known = cache.recall(question);
+        job.search.cache_score.note(known.is_some());
+        if known.is_some() {
+            return known;
+        }
+        place = Some((cache, question));
+    }
+    let found = search(machine, header, job);
+    place.inspect(|(cache, question)| cache.remember(*question, found));
+    Some(found)
 }

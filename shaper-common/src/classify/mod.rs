@@ -3,11 +3,12 @@
 mod axis;
 mod matched;
 mod metadata;
-mod search;
+mod score;
+pub mod search;
 
 pub use self::{
-    axis::descend,
+    axis::{Cell, descend},
     matched::Matched,
     metadata::{Hook, KernelOffsets, MAX_CGROUP_LEVELS, Metadata, Tunnel, find_tunnel},
-    search::{Match, MatchCache, Search, question, search},
+    search::{Match, MatchCache, Search, question},
 };

@@ -9,7 +9,8 @@
 //!
 //! Terms that ask about the same axes share columns, and each row starts with a summary of the
 //! columns in which it has any bit. So the summaries alone rule most columns out, and often all.
-//! The answer is remembered under a hash of the fields that the policy tests.
+//! The answer is remembered under a hash of the fields that the policy tests. A rule with no
+//! condition has no term, or it would leave a column open for every packet.
 //!
 //! **Limits.** A flood that varies a tested field pays for a search with every packet.
 
@@ -17,11 +18,11 @@ use core::hint::black_box;
 
 use bytemuck::Zeroable;
 
+use super::score::Score;
 use crate::{
     abi::{
         compiled_policy::{
-            Axes, Chunk, CompiledPolicy, Generation, Header, NONE, TERMS_PER_CHUNK, axis,
-            summary_shift,
+            Chunk, CompiledPolicy, Header, NONE, TERMS_PER_CHUNK, axis, summary_shift,
         },
         key::{Field, Key},
         word::Word,
@@ -29,7 +30,7 @@ use crate::{
     features::Features,
     machine::Machine,
     stages::job::Job,
-    steps::Lookup,
+    steps::{Lookup, SlowSteps},
 };
 
 /// An index into [`Header::entries`] and a side, or [`Match::NOTHING`].
@@ -66,18 +67,15 @@ impl MatchCache<'_> {
         hash as u32 & count.wrapping_sub(1)
     }
 
-    pub fn recall(&self, hash: u64, search: impl FnOnce() -> Match) -> Match {
+    pub fn recall(&self, hash: u64) -> Option<Match> {
+        let word = self.0.iter().map(Word::get).find(|word| (word ^ hash) >> Match::BITS == 0)?;
+        Some(Match(word as u32 & Match::NOTHING.0))
+    }
+
+    pub fn remember(&self, hash: u64, found: Match) {
         let [latest, earlier] = self.0;
-        for word in self.0 {
-            let word = word.get();
-            if (word ^ hash) >> Match::BITS == 0 {
-                return Match(word as u32 & Match::NOTHING.0);
-            }
-        }
-        let found = search();
         earlier.set(latest.get());
         latest.set(hash >> Match::BITS << Match::BITS | u64::from(found.0));
-        found
     }
 }
 
@@ -93,6 +91,9 @@ const ROWS: usize = ROWS_OF_KEY + (axis::OF_RULES - axis::VNI) as usize;
 #[repr(C)]
 #[derive(Debug, Zeroable)]
 pub struct Search {
+    /// These outlast the search. The filters are those of the source and of the destination.
+    pub cache_score: Score,
+    filter_scores: [Score; 2],
     /// What the packet leads to along each axis of rules: its addresses, its fields and its metadata.
     rows: [u32; ROWS],
     /// The columns in which all of them have a bit.
@@ -104,24 +105,20 @@ pub struct Search {
     entry: u32,
 }
 
-pub fn search(machine: &impl Machine, job: &mut Job) -> Lookup<Match> {
-    let policy = machine.policy(job.generation);
-    let header = policy.header()?;
+pub fn search(machine: &impl SlowSteps, header: &Header, job: &mut Job) -> Match {
     // A hook that a change takes away keeps its old program until that change is in force.
     if !machine.features().has(Features::METADATA) && header.flags & Header::METADATA != 0 {
-        return Some(Match::NOTHING);
+        return Match::NOTHING;
     }
-    let axes = header.axes.get(&policy, 0)?;
-    if header.chunks_per_row != 0
-        && find_rows(machine, header, axes, job).is_some()
-        && let Some(entry) = first_rule(machine, header, job)
-    {
-        return Some(Match::new(entry, job.packet.key.is_egress()));
+    if header.chunks_per_row != 0 {
+        if machine.find_rows(job) {
+            machine.find_first_rule(job);
+        }
+        if job.search.entry != NONE {
+            return Match::new(job.search.entry, job.packet.key.is_egress());
+        }
     }
-    if header.subscribers == 0 {
-        return Some(Match::NOTHING);
-    }
-    Some(subscriber(machine, job.generation, axes, &job.packet.key).unwrap_or(Match::NOTHING))
+    if header.subscribers == 0 { Match::NOTHING } else { machine.find_subscriber(job) }
 }
 
 /// Whether a program that reads no metadata is past its last row.
@@ -129,8 +126,13 @@ fn is_past_end(machine: &impl Machine, row: usize) -> bool {
     row == ROWS_OF_KEY && !machine.features().has(Features::METADATA)
 }
 
-/// Gives up as soon as their summaries leave no column.
-fn find_rows(machine: &impl Machine, header: &Header, axes: &Axes, job: &mut Job) -> Option<()> {
+/// Tells whether their summaries leave any column. It starts the search at the rule with no condition.
+pub fn find_rows(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
+    job.search.entry = NONE;
+    let policy = machine.policy(job.generation);
+    let header = policy.header()?;
+    let (axes, direction) = (header.axes.get(&policy, 0)?, [0, job.packet.key.is_egress().into()]);
+    job.search.entry = axes[axis::DEFAULTS as usize].value(machine, job.generation, direction);
     // The row of each field starts as its point.
     for (row, field) in job.search.rows[2..].iter_mut().zip(axis::FIELDS) {
         *row = job.packet.key.get(field) as u32;
@@ -142,7 +144,7 @@ fn find_rows(machine: &impl Machine, header: &Header, axes: &Axes, job: &mut Job
         }
         // Read afresh. Left to itself, the optimiser keeps every point on the stack.
         let Job { packet, generation, metadata, search, .. } = black_box(&mut *job);
-        let (key, Search { rows, summary, .. }) = (&packet.key, search);
+        let (key, Search { rows, summary, filter_scores, .. }) = (&packet.key, search);
         let number = match index as u32 {
             0 => axis::SRC + key.get(Field::FAMILY) as u32,
             1 => axis::DST + key.get(Field::FAMILY) as u32,
@@ -159,23 +161,25 @@ fn find_rows(machine: &impl Machine, header: &Header, axes: &Axes, job: &mut Job
             2..ROWS_OF_KEY => [0, rows[index].into()],
             _ => [0, metadata.point(packet, number, axis.mask)],
         };
-        rows[index] = axis.value(machine, *generation, point);
+        rows[index] = axis.value_by(machine, *generation, point, filter_scores.get_mut(index));
         if rows[index] != NONE {
             *summary &= header.rows.get(&machine.policy(*generation), rows[index])?;
             if *summary == 0 {
-                return None;
+                return Some(false);
             }
         }
     }
-    Some(())
+    Some(true)
 }
 
-fn first_rule<M: Machine>(machine: &M, header: &Header, job: &mut Job) -> Option<u32> {
-    (job.search.column, job.search.entry) = (next_column(header, job.search.summary, 0), NONE);
+pub fn find_first_rule<M: Machine>(machine: &M, job: &mut Job) -> Lookup {
+    let policy = machine.policy(job.generation);
+    let header = policy.header()?;
+    job.search.column = next_column(header, job.search.summary, 0);
     let step = &mut *job;
     M::repeat(header.chunks_per_row, move |_| {
         let policy = machine.policy(step.generation);
-        let Search { rows, summary, column, shared, entry } = &mut step.search;
+        let Search { rows, summary, column, shared, entry, .. } = &mut step.search;
         *shared = [u64::MAX; 8];
         if intersect_all(machine, policy, header, rows, *column, shared)
             && let Some(bit) = lowest_bit(shared)
@@ -187,7 +191,7 @@ fn first_rule<M: Machine>(machine: &M, header: &Header, job: &mut Job) -> Option
         *column = next_column(header, *summary, *column + 1);
         *column < header.chunks_per_row
     });
-    Some(job.search.entry).filter(|entry| *entry != NONE)
+    Some(())
 }
 
 /// The first from `column` on that the summary leaves open, or one past the end.
@@ -239,12 +243,10 @@ fn zeros_below(word: u64) -> u32 {
 
 /// Between two subscribers, a packet is the sender's upload on its way in, and the receiver's
 /// download on its way out.
-fn subscriber(
-    machine: &impl Machine,
-    generation: Generation,
-    axes: &Axes,
-    key: &Key,
-) -> Option<Match> {
+pub fn find_subscriber(machine: &impl Machine, job: &mut Job) -> Lookup<Match> {
+    let (generation, key, policy) =
+        (job.generation, &job.packet.key, machine.policy(job.generation));
+    let axes = policy.header()?.axes.get(&policy, 0)?;
     let files =
         axes[axis::FILES as usize].value(machine, generation, [0, key.get(Field::INTERFACE)]);
     let owners = &axes[(axis::OWNER as usize + key.get(Field::FAMILY) as usize) % axes.len()];
@@ -254,5 +256,5 @@ fn subscriber(
             return Some(Match::new(owner % (1 << axis::OWNER_FILE_SHIFT), upload));
         }
     }
-    None
+    Some(Match::NOTHING)
 }

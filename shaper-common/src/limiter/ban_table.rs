@@ -6,7 +6,7 @@
 
 use crate::{
     abi::{
-        ban::{BanIndex, Network, Origin, Prefix},
+        ban::{Ban, BanIndex, Network, Origin, Prefix},
         key::{Field, Key, family},
     },
     features::Features,
@@ -70,7 +70,7 @@ impl BanIndex {
     }
 }
 
-/// Adds an automatic ban from the words of a [`Ban`](crate::abi::ban::Ban), and tells whether there was room.
+/// Adds an automatic ban from the words of a [`Ban`], and tells whether there was room.
 pub fn add(machine: &impl Machine, prefix: &Prefix, ban: [u64; 5]) -> bool {
     if !machine.add_ban(prefix, ban) {
         return false;
@@ -136,7 +136,9 @@ fn try_longest(
 /// Counts the packet for the ban on [`Job::banned`], and tells whether one is in force.
 pub fn charge(machine: &impl Machine, origin: Origin, job: &Job) -> bool {
     if let Some(ban) = machine.ban(origin, &job.banned)
-        && machine.now() < ban.until.get()
+        && let until = ban.until.get()
+        // A reading of the clock waits for all loads before it.
+        && (until == Ban::FOREVER || machine.now() < until)
     {
         // That may yet be spared.
         if !job.packet.is(Packet::NEIGHBOUR_DISCOVERY) {

@@ -63,6 +63,12 @@ impl ConnectionSet {
         (0..WAYS).find(|way| self.entries[*way].tag.get() == tag.0)
     }
 
+    /// Most connections have the first way that they try.
+    pub fn prefetch(&self, way: usize) {
+        self.streams[way % WAYS].iter().for_each(|stream| stream.watch.prefetch());
+        self.meters[way % WAYS][0].segments.prefetch();
+    }
+
     /// Gives a new connection a slot, unless all are in use or another CPU takes it at this moment.
     pub fn enter(&self, tag: Tag, now: Ticks) -> Option<usize> {
         let (mut way, mut highest) = (0, 0);

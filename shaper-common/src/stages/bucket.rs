@@ -12,7 +12,7 @@ use crate::{
         compiled_policy::CompiledAction,
         counters::{Counter, HostCounter, Verdict},
         cpu::PendingCharge,
-        flows::{Tag, WAYS},
+        flows::{Label, Tag, WAYS},
         notice::Topic,
     },
     features::Features,
@@ -132,6 +132,7 @@ impl Admission {
 pub fn admit(machine: &impl Machine, job: &mut Job, action: &CompiledAction) -> Lookup<Admission> {
     let (tag, policy) = (Tag(job.tag), machine.policy(job.generation));
     let (set, revision) = (machine.flows(tag)?, job.limits(&policy, action)?.revision);
+    set.labels.iter().for_each(Label::prefetch);
     let untracked = || machine.tally(job.slot + machine.cpu(), Counter::UNTRACKED);
     let (vacancy, way) = set.vacancy(tag, job.now, || untracked().map_or(0, |it| it.packets.get()));
     // Read afresh. Left to itself, the optimiser keeps a copy on the stack.

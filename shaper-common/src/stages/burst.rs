@@ -32,7 +32,7 @@ pub fn ask(run: &mut Run<impl SlowSteps>) -> Answer {
 
 /// Follows the pool whose turn it is.
 pub(super) fn ask_pool(run: &mut Run<impl SlowSteps>) -> Answer {
-    if run.job.has(Job::FILLS_POOL) && run.machine.curb_pool(run.job) {
+    if run.job.has(Job::FILLS_POOL) && run.job.is_bulk() && run.machine.curb_pool(run.job) {
         Err(Verdict::Shed)
     } else {
         Ok(())
@@ -71,12 +71,18 @@ fn check(
     rate: &Limit,
     goes_by_shares: bool,
 ) -> Lookup<bool> {
-    // TCP that is not clamped would wait for its timer after such a loss, and fall below its rate.
-    if job.packet.frame_len() < BULK_FRAME || job.packet.is_tcp() || job.has(Job::COMMITTED) {
+    if !job.is_bulk() {
         return Some(false);
     }
     let flow =
         machine.policy(job.generation).header()?.secret.hash(&job.packet.key, &Mask::FLOW, 0);
     let flow = (!goes_by_shares).then_some(flow as u16);
     Some(is_excess(state, flow, bucket.level(job.now), rate.cost_of_a_frame(), job.now))
+}
+
+impl Job {
+    /// TCP that is not clamped would wait for its timer after such a loss, and fall below its rate.
+    fn is_bulk(&self) -> bool {
+        self.packet.frame_len() >= BULK_FRAME && !self.packet.is_tcp() && !self.has(Self::COMMITTED)
+    }
 }

@@ -50,12 +50,22 @@ impl Pacing {
     pub const KEY: u32 = MAX_DEPTH as u32;
 }
 
-/// Puts a packet under pressure if its stream needs a new pace.
-pub fn look_for_stream(run: &mut Run<impl SlowSteps>, hook: impl Hook) {
-    if run.uses(Features::CLAMPS) && run.job.tcp.has(Tcp::FOLLOWED) && !run.job.observes() {
+/// Comes before the rule's own limits, so that their misses of the cache overlap with the connection's.
+pub fn look_ahead(run: &mut Run<impl SlowSteps>, hook: impl Hook) {
+    if is_clamped(run) {
         look_up(run.machine, hook, run.job);
+    }
+}
+
+/// Puts a packet under pressure if its stream needs a new pace.
+pub fn look_for_stream(run: &mut Run<impl SlowSteps>) {
+    if is_clamped(run) {
         run.machine.find_stream(run.job, run.action);
     }
+}
+
+fn is_clamped(run: &Run<impl SlowSteps>) -> bool {
+    run.uses(Features::CLAMPS) && run.job.tcp.has(Tcp::FOLLOWED) && !run.job.observes()
 }
 
 /// For a packet that passes, and whose connection may be edited.

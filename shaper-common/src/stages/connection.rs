@@ -150,7 +150,11 @@ pub fn find(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (tag, from_higher) = identify(&header.secret, &job.packet.key);
     (tcp.tag, tcp.set) = (tag.0, tag.set_among(connection_sets(header.node_sets)));
     tcp.flags |= Tcp::FROM_HIGHER * u32::from(from_higher);
-    if let Some(way) = machine.connections(tcp.set)?.find(tag) {
+    let set = machine.connections(tcp.set)?;
+    if tcp.segment.is_read() && !tcp.segment.has(Segment::SYN) {
+        set.prefetch(tag.way(0));
+    }
+    if let Some(way) = set.find(tag) {
         (tcp.way, tcp.flags) = (way as u32, tcp.flags | Tcp::FOUND);
     }
     Some(())

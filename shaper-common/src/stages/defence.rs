@@ -20,13 +20,15 @@ use super::{
 };
 use crate::{
     abi::{
-        compiled_policy::{CompiledAction, MAX_DEPTH, Stages},
+        compiled_policy::{CompiledAction, CompiledPolicy, MAX_DEPTH, Stages},
         counters::Verdict,
         defence::{HEADER_WORDS, Rank, Reach},
+        flows::Tag,
         time::Ticks,
     },
     classify::Hook,
     features::Features,
+    limiter::{challenge::ticket, connection_table::identify},
     machine::Machine,
     ruling::Ruling,
     steps::{Lookup, SlowSteps},
@@ -47,11 +49,37 @@ pub struct Defence {
     rank_in_pools: u32,
     /// What its challenge acknowledges.
     challenge: u32,
+    /// The hash of its source.
+    source: u64,
     /// The level of its rule's bucket up to which lower ranks may have filled that.
     pub floor: Ticks,
     /// The hook copies these for a sample.
     pub headers: [u64; HEADER_WORDS],
     pub captured: u32,
+}
+
+/// Comes before the rule's own limits.
+pub fn look_ahead(run: &mut Run<impl SlowSteps>) {
+    if run.uses(Features::DEFENDED) {
+        run.machine.prepare_defence(run.job);
+    }
+}
+
+/// Finds the packet's defended pool. A flood misses the cache in each table, so it starts to fetch from all.
+pub fn prepare(machine: &impl Machine, job: &mut Job) -> Lookup {
+    let policy = machine.policy(job.generation);
+    let (secret, stages) = (&policy.header()?.secret, job.stages(&policy)?);
+    job.find_path(stages);
+    job.defence.slot = job.levels.get(&policy, job.path + stages.defender.checked_sub(1)?)?.slot;
+    let key = &job.packet.key;
+    job.defence.source = secret.hash(key, &rank::SOURCE, job.defence.slot.into());
+    let connection =
+        if job.packet.is_opening_syn() { ticket(secret, key) } else { identify(secret, key).0 };
+    let sources = Tag(job.defence.source).set_among(stages.source_sets);
+    machine.connections_of(connection, job.node_sets)?.entries[0].tag.prefetch();
+    machine.sources(sources)?.0[0].prefetch();
+    machine.sources(sources ^ 1)?.0[0].prefetch();
+    Some(())
 }
 
 /// Follows the rule's own limits, which have given this answer.
@@ -90,9 +118,7 @@ pub fn check(machine: &impl SlowSteps, job: &mut Job, action: &CompiledAction) -
     let stages = job.stages(&policy)?;
     // A policy of ef0bfcf names none, and is in force for a moment during an upgrade.
     let Some(turn) = stages.defender.checked_sub(1) else { return Some(job.verdict) };
-    job.find_path(stages);
     let defence = &mut job.defence;
-    defence.slot = job.levels.get(&policy, job.path + turn)?.slot;
     (defence.rank, defence.seniority, defence.floor) = (0, 0, 0);
     defence.flooded_from = MAX_DEPTH as u32;
     job.flags |= Job::DEFENDED;

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{clamp::Pacing, connection::Tcp, defence::Defence, fragment::Fragment};
+use super::{clamp::Pacing, connection::Tcp, defence::Defence, fragment::Fragment, key::Precedent};
 use crate::{
     abi::{
         ban::Prefix,
@@ -63,6 +63,7 @@ pub struct Job {
     pub quota: QuotaCharge,
     /// Only for a packet that is [`Job::UNDER_PRESSURE`].
     pub shares: Shares,
+    pub precedent: Precedent,
     /// Only in a program with [`Features::CONNECTIONS`].
     pub tcp: Tcp,
     pub pacing: Pacing,

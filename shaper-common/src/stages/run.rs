@@ -54,6 +54,11 @@ impl<'a, M: Machine> Run<'a, M> {
             (job.stages, job.levels, job.node_sets) =
                 (header.stages, header.levels, header.node_sets);
         }
+        // Among thousands of subscribers, neither is in the cache.
+        if action.has(CompiledAction::SUBSCRIBER) {
+            machine.rule_state(job.slot)?.bucket.tag.prefetch();
+            machine.tally(job.slot, Verdict::Pass.into())?.packets.prefetch();
+        }
         // A rule that only passes or drops needs neither the time nor a hash.
         if action.limits.rate.capacity != 0 || action.has(CompiledAction::STAGED) {
             job.tag = matched.bucket_tag(machine, header, &job.packet.key).0;

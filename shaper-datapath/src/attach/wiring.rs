@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     attach::netns_owner,
-    bpf::{pins::Pins, programs::Programs},
+    bpf::{pins::Pins, programs, programs::Programs},
     host::{
         netlink::{Device, Netlink},
         topology::Topology,
@@ -150,6 +150,9 @@ impl Wiring {
         }
         let topology = self.topology.clone();
         let coverage = &Coverage::new(policy, &topology);
+        programs.prepare(&Vec::from_iter(BTreeSet::from_iter(
+            coverage.limited().flat_map(likely_programs),
+        )));
         let mut pass = Pass { programs, coverage, queue_size: Size::of(policy), ifb: None };
         let mut attachments = Vec::new();
         for limited in coverage.limited() {
@@ -435,6 +438,20 @@ impl Wiring {
         self.verified.insert(site, stranger);
         Ok(())
     }
+}
+
+/// The large ones. A wrong guess costs only time.
+fn likely_programs(limited @ Limited { device, entry, .. }: Limited) -> Vec<&'static str> {
+    let is_at_xdp = match entry.hook {
+        _ if entry.bypass => false,
+        Hook::Auto => device.virtual_kind.is_none() && device.is_up && limited.needs_ingress(),
+        hook => hook != Hook::Tc,
+    };
+    let inward = if is_at_xdp { programs::XDP } else { programs::LIMITERS[Direction::Ingress] };
+    let outward =
+        limited.is_matched(Direction::Egress).then_some(programs::LIMITERS[Direction::Egress]);
+    let all = [Some(inward), outward, entry.bypass.then_some(programs::BYPASS)];
+    all.into_iter().flatten().filter(|_| device.is_ethernet()).collect()
 }
 
 /// Some drivers take an MTU that their XDP cannot handle, and one drops the program at a reset.

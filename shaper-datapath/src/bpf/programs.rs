@@ -1,7 +1,7 @@
 //! The eBPF object. Each of its programs is verified when a hook first needs it, with only the
 //! [`Features`] that the policy uses.
 
-use std::os::fd::AsRawFd;
+use std::{os::fd::AsRawFd, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
@@ -39,6 +39,12 @@ use super::{
 use crate::host::btf;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/shaper.o");
+
+/// The programs for devices with an Ethernet header. A pair is by direction.
+pub const XDP: &str = "shaper_xdp";
+pub const BYPASS: &str = "shaper_bypass";
+pub const LIMITERS: [&str; 2] = ["shaper_in", "shaper_out"];
+const FOLLOWERS: [&str; 2] = ["shaper_ack_in", "shaper_ack_out"];
 
 pub type Diagnostics = EbpfLogger<&'static dyn log::Log>;
 
@@ -153,13 +159,28 @@ impl Programs {
         duplicate(data)
     }
 
+    /// Verifies these side by side, since each takes a few tenths of a second. A refusal is left for
+    /// whoever asks for that program.
+    pub fn prepare(&mut self, wanted: &[&str]) {
+        let programs = self.object.programs_mut();
+        let missing = programs.filter(|(name, it)| wanted.contains(name) && it.fd().is_err());
+        thread::scope(|scope| {
+            for (_, program) in missing {
+                scope.spawn(|| match program {
+                    Program::Xdp(program) => program.load().ok(),
+                    other => <&mut SchedClassifier>::try_from(other).and_then(|it| it.load()).ok(),
+                });
+            }
+        });
+    }
+
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
-        self.xdp_named("shaper_xdp")
+        self.xdp_named(XDP)
     }
 
     /// It forwards between the ports of a bridge.
     pub fn bypass(&mut self) -> Result<&mut Xdp> {
-        self.xdp_named("shaper_bypass")
+        self.xdp_named(BYPASS)
     }
 
     /// Starts or stops the count of the frames that redirects lose.
@@ -180,18 +201,13 @@ impl Programs {
     }
 
     pub fn tc(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {
-        let names =
-            if bare { ["shaper_in_bare", "shaper_out_bare"] } else { ["shaper_in", "shaper_out"] };
+        let names = if bare { ["shaper_in_bare", "shaper_out_bare"] } else { LIMITERS };
         self.classifier(names[direction])
     }
 
     /// It follows connections and lowers TCP's windows, but applies no rule.
     pub fn follower(&mut self, direction: Direction, bare: bool) -> Result<&mut SchedClassifier> {
-        let names = if bare {
-            ["shaper_ack_in_bare", "shaper_ack_out_bare"]
-        } else {
-            ["shaper_ack_in", "shaper_ack_out"]
-        };
+        let names = if bare { ["shaper_ack_in_bare", "shaper_ack_out_bare"] } else { FOLLOWERS };
         self.classifier(names[direction])
     }
 

@@ -158,7 +158,8 @@ fn terms(rules: &[Arc<Conditions>], host: Option<&Host>) -> (Vec<u32>, Vec<Optio
             host.map_or_else(|| conditions.terms.clone(), |it| on_host(conditions, it, &masks));
         terms.into_iter().map(move |term| (rule, Some(term)))
     };
-    let terms = Vec::from_iter((0..).zip(rules).flat_map(of_rule));
+    let rules = (0..).zip(rules).filter(|(_, it)| host.is_none() || !it.is_unconditional());
+    let terms = Vec::from_iter(rules.flat_map(of_rule));
     if host.is_some() { in_columns(terms) } else { terms }.into_iter().unzip()
 }
 

@@ -16,7 +16,9 @@ use bytemuck::{Pod, Zeroable};
 use shaper_common::{
     abi::{
         bucket::Limits,
-        compiled_policy::{Axes, Axis, Block, CompiledAction, CompiledEntry, Header, Slice, axis},
+        compiled_policy::{
+            Axes, Axis, Block, CompiledAction, CompiledEntry, Header, NONE, Slice, axis,
+        },
         key::{Field, Mask, Secret, family, scramble},
         side::{Direction, Side},
     },
@@ -38,7 +40,6 @@ use super::model::{
     calendar::Moment,
     conditions::{self, Conditions},
     limits::{MAX_RULES, MAX_SUBSCRIBERS},
-    meta::Meta,
     policy::Policy,
     rule::Rule,
     steps::Steps,
@@ -97,7 +98,7 @@ impl Compiler {
         if self.built_for != wanted {
             self.built_for = wanted;
             self.classifier = Classifier::build(&self.built_for.0, Some(host));
-            self.tries = self.classifier.axes.iter().map(Trie::of).collect();
+            self.tries = self.classifier.axes.iter().map(Trie::of_list).collect();
         }
         self.generations = self.generations.wrapping_add(1);
         let (classifier, roster) = (&self.classifier, &policy.roster);
@@ -174,7 +175,8 @@ impl Compiler {
                 let of_host = [&files, &host.cgroup_names(), &host.tunnels(policy)].map(Trie::of);
                 let of_rules = (0..).map(axis::place).zip(&self.tries);
                 let others = (axis::OWNER..).zip(&owners).chain((axis::FILES..).zip(&of_host));
-                image.axes(of_rules.chain(others), classifier)
+                let defaults = Trie::of(&defaults(policy, first_rule));
+                image.axes(of_rules.chain(others).chain([(axis::DEFAULTS, &defaults)]), classifier)
             },
         };
         let StageCompiler { limits: pool_limits, tree, .. } = stage_compiler;
@@ -192,9 +194,19 @@ fn quota_keys_per_rule(policy: &Policy) -> u32 {
 fn catch_all(policy: &Policy, direction: Direction) -> Option<usize> {
     let first =
         policy.rules.iter().position(|rule| rule.conditions.direction.includes(direction))?;
-    let Conditions { interfaces, meta, terms, .. } = &*policy.rules[first].conditions;
-    let is_everywhere = interfaces.0.is_none() && *meta == Meta::default();
-    (is_everywhere && terms.iter().any(|term| term.takes_all(direction, 0..0))).then_some(first)
+    policy.rules[first].conditions.takes_all(direction).then_some(first)
+}
+
+/// For [`axis::DEFAULTS`].
+fn defaults(policy: &Policy, first_rule: usize) -> Steps {
+    let mut steps = Steps::default();
+    for direction in Direction::BOTH {
+        let mut conditions = policy.rules.iter().map(|rule| &rule.conditions);
+        let rule =
+            conditions.position(|it| it.direction.includes(direction) && it.is_unconditional());
+        steps.set_from(direction as u128, rule.map_or(NONE, |it| (first_rule + it) as u32));
+    }
+    if steps.values == [NONE] { Steps::default() } else { steps }
 }
 
 /// The bits of a key that the policy tests. The match cache is keyed on these alone, so the fewer

@@ -146,6 +146,17 @@ impl Interfaces {
 }
 
 impl Conditions {
+    /// Whether every packet that goes this way meets them.
+    pub fn takes_all(&self, direction: Direction) -> bool {
+        let is_everywhere = self.interfaces.0.is_none() && self.meta == Meta::default();
+        is_everywhere && self.terms.iter().any(|term| term.takes_all(direction, 0..0))
+    }
+
+    /// Whether they ask for nothing but the direction.
+    pub fn is_unconditional(&self) -> bool {
+        Direction::BOTH.into_iter().all(|it| !self.direction.includes(it) || self.takes_all(it))
+    }
+
     pub fn new(
         fields: &Fields,
         src_list: Option<&Addresses>,

@@ -15,7 +15,7 @@ use crate::{
     steps::Lookup,
 };
 
-const SOURCE: Mask = Mask { v4: !0 << 32, dst6: [0; 2], ..Mask::ADDRESSES };
+pub(super) const SOURCE: Mask = Mask { v4: !0 << 32, dst6: [0; 2], ..Mask::ADDRESSES };
 
 pub fn by_proof(machine: &impl Machine, job: &mut Job) -> Lookup {
     let is_proven = if job.packet.is_opening_syn() {
@@ -34,7 +34,7 @@ pub fn by_proof(machine: &impl Machine, job: &mut Job) -> Lookup {
 /// It also notes the source's visit.
 pub fn by_source(machine: &impl Machine, job: &mut Job) -> Lookup {
     let (policy, key) = (machine.policy(job.generation), &job.packet.key);
-    let hash = policy.header()?.secret.hash(key, &SOURCE, job.defence.slot.into());
+    let hash = job.defence.source;
     let ports = scramble(key.get(Field::SPORT) << 17 | key.get(Field::DPORT));
     let set = Tag(hash).set_among(job.stages(&policy)?.source_sets);
     let sources = SetPair([machine.sources(set)?, machine.sources(set ^ 1)?]);

@@ -16,15 +16,16 @@ use shaper_lab::{net::Namespace, traffic::Wire};
 
 use crate::{Bench, harness::Harness};
 
-pub struct Feed {
+pub struct Feed<'a> {
+    host: &'a Namespace,
     /// One for each CPU.
     pub wires: Vec<Wire>,
     _programs: Harness,
 }
 
-impl Feed {
+impl<'a> Feed<'a> {
     /// What is sent leaves `host` by its `eth0`.
-    pub fn new(bench: &Bench, host: &Namespace, cpus: usize) -> Self {
+    pub fn new(bench: &Bench, host: &'a Namespace, cpus: usize) -> Self {
         let mut programs = Harness::new(bench);
         let wires = (0..cpus).map(|cpu| {
             let [start, end] = ["in", "out"].map(|it| format!("{it}{cpu}"));
@@ -36,7 +37,13 @@ impl Feed {
             programs.redirect(host, &end, "eth0");
             Wire::open(host, &start)
         });
-        Self { wires: wires.collect(), _programs: programs }
+        Self { host, wires: wires.collect(), _programs: programs }
+    }
+}
+
+impl Drop for Feed<'_> {
+    fn drop(&mut self) {
+        (0..self.wires.len()).for_each(|cpu| self.host.ip(&format!("link delete in{cpu}")));
     }
 }
 

@@ -18,7 +18,9 @@ use crate::{
     samples::{Samples, in_turns},
 };
 
-const PACKETS: u32 = 1 << 19;
+/// A turn has about this long, within these numbers of packets.
+const TURN_NS: f64 = 40e6;
+const PACKETS: [u32; 2] = [1 << 15, 1 << 19];
 const ROUNDS: usize = 21;
 
 /// By the mask on a running number.
@@ -187,8 +189,7 @@ impl Harness {
         let subjects = [subjects, &[&empty]].concat();
         let mut last = vec![0.0; subjects.len()];
         let mut costs = in_turns(ROUNDS, subjects.len(), |subject| {
-            // Or the slowest would take minutes.
-            let packets = if last[subject] > 800.0 { PACKETS / 16 } else { PACKETS };
+            let packets = ((TURN_NS / last[subject]) as u32).clamp(PACKETS[0], PACKETS[1]);
             last[subject] = self.run(subjects[subject], frame, mask, packets);
             last[subject]
         });

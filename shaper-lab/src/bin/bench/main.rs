@@ -30,6 +30,8 @@ use std::{
 
 use shaper_lab::{net::Namespace, shaper::Shaper};
 
+use self::harness::Family;
+
 type Part = (&'static str, fn(&Bench));
 
 const PARTS: &[Part] = &[
@@ -74,7 +76,7 @@ const VM_PARTS: &[Part] = &[
 ];
 
 /// Arguments such as `row=mix,crowd`, which narrow some parts.
-const OPTIONS: [&str; 12] = [
+const OPTIONS: [&str; 13] = [
     "family",
     "row",
     "limiter",
@@ -87,6 +89,7 @@ const OPTIONS: [&str; 12] = [
     "cc",
     "side",
     "ports",
+    "frames",
 ];
 
 #[derive(Clone)]
@@ -110,6 +113,12 @@ impl Bench {
     /// Whether the option lists `value`, or was not given.
     fn wants(&self, option: &str, value: &str) -> bool {
         self.options.get(option).is_none_or(|list| list.split(',').any(|it| it == value))
+    }
+
+    fn families(&self) -> impl Iterator<Item = Family> {
+        Family::BOTH
+            .into_iter()
+            .filter(|it| self.wants("family", if *it == Family::V4 { "4" } else { "6" }))
     }
 
     /// What the option lists, or else `usual`.

@@ -39,12 +39,13 @@ fn cost_of_frames(
     );
     let (mut frames, mut next) = (Vec::from_iter((0..warm_up).map(&frame)), warm_up);
     wires.iter().for_each(|wire| wire.send_all(&frames));
+    let turn = bench.number("frames").map_or(FRAMES, |it| it as u32);
     in_turns(ROUNDS, wires.len(), |subject| {
         if subject == 0 {
-            frames = (next..next + FRAMES).map(&frame).collect();
-            next += FRAMES;
+            frames = (next..next + turn).map(&frame).collect();
+            next += turn;
         }
-        seconds(|| wires[subject].send_all(&frames)) * 1e9 / f64::from(FRAMES)
+        seconds(|| wires[subject].send_all(&frames)) * 1e9 / f64::from(turn)
     })
 }
 
@@ -99,7 +100,7 @@ pub fn beside_netfilter(bench: &Bench) {
         cases.into_iter().chain([thousand, many, random].map(|sources| (&PASSING, sources)));
     let cases = cases.filter(|(_, (sources, _))| bench.wants("row", sources));
     let rows = cases.flat_map(|(limit, (sources, mask))| {
-        Family::BOTH.map(|family| {
+        bench.families().map(move |family| {
             let [tc, xdp, released, nftables, hashlimit] = &per_source(bench, limit, family, mask);
             let ratios = [
                 tc.over(released),
@@ -173,8 +174,9 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
 pub fn lists(bench: &Bench) {
     let cases = [("list", 100_000), ("bans", 1_000_000)];
     let cases = cases.into_iter().filter(|(name, _)| bench.wants("row", name));
-    let rows = cases
-        .flat_map(|(name, count)| Family::BOTH.map(|family| listed(bench, name, count, family)));
+    let rows = cases.flat_map(|(name, count)| {
+        bench.families().map(move |family| listed(bench, name, count, family))
+    });
     table(
         "Nanoseconds that dropping listed sources adds to a frame on a veth",
         "kept as|addresses|sources|family|TC|XDP|released, TC|nftables|TC / released|TC / nftables|XDP / nftables",

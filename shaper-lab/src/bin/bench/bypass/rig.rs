@@ -49,7 +49,7 @@ impl Subject {
 
 pub struct Rig<'a> {
     pub subject: Subject,
-    feeds: [Feed; 2],
+    feeds: [Feed<'a>; 2],
     programs: Harness,
     _shaper: Shaper<'a>,
 }
