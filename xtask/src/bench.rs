@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use xshell::Shell;
 
-use crate::{build, ebpf, released, system, vm};
+use crate::{build, ebpf, system, vm};
 
 pub const PACKAGES: &[&str] = &[
     "bpftool",
@@ -23,10 +23,6 @@ pub const PACKAGES: &[&str] = &[
 
 const VM_PARTS: [&str; 6] =
     ["delay", "distance", "fair-delay", "window-cake", "adapt-cake", "containers-delay"];
-const BESIDE_THE_RELEASE: [&str; 11] = [
-    "program", "cpus", "veth", "lists", "policies", "changes", "stages", "tunnels", "htb",
-    "defend", "window",
-];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     system::install(sh, PACKAGES)?;
@@ -36,11 +32,11 @@ pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
         arguments.iter().map(String::as_str).partition(|it| it.contains('='));
     let (in_vm, native): (Vec<_>, Vec<_>) = parts.iter().partition(|part| VM_PARTS.contains(part));
     if parts.is_empty() || !native.is_empty() {
-        let mut env = system::as_root(sh, "env")?;
-        if parts.is_empty() || native.iter().any(|part| BESIDE_THE_RELEASE.contains(part)) {
-            env = env.arg(format!("SHAPER_RELEASED={}", released::optimised(sh)?.display()));
-        }
-        env.args([&bench, &shaper, &baselines]).args(native).args(&options).run()?;
+        system::as_root(sh, &bench)?
+            .args([&shaper, &baselines])
+            .args(native)
+            .args(&options)
+            .run()?;
     }
     let in_vm = if parts.is_empty() { VM_PARTS.into() } else { in_vm };
     if in_vm.is_empty() {

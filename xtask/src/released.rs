@@ -45,21 +45,6 @@ pub fn build_first(sh: &Shell) -> Result<PathBuf> {
     FIRST.build(sh)
 }
 
-/// The last release's program, in the release profile.
-pub fn optimised(sh: &Shell) -> Result<PathBuf> {
-    if let Some(program) = sh.var_os(LAST.variable) {
-        return Ok(program.into());
-    }
-    let folder = LAST.folder();
-    let program = folder.join("release/shaper");
-    if !program.exists() {
-        let _in_source = sh.push_dir(LAST.source(sh)?);
-        cmd!(sh, "cargo build --locked --release --package=shaper-user --target-dir {folder}")
-            .run()?;
-    }
-    Ok(program)
-}
-
 impl Release {
     fn build(&self, sh: &Shell) -> Result<PathBuf> {
         if let Some(program) = sh.var_os(self.variable) {

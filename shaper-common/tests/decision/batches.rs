@@ -12,6 +12,7 @@ use super::{
 
 on_both_hooks!(kernel: a_batch_is_charged_and_counted_as_its_packets_would_be);
 on_both_hooks!(native: an_old_time_gains_one_tick_at_most, a_new_limit_is_not_charged_at_the_old_price, a_rule_and_a_pool_keep_their_counts_apart);
+on_both_hooks!(overload: a_precedent_changes_no_verdict);
 on_every_engine!(bytecode: a_quota_that_is_never_spent_changes_no_verdict);
 
 fn rig(engine: Engine, sections: &str) -> Rig {
@@ -148,4 +149,29 @@ fn a_quota_that_is_never_spent_changes_no_verdict(engine: Engine) {
     let fast = verdicts("");
     assert!(fast.contains(&0) && !fast[..400].contains(&0));
     assert_eq!(fast, verdicts("quota = '1TB/day'"));
+}
+
+/// The core starts each packet with a new job, and so knows of no precedent.
+fn a_precedent_changes_no_verdict(engine: Engine) {
+    let policy = "[[pool]]\nname = 'top'\nrate = '8mbit'
+        [[pool]]\nname = 'low'\nparent = 'top'\nrate = '6mbit'
+        [[rule]]\nname = 'a'\ndport = 1\nper = 'src'\npool = 'low'
+        [[rule]]\nname = 'b'\ndport = 2\nper = 'all'\npool = 'low'\nmin_rate = '1mbit'
+        [[rule]]\nname = 'c'\nper = 'src'\npool = 'top'\nweight = 3";
+    let [ours, expected] = [engine, Engine::Core].map(|engine| {
+        let (mut rig, mut random) = (Rig::new(engine, policy), fastrand::Rng::with_seed(5));
+        let mut verdicts = Vec::new();
+        for _ in 0..800 {
+            rig.ns += 10_000_000;
+            for _ in 0..64 {
+                let frame = Frame::from_source(random.u32(..20).min(random.u32(..20)));
+                let port = random.choice([1, 1, 1, 1, 2, 3]).unwrap();
+                verdicts
+                    .push(rig.passes(&frame.to_port(port).sized(random.usize(60..1500)).bytes()));
+            }
+        }
+        verdicts
+    });
+    assert!(expected.iter().filter(|it| !**it).count() > expected.len() / 2);
+    assert_eq!(ours.iter().zip(expected).position(|(ours, expected)| *ours != expected), None);
 }

@@ -29,20 +29,6 @@ pub fn beside_bandwidth(bench: &Bench) {
     table(&title(), HEADINGS, cases.map(|(plugin, burst)| row(bench, plugin, burst, time)));
 }
 
-/// The burst of 100 ms, also under the last release.
-pub fn with_a_short_burst(bench: &Bench) {
-    let time = Duration::from_secs(bench.number("seconds").unwrap_or(5) as u64);
-    let limiters = ["shaper", "released", "bandwidth"];
-    let rows = limiters.into_iter().filter(|it| bench.wants("limiter", it)).map(|limiter| {
-        let cells = match limiter {
-            "released" => row(&bench.released(), "shaper", BURSTS[1], time),
-            plugin => row(bench, plugin, BURSTS[1], time),
-        };
-        format!("{limiter}|{cells}")
-    });
-    table(&format!("`container`: {}", title()), &format!("limiter|{HEADINGS}"), rows);
-}
-
 fn title() -> String {
     format!(
         "A container at {MBIT} Mbit/s. For one CUBIC flow: goodput, retransmits, and what a ping waits more"

@@ -5,10 +5,8 @@ use shaper_lab::{frame::Frame, net::Pair};
 
 use crate::{
     Bench,
-    harness::{Family, Harness, shaper_program, source, with_programs},
-    median,
-    program::beside_released,
-    seconds, table,
+    harness::{Harness, shaper_program, source, with_programs},
+    median, seconds, table,
 };
 
 /// It gives each source 100 packets a second, and the total 2,000.
@@ -22,31 +20,29 @@ fn policy(defend: bool) -> String {
 /// What a packet of a forged flood costs.
 pub fn cost_of_a_flood(bench: &Bench) {
     let pool_only = |defend| policy(defend).replace("per = 'src'\nrate = '100pps'\n", "");
-    let (released, mut rows) = (bench.released(), Vec::new());
+    let mut rows = Vec::new();
     for (name, [plain, defended]) in [
         ("a pool", [false, true].map(pool_only)),
         ("and a limit for each source", [false, true].map(policy)),
     ] {
         with_programs(
-            &[(bench, plain), (bench, defended.clone()), (&released, defended)],
+            bench,
+            &[plain, defended],
             |_| {},
             |programs| {
-                for family in Family::BOTH {
-                    let costs = Harness::new(bench).compare(
-                        &Vec::from_iter(&programs),
-                        &family.frame(),
-                        u32::MAX,
-                    );
-                    let [plain, defended, old] = &costs[..] else { unreachable!() };
-                    let (ratio, old) = (defended.over(plain), beside_released(defended, old));
-                    rows.push(format!("{name}|{family}|{plain}|{defended}|{ratio}|{old}"));
+                for family in bench.families() {
+                    let (floor, costs) =
+                        Harness::new(bench).over_the_floor(&programs, &family.frame(), u32::MAX);
+                    let [plain, defended] = &costs[..] else { unreachable!() };
+                    let ratios = [defended.over(plain), defended.over(&floor)].join("|");
+                    rows.push(format!("{name}|{family}|{plain}|{defended}|{ratios}"));
                 }
             },
         );
     }
     table(
         "Nanoseconds a packet of a forged flood",
-        "policy|family|plain|`defend`|ratio|released|/ released",
+        "policy|family|plain|`defend`|ratio|/ floor",
         rows,
     );
 }

@@ -9,7 +9,7 @@
 
 use aya::{
     maps::{Array, PerCpuArray},
-    programs::XdpMode,
+    programs::{SchedClassifier, TcAttachType, XdpMode},
 };
 use nix::net::if_::if_nametoindex;
 use shaper_lab::{net::Namespace, traffic::Wire};
@@ -51,6 +51,14 @@ impl Harness {
     pub fn attach(&mut self, host: &Namespace, device: &str, name: &str) {
         let program = self.program(name);
         host.within(|| program.attach(device, XdpMode::Driver).unwrap());
+    }
+
+    /// Gives `eth0` a program that does nothing.
+    pub fn attach_at_tc(&mut self, host: &Namespace) {
+        let program: &mut SchedClassifier =
+            self.object.program_mut("empty_at_tc").unwrap().try_into().unwrap();
+        program.load().unwrap();
+        host.within(|| program.attach("eth0", TcAttachType::Ingress).unwrap());
     }
 
     pub fn redirect(&mut self, host: &Namespace, from: &str, to: &str) {

@@ -16,7 +16,7 @@ const HEADINGS: &str = "Case|IP|Limiter|Players lose, %|Visitors served, %|With 
                         Queries answered, %|Own lookups, %|Upload, Mbit/s|Flood, kpps|CPU a packet, ns|Listed";
 
 /// Like shaper, it lets in what conntrack has seen answered, and limits the rest.
-fn nftables(has_synproxy: bool, rate: u32) -> String {
+pub fn nftables(has_synproxy: bool, rate: u32) -> String {
     let [untrack, proxy] = [
         format!("tcp dport {WEB} tcp flags syn notrack"),
         format!("tcp dport {WEB} ct state invalid,untracked synproxy mss 1440 wscale 7 timestamp sack-perm"),

@@ -84,7 +84,7 @@ pub fn tree_of_three(rate: &str) -> String {
 }
 
 pub struct Harness {
-    object: Ebpf,
+    pub object: Ebpf,
     number: u32,
 }
 
@@ -103,12 +103,13 @@ pub fn shaper_program(shaper: &mut Shaper, sections: &str) -> ProgramFd {
 
 /// Gives `measure` the programs of daemons that run these policies, after `prepare`.
 pub fn with_programs(
-    policies: &[(&Bench, String)],
+    bench: &Bench,
+    policies: &[String],
     prepare: impl Fn(&Shaper),
     measure: impl FnOnce(Vec<ProgramFd>),
 ) {
     let pairs = Vec::from_iter(policies.iter().map(|_| Pair::create()));
-    let started = pairs.iter().zip(policies).map(|(pair, (bench, policy))| {
+    let started = pairs.iter().zip(policies).map(|(pair, policy)| {
         let mut shaper = bench.shaper(&pair.receiver);
         prepare(&shaper);
         (shaper_program(&mut shaper, policy), shaper)
@@ -181,6 +182,19 @@ impl Harness {
             .unwrap();
         assert_ne!(result.return_value, 0, "the tail call failed");
         result.duration.as_nanos() as f64
+    }
+
+    /// Compares the subjects in turn with the floor, which comes first.
+    pub fn over_the_floor(
+        &mut self,
+        subjects: &[ProgramFd],
+        frame: &Frame,
+        mask: u32,
+    ) -> (Samples, Vec<Samples>) {
+        let floor = self.baseline("floor");
+        let mut costs =
+            self.compare(&Vec::from_iter([&floor].into_iter().chain(subjects)), frame, mask);
+        (costs.remove(0), costs)
     }
 
     /// Nanoseconds a packet for each subject, less those of an empty program.

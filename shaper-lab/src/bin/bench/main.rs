@@ -39,6 +39,7 @@ const PARTS: &[Part] = &[
     ("cpus", program::on_two_cpus),
     ("veth", veth::beside_netfilter),
     ("lists", veth::lists),
+    ("syn", veth::beside_synproxy),
     ("htb", veth::beside_htb),
     ("bypass", bypass::whole_box),
     ("attach", veth::cost_of_attaching),
@@ -102,12 +103,6 @@ struct Bench {
 impl Bench {
     fn shaper<'a>(&self, namespace: &'a Namespace) -> Shaper<'a> {
         Shaper::new(&self.shaper, namespace)
-    }
-
-    /// The same, with the program of the last release.
-    fn released(&self) -> Self {
-        let program = env::var_os("SHAPER_RELEASED").expect("SHAPER_RELEASED names a program");
-        Self { shaper: program.into(), ..self.clone() }
     }
 
     /// Whether the option lists `value`, or was not given.

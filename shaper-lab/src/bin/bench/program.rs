@@ -12,51 +12,36 @@ use shaper_lab::{
 use crate::{
     Bench,
     harness::{Family, Harness, PER_SOURCE, SOURCES, shaper_program, tree_of_three, with_programs},
-    samples::{Samples, in_turns},
+    samples::in_turns,
     table,
 };
 
 const ALL_PASSING: &str = "per = 'src'\nrate = '1Gpps'";
-
-pub fn beside_released(cost: &Samples, released: &Samples) -> String {
-    format!("{released}|{}", cost.over(released))
-}
 
 fn rule(fields: &str) -> String {
     format!("[[rule]]\nname = 'a'\n{fields}")
 }
 
 pub fn beside_baselines(bench: &Bench) {
-    let released = bench.released();
-    let policies = [PER_SOURCE, ALL_PASSING].map(|it| [(bench, rule(it)), (&released, rule(it))]);
     with_programs(
-        policies.as_flattened(),
+        bench,
+        &[PER_SOURCE, ALL_PASSING].map(rule),
         |_| {},
         |programs| {
             let mut harness = Harness::new(bench);
             let [floor, textbook] = ["floor", "textbook"].map(|name| harness.baseline(name));
-            let cases = SOURCES
-                .into_iter()
-                .filter(|it| bench.wants("row", it.0))
-                .flat_map(|it| Family::BOTH.map(|family| (it, family)));
+            let cases = SOURCES.into_iter().filter(|it| bench.wants("row", it.0));
+            let cases = cases.flat_map(|it| bench.families().map(move |family| (it, family)));
             let rows = cases.map(|((sources, mask), family)| {
                 let subjects = Vec::from_iter([&floor, &textbook].into_iter().chain(&programs));
                 let costs = harness.compare(&subjects, &family.frame(), mask);
-                let [floor, textbook, shaper, released, passing, released_passing] = &costs[..]
-                else {
-                    unreachable!()
-                };
-                format!(
-                    "{sources}|{family}|{floor}|{textbook}|{shaper}|{}|{}|{}|{passing}|{}",
-                    shaper.over(floor),
-                    shaper.over(textbook),
-                    beside_released(shaper, released),
-                    beside_released(passing, released_passing),
-                )
+                let [floor, textbook, shaper, passing] = &costs[..] else { unreachable!() };
+                let ratios = [shaper.over(floor), shaper.over(textbook)].join("|");
+                format!("{sources}|{family}|{floor}|{textbook}|{shaper}|{ratios}|{passing}")
             });
             table(
                 "Nanoseconds a packet, net of an empty program",
-                "sources|family|floor|textbook|shaper|/ floor|/ textbook|released|/ released|shaper, all passing|released|/ released",
+                "sources|family|floor|textbook|shaper|/ floor|/ textbook|shaper, all passing",
                 rows,
             );
         },
@@ -72,27 +57,27 @@ pub fn on_two_cpus(bench: &Bench) {
         ("one bucket, passing", rule("per = 'all'\nrate = '1Gpps'")),
         ("one root pool, passing", pooled),
     ];
-    let (released, mut harnesses) = (bench.released(), [Harness::new(bench), Harness::new(bench)]);
-    let mut rows = Vec::new();
+    let (mut harnesses, mut rows) = ([Harness::new(bench), Harness::new(bench)], Vec::new());
     for (name, policy) in cases {
-        let policies = [(bench, policy.clone()), (&released, policy)];
         with_programs(
-            &policies,
+            bench,
+            &[policy],
             |_| {},
             |programs| {
-                for family in Family::BOTH {
-                    let rates = in_turns(5, 4, |turn| {
-                        flood(&mut harnesses[..=turn % 2], &programs[turn / 2], family)
-                    });
-                    let [one, two, released_one, released_two] = &rates[..] else { unreachable!() };
-                    let ratios = [two.over(one), released_two.over(released_one)].join("|");
-                    rows.push(format!("{name}|{family}|{one:.1}|{two:.1}|{ratios}"));
+                for family in bench.families() {
+                    let rates =
+                        in_turns(5, 2, |turn| flood(&mut harnesses[..=turn], &programs[0], family));
+                    let [one, two] = &rates[..] else { unreachable!() };
+                    rows.push(format!("{name}|{family}|{one:.1}|{two:.1}|{}", two.over(one)));
                 }
             },
         );
     }
-    let headings = "flood on|family|one CPU|two CPUs|ratio|the release's ratio";
-    table("Millions of packets a second, harness included", headings, rows);
+    table(
+        "Millions of packets a second, harness included",
+        "flood on|family|one CPU|two CPUs|ratio",
+        rows,
+    );
 }
 
 /// Millions of packets a second, with a CPU for each harness. The kernel starts test runs one after
@@ -113,7 +98,7 @@ fn flood(harnesses: &mut [Harness], program: &ProgramFd, family: Family) -> f64 
 }
 
 pub fn tunnels(bench: &Bench) {
-    let (plain, released) = (rule(ALL_PASSING), bench.released());
+    let plain = rule(ALL_PASSING);
     // Test runs come in on the loopback.
     let loopback =
         "[[interface]]\nname = 'lo'\ntunnels = ['vxlan', 'geneve', 'gre', 'ipip', 'gtp']";
@@ -121,26 +106,22 @@ pub fn tunnels(bench: &Bench) {
     let frames =
         [("plain UDP", None), ("VXLAN", Some(Tunnel::Vxlan)), ("GTP", Some(Tunnel::Gtp(1)))];
     with_programs(
-        &[
-            (&released, plain.clone()),
-            (bench, plain),
-            (&released, opening.clone()),
-            (bench, opening),
-        ],
+        bench,
+        &[plain, opening],
         |_| {},
         |programs| {
             let rows = frames.map(|(name, tunnel)| {
                 let frame =
                     Frame { inner: tunnel.map(|it| (it, Box::default())), ..Frame::default() };
-                let costs = Harness::new(bench).compare(&Vec::from_iter(&programs), &frame, 0);
-                let [released_off, off, released_on, on] = &costs[..] else { unreachable!() };
-                let released =
-                    [beside_released(off, released_off), beside_released(on, released_on)];
-                format!("{name}|{off}|{}|{on}|{}|{}", released[0], released[1], on.over(off))
+                let (floor, costs) = Harness::new(bench).over_the_floor(&programs, &frame, 0);
+                let [off, on] = &costs[..] else { unreachable!() };
+                format!("{name}|{off}|{on}|{}|{}", on.over(off), on.over(&floor))
             });
-            let headings =
-                "frame|tunnels off|released|/ released|tunnels on|released|/ released|/ off";
-            table("Nanoseconds a packet of one flow, all passing", headings, rows);
+            table(
+                "Nanoseconds a packet of one flow, all passing",
+                "frame|tunnels off|tunnels on|/ off|/ floor",
+                rows,
+            );
         },
     );
 }
@@ -164,30 +145,35 @@ fn stages(bench: &Bench) {
         ("subscriber", "subscriber", "[[subscribers]]\nfile = 'plans.csv'".into()),
         ("tree", "fair tree of three levels", tree_of_three("100gbit")),
         ("overloaded", "the same, overloaded", tree_of_three("1gbit")),
+        ("swamped", "the same, at a tenth of that rate", tree_of_three("100mbit")),
     ];
     let cases =
         Vec::from_iter(cases.iter().filter(|it| it.0 == "plain" || bench.wants("row", it.0)));
-    let released = bench.released();
-    let policies = cases.iter().flat_map(|it| [(bench, it.2.clone()), (&released, it.2.clone())]);
+    let policies = cases.iter().map(|it| it.2.clone());
     let plans = (0..=SOURCES[1].1).map(|n| {
         format!("s{n},{} {},100gbit,100gbit\n", Family::V4.source(n), Family::V6.source(n))
     });
     let plans = format!("name,addresses,download,upload\n{}", String::from_iter(plans));
     with_programs(
+        bench,
         &Vec::from_iter(policies),
         |shaper| shaper.write("plans.csv", &plans),
         |programs| {
-            let subjects = Vec::from_iter(&programs);
-            let rows = Family::BOTH.into_iter().flat_map(|family| {
-                let costs = Harness::new(bench).compare(&subjects, &family.frame(), SOURCES[1].1);
-                Vec::from_iter(cases.iter().zip(costs.as_chunks().0).map(|(case, [cost, old])| {
-                    let (name, old) = (case.1, beside_released(cost, old));
-                    format!("{name}|{family}|{cost}|{}|{old}", cost.over(&costs[0]))
+            let rows = bench.families().flat_map(|family| {
+                let (floor, costs) =
+                    Harness::new(bench).over_the_floor(&programs, &family.frame(), SOURCES[1].1);
+                Vec::from_iter(cases.iter().zip(&costs).map(|(case, cost)| {
+                    format!(
+                        "{}|{family}|{cost}|{}|{}",
+                        case.1,
+                        cost.over(&costs[0]),
+                        cost.over(&floor)
+                    )
                 }))
             });
             table(
                 "Nanoseconds a packet among 1k sources, all passing unless overloaded",
-                "policy|family|shaper|/ plain rule|released|/ released",
+                "policy|family|shaper|/ plain rule|/ floor",
                 rows,
             );
         },

@@ -134,10 +134,11 @@ fn cost(bench: &Bench) {
     let kinds = [("clamped", ""), ("not clamped", "clamp_window = false")];
     let policy = |keys: &str, measure: bool| {
         let rule = "[[rule]]\nname = 'a'\nper = 'all'\nrate = '400gbit'";
-        (bench, format!("{rule}\n{keys}\nmeasure = {measure}"))
+        format!("{rule}\n{keys}\nmeasure = {measure}")
     };
     let policies = kinds.map(|it| [policy(it.1, false), policy(it.1, true)]);
     with_programs(
+        bench,
         policies.as_flattened(),
         |_| {},
         |programs| {

@@ -13,10 +13,7 @@ use crate::{
     Bench,
     daemon::{bytes_in_maps_since, map_sizes},
     harness::{Family, Harness, PER_SOURCE, SOURCES, source, with_programs},
-    median,
-    program::beside_released,
-    samples::Samples,
-    seconds, table,
+    median, seconds, table,
 };
 
 const SUBSCRIBERS: &str = "[[subscribers]]\nfile = 'plans.csv'";
@@ -57,49 +54,48 @@ pub fn cost_of_a_packet(bench: &Bench) {
         ("last", "the same, and that one rule last", rules(10_000) + &one_rule),
         ("subscribers", "100,000 subscribers", format!("{SUBSCRIBERS}\ncapacity = '2500B'")),
     ];
-    let released = bench.released();
     let cases = Vec::from_iter(cases.iter().filter(|it| it.0 == "one" || bench.wants("row", it.0)));
-    let policies = cases.iter().flat_map(|it| [(bench, it.2.clone()), (&released, it.2.clone())]);
+    let policies = cases.iter().map(|it| it.2.clone());
     with_programs(
+        bench,
         &Vec::from_iter(policies),
         |shaper| shaper.write("plans.csv", plans(100_000)),
         |programs| {
             let (mut harness, mut rows) = (Harness::new(bench), Vec::new());
             for (sources, mask) in [SOURCES[1], SOURCES[3]] {
                 for family in Family::BOTH {
-                    let costs = harness.compare(&Vec::from_iter(&programs), &family.frame(), mask);
-                    rows.extend(cases.iter().zip(costs.as_chunks().0).map(
-                        |((_, name, _), [cost, old])| {
-                            let (ratio, old) = (cost.over(&costs[0]), beside_released(cost, old));
-                            format!("{sources}|{family}|{name}|{cost}|{ratio}|{old}")
-                        },
-                    ));
+                    let (floor, costs) = harness.over_the_floor(&programs, &family.frame(), mask);
+                    rows.extend(cases.iter().zip(&costs).map(|((_, name, _), cost)| {
+                        format!(
+                            "{sources}|{family}|{name}|{cost}|{}|{}",
+                            cost.over(&costs[0]),
+                            cost.over(&floor)
+                        )
+                    }));
                 }
             }
-            let headings = "sources|family|policy|shaper|/ one rule|released|/ released";
+            let headings = "sources|family|policy|shaper|/ one rule|/ floor";
             table("Nanoseconds a packet under large policies", headings, rows);
         },
     );
 }
 
 pub fn loading_and_changing(bench: &Bench) {
-    let versions = [bench, &bench.released()];
     let cases = [
         ("10,000 rules", rules(10_000), "r7"),
         ("100,000 subscribers", SUBSCRIBERS.into(), "customer-7"),
     ];
-    let rows = cases.into_iter().flat_map(|(name, policy, changed)| {
-        let runs = Vec::from_iter(
-            (0..7).map(|_| versions.map(|it| load_and_change(it, &policy, changed))),
-        );
-        let figures = ["check, ms", "start, ms", "set, ms", "peak resident MB", "maps, MB"];
-        figures.into_iter().enumerate().map(move |(index, figure)| {
-            let both =
-                [0, 1].map(|version| Samples(runs.iter().map(|it| it[version][index]).collect()));
-            format!("{name}|{figure}|{}|{}|{}", both[0], both[1], both[0].over(&both[1]))
-        })
+    let rows = cases.map(|(name, policy, changed)| {
+        let runs = Vec::from_iter((0..7).map(|_| load_and_change(bench, &policy, changed)));
+        let figures = (0..runs[0].len())
+            .map(|figure| format!("|{:.0}", median(runs.iter().map(|it| it[figure]))));
+        name.to_owned() + &String::from_iter(figures)
     });
-    table("Loading and changing", "policy|figure|shaper|released|/ released", rows);
+    table(
+        "Loading and changing",
+        "policy|check, ms|start, ms|set, ms|peak resident MB|maps, MB",
+        rows,
+    );
     if bench.wants("row", "report") {
         reporting(bench);
         stopping(bench);

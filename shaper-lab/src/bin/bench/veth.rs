@@ -1,10 +1,15 @@
 //! What limiters add to frames that cross a veth.
 
-use std::fmt::Write;
+use std::{
+    fmt::Write,
+    net::{Ipv4Addr, TcpListener},
+};
 
 use shaper_lab::{
+    frame::{Frame, Segment},
     net::{Namespace, Pair, stdout_of},
     shaper::Shaper,
+    site::WEB,
     traffic::{Wire, iperf},
 };
 
@@ -101,23 +106,16 @@ pub fn beside_netfilter(bench: &Bench) {
     let cases = cases.filter(|(_, (sources, _))| bench.wants("row", sources));
     let rows = cases.flat_map(|(limit, (sources, mask))| {
         bench.families().map(move |family| {
-            let [tc, xdp, released, nftables, hashlimit] = &per_source(bench, limit, family, mask);
-            let ratios = [
-                tc.over(released),
-                tc.over(hashlimit),
-                xdp.over(hashlimit),
-                tc.over(nftables),
-                xdp.over(nftables),
-            ];
+            let [tc, xdp, hook, nftables, hashlimit] = &per_source(bench, limit, family, mask);
+            let ratios =
+                [tc.over(hashlimit), xdp.over(hashlimit), tc.over(nftables), xdp.over(nftables)];
             let (name, ratios) = (limit.name, ratios.join("|"));
-            format!(
-                "{name}|{sources}|{family}|{tc}|{xdp}|{released}|{hashlimit}|{nftables}|{ratios}"
-            )
+            format!("{name}|{sources}|{family}|{tc}|{hook}|{xdp}|{hashlimit}|{nftables}|{ratios}")
         })
     });
     table(
         "Nanoseconds that a limit for each source adds to a frame on a veth",
-        "limit|sources|family|TC|XDP|released, TC|hashlimit|nftables|TC / released|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
+        "limit|sources|family|TC|of which its hook|XDP|hashlimit|nftables|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
         rows,
     );
 }
@@ -126,15 +124,16 @@ pub fn beside_netfilter(bench: &Bench) {
 fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Samples; 5] {
     let Limit { packets, period, burst, timeout_seconds, .. } = limit;
     let pairs: [_; 8] = std::array::from_fn(|it| if it < 6 { dead_end() } else { Pair::create() });
-    let [_plain, at_tc, released, with_nftables, empty_xdp, at_xdp, plain_drop, hashlimit] =
+    let [_plain, at_tc, empty_tc, with_nftables, empty_xdp, at_xdp, plain_drop, hashlimit] =
         pairs.each_ref().map(|pair| &pair.receiver);
 
     let rule = format!(
         "[[rule]]\nname = 'a'\nper = 'src'\nrate = '{packets}/{period}'\ncapacity = {burst}"
     );
-    let shapers =
-        [(bench, at_tc, "tc"), (bench, at_xdp, "xdp"), (&bench.released(), released, "tc")]
-            .map(|(bench, host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rule}")));
+    let shapers = [(at_tc, "tc"), (at_xdp, "xdp")]
+        .map(|(host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rule}")));
+    let mut hook = Harness::new(bench);
+    hook.attach_at_tc(empty_tc);
     let drops = limit.name == DROPPING.name;
     let _baseline = with_baseline(bench, empty_xdp, if drops { "empty" } else { "pass" });
 
@@ -179,22 +178,20 @@ pub fn lists(bench: &Bench) {
     });
     table(
         "Nanoseconds that dropping listed sources adds to a frame on a veth",
-        "kept as|addresses|sources|family|TC|XDP|released, TC|nftables|TC / released|TC / nftables|XDP / nftables",
+        "kept as|addresses|sources|family|TC|XDP|nftables|TC / nftables|XDP / nftables",
         rows.flatten(),
     );
 }
 
 fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 2] {
-    let pairs: [_; 7] = std::array::from_fn(|_| dead_end());
-    let [_plain, at_tc, released, with_nftables, at_xdp, passing_xdp, dropping_xdp] =
+    let pairs: [_; 6] = std::array::from_fn(|_| dead_end());
+    let [_plain, at_tc, with_nftables, at_xdp, passing_xdp, dropping_xdp] =
         pairs.each_ref().map(|pair| &pair.receiver);
     let list = Vec::from_iter((0..count).map(|number| family.source(number).to_string()));
     let ((kind, source), elements) = (family.in_nftables(), list.join(",\n"));
     let set = format!("set listed {{ type {kind}; size {count}; elements = {{ {elements} }} }}");
     nftables(with_nftables, "eth0", &set, &format!("{source} @listed drop"));
-    let subjects =
-        [(bench, at_tc, "tc"), (bench, at_xdp, "xdp"), (&bench.released(), released, "tc")];
-    let _shapers = subjects.map(|(bench, host, hook)| {
+    let _shapers = [(at_tc, "tc"), (at_xdp, "xdp")].map(|(host, hook)| {
         let mut shaper = bench.shaper(host);
         shaper.write("list", list.join("\n"));
         let fields = if kept_as == "list" {
@@ -210,18 +207,16 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
     });
     let _baselines = [(passing_xdp, "pass"), (dropping_xdp, "empty")]
         .map(|(host, name)| with_baseline(bench, host, name));
-    [("random", count..u32::MAX, 5), ("listed", 0..count, 6)].map(
+    [("random", count..u32::MAX, 4), ("listed", 0..count, 5)].map(
         |(sources, numbers, empty_xdp)| {
             // A stride, since the peers' memory is in the order of the list.
             let pick = |turn: u32| numbers.start + turn.wrapping_mul(7919) % numbers.len() as u32;
             let costs =
                 cost_of_frames(bench, &pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
-            let [tc, xdp, released, nftables] = [(1, 0), (4, empty_xdp), (2, 0), (3, 0)]
+            let [tc, xdp, nftables] = [(1, 0), (3, empty_xdp), (2, 0)]
                 .map(|(with, without)| &costs[with] - &costs[without]);
-            let ratios = [tc.over(&released), tc.over(&nftables), xdp.over(&nftables)].join("|");
-            format!(
-                "{kept_as}|{count}|{sources}|{family}|{tc}|{xdp}|{released}|{nftables}|{ratios}"
-            )
+            let ratios = [tc.over(&nftables), xdp.over(&nftables)].join("|");
+            format!("{kept_as}|{count}|{sources}|{family}|{tc}|{xdp}|{nftables}|{ratios}")
         },
     )
 }
@@ -230,10 +225,9 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
 pub fn beside_htb(bench: &Bench) {
     let (_, mask) = SOURCES[1];
     let rows = Family::BOTH.map(|family| {
-        let pairs: [_; 4] = std::array::from_fn(|_| dead_end());
+        let pairs: [_; 3] = std::array::from_fn(|_| dead_end());
         let tree = format!("{}\ndirection = 'egress'", tree_of_three("100gbit"));
         let shaper = started(bench, &pairs[1].sender, &tree);
-        let _released = started(&bench.released(), &pairs[3].sender, &tree);
         let class = |parent: &str, id: u32| {
             format!("class add dev eth0 parent {parent} classid 1:{id:x} htb rate 100gbit burst 10mb cburst 10mb quantum 1514;")
         };
@@ -252,12 +246,54 @@ pub fn beside_htb(bench: &Bench) {
         assert_eq!(shaper.verdicts("a")[1], 0);
         let unclassified = pairs[2].sender.run("tc qdisc show dev eth0");
         assert!(unclassified.contains("direct_packets_stat 0"), "{unclassified}");
-        let [shaper, htb, released] = [1, 2, 3].map(|it| &costs[it] - &costs[0]);
-        format!("{family}|{shaper}|{htb}|{}|{released}|{}", shaper.over(&htb), shaper.over(&released))
+        let [shaper, htb] = [1, 2].map(|it| &costs[it] - &costs[0]);
+        format!("{family}|{shaper}|{htb}|{}", shaper.over(&htb))
     });
     table(
         "Nanoseconds that three levels over 1k leaves add to a frame that leaves a veth",
-        "family|shaper|HTB|/ HTB|released|/ released",
+        "family|shaper|HTB|/ HTB",
+        rows,
+    );
+}
+
+/// Each limiter answers on the port of a listener, and the sender drops the answers in its driver.
+pub fn beside_synproxy(bench: &Bench) {
+    let rows = bench.families().map(|family| {
+        let pairs: [_; 5] = std::array::from_fn(|it| if it == 0 { dead_end() } else { Pair::create() });
+        let [_plain, at_tc, synproxy, at_xdp, empty_xdp] = pairs.each_ref().map(|it| &it.receiver);
+        let mut sinks = Harness::new(bench);
+        let _listeners = pairs.each_ref().map(|Pair { sender, receiver }| {
+            sinks.attach(sender, "eth0", "sink");
+            receiver.ip("route add default via 192.0.2.1; route add ::/0 via 2001:db8::1");
+            receiver.within(|| TcpListener::bind(("::", WEB)).unwrap())
+        });
+        let rules = "[[pool]]\nname = 'p'\nrate = '2000pps'\ndefend = true\n[[rule]]\nname = 'a'\nper = 'all'\npool = 'p'";
+        let shapers = [(at_tc, "tc"), (at_xdp, "xdp")].map(|(host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rules}")));
+        let _baseline = with_baseline(bench, empty_xdp, "empty");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, crate::floods::nftables(true, 2000)).unwrap();
+        stdout_of(synproxy.command("nft").arg("--file").arg(file.path()).output().unwrap());
+        synproxy.sysctl("net.netfilter.nf_conntrack_tcp_loose", "0");
+
+        let syn = Segment { flags: Segment::SYN, window: 64_240, options: Segment::offer(7), ..Segment::default() };
+        let own = if family == Family::V4 { Frame::default() } else { Frame::v6() };
+        let costs = cost_of_frames(bench, &pairs, 8 * FRAMES, |number| {
+            // Within 11.0.0.0/8 for IPv4, since a host drops what comes from a group or the loopback.
+            let v4 = Ipv4Addr::from_bits(11 << 24 | source(number).to_bits() >> 8).into();
+            let src = if family == Family::V4 { v4 } else { family.source(number) };
+            Frame { src, dport: WEB, ..own.clone() }.carrying(&syn)
+        });
+        let [tc, xdp, synproxy] = [(1, 0), (3, 4), (2, 0)].map(|(with, without)| &costs[with] - &costs[without]);
+        let challenged = shapers.map(|it| {
+            let challenges = it.json("stats")["challenges"]["sent"].as_f64().unwrap();
+            100.0 * challenges / it.verdicts("a").iter().sum::<u64>() as f64
+        });
+        let ratios = [tc.over(&synproxy), xdp.over(&synproxy)].join("|");
+        format!("{family}|{tc}|{xdp}|{synproxy}|{ratios}|{:.0}, {:.0}", challenged[0], challenged[1])
+    });
+    table(
+        "Nanoseconds that a forged SYN costs, with its answer",
+        "family|TC|XDP|SYNPROXY|TC / SYNPROXY|XDP / SYNPROXY|challenged at each, %",
         rows,
     );
 }

@@ -16,23 +16,20 @@ use self::{
     scenarios::Setting,
 };
 use crate::{
-    Bench, containers,
+    Bench,
     rig::{self, Outcome, limiter::Limiter, scenario::Scenario},
     table,
 };
 
-const LIMITERS: [Limiter; 7] = [
+const LIMITERS: [Limiter; 6] = [
     Limiter::Adaptive,
     Limiter::Police,
     Limiter::Unclamped,
-    Limiter::Released,
     Limiter::Htb,
     Limiter::Cake,
     Limiter::Nothing,
 ];
 const CONGESTION_CONTROLS: [&str; 2] = ["cubic", "bbr"];
-/// It has no path, and so is not among the cases.
-const CONTAINER: &str = "container";
 
 /// What the runs that share the machine may add up to.
 struct Room {
@@ -41,13 +38,10 @@ struct Room {
 }
 
 pub fn beside_htb(bench: &Bench) {
-    let names = Vec::from_iter(CASES.iter().map(|case| case.name).chain([CONTAINER]));
+    let names = Vec::from_iter(CASES.iter().map(|case| case.name));
     assert!(names.iter().any(|name| bench.wants("row", name)), "the rows are {names:?}");
     for case in CASES.iter().filter(|case| bench.wants("row", case.name)) {
         measure(bench, case, &Room { runs: 18, mbit: 300.0 });
-    }
-    if bench.wants("row", CONTAINER) {
-        containers::with_a_short_burst(bench);
     }
 }
 

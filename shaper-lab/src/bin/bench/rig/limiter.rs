@@ -21,8 +21,6 @@ pub enum Limiter {
     Adaptive,
     /// That on the way out.
     AdaptiveDelay,
-    /// The last release, at XDP.
-    Released,
     /// shaper, on the way out.
     Delay,
     Htb,
@@ -38,7 +36,6 @@ impl Limiter {
             Self::Police | Self::Delay => "shaper",
             Self::Unclamped => "unclamped",
             Self::Adaptive | Self::AdaptiveDelay => "adapt",
-            Self::Released => "released",
             Self::Nothing => "none",
             Self::Htb => "htb",
             Self::Cake => "cake",
@@ -62,7 +59,6 @@ impl Limiter {
             Self::Cake => router.tc(&cake(tree)),
             Self::Nftables => nftables(router, TO_SERVER, "", &one_limit(tree)),
             Self::Nothing => {}
-            Self::Released => return Some(self.start(&bench.released(), path, scenario)),
             Self::Police | Self::Unclamped | Self::Delay | Self::Adaptive | Self::AdaptiveDelay => {
                 return Some(self.start(bench, path, scenario));
             }
