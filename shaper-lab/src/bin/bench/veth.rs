@@ -259,7 +259,8 @@ pub fn beside_htb(bench: &Bench) {
 /// Each limiter answers on the port of a listener, and the sender drops the answers in its driver.
 pub fn beside_synproxy(bench: &Bench) {
     let rows = bench.families().map(|family| {
-        let pairs: [_; 5] = std::array::from_fn(|it| if it == 0 { dead_end() } else { Pair::create() });
+        let pairs: [_; 5] =
+            std::array::from_fn(|it| if it == 0 { dead_end() } else { Pair::create() });
         let [_plain, at_tc, synproxy, at_xdp, empty_xdp] = pairs.each_ref().map(|it| &it.receiver);
         let mut sinks = Harness::new(bench);
         let _listeners = pairs.each_ref().map(|Pair { sender, receiver }| {
@@ -267,15 +268,22 @@ pub fn beside_synproxy(bench: &Bench) {
             receiver.ip("route add default via 192.0.2.1; route add ::/0 via 2001:db8::1");
             receiver.within(|| TcpListener::bind(("::", WEB)).unwrap())
         });
-        let rules = "[[pool]]\nname = 'p'\nrate = '2000pps'\ndefend = true\n[[rule]]\nname = 'a'\nper = 'all'\npool = 'p'";
-        let shapers = [(at_tc, "tc"), (at_xdp, "xdp")].map(|(host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rules}")));
+        let rules = "[[pool]]\nname = 'p'\nrate = '2000pps'\ndefend = true\n\
+                     [[rule]]\nname = 'a'\nper = 'all'\npool = 'p'";
+        let shapers = [(at_tc, "tc"), (at_xdp, "xdp")]
+            .map(|(host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rules}")));
         let _baseline = with_baseline(bench, empty_xdp, "empty");
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, crate::floods::nftables(true, 2000)).unwrap();
         stdout_of(synproxy.command("nft").arg("--file").arg(file.path()).output().unwrap());
         synproxy.sysctl("net.netfilter.nf_conntrack_tcp_loose", "0");
 
-        let syn = Segment { flags: Segment::SYN, window: 64_240, options: Segment::offer(7), ..Segment::default() };
+        let syn = Segment {
+            flags: Segment::SYN,
+            window: 64_240,
+            options: Segment::offer(7),
+            ..Segment::default()
+        };
         let own = if family == Family::V4 { Frame::default() } else { Frame::v6() };
         let costs = cost_of_frames(bench, &pairs, 8 * FRAMES, |number| {
             // Within 11.0.0.0/8 for IPv4, since a host drops what comes from a group or the loopback.
@@ -283,17 +291,20 @@ pub fn beside_synproxy(bench: &Bench) {
             let src = if family == Family::V4 { v4 } else { family.source(number) };
             Frame { src, dport: WEB, ..own.clone() }.carrying(&syn)
         });
-        let [tc, xdp, synproxy] = [(1, 0), (3, 4), (2, 0)].map(|(with, without)| &costs[with] - &costs[without]);
-        let challenged = shapers.map(|it| {
-            let challenges = it.json("stats")["challenges"]["sent"].as_f64().unwrap();
-            100.0 * challenges / it.verdicts("a").iter().sum::<u64>() as f64
-        });
-        let ratios = [tc.over(&synproxy), xdp.over(&synproxy)].join("|");
-        format!("{family}|{tc}|{xdp}|{synproxy}|{ratios}|{:.0}, {:.0}", challenged[0], challenged[1])
+        let [tc, xdp, peer] =
+            [(1, 0), (3, 4), (2, 0)].map(|(with, without)| &costs[with] - &costs[without]);
+        let sent = shapers[0].verdicts("a").iter().sum::<u64>() as f64;
+        let link: serde_json::Value =
+            serde_json::from_str(&synproxy.run("ip -json -stats link show eth0")).unwrap();
+        let [by_tc, by_xdp] = shapers.map(|it| it.json("stats")["challenges"]["sent"].clone());
+        let answered = [&by_tc, &by_xdp, &link[0]["stats64"]["tx"]["packets"]]
+            .map(|count| format!("{:.0}", 100.0 * count.as_f64().unwrap() / sent));
+        let ratios = [tc.over(&peer), xdp.over(&peer)].join("|");
+        format!("{family}|{tc}|{xdp}|{peer}|{ratios}|{}", answered.join(", "))
     });
     table(
         "Nanoseconds that a forged SYN costs, with its answer",
-        "family|TC|XDP|SYNPROXY|TC / SYNPROXY|XDP / SYNPROXY|challenged at each, %",
+        "family|TC|XDP|SYNPROXY|TC / SYNPROXY|XDP / SYNPROXY|answered by each, %",
         rows,
     );
 }
