@@ -92,9 +92,9 @@ impl Contents {
         for (direction, from, to) in
             [(Direction::Ingress, limited, other), (Direction::Egress, other, limited)]
         {
-            let flags = Port::EGRESS * u64::from(direction == Direction::Egress)
-                | Port::LIMITS * u64::from(wiring.limits_at_tc(limited.index, direction))
-                | Port::VIRTUAL * u64::from(from.virtual_kind.is_some());
+            let flags = (Port::EGRESS * u64::from(direction == Direction::Egress))
+                | (Port::LIMITS * u64::from(wiring.limits_at_tc(limited.index, direction)))
+                | (Port::VIRTUAL * u64::from(from.virtual_kind.is_some()));
             self.ports.push((Port::route(from.index, to.index), flags));
         }
         Ok(())
