@@ -19,6 +19,8 @@ use crate::{
 };
 
 const ROUNDS: usize = 41;
+/// Each turn sets the box up anew, and waits for its link.
+const ROUNDS_ON_A_CARD: usize = 7;
 /// The preamble, the checksum and the gap of a frame on the wire.
 const WIRE_OVERHEAD: f64 = 24.0;
 
@@ -64,9 +66,16 @@ pub fn whole_box(bench: &Bench) {
 fn measure(bench: &Bench, load: Load) -> [Samples; 6] {
     let costs = match bench.options.get("ports") {
         None => on_veths(bench, load),
-        Some(ports) => Subject::ALL.map(|it| on_a_card(bench, it, ports, load)).into(),
+        Some(ports) => in_turns(ROUNDS_ON_A_CARD, Subject::ALL.len(), |it| {
+            on_a_card(bench, Subject::ALL[it], ports, load)
+        }),
     };
-    std::array::from_fn(|subject| &costs[subject + 1] - &costs[0])
+    let costs = std::array::from_fn(|subject| &costs[subject + 1] - &costs[0]);
+    assert!(
+        costs.iter().all(|it: &Samples| it.median() > 0.0),
+        "forwarding seemed cheaper than dropping: the machine is too busy for this measurement"
+    );
+    costs
 }
 
 /// A veth has done all its work by the time that a frame is sent.
@@ -95,27 +104,23 @@ fn on_veths(bench: &Bench, load: Load) -> Vec<Samples> {
 }
 
 /// A card works on any CPU, and may lose frames. So this counts the time of all CPUs, for the frames
-/// that have arrived. The subjects cannot take turns, since each needs the card.
-fn on_a_card(bench: &Bench, subject: Subject, ports: &str, load: Load) -> Samples {
-    const ROUNDS: usize = 5;
+/// that have arrived.
+fn on_a_card(bench: &Bench, subject: Subject, ports: &str, load: Load) -> f64 {
     const SECONDS: f64 = 1.0;
     let card = rig::Card::take(ports);
     let (mut rig, mut traffic) = (Rig::new(bench, subject, &card.hosts), Traffic::new(load));
     rig.send(0, &traffic.opening());
-    let cost = |_| {
-        let (start, idle, delivered) = (Instant::now(), idle_seconds(), rig.delivered());
-        let (mut sending, mut building) = (0.0, 0.0);
-        let mut round = Vec::new();
-        while sending < SECONDS {
-            building += seconds(|| round = traffic.next_round());
-            sending += seconds(|| rig.send(0, &round));
-        }
-        let frames = rig.delivered() - delivered;
-        assert!(frames > 0, "no frame has crossed: are the two ports cabled to each other?");
-        let busy = start.elapsed().as_secs_f64() * cpus() - (idle_seconds() - idle);
-        (busy - building) * 1e9 / frames as f64
-    };
-    Samples((0..ROUNDS).map(cost).collect())
+    let (start, idle, delivered) = (Instant::now(), idle_seconds(), rig.delivered());
+    let (mut sending, mut building) = (0.0, 0.0);
+    let mut round = Vec::new();
+    while sending < SECONDS {
+        building += seconds(|| round = traffic.next_round());
+        sending += seconds(|| rig.send(0, &round));
+    }
+    let busy = start.elapsed().as_secs_f64() * cpus() - (idle_seconds() - idle);
+    let frames = rig.delivered() - delivered;
+    assert!(frames > 0, "no frame has crossed: are the two ports cabled to each other?");
+    (busy - building) * 1e9 / frames as f64
 }
 
 fn on_two_cpus(bench: &Bench, subject: Subject) -> String {
