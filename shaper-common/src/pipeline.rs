@@ -63,8 +63,9 @@ fn apply_policy<H: Hook>(machine: &impl SlowSteps, hook: H, job: &mut Job) -> Op
             }
             machine.count_for_host(HostCounter::Malformed, &job.packet);
         }
-        if job.packet.is(Packet::FRAGMENT) {
-            machine.complete_fragment(job);
+        // A first fragment that was left to the stack may still be on its way there.
+        if job.packet.is(Packet::FRAGMENT) && !machine.complete_fragment(job) && H::BYPASSES {
+            return None;
         }
     }
 
@@ -215,7 +216,7 @@ macro_rules! with_slow_steps {
     ($then:ident) => {
         $then! {
             fn find_tunnel(job) -> Tunnel = classify::find_tunnel, TUNNELS;
-            fn complete_fragment(job) -> () = stages::fragment::complete, ALWAYS;
+            fn complete_fragment(job) -> bool = stages::fragment::complete, ALWAYS;
             fn find_rows(job) -> bool = classify::search::find_rows, ALWAYS;
             fn find_first_rule(job) -> () = classify::search::find_first_rule, ALWAYS;
             fn find_subscriber(job) -> Match = classify::search::find_subscriber, ALWAYS;

@@ -98,8 +98,8 @@ pub fn remember(run: &mut Run<impl SlowSteps>, verdict: Verdict) {
 }
 
 /// Finds the fragment's datagram, and gives a later fragment the key of the first. This comes before
-/// its rule is found.
-pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
+/// its rule is found. It fails for a later one whose first is unknown.
+pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup<bool> {
     let (policy, packet) = (machine.policy(job.generation), &job.packet);
     let direction = packet.key.get(Field::TRAITS) & traits::EGRESS;
     let own = Piece {
@@ -128,7 +128,7 @@ pub fn complete(machine: &impl Machine, job: &mut Job) -> Lookup {
         }
         fate.complete(&mut job.packet.key);
     }
-    Some(())
+    Some(true)
 }
 
 /// Gives a later fragment the verdict of the first, and a first one what it owes for the others.

@@ -211,6 +211,8 @@ impl Job {
 
     /// Its quota has room for it, and is to be charged.
     pub const METERED: u32 = 1 << 16;
+    /// A member on its way has a minimum, and so can gain room as its parent fills.
+    pub const GUARANTEED: u32 = 1 << 17;
 
     /// The longest datagram, in full frames.
     const OVERDRAFT: u64 = 48;

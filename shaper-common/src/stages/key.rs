@@ -77,7 +77,8 @@ impl Job {
     /// For a packet whose key has just been refused.
     fn set_precedent(&mut self, machine: &impl Machine, membership: &Membership) {
         let (shares, verdict) = (&self.shares, self.culprits_verdict());
-        if self.is_ordinary(machine) && shares.terms.farthest == Ticks::MAX {
+        let only_narrows = !self.has(Self::GUARANTEED) && shares.terms.farthest == Ticks::MAX;
+        if self.is_ordinary(machine) && only_narrows {
             self.precedent = Precedent {
                 at: self.now,
                 generation: self.generation.0,

@@ -105,6 +105,9 @@ impl Job {
         node: &Node,
         membership: &Membership,
     ) -> Option<Ticks> {
+        if membership.unit_at_minimum != 0 {
+            self.flags |= Self::GUARANTEED;
+        }
         let shares = &self.shares;
         if !self.has(Self::SHARING) {
             return Some(if self.has(Self::TRACKING) { shares.pressure.price[0] } else { 0 });

@@ -48,6 +48,15 @@ fn it_leaves_to_the_stack_what_needs_it_and_charges_each_frame_once() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_later_fragment_whose_first_is_unknown_takes_the_stack() {
+    let rig = &mut Rig::new(Engine::Bypass, RULES);
+    for frame in [Frame::default(), Frame::v6()] {
+        assert!(!bypasses(rig, &Frame { later_fragment: true, ..frame }.bytes()));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn it_finishes_the_checksums_that_were_left_to_a_card() {
     let (rig, mut random) = (&mut Rig::new(Engine::Bypass, RULES), fastrand::Rng::with_seed(3));
     rig.lease |= Port::VIRTUAL;

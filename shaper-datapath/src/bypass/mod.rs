@@ -8,7 +8,7 @@ pub mod obstacles;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use shaper_common::{
     abi::{side::Direction, time::TICKS_PER_SECOND, word::Word},
     bypass::{BypassTable, MAX_LOCAL_ADDRESSES, MAX_PORTS, Port, mac},
@@ -49,10 +49,12 @@ impl Bypasses {
         attachments: &mut [Attachment],
     ) -> Result<u64> {
         let (mut contents, mut ports) = (Contents::default(), Vec::new());
-        for Attachment { index, bypass, .. } in attachments.iter_mut() {
+        for Attachment { index, bypass, error, .. } in attachments.iter_mut() {
             let Some(bypass) = bypass.as_mut().filter(|it| it.is_attached()) else { continue };
-            let limited = wiring.topology().get(*index).expect("attachments are of listed devices");
-            let added = Crossing::of(limited, wiring.topology()).and_then(|crossing| {
+            let limited = wiring.topology().get(*index).context("its port has gone");
+            let added = limited.and_then(|limited| {
+                ensure!(error.is_none(), "{} is not limited as the policy says", limited.name);
+                let crossing = Crossing::of(limited, wiring.topology())?;
                 contents.add(crossing, wiring).map(|()| ports.extend(crossing.ports()))
             });
             bypass.why = added.err().map(|why| format!("{why:#}"));

@@ -13,7 +13,7 @@ use shaper_engine::report::attachment::Point;
 use crate::{
     attach::{link, neighbours, queues},
     host::{
-        driver,
+        self, driver, interrupts,
         netlink::{Device, Netlink, TcObject, XdpFeatures, active_chains, xdp_features},
         topology::Topology,
     },
@@ -35,6 +35,9 @@ const KNOWN_DRIVERS: [&str; 11] = [
     "sfc",
     "virtio_net",
 ];
+
+/// Each CPU sends what it redirects through the queue with its own number, and loses it if there is none.
+const DRIVERS_WITH_A_QUEUE_PER_CPU: [&str; 2] = ["i40e", "mlx5_core"];
 
 /// A bridge with two ports, of which shaper limits one.
 #[derive(Clone, Copy)]
@@ -58,11 +61,16 @@ impl<'a> Crossing<'a> {
         let bridge = master.filter(|it| it.is_a("bridge"));
         let bridge = bridge.with_context(|| format!("{} is no port of a bridge", limited.name))?;
         let others = Vec::from_iter(topology.ports(bridge).filter(|it| it.index != limited.index));
-        match others[..] {
-            [other] => Ok(Self { bridge, limited, other }),
+        let other = match others[..] {
+            [other] => other,
             [] => bail!("the bridge {} has no second port", bridge.name),
             _ => bail!("the bridge {} has {} ports, and not two", bridge.name, others.len() + 1),
+        };
+        // XDP would run on its members, and skip whatever they have at TC.
+        for port in [limited, other] {
+            ensure!(topology.ports(port).next().is_none(), "the port {} is a bond", port.name);
         }
+        Ok(Self { bridge, limited, other })
     }
 
     pub fn ports(self) -> [&'a Device; 2] {
@@ -86,6 +94,8 @@ impl<'a> Crossing<'a> {
             check_port(port, netlink, topology)?;
             check_tc(port, netlink, (port.index == limited.index).then_some(ours))?;
         }
+        check_queues(limited, other, netlink)?;
+        check_queues(other, limited, netlink)?;
         self.check_netfilter(settings.calls_netfilter)
     }
 
@@ -171,6 +181,20 @@ fn check_port(
         ),
         None => Ok(()),
     }
+}
+
+fn check_queues(from: &Device, to @ Device { name, .. }: &Device, netlink: &Netlink) -> Result<()> {
+    if !DRIVERS_WITH_A_QUEUE_PER_CPU.contains(&driver::name(to.index)?.as_str()) {
+        return Ok(());
+    }
+    let queues = netlink.sending_queues(to).unwrap_or(u32::MAX);
+    let last_cpu = interrupts::last_cpu_of(from.index).unwrap_or(host::cpus()? - 1);
+    ensure!(
+        last_cpu < queues,
+        "{name} has {queues} queues, so it cannot send what CPU {last_cpu} receives from {}; add queues with `ethtool -L {name}`, or move the interrupts",
+        from.name
+    );
+    Ok(())
 }
 
 /// `ours` is `None` for a port on which even a shaper's programs are another's.

@@ -22,3 +22,21 @@ pub fn cpus_of(device: u32) -> Option<BTreeSet<String>> {
     let cpus = BTreeSet::from_iter(cpus.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty()));
     (!cpus.is_empty()).then_some(cpus)
 }
+
+pub fn last_cpu_of(device: u32) -> Option<u32> {
+    last_in(&cpus_of(device)?)
+}
+
+fn last_in(lists: &BTreeSet<String>) -> Option<u32> {
+    lists.iter().flat_map(|list| list.split([',', '-'])).filter_map(|it| it.parse().ok()).max()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_cpu_is_found_by_number_in_lists_and_ranges() {
+        assert_eq!(last_in(&["9", "0-3,64-95", "10"].map(String::from).into()), Some(95));
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use shaper_common::abi::side::Direction;
 use shaper_engine::report::attachment::{Attachment, Bypass, Point};
 
@@ -22,10 +22,7 @@ impl Wiring {
         attachment: &mut Attachment,
     ) {
         let mut bypass = Bypass::default();
-        let added = match attachment.error {
-            Some(_) => Err(anyhow!("{} is not limited as the policy says", device.name)),
-            None => self.hook_both_ports(pass, device, &mut bypass),
-        };
+        let added = self.hook_both_ports(pass, device, &mut bypass);
         bypass.why = added.err().map(|why| format!("{why:#}"));
         attachment.bypass = Some(bypass);
     }

@@ -35,6 +35,10 @@ impl Netlink {
         self.channels_by(|it| matches!(it, EthtoolChannelAttr::RxCount(_))).remove(&device.index)
     }
 
+    pub fn sending_queues(&self, device: &Device) -> Option<u32> {
+        self.sending_channels().remove(&device.index)
+    }
+
     fn sending_channels(&self) -> BTreeMap<u32, u32> {
         self.channels_by(|it| matches!(it, EthtoolChannelAttr::TxCount(_)))
     }

@@ -132,3 +132,12 @@ fn frames_that_a_card_cannot_send_are_counted() {
     daemon.signal(SIGCONT);
     assert_eq!(shaper.bypassed(), [1, 1]);
 }
+
+#[test]
+#[ignore = "needs root and a stock kernel"]
+fn a_bond_is_not_bypassed() {
+    let inline = Inline::create();
+    inline.middle.ip("link add bond0 type bond; link set eth1 nomaster down;
+                      link set eth1 master bond0; link set bond0 master br0 up");
+    expect_obstacle(&started_with(&inline.middle, RULES), "the port bond0 is a bond");
+}
