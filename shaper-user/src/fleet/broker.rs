@@ -3,7 +3,7 @@
 use std::{fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use lapin::{
     BasicProperties, Channel, Connection, ConnectionProperties, Consumer, DefaultConnectionBuilder,
     ErrorKind, Event, ExchangeKind, Queue,
@@ -168,8 +168,21 @@ impl Line {
 
     /// Saying goodbye spares the broker's log a warning.
     pub async fn close(self) {
+        tokio::time::timeout(PATIENCE / 10, self.say_goodbye()).await.ok();
+    }
+
+    async fn say_goodbye(&self) {
         const OK: u16 = 200;
-        tokio::time::timeout(PATIENCE / 10, self.connection.close(OK, "done".into())).await.ok();
+        self.connection.close(OK, "done".into()).await.ok();
+    }
+}
+
+/// lapin keeps a connection open for good if a request to consume was abandoned on it. That consumer
+/// would go on taking messages from the others.
+impl Drop for Line {
+    fn drop(&mut self) {
+        // The first poll hands the request to lapin's own thread.
+        self.say_goodbye().now_or_never();
     }
 }
 

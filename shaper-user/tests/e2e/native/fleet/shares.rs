@@ -104,6 +104,27 @@ fn twenty_daemons_hold_one_limit_through_faults() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_connection_that_was_given_up_while_it_asked_for_loans_takes_none() {
+    let broker = running_broker();
+    let hosts = Hosts::around(&broker, 3);
+    let nodes = start(&hosts, 3);
+    wait_until_joined(&nodes);
+    hosts.flow_during(|| {
+        give_all_to(&hosts, 0);
+        give_all_to(&hosts, 1);
+        hosts.cut_off(0, true);
+        hosts.demand(|node| if node == 0 { 1.5 } else { 0.0 });
+        wait_until("it gives up", || nodes[0].log().contains("heartbeats do not come back"));
+        hosts.cut_off(0, false);
+        wait_until_joined(&nodes);
+        // The old connection's request is resent with a backoff.
+        hosts.watch(8.0);
+        give_all_to(&hosts, 1);
+    });
+}
+
+#[test]
 #[ignore = "needs root and RabbitMQ 4"]
 fn nodes_come_disagree_and_go_on_version_4() {
     let mut broker = Broker::of(Version::Four);
