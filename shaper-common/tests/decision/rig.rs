@@ -88,6 +88,12 @@ fn secret() -> Secret {
     Secret(std::array::from_fn(|n| [1, 2].map(|half| scramble(2 * n as u64 + half))))
 }
 
+/// The program leaves the frame in `sent`, with its edits.
+fn run_on<'a>(frame: &'a [u8], sent: &'a mut Vec<u8>) -> TestRunOptions<'a> {
+    sent.resize(frame.len(), 0);
+    TestRunOptions { data_in: Some(frame), data_out: Some(sent), ..TestRunOptions::default() }
+}
+
 fn set_clock(programs: &mut Programs, ns: u64) {
     Array::try_from(programs.map("CLOCK_NS").unwrap()).unwrap().set(0, ns, 0).unwrap();
 }
@@ -234,12 +240,7 @@ impl Rig {
         port.lease.set(self.lease | Port::LIMITS | (Port::EGRESS * u64::from(self.egress)));
         let programs = &mut self.datapath.as_mut().unwrap().programs;
         set_clock(programs, self.ns);
-        self.sent.resize(frame.len(), 0);
-        let options = TestRunOptions {
-            data_in: Some(frame),
-            data_out: Some(&mut self.sent),
-            ..TestRunOptions::default()
-        };
+        let options = run_on(frame, &mut self.sent);
         let verdict = programs.bypass().unwrap().test_run(options).unwrap().return_value;
         (self.has_bypassed, self.is_challenged) = (verdict == XDP_REDIRECT, verdict == XDP_TX);
         self.departure_ns = 0;
@@ -278,12 +279,7 @@ impl Rig {
             return ruling.passes();
         };
         set_clock(programs, self.ns);
-        self.sent.resize(frame.len(), 0);
-        let options = TestRunOptions {
-            data_in: Some(frame),
-            data_out: Some(&mut self.sent),
-            ..TestRunOptions::default()
-        };
+        let options = run_on(frame, &mut self.sent);
         if self.engine == Engine::Xdp && !self.egress {
             let verdict = programs.xdp().unwrap().test_run(options).unwrap().return_value;
             self.is_challenged = verdict == XDP_TX;
