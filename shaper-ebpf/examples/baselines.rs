@@ -13,7 +13,7 @@ mod runtime;
 use aya_ebpf::{
     bindings::{
         TC_ACT_UNSPEC,
-        xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
+        xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS, XDP_TX},
     },
     helpers::generated::{bpf_ktime_get_ns, bpf_redirect},
     macros::{classifier, map, xdp},
@@ -67,6 +67,12 @@ pub fn empty(_: XdpContext) -> u32 {
 #[xdp(frags)]
 pub fn pass(_: XdpContext) -> u32 {
     XDP_PASS
+}
+
+/// The least that an answer costs.
+#[xdp(frags)]
+pub fn send_back(_: XdpContext) -> u32 {
+    XDP_TX
 }
 
 /// What the hook costs by itself.

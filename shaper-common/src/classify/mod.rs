@@ -3,7 +3,7 @@
 mod axis;
 mod matched;
 mod metadata;
-mod score;
+pub mod score;
 pub mod search;
 
 pub use self::{

@@ -119,9 +119,15 @@ fn try_longest(
     let shorter_by = core::hint::black_box(!*lengths & lengths.wrapping_sub(1)).count_ones();
     *lengths &= lengths.wrapping_sub(1);
     job.banned = Prefix::of_source(&job.packet.key, (u128::BITS - shorter_by) as u16);
-    let (index, bits) = job.banned.in_filter(copy_of_filter);
-    if machine.ban_filter(origin, index).is_some_and(|word| word.get() & bits != bits) {
-        return false;
+    let score = &mut job.ban_filter_scores[origin as usize];
+    if score.is_worth_asking() {
+        let (index, bits) = job.banned.in_filter(copy_of_filter);
+        let word = machine.ban_filter(origin, index);
+        let is_ruled_out = word.is_some_and(|word| word.get() & bits != bits);
+        score.note(is_ruled_out);
+        if is_ruled_out {
+            return false;
+        }
     }
     if origin == Origin::Automatic {
         job.banned = job.banned.within(Network::of(machine, job));

@@ -16,7 +16,7 @@ use crate::{
         time::Ticks,
     },
     bypass::Crossing,
-    classify::{Matched, Metadata, Search},
+    classify::{Matched, Metadata, Search, score::Score},
     features::Features,
     limiter::fair::{Pressure, Terms},
     parse::Packet,
@@ -72,6 +72,8 @@ pub struct Job {
     pub fragment: Fragment,
     /// The ban that has refused it, or that it has earned.
     pub banned: Prefix,
+    /// By origin. They outlast the packet.
+    pub ban_filter_scores: [Score; 2],
     /// Only in a program with [`Features::METADATA`].
     pub metadata: Metadata,
     /// Likewise. The index that the key had, before a tunnel's id or a cgroup could take its place.

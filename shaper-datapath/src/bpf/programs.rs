@@ -36,7 +36,7 @@ use super::{
     pinned::{Pinned, Shape, duplicate},
     sys,
 };
-use crate::host::btf;
+use crate::host::{self, btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/shaper.o");
 
@@ -84,6 +84,8 @@ impl Programs {
         let mut object = loader
             .load(OBJECT)
             .context("the kernel refused shaper's maps; try a smaller max_flows")?;
+        // Reading the object takes some 30 MB, which would lie idle below the tables of a large policy.
+        host::trim_heap();
         let diagnostics = options.diagnose.then(|| EbpfLogger::init(&mut object)).transpose()?;
         let asked =
             [(options.diagnose, Features::DIAGNOSTICS), (options.test_clock, Features::TEST_CLOCK)];

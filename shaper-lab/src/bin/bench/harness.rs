@@ -121,7 +121,9 @@ pub fn with_programs(
 impl Harness {
     pub fn new(bench: &Bench) -> Self {
         let mut harness = Self { object: Ebpf::load_file(&bench.baselines).unwrap(), number: 0 };
-        for name in ["vary_source", "empty", "pass", "floor", "textbook", "redirect", "sink"] {
+        for name in
+            ["vary_source", "empty", "pass", "send_back", "floor", "textbook", "redirect", "sink"]
+        {
             harness.program(name).load().unwrap();
         }
         harness

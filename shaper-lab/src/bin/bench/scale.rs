@@ -17,6 +17,7 @@ use crate::{
 };
 
 const SUBSCRIBERS: &str = "[[subscribers]]\nfile = 'plans.csv'";
+const DROP_LIST: &str = "[[rule]]\nname = 'listed'\nsrc_file = 'list'\naction = 'drop'";
 
 /// Of five kinds, in random order. The first thousand sources each match one.
 fn rules(count: u32) -> String {
@@ -46,12 +47,19 @@ fn plans(count: u32) -> String {
     ["name,addresses,download,upload\n".into()].into_iter().chain((0..count).map(row)).collect()
 }
 
+/// None of the first thousand sources is in it.
+fn list(count: u32) -> String {
+    let sources = (1 << 16..).take(count as usize);
+    sources.flat_map(|n| Family::BOTH.map(|family| format!("{}\n", family.source(n)))).collect()
+}
+
 pub fn cost_of_a_packet(bench: &Bench) {
     let one_rule = format!("[[rule]]\nname = 'a'\n{PER_SOURCE}");
     let cases = [
         ("one", "one rule", one_rule.clone()),
         ("rules", "10,000 rules", rules(10_000)),
         ("last", "the same, and that one rule last", rules(10_000) + &one_rule),
+        ("list", "a list of 100,000, and that one rule last", format!("{DROP_LIST}\n{one_rule}")),
         ("subscribers", "100,000 subscribers", format!("{SUBSCRIBERS}\ncapacity = '2500B'")),
     ];
     let cases = Vec::from_iter(cases.iter().filter(|it| it.0 == "one" || bench.wants("row", it.0)));
@@ -59,7 +67,10 @@ pub fn cost_of_a_packet(bench: &Bench) {
     with_programs(
         bench,
         &Vec::from_iter(policies),
-        |shaper| shaper.write("plans.csv", plans(100_000)),
+        |shaper| {
+            shaper.write("plans.csv", plans(100_000));
+            shaper.write("list", list(100_000));
+        },
         |programs| {
             let (mut harness, mut rows) = (Harness::new(bench), Vec::new());
             for (sources, mask) in [SOURCES[1], SOURCES[3]] {

@@ -106,26 +106,36 @@ pub fn beside_netfilter(bench: &Bench) {
     let cases = cases.filter(|(_, (sources, _))| bench.wants("row", sources));
     let rows = cases.flat_map(|(limit, (sources, mask))| {
         bench.families().map(move |family| {
-            let [tc, xdp, hook, nftables, hashlimit] = &per_source(bench, limit, family, mask);
+            let [tc, xdp, hook, floor, nftables, hashlimit] = &per_source(bench, limit, family, mask);
             let ratios =
                 [tc.over(hashlimit), xdp.over(hashlimit), tc.over(nftables), xdp.over(nftables)];
             let (name, ratios) = (limit.name, ratios.join("|"));
-            format!("{name}|{sources}|{family}|{tc}|{hook}|{xdp}|{hashlimit}|{nftables}|{ratios}")
+            format!("{name}|{sources}|{family}|{tc}|{hook}|{xdp}|{floor}|{hashlimit}|{nftables}|{ratios}")
         })
     });
     table(
         "Nanoseconds that a limit for each source adds to a frame on a veth",
-        "limit|sources|family|TC|of which its hook|XDP|hashlimit|nftables|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
+        "limit|sources|family|TC|of which its hook|XDP|floor|hashlimit|nftables|TC / hashlimit|XDP / hashlimit|TC / nftables|XDP / nftables",
         rows,
     );
 }
 
 /// iptables never sees frames for another host, and is held against a plain DROP of its own.
-fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Samples; 5] {
+fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Samples; 6] {
     let Limit { packets, period, burst, timeout_seconds, .. } = limit;
-    let pairs: [_; 8] = std::array::from_fn(|it| if it < 6 { dead_end() } else { Pair::create() });
-    let [_plain, at_tc, empty_tc, with_nftables, empty_xdp, at_xdp, plain_drop, hashlimit] =
-        pairs.each_ref().map(|pair| &pair.receiver);
+    let pairs: [_; 10] = std::array::from_fn(|it| if it < 8 { dead_end() } else { Pair::create() });
+    let [
+        _plain,
+        at_tc,
+        empty_tc,
+        with_nftables,
+        empty_xdp,
+        at_xdp,
+        dropping_xdp,
+        floor,
+        plain_drop,
+        hashlimit,
+    ] = pairs.each_ref().map(|pair| &pair.receiver);
 
     let rule = format!(
         "[[rule]]\nname = 'a'\nper = 'src'\nrate = '{packets}/{period}'\ncapacity = {burst}"
@@ -135,7 +145,9 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
     let mut hook = Harness::new(bench);
     hook.attach_at_tc(empty_tc);
     let drops = limit.name == DROPPING.name;
-    let _baseline = with_baseline(bench, empty_xdp, if drops { "empty" } else { "pass" });
+    let same_verdict = if drops { "empty" } else { "pass" };
+    let _baselines = [(empty_xdp, same_verdict), (dropping_xdp, "empty"), (floor, "floor")]
+        .map(|(host, name)| with_baseline(bench, host, name));
 
     let (kind, source) = family.in_nftables();
     nftables(
@@ -166,7 +178,8 @@ fn per_source(bench: &Bench, limit: &Limit, family: Family, mask: u32) -> [Sampl
         let strays = if drops { passed.saturating_sub(warm_up.into()) } else { dropped };
         assert!(strays < u64::from(FRAMES), "{passed} passed, and {dropped} were dropped");
     }
-    [(1, 0), (5, 4), (2, 0), (3, 0), (7, 6)].map(|(with, without)| &costs[with] - &costs[without])
+    [(1, 0), (5, 4), (2, 0), (7, 6), (3, 0), (9, 8)]
+        .map(|(with, without)| &costs[with] - &costs[without])
 }
 
 /// nftables has a plain hash set, its fastest for single addresses.
@@ -178,14 +191,14 @@ pub fn lists(bench: &Bench) {
     });
     table(
         "Nanoseconds that dropping listed sources adds to a frame on a veth",
-        "kept as|addresses|sources|family|TC|XDP|nftables|TC / nftables|XDP / nftables",
+        "kept as|addresses|sources|family|TC|XDP|floor|nftables|TC / nftables|XDP / nftables",
         rows.flatten(),
     );
 }
 
 fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 2] {
-    let pairs: [_; 6] = std::array::from_fn(|_| dead_end());
-    let [_plain, at_tc, with_nftables, at_xdp, passing_xdp, dropping_xdp] =
+    let pairs: [_; 7] = std::array::from_fn(|_| dead_end());
+    let [_plain, at_tc, with_nftables, at_xdp, passing_xdp, dropping_xdp, floor] =
         pairs.each_ref().map(|pair| &pair.receiver);
     let list = Vec::from_iter((0..count).map(|number| family.source(number).to_string()));
     let ((kind, source), elements) = (family.in_nftables(), list.join(",\n"));
@@ -205,7 +218,7 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
         }
         shaper
     });
-    let _baselines = [(passing_xdp, "pass"), (dropping_xdp, "empty")]
+    let _baselines = [(passing_xdp, "pass"), (dropping_xdp, "empty"), (floor, "floor")]
         .map(|(host, name)| with_baseline(bench, host, name));
     [("random", count..u32::MAX, 4), ("listed", 0..count, 5)].map(
         |(sources, numbers, empty_xdp)| {
@@ -213,10 +226,10 @@ fn listed(bench: &Bench, kept_as: &str, count: u32, family: Family) -> [String; 
             let pick = |turn: u32| numbers.start + turn.wrapping_mul(7919) % numbers.len() as u32;
             let costs =
                 cost_of_frames(bench, &pairs, FRAMES, |turn| family.frame_from(pick(turn)).bytes());
-            let [tc, xdp, nftables] = [(1, 0), (3, empty_xdp), (2, 0)]
+            let [tc, xdp, floor, nftables] = [(1, 0), (3, empty_xdp), (6, 5), (2, 0)]
                 .map(|(with, without)| &costs[with] - &costs[without]);
             let ratios = [tc.over(&nftables), xdp.over(&nftables)].join("|");
-            format!("{kept_as}|{count}|{sources}|{family}|{tc}|{xdp}|{nftables}|{ratios}")
+            format!("{kept_as}|{count}|{sources}|{family}|{tc}|{xdp}|{floor}|{nftables}|{ratios}")
         },
     )
 }
@@ -259,9 +272,10 @@ pub fn beside_htb(bench: &Bench) {
 /// Each limiter answers on the port of a listener, and the sender drops the answers in its driver.
 pub fn beside_synproxy(bench: &Bench) {
     let rows = bench.families().map(|family| {
-        let pairs: [_; 5] =
+        let pairs: [_; 6] =
             std::array::from_fn(|it| if it == 0 { dead_end() } else { Pair::create() });
-        let [_plain, at_tc, synproxy, at_xdp, empty_xdp] = pairs.each_ref().map(|it| &it.receiver);
+        let [_plain, at_tc, synproxy, at_xdp, empty_xdp, floor] =
+            pairs.each_ref().map(|it| &it.receiver);
         let mut sinks = Harness::new(bench);
         let _listeners = pairs.each_ref().map(|Pair { sender, receiver }| {
             sinks.attach(sender, "eth0", "sink");
@@ -272,7 +286,8 @@ pub fn beside_synproxy(bench: &Bench) {
                      [[rule]]\nname = 'a'\nper = 'all'\npool = 'p'";
         let shapers = [(at_tc, "tc"), (at_xdp, "xdp")]
             .map(|(host, hook)| started(bench, host, &format!("hook = '{hook}'\n{rules}")));
-        let _baseline = with_baseline(bench, empty_xdp, "empty");
+        let _baselines = [(empty_xdp, "empty"), (floor, "send_back")]
+            .map(|(host, name)| with_baseline(bench, host, name));
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, crate::floods::nftables(true, 2000)).unwrap();
         stdout_of(synproxy.command("nft").arg("--file").arg(file.path()).output().unwrap());
@@ -291,20 +306,20 @@ pub fn beside_synproxy(bench: &Bench) {
             let src = if family == Family::V4 { v4 } else { family.source(number) };
             Frame { src, dport: WEB, ..own.clone() }.carrying(&syn)
         });
-        let [tc, xdp, peer] =
-            [(1, 0), (3, 4), (2, 0)].map(|(with, without)| &costs[with] - &costs[without]);
+        let [tc, xdp, floor, peer] =
+            [(1, 0), (3, 4), (5, 4), (2, 0)].map(|(with, without)| &costs[with] - &costs[without]);
         let sent = shapers[0].verdicts("a").iter().sum::<u64>() as f64;
         let link: serde_json::Value =
             serde_json::from_str(&synproxy.run("ip -json -stats link show eth0")).unwrap();
         let [by_tc, by_xdp] = shapers.map(|it| it.json("stats")["challenges"]["sent"].clone());
         let answered = [&by_tc, &by_xdp, &link[0]["stats64"]["tx"]["packets"]]
             .map(|count| format!("{:.0}", 100.0 * count.as_f64().unwrap() / sent));
-        let ratios = [tc.over(&peer), xdp.over(&peer)].join("|");
-        format!("{family}|{tc}|{xdp}|{peer}|{ratios}|{}", answered.join(", "))
+        let ratios = [&tc, &xdp, &floor].map(|it| it.over(&peer)).join("|");
+        format!("{family}|{tc}|{xdp}|{floor}|{peer}|{ratios}|{}", answered.join(", "))
     });
     table(
         "Nanoseconds that a forged SYN costs, with its answer",
-        "family|TC|XDP|SYNPROXY|TC / SYNPROXY|XDP / SYNPROXY|answered by each, %",
+        "family|TC|XDP|floor|SYNPROXY|TC / SYNPROXY|XDP / SYNPROXY|floor / SYNPROXY|answered by each, %",
         rows,
     );
 }

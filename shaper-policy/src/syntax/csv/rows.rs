@@ -168,6 +168,7 @@ impl Cells<'_> {
             let address = || Some(row.addresses.first()?.to_string());
             (row.name, row.has_no_id) = (circuit.or_else(address).unwrap_or_default(), true);
         }
+        row.addresses.shrink_to_fit();
         if faults.is_empty() {
             faults.extend(check_name(&row.name).err());
         }
