@@ -8,7 +8,7 @@ tests:
       - { series: 'shaper_packets_total{rule="dns", verdict="dropped", reason="overflow"}', values: "0x20 0+900x20" }
       - { series: 'shaper_pool_overload_ratio{pool="uplink"}', values: "0.5x20 0.9x20" }
       - { series: shaper_flow_table_evictions_total, values: "0x20 0+5x20" }
-      - { series: shaper_reload_failures_total, values: "0x30 1x10" }
+      - { series: shaper_reload_refused, values: "0x30 1x10" }
       - { series: 'shaper_fleet_connected{purpose="commands"}', values: "1x20 0x20" }
       - { series: shaper_not_restored, values: "0x20 2x20" }
       - { series: shaper_quota_save_failing, values: "0x40" }

@@ -31,7 +31,7 @@ groups:
         annotations:
           summary: "TCP is policed and not clamped; see shaper status"
       - alert: ShaperReloadFailed
-        expr: increase(shaper_reload_failures_total[15m]) > 0
+        expr: shaper_reload_refused == 1
         annotations:
           summary: "A new policy was refused, and the old one is in force"
       - alert: ShaperCutOffFromFleet
@@ -40,7 +40,7 @@ groups:
         annotations:
           summary: "The connection for {{ $labels.purpose }} is down; see shaper status"
       - alert: ShaperCannotSave
-        expr: shaper_quota_save_failing == 1 or shaper_ban_save_failing == 1 or shaper_history_save_failing == 1 or shaper_attack_save_failing == 1
+        expr: shaper_quota_save_failing == 1 or shaper_ban_save_failing == 1 or shaper_history_save_failing == 1 or shaper_attack_save_failing == 1 or shaper_policy_save_failing == 1
         for: 5m
         annotations:
           summary: "Something cannot be saved; see shaper status"

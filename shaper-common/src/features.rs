@@ -38,6 +38,8 @@ impl Features {
     pub const CURBS_BURSTS: Self = Self::of_action(CompiledAction::CURBS_BURSTS);
     pub const MEASURED: Self = Self::of_action(CompiledAction::MEASURED);
     pub const ADAPTS: Self = Self::of_action(CompiledAction::ADAPTS);
+    pub const BURSTS: Self = Self::of_action(CompiledAction::BURSTS);
+    pub const SUSPENDED: Self = Self::of_action(CompiledAction::SUSPENDED);
     pub const CONNECTIONS: Self = Self::of_header(Header::CONNECTIONS);
     pub const METADATA: Self = Self::of_header(Header::METADATA);
     pub const TUNNELS: Self = Self::of_header(Header::TUNNELS);
@@ -52,6 +54,8 @@ impl Features {
 
     /// Senders are told of congestion before a bucket is full.
     pub const SIGNALS: Self = Self::ECN.or(Self::EARLY_DROP);
+    /// An action has an [alternative](crate::stages::plan).
+    pub const ALTERNATIVES: Self = Self::BURSTS.or(Self::SUSPENDED);
     /// The flows in a bucket may have to share it.
     pub const SHARED_FLOWS: Self = Self::FAIR.or(Self::FAIR_IF_CLAMPED).or(Self::DEFENDED);
     /// The features that go by how full a bucket is, and not only by whether it has room.

@@ -16,7 +16,7 @@ use crate::{
     ruling::{Disposition, Ruling},
     stages::{
         Answer, Run, ban, bucket, burst, clamp, connection, defence, flow, fragment, job::Job, key,
-        link_control, pool, queue, quota,
+        link_control, plan, pool, queue, quota,
     },
     steps::SlowSteps,
 };
@@ -85,6 +85,7 @@ fn apply_policy<H: Hook>(machine: &impl SlowSteps, hook: H, job: &mut Job) -> Op
     if ban::is_banned(machine, Some(matched.action), job) {
         return Some(ban::ruling(machine, job));
     }
+    let matched = plan::choose(machine, (&policy, header), matched, job)?;
     if H::BYPASSES && bypass::needs_stack(machine, &matched) {
         return None;
     }
@@ -152,6 +153,7 @@ fn charge(run: &mut Run<impl SlowSteps>) -> Answer {
     // The quota goes first, as the one limit that can still refuse: it is exact on all CPUs.
     quota::charge(run)?;
     bucket::charge(run);
+    plan::charge(run);
     pool::charge(run);
     if run.is_under_pressure() {
         run.machine.charge_shares(run.job);
@@ -223,6 +225,7 @@ macro_rules! with_slow_steps {
             fn find_manual_ban(job) -> bool = stages::ban::find_manual, ALWAYS;
             fn find_automatic_ban(job) -> bool = stages::ban::find_automatic, ALWAYS;
             fn spare_from_ban(job) -> bool = stages::ban::spare, ALWAYS;
+            fn takes_alternative(job, action) -> bool = stages::plan::takes_alternative, ALTERNATIVES;
             fn pass_uncharged_fragment(job) -> () = stages::fragment::pass_uncharged, ALWAYS;
             fn exempt_link_control(job) -> bool = stages::link_control::exempt, ALWAYS;
 
@@ -255,6 +258,7 @@ macro_rules! with_slow_steps {
             fn announce_low_quota(job) -> () = stages::quota::announce_low, QUOTA;
             fn settle_bucket(job) -> () = stages::bucket::settle, ALWAYS;
             fn reprice_bucket(job, action) -> () = stages::bucket::reprice, ALWAYS;
+            fn spend_credit(job) -> () = stages::plan::spend_credit, BURSTS;
             fn charge_pools(job) -> () = stages::pool::charge_all, POOL;
             fn settle_pool(job) -> () = stages::pool::settle, POOL;
             fn reprice_pool(job) -> () = stages::pool::reprice, POOL;

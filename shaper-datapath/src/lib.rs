@@ -94,6 +94,7 @@ impl Datapath {
         programs.fit(in_force.map_or(Features::ALWAYS, |it| it.1))?;
         // An earlier daemon may have died while it watched.
         maps.memory.host[0].watched.iter().for_each(|id| id.set(0));
+        maps.memory.host[0].download_directions.set(0);
         Ok(Self {
             bypasses: Bypasses::new(&mut programs)?,
             wiring: Wiring::open(run_dir, pins)?,

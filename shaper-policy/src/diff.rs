@@ -10,6 +10,7 @@ use super::{
         interface::Interface,
         policy::Policy,
         roster::Roster,
+        service::Service,
         subscribers::{Subscriber, SubscriberFile},
     },
     syntax::{fields::Fields, values::Net},
@@ -24,6 +25,7 @@ pub fn between(old: &Policy, new: &Policy) -> Vec<String> {
             .map(|it| Vec::from_iter(it.interfaces.iter().map(Interface::to_string)).join(", "));
         found.push(format!("interfaces: {old} → {new}"));
     }
+    plans(old, new, &mut found);
     rules(old, new, &mut found);
     subscribers(old, new, &mut found);
     found
@@ -42,6 +44,36 @@ fn pools(old: &Policy, new: &Policy, found: &mut Vec<String>) {
             }
         }
     }
+}
+
+fn plans(old: &Policy, new: &Policy, found: &mut Vec<String>) {
+    let removed = old.plans.keys().filter(|name| !new.plans.contains_key(*name));
+    found.extend(removed.map(|name| format!("removed plan `{name}`")));
+    for (name, fields) in new.plans.iter() {
+        match old.plans.get(name).map(|before| field_changes(before, fields)) {
+            None => found.push(format!("added plan `{name}`")),
+            Some(keys) if keys.is_empty() => {}
+            Some(keys) => found.push(format!("plan `{name}`: {}", keys.join(", "))),
+        }
+    }
+    if old.schedules != new.schedules {
+        found.push("the schedules have changed".into());
+    }
+    if old.while_suspended != new.while_suspended {
+        found.push("suspended subscribers may reach other addresses".into());
+    }
+}
+
+/// It leaves out what a change of their plan has done to all who have that.
+fn service_changes([old, new]: [(&Policy, &Service); 2]) -> Vec<String> {
+    let in_force = field_changes(&old.1.fields, &new.1.fields);
+    if old.1.fields.plan.is_none() && new.1.fields.plan.is_none() {
+        return in_force;
+    }
+    let [old, new] =
+        [old, new].map(|(policy, it)| it.written.or(&policy.roster.tables[it.table].defaults));
+    let stated = field_changes(&old, &new);
+    if stated.is_empty() || in_force.is_empty() { stated } else { in_force }
 }
 
 fn rules(old: &Policy, new: &Policy, found: &mut Vec<String>) {
@@ -98,9 +130,9 @@ fn subscribers(old: &Policy, new: &Policy, found: &mut Vec<String>) {
             found.push(format!("added subscriber `{}`", after.name));
             continue;
         };
-        let fields = [old.subscriber(old_index).fields, after.fields];
-        let changes = known.entry(fields.map(ptr::from_ref));
-        let mut keys = changes.or_insert_with(|| field_changes(fields[0], fields[1])).clone();
+        let services = [(old, old.service(old_index)), (new, new.service(index))];
+        let changes = known.entry(services.map(|it| ptr::from_ref(it.1)));
+        let mut keys = changes.or_insert_with(|| service_changes(services)).clone();
         keys.extend(row_changes(
             &old.roster.subscribers[old_index],
             &new.roster.subscribers[index],
@@ -128,12 +160,14 @@ fn unshared(old: &Roster, new: &Roster) -> [Range<usize>; 2] {
 }
 
 fn row_changes(old: &Subscriber, new: &Subscriber) -> Vec<String> {
-    if (&old.addresses, &old.circuit) == (&new.addresses, &new.circuit) {
+    if (&old.addresses, &old.circuit, &old.devices) == (&new.addresses, &new.circuit, &new.devices)
+    {
         return Vec::new();
     }
     let [old, new] = [old, new].map(|it| {
         let addresses = Vec::from_iter(it.addresses.iter().map(Net::to_string)).join(" ");
-        json!({"addresses": addresses, "circuit_name": it.circuit})
+        let devices = (!it.devices.is_empty()).then_some(&it.devices);
+        json!({"addresses": addresses, "circuit_name": it.circuit, "devices": devices})
     });
     key_changes(&old, &new)
 }

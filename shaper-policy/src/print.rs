@@ -9,7 +9,7 @@ use super::{
     model::{
         policy::Policy,
         pool::Pool,
-        subscribers::{Origin, SubscriberFile},
+        subscribers::{Origin, Subscriber, SubscriberFile},
     },
     syntax::{
         fields::Fields,
@@ -46,8 +46,17 @@ impl Serialize for Policy {
             root.serialize_entry("pool", &pools)?;
         }
 
+        if !self.while_suspended.is_empty() {
+            let allowed = List(self.while_suspended.to_vec()).write();
+            root.serialize_entry("suspension", &json!({"allow": allowed}))?;
+        }
+
+        let plans = self.plans.iter().map(|(name, fields)| Section(named(name), Some(fields)));
+        let schedules = self.schedules.iter().map(|it| Section(it.keys.entries(), None));
         let rules = self.rules.iter().map(|rule| Section(named(&rule.name), Some(&rule.fields)));
         for (key, sections) in [
+            ("plan", Vec::from_iter(plans)),
+            ("schedule", Vec::from_iter(schedules)),
             ("rule", Vec::from_iter(rules)),
             ("subscribers", Vec::from_iter(self.roster.tables.iter().map(table_section))),
             ("subscriber", Vec::from_iter(self.subscriber_sections())),
@@ -72,16 +81,24 @@ impl Policy {
         Some(section)
     }
 
+    /// The keys of a `[[subscriber]]` section that say who it is.
+    pub(crate) fn identity(&self, subscriber: &Subscriber) -> Vec<(&'static str, Json)> {
+        let Subscriber { addresses, circuit, devices, table, .. } = subscriber;
+        let mut keys = vec![("addresses", List(addresses.clone()).write())];
+        keys.extend(circuit.as_deref().map(|it| ("circuit_name", it.into())));
+        keys.extend((!devices.is_empty()).then(|| ("devices", json!(devices))));
+        let file = self.roster.tables[*table].path.as_ref();
+        keys.extend(file.filter(|_| self.roster.tables.len() > 1).map(|it| path("file", it)));
+        keys
+    }
+
     fn subscriber_sections(&self) -> impl Iterator<Item = Section<'_>> {
         let roster = &self.roster;
         let exceptions = self.exceptions.iter().map(|(index, exception)| {
             let subscriber = &roster.subscribers[*index];
             let mut keys = named(&subscriber.name);
             if subscriber.origin == Origin::Added {
-                keys.push(("addresses", List(subscriber.addresses.clone()).write()));
-                keys.extend(subscriber.circuit.as_deref().map(|it| ("circuit_name", it.into())));
-                let file = roster.tables[subscriber.table].path.as_ref();
-                keys.extend(file.filter(|_| roster.tables.len() > 1).map(|it| path("file", it)));
+                keys.extend(self.identity(subscriber));
             }
             Section(keys, Some(&exception.own))
         });

@@ -206,6 +206,13 @@ impl CompiledAction {
     pub const MEASURED: u32 = 1 << 21;
     /// Its one bucket heeds a [`Cut`](super::state::Cut).
     pub const ADAPTS: u32 = 1 << 22;
+    /// Its alternative has a higher rate, for as long as there is credit.
+    pub const BURSTS: u32 = 1 << 23;
+    /// Its alternative drops, and takes all but the packets of [`axis::WHILE_SUSPENDED`].
+    pub const SUSPENDED: u32 = 1 << 24;
+
+    /// How far behind an action its [alternative](crate::stages::plan) lies.
+    pub const TO_ALTERNATIVE: u32 = 2;
 
     /// Whether it has any of `flags`.
     pub const fn has(&self, flags: u32) -> bool {
@@ -236,7 +243,9 @@ pub struct Stages {
     pub source_sets: u32,
     /// The defended pool that counts its packets, from 1 for the root.
     pub defender: u32,
-    pub reserved: [u32; 14],
+    /// By side: the size of a burst's [credit](crate::limiter::credit).
+    pub credits: [Ticks; 2],
+    pub reserved: [u32; 10],
     /// What a challenge costs that pool.
     pub challenge_cost: Ticks,
 }
@@ -353,6 +362,8 @@ pub mod axis {
     /// From an interface, above a [`tunnel_point`], to a kind of [`tunnel`](super::tunnel).
     pub const TUNNELS: u32 = CGROUP_NAMES + 1;
 
+    /// It has a value for each remote address that a suspended subscriber may reach.
+    pub const WHILE_SUSPENDED: u32 = 28;
     /// From a direction to the entry of its first rule that has no other condition.
     pub const DEFAULTS: u32 = 31;
 

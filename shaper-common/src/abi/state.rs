@@ -53,6 +53,11 @@ impl RuleState {
     pub fn cut(&self) -> &Word {
         &self.bucket.second
     }
+
+    /// A subscriber's [credit](crate::limiter::credit). A node needs its tag only in the table.
+    pub fn credit(&self) -> &Word {
+        &self.node.tag
+    }
 }
 
 /// One side of a pool.
@@ -144,7 +149,9 @@ pub struct HostState {
     /// The slots of the table of quotas that are held: by all rules, and by those that enforce.
     pub quota_keys: Word,
     pub enforced_quota_keys: Word,
-    pub unused: [Word; 2],
+    /// A bit for each [`Direction`](super::side::Direction) that subscribers' download has been seen to take.
+    pub download_directions: Word,
+    pub unused: Word,
     /// The ids of rules and subscribers whose packets must not [bypass](crate::bypass) the stack for now.
     pub watched: [Word; 4],
     /// For each kind of link control, when its budgets will be empty: that of all senders, and then

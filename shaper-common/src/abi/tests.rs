@@ -62,7 +62,7 @@ fn records() -> Vec<String> {
         CpuState { streak clock reserved own pools }
         CachedClock { reading tick uses_left in_a_row }
         PendingCharge { tag at credit passed place price }
-        HostState { quota_keys enforced_quota_keys unused watched link_control bans retired }
+        HostState { quota_keys enforced_quota_keys download_directions unused watched link_control bans retired }
         ConnectionSet { entries streams meters }
         Entry { tag status }
         Status { seen sequence mss options phase }
@@ -90,7 +90,7 @@ fn records() -> Vec<String> {
         }
         CompiledEntry { id slot action }
         CompiledAction { flags stages limits scope scope_salt }
-        Stages { paths membership depth overhead flags then quota ban source_sets defender reserved challenge_cost }
+        Stages { paths membership depth overhead flags then quota ban source_sets defender credits reserved challenge_cost }
         Level { limits band membership overcommit slot shed_above priority flags class promised reserved }
         Membership { unit_at_minimum window weight }
         Axis { nodes len mask asked_by }
@@ -125,7 +125,7 @@ fn numbers() -> Vec<String> {
         CompiledAction {
             DROP STAGED OBSERVE PER_FLOW SUBSCRIBER BATCHABLE DELAY ECN EARLY_DROP QUOTA FAIR
             NAMES_TRANSPORT POOL PASS DEFENDED BANS PER_VNI PER_CGROUP CLAMPS FAIR_IF_CLAMPED CURBS_BURSTS
-            MEASURED ADAPTS
+            MEASURED ADAPTS BURSTS SUSPENDED
         }
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE LEARNS }
         Level { FAIR QUEUE GUARDED SHARED CURBS_BURSTS }
@@ -150,7 +150,7 @@ fn numbers() -> Vec<String> {
         defence { SOURCE_SETS_PER_PAGE MAX_SOURCE_PAGES }
         family { UNKNOWN V4 V6 }
         traits { OPENING_SYN LATER_FRAGMENT EGRESS }
-        axis { SRC DST FIRST_FIELD VNI CGROUP FIRST_MARK OWNER OWNER_FILE_SHIFT FILES CGROUP_NAMES TUNNELS }
+        axis { SRC DST FIRST_FIELD VNI CGROUP FIRST_MARK OWNER OWNER_FILE_SHIFT FILES CGROUP_NAMES TUNNELS WHILE_SUSPENDED }
         tunnel { VXLAN GENEVE GRE IPIP GTP }
         compiled_policy { BLOCKS_PER_PAGE MAX_POLICY_PAGES TERMS_PER_CHUNK NONE }
         counters { COUNTERS_PER_LINE MAX_PLANES }

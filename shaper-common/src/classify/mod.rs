@@ -7,7 +7,7 @@ pub mod score;
 pub mod search;
 
 pub use self::{
-    axis::{Cell, descend},
+    axis::{Cell, descend, value},
     matched::Matched,
     metadata::{Hook, KernelOffsets, MAX_CGROUP_LEVELS, Metadata, Tunnel, find_tunnel},
     search::{Match, MatchCache, Search, question},

@@ -253,6 +253,11 @@ pub fn find_subscriber(machine: &impl Machine, job: &mut Job) -> Lookup<Match> {
     for upload in [!key.is_egress(), key.is_egress()] {
         let owner = owners.value(machine, generation, if upload { key.src } else { key.dst });
         if owner != NONE && files.wrapping_shr(owner >> axis::OWNER_FILE_SHIFT) & 1 != 0 {
+            let download = 1 << u32::from(key.is_egress() != upload);
+            let seen = &machine.host_state()?.download_directions;
+            if seen.get() & download == 0 {
+                seen.set_bits(download);
+            }
             return Some(Match::new(owner % (1 << axis::OWNER_FILE_SHIFT), upload));
         }
     }

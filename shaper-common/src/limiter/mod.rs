@@ -9,6 +9,7 @@ pub mod change;
 pub mod clamp;
 pub mod codel;
 pub mod connection_table;
+pub mod credit;
 pub mod datagram;
 pub mod fair;
 pub mod flood;

@@ -14,6 +14,7 @@ use crate::{
         key::{Field, Mask, scramble},
         time::{TICKS_PER_SECOND, Ticks},
     },
+    features::Features,
     limiter::bucket::advance,
     machine::Machine,
     parse::{Packet, has_link_scope, port, protocol},
@@ -79,7 +80,10 @@ pub fn passes_ahead_of_rule(run: &mut Run<impl SlowSteps>) -> bool {
 pub fn passes_in_spite_of(run: &mut Run<impl SlowSteps>, refusal: Verdict) -> bool {
     let packet = &run.job.packet;
     packet.is(Packet::LINK_CONTROL)
-        && (refusal != Verdict::Denied || packet.is(Packet::NEIGHBOUR_DISCOVERY))
+        && (refusal != Verdict::Denied
+            || packet.is(Packet::NEIGHBOUR_DISCOVERY)
+            // It needs its lease to reach the payment page.
+            || run.uses(Features::SUSPENDED))
         && is_exempted(run)
 }
 

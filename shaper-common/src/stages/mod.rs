@@ -16,6 +16,7 @@ pub mod key;
 pub mod link_control;
 pub mod measure;
 pub mod member;
+pub mod plan;
 pub mod pool;
 pub mod queue;
 pub mod quota;

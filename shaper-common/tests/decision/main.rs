@@ -54,6 +54,7 @@ mod matching;
 mod measuring;
 mod model;
 mod pinned;
+mod plans;
 mod races;
 mod rig;
 mod rulings;

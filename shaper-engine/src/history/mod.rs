@@ -1,6 +1,8 @@
 //! What each rule, subscriber and pool has counted in a period of the history.
 
+pub mod peaks;
 pub mod periods;
+pub mod span;
 
 use std::ops::AddAssign;
 
@@ -26,6 +28,11 @@ impl Totals {
     /// Passed and dropped, of both sides together.
     pub fn packets(&self) -> [u64; 2] {
         [self.0[0] + self.0[4], self.0[2] + self.0[6]]
+    }
+
+    /// By side.
+    pub fn passed_bytes(&self) -> [u64; 2] {
+        [self.0[1], self.0[5]]
     }
 
     /// Whether this can be a later reading of the same counters.

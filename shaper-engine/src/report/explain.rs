@@ -190,7 +190,8 @@ impl Question {
         });
         let is_spent = explanation.quota.as_ref().is_some_and(|quota| quota.remaining == 0);
         let then = config.extras.then.filter(|_| is_spent).map(|(size, _)| size);
-        if let Some(size) = then.or(config.buckets.map(|sizes| sizes[side])) {
+        let burst = view.burst_left(entry, side, now);
+        if let Some(size) = then.or(burst).or(config.buckets.map(|sizes| sizes[side])) {
             let bucket = view.bucket_of(entry, side, tag.0);
             explanation.key = Some(FlowKey::new(view, entry, &flow));
             explanation.limit = Some(size.into());

@@ -19,10 +19,10 @@ use shaper_policy::{
 use super::{
     Count,
     flows::{Flow, Flows},
-    pools::PoolStats,
     quality::Tcp,
     quotas::{QuotaUse, Quotas},
     stats::RuleStats,
+    tree::{self, PoolSide, fold_idle},
 };
 use crate::{quality::Monitor, view::View};
 
@@ -46,8 +46,8 @@ pub struct Focus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
-    #[default]
     Policy,
+    #[default]
     Passing,
     Dropping,
 }
@@ -57,13 +57,19 @@ pub struct Screen {
     /// Those that are limited.
     pub interfaces: Vec<String>,
     pub has_containers: bool,
+    /// The one that `rules` have passed.
+    #[serde(default)]
+    pub filter: String,
     /// Of all rules and subscribers together.
     pub bit_rates: BitRates,
     /// How many come ahead of `rules`.
     pub skipped: usize,
     pub rules: Vec<LiveRule>,
     pub flows: Vec<Flow>,
+    /// The busiest first, and how many more are idle.
     pub pools: Vec<LivePool>,
+    #[serde(default)]
+    pub idle_pools: usize,
     pub quotas: Vec<QuotaUse>,
 }
 
@@ -79,7 +85,7 @@ pub struct LiveRule {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LivePool {
     #[serde(flatten)]
-    pub stats: PoolStats,
+    pub side: PoolSide,
     #[serde(flatten)]
     pub tcp: Tcp,
 }
@@ -93,7 +99,7 @@ impl Screen {
             let entry = view.policy.find_entry(&stats.name);
             *tcp = entry.map(|it| of(it.id, it.has_subscriber_sides())).unwrap_or_default();
         }
-        for LivePool { stats, tcp } in &mut self.pools {
+        for LivePool { side: PoolSide { stats, .. }, tcp } in &mut self.pools {
             let pool = &view.policy.pools[view.policy.pool_indices[&stats.name]];
             *tcp = of(Id::of_pool(&stats.name), pool.has_subscriber_sides());
         }
@@ -133,6 +139,7 @@ pub struct Baseline {
     at: Ticks,
     /// The bytes passed and dropped, of those that have any.
     bytes: HashMap<u64, [u64; 2]>,
+    pools: tree::Baseline,
 }
 
 fn bytes_of(view: &View, entry: CompiledEntry) -> [u64; 2] {
@@ -143,7 +150,8 @@ fn bytes_of(view: &View, entry: CompiledEntry) -> [u64; 2] {
 impl Baseline {
     pub fn read(view: &View, now: Ticks) -> Self {
         let all = view.compiled_entries().map(|entry| (entry.id, bytes_of(view, entry)));
-        Self { at: now, bytes: all.filter(|(_, bytes)| *bytes != [0; 2]).collect() }
+        let bytes = all.filter(|(_, bytes)| *bytes != [0; 2]).collect();
+        Self { at: now, bytes, pools: tree::Baseline::of_pools(view, now) }
     }
 
     /// Leaves `interfaces` and what is measured of TCP empty: only the daemon knows those.
@@ -151,11 +159,16 @@ impl Baseline {
         let is_opened = |name: &str| focus.opened.as_deref().is_none_or(|opened| opened == name);
         let Flows { flows } = Flows::of(view, ROWS, |it| is_opened(it.name), None, now.ticks);
         let (bit_rates, skipped, rules) = self.rules(view, focus, &flows, now.ticks);
-        let pools = PoolStats::all(view, now.ticks).into_iter().take(ROWS);
-        let pools = pools.map(|stats| LivePool { stats, tcp: Tcp::default() }).collect();
+        let tree = self.pools.compare(view, 0, now.ticks);
+        let (busy, idle) = fold_idle(&tree.pools);
+        let sides = busy.into_iter().flat_map(|it| &it.directions).take(ROWS);
+        let pools =
+            sides.map(|side| LivePool { side: side.clone(), tcp: Tcp::default() }).collect();
         Ok(Screen {
             interfaces: Vec::new(),
             has_containers: !view.policy.container_rules.is_empty(),
+            filter: focus.filter.clone(),
+            idle_pools: idle.len(),
             bit_rates,
             skipped,
             rules,
@@ -174,10 +187,15 @@ impl Baseline {
         now: Ticks,
     ) -> (BitRates, usize, Vec<LiveRule>) {
         let (shows, mut total, mut shown) = (focus.shows_rule(flows), [0.0; 2], Vec::new());
+        let roster = &view.policy.roster;
+        let found = if focus.filter.is_empty() { Vec::new() } else { roster.search(&focus.filter) };
+        let found = HashSet::from_iter(found.into_iter().map(|index| roster.summaries[index].id));
         for (entry, compiled) in view.entries() {
             let rates = self.bit_rates(view, compiled, now);
             total = [total[0] + rates[0], total[1] + rates[1]];
-            shown.extend(shows(entry.name).then_some((entry.id, rates)));
+            shown.extend(
+                (found.contains(&entry.id) || shows(entry.name)).then_some((entry.id, rates)),
+            );
         }
         shown.sort_by_key(|(_, rates)| focus.order.rank(*rates));
         let skipped = focus.selected.min(shown.len()).saturating_sub(ROWS);

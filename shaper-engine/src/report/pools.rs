@@ -16,7 +16,7 @@ use shaper_policy::{
     model::shedding::{overload_at, threshold, to_percent},
     syntax::{
         quantity::{Rate, Unit},
-        sides::side_named,
+        sides::{side_name, side_named},
     },
 };
 
@@ -30,6 +30,9 @@ const CAUSES: [&str; 4] = ["fill", "cpu", "flows", "injected"];
 pub struct PoolStats {
     pub name: String,
     pub direction: String,
+    /// `download` or `upload`, for the ingress or egress of a pool that subscribers are in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub carries: Option<String>,
     /// `None` for a pool that is only defended.
     pub rate: Option<Rate>,
     /// A share of the capacity.
@@ -123,6 +126,7 @@ impl PoolStats {
         Self {
             name: pool.name.clone(),
             direction: pool.side_name(side).into(),
+            carries: carried(view, index, side).map(|it| side_name(true, it).into()),
             rate: pool.has_rate.then_some(pool.rates[side]),
             level,
             overload: to_tenths(to_percent(overload)),
@@ -150,6 +154,11 @@ impl PoolStats {
         side_named(&self.direction)
     }
 
+    /// What people call its direction.
+    pub fn way(&self) -> &str {
+        self.carries.as_ref().unwrap_or(&self.direction)
+    }
+
     /// Its name, indented by its depth.
     pub fn label(&self) -> String {
         "  ".repeat(self.position.depth) + &self.name
@@ -168,6 +177,11 @@ impl PoolStats {
         self.part.or(self.lowered_to)
     }
 
+    /// The rate that holds here and now, in bytes or packets a second.
+    pub fn per_second(&self) -> Option<f64> {
+        self.rate_here().map(Speed::per_second).or(self.rate.map(Rate::per_second))
+    }
+
     pub fn rate_here_text(&self) -> String {
         self.rate_here().map_or(self.rate_text(), |it| format!("{it} of {}", self.rate_text()))
     }
@@ -183,6 +197,14 @@ impl PoolStats {
             |pool: usize| tree.0[pool].sides().map(move |side| Self::read(view, pool, side, now));
         tree.top_down().into_iter().flat_map(sides).collect()
     }
+}
+
+/// The side of the subscribers that use this side of a pool, where it goes by ingress and egress.
+fn carried(view: &View, index: usize, side: Side) -> Option<Side> {
+    let has_them =
+        view.tree().0[index].has_subscribers && !view.policy.pools[index].has_subscriber_sides();
+    let download = has_them.then(|| view.download_direction())??;
+    Some(if side == download.into() { Side::In } else { Side::Out })
 }
 
 fn rate_here(view: &View, index: usize, side: Side, now: Ticks) -> f64 {

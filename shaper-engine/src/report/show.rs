@@ -92,7 +92,10 @@ pub struct Overview {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Present {
     pub direction: String,
-    /// The one in force, which may be that of a spent quota.
+    /// As for [`PoolStats`](super::pools::PoolStats).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub carries: Option<String>,
+    /// The one in force, which may be that of a burst or of a spent quota.
     pub rate: Option<Rate>,
     /// What `adapt` has made of it, while that is less.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -111,6 +114,13 @@ pub struct Present {
     /// Its limits and its pools have had much room on the whole, whatever they did to a burst.
     #[serde(skip)]
     has_room: bool,
+}
+
+impl Present {
+    /// What people call its direction.
+    pub fn way(&self) -> &str {
+        self.carries.as_ref().unwrap_or(&self.direction)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -190,6 +200,7 @@ impl Overview {
         let then = entry.config.extras.then.filter(|_| is_spent).map(|(size, _)| size.rate);
         // These causes hold even while it sends nothing.
         let block = match entry.config.action {
+            _ if entry.config.is_suspended() => Some(Cause::Suspended),
             Action::Drop => Some(Cause::Action),
             _ => (is_spent && then.is_none()).then_some(Cause::Quota),
         };
@@ -199,7 +210,10 @@ impl Overview {
         let directions = entry.sides().map(|side| {
             let pools = crossed(view, &path, side, subscriber.is_some());
             let (growth, waits) = (&growth[side], waits[side]);
-            let rate = then.or(entry.config.buckets.map(|sizes| sizes[side].rate));
+            let size = view
+                .burst_left(entry, side, now())
+                .or(entry.config.buckets.map(|sizes| sizes[side]));
+            let rate = then.or(size.map(|it| it.rate));
             let traffic = Traffic::of([growth[Verdict::Pass], growth.dropped()], tree.seconds);
             let cut = entry.config.adaptation.as_ref().and(view.entry(entry.id));
             let cut = cut.map(|(_, rule)| Cut(view.cut(rule, side).get()));
@@ -226,6 +240,7 @@ impl Overview {
             let held_by = cause::of_entry(growth, waits, own, &pools).or(by_load);
             Present {
                 direction: entry.side_name(side).into(),
+                carries: None,
                 rate,
                 lowered_to,
                 has_room,
@@ -234,7 +249,11 @@ impl Overview {
                 marked: growth[Counter::MARKED].packets,
                 clamped: growth[Counter::CLAMPED].packets,
                 wait_seconds: waits.own.max(waits.above),
-                held_by: held_by.or(block.clone()),
+                held_by: block
+                    .clone()
+                    .filter(|it| *it == Cause::Suspended)
+                    .or(held_by)
+                    .or(block.clone()),
             }
         });
         let directions = directions.collect();
@@ -294,6 +313,7 @@ impl Overview {
                 own.traffic.dropping.packets > 0 || by_pools as f64 > 1.1 * dropped_below[side];
             Present {
                 direction: own.stats.direction.clone(),
+                carries: own.stats.carries.clone(),
                 rate: own.stats.rate,
                 lowered_to: own.stats.lowered_to,
                 has_room: false,
@@ -358,9 +378,7 @@ fn path_from(view: &View, pool: Option<usize>, mut all: Vec<Branch>) -> (Vec<Lev
 }
 
 fn busiest_pools(mut pools: Vec<Branch>, top: usize) -> Vec<Level> {
-    let passing =
-        |pool: &Branch| pool.directions.iter().map(|it| it.traffic.passing.bytes).sum::<u64>();
-    pools.sort_by_key(|pool| Reverse(passing(pool)));
+    pools.sort_by_key(|pool| Reverse(pool.bytes()));
     pools
         .into_iter()
         .take(top)

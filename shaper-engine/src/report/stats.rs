@@ -65,6 +65,8 @@ pub struct QueueStats {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RuleStats {
     pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub circuit: Option<String>,
     pub subscriber: bool,
     pub observe: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -165,6 +167,7 @@ impl RuleStats {
         let member = entry.config.extras.pool.as_ref();
         Self {
             name: entry.name.into(),
+            circuit: view.policy.roster.circuit_of(entry.id),
             subscriber: entry.id.is_subscriber(),
             observe: entry.config.observe,
             pool: member.map(|it| it.name.clone()),

@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::counters::HostCounter;
 use shaper_policy::{
     Policy,
+    check::live::LiveCounts,
     model::rule::Rule,
     syntax::{
         fields::{Fields, Patch},
+        problems::Problems,
         quota::Then,
         values::{Action, Directions, Switch},
     },
@@ -44,6 +46,15 @@ pub struct Status {
     pub subscribers: usize,
     pub containers: Vec<ContainerStatus>,
     pub temporary: Vec<TemporaryStatus>,
+    /// The lasting changes to subscribers and plans, which a reload keeps.
+    #[serde(default)]
+    pub live_changes: LiveCounts,
+    /// Until a later one succeeds.
+    #[serde(default)]
+    pub refused_reload: Option<Refusal>,
+    /// Why the policy cannot be saved for the next boot.
+    #[serde(default)]
+    pub policy_save_error: Option<String>,
     /// The time left to confirm a change.
     pub confirm_within_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -62,6 +73,26 @@ pub struct Status {
     /// What was saved and cannot be read. The limits are in force without it.
     #[serde(default)]
     pub not_restored: Vec<NotRestored>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub at: Timestamp,
+    pub error: String,
+    /// It was a start, which enforces the last good policy instead.
+    pub at_start: bool,
+}
+
+impl Refusal {
+    /// It keeps the first error, since a broken export may have thousands.
+    pub fn of(error: &anyhow::Error, at_start: bool) -> Self {
+        let first = error.downcast_ref().and_then(Problems::first_error);
+        Self {
+            at: Timestamp::now(),
+            error: first.unwrap_or_else(|| format!("{error:#}")),
+            at_start,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -90,6 +121,7 @@ pub struct NotRestored {
 #[serde(rename_all = "snake_case")]
 pub enum Stored {
     Policy,
+    LastGood,
     Containers,
     Quotas,
     Bans,
@@ -105,6 +137,7 @@ impl std::fmt::Display for NotRestored {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let what = match self.what {
             Stored::Policy => "the live changes to the policy",
+            Stored::LastGood => "the last good policy, and the live changes to subscribers in it",
             Stored::Containers => "the limits of containers, until those are started again",
             Stored::Quotas => "the saved use of quotas",
             Stored::Bans => "the saved bans",
@@ -209,6 +242,9 @@ pub struct RuleStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TemporaryStatus {
     pub rule: String,
+    /// It is one of a subscriber or a plan.
+    #[serde(default)]
+    pub outlasts_reload: bool,
     pub fields: Patch,
     pub seconds_left: f64,
 }

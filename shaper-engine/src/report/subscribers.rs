@@ -10,7 +10,7 @@ use shaper_common::abi::{
     time::Ticks,
 };
 use shaper_policy::{
-    Policy,
+    Policy, PolicyEntry,
     diff::plain,
     model::subscribers::Origin,
     refuse,
@@ -33,7 +33,17 @@ pub struct Subscribers<T = Vec<Listed>> {
 pub struct Listed {
     pub name: String,
     pub circuit_name: Option<String>,
+    /// The names and MACs of its devices.
+    #[serde(default)]
+    pub devices: Vec<Box<str>>,
     pub addresses: Vec<String>,
+    #[serde(default)]
+    pub plan: Option<String>,
+    #[serde(default)]
+    pub suspended: bool,
+    /// Until its next temporary change ends. Only the daemon knows this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds_left: Option<f64>,
     pub action: Action,
     pub download: Option<Rate>,
     pub upload: Option<Rate>,
@@ -58,8 +68,8 @@ pub enum State {
 impl Listed {
     /// By its place in the roster. Unlisted addresses give `None`.
     pub fn read(policy: &Policy, index: usize) -> Option<Self> {
-        let (subscriber, config) =
-            (&policy.roster.subscribers[index], policy.subscriber(index).config);
+        let (subscriber, PolicyEntry { config, fields, .. }) =
+            (&policy.roster.subscribers[index], policy.subscriber(index));
         let state = match subscriber.origin {
             Origin::Unlisted => return None,
             Origin::Added => State::Added,
@@ -74,6 +84,10 @@ impl Listed {
             name: subscriber.name.clone(),
             circuit_name: subscriber.circuit.clone(),
             addresses: subscriber.addresses.iter().map(ToString::to_string).collect(),
+            devices: subscriber.devices.to_vec(),
+            plan: fields.plan.clone().map(|it| it.0),
+            suspended: config.is_suspended(),
+            seconds_left: None,
             action: config.action,
             download,
             upload,

@@ -2,30 +2,29 @@
 
 use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
-use jiff::{Span, Timestamp, civil, tz::TimeZone};
+use jiff::{Timestamp, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{id::Id, side::Side};
-use shaper_policy::{
-    model::subject::Kind,
-    refuse,
-    syntax::{problems::Problems, quantity::Time, sides::side_name},
-};
+use shaper_policy::{Policy, model::subject::Kind, syntax::sides::side_name};
 
 use super::{Count, pools::Speed, quality::Tcp};
 use crate::{
     history::{
         Label, Row, Totals, find,
-        periods::{Resolution, Window},
+        periods::{Cut, Resolution, Window},
     },
     quality::{Quality, RateSummary},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Usage {
-    /// The span that was asked for, widened to whole periods.
+    /// The span that was asked for, moved to the ends of periods.
     pub since: Timestamp,
     pub until: Timestamp,
     pub period_seconds: i64,
+    /// The zone in which days begin.
+    #[serde(default)]
+    pub timezone: String,
     /// Those that have counted anything: by kind, and the heaviest first. One that was asked for is always there.
     pub accounts: Vec<Account>,
     /// Warnings, such as that the span starts before the oldest period that is kept.
@@ -35,6 +34,8 @@ pub struct Usage {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Account {
     pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub circuit: Option<String>,
     pub kind: Kind,
     pub directions: [Amounts; 2],
     #[serde(flatten)]
@@ -47,6 +48,8 @@ pub struct Account {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Period {
     pub start: Timestamp,
+    #[serde(default)]
+    pub end: Timestamp,
     pub directions: [Amounts; 2],
     #[serde(flatten)]
     pub tcp: Tcp,
@@ -57,6 +60,9 @@ pub struct Amounts {
     pub direction: Cow<'static, str>,
     pub passed: Count,
     pub dropped: Count,
+    /// Only for a month: the 95th percentile of the rates that passed in each five minutes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub p95_bits_per_second: Option<u64>,
     /// Only under `adapt`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adaptive: Option<PastRate>,
@@ -84,6 +90,7 @@ impl Amounts {
             direction: side_name(label.has_subscriber_sides, side).into(),
             passed: count(4 * side as usize),
             dropped: count(4 * side as usize + 2),
+            p95_bits_per_second: None,
             adaptive: quality.rates[side].map(PastRate::from),
         })
     }
@@ -102,31 +109,67 @@ impl Account {
         });
         let directions = Amounts::of(totals, quality, &label);
         let tcp = Tcp::of(quality, label.has_subscriber_sides);
-        Self { name: label.name, kind: Kind::of(Id(id)), directions, tcp, periods: None }
+        Self {
+            name: label.name,
+            circuit: None,
+            kind: Kind::of(Id(id)),
+            directions,
+            tcp,
+            periods: None,
+        }
+    }
+}
+
+/// What a report has beside the counts.
+pub struct Extras<'a> {
+    pub policy: &'a Policy,
+    /// Oldest first.
+    pub cuts: Vec<Cut>,
+    /// The bytes of each side in the step at the 95th percentile. Sorted.
+    pub percentiles: Option<Vec<Row<[u64; 2]>>>,
+}
+
+impl Extras<'_> {
+    /// The zone in which a day was cut.
+    fn zone_of(&self, day: i64) -> TimeZone {
+        let cut = self.cuts.iter().find(|it| day <= it.last_day);
+        cut.and_then(|it| TimeZone::get(&it.zone).ok())
+            .unwrap_or_else(|| self.policy.settings.zone())
+    }
+
+    fn complete(&self, id: u64, mut account: Account) -> Account {
+        if let Some(rows) = &self.percentiles {
+            let bytes = find(rows, id).map_or([0; 2], |at| rows[at].totals);
+            for (amounts, bytes) in account.directions.iter_mut().zip(bytes) {
+                amounts.p95_bits_per_second =
+                    Some(bytes.saturating_mul(8) / Resolution::STEPS.seconds as u64);
+            }
+        }
+        Account { circuit: self.policy.roster.circuit_of(Id(id)), ..account }
     }
 }
 
 impl Usage {
     /// `quality` is sorted.
     pub fn of_all(
-        window: Window,
+        (window, extras): (Window, &Extras),
         rows: Vec<Row>,
         quality: &[Row<Quality>],
         mut labels: BTreeMap<u64, Label>,
     ) -> Self {
         let mut accounts = Vec::from_iter(rows.into_iter().map(|row| {
             let quality = find(quality, row.id).map(|at| quality[at].totals).unwrap_or_default();
-            Account::new(row, &quality, labels.remove(&row.id))
+            extras.complete(row.id, Account::new(row, &quality, labels.remove(&row.id)))
         }));
         let rank = |it: &Account| {
             (it.kind, Reverse(it.directions.iter().map(|it| it.passed.bytes).sum::<u64>()))
         };
         accounts.sort_by(|a, b| (rank(a), &a.name).cmp(&(rank(b), &b.name)));
-        Self::new(window, accounts)
+        Self::new(window, extras, accounts)
     }
 
     pub fn of_one(
-        window: Window,
+        (window, extras): (Window, &Extras),
         (id, label): (u64, Label),
         periods: BTreeMap<i64, Totals>,
         qualities: &BTreeMap<i64, Quality>,
@@ -136,116 +179,42 @@ impl Usage {
         let periods = periods.into_iter().map(|(start, counted)| {
             let quality = qualities.get(&start).copied().unwrap_or_default();
             totals += counted;
+            let (resolution, zone) = (window.resolution, extras.zone_of(start));
             Period {
-                start: time(start),
+                start: resolution.time_of(start, &zone),
+                end: resolution.time_of(start + resolution.seconds, &zone),
                 directions: Amounts::of(counted, &quality, &label),
                 tcp: Tcp::of(&quality, label.has_subscriber_sides),
             }
         });
         let periods = Some(periods.collect());
         let account = Account::new(Row { id, totals }, &overall, Some(label));
-        Self::new(window, vec![Account { periods, ..account }])
+        Self::new(window, extras, vec![extras.complete(id, Account { periods, ..account })])
     }
 
-    fn new(Window { resolution, since, until }: Window, accounts: Vec<Account>) -> Self {
-        let (since, until, period_seconds) = (time(since), time(until), resolution.seconds);
-        Self { since, until, period_seconds, accounts, warnings: Vec::new() }
+    fn new(
+        Window { resolution, since, until }: Window,
+        extras: &Extras,
+        accounts: Vec<Account>,
+    ) -> Self {
+        let timezone = extras.policy.settings.zone().iana_name().unwrap_or("UTC").to_owned();
+        let cuts =
+            extras.cuts.iter().filter(|it| resolution == Resolution::DAYS && since <= it.last_day);
+        let warnings = cuts.map(|Cut { last_day, zone }| {
+            let day = resolution.time_of(*last_day, &TimeZone::UTC).strftime("%F");
+            format!("the days up to {day} were cut in {zone}, and not in {timezone}")
+        });
+        Self {
+            since: resolution.time_of(since, &extras.zone_of(since)),
+            until: resolution.time_of(until, &extras.zone_of(until - 1)),
+            period_seconds: resolution.seconds,
+            warnings: warnings.collect(),
+            timezone,
+            accounts,
+        }
     }
 
     pub fn is_by_day(&self) -> bool {
         self.period_seconds == Resolution::DAYS.seconds
-    }
-}
-
-fn time(second: i64) -> Timestamp {
-    Timestamp::from_second(second).unwrap_or(if second < 0 {
-        Timestamp::MIN
-    } else {
-        Timestamp::MAX
-    })
-}
-
-/// The periods that `--since` and `--until` ask for. They default to a day ago and to now.
-pub fn window(
-    since: Option<&str>,
-    until: Option<&str>,
-    now: Timestamp,
-) -> Result<Window, Problems> {
-    let since = read_time(since.unwrap_or("24h"), now)?;
-    // The period that is running counts, also in its first instant.
-    let end = until.map_or(Ok(time(now.as_second() + 1)), |text| read_time(text, now))?;
-    if since > now {
-        refuse!("the start, {since:.0}, is in the future");
-    }
-    if since >= end {
-        refuse!("the end, {end:.0}, is not after the start, {since:.0}: give an earlier --since");
-    }
-    Ok(Window::covering(since, end, now))
-}
-
-/// A time ago, a day of UTC, or a time of day.
-fn read_time(text: &str, now: Timestamp) -> Result<Timestamp, Problems> {
-    let ago = || {
-        let length = text.parse::<Time>().ok().and_then(|it| Span::try_from(it.0).ok());
-        let length = length.or_else(|| text.parse().ok()).filter(|it| !it.is_negative())?;
-        Some(now.to_zoned(TimeZone::UTC).checked_sub(length).ok()?.timestamp())
-    };
-    let on_the_calendar = || {
-        let zone = if text.contains(['T', 't', ' ']) { TimeZone::system() } else { TimeZone::UTC };
-        zone.to_timestamp(text.parse::<civil::DateTime>().ok()?).ok()
-    };
-    // In `5m`, the m may be meant as minutes or as months.
-    let is_vague = text.strip_suffix(['m', 'M']).is_some_and(|it| it.trim().parse::<f64>().is_ok());
-    let time =
-        (text == "now").then_some(now).or_else(|| text.parse().ok()).or_else(on_the_calendar);
-    time.or_else(ago).filter(|_| !is_vague).ok_or_else(|| {
-        Problems::of(format!(
-            "`{text}` is no time: write one like 90min, 1h, 30d, 13months, 2027-03-01 or 2027-03-01T18:00"
-        ))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn span(since: &str, until: Option<&str>) -> String {
-        match window(Some(since), until, "2027-03-31T12:03:20Z".parse().unwrap()) {
-            Ok(it) => format!("{} {} {}", time(it.since), time(it.until), it.resolution.seconds),
-            Err(problems) => problems.to_string(),
-        }
-    }
-
-    #[test]
-    fn a_span_is_widened_to_the_finest_periods_that_are_kept() {
-        for (since, until, expected) in [
-            ("1h", None, "2027-03-31T11:00:00Z 2027-03-31T12:05:00Z 300"),
-            ("1d", Some("90min"), "2027-03-30T12:00:00Z 2027-03-31T10:35:00Z 300"),
-            (
-                "2027-03-31T13:00+02:00",
-                Some("now"),
-                "2027-03-31T11:00:00Z 2027-03-31T12:05:00Z 300",
-            ),
-            ("26h", None, "2027-03-30T00:00:00Z 2027-04-01T00:00:00Z 86400"),
-            ("13months", None, "2026-02-28T00:00:00Z 2027-04-01T00:00:00Z 86400"),
-            ("390d", Some("2027-01-01"), "2026-03-06T00:00:00Z 2027-01-01T00:00:00Z 86400"),
-            ("2027-02-01", Some("2027-03-01"), "2027-02-01T00:00:00Z 2027-03-01T00:00:00Z 86400"),
-        ] {
-            assert_eq!(span(since, until), expected);
-        }
-    }
-
-    #[test]
-    fn a_span_that_cannot_be_meant_is_refused() {
-        for (since, until, words) in [
-            ("5", None, "is no time"),
-            ("5m", None, "is no time"),
-            ("-1h", None, "is no time"),
-            ("2027-02-30", None, "is no time"),
-            ("2028-01-01", None, "in the future"),
-            ("1h", Some("2h"), "not after the start"),
-        ] {
-            assert!(span(since, until).contains(words), "{}", span(since, until));
-        }
     }
 }

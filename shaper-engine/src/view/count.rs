@@ -52,6 +52,12 @@ impl Count {
         Self { packets: rate(self.packets), bytes: rate(self.bytes) }
     }
 
+    /// A share of it. One that is out of range, or no number, is all or nothing.
+    pub fn part(self, share: f64) -> Self {
+        let part = |amount: u64| (amount as f64 * share.clamp(0.0, 1.0)).round() as u64;
+        Self { packets: part(self.packets), bytes: part(self.bytes) }
+    }
+
     /// What a rate in this unit counts: the bytes or the packets.
     pub fn counted_in(self, unit: Unit) -> f64 {
         (if unit == Unit::Bits { self.bytes } else { self.packets }) as f64

@@ -11,18 +11,18 @@ use shaper_common::{
         flows::{Label, Tag},
         id::Id,
         key::Secret,
-        side::Side,
+        side::{Direction, Side},
         state::{Cause, PoolState, RuleState, Signal},
         time::{TICKS_PER_SECOND, Ticks},
         word::Word,
     },
     features::Features,
-    limiter::fair::ONE,
+    limiter::{credit::Credit, fair::ONE},
 };
 use shaper_policy::{
     Policy, PolicyEntry,
     compile::{Compiled, Compiler, Dimensions, Host, Slots, name_id},
-    model::{calendar::Moment, tree::Tree},
+    model::{action::BucketSize, calendar::Moment, tree::Tree},
 };
 
 use super::count::{Count, Counts};
@@ -146,6 +146,24 @@ impl View {
 
     pub fn state(&self, entry: CompiledEntry, side: Side) -> &RuleState {
         &self.memory.rules[self.slot(entry, side)]
+    }
+
+    /// The size of a side's burst, while it has credit for that.
+    pub fn burst_left(&self, entry: PolicyEntry, side: Side, now: Ticks) -> Option<BucketSize> {
+        let burst = entry.config.extras.burst[side]?;
+        let word = self.state(self.entry(entry.id)?.1, side).credit();
+        Credit { word, size: burst.credit }.is_left(now).then_some(burst.size)
+    }
+
+    /// The direction in which subscribers' download crosses the pools, once their packets have shown it.
+    pub fn download_direction(&self) -> Option<Direction> {
+        let is_alike = || {
+            self.host.interfaces.len() <= 1
+                || self.policy.rules.iter().all(|it| it.fields.pool.is_none())
+        };
+        let seen = self.memory.host[0].download_directions.get();
+        let direction = Direction::BOTH.into_iter().find(|it| seen == 1 << *it as u32);
+        direction.filter(|_| !self.policy.roster.subscribers.is_empty() && is_alike())
     }
 
     pub fn pool_slots(&self) -> &[u32] {

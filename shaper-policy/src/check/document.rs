@@ -83,10 +83,16 @@ impl Source {
             problems.error(Place::new(&self.path, None), advice);
         }
         problems.finish(Policy {
-            settings: running.settings,
+            settings: running.settings.clone(),
             fleet: running.fleet.clone(),
             ..policy
         })
+    }
+
+    /// The `[fleet]` section alone, if that much can be read of a policy that is refused.
+    pub fn fleet(&self) -> Option<Fleet> {
+        let (mut sections, mut problems) = self.sections().ok()?;
+        Fleet::read(&sections.take("fleet").pop()?, self.path.parent()?, &mut problems)
     }
 
     fn sections(&self) -> Result<(Sections, Problems), Problems> {

@@ -16,12 +16,13 @@ use crate::{
         policy::{Exception, Policy, PolicyEntry},
         pool::Pool,
         rule::{ListSource, Rule},
+        schedule::Target,
         subject::{POOL_PREFIX, Subject},
-        subscribers::{Service, Subscriber, SubscriberFile, misplaced},
+        subscribers::{SubscriberFile, misplaced},
     },
     refuse,
     syntax::{
-        fields::{Fields, Patch},
+        fields::{Fields, Patch, is_on},
         files::{Files, Missing, Provenance},
         problems::{Fault, Place, Problems},
         quantity::Rate,
@@ -37,6 +38,10 @@ impl Policy {
     pub fn set(&self, name: &str, patch: &Patch, files: &Files) -> Edited {
         let (_, patch) = self.spell_out(name, patch)?;
         let (mut policy, mut problems) = self.with_files(files)?;
+        if let Some(plan) = self.plan_meant(name)? {
+            policy.set_plan(plan, &patch, &mut problems)?;
+            return policy.finish(self, problems);
+        }
         match self.target(name)? {
             Subject::Pool(index) => policy.set_pool(index, &patch, &mut problems)?,
             Subject::Entry(entry, _) => match self.roster.index_of(entry.name) {
@@ -47,7 +52,7 @@ impl Policy {
         policy.finish(self, problems)
     }
 
-    fn set_subscriber(
+    pub(super) fn patch_subscriber(
         &mut self,
         index: usize,
         patch: &Patch,
@@ -55,16 +60,26 @@ impl Policy {
     ) -> Result<(), Problems> {
         let name = self.roster.subscribers[index].name.clone();
         let own = self.exceptions.get(&index).map(|it| it.own.clone()).unwrap_or_default();
-        let mut own = patch.applied_to(&own).map_err(Problems::of)?;
-        own.split_into_sides(|SidedRate { both: (both, rate), own }, side| match own[side] {
-            (key, own) if patch.0.contains_key(key) => own,
-            _ if both == "min_rate" && patch.0.get(both).is_some_and(Json::is_null) => None,
-            (_, own) => rate.or(own),
-        });
+        let own = patched_by_side(&own, patch).map_err(Problems::of)?;
         self.make_exception(index, own)
             .map_err(|(_, why)| Problems::of(format!("subscriber `{name}`: {why}")))?;
         References::of(self, Provenance::New).check_subscriber(index, || Place::NOWHERE, problems);
-        let (row, place) = (self.roster.fields_of(index), self.roster.place_of(index));
+        Ok(())
+    }
+
+    fn set_subscriber(
+        &mut self,
+        index: usize,
+        patch: &Patch,
+        problems: &mut Problems,
+    ) -> Result<(), Problems> {
+        self.patch_subscriber(index, patch, problems)?;
+        let name = &self.roster.subscribers[index].name;
+        let lowered = &self.service(index).warning;
+        lowered
+            .iter()
+            .for_each(|it| problems.warn(Place::NOWHERE, format!("subscriber `{name}`: {it}")));
+        let (row, place) = (self.stated_in_files(index), self.roster.place_of(index));
         let source = if place.file.is_some() { "here" } else { "[[subscribers]]" };
         for (field, _) in
             row.entries().iter().filter(|it| patch.0.get(it.0).is_some_and(Json::is_null))
@@ -85,7 +100,13 @@ impl Policy {
         problems: &mut Problems,
     ) -> Result<(), Problems> {
         let old = self.rules[index].clone();
-        let fields = patch.applied_to(&old.fields).map_err(Problems::of)?;
+        let mut fields = patch.applied_to(&old.fields).map_err(Problems::of)?;
+        let rates = [fields.rate, fields.egress_rate.or(fields.rate)];
+        if let Some(why) =
+            keeps_minimums(patch).then(|| fields.lower_minimums(rates, false)).flatten()
+        {
+            problems.warn(Place::NOWHERE, format!("rule `{}`: {why}", old.name));
+        }
         self.rules[index] = self.check_rule(&old.name, fields, problems)?;
         let (new, role) = (&self.rules[index], |it: &Rule| (it.config.action, it.config.observe));
         if old.conditions != new.conditions || role(&old) != role(new) {
@@ -133,8 +154,13 @@ impl Policy {
                 problems.warn(Place::NOWHERE, advice);
             }
         }
-        let pools = pools::with_fields(self, index, fields)?;
+        let name = self.pools[index].name.clone();
+        if let Some(why) = keeps_minimums(patch).then(|| fields.fit_minimums()).flatten() {
+            problems.warn(Place::NOWHERE, format!("pool `{name}`: {why}"));
+        }
+        let pools = pools::with_fields(self, [(index, fields)])?;
         let old = std::mem::replace(&mut self.pools, pools);
+        self.review_schedules(&Target::Pool(name), patch, problems);
 
         let (pool, mut idle) = (&self.pools[index], IdleRequests::default());
         let has_stopped_sharing = old[index].is_fair() && !pool.is_fair();
@@ -265,14 +291,16 @@ impl Policy {
         Ok((policy, problems))
     }
 
-    pub(super) fn make_exception(&mut self, index: usize, own: Fields) -> Result<(), Fault> {
+    pub(super) fn make_exception(&mut self, index: usize, mut own: Fields) -> Result<(), Fault> {
         if let Some(fault) = misplaced(&own).next() {
             return Err(fault);
         }
-        let (row, Subscriber { origin, service: of_row, .. }) =
-            (self.roster.fields_of(index), &*self.roster.subscribers[index]);
-        let service = Service::new(own.or(row), *origin)?;
-        if service.fields == *row && of_row.is_some() {
+        let (subscriber, stated) = (&self.roster.subscribers[index], self.stated_in_files(index));
+        let row = subscriber.service.map(|row| &self.services[row]);
+        let is_suspended = is_on(row.map_or(stated.suspended, |row| row.fields.suspended));
+        own.suspended.take_if(|it| !it.0 && !is_suspended);
+        let service = self.service_with(subscriber, &own)?;
+        if row.is_some() && own.or(&stated) == stated {
             self.exceptions.remove(&index);
         } else {
             self.exceptions.insert(index, Arc::new(Exception { own, service }));
@@ -287,4 +315,23 @@ impl Policy {
         self.files.0.retain(|path, _| used.contains(path));
         self.lists.0.retain(|path, _| used.contains(path));
     }
+}
+
+/// For a subscriber or a plan. A `rate` in the patch replaces the keys of both sides.
+pub(super) fn patched_by_side(fields: &Fields, patch: &Patch) -> Result<Fields, String> {
+    let mut fields = patch.applied_to(fields)?;
+    fields.split_into_sides(|SidedRate { both: (both, rate), own }, side| match own[side] {
+        (key, own) if patch.0.contains_key(key) => own,
+        _ if both == "min_rate" && patch.0.get(both).is_some_and(Json::is_null) => None,
+        (_, own) => rate.or(own),
+    });
+    if keeps_minimums(patch) {
+        fields.lower_minimums(fields.rates().by_side(), true);
+    }
+    Ok(fields)
+}
+
+/// A minimum that is asked for is refused if it is too high. Any other follows its rate down.
+fn keeps_minimums(patch: &Patch) -> bool {
+    !patch.0.keys().any(|key| key.starts_with("min_"))
 }

@@ -3,7 +3,7 @@
 use crate::{
     model::{
         policy::{Policy, PolicyEntry},
-        subject::{POOL_PREFIX, Subject},
+        subject::{PLAN_PREFIX, POOL_PREFIX, Subject},
     },
     syntax::{
         fields::Patch,
@@ -31,6 +31,7 @@ impl Policy {
         let entry = match Subject::named(self, text) {
             Some(Subject::Entry(entry, _)) => Some(entry),
             Some(Subject::Pool(_)) => None,
+            None if text.starts_with(PLAN_PREFIX) => None,
             None => self.sole_owner(text)?,
         };
         match entry {

@@ -8,7 +8,7 @@ use shaper_common::abi::{compiled_policy::axis, side::Direction};
 use crate::{
     model::{conditions::Term, meta::Meta, roster::Roster, rule::Rule, subscribers::Origin},
     syntax::{
-        problems::{Place, Problems},
+        problems::{Place, Problems, first_few},
         ranges::{FAMILIES, Ranges},
         values::Action,
     },
@@ -38,6 +38,7 @@ pub fn warn(
             .entry((taken.clone(), files.clone()))
             .or_insert_with(|| owners().next().is_some())
         {
+            warn_of_escape(roster, rule, &files, &place_of, problems);
             continue;
         }
         problems.warn_with(|| {
@@ -53,8 +54,48 @@ pub fn warn(
     }
 }
 
+/// What a sender can put into its packets at will.
+const CHOSEN_BY_SENDERS: [&str; 11] = [
+    "dscp",
+    "sport",
+    "dport",
+    "port",
+    "proto",
+    "ttl",
+    "length",
+    "tcp_syn",
+    "tcp_flags",
+    "icmp_type",
+    "fragment",
+];
+
+/// Warns of a rule that a subscriber can make any of its traffic match. One that names a remote
+/// address is safe, since only traffic with that host gets out.
+fn warn_of_escape(
+    roster: &Roster,
+    rule: &Rule,
+    files: &[bool],
+    place_of: impl Fn(&Rule) -> Place,
+    problems: &mut Problems,
+) {
+    let entries = rule.fields.entries().into_iter();
+    let chosen = entries.filter(|(key, value)| CHOSEN_BY_SENDERS.contains(key) && *value != false);
+    let Some(keys) = first_few(chosen, usize::MAX, |(key, _)| format!("`{key}`")) else { return };
+    let is_open = |term: &Term| {
+        [axis::SRC, axis::DST].into_iter().all(|end| {
+            let addresses = [&term.0[end as usize..][..FAMILIES]];
+            overridden(roster, &addresses, files).next().is_some()
+        })
+    };
+    if !rule.config.drops() && rule.conditions.terms.iter().any(is_open) {
+        let risk = format!("lets subscribers out of their plans by {keys}, which they can choose");
+        let advice = "also name the remote hosts, with `src`, `dst` or `addr`";
+        problems.warn(place_of(rule), format!("rule `{}` {risk}: {advice}", rule.name));
+    }
+}
+
 /// The addresses that a rule probably takes from subscribers by mistake: it matches all their
-/// packets, or lets some through by address alone. A rule for one port or for a remote address is
+/// packets, or lets some through by address alone. A rule for a remote address is
 /// meant to cut across the plans.
 fn taken(rule: &Rule) -> Vec<TakenAddresses<'_>> {
     let axes = |end: u32| end as usize..end as usize + FAMILIES;

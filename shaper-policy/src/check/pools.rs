@@ -59,15 +59,14 @@ pub fn read<'a>(
     named
 }
 
-/// The pools of `policy`, with other fields for one of them.
+/// The pools of `policy`, with other fields for some of them.
 pub fn with_fields(
     policy: &Policy,
-    index: usize,
-    fields: PoolFields,
+    changed: impl IntoIterator<Item = (usize, PoolFields)>,
 ) -> Result<Vec<Pool>, Problems> {
     let drafts = policy.pools.iter().map(|pool| (pool.name.clone(), pool.fields.clone()));
     let (mut drafts, mut problems) = (Vec::from_iter(drafts), Problems::default());
-    drafts[index].1 = fields;
+    changed.into_iter().for_each(|(index, fields)| drafts[index].1 = fields);
     let pools = join(policy, &drafts, |index, (_, why)| {
         problems.error(Place::NOWHERE, format!("pool `{}`: {why}", drafts[index].0));
     });

@@ -5,8 +5,9 @@ use std::{path::Path, sync::Arc};
 use foldhash::HashMap;
 
 use super::{
-    hidden, nodes, overrides, pools,
+    hidden, nodes, overrides, plans, pools,
     references::{self, References},
+    schedules,
     shares::{self, ShareRequest},
     subscribers::{Places, SubscriberReader},
 };
@@ -14,7 +15,9 @@ use crate::{
     model::{
         fleet::Fleet,
         interface::Interface,
-        limits::{MAX_POOLS, MAX_RULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS},
+        limits::{
+            MAX_PLANS, MAX_POOLS, MAX_RULES, MAX_SCHEDULES, MAX_SUBSCRIBER_FILES, MAX_SUBSCRIBERS,
+        },
         policy::Policy,
         rule::{ListSource, Rule},
         settings::Settings,
@@ -29,11 +32,14 @@ use crate::{
     },
 };
 
-pub const KINDS: [Kind; 7] = [
+pub const KINDS: [Kind; 10] = [
     ("daemon", MAX_RULES),
     ("fleet", MAX_RULES),
     ("interface", MAX_SUBSCRIBERS),
     ("pool", MAX_POOLS),
+    ("plan", MAX_PLANS),
+    ("schedule", MAX_SCHEDULES),
+    ("suspension", 1),
     ("rule", MAX_RULES),
     ("subscribers", MAX_SUBSCRIBER_FILES),
     ("subscriber", MAX_SUBSCRIBERS),
@@ -79,6 +85,11 @@ impl<'a> Reader<'a> {
             reader.policy.interfaces.extend(Interface::read(section, &mut reader.problems));
         });
 
+        let plans = sections.take("plan");
+        self.each(&plans, |reader, it| plans::read(it, &mut reader.policy, &mut reader.problems));
+        self.each(&sections.take("suspension"), |reader, section| {
+            plans::read_suspension(section, &mut reader.policy, &mut reader.problems);
+        });
         let (tables, source) = (sections.take("subscribers"), (self.folder(), self.missing));
         let subscribers =
             SubscriberReader::new(&tables, source, &mut self.policy, &mut self.problems);
@@ -92,6 +103,8 @@ impl<'a> Reader<'a> {
             subscribers.read(&singles, self.provenance, &mut self.policy, &mut self.problems);
         self.each(&sections.take("rule"), |reader, section| reader.rule(section, &places));
         self.policy.forget_unused_files();
+        plans::check_pools(&plans, &self.policy, &mut self.problems);
+        schedules::read(&sections.take("schedule"), &mut self.policy, &mut self.problems);
         let (roster, mut references) =
             (&self.policy.roster, References::of(&self.policy, self.provenance));
         for index in 0..roster.subscribers.len() {

@@ -10,7 +10,8 @@ use crate::{
         limits::MAX_SUBSCRIBERS,
         policy::Policy,
         roster::Roster,
-        subscribers::{Origin, Service, Subscriber, SubscriberFile},
+        service::Service,
+        subscribers::{Origin, Subscriber, SubscriberFile},
     },
     syntax::{
         csv::{columns::is_about_shares, row::Row, rows},
@@ -31,8 +32,8 @@ pub struct RowReader<'a> {
     table: (usize, &'a SubscriberFile),
     path: &'a Path,
     roster: &'a mut Roster,
-    services: &'a mut Vec<Service>,
-    /// For each distinct plan: its index in `services`, and a warning if its minimums had to
+    services: &'a mut Vec<Arc<Service>>,
+    /// For each distinct service: its index in `services`, and a warning if its minimums had to
     /// change.
     plans: HashMap<PlanCells<'a>, (usize, Option<String>)>,
     /// The subscribers whose rows have no id.
@@ -47,7 +48,7 @@ impl<'a> RowReader<'a> {
         table: (usize, &'a SubscriberFile),
         path: &'a Path,
         roster: &'a mut Roster,
-        services: &'a mut Vec<Service>,
+        services: &'a mut Vec<Arc<Service>>,
     ) -> Self {
         let (plans, nameless, unknown_parents) = Default::default();
         let has_known_parents = false;
@@ -74,7 +75,8 @@ impl<'a> RowReader<'a> {
         let (path, errors, mut has_rows) = (self.path, problems.error_count(), false);
         // The names that rows with no id have taken, also where they are displaced.
         let mut fallback_names = HashSet::default();
-        rows::read(path, &self.policy.files.0[path], provenance, problems, |mut row, problems| {
+        let context = (provenance, !self.policy.plans.is_empty());
+        rows::read(path, &self.policy.files.0[path], context, problems, |mut row, problems| {
             has_rows = true;
             // Each such row is a circuit of its own, though another may have its name.
             if row.has_no_id
@@ -107,16 +109,14 @@ impl<'a> RowReader<'a> {
         if let Some(index) = self.roster.index_of(&row.name) {
             return self.extend(index, row, pool, problems);
         }
-        let Row { name, circuit, addresses, rates, extras, line, .. } = row;
+        let Row { name, circuit, devices, addresses, rates, extras, line, .. } = row;
         let plan = (rates, extras, pool);
         if !self.plans.contains_key(&plan) {
-            let mut fields = fields_of(&plan)?.or(&self.table.1.defaults);
-            let warning = row.has_soft_minimums.then(|| self.fit_minimums(&mut fields)).flatten();
-            let service = Service::new(fields, Origin::Row { line })
-                .map_err(|(_, why)| format!("subscriber `{name}`: {why}"))?;
-            self.roster.rows_delay |= u32::from(service.config.delays()) << self.table.0;
+            let (service, warning) = self
+                .service(fields_of(&plan)?, row.has_soft_minimums)
+                .map_err(|why| format!("subscriber `{name}`: {why}"))?;
             self.plans.insert(plan.clone(), (self.services.len(), warning));
-            self.services.push(service);
+            self.services.push(service.into());
         }
         let (service, warning) = &self.plans[&plan];
         if let Some(warning) = warning {
@@ -124,10 +124,37 @@ impl<'a> RowReader<'a> {
         }
         let (id, table, origin) = (Id::of_subscriber(&name), self.table.0, Origin::Row { line });
         let service = Some(*service);
-        let index =
-            self.roster.push(Subscriber { name, id, circuit, addresses, table, origin, service });
+        let devices = devices.into();
+        let index = self.roster.push(Subscriber {
+            name,
+            id,
+            circuit,
+            devices,
+            addresses,
+            table,
+            origin,
+            service,
+        });
         self.nameless.extend(row.has_no_id.then_some(index));
         Ok(())
+    }
+
+    /// With a warning if its minimums had to change.
+    fn service(
+        &self,
+        mut cells: Fields,
+        has_soft_minimums: bool,
+    ) -> Result<(Service, Option<String>), String> {
+        let of = |cells| Service::of_row(self.policy, self.table, cells).map_err(|it| it.1);
+        let service = of(cells.clone())?;
+        let mut fitted = service.fields.clone();
+        let Some(warning) = has_soft_minimums.then(|| self.fit_minimums(&mut fitted)).flatten()
+        else {
+            let warning = service.warning.clone();
+            return Ok((service, warning));
+        };
+        (cells.min_download, cells.min_upload) = (fitted.min_download, fitted.min_upload);
+        Ok((of(cells)?, Some(warning)))
     }
 
     /// Gives more addresses to a subscriber that an earlier row named.
@@ -138,7 +165,9 @@ impl<'a> RowReader<'a> {
         pool: Option<&str>,
         problems: &mut Problems,
     ) -> Result<(), String> {
-        let Row { name, circuit, addresses, rates: [download, upload], extras, line, .. } = row;
+        let Row {
+            name, circuit, devices, addresses, rates: [download, upload], extras, line, ..
+        } = row;
         let (subscriber, first) = (&self.roster.subscribers[index], self.roster.place_of(index));
         let Some(service) = subscriber.service.filter(|_| first.file.is_some()) else {
             return Err(format!("the name `{name}` is that of unlisted addresses: choose another"));
@@ -159,7 +188,7 @@ impl<'a> RowReader<'a> {
         let other_plan = if !agree(download, known.download) || !agree(upload, known.upload) {
             Some("other rates")
         } else if !others.1.is_empty() && fields_of(&others)?.or(known) != *known {
-            Some("another pool, priority or quota")
+            Some("another plan, pool, priority, quota or suspension")
         } else {
             None
         };
@@ -183,6 +212,8 @@ impl<'a> RowReader<'a> {
         }
         let subscriber = Arc::make_mut(&mut self.roster.subscribers[index]);
         subscriber.addresses.extend(addresses);
+        subscriber.devices =
+            std::mem::take(&mut subscriber.devices).into_iter().chain(devices).collect();
         subscriber.circuit = subscriber.circuit.take().or(circuit);
         Ok(())
     }
@@ -208,22 +239,15 @@ impl<'a> RowReader<'a> {
         let pool = fields.pool.as_ref().and_then(|pool| self.policy.pool_index(&pool.0));
         let pool = pool.and_then(|index| self.policy.pools.get(index));
         let mut warning = None;
-        let rates = fields.rates().by_side();
-        for (minimum, rate) in
-            [&mut fields.min_download, &mut fields.min_upload].into_iter().zip(rates)
-        {
-            let Some(asked) = *minimum else { continue };
-            if let Some(pool) = pool.filter(|pool| pool.unit() != asked.unit) {
+        for minimum in [&mut fields.min_download, &mut fields.min_upload] {
+            if let Some((asked, pool)) =
+                minimum.zip(pool).filter(|(it, pool)| pool.unit() != it.unit)
+            {
                 let why = format!("is not in the unit of pool `{}`, and is not used", pool.name);
                 (*minimum, warning) = (None, Some(format!("its minimum of {asked} {why}")));
-            } else if let Some(rate) =
-                rate.filter(|it| it.unit == asked.unit && it.per_second() < asked.per_second())
-            {
-                let why = format!("is above its own rate, so {rate} counts");
-                (*minimum, warning) = (Some(rate), Some(format!("its minimum of {asked} {why}")));
             }
         }
-        warning
+        fields.lower_minimums(fields.rates().by_side(), true).or(warning)
     }
 
     fn warn_of_parents(&self, problems: &mut Problems) {

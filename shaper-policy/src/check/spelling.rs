@@ -34,6 +34,9 @@ impl Policy {
     /// `pool:`, so that a temporary change stays with the pool if a rule later takes its name.
     pub fn spell_out(&self, name: &str, patch: &Patch) -> Result<(String, Patch), Problems> {
         let (mut name, mut patch) = (name.to_owned(), patch.clone());
+        if self.plan_meant(&name)?.is_some() {
+            return Ok((name, patch));
+        }
         match self.target(&name)? {
             Subject::Entry(entry, _) if entry.has_subscriber_sides() => {}
             Subject::Entry(rule, _) => spell_for_rule(rule, &mut patch)?,
@@ -72,7 +75,7 @@ fn spell_for_rule(rule: PolicyEntry, Patch(patch): &mut Patch) -> Result<(), Pro
 }
 
 /// As for a subscriber, `rate` sets both download and upload.
-fn spell_for_pool(Pool { fields, .. }: &Pool, Patch(patch): &mut Patch) {
+pub(super) fn spell_for_pool(Pool { fields, .. }: &Pool, Patch(patch): &mut Patch) {
     for SidedRate { both: (both, _), own } in [fields.rates(), fields.minimums()] {
         let sides = own.map(|(key, _)| key);
         let is_given = |key: &str| patch.get(key).is_some_and(|value| !value.is_null());

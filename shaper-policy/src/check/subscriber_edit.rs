@@ -14,12 +14,10 @@ use crate::{
     refuse,
     syntax::{
         files::Provenance,
-        problems::{Place, Problems, first_few, suggest},
+        problems::{Place, Problems, suggest},
         values::check_name,
     },
 };
-
-const MOST_NAMED: usize = 5;
 
 impl Policy {
     /// Adding it again changes nothing. Unless it `replaces`, one that differs is refused.
@@ -37,6 +35,7 @@ impl Policy {
         if let Some((index, old)) = known.zip(old) {
             let nets = |it: &Subscriber| BTreeSet::from_iter(it.addresses.iter().map(|net| net.0));
             if (nets(old), &old.circuit, old.table) == (nets(&new), &new.circuit, new.table)
+                && (new.devices.is_empty() || old.devices == new.devices)
                 && *self.subscriber(index).fields == exception.service.fields
             {
                 return Ok((self.clone(), Problems::default()));
@@ -60,6 +59,10 @@ impl Policy {
 
         let (mut problems, nowhere) = (Problems::default(), || Place::NOWHERE);
         References::of(&policy, Provenance::New).check_subscriber(index, nowhere, &mut problems);
+        let lowered = &policy.service(index).warning;
+        lowered
+            .iter()
+            .for_each(|it| problems.warn(nowhere(), format!("subscriber `{name}`: {it}")));
         overrides::warn(&policy.roster.only(index), &policy.rules, |_| nowhere(), &mut problems);
         policy.warn_of_minimum(policy.subscriber(index), &mut problems);
         if self.roster.tables.is_empty() && self.interfaces.len() > 1 {
@@ -79,6 +82,25 @@ impl Policy {
         Ok((Self { roster, exceptions, ..self.clone() }, Problems::default()))
     }
 
+    /// Refuses to be replaced by `next`, if that has lost as many rows as an export that failed would.
+    pub fn refuse_to_shrink_to(&self, next: &Self) -> Result<(), Problems> {
+        const HARMLESS: usize = 10;
+        const MOST_OF_ALL: usize = 5;
+        let rows =
+            self.roster.subscribers.iter().filter(|it| matches!(it.origin, Origin::Row { .. }));
+        let (lost, all) = (
+            rows.filter(|it| next.roster.index_of(&it.name).is_none()).count(),
+            self.roster.count(),
+        );
+        if lost > HARMLESS && lost * MOST_OF_ALL > all {
+            let advice = "if the export is whole, apply it with --force";
+            refuse!(
+                "this would remove {lost} of the {all} subscribers, which is more than a fifth: {advice}"
+            );
+        }
+        Ok(())
+    }
+
     /// The place in the roster of a subscriber that can be replaced or removed.
     pub fn listed(&self, name: &str) -> Result<usize, Problems> {
         let is_listed = |it: &Subscriber| it.origin != Origin::Unlisted;
@@ -95,26 +117,9 @@ impl Policy {
             None => {
                 let names =
                     subscribers.iter().filter(|it| is_listed(it)).map(|it| it.name.as_str());
-                format!("no subscriber is named `{name}`; {}", suggest(name, names))
+                let hint = self.roster.candidates(name).unwrap_or_else(|| suggest(name, names));
+                format!("no subscriber is named `{name}`; {hint}")
             }
         }))
-    }
-
-    /// Warns of the subscribers that were added or removed here, and that `next` does not agree on.
-    pub fn warn_of_undone_subscriber_edits(&self, next: &Self, problems: &mut Problems) {
-        let has = |policy: &Self, name: &str| policy.roster.index_of(name).is_some();
-        let own = self.exceptions.keys().map(|index| &self.roster.subscribers[*index]);
-        let added = own.filter(|it| it.origin == Origin::Added).map(|it| &it.name);
-        let lost = Vec::from_iter(added.filter(|name| !has(next, name)));
-        let removed = self.roster.displaced.iter();
-        let back = Vec::from_iter(removed.filter(|name| !has(self, name) && has(next, name)));
-        for (names, fate) in [
-            (lost, "added subscribers are in no file, and go"),
-            (back, "removed subscribers are still in a file, and come back"),
-        ] {
-            if let Some(names) = first_few(names, MOST_NAMED, |it| format!("`{it}`")) {
-                problems.warn(Place::NOWHERE, format!("these {fate}: {names}"));
-            }
-        }
     }
 }

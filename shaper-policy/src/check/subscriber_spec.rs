@@ -6,13 +6,14 @@ use shaper_common::abi::id::Id;
 use crate::{
     model::{
         policy::{Exception, Policy},
-        subscribers::{Origin, Service, Subscriber, SubscriberFile, misplaced},
+        service::Service,
+        subscribers::{Origin, Subscriber, SubscriberFile, misplaced},
     },
     syntax::{
-        fields::Fields,
+        fields::{Fields, is_on},
         keys::keys,
+        mac::Devices,
         problems::{Fault, fault, suggest},
-        sides::SidedRate,
         values::{FileName, List, Name, Net},
     },
 };
@@ -22,6 +23,8 @@ keys! {
     struct Identity {
         addresses: List<Net>,
         circuit_name: Name,
+        /// The names and MACs of its devices.
+        devices: Devices,
         parent_node: Name,
         /// The file of the `[[subscribers]]` section whose defaults it takes.
         file: FileName,
@@ -39,15 +42,25 @@ impl SubscriberSpec {
     pub fn set(&mut self, key: &str, json: &Json) -> Result<(), String> {
         match key {
             "address" => Err("unknown key `address`; did you mean `addresses`?".into()),
-            _ if Identity::NAMES.contains(&key) => self.identity.set(key, json),
+            _ if Self::is_of_identity(key) => self.identity.set(key, json),
             _ => self.fields.set(key, json),
         }
+    }
+
+    pub(super) fn is_of_identity(key: &str) -> bool {
+        Identity::NAMES.contains(&key)
     }
 
     pub(super) fn has_only_fields(&self) -> bool {
         matches!(
             self.identity,
-            Identity { addresses: None, circuit_name: None, parent_node: None, file: None }
+            Identity {
+                addresses: None,
+                circuit_name: None,
+                devices: None,
+                parent_node: None,
+                file: None
+            }
         )
     }
 
@@ -78,12 +91,14 @@ impl SubscriberSpec {
             })?;
             own.pool = pool.map(|name| Name(name.into()));
         }
-        own.split_into_sides(SidedRate::get);
-        let service = Service::new(own.or(&tables[table].defaults), Origin::Added)?;
+        own.suspended.take_if(|it| !it.0 && !is_on(tables[table].defaults.suspended));
+        let own = own.by_side();
+        let service = Service::of_row(policy, (table, &tables[table]), own.clone())?;
         let subscriber = Subscriber {
             name: name.into(),
             id: Id::of_subscriber(name),
             circuit: self.identity.circuit_name.clone().map(|Name(name)| name),
+            devices: self.identity.devices.clone().map(|it| it.0).unwrap_or_default(),
             addresses,
             table,
             origin: Origin::Added,

@@ -13,7 +13,8 @@ use crate::{
         owners::Clash,
         policy::Policy,
         roster::Roster,
-        subscribers::{Origin, Service, Subscriber, SubscriberFile, misplaced},
+        service::Service,
+        subscribers::{Origin, Subscriber, SubscriberFile, misplaced},
         unlisted::Unlisted,
     },
     syntax::{
@@ -30,7 +31,7 @@ pub struct SubscriberReader<'a> {
     folder: &'a Path,
     pub tables: Vec<(SubscriberFile, &'a Section)>,
     roster: Roster,
-    services: Vec<Service>,
+    services: Vec<Arc<Service>>,
     places: Places,
 }
 
@@ -79,6 +80,10 @@ impl<'a> SubscriberReader<'a> {
             _ => Err(format!("unknown key `{key}`; {}", suggest(key, own_keys().chain(fields())))),
         };
         let all_read = section.read(set, problems);
+        if let Some(Err((field, why))) = defaults.plan.as_ref().map(|plan| policy.plan(&plan.0)) {
+            problems.error(section.place_of(field), why);
+            defaults.plan = None;
+        }
         for (field, why) in misplaced(&defaults).filter(|(field, _)| *field != "interface") {
             problems.error(section.place_of(field), why);
         }
@@ -153,7 +158,7 @@ impl<'a> SubscriberReader<'a> {
             policy.exceptions.clear();
             return places;
         }
-        roster.services = Arc::new(self.services);
+        policy.services = Arc::new(self.services);
         roster.owners = find_owners(&roster, &places, problems);
         policy.roster = Arc::new(roster);
         for it in overriding {
@@ -175,10 +180,10 @@ impl<'a> SubscriberReader<'a> {
         }
         let service = match self.roster.index_of(&name).map(|it| self.roster.place_of(it)) {
             Some(row) => Err(format!("they go by the name `{name}`, which is taken, at {row}")),
-            None => Service::new(unlisted.fields(defaults), Origin::Unlisted).map_err(|it| it.1),
+            None => Service::of_unlisted(table, unlisted.fields(defaults)).map_err(|it| it.1),
         };
         match service {
-            Ok(service) => self.services.push(service),
+            Ok(service) => self.services.push(service.into()),
             Err(why) => {
                 self.roster.tables[table].unlisted = None;
                 return problems.error(place, format!("unlisted addresses: {why}"));
@@ -188,6 +193,7 @@ impl<'a> SubscriberReader<'a> {
             id: Id::of_rule(&name),
             name,
             circuit: None,
+            devices: Box::default(),
             addresses: unlisted.addresses.0.clone(),
             table,
             origin: Origin::Unlisted,

@@ -13,6 +13,7 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
+use foldhash::HashMap;
 use shaper_common::{
     abi::{
         bucket::Limits,
@@ -45,6 +46,7 @@ use super::model::{
     steps::Steps,
     tree::Tree,
 };
+use crate::syntax::{addresses::Addresses, ranges::FAMILIES};
 
 const _: () = assert!(MAX_RULES + MAX_SUBSCRIBERS < Match::MAX_ENTRIES as usize);
 
@@ -104,17 +106,18 @@ impl Compiler {
         let (classifier, roster) = (&self.classifier, &policy.roster);
 
         let mut stage_compiler = StageCompiler::new(policy, &slots.pools);
-        let (mut actions, mut extras) = (Interner::default(), Interner::default());
+        let (mut actions, mut extras) = (Actions::default(), Interner::default());
         let mut action_of = |config: &ActionConfig| {
             let stages = extras.index_of(&config.extras);
             let complete = |it: CompiledAction| {
                 let flags = it.flags | stage_compiler.flags_of(&it, config);
                 CompiledAction { stages, flags, ..it }
             };
-            2 * actions.index_of(&config.compiled.map(complete))
+            let alternative = config.alternative.as_ref().map(|it| it.map(complete));
+            actions.index_of(config.compiled.map(complete), alternative)
         };
         let services: Vec<_> =
-            roster.services.iter().map(|service| action_of(&service.config)).collect();
+            policy.services.iter().map(|service| action_of(&service.config)).collect();
         let (rule_slots, subscriber_slots) = slots.entries.split_at(policy.rules.len());
         let subscribers = roster.summaries.iter().zip(subscriber_slots);
         let mut entries: Vec<_> = subscribers
@@ -141,7 +144,7 @@ impl Compiler {
             catch_all(policy, direction)
                 .map_or(CompiledEntry::zeroed(), |rule| entries[first_rule + rule])
         });
-        let all_actions = actions.items.as_flattened();
+        let all_actions = &actions.all;
 
         let (mut image, files) = (ImageBuilder::default(), host.files(policy));
         let terms = classifier.terms.iter().map(|rule| rule.saturating_add(first_rule as u32));
@@ -176,12 +179,42 @@ impl Compiler {
                 let of_rules = (0..).map(axis::place).zip(&self.tries);
                 let others = (axis::OWNER..).zip(&owners).chain((axis::FILES..).zip(&of_host));
                 let defaults = Trie::of(&defaults(policy, first_rule));
+                let allowed = while_suspended(policy).each_ref().map(Trie::of);
+                let others = others.chain((axis::WHILE_SUSPENDED..).zip(&allowed));
                 image.axes(of_rules.chain(others).chain([(axis::DEFAULTS, &defaults)]), classifier)
             },
         };
         let StageCompiler { limits: pool_limits, tree, .. } = stage_compiler;
         Compiled { blocks: image.finish(header), pool_limits, tree }
     }
+}
+
+type Sides = [CompiledAction; 2];
+
+/// The table of actions, which has each pair of sides once, and its alternative right behind it.
+#[derive(Default)]
+struct Actions {
+    all: Vec<CompiledAction>,
+    indices: HashMap<(Sides, Option<Box<Sides>>), u32>,
+}
+
+impl Actions {
+    fn index_of(&mut self, usual: Sides, alternative: Option<Sides>) -> u32 {
+        *self.indices.entry((usual, alternative.map(Box::new))).or_insert_with(|| {
+            let index = self.all.len() as u32;
+            self.all.extend(usual.iter().chain(alternative.iter().flatten()));
+            index
+        })
+    }
+}
+
+/// For [`axis::WHILE_SUSPENDED`].
+fn while_suspended(policy: &Policy) -> [Steps; FAMILIES] {
+    Addresses::of(&policy.while_suspended).0.map(|ranges| {
+        let mut everywhere = Steps::default();
+        everywhere.set_from(0, 0);
+        Steps::default().overlaid(&everywhere, &ranges)
+    })
 }
 
 /// Each rule that enforces a quota for each key is sure of an equal part of the table.

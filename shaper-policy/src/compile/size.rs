@@ -23,7 +23,8 @@ pub const LIMIT_MIB: usize = (LIMIT * size_of::<Block>()) >> 20;
 
 pub fn fits(policy: &Policy) -> bool {
     let (rules, configs) = (conditions(policy), policy.action_configs().count());
-    classifier_blocks(&Lengths::at_most(&rules)) + other_blocks(policy, configs, configs) <= LIMIT
+    classifier_blocks(&Lengths::at_most(&rules)) + other_blocks(policy, 2 * configs, configs)
+        <= LIMIT
         || blocks_up_to(policy, LIMIT) <= LIMIT
 }
 
@@ -37,9 +38,10 @@ pub fn advice(policy: &Policy) -> &'static str {
 
 /// The length of the compiled policy on a host with no interfaces, or else some length over `limit`.
 fn blocks_up_to(policy: &Policy, limit: usize) -> usize {
-    let actions = HashSet::from_iter(policy.action_configs().map(|it| (&it.compiled, &it.extras)));
+    let actions = policy.action_configs().map(|it| (&it.alternative, &it.compiled, &it.extras));
+    let actions = HashSet::from_iter(actions).into_iter().map(|it| 1 + usize::from(it.0.is_some()));
     let stages = HashSet::from_iter(policy.action_configs().map(|it| &it.extras));
-    let others = other_blocks(policy, actions.len(), stages.len());
+    let others = other_blocks(policy, actions.sum(), stages.len());
     let total = |lengths: &Lengths| others + classifier_blocks(lengths);
     total(&Lengths::count(&conditions(policy), |lengths| total(lengths) <= limit))
 }
@@ -61,6 +63,7 @@ fn other_blocks(policy: &Policy, actions: usize, stages: usize) -> usize {
     HEADER
         + blocks::<Axes>(1)
         + owners
+        + axis_blocks(2 * policy.while_suspended.len())
         + axis_blocks(names_interfaces.into())
         + blocks::<CompiledEntry>(policy.rules.len() + roster.subscribers.len())
         + blocks::<[CompiledAction; 2]>(actions)

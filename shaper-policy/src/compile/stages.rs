@@ -65,10 +65,16 @@ impl<'a> StageCompiler<'a> {
 
     pub fn compile(&mut self, extras: &Extras, now: Moment) -> Stages {
         let drops_without_slot = self.policy.settings.on_quota_table_full == WhenFull::Drop;
+        let zone = self.policy.settings.timezone.as_ref();
         let mut stages = Stages {
             flags: if drops_without_slot { Stages::DROPS_WITHOUT_SLOT } else { 0 },
             then: extras.then.map(|(_, limits)| limits).unwrap_or_default(),
-            quota: extras.quota.as_ref().map(|terms| terms.allowance(now)).unwrap_or_default(),
+            quota: extras
+                .quota
+                .as_ref()
+                .map(|terms| terms.allowance(zone, now))
+                .unwrap_or_default(),
+            credits: extras.burst.map(|it| it.map_or(0, |burst| burst.credit)),
             ban: extras.ban.unwrap_or_default(),
             source_sets: Dimensions::source_sets(self.policy.settings.max_flows),
             ..Stages::default()

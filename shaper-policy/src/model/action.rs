@@ -12,7 +12,7 @@ use shaper_common::abi::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{adapt::Adaptation, ban, calendar::Terms, scope::Scope};
+use super::{adapt::Adaptation, ban, burst::Burst, calendar::Terms, scope::Scope};
 use crate::syntax::{
     fields::{Fields, is_on},
     problems::{Fault, fault},
@@ -44,6 +44,8 @@ pub struct ActionConfig {
     pub buckets: Option<[BucketSize; 2]>,
     /// The kernel's action for each side. The compiler fills in `stages` from `extras`.
     pub compiled: [CompiledAction; 2],
+    /// What [takes their place](shaper_common::stages::plan) during a burst or a suspension.
+    pub alternative: Option<Box<[CompiledAction; 2]>>,
     pub extras: Extras,
 }
 
@@ -54,6 +56,8 @@ pub struct Extras {
     /// The bucket once the quota is spent.
     pub then: Option<(BucketSize, Limits)>,
     pub ban: Option<BanTerms>,
+    /// By side.
+    pub burst: [Option<Burst>; 2],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -95,7 +99,30 @@ impl ActionConfig {
     }
 
     pub fn of_subscriber(fields: &Fields) -> Result<Self, Fault> {
-        Self::new(fields, Scope::ALL, fields.rates().by_key(), CompiledAction::SUBSCRIBER)
+        let at = |rates| Self::new(fields, Scope::ALL, rates, CompiledAction::SUBSCRIBER);
+        let mut config = at(fields.rates().by_key())?;
+        let bursts = Burst::of_both_sides(fields, &config, at)?;
+        if is_on(fields.suspended) {
+            let kept =
+                CompiledAction::SUBSCRIBER | CompiledAction::OBSERVE | CompiledAction::SUSPENDED;
+            config.compiled.iter_mut().for_each(|it| it.flags |= CompiledAction::SUSPENDED);
+            let flags = config.compiled[0].flags & kept | CompiledAction::DROP;
+            config.alternative =
+                Some(Box::new([CompiledAction { flags, ..Default::default() }; 2]));
+        } else if bursts != [None; 2] {
+            let alternative = Side::BOTH.map(|side| {
+                let usual = &mut config.compiled[side];
+                let Some(burst) = bursts[side] else { return *usual };
+                usual.flags |= CompiledAction::BURSTS | CompiledAction::STAGED;
+                CompiledAction { limits: burst.limits, ..*usual }
+            });
+            (config.alternative, config.extras.burst) = (Some(alternative.into()), bursts);
+        }
+        Ok(config)
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.compiled[0].has(CompiledAction::SUSPENDED)
     }
 
     fn new(fields: &Fields, scope: Scope, rates: [Written; 2], flags: u32) -> Result<Self, Fault> {
@@ -118,6 +145,7 @@ impl ActionConfig {
             adaptation: None,
             buckets: None,
             compiled: [compiled; 2],
+            alternative: None,
             extras: Extras::default(),
         };
         if !action.limits() {
@@ -193,12 +221,13 @@ impl ActionConfig {
         self.action == Action::Delay && !self.observe
     }
 
-    /// The sizes that one side's bucket can have: the usual one, then the one for a spent quota.
+    /// The sizes that one side's bucket can have: the usual one first, then those for a spent quota and a burst.
     pub fn sizes(&self, side: Side) -> impl Iterator<Item = (BucketSize, Limits)> {
         self.buckets
             .map(|sizes| (sizes[side], self.compiled[side].limits))
             .into_iter()
             .chain(self.extras.then)
+            .chain(self.extras.burst[side].map(|it| (it.size, it.limits)))
     }
 }
 
@@ -226,7 +255,7 @@ impl Extras {
             let ceiling = fields.packet_rate.filter(|_| rate.unit == Unit::Bits);
             Ok((size, limits(size, fields, ceiling)?))
         });
-        Ok(Self { pool, quota: Terms::new(fields)?, then: then.transpose()?, ban: None })
+        Ok(Self { pool, quota: Terms::new(fields)?, then: then.transpose()?, ..Self::default() })
     }
 }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use jiff::{
     SignedDuration, Timestamp, ToSpan, Zoned,
     civil::{Date, Weekday},
-    tz::TimeZone,
 };
 use shaper_common::abi::{
     quota::{Allowance, KNOWN_ENDS, Usage},
@@ -73,7 +72,8 @@ impl Terms {
         }))
     }
 
-    pub fn allowance(&self, now: Moment) -> Allowance {
+    /// `usual_zone` is that of the daemon.
+    pub fn allowance(&self, usual_zone: Option<&Zone>, now: Moment) -> Allowance {
         let (Quota { amount, period }, mut ends) = (self.quota, [0; KNOWN_ENDS]);
         let length = match period {
             Period::Fixed(Time(length)) => length,
@@ -83,11 +83,7 @@ impl Terms {
         };
         let mut schedule = format!("{length:?}");
         if !matches!(period, Period::Fixed(_)) {
-            let zone = self
-                .zone
-                .as_ref()
-                .and_then(|zone| TimeZone::get(&zone.0).ok())
-                .unwrap_or(TimeZone::UTC);
+            let zone = Zone::or_utc(self.zone.as_ref().or(usual_zone));
             schedule += &format!("/{}/{}", self.reset_day, zone.iana_name().unwrap_or_default());
             let mut time = Some(now.wall.to_zoned(zone));
             for end in &mut ends {
@@ -138,8 +134,10 @@ mod tests {
 
     fn ends(fields: serde_json::Value, wall: &str) -> [String; 3] {
         let now = Moment { ticks: 5, wall: wall.parse().unwrap() };
-        let allowance =
-            Terms::new(&serde_json::from_value(fields).unwrap()).unwrap().unwrap().allowance(now);
+        let allowance = Terms::new(&serde_json::from_value(fields).unwrap())
+            .unwrap()
+            .unwrap()
+            .allowance(None, now);
         [0, 1, 2]
             .map(|index| now.wall_at(allowance.ends[index]).strftime("%m-%d %H:%M").to_string())
     }

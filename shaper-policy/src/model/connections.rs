@@ -68,8 +68,7 @@ impl Policy {
         }
         let mut rules = self.rules.iter().filter(|it| it.conditions.interfaces.include(interface));
         // Those of any file, since to tell them apart would take a pass over all subscribers.
-        let exceptions = self.exceptions.values().map(|it| &it.service);
-        let mut services = self.roster.services.iter().chain(exceptions);
+        let mut services = self.all_services();
         let mut files = self.roster.tables.iter();
         rules.any(|rule| holds(&rule.config))
             || files.any(|it| it.interfaces().include(interface))

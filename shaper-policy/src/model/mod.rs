@@ -3,6 +3,7 @@
 pub mod action;
 pub mod adapt;
 pub mod ban;
+pub mod burst;
 pub mod calendar;
 pub mod conditions;
 mod connections;
@@ -17,7 +18,10 @@ pub mod policy;
 pub mod pool;
 pub mod roster;
 pub mod rule;
+pub mod schedule;
 pub mod scope;
+pub mod search;
+pub mod service;
 pub mod settings;
 pub mod shedding;
 pub mod steps;

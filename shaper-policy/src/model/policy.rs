@@ -18,8 +18,10 @@ use super::{
     pool::Pool,
     roster::Roster,
     rule::Rule,
+    schedule::Schedule,
+    service::Service,
     settings::Settings,
-    subscribers::{Origin, Service, Subscriber, SubscriberFile},
+    subscribers::{Origin, Subscriber, SubscriberFile},
 };
 use crate::syntax::{
     fields::Fields,
@@ -27,7 +29,7 @@ use crate::syntax::{
     lists::Lists,
     problems::suggest,
     sides::side_name,
-    values::{Action, Directions, Per, Switch},
+    values::{Action, Directions, Net, Per, Switch},
 };
 
 /// A policy with no errors. Cloning it copies no rule and no subscriber.
@@ -42,7 +44,14 @@ pub struct Policy {
     pub nodes: Arc<HashMap<String, NodeKeys>>,
     pub interfaces: Vec<Interface>,
     pub rules: Vec<Arc<Rule>>,
+    /// By name, with a key for each side's rate.
+    pub plans: Arc<BTreeMap<String, Fields>>,
+    pub schedules: Arc<Vec<Schedule>>,
+    /// The remote addresses that a suspended subscriber may reach.
+    pub while_suspended: Arc<Vec<Net>>,
     pub roster: Arc<Roster>,
+    /// Those of the rows.
+    pub services: Arc<Vec<Arc<Service>>>,
     /// By the subscriber's place in the roster.
     pub exceptions: BTreeMap<usize, Arc<Exception>>,
     /// The containers, by the name of their device. Only a policy that is in force has any, and their
@@ -107,15 +116,27 @@ impl Policy {
         self.entry_of(&self.roster.subscribers[index], self.exceptions.get(&index))
     }
 
+    pub fn service(&self, index: usize) -> &Service {
+        self.service_under(&self.roster.subscribers[index], self.exceptions.get(&index))
+    }
+
+    fn service_under<'a>(
+        &'a self,
+        subscriber: &Subscriber,
+        exception: Option<&'a Arc<Exception>>,
+    ) -> &'a Service {
+        match exception {
+            Some(exception) => &exception.service,
+            None => &self.services[subscriber.service.expect("it has a row")],
+        }
+    }
+
     fn entry_of<'a>(
         &'a self,
         subscriber: &'a Subscriber,
         exception: Option<&'a Arc<Exception>>,
     ) -> PolicyEntry<'a> {
-        let Service { fields, config } = match exception {
-            Some(exception) => &exception.service,
-            None => &self.roster.services[subscriber.service.expect("it has a row")],
-        };
+        let Service { fields, config, .. } = self.service_under(subscriber, exception);
         PolicyEntry {
             name: &subscriber.name,
             id: subscriber.id,
@@ -178,9 +199,12 @@ impl Policy {
 
     /// The actions of all rules and subscribers. Some may come more than once.
     pub fn action_configs(&self) -> impl Iterator<Item = &ActionConfig> {
-        let services =
-            self.roster.services.iter().chain(self.exceptions.values().map(|it| &it.service));
-        self.rules.iter().map(|rule| &rule.config).chain(services.map(|service| &service.config))
+        self.rules.iter().map(|rule| &rule.config).chain(self.all_services().map(|it| &it.config))
+    }
+
+    /// Those of the rows, and those of the exceptions.
+    pub fn all_services(&self) -> impl Iterator<Item = &Service> {
+        self.services.iter().map(|it| &**it).chain(self.exceptions.values().map(|it| &it.service))
     }
 
     /// Whether any entry has any of these flags of a [`CompiledAction`].
@@ -220,12 +244,8 @@ impl Policy {
         }
         let mut rules =
             self.rules.iter().filter(|rule| rule.config.delays()).map(|rule| &rule.conditions);
-        let delays_in = |file: usize| {
-            self.roster.rows_delay >> file & 1 != 0
-                || self.exceptions.iter().any(|(index, it)| {
-                    it.service.config.delays() && self.roster.subscribers[*index].table == file
-                })
-        };
+        let delays_in =
+            |file: usize| self.all_services().any(|it| it.table == file && it.config.delays());
         let mut files = self.roster.tables.iter().enumerate();
         rules.any(|it| it.direction.includes(direction) && it.interfaces.include(interface))
             || files.any(|(file, it)| it.interfaces().include(interface) && delays_in(file))
@@ -233,7 +253,7 @@ impl Policy {
 
     /// A setting in which `other` differs, and that a running daemon cannot change.
     pub fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
-        let (ours, theirs) = (self.settings, other.settings);
+        let (ours, theirs) = (&self.settings, &other.settings);
         let differences = [
             ("max_flows", ours.max_flows != theirs.max_flows),
             ("max_quota_keys", ours.max_quota_keys != theirs.max_quota_keys),

@@ -82,6 +82,12 @@ impl PoolFields {
         keys.find_map(|(key, rate)| rate.and(Some(key)))
     }
 
+    /// Lowers its minimums to the rates that it has written, and words a warning if it had to.
+    pub fn fit_minimums(&mut self) -> Option<String> {
+        let rates = [self.rates().get(Side::In), self.egress_rate.or(self.rates().get(Side::Out))];
+        self.lower_minimums(rates, self.subscriber_key().is_some())
+    }
+
     fn check_for_contradictions(&self) -> Result<(), Fault> {
         if let Some(key) = self.egress_rate.and(self.subscriber_key()) {
             let advice = "write `rate` and `egress_rate`, or else `download` and `upload`";

@@ -7,9 +7,9 @@ use shaper_common::abi::{compiled_policy::NONE, id::Id};
 
 use super::{
     owners::{self, AddressBounds, Clash, Owners},
-    subscribers::{Origin, Service, Subscriber, SubscriberFile},
+    subscribers::{Origin, Subscriber, SubscriberFile},
 };
-use crate::syntax::{fields::Fields, problems::Place, values::Net};
+use crate::syntax::{problems::Place, values::Net};
 
 /// What every edit reads of every subscriber, kept in one compact array so that the pass over them
 /// is cheap.
@@ -37,9 +37,6 @@ pub struct Roster {
     pub tables: Vec<SubscriberFile>,
     pub subscribers: Vec<Arc<Subscriber>>,
     pub summaries: Vec<Summary>,
-    pub services: Arc<Vec<Service>>,
-    /// A bit for each file in which some row delays.
-    pub rows_delay: u32,
     pub owners: Owners,
     /// The names of the rows that have been removed or replaced.
     pub displaced: BTreeSet<String>,
@@ -49,10 +46,11 @@ pub struct Roster {
 
 impl Roster {
     /// Appends a subscriber. The caller must update `owners` afterwards.
-    pub fn push(&mut self, subscriber: Subscriber) -> usize {
+    pub fn push(&mut self, subscriber: impl Into<Arc<Subscriber>>) -> usize {
+        let subscriber = subscriber.into();
         self.by_name.insert(Id::of_subscriber(&subscriber.name), self.subscribers.len());
         self.summaries.push(Summary::of(&subscriber));
-        self.subscribers.push(Arc::new(subscriber));
+        self.subscribers.push(subscriber);
         self.subscribers.len() - 1
     }
 
@@ -88,12 +86,6 @@ impl Roster {
         }
     }
 
-    /// What a subscriber has where no exception says otherwise.
-    pub fn fields_of(&self, index: usize) -> &Fields {
-        let Subscriber { service, table, .. } = *self.subscribers[index];
-        service.map_or(&self.tables[table].defaults, |service| &self.services[service].fields)
-    }
-
     /// A copy in which `subscriber` replaces the one with its name, or else comes last.
     pub fn with(&self, subscriber: Subscriber) -> Result<Self, Clash> {
         let (mut changed, mut clash) = (subscriber.addresses.clone(), None);
@@ -125,6 +117,11 @@ impl Roster {
         roster
     }
 
+    /// One with the same files, to be filled again.
+    pub fn without_subscribers(&self) -> Self {
+        Self { tables: self.tables.clone(), displaced: self.displaced.clone(), ..Self::default() }
+    }
+
     /// A roster that has only the subscriber at `index`.
     pub fn only(&self, index: usize) -> Self {
         let mut roster = Self { tables: self.tables.clone(), ..Self::default() };
@@ -148,8 +145,6 @@ impl Roster {
             tables: self.tables.clone(),
             subscribers: self.subscribers.clone(),
             summaries: self.summaries.clone(),
-            services: self.services.clone(),
-            rows_delay: self.rows_delay,
             owners: Owners::default(),
             displaced: self.displaced.iter().chain(row.map(|it| &it.name)).cloned().collect(),
             by_name: self.by_name.clone(),

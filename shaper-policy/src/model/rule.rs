@@ -78,6 +78,9 @@ impl Rule {
                 problems.error(place_of(field), said(&advice));
             }
         }
+        for field in fields.names_in(Role::Plan) {
+            problems.error(place_of(field), said(&format!("only subscribers have `{field}`")));
+        }
         let [src_list, dst_list] = [("src_file", &fields.src_file), ("dst_file", &fields.dst_file)]
             .map(|(field, file)| {
                 source.get(&file.as_ref()?.0, |why| (place_of(field), said(why)), problems)

@@ -2,12 +2,14 @@
 
 use std::{net::SocketAddr, str::FromStr};
 
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use crate::syntax::{
     fields::is_on,
     keys::keys,
     problems::Problems,
+    quota::Zone,
     section::Section,
     values::{Number, OnExit, Switch, WhenFull, display_as_inner},
 };
@@ -16,7 +18,7 @@ use crate::syntax::{
 pub type MaxFlows = Number<4, { 1 << 25 }>;
 pub type MaxQuotaKeys = Number<8, 10_000_000>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Settings {
     pub max_flows: u32,
     pub on_exit: OnExit,
@@ -25,6 +27,8 @@ pub struct Settings {
     pub metrics_per_subscriber: bool,
     pub max_quota_keys: u32,
     pub on_quota_table_full: WhenFull,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timezone: Option<Zone>,
 }
 
 keys! {
@@ -36,6 +40,7 @@ keys! {
         metrics_per_subscriber: Switch,
         max_quota_keys: MaxQuotaKeys,
         on_quota_table_full: WhenFull,
+        timezone: Zone,
     }
 }
 
@@ -48,6 +53,7 @@ impl From<SettingKeys> for Settings {
             metrics_per_subscriber: is_on(keys.metrics_per_subscriber),
             max_quota_keys: keys.max_quota_keys.map_or(100_000, |it| it.0),
             on_quota_table_full: keys.on_quota_table_full.unwrap_or(WhenFull::Pass),
+            timezone: keys.timezone,
         }
     }
 }
@@ -59,6 +65,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// That of schedules, days and months.
+    pub fn zone(&self) -> TimeZone {
+        Zone::or_utc(self.timezone.as_ref())
+    }
+
     pub fn read(section: &Section, problems: &mut Problems) -> Self {
         let mut keys = SettingKeys::default();
         section.read(|key, json| keys.set(key, json), problems);

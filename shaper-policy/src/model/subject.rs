@@ -17,6 +17,8 @@ use crate::syntax::{
 /// Names a pool even where a rule or a subscriber has the same name.
 pub const POOL_PREFIX: &str = "pool:";
 
+pub const PLAN_PREFIX: &str = "plan:";
+
 crate::words! {
     Kind { Subscriber = "subscriber", Rule = "rule", Pool = "pool" }
 }
@@ -51,6 +53,14 @@ impl<'a> Subject<'a> {
         Self::named(policy, text).map_or_else(|| Self::described(policy, text), Ok)
     }
 
+    /// The same, but a part of a name will do if it fits only one subscriber. It is not for changes.
+    pub fn search(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
+        Self::find(policy, text).or_else(|problems| match policy.roster.search(text)[..] {
+            [only] => Ok(Self::Entry(policy.subscriber(only), None)),
+            _ => Err(problems),
+        })
+    }
+
     pub fn named(policy: &'a Policy, name: &str) -> Option<Self> {
         let prefixed = || policy.pool_index(name.strip_prefix(POOL_PREFIX)?);
         let pool = || prefixed().or(policy.pool_index(name)).map(Self::Pool);
@@ -60,10 +70,11 @@ impl<'a> Subject<'a> {
     /// Offers the likeliest name for one that nothing has.
     pub fn suggest(policy: &Policy, name: &str) -> String {
         let pools = policy.pools.iter().map(|pool| pool.name.as_str());
-        suggest(name, policy.entries().map(|entry| entry.name).chain(pools))
+        let names = policy.entries().map(|entry| entry.name).chain(pools);
+        policy.roster.candidates(name).unwrap_or_else(|| suggest(name, names))
     }
 
-    /// The subscriber with that circuit name or address, or else the first rule that names the address.
+    /// The subscriber that is called so or has that address, or else the first rule that names the address.
     fn described(policy: &'a Policy, text: &str) -> Result<Self, Problems> {
         let (roster, net) = (&policy.roster, Net::parse(text));
         let mut owners = match net {
@@ -71,11 +82,7 @@ impl<'a> Subject<'a> {
                 let (family, range) = extent(net);
                 Vec::from_iter(roster.owners_within(family, range))
             }
-            None => {
-                let called =
-                    roster.subscribers.iter().filter(|it| it.circuit.as_deref() == Some(text));
-                called.filter_map(|it| roster.index_of_id(it.id)).collect()
-            }
+            None => roster.called(text),
         };
         let has_just_that =
             |it: &usize| net.is_some_and(|net| roster.subscribers[*it].addresses.contains(&net));
@@ -85,12 +92,9 @@ impl<'a> Subject<'a> {
         owners.dedup();
         match (&owners[..], net) {
             ([only], _) => Ok(Self::Entry(policy.subscriber(*only), net)),
-            ([first, second, ..], _) => {
-                let [first, second] = [first, second].map(|it| &roster.subscribers[*it].name);
-                let what = if net.is_some() { "has addresses" } else { "is the circuit name" };
-                Err(Problems::of(format!(
-                    "{text} {what} of `{first}` and of `{second}`: give one address or a name"
-                )))
+            (several @ [_, _, ..], _) => {
+                let several = roster.list(several);
+                Err(Problems::of(format!("`{text}` fits several subscribers; give one name or address of {several}")))
             }
             ([], Some(net)) => rule_naming(policy, net).map(|it| Self::Entry(it, Some(net))).ok_or_else(|| {
                 Problems::of(format!(
@@ -136,13 +140,14 @@ impl<'a> Subject<'a> {
 }
 
 impl Policy {
-    /// A rule or a subscriber by its name, or a subscriber by its address or its circuit's name.
+    /// A rule or a subscriber by its name, or a subscriber by an address or by what it is called.
     pub fn entry(&self, text: &str) -> Result<PolicyEntry<'_>, Problems> {
         if let Some(entry) = self.find_entry(text) {
             return Ok(entry);
         }
         self.sole_owner(text)?.ok_or_else(|| {
-            let hint = suggest(text, self.entries().map(|entry| entry.name));
+            let names = self.entries().map(|entry| entry.name);
+            let hint = self.roster.candidates(text).unwrap_or_else(|| suggest(text, names));
             Problems::of(format!("no rule or subscriber is named `{text}`; {hint}"))
         })
     }
@@ -150,9 +155,7 @@ impl Policy {
     /// The entry that an address or a circuit's name stands for, or `None` if `text` is neither. It
     /// refuses an address that shares its entry with strangers, whom a change would hit too.
     pub fn sole_owner(&self, text: &str) -> Result<Option<PolicyEntry<'_>>, Problems> {
-        let is_circuit =
-            || self.roster.subscribers.iter().any(|it| it.circuit.as_deref() == Some(text));
-        if Net::parse(text).is_none() && !is_circuit() {
+        if Net::parse(text).is_none() && self.roster.called(text).is_empty() {
             return Ok(None);
         }
         let Subject::Entry(entry, address) = Subject::described(self, text)? else {

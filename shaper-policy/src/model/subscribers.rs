@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use shaper_common::abi::id::Id;
 
-use super::{action::ActionConfig, conditions::Interfaces, unlisted, unlisted::Unlisted};
+use super::{conditions::Interfaces, unlisted::Unlisted};
 use crate::syntax::{
     fields::{Fields, Role},
     network::Network,
@@ -44,10 +44,12 @@ pub struct Subscriber {
     pub id: Id,
     /// What people call it, where its name is a number from the billing system.
     pub circuit: Option<String>,
+    /// The names and MACs of its devices. They only serve to find it.
+    pub devices: Box<[Box<str>]>,
     pub addresses: Vec<Net>,
     pub table: usize,
     pub origin: Origin,
-    /// Its index in the roster's services. An added subscriber has none, and keeps all its fields
+    /// Its index in the policy's services. An added subscriber has none, and keeps all its fields
     /// in an exception.
     pub service: Option<usize>,
 }
@@ -62,23 +64,6 @@ pub enum Origin {
     /// The one entry for a section's unlisted addresses. All CPUs may count for it at once, so it
     /// has a rule's id and per-CPU slots.
     Unlisted,
-}
-
-/// A subscriber's plan. Subscribers with the same fields share one.
-#[derive(Debug)]
-pub struct Service {
-    pub fields: Fields,
-    pub config: ActionConfig,
-}
-
-impl Service {
-    pub fn new(fields: Fields, origin: Origin) -> Result<Self, Fault> {
-        let config = match origin {
-            Origin::Unlisted => unlisted::config(&fields)?,
-            _ => ActionConfig::of_subscriber(&fields)?,
-        };
-        Ok(Self { config, fields })
-    }
 }
 
 /// The fields among `fields` that subscribers cannot have.

@@ -28,6 +28,8 @@ pub struct Branch {
     pub priorities: u128,
     /// By side: whether any rule or subscriber below it can charge that.
     pub is_used: [bool; 2],
+    /// True if there is one in it, or in a pool below it.
+    pub has_subscribers: bool,
     /// True if some member's packets are delayed in this pool.
     pub is_queue: bool,
 }
@@ -46,13 +48,13 @@ impl Tree {
                 Direction::BOTH.map(|direction| rule.conditions.direction.includes(direction));
             tree.enter(policy, &rule.config, sides, 1);
         }
-        let mut users = vec![0; policy.roster.services.len()];
+        let mut users = vec![0; policy.services.len()];
         policy.roster.summaries.iter().filter_map(|it| it.service).for_each(|it| users[it] += 1);
         for (index, exception) in &policy.exceptions {
             policy.roster.subscribers[*index].service.inspect(|it| users[*it] -= 1);
             tree.enter(policy, &exception.service.config, [true; 2], 1);
         }
-        for (service, users) in policy.roster.services.iter().zip(users).filter(|it| it.1 > 0) {
+        for (service, users) in policy.services.iter().zip(users).filter(|it| it.1 > 0) {
             tree.enter(policy, &service.config, [true; 2], users);
         }
         for index in tree.top_down().into_iter().rev() {
@@ -83,6 +85,13 @@ impl Tree {
         top_down(&Vec::from_iter(self.0.iter().map(|branch| branch.parent)))
     }
 
+    /// The same, with the children of each in the order of a key.
+    pub fn top_down_by<K: Ord>(&self, key: impl Fn(usize) -> K) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..self.0.len());
+        order.sort_by_cached_key(|index| key(*index));
+        depth_first(order.into_iter().map(|index| (index, self.0[index].parent)))
+    }
+
     fn enter(&mut self, policy: &Policy, config: &ActionConfig, sides: [bool; 2], times: u32) {
         let Some(member) = config.extras.pool.as_ref() else { return };
         let Some(pool) = policy.pool_index(&member.name) else { return };
@@ -95,6 +104,7 @@ impl Tree {
         for index in Vec::from_iter(self.lineage(pool)) {
             let branch = &mut self.0[index];
             branch.is_used = Side::BOTH.map(|side| branch.is_used[side] || sides[side]);
+            branch.has_subscribers |= config.compiled[0].has(CompiledAction::SUBSCRIBER);
             branch.priorities |= u128::from(!config.observe) << member.score;
             branch.is_queue |=
                 if policy.pools[index].is_fair() { member.waits } else { member.waits_in_line };
@@ -130,8 +140,14 @@ impl Branch {
 
 /// Depth first from the roots, given the parent of each. It leaves out what is in or below a cycle.
 pub fn top_down(parents: &[Option<usize>]) -> Vec<usize> {
-    let (mut children, mut pending) = (vec![Vec::new(); parents.len()], Vec::new());
-    for (index, parent) in parents.iter().enumerate().rev() {
+    depth_first(parents.iter().copied().enumerate())
+}
+
+fn depth_first(
+    pools: impl DoubleEndedIterator<Item = (usize, Option<usize>)> + ExactSizeIterator,
+) -> Vec<usize> {
+    let (mut children, mut pending) = (vec![Vec::new(); pools.len()], Vec::new());
+    for (index, parent) in pools.rev() {
         parent.map_or(&mut pending, |parent| &mut children[parent]).push(index);
     }
     let visit = || pending.pop().inspect(|next| pending.append(&mut children[*next]));

@@ -8,7 +8,7 @@ use shaper_common::abi::side::Side;
 
 use super::{action::ActionConfig, scope::Scope};
 use crate::syntax::{
-    fields::Fields,
+    fields::{Fields, Role},
     problems::{Fault, Problems, fault},
     quantity::Rate,
     section::Section,
@@ -67,6 +67,12 @@ impl Unlisted {
             quota_then: None,
             quota_reset_day: None,
             quota_timezone: None,
+            plan: None,
+            suspended: None,
+            burst_download: None,
+            burst_upload: None,
+            burst_for: None,
+            burst_amount: None,
             ..defaults.clone()
         }
     }
@@ -76,6 +82,9 @@ pub fn config(fields: &Fields) -> Result<ActionConfig, Fault> {
     // The kernel would keep a quota for each side's key, and not one for both.
     if fields.quota.is_some() {
         fault!("quota", "unlisted addresses cannot have a quota");
+    }
+    if let Some(field) = fields.names_in(Role::Plan).next() {
+        fault!(field, "unlisted addresses cannot have `{field}`");
     }
     let [rate, egress_rate] = fields.rates().by_side();
     for (key, rate) in [("unlisted_download", rate), ("unlisted_upload", egress_rate)] {

@@ -13,7 +13,7 @@ use super::{
     keys::keys,
     meta::{CgroupPath, Mark, Unit},
     quantity::{Capacity, Rate, Time},
-    quota::{Quota, Then, Zone},
+    quota::{Amount, Quota, Then, Zone},
     sides::{SidedRate, sided_rates},
     values::{
         Action, Directions, Dscp, FileName, Glob, List, Name, Net, Number, Per, Proto, Shape, Span,
@@ -39,7 +39,10 @@ pub enum Role {
     Action,
     /// When it bans a source.
     Ban,
+    /// The rate of one side. Pools have these too.
     Subscriber,
+    /// Only subscribers and their plans have these.
+    Plan,
 }
 
 macro_rules! fields {
@@ -173,7 +176,7 @@ fields! {
         quota_then: Then = "RATE",
         /// The day of the month, or of the week from Monday, on which a period begins [default: 1]
         quota_reset_day: Number<1, 31> = "DAY",
-        /// The time zone of calendar periods [default: UTC]
+        /// The time zone of calendar periods [default: that of the daemon]
         quota_timezone: Zone = "ZONE",
     }
     Ban {
@@ -192,6 +195,20 @@ fields! {
         /// What a subscriber gets at least of its pool, from its addresses
         min_upload: Rate = "RATE",
     }
+    Plan {
+        /// The [[plan]] that gives it the fields that it lacks
+        plan: Name = "PLAN",
+        /// Cut it off from all but the addresses in [suspension]
+        suspended: Switch = "",
+        /// A higher download rate, for --burst-for or --burst-amount
+        burst_download: Rate = "RATE",
+        /// A higher upload rate, likewise
+        burst_upload: Rate = "RATE",
+        /// How long a whole burst lasts
+        burst_for: Time = "TIME",
+        /// How much passes in a whole burst, such as 100MB
+        burst_amount: Amount = "SIZE",
+    }
 }
 
 /// Other names of fields, which flags accept and other places suggest.
@@ -206,6 +223,12 @@ impl Fields {
         [[self.download, self.upload], [self.min_download, self.min_upload]] =
             [self.rates(), self.minimums()].map(|it| Side::BOTH.map(|side| value(it, side)));
         (self.rate, self.min_rate) = (None, None);
+    }
+
+    /// With a key for each side in place of `rate` and `min_rate`.
+    pub fn by_side(mut self) -> Self {
+        self.split_into_sides(SidedRate::get);
+        self
     }
 
     pub fn names_in(&self, role: Role) -> impl Iterator<Item = &'static str> {

@@ -49,6 +49,11 @@ impl Rate {
         units as f64 / seconds as f64
     }
 
+    /// Rates in different units never do.
+    pub fn exceeds(self, other: Self) -> bool {
+        self.unit == other.unit && self.thousandths_per_hour > other.thousandths_per_hour
+    }
+
     /// The seconds that a byte or a packet takes, as a fraction.
     pub fn seconds_per_unit(self) -> (u128, u128) {
         let size = if self.unit == Unit::Bits { 8 } else { 1 };

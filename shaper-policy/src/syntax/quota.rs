@@ -134,8 +134,15 @@ impl FromStr for Zone {
     }
 }
 
+impl Zone {
+    /// UTC if there is none.
+    pub fn or_utc(zone: Option<&Self>) -> TimeZone {
+        zone.and_then(|zone| TimeZone::get(&zone.0).ok()).unwrap_or(TimeZone::UTC)
+    }
+}
+
 display_as_inner!(Zone);
-as_text!(Amount);
+as_text!(Amount, Zone);
 
 #[cfg(test)]
 mod tests {

@@ -57,6 +57,31 @@ macro_rules! sided_rates {
                 let own = [("min_download", self.min_download), ("min_upload", self.min_upload)];
                 SidedRate { both: ("min_rate", self.min_rate), own }
             }
+
+            /// Lowers each minimum to the rate of its side, and words a warning if any was higher. It
+            /// writes `min_rate` unless the sides `have_keys` of their own.
+            pub fn lower_minimums(
+                &mut self,
+                rates: [Option<Rate>; 2],
+                have_keys: bool,
+            ) -> Option<String> {
+                let mut warning = None;
+                for side in Side::BOTH {
+                    let pair = self.minimums().get(side).zip(rates[side]);
+                    let Some((asked, rate)) = pair.filter(|(asked, rate)| asked.exceeds(*rate))
+                    else {
+                        continue;
+                    };
+                    let own = [&mut self.min_download, &mut self.min_upload]
+                        .into_iter()
+                        .nth(side as usize);
+                    *own.filter(|_| have_keys).unwrap_or(&mut self.min_rate) = Some(rate);
+                    warning = Some(format!(
+                        "its minimum of {asked} is above its own rate, so {rate} counts"
+                    ));
+                }
+                warning
+            }
         }
     };
 }

@@ -3,7 +3,9 @@
 mod containers;
 mod edits;
 mod libreqos;
+mod live;
 mod meta;
+mod plans;
 mod pools;
 mod sizes;
 mod subscriber_edits;

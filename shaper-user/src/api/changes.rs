@@ -14,11 +14,11 @@ use shaper_policy::syntax::{fields::Fields, problems::Problems};
 use super::{
     body,
     reply::Reply,
-    wire::{ChangeQuery, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
+    wire::{ChangeQuery, Failure, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
 };
 use crate::daemon::{
     author::{Author, Remote},
-    edit::{Edit, PolicyEdit},
+    edit::{Edit, PolicyEdit, Reload},
     handle::{Caller, Change, Handle},
     outcome::Outcome,
     overrides,
@@ -52,8 +52,8 @@ impl Changer {
         let Peer { user, caller } = self.peer.0;
         let author = remote(&self.headers)?.map_or(Author::User(user), Author::Fleet);
         let edit = match (edit, &author) {
-            (Edit::Policy(PolicyEdit::Apply(source)), Author::Fleet(_)) => {
-                PolicyEdit::ApplyFromFleet(source).into()
+            (Edit::Policy(PolicyEdit::Apply(source, reload)), Author::Fleet(_)) => {
+                PolicyEdit::ApplyFromFleet(source, reload).into()
             }
             (edit, _) => edit,
         };
@@ -76,6 +76,10 @@ fn refuse_misplaced(query: &ChangeQuery, edit: &Edit) -> Result<(), &'static str
         Err("only a new rule or a change to its fields can be `for` a time")
     } else if query.before.is_some() && !is_add {
         Err("only a new rule can be put `before` another")
+    } else if (query.force || query.discard_live)
+        && !matches!(edit, Edit::Policy(PolicyEdit::Apply(..)))
+    {
+        Err("`force` and `discard_live` are only for a whole policy")
     } else if query.confirm_within.is_some() && matches!(edit, Edit::Containers(_)) {
         Err("a change of containers cannot await a confirmation")
     } else {
@@ -105,7 +109,15 @@ pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
 }
 
 pub async fn apply(changer: Changer, body: Bytes) -> Reply {
-    changer.make(PolicyEdit::Apply(parse(body).await?)).await
+    let ChangeQuery { force, discard_live, .. } = changer.query.0;
+    let reload = Reload { force, discard_live, ..Reload::default() };
+    changer.make(PolicyEdit::Apply(parse(body).await?, reload)).await
+}
+
+/// A client has refused a policy by itself, which `status` is to show all the same.
+pub async fn note_refusal(State(daemon): State<Handle>, body: Bytes) -> Reply {
+    daemon.note_reload(Some(&parse::<Failure>(body).await?.into()));
+    Ok(Json(Outcome::default()).into_response())
 }
 
 pub async fn confirm(changer: Changer) -> Reply {

@@ -16,26 +16,31 @@ use shaper_engine::{
     history::{
         Row, find, merged,
         periods::{Resolution, Window},
+        span::{self, window},
     },
     quality::Recent,
     report::{
         show::Overview,
         tree,
-        usage::{Usage, window},
+        usage::{Extras, Usage},
         worst::{Figures, Measure, Worst},
     },
 };
 use shaper_policy::{
     Policy,
     model::subject::{Subject, ids_named},
+    refuse,
     syntax::{problems::Problems, quantity::Time},
 };
 use tokio::sync::{Semaphore, oneshot};
 
 use super::reply::{self, Reply};
-use crate::daemon::{
-    handle::Handle,
-    history::{History, read_counters},
+use crate::{
+    daemon::{
+        handle::Handle,
+        history::{History, read_counters},
+    },
+    state::history::months::Percentiles,
 };
 
 const DEFAULT_TOP: usize = 5;
@@ -55,12 +60,15 @@ static WATCHERS: Semaphore = Semaphore::const_new(8);
 pub struct UsageQuery {
     /// Only this subscriber, rule or pool, period by period; an address stands for its subscriber
     pub name: Option<String>,
-    /// The start: a time ago such as 1h or 30d, a day of UTC such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
+    /// The start: a time ago such as 1h or 30d, a day such as 2027-03-01, or 2027-03-01T18:00 [default: 24h]
     #[arg(long, value_name = "TIME")]
     pub since: Option<String>,
     /// The end, written the same way; it is not included [default: now]
     #[arg(long, value_name = "TIME")]
     pub until: Option<String>,
+    /// One month in the daemon's time zone, such as 2026-11, with the 95th percentile of its rates
+    #[arg(long, value_name = "MONTH", conflicts_with_all = ["since", "until"])]
+    pub month: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,7 +102,8 @@ pub async fn worst(State(daemon): State<Handle>, Query(query): Query<WorstQuery>
     let turns = if since.is_some() { &READERS } else { &WATCHERS };
     let worst = on_own_thread(turns, move || {
         let (now, history) = (Timestamp::now(), &daemon.history);
-        let window = since.map(|it| window(Some(&it), None, now)).transpose()?;
+        let settings = daemon.snapshot().view.policy.settings.clone();
+        let window = since.map(|it| window([Some(&it), None], &settings, now)).transpose()?;
         let figures = match window {
             Some(it) => Figures {
                 quality: history.quality_of_all(it, now)?,
@@ -103,7 +112,7 @@ pub async fn worst(State(daemon): State<Handle>, Query(query): Query<WorstQuery>
             None => present_figures(&daemon),
         };
         let (by, top) = (by.unwrap_or(Measure::Rtt), top.unwrap_or(DEFAULT_WORST));
-        let since = window.map(|it| Timestamp::from_second(it.since)).transpose()?;
+        let since = window.map(|it| it.resolution.time_of(it.since, &settings.zone()));
         Ok(Worst { since, ..Worst::of(&daemon.snapshot().view, &figures, by, pools, top) })
     });
     reply::stream(worst.await?)
@@ -131,7 +140,7 @@ pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) 
     let (view, name) = (daemon.snapshot().view.clone(), query.name.clone());
     let watcher = daemon.clone();
     let watch = move || {
-        let subject = Subject::find(&view.policy, &name)?;
+        let subject = Subject::search(&view.policy, &name)?;
         let mut overview = Overview::watch(&view, subject, top, interval);
         overview.conclude(&view, subject, &watcher.monitor());
         Ok(overview)
@@ -139,12 +148,13 @@ pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) 
     let mut overview = on_own_thread(&WATCHERS, watch).await?;
     // If the subject was removed meanwhile, its counters may belong to another by now.
     let policy = daemon.snapshot().view.policy.clone();
-    let id = Subject::find(&policy, &query.name)?.id(&policy);
+    let id = Subject::search(&policy, &query.name)?.id(&policy);
 
     let history = Arc::clone(&daemon.history);
     let last_day = on_own_thread(&READERS, move || {
         let now = Timestamp::now();
-        of_one(&history, id.0, window(None, None, now)?, now)
+        let extras = Extras { policy: &policy, cuts: Vec::new(), percentiles: None };
+        of_one(&history, id.0, (window([None; 2], &policy.settings, now)?, &extras), now)
     });
     match tokio::time::timeout(WAIT_FOR_CHART, last_day)
         .await
@@ -170,21 +180,39 @@ async fn on_own_thread<T: Send + 'static>(
     outcome.await?
 }
 
-fn past(daemon: &Handle, UsageQuery { name, since, until }: &UsageQuery) -> Result<Usage> {
+fn past(daemon: &Handle, UsageQuery { name, since, until, month }: &UsageQuery) -> Result<Usage> {
     let (history, now) = (&daemon.history, Timestamp::now());
-    let window = window(since.as_deref(), until.as_deref(), now)?;
-    let mut usage = match name {
-        Some(name) => {
-            let (id, caveat) = look_up(history, &daemon.snapshot().view.policy, name)?;
-            Usage { warnings: Vec::from_iter(caveat), ..of_one(history, id, window, now)? }
+    let policy = &*daemon.snapshot().view.policy.clone();
+    let zone = &policy.settings.zone();
+    let window = match month {
+        Some(_) if since.is_some() || until.is_some() => {
+            refuse!("`month` does not go with `since` or `until`")
         }
+        Some(month) => span::month(month, zone, now)?,
+        None => window([since.as_deref(), until.as_deref()], &policy.settings, now)?,
+    };
+    let (id, caveat) =
+        name.as_ref().map(|name| look_up(history, policy, name)).transpose()?.unzip();
+    let (mut warnings, cuts) = (Vec::from_iter(caveat.flatten()), history.store().cuts()?);
+    let mut extras = Extras { policy, cuts, percentiles: None };
+    if month.is_some() {
+        let Percentiles { rows, known_since } = history.store().percentiles(window, id, now)?;
+        let since = known_since.map(|step| Resolution::STEPS.time_of(step, zone));
+        warnings.extend(since.map(|it| {
+            format!("the 95th percentile lacks the time before {it}, whose rates were not kept")
+        }));
+        extras.percentiles = rows;
+    }
+    let mut usage = match id {
+        Some(id) => of_one(history, id, (window, &extras), now)?,
         None => {
             let rows = history.totals(window, now)?;
             let labels = history.labels(rows.iter().map(|row| row.id))?;
-            Usage::of_all(window, rows, &history.quality_of_all(window, now)?, labels)
+            Usage::of_all((window, &extras), rows, &history.quality_of_all(window, now)?, labels)
         }
     };
-    let horizon = Resolution::DAYS.horizon(now);
+    usage.warnings.append(&mut warnings);
+    let horizon = Resolution::DAYS.horizon(now, zone);
     if window.since < horizon {
         let day = Timestamp::from_second(horizon)?.strftime("%F");
         usage.warnings.push(format!("days before {day} may be missing: 13 months are kept"));
@@ -196,12 +224,17 @@ fn past(daemon: &Handle, UsageQuery { name, since, until }: &UsageQuery) -> Resu
     Ok(usage)
 }
 
-fn of_one(history: &History, id: u64, window: Window, now: Timestamp) -> Result<Usage> {
+fn of_one(
+    history: &History,
+    id: u64,
+    (window, extras): (Window, &Extras),
+    now: Timestamp,
+) -> Result<Usage> {
     let label = history.labels([id])?.remove(&id);
     let label =
         label.ok_or_else(|| Problems::of("it has just been removed, and has used nothing"))?;
     let quality = history.quality_of_periods(id, window, now)?;
-    Ok(Usage::of_one(window, (id, label), history.periods(id, window, now)?, &quality))
+    Ok(Usage::of_one((window, extras), (id, label), history.periods(id, window, now)?, &quality))
 }
 
 /// Gives an id and its caveat. A name in the policy comes first, then one that has left it, then an address.

@@ -7,7 +7,7 @@ use axum::{
 
 use super::{
     attacks, bans,
-    changes::{add, apply, confirm, grant, inject, remove, reset, set},
+    changes::{add, apply, confirm, grant, inject, note_refusal, remove, reset, set},
     containers,
     history::{show, usage, worst},
     reports::{config, events, explain, flows, metrics, quotas, stats, status, top, tree},
@@ -27,6 +27,7 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/worst", get(worst))
         .route("/v1/explain", get(explain))
         .route("/v1/policy", get(config).put(apply))
+        .route("/v1/policy/refusal", put(note_refusal))
         .route("/v1/rules/{name}", put(add).patch(set).delete(remove))
         .route("/v1/subscribers", get(subscribers::list))
         .route("/v1/subscribers/{name}", put(subscribers::add).delete(subscribers::remove))

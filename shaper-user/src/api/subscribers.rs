@@ -1,6 +1,6 @@
 //! The routes under `/v1/subscribers`.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use axum::{
     body::Bytes,
@@ -29,7 +29,8 @@ const DEFAULT_BUSIEST: usize = 20;
 #[derive(Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct ListQuery {
-    /// Only this one
+    /// Only those with this address or MAC, or with this in their name or that of their circuit or a device
+    #[arg(value_name = "TEXT")]
     pub name: Option<String>,
     /// Show the busiest of the addresses that have the plan for `unlisted`
     #[arg(long, conflicts_with = "name")]
@@ -70,13 +71,16 @@ pub async fn remove(changer: Changer, Path(name): Path<String>) -> Reply {
 /// Subscribers that are read one by one as they are written out.
 struct Lazy {
     policy: Arc<Policy>,
-    indices: Range<usize>,
+    indices: Vec<usize>,
     top: usize,
+    seconds_left: HashMap<String, f64>,
 }
 
 impl Serialize for Lazy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let all = self.indices.clone().filter_map(|index| Listed::read(&self.policy, index));
+        let all = self.indices.iter().filter_map(|index| Listed::read(&self.policy, *index));
+        let all =
+            all.map(|it| Listed { seconds_left: self.seconds_left.get(&it.name).copied(), ..it });
         serializer.collect_seq(all.take(self.top))
     }
 }
@@ -91,10 +95,18 @@ pub async fn list(State(daemon): State<Handle>, Query(query): Query<ListQuery>) 
         return reply::stream(tokio::task::spawn_blocking(read).await??);
     }
     let policy = view.policy.clone();
-    // The hint for an unknown name takes a look at all.
-    let only = tokio::task::spawn_blocking(move || name.map(|name| view.policy.listed(&name)));
-    let indices =
-        only.await?.transpose()?.map_or(0..policy.roster.subscribers.len(), |it| it..it + 1);
-    let top = top.unwrap_or(usize::MAX);
-    reply::stream(Subscribers { subscribers: Lazy { policy, indices, top } })
+    let find = move || match name {
+        Some(text) => found(&view.policy, &text),
+        None => Ok((0..view.policy.roster.subscribers.len()).collect()),
+    };
+    let (indices, top) = (tokio::task::spawn_blocking(find).await??, top.unwrap_or(usize::MAX));
+    let seconds_left = daemon.snapshot().seconds_left();
+    reply::stream(Subscribers { subscribers: Lazy { policy, indices, top, seconds_left } })
+}
+
+/// A whole name finds only that subscriber.
+fn found(policy: &Policy, text: &str) -> Result<Vec<usize>, Problems> {
+    let is_named = policy.find_entry(text).is_some();
+    let found = if is_named { Vec::new() } else { policy.roster.search(text) };
+    if found.is_empty() { Ok(vec![policy.listed(text)?]) } else { Ok(found) }
 }

@@ -20,6 +20,11 @@ pub struct ChangeQuery {
     #[serde(rename = "for")]
     pub lasts: Option<Time>,
     pub before: Option<String>,
+    /// Nodes of version 0.1 refuse this key and the next.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub discard_live: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ use super::{
     output::{lines, say_all},
 };
 use crate::{
-    api::{ChangeQuery, client::Request},
+    api::{ChangeQuery, Failure, client::Request},
     daemon::outcome::Outcome,
 };
 
@@ -24,9 +24,9 @@ const MOST_CHANGES_SHOWN: usize = 50;
 
 #[derive(clap::Subcommand)]
 pub enum Change {
-    /// Change a rule, a subscriber or a pool, live
+    /// Change a rule, a subscriber, a plan or a pool, live
     Set {
-        /// Its name, or a subscriber's address or circuit name; the rule of `shaper run IFACE` is `default`. Write pool:NAME if a rule or a subscriber has a pool's name
+        /// Its name, or a subscriber's address, MAC or whole circuit name; the rule of `shaper run IFACE` is `default`. Write plan:NAME for a plan, and pool:NAME if a rule or a subscriber has a pool's name
         #[arg(value_name = "NAME")]
         rule: String,
         /// Undo the change after this time
@@ -61,12 +61,12 @@ pub enum Change {
         #[command(flatten)]
         safety: SafetyFlags,
     },
-    /// Replace the running policy with a file's
+    /// Replace the running policy with a file's, and keep the live changes to subscribers
     Apply {
         /// The policy, in TOML
         file: PathBuf,
         #[command(flatten)]
-        safety: SafetyFlags,
+        flags: ApplyFlags,
     },
     /// Keep the changes that were made with --confirm-within
     Confirm,
@@ -82,11 +82,28 @@ pub struct SafetyFlags {
     confirm_within: Option<Time>,
 }
 
-impl SafetyFlags {
-    pub fn apply(self, source: &Source) -> Result<Request> {
-        Request::new(Method::PUT, "policy").query(&self.query())?.body(source)
-    }
+#[derive(clap::Args)]
+pub struct ApplyFlags {
+    /// Apply it even if it removes more than a fifth of the subscribers
+    #[arg(long)]
+    force: bool,
+    /// End all live changes to subscribers and plans, so that only the files count
+    #[arg(long)]
+    discard_live: bool,
+    #[command(flatten)]
+    safety: SafetyFlags,
+}
 
+impl ApplyFlags {
+    pub fn request(self, source: &Source) -> Result<Request> {
+        let Self { force, discard_live, safety } = self;
+        Request::new(Method::PUT, "policy")
+            .query(&ChangeQuery { force, discard_live, ..safety.query() })?
+            .body(source)
+    }
+}
+
+impl SafetyFlags {
     pub fn query(self) -> ChangeQuery {
         ChangeQuery {
             dry_run: self.dry_run,
@@ -98,7 +115,15 @@ impl SafetyFlags {
 
 impl Change {
     pub fn run(self, global: &Global) -> Result<()> {
-        send(self.request()?, global)
+        let is_reload = matches!(&self, Self::Apply { flags, .. } if !flags.safety.dry_run);
+        let request = self.request().inspect_err(|error| {
+            if is_reload {
+                // With no daemon there is nobody to tell, and the refusal is what matters.
+                let told = Request::new(Method::PUT, "policy/refusal").body(&Failure::from(error));
+                told.and_then(|request| global.ask::<Outcome>(request)).ok();
+            }
+        });
+        send(request?, global)
     }
 
     pub fn request(self) -> Result<Request> {
@@ -123,7 +148,7 @@ impl Change {
             Self::Remove { rule: name, safety } => {
                 rule(Method::DELETE, &name)?.query(&safety.query())
             }
-            Self::Apply { file, safety } => safety.apply(&Source::with_its_files(&file)?),
+            Self::Apply { file, flags } => flags.request(&Source::with_its_files(&file)?),
             Self::Confirm => Ok(Request::new(Method::POST, "confirm")),
         }
     }

@@ -48,6 +48,7 @@ fn arguments(field: &Definition) -> Vec<Arg> {
         }
         Role::Action => "What happens to the packets",
         Role::Ban => "Automatic bans",
+        Role::Plan => "For a subscriber or a plan",
         Role::Subscriber => "For a subscriber, a pool or a whole link",
     };
     let aliases =
@@ -194,10 +195,15 @@ impl PolicyFlags {
 
     /// The policy of `--config`, which no rule flag may come with.
     pub fn policy_from(&self, file: &Path) -> Result<Policy> {
+        self.refuse_beside_file()?;
+        Ok(policy_from(file)?)
+    }
+
+    pub fn refuse_beside_file(&self) -> Result<(), Problems> {
         if self.has_rule() {
             refuse!("rule flags do not go with --config: put them in the file");
         }
-        policy_from(file)
+        Ok(())
     }
 
     /// A policy with these flags as its one rule.
@@ -289,7 +295,7 @@ fn both_set_and_unset(name: &str) -> Problems {
 }
 
 /// Reads a policy file, and says what it warns of.
-pub fn policy_from(file: &Path) -> Result<Policy> {
+pub fn policy_from(file: &Path) -> Result<Policy, Problems> {
     let (policy, warnings) = shaper_policy::Source::open(file)?.check(Missing::ReadFromDisk)?;
     super::output::say_all(&warnings);
     Ok(policy)

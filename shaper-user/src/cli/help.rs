@@ -47,7 +47,7 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("worst", "See whose own side is slowest", "worst"),
     ("worst", "See which pools have had the most resends today", "worst --pools --by retransmits --since 12h"),
     ("usage", "Show the last hour of one subscriber", "usage ann --since 1h"),
-    ("usage", "Export a month for billing", "usage --since 2027-02-01 --until 2027-03-01 --csv"),
+    ("usage", "Export a month for billing", "usage --month 2027-02 --csv"),
     ("top", "Watch until you press q", "top"),
     ("events", "Print each event as a line of JSON", "events --json"),
     ("events", "Hand the start of each attack to a program", "events --kind attack_started --exec /bin/cat"),

@@ -86,7 +86,11 @@ enum Command {
     /// Show what subscribers, rules and pools have used, for up to 13 months
     Usage(usage::Arguments),
     /// Watch rules, flows, pools and quotas live, and change rates in place
-    Top,
+    Top {
+        /// Only those with this in their name, or subscribers with this address, MAC or part of a circuit's name
+        #[arg(value_name = "TEXT")]
+        filter: Option<String>,
+    },
     /// Follow what happens: flows that are limited, quotas, shedding, changes
     Events(events::Arguments),
     /// Show, raise and reset quotas
@@ -148,7 +152,7 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Show(arguments) => arguments.run(global),
         Command::Usage(arguments) => arguments.run(global),
         Command::Worst(query) => worst::run(&query, global),
-        Command::Top => top::run(global),
+        Command::Top { filter } => top::run(filter.unwrap_or_default(), global),
         Command::Events(arguments) => arguments.run(global),
         Command::Quota(command) => command.run(global),
         Command::Ban(command) => command.run(global),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use comfy_table::{CellAlignment, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, presets};
 use serde::Serialize;
 use shaper_engine::{
     report::Count,
@@ -101,16 +101,20 @@ impl Global {
 pub struct Table(comfy_table::Table);
 
 impl Table {
-    /// A heading that starts with `>` is that of a column of numbers.
+    /// A heading that starts with `>` is that of a column of numbers. One that starts with `?` shows only if
+    /// some row has something there.
     pub fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
         let headings = Vec::from_iter(headings);
         let mut table = comfy_table::Table::new();
         table
             .load_style(presets::NOTHING)
-            .set_header(headings.iter().map(|it| it.trim_start_matches('>')));
+            .set_header(headings.iter().map(|it| it.trim_start_matches(['?', '>'])));
         for (column, heading) in table.column_iter_mut().zip(headings) {
             column.set_padding((0, 2));
-            if heading.starts_with('>') {
+            if heading.starts_with('?') {
+                column.set_constraint(ColumnConstraint::Hidden);
+            }
+            if heading.trim_start_matches('?').starts_with('>') {
                 column.set_cell_alignment(CellAlignment::Right);
             }
         }
@@ -133,7 +137,11 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.0.add_row(cells.into_iter().map(|cell| Printable(&cell).to_string()));
+        let cells = Vec::from_iter(cells.into_iter().map(|cell| Printable(&cell).to_string()));
+        for (column, _) in self.0.column_iter_mut().zip(&cells).filter(|it| !it.1.is_empty()) {
+            column.remove_constraint();
+        }
+        self.0.add_row(cells);
     }
 }
 

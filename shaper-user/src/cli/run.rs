@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use shaper_datapath::{host, host::netlink::Netlink};
 use shaper_policy::{
-    Interface, Policy,
+    Interface, Policy, Source,
     model::settings::{Listen, MaxFlows, SettingKeys},
     syntax::{
         problems::suggest,
@@ -13,7 +13,10 @@ use shaper_policy::{
     },
 };
 
-use super::{flags::PolicyFlags, global::Global};
+use super::{
+    flags::{PolicyFlags, policy_from},
+    global::Global,
+};
 #[cfg(feature = "fleet")]
 use crate::fleet::membership::Membership;
 use crate::{api, daemon, daemon::Start};
@@ -26,6 +29,9 @@ pub struct Run {
     /// A policy file in place of interfaces and flags; SIGHUP reads it again
     #[arg(long, value_name = "FILE", conflicts_with_all = ["interfaces", "hook", "max_flows", "on_exit", "metrics", "replace_qdisc", "bypass"])]
     config: Option<PathBuf>,
+    /// If the files are refused or have lost many subscribers, enforce the last policy that was good
+    #[arg(long, requires = "config")]
+    or_last_good: bool,
     /// Where to attach for incoming packets: auto, xdp, xdp-generic or tc [default: auto]
     #[arg(long, help_heading = "On each interface")]
     hook: Option<Hook>,
@@ -51,17 +57,26 @@ pub struct Run {
 impl Run {
     pub fn run(self, global: &Global) -> Result<()> {
         let policy = match &self.config {
-            Some(file) => self.flags.policy_from(file)?,
-            None => self.policy_of_flags()?,
+            Some(file) => self.flags.refuse_beside_file().map(|()| policy_from(file))?,
+            None => Ok(self.policy_of_flags()?),
         };
         let file = self.config.map(std::path::absolute).transpose()?;
+        let fleet = match &policy {
+            Ok(policy) => policy.fleet.clone(),
+            Err(_) if self.or_last_good => {
+                file.as_ref().and_then(|it| Source::open(it).ok()?.fleet())
+            }
+            Err(problems) => return Err(problems.clone().into()),
+        };
         let (run_dir, data_dir) = (global.run_dir()?, global.data_dir());
         #[cfg(feature = "fleet")]
-        let membership = (policy.fleet.as_ref())
+        let membership = fleet
+            .as_ref()
             .map(|fleet| Membership::new(fleet, global.client()?, &data_dir))
             .transpose()?;
-        let start = Start { run_dir, data_dir, policy, file, diagnose: global.verbose };
-        daemon::run(start, |listeners, daemon, _events| {
+        let (or_last_good, diagnose) = (self.or_last_good, global.verbose);
+        let start = Start { run_dir, data_dir, file, or_last_good, fleet, diagnose };
+        daemon::run(start, policy, |listeners, daemon, _events| {
             api::server::serve(listeners, daemon.clone())?;
             #[cfg(feature = "fleet")]
             return Ok(membership.as_ref().map(|membership| membership.start(daemon, _events)));

@@ -39,7 +39,7 @@ const BARS: i64 = 48;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A subscriber, a rule or a pool, or an address or circuit name that one has
+    /// A subscriber, a rule or a pool; or an address, a MAC, or part of a circuit's or a device's name
     #[arg(value_name = "NAME|ADDRESS")]
     name: String,
     /// How many flows, members, pools below it and quotas to show [default: 5]
@@ -96,6 +96,7 @@ fn present(overview: &Overview) -> String {
             Some(Cause::OwnRate) => "its own rate".into(),
             Some(Cause::Quota) => "its quota".into(),
             Some(Cause::Action) => "its action, drop".into(),
+            Some(Cause::Suspended) => "its suspension".into(),
             Some(Cause::FullTable) => "a full table".into(),
             Some(Cause::Pool(name)) => format!("pool `{name}`"),
             Some(Cause::NearSide) => "the near side".into(),
@@ -107,7 +108,7 @@ fn present(overview: &Overview) -> String {
         let [passing, dropping] = speeds(it.traffic, unit_of(it));
         let wait = format!("{:.0} ms", it.wait_seconds * 1000.0);
         let rate = it.lowered_to.map_or(text(it.rate), |now| format!("{now} of {}", text(it.rate)));
-        table.row([it.direction.clone(), rate, passing, dropping, wait, cause, reasons]);
+        table.row([it.way().into(), rate, passing, dropping, wait, cause, reasons]);
     }
     table.to_string()
 }
@@ -123,12 +124,12 @@ fn children(Overview { children, child_count, .. }: &Overview) -> String {
 fn pools(heading: &str, pools: &[Level]) -> String {
     let mut table =
         Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
-    for direction @ PoolSide { stats, traffic } in pools.iter().flat_map(|it| &it.directions) {
+    for direction @ PoolSide { stats, traffic, .. } in pools.iter().flat_map(|it| &it.directions) {
         let [passing, dropping] = speeds(*traffic, stats.unit());
         let (share, load) = (stats.share_text(), flows::level(load_here(direction)));
         table.add(&[
             &stats.name,
-            &stats.direction,
+            &stats.way(),
             &stats.rate_here_text(),
             &passing,
             &dropping,
@@ -141,10 +142,10 @@ fn pools(heading: &str, pools: &[Level]) -> String {
 
 fn members(overview: &Overview) -> String {
     let unit = overview.directions.first().map_or(Unit::Bits, unit_of);
-    let mut table = Table::new(["MEMBER", "DIRECTION", ">PASSING", ">DROPPING"]);
+    let mut table = Table::new(["MEMBER", "?CIRCUIT", "DIRECTION", ">PASSING", ">DROPPING"]);
     for it in &overview.busiest {
         let [passing, dropping] = speeds(it.traffic, unit);
-        table.add(&[&it.name, &it.direction, &passing, &dropping]);
+        table.add(&[&it.name, &text(it.circuit.as_ref()), &it.direction, &passing, &dropping]);
     }
     table.to_string()
 }

@@ -77,11 +77,13 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
     subscribers.truncate(MOST_SUBSCRIBERS_SHOWN);
 
     let rate_headings = earlier.map(|_| [">PASSING", ">DROPPING"]).into_iter().flatten();
-    let headings = ["RULE", "DIRECTION", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
+    let headings = ["RULE", "?CIRCUIT", "DIRECTION", ">PASSED", ">BYTES", ">DROPPED", ">BYTES"];
     let mut table = Table::new(headings.into_iter().chain(rate_headings).chain(["WHY"]));
     let before = earlier.map(|(stats, _)| stats.by_name()).unwrap_or_default();
     let were_all_listed = earlier.is_some_and(|(stats, _)| stats.other_subscribers.is_none());
-    for RuleStats { name, directions, subscriber, .. } in rules.into_iter().chain(subscribers) {
+    for RuleStats { name, circuit, directions, subscriber, .. } in
+        rules.into_iter().chain(subscribers)
+    {
         // One that has just become heavy has no earlier reading, and has not started from zero.
         let has_rates = were_all_listed || !subscriber || before.contains_key(name.as_str());
         for DirectionStats { direction, counters, .. } in directions {
@@ -89,7 +91,8 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
                 .get(name.as_str())
                 .and_then(|rule| rule.directions.iter().find(|it| it.direction == *direction));
             let changes = counters.growth(old.map(|it| &it.counters));
-            let mut row = vec![name.clone(), direction.to_string()];
+            let mut row =
+                vec![name.clone(), circuit.clone().unwrap_or_default(), direction.to_string()];
             row.extend([counters.passed, counters.dropped].into_iter().flat_map(cells));
             let cell = |count, age| if has_rates { rates(count, age) } else { "-".into() };
             row.extend(earlier.iter().flat_map(|(_, age)| changes.map(|count| cell(count, *age))));
@@ -112,11 +115,13 @@ pub fn describe(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> String {
             ">DROPPED",
         ]);
         for pool in &stats.pools {
-            let PoolStats { direction, overload, cause, threshold, .. } = pool;
+            let PoolStats { overload, cause, threshold, .. } = pool;
             let mut row =
-                vec![pool.label(), direction.clone(), pool.rate_text(), pool.share_text()];
+                vec![pool.label(), pool.way().into(), pool.rate_text(), pool.share_text()];
             let cause = cause.clone().unwrap_or_default();
-            row.extend([format!("{overload:.0}%"), cause, format!("{threshold:.0}")]);
+            // A pool that holds TCP back by its windows is full, and has no overload.
+            let overload = if *overload < 0.5 { "-".into() } else { format!("{overload:.0}%") };
+            row.extend([overload, cause, format!("{threshold:.0}")]);
             row.extend([pool.passed, pool.dropped].map(|it| grouped(it.packets)));
             pools.row(row);
         }

@@ -12,13 +12,17 @@ use shaper_engine::{
         bans::BanStatus,
         containers::ContainerStatus,
         limit::Limit,
-        status::{FleetStatus, QuotaStatus, SharedPool, Status},
+        status::{FleetStatus, QuotaStatus, Refusal, SharedPool, Status},
     },
     text::{counted, duration, grouped, scaled},
 };
 use shaper_policy::{
+    check::live::LiveCounts,
     diff::plain,
-    syntax::fields::{Fields, Role},
+    syntax::{
+        fields::{Fields, Role},
+        problems::first_few,
+    },
 };
 
 use super::{
@@ -108,7 +112,8 @@ fn describe(status: &Status) -> String {
         notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));
     }
     notes.extend(container_notes(&status.containers));
-    for change in &status.temporary {
+    notes.extend(live_changes(status));
+    for change in status.temporary.iter().filter(|it| !it.outlasts_reload) {
         let fields = Vec::from_iter(change.fields.0.keys().map(String::as_str)).join(", ");
         let what = if fields.is_empty() { "rule".into() } else { format!("change of {fields}") };
         notes.push(format!(
@@ -122,7 +127,14 @@ fn describe(status: &Status) -> String {
     };
     notes.extend(status.confirm_within_seconds.map(warning));
     notes.extend(status.not_restored.iter().map(|missing| format!("MISSING: {missing}")));
+    notes.extend(status.refused_reload.iter().map(|Refusal { at, error, at_start }| {
+        let (what, kept) = if *at_start { ("start", "last good") } else { ("reload", "earlier") };
+        format!(
+            "REFUSED: the files of the {what} at {at:.0}, so the {kept} policy is in force: {error}"
+        )
+    }));
     let failures = [
+        &status.policy_save_error,
         &status.quotas.save_error,
         &status.history.save_error,
         &status.bans.save_error,
@@ -137,6 +149,23 @@ fn describe(status: &Status) -> String {
     let rules = if own_rules.is_empty() { String::new() } else { format!("{rules}\n") };
     let containers = container_table(&status.containers);
     format!("{heading}\n\n{interfaces}\n{rules}{containers}{}", lines(notes))
+}
+
+/// One line, since an ISP may have thousands.
+fn live_changes(Status { live_changes, temporary, .. }: &Status) -> Option<String> {
+    let LiveCounts { changed, added, removed, plans } = *live_changes;
+    let for_a_time = temporary.iter().filter(|it| it.outlasts_reload).count();
+    let counts = [
+        (changed, "changed"),
+        (added, "added"),
+        (removed, "removed"),
+        (plans, "to plans"),
+        (for_a_time, "for a time"),
+    ];
+    let counts = first_few(counts.iter().filter(|it| it.0 > 0), usize::MAX, |(count, what)| {
+        format!("{} {what}", grouped(*count as u64))
+    });
+    Some(format!("live changes to subscribers, which a reload keeps: {}", counts?))
 }
 
 fn container_table(containers: &[ContainerStatus]) -> String {

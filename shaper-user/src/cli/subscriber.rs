@@ -8,7 +8,7 @@ use hyper::Method;
 use serde_json::Value as Json;
 use shaper_engine::{
     report::subscribers::{Busiest, Listed, State, Subscribers, UnlistedAddress},
-    text::scaled,
+    text::{duration, scaled},
 };
 use shaper_policy::syntax::{
     fields::{DEFINITIONS, Role},
@@ -30,9 +30,9 @@ use crate::api::{
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Add a subscriber, until the policy is next applied or reloaded; no file is written
+    /// Add a subscriber, until a file has a row for it; no file is written
     Add(Box<Add>),
-    /// Remove a subscriber, until the policy is next applied or reloaded; no file is written
+    /// Remove a subscriber, until its row changes; no file is written
     Remove {
         /// Its name, or its circuit's id
         name: String,
@@ -54,6 +54,9 @@ pub struct Add {
     /// A name for people to read, such as the customer's
     #[arg(long, value_name = "TEXT", alias = "circuit", help_heading = "Who it is")]
     circuit_name: Option<String>,
+    /// The name or the MAC of one of its devices, to find it by
+    #[arg(long, value_name = "TEXT", help_heading = "Who it is")]
+    device: Vec<String>,
     /// The node of network.json that it is connected to
     #[arg(long, value_name = "NODE", alias = "parent", help_heading = "Who it is")]
     parent_node: Option<String>,
@@ -73,7 +76,7 @@ pub struct Add {
 fn for_a_subscriber(flag: Arg) -> Arg {
     let field = DEFINITIONS.iter().find(|field| flag.get_id() == field.name);
     match field.map(|field| field.role) {
-        Some(Role::Subscriber) => flag.help_heading("Its plan"),
+        Some(Role::Subscriber | Role::Plan) => flag.help_heading("Its plan"),
         Some(Role::Action) => flag,
         Some(_) => flag.hide(true),
         None if flag.get_id() == "unset" => flag.hide(true),
@@ -114,6 +117,9 @@ impl Command {
                 let mut body =
                     SubscriberBody { replace: add.replace, keys: add.flags.body()?.fields };
                 body.keys.0.insert("addresses".into(), add.addresses.into());
+                if !add.device.is_empty() {
+                    body.keys.0.insert("devices".into(), add.device.into());
+                }
                 let texts = [
                     ("circuit_name", add.circuit_name),
                     ("parent_node", add.parent_node),
@@ -132,8 +138,8 @@ impl Command {
     }
 }
 
-pub const HEADINGS: [&str; 7] =
-    ["NAME", "CIRCUIT", "ADDRESSES", ">DOWNLOAD", ">UPLOAD", "POOL", "REMARKS"];
+pub const HEADINGS: [&str; 8] =
+    ["NAME", "CIRCUIT", "ADDRESSES", "?PLAN", ">DOWNLOAD", ">UPLOAD", "POOL", "REMARKS"];
 
 pub fn row(subscriber: &Listed) -> Vec<String> {
     let rate = |rate: Option<Rate>| match subscriber.action {
@@ -145,14 +151,20 @@ pub fn row(subscriber: &Listed) -> Vec<String> {
         State::Changed => "differs from its row",
         State::Added => "added",
     };
+    let remarks = [
+        subscriber.suspended.then(|| "suspended".into()),
+        (!remark.is_empty()).then(|| remark.into()),
+        subscriber.seconds_left.map(|it| format!("ends in {}", duration(it))),
+    ];
     vec![
         subscriber.name.clone(),
         subscriber.circuit_name.clone().unwrap_or_default(),
         subscriber.addresses.join(" "),
+        subscriber.plan.clone().unwrap_or_default(),
         rate(subscriber.download),
         rate(subscriber.upload),
         subscriber.pool.clone().unwrap_or_default(),
-        remark.into(),
+        Vec::from_iter(remarks.into_iter().flatten()).join(", "),
     ]
 }
 

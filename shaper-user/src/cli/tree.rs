@@ -2,10 +2,14 @@
 
 use anyhow::Result;
 use shaper_engine::report::{
+    Count,
     pools::Speed,
-    tree::{Branch, Member, PoolSide, PoolTree, Traffic},
+    tree::{Branch, Member, PoolSide, PoolTree, Traffic, fold_idle},
 };
-use shaper_policy::syntax::quantity::{Time, Unit};
+use shaper_policy::syntax::{
+    problems::first_few,
+    quantity::{Time, Unit},
+};
 
 use super::{
     global::Global,
@@ -13,6 +17,8 @@ use super::{
     quality,
 };
 use crate::api::{TreeQuery, client::Request};
+
+const MOST_IDLE_NAMED: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,55 +28,55 @@ pub struct Arguments {
     /// The time over which rates are measured [default: 1s]
     #[arg(long, value_name = "TIME")]
     interval: Option<Time>,
+    /// Also show the pools that are idle
+    #[arg(long)]
+    all: bool,
 }
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
         let query = TreeQuery { interval: self.interval, top: self.top };
         let tree: PoolTree = global.ask(Request::get("tree").query(&query)?)?;
-        global.report(&tree, describe)
+        global.report(&tree, |tree| describe(tree, self.all))
     }
 }
 
-fn describe(tree: &PoolTree) -> String {
+fn describe(tree: &PoolTree, with_idle: bool) -> String {
     let notes = lines(quality::adaptive_notes(&tree.adaptive));
     if tree.pools.is_empty() {
         return format!("the policy has no pools\n{notes}");
     }
-    let mut table = Table::new([
-        "POOL",
-        "DIRECTION",
-        ">RATE",
-        ">MINIMUM",
-        ">WEIGHT",
-        ">SHARE",
-        ">PASSING",
-        ">DROPPING",
-    ]);
-    for Branch { directions, busiest, .. } in &tree.pools {
+    let (shown, idle) =
+        if with_idle { (tree.pools.iter().collect(), Vec::new()) } else { fold_idle(&tree.pools) };
+    let headings = "POOL,?CIRCUIT,DIRECTION,>RATE,>MINIMUM,>WEIGHT,>SHARE,>PASSING,>DROPPING,>OFFERED,?>WOULD DROP,>LOAD";
+    let mut table = Table::new(headings.split(','));
+    for Branch { directions, busiest, .. } in shown {
         let Some(first) = directions.first().map(|it| &it.stats) else { continue };
         let unit = first.unit();
-        for PoolSide { stats, traffic } in directions {
-            let rate = stats.rate_here_text();
-            let (minimum, weight) = (text(stats.position.min_rate), text(stats.position.weight));
-            let (label, share) = (stats.label(), stats.share_text());
+        let speed = |count: Count| Speed::new(count.counted_in(unit), unit);
+        for side @ PoolSide { stats, traffic, offered, would_drop } in directions {
             let [passing, dropping] = speeds(*traffic, unit);
             table.add(&[
-                &label,
-                &stats.direction,
-                &rate,
-                &minimum,
-                &weight,
-                &share,
+                &stats.label(),
+                &"",
+                &stats.way(),
+                &stats.rate_here_text(),
+                &text(stats.position.min_rate),
+                &text(stats.position.weight),
+                &stats.share_text(),
                 &passing,
                 &dropping,
+                &speed(*offered),
+                &text((would_drop.bytes > 0).then(|| speed(*would_drop))),
+                &text(stats.rate.map(|_| format!("{:.0}%", 100.0 * side.load()))),
             ]);
         }
-        for Member { name, direction, min_rate, weight, traffic, .. } in busiest {
+        for Member { name, circuit, direction, min_rate, weight, traffic, .. } in busiest {
             let label = format!("{}· {name}", "  ".repeat(first.position.depth + 1));
             let [passing, dropping] = speeds(*traffic, unit);
             table.add(&[
                 &label,
+                &text(circuit.as_ref()),
                 direction,
                 &"",
                 &text(*min_rate),
@@ -81,7 +87,11 @@ fn describe(tree: &PoolTree) -> String {
             ]);
         }
     }
-    format!("{table}\n{notes}")
+    let idle = first_few(idle, MOST_IDLE_NAMED, |it| it.name.clone());
+    format!(
+        "{table}{}\n{notes}",
+        lines(idle.map(|names| format!("idle, and shown by --all: {names}")))
+    )
 }
 
 pub fn text(value: Option<impl ToString>) -> String {

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use shaper_common::abi::counters::HostCounter;
 use shaper_datapath::{OnFailure, host};
 use shaper_engine::clock;
 use shaper_policy::{
@@ -24,16 +23,16 @@ use super::{
     author::Author,
     containers::ContainerEdit,
     edit,
-    edit::{Edit, PolicyEdit},
+    edit::{Edit, PolicyEdit, Reload},
     enforcer::Enforcer,
-    handle::{Caller, Change, RescanFlag, Task},
+    handle::{Caller, Change, Handle, RescanFlag, Task},
     journal,
     outcome::{Edited, Outcome},
 };
 use crate::state::{
     desired::{DesiredState, has_its_device},
+    last_good::LastGood,
     lock::Lock,
-    policy_store,
     policy_store::{Pending, PolicyStore},
 };
 
@@ -42,6 +41,9 @@ const LOOK_FOR_FILES_EVERY: Duration = Duration::from_secs(1);
 pub(super) struct Daemon<'a> {
     pub enforcer: Enforcer,
     pub store: PolicyStore,
+    /// `None` if the policy comes from flags.
+    pub last_good: Option<LastGood>,
+    pub handle: Handle,
     pub lock: &'a mut Lock,
     /// Hands the server a socket in place of one that has vanished.
     pub sockets: UnboundedSender<UnixListener>,
@@ -55,6 +57,7 @@ impl Daemon<'_> {
     pub fn run_until_stopped(&mut self, tasks: &Receiver<Task>, rescan: &RescanFlag) -> OnExit {
         let (mut looked_at, mut is_failing) = (Instant::now(), false);
         let mut has_worked = false;
+        self.save_last_good();
         host::trim_heap();
         loop {
             if looked_at.elapsed() >= LOOK_FOR_FILES_EVERY {
@@ -65,7 +68,9 @@ impl Daemon<'_> {
                 }
                 let rescanned = if self.enforcer.needs_rescan() { self.rescan() } else { Ok(()) };
                 let supervised = self.enforcer.supervise_bypasses();
-                let restored = self.restore_files().and(rescanned).and(supervised);
+                let scheduled = self.enforcer.follow_schedules();
+                self.save_last_good();
+                let restored = self.restore_files().and(rescanned).and(supervised).and(scheduled);
                 if !is_failing && let Err(error) = &restored {
                     error!("{error:#}");
                 }
@@ -93,12 +98,11 @@ impl Daemon<'_> {
                     done.send(()).ok();
                     reasserted.context("cannot follow the cgroups")
                 }
-                Task::Reload => self
-                    .reload()
-                    .inspect_err(|_| {
-                        self.enforcer.snapshot().view.count(HostCounter::FailedReload, 1)
-                    })
-                    .context("the policy stays as it was"),
+                Task::Reload => {
+                    let reloaded = self.reload();
+                    self.handle.note_reload(reloaded.as_ref().err());
+                    reloaded.context("the policy stays as it was")
+                }
                 Task::RefreshCalendar => self.enforcer.refresh_calendar(),
                 Task::Stop(choice) => {
                     self.restore_files().unwrap_or_else(|error| error!("{error:#}"));
@@ -132,23 +136,38 @@ impl Daemon<'_> {
         if is_known(self) { Ok(()) } else { Err(Problems::of(why).into()) }
     }
 
-    fn answer(&mut self, change: Change) -> Result<Outcome> {
+    fn answer(&mut self, mut change: Change) -> Result<Outcome> {
+        if let Edit::Policy(PolicyEdit::Apply(source, reload)) = &mut change.edit {
+            reload.is_own_file = self.file.as_ref() == Some(&source.path);
+        }
         if let Edit::Containers(ContainerEdit::Add(container)) = &change.edit {
             self.find_device(container)?;
         }
+        let outcome = self.change(&change);
         let is_apply = matches!(
             change.edit,
-            Edit::Policy(PolicyEdit::Apply(_) | PolicyEdit::ApplyFromFleet(_))
+            Edit::Policy(PolicyEdit::Apply(..) | PolicyEdit::ApplyFromFleet(..))
         );
-        self.change(&change).inspect_err(|_| {
-            let failures = u64::from(is_apply && !change.dry_run);
-            self.enforcer.snapshot().view.count(HostCounter::FailedReload, failures);
-        })
+        if is_apply && !change.dry_run {
+            self.handle.note_reload(outcome.as_ref().err());
+        }
+        outcome
+    }
+
+    /// A failure refuses no change. It is reported, and tried again each second.
+    fn save_last_good(&mut self) {
+        let Self { enforcer, last_good: Some(last_good), handle, .. } = self else { return };
+        let snapshot = enforcer.snapshot();
+        let saved = enforcer.meeting_deadlines(|| last_good.save(&snapshot.desired));
+        let error = saved.err().map(|error| format!("{error:#}"));
+        let before = handle.policy_save_error.send_replace(error.clone());
+        journal::save(&before, &error, "the policy is saved again");
     }
 
     fn change(&mut self, change: &Change) -> Result<Outcome> {
         loop {
             if let Some(outcome) = self.try_change(change)? {
+                self.save_last_good();
                 return Ok(outcome);
             }
         }
@@ -159,7 +178,7 @@ impl Daemon<'_> {
     /// The order matters: whatever fails or kills us, the kernel and the store each hold a whole
     /// policy, and the store holds every change that was acknowledged.
     fn try_change(&mut self, change: &Change) -> Result<Option<Outcome>> {
-        let Self { enforcer, store, file, fleet, .. } = self;
+        let Self { enforcer, store, fleet, .. } = self;
         enforcer.meet_deadlines();
         let before = enforcer.snapshot();
         if change.command().is_some_and(|id| Some(id) == before.desired.last_command.as_ref()) {
@@ -171,7 +190,7 @@ impl Daemon<'_> {
         );
         let planned = enforcer.meeting_deadlines(|| {
             let now = clock::uptime();
-            let edited = plan(change, &before.desired, file.as_ref(), fleet.as_ref(), now)?;
+            let edited = plan(change, &before.desired, fleet.as_ref(), now)?;
             let outcome = Outcome::of(&edited, change.dry_run, now);
             let is_new =
                 outcome.changed || edited.desired.layers.origin != before.desired.layers.origin;
@@ -219,18 +238,19 @@ impl Daemon<'_> {
             .file
             .as_ref()
             .context("there is no file to read again, since the policy came from flags: use `shaper set` or `shaper apply`")?;
-        let log = |problems: &Problems| {
-            problems.0.iter().take(journal::MOST_LINES).for_each(|it| warn!("{it}"))
-        };
         let source = self.enforcer.meeting_deadlines(|| Source::with_its_files(file));
         let outcome = self.change(&Change {
-            edit: PolicyEdit::Apply(source.inspect_err(log)?).into(),
+            edit: PolicyEdit::Apply(
+                source.inspect_err(journal::problems)?,
+                Reload { is_own_file: true, ..Reload::default() },
+            )
+            .into(),
             dry_run: false,
             confirm_within: None,
             author: Author::Signal,
             caller: None,
         })?;
-        log(&outcome.warnings);
+        journal::problems(&outcome.warnings);
         info!(
             "read the policy again{}",
             if outcome.changed { "" } else { "; nothing has changed" }
@@ -279,11 +299,10 @@ fn ensure_limited(change: &Change, enforcer: &Enforcer) -> Result<()> {
     }
 }
 
-/// What `change` would make of `before`, in a daemon that was started with this `file` and `fleet`.
+/// What `change` would make of `before`, in a daemon that was started with this `fleet`.
 fn plan(
     change: &Change,
     before: &DesiredState,
-    file: Option<&PathBuf>,
     fleet: Option<&Fleet>,
     now: Duration,
 ) -> Result<Edited, Problems> {
@@ -298,10 +317,5 @@ fn plan(
         return Err(edit::needs_a_restart("[fleet]"));
     }
     desired.last_command = change.command().cloned().or(desired.last_command.take());
-    // Once its own file is applied, a restart with that file counts as unchanged.
-    if matches!(&change.edit, Edit::Policy(PolicyEdit::Apply(source)) if file == Some(&source.path))
-    {
-        desired.layers.origin = policy_store::digest(&desired.layers.base);
-    }
     Ok(edited)
 }

@@ -6,7 +6,7 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use shaper_policy::{
-    Source,
+    Policy, Source,
     check::subscriber_spec::SubscriberSpec,
     diff, refuse,
     syntax::{
@@ -21,7 +21,10 @@ use super::{
     containers::{self, ContainerEdit},
     outcome::{Edited, Effect},
 };
-use crate::state::desired::{DesiredState, Layers, Temporary};
+use crate::state::{
+    desired::{DesiredState, Layers, Temporary},
+    policy_store,
+};
 
 /// Enough for a script that is working; a bound for one that has run away.
 const MAX_TEMPORARY: usize = 1000;
@@ -63,10 +66,38 @@ pub enum PolicyEdit {
     RemoveSubscriber {
         name: String,
     },
-    Apply(Source),
+    Apply(Source, Reload),
     /// It takes `[daemon]` and `[fleet]` as they are, and may not ask for others.
-    ApplyFromFleet(Source),
+    ApplyFromFleet(Source, Reload),
     Confirm,
+}
+
+/// How a policy replaces the running one.
+#[derive(Clone, Copy, Default)]
+pub struct Reload {
+    /// Even if it has lost many subscribers.
+    pub force: bool,
+    pub discard_live: bool,
+    /// The daemon was started with it, so a restart with it is to count as unchanged.
+    pub is_own_file: bool,
+}
+
+impl Reload {
+    fn layers(
+        self,
+        old: &Layers,
+        (filed, mut warnings): (Policy, Problems),
+    ) -> Result<(Layers, Problems), Problems> {
+        if !self.force {
+            old.base.refuse_to_shrink_to(&filed)?;
+        }
+        let origin = if self.is_own_file { &policy_store::digest(&filed) } else { &old.origin };
+        if self.discard_live {
+            old.live.warn_of_discarding(&old.base, &filed, &mut warnings);
+            return Ok((Layers::of(origin, filed), warnings));
+        }
+        Ok((old.carried_to(origin, &filed, &mut warnings), warnings))
+    }
 }
 
 impl PolicyEdit {
@@ -111,7 +142,7 @@ impl PolicyEdit {
 
     fn layers(&self, old: &Layers, now: Duration) -> Result<(Layers, Problems), Problems> {
         let (mut expiries, mut temporary) = (old.expiries.clone(), old.temporary.clone());
-        let (base, mut warnings) = match self {
+        let (name, (base, warnings)) = match self {
             Self::Set { name, patch, files, lasts: Some(Time(lasts)) } => {
                 let (name, patch) = &old.effective.intended_change(name, patch)?;
                 let ((name, patch), files) = (old.effective.spell_out(name, patch)?, files.clone());
@@ -123,7 +154,7 @@ impl PolicyEdit {
                 for change in temporary.iter_mut().filter(|change| change.name == target) {
                     change.patch.0.retain(|key, _| !keys.contains_key(key));
                 }
-                old.base.set(name, patch, files)?
+                (target, old.base.set(name, patch, files)?)
             }
             Self::Add { name, fields, files, before, lasts } => {
                 let (base, mut warnings) =
@@ -137,31 +168,27 @@ impl PolicyEdit {
                     ),
                     lasts => expiries.extend(lasts.map(|Time(lasts)| (name.clone(), now + lasts))),
                 }
-                (base, warnings)
+                (name.clone(), (base, warnings))
             }
-            Self::Remove { name } => old.base.remove(name)?,
+            Self::Remove { name } => (name.clone(), old.base.remove(name)?),
             Self::AddSubscriber { name, spec, replaces } => {
-                old.base.add_subscriber(name, spec, *replaces)?
+                (name.clone(), old.base.add_subscriber(name, spec, *replaces)?)
             }
-            Self::RemoveSubscriber { name } => old.base.remove_subscriber(name)?,
-            Self::Apply(source) => source.check(Missing::Refuse)?,
-            Self::ApplyFromFleet(source) => source.check_for_node(&old.base)?,
+            Self::RemoveSubscriber { name } => (name.clone(), old.base.remove_subscriber(name)?),
+            Self::Apply(source, reload) => {
+                return reload.layers(old, source.check(Missing::Refuse)?);
+            }
+            Self::ApplyFromFleet(source, reload) => {
+                return reload.layers(old, source.check_for_node(&old.base)?);
+            }
             Self::Confirm => return Ok((old.clone(), Problems::default())),
         };
-        match self {
-            Self::Set { files, .. } | Self::Add { files, .. } => {
-                temporary.iter_mut().for_each(|change| change.files.update_from(files));
-            }
-            Self::Apply(_) | Self::ApplyFromFleet(_) => {
-                old.base.warn_of_undone_subscriber_edits(&base, &mut warnings);
-                (expiries, temporary) = <_>::default();
-            }
-            Self::Remove { .. }
-            | Self::AddSubscriber { .. }
-            | Self::RemoveSubscriber { .. }
-            | Self::Confirm => {}
+        if let Self::Set { files, .. } | Self::Add { files, .. } = self {
+            temporary.iter_mut().for_each(|change| change.files.update_from(files));
         }
-        Ok((Layers::new(&old.origin, Arc::new(base), expiries, temporary), warnings))
+        let mut live = old.live.clone();
+        Arc::make_mut(&mut live).note(&name, &old.base, &base);
+        Ok((Layers::new(&old.origin, (Arc::new(base), live), expiries, temporary), warnings))
     }
 
     fn effects(&self, old: &Layers, new: &Layers) -> Vec<Effect> {
@@ -199,7 +226,12 @@ fn with_temporary(old: &Layers, change: Temporary) -> Result<(Layers, Problems),
     };
     let mut temporary = Vec::from_iter(old.temporary.iter().filter(|it| !is_hidden(it)).cloned());
     temporary.push(change);
-    let new = Layers::new(&old.origin, old.base.clone(), old.expiries.clone(), temporary);
+    let new = Layers::new(
+        &old.origin,
+        (old.base.clone(), old.live.clone()),
+        old.expiries.clone(),
+        temporary,
+    );
     let is_idle = diff::between(&old.base, &new.effective).is_empty()
         && diff::between(&old.effective, &new.effective).is_empty();
     Ok((if is_idle { old.clone() } else { new }, warnings))

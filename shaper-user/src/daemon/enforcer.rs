@@ -100,6 +100,18 @@ impl Enforcer {
         Ok(())
     }
 
+    /// Puts the rates of the hour in force.
+    pub fn follow_schedules(&mut self) -> Result<()> {
+        let before = self.snapshot();
+        let Some(desired) = before.desired.rescheduled() else { return Ok(()) };
+        self.assert(desired).context("cannot follow a schedule")?;
+        let sentences = diff::between(&before.view.policy, &self.snapshot().view.policy);
+        if !sentences.is_empty() {
+            journal::changes(&self.events, &sentences, &Author::Daemon("by its schedule"));
+        }
+        Ok(())
+    }
+
     /// Keeps each bypass going, or tells why it has stopped.
     pub fn supervise_bypasses(&mut self) -> Result<()> {
         let before = self.snapshot();

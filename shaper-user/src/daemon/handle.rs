@@ -1,6 +1,7 @@
 //! How the rest of the process talks to the one thread that owns the daemon's state.
 
 use std::{
+    collections::HashMap,
     io::Write,
     os::unix::net::UnixStream,
     sync::{
@@ -21,7 +22,7 @@ use shaper_engine::{
         clamping::ClampingStatus,
         containers::ContainerStatus,
         events::Event,
-        status::{Bypassed, FleetStatus, Status, TemporaryStatus, waiting_for},
+        status::{Bypassed, FleetStatus, Refusal, Status, TemporaryStatus, waiting_for},
     },
     view::View,
 };
@@ -110,6 +111,8 @@ pub struct Handle {
     pub clamping: watch::Sender<ClampingStatus>,
     pub history: Arc<History>,
     pub unrestored: Unrestored,
+    pub refused_reload: watch::Sender<Option<Refusal>>,
+    pub policy_save_error: watch::Sender<Option<String>>,
     /// The daemon is stopping, and takes its limits along.
     #[cfg_attr(not(feature = "fleet"), expect(dead_code))]
     pub is_leaving: Arc<AtomicBool>,
@@ -140,6 +143,7 @@ impl Handle {
         let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));
         let temporary = rules.chain(changes).map(|(name, fields, until)| TemporaryStatus {
             rule: name.clone(),
+            outlasts_reload: layers.base.is_subscriber_or_plan(name),
             fields,
             seconds_left: seconds_until(until, now),
         });
@@ -157,6 +161,9 @@ impl Handle {
             subscribers: policy.roster.count(),
             containers: snapshot.containers(),
             temporary: temporary.collect(),
+            live_changes: layers.live.count(&layers.base),
+            refused_reload: self.refused_reload.borrow().clone(),
+            policy_save_error: self.policy_save_error.borrow().clone(),
             confirm_within_seconds: snapshot.desired.seconds_to_confirm(now),
             fleet: self.fleet.borrow().clone(),
             quotas: self.quotas.status(),
@@ -168,6 +175,12 @@ impl Handle {
             attacks: self.attacks(),
             defence: self.defence.status(&snapshot.view),
         }
+    }
+
+    /// A failure shows until a later reload succeeds.
+    pub fn note_reload(&self, failure: Option<&anyhow::Error>) {
+        self.count(HostCounter::FailedReload, failure.is_some().into());
+        self.refused_reload.send_replace(failure.map(|error| Refusal::of(error, false)));
     }
 
     /// Those that go on.
@@ -228,6 +241,16 @@ impl Snapshot {
     /// The policy as a file would have it, without the rules of containers.
     pub fn written_policy(&self) -> &Policy {
         &self.desired.layers.effective
+    }
+
+    /// The seconds until the next temporary change of each name ends.
+    pub fn seconds_left(&self) -> HashMap<String, f64> {
+        let (mut all, now) = (HashMap::new(), clock::uptime());
+        for change in &self.desired.layers.temporary {
+            let left = all.entry(change.name.clone()).or_insert(f64::INFINITY);
+            *left = seconds_until(change.until, now).min(*left);
+        }
+        all
     }
 
     pub fn containers(&self) -> Vec<ContainerStatus> {

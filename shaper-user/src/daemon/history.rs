@@ -12,7 +12,7 @@ use std::{
     collections::BTreeMap,
     ops::AddAssign,
     path::Path,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard},
     thread,
     time::{Duration, Instant},
 };
@@ -25,7 +25,7 @@ use shaper_engine::{
     clock,
     history::{
         Label, Row, Totals, merged,
-        periods::{Resolution, Window},
+        periods::{Window, step_of},
     },
     quality::{Monitor, Quality},
     report::status::{HistoryStatus, Stored},
@@ -87,6 +87,14 @@ impl History {
         }
     }
 
+    /// With the time zone of the policy in force.
+    pub fn store(&self) -> MutexGuard<'_, HistoryStore> {
+        let mut store = lock(&self.store);
+        let view = lock(&self.meter).in_force.clone();
+        view.inspect(|view| store.zone = view.policy.settings.zone());
+        store
+    }
+
     pub fn status(&self) -> HistoryStatus {
         lock(&self.status).clone()
     }
@@ -99,9 +107,9 @@ impl History {
 
     /// Counts all that is new for the step of `at`, and returns once that is on the disk.
     pub fn save(&self, at: Timestamp) -> Result<()> {
-        let (store, mut backlog) = (lock(&self.store), lock(&self.backlog));
+        let (store, mut backlog) = (self.store(), lock(&self.backlog));
         let (view, reading) = self.read(None);
-        backlog.push(at, reading);
+        backlog.push(at, &store.zone, reading);
         let mut quality = lock(&self.unsaved_quality);
         quality.append(&mut lock(&self.monitor).end_step(clock::now()));
         *quality = merged(std::mem::take(&mut quality));
@@ -126,7 +134,7 @@ impl History {
         loop {
             // A short sleep also notices a clock that is set.
             let (now, began) = (Timestamp::now(), Instant::now());
-            let [was, is] = [last_tick, now].map(|time| Resolution::STEPS.start_of(time));
+            let [was, is] = [last_tick, now].map(step_of);
             if was != is || retry_at.is_some_and(|time| time <= began) {
                 let saved = self.save(last_tick);
                 retry_at = saved.is_err().then(|| Instant::now() + began.elapsed() * RETRY_FACTOR);
@@ -146,14 +154,14 @@ impl History {
         window: Window,
         now: Timestamp,
     ) -> Result<BTreeMap<i64, Totals>> {
-        let (store, mut periods) = (lock(&self.store), BTreeMap::new());
+        let (store, mut periods) = (self.store(), BTreeMap::new());
         store.visit((window, Some(id)), (&self.read(Some(id)).1, now), by_period(&mut periods))?;
         Ok(periods)
     }
 
     /// What each account has counted in all.
     pub fn totals(&self, window: Window, now: Timestamp) -> Result<Vec<Row>> {
-        let (store, mut sums) = (lock(&self.store), Vec::new());
+        let (store, mut sums) = (self.store(), Vec::new());
         store.visit((window, None), (&self.read(None).1, now), by_account(&mut sums))?;
         Ok(sums)
     }
@@ -181,7 +189,8 @@ impl History {
         now: Timestamp,
         mut take: impl FnMut(i64, Vec<Row<Quality>>),
     ) -> Result<()> {
-        let (store, present) = (lock(&self.store), window.resolution.start_of(now));
+        let store = self.store();
+        let present = window.resolution.start_of(now, &store.zone);
         store.visit_quality((window, only), &mut take)?;
         if (window.since..window.until).contains(&present) {
             let mut rows = lock(&self.monitor).step(only);
@@ -194,7 +203,7 @@ impl History {
 
     /// The labels of the accounts that are in the policy or in the history.
     pub fn labels(&self, ids: impl IntoIterator<Item = u64>) -> Result<BTreeMap<u64, Label>> {
-        let (store, wanted) = (lock(&self.store), HashSet::from_iter(ids));
+        let (store, wanted) = (self.store(), HashSet::from_iter(ids));
         let view = lock(&self.meter).in_force.clone();
         let mut labels = BTreeMap::from_iter(self.labels_at_hand(view.as_deref(), &wanted));
         let stored = store.labels(wanted.into_iter().filter(|id| !labels.contains_key(id)))?;

@@ -8,6 +8,7 @@ use shaper_engine::report::{
     attachment::{Attachment, Bypass},
     events::Event,
 };
+use shaper_policy::syntax::problems::Problems;
 use tracing::{error, info, warn};
 
 use super::{
@@ -15,13 +16,17 @@ use super::{
     events::Events,
 };
 
-pub const MOST_LINES: usize = 20;
+const MOST_LINES: usize = 20;
 
 pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
     lines.by_ref().take(MOST_LINES).for_each(|line| info!("{line}"));
     if lines.len() > 0 {
         info!("and {} more", lines.len());
     }
+}
+
+pub fn problems(problems: &Problems) {
+    problems.0.iter().take(MOST_LINES).for_each(|it| warn!("{it}"));
 }
 
 /// Logs the first of a run of failed saves, and `recovery` at the end of that run.

@@ -10,6 +10,7 @@ pub mod defence;
 pub mod edit;
 mod enforcer;
 pub mod events;
+mod first_policy;
 pub mod handle;
 pub mod history;
 mod journal;
@@ -39,7 +40,11 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use sd_notify::NotifyState;
 use shaper_datapath::{attach::leftovers, host};
-use shaper_policy::{Policy, model::settings::Listen, syntax::values::OnExit};
+use shaper_policy::{
+    Policy,
+    model::settings::Listen,
+    syntax::{problems::Problems, values::OnExit},
+};
 use tokio::sync::{
     mpsc::{UnboundedReceiver, unbounded_channel},
     watch,
@@ -56,12 +61,13 @@ use self::{
     control_loop::Daemon,
     defence::Defence,
     events::{EventReceiver, Events},
+    first_policy::FirstPolicy,
     handle::{Handle, RescanFlag},
     unrestored::Unrestored,
 };
 use crate::state::{
-    database, departures::Departures, history::HistoryStore, lock::Lock, policy_store::PolicyStore,
-    quota_store::QuotaStore, run_dir::RunDir,
+    database, departures::Departures, history::HistoryStore, last_good::LastGood, lock::Lock,
+    policy_store::PolicyStore, quota_store::QuotaStore, run_dir::RunDir,
 };
 
 pub struct Listeners {
@@ -74,6 +80,7 @@ pub struct Listeners {
 /// very first. What it gives is dropped after the last change.
 pub fn run<T>(
     start: Start,
+    policy: Result<Policy, Problems>,
     serve: impl FnOnce(Listeners, Handle, EventReceiver) -> Result<T>,
 ) -> Result<()> {
     host::check_kernel()?;
@@ -93,19 +100,23 @@ pub fn run<T>(
     signals::watch(&sender, rescan.clone())?;
     drop(within_runtime);
 
-    let mut store = PolicyStore::new(run_dir.path());
+    let mut store = PolicyStore::new(run_dir.path()).started_with(start.file.as_deref());
+    let last_good = start.file.as_ref().map(|file| LastGood::new(&start.data_dir, file));
     let inherits = store.exists() || !leftovers::list(run_dir.path())?.is_empty();
-    let (file, fleet) = (start.file.clone(), start.policy.fleet.clone());
     let (sockets, control) = unbounded_channel();
     let events = Events::new();
     let (all_events, is_leaving) = (events.subscribe(), Arc::new(AtomicBool::new(false)));
-    // A port that is taken must not come to light after the limits have changed.
-    let started = listen_for_metrics(&start.policy).and_then(|metrics| {
+    let first = FirstPolicy::choose(policy, start.or_last_good, (&store, last_good.as_ref()));
+    let started = first.and_then(|first| {
+        // A port that is taken must not come to light after the limits have changed.
+        let (metrics, refusal) =
+            (listen_for_metrics(first.desired.policy())?, first.refusal.clone());
         database::ensure_unused(&start.data_dir)?;
         let unrestored = Unrestored::default();
         let saved_bans = SavedBans::load(&start.data_dir, &unrestored)?;
         let defence = Arc::new(Defence::restore(&start.data_dir, &unrestored));
-        let (mut enforcer, accounting) = start.enforce(&mut store, events, &unrestored)?;
+        let (mut enforcer, accounting) =
+            start.enforce(first, (&mut store, last_good.as_ref()), events, &unrestored)?;
         let bans = Arc::new(Bans::restore(
             saved_bans,
             &enforcer.datapath,
@@ -126,6 +137,8 @@ pub fn run<T>(
             clamping: watch::Sender::default(),
             defence: defence.clone(),
             unrestored,
+            refused_reload: watch::Sender::new(refusal),
+            policy_save_error: watch::Sender::default(),
         };
         tokio::spawn(watcher::watch(handle.clone(), enforcer.datapath.notices()?));
         tokio::spawn(load::report(handle.clone()));
@@ -143,14 +156,13 @@ pub fn run<T>(
         accounting.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
         Ok((
-            serve(Listeners { control, metrics }, handle, all_events)?,
+            serve(Listeners { control, metrics }, handle.clone(), all_events)?,
             enforcer,
             accounting,
-            bans,
-            defence,
+            handle,
         ))
     });
-    let (clients, enforcer, accounting, bans, defence) = match started {
+    let (clients, enforcer, accounting, handle) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
         Err(error) => return remove(&run_dir).and(Err(error)),
         Ok(started) => started,
@@ -158,8 +170,11 @@ pub fn run<T>(
     info!("ready");
     sd_notify::notify(&[NotifyState::Ready]).ok();
 
-    let mut daemon = Daemon { enforcer, store, lock: &mut lock, sockets, file, fleet };
-    let (on_exit, mut enforcer) = (daemon.run_until_stopped(&tasks, &rescan), daemon.enforcer);
+    let Start { file, fleet, .. } = start;
+    let mut daemon =
+        Daemon { enforcer, store, last_good, handle, lock: &mut lock, sockets, file, fleet };
+    let on_exit = daemon.run_until_stopped(&tasks, &rescan);
+    let Daemon { mut enforcer, handle: Handle { bans, defence, .. }, .. } = daemon;
     sd_notify::notify(&[NotifyState::Stopping]).ok();
     let keeps_limits = on_exit == OnExit::Keep && enforcer.snapshot().pinned;
     is_leaving.store(!keeps_limits, Ordering::Relaxed);

@@ -12,16 +12,15 @@ use shaper_engine::{
         status::{RuleStatus, Stored, waiting_for},
     },
 };
-use shaper_policy::{Policy, syntax::problems::Problems};
+use shaper_policy::{Policy, model::fleet::Fleet};
 use tracing::{error, info, warn};
 
 use super::{
-    accounting::Accounting, enforcer::Enforcer, events::Events, handle::Snapshot, journal,
-    unrestored::Unrestored,
+    accounting::Accounting, enforcer::Enforcer, events::Events, first_policy::FirstPolicy,
+    handle::Snapshot, journal, unrestored::Unrestored,
 };
 use crate::state::{
-    desired::DesiredState,
-    policy_store,
+    last_good::LastGood,
     policy_store::{Pending, PolicyStore},
     run_dir::RunDir,
 };
@@ -29,58 +28,57 @@ use crate::state::{
 pub struct Start {
     pub run_dir: RunDir,
     pub data_dir: PathBuf,
-    pub policy: Policy,
     /// Where the policy comes from, unless from flags.
     pub file: Option<PathBuf>,
+    /// Files that are refused, or that have shrunk, give way to the last good policy.
+    pub or_last_good: bool,
+    /// With its password, which a saved policy lacks.
+    pub fleet: Option<Fleet>,
     pub diagnose: bool,
 }
 
 impl Start {
     pub(super) fn enforce(
-        self,
-        store: &mut PolicyStore,
+        &self,
+        FirstPolicy { desired, is_restored, last, unread, .. }: FirstPolicy,
+        (store, last_good): (&mut PolicyStore, Option<&LastGood>),
         events: Events,
         unrestored: &Unrestored,
     ) -> Result<(Enforcer, Accounting)> {
-        let Self { run_dir, data_dir, policy, diagnose, .. } = self;
-        let (pins, origin) = (find_pins(&run_dir), policy_store::digest(&policy));
+        let (Self { run_dir, data_dir, .. }, diagnose) = (self, self.diagnose);
+        if desired.policy().fleet.is_some() && self.fleet.is_none() {
+            error!(
+                "[fleet] cannot be read, so this node stays out of its fleet until it is restarted"
+            );
+        }
+        let pins = find_pins(run_dir);
         let migrates = pins.as_ref().is_some_and(|pins| pins.first_layout().is_some());
         let options = Options { diagnose, ..Options::default() };
         // First, so that maps of an unknown layout refuse the start before any file is set aside.
         let mut datapath = Datapath::open(
             Some(run_dir.path()),
             pins.as_ref(),
-            policy.settings.max_flows,
+            desired.policy().settings.max_flows,
             options,
         )?;
         let containers = store.containers().map_err(|why| store.set_containers_aside(&why));
         let containers = unrestored.track(Stored::Containers, containers).unwrap_or_default();
-        let last =
-            LastState::load(store, &origin, &policy).map_err(|why| store.set_policy_aside(&why));
-        let LastState { restored, replaced } =
-            unrestored.track(Stored::Policy, last).unwrap_or_default();
+        let [policy, copy] = unread;
+        unrestored.note(Stored::Policy, policy.map(|why| store.set_policy_aside(&why)).as_ref());
+        unrestored.note(
+            Stored::LastGood,
+            copy.zip(last_good).map(|(why, it)| it.set_aside(&why)).as_ref(),
+        );
         let now = clock::uptime();
-        let is_rolled_back =
-            restored.as_ref().is_some_and(|desired| desired.is_rolled_back_at(now));
-        let last_policy = (restored.as_ref().or(replaced.as_ref()))
-            .map(|it| it.with_containers(containers.clone()).policy().clone());
-        let accounting = Accounting::new(&run_dir, &data_dir, last_policy, unrestored)?;
+        let is_rolled_back = desired.is_rolled_back_at(now);
+        let last_policy = last.map(|it| it.with_containers(containers.clone()).policy().clone());
+        let accounting = Accounting::new(run_dir, data_dir, last_policy, unrestored)?;
         datapath.observer = Some(Arc::new(accounting.clone()));
         if !datapath.wiring.sites().is_empty() {
-            let policy =
-                if restored.is_some() { "with their live changes" } else { "with a new policy" };
+            let policy = if is_restored { "with their live changes" } else { "with a new policy" };
             info!("taking over the limits in force, {policy}");
         }
-        if let Some(old) = replaced {
-            let mut undone = Problems::default();
-            old.layers.base.warn_of_undone_subscriber_edits(&policy, &mut undone);
-            undone.0.iter().for_each(|problem| warn!("{}", problem.message));
-        }
-        let desired = match restored {
-            Some(desired) => desired.at(now),
-            None => DesiredState::new(&origin, policy),
-        };
-        let desired = desired.with_containers(containers).among(datapath.wiring.topology());
+        let desired = desired.at(now).with_containers(containers).among(datapath.wiring.topology());
         // A full disk must not leave the host with no limits. The daemon tries again every second.
         let pending = store.prepare(&desired);
         let view = datapath.enforce(desired.policy(), OnFailure::Refuse)?;
@@ -102,25 +100,6 @@ impl Start {
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: clock::uptime(), pinned };
         Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), accounting))
-    }
-}
-
-/// What the last daemon was asked to enforce. At most one of the two is given.
-#[derive(Default)]
-struct LastState {
-    /// It has grown from the same flags or files as this start has.
-    restored: Option<DesiredState>,
-    replaced: Option<DesiredState>,
-}
-
-impl LastState {
-    fn load(store: &PolicyStore, origin: &str, policy: &Policy) -> Result<Self> {
-        Ok(match store.load(&policy.files)? {
-            Some(saved) if saved.origin == origin => {
-                Self { restored: Some(saved.desired?), replaced: None }
-            }
-            saved => Self { restored: None, replaced: saved.and_then(|it| it.desired.ok()) },
-        })
     }
 }
 

@@ -1,9 +1,13 @@
-//! A JSON file in the run directory, which is replaced whole and read only if it can be trusted.
+//! A JSON file which is replaced whole and read only if it can be trusted.
 //!
 //! Its first keys are the version of its format and the id of the boot, since neither deadlines nor
 //! the indices of devices mean anything after a reboot. Its last key is a checksum of all before it.
 
-use std::{fs, io, path::PathBuf};
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Serialize, de::DeserializeOwned};
@@ -20,6 +24,8 @@ pub struct CheckedFile {
     pub version: u32,
     /// An older version that is read although it has no checksum.
     pub unchecked_version: Option<u32>,
+    /// It is on the disk once it is committed, and a later boot reads it too.
+    pub is_lasting: bool,
 }
 
 #[derive(Serialize)]
@@ -35,7 +41,7 @@ impl CheckedFile {
         self.path.exists()
     }
 
-    /// `None` if there is no file from this boot.
+    /// `None` if there is no file, or only one that has ended with its boot.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         if !self.exists() {
             return Ok(None);
@@ -52,7 +58,11 @@ impl CheckedFile {
             ensure!(end == ending_for(start).as_bytes(), "it is damaged: its checksum is wrong");
         }
         let boot = json["boot"].as_str().context("it is damaged: it names no boot")?;
-        Ok(if boot == boot_id()? { Some(serde_json::from_value(json)?) } else { None })
+        Ok(if self.is_lasting || boot == boot_id()? {
+            Some(serde_json::from_value(json)?)
+        } else {
+            None
+        })
     }
 
     /// Does all that can fail for want of space. `contents` has to be a struct.
@@ -61,11 +71,21 @@ impl CheckedFile {
         let mut bytes = serde_json::to_vec(&stamped)?;
         bytes.pop();
         bytes.extend(ending_for(&bytes).into_bytes());
-        fs::write(&self.pending, bytes)
+        self.write_pending(&bytes)
+    }
+
+    pub fn write_pending(&self, bytes: &[u8]) -> io::Result<()> {
+        let mut file = File::create(&self.pending)?;
+        file.write_all(bytes)?;
+        if self.is_lasting { file.sync_all() } else { Ok(()) }
     }
 
     pub fn commit(&self) -> io::Result<()> {
-        fs::rename(&self.pending, &self.path)
+        fs::rename(&self.pending, &self.path)?;
+        self.path
+            .parent()
+            .filter(|_| self.is_lasting)
+            .map_or(Ok(()), |it| File::open(it)?.sync_all())
     }
 
     pub fn abandon(&self) {

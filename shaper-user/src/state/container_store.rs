@@ -34,6 +34,7 @@ impl ContainerStore {
             pending: folder.join("containers.pending"),
             version: FORMAT_VERSION,
             unchecked_version: None,
+            is_lasting: false,
         };
         Self { file, has_containers: false }
     }

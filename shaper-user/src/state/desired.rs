@@ -1,15 +1,19 @@
-//! What the daemon has been asked to enforce, now and after its deadlines. Nothing here has effects.
+//! What the daemon has been asked to enforce, now and after its deadlines. Nothing here has effects,
+//! but schedules go by the wall clock.
 //!
 //! Every deadline is on the clock of [`shaper_engine::clock::uptime`].
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use shaper_datapath::host::topology::Topology;
 use shaper_policy::{
     Policy,
+    check::live::LiveChanges,
     model::container::{Container, Containers},
-    syntax::{fields::Patch, files::Files},
+    syntax::{fields::Patch, files::Files, problems::Problems},
 };
+use tracing::error;
 
 #[derive(Clone)]
 pub struct DesiredState {
@@ -21,7 +25,9 @@ pub struct DesiredState {
     pub last_command: Option<String>,
     /// They lie beside the layers, so that no change of those and no rollback takes them away.
     pub containers: Arc<Containers>,
-    /// The layers' effective policy with the containers.
+    /// The schedules that held when `policy` was made.
+    schedules: Vec<usize>,
+    /// The layers' effective policy with those, and with the containers.
     policy: Arc<Policy>,
 }
 
@@ -32,6 +38,8 @@ pub struct Layers {
     /// those takes it over.
     pub origin: String,
     pub base: Arc<Policy>,
+    /// How the subscribers and plans of the base differ from their files.
+    pub live: Arc<LiveChanges>,
     /// When each rule from `add --for` leaves the base. Until then it is a rule like any other.
     pub expiries: Expiries,
     pub temporary: Vec<Temporary>,
@@ -53,7 +61,7 @@ impl Layers {
     /// An expiry or a temporary change that no longer fits the base ends.
     pub fn new(
         origin: &str,
-        base: Arc<Policy>,
+        (base, live): (Arc<Policy>, Arc<LiveChanges>),
         mut expiries: Expiries,
         mut temporary: Vec<Temporary>,
     ) -> Self {
@@ -64,27 +72,54 @@ impl Layers {
             !change.patch.0.is_empty()
                 && policy.map(|(policy, _)| effective = Arc::new(policy)).is_ok()
         });
-        Self { origin: origin.into(), base, expiries, temporary, effective }
+        Self { origin: origin.into(), base, live, expiries, temporary, effective }
+    }
+
+    pub fn of(origin: &str, policy: Policy) -> Self {
+        Self::new(origin, (policy.into(), Arc::default()), Expiries::new(), Vec::new())
+    }
+
+    /// A policy that has been read again, with the changes to subscribers and plans that it does not overrule.
+    pub fn carried_to(&self, origin: &str, filed: &Policy, warnings: &mut Problems) -> Self {
+        let (base, live) = self.live.carry(&self.base, filed, warnings);
+        let temporary = self.temporary.iter().filter(|it| base.is_subscriber_or_plan(&it.name));
+        let temporary = temporary.filter_map(|it| {
+            let patch = self.live.carry_patch((&it.name, &it.patch), &self.base, filed)?;
+            Some(Temporary { patch, ..it.clone() })
+        });
+        let temporary = temporary.collect();
+        Self::new(origin, (base.into(), live.into()), Expiries::new(), temporary)
     }
 
     pub fn deadlines(&self) -> impl Iterator<Item = Duration> {
         self.temporary.iter().map(|change| change.until).chain(self.expiries.values().copied())
     }
 
-    fn at(&self, now: Duration) -> Self {
+    pub fn at(&self, now: Duration) -> Self {
         let mut base = self.base.clone();
         for (name, _) in self.expiries.iter().filter(|(_, until)| **until <= now) {
             base = Arc::new(base.remove(name).expect("only a rule of the base has an expiry").0);
         }
         let temporary = self.temporary.iter().filter(|change| change.until > now).cloned();
-        Self::new(&self.origin, base, self.expiries.clone(), temporary.collect())
+        Self::new(
+            &self.origin,
+            (base, self.live.clone()),
+            self.expiries.clone(),
+            temporary.collect(),
+        )
+    }
+}
+
+impl From<Layers> for DesiredState {
+    fn from(layers: Layers) -> Self {
+        Self::of(layers, None, None, Arc::default())
     }
 }
 
 impl DesiredState {
+    #[cfg(test)]
     pub fn new(origin: &str, policy: Policy) -> Self {
-        let layers = Layers::new(origin, Arc::new(policy), Expiries::new(), Vec::new());
-        Self::of(layers, None, None, Arc::default())
+        Layers::of(origin, policy).into()
     }
 
     pub fn of(
@@ -93,11 +128,29 @@ impl DesiredState {
         last_command: Option<String>,
         containers: Arc<Containers>,
     ) -> Self {
-        let policy = match containers.is_empty() {
-            true => layers.effective.clone(),
-            false => Arc::new(layers.effective.with_containers(&containers)),
-        };
-        Self { layers, fallback, last_command, containers, policy }
+        let mut policy = layers.effective.clone();
+        let schedules = policy.schedules_at(Timestamp::now());
+        if !schedules.is_empty() {
+            match policy.on_schedule(&schedules) {
+                Ok(scheduled) => policy = scheduled.into(),
+                Err(why) => error!("no schedule can be followed: {why}"),
+            }
+        }
+        if !containers.is_empty() {
+            policy = policy.with_containers(&containers).into();
+        }
+        Self { layers, fallback, last_command, containers, schedules, policy }
+    }
+
+    /// The same with the schedules that hold now, if those are others.
+    pub fn rescheduled(&self) -> Option<Self> {
+        let is_due = self.layers.effective.schedules_at(Timestamp::now()) != self.schedules;
+        is_due.then(|| self.with_containers(self.containers.clone()))
+    }
+
+    /// Without the changes that await a confirmation.
+    pub fn confirmed(&self) -> &Layers {
+        self.fallback.as_ref().map_or(&self.layers, |(layers, _)| layers)
     }
 
     pub fn with_layers(&self, layers: Layers, fallback: Option<(Layers, Duration)>) -> Self {

@@ -8,9 +8,11 @@
 //! A copy of the marks lies beside the pins. With it a new file starts where the last one ended, and
 //! not with all that the kernel has ever counted.
 
+pub mod months;
 pub mod sheet;
 #[cfg(test)]
 mod tests;
+mod zones;
 
 use std::{
     ops::AddAssign,
@@ -20,19 +22,22 @@ use std::{
 
 use anyhow::Result;
 use foldhash::HashSet;
-use jiff::Timestamp;
+use jiff::{Timestamp, tz::TimeZone};
 use redb::{ReadTransaction, ReadableTable, Table, TableDefinition, TableError, WriteTransaction};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shaper_engine::{
     history::{
         Label, Row, find, merged,
-        periods::{Resolution, Window},
+        periods::{Cut, Resolution, Window, step_of},
     },
     quality::Quality,
 };
 use tracing::warn;
 
-use self::sheet::{PageKey, Sheets};
+use self::{
+    months::Percentiles,
+    sheet::{PageKey, Sheets},
+};
 use super::{
     database::{Damaged, Database},
     packed_file::PackedFile,
@@ -40,6 +45,8 @@ use super::{
 
 const FORMAT_VERSION: u32 = 1;
 const COPY_VERSION: u8 = 1;
+/// Each rewrites the peaks of all accounts, so old steps go eight hours at a time.
+const STEPS_DELETED_AT_ONCE: usize = 96;
 const STEPS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("steps");
 const DAYS: TableDefinition<PageKey, &[u8]> = TableDefinition::new("days");
 /// The first save of quality makes these two. A reader that does not know them loses nothing else.
@@ -110,6 +117,8 @@ impl Reading {
 
 /// Its file is made when there is first something to keep.
 pub struct HistoryStore {
+    /// Where days begin.
+    pub zone: TimeZone,
     path: PathBuf,
     database: Database,
     was_opened: AtomicBool,
@@ -132,7 +141,13 @@ impl HistoryStore {
             transaction.open_table(LABELS)?;
             Ok(())
         });
-        Self { path, database, was_opened: AtomicBool::new(false), copy: copy_in(run_dir) }
+        Self {
+            zone: TimeZone::UTC,
+            path,
+            database,
+            was_opened: AtomicBool::new(false),
+            copy: copy_in(run_dir),
+        }
     }
 
     /// For when the kernel's maps go.
@@ -187,8 +202,8 @@ impl HistoryStore {
             self.was_opened.store(true, Relaxed);
             sheet::write(&mut transaction.open_table(MARKS)?, 0, &reading.current)?;
             transaction.open_table(SOURCE)?.insert((), (reading.maps, reading.tags()))?;
-            add(&mut transaction.open_table(STEPS)?, Resolution::STEPS, at, &gains)?;
-            add_to_day(transaction, at, &gains, labels_of)
+            add_to_step(transaction, (at, &self.zone), &gains)?;
+            add_to_day(transaction, (at, &self.zone), &gains, labels_of)
         })?;
         Ok(true)
     }
@@ -197,8 +212,17 @@ impl HistoryStore {
     pub fn save_quality(&self, rows: &[Row<Quality>], at: Timestamp) -> Result<()> {
         self.database.write(|transaction| {
             self.was_opened.store(true, Relaxed);
-            add(&mut transaction.open_table(QUALITY_OF_STEPS)?, Resolution::STEPS, at, rows)?;
-            add(&mut transaction.open_table(QUALITY_OF_DAYS)?, Resolution::DAYS, at, rows).map(drop)
+            for (sheets, resolution) in
+                [(QUALITY_OF_STEPS, Resolution::STEPS), (QUALITY_OF_DAYS, Resolution::DAYS)]
+            {
+                add_and_prune(
+                    &mut transaction.open_table(sheets)?,
+                    resolution,
+                    (at, &self.zone),
+                    rows,
+                )?;
+            }
+            Ok(())
         })
     }
 
@@ -220,7 +244,8 @@ impl HistoryStore {
         (reading, now): (&Reading, Timestamp),
         mut take: impl FnMut(i64, Vec<Row>),
     ) -> Result<()> {
-        let (span, present) = (window.since..window.until, window.resolution.start_of(now));
+        let (span, present) =
+            (window.since..window.until, window.resolution.start_of(now, &self.zone));
         let counted = self.read(|transaction| {
             visit(transaction, [STEPS, DAYS], (window, only), &mut take)?;
             reading.counted_in(transaction, only)
@@ -232,6 +257,21 @@ impl HistoryStore {
             take(present, gains);
         }
         Ok(())
+    }
+
+    pub fn cuts(&self) -> Result<Vec<Cut>> {
+        Ok(self.read(|transaction| zones::cuts(transaction, &self.zone))?.unwrap_or_default())
+    }
+
+    pub fn percentiles(
+        &self,
+        month: Window,
+        only: Option<u64>,
+        now: Timestamp,
+    ) -> Result<Percentiles> {
+        let read =
+            self.read(|it| months::percentiles(it, (month, only), (step_of(now), &self.zone)))?;
+        Ok(read.unwrap_or(Percentiles { rows: Some(Vec::new()), known_since: None }))
     }
 
     /// Those that it has.
@@ -276,50 +316,83 @@ fn visit<T: DeserializeOwned>(
     mut take: impl FnMut(i64, Vec<Row<T>>),
 ) -> Result<()> {
     let sheets = if window.resolution == Resolution::STEPS { steps } else { days };
-    let sheets = match transaction.open_table(sheets) {
-        Err(TableError::TableDoesNotExist(_)) => return Ok(()),
-        opened => opened?,
-    };
+    let Some(sheets) = if_made(transaction.open_table(sheets))? else { return Ok(()) };
     for start in sheets.starts(window.since..window.until)? {
         take(start, sheets.rows(start, only)?);
     }
     Ok(())
 }
 
+/// For a table that the first save of its kind makes.
+fn if_made<T>(opened: Result<T, TableError>) -> Result<Option<T>> {
+    match opened {
+        Err(TableError::TableDoesNotExist(_)) => Ok(None),
+        opened => Ok(Some(opened?)),
+    }
+}
+
+/// A time, and the zone in which its day begins.
+type When<'a> = (Timestamp, &'a TimeZone);
+
 /// Gives the rows that the sheet had before.
 fn add<T: AddAssign + Copy + Serialize + DeserializeOwned>(
     sheets: &mut Table<PageKey, &'static [u8]>,
-    resolution: Resolution,
-    at: Timestamp,
+    start: i64,
     gains: &[Row<T>],
 ) -> Result<Vec<Row<T>>> {
-    let start = resolution.start_of(at);
     let before = sheets.rows(start, None)?;
     sheet::write(sheets, start, &merged([&before, gains].concat()))?;
-    // Going by their number too keeps a clock that is far ahead from wiping the history.
-    let starts = sheets.starts(i64::MIN..i64::MAX)?;
-    let surplus = &starts[..starts.len().saturating_sub(resolution.kept as usize)];
-    for old in surplus.iter().filter(|start| **start < resolution.horizon(at)) {
-        sheet::remove(sheets, *old)?;
-    }
     Ok(before)
+}
+
+fn add_and_prune<T: AddAssign + Copy + Serialize + DeserializeOwned>(
+    sheets: &mut Table<PageKey, &'static [u8]>,
+    resolution: Resolution,
+    (at, zone): When,
+    gains: &[Row<T>],
+) -> Result<Vec<Row<T>>> {
+    let before = add(sheets, resolution.start_of(at, zone), gains)?;
+    expired(sheets, resolution, (at, zone))?
+        .into_iter()
+        .try_for_each(|old| sheet::remove(sheets, old))?;
+    Ok(before)
+}
+
+/// Going by their number too keeps a clock that is far ahead from wiping the history.
+fn expired(sheets: &impl Sheets, resolution: Resolution, (at, zone): When) -> Result<Vec<i64>> {
+    let mut starts = sheets.starts(i64::MIN..i64::MAX)?;
+    starts.truncate(starts.len().saturating_sub(resolution.kept as usize));
+    starts.retain(|start| *start < resolution.horizon(at, zone));
+    Ok(starts)
+}
+
+fn add_to_step(transaction: &WriteTransaction, (at, zone): When, gains: &[Row]) -> Result<()> {
+    let mut old = expired(&transaction.open_table(STEPS)?, Resolution::STEPS, (at, zone))?;
+    if old.len() < STEPS_DELETED_AT_ONCE {
+        old.clear();
+    }
+    months::fold(transaction, &old, (step_of(at), zone))?;
+    let mut steps = transaction.open_table(STEPS)?;
+    old.into_iter().try_for_each(|old| sheet::remove(&mut steps, old))?;
+    add(&mut steps, step_of(at), gains).map(drop)
 }
 
 /// A label is written once a day, and goes with the last day of its account.
 fn add_to_day(
     transaction: &WriteTransaction,
-    at: Timestamp,
+    (at, zone): When,
     gains: &[Row],
     labels_of: impl FnOnce(&HashSet<u64>) -> Vec<(u64, Label)>,
 ) -> Result<()> {
+    zones::note(transaction, zone)?;
     let (mut days, mut labels) = (transaction.open_table(DAYS)?, transaction.open_table(LABELS)?);
-    let before = add(&mut days, Resolution::DAYS, at, gains)?;
+    let before = add_and_prune(&mut days, Resolution::DAYS, (at, zone), gains)?;
     let ids = gains.iter().map(|row| row.id).filter(|id| find(&before, *id).is_none());
     let mut newcomers = labels_of(&ids.collect());
     newcomers.sort_by_key(|(id, _)| *id);
     for (id, Label { name, has_subscriber_sides }) in newcomers {
         let last_day = labels.get(id)?.map_or(i64::MIN, |it| it.value().0);
-        let last_day = last_day.max(Resolution::DAYS.start_of(at));
+        let last_day = last_day.max(Resolution::DAYS.start_of(at, zone));
         labels.insert(id, (last_day, has_subscriber_sides, &*name))?;
     }
     if before.is_empty()

@@ -9,6 +9,7 @@ mod deadline;
 pub mod departures;
 pub mod desired;
 pub mod history;
+pub mod last_good;
 pub mod lock;
 mod packed_file;
 pub mod policy_store;

@@ -1,4 +1,4 @@
-//! The running policy and its deadlines, as the next daemon finds them in the run directory.
+//! The running policy and its deadlines, as the next daemon finds them.
 //!
 //! One file is replaced whole at each change. The texts of lists and CSV files lie beside it under
 //! their digests, so a change that leaves them alone does not write them again. Nothing is used
@@ -18,13 +18,16 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, ensure};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use shaper_common::abi::time::{TICKS_PER_NS, Ticks, ticks_in};
 use shaper_datapath::host::folder::names;
-use shaper_engine::clock::uptime;
+use shaper_engine::clock::{moment, uptime};
 use shaper_policy::{
     Policy, Source,
-    model::container::Containers,
+    check::live::LiveChanges,
+    model::{calendar::Moment, container::Containers},
     syntax::{
         fields::Patch,
         files::{File, Files},
@@ -34,6 +37,7 @@ use shaper_policy::{
 use super::{
     checked_file::CheckedFile,
     container_store::ContainerStore,
+    deadline::{Deadline, this_boot},
     desired::{DesiredState, Expiries, Layers, Temporary},
     unread::set_aside,
 };
@@ -49,6 +53,34 @@ struct State<P> {
     layers: StoredLayers<P>,
     fallback: Option<(StoredLayers<P>, Duration)>,
     last_command: Option<String>,
+    /// A digest of the path that the daemon was started with.
+    #[serde(default)]
+    file: Option<String>,
+    /// Version 0.1 saved none, and no notes of live changes either.
+    #[serde(default)]
+    clock: Option<Clock>,
+}
+
+/// When it was saved, so that its deadlines mean the same after a reboot.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Clock {
+    boot: u64,
+    ticks: Ticks,
+    wall: Timestamp,
+}
+
+impl Clock {
+    fn now() -> Result<Self> {
+        let Moment { ticks, wall } = moment();
+        Ok(Self { boot: this_boot()?, ticks, wall })
+    }
+
+    /// Turns a deadline of that time into one on the clock of `now`.
+    fn carry(self, until: Duration, now: Self) -> Duration {
+        let [then, moment] = [self, now].map(|Self { ticks, wall, .. }| Moment { ticks, wall });
+        let ticks = Deadline::new(ticks_in(until), self.boot, then).ticks(now.boot, moment);
+        Duration::from_nanos(ticks / TICKS_PER_NS)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +90,8 @@ struct StoredLayers<P> {
     files: Digests,
     #[serde(default)]
     expiries: Expiries,
+    #[serde(default)]
+    live: LiveChanges,
     temporary: Vec<StoredTemporary>,
 }
 
@@ -72,8 +106,10 @@ struct StoredTemporary {
 type Digests = BTreeMap<PathBuf, String>;
 
 pub struct PolicyStore {
-    run_dir: PathBuf,
+    parent: PathBuf,
     folder: PathBuf,
+    /// See [`State::file`].
+    started_with: Option<String>,
     file: CheckedFile,
     /// The texts of the last commit. One that was there before may be damaged, and is written anew.
     written: HashSet<String>,
@@ -87,6 +123,10 @@ pub struct Saved {
     pub origin: String,
     /// Without its containers. It may be unreadable, which a start from another origin need not mind.
     pub desired: Result<DesiredState>,
+    /// Its daemon was started with the same path as this one, as far as that is known.
+    pub is_of_this_file: bool,
+    /// Its layers have their [`Layers::live`].
+    pub has_notes: bool,
 }
 
 /// A state that is on disk, and not yet the one that counts.
@@ -104,15 +144,30 @@ pub fn digest(policy: &Policy) -> String {
 
 impl PolicyStore {
     pub fn new(run_dir: &Path) -> Self {
-        let folder = run_dir.join("state");
+        Self::within(run_dir, "state", false)
+    }
+
+    /// For a daemon that is started with this policy file.
+    pub fn started_with(self, file: Option<&Path>) -> Self {
+        Self { started_with: file.map(digest_of_path), ..self }
+    }
+
+    pub(super) fn lasting(data_dir: &Path, file: &Path) -> Self {
+        Self::within(data_dir, &format!("policy-{}", digest_of_path(file)), true)
+    }
+
+    fn within(parent: &Path, name: &str, is_lasting: bool) -> Self {
+        let folder = parent.join(name);
         let file = CheckedFile {
             path: folder.join(STATE),
             pending: folder.join(PENDING),
             version: FORMAT_VERSION,
-            unchecked_version: Some(FIRST_VERSION),
+            unchecked_version: (!is_lasting).then_some(FIRST_VERSION),
+            is_lasting,
         };
         Self {
-            run_dir: run_dir.into(),
+            parent: parent.into(),
+            started_with: None,
             containers: ContainerStore::new(&folder),
             file,
             folder,
@@ -141,17 +196,43 @@ impl PolicyStore {
     /// What the last daemon of this boot has left. A text that is damaged is taken from the files
     /// `at_hand`, if one of those has its digest.
     pub fn load(&self, at_hand: &Files) -> Result<Option<Saved>> {
+        self.load_unless_plain(None, at_hand)
+    }
+
+    /// It spares the time to read one of this origin in which no subscriber has been changed.
+    pub(super) fn load_unless_plain(
+        &self,
+        origin: Option<&str>,
+        at_hand: &Files,
+    ) -> Result<Option<Saved>> {
         let failure = || format!("cannot take over from {}", self.file.path.display());
         let Some(state) = self.file.read::<State<Json>>().with_context(failure)? else {
             return Ok(None);
         };
+        let StoredLayers { live, temporary, .. } = &state.layers;
+        if origin == Some(&state.layers.origin) && live.is_empty() && temporary.is_empty() {
+            return Ok(None);
+        }
+        let has_notes = state.clock.is_some();
+        let is_of_this_file =
+            self.started_with.is_some() && (state.file == self.started_with || !has_notes);
         let overdue = state.fallback.as_ref().filter(|(_, deadline)| *deadline <= uptime());
         let origin = overdue.map_or(&state.layers, |(layers, _)| layers).origin.clone();
-        Ok(Some(Saved { origin, desired: self.desired(state, at_hand).with_context(failure) }))
+        let desired = self.desired(state, at_hand).with_context(failure);
+        Ok(Some(Saved { origin, desired, is_of_this_file, has_notes }))
     }
 
     fn desired(&self, state: State<Json>, at_hand: &Files) -> Result<DesiredState> {
-        let read = |layers| self.read(layers, at_hand);
+        let now = Clock::now()?;
+        let read = |mut layers: StoredLayers<Json>| {
+            let deadlines = layers
+                .temporary
+                .iter_mut()
+                .map(|it| &mut it.until)
+                .chain(layers.expiries.values_mut());
+            deadlines.for_each(|until| *until = state.clock.unwrap_or(now).carry(*until, now));
+            self.read(layers, at_hand)
+        };
         let fallback =
             state.fallback.map(|(layers, deadline)| anyhow::Ok((read(layers)?, deadline)));
         let (layers, fallback) = (read(state.layers)?, fallback.transpose()?);
@@ -183,7 +264,7 @@ impl PolicyStore {
         });
         Ok(Layers::new(
             &layers.origin,
-            Arc::new(source.restore()?),
+            (source.restore()?.into(), layers.live.into()),
             layers.expiries,
             temporary.collect::<Result<_>>()?,
         ))
@@ -199,19 +280,31 @@ impl PolicyStore {
 
     /// Does all that can fail for want of space.
     pub fn prepare(&mut self, desired: &DesiredState) -> Result<Pending<'_>> {
-        let folder = self.folder.clone();
-        let has_containers = !desired.containers.is_empty();
+        let DesiredState { layers, fallback, last_command, containers, .. } = desired;
+        self.prepare_parts((layers, fallback.as_ref()), last_command.clone(), containers)
+    }
+
+    pub(super) fn prepare_layers(&mut self, layers: &Layers) -> Result<Pending<'_>> {
+        self.prepare_parts((layers, None), None, &Containers::default())
+    }
+
+    fn prepare_parts(
+        &mut self,
+        (layers, fallback): (&Layers, Option<&(Layers, Duration)>),
+        last_command: Option<String>,
+        containers: &Containers,
+    ) -> Result<Pending<'_>> {
+        let (folder, file, clock) =
+            (self.folder.clone(), self.started_with.clone(), Some(Clock::now()?));
+        let has_containers = !containers.is_empty();
         let mut pending = Pending { store: self, texts: HashSet::new(), has_containers };
-        let mut write = || {
+        let write = || {
             pending.store.make_folder()?;
-            pending.store.containers.prepare(&desired.containers)?;
-            let fallback = desired
-                .fallback
-                .as_ref()
+            pending.store.containers.prepare(containers)?;
+            let fallback = fallback
                 .map(|(layers, deadline)| io::Result::Ok((pending.layers(layers)?, *deadline)));
-            let (fallback, layers) = (fallback.transpose()?, pending.layers(&desired.layers)?);
-            let last_command = desired.last_command.clone();
-            pending.store.file.prepare(State { layers, fallback, last_command })
+            let (fallback, layers) = (fallback.transpose()?, pending.layers(layers)?);
+            pending.store.file.prepare(State { layers, fallback, last_command, file, clock })
         };
         write().with_context(|| {
             format!(
@@ -241,11 +334,11 @@ impl PolicyStore {
 
     /// Keeps a policy that cannot be read from the next commit, and adds to `why` where it is.
     pub fn set_policy_aside(&self, why: &Error) -> Error {
-        set_aside(&self.run_dir, self.paths(), why)
+        set_aside(&self.parent, self.paths(), why)
     }
 
     pub fn set_containers_aside(&self, why: &Error) -> Error {
-        set_aside(&self.run_dir, [self.containers.path()], why)
+        set_aside(&self.parent, [self.containers.path()], why)
     }
 
     /// The containers stay.
@@ -261,6 +354,10 @@ impl PolicyStore {
 
 fn name_of(file: &File) -> String {
     format!("{:032x}", file.digest)
+}
+
+fn digest_of_path(path: &Path) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(path.as_os_str().as_encoded_bytes()))
 }
 
 fn is_digest(name: &str) -> bool {
@@ -283,6 +380,7 @@ impl Pending<'_> {
             policy: &layers.base,
             files,
             expiries: layers.expiries.clone(),
+            live: LiveChanges::clone(&layers.live),
             temporary: temporary.collect::<io::Result<_>>()?,
         })
     }
@@ -294,7 +392,7 @@ impl Pending<'_> {
             let is_written = self.store.written.contains(&digest) || self.texts.contains(&digest);
             let len = fs::metadata(folder.join(&digest)).ok().map(|it| it.len());
             if !is_written || len != Some(file.text.len() as u64) {
-                fs::write(folder.join(PENDING), &file.text)?;
+                self.store.file.write_pending(file.text.as_bytes())?;
                 fs::rename(folder.join(PENDING), folder.join(&digest))?;
             }
             self.texts.insert(digest.clone());

@@ -296,3 +296,17 @@ fn no_ban_is_lost_while_the_filter_is_rebuilt() {
     let passed = (0..offenders).map(|it| rig.offer(&Frame::from_source(it), 1, 0)).sum::<u64>();
     assert_eq!((passed, bans.len() as u32), (0, offenders));
 }
+
+#[test]
+#[ignore = "needs root and a quiet machine"]
+fn two_cpus_spend_one_burst() {
+    let mut rig = rig(
+        "[[subscribers]]; file = 'plans'; burst_download = '4000pps'; burst_for = '1s'; capacity = 9",
+    );
+    // Each two seconds of 4,000 pps follow a rest that earns the whole burst back.
+    let start = rig.ns;
+    let ns = |round: u64| start + round / 4000 * 9 * SECOND + round % 4000 * SECOND / 2000;
+    let passed = race(&mut rig, ROUNDS, ns, same_frame);
+    assert_each(sums(&passed, 4000), |sum| (5000..5020).contains(&sum));
+    assert_counted(&rig, &passed);
+}

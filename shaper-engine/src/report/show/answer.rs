@@ -39,6 +39,7 @@ impl Overview {
             Cause::OwnRate => format!("its own rate{rate}"),
             Cause::Quota => format!("{whose} quota, which is spent"),
             Cause::Action => format!("{whose} action, which is `drop`"),
+            Cause::Suspended => "their suspension".into(),
             Cause::FullTable => "a full table".into(),
             Cause::Pool(pool) => format!("pool `{pool}`, which is full"),
             Cause::NearSide => format!("{near_side}: {near}"),
@@ -51,7 +52,7 @@ impl Overview {
             Some(End::Near) if cause.is_a_limit() => format!("; {near_side} is slow too: {near}"),
             _ => String::new(),
         };
-        format!("The {} of `{name}` is held back by {what}{also}.", present.direction)
+        format!("The {} of `{name}` is held back by {what}{also}.", present.way())
     }
 
     fn evidence(&self, end: End) -> String {

@@ -17,6 +17,7 @@ pub enum Cause {
     Quota,
     /// Its action is `drop`.
     Action,
+    Suspended,
     /// Its keys find no slot.
     FullTable,
     Pool(String),
@@ -108,12 +109,11 @@ fn tightest<'a>(path: &[&'a PoolSide]) -> Option<&'a PoolSide> {
 }
 
 /// What a pool passes, as a share of its rate.
-pub fn load(PoolSide { stats, traffic }: &PoolSide) -> f64 {
+fn load(PoolSide { stats, traffic, .. }: &PoolSide) -> f64 {
     stats.rate.map_or(0.0, |rate| traffic.passing.counted_in(rate.unit) / rate.per_second())
 }
 
 /// The same, but of this host's part if a fleet shares the pool, and of the present rate if it adapts.
-pub fn load_here(pool: &PoolSide) -> f64 {
-    let passing = pool.traffic.passing.counted_in(pool.stats.unit());
-    pool.stats.rate_here().map_or(load(pool), |rate| passing / rate.per_second())
+pub fn load_here(PoolSide { stats, traffic, .. }: &PoolSide) -> f64 {
+    stats.per_second().map_or(0.0, |rate| traffic.passing.counted_in(stats.unit()) / rate)
 }

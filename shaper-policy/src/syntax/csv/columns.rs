@@ -5,7 +5,13 @@ use shaper_common::abi::side::Side;
 
 use crate::syntax::quantity::Rate;
 
-const FIELDS: [&str; 9] = [
+const FIELDS: [&str; 15] = [
+    "plan",
+    "suspended",
+    "burst_download",
+    "burst_upload",
+    "burst_for",
+    "burst_amount",
     "pool",
     "priority",
     "weight",
@@ -28,6 +34,8 @@ pub enum Column {
     Minimum(Side, Option<String>),
     Field(&'static str),
     Circuit,
+    DeviceName,
+    Mac,
     Parent,
     ParentId,
     AnchorId,
@@ -101,7 +109,15 @@ fn ignore_harmless_repeats(columns: &mut [Column], headings: &[String]) {
     let gives_way = |column: &Column, heading: &str| match column {
         Column::Minimum(..) => is_soft_minimum(heading),
         _ => {
-            matches!(column, Column::Circuit | Column::Parent | Column::ParentId | Column::AnchorId)
+            matches!(
+                column,
+                Column::Circuit
+                    | Column::DeviceName
+                    | Column::Mac
+                    | Column::Parent
+                    | Column::ParentId
+                    | Column::AnchorId
+            )
         }
     };
     let others = columns.iter().zip(headings).filter(|(column, it)| !gives_way(column, it));
@@ -125,6 +141,8 @@ fn meaning(heading: &str) -> Column {
             return match lower.as_str() {
                 "name" | "circuit id" => Column::Name,
                 "circuit name" => Column::Circuit,
+                "device name" => Column::DeviceName,
+                "mac" | "mac address" => Column::Mac,
                 "parent node" => Column::Parent,
                 "parent node id" => Column::ParentId,
                 "anchor node id" => Column::AnchorId,
@@ -156,7 +174,7 @@ fn meaning(heading: &str) -> Column {
 /// `download Max Mbps`. A split at capitals would miss `CIRCUITID`, and break `kB/s`.
 pub(super) fn spaced(heading: &str) -> String {
     // A word stands ahead of any that it starts with.
-    const WORDS: &str = "addresses address anchor circuit clamp day download id ipv4 ipv6 ip max min name \
+    const WORDS: &str = "addresses address anchor burst circuit clamp day device download id ipv4 ipv6 ip mac max min name \
         node parent quota rate reset speed then timezone upload window";
     let mut words = Vec::new();
     for mut rest in tokens(heading) {

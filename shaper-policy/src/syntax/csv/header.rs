@@ -63,6 +63,14 @@ impl Header {
         })
     }
 
+    pub fn leave_unused(&mut self, is_unwanted: impl Fn(&str) -> bool) {
+        for column in &mut self.columns {
+            if matches!(column, Column::Field(field) if is_unwanted(field)) {
+                *column = Column::Unused;
+            }
+        }
+    }
+
     fn pairs(&self) -> impl Iterator<Item = (&str, &Column)> {
         self.headings.iter().map(String::as_str).zip(&self.columns)
     }

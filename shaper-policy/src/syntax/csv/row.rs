@@ -9,6 +9,7 @@ pub struct Row {
     /// address.
     pub has_no_id: bool,
     pub circuit: Option<String>,
+    pub devices: Vec<Box<str>>,
     /// The three cells that can name its node. Each may be empty.
     pub parent: String,
     pub parent_id: String,

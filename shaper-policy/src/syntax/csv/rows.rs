@@ -14,6 +14,7 @@ use super::{
 };
 use crate::syntax::{
     files::{File, LineIndex, NOT_UTF8, Provenance, lines},
+    mac,
     problems::{Place, Problems},
     quantity::Rate,
     values::{Net, check_name, items},
@@ -26,15 +27,23 @@ const MOST_FAULTS_IN_A_CELL: usize = 10;
 pub fn read(
     path: &Path,
     file: &File,
-    provenance: Provenance,
+    (provenance, has_plans): (Provenance, bool),
     problems: &mut Problems,
     mut take: impl FnMut(Row, &mut Problems) -> bool,
 ) {
     let (text, at) = (&file.text, |line| Place::new(path, Some(line)));
-    let Some(header) = Header::find(text, provenance) else {
+    let Some(mut header) = Header::find(text, provenance) else {
         let advice = "found no header: it needs the columns name, addresses, download and upload";
         return problems.error(at(1), advice);
     };
+    // Exports had columns with these names before shaper knew them.
+    header.leave_unused(|field| match field {
+        "plan" => !has_plans,
+        _ => {
+            provenance == Provenance::SavedByVersion01
+                && (field == "suspended" || field.starts_with("burst"))
+        }
+    });
     if let Some((first, second)) = header.duplicate() {
         return problems.error(
             at(header.line),
@@ -133,6 +142,8 @@ impl Cells<'_> {
             match column {
                 Column::Unused => {}
                 Column::Circuit => row.circuit = (!cell.is_empty()).then(|| cell.into()),
+                Column::DeviceName => row.devices.extend((!cell.is_empty()).then(|| cell.into())),
+                Column::Mac => row.devices.extend(items(cell).map(mac::spelled_out)),
                 Column::Parent => row.parent = cell.into(),
                 Column::ParentId => row.parent_id = cell.into(),
                 Column::AnchorId => row.anchor_id = cell.into(),
@@ -154,7 +165,14 @@ impl Cells<'_> {
                 Column::Rate(side, unit) if !cell.is_empty() => {
                     row.rates[*side] = self.rate(cell, *side, unit.as_deref()).map_err(fault).ok();
                 }
-                Column::Field(field @ ("quota" | "quota_then")) if !cell.is_empty() => {
+                Column::Field(field @ "suspended") if !cell.is_empty() => {
+                    row.extras
+                        .extend(yes_or_no(cell).map_err(fault).map(|it| (*field, it.to_string())));
+                }
+                Column::Field(
+                    field @ ("quota" | "quota_then" | "burst_download" | "burst_upload"
+                    | "burst_amount"),
+                ) if !cell.is_empty() => {
                     row.extras.extend(
                         self.with_decimal_point(cell).map_err(fault).map(|cell| (*field, cell)),
                     );
@@ -210,6 +228,15 @@ impl Cells<'_> {
             ));
         }
         Ok(number.replacen(',', ".", 1) + unit)
+    }
+}
+
+/// As databases and spreadsheets export a switch.
+fn yes_or_no(cell: &str) -> Result<bool, String> {
+    match cell.to_lowercase().as_str() {
+        "true" | "t" | "yes" | "y" | "1" | "x" => Ok(true),
+        "false" | "f" | "no" | "n" | "0" => Ok(false),
+        _ => Err(format!("`{cell}` is neither yes nor no")),
     }
 }
 

@@ -132,7 +132,7 @@ impl Arguments {
         let (request, describe): (_, Describe) = match self.command {
             Command::Change(change) => {
                 let request = match *change {
-                    Change::Apply { file, safety } => safety.apply(&source_for_all(&file)?)?,
+                    Change::Apply { file, flags } => flags.request(&source_for_all(&file)?)?,
                     change => change.request()?,
                 };
                 (request, Box::new(describe_changes))

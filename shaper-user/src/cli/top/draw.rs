@@ -117,7 +117,17 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
         let rate = stats.directions.iter().find_map(|it| it.rate);
         let limit = rate.map_or_else(|| action.to_string(), |rate| rate.to_string());
         let [near, far, resent] = quality::cells(tcp);
-        [stats.name.clone(), limit, passing, dropping, near, far, resent, remarks(&stats.total)]
+        [
+            stats.name.clone(),
+            stats.circuit.clone().unwrap_or_default(),
+            limit,
+            passing,
+            dropping,
+            near,
+            far,
+            resent,
+            remarks(&stats.total),
+        ]
     });
     let filter = if state.focus.filter.is_empty() {
         String::new()
@@ -130,6 +140,10 @@ fn rules(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
     let of_tcp = tcp_width(rules.iter().map(|it| &it.tcp));
     let columns = [
         ("RULE", Fill(name_share)),
+        (
+            "CIRCUIT",
+            if rules.iter().any(|it| it.stats.circuit.is_some()) { Fill(2) } else { HIDDEN },
+        ),
         ("LIMIT", Length(11)),
         ("PASSING", Length(11)),
         ("DROPPING", Length(11)),
@@ -174,7 +188,10 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
             }),
         ),
         Pane::Pools => table(
-            "Pools ".into(),
+            match screen.idle_pools {
+                0 => "Pools ".into(),
+                idle => format!("Pools, and {idle} that are idle "),
+            },
             [
                 ("POOL", Fill(1)),
                 ("DIRECTION", Length(9)),
@@ -185,13 +202,13 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
                 ("RESENT", of_tcp),
                 ("SHEDS", Length(5)),
                 ("CAUSE", Length(8)),
-                ("OVERLOAD", gauge),
+                ("LOAD", gauge),
             ],
-            screen.pools.iter().map(|LivePool { stats: it, tcp }| {
-                let [near, far, resent] = quality::cells(tcp);
+            screen.pools.iter().map(|LivePool { side, tcp }| {
+                let (it, [near, far, resent]) = (&side.stats, quality::cells(tcp));
                 [
                     it.label(),
-                    it.direction.clone(),
+                    it.way().into(),
                     it.rate_here().map_or(it.rate_text(), |it| it.to_string()),
                     it.share_text(),
                     near,
@@ -199,7 +216,7 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
                     resent,
                     format!("> {:.0}", it.threshold),
                     it.cause.clone().unwrap_or_default(),
-                    level(it.overload / 100.0),
+                    level(side.load().min(1.0)),
                 ]
             }),
         ),

@@ -38,14 +38,15 @@ enum Message {
     Quit,
 }
 
-pub fn run(global: &Global) -> Result<()> {
+pub fn run(filter: String, global: &Global) -> Result<()> {
     ensure!(
         super::is_terminal() && !global.json,
         "`top` needs a terminal; `shaper stats --watch` does without"
     );
     let client = global.client()?;
     let mut state = State::new(std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty()));
-    state.take(Ok(read(&client, Focus::default(), FIRST_PERIOD)?));
+    state.focus.filter = filter;
+    state.take(Ok(read(&client, state.focus.clone(), FIRST_PERIOD)?));
     // This also restores the terminal on a panic.
     let mut terminal = ratatui::try_init()?;
     let outcome = show(&mut terminal, state, &client);
@@ -60,7 +61,7 @@ fn read(client: &Client, focus: Focus, period: Duration) -> Result<Screen> {
 
 fn show(terminal: &mut DefaultTerminal, mut state: State, client: &Client) -> Result<()> {
     let (sender, messages) = mpsc::channel();
-    let focus = Arc::new(Mutex::new(Focus::default()));
+    let focus = Arc::new(Mutex::new(state.focus.clone()));
     listen(&sender);
     thread::spawn({
         let (sender, client, focus) = (sender.clone(), client.clone(), focus.clone());

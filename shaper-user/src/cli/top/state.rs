@@ -63,7 +63,9 @@ impl State {
     pub fn rules(&self) -> (Vec<&LiveRule>, usize) {
         let Some(screen) = &self.screen else { return (Vec::new(), 0) };
         let shows = self.focus.shows_rule(&screen.flows);
-        let mut rules = Vec::from_iter(screen.rules.iter().filter(|it| shows(&it.stats.name)));
+        // Only the daemon can search addresses and devices.
+        let is_shown = |it: &&LiveRule| screen.filter == self.focus.filter || shows(&it.stats.name);
+        let mut rules = Vec::from_iter(screen.rules.iter().filter(is_shown));
         rules.sort_by_key(|rule| self.focus.order.rank(rule.bit_rates));
         let last = rules.len().saturating_sub(1);
         (rules, self.focus.selected.saturating_sub(screen.skipped).min(last))

@@ -3,8 +3,8 @@
 
 use std::collections::VecDeque;
 
-use jiff::Timestamp;
-use shaper_engine::history::periods::Resolution;
+use jiff::{Timestamp, tz::TimeZone};
+use shaper_engine::history::periods::{Resolution, step_of};
 
 use crate::state::history::Reading;
 
@@ -18,14 +18,13 @@ const MOST_READINGS: usize = 500;
 pub struct Backlog(pub VecDeque<(Timestamp, Reading)>);
 
 impl Backlog {
-    pub fn push(&mut self, at: Timestamp, reading: Reading) {
+    pub fn push(&mut self, at: Timestamp, zone: &TimeZone, reading: Reading) {
         let most = (MOST_ROWS / reading.current.len().max(1)).clamp(2, MOST_READINGS);
-        let step_of = |time| Resolution::STEPS.start_of(time);
         self.0.pop_back_if(|(last, _)| step_of(*last) == step_of(at));
         self.0.push_back((at, reading));
         while self.0.len() > most {
             // Bills go by days, so the last reading of a day is the last to go.
-            let day_of = |index: usize| Resolution::DAYS.start_of(self.0[index].0);
+            let day_of = |index: usize| Resolution::DAYS.start_of(self.0[index].0, zone);
             let within_a_day = (0..self.0.len() - 1).find(|it| day_of(*it) == day_of(it + 1));
             self.0.remove(within_a_day.unwrap_or(0));
         }
@@ -40,7 +39,11 @@ mod tests {
     fn a_long_failure_keeps_the_end_of_each_day_and_the_latest_steps() {
         let (mut backlog, minutes_in_a_day) = (Backlog::default(), 24 * 60);
         for minute in 0..5 * minutes_in_a_day {
-            backlog.push(Timestamp::from_second(minute * 60).unwrap(), Reading::default());
+            backlog.push(
+                Timestamp::from_second(minute * 60).unwrap(),
+                &TimeZone::UTC,
+                Reading::default(),
+            );
         }
         let minutes = Vec::from_iter(backlog.0.iter().map(|(at, _)| at.as_second() / 60 + 1));
         assert_eq!(minutes.len(), MOST_READINGS);

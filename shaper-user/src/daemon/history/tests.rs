@@ -3,6 +3,7 @@
 use shaper_common::abi::{counters::Verdict, id::Id};
 use shaper_engine::{
     clock::moment,
+    history::periods::Resolution,
     memory::{Lengths, Memory, random_secret, slot_allocator::SlotAllocator},
 };
 use shaper_policy::{
@@ -100,7 +101,8 @@ impl Host {
     }
 
     fn counted(&self) -> BTreeMap<String, u64> {
-        let rows = self.history.totals(Window::covering(NOW, Timestamp::MAX, NOW), NOW).unwrap();
+        let window = Window { resolution: Resolution::STEPS, since: 0, until: i64::MAX };
+        let rows = self.history.totals(window, NOW).unwrap();
         let labels = self.history.labels(rows.iter().map(|it| it.id)).unwrap();
         rows.iter().map(|it| (labels[&it.id].name.clone(), it.totals.0[0])).collect()
     }

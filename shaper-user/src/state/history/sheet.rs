@@ -1,7 +1,7 @@
 //! A sheet holds what all accounts have counted in one period. Its rows are sorted by id and packed
 //! into pages, since a record for each row would take several times the space and the time.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::Result;
 use redb::{ReadableTable, Table};
@@ -30,15 +30,25 @@ pub trait Sheets: ReadableTable<PageKey, &'static [u8]> {
 
     /// The rows of a sheet, or only that of one id.
     fn rows<T: DeserializeOwned>(&self, start: i64, only: Option<u64>) -> Result<Vec<Row<T>>> {
-        let pages = self.range((start, only.unwrap_or(0))..=(start, u64::MAX))?;
+        self.rows_among(start, only.map_or(0..=u64::MAX, |id| id..=id))
+    }
+
+    fn rows_among<T: DeserializeOwned>(
+        &self,
+        start: i64,
+        ids: RangeInclusive<u64>,
+    ) -> Result<Vec<Row<T>>> {
         let mut rows = Vec::new();
-        for page in pages.take(only.map_or(usize::MAX, |_| 1)) {
-            let (_, page) = page?;
+        for page in self.range((start, *ids.start())..=(start, u64::MAX))? {
+            let (key, page) = page?;
             let mut rest = page.value();
             while !rest.is_empty() {
                 let row: Row<T>;
                 (row, rest) = postcard::take_from_bytes(rest)?;
-                rows.extend(only.is_none_or(|id| id == row.id).then_some(row));
+                rows.extend(ids.contains(&row.id).then_some(row));
+            }
+            if key.value().1 >= *ids.end() {
+                break;
             }
         }
         Ok(rows)

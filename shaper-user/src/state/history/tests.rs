@@ -37,8 +37,9 @@ fn series(
     let take = |start: i64, rows: Vec<Row>| {
         for Row { totals, .. } in rows {
             assert_eq!(totals, row(id, totals.0[0]).totals);
-            *counts.entry((start - resolution.start_of(NOON)) / resolution.seconds).or_default() +=
-                totals.0[0];
+            *counts
+                .entry((start - resolution.start_of(NOON, &store.zone)) / resolution.seconds)
+                .or_default() += totals.0[0];
         }
     };
     store.visit((window, Some(id)), live, take).unwrap();
@@ -115,7 +116,9 @@ fn old_periods_and_names_go_but_not_for_a_clock_that_jumps() {
     }
     let days = saved(&store, Resolution::DAYS, 7);
     assert_eq!((days.len(), days[0], has_name(7), has_name(8)), (398, (1, 1), true, false));
-    assert_eq!(saved(&store, Resolution::STEPS, 7).len(), 300);
+    assert!(
+        (300..=300 + STEPS_DELETED_AT_ONCE).contains(&saved(&store, Resolution::STEPS, 7).len())
+    );
 
     save(&store, &reading(1, &[(7, 400)]), minutes(10_000 * 1440));
     assert_eq!(saved(&store, Resolution::DAYS, 7)[0], (2, 1));
@@ -142,4 +145,51 @@ fn a_new_file_has_only_what_the_damaged_one_lacks() {
         save(&store, &taken_over(1025), NOON);
         assert_eq!(saved(&store, Resolution::DAYS, 7), [(0, expected)]);
     }
+}
+
+#[test]
+fn days_follow_the_zone_and_older_ones_say_where_they_were_cut() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = store_in(&folder);
+    save(&store, &reading(1, &[(7, 1)]), minutes(13 * 60));
+    store.zone = TimeZone::get("America/New_York").unwrap();
+    let cut = [Cut { last_day: 20_001 * 86_400, zone: "UTC".into() }];
+    assert_eq!(store.cuts().unwrap(), cut);
+    // Midnight is at 04:00 UTC there.
+    for (count, hours) in [(3, 39), (7, 40)] {
+        save(&store, &reading(1, &[(7, count)]), minutes(hours * 60));
+    }
+    assert_eq!(saved(&store, Resolution::DAYS, 7), [(1, 3), (2, 4)]);
+    assert_eq!(store.cuts().unwrap(), cut);
+}
+
+#[test]
+fn the_percentile_is_exact_while_steps_are_deleted_and_after_the_month() {
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let (store, mut random) = (store_in(&folder), fastrand::Rng::with_seed(1));
+    let month = Window::month_around(NOON.as_second(), &store.zone);
+    let at = |step: i64| Timestamp::from_second(month.until + (step - 600) * 300).unwrap();
+    let (ids, mut counts, mut samples) = ([7, u64::MAX], [0; 2], [Vec::new(), Vec::new()]);
+    for step in 0..1100 {
+        for (index, count) in counts.iter_mut().enumerate() {
+            let gain = if step % (1 + 9 * index as i64) == 0 { random.u64(1..1000) } else { 0 };
+            *count += gain;
+            samples[index].extend((step < 600).then_some(gain * 1000));
+        }
+        save(&store, &reading(1, &[(ids[0], counts[0]), (ids[1], counts[1])]), at(step));
+        if [99, 499, 599, 899, 1099].contains(&step) {
+            let expected = [0, 1].map(|index| {
+                samples[index].sort_unstable();
+                let rank = (samples[index].len() * 95).div_ceil(100);
+                Row { id: ids[index], totals: [samples[index][rank - 1], 0] }
+            });
+            let of = |only| store.percentiles(month, only, at(step + 1)).unwrap().rows.unwrap();
+            assert_eq!(
+                (&of(None)[..], &of(Some(7))[..]),
+                (&expected[..], &expected[..1]),
+                "{step}"
+            );
+        }
+    }
+    assert!(saved(&store, Resolution::STEPS, 7).len() < 400);
 }

@@ -56,3 +56,14 @@ fn any_damage_is_refused_and_the_next_save_mends_it() {
         assert!(restore().unwrap().is_some());
     }
 }
+
+#[test]
+fn a_deadline_goes_by_the_wall_clock_only_across_a_reboot() {
+    let at = |boot, uptime, wall| Clock {
+        boot,
+        ticks: ticks_in(Duration::from_secs(uptime)),
+        wall: Timestamp::from_second(wall).unwrap(),
+    };
+    let until = |now| at(1, 1000, 5000).carry(Duration::from_secs(1600), now).as_secs();
+    assert_eq!([at(1, 1100, 9999), at(2, 30, 5100), at(2, 30, 9999)].map(until), [1600, 530, 30]);
+}

@@ -12,6 +12,7 @@ mod dashboard;
 mod fleet;
 mod floods;
 mod history;
+mod isp;
 mod many_subscribers;
 mod quality;
 mod quotas;
