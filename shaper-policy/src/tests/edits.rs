@@ -11,7 +11,7 @@ fn add(policy: &Policy, fields: Json, before: Option<&str>) -> (String, String) 
         .add("new", fields, before, &Files::default())
         .unwrap_or_else(|problems| (policy.clone(), problems));
     let names = Vec::from_iter(policy.rules.iter().map(|rule| rule.name.as_str()));
-    (names.join(" "), problems.0.iter().map(|problem| format!("{problem}\n")).collect())
+    (names.join(" "), lines(&problems))
 }
 
 fn rules(rules: &[(&str, &str)]) -> Policy {
@@ -69,7 +69,7 @@ fn a_rule_that_overrides_subscribers_counts_them() {
         (json!({"src": "100.64.1.7", "proto": "tcp", "action": "pass"}), "1 subscriber, `bob`"),
         (json!({"rate": "1mbit"}), "3 subscribers, such as `ann`"),
         (json!({"dst": "192.0.2.0/24", "rate": "1mbit"}), ""),
-        (json!({"dport": 53, "rate": "1mbit"}), ""),
+        (json!({"dport": 53, "rate": "1mbit"}), "out of their plans by `dport`"),
     ] {
         let (_, said) = add(&policy, fields, None);
         assert!(said.contains(whom) && whom.is_empty() == said.is_empty(), "{said}");

@@ -111,7 +111,7 @@ fn cells_that_may_have_moved_are_refused_and_other_uneven_rows_are_named() {
     assert_problems(
         &sections,
         &[("rows", rows)],
-        &[UNUSED, &[":2: warning", "`upload`"], &[":3: error", "mac is `10.0.0.2`"]],
+        &[&[":2: warning", "`upload`"], &[":3: error", "mac is `10.0.0.2`"]],
     );
     let saved = source(&format!("interface = [{{ name = 'a' }}]\n{sections}"), &[("rows", rows)]);
     assert_eq!(saved.restore().unwrap().roster.count(), 2);
@@ -244,8 +244,10 @@ fn the_first_row_of_a_circuit_gives_its_plan() {
     );
     assert_eq!(subscribers(&rows), ["7: 10.0.0.1 10.0.0.2 10.0.0.3: 50 Mbit/s, 10 Mbit/s"]);
     assert_eq!(with_rows(&rows).subscriber(0).fields.quota, None);
-    let [rates, quota]: [&[&str]; 2] =
-        [&[":3: warning", "other rates at /rows:2"], &[":4: warning", "or quota at /rows:2"]];
+    let [rates, quota]: [&[&str]; 2] = [
+        &[":3: warning", "other rates at /rows:2"],
+        &[":4: warning", "quota or suspension at /rows:2"],
+    ];
     assert_problems(TABLE, &[("rows", &rows)], &[UNUSED, rates, quota]);
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
-use super::assert_reads_back;
+use super::{assert_reads_back, lines};
 use crate::{
     Policy,
     check::{live::LiveChanges, subscriber_spec::SubscriberSpec},
@@ -60,7 +60,7 @@ impl Desk {
         let mut said = Problems::default();
         (self.policy, self.live) = self.live.carry(&self.policy, &filed(rows), &mut said);
         assert_reads_back(&self.policy);
-        said.to_string()
+        lines(&said)
     }
 
     /// Its first address, its Mbit/s each way, and a `!` if it is suspended.

@@ -111,6 +111,11 @@ fn subscriber_files_read_the_same_however_they_were_saved() {
     }
 }
 
+/// The warnings and notes too.
+fn lines(problems: &crate::syntax::problems::Problems) -> String {
+    problems.0.iter().map(|problem| format!("{problem}\n")).collect()
+}
+
 #[test]
 fn libreqos_files_are_read_as_they_are() {
     let rows = "# exported\nCircuit ID,Circuit Name,Device ID,MAC,IPv4,IPv6,Download Min Mbps,Upload Min Mbps,Download Max Mbps,Upload Max Mbps,Comment
@@ -122,11 +127,7 @@ fn libreqos_files_are_read_as_they_are() {
         ["1: 100.64.0.1 100.64.0.14 fdd7:b724:0:100::/56 100.64.0.3: 155.5 Mbit/s, 20 Mbit/s"]
     );
     let pooled = format!("{TABLE}\npool = 'p'\n[[pool]]\nname = 'p'\nrate = '1gbit'");
-    assert_problems(
-        &pooled,
-        &[("rows", rows)],
-        &[&["note: columns not used: Device ID, MAC, Comment"]],
-    );
+    assert_problems(&pooled, &[("rows", rows)], &[&["note: columns not used: Device ID, Comment"]]);
 }
 
 #[test]

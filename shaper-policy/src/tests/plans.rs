@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 use shaper_common::abi::side::Side;
 
-use super::{assert_problems, assert_reads_back};
+use super::{assert_problems, assert_reads_back, lines};
 use crate::{
     Policy, diff,
     fixtures::{check, policy, policy_with},
@@ -30,7 +30,7 @@ fn set(policy: &Policy, name: &str, fields: Json) -> Result<(Policy, String), St
     let edited = policy
         .intended_change(name, &patch)
         .and_then(|it| policy.set(&it.0, &it.1, &Default::default()));
-    edited.map(|(policy, said)| (policy, said.to_string())).map_err(|it| it.to_string())
+    edited.map(|(policy, said)| (policy, lines(&said))).map_err(|it| it.to_string())
 }
 
 /// The Mbit/s of download, upload and least download.
@@ -202,7 +202,7 @@ fn a_rule_that_subscribers_can_choose_to_match_is_warned_of() {
         let (_, said) =
             check(&format!("{PLANS}[[rule]]\nname = 'r'\n{fields}"), &[("rows", ROWS)]).unwrap();
         assert_eq!(
-            said.to_string().contains("lets subscribers out of their plans"),
+            lines(&said).contains("lets subscribers out of their plans"),
             is_a_way_out,
             "{fields}"
         );

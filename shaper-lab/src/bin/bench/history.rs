@@ -17,7 +17,7 @@ pub fn size_and_cost(bench: &Bench) {
     let counts = bench.number("subscribers").map_or(vec![20_000, 200_000], |count| vec![count]);
     table(
         "The history, with every subscriber busy both ways. The full size is 300 steps and 398 days of the sizes measured.",
-        "subscribers|CPU for a save, ms|% of a core|MB a step|MB a day|full size, MB|`usage NAME`, ms|`usage`, ms",
+        "subscribers|CPU for a save, ms|% of a core|MB a step|MB a day|full size, MB|`usage NAME`, ms|`usage`, ms|`usage --month`, ms",
         counts.into_iter().map(|count| measure(bench, count as u32)),
     );
 }
@@ -51,16 +51,16 @@ fn measure(bench: &Bench, count: u32) -> String {
     let day = growth(STEPS_A_DAY, &|turn| format!("2027-03-{:02} 12:00:00", 1 + turn)).1 / 2.0;
 
     let cpu = median(costs);
-    let [one, all] = ["customer-7 ", ""].map(|name| {
-        median((0..3).map(|_| seconds(|| shaper.ok(&format!("usage {name}--since 30d --csv")))))
-    });
+    let [one, all, month] = ["customer-7 --since 30d", "--since 30d", "--month 2027-03"]
+        .map(|what| median((0..3).map(|_| seconds(|| shaper.ok(&format!("usage {what} --csv"))))));
     format!(
-        "{count}|{:.0}|{:.3}|{step:.2}|{day:.2}|{:.0}|{:.0}|{:.0}",
+        "{count}|{:.0}|{:.3}|{step:.2}|{day:.2}|{:.0}|{:.0}|{:.0}|{:.0}",
         cpu * 1e3,
         cpu / 300.0 * 100.0,
         base + STEPS_KEPT * step + DAYS_KEPT * day,
         one * 1e3,
         all * 1e3,
+        month * 1e3,
     )
 }
 

@@ -3,6 +3,7 @@
 use shaper_lab::{
     isp::{self, Isp},
     net::Pair,
+    shaper::Shaper,
 };
 
 use crate::{
@@ -34,6 +35,30 @@ pub fn loading_and_changing(bench: &Bench) {
         "subscribers|nodes|subscriber add|add --replace|set|subscriber remove",
         changes,
     );
+    table(
+        &format!("Everybody has one plan: the median and the slowest of {CHANGES}, in ms"),
+        "subscribers|nodes|set plan:NAME|the same with --for",
+        [change_a_plan(bench, bench.number("subscribers").unwrap_or(100_000) as u32)],
+    );
+}
+
+fn change_a_plan(bench: &Bench, subscribers: u32) -> String {
+    let pair = Pair::create();
+    let mut shaper = bench.shaper(&pair.receiver);
+    Isp { subscribers: 0, nodes: NODES, bottlenecks: Vec::new() }.write(&shaper, 0);
+    let rows = (0..subscribers).map(|n| format!("c{n},{},node-{}\n", Isp::address(n), n % NODES));
+    shaper.write("ShapedDevices.csv", format!("name,ip,pool\n{}", String::from_iter(rows)));
+    let plan = "[[plan]]\nname = 'home'\ndownload = '50mbit'\nupload = '10mbit'";
+    shaper.write_policy(&format!("{}\nplan = 'home'\n{plan}", isp::SECTION));
+    shaper.start("--config policy.toml");
+    let times = ["--download", "--for 1h --upload"]
+        .map(|flags| time_changes(&shaper, |n| format!("set plan:home {flags} {}mbit", 60 + n)));
+    format!("{subscribers}|{NODES}|{}", times.join("|"))
+}
+
+fn time_changes(shaper: &Shaper, command: impl Fn(u32) -> String) -> String {
+    let times = Vec::from_iter((0..CHANGES).map(|n| 1e3 * seconds(|| shaper.ok(&command(n)))));
+    format!("{:.0}, {:.0}", median(times.clone()), percentile(99, times))
 }
 
 fn measure(bench: &Bench, subscribers: u32, nodes: u32) -> (String, String) {
@@ -72,10 +97,7 @@ fn measure(bench: &Bench, subscribers: u32, nodes: u32) -> (String, String) {
         &|n| format!("set c{} --download 31mbit", row(n)),
         &|n| format!("subscriber remove c{}", row(n)),
     ];
-    let changes = commands.map(|command| {
-        let times = Vec::from_iter((0..CHANGES).map(|n| 1e3 * seconds(|| shaper.ok(&command(n)))));
-        format!("{:.0}, {:.0}", median(times.clone()), percentile(99, times))
-    });
+    let changes = commands.map(|command| time_changes(&shaper, command));
     let size = format!("{subscribers}|{nodes}");
     (format!("{size}|{}", load.join("|")), format!("{size}|{}", changes.join("|")))
 }

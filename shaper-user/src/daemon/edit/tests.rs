@@ -166,7 +166,7 @@ fn set_takes_an_address_or_a_circuits_name() {
         ("100.64.0.4/30", changed),
         ("Mill", changed),
         ("192.0.2.1", "rule `one`: rate 1 Mbit/s → 9 Mbit/s"),
-        ("Twin", "of `64` and of `65`"),
+        ("Twin", "of `64` (Twin), `65` (Twin)"),
         ("100.64.9.9", "only one of the addresses under `unlisted`"),
         ("192.0.2.9", "only one of the addresses under `many`"),
         ("203.0.113.1", "no subscriber has 203.0.113.1"),

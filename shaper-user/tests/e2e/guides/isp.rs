@@ -58,6 +58,8 @@ fn follow(mut guide: Guide) {
     Limit::mbit(15.0).assert_holds(&[&bakerys_upload]);
     Limit::mbit(10.0).assert_holds(&[&newcomer]);
     guide.follow_to("systemctl reload", &mut shaper);
+    Limit::mbit(15.0).assert_holds(&[&bakerys_upload]);
+    guide.follow_to("--discard-live", &mut shaper);
     Limit::mbit(5.0).assert_holds(&[&bakerys_upload]);
 
     guide.follow_to("systemctl disable", &mut shaper);
