@@ -67,7 +67,10 @@ fn plans(old: &Policy, new: &Policy, found: &mut Vec<String>) {
 /// It leaves out what a change of their plan has done to all who have that.
 fn service_changes([old, new]: [(&Policy, &Service); 2]) -> Vec<String> {
     let in_force = field_changes(&old.1.fields, &new.1.fields);
-    if old.1.fields.plan.is_none() && new.1.fields.plan.is_none() {
+    let plan = new.1.fields.plan.as_ref().or(old.1.fields.plan.as_ref());
+    if plan.is_none_or(|it| old.0.plans.get(&it.0) == new.0.plans.get(&it.0))
+        && !in_force.is_empty()
+    {
         return in_force;
     }
     let [old, new] =

@@ -8,8 +8,8 @@ const KEPT: usize = (31 * 24 + 1) * 12 / 20 + 1;
 /// The bytes that one side has passed in its busiest steps.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peaks {
-    /// How many of the very highest are left out, once the month is over.
-    skipped: usize,
+    /// The month is over, and only the percentile is left.
+    is_closed: bool,
     /// The highest first. They are stored as differences, which are shorter.
     #[serde(with = "differences")]
     bytes: Vec<u64>,
@@ -18,7 +18,7 @@ pub struct Peaks {
 impl Peaks {
     pub fn insert(&mut self, bytes: u64) {
         let place = self.bytes.partition_point(|it| *it >= bytes);
-        if bytes != 0 && place < KEPT {
+        if bytes != 0 && place < KEPT && !self.is_closed {
             self.bytes.insert(place, bytes);
             self.bytes.truncate(KEPT);
         }
@@ -26,12 +26,12 @@ impl Peaks {
 
     /// The highest that is left when the busiest twentieth of so many `steps` are thrown away. Idle steps count too.
     pub fn percentile(&self, steps: usize) -> u64 {
-        self.bytes.get((steps / 20).saturating_sub(self.skipped)).copied().unwrap_or(0)
+        self.bytes.get(if self.is_closed { 0 } else { steps / 20 }).copied().unwrap_or(0)
     }
 
     /// Forgets all but the percentile.
     pub fn close(&mut self, steps: usize) {
-        *self = Self { bytes: vec![self.percentile(steps)], skipped: steps / 20 };
+        *self = Self { bytes: vec![self.percentile(steps)], is_closed: true };
     }
 }
 
@@ -73,7 +73,8 @@ mod tests {
             let expected = all[(steps * 95_usize).div_ceil(100) - 1];
             assert_eq!(peaks.percentile(steps), expected);
             peaks.close(steps);
-            assert_eq!(peaks.percentile(steps), expected);
+            // In another time zone the month may have an hour more.
+            assert_eq!([steps, steps + 12].map(|it| peaks.percentile(it)), [expected; 2]);
         }
     }
 }

@@ -90,6 +90,9 @@ impl Policy {
             problems.warn(place.clone(), advice);
         }
         self.warn_of_minimum(self.subscriber(index), problems);
+        if patch.0.contains_key("suspended") && self.subscriber(index).config.is_suspended() {
+            overrides::note_ways_past_suspension(&self.rules, problems);
+        }
         Ok(())
     }
 
@@ -297,9 +300,13 @@ impl Policy {
         }
         let (subscriber, stated) = (&self.roster.subscribers[index], self.stated_in_files(index));
         let row = subscriber.service.map(|row| &self.services[row]);
-        let is_suspended = is_on(row.map_or(stated.suspended, |row| row.fields.suspended));
-        own.suspended.take_if(|it| !it.0 && !is_suspended);
-        let service = self.service_with(subscriber, &own)?;
+        // `false` is kept only where it lifts a suspension.
+        let lifted = own.suspended.take_if(|it| !it.0);
+        let mut service = self.service_with(subscriber, &own)?;
+        if lifted.is_some() && is_on(service.fields.suspended) {
+            own.suspended = lifted;
+            service = self.service_with(subscriber, &own)?;
+        }
         if row.is_some() && own.or(&stated) == stated {
             self.exceptions.remove(&index);
         } else {

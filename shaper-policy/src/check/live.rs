@@ -18,6 +18,7 @@ use crate::{
         subject::PLAN_PREFIX,
         subscribers::Origin,
     },
+    refuse,
     syntax::{
         fields::{Patch, is_on},
         files::{Files, Provenance},
@@ -75,6 +76,25 @@ impl LiveChanges {
         }
     }
 
+    /// Refuses `next` in place of `live`, if it has lost as many subscribers as an export that failed would.
+    pub fn refuse_to_shrink(&self, live: &Policy, next: &Policy) -> Result<(), Problems> {
+        const HARMLESS: usize = 10;
+        const MOST_OF_ALL: usize = 5;
+        let lost = live.roster.subscribers.iter().filter(|it| {
+            it.origin != Origin::Unlisted
+                && next.roster.index_of(&it.name).is_none()
+                && self.0.get(&it.name) != Some(&None)
+        });
+        let (lost, all) = (lost.count(), live.roster.count());
+        if lost > HARMLESS && lost * MOST_OF_ALL > all {
+            let advice = "if the export is whole, apply it with --force";
+            refuse!(
+                "this would remove {lost} of the {all} subscribers, which is more than a fifth: {advice}"
+            );
+        }
+        Ok(())
+    }
+
     pub fn count(&self, policy: &Policy) -> LiveCounts {
         let mut counts = LiveCounts::default();
         for (name, was) in &self.0 {
@@ -117,7 +137,7 @@ impl LiveChanges {
         for (name, was) in &self.0 {
             let versions = Versions {
                 was: was.as_ref(),
-                live: live.keys_of(name),
+                live: live.live_keys_of(name, was.as_ref()),
                 filed: filed.keys_of(name),
             };
             let (kept, is_overruled) = versions.merge();
@@ -126,7 +146,12 @@ impl LiveChanges {
                 (None, None) => {}
                 (None, Some(_)) => drop(replacements.insert(name.clone(), None)),
                 (Some(kept), filed) => {
-                    let patch = changes(filed.as_ref().unwrap_or(&Keys::new()), &kept);
+                    let mut patch = changes(filed.as_ref().unwrap_or(&Keys::new()), &kept);
+                    // A live plan goes before the row, so a live value counts even if the row has it too.
+                    if patch.contains_key("plan") {
+                        let own = live.own_keys_of(name).into_iter();
+                        patch.extend(own.filter(|(key, value)| kept.get(key) == Some(value)));
+                    }
                     let needs_no_row = |(key, value): (&String, &Json)| {
                         value.is_null() || SubscriberSpec::is_of_identity(key)
                     };
@@ -150,7 +175,7 @@ impl LiveChanges {
         }
         let mut policy = filed.with_replacements(replacements, problems);
         for (name, patch) in patches {
-            policy.set_or_warn(name, &patch, problems);
+            policy.set_what_fits(name, patch, problems);
         }
         let mut notes = Self::default();
         self.0.keys().for_each(|name| notes.note(name, filed, &policy));
@@ -229,7 +254,7 @@ fn by_side(Patch(patch): &Patch) -> Keys {
 
 fn warn_of_end(name: &str, why: &str, problems: &mut Problems) {
     problems.warn_with(|| {
-        (Place::NOWHERE, format!("the live change to `{name}` no longer fits, and ends: {why}"))
+        (Place::NOWHERE, format!("a live change to `{name}` no longer fits, and ends: {why}"))
     });
 }
 
@@ -251,7 +276,41 @@ impl Policy {
         Some(keys)
     }
 
-    fn set_or_warn(&mut self, name: &str, patch: &Patch, problems: &mut Problems) {
+    /// A suspension that comes from a plan or a section is no live change, and must not become one.
+    fn live_keys_of(&self, name: &str, was: Option<&Keys>) -> Option<Keys> {
+        let mut keys = self.keys_of(name)?;
+        let index = self.roster.index_of(name);
+        if let Some(index) = index.filter(|it| self.service(*it).written.suspended.is_none()) {
+            let has_row = self.roster.subscribers[index].service.is_some();
+            match was.filter(|_| has_row) {
+                Some(was) => keys.insert("suspended".into(), was.get("suspended")?.clone()),
+                None => keys.shift_remove("suspended"),
+            };
+        }
+        Some(keys)
+    }
+
+    /// Those that lie over its row.
+    fn own_keys_of(&self, name: &str) -> Keys {
+        let exception = self.roster.index_of(name).and_then(|index| self.exceptions.get(&index));
+        exception.map(|it| Keys::from(it.own.clone())).unwrap_or_default()
+    }
+
+    /// A plan or a pool that has gone must not take a suspension with it.
+    fn set_what_fits(&mut self, name: &str, Patch(patch): Patch, problems: &mut Problems) {
+        let Err(why) = self.set_in_place(name, &Patch(patch.clone())) else { return };
+        warn_of_end(name, &why.to_string(), problems);
+        let smaller: [fn(&str) -> bool; 3] =
+            [|key| key != "plan", |key| key != "pool", |key| key == "suspended"];
+        for stays in smaller {
+            let rest = patch.clone().into_iter().filter(|(key, _)| stays(key));
+            if self.set_in_place(name, &Patch(rest.collect())).is_ok() {
+                break;
+            }
+        }
+    }
+
+    fn set_in_place(&mut self, name: &str, patch: &Patch) -> Result<(), Problems> {
         let failure = match self.roster.index_of(name) {
             // In place, since a copy of the policy for each of thousands would take seconds.
             Some(index) => {
@@ -269,7 +328,7 @@ impl Policy {
             }
             None => self.set(name, patch, &Files::default()).map(|it| *self = it.0).err(),
         };
-        failure.inspect(|why| warn_of_end(name, &why.to_string(), problems));
+        failure.map_or(Ok(()), Err)
     }
 
     /// Makes them all at once, and leaves out those that do not fit.

@@ -54,6 +54,17 @@ pub fn warn(
     }
 }
 
+pub fn note_ways_past_suspension(rules: &[Arc<Rule>], problems: &mut Problems) {
+    const MOST_NAMED: usize = 5;
+    let open =
+        rules.iter().filter(|it| !it.config.drops() && it.conditions.meta == Meta::default());
+    if let Some(names) = first_few(open, MOST_NAMED, |it| format!("`{}`", it.name)) {
+        let text =
+            format!("rules come first, so a suspension does not stop what these match: {names}");
+        problems.note(Place::NOWHERE, text);
+    }
+}
+
 /// What a sender can put into its packets at will.
 const CHOSEN_BY_SENDERS: [&str; 11] = [
     "dscp",

@@ -158,6 +158,10 @@ impl<'a> Reader<'a> {
         let place_of = |rule: &Rule| Place::new(self.path, self.rule_lines[&rule.name]);
         hidden::warn_of_all(policy, place_of, problems);
         overrides::warn(&policy.roster, &policy.rules, place_of, problems);
+        if !policy.while_suspended.is_empty() || policy.action_configs().any(|it| it.is_suspended())
+        {
+            overrides::note_ways_past_suspension(&policy.rules, problems);
+        }
         for rule in &policy.rules {
             references::warn_of_unknown_interfaces(policy, rule, &place_of(rule), problems);
         }

@@ -82,25 +82,6 @@ impl Policy {
         Ok((Self { roster, exceptions, ..self.clone() }, Problems::default()))
     }
 
-    /// Refuses to be replaced by `next`, if that has lost as many rows as an export that failed would.
-    pub fn refuse_to_shrink_to(&self, next: &Self) -> Result<(), Problems> {
-        const HARMLESS: usize = 10;
-        const MOST_OF_ALL: usize = 5;
-        let rows =
-            self.roster.subscribers.iter().filter(|it| matches!(it.origin, Origin::Row { .. }));
-        let (lost, all) = (
-            rows.filter(|it| next.roster.index_of(&it.name).is_none()).count(),
-            self.roster.count(),
-        );
-        if lost > HARMLESS && lost * MOST_OF_ALL > all {
-            let advice = "if the export is whole, apply it with --force";
-            refuse!(
-                "this would remove {lost} of the {all} subscribers, which is more than a fifth: {advice}"
-            );
-        }
-        Ok(())
-    }
-
     /// The place in the roster of a subscriber that can be replaced or removed.
     pub fn listed(&self, name: &str) -> Result<usize, Problems> {
         let is_listed = |it: &Subscriber| it.origin != Origin::Unlisted;

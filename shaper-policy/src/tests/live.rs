@@ -18,12 +18,17 @@ struct Desk {
     live: LiveChanges,
 }
 
+const PLANS: &str = "[[plan]]\nname = 'home'\nrate = '10mbit'
+    [[plan]]\nname = 'cutoff'\nrate = '10mbit'\nsuspended = true
+    [[plan]]\nname = 'gold'\nrate = '90mbit'";
+
 fn filed(rows: &[&str]) -> Policy {
-    let sections = "[[plan]]\nname = 'home'\nrate = '10mbit'\n[[subscribers]]\nfile = 'rows'";
-    policy_with(
-        sections,
-        &[("rows", &format!("name,ip,plan,download,upload,suspended\n{}", rows.join("\n")))],
-    )
+    filed_with(PLANS, rows)
+}
+
+fn filed_with(plans: &str, rows: &[&str]) -> Policy {
+    let rows = format!("name,ip,plan,download,upload,suspended\n{}", rows.join("\n"));
+    policy_with(&format!("{plans}\n[[subscribers]]\nfile = 'rows'"), &[("rows", &rows)])
 }
 
 fn patch(fields: Json) -> Patch {
@@ -162,9 +167,63 @@ fn a_policy_may_lose_a_fifth_or_ten() {
         let rows = Vec::from_iter((0..count).map(|n| format!("s{n},10.0.0.{n},home,,,")));
         filed(&Vec::from_iter(rows.iter().map(String::as_str)))
     };
-    let is_refused = |(old, new)| of(old).refuse_to_shrink_to(&of(new)).is_err();
+    let is_refused =
+        |(old, new)| LiveChanges::default().refuse_to_shrink(&of(old), &of(new)).is_err();
     assert_eq!(
         [(100, 80), (100, 79), (10, 0), (11, 0), (30, 20), (0, 9)].map(is_refused),
         [false, true, false, true, false, false]
     );
+}
+
+#[test]
+fn only_those_from_files_count_as_lost() {
+    let mut desk = Desk::new();
+    for n in 10..30 {
+        desk.add(&format!("s{n}"), json!({"addresses": format!("10.0.0.{n}"), "plan": "home"}));
+    }
+    let is_refused =
+        |live: &LiveChanges| live.refuse_to_shrink(&desk.policy, &filed(&[ANN])).is_err();
+    // With no notes they are as `[[subscriber]]` sections.
+    assert_eq!([&desk.live, &LiveChanges::default()].map(is_refused), [false, true]);
+}
+
+#[test]
+fn a_plans_suspension_ends_with_that_plan() {
+    let mut desk = Desk::new();
+    desk.add("eve", json!({"addresses": "10.0.0.3", "plan": "home"}));
+    for name in ["ann", "eve"] {
+        for (fields, is_suspended) in [
+            (json!({"plan": "cutoff"}), true),
+            (json!({"plan": "gold"}), false),
+            (json!({"plan": "cutoff"}), true),
+            (json!({"suspended": false}), false),
+        ] {
+            desk.set(name, fields.clone());
+            let before = desk.of(name);
+            desk.reload(&[ANN, BOB]);
+            assert_eq!((before.ends_with('!'), desk.of(name)), (is_suspended, before), "{fields}");
+        }
+    }
+}
+
+#[test]
+fn a_live_value_goes_before_a_live_plan_though_the_row_has_it_too() {
+    let row = ["ann,10.0.0.1,home,50mbit,,"];
+    let mut desk = Desk { policy: filed(&row), ..Desk::new() };
+    desk.set("ann", json!({"plan": "gold"}));
+    let before = desk.policy.clone();
+    desk.set("ann", json!({"download": "50mbit"}));
+    assert_eq!(crate::diff::between(&before, &desk.policy).len(), 1);
+    desk.reload(&row);
+    assert_eq!(desk.of("ann"), "10.0.0.1 50/90");
+}
+
+#[test]
+fn a_plan_that_has_gone_takes_no_other_change_with_it() {
+    let (mut desk, mut said) = (Desk::new(), Problems::default());
+    desk.set("ann", json!({"plan": "gold", "upload": "2mbit", "suspended": true}));
+    let filed = filed_with("[[plan]]\nname = 'home'\nrate = '10mbit'", &[ANN]);
+    desk.policy = desk.live.carry(&desk.policy, &filed, &mut said).0;
+    assert_eq!(desk.of("ann"), "10.0.0.1 10/2!");
+    assert!(lines(&said).contains("no [[plan]] is named `gold`"));
 }

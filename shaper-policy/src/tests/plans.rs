@@ -237,3 +237,13 @@ fn a_part_finds_a_subscriber_and_only_the_whole_changes_one() {
         }
     }
 }
+
+#[test]
+fn the_rules_that_go_before_a_suspension_are_named() {
+    let rules = "[[rule]]\nname = 'cdn'\naddr = '192.0.2.0/24'\naction = 'pass'
+        [[rule]]\nname = 'mail'\ndport = 25\naction = 'drop'";
+    let (policy, said) = check(&format!("{PLANS}{rules}"), &[("rows", ROWS)]).unwrap();
+    for said in [lines(&said), set(&policy, "ann", json!({"suspended": true})).unwrap().1] {
+        assert!(said.contains("does not stop what these match: `cdn`\n"), "{said}");
+    }
+}

@@ -192,8 +192,8 @@ impl Daemon<'_> {
             let now = clock::uptime();
             let edited = plan(change, &before.desired, fleet.as_ref(), now)?;
             let outcome = Outcome::of(&edited, change.dry_run, now);
-            let is_new =
-                outcome.changed || edited.desired.layers.origin != before.desired.layers.origin;
+            let (old, new) = (&before.desired.layers, &edited.desired.layers);
+            let is_new = outcome.changed || new.origin != old.origin || new.live != old.live;
             let pending = (is_new && !change.dry_run).then(|| store.prepare(&edited.desired));
             anyhow::Ok((
                 edited.desired,

@@ -89,7 +89,7 @@ impl Reload {
         (filed, mut warnings): (Policy, Problems),
     ) -> Result<(Layers, Problems), Problems> {
         if !self.force {
-            old.base.refuse_to_shrink_to(&filed)?;
+            old.live.refuse_to_shrink(&old.base, &filed)?;
         }
         let origin = if self.is_own_file { &policy_store::digest(&filed) } else { &old.origin };
         if self.discard_live {

@@ -94,7 +94,7 @@ fn layers(
 ) -> Result<(Layers, Option<Refusal>)> {
     let Some(earlier) = earlier else { return Ok((Layers::of(&origin, read?), None)) };
     // Files that are as they were have been accepted, whatever was applied after them.
-    let policy = read.and_then(|policy| match earlier.base.refuse_to_shrink_to(&policy) {
+    let policy = read.and_then(|policy| match earlier.live.refuse_to_shrink(&earlier.base, &policy) {
         Err(why) if origin != earlier.origin && or_last_good => Err(why),
         Err(_) if origin != earlier.origin => {
             warn!("the files have lost more than a fifth of the subscribers; `run --or-last-good` would refuse them");

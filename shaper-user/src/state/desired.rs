@@ -11,7 +11,11 @@ use shaper_policy::{
     Policy,
     check::live::LiveChanges,
     model::container::{Container, Containers},
-    syntax::{fields::Patch, files::Files, problems::Problems},
+    syntax::{
+        fields::Patch,
+        files::Files,
+        problems::{Place, Problems},
+    },
 };
 use tracing::error;
 
@@ -82,10 +86,14 @@ impl Layers {
     /// A policy that has been read again, with the changes to subscribers and plans that it does not overrule.
     pub fn carried_to(&self, origin: &str, filed: &Policy, warnings: &mut Problems) -> Self {
         let (base, live) = self.live.carry(&self.base, filed, warnings);
-        let temporary = self.temporary.iter().filter(|it| base.is_subscriber_or_plan(&it.name));
-        let temporary = temporary.filter_map(|it| {
+        let temporary = self.temporary.iter().filter_map(|it| {
             let patch = self.live.carry_patch((&it.name, &it.patch), &self.base, filed)?;
-            Some(Temporary { patch, ..it.clone() })
+            let is_there = base.is_subscriber_or_plan(&it.name);
+            if !is_there || patch.0.is_empty() {
+                let why = "the files have changed, which ends the temporary change to";
+                warnings.warn_with(|| (Place::NOWHERE, format!("{why} `{}`", it.name)));
+            }
+            is_there.then(|| Temporary { patch, ..it.clone() })
         });
         let temporary = temporary.collect();
         Self::new(origin, (base.into(), live.into()), Expiries::new(), temporary)

@@ -39,6 +39,23 @@ fn its_policy_is_valid_and_it_lists_every_field() {
 }
 
 #[test]
+fn its_plans_are_as_it_says() {
+    let (manual, folder) = (page("docs/plans.md"), tempfile::tempdir().unwrap());
+    let block = |place| manual.split("```").nth(place).unwrap().split_once('\n').unwrap().1;
+    let policy = folder.path().join("policy.toml");
+    fs::write(&policy, format!("[[interface]]\nname = 'eth0'\n{}", block(1))).unwrap();
+    fs::write(folder.path().join("plans.csv"), block(3)).unwrap();
+    for (packet, words) in [
+        ("--src 100.64.0.17 --dst 203.0.113.1", "20 Mbit/s"),
+        ("--src 100.64.0.30 --dst 203.0.113.1", "drop (denied)"),
+        ("--src 100.64.0.30 --dst 192.0.2.80", "verdict  pass"),
+    ] {
+        let said = run(&format!("explain --config {} {packet}", policy.display()));
+        assert!(said.contains(words), "{said}");
+    }
+}
+
+#[test]
 fn its_recipes_are_accepted() {
     let manual = page("docs/commands.md");
     let recipes = Vec::from_iter(

@@ -131,7 +131,7 @@ fn each_unlisted_address_gets_a_plan_of_its_own() {
 
 #[test]
 #[ignore = "needs root"]
-fn live_changes_outlast_the_daemon_and_give_way_to_the_file() {
+fn live_changes_outlast_the_daemon_and_a_reload() {
     let pair = Pair::create();
     let mut shaper = started(&pair, "");
     download(&pair, "100.64.0.7", 11);
@@ -170,19 +170,19 @@ fn live_changes_outlast_the_daemon_and_give_way_to_the_file() {
     assert_eq!(shaper.settled("%3Dnew/1", 12), [10, 2]);
 
     shaper.write("printed.toml", shaper.ok("config"));
-    assert_eq!(shaper.json("apply printed.toml")["changed"], false);
+    assert_eq!(shaper.json("apply printed.toml --dry-run")["changed"], false);
     shaper.write("plans.csv", format!("{ROWS}api,10.0.0.1"));
     shaper.daemon.as_ref().unwrap().signal(SIGHUP);
     wait_until("the file is read", || shaper.log().contains("read the policy again"));
-    assert_eq!(listed(&shaper), ["block file", "flat file", "api file"]);
-    let log = shaper.log();
-    assert!(log.contains("and go: `=new/1`\n") && log.contains("come back: `block`"), "{log}");
+    assert_eq!(listed(&shaper), ["flat changed", "api changed", "=new/1 added"]);
 
     shaper.ok("subscriber add late --addresses 10.0.0.2");
     shaper.stop(SIGKILL);
     shaper.write("plans.csv", ROWS);
     shaper.start("--config policy.toml");
-    assert!(shaper.log().contains("and go: `late`"), "{}", shaper.log());
+    assert_eq!(listed(&shaper), ["flat changed", "=new/1 added", "late added"]);
+    shaper.ok("apply policy.toml --discard-live");
+    assert_eq!(listed(&shaper), ["block file", "flat file"]);
 }
 
 #[test]

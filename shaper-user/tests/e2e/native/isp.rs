@@ -143,6 +143,24 @@ fn live_changes_and_their_deadlines_outlast_reloads_and_reboots() {
 
 #[test]
 #[ignore = "needs root"]
+fn an_export_that_only_catches_up_takes_a_suspension_over() {
+    let pair = Pair::create();
+    let mut shaper = shaper(&pair.receiver);
+    shaper.write("rows.csv", "name,ip,suspended\nann,10.0.0.1,no");
+    shaper.write_policy("[[subscribers]]\nfile = 'rows.csv'\nrate = '1mbit'");
+    shaper.start(RUN);
+    shaper.ok("set ann --suspended");
+    // From another path, as a fleet's policy comes.
+    std::fs::copy(shaper.path("policy.toml"), shaper.path("other.toml")).unwrap();
+    for (cell, expected) in [("yes", true), ("no", false)] {
+        shaper.write("rows.csv", format!("name,ip,suspended\nann,10.0.0.1,{cell}"));
+        shaper.ok("apply other.toml");
+        assert_eq!(shaper.json("subscriber list")["subscribers"][0]["suspended"] == true, expected);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_full_disk_or_a_damaged_copy_is_reported_and_stops_nothing() {
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);

@@ -110,7 +110,7 @@ fn every_report_has_the_figures_and_the_history_keeps_them() {
     assert!(text.contains("Ann's bakery") && text.contains("and 2 more"), "{text}");
     shaper.fails("worst --by rtts", 2, &["did you mean `rtt`"]);
     assert!(shaper.ok("show ann --interval 1ms").contains("\nROUND TRIP "));
-    let screen = shaper.request("GET", "/v1/top?interval=1ms", "");
+    let screen = shaper.request("GET", "/v1/top?interval=1ms&order=policy", "");
     assert!(screen["rules"][0]["rtt"]["near"]["p50_ms"].as_f64() > Some(250.0), "{screen}");
     assert!(screen["pools"][0]["retransmits"]["download"].is_object(), "{screen}");
     let metrics = path

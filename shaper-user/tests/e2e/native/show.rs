@@ -146,7 +146,7 @@ fn it_shows_the_flows_and_quotas_of_the_one_that_is_asked_for() {
     }
     shaper.fails("show anne", 2, &["did you mean `ann`"]);
     shaper.fails("show 10.0.0.3", 2, &["no subscriber has 10.0.0.3"]);
-    shaper.fails("show 10.0.0.0/24", 2, &["`ann` and of `bob`"]);
+    shaper.fails("show 10.0.0.0/24", 2, &["several", "`ann`, `bob`"]);
     shaper.fails("show ann --interval 1h", 2, &["at most"]);
 }
 
