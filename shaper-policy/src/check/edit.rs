@@ -22,7 +22,7 @@ use crate::{
     },
     refuse,
     syntax::{
-        fields::{Fields, Patch, is_on},
+        fields::{Fields, Patch},
         files::{Files, Missing, Provenance},
         problems::{Fault, Place, Problems},
         quantity::Rate,
@@ -294,23 +294,16 @@ impl Policy {
         Ok((policy, problems))
     }
 
-    pub(super) fn make_exception(&mut self, index: usize, mut own: Fields) -> Result<(), Fault> {
+    pub(super) fn make_exception(&mut self, index: usize, own: Fields) -> Result<(), Fault> {
         if let Some(fault) = misplaced(&own).next() {
             return Err(fault);
         }
         let (subscriber, stated) = (&self.roster.subscribers[index], self.stated_in_files(index));
-        let row = subscriber.service.map(|row| &self.services[row]);
-        // `false` is kept only where it lifts a suspension.
-        let lifted = own.suspended.take_if(|it| !it.0);
-        let mut service = self.service_with(subscriber, &own)?;
-        if lifted.is_some() && is_on(service.fields.suspended) {
-            own.suspended = lifted;
-            service = self.service_with(subscriber, &own)?;
-        }
-        if row.is_some() && own.or(&stated) == stated {
+        let exception = Exception::new(own, |own| self.service_with(subscriber, own))?;
+        if subscriber.service.is_some() && exception.own.or(&stated) == stated {
             self.exceptions.remove(&index);
         } else {
-            self.exceptions.insert(index, Arc::new(Exception { own, service }));
+            self.exceptions.insert(index, Arc::new(exception));
         }
         Ok(())
     }

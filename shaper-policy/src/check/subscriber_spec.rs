@@ -10,7 +10,7 @@ use crate::{
         subscribers::{Origin, Subscriber, SubscriberFile, misplaced},
     },
     syntax::{
-        fields::{Fields, is_on},
+        fields::Fields,
         keys::keys,
         mac::Devices,
         problems::{Fault, fault, suggest},
@@ -91,9 +91,9 @@ impl SubscriberSpec {
             })?;
             own.pool = pool.map(|name| Name(name.into()));
         }
-        own.suspended.take_if(|it| !it.0 && !is_on(tables[table].defaults.suspended));
-        let own = own.by_side();
-        let service = Service::of_row(policy, (table, &tables[table]), own.clone())?;
+        let service_of =
+            |own: &Fields| Service::of_row(policy, (table, &tables[table]), own.clone());
+        let exception = Exception::new(own.by_side(), service_of)?;
         let subscriber = Subscriber {
             name: name.into(),
             id: Id::of_subscriber(name),
@@ -104,7 +104,7 @@ impl SubscriberSpec {
             origin: Origin::Added,
             service: None,
         };
-        Ok((subscriber, Exception { own, service }))
+        Ok((subscriber, exception))
     }
 
     fn table_among(&self, tables: &[SubscriberFile], own: Option<usize>) -> Result<usize, Fault> {

@@ -27,7 +27,7 @@ use crate::syntax::{
     fields::Fields,
     files::Files,
     lists::Lists,
-    problems::suggest,
+    problems::{Fault, suggest},
     sides::side_name,
     values::{Action, Directions, Net, Per, Switch},
 };
@@ -66,6 +66,22 @@ pub struct Policy {
 pub struct Exception {
     pub own: Fields,
     pub service: Service,
+}
+
+impl Exception {
+    /// `suspended = false` is kept only where it lifts a suspension.
+    pub fn new(
+        mut own: Fields,
+        service_of: impl Fn(&Fields) -> Result<Service, Fault>,
+    ) -> Result<Self, Fault> {
+        let lifted = own.suspended.take_if(|it| !it.0);
+        let mut service = service_of(&own)?;
+        if lifted.is_some() && service.config.is_suspended() {
+            own.suspended = lifted;
+            service = service_of(&own)?;
+        }
+        Ok(Self { own, service })
+    }
 }
 
 /// A rule or a subscriber.
