@@ -185,6 +185,9 @@ fn count(run: &Run<impl SlowSteps>, verdict: Verdict) -> Ruling {
         }
     } else if run.action.has(CompiledAction::OBSERVE) {
         run.count(Counter::WOULD_DROP);
+        if run.uses(Features::POOL) && matches!(verdict, Verdict::Pool | Verdict::Shed) {
+            run.count(Counter::POOL_WOULD_DROP);
+        }
         counter = Verdict::Pass.into();
     } else {
         ruling.disposition = Disposition::Drop;

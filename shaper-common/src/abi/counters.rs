@@ -31,6 +31,8 @@ impl Counter {
     /// TCP data that should have been clamped, and whose connection is unknown, must not be edited,
     /// or ignores its window.
     pub const UNCLAMPED: Self = Self(13);
+    /// The part of [`Self::WOULD_DROP`] that a pool has refused, as one does while others fill it.
+    pub const POOL_WOULD_DROP: Self = Self(14);
     /// One more than the highest number, those of [`Verdict`] and [`HostCounter`] included.
     pub const COUNT: u32 = 16;
     pub const PLANES: u32 = Self::COUNT.div_ceil(COUNTERS_PER_LINE);

@@ -187,7 +187,8 @@ fn values() -> Vec<String> {
             Counter::UNTRACKED.0,
             Counter::MARKED.0,
             Counter::CLAMPED.0,
-            Counter::UNCLAMPED.0
+            Counter::UNCLAMPED.0,
+            Counter::POOL_WOULD_DROP.0
         ],
         axis::FIELDS.map(bits),
         [Field::FAMILY, Field::OWNER, Field::HAS_VNI].map(bits),

@@ -14,7 +14,10 @@ on_every_engine!(kernel:
     a_suspended_subscriber_reaches_only_what_is_allowed,
     a_pool_of_observers_tells_what_it_would_drop,
 );
-on_both_hooks!(changes: a_change_of_plan_leaves_no_debt_and_a_suspension_ends);
+on_both_hooks!(changes:
+    a_change_of_plan_leaves_no_debt_and_a_suspension_ends,
+    what_a_full_pool_would_refuse_still_counts_as_offered,
+);
 
 const ROWS: &str = "name,addresses\nann,192.0.2.2 2001:db8::2\nbob,192.0.2.3";
 const BURST: &str = "rate = '8mbit'; burst_download = '24mbit'; burst_for = '5s'";
@@ -97,25 +100,47 @@ fn a_change_of_plan_leaves_no_debt_and_a_suspension_ends(engine: Engine) {
 }
 
 fn a_pool_of_observers_tells_what_it_would_drop(engine: Engine) {
+    assert_eq!(mast_and_uplink(&mut observers(engine)), [[24, 16, 6], [24, 10, 0]]);
+}
+
+/// A pool that others fill holds an observer to its share too.
+fn what_a_full_pool_would_refuse_still_counts_as_offered(engine: Engine) {
+    let mut rig = observers(engine);
+    rig.set("plan:p", json!({"rate": "20mbit"}));
+    rig.set("bob", json!({"observe": false}));
+    offer_to_both(&mut rig, 5);
+    assert_eq!(mast_and_uplink(&mut rig)[0], [22, 24, 12]);
+}
+
+fn observers(engine: Engine) -> Rig {
     let pools = "observe = true; pool = 'mast'; [[pool]]; name = 'idle'; rate = '1gbit'
         [[pool]]; name = 'uplink'; rate = '100mbit'
         [[pool]]; name = 'mast'; parent = 'uplink'; download = '10mbit'; upload = '10mbit'";
     let mut rig = rig(engine, "rate = '8mbit'; capacity = '5kB'", pools);
     // Here the download leaves by the interface, as on a port that faces the subscribers.
     rig.egress = true;
-    let baseline = Baseline::read(&rig.view, rig.ns * TICKS_PER_NS);
+    rig
+}
+
+/// 12 Mbit/s to each.
+fn offer_to_both(rig: &mut Rig, seconds: usize) {
     let frames =
         ["192.0.2.2", "192.0.2.3"].map(|own| Frame::between("198.51.100.1", own).sized(500));
-    for frame in frames.iter().cycle().take(6000) {
-        assert_eq!(rig.offer(frame, 1, SECOND / 6000), 1);
+    for frame in frames.iter().cycle().take(6000 * seconds) {
+        rig.offer(frame, 1, SECOND / 6000);
     }
+}
+
+/// The Mbit/s that pass each pool, that it is offered and that it would drop, over one second.
+fn mast_and_uplink(rig: &mut Rig) -> [[u64; 3]; 2] {
+    let baseline = Baseline::read(&rig.view, rig.ns * TICKS_PER_NS);
+    offer_to_both(rig, 1);
     let tree = baseline.compare(&rig.view, 1, rig.ns * TICKS_PER_NS);
     assert_eq!(Vec::from_iter(tree.pools.iter().map(|it| &*it.name)), ["uplink", "mast", "idle"]);
-    let mbit = |pool: usize| {
+    [1, 0].map(|pool| {
         let side =
             tree.pools[pool].directions.iter().find(|it| it.stats.way() == "download").unwrap();
         [side.traffic.passing, side.offered, side.would_drop]
             .map(|it| (it.bytes * 8 + 500_000) / 1_000_000)
-    };
-    assert_eq!([mbit(1), mbit(0)], [[24, 16, 6], [24, 10, 0]]);
+    })
 }

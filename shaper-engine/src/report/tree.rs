@@ -5,7 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
-    counters::Verdict,
+    counters::{Counter, Verdict},
     id::Id,
     side::{Direction, Side},
     time::{TICKS_PER_SECOND, Ticks},
@@ -118,7 +118,7 @@ pub struct Baseline {
 }
 
 /// Passed and dropped, for each side of each rule and subscriber in a pool that has counted anything.
-/// One that only observes counts what it would drop as both.
+/// One that only observes counts what its own limits would drop as both.
 fn members(
     view: &View,
     only_observers: bool,
@@ -130,7 +130,8 @@ fn members(
     let sides = pooled.flat_map(move |(entry, compiled)| {
         entry.sides().map(move |side| {
             let counts = view.counts(compiled, side);
-            (entry, side, [counts[Verdict::Pass], counts.refused()])
+            let refused = counts.refused().since(counts[Counter::POOL_WOULD_DROP]);
+            (entry, side, [counts[Verdict::Pass], refused])
         })
     });
     sides.filter(|(.., counts)| *counts != [Count::default(); 2])
