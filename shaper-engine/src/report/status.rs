@@ -86,7 +86,7 @@ pub struct Refusal {
 impl Refusal {
     /// It keeps the first error, since a broken export may have thousands.
     pub fn of(error: &anyhow::Error, at_start: bool) -> Self {
-        let first = error.downcast_ref().and_then(Problems::first_error);
+        let first = error.downcast_ref().map(Problems::to_string).filter(|it| !it.is_empty());
         Self {
             at: Timestamp::now(),
             error: first.unwrap_or_else(|| format!("{error:#}")),

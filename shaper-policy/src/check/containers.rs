@@ -100,8 +100,7 @@ impl Policy {
     }
 
     fn pool_for_containers(&self, name: &str) -> Result<&Pool, String> {
-        let missing = || format!("no [[pool]] is named `{name}`; {}", self.suggest_pool(name));
-        let index = self.pool_index(name).ok_or_else(missing)?;
+        let index = self.require_pool(name).map_err(|it| it.1)?;
         match self.lineage(index).map(|it| &self.pools[it]).find(|it| it.has_subscriber_sides()) {
             Some(Pool { name, .. }) => Err(format!(
                 "pool `{name}` would count what containers send as its download: give it `rate` \

@@ -75,10 +75,7 @@ impl Policy {
     ) -> Result<(), Problems> {
         self.patch_subscriber(index, patch, problems)?;
         let name = &self.roster.subscribers[index].name;
-        let lowered = &self.service(index).warning;
-        lowered
-            .iter()
-            .for_each(|it| problems.warn(Place::NOWHERE, format!("subscriber `{name}`: {it}")));
+        self.warn_of_lowered_minimum(index, problems);
         let (row, place) = (self.stated_in_files(index), self.roster.place_of(index));
         let source = if place.file.is_some() { "here" } else { "[[subscribers]]" };
         for (field, _) in

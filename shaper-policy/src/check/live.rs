@@ -311,24 +311,18 @@ impl Policy {
     }
 
     fn set_in_place(&mut self, name: &str, patch: &Patch) -> Result<(), Problems> {
-        let failure = match self.roster.index_of(name) {
-            // In place, since a copy of the policy for each of thousands would take seconds.
-            Some(index) => {
-                let (before, mut found) =
-                    (self.exceptions.get(&index).cloned(), Problems::default());
-                let failure = self
-                    .patch_subscriber(index, patch, &mut found)
-                    .and_then(|()| found.finish(()))
-                    .err();
-                if failure.is_some() {
-                    self.exceptions.remove(&index);
-                    self.exceptions.extend(before.map(|it| (index, it)));
-                }
-                failure
-            }
-            None => self.set(name, patch, &Files::default()).map(|it| *self = it.0).err(),
+        let Some(index) = self.roster.index_of(name) else {
+            return self.set(name, patch, &Files::default()).map(|it| *self = it.0);
         };
-        failure.map_or(Ok(()), Err)
+        // In place, since a copy of the policy for each of thousands would take seconds.
+        let (before, mut found) = (self.exceptions.get(&index).cloned(), Problems::default());
+        let outcome =
+            self.patch_subscriber(index, patch, &mut found).and_then(|()| found.finish(()));
+        if outcome.is_err() {
+            self.exceptions.remove(&index);
+            self.exceptions.extend(before.map(|it| (index, it)));
+        }
+        outcome.map(drop)
     }
 
     /// Makes them all at once, and leaves out those that do not fit.

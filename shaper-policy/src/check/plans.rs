@@ -61,10 +61,8 @@ fn check(plan: &Fields) -> Result<(), Fault> {
 pub fn check_pools(sections: &[Section], policy: &Policy, problems: &mut Problems) {
     for section in sections {
         let pool: Option<Name> = section.get("pool", &mut Problems::default());
-        if let Some(Name(pool)) = pool.filter(|it| policy.pool_index(&it.0).is_none()) {
-            let hint = policy.suggest_pool(&pool);
-            problems
-                .error(section.place_of("pool"), format!("no [[pool]] is named `{pool}`; {hint}"));
+        if let Some(Err((key, why))) = pool.map(|it| policy.require_pool(&it.0)) {
+            problems.error(section.place_of(key), why);
         }
     }
 }
@@ -82,6 +80,18 @@ pub fn read_suspension(section: &Section, policy: &mut Policy, problems: &mut Pr
 }
 
 impl Policy {
+    pub(super) fn require_pool(&self, name: &str) -> Result<usize, Fault> {
+        let missing = || format!("no [[pool]] is named `{name}`; {}", self.suggest_pool(name));
+        self.pool_index(name).ok_or_else(|| ("pool", missing()))
+    }
+
+    pub(super) fn warn_of_lowered_minimum(&self, index: usize, problems: &mut Problems) {
+        if let Some(why) = &self.service(index).warning {
+            let name = &self.roster.subscribers[index].name;
+            problems.warn_with(|| (Place::NOWHERE, format!("subscriber `{name}`: {why}")));
+        }
+    }
+
     /// The plan that `plan:NAME` stands for, unless a rule or a subscriber has that very name.
     pub(super) fn plan_meant<'a>(&self, name: &'a str) -> Result<Option<&'a str>, Problems> {
         let plan = name.strip_prefix(PLAN_PREFIX).filter(|_| self.find_entry(name).is_none());
@@ -97,12 +107,8 @@ impl Policy {
         let said = |why: String| Problems::of(format!("plan `{name}`: {why}"));
         let fields = patched_by_side(&self.plans[name], patch).map_err(said)?;
         check(&fields).map_err(|it| said(it.1))?;
-        if let Some(Name(pool)) = fields.pool.as_ref().filter(|it| self.pool_index(&it.0).is_none())
-        {
-            return Err(said(format!(
-                "no [[pool]] is named `{pool}`; {}",
-                self.suggest_pool(pool)
-            )));
+        if let Some(Name(pool)) = &fields.pool {
+            self.require_pool(pool).map_err(|it| said(it.1))?;
         }
         self.replace_plans([(name.into(), fields)].into()).map_err(said)?;
 
@@ -117,14 +123,11 @@ impl Policy {
         });
         let (mut references, mut has_minimums) = (References::of(self, Provenance::New), false);
         for index in rows.map(|it| it.0).chain(self.exceptions.keys().copied()) {
-            let Service { fields, warning, .. } = self.service(index);
+            let fields = &self.service(index).fields;
             if fields.plan.as_ref().is_some_and(|it| it.0 == name) {
                 references.check_subscriber(index, || Place::NOWHERE, problems);
                 has_minimums |= fields.minimums().by_side() != [None; 2];
-                let name = &self.roster.subscribers[index].name;
-                warning.iter().for_each(|it| {
-                    problems.warn_with(|| (Place::NOWHERE, format!("subscriber `{name}`: {it}")))
-                });
+                self.warn_of_lowered_minimum(index, problems);
             }
         }
         if has_minimums && patch.0.keys().any(|key| key.starts_with("min_") || key == "pool") {

@@ -44,10 +44,7 @@ pub fn read(sections: &[Section], policy: &mut Policy, problems: &mut Problems) 
 fn schedule(keys: ScheduleKeys, policy: &Policy) -> Result<Schedule, Fault> {
     let target = match (keys.plan.clone(), keys.pool.clone()) {
         (Some(Name(plan)), None) => policy.plan(&plan).map(|_| Target::Plan(plan.clone()))?,
-        (None, Some(Name(pool))) if policy.pool_index(&pool).is_some() => Target::Pool(pool),
-        (None, Some(Name(pool))) => {
-            fault!("pool", "no [[pool]] is named `{pool}`; {}", policy.suggest_pool(&pool))
-        }
+        (None, Some(Name(pool))) => policy.require_pool(&pool).map(|_| Target::Pool(pool))?,
         _ => fault!("pool", "a schedule needs either `plan` or `pool`"),
     };
     if keys.days.is_none() && keys.hours.is_none() {

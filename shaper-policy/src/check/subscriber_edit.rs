@@ -59,10 +59,7 @@ impl Policy {
 
         let (mut problems, nowhere) = (Problems::default(), || Place::NOWHERE);
         References::of(&policy, Provenance::New).check_subscriber(index, nowhere, &mut problems);
-        let lowered = &policy.service(index).warning;
-        lowered
-            .iter()
-            .for_each(|it| problems.warn(nowhere(), format!("subscriber `{name}`: {it}")));
+        policy.warn_of_lowered_minimum(index, &mut problems);
         overrides::warn(&policy.roster.only(index), &policy.rules, |_| nowhere(), &mut problems);
         policy.warn_of_minimum(policy.subscriber(index), &mut problems);
         if self.roster.tables.is_empty() && self.interfaces.len() > 1 {

@@ -175,15 +175,6 @@ impl Problems {
     }
 
     /// The number of errors, including those that were only counted.
-    pub fn first_error(&self) -> Option<String> {
-        let mut errors = self.0.iter().filter(|it| it.severity == Severity::Error);
-        let first = errors.next()?.to_string().replacen("error: ", "", 1);
-        Some(match errors.count() {
-            0 => first,
-            more => format!("{first} (and {more} more)"),
-        })
-    }
-
     pub fn error_count(&self) -> usize {
         let Tally { kept, left_out } = self.1[Severity::Error as usize];
         kept + left_out
