@@ -40,7 +40,7 @@ groups:
         annotations:
           summary: "The connection for {{ $labels.purpose }} is down; see shaper status"
       - alert: ShaperCannotSave
-        expr: shaper_quota_save_failing == 1 or shaper_ban_save_failing == 1 or shaper_history_save_failing == 1 or shaper_attack_save_failing == 1 or shaper_policy_save_failing == 1
+        expr: shaper_quota_save_failing == 1 or shaper_ban_save_failing == 1 or shaper_history_save_failing == 1 or shaper_attack_save_failing == 1 or shaper_policy_save_failing == 1 or shaper_changes_save_failing == 1 or shaper_tokens_save_failing == 1
         for: 5m
         annotations:
           summary: "Something cannot be saved; see shaper status"

@@ -3,6 +3,7 @@
 
 pub mod attack;
 pub mod broker;
+pub mod browser;
 pub mod capture;
 pub mod cards;
 pub mod clock;
@@ -11,6 +12,7 @@ pub mod disk;
 pub mod fleet;
 pub mod flood;
 pub mod frame;
+pub mod http;
 pub mod inline;
 pub mod isp;
 pub mod neighbour;

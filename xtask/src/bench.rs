@@ -8,8 +8,11 @@ use crate::{build, ebpf, system, vm};
 
 pub const PACKAGES: &[&str] = &[
     "bpftool",
+    "chromium",
+    "chromium-driver",
     "containernetworking-plugins",
     "ethtool",
+    "fonts-dejavu-core",
     "iperf3",
     "iproute2",
     "iptables",

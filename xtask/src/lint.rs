@@ -1,9 +1,9 @@
-//! rustfmt, clippy, and the committed object against its source.
+//! rustfmt, clippy, the checks of the web page, and the committed object against its source.
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::ebpf;
+use crate::{ebpf, setup};
 
 /// Takes only the CPU time that tests leave, and keeps its output out from among theirs.
 pub fn run_in_idle_time(sh: &Shell) -> Result<()> {
@@ -35,6 +35,17 @@ pub fn run(sh: &Shell) -> Result<()> {
     )
     .env("CUSTOM_LIBFUZZER_PATH", "/dev/null")
     .run()?;
+    web_page(sh)?;
     ebpf::clippy(sh)?;
     ebpf::check_committed(sh)
+}
+
+/// TypeScript's checker, and Biome's linter and formatter.
+fn web_page(sh: &Shell) -> Result<()> {
+    setup::node(sh)?;
+    let _web = sh.push_dir("shaper-user/web");
+    cmd!(sh, "npm ci --ignore-scripts --no-audit --no-fund --prefer-offline")
+        .ignore_stdout()
+        .run()?;
+    Ok(cmd!(sh, "npm run --silent check").run()?)
 }

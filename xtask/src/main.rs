@@ -38,7 +38,7 @@ enum Task {
     Demo,
     /// Run the linters and the quick tests, with those of the loaded bytecode
     Quick,
-    /// Run rustfmt and clippy, and check the committed object against its source
+    /// Run the linters, and check the committed object against its source
     Lint,
     /// Run the linters and the tests, on this kernel and on Debian's
     Test(stages::Choice<test::Stage>),

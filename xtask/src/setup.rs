@@ -17,11 +17,14 @@ const PACKAGES: &[&str] = &[
     "bird2",
     "bpftool",
     "ca-certificates",
+    "chromium",
+    "chromium-driver",
     "containernetworking-plugins",
     "curl",
     "ethtool",
     "exabgp",
     "fail2ban",
+    "fonts-dejavu-core",
     "git",
     "iperf3",
     "iproute2",
@@ -47,7 +50,14 @@ const CNI: &str = "1.0.1";
 /// What `lint` and `unit` need.
 pub fn basics(sh: &Shell) -> Result<()> {
     system::install_compiler(sh)?;
+    node(sh)?;
     system::install(sh, &["tzdata"])
+}
+
+/// Only the checks of the web page need it.
+pub fn node(sh: &Shell) -> Result<()> {
+    let is_there = cmd!(sh, "npm --version").ignore_stderr().read().is_ok();
+    if is_there { Ok(()) } else { system::install(sh, &["npm"]) }
 }
 
 pub fn for_tests(sh: &Shell) -> Result<()> {

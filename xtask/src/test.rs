@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Stage {
-    /// rustfmt, clippy, and the committed object against its source
+    /// rustfmt, clippy, the checks of the web page, and the committed object against its source
     Lint,
     /// The tests that need no root
     Unit,

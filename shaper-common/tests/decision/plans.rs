@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use shaper_common::abi::time::TICKS_PER_NS;
-use shaper_engine::report::tree::Baseline;
+use shaper_engine::report::tree::{Baseline, Listing};
 use shaper_lab::frame::Frame;
 use shaper_policy::fixtures::policy_with;
 
@@ -133,7 +133,7 @@ fn offer_to_both(rig: &mut Rig, seconds: usize) {
 
 /// The Mbit/s that pass each pool, that it is offered and that it would drop, over one second.
 fn mast_and_uplink(rig: &mut Rig) -> [[u64; 3]; 2] {
-    let baseline = Baseline::read(&rig.view, rig.ns * TICKS_PER_NS);
+    let baseline = Baseline::read(&rig.view, Listing::AllPools, rig.ns * TICKS_PER_NS);
     offer_to_both(rig, 1);
     let tree = baseline.compare(&rig.view, 1, rig.ns * TICKS_PER_NS);
     assert_eq!(Vec::from_iter(tree.pools.iter().map(|it| &*it.name)), ["uplink", "mast", "idle"]);

@@ -44,6 +44,11 @@ pub struct Bypass {
 }
 
 impl Bypass {
+    /// It is on, and counts what it loses.
+    pub fn is_sound(&self) -> bool {
+        self.active && self.uncounted.is_none()
+    }
+
     pub fn is_attached(&self) -> bool {
         self.hooked.len() == 2
     }

@@ -87,6 +87,11 @@ pub enum NetworkName {
 pub struct BanChange {
     pub changed: bool,
     pub count: usize,
+    /// In words.
+    #[serde(default)]
+    pub changes: Vec<String>,
+    #[serde(default)]
+    pub dry_run: bool,
     pub warnings: Vec<String>,
 }
 

@@ -169,6 +169,9 @@ impl Flows {
         near: Option<Net>,
         now: Ticks,
     ) -> Self {
+        if top == 0 {
+            return Self::default();
+        }
         let mut heaviest = Heaviest { top, now, weights: BinaryHeap::new(), buckets: Vec::new() };
 
         let owners = Owners::new(view, &wanted);

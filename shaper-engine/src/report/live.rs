@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use shaper_common::abi::{
     compiled_policy::CompiledEntry,
     counters::Verdict,
-    id::Id,
     time::{TICKS_PER_SECOND, Ticks},
 };
 use shaper_policy::{
@@ -22,7 +21,7 @@ use super::{
     quality::Tcp,
     quotas::{QuotaUse, Quotas},
     stats::RuleStats,
-    tree::{self, PoolSide, fold_idle},
+    tree::{self, Listing, PoolSide, fold_idle},
 };
 use crate::{quality::Monitor, view::View};
 
@@ -41,6 +40,9 @@ pub struct Focus {
     pub selected: usize,
     /// The rule whose flows are shown.
     pub opened: Option<String>,
+    /// Leaves out flows and quotas, which take longest to read.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub brief: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -100,8 +102,7 @@ impl Screen {
             *tcp = entry.map(|it| of(it.id, it.has_subscriber_sides())).unwrap_or_default();
         }
         for LivePool { side: PoolSide { stats, .. }, tcp } in &mut self.pools {
-            let pool = &view.policy.pools[view.policy.pool_indices[&stats.name]];
-            *tcp = of(Id::of_pool(&stats.name), pool.has_subscriber_sides());
+            *tcp = Tcp::of_pool(view, monitor, &stats.name, now);
         }
     }
 }
@@ -151,13 +152,19 @@ impl Baseline {
     pub fn read(view: &View, now: Ticks) -> Self {
         let all = view.compiled_entries().map(|entry| (entry.id, bytes_of(view, entry)));
         let bytes = all.filter(|(_, bytes)| *bytes != [0; 2]).collect();
-        Self { at: now, bytes, pools: tree::Baseline::of_pools(view, now) }
+        Self { at: now, bytes, pools: tree::Baseline::read(view, Listing::Nothing, now) }
     }
 
     /// Leaves `interfaces` and what is measured of TCP empty: only the daemon knows those.
     pub fn compare(&self, view: &View, focus: &Focus, now: Moment) -> Result<Screen, Problems> {
         let is_opened = |name: &str| focus.opened.as_deref().is_none_or(|opened| opened == name);
-        let Flows { flows } = Flows::of(view, ROWS, |it| is_opened(it.name), None, now.ticks);
+        let (Flows { flows }, Quotas { quotas, .. }) = match focus.brief {
+            true => Default::default(),
+            false => (
+                Flows::of(view, ROWS, |it| is_opened(it.name), None, now.ticks),
+                Quotas::read(view, None, None, ROWS, now)?,
+            ),
+        };
         let (bit_rates, skipped, rules) = self.rules(view, focus, &flows, now.ticks);
         let tree = self.pools.compare(view, 0, now.ticks);
         let (busy, idle) = fold_idle(&tree.pools);
@@ -174,7 +181,7 @@ impl Baseline {
             rules,
             flows,
             pools,
-            quotas: Quotas::read(view, None, None, ROWS, now)?.quotas,
+            quotas,
         })
     }
 

@@ -3,11 +3,14 @@
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
-use shaper_common::abi::side::Side;
+use shaper_common::abi::{side::Side, time::Ticks};
 use shaper_policy::{model::subject::Kind, syntax::sides::side_name};
 
 use super::pools::Speed;
-use crate::quality::{End, Percentiles, Quality, Segments};
+use crate::{
+    quality::{End, Monitor, Percentiles, Quality, Segments},
+    view::View,
+};
 
 /// What has no samples is `None`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -52,6 +55,12 @@ impl Tcp {
         });
         let retransmits = sides.iter().any(|it| it.1.is_some()).then(|| sides.into());
         Self { rtt: Rtt { near, far }, retransmits }
+    }
+
+    /// The recent figures of a pool that the view has.
+    pub fn of_pool(view: &View, monitor: &Monitor, name: &str, now: Ticks) -> Self {
+        let pool = &view.policy.pools[view.policy.pool_indices[name]];
+        Self::of(&monitor.recent(pool.id(), now).quality, pool.has_subscriber_sides())
     }
 
     pub fn each_way(&self) -> impl Iterator<Item = (&str, Retransmits)> {

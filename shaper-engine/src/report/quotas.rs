@@ -63,6 +63,13 @@ impl QuotaUse {
         }
     }
 
+    /// As it would be after a grant.
+    pub fn with_grant(self, units: u64) -> Self {
+        let [allowance, granted] =
+            [self.allowance, self.granted].map(|it| it.saturating_add(units));
+        Self { allowance, granted, remaining: allowance.saturating_sub(self.used), ..self }
+    }
+
     pub fn share_used(&self) -> f64 {
         self.used as f64 / self.allowance as f64
     }
@@ -86,10 +93,13 @@ impl Quotas {
         now: Moment,
     ) -> Result<Self, Problems> {
         let only = rule.map(|name| holder_named(view, name)).transpose()?;
-        if let Some(key) = key {
-            let holder =
-                only.ok_or_else(|| Problems::of("a key belongs to a rule: name that too"))?;
-            let label = holder.label(&FlowKey::parse(key, holder.entry)?);
+        let label = match (only, key) {
+            (None, Some(_)) => return Err(Problems::of("a key belongs to a rule: name that too")),
+            (Some(holder), Some(key)) => Some(holder.label(&FlowKey::parse(key, holder.entry)?)),
+            (Some(holder), None) if !holder.is_keyed() && top > 0 => Some(Key::default()),
+            _ => None,
+        };
+        if let Some((holder, label)) = only.zip(label) {
             return Ok(Self {
                 quotas: vec![QuotaUse::new(view, holder, &label, holder.usage(&label), now)],
                 keys: 1,

@@ -55,6 +55,9 @@ use crate::{
 pub struct Overview {
     pub name: String,
     pub kind: Kind,
+    /// It is the rule of a container.
+    #[serde(default)]
+    pub container: bool,
     /// Of a subscriber.
     pub circuit: Option<String>,
     pub addresses: Vec<String>,
@@ -129,13 +132,21 @@ pub struct Level {
     pub directions: Vec<PoolSide>,
 }
 
+/// How many rows the lists of an [`Overview`] may have.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub top: usize,
+    /// With none, no packets are sampled and the flow table is not read.
+    pub flows: usize,
+}
+
 impl Overview {
     /// Blocks for `interval` while it measures. The caller fills in `last_day`, and calls [`Self::conclude`].
-    pub fn watch(view: &View, subject: Subject, top: usize, interval: Duration) -> Self {
+    pub fn watch(view: &View, subject: Subject, rows: Rows, interval: Duration) -> Self {
         let until = Instant::now() + interval;
         match subject {
-            Subject::Entry(entry, address) => Self::of_entry(view, entry, address, top, until),
-            Subject::Pool(pool) => Self::of_pool(view, pool, top, until),
+            Subject::Entry(entry, address) => Self::of_entry(view, entry, address, rows, until),
+            Subject::Pool(pool) => Self::of_pool(view, pool, rows, until),
         }
     }
 
@@ -175,7 +186,7 @@ impl Overview {
         view: &View,
         entry: PolicyEntry,
         address: Option<Net>,
-        top: usize,
+        Rows { top, flows }: Rows,
         until: Instant,
     ) -> Self {
         let roster = &view.policy.roster;
@@ -184,8 +195,8 @@ impl Overview {
         let has_one_bucket = entry.config.scope.parts.is_empty();
         let (watch, sampled) = thread::scope(|scope| {
             let nets = Vec::from_iter(nets.iter().map(|net| net.0));
-            let sample = move || sample::heaviest(view, entry, &nets, top, until);
-            let sampler = has_one_bucket.then(|| scope.spawn(sample));
+            let sample = move || sample::heaviest(view, entry, &nets, flows, until);
+            let sampler = (has_one_bucket && flows > 0).then(|| scope.spawn(sample));
             let watch = Watch::keep(view, Subject::Entry(entry, address), 0, until);
             (watch, sampler.map(|it| it.join().expect("sampling does not panic")))
         });
@@ -262,10 +273,11 @@ impl Overview {
             warnings.push(format!("its flows are not shown: {error:#}"));
             Vec::new()
         });
-        let is_wanted = |it: PolicyEntry| it.id == entry.id && !has_one_bucket;
+        let keys = if has_one_bucket { 0 } else { flows };
         Self {
             name: entry.name.into(),
             kind: Kind::of(entry.id),
+            container: view.policy.is_container(entry.name),
             circuit: subscriber.and_then(|it| it.circuit.clone()),
             addresses: subscriber.iter().flat_map(|it| &it.addresses).map(Net::to_string).collect(),
             plan: object(entry.fields),
@@ -278,8 +290,7 @@ impl Overview {
             children: Vec::new(),
             child_count: 0,
             busiest: Vec::new(),
-            flows: Flows::of(view, top, is_wanted, address.filter(|_| !has_one_bucket), now())
-                .flows,
+            flows: Flows::of(view, keys, |it| it.id == entry.id, address, now()).flows,
             sampled_flows,
             quotas,
             last_day: None,
@@ -287,7 +298,7 @@ impl Overview {
         }
     }
 
-    fn of_pool(view: &View, index: usize, top: usize, until: Instant) -> Self {
+    fn of_pool(view: &View, index: usize, Rows { top, flows }: Rows, until: Instant) -> Self {
         let (policy, subject) = (&view.policy, Subject::Pool(index));
         let (pool, Watch { tree, growth, waits, busy_pools, .. }) =
             (&policy.pools[index], Watch::keep(view, subject, top, until));
@@ -334,11 +345,12 @@ impl Overview {
                 }),
             }
         });
-        let (directions, is_member) = (directions.collect(), membership(view, subject));
+        let (directions, is_member) = (directions.collect(), membership(view, index));
         let is_wanted = |it: PolicyEntry| !it.config.scope.parts.is_empty() && is_member(it);
         Self {
             name: pool.name.clone(),
             kind: Kind::Pool,
+            container: false,
             circuit: None,
             addresses: Vec::new(),
             plan: object(&pool.fields),
@@ -351,7 +363,7 @@ impl Overview {
             child_count: children.len(),
             children: busiest_pools(children, top),
             busiest,
-            flows: Flows::of(view, top, is_wanted, None, now()).flows,
+            flows: Flows::of(view, flows, is_wanted, None, now()).flows,
             sampled_flows: Vec::new(),
             quotas: Vec::new(),
             last_day: None,
@@ -370,7 +382,7 @@ fn path_from(view: &View, pool: Option<usize>, mut all: Vec<Branch>) -> (Vec<Lev
     let lineage = pool.into_iter().flat_map(|pool| view.policy.lineage(pool));
     let branches = lineage.filter_map(|pool| {
         let at = all.iter().position(|it| it.name == view.policy.pools[pool].name)?;
-        let Branch { name, directions, busiest } = all.swap_remove(at);
+        let Branch { name, directions, busiest, .. } = all.swap_remove(at);
         Some((Level { name, directions }, busiest))
     });
     let (path, busiest): (Vec<_>, Vec<_>) = branches.unzip();

@@ -23,6 +23,7 @@ use super::{
     limit::Limit,
     pools::Speed,
     quality::AdaptiveRate,
+    warnings::Warning,
 };
 use crate::{report::attachment::Attachment, view::View};
 
@@ -73,6 +74,21 @@ pub struct Status {
     /// What was saved and cannot be read. The limits are in force without it.
     #[serde(default)]
     pub not_restored: Vec<NotRestored>,
+    /// Why the log of changes cannot be saved, and the same for the tokens.
+    pub changes_save_error: Option<String>,
+    pub tokens_save_error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub web: Option<WebStatus>,
+    /// What the other fields tell of trouble, in words.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WebStatus {
+    pub url: String,
+    /// Why a new certificate cannot be used.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -131,6 +147,7 @@ pub enum Stored {
     Shares,
     Spool,
     Attacks,
+    Tokens,
 }
 
 impl std::fmt::Display for NotRestored {
@@ -146,6 +163,7 @@ impl std::fmt::Display for NotRestored {
             Stored::Departures => "the last minutes of history of what was removed",
             Stored::Shares => "this node's parts of shared pools",
             Stored::Attacks => "the stored attacks, and what defended pools have learned",
+            Stored::Tokens => "the tokens of the web page",
             Stored::Spool => "the fleet's spool, which its events need",
         };
         write!(f, "{what}: {}", self.error)

@@ -19,8 +19,12 @@ use shaper_policy::{
     },
 };
 
-use super::{Count, pools::PoolStats, quality::AdaptiveRate};
-use crate::view::View;
+use super::{
+    Count,
+    pools::PoolStats,
+    quality::{AdaptiveRate, Tcp},
+};
+use crate::{quality::Monitor, view::View};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PoolTree {
@@ -39,6 +43,9 @@ pub struct Branch {
     pub directions: Vec<PoolSide>,
     /// Of its own rules and subscribers, by the bytes that passed.
     pub busiest: Vec<Member>,
+    /// Only the daemon knows this.
+    #[serde(flatten)]
+    pub tcp: Tcp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,14 +60,16 @@ pub struct PoolSide {
     /// The part of that which it would drop, if its members did not only observe.
     #[serde(default)]
     pub would_drop: Count,
+    /// What it is offered, as a share of the rate that it has here and now.
+    #[serde(default)]
+    pub load: f64,
 }
 
-impl PoolSide {
-    /// What it is offered, as a share of the rate that it has here and now.
-    pub fn load(&self) -> f64 {
-        self.stats
-            .per_second()
-            .map_or(0.0, |rate| self.offered.counted_in(self.stats.unit()) / rate)
+impl PoolTree {
+    pub fn add_tcp(&mut self, view: &View, monitor: &Monitor, now: Ticks) {
+        for Branch { name, tcp, .. } in &mut self.pools {
+            *tcp = Tcp::of_pool(view, monitor, name, now);
+        }
     }
 }
 
@@ -114,17 +123,30 @@ pub struct Baseline {
     /// Passed and dropped, by side.
     pools: HashMap<(Id, Side), [Count; 2]>,
     members: HashMap<(Id, Side), [Count; 2]>,
-    only_observers: bool,
+    listed: Listing,
+}
+
+/// Whose members a tree is to list. The fewer they are, the quicker it is read.
+pub enum Listing {
+    AllPools,
+    Pool(String),
+    Nothing,
 }
 
 /// Passed and dropped, for each side of each rule and subscriber in a pool that has counted anything.
 /// One that only observes counts what its own limits would drop as both.
-fn members(
-    view: &View,
-    only_observers: bool,
-) -> impl Iterator<Item = (PolicyEntry<'_>, Side, [Count; 2])> {
-    let is_wanted =
-        move |it: &ActionConfig| it.extras.pool.is_some() && (it.observe || !only_observers);
+fn members<'a>(
+    view: &'a View,
+    listed: &'a Listing,
+) -> impl Iterator<Item = (PolicyEntry<'a>, Side, [Count; 2])> {
+    // The load of a pool includes its observers, whether they are listed or not.
+    let is_wanted = move |it: &ActionConfig| {
+        it.extras.pool.as_ref().is_some_and(|pool| match listed {
+            Listing::AllPools => true,
+            Listing::Pool(name) => it.observe || pool.name == *name,
+            Listing::Nothing => it.observe,
+        })
+    };
     let all = view.policy.action_configs().any(is_wanted).then(|| view.entries());
     let pooled = all.into_iter().flatten().filter(move |(entry, _)| is_wanted(entry.config));
     let sides = pooled.flat_map(move |(entry, compiled)| {
@@ -164,25 +186,15 @@ impl Observed {
 }
 
 impl Baseline {
-    pub fn read(view: &View, now: Ticks) -> Self {
-        Self::with_members(view, false, now)
-    }
-
-    /// Quicker, for a tree with no members in it.
-    pub fn of_pools(view: &View, now: Ticks) -> Self {
-        Self::with_members(view, true, now)
-    }
-
-    fn with_members(view: &View, only_observers: bool, now: Ticks) -> Self {
+    pub fn read(view: &View, listed: Listing, now: Ticks) -> Self {
         let pools = view.policy.pools.iter().enumerate().flat_map(|(index, pool)| {
             Side::BOTH.map(|side| {
                 let bucket = &view.pool_state(index, side).bucket;
                 ((pool.id(), side), [view.passed(bucket), (&bucket.dropped).into()])
             })
         });
-        let members =
-            members(view, only_observers).map(|(entry, side, counts)| ((entry.id, side), counts));
-        Self { at: now, pools: pools.collect(), members: members.collect(), only_observers }
+        let members = members(view, &listed).map(|(it, side, counts)| ((it.id, side), counts));
+        Self { at: now, pools: pools.collect(), members: members.collect(), listed }
     }
 
     /// With the `top` busiest members of each pool.
@@ -194,7 +206,7 @@ impl Baseline {
         };
         let (policy, mut busy) = (&view.policy, HashMap::<_, Vec<_>>::default());
         let mut observed = vec![[Observed::default(); 2]; policy.pools.len()];
-        for (entry, side, counts) in members(view, self.only_observers) {
+        for (entry, side, counts) in members(view, &self.listed) {
             let mut traffic = traffic(counts, self.members.get(&(entry.id, side)));
             let Some((pool, member)) =
                 policy.pool_of(entry.config).zip(entry.config.extras.pool.as_ref())
@@ -233,7 +245,9 @@ impl Baseline {
                     let left = Observed { passing, arriving: arriving.since(would_drop) };
                     left.add_to(&mut observed, view, parent, (side, pool.has_subscriber_sides()));
                 }
-                PoolSide { stats, traffic, offered, would_drop }
+                let load =
+                    stats.per_second().map_or(0.0, |it| offered.counted_in(stats.unit()) / it);
+                PoolSide { stats, traffic, offered, would_drop, load }
             });
             let directions = directions.collect();
             let mut busy = busy.remove(&index).unwrap_or_default();
@@ -247,10 +261,8 @@ impl Baseline {
                 min_rate: member.minimums[side],
                 traffic,
             });
-            branches.insert(
-                index,
-                Branch { name: pool.name.clone(), directions, busiest: busiest.collect() },
-            );
+            let (name, busiest) = (pool.name.clone(), busiest.collect());
+            branches.insert(index, Branch { name, directions, busiest, tcp: Tcp::default() });
         }
         let order = view.tree().top_down_by(|index| Reverse(branches[&index].bytes()));
         let pools = order.into_iter().filter_map(|index| branches.remove(&index));

@@ -1,5 +1,7 @@
 //! What rules, subscribers and pools have passed and dropped in the past.
 
+pub mod export;
+
 use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
 use jiff::{Timestamp, tz::TimeZone};

@@ -29,3 +29,4 @@ pub mod subject;
 pub mod subscribers;
 pub mod tree;
 pub mod unlisted;
+pub mod web;

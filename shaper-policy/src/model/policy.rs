@@ -274,9 +274,15 @@ impl Policy {
             ("max_flows", ours.max_flows != theirs.max_flows),
             ("max_quota_keys", ours.max_quota_keys != theirs.max_quota_keys),
             ("metrics", ours.metrics != theirs.metrics),
+            ("web", ours.web != theirs.web),
             ("[fleet]", self.fleet.is_some() != other.fleet.is_some()),
         ];
         differences.into_iter().find(|it| it.1).map(|it| it.0)
+    }
+
+    /// Whether the rule of this name is that of a container.
+    pub fn is_container(&self, name: &str) -> bool {
+        self.container_rules.values().flat_map(|it| &it.rule).any(|rule| rule.name == name)
     }
 
     pub fn rule_index(&self, name: &str) -> Option<usize> {

@@ -1,6 +1,6 @@
 //! Finds subscribers by what people call them: a name, a circuit's name, a device's name or a MAC.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt::Write};
 
 use shaper_common::abi::id::Id;
 
@@ -45,6 +45,23 @@ impl Roster {
         })
     }
 
+    /// Those with an address whose text contains `part`, as while somebody types one.
+    pub fn with_address_part(&self, part: &str) -> Vec<usize> {
+        let part = part.trim().to_lowercase();
+        let is_of = |it: char| it.is_ascii_hexdigit() || ".:".contains(it);
+        if !part.contains(['.', ':']) || !part.chars().all(is_of) {
+            return Vec::new();
+        }
+        let (is_v4, mut text) = (part.contains('.'), String::new());
+        let mut fits = |Net(net): &Net| {
+            text.clear();
+            net.addr().is_ipv4() == is_v4
+                && write!(text, "{}", net.addr()).is_ok()
+                && text.contains(&part)
+        };
+        self.listed().filter(|it| self.subscribers[*it].addresses.iter().any(&mut fits)).collect()
+    }
+
     /// A hint for a name that no subscriber has whole.
     pub fn candidates(&self, text: &str) -> Option<String> {
         let found = if text.trim().is_empty() { Vec::new() } else { self.search(text) };
@@ -68,10 +85,14 @@ impl Roster {
         self.subscribers[index].origin != Origin::Unlisted
     }
 
+    fn listed(&self) -> impl Iterator<Item = usize> {
+        (0..self.subscribers.len()).filter(|it| self.is_listed(*it))
+    }
+
     /// `fits` gets each label in lower case.
     fn with_label(&self, fits: impl Fn(&str) -> bool) -> Vec<usize> {
         let has_one =
             |index: &usize| self.subscribers[*index].labels().any(|it| fits(&it.to_lowercase()));
-        (0..self.subscribers.len()).filter(|it| self.is_listed(*it)).filter(has_one).collect()
+        self.listed().filter(has_one).collect()
     }
 }

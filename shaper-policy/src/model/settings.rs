@@ -5,13 +5,14 @@ use std::{net::SocketAddr, str::FromStr};
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+use super::web::{Origin, Web};
 use crate::syntax::{
     fields::is_on,
     keys::keys,
     problems::Problems,
     quota::Zone,
     section::Section,
-    values::{Number, OnExit, Switch, WhenFull, display_as_inner},
+    values::{FileName, Number, OnExit, Switch, WhenFull, display_as_inner},
 };
 
 /// The upper bound keeps the table under the 4 GiB that older kernels allow an array.
@@ -29,6 +30,8 @@ pub struct Settings {
     pub on_quota_table_full: WhenFull,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timezone: Option<Zone>,
+    #[serde(flatten)]
+    pub web: Web,
 }
 
 keys! {
@@ -41,6 +44,10 @@ keys! {
         max_quota_keys: MaxQuotaKeys,
         on_quota_table_full: WhenFull,
         timezone: Zone,
+        web: Listen,
+        web_certificate: FileName,
+        web_key: FileName,
+        web_proxy: Origin,
     }
 }
 
@@ -54,6 +61,12 @@ impl From<SettingKeys> for Settings {
             max_quota_keys: keys.max_quota_keys.map_or(100_000, |it| it.0),
             on_quota_table_full: keys.on_quota_table_full.unwrap_or(WhenFull::Pass),
             timezone: keys.timezone,
+            web: Web {
+                address: keys.web,
+                certificate: keys.web_certificate.map(|it| it.0),
+                key: keys.web_key.map(|it| it.0),
+                proxy: keys.web_proxy,
+            },
         }
     }
 }
@@ -72,8 +85,12 @@ impl Settings {
 
     pub fn read(section: &Section, problems: &mut Problems) -> Self {
         let mut keys = SettingKeys::default();
-        section.read(|key, json| keys.set(key, json), problems);
-        keys.into()
+        let is_read = section.read(|key, json| keys.set(key, json), problems);
+        let settings = Self::from(keys);
+        if is_read && let Err(why) = settings.web.check() {
+            problems.error(section.place_of("web"), why);
+        }
+        settings
     }
 }
 

@@ -8,18 +8,22 @@ use axum::{
     response::IntoResponse,
 };
 use serde::de::DeserializeOwned;
-use shaper_engine::report::attachment::Point;
+use shaper_engine::report::{attachment::Point, bans::BanChange};
 use shaper_policy::{Policy, refuse};
 use tokio::sync::Mutex;
 
 use super::{
     body::malformed,
-    changes::{Peer, remote},
+    peer::Peer,
     reply::{self, Reply},
-    wire::{BanBody, BanQuery, UnbanBody},
+    wire::{BanBody, BanQuery, DryRunQuery, UnbanBody},
 };
 use crate::daemon::{
-    bans::{Bans, by_hand::Terms, own_addresses::refuse_own_networks},
+    bans::{
+        Bans,
+        by_hand::{Order, Terms},
+        own_addresses::refuse_own_networks,
+    },
     handle::{Handle, Snapshot},
 };
 
@@ -38,29 +42,49 @@ async fn one_at_a_time<T: Send + 'static>(
     .await?
 }
 
-/// A list of bans may be larger than [`super::body::parse`] lets fields be.
-fn parse<T: DeserializeOwned>(body: &[u8], peer: &Peer) -> anyhow::Result<T> {
-    let body = serde_json::from_slice(body).map_err(malformed)?;
-    peer.caller.ensure_waiting()?;
-    Ok(body)
+/// What a ban and an unban have in common.
+#[derive(axum::extract::FromRequestParts)]
+#[from_request(state(Handle))]
+pub struct Banner {
+    daemon: State<Handle>,
+    peer: Extension<Peer>,
+    query: Query<DryRunQuery>,
+    headers: HeaderMap,
 }
 
-pub async fn ban(
-    State(daemon): State<Handle>,
-    Extension(peer): Extension<Peer>,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Reply {
-    let warning = unseen(&daemon.snapshot());
-    let change = one_at_a_time(daemon, move |bans, policy| {
-        let BanBody { addresses, lasts, timeouts, reason, keep_longer, force } =
-            parse(&body, &peer)?;
-        if !force {
-            refuse_own_networks(&addresses)?;
+impl Banner {
+    async fn make<T: DeserializeOwned>(
+        self,
+        body: Bytes,
+        change: impl FnOnce(T, Order, &Bans, &Policy) -> anyhow::Result<BanChange> + Send + 'static,
+    ) -> anyhow::Result<BanChange> {
+        let (author, log) = (self.peer.author(&self.headers)?, self.daemon.change_log.clone());
+        let (caller, dry_run) = (self.peer.0.caller, self.query.dry_run);
+        one_at_a_time(self.daemon.0, move |bans, policy| {
+            // A list of bans may be larger than `body::parse` lets fields be.
+            let body = serde_json::from_slice(&body).map_err(malformed)?;
+            caller.ensure_waiting()?;
+            let change = change(body, Order { author: &author, dry_run }, bans, policy)?;
+            if !dry_run {
+                log.add(&change.changes, &author);
+            }
+            Ok(change)
+        })
+        .await
+    }
+}
+
+pub async fn ban(banner: Banner, body: Bytes) -> Reply {
+    let warning = unseen(&banner.daemon.snapshot());
+    let change = banner.make(body, |body: BanBody, order, bans, policy| {
+        let BanBody { addresses, lasts, timeouts, reason, keep_longer, force } = body;
+        match force {
+            true => order.author.require_admin("a ban with `force`")?,
+            false => refuse_own_networks(&addresses)?,
         }
         let reason = &reason.unwrap_or_default();
         let terms = Terms { lasts, timeouts: &timeouts, reason, keeps_longer: keep_longer };
-        bans.add(&addresses, terms, remote(&headers)?.as_ref(), policy)
+        bans.add(&addresses, terms, order, policy)
     });
     let mut change = change.await?;
     change.warnings.extend(warning);
@@ -77,19 +101,15 @@ fn unseen(snapshot: &Snapshot) -> Option<String> {
     })
 }
 
-pub async fn unban(
-    State(daemon): State<Handle>,
-    Extension(peer): Extension<Peer>,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Reply {
-    let change = one_at_a_time(daemon, move |bans, policy| {
-        let UnbanBody { addresses, all, reason } = parse(&body, &peer)?;
+pub async fn unban(banner: Banner, body: Bytes) -> Reply {
+    let change = banner.make(body, |UnbanBody { addresses, all, reason }, order, bans, policy| {
         if all && !addresses.is_empty() {
             refuse!("give either `addresses` or `all`");
         }
-        let nets = (!all).then_some(&addresses[..]);
-        bans.lift(nets, reason.as_deref(), remote(&headers)?.as_ref(), policy)
+        if all {
+            order.author.require_admin("lifting `all` bans")?;
+        }
+        bans.lift((!all).then_some(&addresses[..]), reason.as_deref(), order, policy)
     });
     Ok(Json(change.await?).into_response())
 }

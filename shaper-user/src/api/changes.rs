@@ -7,29 +7,26 @@ use axum::{
     http::HeaderMap,
     response::IntoResponse,
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use shaper_engine::{clock::moment, view::View};
-use shaper_policy::syntax::{fields::Fields, problems::Problems};
+use shaper_policy::{
+    refuse,
+    syntax::{fields::Fields, problems::Problems},
+};
 
 use super::{
     body,
+    peer::Peer,
     reply::Reply,
-    wire::{ChangeQuery, Failure, InjectQuery, QuotaQuery, REMOTE_HEADER, RuleBody},
+    wire::{ChangeQuery, Failure, InjectQuery, QuotaQuery, RuleBody},
 };
 use crate::daemon::{
-    author::{Author, Remote},
+    author::Author,
     edit::{Edit, PolicyEdit, Reload},
-    handle::{Caller, Change, Handle},
+    handle::{Change, Handle},
     outcome::Outcome,
-    overrides,
+    overrides::{self, Adjusted},
 };
-
-/// Who is at the other end of the socket.
-#[derive(Clone)]
-pub struct Peer {
-    pub user: u32,
-    pub caller: Caller,
-}
 
 /// What all requests for a change have in common.
 #[derive(Clone, axum::extract::FromRequestParts)]
@@ -49,8 +46,7 @@ impl Changer {
     pub(super) async fn outcome(self, edit: Edit) -> anyhow::Result<Outcome> {
         refuse_misplaced(&self.query, &edit).map_err(Problems::of)?;
         let ChangeQuery { dry_run, confirm_within, .. } = self.query.0;
-        let Peer { user, caller } = self.peer.0;
-        let author = remote(&self.headers)?.map_or(Author::User(user), Author::Fleet);
+        let (author, caller) = (self.peer.author(&self.headers)?, self.peer.0.caller);
         let edit = match (edit, &author) {
             (Edit::Policy(PolicyEdit::Apply(source, reload)), Author::Fleet(_)) => {
                 PolicyEdit::ApplyFromFleet(source, reload).into()
@@ -60,12 +56,6 @@ impl Changer {
         let change = Change { edit, dry_run, confirm_within, author, caller: Some(caller) };
         self.daemon.change(change).await
     }
-}
-
-/// Where a request comes from, if from the fleet.
-pub(super) fn remote(headers: &HeaderMap) -> anyhow::Result<Option<Remote>> {
-    let header = headers.get(REMOTE_HEADER);
-    Ok(header.map(|it| serde_urlencoded::from_bytes(it.as_bytes())).transpose()?)
 }
 
 /// A parameter that means nothing for an edit must not pass as if it had an effect.
@@ -133,42 +123,67 @@ pub struct Adjuster {
 }
 
 impl Adjuster {
-    async fn make<T: Serialize + Send + 'static>(
-        self,
-        adjust: impl FnOnce(&View) -> Result<T, Problems> + Send + 'static,
-    ) -> Reply {
-        let caller = self.peer.0.caller;
+    async fn make<T: Send + 'static>(
+        &self,
+        name: String,
+        adjust: impl FnOnce(&View, &str) -> Result<T, Problems> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let Peer { author, caller } = self.peer.0.clone();
         let adjusted = self.daemon.adjust(move |view| {
             caller.ensure_waiting()?;
-            anyhow::Ok(adjust(view)?)
+            author.require_right_to(&name, &view.policy)?;
+            anyhow::Ok(adjust(view, &name)?)
         });
-        Ok(Json(adjusted.await??).into_response())
+        adjusted.await?
+    }
+
+    fn report(&self, change: String) {
+        self.daemon.change_log.report(change, &self.peer.author);
+    }
+
+    fn answer(&self, adjusted: Adjusted) -> Reply {
+        adjusted
+            .changes
+            .iter()
+            .filter(|_| !adjusted.dry_run)
+            .for_each(|it| self.report(it.clone()));
+        Ok(Json(adjusted).into_response())
     }
 }
 
 pub async fn grant(
     adjuster: Adjuster,
-    Query(QuotaQuery { rule, key, amount, .. }): Query<QuotaQuery>,
+    Query(QuotaQuery { rule, key, amount, dry_run, .. }): Query<QuotaQuery>,
 ) -> Reply {
     let (rule, amount) =
         rule.zip(amount).ok_or_else(|| Problems::of("a grant needs `rule` and `amount`"))?;
-    adjuster.make(move |view| overrides::grant(view, &rule, key.as_deref(), amount, moment())).await
+    let granted = adjuster.make(rule, move |view, rule| {
+        overrides::grant(view, rule, key.as_deref(), amount, dry_run, moment())
+    });
+    adjuster.answer(granted.await?)
 }
 
 pub async fn reset(
     adjuster: Adjuster,
-    Query(QuotaQuery { rule, key, .. }): Query<QuotaQuery>,
+    Query(QuotaQuery { rule, key, dry_run, .. }): Query<QuotaQuery>,
 ) -> Reply {
     let rule = rule.ok_or_else(|| Problems::of("a reset needs `rule`"))?;
-    adjuster.make(move |view| overrides::reset(view, &rule, key.as_deref(), moment())).await
+    if dry_run {
+        refuse!("a reset has no dry run: `GET /v1/quotas` shows what it would clear");
+    }
+    let reset = adjuster
+        .make(rule, move |view, rule| overrides::reset(view, rule, key.as_deref(), moment()));
+    adjuster.answer(reset.await?)
 }
 
 pub async fn inject(
     adjuster: Adjuster,
     Path(name): Path<String>,
-    Query(query): Query<InjectQuery>,
+    Query(InjectQuery { overload, lasts }): Query<InjectQuery>,
 ) -> Reply {
-    adjuster
-        .make(move |view| overrides::inject(view, &name, query.overload, query.lasts, moment()))
-        .await
+    let injected = adjuster
+        .make(name, move |view, name| overrides::inject(view, name, overload, lasts, moment()));
+    let pool = injected.await?;
+    adjuster.report(format!("pool `{}`: an overload of {overload} for {lasts}", pool.name));
+    Ok(Json(pool).into_response())
 }

@@ -7,8 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use axum::extract::{Query, State};
+use axum::{
+    Extension,
+    extract::{Query, State},
+    http::header::CONTENT_TYPE,
+    response::{AppendHeaders, IntoResponse},
+};
 use jiff::Timestamp;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use shaper_common::abi::id::Id;
 use shaper_engine::{
@@ -20,9 +26,9 @@ use shaper_engine::{
     },
     quality::Recent,
     report::{
-        show::Overview,
+        show::{Overview, Rows},
         tree,
-        usage::{Extras, Usage},
+        usage::{Extras, Usage, export::as_csv},
         worst::{Figures, Measure, Worst},
     },
 };
@@ -32,9 +38,13 @@ use shaper_policy::{
     refuse,
     syntax::{problems::Problems, quantity::Time},
 };
-use tokio::sync::{Semaphore, oneshot};
 
-use super::reply::{self, Reply};
+use super::{
+    reply::{self, Reply},
+    reports,
+    turns::Turns,
+    wire::TextQuery,
+};
 use crate::{
     daemon::{
         handle::Handle,
@@ -51,9 +61,8 @@ const DEFAULT_WORST: usize = 20;
 /// For how long `worst` counts drops, unless it takes them from the history.
 const WATCH_FOR_DROPS: Duration = Duration::from_millis(250);
 
-/// The history store serves one query at a time.
-static READERS: Semaphore = Semaphore::const_new(1);
-static WATCHERS: Semaphore = Semaphore::const_new(8);
+/// Has the warnings of a response that is no JSON, each in a header of its own, percent-encoded.
+const WARNING_HEADER: &str = "shaper-warning";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
@@ -78,6 +87,9 @@ pub struct ShowQuery {
     pub name: String,
     pub interval: Option<Time>,
     pub top: Option<usize>,
+    /// Leaves out the flows and the last day, for those who ask again and again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub brief: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
@@ -92,15 +104,22 @@ pub struct WorstQuery {
     /// Go by the history from this time on, such as 1h or 2027-03-01T18:00 [default: the latest traffic]
     #[arg(long, value_name = "TIME")]
     pub since: Option<String>,
+    /// The time over which the latest drops are counted [default: 250ms]
+    #[arg(long, value_name = "TIME", conflicts_with = "since")]
+    pub interval: Option<Time>,
     /// How many to list [default: 20]
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
 }
 
-pub async fn worst(State(daemon): State<Handle>, Query(query): Query<WorstQuery>) -> Reply {
-    let WorstQuery { by, pools, since, top } = query;
-    let turns = if since.is_some() { &READERS } else { &WATCHERS };
-    let worst = on_own_thread(turns, move || {
+pub async fn worst(
+    State(daemon): State<Handle>,
+    Extension(turns): Extension<Turns>,
+    Query(WorstQuery { by, pools, since, interval, top }): Query<WorstQuery>,
+) -> Reply {
+    let interval = tree::interval(interval.or(Some(Time(WATCH_FOR_DROPS))))?;
+    let queue = if since.is_some() { turns.history } else { turns.watchers };
+    let worst = queue.run(move || {
         let (now, history) = (Timestamp::now(), &daemon.history);
         let settings = daemon.snapshot().view.policy.settings.clone();
         let window = since.map(|it| window([Some(&it), None], &settings, now)).transpose()?;
@@ -109,7 +128,7 @@ pub async fn worst(State(daemon): State<Handle>, Query(query): Query<WorstQuery>
                 quality: history.quality_of_all(it, now)?,
                 totals: history.totals(it, now)?,
             },
-            None => present_figures(&daemon),
+            None => present_figures(&daemon, interval),
         };
         let (by, top) = (by.unwrap_or(Measure::Rtt), top.unwrap_or(DEFAULT_WORST));
         let since = window.map(|it| it.resolution.time_of(it.since, &settings.zone()));
@@ -118,9 +137,9 @@ pub async fn worst(State(daemon): State<Handle>, Query(query): Query<WorstQuery>
     reply::stream(worst.await?)
 }
 
-fn present_figures(daemon: &Handle) -> Figures {
+fn present_figures(daemon: &Handle, interval: Duration) -> Figures {
     let read = || read_counters(&daemon.snapshot().view, None);
-    let (until, before) = (Instant::now() + WATCH_FOR_DROPS, merged(read()));
+    let (until, before) = (Instant::now() + interval, merged(read()));
     let recent = |(id, it): (Id, Recent)| Row { id: id.0, totals: it.quality };
     let quality = daemon.monitor().all_recent(clock::now()).map(recent).collect();
     thread::sleep(until.saturating_duration_since(Instant::now()));
@@ -131,27 +150,64 @@ fn present_figures(daemon: &Handle) -> Figures {
     Figures { quality, totals: growth.collect() }
 }
 
-pub async fn usage(State(daemon): State<Handle>, Query(query): Query<UsageQuery>) -> Reply {
-    reply::stream(on_own_thread(&READERS, move || past(&daemon, &query)).await?)
+pub async fn usage(
+    State(daemon): State<Handle>,
+    Extension(turns): Extension<Turns>,
+    Query(query): Query<UsageQuery>,
+) -> Reply {
+    reply::stream(turns.history.run(move || past(&daemon, &query)).await?)
 }
 
-pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) -> Reply {
+pub async fn usage_as_csv(
+    State(daemon): State<Handle>,
+    Extension(turns): Extension<Turns>,
+    Query(query): Query<UsageQuery>,
+) -> Reply {
+    let export = turns.history.run(move || {
+        let usage = past(&daemon, &query)?;
+        Ok((as_csv(&usage, query.month.is_some())?, usage.warnings))
+    });
+    let (csv, warnings) = export.await?;
+    let header =
+        |it: &String| (WARNING_HEADER, utf8_percent_encode(it, NON_ALPHANUMERIC).to_string());
+    let warnings = AppendHeaders(warnings.iter().map(header));
+    Ok(([(CONTENT_TYPE, "text/csv; charset=utf-8")], warnings, csv).into_response())
+}
+
+pub async fn changes(
+    State(daemon): State<Handle>,
+    Extension(turns): Extension<Turns>,
+    Query(TextQuery { text, top }): Query<TextQuery>,
+) -> Reply {
+    let (text, top) = (text.unwrap_or_default(), top.unwrap_or(reports::DEFAULT_TOP));
+    reply::stream(turns.watchers.run(move || daemon.change_log.find(&text, top)).await?)
+}
+
+pub async fn show(
+    State(daemon): State<Handle>,
+    Extension(turns): Extension<Turns>,
+    Query(query): Query<ShowQuery>,
+) -> Reply {
     let (interval, top) = (tree::interval(query.interval)?, query.top.unwrap_or(DEFAULT_TOP));
+    let rows = Rows { top, flows: if query.brief { 0 } else { top } };
     let (view, name) = (daemon.snapshot().view.clone(), query.name.clone());
     let watcher = daemon.clone();
     let watch = move || {
         let subject = Subject::search(&view.policy, &name)?;
-        let mut overview = Overview::watch(&view, subject, top, interval);
+        let mut overview = Overview::watch(&view, subject, rows, interval);
         overview.conclude(&view, subject, &watcher.monitor());
         Ok(overview)
     };
-    let mut overview = on_own_thread(&WATCHERS, watch).await?;
+    if query.brief {
+        return reply::stream(turns.brief_watchers.run(watch).await?);
+    }
+    let mut overview = turns.watchers.run(watch).await?;
     // If the subject was removed meanwhile, its counters may belong to another by now.
     let policy = daemon.snapshot().view.policy.clone();
     let id = Subject::search(&policy, &query.name)?.id(&policy);
 
     let history = Arc::clone(&daemon.history);
-    let last_day = on_own_thread(&READERS, move || {
+    let last_day = turns.history.run(move || {
         let now = Timestamp::now();
         let extras = Extras { policy: &policy, cuts: Vec::new(), percentiles: None };
         of_one(&history, id.0, (window([None; 2], &policy.settings, now)?, &extras), now)
@@ -165,19 +221,6 @@ pub async fn show(State(daemon): State<Handle>, Query(query): Query<ShowQuery>) 
         Err(error) => overview.warnings.push(format!("its last day is not shown: {error:#}")),
     }
     reply::stream(overview)
-}
-
-/// Runs slow work on a thread of its own, so that it takes none of those that other requests need.
-async fn on_own_thread<T: Send + 'static>(
-    turns: &'static Semaphore,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (turn, (sender, outcome)) = (turns.acquire().await?, oneshot::channel());
-    thread::Builder::new().spawn(move || {
-        sender.send(work()).ok();
-        drop(turn);
-    })?;
-    outcome.await?
 }
 
 fn past(daemon: &Handle, UsageQuery { name, since, until, month }: &UsageQuery) -> Result<Usage> {

@@ -138,6 +138,8 @@ const FAMILIES: &[(&str, &[&str], &str)] = &[
     ("ban_save_failing", &[], "1 while bans cannot be saved to disk, else 0"),
     ("reload_failures_total", &[], "Policies that could not be applied or read again"),
     ("reload_refused", &[], "1 from a policy that is refused until one is accepted, else 0"),
+    ("changes_save_failing", &[], "1 while the log of changes cannot be saved, else 0"),
+    ("tokens_save_failing", &[], "1 while the tokens cannot be saved, else 0"),
     ("policy_save_failing", &[], "1 while the policy cannot be saved for the next boot, else 0"),
     ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
     ("fleet_connected", &["purpose"], "1 while a connection to the broker works, else 0"),
@@ -413,6 +415,8 @@ pub fn render(daemon: &Handle) -> Result<String> {
     samples.add("clamping_one_way", &[], clamping.one_way.into());
     samples.add("connection_table_full", &[], clamping.table_full.into());
     samples.add("reload_refused", &[], daemon.refused_reload.borrow().is_some().into());
+    samples.add("changes_save_failing", &[], daemon.change_log.save_error().is_some().into());
+    samples.add("tokens_save_failing", &[], daemon.tokens.save_error().is_some().into());
     samples.add("policy_save_failing", &[], daemon.policy_save_error.borrow().is_some().into());
     samples.add("not_restored", &[], daemon.unrestored.list().len() as u64);
     daemon.fleet.borrow().iter().for_each(|fleet| samples.fleet(fleet));

@@ -17,6 +17,7 @@ use shaper_engine::text::write_json;
 use tokio::sync::mpsc;
 
 use super::wire::Failure;
+use crate::daemon::author::Forbidden;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -35,6 +36,8 @@ impl IntoResponse for Refusal {
         let failure = Failure::from(&self.0);
         let status = if failure.problems.is_some() {
             StatusCode::BAD_REQUEST
+        } else if self.0.is::<Forbidden>() {
+            StatusCode::FORBIDDEN
         } else {
             StatusCode::INTERNAL_SERVER_ERROR
         };

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use axum::{
+    Extension,
     body::Body,
     extract::{Query, State},
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use serde::{Serialize, Serializer};
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Value as Json, json};
 use shaper_common::abi::counters::HostCounter;
 use shaper_datapath::{attach::queues, host};
 use shaper_engine::{
@@ -20,24 +21,24 @@ use shaper_engine::{
         flows::Flows,
         live::{self, Focus, Screen},
         quotas::Quotas,
+        search::Matches,
         stats::{RuleStats, Stats},
         tree,
-        tree::{Baseline, PoolTree},
+        tree::{Baseline, Listing, PoolTree},
     },
     text::toml_of,
     view::View,
 };
-use tokio::sync::{Mutex, Semaphore, broadcast::error::RecvError};
+use tokio::sync::{Mutex, broadcast::error::RecvError};
 
 use super::{
     reply::{self, Reply, refuse},
-    wire::{Config, QuotaQuery, ReportQuery, TreeQuery},
+    turns::{MOST_READERS_OF_EVENTS, Turns},
+    wire::{Config, QuotaQuery, ReportQuery, StatusQuery, TextQuery, TreeQuery},
 };
 use crate::daemon::handle::{Handle, Snapshot};
 
-const DEFAULT_TOP: usize = 20;
-/// Readers of events never hang up, so they may have only half of the connections.
-const MOST_READERS_OF_EVENTS: usize = 256;
+pub(super) const DEFAULT_TOP: usize = 20;
 
 /// A large report is built and written out on another thread, and holds up no other request.
 async fn report<T: Serialize>(
@@ -52,8 +53,27 @@ async fn report<T: Serialize>(
     Ok(([(CONTENT_TYPE, "application/json")], json.await??).into_response())
 }
 
-pub async fn status(State(daemon): State<Handle>) -> Reply {
-    report(daemon.clone(), move |_| Ok(daemon.status())).await
+pub async fn status(State(daemon): State<Handle>, Query(query): Query<StatusQuery>) -> Reply {
+    report(daemon.clone(), move |_| {
+        let mut status = daemon.status();
+        if query.brief {
+            (status.rules, status.containers) = Default::default();
+        }
+        Ok(status)
+    })
+    .await
+}
+
+pub async fn search(
+    State(daemon): State<Handle>,
+    Query(TextQuery { text, top }): Query<TextQuery>,
+) -> Reply {
+    let (text, top) = (text.unwrap_or_default(), top.unwrap_or(DEFAULT_TOP));
+    report(daemon, move |it| Ok(Matches::find(&it.view.policy, &text, top))).await
+}
+
+pub async fn plans(State(daemon): State<Handle>) -> Reply {
+    report(daemon, |it| Ok(json!({"plans": it.written_policy().plans}))).await
 }
 
 /// [`Stats`] whose rules are read one by one as they are written out.
@@ -110,12 +130,15 @@ pub async fn tree(
     Query(TreeQuery { interval, top }): Query<TreeQuery>,
 ) -> Reply {
     const DEFAULT_MEMBERS: usize = 3;
-    let interval = tree::interval(interval)?;
+    let (interval, top) = (tree::interval(interval)?, top.unwrap_or(DEFAULT_MEMBERS));
     let view = daemon.snapshot().view.clone();
-    let baseline = tokio::task::spawn_blocking(move || Baseline::read(&view, now())).await?;
+    let listed = if top == 0 { Listing::Nothing } else { Listing::AllPools };
+    let baseline =
+        tokio::task::spawn_blocking(move || Baseline::read(&view, listed, now())).await?;
     tokio::time::sleep(interval).await;
     report(daemon.clone(), move |it| {
-        let tree = baseline.compare(&it.view, top.unwrap_or(DEFAULT_MEMBERS), now());
+        let mut tree = baseline.compare(&it.view, top, now());
+        tree.add_tcp(&it.view, &daemon.monitor(), now());
         Ok(PoolTree { adaptive: daemon.adaptive_rates(), ..tree })
     })
     .await
@@ -170,9 +193,8 @@ pub async fn quotas(
 }
 
 /// One line of JSON for each, for as long as the client reads.
-pub async fn events(State(daemon): State<Handle>) -> Response {
-    static READERS: Semaphore = Semaphore::const_new(MOST_READERS_OF_EVENTS);
-    let Ok(permit) = READERS.try_acquire() else {
+pub async fn events(State(daemon): State<Handle>, Extension(turns): Extension<Turns>) -> Response {
+    let Ok(permit) = turns.events.try_acquire_owned() else {
         let why = format!("events have {MOST_READERS_OF_EVENTS} readers, which is the limit");
         return refuse(StatusCode::SERVICE_UNAVAILABLE, why);
     };

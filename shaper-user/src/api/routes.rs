@@ -1,7 +1,7 @@
 //! Which request goes where.
 
 use axum::{
-    Router,
+    Extension, Router,
     routing::{delete, get, post, put},
 };
 
@@ -9,9 +9,12 @@ use super::{
     attacks, bans,
     changes::{add, apply, confirm, grant, inject, note_refusal, remove, reset, set},
     containers,
-    history::{show, usage, worst},
-    reports::{config, events, explain, flows, metrics, quotas, stats, status, top, tree},
-    subscribers,
+    history::{changes, show, usage, usage_as_csv, worst},
+    reports::{
+        config, events, explain, flows, metrics, plans, quotas, search, stats, status, top, tree,
+    },
+    subscribers, tokens,
+    turns::Turns,
 };
 use crate::daemon::handle::Handle;
 
@@ -24,6 +27,10 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/top", get(top))
         .route("/v1/show", get(show))
         .route("/v1/usage", get(usage))
+        .route("/v1/usage.csv", get(usage_as_csv))
+        .route("/v1/changes", get(changes))
+        .route("/v1/search", get(search))
+        .route("/v1/plans", get(plans))
         .route("/v1/worst", get(worst))
         .route("/v1/explain", get(explain))
         .route("/v1/policy", get(config).put(apply))
@@ -45,11 +52,15 @@ pub fn router(daemon: Handle) -> Router {
         .route("/v1/attacks/{id}", get(attacks::one))
         .route("/v1/attacks/{id}/pcap", get(attacks::capture))
         .route("/v1/events", get(events))
+        .route("/v1/tokens", get(tokens::list))
+        .route("/v1/tokens/{name}", put(tokens::add).delete(tokens::remove))
+        .route("/v1/links", post(tokens::add_link))
         .route("/metrics", get(metrics))
+        .layer(Extension(Turns::new()))
         .with_state(daemon)
 }
 
-/// All that is served on the network.
+/// All that is served with no token.
 pub fn metrics_router(daemon: Handle) -> Router {
     Router::new().route("/metrics", get(metrics)).with_state(daemon)
 }

@@ -2,12 +2,13 @@
 
 use std::{
     io,
+    net::TcpListener,
     os::{fd::AsFd, unix::net::UnixStream},
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::{
     Extension, Router,
     body::{Body, to_bytes},
@@ -21,17 +22,19 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use shaper_policy::model::{settings::Listen, web::Web};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::UnixListener,
-    sync::{Semaphore, mpsc::UnboundedReceiver},
+    sync::Semaphore,
     time::{sleep, timeout},
 };
 use tokio_io_timeout::TimeoutStream;
 
-use super::{changes::Peer, reply::refuse, routes};
+use super::{peer::Peer, reply::refuse, routes, web::Site};
 use crate::daemon::{
-    Listeners,
+    self,
+    author::Author,
     handle::{Caller, Handle},
 };
 
@@ -45,19 +48,48 @@ struct Bounds {
     life: Duration,
 }
 
+pub(super) const MOST_CONNECTIONS: usize = 512;
+pub(super) const LARGEST_BODY: usize = 128_000_000;
+pub(super) const STALL: Duration = Duration::from_secs(30);
+
 const LOCAL: Bounds = Bounds {
-    connections: 512,
-    body_bytes: 128_000_000,
-    stall: Duration::from_secs(30),
+    connections: MOST_CONNECTIONS,
+    body_bytes: LARGEST_BODY,
+    stall: STALL,
     life: Duration::MAX,
 };
 const PUBLIC: Bounds =
     Bounds { connections: 64, body_bytes: 0, stall: READ_TIMEOUT, life: Duration::from_secs(60) };
 /// How long a client may take to send the head of a request, and again its body.
-const READ_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The ports that a daemon serves beside its socket.
+pub struct Ports {
+    pub metrics: Option<TcpListener>,
+    pub web: Option<Site>,
+}
+
+impl Ports {
+    pub fn bind(metrics: Option<Listen>, web: Web) -> Result<Self> {
+        let metrics = metrics.map(|address| listen(address, "metrics")).transpose()?;
+        Ok(Self { metrics, web: Site::bind(web)? })
+    }
+}
+
+/// `key` is the setting that has the address.
+pub(super) fn listen(Listen(address): Listen, key: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| {
+        let advice = format!("choose another address with --{key}, or with `{key}` in [daemon]");
+        format!("cannot serve {key} on {address} ({advice})")
+    })
+}
 
 /// Needs a tokio runtime to have been entered.
-pub fn serve(Listeners { control, metrics }: Listeners, daemon: Handle) -> Result<()> {
+pub fn serve(
+    (control, Ports { metrics, web }): (daemon::Sockets, Ports),
+    daemon: Handle,
+) -> Result<()> {
+    web.map(|site| site.serve(daemon.clone())).transpose()?;
     if let Some(public) = metrics {
         public.set_nonblocking(true)?;
         let (public, router) =
@@ -69,8 +101,8 @@ pub fn serve(Listeners { control, metrics }: Listeners, daemon: Handle) -> Resul
         let stream = sockets.accept().await?;
         // The router owns this second descriptor, and so it closes with the connection.
         let socket = Arc::new(UnixStream::from(stream.as_fd().try_clone_to_owned()?));
-        let peer =
-            Peer { user: stream.peer_cred()?.uid(), caller: Caller(Arc::downgrade(&socket)) };
+        let author = Author::User(stream.peer_cred()?.uid());
+        let peer = Peer { author, caller: Caller::Socket(Arc::downgrade(&socket)) };
         Ok((stream, router.clone().layer((Extension(peer), Extension(socket)))))
     }));
     Ok(())
@@ -79,7 +111,7 @@ pub fn serve(Listeners { control, metrics }: Listeners, daemon: Handle) -> Resul
 /// The control socket, through all its replacements.
 struct Sockets {
     current: Option<UnixListener>,
-    later: UnboundedReceiver<std::os::unix::net::UnixListener>,
+    later: daemon::Sockets,
 }
 
 impl Sockets {
@@ -126,27 +158,38 @@ where
             (Router::new().fallback(busy), Duration::from_millis(100))
         };
         tokio::spawn(async move {
-            let mut http = http1::Builder::new();
             // A connection that ends by age must not do so in the middle of a later answer.
             let keeps_alive = is_served && bounds.life == Duration::MAX;
-            http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keeps_alive);
-            let mut stream = TimeoutStream::new(stream);
-            stream.set_write_timeout(Some(bounds.stall));
-            let (stream, service) =
-                (TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router));
-            timeout(bounds.life, http.serve_connection(stream, service)).await.ok();
+            let served = converse(stream, router, [patience, bounds.stall], keeps_alive);
+            timeout(bounds.life, served).await.ok();
             drop(permit);
         });
     }
 }
 
-async fn busy() -> Response {
+/// Serves one connection. Its client has `patience` for the head of a request, and `stall` to read on.
+pub(super) async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    router: Router,
+    [patience, stall]: [Duration; 2],
+    keeps_alive: bool,
+) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keeps_alive);
+    let mut stream = TimeoutStream::new(stream);
+    stream.set_write_timeout(Some(stall));
+    http.serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router))
+        .await
+        .ok();
+}
+
+pub(super) async fn busy() -> Response {
     let why = "the daemon has too many connections open: try again";
     refuse(StatusCode::SERVICE_UNAVAILABLE, why.into())
 }
 
 /// Reads the body within bounds, and gives axum's own refusals the shape of ours.
-async fn guard(largest: usize, request: Request, next: Next) -> Response {
+pub(super) async fn guard(largest: usize, request: Request, next: Next) -> Response {
     let too_large = || {
         refuse(
             StatusCode::PAYLOAD_TOO_LARGE,

@@ -34,6 +34,37 @@ pub struct QuotaQuery {
     pub key: Option<String>,
     pub top: Option<usize>,
     pub amount: Option<Amount>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DryRunQuery {
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+/// Refuses any query, so that a `dry_run` cannot pass as one.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoQuery {}
+
+#[derive(Deserialize)]
+pub struct StatusQuery {
+    /// Leaves the lists of rules and containers empty.
+    #[serde(default)]
+    pub brief: bool,
+}
+
+#[derive(Serialize, Deserialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub struct TextQuery {
+    /// Only those that mention this name, address or author
+    pub text: Option<String>,
+    /// How many to list [default: 20]
+    #[arg(long, value_name = "N")]
+    pub top: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]

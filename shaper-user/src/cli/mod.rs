@@ -3,6 +3,7 @@
 mod attacks;
 mod ban;
 mod change;
+mod changes;
 mod demo;
 mod doctor;
 mod events;
@@ -31,6 +32,7 @@ mod top;
 mod total;
 mod tree;
 mod usage;
+mod web;
 mod worst;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -93,6 +95,13 @@ enum Command {
     },
     /// Follow what happens: flows that are limited, quotas, shedding, changes
     Events(events::Arguments),
+    /// List who has changed what, the latest first
+    Changes(crate::api::TextQuery),
+    /// Print a link that logs you in to the web page once
+    Web(web::LinkArguments),
+    /// Add, list and remove the tokens of the web page and its API
+    #[command(subcommand)]
+    Token(web::TokenCommand),
     /// Show, raise and reset quotas
     #[command(subcommand)]
     Quota(quota::Command),
@@ -112,7 +121,11 @@ enum Command {
     #[cfg(feature = "fleet")]
     Fleet(fleet::Arguments),
     /// Watch shaper limit real traffic, in network namespaces of its own
-    Demo,
+    Demo {
+        /// Keep a small ISP alive until Ctrl-C, and serve its web page on loopback
+        #[arg(long)]
+        web: bool,
+    },
     /// Check that this host has all that shaper needs
     Doctor(doctor::Arguments),
     /// Lift the limits that a daemon has left in force
@@ -154,6 +167,9 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Worst(query) => worst::run(&query, global),
         Command::Top { filter } => top::run(filter.unwrap_or_default(), global),
         Command::Events(arguments) => arguments.run(global),
+        Command::Changes(query) => changes::run(&query, global),
+        Command::Web(arguments) => arguments.run(global),
+        Command::Token(command) => command.run(global),
         Command::Quota(command) => command.run(global),
         Command::Ban(command) => command.run(global),
         Command::Attacks(arguments) => arguments.run(global),
@@ -163,7 +179,8 @@ fn dispatch(command: Command, global: &Global) -> Result<()> {
         Command::Simulate(arguments) => arguments.run(global),
         #[cfg(feature = "fleet")]
         Command::Fleet(arguments) => arguments.run(global),
-        Command::Demo => demo::run(global),
+        Command::Demo { web: false } => demo::run(global),
+        Command::Demo { web: true } => demo::isp::run(global),
         Command::Doctor(arguments) => arguments.run(global),
         Command::Detach => run_dir::detach(global),
         Command::Prepare { user } => run_dir::prepare(&user, global),

@@ -49,11 +49,5 @@ pub fn adaptive_notes(rates: &[AdaptiveRate]) -> Vec<String> {
     let more = rates.len().checked_sub(MOST).filter(|it| *it > 0);
     let more = more
         .map(|it| format!("and {} more adaptive rates, which --json lists", grouped(it as u64)));
-    let links = rates.chunk_by(|a, b| (&a.name, a.kind) == (&b.name, b.kind)).map(|it| &it[0]);
-    let warnings = links.flat_map(|link| {
-        link.warnings
-            .iter()
-            .map(|it| format!("warning: {} `{}`: {it}", link.kind.name(), link.name))
-    });
-    sorted.into_iter().take(MOST).map(ToString::to_string).chain(more).chain(warnings).collect()
+    sorted.into_iter().take(MOST).map(ToString::to_string).chain(more).collect()
 }

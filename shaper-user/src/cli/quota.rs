@@ -62,12 +62,13 @@ impl Command {
         let (action, query) = match self {
             Self::Show { rule, key: Key { key }, top } => {
                 let top = top.or((!global.json).then_some(ROWS_SHOWN));
-                let query = QuotaQuery { rule, key, top, amount: None };
+                let query = QuotaQuery { rule, key, top, ..QuotaQuery::default() };
                 return global.report(&global.ask(Request::get("quotas").query(&query)?)?, show);
             }
-            Self::Grant { rule, amount, key: Key { key } } => {
-                ("grant", QuotaQuery { rule: Some(rule), key, amount: Some(amount), top: None })
-            }
+            Self::Grant { rule, amount, key: Key { key } } => (
+                "grant",
+                QuotaQuery { rule: Some(rule), key, amount: Some(amount), ..QuotaQuery::default() },
+            ),
             Self::Reset { rule, key: Key { key } } => {
                 ("reset", QuotaQuery { rule: Some(rule), key, ..QuotaQuery::default() })
             }

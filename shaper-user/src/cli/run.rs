@@ -6,7 +6,10 @@ use anyhow::{Result, bail};
 use shaper_datapath::{host, host::netlink::Netlink};
 use shaper_policy::{
     Interface, Policy, Source,
-    model::settings::{Listen, MaxFlows, SettingKeys},
+    model::{
+        settings::{Listen, MaxFlows, SettingKeys},
+        web::Web,
+    },
     syntax::{
         problems::suggest,
         values::{Glob, Hook, OnExit},
@@ -16,10 +19,15 @@ use shaper_policy::{
 use super::{
     flags::{PolicyFlags, policy_from},
     global::Global,
+    web::WebFlags,
 };
 #[cfg(feature = "fleet")]
 use crate::fleet::membership::Membership;
-use crate::{api, daemon, daemon::Start};
+use crate::{
+    api::server::{self, Ports},
+    daemon,
+    daemon::Start,
+};
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -51,6 +59,8 @@ pub struct Run {
     #[arg(long, help_heading = "On each interface")]
     bypass: bool,
     #[command(flatten)]
+    web: WebFlags,
+    #[command(flatten)]
     flags: PolicyFlags,
 }
 
@@ -75,9 +85,16 @@ impl Run {
             .map(|fleet| Membership::new(fleet, global.client()?, &data_dir))
             .transpose()?;
         let (or_last_good, diagnose) = (self.or_last_good, global.verbose);
+        let folder = file.as_ref().map(|it| it.with_file_name("")).unwrap_or_default();
+        let bind = |Policy { settings, .. }: &Policy| {
+            Ports::bind(
+                settings.metrics,
+                Web::from(self.web).or(settings.web.clone().within(&folder)),
+            )
+        };
         let start = Start { run_dir, data_dir, file, or_last_good, fleet, diagnose };
-        daemon::run(start, policy, |listeners, daemon, _events| {
-            api::server::serve(listeners, daemon.clone())?;
+        daemon::run(start, policy, bind, |listeners, daemon, _events| {
+            server::serve(listeners, daemon.clone())?;
             #[cfg(feature = "fleet")]
             return Ok(membership.as_ref().map(|membership| membership.start(daemon, _events)));
             #[cfg(not(feature = "fleet"))]

@@ -52,7 +52,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self, global: &Global) -> Result<()> {
-        let query = ShowQuery { name: self.name, interval: self.interval, top: self.top };
+        let query =
+            ShowQuery { name: self.name, interval: self.interval, top: self.top, brief: false };
         global.report(&global.ask(Request::get("show").query(&query)?)?, describe)
     }
 }

@@ -7,12 +7,11 @@ use serde_json::json;
 use shaper_datapath::attach::leftovers;
 use shaper_engine::{
     report::{
-        attachment::{Attachment, Bypass},
+        attachment::Attachment,
         attacks::{Attack, Learned},
-        bans::BanStatus,
         containers::ContainerStatus,
         limit::Limit,
-        status::{FleetStatus, QuotaStatus, Refusal, SharedPool, Status},
+        status::{FleetStatus, SharedPool, Status},
     },
     text::{counted, duration, grouped, scaled},
 };
@@ -105,13 +104,12 @@ fn describe(status: &Status) -> String {
             grouped(it.lost)
         )
     }));
-    for Attachment { name, warnings, bypass, .. } in &status.interfaces {
-        let grade =
-            |it: &Bypass| if it.active && it.uncounted.is_none() { "" } else { "warning: " };
-        notes.extend(bypass.iter().map(|it| format!("{}{name}: {it}", grade(it))));
-        notes.extend(warnings.iter().map(|warning| format!("warning: {name}: {warning}")));
+    for Attachment { name, bypass, .. } in &status.interfaces {
+        notes.extend(bypass.iter().filter(|it| it.is_sound()).map(|it| format!("{name}: {it}")));
     }
-    notes.extend(container_notes(&status.containers));
+    let policed = status.containers.iter().flat_map(|it| &it.container.policed_because);
+    let policed = BTreeSet::from_iter(policed).into_iter();
+    notes.extend(policed.map(|why| format!("policed and not delayed: {why}")));
     notes.extend(live_changes(status));
     for change in status.temporary.iter().filter(|it| !it.outlasts_reload) {
         let fields = Vec::from_iter(change.fields.0.keys().map(String::as_str)).join(", ");
@@ -126,26 +124,9 @@ fn describe(status: &Status) -> String {
         format!("the policy goes back in {}, unless `shaper confirm` follows", duration(seconds))
     };
     notes.extend(status.confirm_within_seconds.map(warning));
-    notes.extend(status.not_restored.iter().map(|missing| format!("MISSING: {missing}")));
-    notes.extend(status.refused_reload.iter().map(|Refusal { at, error, at_start }| {
-        let (what, kept) = if *at_start { ("start", "last good") } else { ("reload", "earlier") };
-        format!(
-            "REFUSED: the files of the {what} at {at:.0}, so the {kept} policy is in force: {error}"
-        )
-    }));
-    let failures = [
-        &status.policy_save_error,
-        &status.quotas.save_error,
-        &status.history.save_error,
-        &status.bans.save_error,
-        &status.defence.save_error,
-    ];
-    notes.extend(failures.into_iter().flatten().map(|error| format!("FAILED: {error}")));
-    notes.extend(status.bans.table_full.then(|| format!("warning: {}", BanStatus::TABLE_FULL)));
-    notes.extend(status.bans.restore_warning().map(|warning| format!("warning: {warning}")));
-    notes.extend(status.quotas.table_full.then(|| format!("warning: {}", QuotaStatus::TABLE_FULL)));
-    notes.extend(status.clamping.warnings().map(|warning| format!("warning: {warning}")));
+    notes.extend(status.web.iter().map(|it| format!("the web page is at {}", it.url)));
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
+    notes.extend(status.find_warnings().iter().map(ToString::to_string));
     let rules = if own_rules.is_empty() { String::new() } else { format!("{rules}\n") };
     let containers = container_table(&status.containers);
     format!("{heading}\n\n{interfaces}\n{rules}{containers}{}", lines(notes))
@@ -185,15 +166,6 @@ fn container_table(containers: &[ContainerStatus]) -> String {
     if containers.is_empty() { String::new() } else { format!("{table}\n") }
 }
 
-fn container_notes(containers: &[ContainerStatus]) -> impl Iterator<Item = String> {
-    let reasons =
-        BTreeSet::from_iter(containers.iter().flat_map(|it| &it.container.policed_because));
-    let warnings = containers.iter().flat_map(|it| {
-        it.warnings.iter().map(|warning| format!("warning: container `{}`: {warning}", it.name()))
-    });
-    reasons.into_iter().map(|why| format!("policed and not delayed: {why}")).chain(warnings)
-}
-
 fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {
     let FleetStatus { node, url, spooled, overflowed, .. } = fleet;
     let mut notes = vec![format!(
@@ -202,20 +174,12 @@ fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {
         counted(*spooled, "event"),
         grouped(*overflowed),
     )];
-    let down = fleet.connections().filter(|(_, it)| !it.connected);
-    notes.extend(down.map(|(what, connection)| {
-        format!("no {what} for now: {}", connection.error.as_deref().unwrap_or("connecting"))
-    }));
-    for SharedPool { name, direction, rate, part, nodes, stale, warnings, .. } in
-        &fleet.shared_pools
-    {
+    for SharedPool { name, direction, rate, part, nodes, stale, .. } in &fleet.shared_pools {
         let (nodes, stale) =
             (counted(*nodes as u64, "node"), if *stale { ", which is stale" } else { "" });
         let pool = format!("pool `{name}` ({direction})");
         notes.push(format!("{pool}: {rate} among {nodes}; this one's part is {part}{stale}"));
-        notes.extend(warnings.iter().map(|warning| format!("warning: {pool}: {warning}")));
     }
-    notes.extend(fleet.save_error.iter().map(|error| format!("FAILED: {error}")));
     notes
 }
 

@@ -54,7 +54,7 @@ fn describe(tree: &PoolTree, with_idle: bool) -> String {
         let Some(first) = directions.first().map(|it| &it.stats) else { continue };
         let unit = first.unit();
         let speed = |count: Count| Speed::new(count.counted_in(unit), unit);
-        for side @ PoolSide { stats, traffic, offered, would_drop } in directions {
+        for PoolSide { stats, traffic, offered, would_drop, load } in directions {
             let [passing, dropping] = speeds(*traffic, unit);
             table.add(&[
                 &stats.label(),
@@ -68,7 +68,7 @@ fn describe(tree: &PoolTree, with_idle: bool) -> String {
                 &dropping,
                 &speed(*offered),
                 &text((would_drop.bytes > 0).then(|| speed(*would_drop))),
-                &text(stats.rate.map(|_| format!("{:.0}%", 100.0 * side.load()))),
+                &text(stats.rate.map(|_| format!("{:.0}%", 100.0 * load))),
             ]);
         }
         for Member { name, circuit, direction, min_rate, weight, traffic, .. } in busiest {

@@ -184,6 +184,7 @@ impl Daemon<'_> {
         if change.command().is_some_and(|id| Some(id) == before.desired.last_command.as_ref()) {
             return Ok(Some(Outcome::of_a_repeat()));
         }
+        change.require_rights(&before.view.policy)?;
         ensure!(
             !(enforcer.is_rolled_back && matches!(change.edit, Edit::Policy(PolicyEdit::Confirm))),
             "too late: the change was not confirmed in time, and has been undone; make it again"
@@ -219,7 +220,7 @@ impl Daemon<'_> {
                 return enforcer.reassert().and(Err(error));
             }
             if outcome.changed {
-                journal::changes(&enforcer.events, &outcome.changes, &change.author);
+                enforcer.note_changes(&outcome.changes, &change.author);
             }
             enforcer.is_rolled_back = is_rolled_back;
             enforcer.publish(view, desired);

@@ -14,7 +14,8 @@ use tokio::sync::watch;
 use tracing::error;
 
 use super::{
-    author::Author, containers, events::Events, handle::Snapshot, journal, quota_sync::calendar,
+    author::Author, change_log::ChangeLog, containers, events::Events, handle::Snapshot, journal,
+    quota_sync::calendar,
 };
 use crate::state::desired::DesiredState;
 
@@ -23,6 +24,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 pub(super) struct Enforcer {
     pub datapath: Datapath,
     pub events: Events,
+    pub change_log: Arc<ChangeLog>,
     pub snapshots: watch::Sender<Arc<Snapshot>>,
     /// The last change has been undone for want of a confirmation.
     pub is_rolled_back: bool,
@@ -31,9 +33,18 @@ pub(super) struct Enforcer {
 }
 
 impl Enforcer {
-    pub fn new(datapath: Datapath, events: Events, first: Snapshot, is_rolled_back: bool) -> Self {
+    pub fn new(
+        datapath: Datapath,
+        (events, change_log): (Events, Arc<ChangeLog>),
+        first: Snapshot,
+        is_rolled_back: bool,
+    ) -> Self {
         let snapshots = watch::Sender::new(Arc::new(first));
-        Self { datapath, events, snapshots, is_rolled_back, retry_at: Duration::ZERO }
+        Self { datapath, events, change_log, snapshots, is_rolled_back, retry_at: Duration::ZERO }
+    }
+
+    pub fn note_changes(&self, changes: &[String], author: &Author) {
+        journal::changes(&self.events, &self.change_log, changes, author);
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -85,7 +96,7 @@ impl Enforcer {
         self.is_rolled_back |= is_rollback;
         let why = if is_rollback { "not confirmed in time" } else { "its time is up" };
         let sentences = diff::between(&before.view.policy, &view.policy);
-        journal::changes(&self.events, &sentences, &Author::Daemon(why));
+        self.note_changes(&sentences, &Author::Daemon(why));
         self.publish(view, desired);
         self.datapath.settle()
     }
@@ -107,7 +118,7 @@ impl Enforcer {
         self.assert(desired).context("cannot follow a schedule")?;
         let sentences = diff::between(&before.view.policy, &self.snapshot().view.policy);
         if !sentences.is_empty() {
-            journal::changes(&self.events, &sentences, &Author::Daemon("by its schedule"));
+            self.note_changes(&sentences, &Author::Daemon("by its schedule"));
         }
         Ok(())
     }
@@ -139,7 +150,7 @@ impl Enforcer {
         self.assert(desired)?;
         if !gone.is_empty() {
             let sentences = Vec::from_iter(gone.iter().map(ToString::to_string));
-            journal::changes(&self.events, &sentences, &Author::Daemon("its device has gone"));
+            self.note_changes(&sentences, &Author::Daemon("its device has gone"));
         }
         if let Some(desired) = self.with_failed_containers_policed() {
             self.assert(desired)?;

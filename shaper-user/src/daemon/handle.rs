@@ -22,7 +22,7 @@ use shaper_engine::{
         clamping::ClampingStatus,
         containers::ContainerStatus,
         events::Event,
-        status::{Bypassed, FleetStatus, Refusal, Status, TemporaryStatus, waiting_for},
+        status::{Bypassed, FleetStatus, Refusal, Status, TemporaryStatus, WebStatus, waiting_for},
     },
     view::View,
 };
@@ -34,14 +34,16 @@ use shaper_policy::{
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    author::Author,
+    author::{Author, Forbidden},
     bans::Bans,
+    change_log::ChangeLog,
     defence::Defence,
-    edit::Edit,
+    edit::{Edit, PolicyEdit},
     events::{EventReceiver, Events},
     history::History,
     outcome::Outcome,
     quota_sync::QuotaSync,
+    tokens::Tokens,
     unrestored::Unrestored,
 };
 use crate::state::desired::{DesiredState, seconds_until};
@@ -58,20 +60,43 @@ pub struct Change {
 impl Change {
     /// The id of the fleet's command that asks for it.
     pub(super) fn command(&self) -> Option<&String> {
-        if let Author::Fleet(remote) = &self.author { Some(&remote.command) } else { None }
+        self.author.remote().map(|it| &it.command)
+    }
+
+    /// Whether a name is a subscriber's shows only under the policy that is about to change.
+    pub(super) fn require_rights(&self, policy: &Policy) -> Result<(), Forbidden> {
+        if self.confirm_within.is_some() {
+            self.author.require_admin("`confirm_within`, which undoes later changes too,")?;
+        }
+        match &self.edit {
+            Edit::Policy(PolicyEdit::Set { name, .. }) => {
+                self.author.require_right_to(name, policy)
+            }
+            Edit::Policy(
+                PolicyEdit::AddSubscriber { .. } | PolicyEdit::RemoveSubscriber { .. },
+            ) => Ok(()),
+            _ => self.author.require_admin("this change"),
+        }
     }
 }
 
-/// The connection on which a client waits for its answer.
+/// The client that waits for an answer.
 #[derive(Clone)]
-pub struct Caller(pub Weak<UnixStream>);
+pub enum Caller {
+    Socket(Weak<UnixStream>),
+    /// What the task of its request holds. The server drops that task when the client hangs up.
+    Request(Weak<()>),
+}
 
 impl Caller {
     /// A client that has hung up has told its user of a failure, so its request must not be met.
     pub fn ensure_waiting(&self) -> Result<()> {
-        // A write of no bytes fails once the client has hung up, even before the server's task has
-        // noticed.
-        let is_waiting = self.0.upgrade().is_some_and(|socket| (&*socket).write(&[]).is_ok());
+        let is_waiting = match self {
+            // A write of no bytes fails once the client has hung up, even before the server's task
+            // has noticed.
+            Self::Socket(socket) => socket.upgrade().is_some_and(|it| (&*it).write(&[]).is_ok()),
+            Self::Request(task) => task.strong_count() > 0,
+        };
         ensure!(is_waiting, "its client has stopped waiting");
         Ok(())
     }
@@ -110,6 +135,8 @@ pub struct Handle {
     pub defence: Arc<Defence>,
     pub clamping: watch::Sender<ClampingStatus>,
     pub history: Arc<History>,
+    pub change_log: Arc<ChangeLog>,
+    pub tokens: Arc<Tokens>,
     pub unrestored: Unrestored,
     pub refused_reload: watch::Sender<Option<Refusal>>,
     pub policy_save_error: watch::Sender<Option<String>>,
@@ -118,6 +145,8 @@ pub struct Handle {
     pub is_leaving: Arc<AtomicBool>,
     /// Kept up by the fleet, if there is one.
     pub fleet: watch::Sender<Option<FleetStatus>>,
+    /// Kept up by the web server, if there is one.
+    pub web: watch::Sender<Option<WebStatus>>,
 }
 
 impl Handle {
@@ -147,7 +176,7 @@ impl Handle {
             fields,
             seconds_left: seconds_until(until, now),
         });
-        Status {
+        let status = Status {
             state: "running".into(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -174,7 +203,12 @@ impl Handle {
             adaptive: self.adaptive_rates(),
             attacks: self.attacks(),
             defence: self.defence.status(&snapshot.view),
-        }
+            changes_save_error: self.change_log.save_error(),
+            tokens_save_error: self.tokens.save_error(),
+            web: self.web.borrow().clone(),
+            warnings: Vec::new(),
+        };
+        Status { warnings: status.find_warnings(), ..status }
     }
 
     /// A failure shows until a later reload succeeds.

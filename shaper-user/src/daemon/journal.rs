@@ -6,17 +6,15 @@ use serde_json::json;
 use shaper_datapath::attach::hook_selection;
 use shaper_engine::report::{
     attachment::{Attachment, Bypass},
+    changes::Record,
     events::Event,
 };
 use shaper_policy::syntax::problems::Problems;
 use tracing::{error, info, warn};
 
-use super::{
-    author::{Author, Remote},
-    events::Events,
-};
+use super::{author::Author, change_log::ChangeLog, events::Events};
 
-const MOST_LINES: usize = 20;
+pub const MOST_LINES: usize = 20;
 
 pub fn lines(mut lines: impl ExactSizeIterator<Item = String>) {
     lines.by_ref().take(MOST_LINES).for_each(|line| info!("{line}"));
@@ -38,31 +36,19 @@ pub fn save(last_error: &Option<String>, error: &Option<String>, recovery: &str)
     }
 }
 
-pub fn changes(events: &Events, changes: &[String], author: &Author) {
-    let (cause, user, operator) = match author {
-        Author::User(user) => (format!("by user {user}"), Some(user), None),
-        Author::Fleet(Remote { operator, .. }) => {
-            let name = operator.as_deref().unwrap_or("somebody");
-            (format!("by {name}, over the fleet"), None, operator.as_ref())
-        }
-        Author::Signal => ("on SIGHUP".into(), None, None),
-        Author::Daemon(why) => ((*why).into(), None, None),
-    };
-    lines(changes.iter().map(|change| format!("{change} ({cause})")));
-    let shown = &changes[..changes.len().min(MOST_LINES)];
+pub(super) fn changes(events: &Events, log: &ChangeLog, changes: &[String], author: &Author) {
+    lines(changes.iter().map(|change| format!("{change} ({author})")));
+    let Record { changes, count, cause, user, operator, token, .. } = log.add(changes, author);
     let reason = matches!(author, Author::Signal | Author::Daemon(_)).then_some(&cause);
     let details = json!({
-        "changes": shown, "count": changes.len(),
-        "user": user, "operator": operator, "reason": reason,
+        "changes": changes, "count": count,
+        "user": user, "operator": operator, "token": token, "reason": reason,
     });
-    events.announce(Event::new(
-        "policy_changed",
-        format!("{} ({cause})", shown.join("; ")),
-        details,
-    ));
+    let message = format!("{} ({cause})", changes.join("; "));
+    events.announce(Event::new("policy_changed", message, details));
 }
 
-pub fn attachments(events: &Events, before: &[Attachment], after: &[Attachment]) {
+pub(super) fn attachments(events: &Events, before: &[Attachment], after: &[Attachment]) {
     let [earlier, current] = [before, after]
         .map(|all| BTreeMap::from_iter(all.iter().map(|it| ((it.index, &it.name), it))));
     for (_, name) in earlier.keys().filter(|key| !current.contains_key(key)) {

@@ -3,6 +3,7 @@
 mod accounting;
 pub mod author;
 pub mod bans;
+pub mod change_log;
 mod clamping;
 pub mod containers;
 mod control_loop;
@@ -13,21 +14,21 @@ pub mod events;
 mod first_policy;
 pub mod handle;
 pub mod history;
-mod journal;
+pub mod journal;
 mod load;
 mod monitor;
-mod mutex;
+pub mod mutex;
 mod not_saved;
 pub mod outcome;
 pub mod overrides;
 mod quota_sync;
 mod signals;
 mod start;
+pub mod tokens;
 pub mod unrestored;
 mod watcher;
 
 use std::{
-    net::TcpListener,
     os::unix::net::UnixListener,
     sync::{
         Arc,
@@ -37,12 +38,11 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use sd_notify::NotifyState;
 use shaper_datapath::{attach::leftovers, host};
 use shaper_policy::{
     Policy,
-    model::settings::Listen,
     syntax::{problems::Problems, values::OnExit},
 };
 use tokio::sync::{
@@ -63,6 +63,7 @@ use self::{
     events::{EventReceiver, Events},
     first_policy::FirstPolicy,
     handle::{Handle, RescanFlag},
+    tokens::Tokens,
     unrestored::Unrestored,
 };
 use crate::state::{
@@ -70,18 +71,17 @@ use crate::state::{
     policy_store::PolicyStore, quota_store::QuotaStore, run_dir::RunDir,
 };
 
-pub struct Listeners {
-    /// The socket, and later each one that replaces it.
-    pub control: UnboundedReceiver<UnixListener>,
-    pub metrics: Option<TcpListener>,
-}
+/// The control socket, and later each one that replaces it.
+pub type Sockets = UnboundedReceiver<UnixListener>;
 
-/// Runs until it is told to stop. `serve` starts the daemon's clients, and gets every event from the
-/// very first. What it gives is dropped after the last change.
-pub fn run<T>(
+/// Runs until it is told to stop. `bind` opens ports before any limit changes. `serve` starts the
+/// daemon's clients, and gets every event from the very first. What it gives is dropped after the
+/// last change.
+pub fn run<P, T>(
     start: Start,
     policy: Result<Policy, Problems>,
-    serve: impl FnOnce(Listeners, Handle, EventReceiver) -> Result<T>,
+    bind: impl FnOnce(&Policy) -> Result<P>,
+    serve: impl FnOnce((Sockets, P), Handle, EventReceiver) -> Result<T>,
 ) -> Result<()> {
     host::check_kernel()?;
     host::check_capabilities()?;
@@ -108,9 +108,7 @@ pub fn run<T>(
     let (all_events, is_leaving) = (events.subscribe(), Arc::new(AtomicBool::new(false)));
     let first = FirstPolicy::choose(policy, start.or_last_good, (&store, last_good.as_ref()));
     let started = first.and_then(|first| {
-        // A port that is taken must not come to light after the limits have changed.
-        let (metrics, refusal) =
-            (listen_for_metrics(first.desired.policy())?, first.refusal.clone());
+        let (ports, refusal) = (bind(first.desired.policy())?, first.refusal.clone());
         database::ensure_unused(&start.data_dir)?;
         let unrestored = Unrestored::default();
         let saved_bans = SavedBans::load(&start.data_dir, &unrestored)?;
@@ -131,6 +129,9 @@ pub fn run<T>(
             events: enforcer.events.clone(),
             is_leaving: Arc::clone(&is_leaving),
             fleet: watch::Sender::new(None),
+            web: watch::Sender::new(None),
+            change_log: enforcer.change_log.clone(),
+            tokens: Arc::new(Tokens::restore(&start.data_dir, &unrestored)),
             quotas: accounting.quotas.clone(),
             history: accounting.history.clone(),
             bans: bans.clone(),
@@ -149,18 +150,15 @@ pub fn run<T>(
         thread::Builder::new().name("monitor".into()).spawn(move || monitor::keep_up(&daemon))?;
         let daemon = handle.clone();
         thread::spawn(move || daemon.bans.keep_up(|| daemon.snapshot().view.clone()));
+        let change_log = handle.change_log.clone();
+        thread::spawn(move || change_log.keep_saving());
         tokio::spawn(signals::follow_cgroups(
             handle.clone(),
             enforcer.datapath.cgroups.changed.clone(),
         ));
         accounting.keep_saving(handle.clone())?;
         sockets.send(lock.listen()?)?;
-        Ok((
-            serve(Listeners { control, metrics }, handle.clone(), all_events)?,
-            enforcer,
-            accounting,
-            handle,
-        ))
+        Ok((serve((control, ports), handle.clone(), all_events)?, enforcer, accounting, handle))
     });
     let (clients, enforcer, accounting, handle) = match started {
         Err(error) if inherits => return Err(error.context("the earlier limits stay in force")),
@@ -180,6 +178,7 @@ pub fn run<T>(
     is_leaving.store(!keeps_limits, Ordering::Relaxed);
     drop(clients);
     defence.save(true);
+    enforcer.change_log.save();
     let policy = enforcer.snapshot().view.policy.clone();
     let save = || bans.save_all(&policy).and(accounting.save());
     if keeps_limits {
@@ -195,16 +194,6 @@ pub fn run<T>(
     remove(&run_dir)?;
     info!("stopped; the limits are lifted");
     saved
-}
-
-fn listen_for_metrics(policy: &Policy) -> Result<Option<TcpListener>> {
-    let bind = |Listen(address)| {
-        TcpListener::bind(address).with_context(|| {
-            let advice = "choose another address with --metrics, or with `metrics` in [daemon]";
-            format!("cannot serve metrics on {address} ({advice})")
-        })
-    };
-    policy.settings.metrics.map(bind).transpose()
 }
 
 /// Lifts the limits and forgets the policy. The caller holds the run directory's lock.

@@ -28,10 +28,15 @@ use shaper_policy::{
 
 const MOST_LISTED: usize = 100;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Adjusted {
     pub changed: bool,
     pub keys: usize,
+    /// In words.
+    #[serde(default)]
+    pub changes: Vec<String>,
+    #[serde(default)]
+    pub dry_run: bool,
     /// The quotas after the change, a hundred at most.
     pub quotas: Vec<QuotaUse>,
 }
@@ -41,6 +46,7 @@ pub fn grant(
     rule: &str,
     key: Option<&str>,
     amount: Amount,
+    dry_run: bool,
     now: Moment,
 ) -> Result<Adjusted, Problems> {
     let holder = holder_named(view, rule)?;
@@ -56,6 +62,13 @@ pub fn grant(
     }
     let label = holder
         .label(&key.map(|key| FlowKey::parse(key, holder.entry)).transpose()?.unwrap_or_default());
+    let changes = vec![format!("granted {amount} to {}", whose(holder.entry.name, key))];
+    let adjusted =
+        |quota| Adjusted { changed: true, keys: 1, changes, dry_run, quotas: vec![quota] };
+    if dry_run {
+        let quota = QuotaUse::new(view, holder, &label, holder.usage(&label), now);
+        return Ok(adjusted(quota.with_grant(amount.units)));
+    }
     let usage = holder
         .enter(&label, now.ticks, |usage| usage.refresh(&allowance, now.ticks))
         .ok_or_else(|| Problems::of("the table of quotas is full: raise max_quota_keys"))?;
@@ -65,11 +78,11 @@ pub fn grant(
     }
     usage.granted.add(amount.units);
     usage.schedule.set(allowance.schedule);
-    Ok(Adjusted {
-        changed: true,
-        keys: 1,
-        quotas: vec![QuotaUse::new(view, holder, &label, Some(usage), now)],
-    })
+    Ok(adjusted(QuotaUse::new(view, holder, &label, Some(usage), now)))
+}
+
+fn whose(rule: &str, key: Option<&str>) -> String {
+    key.map_or(format!("`{rule}`"), |key| format!("{key} under `{rule}`"))
 }
 
 /// Clears what a key has used. With no key, it clears all keys of the rule.
@@ -82,7 +95,7 @@ pub fn reset(
     let holder = holder_named(view, rule)?;
     let only: Option<Key> =
         key.map(|key| FlowKey::parse(key, holder.entry)).transpose()?.map(|key| holder.label(&key));
-    let mut adjusted = Adjusted { changed: false, keys: 0, quotas: Vec::new() };
+    let mut adjusted = Adjusted::default();
     for (other, label, usage) in view.usages(now.ticks) {
         if other.entry.id == holder.entry.id
             && only.is_none_or(|only| only == label)
@@ -99,6 +112,8 @@ pub fn reset(
             );
         }
     }
+    let change = || format!("reset the quota of {}", whose(holder.entry.name, key));
+    adjusted.changes.extend(adjusted.changed.then(change));
     Ok(adjusted)
 }
 

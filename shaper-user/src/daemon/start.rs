@@ -16,8 +16,8 @@ use shaper_policy::{Policy, model::fleet::Fleet};
 use tracing::{error, info, warn};
 
 use super::{
-    accounting::Accounting, enforcer::Enforcer, events::Events, first_policy::FirstPolicy,
-    handle::Snapshot, journal, unrestored::Unrestored,
+    accounting::Accounting, change_log::ChangeLog, enforcer::Enforcer, events::Events,
+    first_policy::FirstPolicy, handle::Snapshot, journal, unrestored::Unrestored,
 };
 use crate::state::{
     last_good::LastGood,
@@ -99,7 +99,8 @@ impl Start {
         }
         let pinned = pins.is_some_and(|pins| !pins.are_private);
         let snapshot = Snapshot { view, attachments, desired, started: clock::uptime(), pinned };
-        Ok((Enforcer::new(datapath, events, snapshot, is_rolled_back), accounting))
+        let logs = (events, Arc::new(ChangeLog::new(data_dir)));
+        Ok((Enforcer::new(datapath, logs, snapshot, is_rolled_back), accounting))
     }
 }
 

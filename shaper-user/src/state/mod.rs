@@ -2,6 +2,7 @@
 
 pub mod attack_store;
 pub mod ban_store;
+pub mod change_store;
 mod checked_file;
 mod container_store;
 pub mod database;
@@ -19,5 +20,6 @@ pub mod run_dir;
 pub mod share_store;
 #[cfg(feature = "fleet")]
 pub mod spool;
+pub mod token_store;
 pub mod unban_log;
 mod unread;

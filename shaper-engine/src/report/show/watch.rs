@@ -13,7 +13,7 @@ use crate::{
     clock::{now, seconds},
     report::{
         flows::Owners,
-        tree::{Baseline, PoolTree},
+        tree::{Baseline, Listing, PoolTree},
     },
     view::{View, count::Counts},
 };
@@ -32,29 +32,33 @@ pub struct Watch {
     pub busy_pools: Vec<(usize, [f64; 2])>,
 }
 
-/// Whether an entry is the subject, or lies below it.
-pub fn membership<'a>(view: &'a View, subject: Subject<'a>) -> impl Fn(PolicyEntry) -> bool + 'a {
+/// Whether an entry lies below a pool.
+pub fn membership(view: &View, top: usize) -> impl Fn(PolicyEntry) -> bool {
     let policy = &view.policy;
-    let is_below = Vec::from_iter((0..policy.pools.len()).map(
-        |pool| matches!(subject, Subject::Pool(top) if policy.lineage(pool).any(|it| it == top)),
-    ));
-    move |entry| match subject {
-        Subject::Entry(subject, _) => subject.id == entry.id,
-        Subject::Pool(_) => policy.pool_of(entry.config).is_some_and(|pool| is_below[pool]),
-    }
+    let pools = 0..policy.pools.len();
+    let is_below = Vec::from_iter(pools.map(|pool| policy.lineage(pool).any(|it| it == top)));
+    move |entry| policy.pool_of(entry.config).is_some_and(|pool| is_below[pool])
 }
 
 impl Watch {
     pub fn keep(view: &View, subject: Subject, top: usize, until: Instant) -> Self {
-        let is_member = membership(view, subject);
-        let members = Vec::from_iter(view.entries().filter(|it| is_member(it.0)).map(|it| it.1));
+        let (members, listed) = match subject {
+            Subject::Entry(entry, _) => {
+                (Vec::from_iter(view.entry(entry.id).map(|it| it.1)), Listing::Nothing)
+            }
+            Subject::Pool(pool) => {
+                let is_member = membership(view, pool);
+                let members = view.entries().filter(|it| is_member(it.0)).map(|it| it.1);
+                (members.collect(), Listing::Pool(view.policy.pools[pool].name.clone()))
+            }
+        };
         let counts = |side| {
             let mut sum = Counts::default();
             members.iter().for_each(|member| sum += view.counts(*member, side));
             sum
         };
         let pools = view.tree();
-        let (baseline, before) = (Baseline::read(view, now()), Side::BOTH.map(counts));
+        let (baseline, before) = (Baseline::read(view, listed, now()), Side::BOTH.map(counts));
         let mut waits = [Waits::default(); 2];
         let (own_bucket, pool) = match subject {
             Subject::Entry(entry, _) => (members.first(), view.policy.pool_of(entry.config)),

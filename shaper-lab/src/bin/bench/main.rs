@@ -22,6 +22,7 @@ mod scale;
 mod shared;
 mod tcp;
 mod veth;
+mod web;
 mod window;
 
 use std::{
@@ -49,6 +50,7 @@ const PARTS: &[Part] = &[
     ("changes", scale::loading_and_changing),
     ("isp", isp::loading_and_changing),
     ("history", history::size_and_cost),
+    ("web", web::screens_and_cost),
     ("simulate", scale::simulating),
     ("stages", program::stages_and_watching),
     ("tunnels", program::tunnels),

@@ -177,6 +177,16 @@ fn cost(bench: &Bench) {
     );
 }
 
+/// Gives each subscriber of an [`Isp`] a connection that has been measured.
+pub fn connect_each(wire: &Wire, subscribers: u32) {
+    for subscriber in 0..subscribers {
+        let client = Frame { src: Isp::address(subscriber).into(), ..Frame::default() };
+        wire.send_all(&handshake(&client));
+        wire.send(&client.reversed().carrying(&segment(1000)));
+    }
+    thread::sleep(Duration::from_secs(1));
+}
+
 fn worst(bench: &Bench) {
     let subscribers = bench.number("subscribers").unwrap_or(100_000) as u32;
     let pair = Pair::create();
@@ -184,12 +194,7 @@ fn worst(bench: &Bench) {
     Isp { subscribers, nodes: 500, bottlenecks: Vec::new() }.write(&shaper, 0);
     shaper.start_with(isp::SECTION);
     let (wire, before) = (Wire::open(&pair.sender, "eth0"), shaper.memory("VmRSS"));
-    for subscriber in 0..subscribers {
-        let client = Frame { src: Isp::address(subscriber).into(), ..Frame::default() };
-        wire.send_all(&handshake(&client));
-        wire.send(&client.reversed().carrying(&segment(1000)));
-    }
-    thread::sleep(Duration::from_secs(1));
+    connect_each(&wire, subscribers);
     let grown = shaper.memory("VmRSS").saturating_sub(before) / 1_000_000;
     let rows = ["", "--by drops", "--pools", "--since 1h"].map(|flags| {
         let time = median((0..5).map(|_| seconds(|| shaper.ok(&format!("worst {flags}")))));

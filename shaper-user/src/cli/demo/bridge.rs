@@ -4,7 +4,6 @@ use std::{
     fs::File,
     net::{Ipv4Addr, UdpSocket},
     os::fd::AsRawFd,
-    thread,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -70,12 +69,10 @@ fn build() -> Result<Testbed> {
 
 /// Makes a host on a veth whose other end is `port`, and gives its sockets.
 fn host_at(middle: &File, port: &str, address: Ipv4Addr) -> Result<Vec<UdpSocket>> {
-    let make = || {
-        let _own = host::enter_new_namespace()?;
+    testbed::in_new_namespace(|| {
         let device = testbed::add_veth(port, middle.as_raw_fd(), address)?;
         // Only then does a veth take XDP frames.
         host::driver::turn_gro_on(device)?;
         testbed::bind(address)
-    };
-    thread::scope(|scope| scope.spawn(make).join().expect("it does not panic"))
+    })
 }

@@ -7,19 +7,14 @@ use std::{
     fs::File,
     io::{Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
-    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
-    path::Path,
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
-use nix::{errno::Errno, libc};
-use shaper_datapath::{host, host::netlink::Netlink};
+use anyhow::{Result, ensure};
 
-use super::testbed::bring_up;
+use super::{testbed::in_new_namespace, tun};
 
-const TUN: &str = "/dev/net/tun";
 /// The name of the device at each end.
 pub const DEVICE: &str = "line";
 const SERVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
@@ -37,21 +32,18 @@ pub struct Line {
 }
 
 impl Line {
-    pub fn lack() -> Option<String> {
-        (!Path::new(TUN).exists()).then(|| format!("this host has no {TUN}"))
-    }
-
     /// The client is in the calling thread's namespace, and the server listens in a new one.
     pub fn new(ports: &[u16]) -> Result<Self> {
-        let make_server = || {
-            let _server = host::enter_new_namespace()?;
-            let end = open_end(SERVER)?;
+        let (server, listeners) = in_new_namespace(|| {
+            let end = tun::open(DEVICE, &[SERVER])?;
             let listeners = ports.iter().map(|port| TcpListener::bind((SERVER, *port)));
-            anyhow::Ok((end, listeners.collect::<Result<_, _>>()?))
-        };
-        let server = thread::scope(|scope| scope.spawn(make_server).join());
-        let (server, listeners) = server.expect("it does not panic")?;
-        Ok(Self { ends: [open_end(CLIENT)?, server], under_way: Default::default(), listeners })
+            Ok((end, listeners.collect::<Result<_, _>>()?))
+        })?;
+        Ok(Self {
+            ends: [tun::open(DEVICE, &[CLIENT])?, server],
+            under_way: Default::default(),
+            listeners,
+        })
     }
 
     /// For each port: the server's end of a new connection, and the client's.
@@ -86,19 +78,4 @@ impl Line {
         }
         Ok(())
     }
-}
-
-/// The device goes when the file is closed.
-fn open_end(address: Ipv4Addr) -> Result<File> {
-    let file = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(TUN);
-    let file = file.with_context(|| format!("cannot open {TUN}"))?;
-    let mut request = [0u8; size_of::<libc::ifreq>()];
-    request[..DEVICE.len()].copy_from_slice(DEVICE.as_bytes());
-    let flags = (libc::IFF_TUN | libc::IFF_NO_PI) as i16;
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
-    // SAFETY: the request has the size and layout of an `ifreq`.
-    let made = unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
-    Errno::result(made).context("cannot make a tun device")?;
-    bring_up(&Netlink::open()?, DEVICE, &[address])?;
-    Ok(file)
 }

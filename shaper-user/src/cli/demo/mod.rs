@@ -2,9 +2,11 @@
 
 mod bridge;
 mod download;
+pub mod isp;
 mod line;
 mod schedule;
 mod testbed;
+mod tun;
 
 use std::{
     thread::sleep,
@@ -17,7 +19,7 @@ use serde_json::json;
 use shaper_datapath::host;
 use shaper_engine::text::{grouped, scaled};
 
-use self::{line::Line, schedule::Schedule, testbed::Testbed};
+use self::{schedule::Schedule, testbed::Testbed};
 use super::{Global, output::print};
 
 const FRAME_BYTES: usize = 1250;
@@ -128,7 +130,7 @@ pub fn run(global: &Global) -> Result<()> {
             .extend(scene.senders.iter().zip(tallies).map(|(sender, tally)| (sender.name, tally)));
     }
     tell(format!("\n{}", download::TITLE))?;
-    let download = match Line::lack() {
+    let download = match tun::lack() {
         Some(lack) => tell(format!("  left out: {lack}")).map(|()| None)?,
         None => Some(download::play(&mut testbed, &tell)?),
     };

@@ -25,7 +25,7 @@ pub const DEVICE: &str = "receiver";
 pub const SENDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const RECEIVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 /// Forged sources lie in its subnet, or a filter on reverse paths might drop them.
-const FORGERS_NEIGHBOUR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+pub const FORGERS_NEIGHBOUR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const PORTS: [u16; 2] = [5001, 5002];
 const BUFFER_BYTES: usize = 16 << 20;
 
@@ -41,12 +41,11 @@ impl Testbed {
         host::check_kernel()?;
         host::check_capabilities()?;
         let receiver = host::enter_new_namespace()?;
-        let senders = thread::spawn(move || {
-            let _sender = host::enter_new_namespace()?;
+        let senders = in_new_namespace(|| {
             add_veth(DEVICE, receiver.as_raw_fd(), SENDER)?;
             bind(SENDER)
         });
-        let senders = senders.join().expect("it does not panic").context("cannot make a veth")?;
+        let senders = senders.context("cannot make a veth")?;
         bring_up(&Netlink::open()?, DEVICE, &[RECEIVER, FORGERS_NEIGHBOUR])?;
         Self::between(senders, bind(RECEIVER)?)
     }
@@ -74,6 +73,12 @@ impl Testbed {
         self.datapath.settle()?;
         Ok(view)
     }
+}
+
+/// The namespace lasts as long as the devices, sockets and threads that `make` gives it.
+pub fn in_new_namespace<T: Send>(make: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let entered = || host::enter_new_namespace().and_then(|_own| make());
+    thread::scope(|scope| scope.spawn(entered).join().expect("it does not panic"))
 }
 
 /// Makes a veth from here to `peer` in another namespace, and gives the index of this end.

@@ -216,7 +216,7 @@ fn pane(frame: &mut Frame, area: Rect, state: &State, screen: &Screen) {
                     resent,
                     format!("> {:.0}", it.threshold),
                     it.cause.clone().unwrap_or_default(),
-                    level(side.load().min(1.0)),
+                    level(side.load.min(1.0)),
                 ]
             }),
         ),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 use shaper_common::abi::ban::{Ban, Network, Origin, Prefix};
 use shaper_engine::{
     clock::moment,
@@ -14,12 +14,16 @@ use shaper_engine::{
 };
 use shaper_policy::{
     Policy, refuse,
-    syntax::{problems::Problems, quantity::Time, values::Net},
+    syntax::{
+        problems::{Problems, first_few},
+        quantity::Time,
+        values::Net,
+    },
 };
 
 use super::{Bans, list::BanList, name_of, table::Table};
 use crate::{
-    daemon::author::Remote,
+    daemon::author::Author,
     state::unban_log::{Unban, Via, digest},
 };
 
@@ -37,12 +41,28 @@ pub struct Terms<'a> {
     pub keeps_longer: bool,
 }
 
-/// How a command has come, and when it was given.
-fn arrival(remote: Option<&Remote>, now: Timestamp) -> (Via, Timestamp) {
-    match remote.map(|it| it.waiting_since) {
-        None => (Via::Socket, now),
-        Some(None) => (Via::Fleet, now),
-        Some(Some(sent)) => (Via::Backlog, sent.min(now)),
+/// Who gives a command, and whether they only ask what it would do.
+#[derive(Clone, Copy)]
+pub struct Order<'a> {
+    pub author: &'a Author,
+    pub dry_run: bool,
+}
+
+impl Order<'_> {
+    /// How it has come, and when it was given.
+    fn arrival(self, now: Timestamp) -> (Via, Timestamp) {
+        match self.author.remote().map(|it| it.waiting_since) {
+            None => (Via::Socket, now),
+            Some(None) => (Via::Fleet, now),
+            Some(Some(sent)) => (Via::Backlog, sent.min(now)),
+        }
+    }
+
+    /// Adds the name of a token to the words and the details of an event.
+    fn signed(self, what: String, mut details: Json) -> (String, Json) {
+        let Some(holder) = self.author.holder() else { return (what, details) };
+        details["token"] = holder.name.clone().into();
+        (format!("{what} ({})", self.author), details)
     }
 }
 
@@ -51,7 +71,7 @@ impl Bans {
         &self,
         nets: &[Net],
         Terms { lasts, timeouts, reason, keeps_longer }: Terms,
-        remote: Option<&Remote>,
+        order: Order,
         policy: &Policy,
     ) -> Result<BanChange> {
         if reason.chars().count() > LONGEST_REASON {
@@ -59,7 +79,7 @@ impl Bans {
         }
         let (mut prefixes, mut list) = (prefixes_of(nets)?, self.catch_up(policy)?);
         let now = moment();
-        let (via, since) = arrival(remote, now.wall);
+        let (via, since) = order.arrival(now.wall);
         let age = Time(Duration::try_from(now.wall.duration_since(since)).unwrap_or_default());
         let end = |time: Time| now.ticks + time.ticks().saturating_sub(age.ticks());
         let owner = if keeps_longer { Owner::Jail } else { Owner::Person };
@@ -89,16 +109,24 @@ impl Bans {
         let warnings =
             prefixes.iter().filter_map(|prefix| longer_ban(table, *prefix, &ban_on(prefix)));
         let mut warnings = Vec::from_iter(warnings.take(MOST_WARNINGS));
+        let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
+        let why =
+            if reason.is_empty() { String::new() } else { format!(", for the reason `{reason}`") };
+        let outcome =
+            |warnings| outcome("banned", &prefixes, &format!("{how}{why}"), order, warnings);
+        if order.dry_run {
+            return Ok(outcome(warnings));
+        }
         let added = prefixes.iter().try_for_each(|prefix| table.add(*prefix, ban_on(prefix)));
         self.count(&list);
         drop(list);
         added.context("only some of the bans are in force")?;
 
-        let how = lasts.map(|time| format!(" for {time}")).unwrap_or_default();
         let details = json!({"reason": reason, "seconds": lasts.map(|it| it.0.as_secs_f64())});
-        self.announce("banned", &prefixes, &format!("banned by hand{how}"), details);
+        let (what, details) = order.signed(format!("banned by hand{how}"), details);
+        self.announce("banned", &prefixes, &what, details);
         warnings.extend(self.save().err().map(unsaved));
-        Ok(BanChange { changed: !prefixes.is_empty(), count: prefixes.len(), warnings })
+        Ok(outcome(warnings))
     }
 
     /// Lifts the bans on `nets`, or else all. With a `reason`, only those that have it.
@@ -106,27 +134,46 @@ impl Bans {
         &self,
         nets: Option<&[Net]>,
         reason: Option<&str>,
-        remote: Option<&Remote>,
+        order: Order,
         policy: &Policy,
     ) -> Result<BanChange> {
         let named = nets.map(prefixes_of).transpose()?;
         let mut list = self.catch_up(policy)?;
-        let (via, at) = arrival(remote, Timestamp::now());
+        let (via, at) = order.arrival(Timestamp::now());
         let all = Unban { number: 0, prefix: None, reason: reason.map(digest), at, via };
-        let lifted = match &named {
-            Some(named) => {
-                named.iter().flat_map(|it| list.lift(Unban { prefix: Some(*it), ..all })).collect()
-            }
-            None => list.lift(all),
+        let unbans = match &named {
+            Some(named) => named.iter().map(|it| Unban { prefix: Some(*it), ..all }).collect(),
+            None => vec![all],
         };
-        let lifted = distinct(lifted.into_iter().map(|it| it.within(Network::ALL)));
+        let lifted = unbans.into_iter().flat_map(|it| match order.dry_run {
+            true => list.lifted_by(it),
+            false => list.lift(it),
+        });
+        let lifted = distinct(lifted.map(|it| it.within(Network::ALL)));
+        if order.dry_run {
+            return Ok(outcome("unbanned", &lifted, "", order, Vec::new()));
+        }
         let mut warnings = leftovers(&list, named.as_deref().unwrap_or(&lifted));
         self.count(&list);
-        self.announce_free(&list, &lifted, "unbanned by hand", json!({"expired": false}));
+        let (what, details) = order.signed("unbanned by hand".into(), json!({"expired": false}));
+        self.announce_free(&list, &lifted, &what, details);
         drop(list);
         warnings.extend(self.save().err().filter(|_| !self.are_unbans_safe()).map(unsaved));
-        Ok(BanChange { changed: !lifted.is_empty(), count: lifted.len(), warnings })
+        Ok(outcome("unbanned", &lifted, "", order, warnings))
     }
+}
+
+fn outcome(
+    verb: &str,
+    prefixes: &[Prefix],
+    terms: &str,
+    Order { dry_run, .. }: Order,
+    warnings: Vec<String>,
+) -> BanChange {
+    const MOST_NAMED: usize = 10;
+    let who = first_few(prefixes, MOST_NAMED, |it| name_of(*it));
+    let changes = Vec::from_iter(who.map(|who| format!("{verb} {who}{terms}")));
+    BanChange { changed: !prefixes.is_empty(), count: prefixes.len(), changes, dry_run, warnings }
 }
 
 fn ensure_room(table: &Table, prefixes: &[Prefix], ban: &SavedBan) -> Result<(), Problems> {

@@ -107,15 +107,26 @@ impl BanList {
     /// Carries it out in all networks, remembers it, and gives the prefixes that have lost a ban.
     pub fn lift(&mut self, unban: Unban) -> Vec<Prefix> {
         self.unbans.push(unban);
-        let mut lifted = Vec::new();
+        let lifted = self.lifted_by(unban);
         for table in self.tables_mut() {
-            let meant: Vec<_> = match unban.prefix {
+            for prefix in &lifted {
+                table.remove(*prefix, |ban| unban.lifts(ban));
+            }
+        }
+        lifted
+    }
+
+    /// The prefixes that would lose a ban.
+    pub fn lifted_by(&self, unban: Unban) -> Vec<Prefix> {
+        let of = |table: &Table| {
+            let mut meant: Vec<_> = match unban.prefix {
                 Some(prefix) => table.namesakes(prefix).collect(),
                 None => table.prefixes().collect(),
             };
-            lifted.extend(meant.into_iter().filter(|it| table.remove(*it, |ban| unban.lifts(ban))));
-        }
-        lifted
+            meant.retain(|it| table.get(*it).iter().any(|ban| unban.lifts(ban)));
+            meant
+        };
+        self.tables().map(of).concat()
     }
 
     /// Whether anybody has banned exactly this prefix, in any network.

@@ -20,3 +20,4 @@ mod shedding;
 mod show;
 mod soak;
 mod watching;
+mod web;

@@ -1,0 +1,48 @@
+//! How many slow requests run at once. The socket and the web each have their own turns, so that
+//! neither waits in line behind the other.
+
+use std::{sync::Arc, thread};
+
+use anyhow::Result;
+use tokio::sync::{Semaphore, oneshot};
+
+/// Readers of events never hang up, so they may have only half of the connections.
+pub const MOST_READERS_OF_EVENTS: usize = 256;
+
+#[derive(Clone)]
+pub struct Turns {
+    /// The history store serves one query at a time.
+    pub history: Queue,
+    /// Those who read all counters, or sample packets.
+    pub watchers: Queue,
+    /// Those who only sleep between a few counters.
+    pub brief_watchers: Queue,
+    pub events: Arc<Semaphore>,
+}
+
+#[derive(Clone)]
+pub struct Queue(Arc<Semaphore>);
+
+impl Turns {
+    pub fn new() -> Self {
+        let [history, watchers, brief_watchers, events] =
+            [1, 8, 64, MOST_READERS_OF_EVENTS].map(|count| Arc::new(Semaphore::new(count)));
+        let [history, watchers, brief_watchers] = [history, watchers, brief_watchers].map(Queue);
+        Self { history, watchers, brief_watchers, events }
+    }
+}
+
+impl Queue {
+    /// Runs slow work on a thread of its own, so that it takes none of those that other requests need.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (turn, (sender, outcome)) = (self.0.clone().acquire_owned().await?, oneshot::channel());
+        thread::Builder::new().spawn(move || {
+            sender.send(work()).ok();
+            drop(turn);
+        })?;
+        outcome.await?
+    }
+}

@@ -1,0 +1,71 @@
+//! The log of changes, on the disk.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
+use shaper_engine::report::changes::Record;
+
+use super::database::Database;
+
+const FORMAT_VERSION: u32 = 1;
+/// As JSON, by rising numbers.
+const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records");
+pub const MOST_RECORDS: usize = 20_000;
+
+pub struct ChangeStore {
+    path: PathBuf,
+    database: Database,
+}
+
+impl ChangeStore {
+    pub fn new(data_dir: &Path) -> Self {
+        let path = data_dir.join("changes.redb");
+        let database = Database::new(path.clone(), FORMAT_VERSION, |it| {
+            Ok(it.open_table(RECORDS).map(drop)?)
+        });
+        Self { path, database }
+    }
+
+    pub fn append(&self, records: &[Record]) -> Result<()> {
+        self.database.write(|transaction| {
+            let mut table = transaction.open_table(RECORDS)?;
+            let next = table.last()?.map_or(0, |it| it.0.value() + 1);
+            for (number, record) in (next..).zip(records) {
+                table.insert(number, &*serde_json::to_vec(record)?)?;
+            }
+            while table.len()? > MOST_RECORDS as u64 {
+                table.pop_first()?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Up to `count` of those that are wanted, the latest first.
+    pub fn latest(&self, count: usize, is_wanted: impl Fn(&Record) -> bool) -> Result<Vec<Record>> {
+        if !self.path.exists() {
+            return Ok(Vec::new());
+        }
+        self.database.read(|transaction| {
+            let table = transaction.open_table(RECORDS)?;
+            let all = table.iter()?.rev().map(|row| Ok(serde_json::from_slice(row?.1.value())?));
+            all.filter(|it| it.as_ref().map_or(true, &is_wanted)).take(count).collect()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_records_make_room() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = ChangeStore::new(folder.path());
+        let all = (0..MOST_RECORDS + 2).map(|count| Record { count, ..Record::default() });
+        Vec::from_iter(all).chunks(9000).for_each(|some| store.append(some).unwrap());
+        let kept = store.latest(3, |it| it.count % 10_000 < 3).unwrap();
+        assert_eq!(Vec::from_iter(kept.iter().map(|it| it.count)), [20_001, 20_000, 10_002]);
+        assert_eq!(store.latest(9, |it| it.count < 3).unwrap().len(), 1);
+    }
+}
