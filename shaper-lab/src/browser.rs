@@ -63,13 +63,12 @@ impl<'a> Browser<'a> {
         let options = json!({
             "acceptInsecureCerts": true,
             "goog:loggingPrefs": {"browser": "SEVERE"},
-            "goog:chromeOptions": {
-                "args": Vec::from_iter(flags),
-                "prefs": {"download.default_directory": browser.folder.path()},
-            },
+            "goog:chromeOptions": {"args": Vec::from_iter(flags)},
         });
         let session = browser.call("POST", "", json!({"capabilities": {"alwaysMatch": options}}));
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
+        let downloads = json!({"behavior": "allow", "downloadPath": browser.folder.path()});
+        browser.devtools("Browser.setDownloadBehavior", downloads);
         browser.resize(1280, 900);
         browser
     }

@@ -24,7 +24,7 @@ const VIEW = { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden
  * @param {Chart} chart
  */
 export function chart(page, { title, span, series, format, hasGaps = false }) {
-  const top = roundUp(Math.max(...series.map(peak)));
+  const top = roundUp(Math.max(...series.map(peak)) || 1000);
   const picked = page.cursors.get(title);
   const pick = (/** @type {number | undefined} */ time) => {
     if (time === undefined) page.cursors.delete(title);
@@ -50,15 +50,17 @@ export function chart(page, { title, span, series, format, hasGaps = false }) {
     const sample = h("svg.key", { "aria-hidden": "true" }, h(`path.${it.pattern}`, { d: "M0 4H22" }));
     return h("span.whole", null, sample, `${it.label} `, h("b", null, value === undefined ? NONE : format(value)));
   });
-  const at = h("span.faint", null, picked === undefined ? "at the peak" : `at ${timeFormat(span, true)(picked)}`);
+  const at = h("span.faint", null, picked === undefined ? "Peak:" : `${timeFormat(span, true)(picked)}:`);
   const lines = series.map((it) => line(it, span, top, hasGaps));
-  const levels = [1, 0.5].map((part) => h("div.level", { style: `--at: ${part * 100}%` }, format(top * part)));
+  const levels = [1, 0.5].map((part) =>
+    h("div.level", { style: `--at: ${part * 100}%` }, h("span", null, format(top * part))),
+  );
   const cursor = picked === undefined ? null : h("div.cursor", { style: `--at: ${place(picked, span)}%` });
   const leave = () => pick(undefined);
   return h(
     "figure",
     { tabindex: 0, "aria-label": `${title}. The arrow keys move through it.`, onkeydown, onblur: leave },
-    h("figcaption.row", { "aria-live": picked === undefined ? "off" : "polite" }, keys, at),
+    h("figcaption.row", { "aria-live": picked === undefined ? "off" : "polite" }, at, keys),
     h("div.plot", { onpointermove, onpointerleave: leave }, levels, h("svg", VIEW, lines), cursor),
     axis(span),
   );

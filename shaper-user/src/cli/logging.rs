@@ -13,13 +13,14 @@ use tracing_subscriber::{
 };
 
 use self::queue::Queue;
+use super::global::Global;
 
 /// When this is dropped, the last lines get a moment to be written.
 pub struct Log(Option<Queue>);
 
 /// A daemon's log never waits for its reader, and loses lines if that falls far behind.
-pub fn start(verbose: bool, json: bool, is_daemon: bool) -> Log {
-    let level = if verbose { Level::DEBUG } else { Level::INFO };
+pub fn start(usual: Level, &Global { verbose, json, .. }: &Global, is_daemon: bool) -> Log {
+    let level = if verbose { Level::DEBUG } else { usual };
     // The eBPF crate's name starts the same way. Libraries warn of things that do no harm.
     let targets = Targets::new().with_target("shaper", level).with_default(if verbose {
         Level::WARN

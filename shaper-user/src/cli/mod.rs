@@ -41,6 +41,7 @@ use anyhow::Result;
 use clap::{FromArgMatches, Parser, Subcommand};
 use shaper_datapath::host;
 use shaper_policy::syntax::problems::Problems;
+use tracing::Level;
 
 use self::{
     global::Global,
@@ -202,7 +203,10 @@ fn parse() -> Result<Cli, clap::Error> {
 pub fn main() -> ExitCode {
     const BAD_USAGE: u8 = 2;
     let Cli { command, global } = parse().unwrap_or_else(|error| error.exit());
-    let log = logging::start(global.verbose, global.json, matches!(command, Command::Run(_)));
+    // The page of the demo tells what its daemon would log.
+    let level =
+        if matches!(command, Command::Demo { web: true }) { Level::ERROR } else { Level::INFO };
+    let log = logging::start(level, &global, matches!(command, Command::Run(_)));
     let done = dispatch(command, &global);
     drop(log);
     let Err(error) = done else { return ExitCode::SUCCESS };

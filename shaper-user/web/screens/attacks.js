@@ -74,7 +74,7 @@ function timeline(attacks, span) {
     // The table below has the same links.
     return h("a.bar", { href: `/attacks/${it.id}`, style, title, tabindex: -1 });
   });
-  const level = h("div.level", { style: "--at: 100%" }, scaled(top, "pps"));
+  const level = h("div.level", { style: "--at: 100%" }, h("span", null, scaled(top, "pps")));
   return h("figure", { "aria-hidden": "true" }, h("div.plot.timeline", null, level, bars), axis(span));
 }
 

@@ -137,7 +137,7 @@ function verdict(status, pools) {
   if (!items.length)
     return notice("good", h("b", null, "All is well."), where && ` shaper is at work on ${where}.`, remark);
   const title = `${counted(items.length, "thing")} ${items.length > 1 ? "need" : "needs"} a look.`;
-  return notice(isBad ? "bad" : "warn", h("b", null, title), remark, list(items.slice(0, 20)));
+  return notice(isBad ? "bad" : "warn", h("b", null, title), list(items.slice(0, 20)), remark);
 }
 
 /**

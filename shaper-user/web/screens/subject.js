@@ -80,22 +80,24 @@ export function subject(page) {
           "div.stack",
           null,
           card(it.kind === "subscriber" ? "Plan" : "Settings", plan(it, page.app.status)),
-          it.quotas.length > 0 && card("Quota", quotas(it)),
+          it.path.length > 0 && card("Path up the tree", pools(it.path)),
         ),
       ),
       h(
         "div.columns",
         null,
-        it.path.length > 0 && card("Path up the tree", pools(it.path)),
         card("Round trips and resends", tcp(it)),
-      ),
-      it.kind === "pool" &&
         h(
-          "div.columns",
+          "div.stack",
           null,
+          it.quotas.length > 0 && card("Quota", quotas(it)),
           it.child_count > 0 && card("Below it", below(it)),
-          (it.busiest.length > 0 || !it.child_count) && card("Busiest members", members(it)),
+          it.kind === "pool" && (it.busiest.length > 0 || !it.child_count) && card("Busiest members", members(it)),
+          // Of a pool, the daemon lists only the flows of rules.
+          (it.kind !== "pool" || Boolean(flows.data?.flows.length)) &&
+            card("Heaviest flows", when(flows, heaviest), button("Look again", lookAgain, "small")),
         ),
+      ),
       card(
         "History",
         when(past, (usage) =>
@@ -103,12 +105,7 @@ export function subject(page) {
         ),
         choice(page, "range", "Time span", RANGES),
       ),
-      h(
-        "div.columns",
-        null,
-        card("Heaviest flows", when(flows, heaviest), button("Look again", lookAgain, "small")),
-        card("Latest changes", when(changes, changeTable)),
-      ),
+      Boolean(changes.data?.changes.length || changes.error) && card("Latest changes", when(changes, changeTable)),
     ]);
 }
 
@@ -164,7 +161,8 @@ function present({ directions, plan, kind, container }) {
  * @param {Status | undefined} status
  */
 function plan(subject, status) {
-  const rows = Object.entries(subject.plan).map(([key, value]) => {
+  const fields = subject.plan.plan ? { plan: subject.plan.plan, ...subject.plan } : subject.plan;
+  const rows = Object.entries(fields).map(([key, value]) => {
     const isPool = key === "pool" || key === "parent";
     const shown = isPool
       ? link({ name: String(value), kind: "pool" })

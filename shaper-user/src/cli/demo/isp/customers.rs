@@ -12,7 +12,9 @@ use std::{
 use anyhow::Result;
 use nix::{
     sched::{CloneFlags, setns},
-    sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, connect, socket},
+    sys::socket::{
+        AddressFamily, SockFlag, SockType, SockaddrIn, bind, connect, setsockopt, socket, sockopt,
+    },
 };
 
 use self::Habit::{Browses, Downloads, IsAway, Streams};
@@ -117,7 +119,10 @@ pub fn start(namespace: &File) -> Result<()> {
 }
 
 pub fn listen() -> Result<TcpListener> {
-    Ok(TcpListener::bind((SERVER, PORT))?)
+    let listener = TcpListener::bind((SERVER, PORT))?;
+    // The host's default may be BBR, which bad Wi-Fi hardly slows.
+    setsockopt(&listener, sockopt::TcpCongestion, &"reno".into())?;
+    Ok(listener)
 }
 
 pub fn serve(listener: &TcpListener) -> Result<()> {

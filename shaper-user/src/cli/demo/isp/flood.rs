@@ -27,7 +27,7 @@ pub fn now_and_then(socket: &UdpSocket) -> Result<()> {
     loop {
         for _ in 0..TICKS {
             for _ in 0..PACKETS_A_TICK {
-                testbed::send(socket, &[0; 470], Some(fastrand::u64(2..100_000)))?;
+                testbed::send(socket, &[0; 470], Some(fastrand::u64(2..60_000)))?;
             }
             sleep(TICK);
         }
