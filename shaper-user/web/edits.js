@@ -70,11 +70,13 @@ function patch(subject, fields, values) {
 async function changeRates(page, subject, isBoost) {
   /** @type {Field[]} */
   const fields = subject.directions.map((side) => {
-    const limit = limitOf({ ...side, part: undefined, lowered_to: undefined });
-    const doubled = isBoost && limit?.unit === "bit/s" ? bitRate(2 * limit.perSecond) : "";
-    const hint = `${side.rate ? `Now ${side.rate}` : "No rate of its own now"}. Write one like 50mbit, or leave it empty to keep it.`;
     // The daemon takes these two keys for ingress and egress too.
     const name = ["upload", "egress"].includes(side.direction) ? "upload" : "download";
+    // The rate in force may be that of a burst, or of a spent quota.
+    const rate = String(subject.plan[name] ?? side.rate ?? "");
+    const limit = limitOf({ rate });
+    const doubled = isBoost && limit?.unit === "bit/s" ? bitRate(2 * limit.perSecond) : "";
+    const hint = `Now ${rate || "with no rate"}. Write one like 50mbit, or leave it empty to keep it.`;
     return { name, label: way(side), value: doubled, hint };
   });
   if (subject.kind === "subscriber" && !isBoost) {

@@ -43,7 +43,7 @@ export function percent(share) {
 
 /**
  * The rate that holds here and now.
- * @param {Limited} side
+ * @param {Pick<Limited, "rate" | "part" | "lowered_to">} side
  * @returns {{ perSecond: number, unit: string } | undefined}
  */
 export function limitOf({ part, lowered_to, rate }) {

@@ -41,7 +41,11 @@ export function searchBox(redraw, go) {
   /** @returns {{ href: string, content: Child }[]} */
   function options() {
     if (!found || found instanceof Error) return [];
-    const matches = found.matches.map((it) => ({ href: urlOf(it.name, it.kind), content: describe(it) }));
+    const matches = found.matches.map((it, place) => {
+      // By an address, a rule shows that address's own flows and quota.
+      const name = place === 0 && it.kind === "rule" && ADDRESS.test(text) ? text : it.name;
+      return { href: urlOf(name, it.kind), content: describe(it) };
+    });
     const bans = { href: url("/attacks", { ban: text }), content: `See whether ${text} is banned` };
     return ADDRESS.test(text) ? [...matches, bans] : matches;
   }

@@ -69,7 +69,8 @@ impl Change {
             self.author.require_admin("`confirm_within`, which undoes later changes too,")?;
         }
         match &self.edit {
-            Edit::Policy(PolicyEdit::Set { name, .. }) => {
+            // The texts of files would replace the lists of rules too.
+            Edit::Policy(PolicyEdit::Set { name, files, .. }) if files.0.is_empty() => {
                 self.author.require_right_to(name, policy)
             }
             Edit::Policy(

@@ -72,7 +72,9 @@ struct Connection {
 impl Site {
     /// `None` if the page is off.
     pub fn bind(web: Web) -> Result<Option<Self>> {
-        web.check().map_err(Problems::of)?;
+        let refusal =
+            |why| Problems::of(format!("{why}; each key is a flag too, such as --web-key"));
+        web.check().map_err(refusal)?;
         let Web { address: Some(address), certificate, key, proxy } = web else { return Ok(None) };
         let tls = certificate.zip(key).map(|it| Tls::open(it.into())).transpose()?.map(Arc::new);
         let listener = listen(address, "web")?;

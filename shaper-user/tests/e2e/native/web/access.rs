@@ -39,6 +39,7 @@ const REQUESTS: &[(&str, &str)] = &[
     ("admin", r#"PATCH /v1/rules/unlisted {"download": "2mbit"}"#),
     ("admin", r#"PATCH /v1/rules/ann?confirm_within=1h {"upload": "7mbit"}"#),
     ("admin", "POST /v1/confirm"),
+    ("admin", r#"PATCH /v1/rules/ann {"upload": "8mbit", "files": {"a.txt": ""}}"#),
     ("admin", "POST /v1/quotas/grant?rule=dns&amount=1GB"),
     ("admin", "POST /v1/quotas/reset?rule=dns"),
     ("admin", "POST /v1/pools/mast/inject?overload=1&for=1s"),
