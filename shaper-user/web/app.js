@@ -39,13 +39,14 @@ let draw = () => null;
 let isDrawDue = false;
 let heardAt = Date.now();
 
-frame.feed("session", () => ({}), { took: (/** @type {Session} */ session) => (app.session = session) });
+const session = frame.feed("session", () => ({}), { took: (/** @type {Session} */ it) => (app.session = it) });
 const status = frame.feed("status", () => ({ brief: true }), {
   every: 1,
   patience: PATIENCE_SECONDS,
   took(/** @type {Status} */ latest) {
     [app.status, heardAt] = [latest, Date.now()];
     if (document.body.classList.contains("gone")) page.refresh();
+    if (session.error) session.refresh();
   },
 });
 

@@ -70,10 +70,13 @@ function patch(subject, fields, values) {
 async function changeRates(page, subject, isBoost) {
   /** @type {Field[]} */
   const fields = subject.directions.map((side) => {
-    // The daemon takes these two keys for ingress and egress too.
-    const name = ["upload", "egress"].includes(side.direction) ? "upload" : "download";
+    const isOut = ["upload", "egress"].includes(side.direction);
+    // A rule takes `download` and `upload` for ingress and egress. They would give a pool other sides.
+    const isPlainPool = subject.kind === "pool" && side.direction.endsWith("gress");
+    const name = (isPlainPool ? ["rate", "egress_rate"] : ["download", "upload"])[Number(isOut)] ?? "";
     // The rate in force may be that of a burst, or of a spent quota.
-    const rate = String(subject.plan[name] ?? side.rate ?? "");
+    const { [name]: own, egress_rate, rate: both } = subject.plan;
+    const rate = String(own ?? (isOut ? egress_rate : undefined) ?? both ?? side.rate ?? "");
     const limit = limitOf({ rate });
     const doubled = isBoost && limit?.unit === "bit/s" ? bitRate(2 * limit.perSecond) : "";
     const hint = `Now ${rate || "with no rate"}. Write one like 50mbit, or leave it empty to keep it.`;
@@ -97,8 +100,11 @@ async function changeRates(page, subject, isBoost) {
   }
   const title = `${isBoost ? "Boost" : "Change"} ${subject.circuit ?? subject.name}`;
   propose(page, title, [...fields, lasting(isBoost ? "1h" : "")], (values) => {
-    const given = Object.entries(values).filter(([key, value]) => key !== "for" && value);
-    return patch(subject, Object.fromEntries(given), values);
+    const given = Object.fromEntries(Object.entries(values).filter(([key, value]) => key !== "for" && value));
+    // Egress falls back on `rate`, and an empty field keeps what there is.
+    const egress = subject.directions.find((it) => it.direction === "egress")?.rate;
+    if (given.rate && egress) given.egress_rate ??= egress;
+    return patch(subject, given, values);
   });
 }
 

@@ -18,6 +18,8 @@ pub struct Record {
     /// The first few, in words, and how many there were.
     pub changes: Vec<String>,
     pub count: usize,
+    /// It is a ban or an unban.
+    pub of_bans: bool,
     /// The author, in words.
     pub cause: String,
     /// At most one of these three names the author.

@@ -65,10 +65,7 @@ impl Status {
             let name = it.name();
             all.extend(it.warnings.iter().map(|warning| format!("container `{name}`: {warning}")));
         }
-        let links = self.adaptive.chunk_by(|a, b| (&a.name, a.kind) == (&b.name, b.kind));
-        for AdaptiveRate { kind, name, warnings, .. } in links.map(|it| &it[0]) {
-            all.extend(warnings.iter().map(|warning| format!("{kind} `{name}`: {warning}")));
-        }
+        all.extend(of_adaptive_rates(&self.adaptive));
         all.extend(self.bans.table_full.then(|| BanStatus::TABLE_FULL.into()));
         all.extend(self.bans.restore_warning());
         all.extend(self.quotas.table_full.then(|| QuotaStatus::TABLE_FULL.into()));
@@ -76,6 +73,14 @@ impl Status {
         all.extend(self.fleet.iter().flat_map(of_fleet));
         all
     }
+}
+
+/// Once for both directions of a link.
+pub fn of_adaptive_rates(rates: &[AdaptiveRate]) -> impl Iterator<Item = String> {
+    let links = rates.chunk_by(|a, b| (&a.name, a.kind) == (&b.name, b.kind)).map(|it| &it[0]);
+    links.flat_map(|AdaptiveRate { kind, name, warnings, .. }| {
+        warnings.iter().map(move |warning| format!("{kind} `{name}`: {warning}"))
+    })
 }
 
 fn refusal(Refusal { at, error, at_start }: &Refusal) -> String {

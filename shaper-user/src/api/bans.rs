@@ -10,12 +10,12 @@ use axum::{
 use serde::de::DeserializeOwned;
 use shaper_engine::report::{attachment::Point, bans::BanChange};
 use shaper_policy::{Policy, refuse};
-use tokio::sync::Mutex;
 
 use super::{
     body::malformed,
     peer::Peer,
     reply::{self, Reply},
+    turns::Turns,
     wire::{BanBody, BanQuery, DryRunQuery, UnbanBody},
 };
 use crate::daemon::{
@@ -27,27 +27,13 @@ use crate::daemon::{
     handle::{Handle, Snapshot},
 };
 
-/// Runs work on bans one request at a time, so that a stuck disk cannot use up the threads that
-/// other requests need.
-async fn one_at_a_time<T: Send + 'static>(
-    daemon: Handle,
-    work: impl FnOnce(&Bans, &Policy) -> anyhow::Result<T> + Send + 'static,
-) -> anyhow::Result<T> {
-    static TURN: Mutex<()> = Mutex::const_new(());
-    let turn = TURN.lock().await;
-    tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        work(&daemon.bans, &daemon.snapshot().view.policy)
-    })
-    .await?
-}
-
 /// What a ban and an unban have in common.
 #[derive(axum::extract::FromRequestParts)]
 #[from_request(state(Handle))]
 pub struct Banner {
     daemon: State<Handle>,
     peer: Extension<Peer>,
+    turns: Extension<Turns>,
     query: Query<DryRunQuery>,
     headers: HeaderMap,
 }
@@ -58,19 +44,20 @@ impl Banner {
         body: Bytes,
         change: impl FnOnce(T, Order, &Bans, &Policy) -> anyhow::Result<BanChange> + Send + 'static,
     ) -> anyhow::Result<BanChange> {
-        let (author, log) = (self.peer.author(&self.headers)?, self.daemon.change_log.clone());
+        let (author, State(daemon)) = (self.peer.author(&self.headers)?, self.daemon);
         let (caller, dry_run) = (self.peer.0.caller, self.query.dry_run);
-        one_at_a_time(self.daemon.0, move |bans, policy| {
+        let work = move || {
             // A list of bans may be larger than `body::parse` lets fields be.
             let body = serde_json::from_slice(&body).map_err(malformed)?;
             caller.ensure_waiting()?;
-            let change = change(body, Order { author: &author, dry_run }, bans, policy)?;
+            let order = Order { author: &author, dry_run };
+            let change = change(body, order, &daemon.bans, &daemon.snapshot().view.policy)?;
             if !dry_run {
-                log.add(&change.changes, &author);
+                daemon.change_log.add_bans(&change.changes, &author);
             }
             Ok(change)
-        })
-        .await
+        };
+        self.turns.bans.run(work).await
     }
 }
 
@@ -116,12 +103,10 @@ pub async fn unban(banner: Banner, body: Bytes) -> Reply {
 
 pub async fn list(
     State(daemon): State<Handle>,
+    Extension(turns): Extension<Turns>,
     Query(BanQuery { address, top }): Query<BanQuery>,
 ) -> Reply {
-    reply::stream(
-        one_at_a_time(daemon, move |bans, policy| {
-            bans.report(address, top.unwrap_or(usize::MAX), policy)
-        })
-        .await?,
-    )
+    let top = top.unwrap_or(usize::MAX);
+    let work = move || daemon.bans.report(address, top, &daemon.snapshot().view.policy);
+    reply::stream(turns.bans.run(work).await?)
 }

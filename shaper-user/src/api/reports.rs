@@ -29,7 +29,7 @@ use shaper_engine::{
     text::toml_of,
     view::View,
 };
-use tokio::sync::{Mutex, broadcast::error::RecvError};
+use tokio::sync::broadcast::error::RecvError;
 
 use super::{
     reply::{self, Reply, refuse},
@@ -214,15 +214,7 @@ pub async fn events(State(daemon): State<Handle>, Extension(turns): Extension<Tu
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
 }
 
-pub async fn metrics(State(daemon): State<Handle>) -> Reply {
-    // One at a time, so that scrapers cannot take the threads that control needs.
-    static TURN: Mutex<()> = Mutex::const_new(());
-    let turn = TURN.lock().await;
-    let text = tokio::task::spawn_blocking(move || {
-        // The work goes on if the scraper hangs up, so it must keep the lock until it ends.
-        let _turn = turn;
-        super::metrics::render(&daemon)
-    })
-    .await??;
+pub async fn metrics(State(daemon): State<Handle>, Extension(turns): Extension<Turns>) -> Reply {
+    let text = turns.scrapers.run(move || super::metrics::render(&daemon)).await?;
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }

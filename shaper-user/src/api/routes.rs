@@ -62,5 +62,5 @@ pub fn router(daemon: Handle) -> Router {
 
 /// All that is served with no token.
 pub fn metrics_router(daemon: Handle) -> Router {
-    Router::new().route("/metrics", get(metrics)).with_state(daemon)
+    Router::new().route("/metrics", get(metrics)).layer(Extension(Turns::new())).with_state(daemon)
 }

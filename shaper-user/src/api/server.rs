@@ -188,8 +188,14 @@ pub(super) async fn busy() -> Response {
     refuse(StatusCode::SERVICE_UNAVAILABLE, why.into())
 }
 
-/// Reads the body within bounds, and gives axum's own refusals the shape of ours.
-pub(super) async fn guard(largest: usize, request: Request, next: Next) -> Response {
+async fn guard(largest: usize, request: Request, next: Next) -> Response {
+    match read_body(largest, request).await {
+        Ok(request) => answer(request, next).await,
+        Err(refusal) => refusal,
+    }
+}
+
+pub(super) async fn read_body(largest: usize, request: Request) -> Result<Request, Response> {
     let too_large = || {
         refuse(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -198,19 +204,22 @@ pub(super) async fn guard(largest: usize, request: Request, next: Next) -> Respo
     };
     let (head, body) = request.into_parts();
     if body.size_hint().lower() > largest as u64 {
-        return too_large();
+        return Err(too_large());
     }
-    let route = format!("{} {}", head.method, head.uri.path());
-    let response = match timeout(READ_TIMEOUT, to_bytes(body, largest)).await {
-        Ok(Ok(body)) => next.run(Request::from_parts(head, Body::from(body))).await,
-        Ok(Err(_)) => return too_large(),
-        Err(_) => {
-            return refuse(
-                StatusCode::REQUEST_TIMEOUT,
-                format!("the body took over {READ_TIMEOUT:?} to arrive"),
-            );
-        }
-    };
+    match timeout(READ_TIMEOUT, to_bytes(body, largest)).await {
+        Ok(Ok(body)) => Ok(Request::from_parts(head, Body::from(body))),
+        Ok(Err(_)) => Err(too_large()),
+        Err(_) => Err(refuse(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the body took over {READ_TIMEOUT:?} to arrive"),
+        )),
+    }
+}
+
+/// Gives axum's own refusals the shape of ours.
+pub(super) async fn answer(request: Request, next: Next) -> Response {
+    let route = format!("{} {}", request.method(), request.uri().path());
+    let response = next.run(request).await;
     let status = response.status();
     if status.is_success()
         || response.headers().get(CONTENT_TYPE).is_some_and(|it| it == "application/json")

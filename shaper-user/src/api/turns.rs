@@ -17,6 +17,9 @@ pub struct Turns {
     pub watchers: Queue,
     /// Those who only sleep between a few counters.
     pub brief_watchers: Queue,
+    /// One at a time, so that a stuck disk holds up only one thread.
+    pub bans: Queue,
+    pub scrapers: Queue,
     pub events: Arc<Semaphore>,
 }
 
@@ -25,10 +28,15 @@ pub struct Queue(Arc<Semaphore>);
 
 impl Turns {
     pub fn new() -> Self {
-        let [history, watchers, brief_watchers, events] =
-            [1, 8, 64, MOST_READERS_OF_EVENTS].map(|count| Arc::new(Semaphore::new(count)));
-        let [history, watchers, brief_watchers] = [history, watchers, brief_watchers].map(Queue);
-        Self { history, watchers, brief_watchers, events }
+        let queue = |count| Queue(Arc::new(Semaphore::new(count)));
+        Self {
+            history: queue(1),
+            watchers: queue(8),
+            brief_watchers: queue(64),
+            bans: queue(1),
+            scrapers: queue(1),
+            events: Arc::new(Semaphore::new(MOST_READERS_OF_EVENTS)),
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use shaper_engine::report::{
     Count,
     pools::Speed,
     tree::{Branch, Member, PoolSide, PoolTree, Traffic, fold_idle},
+    warnings,
 };
 use shaper_policy::syntax::{
     problems::first_few,
@@ -42,7 +43,9 @@ impl Arguments {
 }
 
 fn describe(tree: &PoolTree, with_idle: bool) -> String {
-    let notes = lines(quality::adaptive_notes(&tree.adaptive));
+    let mut notes = quality::adaptive_notes(&tree.adaptive);
+    notes.extend(warnings::of_adaptive_rates(&tree.adaptive).map(|it| format!("warning: {it}")));
+    let notes = lines(notes);
     if tree.pools.is_empty() {
         return format!("the policy has no pools\n{notes}");
     }

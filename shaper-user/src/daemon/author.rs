@@ -69,17 +69,23 @@ impl Author {
         let Err(forbidden) = self.require_admin("a change to a rule, a pool or a plan") else {
             return Ok(());
         };
-        let entry = match Subject::named(policy, name) {
-            Some(Subject::Entry(entry, _)) => Some(entry),
-            Some(Subject::Pool(_)) => return Err(forbidden),
-            None if name.starts_with(PLAN_PREFIX) => return Err(forbidden),
-            None => policy.sole_owner(name).ok().flatten(),
-        };
-        match entry {
-            Some(entry) if entry.is_unlisted || !entry.id.is_subscriber() => Err(forbidden),
-            _ => Ok(()),
+        let entry = policy.find_entry(name).or_else(|| policy.sole_owner(name).ok().flatten());
+        let is_other = entry.is_some_and(|it| it.is_unlisted || !it.id.is_subscriber());
+        if is_other || means_pool_or_plan(name, policy) { Err(forbidden) } else { Ok(()) }
+    }
+
+    /// A subscriber hides the pool or the plan whose name it takes.
+    pub fn require_right_to_name(&self, name: &str, policy: &Policy) -> Result<(), Forbidden> {
+        match means_pool_or_plan(name, policy) {
+            true => self.require_admin("a subscriber with the name of a pool or a plan"),
+            false => Ok(()),
         }
     }
+}
+
+fn means_pool_or_plan(name: &str, policy: &Policy) -> bool {
+    Subject::named(policy, name)
+        .map_or(name.starts_with(PLAN_PREFIX), |it| matches!(it, Subject::Pool(_)))
 }
 
 impl fmt::Display for Author {

@@ -42,10 +42,19 @@ impl ChangeLog {
 
     /// Gives the record.
     pub fn add(&self, changes: &[String], author: &Author) -> Record {
+        self.push(changes, author, false)
+    }
+
+    pub fn add_bans(&self, changes: &[String], author: &Author) {
+        self.push(changes, author, true);
+    }
+
+    fn push(&self, changes: &[String], author: &Author, of_bans: bool) -> Record {
         let record = Record {
             time: Timestamp::now(),
             changes: changes.iter().take(MOST_LINES).cloned().collect(),
             count: changes.len(),
+            of_bans,
             cause: author.to_string(),
             user: if let Author::User(user) = author { Some(*user) } else { None },
             operator: author.remote().and_then(|it| it.operator.clone()),

@@ -183,6 +183,10 @@ impl PolicyEdit {
             }
             Self::Confirm => return Ok((old.clone(), Problems::default())),
         };
+        // Or they would pass to a pool or a plan that the name has hidden.
+        if let Self::Remove { .. } | Self::RemoveSubscriber { .. } = self {
+            temporary.retain(|change| change.name != name);
+        }
         if let Self::Set { files, .. } | Self::Add { files, .. } = self {
             temporary.iter_mut().for_each(|change| change.files.update_from(files));
         }

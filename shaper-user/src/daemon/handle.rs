@@ -73,9 +73,10 @@ impl Change {
             Edit::Policy(PolicyEdit::Set { name, files, .. }) if files.0.is_empty() => {
                 self.author.require_right_to(name, policy)
             }
-            Edit::Policy(
-                PolicyEdit::AddSubscriber { .. } | PolicyEdit::RemoveSubscriber { .. },
-            ) => Ok(()),
+            Edit::Policy(PolicyEdit::AddSubscriber { name, .. }) => {
+                self.author.require_right_to_name(name, policy)
+            }
+            Edit::Policy(PolicyEdit::RemoveSubscriber { .. }) => Ok(()),
             _ => self.author.require_admin("this change"),
         }
     }

@@ -113,8 +113,11 @@ impl Tokens {
         Ok(secret)
     }
 
-    /// It works at once, even if it cannot be saved.
+    /// It works at once, even if it cannot be saved. `name` may be that of a link that is unused.
     pub fn remove(self: &Arc<Self>, name: &str) -> Result<()> {
+        if lock(&self.links).extract_if(.., |it| it.holder.name == name).count() > 0 {
+            return Ok(());
+        }
         self.change(Unsaved::Keep, |tokens| {
             let Some(place) = tokens.iter().position(|it| it.name == name) else {
                 let hint = suggest(name, tokens.iter().map(|it| it.name.as_str()));
@@ -260,6 +263,9 @@ mod tests {
         let [late, timely] = [(); 2].map(|()| Digest::of(&tokens.add_link(Role::View).unwrap().0));
         lock(&tokens.links)[0].until = clock::uptime();
         assert_eq!(tokens.log_in_by_link(&late).unwrap(), None);
+        let (leaked, name) = tokens.add_link(Role::Admin).unwrap();
+        tokens.remove(&name).unwrap();
+        assert_eq!(tokens.log_in_by_link(&Digest::of(&leaked)).unwrap(), None);
 
         let session = Digest::of(&tokens.log_in_by_link(&timely).unwrap().unwrap());
         assert_eq!(tokens.holder(&session).unwrap().role, Role::View);

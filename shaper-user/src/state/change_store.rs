@@ -11,7 +11,11 @@ use super::database::Database;
 const FORMAT_VERSION: u32 = 1;
 /// As JSON, by rising numbers.
 const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records");
+/// The numbers of the records of bans.
+const OF_BANS: TableDefinition<u64, ()> = TableDefinition::new("of_bans");
 pub const MOST_RECORDS: usize = 20_000;
+/// So that a busy fail2ban does not push out what people have changed.
+const MOST_OF_BANS: u64 = 10_000;
 
 pub struct ChangeStore {
     path: PathBuf,
@@ -30,9 +34,16 @@ impl ChangeStore {
     pub fn append(&self, records: &[Record]) -> Result<()> {
         self.database.write(|transaction| {
             let mut table = transaction.open_table(RECORDS)?;
+            let mut of_bans = transaction.open_table(OF_BANS)?;
             let next = table.last()?.map_or(0, |it| it.0.value() + 1);
             for (number, record) in (next..).zip(records) {
                 table.insert(number, &*serde_json::to_vec(record)?)?;
+                record.of_bans.then(|| of_bans.insert(number, ())).transpose()?;
+            }
+            while of_bans.len()? > MOST_OF_BANS
+                && let Some((oldest, _)) = of_bans.pop_first()?
+            {
+                table.remove(oldest.value())?;
             }
             while table.len()? > MOST_RECORDS as u64 {
                 table.pop_first()?;
@@ -67,5 +78,9 @@ mod tests {
         let kept = store.latest(3, |it| it.count % 10_000 < 3).unwrap();
         assert_eq!(Vec::from_iter(kept.iter().map(|it| it.count)), [20_001, 20_000, 10_002]);
         assert_eq!(store.latest(9, |it| it.count < 3).unwrap().len(), 1);
+
+        let bans = vec![Record { of_bans: true, ..Record::default() }; 9000];
+        (0..3).for_each(|_| store.append(&bans).unwrap());
+        assert_eq!(store.latest(usize::MAX, |it| !it.of_bans).unwrap().len(), 10_000);
     }
 }

@@ -7,8 +7,8 @@ use axum::{
     body::Body,
     extract::{MatchedPath, Request, State},
     http::{
-        HeaderMap, Method, StatusCode,
-        header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE},
+        HeaderMap, HeaderName, Method, StatusCode,
+        header::{AUTHORIZATION, CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE},
     },
     middleware::Next,
     response::{IntoResponse, Response},
@@ -21,13 +21,15 @@ use crate::{
     api::{
         peer::Peer,
         reply::{Reply, refuse},
-        server::{LARGEST_BODY, busy, guard},
+        server::{LARGEST_BODY, answer, busy, read_body},
     },
     daemon::{author::Author, handle::Caller, tokens::Digest},
 };
 
 /// For all but an admin.
 const LARGEST_SMALL_BODY: usize = 4_000_000;
+
+const WRONG: &str = "the token is wrong, or has been removed";
 
 /// A route that is not named here changes something, and is an admin's. Whether `support` means
 /// one subscriber shows only when the change is made.
@@ -47,7 +49,7 @@ fn least_role(method: &Method, route: &str) -> Role {
 pub async fn admit(
     State(server): State<Arc<Server>>,
     Extension(connection): Extension<Arc<Connection>>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Reply {
     let (headers, tokens) = (request.headers(), server.daemon.tokens.clone());
@@ -58,7 +60,7 @@ pub async fn admit(
     };
     let Some(holder) = tokens.holder(&digest) else {
         return Ok(match server.failures.admit(connection.from, digest) {
-            true => unknown("the token is wrong, or has been removed"),
+            true => unknown(WRONG),
             false => too_many(refuse(StatusCode::TOO_MANY_REQUESTS, failures::TOO_MANY.into())),
         });
     };
@@ -76,11 +78,16 @@ pub async fn admit(
     }
 
     let largest = if holder.role == Role::Admin { LARGEST_BODY } else { LARGEST_SMALL_BODY };
+    let mut request = match read_body(largest, request).await {
+        Ok(request) if tokens.holder(&digest).is_some() => request,
+        Ok(_) => return Ok(unknown(WRONG)),
+        Err(refusal) => return Ok(refusal),
+    };
     let waiting = Arc::new(());
     let caller = Caller::Request(Arc::downgrade(&waiting));
     request.extensions_mut().insert(Peer { author: Author::Token(holder), caller });
     request.extensions_mut().insert(digest.clone());
-    let response = guard(largest, request, next).await;
+    let response = answer(request, next).await;
     Ok(match route.as_deref() {
         // The one answer that never ends by itself.
         Some("/v1/events") => response.map(|body| {
@@ -102,10 +109,14 @@ fn bearer(headers: &HeaderMap) -> Option<Digest> {
     scheme.eq_ignore_ascii_case("bearer").then(|| Digest::of(secret.trim()))
 }
 
+/// A token that has been removed must not keep its seats.
+const HANG_UP: [(HeaderName, &str); 1] = [(CONNECTION, "close")];
+
 fn unknown(why: &str) -> Response {
-    ([(WWW_AUTHENTICATE, "Bearer")], refuse(StatusCode::UNAUTHORIZED, why.into())).into_response()
+    (HANG_UP, [(WWW_AUTHENTICATE, "Bearer")], refuse(StatusCode::UNAUTHORIZED, why.into()))
+        .into_response()
 }
 
 pub fn too_many(response: Response) -> Response {
-    ([(RETRY_AFTER, failures::WINDOW.as_secs())], response).into_response()
+    (HANG_UP, [(RETRY_AFTER, failures::WINDOW.as_secs())], response).into_response()
 }

@@ -25,6 +25,7 @@ const ROUTES: [&str; 7] =
     ["/v1/status", "/v1/top", "/v1/tree", "/v1/worst", "/v1/show", "/v1/attacks", "/v1/changes"];
 const OLDEST: Duration = Duration::from_secs(30);
 const MOST_ANSWERS: usize = 256;
+const MOST_BYTES: usize = 32_000_000;
 
 type Answer = Arc<OnceCell<(Parts, Bytes)>>;
 
@@ -41,16 +42,26 @@ impl Answers {
         }
         all.entry(uri.clone()).or_insert_with(|| (Instant::now(), Answer::default())).1.clone()
     }
+
+    fn forget_if_full(&self, uri: &Uri) {
+        let mut all = lock(&self.0);
+        let sizes = all.values().filter_map(|(_, answer)| Some(answer.get()?.1.len()));
+        if sizes.sum::<usize>() > MOST_BYTES {
+            all.remove(uri);
+        }
+    }
 }
 
 pub async fn share(State(answers): State<Arc<Answers>>, request: Request, next: Next) -> Reply {
     let Some(max_age) = max_age(&request) else { return Ok(next.run(request).await) };
-    let answer = answers.get(request.uri(), max_age);
+    let uri = request.uri().clone();
+    let answer = answers.get(&uri, max_age);
     let made = answer.get_or_try_init(async || {
         let (head, body) = next.run(request).await.into_parts();
         anyhow::Ok((head, to_bytes(body, usize::MAX).await?))
     });
     let (head, body) = made.await?.clone();
+    answers.forget_if_full(&uri);
     Ok(Response::from_parts(head, Body::from(body)))
 }
 

@@ -150,10 +150,16 @@ impl Bans {
             false => list.lift(it),
         });
         let lifted = distinct(lifted.map(|it| it.within(Network::ALL)));
+        let meant = named.as_deref().unwrap_or(&lifted);
         if order.dry_run {
-            return Ok(outcome("unbanned", &lifted, "", order, Vec::new()));
+            let going = HashSet::from_iter(&lifted);
+            let stays = |table: &Table, it: Prefix| {
+                !going.contains(&it.within(Network::ALL))
+                    || table.get(it).iter().any(|ban| !all.lifts(ban))
+            };
+            return Ok(outcome("unbanned", &lifted, "", order, leftovers(&list, meant, stays)));
         }
-        let mut warnings = leftovers(&list, named.as_deref().unwrap_or(&lifted));
+        let mut warnings = leftovers(&list, meant, |_, _| true);
         self.count(&list);
         let (what, details) = order.signed("unbanned by hand".into(), json!({"expired": false}));
         self.announce_free(&list, &lifted, &what, details);
@@ -205,9 +211,17 @@ fn longer_ban(table: &Table, prefix: Prefix, ban: &SavedBan) -> Option<String> {
 }
 
 /// Tells of the bans that still touch the prefixes of an unban.
-fn leftovers(list: &BanList, prefixes: &[Prefix]) -> Vec<String> {
+fn leftovers(
+    list: &BanList,
+    prefixes: &[Prefix],
+    stays: impl Fn(&Table, Prefix) -> bool,
+) -> Vec<String> {
+    let stays = &stays;
     let still_banned = prefixes.iter().filter_map(|prefix| {
-        let (own, wider) = (net_of(*prefix), list.covering(*prefix)?);
+        let narrowest =
+            list.tables().map(|table| table.covering(*prefix).find(|it| stays(table, *it)));
+        let (own, wider) =
+            (net_of(*prefix), narrowest.into_iter().flatten().max_by_key(|it| it.len)?);
         Some(match wider.len == prefix.len {
             true => format!("{own} is still banned, for another reason"),
             false => format!("{own} is still banned, as a part of {}", name_of(wider)),
@@ -215,7 +229,10 @@ fn leftovers(list: &BanList, prefixes: &[Prefix]) -> Vec<String> {
     });
     let mut warnings = Vec::from_iter(still_banned.take(MOST_WARNINGS));
     if let &[prefix] = prefixes {
-        let within = list.tables().into_iter().flat_map(|table| table.within(prefix));
+        let within = list
+            .tables()
+            .into_iter()
+            .flat_map(|table| table.within(prefix).filter(move |it| stays(table, *it)));
         if let inside @ 1.. = within.filter(|it| it.len > prefix.len).count() {
             let (inside, net) = (counted(inside as u64, "ban"), net_of(prefix));
             warnings

@@ -134,12 +134,6 @@ impl BanList {
         self.tables().iter().any(|table| table.namesakes(prefix).next().is_some())
     }
 
-    /// The narrowest banned prefix that covers this one.
-    pub fn covering(&self, prefix: Prefix) -> Option<Prefix> {
-        let narrowest = self.tables().map(|table| table.covering(prefix).next());
-        narrowest.into_iter().flatten().max_by_key(|it| it.len)
-    }
-
     /// The bans that cover a prefix or lie inside it, with their present counts.
     pub fn overlapping(&self, prefix: Prefix) -> impl Iterator<Item = (Prefix, SavedBan)> {
         self.tables().into_iter().flat_map(move |table| {

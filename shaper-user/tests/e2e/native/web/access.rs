@@ -40,6 +40,9 @@ const REQUESTS: &[(&str, &str)] = &[
     ("admin", r#"PATCH /v1/rules/ann?confirm_within=1h {"upload": "7mbit"}"#),
     ("admin", "POST /v1/confirm"),
     ("admin", r#"PATCH /v1/rules/ann {"upload": "8mbit", "files": {"a.txt": ""}}"#),
+    ("admin", r#"PUT /v1/subscribers/plan:pro {"addresses": "100.64.0.9", "rate": "1mbit"}"#),
+    ("admin", r#"PUT /v1/subscribers/pool:mast {"addresses": "100.64.0.10", "rate": "1mbit"}"#),
+    ("support", "DELETE /v1/subscribers/pool:mast"),
     ("admin", "POST /v1/quotas/grant?rule=dns&amount=1GB"),
     ("admin", "POST /v1/quotas/reset?rule=dns"),
     ("admin", "POST /v1/pools/mast/inject?overload=1&for=1s"),
@@ -92,6 +95,17 @@ fn each_role_may_do_its_part_and_no_more() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_temporary_change_does_not_pass_to_the_plan_that_its_subscriber_hid() {
+    let pair = Pair::create();
+    let shaper = started(&pair);
+    shaper.ok("subscriber add plan:home --addresses 100.64.0.9 --rate 1mbit");
+    shaper.ok("set plan:home --download 2mbit --for 1h");
+    shaper.ok("subscriber remove plan:home");
+    assert_eq!(shaper.json("subscriber list ann")["subscribers"][0]["download"], "50 Mbit/s");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_token_is_stored_hashed_and_its_removal_works_at_once() {
     let pair = Pair::create();
     let mut shaper = started(&pair);
@@ -118,7 +132,17 @@ fn a_token_is_stored_hashed_and_its_removal_works_at_once() {
     write!(events, "GET /v1/events HTTP/1.0\r\nauthorization: {bearer}\r\n\r\n").unwrap();
     events.set_read_timeout(Some(std::time::Duration::from_secs(50))).unwrap();
     events.read_exact(&mut [0; 12]).unwrap();
+    let mut slow = pair.receiver.within(|| TcpStream::connect(ADDRESS).unwrap());
+    let body = r#"{"upload": "9mbit"}"#;
+    let head = format!(
+        "authorization: {bearer}\r\nexpect: 100-continue\r\ncontent-length: {}",
+        body.len()
+    );
+    write!(slow, "PATCH /v1/rules/ann HTTP/1.1\r\n{head}\r\n\r\n").unwrap();
+    slow.read_exact(&mut [0; 12]).unwrap();
     shaper.ok("token remove desk");
+    slow.write_all(body.as_bytes()).unwrap();
+    assert!(std::io::read_to_string(slow).unwrap().contains("401 Unauthorized"));
     assert_eq!(ask(&shaper, &secret, "GET /v1/status").status, 401);
     events.read_to_end(&mut Vec::new()).expect("the stream of events ends");
 }

@@ -93,8 +93,13 @@ fn support_finds_a_caller_and_sees_each_change_before_it_is_made() {
     shaper_lab::wait_until("one ban is listed", || {
         browser.text("tbody").matches("scans").count() == 1
     });
+    shaper.ok("ban 203.0.113.0/24");
     browser.click("Unban");
-    browser.expect("dialog", &["Nothing has changed yet", "unbanned 203.0.113.64/26"]);
+    browser.expect(
+        "dialog",
+        &["unbanned 203.0.113.64/26", "still banned, as a part of 203.0.113.0/24"],
+    );
+    shaper.ok("unban 203.0.113.0/24");
     assert_eq!(shaper.json("bans")["ban_count"], 2);
     browser.click("Apply");
     browser.expect("main", &["203.0.113.70 is not banned"]);
@@ -146,6 +151,27 @@ fn a_viewer_is_offered_no_change_and_an_admin_needs_only_a_keyboard() {
     browser.press(key::ENTER);
     browser.expect("main dl", &["2 Gbit/s", "3 Gbit/s"]);
     assert_eq!(browser.errors(), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_pool_with_a_plain_rate_changes_only_on_the_side_that_is_edited() {
+    let pair = Pair::create();
+    let (mut shaper, browser) = (crate::shaper(&pair.receiver), Browser::open(&pair.receiver));
+    shaper.start_with(
+        "[[pool]]\nname = 'line'\nrate = '10mbit'\n[[rule]]\nname = 'all'\npool = 'line'\ndirection = 'both'
+        [daemon]\nweb = '127.0.0.1:8080'",
+    );
+    browser.go(shaper.ok("web").trim());
+    browser.go(&format!("{SITE}/show?name=pool:line"));
+    for (side, rate, expected) in [("Ingress", "20mbit", [20, 10]), ("Egress", "5mbit", [20, 5])] {
+        browser.click("Change rate");
+        browser.fill(side, rate);
+        apply(&browser, &shaper, &["line"]);
+        let plan = shaper.json("show pool:line")["plan"].take();
+        let expected = expected.map(|it| json!(format!("{it} Mbit/s")));
+        assert_eq!([&plan["rate"], &plan["egress_rate"]], expected.each_ref());
+    }
 }
 
 #[test]
