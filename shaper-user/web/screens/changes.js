@@ -25,7 +25,7 @@ export function changes(page) {
     card(
       "Who changed what",
       when(log, (it) => [changeTable(it), it.has_more && older()]),
-      filter(page, "text", "Name, address or author"),
+      filter(page, "text", "Name or author"),
     ),
   ];
 }

@@ -55,13 +55,19 @@ export function worst(page) {
     /** @type {(figure: (row: Sufferer) => string) => (row: Sufferer) => Child} */
     const live = (figure) => (row) =>
       names.has(row.name) ? figure(row) : h("s.faint", { title: "No longer among the worst" }, figure(row));
+    /** @type {Record<string, import("../widgets.js").Column<Sufferer>>} */
+    const { [page.get("by")]: ranking, ...figures } = {
+      "": { title: "Near round trip", style: "number", cell: live((it) => milliseconds(it.rtt.near?.p50_ms)) },
+      far: { title: "Far round trip", style: "number", cell: live((it) => milliseconds(it.rtt.far?.p50_ms)) },
+      retransmits: { title: "Resent", style: "number", cell: live((it) => percent(resent(it))) },
+      drops: { title: "Dropped", style: "number", cell: live((it) => percent(it.drops)) },
+    };
+    // A phone shows only the first two columns.
     const drawn = table(rows, [
       { title: "Name", cell: link },
+      ranking ?? false,
+      ...Object.values(figures),
       { title: "Pool", cell: (it) => (it.pool ? link({ name: it.pool, kind: "pool" }) : NONE) },
-      { title: "Near round trip", style: "number", cell: live((it) => milliseconds(it.rtt.near?.p50_ms)) },
-      { title: "Far round trip", style: "number", cell: live((it) => milliseconds(it.rtt.far?.p50_ms)) },
-      { title: "Resent", style: "number", cell: live((it) => percent(resent(it))) },
-      { title: "Dropped", style: "number", cell: live((it) => percent(it.drops)) },
     ]);
     const others = accounts.length - ranked.length + more;
     const remark = h(

@@ -1,6 +1,6 @@
 //! A flood of forged DNS answers, now and then.
 
-use std::{net::UdpSocket, thread::sleep, time::Duration};
+use std::{net::UdpSocket, ops::Range, thread::sleep, time::Duration};
 
 use anyhow::Result;
 use nix::sys::socket::{setsockopt, sockopt};
@@ -13,6 +13,8 @@ const CALM: Duration = Duration::from_secs(150);
 const TICK: Duration = Duration::from_millis(10);
 const TICKS: u32 = 1500;
 const PACKETS_A_TICK: u32 = 50;
+/// These lie in 198.19.0.0/16, apart from the server and the portal.
+const FORGED: Range<u64> = 65_536..130_000;
 
 pub fn socket() -> Result<UdpSocket> {
     let socket = UdpSocket::bind((SERVER, 53))?;
@@ -27,7 +29,7 @@ pub fn now_and_then(socket: &UdpSocket) -> Result<()> {
     loop {
         for _ in 0..TICKS {
             for _ in 0..PACKETS_A_TICK {
-                testbed::send(socket, &[0; 470], Some(fastrand::u64(2..60_000)))?;
+                testbed::send(socket, &[0; 470], Some(fastrand::u64(FORGED)))?;
             }
             sleep(TICK);
         }
