@@ -73,7 +73,7 @@ function header() {
   const brand = h(
     "a.brand",
     { href: "/" },
-    h("img", { src: "/static/icon.svg", alt: "", width: 24, height: 24 }),
+    h("img", { src: import.meta.resolve("./icon.svg"), alt: "", width: 24, height: 24 }),
     "shaper",
   );
   const who = app.session && h("span.who.faint", null, h("bdi", null, app.session.name), ` · ${app.session.role}`);

@@ -49,6 +49,9 @@ pub struct Figures {
     pub totals: Vec<Row>,
 }
 
+/// An account's score, its place in the policy, and its id.
+type Scored = ((f64, f64), usize, Id);
+
 impl Measure {
     /// The higher, the worse. Gives `None` for an account that has no such figure.
     fn score(self, quality: Option<&Quality>, drops: Option<f64>) -> Option<(f64, f64)> {
@@ -84,8 +87,16 @@ impl Worst {
             Some((by.score(quality.get(&id.0).copied(), drops.get(&id.0).copied())?, index, id))
         });
         let mut scored = Vec::from_iter(scored);
-        scored.sort_by(|a, b| b.0.partial_cmp(&a.0).expect("scores are numbers"));
-        let accounts = scored.iter().take(top).map(|&(_, index, id)| {
+        let worse = |a: &Scored, b: &Scored| {
+            (b.0, a.1).partial_cmp(&(a.0, b.1)).expect("scores are numbers")
+        };
+        let more = scored.len().saturating_sub(top);
+        if more > 0 {
+            scored.select_nth_unstable_by(top, worse);
+            scored.truncate(top);
+        }
+        scored.sort_by(worse);
+        let accounts = scored.iter().map(|&(_, index, id)| {
             let (name, pool, has_subscriber_sides) = match view.entry(id) {
                 Some((entry, _)) => {
                     let pool = entry.config.extras.pool.as_ref().map(|it| it.name.as_str());
@@ -109,12 +120,7 @@ impl Worst {
                 drops: drops.get(&id.0).copied(),
             }
         });
-        Self {
-            by,
-            since: None,
-            accounts: accounts.collect(),
-            more: scored.len().saturating_sub(top),
-        }
+        Self { by, since: None, accounts: accounts.collect(), more }
     }
 }
 

@@ -139,15 +139,21 @@ pub async fn worst(
 
 fn present_figures(daemon: &Handle, interval: Duration) -> Figures {
     let read = || read_counters(&daemon.snapshot().view, None);
-    let (until, before) = (Instant::now() + interval, merged(read()));
-    let recent = |(id, it): (Id, Recent)| Row { id: id.0, totals: it.quality };
-    let quality = daemon.monitor().all_recent(clock::now()).map(recent).collect();
-    thread::sleep(until.saturating_duration_since(Instant::now()));
-    let growth = read().into_iter().map(|Row { id, totals }| {
-        let earlier = find(&before, id).map(|at| before[at].totals).unwrap_or_default();
-        Row { id, totals: totals.since(earlier) }
-    });
-    Figures { quality, totals: growth.collect() }
+    let watch = || {
+        let (until, before) = (Instant::now() + interval, merged(read()));
+        thread::sleep(until.saturating_duration_since(Instant::now()));
+        Vec::from_iter(read().into_iter().map(|Row { id, totals }| {
+            let earlier = find(&before, id).map(|at| before[at].totals).unwrap_or_default();
+            Row { id, totals: totals.since(earlier) }
+        }))
+    };
+    // With many subscribers, each half takes a tenth of a second.
+    thread::scope(|scope| {
+        let totals = scope.spawn(watch);
+        let recent = |(id, it): (Id, Recent)| Row { id: id.0, totals: it.quality };
+        let quality = daemon.monitor().all_recent(clock::now()).map(recent).collect();
+        Figures { quality, totals: totals.join().expect("reading counters does not panic") }
+    })
 }
 
 pub async fn usage(

@@ -31,7 +31,7 @@ const SCREENS: [(&str, &str, &str); 7] = [
     ("Network", "/network", ".tree"),
     ("Worst first", "/worst", ".steady"),
     ("Attacks and bans", "/attacks", "main:has(.card):not(:has([aria-busy]))"),
-    ("Changes", "/changes", "main table"),
+    ("Changes", "/changes", "main:has(table):not(:has([aria-busy]))"),
 ];
 
 /// Defines `shown`, which gives the time of the first frame in which a selector fits.

@@ -1,5 +1,10 @@
 //! The files of the page, which are part of the program.
 
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::LazyLock,
+};
+
 use axum::{
     Router,
     http::{
@@ -20,7 +25,7 @@ macro_rules! text {
 }
 
 macro_rules! files {
-    ($($name:literal),* $(,)?) => { &[$((concat!("/static/", $name), text!($name))),*] };
+    ($($name:literal),* $(,)?) => { &[$(($name, text!($name))),*] };
 }
 
 /// The paths that `app.js` draws.
@@ -51,6 +56,11 @@ const FILES: &[(&str, &str)] = files![
     "icon.svg",
 ];
 
+/// It changes with the files, so a browser can keep them for good.
+static FOLDER: LazyLock<String> = LazyLock::new(|| {
+    format!("/static/{:x}/", BuildHasherDefault::<DefaultHasher>::new().hash_one(FILES))
+});
+
 /// Nothing runs or loads but these files, and no text can become markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; \
@@ -60,21 +70,25 @@ const LOGIN_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-s
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 pub fn files() -> Router {
-    FILES.iter().fold(Router::new(), |all, &(path, text)| {
-        let kind = match path.rsplit('.').next() {
+    FILES.iter().fold(Router::new(), |all, &(name, text)| {
+        let kind = match name.rsplit('.').next() {
             Some("js") => "text/javascript; charset=utf-8",
             Some("css") => "text/css; charset=utf-8",
             _ => "image/svg+xml",
         };
-        all.route(path, get(move || async move { ([(CONTENT_TYPE, kind)], text) }))
+        let headers =
+            [(CONTENT_TYPE, kind), (CACHE_CONTROL, "private, max-age=31536000, immutable")];
+        all.route(&format!("{}{name}", *FOLDER), get(move || async move { (headers, text) }))
     })
 }
 
 pub fn app() -> Response {
     // Or the browser would find each module only after the one that imports it.
     let modules = FILES.iter().filter(|it| it.0.ends_with(".js"));
-    let links = modules.map(|(path, _)| format!(r#"<link rel="modulepreload" href="{path}">"#));
-    Html(text!("index.html").replace("<!-- modules -->", &String::from_iter(links))).into_response()
+    let links =
+        modules.map(|(name, _)| format!(r#"<link rel="modulepreload" href="/static/{name}">"#));
+    let page = text!("index.html").replace("<!-- modules -->", &String::from_iter(links));
+    Html(page.replace("/static/", &FOLDER)).into_response()
 }
 
 /// `trouble` is HTML, and so never a visitor's text.

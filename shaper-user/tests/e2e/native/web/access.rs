@@ -20,7 +20,6 @@ const REQUESTS: &[(&str, &str)] = &[
     ("view", "GET /v1/usage.csv"),
     ("view", "GET /v1/changes"),
     ("view", "GET /metrics"),
-    ("view", "GET /static/app.js"),
     ("support", r#"PATCH /v1/rules/ann?for=1h {"download": "70mbit"}"#),
     ("support", r#"PATCH /v1/rules/100.64.0.2 {"suspended": true}"#),
     ("support", r#"PUT /v1/subscribers/eve {"addresses": "100.64.0.9", "rate": "1mbit"}"#),
@@ -89,6 +88,14 @@ fn each_role_may_do_its_part_and_no_more() {
         let page = send(&shaper, &format!("GET {path}"), &[]).text;
         assert!(page.contains("Log in to shaper") && !page.contains("<script"), "{page}");
     }
+    let login = format!("POST /login token={}", tokens[0].1);
+    let login = send(&shaper, &login, &[("origin", SITE)]);
+    let page = send(&shaper, "GET /", &[("cookie", login.header("set-cookie"))]).text;
+    let file = format!("GET {}", page.split('"').find(|it| it.ends_with("/app.js")).unwrap());
+    assert_eq!(
+        [send(&shaper, &file, &[]).status, ask(&shaper, &tokens[0].1, &file).status],
+        [401, 200]
+    );
     assert_eq!(send(&shaper, "GET /v1/nothing", &[]).status, 401);
     assert_eq!(ask(&shaper, &tokens[0].1, "GET /v1/nothing").status, 404);
 }
