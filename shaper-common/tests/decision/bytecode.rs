@@ -1,7 +1,6 @@
 //! What holds of the loaded programs as such.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     io::{self, Write},
     process::Command,
     sync::Arc,
@@ -27,34 +26,38 @@ use super::rig::{Engine, Rig};
 
 /// The deepest chain of calls in a loaded program, in bytes of stack as Linux 6.1 rounds them.
 fn stack_depth(program: &ProgramInfo) -> i64 {
-    let dump = ["prog", "dump", "xlated", "id", &program.id().to_string()];
+    let dump = ["prog", "dump", "xlated", "id", &program.id().to_string(), "opcodes"];
     let dump = stdout_of(Command::new("bpftool").args(dump).output().unwrap());
-    let lines = dump.lines().filter_map(|line| line.trim_start().split_once(": ("));
-    let code = Vec::from_iter(lines.filter_map(|(at, text)| Some((at.parse().ok()?, &text[4..]))));
+    // Each function's name, and each instruction followed by its bytes.
+    let lines = Vec::from_iter(dump.lines().filter(|line| !line.starts_with(';')));
     let number_after = |text: &str, start: &str| {
         let rest = text.split_once(start)?.1;
-        rest[..rest.find([')', '#', ']']).unwrap_or(rest.len())].parse::<i64>().ok()
+        rest[..rest.find(')').unwrap_or(rest.len())].parse::<i64>().ok()
     };
-    let callee = |&(at, text): &(i64, &str)| {
-        let distance = number_after(text, "call pc").or(number_after(text, "subprog["))?;
-        // The dump has only 16 bits for it.
-        Some((at + 1 + distance).rem_euclid(1 << 16))
+    // By the function's number, since the dump has only 16 bits for its distance.
+    let callee = |line: &&str| match Vec::from_iter(line.split_whitespace())[..] {
+        ["85", "10", _, _, number, ..] => usize::from_str_radix(number, 16).ok(),
+        ["18", registers, .., number, _, _, _] if registers.starts_with('4') => {
+            usize::from_str_radix(number, 16).ok()
+        }
+        _ => None,
     };
-    let starts = BTreeSet::from_iter(code.iter().filter_map(callee).chain([0]));
-    let mut functions = BTreeMap::<i64, (i64, Vec<i64>)>::new();
-    for (line, next) in code.iter().zip(&code[1..]) {
-        let (frame, callees) =
-            functions.entry(*starts.range(..=line.0).last().unwrap()).or_default();
+    let frame = |code: &[&str]| {
+        let used = code.iter().filter_map(|line| number_after(line, "(r10 -"));
         // An address on the stack is either used at once, or worked out in two instructions.
-        let taken =
-            line.1.strip_suffix("= r10").and_then(|to| number_after(next.1, &format!("{to}+= -")));
-        *frame = number_after(line.1, "(r10 -").or(taken).unwrap_or(0).max(*frame);
-        callees.extend(callee(line));
-    }
-    fn depth(functions: &BTreeMap<i64, (i64, Vec<i64>)>, start: i64) -> i64 {
-        let (frame, callees) = &functions[&start];
+        let taken = code.windows(3).filter_map(|lines| {
+            let register = lines[0].strip_suffix(" = r10")?.rsplit(' ').next()?;
+            number_after(lines[2], &format!("{register} += -"))
+        });
+        used.chain(taken).max().unwrap_or(1)
+    };
+    let functions = lines.split(|line| line.ends_with("):")).skip(1);
+    let functions = functions.map(|code| (frame(code), code.iter().filter_map(callee).collect()));
+    let functions = Vec::from_iter(functions);
+    fn depth(functions: &[(i64, Vec<usize>)], number: usize) -> i64 {
+        let (frame, callees) = &functions[number];
         let below = callees.iter().map(|callee| depth(functions, *callee)).max();
-        (frame.max(&1) + 31) / 32 * 32 + below.unwrap_or(0)
+        (frame + 31) / 32 * 32 + below.unwrap_or(0)
     }
     depth(&functions, 0)
 }
