@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use redb::{ReadableTable, ReadableTableMetadata, TableDefinition};
+use redb::{ReadableTable, ReadableTableMetadata, TableDefinition, WriteTransaction};
 use shaper_engine::report::changes::Record;
 
 use super::database::Database;
@@ -16,6 +16,8 @@ const OF_BANS: TableDefinition<u64, ()> = TableDefinition::new("of_bans");
 pub const MOST_RECORDS: usize = 20_000;
 /// So that a busy fail2ban does not push out what people have changed.
 const MOST_OF_BANS: u64 = 10_000;
+/// The log is seldom read, and only its two ends change.
+const CACHE_BYTES: usize = 64 << 10;
 
 pub struct ChangeStore {
     path: PathBuf,
@@ -25,9 +27,8 @@ pub struct ChangeStore {
 impl ChangeStore {
     pub fn new(data_dir: &Path) -> Self {
         let path = data_dir.join("changes.redb");
-        let database = Database::new(path.clone(), FORMAT_VERSION, |it| {
-            Ok(it.open_table(RECORDS).map(drop)?)
-        });
+        let make_tables = |it: &WriteTransaction| Ok(it.open_table(RECORDS).map(drop)?);
+        let database = Database::with_cache(path.clone(), FORMAT_VERSION, make_tables, CACHE_BYTES);
         Self { path, database }
     }
 

@@ -48,6 +48,7 @@ struct Storage {
     path: PathBuf,
     version: u32,
     make_tables: MakeTables,
+    cache_bytes: usize,
     /// Closed after a failure, since that is the only way for it to recover from a full disk.
     open: Option<redb::Database>,
     /// Keeps the data within reach if the file loses its name.
@@ -84,8 +85,19 @@ fn in_use(path: &Path) -> anyhow::Error {
 
 impl Database {
     pub fn new(path: PathBuf, version: u32, make_tables: MakeTables) -> Self {
-        let storage =
-            Storage { path, version, make_tables, open: None, file: None, is_failing: false };
+        Self::with_cache(path, version, make_tables, CACHE_BYTES)
+    }
+
+    pub fn with_cache(path: PathBuf, version: u32, make_tables: MakeTables, bytes: usize) -> Self {
+        let storage = Storage {
+            path,
+            version,
+            make_tables,
+            cache_bytes: bytes,
+            open: None,
+            file: None,
+            is_failing: false,
+        };
         let storage = Arc::new(Mutex::new(storage));
         WATCHER.send(Arc::downgrade(&storage)).ok();
         Self(storage)
@@ -189,7 +201,7 @@ impl Storage {
             first_release::verify_header(&file).with_context(damaged)?;
         }
         let mut builder = redb::Builder::new();
-        builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+        builder.set_cache_size(self.cache_bytes).set_check_integrity_on_open(true);
         builder.set_repair_callback(first_release::refuse_older_commit);
         let database = match builder.open(&self.path) {
             Err(DatabaseError::DatabaseAlreadyOpen) => return Err(in_use(&self.path)),

@@ -162,7 +162,9 @@ fn ten_thousand_changes_leak_nothing() {
         usage().iter().zip(before).all(|(now, before)| *now <= before)
     });
     assert_no_more_objects_than(objects);
-    assert!(shaper.memory("RssAnon") < memory + 1_000_000, "a hundred bytes a change would show");
+    let grown = shaper.memory("RssAnon").saturating_sub(memory);
+    println!("the daemon has grown by {grown} bytes");
+    assert!(grown < 1_000_000, "a hundred bytes a change would show");
 }
 
 #[test]
