@@ -27,10 +27,10 @@ pub fn policing(bench: &Bench) {
     measure(bench, &Part { limiters, mbit: 60.0, seconds: 24, at_once: 3 });
 }
 
-/// The rates are ones that an emulator keeps up with.
+/// An emulator keeps up with only one slow run at a time.
 pub fn delaying(bench: &Bench) {
     let limiters = &[Limiter::Delay, Limiter::Htb, Limiter::Cake];
-    measure(bench, &Part { limiters, mbit: 8.0, seconds: 15, at_once: 3 });
+    measure(bench, &Part { limiters, mbit: 8.0, seconds: 15, at_once: 1 });
 }
 
 fn measure(bench: &Bench, part: &Part) {
