@@ -1,6 +1,7 @@
 //! What holds of the loaded programs as such.
 
 use std::{
+    collections::BTreeMap,
     io::{self, Write},
     process::Command,
     sync::Arc,
@@ -28,36 +29,41 @@ use super::rig::{Engine, Rig};
 fn stack_depth(program: &ProgramInfo) -> i64 {
     let dump = ["prog", "dump", "xlated", "id", &program.id().to_string(), "opcodes"];
     let dump = stdout_of(Command::new("bpftool").args(dump).output().unwrap());
-    // Each function's name, and each instruction followed by its bytes.
+    // A function starts with its name, and each instruction is followed by its bytes.
     let lines = Vec::from_iter(dump.lines().filter(|line| !line.starts_with(';')));
+    let (mut code, mut starts) = (Vec::new(), Vec::new());
+    for lines in lines.windows(3) {
+        let Some((at, text)) = lines[1].trim_start().split_once(": (") else { continue };
+        let Ok(at) = at.parse::<i64>() else { continue };
+        starts.extend(lines[0].ends_with("):").then_some(at));
+        code.push((at, &text[4..], lines[2]));
+    }
     let number_after = |text: &str, start: &str| {
         let rest = text.split_once(start)?.1;
-        rest[..rest.find(')').unwrap_or(rest.len())].parse::<i64>().ok()
+        rest[..rest.find([')', '#', ']']).unwrap_or(rest.len())].parse::<i64>().ok()
     };
-    // By the function's number, since the dump has only 16 bits for its distance.
-    let callee = |line: &&str| match Vec::from_iter(line.split_whitespace())[..] {
-        ["85", "10", _, _, number, ..] => usize::from_str_radix(number, 16).ok(),
-        ["18", registers, .., number, _, _, _] if registers.starts_with('4') => {
-            usize::from_str_radix(number, 16).ok()
+    let callee = |&(at, text, bytes): &(i64, &str, &str)| {
+        // The dump has only 16 bits for the distance. Older kernels cut a longer one. Newer ones
+        // give 0 for it, but have the function's number right.
+        match number_after(text, "call pc").or(number_after(text, "subprog["))? {
+            0 => Some(starts[usize::from_str_radix(bytes.split_whitespace().nth(4)?, 16).unwrap()]),
+            distance => Some((at + 1 + distance).rem_euclid(1 << 16)),
         }
-        _ => None,
     };
-    let frame = |code: &[&str]| {
-        let used = code.iter().filter_map(|line| number_after(line, "(r10 -"));
+    let mut functions = BTreeMap::<i64, (i64, Vec<i64>)>::new();
+    for (line, next) in code.iter().zip(&code[1..]) {
+        let start = starts.iter().rfind(|start| **start <= line.0).unwrap();
+        let (frame, callees) = functions.entry(*start).or_default();
         // An address on the stack is either used at once, or worked out in two instructions.
-        let taken = code.windows(3).filter_map(|lines| {
-            let register = lines[0].strip_suffix(" = r10")?.rsplit(' ').next()?;
-            number_after(lines[2], &format!("{register} += -"))
-        });
-        used.chain(taken).max().unwrap_or(1)
-    };
-    let functions = lines.split(|line| line.ends_with("):")).skip(1);
-    let functions = functions.map(|code| (frame(code), code.iter().filter_map(callee).collect()));
-    let functions = Vec::from_iter(functions);
-    fn depth(functions: &[(i64, Vec<usize>)], number: usize) -> i64 {
-        let (frame, callees) = &functions[number];
+        let taken =
+            line.1.strip_suffix("= r10").and_then(|to| number_after(next.1, &format!("{to}+= -")));
+        *frame = number_after(line.1, "(r10 -").or(taken).unwrap_or(0).max(*frame);
+        callees.extend(callee(line));
+    }
+    fn depth(functions: &BTreeMap<i64, (i64, Vec<i64>)>, start: i64) -> i64 {
+        let (frame, callees) = &functions[&start];
         let below = callees.iter().map(|callee| depth(functions, *callee)).max();
-        (frame + 31) / 32 * 32 + below.unwrap_or(0)
+        (frame.max(&1) + 31) / 32 * 32 + below.unwrap_or(0)
     }
     depth(&functions, 0)
 }
