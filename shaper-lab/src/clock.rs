@@ -1,6 +1,6 @@
 //! A wall clock of one daemon's own, through libfaketime. Its monotonic clock stays the kernel's.
 
-use std::{fs, path::PathBuf};
+use std::{env, fs, path::PathBuf};
 
 use crate::{shaper::Shaper, wait_until};
 
@@ -23,7 +23,10 @@ impl WallClock {
     /// Starts a daemon on this clock, with these arguments to `run`, and waits for its first save.
     #[track_caller]
     pub fn start(&self, shaper: &mut Shaper, arguments: &str) {
-        let mut command = shaper.command(&format!("run {arguments}"));
+        // A static program loads no library, so xtask names another build beside it.
+        let program = env::var_os("SHAPER_DYNAMIC").map_or(shaper.program.clone(), PathBuf::from);
+        let mut command = shaper.tool(program);
+        command.arg("run").args(arguments.split_whitespace());
         command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1").env("TZ", "UTC");
         command.env("FAKETIME_TIMESTAMP_FILE", &self.0).env("FAKETIME_NO_CACHE", "1");
         command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1");

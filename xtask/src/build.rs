@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value as Json;
-use xshell::{PushEnv, Shell, cmd};
+use xshell::{Cmd, PushEnv, Shell, cmd};
 
 use crate::system::{self, root};
 
@@ -27,20 +27,21 @@ pub fn bench(sh: &Shell) -> Result<PathBuf> {
     release_with(sh, "bench", &["--package", "shaper-lab", "--features", "quic"])
 }
 
-fn release_with(sh: &Shell, program: &str, options: &[&str]) -> Result<PathBuf> {
-    let mut built =
-        executables(sh, &[&["build", "--release", "--bin", program], options].concat())?;
-    Ok(built.pop().with_context(|| format!("cargo has not built {program}"))?.path)
+fn release_with(sh: &Shell, name: &str, options: &[&str]) -> Result<PathBuf> {
+    system::install_compiler(sh)?;
+    program(cmd!(sh, "cargo build --release --bin {name} {options...}"), &[], name)
+}
+
+/// Runs a build, and gives the program of that name.
+pub fn program(cargo: Cmd, for_rustc: &[&str], name: &str) -> Result<PathBuf> {
+    let built = executables(cargo, for_rustc)?.into_iter().find(|it| it.name == name);
+    Ok(built.with_context(|| format!("cargo has not built {name}"))?.path)
 }
 
 /// In the dev profile.
 pub fn tests(sh: &Shell) -> Result<Tests> {
-    tests_with(sh, &[])
-}
-
-/// With these options to `cargo test`.
-pub fn tests_with(sh: &Shell, options: &[&str]) -> Result<Tests> {
-    let built = executables(sh, &[&["test", "--no-run"], options].concat())?;
+    system::install_compiler(sh)?;
+    let built = executables(cmd!(sh, "cargo test --no-run"), &[])?;
     let find = |name: &str, is_test: bool| {
         let found = built.iter().find(|it| it.name == name && it.is_test == is_test);
         found.map(|it| it.path.clone()).with_context(|| format!("cargo has not built {name}"))
@@ -68,9 +69,9 @@ struct Executable {
     path: PathBuf,
 }
 
-fn executables(sh: &Shell, arguments: &[&str]) -> Result<Vec<Executable>> {
-    system::install_compiler(sh)?;
-    let cargo = cmd!(sh, "cargo {arguments...} --locked --message-format=json-render-diagnostics");
+fn executables(cargo: Cmd, for_rustc: &[&str]) -> Result<Vec<Executable>> {
+    let cargo =
+        cargo.args(["--locked", "--message-format=json-render-diagnostics", "--"]).args(for_rustc);
     let executable = |line: &str| {
         let artifact: Json = serde_json::from_str(line).ok()?;
         Some(Executable {

@@ -75,7 +75,7 @@ fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -
         "-Clink-arg=--btf".to_owned(),
         // Or zeroing a struct calls a `memset` that goes byte by byte.
         "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
-        format!("-Clinker={}", toolchain.linker.display()),
+        format!("-Clinker={}", toolchain.bpf_linker(sh)?.display()),
     ];
     // A call is slow, takes a frame of the stack, and has five arguments at most. So all is inlined
     // that is not marked `inline(never)`.
@@ -87,10 +87,8 @@ fn cargo<'a>(sh: &'a Shell, toolchain: &Toolchain, verb: &str, object: Object) -
         paths.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())),
     );
     Ok(toolchain
-        .cargo(sh)
+        .building_std(toolchain.cargo(sh))
         .args([verb, "--locked", "--package=shaper-ebpf", object.target(), "--profile=bpf"])
         .args(["--target=bpfel-unknown-none", "--target-dir=target/bpf", "-Zbuild-std=core"])
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", &toolchain.library)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
 }

@@ -5,7 +5,7 @@ use xshell::{Shell, cmd};
 
 use crate::{system, toolchain::cache};
 
-pub fn run(sh: &Shell, seconds: u32) -> Result<()> {
+pub fn run(sh: &Shell, seconds: u32, mut targets: Vec<String>) -> Result<()> {
     system::install(sh, &["g++"])?;
     let root = cache()?.join("cargo-fuzz");
     let fuzz = root.join("bin/cargo-fuzz");
@@ -13,7 +13,10 @@ pub fn run(sh: &Shell, seconds: u32) -> Result<()> {
         cmd!(sh, "cargo install cargo-fuzz --locked --root {root}").run()?;
     }
     let limit = format!("-max_total_time={seconds}");
-    for target in cmd!(sh, "{fuzz} list").read()?.lines() {
+    if targets.is_empty() {
+        targets.extend(cmd!(sh, "{fuzz} list").read()?.lines().map(String::from));
+    }
+    for target in targets {
         let corpus = sh.create_dir(format!("fuzz/corpus/{target}"))?;
         // The readers have no unsafe code, so what there is to find is a panic.
         cmd!(sh, "{fuzz} run --sanitizer=none {target} {corpus} examples -- {limit} -max_len=2000")

@@ -1,13 +1,16 @@
 //! `cargo xtask`: builds, tests, measures and packages shaper, and installs what that takes.
 
+mod arch;
+mod arm64;
 mod bench;
 mod build;
-mod deb;
+mod crates;
+mod dist;
 mod ebpf;
 mod fuzz;
 mod lint;
+mod musl;
 mod outcome;
-mod packages;
 mod placement;
 mod release_check;
 mod released;
@@ -46,7 +49,7 @@ enum Task {
     ReleaseCheck(stages::Choice<release_check::Stage>),
     /// Run the tests that depend on the kernel, or a command, on one of Debian's kernels under QEMU
     Vm {
-        /// [default: both for the tests, 6.12 for a command]
+        /// [default: 6.1 and 6.12 for the tests, 6.12 for a command]
         #[arg(long)]
         kernel: Option<vm::Kernel>,
         /// Only tests with this in their name
@@ -63,12 +66,18 @@ enum Task {
     },
     /// Send traffic through random changes, kills, upgrades, link events and full disks
     Soak(soak::Options),
-    /// Build a .deb and a tarball in target/dist, and check them
-    Dist,
+    /// Build a static program, a .deb, an .rpm and a tarball for each processor, in target/dist
+    Dist {
+        /// Only for these
+        #[arg(value_enum, default_values = ["amd64", "arm64"])]
+        arches: Vec<arch::Arch>,
+    },
     /// Fuzz each reader of foreign input
     Fuzz {
         #[arg(long, default_value_t = 180)]
         seconds: u32,
+        /// Only these
+        targets: Vec<String>,
     },
 }
 
@@ -79,7 +88,7 @@ fn run(task: Task) -> Result<()> {
             setup::for_tests(sh)?;
             setup::for_vms(sh)?;
             system::install(sh, bench::PACKAGES)?;
-            toolchain::Toolchain::ensure(sh).map(drop)
+            toolchain::Toolchain::ensure(sh)?.bpf_linker(sh).map(drop)
         }
         Task::Quick => test::quick(sh),
         Task::BuildEbpf => ebpf::update(sh),
@@ -91,18 +100,16 @@ fn run(task: Task) -> Result<()> {
             test::in_vms(sh, kernel, &filter)
         }
         Task::Vm { kernel, command, .. } => {
-            let shaper = build::release(sh, "shaper")?;
-            let path = format!(
-                "PATH={}:$PATH",
-                system::quote(&shaper.with_file_name("").to_string_lossy())
-            );
+            let kernel = kernel.unwrap_or(vm::Kernel::V6_12);
+            let shaper = musl::shaper(sh, kernel.debian().arch)?;
+            let path = format!("PATH={}:$PATH", vm::on_the_host(&shaper.with_file_name("")));
             let words = Vec::from_iter(command.iter().map(|word| system::quote(word)));
-            vm::run(sh, kernel.unwrap_or(vm::Kernel::V6_12), &format!("{path} {}", words.join(" ")))
+            vm::run(sh, kernel, &format!("{path} {}", words.join(" ")))
         }
         Task::Bench { parts } => bench::run(sh, &parts),
         Task::Soak(options) => soak::run(sh, &options),
-        Task::Dist => packages::dist(sh),
-        Task::Fuzz { seconds } => fuzz::run(sh, seconds),
+        Task::Dist { arches } => dist::run(sh, &arches),
+        Task::Fuzz { seconds, targets } => fuzz::run(sh, seconds, targets),
     }
 }
 

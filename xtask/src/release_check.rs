@@ -5,14 +5,14 @@ use clap::ValueEnum;
 use xshell::Shell;
 
 use crate::{
-    build,
+    arch::Arch,
+    arm64, build, crates, dist, musl,
     outcome::Outcome,
-    packages,
-    placement::Task,
-    released, service, setup, soak,
+    placement::{Place, Task},
+    released, runner, service, setup, soak,
     stages::{self, Choice},
     suite::Suite,
-    vm::Kernel,
+    vm::{self, Kernel},
 };
 
 const SOAK: soak::Options = soak::Options { seed: None, seconds: 600, kills: 500 };
@@ -23,13 +23,17 @@ pub enum Stage {
     Kernel,
     /// The repeats on Debian's kernels that `test` leaves out
     Vm,
-    /// The .deb under systemd in a VM, from its upgrade to a reboot
+    /// What shaper says on a kernel that is too old
+    OldKernel,
+    /// The .deb and the .rpm under systemd in a VM, from an upgrade to a reboot
     Service,
-    /// The stages `unit` and `kernel` of `test`, in the release profile
+    /// The packages, the demo and the races on an arm64 kernel
+    Arm64,
+    /// The tests that start the program, with the static one
     Shipped,
     /// Ten minutes of random faults
     Soak,
-    /// The .deb and the tarball
+    /// All that `dist` makes
     Packages,
     /// `cargo install`, from a path and from git, and `cargo package`
     Crates,
@@ -49,22 +53,36 @@ pub fn run(sh: &Shell, choice: &Choice<Stage>) -> Result<()> {
         stages::here(&suite, tasks, filter)
     });
     outcome.add(
-        choice.run(Stage::Vm, || {
-            stages::in_vms(sh, &suite()?, Kernel::value_variants(), tasks, filter)
-        }),
+        choice.run(Stage::Vm, || stages::in_vms(sh, &suite()?, Kernel::TESTED, tasks, filter)),
     );
+    outcome.add(choice.check(Stage::OldKernel, || old_kernel(sh)));
     outcome.add(choice.check(Stage::Service, || service::check(sh)));
+    outcome.add(choice.run(Stage::Arm64, || arm64::check(sh)));
     outcome.add(choice.run(Stage::Shipped, || shipped(sh, filter)));
     outcome.add(choice.check(Stage::Soak, || soak::run(sh, &SOAK)));
-    outcome.add(choice.check(Stage::Packages, || packages::dist(sh)));
+    outcome.add(choice.check(Stage::Packages, || dist::run(sh, Arch::value_variants())));
     // It comes last because it removes the build of our own crates.
-    outcome.add(choice.check(Stage::Crates, || packages::check_crates(sh)));
+    outcome.add(choice.check(Stage::Crates, || crates::check(sh)));
     outcome.report()
 }
 
+fn old_kernel(sh: &Shell) -> Result<()> {
+    let shaper = vm::on_the_host(&musl::shaper(sh, Arch::Amd64)?);
+    let names_the_lack = |command| format!("{shaper} {command} 2>&1 | grep 'lacks.*bpf_loop'");
+    vm::run(
+        sh,
+        Kernel::V5_10,
+        &["doctor", "demo", "run lo --rate 1mbit"].map(names_the_lack).join(" && "),
+    )
+}
+
 fn shipped(sh: &Shell, filter: &str) -> Result<Outcome> {
-    let suite = Suite::read(sh, &build::tests_with(sh, &["--release"])?)?.with_tools(sh)?;
-    let mut outcome = stages::unit(sh, &["--release"], filter)?;
-    outcome.add(stages::here(&suite, &[Task::Test], filter)?);
-    Ok(outcome)
+    let built = build::tests(sh)?;
+    let mut suite = Suite::read(sh, &built)?.with_tools(sh)?;
+    suite.programs.retain(|program| program.path == built.e2e);
+    suite.variables.push(("SHAPER_PROGRAM", musl::shaper(sh, Arch::NATIVE)?));
+    suite.variables.push(("SHAPER_DYNAMIC", built.shaper));
+    runner::run(&suite, |test| {
+        test.contains(filter) && Place::ThisKernel.task_of(test) == Some(Task::Test)
+    })
 }

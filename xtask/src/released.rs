@@ -1,13 +1,14 @@
 //! Earlier releases, built from their commits, for the tests of the upgrade and for the benchmark.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{
+    arch::Arch,
     build,
-    deb::{MAINTAINER_SCRIPTS, Recipe},
+    dist::{deb, layout::Layout},
     system::root,
 };
 
@@ -25,14 +26,17 @@ const FIRST: Release =
     Release { commit: "2cae114", variable: "SHAPER_FIRST_RELEASE", codegen_units: 16 };
 
 /// The last release's .deb. Its own xtask could make that only with a build in the release profile.
-pub fn recipe(sh: &Shell) -> Result<Recipe> {
+pub fn deb(sh: &Shell, folder: &Path) -> Result<PathBuf> {
     let source = LAST.source(sh)?;
     let packager = sh.read_file(source.join("xtask/src/deb.rs"))?;
     // It is packed with today's scripts. An upgrade runs the old package's `prerm` and `postrm`.
-    for (name, commands) in MAINTAINER_SCRIPTS.iter().filter(|(name, _)| name.ends_with("rm")) {
+    for (name, commands) in
+        deb::maintainer_scripts().iter().filter(|(name, _)| name.ends_with("rm"))
+    {
         ensure!(packager.contains(commands), "{} has another {name}", LAST.commit);
     }
-    Ok(Recipe { shaper: build(sh)?, source })
+    let shaper = build(sh)?;
+    deb::build(sh, &Layout { arch: Arch::NATIVE, native: shaper.clone(), shaper, source }, folder)
 }
 
 /// The last release's program.

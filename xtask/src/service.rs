@@ -1,13 +1,15 @@
-//! Runs the tests under `systemd::`, which install the .deb, in a VM.
+//! Runs the tests under `systemd::`, which install the .deb and the .rpm, in a VM.
 
 use anyhow::{Context, Result};
 use xshell::Shell;
 
 use crate::{
+    arch::Arch,
     build,
-    deb::{Compression, Recipe},
+    dist::{self, rpm},
     released,
     suite::{Program, export},
+    system,
     vm::{self, Kernel},
 };
 
@@ -16,14 +18,14 @@ const BOOTS: [&str; 2] = ["systemd::before_a_reboot", "systemd::after_a_reboot"]
 
 pub fn check(sh: &Shell) -> Result<()> {
     let (built, scratch) = (build::tests(sh)?, sh.create_temp_dir()?);
-    let mut variables = String::new();
-    for (variable, recipe) in [
-        ("SHAPER_DEB", Recipe::of_this_version(built.shaper)),
-        ("SHAPER_RELEASED_DEB", released::recipe(sh)?),
-    ] {
-        let deb = recipe.build(sh, &scratch.path().join(variable), Compression::None)?;
-        variables += &export(variable, &deb);
-    }
+    let packages = dist::build(sh, Arch::NATIVE)?;
+    system::install(sh, &["dnf"])?;
+    let variables = String::from_iter([
+        export("SHAPER_DEB", &packages.deb),
+        export("SHAPER_RPM", &packages.rpm),
+        export("SHAPER_RELEASED_DEB", &released::deb(sh, scratch.path())?),
+        export("SHAPER_BASE_RPM", &rpm::build_base(sh, scratch.path())?),
+    ]);
     let e2e = Program::read(sh, &built.e2e)?;
     let commands = BOOTS.iter().map(|name| {
         let command = e2e

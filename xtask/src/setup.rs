@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::{
@@ -68,7 +67,7 @@ pub fn for_tests(sh: &Shell) -> Result<()> {
 
 pub fn for_vms(sh: &Shell) -> Result<()> {
     system::install(sh, vm::PACKAGES)?;
-    vm::Kernel::value_variants().iter().try_for_each(|kernel| kernel.fetch(sh).map(drop))
+    vm::Kernel::TESTED.iter().try_for_each(|kernel| kernel.fetch(sh).map(drop))
 }
 
 /// Debian 12 has only RabbitMQ 3, so this one takes micromamba. Gives its prefix.

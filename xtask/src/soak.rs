@@ -1,11 +1,11 @@
-//! Runs the lab's soak on a release build.
+//! Runs the lab's soak on the program that is shipped.
 
 use std::hash::{BuildHasher, RandomState};
 
 use anyhow::Result;
 use xshell::Shell;
 
-use crate::{build, released, system};
+use crate::{arch::Arch, build, musl, released, system};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,7 +22,7 @@ pub struct Options {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     system::install(sh, &["iproute2"])?;
-    let programs = [build::release(sh, "shaper")?, released::build(sh)?];
+    let programs = [musl::shaper(sh, Arch::NATIVE)?, released::build(sh)?];
     let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000);
     let numbers = [seed, options.seconds, options.kills].map(|it| it.to_string());
     Ok(system::as_root(sh, build::release(sh, "soak")?)?.args(programs).args(numbers).run()?)

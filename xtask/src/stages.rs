@@ -50,8 +50,8 @@ impl<Stage: ValueEnum + Send + Sync + Debug + PartialEq> Choice<Stage> {
 }
 
 /// Runs the tests that need no root.
-pub fn unit(sh: &Shell, options: &[&str], filter: &str) -> Result<Outcome> {
-    let cargo = cmd!(sh, "cargo test --locked --no-fail-fast {options...} -- {filter}");
+pub fn unit(sh: &Shell, filter: &str) -> Result<Outcome> {
+    let cargo = cmd!(sh, "cargo test --locked --no-fail-fast -- {filter}");
     let (outcome, status) = Outcome::follow(&mut Command::from(cargo), "")?;
     let end = || {
         ensure!(status.success(), "cargo test ended with {status}");

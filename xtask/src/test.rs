@@ -38,7 +38,7 @@ pub fn run(sh: &Shell, choice: &Choice<Stage>) -> Result<()> {
     };
     let compile = |sh: &Shell| {
         let built = needs_root.then(|| build::tests(sh)).transpose()?;
-        Ok((built, choice.run(Stage::Unit, || stages::unit(sh, &[], filter))))
+        Ok((built, choice.run(Stage::Unit, || stages::unit(sh, filter))))
     };
     setup::basics(sh)?;
     // Downloads mostly wait, and neither the compiler nor the unit tests need them.
@@ -48,7 +48,7 @@ pub fn run(sh: &Shell, choice: &Choice<Stage>) -> Result<()> {
     let lint = |sh: &Shell| Ok(choice.check(Stage::Lint, || lint::run_in_idle_time(sh)));
     let root_tests = |sh: &Shell| {
         let Some(suite) = &suite else { return Ok(Outcome::default()) };
-        let (kernels, tasks) = (Kernel::value_variants(), &[Task::Test]);
+        let (kernels, tasks) = (Kernel::TESTED, &[Task::Test]);
         let mut outcome = choice.run(Stage::Kernel, || stages::here(suite, tasks, filter));
         outcome.add(choice.run(Stage::Vm, || stages::in_vms(sh, suite, kernels, tasks, filter)));
         Ok(outcome)
@@ -66,7 +66,7 @@ pub fn run(sh: &Shell, choice: &Choice<Stage>) -> Result<()> {
 pub fn quick(sh: &Shell) -> Result<()> {
     setup::basics(sh)?;
     lint::run(sh)?;
-    let mut outcome = stages::unit(sh, &[], "")?;
+    let mut outcome = stages::unit(sh, "")?;
     let built = build::tests(sh)?;
     let mut suite = Suite::read(sh, &built)?;
     suite.programs.retain(|program| program.path != built.e2e);
@@ -79,7 +79,7 @@ pub fn quick(sh: &Shell) -> Result<()> {
 /// Runs all that `test` and `release-check` run on one of Debian's kernels, or on both.
 pub fn in_vms(sh: &Shell, only: Option<Kernel>, filter: &str) -> Result<()> {
     setup::for_tests(sh)?;
-    let kernels = if only.is_some() { only.as_slice() } else { Kernel::value_variants() };
+    let kernels = if only.is_some() { only.as_slice() } else { Kernel::TESTED };
     let suite = Suite::read(sh, &build::tests(sh)?)?.with_tools(sh)?;
     stages::in_vms(sh, &suite, kernels, &[Task::Test, Task::ReleaseCheck], filter)?.report()
 }

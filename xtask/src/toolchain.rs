@@ -1,4 +1,4 @@
-//! What compiling Rust to eBPF needs beyond stable Rust, installed on first use.
+//! What compiling for eBPF and for musl needs beyond stable Rust, installed on first use.
 
 use std::{env, fs::File, os::unix::fs::symlink, path::PathBuf};
 
@@ -12,7 +12,6 @@ const LINKER_FEATURE: &str = "llvm-22";
 
 pub struct Toolchain {
     pub sysroot: PathBuf,
-    pub linker: PathBuf,
     /// The folder that holds the source of `core`.
     pub library: PathBuf,
 }
@@ -34,21 +33,28 @@ pub fn lock_cache(sh: &Shell) -> Result<File> {
 impl Toolchain {
     pub fn ensure(sh: &Shell) -> Result<Self> {
         let sysroot = sysroot(sh)?;
-        let mut toolchain = Self {
-            linker: cache()?.join(format!("bpf-linker-{LINKER}-{RUST}/bin/bpf-linker")),
-            library: sysroot.join("lib/rustlib/src/rust/library"),
-            sysroot,
-        };
+        let mut toolchain = Self { library: sysroot.join("lib/rustlib/src/rust/library"), sysroot };
         toolchain.ensure_source(sh)?;
-        toolchain.ensure_linker(sh)?;
         Ok(toolchain)
     }
 
     pub fn cargo<'a>(&self, sh: &'a Shell) -> Cmd<'a> {
+        self.with_compiler(sh.cmd(self.sysroot.join("bin/cargo")))
+    }
+
+    /// Lets a cargo compile the standard library, which rustup then need not have for the target.
+    pub fn building_std<'a>(&self, cargo: Cmd<'a>) -> Cmd<'a> {
+        self.with_compiler(cargo)
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.library)
+    }
+
+    fn with_compiler<'a>(&self, command: Cmd<'a>) -> Cmd<'a> {
         let bin = self.sysroot.join("bin");
         let mut path = bin.clone().into_os_string();
         path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
-        sh.cmd(bin.join("cargo")).env("PATH", path).env("RUSTC", bin.join("rustc")).quiet()
+        let command = command.env("PATH", path).env("CARGO", bin.join("cargo"));
+        command.env("RUSTC", bin.join("rustc")).quiet()
     }
 
     /// One of the LLVM tools that come with the compiler.
@@ -81,9 +87,11 @@ impl Toolchain {
     }
 
     /// Builds the linker against the compiler's own LLVM, so that the two always match.
-    fn ensure_linker(&self, sh: &Shell) -> Result<()> {
-        if self.linker.exists() {
-            return Ok(());
+    pub fn bpf_linker(&self, sh: &Shell) -> Result<PathBuf> {
+        let root = cache()?.join(format!("bpf-linker-{LINKER}-{RUST}"));
+        let linker = root.join("bin/bpf-linker");
+        if linker.exists() {
+            return Ok(linker);
         }
         eprintln!("bpf-linker {LINKER} is missing; building it takes a few minutes.");
         let lib = self.sysroot.join("lib");
@@ -97,14 +105,14 @@ impl Toolchain {
         self.cargo(sh)
             .args(["install", "bpf-linker", "--version", LINKER, "--locked"])
             .args(["--no-default-features", "--features", LINKER_FEATURE, "--root"])
-            .args(self.linker.ancestors().nth(2))
+            .arg(root)
             // LLVM does the linker's work, so optimising the rest would only make the build slow.
             .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
             .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
             .env("LLVM_PREFIX", prefix.path())
             .env("RUSTFLAGS", format!("-Clink-arg=-Wl,-rpath,{}", lib.display()))
             .run()?;
-        Ok(())
+        Ok(linker)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The .deb under systemd. `cargo xtask test service` runs these two in a VM, one in each boot.
+//! The packages under systemd. `cargo xtask release-check service` runs these two in a VM, one in each boot.
 
 use std::{env, fs, net::UdpSocket, process::Command, time::Instant};
 
@@ -28,18 +28,15 @@ fn report(command: &str) -> Json {
     serde_json::from_str(&run(&format!("shaper --json {command}"))).unwrap()
 }
 
-fn install(deb: &str) {
-    run(&format!("dpkg --install --no-triggers --force-confold {deb}"));
+/// With no lists of other packages, which take the emulator minutes to read.
+fn apt(arguments: &str) -> String {
+    let options = "-o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/dev/null \
+                   -o Dpkg::Options::=--force-confold -o DPkg::NoTriggers=true -o DPkg::ConfigurePending=false";
+    run(&format!("apt-get --yes {options} {arguments}"))
 }
 
-/// Like apt, this takes only a package whose version is higher.
-fn upgrade(deb: &str) {
-    let installed = run("dpkg-query --show --showformat=${Version} shaper");
-    let offered = run(&format!("dpkg-deb --field {deb} Version"));
-    let compare = ["--compare-versions", offered.trim(), "gt", &installed];
-    let is_higher = Command::new("dpkg").args(compare).status().unwrap().success();
-    assert!(is_higher, "apt would not upgrade {installed} to {offered}");
-    install(deb);
+fn dnf(arguments: &str) {
+    run(&format!("dnf --assumeyes --releasever=1 --disablerepo=* --nogpgcheck {arguments}"));
 }
 
 fn main_pid() -> String {
@@ -61,7 +58,10 @@ struct Traffic {
 impl Traffic {
     fn connect() -> Self {
         let is_guest = fs::exists("/run/result").unwrap() && env::var_os("SHAPER_DEB").is_some();
-        assert!(is_guest, "this test changes its host: run it with `cargo xtask test service`");
+        assert!(
+            is_guest,
+            "this test changes its host: run it with `cargo xtask release-check service`"
+        );
         let neighbour = Namespace::create();
         let name = &neighbour.name;
         run(&format!(
@@ -141,14 +141,16 @@ impl Drop for Traffic {
 fn before_a_reboot() {
     let mut traffic = Traffic::connect();
     let [old, new] = ["SHAPER_RELEASED_DEB", "SHAPER_DEB"].map(|it| env::var(it).unwrap());
-    install(&old);
+    apt(&format!("install {old}"));
     fs::write(POLICY_FILE, POLICY).unwrap();
     run("systemctl enable --now shaper");
     assert_eq!(report("status")["pinned"], true);
     run("shaper add live --dport 9 --action drop");
     traffic.assert_ten_of_twelve_pass();
 
-    traffic.assert_no_gap_between_daemons("the upgrade", || upgrade(&new));
+    traffic.assert_no_gap_between_daemons("the upgrade", || {
+        assert!(apt(&format!("install {new}")).contains("1 upgraded"));
+    });
     traffic.assert_no_gap_between_daemons("a restart", || drop(run("systemctl restart shaper")));
     traffic.assert_no_gap_between_daemons("a kill", || {
         run("systemctl kill --signal=KILL shaper");
@@ -182,7 +184,33 @@ fn after_a_reboot() {
 
     a_unit_is_found_after_each_start();
 
-    run("dpkg --remove --no-triggers shaper");
+    a_broken_file_starts_the_last_good_policy();
+
+    apt("purge shaper");
+    traffic.assert_unlimited();
+    the_rpm_comes_and_goes(traffic);
+}
+
+fn a_broken_file_starts_the_last_good_policy() {
+    fs::write(POLICY_FILE, "[[rule").unwrap();
+    run("systemctl stop shaper");
+    run("systemctl start shaper");
+    assert!(run("shaper config").contains("reloaded") && run("shaper status").contains("REFUSED"));
+}
+
+fn the_rpm_comes_and_goes(mut traffic: Traffic) {
+    let [base, rpm] = ["SHAPER_BASE_RPM", "SHAPER_RPM"].map(|it| env::var(it).unwrap());
+    run("userdel shaper");
+    fs::remove_dir_all("/var/lib/shaper").unwrap();
+    dnf(&format!("install {base} {rpm}"));
+    fs::write(POLICY_FILE, POLICY).unwrap();
+    run("systemctl enable --now shaper");
+    run("shaper add live --dport 9 --action drop");
+    traffic.sent = 0;
+    traffic.assert_ten_of_twelve_pass();
+    traffic.assert_no_gap_between_daemons("an upgrade", || dnf(&format!("reinstall {rpm}")));
+    assert_eq!(fs::read_to_string(POLICY_FILE).unwrap(), POLICY);
+    dnf("remove shaper");
     traffic.assert_unlimited();
 }
 

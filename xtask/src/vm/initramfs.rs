@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
+use super::{Kernel, on_the_host};
 use crate::system::{SYSTEM_PATH, quote, root};
 
 /// Runs the command once the system is up.
@@ -51,10 +52,10 @@ impl Init {
 
     fn start(self) -> String {
         match self {
-            Self::Shell => {
-                "setsid --ctty --wait sh /job </dev/ttyS0 >/dev/ttyS0 2>&1\nbusybox poweroff -f"
-                    .into()
-            }
+            Self::Shell => "console=/dev/$(cat /sys/class/tty/console/active)
+setsid --ctty --wait sh /job <$console >$console 2>&1
+busybox poweroff -f"
+                .into(),
             Self::Systemd => format!(
                 "if [ ! -e /etc/systemd/system/job.service ]; then
     # None of this machine's services and mounts belongs in the guest, which is no container.
@@ -75,14 +76,15 @@ exec /lib/systemd/systemd --unit=graphical.target",
 pub fn build(
     sh: &Shell,
     scratch: &Path,
-    kernel: &Path,
-    release: &str,
+    kernel: Kernel,
     init: Init,
     command: &str,
 ) -> Result<PathBuf> {
+    let (files, (kernel, release)) = (kernel.root(sh)?, kernel.fetch(sh)?);
     let _in_tree = sh.push_dir(sh.create_dir(scratch.join("root"))?);
-    sh.copy_file("/bin/busybox", "busybox")?;
-    let (loading, mount_scratch) = (copy_modules(sh, kernel, release, init)?, init.mount_scratch());
+    sh.copy_file(files.join("bin/busybox"), "busybox")?;
+    let loading = copy_modules(sh, &kernel, &release, init)?;
+    let (mount_scratch, files) = (init.mount_scratch(), on_the_host(&files));
     let mount_root = format!(
         "#!/busybox sh
 set -e
@@ -91,13 +93,13 @@ set -e
 /busybox mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 host /host
 /busybox mount {mount_scratch} /scratch
 /busybox mkdir -p /scratch/upper /scratch/work
-/busybox mount -t overlay -o lowerdir=/host,upperdir=/scratch/upper,workdir=/scratch/work root /new
+/busybox mount -t overlay -o lowerdir={files},upperdir=/scratch/upper,workdir=/scratch/work root /new
+/busybox mkdir -p /new/host && /busybox mount --bind /host /new/host
 /busybox cp /boot.sh /job /new
 exec /busybox switch_root /new /bin/sh /boot.sh
 "
     );
-    let (modules, start) =
-        (quote(&kernel.join("lib/modules").join(release).to_string_lossy()), init.start());
+    let (modules, start) = (on_the_host(&kernel.join("lib/modules").join(&release)), init.start());
     let boot = format!(
         "export PATH={SYSTEM_PATH}
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev && mount -t tmpfs -o mode=755 run /run
@@ -109,7 +111,7 @@ mount -t devpts pts /dev/pts && mount -t 9p -o trans=virtio result /run/result &
     let (checkout, command) = (quote(&root().to_string_lossy()), quote(command));
     let job = format!(
         "export PATH={SYSTEM_PATH} HOME=/root TERM=xterm-mono
-cd {checkout} && sh -c {command}
+mkdir -p {checkout} && cd {checkout} && sh -c {command}
 echo $? >/run/result/status
 "
     );

@@ -2,6 +2,7 @@
 //! with no way to any network.
 
 mod cards;
+mod debian;
 mod initramfs;
 mod kernel;
 mod tsc;
@@ -13,7 +14,7 @@ use xshell::{Shell, TempDir, cmd};
 
 use self::initramfs::Init;
 pub use self::kernel::Kernel;
-use crate::{outcome::Outcome, system};
+use crate::{arch::Arch, outcome::Outcome, system};
 
 pub const PACKAGES: &[&str] = &[
     "busybox-static",
@@ -27,8 +28,12 @@ pub const PACKAGES: &[&str] = &[
     "xz-utils",
 ];
 
-const KERNEL_OPTIONS: &str =
-    "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off nokaslr tsc=reliable";
+const KERNEL_OPTIONS: &str = "quiet loglevel=1 panic=-1 mitigations=off nokaslr";
+
+/// Where any guest finds a file of this machine, quoted for its shell.
+pub fn on_the_host(path: &Path) -> String {
+    system::quote(&format!("/host{}", path.display()))
+}
 
 /// Runs a shell command in the guest, with this terminal, and fails if that does.
 pub fn run(sh: &Shell, kernel: Kernel, command: &str) -> Result<()> {
@@ -77,7 +82,7 @@ impl Guest {
         system::install(sh, PACKAGES)?;
         let (folder, release) = kernel.fetch(sh)?;
         let scratch = sh.create_temp_dir()?;
-        let initramfs = initramfs::build(sh, scratch.path(), &folder, &release, init, command)?;
+        let initramfs = initramfs::build(sh, scratch.path(), kernel, init, command)?;
         let share = |tag: &str, path: &Path, options: &str| {
             format!(
                 "local,mount_tag={tag},path={},security_model=none,multidevs=remap{options}",
@@ -85,11 +90,8 @@ impl Guest {
             )
         };
         eprintln!("Booting Linux {release}");
-        let options = [KERNEL_OPTIONS, cards::KERNEL_OPTION, &tsc::kernel_option()].join(" ");
-        let mut qemu = cards::qemu(sh, "qemu-system-x86_64")?;
-        // Emulation works everywhere; KVM inside another VM may be there and yet hang. With a thread
-        // for each CPU, QEMU 7.2 now and then runs stale code after the kernel has patched itself.
-        qemu.args(["-accel", "tcg,thread=single", "-cpu", "max", "-smp", "2", "-m", "3G"])
+        let (mut qemu, options) = emulator(sh, kernel.debian().arch)?;
+        qemu.args(["-smp", "2", "-m", "3G"])
             .args([
                 "-nodefaults",
                 "-nic",
@@ -102,7 +104,7 @@ impl Guest {
             ])
             .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
             .args(["-virtfs", &share("result", scratch.path(), "")])
-            .args(["-append", &options])
+            .args(["-append", &format!("{KERNEL_OPTIONS} {options}")])
             .arg("-kernel")
             .arg(folder.join(format!("boot/vmlinuz-{release}")))
             .arg("-initrd")
@@ -120,5 +122,28 @@ impl Guest {
         let (release, status) = (&self.release, status.trim());
         ensure!(status == "0", "the command failed on Linux {release}, with status {status}");
         Ok(())
+    }
+}
+
+/// Gives it with the options that its kernel needs. Emulation works everywhere; KVM inside another
+/// VM may be there and yet hang.
+fn emulator(sh: &Shell, arch: Arch) -> Result<(Command, String)> {
+    let program = format!("qemu-system-{}", arch.machine());
+    match arch {
+        Arch::Amd64 => {
+            let mut qemu = cards::qemu(sh, &program)?;
+            // With a thread for each CPU, QEMU 7.2 now and then runs stale code after the kernel
+            // has patched itself.
+            qemu.args(["-accel", "tcg,thread=single", "-cpu", "max"]);
+            let (cards, tsc) = (cards::KERNEL_OPTION, tsc::kernel_option());
+            Ok((qemu, format!("console=ttyS0 tsc=reliable {cards} {tsc}")))
+        }
+        Arch::Arm64 => {
+            system::install(sh, &["qemu-system-arm"])?;
+            let mut qemu = Command::from(system::as_root(sh, program)?);
+            // Only with a thread each do its CPUs race.
+            qemu.args(["-accel", "tcg,thread=multi", "-machine", "virt", "-cpu", "neoverse-n1"]);
+            Ok((qemu, "console=ttyAMA0".into()))
+        }
     }
 }
