@@ -6,6 +6,7 @@ pub mod driver;
 pub mod folder;
 pub mod interrupts;
 pub mod netlink;
+pub mod requirements;
 pub mod topology;
 
 use std::{
@@ -19,7 +20,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::util::KernelVersion;
 use caps::{CapSet, Capability};
 use nix::{
     errno::Errno,
@@ -62,14 +62,6 @@ pub fn online_cpus() -> Result<u32> {
     let cpus =
         aya::util::online_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
     Ok(cpus.len() as u32)
-}
-
-pub fn check_kernel() -> Result<()> {
-    ensure!(
-        KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 1, 0)),
-        "this kernel is too old: shaper needs Linux 6.1 or later"
-    );
-    Ok(())
 }
 
 pub fn check_capabilities() -> Result<()> {

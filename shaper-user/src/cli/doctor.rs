@@ -96,15 +96,19 @@ fn kernel() -> Vec<Finding> {
     let release = uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default();
     let names = host::CAPABILITIES.map(|capability| capability.to_string()).join(", ");
     let capabilities = host::check_capabilities().map(|()| names.clone());
-    let tc = match capabilities {
-        Ok(_) if shaper_datapath::attach::has_tcx() => "; TC programs attach as TCX links",
-        Ok(_) => "; TC programs attach as clsact filters",
-        Err(_) => "",
+    let kernel = capabilities.is_ok().then(host::requirements::check);
+    let loading = match &kernel {
+        Some(Ok(())) => shaper_datapath::try_loading().map(|()| "the verifier accepts them".into()),
+        Some(Err(_)) => Err(anyhow!("not tried on this kernel")),
+        None => Err(anyhow!("not tried without the capabilities")),
     };
-    let version = host::check_kernel().map(|()| format!("Linux {release}{tc}"));
-    let loading = match &capabilities {
-        Ok(_) => shaper_datapath::try_loading().map(|()| "the verifier accepts them".into()),
-        Err(_) => Err(anyhow!("not tried without the capabilities")),
+    let kernel = match kernel {
+        Some(Ok(())) if shaper_datapath::attach::has_tcx() => {
+            Ok(format!("Linux {release}; TC programs attach as TCX links"))
+        }
+        Some(Ok(())) => Ok(format!("Linux {release}; TC programs attach as clsact filters")),
+        Some(Err(lack)) => Err(lack),
+        None => Ok(format!("Linux {release}; what it can do shows only with the capabilities")),
     };
     let jit =
         match fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").as_deref().map(str::trim) {
@@ -118,7 +122,7 @@ fn kernel() -> Vec<Finding> {
             Err(_) => None,
         };
     let required = [
-        Finding::required("kernel", version, "boot a newer kernel"),
+        Finding::required("kernel", kernel, "boot a kernel that has it"),
         Finding::required(
             "capabilities",
             capabilities,

@@ -83,8 +83,7 @@ pub fn run<P, T>(
     bind: impl FnOnce(&Policy) -> Result<P>,
     serve: impl FnOnce((Sockets, P), Handle, EventReceiver) -> Result<T>,
 ) -> Result<()> {
-    host::check_kernel()?;
-    host::check_capabilities()?;
+    host::requirements::check()?;
     let run_dir = start.run_dir.clone();
     let mut lock = Lock::take(&run_dir)?;
 

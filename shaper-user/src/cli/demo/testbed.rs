@@ -38,8 +38,7 @@ pub struct Testbed {
 impl Testbed {
     /// Moves the calling thread into the receiver's namespace.
     pub fn new() -> Result<Self> {
-        host::check_kernel()?;
-        host::check_capabilities()?;
+        host::requirements::check()?;
         let receiver = host::enter_new_namespace()?;
         let senders = in_new_namespace(|| {
             add_veth(DEVICE, receiver.as_raw_fd(), SENDER)?;

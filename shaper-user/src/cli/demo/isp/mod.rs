@@ -51,8 +51,7 @@ const PORTAL: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(100, 64, 0, 1);
 
 pub fn run(global: &Global) -> Result<()> {
-    host::check_kernel()?;
-    host::check_capabilities()?;
+    host::requirements::check()?;
     // The one thing in the caller's namespace.
     let address = Some(Listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))));
     let ports = Ports::bind(None, Web { address, ..Web::default() })?;
