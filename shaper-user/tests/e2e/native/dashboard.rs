@@ -8,6 +8,7 @@ use shaper_lab::{
     net::{Pair, Process},
     shaper::Shaper,
     steady::flowing,
+    transfer::Connection,
     wait_until,
 };
 
@@ -21,6 +22,8 @@ const POLICY: &str = "[daemon]\nmetrics = '127.0.0.1:9469'
     [[pool]]\nname = 'town'\ndownload = '1mbit'\nupload = '200kbit'
     [[pool]]\nname = 'queries'\nrate = '100pps'\ndefend = true
     [[rule]]\nname = 'dns'\ndport = 53\nper = 'src'\nrate = '10pps'\nquota = '1GB/day'\npool = 'queries'
+    [[pool]]\nname = 'site'\nrate = '2mbit'
+    [[rule]]\nname = 'tcp'\nproto = 'tcp'\ndirection = 'both'\nper = 'all'\npool = 'site'
     [[subscribers]]\nfile = 'plans.csv'\npool = 'town'";
 
 /// `None` until Prometheus is ready.
@@ -92,6 +95,8 @@ fn each_query_of_the_dashboard_and_the_alerts_finds_its_series() {
         Frame::from_source(2).sized(500),
         Frame::default().to_port(53),
     ];
+    let [client, server] = ["192.0.2.2", "192.0.2.1"].map(|it| it.parse().unwrap());
+    let _download = Connection::open((&pair.receiver, client), (&pair.sender, server)).download();
     flowing(&pair.sender, &frames, || {
         let panels = list(&dashboard["panels"]).iter().filter(|it| it["type"] != "row");
         assert!(panels.clone().count() > 10);
