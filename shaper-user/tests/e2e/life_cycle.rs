@@ -14,7 +14,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::{SHAPER, TEN_PACKETS, fingerprint, shaper, started, started_with};
+use crate::{TEN_PACKETS, fingerprint, shaper, started, started_with, this_version};
 
 fn programs_attached(shaper: &Shaper) -> String {
     shaper.namespace.run("ip link show eth0").split("prog/xdp").nth(1).unwrap_or_default().into()
@@ -140,7 +140,7 @@ fn a_user_with_three_capabilities_can_run_it_and_take_over() {
     let mut shaper = shaper(&pair.receiver);
     fs::set_permissions(shaper.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     // The checkout may be closed to others.
-    fs::copy(SHAPER, shaper.path("shaper")).unwrap();
+    fs::copy(this_version(), shaper.path("shaper")).unwrap();
     shaper.ok("prepare --user nobody");
     let as_nobody = |shaper: &Shaper| -> Command {
         let (mut command, capabilities) = (shaper.tool("prlimit"), "-all,+bpf,+net_admin,+perfmon");
@@ -199,7 +199,9 @@ fn with_no_way_to_pin_it_says_so_and_limits_all_the_same() {
     let pair = Pair::create();
     let mut shaper = shaper(&pair.receiver);
     let mut setpriv = shaper.tool("setpriv");
-    setpriv.args(["--bounding-set=-sys_admin", SHAPER, "run", "eth0"]).args(TEN_PACKETS.split(' '));
+    setpriv
+        .args(["--bounding-set=-sys_admin", this_version(), "run", "eth0"])
+        .args(TEN_PACKETS.split(' '));
     shaper.start_command(setpriv);
     assert!(shaper.log().contains("will not outlive"));
     pair.receiver.ip("link set eth0 mtu 1400");

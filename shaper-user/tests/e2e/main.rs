@@ -17,17 +17,24 @@ mod tree;
 mod upgrade;
 mod usage;
 
+use std::{env, sync::LazyLock};
+
 use shaper_lab::{net::Namespace, shaper::Shaper, wait_until};
 
-const SHAPER: &str = env!("CARGO_BIN_EXE_shaper");
 const HOOKS: [&str; 3] = ["xdp", "xdp-generic", "tc"];
 /// Ten packets of UDP pass and no more: the tenth finds the level just below nine.
 const TEN_PACKETS: &str = "--proto udp --rate 1/hour --capacity 9";
 /// A section that fails a start at its last step.
 const CANNOT_ATTACH: &str = "\n[[interface]]\nname = 'lo'\nhook = 'xdp'";
 
+/// The program under test. `release-check` names the static one.
+fn this_version() -> &'static str {
+    static NAMED: LazyLock<Option<String>> = LazyLock::new(|| env::var("SHAPER_PROGRAM").ok());
+    NAMED.as_deref().unwrap_or(env!("CARGO_BIN_EXE_shaper"))
+}
+
 fn shaper(namespace: &Namespace) -> Shaper<'_> {
-    Shaper::new(SHAPER, namespace)
+    Shaper::new(this_version(), namespace)
 }
 
 #[track_caller]

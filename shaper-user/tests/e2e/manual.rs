@@ -13,7 +13,7 @@ fn page(name: &str) -> String {
 #[track_caller]
 fn run(line: &str) -> String {
     stdout_of(
-        Command::new(crate::SHAPER)
+        Command::new(crate::this_version())
             .current_dir(ROOT)
             .args(line.split_whitespace())
             .output()

@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
 
 fn run(line: &str) -> Output {
-    std::process::Command::new(crate::SHAPER)
+    std::process::Command::new(crate::this_version())
         .current_dir(EXAMPLES)
         .args(line.split_whitespace())
         .output()

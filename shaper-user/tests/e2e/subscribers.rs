@@ -58,7 +58,7 @@ fn the_policies_in_the_manual_are_valid() {
     let reports = blocks("toml\n").map(|sections| {
         let policy = format!("[[interface]]\nname = 'eth0'\n{sections}");
         fs::write(folder.path().join("policy"), policy).unwrap();
-        let mut check = Command::new(crate::SHAPER);
+        let mut check = Command::new(crate::this_version());
         let said = stdout_of(
             check.current_dir(&folder).args(["--json", "check", "policy"]).output().unwrap(),
         );

@@ -42,7 +42,7 @@ fn a_simulation_reports_the_shares_that_it_gave() {
     fs::write(folder.path().join("capture"), capture::pcap(1, 128, packets)).unwrap();
     fs::write(folder.path().join("policy"), format!("[[interface]]\nname = 'eth0'{TREE}")).unwrap();
     let arguments = ["--json", "simulate", "capture", "--config", "policy"];
-    let output = Command::new(crate::SHAPER).current_dir(&folder).args(arguments).output();
+    let output = Command::new(crate::this_version()).current_dir(&folder).args(arguments).output();
     let report: Json = serde_json::from_str(&stdout_of(output.unwrap())).unwrap();
 
     let is_near =

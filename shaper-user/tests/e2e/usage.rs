@@ -15,7 +15,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::{SHAPER, TEN_PACKETS, shaper, started};
+use crate::{TEN_PACKETS, shaper, started, this_version};
 
 #[test]
 #[ignore = "needs root"]
@@ -101,7 +101,7 @@ fn each_missing_capability_is_named() {
             let mut setpriv = shaper.tool("setpriv");
             setpriv
                 .arg(format!("--bounding-set=-sys_admin,-{capability}"))
-                .arg(SHAPER)
+                .arg(this_version())
                 .args(command.split(' '));
             expect_failure(&setpriv.output().unwrap(), 1, &[&format!("grant it {name}")]);
         }
@@ -115,7 +115,7 @@ fn namespaces_side_by_side_have_daemons_of_their_own() {
     let pair = Pair::create();
     let in_own_mounts = |host: &shaper_lab::net::Namespace, line: &str| {
         let mut command = std::process::Command::new("ip");
-        command.args(["netns", "exec", &host.name, SHAPER]).args(line.split(' '));
+        command.args(["netns", "exec", &host.name, this_version()]).args(line.split(' '));
         command
     };
     let hosts = [(&pair.sender, "1 Mbit/s"), (&pair.receiver, "2 Mbit/s")];
@@ -126,8 +126,9 @@ fn namespaces_side_by_side_have_daemons_of_their_own() {
         let mut log = BufReader::new(daemon.0.stderr.take().unwrap()).lines().map(Result::unwrap);
         assert!(log.next().unwrap().contains("will not outlive"));
         assert!(log.any(|line| line.contains("ready")));
-        let by_flag =
-            std::process::Command::new(SHAPER).args(["--netns", &host.name, "config"]).output();
+        let by_flag = std::process::Command::new(this_version())
+            .args(["--netns", &host.name, "config"])
+            .output();
         let configs = [in_own_mounts(host, "config").output(), by_flag];
         daemon.signal(nix::sys::signal::SIGTERM);
         assert!(daemon.0.wait().unwrap().success());

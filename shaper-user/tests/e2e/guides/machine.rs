@@ -54,7 +54,7 @@ impl<'a> Machine<'a> {
         match &step.kind {
             Kind::File { text } => self.write(&step.line, text),
             Kind::Command { shown_output } => {
-                let shown_output = shown_output.replace("/etc/", &self.adapt("/etc/"));
+                let shown_output = self.adapt(shown_output);
                 // A report may take a moment to catch up with the traffic.
                 wait_until("the output is as the guide shows it", || {
                     let output = self.run(&step.line);
@@ -103,7 +103,7 @@ impl<'a> Machine<'a> {
     }
 
     fn command(&self, words: &[&str]) -> Command {
-        let program = if words[0] == "shaper" { crate::SHAPER } else { words[0] };
+        let program = if words[0] == "shaper" { crate::this_version() } else { words[0] };
         let mut command = self.shaper.tool(program);
         command.args(&words[1..]).envs(self.exported.clone());
         command

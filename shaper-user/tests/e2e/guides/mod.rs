@@ -12,7 +12,9 @@ mod limit;
 mod machine;
 mod output;
 mod page;
+mod router;
 mod server;
+mod web;
 // Tests under this name run in the VMs.
 mod stock {
     mod home;

@@ -11,7 +11,7 @@ use shaper_lab::{
     trouble, wait_until,
 };
 
-use crate::{SHAPER, started};
+use crate::{started, this_version};
 
 fn download_rate(shaper: &Shaper) -> Json {
     shaper.request("GET", "/v1/status", "")["adaptive"][0].take()
@@ -30,7 +30,7 @@ fn expect_mbit(shaper: &Shaper, range: std::ops::RangeInclusive<f64>) {
 fn a_pool_follows_its_link_and_says_so_and_is_whole_with_no_daemon() {
     let path = trouble::path();
     path.set_link(11.0);
-    let mut shaper = trouble::start(FilePath::new(SHAPER), &path, "");
+    let mut shaper = trouble::start(FilePath::new(this_version()), &path, "");
     shaper.fails("set mast --adapt-floor 2mbit", 2, &["`adapt_floor` needs `adapt`"]);
     shaper.fails("set ann --adapt", 2, &["`adapt` is for rules"]);
     shaper.ok("set mast --download 10mbit --upload 10mbit --adapt --adapt-floor 30%");

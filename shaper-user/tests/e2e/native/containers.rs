@@ -71,7 +71,7 @@ fn assert_unlimited(udp: &Udp) {
 }
 
 fn assert_top_shows(shaper: &Shaper, text: &str) {
-    let top = format!("stty cols 100 rows 30; exec {} top", crate::SHAPER);
+    let top = format!("stty cols 100 rows 30; exec {} top", crate::this_version());
     let mut terminal = shaper.tool("script");
     terminal.args(["--flush", "--command", &top, "screen"]);
     let _top = Process::spawn(terminal.stdin(Stdio::piped()).stdout(Stdio::null()));

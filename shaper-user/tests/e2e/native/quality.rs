@@ -11,10 +11,10 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::SHAPER;
+use crate::this_version;
 
 fn start<'a>(path: &'a Path, keys: &str) -> Shaper<'a> {
-    trouble::start(FilePath::new(SHAPER), path, keys)
+    trouble::start(FilePath::new(this_version()), path, keys)
 }
 
 /// Gives the first overview of which the condition holds.

@@ -5,7 +5,7 @@ use shaper_lab::{
     frame::Frame, net::Pair, shaper::Shaper, steady::flowing, traffic::Wire, wait_until,
 };
 
-use crate::{SHAPER, shaper};
+use crate::{shaper, this_version};
 
 const POLICY: &str = "[[pool]]\nname = 'uplink'\ndownload = '1gbit'\nupload = '1gbit'
     [[pool]]\nname = 'town'\nparent = 'uplink'\nupload = '500mbit'
@@ -190,7 +190,7 @@ fn a_daemon_that_may_not_sample_says_so() {
     let mut shaper = shaper(&pair.receiver);
     let mut setpriv = shaper.tool("setpriv");
     setpriv
-        .args(["--bounding-set=-net_raw", SHAPER])
+        .args(["--bounding-set=-net_raw", this_version()])
         .args("run eth0 --per all --rate 1mbit".split(' '));
     shaper.start_command(setpriv);
     let text = shaper.ok("show default --interval 1ms");

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use shaper_lab::soak::Soak;
 
-use crate::{SHAPER, upgrade::release};
+use crate::{this_version, upgrade::release};
 
 #[test]
 #[ignore = "needs root"]
 fn a_minute_of_faults_leaves_no_gap_lost_change_or_excess() {
-    let (shaper, time) = (SHAPER.into(), Duration::from_secs(60));
+    let (shaper, time) = (this_version().into(), Duration::from_secs(60));
     // On a slow machine it goes on until the seed has brought each kind of fault.
     let figures = Soak { shaper, release: release(), seed: 0, time, kills: 50 }.run();
     println!("{figures}");
@@ -20,7 +20,7 @@ fn a_minute_of_faults_leaves_no_gap_lost_change_or_excess() {
 #[test]
 #[ignore = "needs root"]
 fn faults_on_a_bridge_with_a_bypass_leave_none_either() {
-    let (shaper, time) = (SHAPER.into(), Duration::ZERO);
+    let (shaper, time) = (this_version().into(), Duration::ZERO);
     let figures = Soak { shaper, release: release(), seed: 6, time, kills: 20 }.run();
     println!("{figures}");
     assert!(

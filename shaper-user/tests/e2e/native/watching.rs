@@ -16,7 +16,7 @@ use shaper_lab::{
     wait_until,
 };
 
-use crate::{SHAPER, TEN_PACKETS, started, started_with};
+use crate::{TEN_PACKETS, started, started_with, this_version};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const POLICY: &str =
@@ -152,7 +152,7 @@ fn top_changes_a_rate_outlives_a_restart_and_restores_the_terminal() {
         "80",
         "-y",
         "24",
-        &format!("{SHAPER} --run-dir {} top; stty -a; sleep 99", run_dir.display()),
+        &format!("{} --run-dir {} top; stty -a; sleep 99", this_version(), run_dir.display()),
     ]);
     let shows = |text: &str| wait_until(text, || tmux(&["capture-pane", "-p"]).contains(text));
     shows("src 192.0.2.1");

@@ -17,7 +17,11 @@ fn check(megabytes: u64, sections: &str, rows: &str) -> Output {
     fs::write(&policy, format!("[[interface]]\nname = 'eth0'\n{sections}")).unwrap();
     fs::write(folder.path().join("rows"), rows).unwrap();
     let cap = format!("--as={}", megabytes * 1_000_000);
-    Command::new("prlimit").args([&cap, crate::SHAPER, "check"]).arg(policy).output().unwrap()
+    Command::new("prlimit")
+        .args([&cap, crate::this_version(), "check"])
+        .arg(policy)
+        .output()
+        .unwrap()
 }
 
 fn host(number: u32) -> Ipv4Addr {
@@ -111,7 +115,15 @@ fn ranges_of_ipv6_are_read_for_a_rule_and_are_too_many_for_bans() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("rows"), rows).unwrap();
     let mut ban = Command::new("prlimit");
-    ban.args(["--as=200000000", crate::SHAPER, "--run-dir", "run", "ban", "--file", "rows"]);
+    ban.args([
+        "--as=200000000",
+        crate::this_version(),
+        "--run-dir",
+        "run",
+        "ban",
+        "--file",
+        "rows",
+    ]);
     expect_failure(
         &ban.current_dir(&folder).output().unwrap(),
         2,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::{SIGTERM, SIGUSR2};
 use shaper_lab::{flood::flood_during, net::Pair, traffic::Udp, wait_until};
 
-use crate::{SHAPER, fingerprint, upgrade::released};
+use crate::{fingerprint, this_version, upgrade::released};
 
 const RULE: &str = "--proto udp --direction both --action delay --per all --no-early-drop";
 
@@ -34,7 +34,7 @@ fn waiting_packets_keep_their_order_and_pace_and_the_old_qdisc_comes_back() {
     flood_during(100.0, send, || {
         wait_until("the queues are full", || shaper.verdicts("default")[1] > 0);
         assert!(shaper.stop(SIGUSR2).success());
-        shaper.program = SHAPER.into();
+        shaper.program = this_version().into();
         shaper.start(&flags);
     });
     assert_eq!(pair.receiver.run("tc qdisc show"), queues);

@@ -12,7 +12,7 @@ use shaper_lab::{
 };
 
 use super::{host::RUN, released};
-use crate::SHAPER;
+use crate::this_version;
 
 const RULES: &str = "[[rule]]\nname = 'trap'\ndport = 23\naction = 'drop'\nban_after = '4/1h'
                      [[rule]]\nname = 'rest'\nproto = 'udp'\nrate = '1gbit'";
@@ -79,7 +79,7 @@ fn bans_hold_under_a_flood_and_earlier_drops_still_count() {
         };
         flood_during(300.0, send, || {
             shaper.stop(signal);
-            shaper.program = SHAPER.into();
+            shaper.program = this_version().into();
             shaper.start(RUN);
         });
         assert_in_force(&pair, &shaper, &before, sent);
@@ -99,7 +99,7 @@ fn bans_are_read_from_what_a_stopped_release_has_saved() {
     let mut shaper = host(&pair);
     let before = bans(&shaper);
     assert!(shaper.stop(SIGTERM).success());
-    shaper.program = SHAPER.into();
+    shaper.program = this_version().into();
     shaper.start(RUN);
     assert_in_force(&pair, &shaper, &before, 0);
 
@@ -121,7 +121,7 @@ fn a_jail_keeps_the_ban_that_it_has_made_under_the_release() {
     let before = reasons(&shaper);
     for _ in 0..2 {
         assert!(shaper.stop(SIGTERM).success());
-        shaper.program = SHAPER.into();
+        shaper.program = this_version().into();
         shaper.start(RUN);
         assert_eq!(reasons(&shaper), before);
         shaper.ok("ban 10.0.0.7 --reason mine");

@@ -44,7 +44,7 @@ fn a_container_keeps_its_limits_and_its_buckets() {
     };
     flood_during(300.0, flood, || {
         assert!(shaper.stop(SIGUSR2).success());
-        shaper.program = crate::SHAPER.into();
+        shaper.program = crate::this_version().into();
         shaper.start(RUN);
     });
     assert_includes(&shaper.request("GET", "/v1/containers", ""), &before);
@@ -68,7 +68,7 @@ fn a_container_is_read_from_what_a_stopped_release_has_saved() {
     let before = shaper.request("GET", "/v1/containers", "");
     assert!(shaper.stop(SIGTERM).success());
 
-    shaper.program = crate::SHAPER.into();
+    shaper.program = crate::this_version().into();
     shaper.start(RUN);
     assert_includes(&shaper.request("GET", "/v1/containers", ""), &before);
     let outward = Udp::new(&pod.namespace, &host, "192.0.2.1:5000");

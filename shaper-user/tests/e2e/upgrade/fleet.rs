@@ -18,7 +18,7 @@ use shaper_lab::{
 };
 
 use super::{release, released};
-use crate::{SHAPER, shaper};
+use crate::{shaper, this_version};
 
 const RULE: &str = "[[rule]]\nname = 'default'\nproto = 'udp'\nrate = '1mbit'";
 
@@ -159,7 +159,7 @@ pub fn upgrade_with_a_spool_and_a_queue(old: &Path) {
     expect_failure(&unanswered.output().unwrap(), 1, &["still gets it"]);
 
     for (node, (name, _)) in nodes.iter_mut().zip(stops) {
-        node.program = SHAPER.into();
+        node.program = this_version().into();
         node.start("--config policy.toml");
         wait_until("the last event has come", || changes(&desk, name).len() >= 6);
         let last_words = changes(&desk, name).into_iter().map(|it| it.chars().last().unwrap());

@@ -37,7 +37,7 @@ fn the_history_goes_on_however_the_release_has_ended() {
         upload(1, 8);
         let mut ann = if signal == SIGTERM { 3 } else { 11 };
 
-        shaper.program = crate::SHAPER.into();
+        shaper.program = crate::this_version().into();
         for _ in 0..2 {
             shaper.start(RUN);
             upload(1, 16);

@@ -94,7 +94,7 @@ impl<'a> Host<'a> {
 
     /// Runs `work` under a flood, with this version as the program.
     pub fn upgrade(&mut self, work: impl FnOnce(&mut Shaper)) {
-        self.shaper.program = crate::SHAPER.into();
+        self.shaper.program = crate::this_version().into();
         let send = || self.flooded.iter_mut().for_each(|stream| stream.send(1));
         flood_during(300.0, send, || work(&mut self.shaper));
     }

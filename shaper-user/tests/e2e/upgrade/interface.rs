@@ -18,7 +18,7 @@ use shaper_lab::{
 };
 
 use super::{assert_includes, release};
-use crate::SHAPER;
+use crate::this_version;
 
 const EVERY_KEY: &str = include_str!("every-key.toml");
 const CAPTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/dns.pcap");
@@ -141,7 +141,7 @@ fn add_commands_and_flags(facts: &mut Facts, program: &Path, command: &str) {
 #[ignore = "needs the release"]
 #[cfg(feature = "fleet")]
 fn commands_and_flags() {
-    let [old, new] = [release(), SHAPER.into()].map(|program| {
+    let [old, new] = [release(), this_version().into()].map(|program| {
         let mut facts = Facts::new();
         add_commands_and_flags(&mut facts, &program, "");
         facts
@@ -249,7 +249,7 @@ fn tour(daemon: &Path, client: &Path) -> (Facts, Json) {
 #[test]
 #[ignore = "needs root"]
 fn policy_keys_routes_json_events_and_metrics_with_a_client_of_either_age() {
-    let (old, new) = (release(), Path::new(SHAPER));
+    let (old, new) = (release(), Path::new(this_version()));
     let (facts, config) = tour(&old, &old);
     for (daemon, client) in [(new, new), (new, &old), (&old, new)] {
         println!("{} asks {}", client.display(), daemon.display());

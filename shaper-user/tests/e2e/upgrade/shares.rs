@@ -35,7 +35,7 @@ fn a_node_keeps_its_part_and_lends_to_a_node_of_either_age() {
 
     hosts.flow_during(|| {
         assert!(nodes[0].stop(SIGUSR2).success());
-        nodes[0].program = crate::SHAPER.into();
+        nodes[0].program = crate::this_version().into();
         nodes[0].start(RUN);
         hosts.demand(|node| [1.5, 0.0][node]);
         wait_for_shares(&hosts, "the release lends to this version", [1.0, 0.0]);
@@ -46,7 +46,7 @@ fn a_node_keeps_its_part_and_lends_to_a_node_of_either_age() {
         hosts.demand(|_| 1.0);
         broker.kill();
         nodes[1].stop(SIGKILL);
-        nodes[1].program = crate::SHAPER.into();
+        nodes[1].program = crate::this_version().into();
         nodes[1].start(RUN);
         wait_until("it has its part", || shared_pool(&nodes[1])["part"] == part);
         assert_eq!(shared_pool(&nodes[1])["nodes"], 2);

@@ -9,7 +9,7 @@ use super::{
     host::{Host, RUN},
     release,
 };
-use crate::{CANNOT_ATTACH, SHAPER, TEN_PACKETS, fingerprint};
+use crate::{CANNOT_ATTACH, TEN_PACKETS, fingerprint, this_version};
 
 pub fn upgrade_under_a_flood(old: &Path, hook: &str) {
     let pair = Pair::create();
@@ -54,7 +54,7 @@ pub fn upgrade_a_rule_from_flags(old: &Path) {
     shaper.ok("add unconfirmed --dport 9 --action drop --confirm-within 2s");
     shaper.stop(SIGKILL);
 
-    shaper.program = SHAPER.into();
+    shaper.program = this_version().into();
     shaper.fails("status", 1, &["in force on eth0, with no daemon"]);
     shaper.start(&flags);
     wait_until("both changes are undone", || {
@@ -101,7 +101,7 @@ pub fn upgrade_after_a_stop(old: &Path) {
     let mut host = Host::create(old, &pair, "tc");
     assert!(host.shaper.stop(SIGTERM).success());
     assert!(!host.shaper.path("run").exists());
-    host.shaper.program = SHAPER.into();
+    host.shaper.program = this_version().into();
     host.shaper.start(RUN);
     host.assert_quotas_are_kept();
 }

@@ -7,7 +7,7 @@ use nix::sys::signal::{SIGKILL, SIGTERM, SIGUSR2};
 use shaper_lab::{path::Path, shaper::Shaper, transfer::Transfer, wait_until};
 
 use super::{Family, assert_no_bad_checksum, connect, expect_clamped, offload_checksums, path};
-use crate::{HOOKS, SHAPER, upgrade};
+use crate::{HOOKS, this_version, upgrade};
 
 const ROUNDS: usize = 3;
 const STEPS: usize = 12;
@@ -65,7 +65,7 @@ impl Trial<'_> {
         }
         self.wait_for_progress();
         self.shaper.stop(signal);
-        self.shaper.program = SHAPER.into();
+        self.shaper.program = this_version().into();
         self.shaper.start(RUN);
         (0..TRANSFERS / 2).for_each(|_| self.replace());
     }

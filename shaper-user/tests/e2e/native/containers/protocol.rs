@@ -40,7 +40,7 @@ fn connect(runtime: &Runtime, name: &str) -> (Pod, Json) {
 
 #[test]
 fn version_needs_no_privileges() {
-    let mut plugin = Command::new(crate::SHAPER);
+    let mut plugin = Command::new(crate::this_version());
     plugin.env("CNI_COMMAND", "VERSION");
     let answer: Json =
         serde_json::from_str(&stdout_of(feed(plugin, r#"{"cniVersion": "0.4.0"}"#))).unwrap();

@@ -23,10 +23,9 @@ fn error_of(node: &Shaper, side: &str) -> String {
     fleet_status(node)[side]["error"].as_str().unwrap_or_default().into()
 }
 
-#[test]
-#[ignore = "needs root"]
-fn version_3() {
-    let mut broker = Broker::of(Version::Three);
+/// `further` has what only this version does.
+fn check(version: Version, further: impl FnOnce(&Shaper)) {
+    let mut broker = Broker::of(version);
     broker.start();
     let (desk, pair) = (shaper(&broker.namespace), host(&broker));
     let node = node(&pair, SETTINGS);
@@ -34,25 +33,26 @@ fn version_3() {
     a_twin_gets_no_commands(&broker, &desk, &node);
     an_alarm_shows_and_holds_no_command_back(&broker, &desk, &node);
     a_large_policy_arrives(&desk, &node);
+    further(&desk);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn version_3() {
+    check(Version::Three, |_| ());
 }
 
 #[test]
 #[ignore = "needs root and RabbitMQ 4"]
 fn version_4() {
-    let mut broker = Broker::of(Version::Four);
-    broker.start();
-    let (desk, pair) = (shaper(&broker.namespace), host(&broker));
-    let node = node(&pair, SETTINGS);
-    wait_until_connected(&node);
-    a_twin_gets_no_commands(&broker, &desk, &node);
-    an_alarm_shows_and_holds_no_command_back(&broker, &desk, &node);
-    a_large_policy_arrives(&desk, &node);
-    let too_large = ["too large for the broker", "max_message_size"];
-    expect_failure(&call(&desk, "stats --json"), 1, &too_large);
-    stdout_of(call(&desk, "stats"));
-    stdout_of(call(&desk, "stats s7"));
-    let nobody = fleet(&desk, "--topic b status").output().unwrap();
-    expect_failure(&nobody, 1, &["no node subscribes"]);
+    check(Version::Four, |desk| {
+        let too_large = ["too large for the broker", "max_message_size"];
+        expect_failure(&call(desk, "stats --json"), 1, &too_large);
+        stdout_of(call(desk, "stats"));
+        stdout_of(call(desk, "stats s7"));
+        let nobody = fleet(desk, "--topic b status").output().unwrap();
+        expect_failure(&nobody, 1, &["no node subscribes"]);
+    });
 }
 
 fn a_twin_gets_no_commands(broker: &Broker, desk: &Shaper, first: &Shaper) {

@@ -10,7 +10,7 @@ use shaper_lab::{
 };
 
 use super::records::flooding;
-use crate::{SHAPER, started};
+use crate::{started, this_version};
 
 const PROVIDER: &str = "router id 192.0.2.1; flow4 table four; flow6 table six; protocol device {}
     protocol bgp { local 192.0.2.1 as 64500; neighbor 192.0.2.2 as 64501; passive;
@@ -36,7 +36,7 @@ fn a_real_peer_gets_each_signature_and_loses_it_again() {
     let config = config.split("```").next().unwrap().replace("700mbit", "3kpps --hold 1s");
     shaper.write(
         "exabgp.conf",
-        config.replace("/usr/bin/shaper", &format!("{SHAPER} --run-dir {}", path("run"))),
+        config.replace("/usr/bin/shaper", &format!("{} --run-dir {}", this_version(), path("run"))),
     );
     let log = File::create(shaper.path("exabgp.log")).unwrap();
     let mut exabgp = shaper.tool("exabgp");

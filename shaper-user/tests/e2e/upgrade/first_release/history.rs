@@ -14,7 +14,7 @@ fn the_history_starts_at_the_upgrade() {
     shaper.start(flags);
     wire.repeat(&Frame::default(), 500);
     shaper.stop(SIGUSR2);
-    shaper.program = crate::SHAPER.into();
+    shaper.program = crate::this_version().into();
     for sent in [3, 6] {
         shaper.start(flags);
         wire.repeat(&Frame::default(), 3);
