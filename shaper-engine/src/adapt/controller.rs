@@ -15,7 +15,7 @@ use shaper_common::limiter::bucket::FULL_FRAME;
 
 use super::{
     lane::Lane,
-    witnesses::{Delay, Witnesses},
+    peers::{Delay, Peers},
 };
 use crate::quality::End;
 
@@ -32,7 +32,7 @@ const TAKES_EFFECT: f64 = 0.4;
 const LONG: f64 = 0.06;
 /// How many round trips senders take to settle after a cut.
 const SETTLING: f64 = 25.0;
-/// For how long a host that has had the whole rate counts as a witness by itself.
+/// For how long a host that has had the whole rate is believed by itself.
 const TRUSTED_FOR: f64 = 30.0;
 /// With no sample for so long, the traffic that made the queue has ended.
 const SILENCE: f64 = 2.0;
@@ -87,7 +87,7 @@ pub struct Controller {
     /// By side.
     pub lanes: [Lane; 2],
     /// These two are by end.
-    pub witnesses: [Witnesses; 2],
+    pub peers: [Peers; 2],
     pub trust: [Trust; 2],
     phase: Phase,
     /// By side: a cut has not shortened the present delay.
@@ -113,16 +113,8 @@ fn has_grown(earlier: Delay, later: Delay) -> bool {
 
 impl Controller {
     pub fn new(lanes: [Lane; 2], trust: [Trust; 2]) -> Self {
-        let (witnesses, phase) = (Default::default(), Phase::Calm);
-        Self {
-            lanes,
-            witnesses,
-            trust,
-            phase,
-            is_cleared: [false; 2],
-            looked_at: 0.0,
-            settled_at: 0.0,
-        }
+        let (peers, phase) = (Default::default(), Phase::Calm);
+        Self { lanes, peers, trust, phase, is_cleared: [false; 2], looked_at: 0.0, settled_at: 0.0 }
     }
 
     pub fn is_draining(&self) -> bool {
@@ -153,7 +145,7 @@ impl Controller {
 
     fn delay(&mut self, end: End, is_calm: bool, now: f64) -> Option<Delay> {
         let has_had_all = self.lanes.iter().any(|it| it.was_full(now - TRUSTED_FOR) || it.is_cut());
-        let mut delay = self.witnesses[end as usize].delay(is_calm, now)?;
+        let mut delay = self.peers[end as usize].delay(is_calm, now)?;
         // On a slow link, a pair of frames takes long by itself.
         let loaded = self.lanes.iter().filter(|it| it.was_loaded(now));
         delay.queue -= loaded.map(|it| 2.0 * FULL_FRAME as f64 / it.rate).fold(0.0, f64::max);
@@ -295,7 +287,7 @@ impl Controller {
 
     /// The delay is none that a rate can shorten.
     fn accept(&mut self, end: End, now: f64) -> Phase {
-        self.witnesses[end as usize].start_afresh(now);
+        self.peers[end as usize].start_afresh(now);
         Phase::Calm
     }
 

@@ -1,8 +1,8 @@
 //! The rate of one direction of a link. Rates are in bytes a second, and times in seconds.
 
 use super::{
+    peers::Delay,
     traffic::{Reading, Traffic},
-    witnesses::Delay,
 };
 use crate::quality::End;
 

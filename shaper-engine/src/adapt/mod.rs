@@ -3,8 +3,8 @@
 
 mod controller;
 mod lane;
+mod peers;
 mod traffic;
-mod witnesses;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -26,7 +26,7 @@ use shaper_policy::{
     syntax::{quantity::Unit, sides::side_name},
 };
 
-pub use self::witnesses::Sample;
+pub use self::peers::Sample;
 use self::{
     controller::{Controller, Trust},
     lane::Lane,
@@ -98,7 +98,7 @@ impl Links {
             // All of a subscriber's addresses lie behind one line.
             let is_one_host = end == End::Near && member.is_subscriber();
             let peer = if is_one_host { (member.0 >> 32) as u32 } else { sample.peer };
-            link.controller.witnesses[end as usize].note(Sample { peer, ..sample });
+            link.controller.peers[end as usize].note(Sample { peer, ..sample });
         }
     }
 
@@ -127,7 +127,7 @@ impl Links {
         match outcome {
             Ok(sample) => {
                 failed_pings.remove(&address);
-                controller.witnesses.iter_mut().for_each(|it| it.note(sample));
+                controller.peers.iter_mut().for_each(|it| it.note(sample));
             }
             Err(why) => {
                 let failures = failed_pings.entry(address).or_default();

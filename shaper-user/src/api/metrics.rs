@@ -1,5 +1,7 @@
 //! Prometheus metrics. Series grow with the policy, and never with the traffic.
 
+mod families;
+
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
@@ -30,126 +32,11 @@ use shaper_policy::{
     },
 };
 
+use self::families::FAMILIES;
 use crate::daemon::handle::{Handle, Snapshot};
 
 /// Stands for all subscribers, unless each has series of its own. No name can be empty.
 const SUBSCRIBERS: &str = "";
-
-const RULE_SIDE: &[&str] = &["rule", "direction"];
-const RULE_FATE: &[&str] = &["rule", "direction", "verdict", "reason"];
-const POOL_SIDE: &[&str] = &["pool", "direction"];
-const POOL_FATE: &[&str] = &["pool", "direction", "verdict"];
-
-/// Each with its labels and its help. Names that end in `_total` are counters.
-const FAMILIES: &[(&str, &[&str], &str)] = &[
-    ("packets_total", RULE_FATE, "Packets, by what became of them"),
-    ("bytes_total", RULE_FATE, "Bytes, by what became of them"),
-    ("would_drop_packets_total", RULE_SIDE, "Packets that passed only because their rule observes"),
-    ("marked_packets_total", RULE_SIDE, "Packets that passed with an ECN mark"),
-    ("untracked_packets_total", RULE_SIDE, "Packets that found no slot in the flow table"),
-    ("clamped_packets_total", RULE_SIDE, "TCP data of connections whose window is being lowered"),
-    ("unclamped_packets_total", RULE_SIDE, "TCP data of connections that cannot be clamped"),
-    ("handshakes_total", &["outcome"], "TCP handshakes, by whether they could be followed"),
-    ("clamping_one_way", &[], "1 while only one direction of TCP is seen, else 0"),
-    ("connection_table_full", &[], "1 while new TCP connections find no slot, else 0"),
-    ("unmatched_packets_total", &[], "Packets that matched no rule"),
-    ("malformed_packets_total", &[], "IP packets that were cut short or contradict themselves"),
-    ("rate_bytes_per_second", RULE_SIDE, "The configured rate"),
-    ("rate_packets_per_second", RULE_SIDE, "The configured packet rate"),
-    ("rtt_seconds", &["rule", "side", "quantile"], "TCP's recent round trips, near and far"),
-    (
-        "retransmit_ratio",
-        &["rule", "direction", "cause"],
-        "The recent share of TCP's segments that were resent",
-    ),
-    ("reordered_ratio", RULE_SIDE, "The recent share of TCP's segments that others had overtaken"),
-    ("adaptive_rate_bytes_per_second", RULE_SIDE, "The present rate under `adapt`"),
-    ("pool_rtt_seconds", &["pool", "side", "quantile"], "The round trips of all below a pool"),
-    ("pool_retransmit_ratio", &["pool", "direction", "cause"], "The resends of all below a pool"),
-    ("pool_reordered_ratio", POOL_SIDE, "The overtaken segments of all below a pool"),
-    ("pool_adaptive_rate_bytes_per_second", POOL_SIDE, "The present rate of a pool under `adapt`"),
-    ("subscribers", &[], "Subscribers in the policy"),
-    ("flow_table_slots", &[], "Slots in the flow table"),
-    (
-        "flow_table_active",
-        &[],
-        "Flows that have used their bucket in the last second, from a sample",
-    ),
-    ("flow_table_evictions_total", &[], "Buckets that lost their slot before they were empty"),
-    ("pool_rate_bytes_per_second", &["pool"], "The configured rate of a pool"),
-    ("pool_rate_packets_per_second", &["pool"], "The configured packet rate of a pool"),
-    ("pool_limit_bytes_per_second", POOL_SIDE, "The rate of a pool each way"),
-    ("pool_limit_packets_per_second", POOL_SIDE, "The packet rate of a pool each way"),
-    (
-        "pool_share_bytes_per_second",
-        POOL_SIDE,
-        "What a busy member of weight 1 gets, while a pool holds members back",
-    ),
-    ("pool_share_packets_per_second", POOL_SIDE, "The same for a pool with a packet rate"),
-    ("pool_info", &["pool", "parent"], "Always 1; a pool at the top has an empty parent"),
-    ("pool_bytes_total", POOL_FATE, "Bytes that a pool took or refused"),
-    ("pool_overload_ratio", POOL_SIDE, "How overloaded a pool is, from 0 to 1"),
-    ("pool_threshold", POOL_SIDE, "The score above which a pool sheds"),
-    ("pool_packets_total", POOL_FATE, "Packets that a pool took or refused"),
-    ("quota_keys", &["rule"], "Keys whose period is running"),
-    ("quota_keys_spent", &["rule"], "Keys that have spent their quota"),
-    (
-        "quota_highest_use_ratio",
-        &["rule"],
-        "The largest share of its allowance that any key has used",
-    ),
-    ("quota_table_full", &[], "1 while new keys of some rule find no slot for their quota, else 0"),
-    ("quota_save_failing", &[], "1 while the use of quotas cannot be saved to disk, else 0"),
-    ("history_save_failing", &[], "1 while the history cannot be saved to disk, else 0"),
-    ("not_restored", &[], "How many kinds of saved data the daemon could not read"),
-    ("quota_table_slots", &[], "Slots in the table of quotas"),
-    (
-        "quota_untracked_packets_total",
-        &[],
-        "Packets whose key found no slot in the table of quotas",
-    ),
-    (
-        "queue_dropped_packets_total",
-        &["device"],
-        "Packets that a qdisc dropped after they were admitted",
-    ),
-    (
-        "interface_attached",
-        &["interface", "hook"],
-        "1 if an interface is limited as the policy says, else 0",
-    ),
-    ("bypass_active", &["interface"], "1 while frames bypass a port's bridge, else 0"),
-    ("bypass_frames_total", &[], "Frames that were forwarded in the driver"),
-    ("bypass_lost_frames_total", &[], "Of those, the frames that a driver could not send"),
-    ("attack_active", POOL_SIDE, "1 while a defended pool is flooded, else 0"),
-    ("attack_packets_per_second", POOL_SIDE, "The mean rate of the present flood"),
-    ("attacks_total", POOL_SIDE, "Floods since the daemon started"),
-    ("attack_save_failing", &[], "1 while attacks cannot be saved, else 0"),
-    (
-        "learned_limit_packets_per_second",
-        POOL_SIDE,
-        "The unproven traffic above which a pool with no rate steps in",
-    ),
-    ("challenges_total", &[], "SYNs that were answered with a challenge"),
-    ("challenges_answered_total", &[], "Challenges that a client has answered"),
-    ("bans", &["origin"], "Bans in force, made by hand or by rules"),
-    ("banned_packets_total", &[], "Packets that bans have dropped"),
-    ("ban_table_full", &[], "1 while there is no room for more automatic bans, else 0"),
-    ("ban_save_failing", &[], "1 while bans cannot be saved to disk, else 0"),
-    ("reload_failures_total", &[], "Policies that could not be applied or read again"),
-    ("reload_refused", &[], "1 from a policy that is refused until one is accepted, else 0"),
-    ("changes_save_failing", &[], "1 while the log of changes cannot be saved, else 0"),
-    ("tokens_save_failing", &[], "1 while the tokens cannot be saved, else 0"),
-    ("policy_save_failing", &[], "1 while the policy cannot be saved for the next boot, else 0"),
-    ("events_lost_total", &[], "Events that the kernel or a slow reader had to leave out"),
-    ("fleet_connected", &["purpose"], "1 while a connection to the broker works, else 0"),
-    ("fleet_part_bytes_per_second", POOL_SIDE, "This node's part of a shared pool"),
-    ("fleet_part_packets_per_second", POOL_SIDE, "The same for a pool with a packet rate"),
-    ("fleet_part_stale", POOL_SIDE, "1 while that part cannot follow the demand, else 0"),
-    ("fleet_silent_nodes", POOL_SIDE, "Nodes that keep their parts and are not heard"),
-    ("fleet_spooled_events", &[], "Events that the broker has yet to confirm"),
-    ("fleet_overflowed_events_total", &[], "Events that were lost because the spool was full"),
-];
 
 /// The values of each family, by their labels.
 #[derive(Default)]

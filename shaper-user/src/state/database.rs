@@ -5,7 +5,7 @@
 //! which leaves nothing torn, and refuse a file whose last commit does not verify. No checksum
 //! covers the bit that says which commit is the last, so we also make both hold the same data.
 
-mod first_release;
+mod one_phase;
 #[cfg(test)]
 mod tests;
 
@@ -198,11 +198,11 @@ impl Storage {
         let file = File::open(&self.path).with_context(|| format!("cannot open {path}"))?;
         // The first release left its files open to all, and each later one closes them.
         if file.metadata()?.mode() & 0o777 != OWNER_ONLY {
-            first_release::verify_header(&file).with_context(damaged)?;
+            one_phase::verify_header(&file).with_context(damaged)?;
         }
         let mut builder = redb::Builder::new();
         builder.set_cache_size(self.cache_bytes).set_check_integrity_on_open(true);
-        builder.set_repair_callback(first_release::refuse_older_commit);
+        builder.set_repair_callback(one_phase::refuse_older_commit);
         let database = match builder.open(&self.path) {
             Err(DatabaseError::DatabaseAlreadyOpen) => return Err(in_use(&self.path)),
             Err(DatabaseError::RepairAborted) => {

@@ -10,7 +10,7 @@ use foldhash::{HashMap, fast::FixedState};
 
 use super::controller::THRESHOLD;
 
-const MOST_WITNESSES: usize = 256;
+const MOST_PEERS: usize = 256;
 /// A host that is newer than this may have known the link only with its queue.
 const KNOWN_AFTER: f64 = 2.0;
 /// A sample tells of the present for so long, beyond its own round trip.
@@ -50,7 +50,7 @@ pub struct Delay {
     pub is_confirmed: bool,
 }
 
-struct Witness {
+struct Peer {
     is_pinged: bool,
     since: f64,
     baseline: f64,
@@ -60,13 +60,13 @@ struct Witness {
 }
 
 #[derive(Default)]
-pub struct Witnesses(HashMap<u32, Witness>);
+pub struct Peers(HashMap<u32, Peer>);
 
-impl Witnesses {
+impl Peers {
     pub fn note(&mut self, Sample { peer, seconds, is_exact, is_ping, at }: Sample) {
-        let has_room = self.0.len() < MOST_WITNESSES || is_ping;
-        let Some(witness) = self.0.get_mut(&peer) else {
-            let new = Witness {
+        let has_room = self.0.len() < MOST_PEERS || is_ping;
+        let Some(peer) = self.0.get_mut(&peer) else {
+            let new = Peer {
                 is_pinged: is_ping,
                 since: at,
                 baseline: seconds,
@@ -75,13 +75,13 @@ impl Witnesses {
             };
             return self.0.extend(has_room.then_some((peer, new)));
         };
-        if seconds <= witness.baseline + THRESHOLD / 4.0 {
-            (witness.baseline, witness.baseline_at) = (witness.baseline.min(seconds), at);
-        } else if !is_exact && seconds > witness.baseline + THRESHOLD {
+        if seconds <= peer.baseline + THRESHOLD / 4.0 {
+            (peer.baseline, peer.baseline_at) = (peer.baseline.min(seconds), at);
+        } else if !is_exact && seconds > peer.baseline + THRESHOLD {
             return;
         }
-        let [newer, older] = witness.latest;
-        witness.latest = if at - newer.1 < GROUP {
+        let [newer, older] = peer.latest;
+        peer.latest = if at - newer.1 < GROUP {
             [(newer.0.min(seconds), newer.1), older]
         } else {
             [(seconds, at), newer]
@@ -90,7 +90,7 @@ impl Witnesses {
 
     /// Gives `None` if no host has been heard lately.
     pub fn delay(&mut self, is_calm: bool, now: f64) -> Option<Delay> {
-        let kept = KEPT[usize::from(self.0.len() >= MOST_WITNESSES)];
+        let kept = KEPT[usize::from(self.0.len() >= MOST_PEERS)];
         self.0.retain(|_, it| now - it.latest[0].1 < kept);
         let mut delays =
             Vec::from_iter(self.0.values_mut().filter_map(|it| it.delay(is_calm, now)));
@@ -107,7 +107,7 @@ impl Witnesses {
     }
 }
 
-impl Witness {
+impl Peer {
     fn is_fresh(&self, now: f64) -> bool {
         now - self.latest[0].1 < FRESH + 2.0 * self.latest[0].0
     }

@@ -1,7 +1,7 @@
-//! Checks for a database that no later release has opened.
+//! Checks for a database whose last commit was made in one phase, as 0.1.0 made them.
 //!
-//! The first release made each commit once, in one phase. redb takes damage to such a commit for a
-//! crash, and falls back to the one before. Its API does not say that it has, so we look ourselves.
+//! redb takes damage to such a commit for a crash, and falls back to the one before. Its API does not
+//! say that it has, so we look ourselves.
 
 use std::{fs::File, os::unix::fs::FileExt};
 
