@@ -64,6 +64,8 @@ const FAR_APART: Ticks = 10 * TICKS_PER_MS;
 /// The level at which a queue is held, and the rise in it that doubles the stretch.
 const QUEUE_TARGET: Ticks = 10 * TICKS_PER_MS;
 const QUEUE_DOUBLING: Ticks = 150 * TICKS_PER_MS;
+/// With a member's frames this far apart, a queue's level at most doubles the stretch.
+const DOUBLING_GAP: Ticks = 100 * TICKS_PER_MS;
 /// The most that a level pulls the base up or down by, and the most that it multiplies it by at once.
 const STEEPEST: u64 = 16;
 const AT_ONCE: u64 = 8;
@@ -119,11 +121,15 @@ impl Pressure {
 
     /// What the base stretch is multiplied by. It is [`ONE`] where the level is at its target: half
     /// of a policer, or a few milliseconds of a queue.
-    fn factor(&self, fill: u64, is_queue: bool) -> u64 {
+    fn factor(&self, fill: u64, base: u64, is_queue: bool) -> u64 {
         let factor = if is_queue {
             let target = QUEUE_TARGET.max(2 * self.price[1]);
             let linear = (self.level + QUEUE_DOUBLING) / (((target + QUEUE_DOUBLING) >> 16) + 1);
-            linear.min(ONE * STEEPEST) * ONE / (ONE - fill * fill / ONE).max(1)
+            let factor = linear.min(ONE * STEEPEST) * ONE / (ONE - fill * fill / ONE).max(1);
+            // Members answer only with their next frames. If those are far apart, a steep rise
+            // locks them all out at once, and the queue runs dry.
+            let frame_gap = (self.price[1] >> 16).wrapping_mul(base);
+            factor.min(ONE + DOUBLING_GAP / ((frame_gap >> 16) + 1))
         } else {
             fill * ONE / (ONE - fill).max(1)
         };
@@ -267,7 +273,7 @@ impl Share {
         let (fill, mean) = (pressure.fill, self.steered_at.get() & Self::MEAN_FILL);
         let fill =
             if is_queue { fill } else { mean.min(2 * fill).max((2 * fill).saturating_sub(ONE)) };
-        let factor = pressure.factor(fill, is_queue).min(ONE * AT_ONCE);
+        let factor = pressure.factor(fill, base, is_queue).min(ONE * AT_ONCE);
         let stretch = base.wrapping_mul(factor) / ONE;
         // No member of a queue is paced faster than the queue itself.
         if is_queue { stretch.max(ONE) } else { stretch }
@@ -298,7 +304,7 @@ impl Share {
         let factor = if is_queue && pressure.level == 0 {
             ONE / 4
         } else {
-            pressure.factor(pressure.fill, is_queue)
+            pressure.factor(pressure.fill, self.base(), is_queue)
         };
         let step = (now - then).min(SETTLING / 8) / (SETTLING / ONE);
         let base = self.base();

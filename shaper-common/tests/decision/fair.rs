@@ -57,6 +57,12 @@ fn rates(senders: &[Sender], seconds: Range<u64>) -> Vec<f64> {
     senders.iter().map(|it| it.mbit(seconds.clone())).collect()
 }
 
+/// 1 if all are equal.
+fn jains_index(rates: &[f64]) -> f64 {
+    let squares: f64 = rates.iter().map(|it| it * it).sum();
+    rates.iter().sum::<f64>().powi(2) / squares / rates.len() as f64
+}
+
 fn three_levels_get_their_minimums_and_weights(engine: Engine) {
     for action in &ACTIONS[..if engine == Engine::Xdp { 1 } else { 2 }] {
         let member = |port, fields: &str| rule(port, &format!("action = '{action}'; {fields}"));
@@ -137,8 +143,7 @@ fn a_thousand_members_get_alike(engine: Engine) {
     let mut senders = Vec::from_iter((0..1000).map(sender));
     run(&mut Rig::new(engine, &sections), &mut senders, 6);
     let rates = rates(&senders, 2..6);
-    let (sum, squares) = rates.iter().fold((0.0, 0.0), |sums, it| (sums.0 + it, sums.1 + it * it));
-    let jain = sum * sum / squares / 1000.0;
+    let (sum, jain) = (rates.iter().sum::<f64>(), jains_index(&rates));
     println!("Jain {jain} of {sum}");
     assert!(jain >= 0.98 && sum >= 19.0, "{jain} of {sum}");
 }
@@ -267,6 +272,26 @@ fn members_with_few_packets_do_not_swing() {
     let mut senders = Vec::from_iter((0..1000).map(sender));
     run(&mut Rig::new(Engine::Core, &sections), &mut senders, 12);
     assert_shares(&rates(&senders, 4..12), &[0.06; 1000], 0.1);
+}
+
+/// A share is a frame or two a second, and a member's queue is far shorter than that.
+#[test]
+fn a_crowd_with_tiny_shares_fills_its_pool() {
+    let rows = (0..1000).map(|it| format!("s{it},{}\n", Frame::from_source(it).src));
+    let rows = format!("name,addresses\n{}", String::from_iter(rows));
+    for (action, mbit) in [("police", 8.0), ("delay", 8.0), ("delay", 16.0)] {
+        let (rate, action) = (format!("rate = '{mbit}mbit'"), format!("action = '{action}'"));
+        let sections = section("pool", "p", &rate)
+            + &format!("[[subscribers]]\nfile = 'plans'\npool = 'p'\n{rate}\n{action}");
+        let offered = |number| mbit / 1000.0 * (1.2 + 0.0018 * f64::from(number));
+        let sender = |it| Sender::steady(Frame::from_source(it).sized(1000), offered(it));
+        let mut senders = Vec::from_iter((0..1000).map(sender));
+        let mut rig = Rig::with(Engine::Core, policy_with(&sections, &[("plans", &rows)]));
+        run(&mut rig, &mut senders, 30);
+        let rates = rates(&senders, 4..30);
+        let (used, jain) = (rates.iter().sum::<f64>() / mbit, jains_index(&rates));
+        assert!(used > 0.95 && jain > 0.95, "{action}, {rate}: {used} is used, Jain {jain}");
+    }
 }
 
 #[test]
