@@ -36,8 +36,8 @@ fn build(sh: &Shell, arch: Arch, name: &str, options: &[&str]) -> Result<PathBuf
         .args(options)
         .env("CARGO_TARGET_DIR", root().join("target/static"))
         .env("CARGO_ZIGBUILD_ZIG_PATH", zig.join("ziglang/zig"));
-    // The start-up code of the C library is Zig's too.
-    build::program(cargo, &["-Clink-self-contained=no"], name)
+    // The start-up code is Zig's too. It makes a program that loads at a random address only if asked.
+    build::program(cargo, &["-Clink-self-contained=no", "-Clink-arg=-pie"], name)
 }
 
 fn install_zig(sh: &Shell) -> Result<PathBuf> {

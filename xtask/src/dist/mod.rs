@@ -54,6 +54,7 @@ pub fn build(sh: &Shell, arch: Arch) -> Result<Packages> {
     let shaper = &layout.shaper;
     let headers = cmd!(sh, "readelf --program-headers --dynamic {shaper}").read()?;
     ensure!(!headers.contains("INTERP") && !headers.contains("NEEDED"), "{shaper:?} is not static");
+    ensure!(headers.contains("file type is DYN"), "{shaper:?} always loads at the same address");
 
     let (folder, scratch) = (sh.create_dir(folder())?, sh.create_temp_dir()?);
     let (name, parent) = (format!("shaper-{VERSION}-{}-linux", arch.machine()), scratch.path());
