@@ -66,12 +66,14 @@ fn describe(explanation: &Explanation) -> String {
     let path = explanation.pool.iter().chain(&explanation.parents);
     for (pool, heading) in path.zip(once("pool").chain(repeat("within"))) {
         let PoolStats { name, overload, threshold, share, .. } = pool;
-        let score = explanation.priority.unwrap_or_default();
+        let priority = explanation.priority.unwrap_or_default();
+        let sheds = match threshold {
+            100.0.. => "sheds nothing".into(),
+            _ => format!("sheds priorities above {threshold}; this has {priority}"),
+        };
         let rate = pool.rate_text();
         let share = share.map(|it| format!("; a share of its {rate} is {it}")).unwrap_or_default();
-        said.push(format!(
-            "{heading:8} {name}: {overload}% overloaded, shedding scores above {threshold}; this has {score}{share}"
-        ));
+        said.push(format!("{heading:8} {name}: {overload}% overloaded, and {sheds}{share}"));
     }
     if let Some(rank) = &explanation.flood_rank {
         said.push(format!("flood    a limit on its way is flooded, and ranks it as `{rank}`"));

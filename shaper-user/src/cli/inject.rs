@@ -49,7 +49,7 @@ impl Arguments {
         let request = Request::new(Method::POST, "pools").named(&pool).named("inject");
         let PoolStats { overload, threshold, .. } = global.ask(request.query(&query)?)?;
         say(format!(
-            "pool `{pool}` is {overload}% overloaded for {lasts}, and sheds scores above {threshold}"
+            "pool `{pool}` is {overload}% overloaded for {lasts}, and sheds priorities above {threshold}"
         ));
         std::thread::sleep(lasts.0);
 
