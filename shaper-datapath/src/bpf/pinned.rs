@@ -1,5 +1,28 @@
 //! The maps that outlive the daemon, by name. Each is held as well as pinned, so that it can be
 //! pinned again if somebody empties the run directory.
+//!
+//! | Under `RUN/bpf/v2/` | Contents |
+//! |---|---|
+//! | `policies-N`, `generation` | two buffers for the compiled policy, and a value that says which of them is active |
+//! | `rules-N`, `pools-N` | the buckets of subscribers, pools and rules with `per = "all"`, and the quotas that are not per key |
+//! | `counters-P-N` | the counters of each rule and subscriber, in groups of four; `P` is the group's number |
+//! | `flows-N` | the flow table, with a bucket for each key; `N` depends on `max_flows` |
+//! | `quotas-N` | each key's quota usage; `N` depends on `max_quota_keys` |
+//! | `nodes-N` | the fair-share state of keys and flows |
+//! | `connections-N` | the table of connections |
+//! | `measurements-0` | the latest round trips and resends, on their way to the daemon |
+//! | `sources-N` | the source addresses that defended pools have seen |
+//! | `defenders-N`, `floods-N` | the counts and learned limits of defended pools; which buckets are flooded, the budgets of challenges, and samples of packets |
+//! | `strikes-N` | each source's drops towards `ban_after` |
+//! | `filters-N` | the filters that turn most addresses away before the tables of bans |
+//! | `bans-0`, `bans-1` | manual bans, and automatic bans |
+//! | `policies`, `rules`, `pools`, `counters`, `quotas`, `nodes`, `connections`, `measurements`, `sources`, `defenders`, `floods` | indexes through which the program finds the numbered maps |
+//! | `fragments` | what the fragments of each recent datagram have left for each other |
+//! | `host`, `cpus`, `interfaces`, `secret` | host-wide state, per-CPU state, the interfaces' ids, and the hash key |
+//! | `carried-N` | the progress of a migration, while one is running |
+//!
+//! Except for `flows-N` and `quotas-N`, `N` numbers the pages of an array that grows on demand.
+//! Most are made only when a policy first needs them.
 
 use std::{
     collections::BTreeMap,

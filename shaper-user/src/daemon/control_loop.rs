@@ -1,5 +1,16 @@
-//! One thread owns the state and makes every change, one at a time. `docs/operations.md` has the
-//! protocol that lets it die at any moment.
+//! One thread owns the state and makes every change, one at a time.
+//!
+//! A change goes in this order, so that a crash never leaves half a policy in the kernel or on
+//! disk:
+//!
+//! 1. Write the new state under a temporary name. On a full disk the change fails here.
+//! 2. Attach and pin any missing hooks, and add any missing qdiscs.
+//! 3. Allocate counters for new rules, and write the compiled policy into the inactive buffer.
+//! 4. Switch buffers with one write, and wait until no packet uses the old one. If the client has
+//!    gone by then, switch back.
+//! 5. Rename the new state into place, and remove what only the old policy used.
+//! 6. Save the last good policy, and answer. If that save fails, the change holds and it is
+//!    retried.
 
 use std::{
     os::unix::net::UnixListener,

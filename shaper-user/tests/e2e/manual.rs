@@ -78,3 +78,31 @@ fn its_recipes_are_accepted() {
         .contains("queries")
     );
 }
+
+/// As GitHub makes it of a heading.
+fn anchor(heading: &str) -> String {
+    let kept = heading.trim().chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
+    String::from_iter(kept).to_lowercase().replace(' ', "-")
+}
+
+#[test]
+fn its_links_lead_somewhere() {
+    let files = ["", "docs", "docs/guides"].map(|it| fs::read_dir(format!("{ROOT}/{it}")).unwrap());
+    let pages = files.into_iter().flatten().map(|it| it.unwrap().path());
+    let mut broken = Vec::new();
+    for page in pages.filter(|it| it.extension().is_some_and(|it| it == "md")) {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|it| it.split_once(')').unwrap().0);
+        for link in links.filter(|it| !it.contains("://")) {
+            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let text = fs::read_to_string(&target).unwrap_or_default();
+            let mut headings = text.lines().filter_map(|it| it.strip_prefix('#'));
+            let has_anchor = headings.any(|it| anchor(it.trim_start_matches('#')) == wanted);
+            if !target.exists() || !(wanted.is_empty() || has_anchor) {
+                broken.push(format!("{link} in {}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
+}

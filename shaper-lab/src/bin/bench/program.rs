@@ -1,4 +1,35 @@
 //! What the program costs by itself.
+//!
+//! A miss of the CPU's cache costs about as much as all else, so most rows are a count of misses.
+//!
+//! - **A few sources.** The time goes to parsing the frame, and to finding the policy, the bucket
+//!   and the counters. On a veth each round starts with a cold cache, and with 1k sources more than
+//!   half of the time is the miss on the bucket.
+//! - **64k and random sources.** A slot of the flow table takes 112 bytes: 64 for the bucket and
+//!   its counters, and 48 for the key that `shaper flows` shows. The table outgrows the cache
+//!   sooner than the textbook limiter's, which keeps neither. A slot with no key would save only
+//!   7%.
+//! - **TC.** A program that does nothing costs 45 to 92 ns there. That is about the whole gap
+//!   between TC and XDP for a packet that passes.
+//! - **Long lists.** A filter with one bit for each range of addresses turns most others away. A
+//!   listed address costs a miss in a hash table, as it does in nftables' set. Bans have a filter
+//!   too, and behind it the kernel's hash map. A filter that rules nothing out is skipped.
+//! - **Many rules.** A flow that is known costs a second hash and three loads. A flood that varies
+//!   a field that rules test pays for a search with each packet. While the cache of known flows
+//!   mostly fails, few packets ask it. A last rule with no condition takes no part in the search.
+//! - **Quotas and pools.** A packet asks all its limits before it is charged to any, so that a
+//!   refused packet costs none of them anything. For pools that takes two calls, and each record
+//!   that lies in a page takes two lookups.
+//! - **Overloaded pools, and subscribers whose flows contend.** These work out fair shares and curb
+//!   bursts, in slow steps of their own. Once a pool has refused a key, the packets of the same
+//!   instant that are further ahead are refused at once. So a heavy overload costs less than a
+//!   slight one.
+//! - **`defend`.** Each packet looks its flow up in the table of connections. An unproven one also
+//!   looks its source up in the table of sources, and a stranger's compares sixteen records to find
+//!   a free one.
+//! - **A forged SYN.** Sending any frame back takes a fifth of the time. In the program, about a
+//!   third goes to misses in the tables of sources and connections, a seventh to the budget of
+//!   challenges, and a ninth to rewriting the frame.
 
 use std::{process::Stdio, sync::Barrier, thread};
 
