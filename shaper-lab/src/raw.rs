@@ -42,8 +42,9 @@ pub fn compute_checksums(host: &Namespace, device: &str) {
     request[libc::IFNAMSIZ..][..size_of::<usize>()]
         .copy_from_slice(&setting.as_mut_ptr().expose_provenance().to_ne_bytes());
     // SAFETY: the request is an `ifreq` that points to an `ethtool_value`.
-    let result =
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, request.as_mut_ptr()) };
+    let result = unsafe {
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as libc::Ioctl, request.as_mut_ptr())
+    };
     assert_eq!(result, 0);
 }
 

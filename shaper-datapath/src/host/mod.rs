@@ -112,7 +112,14 @@ pub fn lack_of_fq() -> Option<&'static str> {
 }
 
 /// A number that no other network namespace has had since boot.
-pub fn namespace_cookie() -> io::Result<u64> {
+pub fn namespace_cookie() -> Result<u64> {
+    // Most commands start with this, so on an old kernel it is the first thing to fail.
+    read_cookie().or_else(|error| {
+        requirements::check().and(Err(error).context("cannot identify the network namespace"))
+    })
+}
+
+fn read_cookie() -> io::Result<u64> {
     let socket = UnixDatagram::unbound()?;
     let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
     let (level, option) = (libc::SOL_SOCKET, libc::SO_NETNS_COOKIE);

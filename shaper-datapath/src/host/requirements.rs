@@ -7,7 +7,7 @@ use aya::{
     sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported},
 };
 
-use super::{check_capabilities, namespace_cookie};
+use super::{check_capabilities, read_cookie};
 
 enum Probe {
     Program(ProgramType),
@@ -39,7 +39,7 @@ impl Probe {
             Self::Program(kind) => is_program_supported(kind)?,
             Self::Map(kind) => is_map_supported(kind)?,
             Self::Helper(kind, helper) => is_helper_supported(kind, helper)?,
-            Self::NamespaceCookie => namespace_cookie().is_ok(),
+            Self::NamespaceCookie => read_cookie().is_ok(),
         })
     }
 }

@@ -119,7 +119,9 @@ fn source(packet: &[u8]) -> IpAddr {
 
 /// Where that is refused, a busy machine adds milliseconds to the delay.
 fn run_before_other_threads() {
-    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: it has only numbers. musl's has more of them than glibc's.
+    let mut lowest: libc::sched_param = unsafe { std::mem::zeroed() };
+    lowest.sched_priority = 1;
     // SAFETY: the pointer is to a whole `sched_param`.
     unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const lowest) };
 }
