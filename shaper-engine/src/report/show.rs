@@ -42,6 +42,7 @@ use super::{
     pools::Speed,
     quality::Tcp,
     quotas::{QuotaUse, Quotas},
+    status::TemporaryStatus,
     tree::{Branch, Member, PoolSide, Traffic},
     usage::Usage,
 };
@@ -63,6 +64,9 @@ pub struct Overview {
     pub addresses: Vec<String>,
     /// Its keys in the policy, with those that it takes from its section.
     pub plan: Map<String, Json>,
+    /// Those of its keys that will change back.
+    #[serde(default)]
+    pub temporary: Vec<TemporaryStatus>,
     /// How long it was watched.
     pub seconds: f64,
     /// What holds it back, in one sentence, and the cause that this names.
@@ -281,6 +285,7 @@ impl Overview {
             circuit: subscriber.and_then(|it| it.circuit.clone()),
             addresses: subscriber.iter().flat_map(|it| &it.addresses).map(Net::to_string).collect(),
             plan: object(entry.fields),
+            temporary: Vec::new(),
             seconds: tree.seconds,
             answer: String::new(),
             held_by: None,
@@ -354,6 +359,7 @@ impl Overview {
             circuit: None,
             addresses: Vec::new(),
             plan: object(&pool.fields),
+            temporary: Vec::new(),
             seconds: tree.seconds,
             answer: String::new(),
             held_by: None,

@@ -67,6 +67,21 @@ impl Policy {
         Ok(())
     }
 
+    /// A rate that was set earlier goes before a new plan's, and may well be lower.
+    fn warn_of_own_rates(&self, index: usize, patch: &Patch, problems: &mut Problems) {
+        let name = &self.roster.subscribers[index].name;
+        let own = self.exceptions.get(&index).map(|it| it.own.entries()).unwrap_or_default();
+        for (key, rate) in own.iter().filter(|it| !patch.0.contains_key(it.0)) {
+            if ["rate", "download", "upload"].contains(key) {
+                let rate = crate::diff::plain(rate);
+                let advice = format!(
+                    "`{name}` keeps its {key} of {rate}, and not the plan's; `--unset {key}` ends that"
+                );
+                problems.warn(Place::NOWHERE, advice);
+            }
+        }
+    }
+
     fn set_subscriber(
         &mut self,
         index: usize,
@@ -87,6 +102,9 @@ impl Policy {
             problems.warn(place.clone(), advice);
         }
         self.warn_of_minimum(self.subscriber(index), problems);
+        if patch.0.contains_key("plan") {
+            self.warn_of_own_rates(index, patch, problems);
+        }
         if patch.0.contains_key("suspended") && self.subscriber(index).config.is_suspended() {
             overrides::note_ways_past_suspension(&self.rules, problems);
         }

@@ -25,6 +25,7 @@ use shaper_engine::{
         span::{self, window},
     },
     quality::Recent,
+    report::status::TemporaryStatus,
     report::{
         show::{Overview, Rows},
         tree,
@@ -202,6 +203,11 @@ pub async fn show(
         let subject = Subject::search(&view.policy, &name)?;
         let mut overview = Overview::watch(&view, subject, rows, interval);
         overview.conclude(&view, subject, &watcher.monitor());
+        let is_own = |it: &TemporaryStatus| {
+            Subject::named(&view.policy, &it.rule)
+                .is_some_and(|it| it.id(&view.policy) == subject.id(&view.policy))
+        };
+        overview.temporary = watcher.snapshot().temporary().into_iter().filter(is_own).collect();
         Ok(overview)
     };
     if query.brief {

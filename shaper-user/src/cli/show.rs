@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use jiff::tz::TimeZone;
+use serde_json::Value as Json;
 use shaper_engine::{
     report::{
         pools::Speed,
@@ -9,10 +10,11 @@ use shaper_engine::{
             Level, Overview, Present,
             cause::{Cause, load_here},
         },
+        status::TemporaryStatus,
         tree::PoolSide,
         usage::Usage,
     },
-    text::{grouped, scaled},
+    text::{duration, grouped, scaled},
 };
 use shaper_policy::{
     diff::plain,
@@ -75,11 +77,17 @@ fn describe(overview: &Overview) -> String {
     Vec::from_iter(first.chain(parts.into_iter().flatten())).join("\n")
 }
 
-fn heading(Overview { name, kind, circuit, addresses, plan, .. }: &Overview) -> String {
+fn heading(Overview { name, kind, circuit, addresses, plan, temporary, .. }: &Overview) -> String {
     let circuit = circuit.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
     let addresses = first_few(addresses, MOST_ADDRESSES, String::clone);
-    let plan = first_few(plan, usize::MAX, |(key, value)| format!("{key} {}", plain(value)));
-    let details = [("addresses", addresses), ("plan", plan)].into_iter();
+    let setting = |(key, value): (&String, &Json)| format!("{key} {}", plain(value));
+    let plan = first_few(plan, usize::MAX, setting);
+    let temporary = temporary.iter().map(|TemporaryStatus { fields, seconds_left, .. }| {
+        let changes = first_few(&fields.0, usize::MAX, setting);
+        let changes = changes.unwrap_or_else(|| "the whole rule".into());
+        ("for a time", Some(format!("{changes}, for another {}", duration(*seconds_left))))
+    });
+    let details = [("addresses", addresses), ("plan", plan)].into_iter().chain(temporary);
     let details = details.filter_map(|(what, items)| Some(format!("{what}: {}", items?)));
     lines([format!("{} `{name}`{circuit}", kind.name())].into_iter().chain(details))
 }
@@ -90,7 +98,7 @@ fn unit_of(present: &Present) -> Unit {
 
 fn present(overview: &Overview) -> String {
     let mut table =
-        Table::new(["NOW", ">RATE", ">PASSING", ">DROPPING", ">WAIT", "HELD BACK BY", "DROPS"]);
+        Table::new(["NOW", ">RATE", ">PASSING", ">DROPPING", ">WAIT", "HELD BACK BY", "WHY"]);
     for it in &overview.directions {
         let cause = match &it.held_by {
             None => "nothing".into(),
@@ -124,7 +132,7 @@ fn children(Overview { children, child_count, .. }: &Overview) -> String {
 
 fn pools(heading: &str, pools: &[Level]) -> String {
     let mut table =
-        Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "LOAD"]);
+        Table::new([heading, "DIRECTION", ">RATE", ">PASSING", ">DROPPING", ">SHARE", "USED"]);
     for direction @ PoolSide { stats, traffic, .. } in pools.iter().flat_map(|it| &it.directions) {
         let [passing, dropping] = speeds(*traffic, stats.unit());
         let (share, load) = (stats.share_text(), flows::level(load_here(direction)));

@@ -175,8 +175,10 @@ fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {
         grouped(*overflowed),
     )];
     for SharedPool { name, direction, rate, part, nodes, stale, .. } in &fleet.shared_pools {
-        let (nodes, stale) =
-            (counted(*nodes as u64, "node"), if *stale { ", which is stale" } else { "" });
+        let (nodes, stale) = (
+            counted(*nodes as u64, "node"),
+            if *stale { ", which is stale: it stays so until the broker is reached" } else { "" },
+        );
         let pool = format!("pool `{name}` ({direction})");
         notes.push(format!("{pool}: {rate} among {nodes}; this one's part is {part}{stale}"));
     }

@@ -154,7 +154,7 @@ pub fn row(subscriber: &Listed) -> Vec<String> {
     let remarks = [
         subscriber.suspended.then(|| "suspended".into()),
         (!remark.is_empty()).then(|| remark.into()),
-        subscriber.seconds_left.map(|it| format!("ends in {}", duration(it))),
+        subscriber.seconds_left.map(|it| format!("a change ends in {}", duration(it))),
     ];
     vec![
         subscriber.name.clone(),

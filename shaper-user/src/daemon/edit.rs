@@ -154,7 +154,14 @@ impl PolicyEdit {
                 for change in temporary.iter_mut().filter(|change| change.name == target) {
                     change.patch.0.retain(|key, _| !keys.contains_key(key));
                 }
-                (target, old.base.set(name, patch, files)?)
+                let (base, mut warnings) = old.base.set(name, patch, files)?;
+                // Warnings are about what will be in force.
+                if temporary.iter().any(|change| change.name == target)
+                    && let Ok((_, in_force)) = old.effective.set(name, patch, files)
+                {
+                    warnings = in_force;
+                }
+                (target, (base, warnings))
             }
             Self::Add { name, fields, files, before, lasts } => {
                 let (base, mut warnings) =

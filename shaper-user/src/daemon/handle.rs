@@ -170,14 +170,6 @@ impl Handle {
         let snapshot = self.snapshot();
         let (policy, now) = (&snapshot.view.policy, clock::uptime());
         let layers = &snapshot.desired.layers;
-        let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
-        let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));
-        let temporary = rules.chain(changes).map(|(name, fields, until)| TemporaryStatus {
-            rule: name.clone(),
-            outlasts_reload: layers.base.is_subscriber_or_plan(name),
-            fields,
-            seconds_left: seconds_until(until, now),
-        });
         let status = Status {
             state: "running".into(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -191,7 +183,7 @@ impl Handle {
             rules: policy.rules.iter().map(|rule| rule.as_ref().into()).collect(),
             subscribers: policy.roster.count(),
             containers: snapshot.containers(),
-            temporary: temporary.collect(),
+            temporary: snapshot.temporary(),
             live_changes: layers.live.count(&layers.base),
             refused_reload: self.refused_reload.borrow().clone(),
             policy_save_error: self.policy_save_error.borrow().clone(),
@@ -277,6 +269,20 @@ impl Snapshot {
     /// The policy as a file would have it, without the rules of containers.
     pub fn written_policy(&self) -> &Policy {
         &self.desired.layers.effective
+    }
+
+    pub fn temporary(&self) -> Vec<TemporaryStatus> {
+        let now = clock::uptime();
+        let layers = &self.desired.layers;
+        let rules = layers.expiries.iter().map(|(name, until)| (name, Patch::default(), *until));
+        let changes = layers.temporary.iter().map(|it| (&it.name, it.patch.clone(), it.until));
+        let all = rules.chain(changes).map(|(name, fields, until)| TemporaryStatus {
+            rule: name.clone(),
+            outlasts_reload: layers.base.is_subscriber_or_plan(name),
+            fields,
+            seconds_left: seconds_until(until, now),
+        });
+        all.collect()
     }
 
     /// The seconds until the next temporary change of each name ends.

@@ -192,3 +192,21 @@ fn the_rate_of_a_defended_default_rule_is_its_total() {
     assert!(said(json!({"rate": "50kpps", "overhead": 24})).contains("set it on its own"));
     assert!(said(json!({"per": "src", "rate": "50kpps"})).contains("pool `total` has less"));
 }
+
+#[test]
+fn a_new_plan_warns_of_a_boost_that_goes_before_it() {
+    let sections = "[[plan]]\nname = 'pro'\nrate = '25mbit'\n[[subscribers]]\nfile = 'rows'";
+    let rows = "name,addresses,download,upload\na,10.0.0.1,10mbit,5mbit";
+    let start = DesiredState::new("", policy_with(sections, &[("rows", rows)]));
+    let warnings = |desired: &DesiredState| {
+        let patch = serde_json::from_value(json!({"plan": "pro"})).unwrap();
+        let edit =
+            PolicyEdit::Set { name: "a".into(), patch, files: Files::default(), lasts: None };
+        edit.applied_to(desired, None, Duration::ZERO).unwrap().warnings.to_string()
+    };
+    assert_eq!(warnings(&start), "");
+    for lasts in [None, Some(60)] {
+        let said = warnings(&set(&start, json!({"download": "20mbit"}), lasts, None).0);
+        assert!(said.contains("keeps its download of 20 Mbit/s"), "{said}");
+    }
+}

@@ -168,7 +168,7 @@ fn status_of(limit: &Limit, holding: &Holding, allocator: &Allocator, now: Durat
             format!("the nodes disagree whether it counts bits or packets, so {node} has a limit of its own")
         }),
         silent.map(|nodes| {
-            format!("the parts of {nodes} are stale, and are kept for them; `shaper fleet forget` frees one")
+            format!("the parts of {nodes} are stale, and are kept for them; if one is gone for good, `shaper fleet forget` frees it")
         }),
         allocator.has_namesake(now).then(|| "another node has this one's name, and its part".into()),
     ];

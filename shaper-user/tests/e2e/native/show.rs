@@ -144,6 +144,10 @@ fn it_shows_the_flows_and_quotas_of_the_one_that_is_asked_for() {
         assert_eq!([&office["name"], &office["kind"]], ["office", "rule"]);
         assert_eq!([each("flows", "/passed/bytes"), each("quotas", "/used")], [used.clone(), used]);
     }
+    shaper.ok("set ann --download 77mbit --for 1h");
+    let [ann, bob] = ["ann", "bob"].map(|it| shaper.ok(&format!("show {it} --interval 1ms")));
+    assert!(ann.contains("for a time: download 77 Mbit/s, for another"), "{ann}");
+    assert!(!bob.contains("for a time"), "{bob}");
     shaper.fails("show anne", 2, &["did you mean `ann`"]);
     shaper.fails("show 10.0.0.3", 2, &["no subscriber has 10.0.0.3"]);
     shaper.fails("show 10.0.0.0/24", 2, &["several", "`ann`, `bob`"]);
