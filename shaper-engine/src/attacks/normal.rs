@@ -5,6 +5,9 @@
 //! **Approach.** It learns mostly from packets that turn out to be those of clients. At first it takes
 //! their rate at once, so a busy server is not held to the lowest limit. Later it learns nothing from
 //! a limit that is flooded, and only slowly otherwise. Traffic that nobody answers moves it more slowly still.
+//!
+//! A *surge* of clients looks just like an attack from real hosts. So it teaches nothing, but lifts
+//! the limit for as long as it lasts and the server answers it.
 
 use serde::{Deserialize, Serialize};
 use shaper_common::{
@@ -28,6 +31,12 @@ const FIRST_SECONDS: f64 = 30.0;
 const DOUBLES_WITH_CLIENTS: f64 = 300.0;
 const DOUBLES: f64 = 86_400.0;
 const HALVES: f64 = 7.0 * 86_400.0;
+/// A server keeps up while it answers this part of what known sources send.
+const KEEPS_UP: f64 = 0.9;
+/// A surge's limit over what is answered: while the server keeps up, and while it does not.
+const SURGE_HEADROOM: f64 = 2.0;
+const STRAINED_HEADROOM: f64 = 1.25;
+const SURGE_HALVES: f64 = 10.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Normal {
@@ -35,6 +44,9 @@ pub struct Normal {
     pub packets_per_second: [f64; Reach::ALL.len()],
     /// Counted up to the end of the first seconds.
     seconds_learned: f64,
+    /// By [`Reach`]: the limit that the present clients need.
+    #[serde(skip)]
+    surge: [f64; Reach::ALL.len()],
 }
 
 impl Normal {
@@ -48,7 +60,9 @@ impl Normal {
         }
         // A flood hides how many clients there are.
         let decay = if is_calm { (-seconds / HALVES).exp2() } else { 1.0 };
-        for (reach, normal) in Reach::ALL.into_iter().zip(&mut self.packets_per_second) {
+        for reach in Reach::ALL {
+            let (normal, surge) =
+                (&mut self.packets_per_second[reach as usize], &mut self.surge[reach as usize]);
             let peak = |counts: fn(&Sampled) -> bool| {
                 let by_place =
                     ranked(samples.iter().copied().filter(|it| counts(it)), Unit::Packets, |it| {
@@ -66,16 +80,28 @@ impl Normal {
             };
             let of_any = peak(|it| it.class() == Class::Calm).min(grown(DOUBLES));
             *normal = (*normal * decay).max(of_clients).max(of_any);
+
+            let answered = peak(|it| it.is_client);
+            *surge *= (-seconds / SURGE_HALVES).exp2();
+            *surge = match answered >= KEEPS_UP * peak(Sampled::may_be_client) {
+                true => surge.max(SURGE_HEADROOM * answered),
+                false => surge.min(STRAINED_HEADROOM * answered),
+            };
         }
         Reach::ALL.into_iter().any(|reach| self.limit(reach) > 1.5 * before.limit(reach))
     }
 
-    pub(super) fn is_new(&self) -> bool {
+    fn is_new(&self) -> bool {
         self.seconds_learned < FIRST_SECONDS
     }
 
     /// In packets a second.
     pub fn limit(&self, reach: Reach) -> f64 {
+        self.lasting_limit(reach).max(self.surge[reach as usize].round())
+    }
+
+    /// With no surge.
+    pub fn lasting_limit(&self, reach: Reach) -> f64 {
         (HEADROOM * self.packets_per_second[reach as usize]).max(LOWEST_LEARNED as f64).round()
     }
 
@@ -87,7 +113,8 @@ impl Normal {
 
     /// Whether it would be a loss to go back to `saved`.
     pub fn differs_from(&self, saved: &Self) -> bool {
-        let has_moved = |reach| (self.limit(reach) / saved.limit(reach) - 1.0).abs() > 0.02;
+        let has_moved =
+            |reach| (self.lasting_limit(reach) / saved.lasting_limit(reach) - 1.0).abs() > 0.02;
         Reach::ALL.into_iter().any(has_moved)
             || (self.seconds_learned / 5.0).floor() != (saved.seconds_learned / 5.0).floor()
     }

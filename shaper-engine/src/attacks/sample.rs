@@ -106,8 +106,17 @@ impl Sampled {
             None => status.is_some_and(Status::is_completed),
         } || (self.is_syn()
             && set(ticket).is_some_and(|set| set.has_ticket(ticket)));
-        // A server answers forged queries too, but their sources do not come back.
-        self.is_client = self.is_answered && (self.is_tcp() || self.group > 0);
+        self.is_client = self.is_answered && (self.is_tcp() || self.has_come_before());
+    }
+
+    /// A server answers forged queries too, but their sources do not come back.
+    fn has_come_before(&self) -> bool {
+        self.group > 0
+    }
+
+    /// It is a client's, or would be if it had been answered.
+    pub fn may_be_client(&self) -> bool {
+        self.is_client || self.has_come_before()
     }
 
     /// Its headers and its length as an Ethernet frame, even if its interface has no such header.

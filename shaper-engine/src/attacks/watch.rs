@@ -126,7 +126,7 @@ impl Watch {
     }
 
     pub fn teach(&mut self, normal: &mut Normal) {
-        self.is_learning = normal.is_new();
+        self.is_learning = true;
         let Some(settled) = self.intervals.get(1) else { return };
         let passed = Vec::from_iter(settled.samples.iter().filter(|it| !it.is_refused()));
         let is_calm = self.intervals.iter().all(|it| it.offered(Class::Flood).packets == 0);

@@ -68,13 +68,44 @@ fn no_attack_teaches_it() {
             "answered",
             Host::answered(6000, 0..40_000, move |_| Kind::Forged.frame(false, &mut random)),
         ),
-        ("answered, from the same sources", Host::answered(8000, 33_000..40_000, query).growing()),
     ] {
         let mut hosts = [flood, light_use()];
         let daemon = run(&mut rig(Engine::Core), &mut hosts, 40_000);
         assert!(limits(&daemon)[2] < 1.02 * LOWEST_LEARNED as f64, "{case}: {:?}", limits(&daemon));
         assert!(daemon.only_attack().active, "{case}");
     }
+}
+
+/// These may as well be real hosts that attack.
+#[test]
+fn a_surge_that_is_answered_passes_and_teaches_nothing() {
+    let surge = || Host::answered(8000, 33_000..40_000, query);
+    for (surge, whole_from) in [(surge(), 34_500), (surge().growing(), 33_000)] {
+        let (mut rig, mut hosts) = (rig(Engine::Core), [surge, light_use()]);
+        let mut daemon = run(&mut rig, &mut hosts, 40_000);
+        assert_eq!((hosts[0].loss_from(whole_from), daemon.events.len()), (0.0, 0));
+        run_with(&mut rig, &mut hosts, 40_000..80_000, Some(&mut daemon));
+        assert!(limits(&daemon)[2] < 1.02 * LOWEST_LEARNED as f64, "{:?}", limits(&daemon));
+    }
+}
+
+#[test]
+fn a_surge_is_held_near_what_the_server_can_answer() {
+    // It answers five queries in a millisecond.
+    let mut budget = (0, 0);
+    let surge = Host::new(30_000, 33_000..43_000, move |rig, turn| {
+        let (frame, ms) = (query(turn), rig.ns / 1_000_000);
+        let passes = rig.passes(&frame.bytes());
+        budget = (ms, if budget.0 == ms { budget.1 } else { 0 } + u32::from(passes));
+        if passes && budget.1 <= 5 {
+            rig.sends(&frame.reversed().bytes());
+        }
+        passes
+    });
+    let mut hosts = [surge, light_use()];
+    let daemon = run(&mut rig(Engine::Core), &mut hosts, 43_000);
+    let passed = hosts[0].passed(38_000..43_000) / 5;
+    assert!((4500..7500).contains(&passed) && daemon.only_attack().active, "{passed}");
 }
 
 #[test]
