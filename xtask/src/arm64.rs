@@ -17,16 +17,18 @@ pub fn check(sh: &Shell) -> Result<Outcome> {
     let base = rpm::build_base(sh, scratch.path())?;
     let [deb, rpm, base, tests] =
         [packages.deb, packages.rpm, base, tests].map(|path| vm::on_the_host(&path));
+    // dpkg warns of each package of the guest, since it has unpacked none of them itself.
     let script = format!(
-        "set -ex
-apt-get install -qq --yes {deb} 2>&1 | grep -v 'files list file'
+        "quietly() {{ $@ >/run/said 2>&1 || {{ cat /run/said; exit 1; }}; }}
+set -ex
+quietly apt-get install --yes {deb}
 id shaper
 shaper demo
-dpkg --purge shaper 2>/dev/null
+quietly apt-get purge --yes shaper
 test ! -e /usr/bin/shaper
-rpm --install --force-debian {base} {rpm}
+rpm --install {base} {rpm}
 shaper doctor
-rpm --erase --force-debian shaper
+rpm --erase shaper
 test ! -e /usr/bin/shaper
 {tests} --ignored --color=never --test-threads=1 races::"
     );

@@ -1,4 +1,4 @@
-//! An emulator's CPUs seldom meet within nanoseconds, so these run only on the machine itself.
+//! These need CPUs that really run at once, which those of the x86-64 guests do not.
 
 use std::thread;
 
