@@ -31,7 +31,7 @@ fn report(command: &str) -> Json {
 /// With no lists of other packages, which take the emulator minutes to read.
 fn apt(arguments: &str) -> String {
     let options = "-o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/dev/null \
-                   -o Dpkg::Options::=--force-confold -o DPkg::NoTriggers=true -o DPkg::ConfigurePending=false";
+                   -o Dpkg::Options::=--force-confold";
     run(&format!("apt-get --yes {options} {arguments}"))
 }
 
@@ -141,6 +141,8 @@ impl Drop for Traffic {
 fn before_a_reboot() {
     let mut traffic = Traffic::connect();
     let [old, new] = ["SHAPER_RELEASED_DEB", "SHAPER_DEB"].map(|it| env::var(it).unwrap());
+    // The emulator would take minutes to index the manuals.
+    fs::write("/var/lib/dpkg/triggers/File", "").unwrap();
     apt(&format!("install {old}"));
     fs::write(POLICY_FILE, POLICY).unwrap();
     run("systemctl enable --now shaper");
