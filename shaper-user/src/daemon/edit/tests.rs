@@ -202,7 +202,8 @@ fn a_new_plan_warns_of_a_boost_that_goes_before_it() {
         let patch = serde_json::from_value(json!({"plan": "pro"})).unwrap();
         let edit =
             PolicyEdit::Set { name: "a".into(), patch, files: Files::default(), lasts: None };
-        edit.applied_to(desired, None, Duration::ZERO).unwrap().warnings.to_string()
+        let warnings = edit.applied_to(desired, None, Duration::ZERO).unwrap().warnings;
+        String::from_iter(warnings.0.iter().map(ToString::to_string))
     };
     assert_eq!(warnings(&start), "");
     for lasts in [None, Some(60)] {
