@@ -8,8 +8,8 @@ use crate::{
     arch::Arch,
     arm64, build, crates, dist, musl,
     outcome::Outcome,
-    placement::{Place, Task},
-    released, runner, service, setup, soak,
+    placement::Task,
+    released, service, setup, soak,
     stages::{self, Choice},
     suite::Suite,
     vm::{self, Kernel},
@@ -82,7 +82,5 @@ fn shipped(sh: &Shell, filter: &str) -> Result<Outcome> {
     suite.programs.retain(|program| program.path == built.e2e);
     suite.variables.push(("SHAPER_PROGRAM", musl::shaper(sh, Arch::NATIVE)?));
     suite.variables.push(("SHAPER_DYNAMIC", built.shaper));
-    runner::run(&suite, |test| {
-        test.contains(filter) && Place::ThisKernel.task_of(test) == Some(Task::Test)
-    })
+    stages::here(&suite, &[Task::Test], filter)
 }

@@ -101,7 +101,7 @@ impl Normal {
     }
 
     /// With no surge.
-    pub fn lasting_limit(&self, reach: Reach) -> f64 {
+    fn lasting_limit(&self, reach: Reach) -> f64 {
         (HEADROOM * self.packets_per_second[reach as usize]).max(LOWEST_LEARNED as f64).round()
     }
 
