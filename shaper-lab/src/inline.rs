@@ -70,6 +70,8 @@ impl Inline {
         wait_until("both ports forward", || {
             self.middle.run("bridge link show").matches("state forwarding").count() == 2
         });
+        // The kernel brings the bridge itself up as much as a second after its ports.
+        self.middle.wait_until_up("br0");
     }
 }
 

@@ -133,7 +133,7 @@ impl Namespace {
 
     /// The kernel gives a device its queue a moment after its carrier comes up.
     pub(crate) fn wait_until_up(&self, device: &str) {
-        crate::wait_until("the veth is up", || {
+        crate::wait_until("the device is up", || {
             self.run(&format!("ip -brief link show {device}")).contains(" UP ")
         });
     }
