@@ -1,9 +1,9 @@
 // Asks for the terms of a change, shows what it will do, and only then makes it.
 
-import { asError, ask, Gone, url } from "./api.js";
+import { ask, Gone, url } from "./api.js";
 import { byId, h, render } from "./dom.js";
-import { capital, scaled } from "./format.js";
-import { button, list, notice, prose, small } from "./widgets.js";
+import { scaled } from "./format.js";
+import { button, failure, list, notice, prose, small } from "./widgets.js";
 
 /** @import { Page } from "./page.js" */
 
@@ -83,7 +83,7 @@ export function form(title, fields, action, take) {
     [result, isBusy] = [{ shown: h("p.faint", null, "Asking the daemon…") }, true];
     draw();
     const next = await take(values, isUnedited).catch((error) => ({
-      shown: notice("bad", prose(capital(asError(error).message))),
+      shown: notice("bad", failure(error)),
     }));
     if (!next) return dialog.close();
     [result, isBusy] = [next, false];

@@ -2,8 +2,8 @@
 
 import { asError, ask, download, url } from "./api.js";
 import { form, propose, toast } from "./dialog.js";
-import { bitRate, capital, limitOf, way } from "./format.js";
-import { button, list, prose } from "./widgets.js";
+import { bitRate, isOutbound, limitOf, nameOf, way } from "./format.js";
+import { button, failure, list, prose } from "./widgets.js";
 
 /** @import { Field, Values } from "./dialog.js" */
 /** @import { Page } from "./page.js" */
@@ -45,9 +45,6 @@ export function actions(page, subject) {
   ];
 }
 
-/** @param {Subject} subject */
-export const nameOf = ({ kind, name }) => (kind === "pool" ? `pool:${name}` : name);
-
 /**
  * @param {Subject} subject
  * @param {Fields} fields
@@ -70,7 +67,7 @@ function patch(subject, fields, values) {
 async function changeRates(page, subject, isBoost) {
   /** @type {Field[]} */
   const fields = subject.directions.map((side) => {
-    const isOut = ["upload", "egress"].includes(side.direction);
+    const isOut = isOutbound(side.direction);
     // A rule takes `download` and `upload` for ingress and egress. They would give a pool other sides.
     const isPlainPool = subject.kind === "pool" && side.direction.endsWith("gress");
     const name = (isPlainPool ? ["rate", "egress_rate"] : ["download", "upload"])[Number(isOut)] ?? "";
@@ -85,7 +82,7 @@ async function changeRates(page, subject, isBoost) {
   if (subject.kind === "subscriber" && !isBoost) {
     /** @type {{ plans: Record<string, Fields> } | Error} */
     const answer = await /** @type {Promise<{ plans: Record<string, Fields> }>} */ (ask("/v1/plans")).catch(asError);
-    if (answer instanceof Error) return toast("bad", prose(capital(answer.message)));
+    if (answer instanceof Error) return toast("bad", failure(answer));
     /** @type {[string, string][]} */
     const plans = Object.entries(answer.plans).map(([name, { download, upload }]) => [
       name,

@@ -27,6 +27,14 @@ export const milliseconds = (ms) => (ms === undefined ? NONE : `${ms.toFixed(ms 
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 /** @param {Way} side */
 export const way = (side) => capital(side.carries ?? side.direction);
+/** @param {string} direction */
+export const isOutbound = (direction) => ["upload", "egress"].includes(direction);
+
+/**
+ * The name by which the API knows it.
+ * @param {{ name: string, kind?: Kind }} subject
+ */
+export const nameOf = ({ name, kind }) => (kind === "pool" ? `pool:${name}` : name);
 
 /**
  * @param {number} number

@@ -2,8 +2,8 @@
 
 import { asError, ask, url } from "./api.js";
 import { h } from "./dom.js";
-import { capital, grouped } from "./format.js";
-import { badge, prose, small, urlOf } from "./widgets.js";
+import { grouped } from "./format.js";
+import { badge, failure, small, urlOf } from "./widgets.js";
 
 const MOST = 8;
 const ADDRESS = /^(\d+(\.\d+){3}|[\da-f:]*::[\da-f:]*|[\da-f]+(:[\da-f]+){7})(\/\d+)?$/i;
@@ -83,7 +83,7 @@ export function searchBox(redraw, go) {
   };
 
   function remark() {
-    if (found instanceof Error) return prose(capital(found.message));
+    if (found instanceof Error) return failure(found);
     if (found?.more) return `${grouped(found.more)} more: keep typing`;
     return found?.matches.length ? null : "No subscriber, rule or pool fits that.";
   }

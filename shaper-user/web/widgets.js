@@ -1,8 +1,8 @@
 // The parts that several screens have.
 
-import { Gone, url } from "./api.js";
+import { asError, Gone, url } from "./api.js";
 import { h } from "./dom.js";
-import { capital, flowing, limitOf, NONE, percent, scaled } from "./format.js";
+import { capital, duration, flowing, isOutbound, limitOf, NONE, nameOf, percent, scaled } from "./format.js";
 
 /** @import { Feed, Page } from "./page.js" */
 
@@ -18,7 +18,7 @@ const MARKS = { good: "✓", warn: "!", bad: "✕", "": "i" };
  * @returns {Child}
  */
 export function when({ data, error }, draw) {
-  if (error && !(error instanceof Gone)) return notice("bad", prose(capital(error.message)));
+  if (error && !(error instanceof Gone)) return notice("bad", failure(error));
   if (data) return draw(data);
   return h("p.empty", { "aria-busy": "true" }, error ? "Waiting for the daemon…" : "Loading…");
 }
@@ -80,6 +80,13 @@ export function prose(text) {
   return text.split(/`([^`]*)`/).map((part, place) => (place % 2 ? h("code", null, part) : part));
 }
 
+/** @param {unknown} error */
+export const failure = (error) => prose(capital(asError(error).message));
+
+/** @param {number} seconds */
+export const rollbackWarning = (seconds) =>
+  prose(`The policy goes back in ${duration(seconds)}, unless \`shaper confirm\` follows.`);
+
 /** @param {[string, Child, Child?][]} all Each with its label, its value and a remark. */
 export function tiles(all) {
   const drawn = all.map(([label, value, remark]) =>
@@ -92,7 +99,7 @@ export function tiles(all) {
  * @param {string} name
  * @param {Kind} [kind]
  */
-export const urlOf = (name, kind) => url("/show", { name: kind === "pool" ? `pool:${name}` : name });
+export const urlOf = (name, kind) => url("/show", { name: nameOf({ name, kind }) });
 
 /**
  * @param {{ name: string, kind?: Kind, circuit?: string | null }} subject
@@ -170,12 +177,17 @@ export function loadColumns(pools) {
   return titles.map((title, place) => ({ title, cell: (pool) => load(sideOf(pool, place)) }));
 }
 
+/** @param {Level[]} pools */
+export function poolTable(pools) {
+  return table(pools, [{ title: "Pool", cell: ({ name }) => link({ name, kind: "pool" }) }, ...loadColumns(pools)]);
+}
+
 /**
  * @param {Level} pool
  * @param {number} place 0 for what comes in or is downloaded, and 1 for the other way.
  */
 export function sideOf(pool, place) {
-  return pool.directions.find((it) => Number(["upload", "egress"].includes(it.carries ?? it.direction)) === place);
+  return pool.directions.find((it) => Number(isOutbound(it.carries ?? it.direction)) === place);
 }
 
 /** @param {Level} pool */

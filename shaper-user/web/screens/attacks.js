@@ -1,17 +1,18 @@
 // What happened last night?
 
-import { asError, download } from "../api.js";
+import { download } from "../api.js";
 import { axis, place } from "../chart.js";
 import { toast } from "../dialog.js";
 import { h } from "../dom.js";
 import { ban } from "../edits.js";
-import { bitRate, capital, DAY, duration, grouped, moment, NONE, percent, scaled } from "../format.js";
+import { bitRate, DAY, duration, grouped, moment, NONE, percent, scaled } from "../format.js";
 import {
   badge,
   button,
   card,
   choice,
   empty,
+  failure,
   heading,
   link,
   notice,
@@ -105,9 +106,7 @@ export function attack(page) {
   /** @type {Feed<Attack>} */
   const feed = page.feed(`attacks/${id}`, () => ({}), { every: 2 });
   const save = () =>
-    download(`/v1/attacks/${id}/pcap`, `attack-${id}.pcap`).catch((error) =>
-      toast("bad", prose(capital(asError(error).message))),
-    );
+    download(`/v1/attacks/${id}/pcap`, `attack-${id}.pcap`).catch((error) => toast("bad", failure(error)));
 
   /** @param {Attack} it */
   const draw = (it) => [

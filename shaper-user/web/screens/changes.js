@@ -2,7 +2,20 @@
 
 import { h } from "../dom.js";
 import { capital, duration, grouped, moment, pairs } from "../format.js";
-import { button, card, empty, filter, heading, link, notice, prose, small, table, when } from "../widgets.js";
+import {
+  button,
+  card,
+  empty,
+  filter,
+  heading,
+  link,
+  notice,
+  prose,
+  rollbackWarning,
+  small,
+  table,
+  when,
+} from "../widgets.js";
 
 /** @import { Feed, Page } from "../page.js" */
 
@@ -43,8 +56,7 @@ function endings({ temporary, confirm_within_seconds: left }) {
     },
   ]);
   return [
-    left !== null &&
-      notice("warn", prose(`The policy goes back in ${duration(left)}, unless \`shaper confirm\` follows.`)),
+    left !== null && notice("warn", rollbackWarning(left)),
     rows.length ? drawn : empty("No change is set to end."),
   ];
 }

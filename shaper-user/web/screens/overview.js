@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { exportMonth } from "../edits.js";
-import { bitRate, capital, counted, duration, grouped, milliseconds, percent } from "../format.js";
+import { bitRate, capital, counted, duration, grouped, milliseconds, nameOf, percent } from "../format.js";
 import { QUICKLY } from "../page.js";
 import {
   button,
@@ -13,9 +13,10 @@ import {
   heading,
   link,
   list,
-  loadColumns,
   notice,
+  poolTable,
   prose,
+  rollbackWarning,
   table,
   tiles,
   when,
@@ -57,7 +58,7 @@ export function overview(page) {
       const [pool, rule] = [tree.data?.pools[0], top.data?.rules[0]];
       if (pool) whole ??= { name: pool.name, kind: "pool", sides: pool.directions };
       else if (tree.data && rule) whole ??= { name: rule.stats.name, kind: "rule", sides: [] };
-      return whole && { name: whole.kind === "pool" ? `pool:${whole.name}` : whole.name };
+      return whole && { name: nameOf(whole) };
     },
     { every: 30 },
   );
@@ -89,7 +90,7 @@ export function overview(page) {
         "div.columns",
         null,
         pools.length > 0 &&
-          card("Fullest pools", fullest(pools.slice(0, ROWS)), h("a", { href: "/network" }, "All pools")),
+          card("Fullest pools", poolTable(pools.slice(0, ROWS)), h("a", { href: "/network" }, "All pools")),
         card("Busiest now", when(top, busiest), h("a", { href: "/worst" }, "Who is worst off")),
       ),
       Boolean(attacks.data?.attacks.length) &&
@@ -120,7 +121,7 @@ function verdict(status, pools) {
     ...failed.map((it) => prose(`Failed: \`${it.name}\` is not limited as it should be: ${it.error}`)),
     ...status.warnings.map((it) => prose(`${capital(it.level)}: ${it.message}`)),
     ...status.waiting_for.map((it) => prose(`No interface matches \`${it}\` yet.`)),
-    ...(left === null ? [] : [prose(`The policy goes back in ${duration(left)}, unless \`shaper confirm\` follows.`)]),
+    ...(left === null ? [] : [rollbackWarning(left)]),
   ];
   const isBad = flooded.size > 0 || failed.length > 0 || status.warnings.some((it) => it.level !== "warning");
   const names = full.slice(0, 3).map((it, place) => [place ? ", " : "", link({ name: it.name, kind: "pool" })]);
@@ -156,11 +157,6 @@ function figures({ bit_rates: [passing, dropping] }, status) {
   all.push(["Bans", grouped(bans.manual + bans.automatic), `${grouped(bans.automatic)} made by rules`]);
   all.push(["Running for", duration(uptime_seconds), `version ${version}`]);
   return tiles(all);
-}
-
-/** @param {Branch[]} pools */
-function fullest(pools) {
-  return table(pools, [{ title: "Pool", cell: ({ name }) => link({ name, kind: "pool" }) }, ...loadColumns(pools)]);
 }
 
 /** @param {Top} top */

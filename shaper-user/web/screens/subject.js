@@ -1,8 +1,20 @@
 // Why is this subscriber, rule, container or pool slow?
 
 import { h } from "../dom.js";
-import { actions, nameOf } from "../edits.js";
-import { capital, duration, flowing, grouped, milliseconds, moment, pairs, percent, scaled, way } from "../format.js";
+import { actions } from "../edits.js";
+import {
+  capital,
+  duration,
+  flowing,
+  grouped,
+  milliseconds,
+  moment,
+  nameOf,
+  pairs,
+  percent,
+  scaled,
+  way,
+} from "../format.js";
 import { QUICKLY } from "../page.js";
 import {
   badge,
@@ -13,9 +25,9 @@ import {
   empty,
   link,
   load,
-  loadColumns,
   meter,
   notice,
+  poolTable,
   prose,
   SHARE,
   small,
@@ -80,7 +92,7 @@ export function subject(page) {
           "div.stack",
           null,
           card(it.kind === "subscriber" ? "Plan" : "Settings", plan(it, page.app.status)),
-          it.path.length > 0 && card("Path up the tree", pools(it.path)),
+          it.path.length > 0 && card("Path up the tree", poolTable(it.path)),
         ),
       ),
       h(
@@ -192,14 +204,12 @@ function quotas({ quotas }) {
   });
 }
 
-/** @param {Level[]} levels */
-function pools(levels) {
-  return table(levels, [{ title: "Pool", cell: ({ name }) => link({ name, kind: "pool" }) }, ...loadColumns(levels)]);
-}
-
 /** @param {Subject} pool */
 function below({ children, child_count }) {
-  return [pools(children), child_count > children.length && small(`These are the busiest of ${grouped(child_count)}.`)];
+  return [
+    poolTable(children),
+    child_count > children.length && small(`These are the busiest of ${grouped(child_count)}.`),
+  ];
 }
 
 /** @param {Subject} pool */
