@@ -100,14 +100,14 @@ pub struct Signature {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     /// Unproven, with no flood on its way.
-    Calm,
+    Peacetime,
     /// Unproven, at a limit that is flooded.
     Flood,
     Proven,
 }
 
 impl Class {
-    pub const ALL: [Self; 3] = [Self::Calm, Self::Flood, Self::Proven];
+    pub const ALL: [Self; 3] = [Self::Peacetime, Self::Flood, Self::Proven];
     pub const TALLIES: usize = 2 * Self::ALL.len();
 
     pub const fn tally(self, is_refused: bool) -> usize {

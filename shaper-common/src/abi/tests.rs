@@ -130,7 +130,7 @@ fn numbers() -> Vec<String> {
         Stages { DROPS_WITHOUT_SLOT WAITS_FOR_SHARE WAITS_IN_LINE LEARNS }
         Level { FAIR QUEUE GUARDED SHARED CURBS_BURSTS }
         Rank { Suspect ReturningSuspect Stranger Returning Regular Established LongStanding Proven }
-        Class { Calm Flood Proven }
+        Class { Peacetime Flood Proven }
         Reach { Address Prefix Total }
         TrieNode { LOW LEAF LAST_CELL_SHIFT FIRST_CHILD }
         Origin { Manual Automatic }

@@ -14,7 +14,7 @@ use crate::abi::{
     word::{Word, unbounded},
 };
 
-/// From the top: bits of the source's hash, its visits in calm times, the time of its last visit, bits
+/// From the top: bits of the source's hash, its visits in peacetime, the time of its last visit, bits
 /// of that visit's ports, the seconds with such a visit, and its returns.
 #[derive(Clone, Copy)]
 struct Record(u64);
@@ -42,16 +42,16 @@ impl Record {
         self.0 & 7
     }
 
-    fn calm_visits(self) -> u64 {
+    fn peacetime_visits(self) -> u64 {
         self.0 >> 38 & 15
     }
 
-    fn calm_seconds(self) -> u64 {
+    fn peacetime_seconds(self) -> u64 {
         self.0 >> 3 & 7
     }
 
     fn is_established(self) -> bool {
-        self.calm_seconds() >= ESTABLISHED_FROM
+        self.peacetime_seconds() >= ESTABLISHED_FROM
     }
 
     fn has_ports(self, ports: u64) -> bool {
@@ -65,7 +65,7 @@ impl Record {
 
     fn rank(self) -> Rank {
         match self.returns() {
-            _ if self.is_established() && self.calm_visits() >= LONG_STANDING_FROM => {
+            _ if self.is_established() && self.peacetime_visits() >= LONG_STANDING_FROM => {
                 Rank::LongStanding
             }
             _ if self.is_established() => Rank::Established,
@@ -149,14 +149,14 @@ impl Record {
             _ => self.returns() + 1,
         };
         // A newcomer starts over with each flood, so one that comes in pulses never gets established.
-        let calm = match is_flooded {
-            true if self.is_established() => [self.calm_visits(), ESTABLISHED_FROM],
+        let peacetime = match is_flooded {
+            true if self.is_established() => [self.peacetime_visits(), ESTABLISHED_FROM],
             true => [0; 2],
             false => {
                 let is_new_second = age > step % STEPS_A_SECOND;
-                [self.calm_visits() + 1, self.calm_seconds() + u64::from(is_new_second)]
+                [self.peacetime_visits() + 1, self.peacetime_seconds() + u64::from(is_new_second)]
             }
         };
-        Self::new(hash, step, ports, calm, returns)
+        Self::new(hash, step, ports, peacetime, returns)
     }
 }

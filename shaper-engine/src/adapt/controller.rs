@@ -14,7 +14,7 @@
 use shaper_common::limiter::bucket::FULL_FRAME;
 
 use super::{
-    lane::Lane,
+    direction::Direction,
     peers::{Delay, Peers},
 };
 use crate::quality::End;
@@ -39,7 +39,8 @@ const SILENCE: f64 = 2.0;
 
 #[derive(Clone, Copy)]
 enum Phase {
-    Calm,
+    /// No queue is seen.
+    Steady,
     Watching(Watch),
     Draining(Drain),
 }
@@ -85,7 +86,7 @@ impl Watch {
 
 pub struct Controller {
     /// By side.
-    pub lanes: [Lane; 2],
+    pub directions: [Direction; 2],
     /// These two are by end.
     pub peers: [Peers; 2],
     pub trust: [Trust; 2],
@@ -112,9 +113,17 @@ fn has_grown(earlier: Delay, later: Delay) -> bool {
 }
 
 impl Controller {
-    pub fn new(lanes: [Lane; 2], trust: [Trust; 2]) -> Self {
-        let (peers, phase) = (Default::default(), Phase::Calm);
-        Self { lanes, peers, trust, phase, is_cleared: [false; 2], looked_at: 0.0, settled_at: 0.0 }
+    pub fn new(directions: [Direction; 2], trust: [Trust; 2]) -> Self {
+        let (peers, phase) = (Default::default(), Phase::Steady);
+        Self {
+            directions,
+            peers,
+            trust,
+            phase,
+            is_cleared: [false; 2],
+            looked_at: 0.0,
+            settled_at: 0.0,
+        }
     }
 
     pub fn is_draining(&self) -> bool {
@@ -123,31 +132,33 @@ impl Controller {
 
     pub fn steer(&mut self, now: f64) {
         let elapsed = (now - std::mem::replace(&mut self.looked_at, now)).min(MEASURED_OVER);
-        let is_calm = matches!(self.phase, Phase::Calm);
-        let delays = End::BOTH.map(|end| self.delay(end, is_calm, now));
+        let is_steady = matches!(self.phase, Phase::Steady);
+        let delays = End::BOTH.map(|end| self.delay(end, is_steady, now));
         self.phase = match self.phase {
-            Phase::Calm => self.look_for_delay(delays, elapsed, now),
+            Phase::Steady => self.look_for_delay(delays, elapsed, now),
             Phase::Watching(watch) => match delays[watch.end as usize] {
                 Some(delay) if delay.queue > GONE => self.watch(watch, delay, now),
-                _ => Phase::Calm,
+                _ => Phase::Steady,
             },
             Phase::Draining(drain) => match delays[drain.end as usize] {
                 None if now - drain.last.at < SILENCE + 2.0 * drain.last.round_trip => self.phase,
                 Some(delay) if delay.queue > GONE => self.drain(drain, delay, now),
                 _ => {
-                    self.cut_lanes(drain.before).for_each(|(lane, _)| lane.end_cut());
+                    self.cut_directions(drain.before)
+                        .for_each(|(direction, _)| direction.end_cut());
                     self.settled_at = now + SETTLING * (drain.last.round_trip - drain.last.queue);
-                    Phase::Calm
+                    Phase::Steady
                 }
             },
         };
     }
 
-    fn delay(&mut self, end: End, is_calm: bool, now: f64) -> Option<Delay> {
-        let has_had_all = self.lanes.iter().any(|it| it.was_full(now - TRUSTED_FOR) || it.is_cut());
-        let mut delay = self.peers[end as usize].delay(is_calm, now)?;
+    fn delay(&mut self, end: End, is_steady: bool, now: f64) -> Option<Delay> {
+        let has_had_all =
+            self.directions.iter().any(|it| it.was_full(now - TRUSTED_FOR) || it.is_cut());
+        let mut delay = self.peers[end as usize].delay(is_steady, now)?;
         // On a slow link, a pair of frames takes long by itself.
-        let loaded = self.lanes.iter().filter(|it| it.was_loaded(now));
+        let loaded = self.directions.iter().filter(|it| it.was_loaded(now));
         delay.queue -= loaded.map(|it| 2.0 * FULL_FRAME as f64 / it.rate).fold(0.0, f64::max);
         match self.trust[end as usize] {
             Trust::One => Some(delay),
@@ -160,24 +171,28 @@ impl Controller {
         self.is_cleared = [false; 2];
         let heard = End::BOTH.into_iter().zip(delays).filter_map(|(end, it)| Some((end, it?)));
         let worst = heard.max_by(|a, b| a.1.queue.total_cmp(&b.1.queue));
-        let are_probing = self.lanes.each_ref().map(|it| it.is_probing(now));
+        let are_probing = self.directions.each_ref().map(|it| it.is_probing(now));
         match worst {
             // That was to be expected, and needs no watching.
             Some((end, delay))
                 if delay.queue > GONE && are_probing != [false; 2] && now > self.settled_at =>
             {
-                let capacities = self.lanes.each_ref().map(|it| it.rate * it.load(now).min(0.98));
+                let capacities =
+                    self.directions.each_ref().map(|it| it.rate * it.load(now).min(0.98));
                 self.cut(are_probing, capacities, (end, delay), now)
             }
             Some((end, first))
-                if first.queue > THRESHOLD && self.lanes.iter().any(|it| it.was_loaded(now)) =>
+                if first.queue > THRESHOLD
+                    && self.directions.iter().any(|it| it.was_loaded(now)) =>
             {
                 Phase::Watching(Watch::new(end, first))
             }
             _ => {
                 let round_trip = worst.map(|it| it.1.round_trip);
-                self.lanes.iter_mut().for_each(|lane| lane.raise(round_trip, elapsed, now));
-                Phase::Calm
+                self.directions
+                    .iter_mut()
+                    .for_each(|direction| direction.raise(round_trip, elapsed, now));
+                Phase::Steady
             }
         }
     }
@@ -188,18 +203,20 @@ impl Controller {
         if delay.at - first.at < MEASURED_OVER {
             return Phase::Watching(watch);
         }
-        let carried = self.lanes.each_ref().map(|lane| lane.carried(end, first, delay));
+        let carried =
+            self.directions.each_ref().map(|direction| direction.carried(end, first, delay));
         let suspects = self.suspects(carried, watch.since, now);
-        let lanes = self.lanes.iter().zip(suspects).filter(|it| it.1).map(|it| it.0);
-        let is_lowered = lanes.clone().any(Lane::is_cut);
+        let directions = self.directions.iter().zip(suspects).filter(|it| it.1).map(|it| it.0);
+        let is_lowered = directions.clone().any(Direction::is_cut);
         let (patience, changed_at) = (PATIENCE + 2.0 * delay.round_trip, watch.changes[0].at);
         // A short delay may have been there by chance when a step came on top of it.
         let is_growing = watch.growths >= if is_lowered || first.queue > LONG { 1 } else { 2 };
         let (is_flat, is_lasting) = (delay.at - changed_at > patience, watched > patience);
-        let is_even = lanes.clone().any(|it| it.is_even(now - patience, now));
+        let is_even = directions.clone().any(|it| it.is_even(now - patience, now));
         let is_held_back = (0..2).filter(|side| suspects[*side]).any(|side| {
-            let lane = &self.lanes[side];
-            !lane.is_rising(first.at, now) && (lane.is_cut() || carried[side] < 0.85 * lane.rate)
+            let direction = &self.directions[side];
+            !direction.is_rising(first.at, now)
+                && (direction.is_cut() || carried[side] < 0.85 * direction.rate)
         });
         watch.is_harmless |= suspects == [false; 2] && now > self.settled_at;
         if (is_growing && is_held_back)
@@ -220,9 +237,9 @@ impl Controller {
         (end, delay): (End, Delay),
         now: f64,
     ) -> Phase {
-        let before = [0, 1].map(|side| sides[side].then_some(self.lanes[side].rate));
+        let before = [0, 1].map(|side| sides[side].then_some(self.directions[side].rate));
         for side in (0..2).filter(|side| sides[*side]) {
-            self.lanes[side].cut(capacities[side], delay.queue);
+            self.directions[side].cut(capacities[side], delay.queue);
         }
         Phase::Draining(Drain { end, queue: delay.queue, last: Delay { at: now, ..delay }, before })
     }
@@ -231,19 +248,19 @@ impl Controller {
     fn suspects(&self, carried: [f64; 2], since: f64, now: f64) -> [bool; 2] {
         // A link that carries the whole rate has only had a burst.
         let is_open = |side: usize| {
-            let lane = &self.lanes[side];
-            let has_all = carried[side] > 0.96 * lane.ceiling;
+            let direction = &self.directions[side];
+            let has_all = carried[side] > 0.96 * direction.ceiling;
             // Senders swing for a while after a cut, and another would keep them swinging.
-            let is_settling = now < self.settled_at && carried[side] > 0.9 * lane.capacity;
-            !self.is_cleared[side] && lane.was_loaded(since) && !has_all && !is_settling
+            let is_settling = now < self.settled_at && carried[side] > 0.9 * direction.capacity;
+            !self.is_cleared[side] && direction.was_loaded(since) && !has_all && !is_settling
         };
         let likely = [0, 1].map(|side| {
-            let lane = &self.lanes[side];
+            let direction = &self.directions[side];
             is_open(side)
-                && lane.was_full(since)
-                && (lane.is_cut() || carried[side] < 0.9 * lane.rate)
+                && direction.was_full(since)
+                && (direction.is_cut() || carried[side] < 0.9 * direction.rate)
         });
-        let load = |side: &usize| self.lanes[*side].load(now);
+        let load = |side: &usize| self.directions[*side].load(now);
         let busiest =
             (0..2).filter(|it| !self.is_cleared[*it]).max_by(|a, b| load(a).total_cmp(&load(b)));
         if likely == [false; 2] {
@@ -264,34 +281,47 @@ impl Controller {
         }
         if has_grown(last, delay) {
             // The link has become slower still, or the senders are slow to give way.
-            self.cut_lanes(before)
+            self.cut_directions(before)
                 .for_each(|(it, _)| it.cut(it.carried(end, last, delay), delay.queue));
             return Phase::Draining(Drain { last: Delay { at: now, ..delay }, ..drain });
         }
-        let has_bitten =
-            |lane: &Lane| lane.load_between(last.at, now) * lane.rate < 0.9 * lane.capacity;
-        let is_below_floor = |lane: &Lane| lane.rate <= lane.floor && lane.load(now) < 0.85;
+        let has_bitten = |direction: &Direction| {
+            direction.load_between(last.at, now) * direction.rate < 0.9 * direction.capacity
+        };
+        let is_below_floor =
+            |direction: &Direction| direction.rate <= direction.floor && direction.load(now) < 0.85;
         if self
-            .cut_lanes(before)
+            .cut_directions(before)
             .any(|(it, _)| is_below_floor(it) || (!has_bitten(it) && waited < 4.0 * due))
         {
             return Phase::Draining(drain);
         }
-        for (lane, rate) in self.cut_lanes(before) {
-            if delay.queue < drain.queue / 2.0 { lane.end_cut() } else { lane.set_rate(rate) }
+        for (direction, rate) in self.cut_directions(before) {
+            if delay.queue < drain.queue / 2.0 {
+                direction.end_cut()
+            } else {
+                direction.set_rate(rate)
+            }
         }
         self.is_cleared = [0, 1].map(|side| self.is_cleared[side] || before[side].is_some());
-        let has_another = (0..2).any(|it| !self.is_cleared[it] && self.lanes[it].was_loaded(now));
+        let has_another =
+            (0..2).any(|it| !self.is_cleared[it] && self.directions[it].was_loaded(now));
         if has_another { Phase::Watching(Watch::new(end, delay)) } else { self.accept(end, now) }
     }
 
     /// The delay is none that a rate can shorten.
     fn accept(&mut self, end: End, now: f64) -> Phase {
         self.peers[end as usize].start_afresh(now);
-        Phase::Calm
+        Phase::Steady
     }
 
-    fn cut_lanes(&mut self, before: [Option<f64>; 2]) -> impl Iterator<Item = (&mut Lane, f64)> {
-        self.lanes.iter_mut().zip(before).filter_map(|(lane, rate)| Some((lane, rate?)))
+    fn cut_directions(
+        &mut self,
+        before: [Option<f64>; 2],
+    ) -> impl Iterator<Item = (&mut Direction, f64)> {
+        self.directions
+            .iter_mut()
+            .zip(before)
+            .filter_map(|(direction, rate)| Some((direction, rate?)))
     }
 }

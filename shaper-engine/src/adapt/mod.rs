@@ -2,7 +2,7 @@
 //! so with no daemon the configured rate holds.
 
 mod controller;
-mod lane;
+mod direction;
 mod peers;
 mod traffic;
 
@@ -29,7 +29,7 @@ use shaper_policy::{
 pub use self::peers::Sample;
 use self::{
     controller::{Controller, Trust},
-    lane::Lane,
+    direction::Direction,
     traffic::Reading,
 };
 use crate::{
@@ -74,12 +74,15 @@ impl Links {
         let mut old = std::mem::take(&mut self.0);
         for (id, outline) in outlines(view) {
             let mut link = old.remove(&id).unwrap_or_else(|| Link::new(&outline));
-            for (side, lane) in Side::BOTH.into_iter().zip(&mut link.controller.lanes) {
-                let rate =
-                    if lane.is_cut() && !outline.observes { lane.rate } else { f64::INFINITY };
-                lane.ceiling = outline.adaptation.ceilings[side].per_second();
-                lane.floor = outline.adaptation.floor(side);
-                lane.set_rate(rate);
+            for (side, direction) in Side::BOTH.into_iter().zip(&mut link.controller.directions) {
+                let rate = if direction.is_cut() && !outline.observes {
+                    direction.rate
+                } else {
+                    f64::INFINITY
+                };
+                direction.ceiling = outline.adaptation.ceilings[side].per_second();
+                direction.floor = outline.adaptation.floor(side);
+                direction.set_rate(rate);
             }
             link.failed_pings.retain(|address, _| outline.adaptation.pinged.contains(address));
             link.controller.trust = outline.trust;
@@ -104,7 +107,7 @@ impl Links {
 
     pub fn orient(&mut self, id: Id, side: Side, receiver: End) {
         if let Some(link) = self.0.get_mut(&id) {
-            link.controller.lanes[side].receiver = receiver;
+            link.controller.directions[side].receiver = receiver;
         }
     }
 
@@ -162,14 +165,14 @@ impl Links {
 
 impl Link {
     fn new(outline: &Outline) -> Self {
-        let lanes = Side::BOTH.map(|side| {
+        let directions = Side::BOTH.map(|side| {
             let Outline { adaptation, .. } = outline;
             let receiver = if side == Side::In { End::Near } else { End::Far };
-            Lane::new(adaptation.ceilings[side].per_second(), adaptation.floor(side), receiver)
+            Direction::new(adaptation.ceilings[side].per_second(), adaptation.floor(side), receiver)
         });
         Self {
             outline: outline.clone(),
-            controller: Controller::new(lanes, outline.trust),
+            controller: Controller::new(directions, outline.trust),
             step: [None; 2],
             failed_pings: BTreeMap::new(),
         }
@@ -189,22 +192,25 @@ impl Link {
 
     fn steer(&mut self, view: &View, id: Id, now: Ticks) -> Vec<Event> {
         let (sides, at) = (Side::BOTH.map(|side| self.side(view, id, side)), seconds(now));
-        for (lane, ([passed, dropped], _)) in self.controller.lanes.iter_mut().zip(sides) {
+        for (direction, ([passed, dropped], _)) in self.controller.directions.iter_mut().zip(sides)
+        {
             let [packets, passed, offered] =
                 [passed.packets, passed.bytes, passed.bytes + dropped.bytes].map(|it| it as f64);
-            lane.add(Reading { at, packets, passed, offered });
+            direction.add(Reading { at, packets, passed, offered });
         }
-        let were_cut = self.controller.lanes.each_ref().map(Lane::is_cut);
+        let were_cut = self.controller.directions.each_ref().map(Direction::is_cut);
         self.controller.steer(at);
         let mut events = Vec::new();
         for &side in &self.outline.sides {
-            let lane = &self.controller.lanes[side];
-            let cut = Cut::new((ONE as f64 * lane.ceiling / lane.rate) as u64, now + CUT_LASTS);
+            let direction = &self.controller.directions[side];
+            let cut =
+                Cut::new((ONE as f64 * direction.ceiling / direction.rate) as u64, now + CUT_LASTS);
             // A write takes the cache line from the CPUs that are passing packets.
-            if lane.is_cut() || sides[side].1.get() != 0 {
-                sides[side].1.set(if lane.is_cut() { cut.0 } else { 0 });
+            if direction.is_cut() || sides[side].1.get() != 0 {
+                sides[side].1.set(if direction.is_cut() { cut.0 } else { 0 });
             }
-            let (rate, queue) = (lane.rate as f32, if lane.is_cut() { lane.queue } else { 0.0 });
+            let (rate, queue) =
+                (direction.rate as f32, if direction.is_cut() { direction.queue } else { 0.0 });
             let new = RateSummary {
                 readings: 1,
                 mean: rate,
@@ -212,9 +218,9 @@ impl Link {
                 queue_ms: (queue * 1e3) as u16,
             };
             self.step[side] = Some(self.step[side].map_or(new, |it| it.and(new)));
-            if lane.is_cut() != were_cut[side] {
+            if direction.is_cut() != were_cut[side] {
                 let (kind, rate) = (
-                    if lane.is_cut() { "rate_lowered" } else { "rate_restored" },
+                    if direction.is_cut() { "rate_lowered" } else { "rate_restored" },
                     self.rate(id, side),
                 );
                 events.push(Event::new(kind, rate.to_string(), json!(rate)));
@@ -224,18 +230,21 @@ impl Link {
     }
 
     fn rate(&self, id: Id, side: Side) -> AdaptiveRate {
-        let (lane, speed) =
-            (&self.controller.lanes[side], |rate: f64| Speed::new(rate.round(), Unit::Bits));
-        let cause = format!("round trips rose by {:.0} ms under load", lane.queue * 1e3);
-        let why = match lane.is_cut() {
+        let (direction, speed) =
+            (&self.controller.directions[side], |rate: f64| Speed::new(rate.round(), Unit::Bits));
+        let cause = format!("round trips rose by {:.0} ms under load", direction.queue * 1e3);
+        let why = match direction.is_cut() {
             false if self.outline.observes => "it only observes".into(),
             false => "no queue has shown under load".into(),
-            true if lane.rate <= lane.floor => format!("{cause}; this is its floor"),
+            true if direction.rate <= direction.floor => format!("{cause}; this is its floor"),
             true if self.controller.is_draining() => {
                 format!("{cause}; the link's queue is draining")
             }
             true => {
-                format!("{cause}, when the link carried {}; it is rising", speed(lane.capacity))
+                format!(
+                    "{cause}, when the link carried {}; it is rising",
+                    speed(direction.capacity)
+                )
             }
         };
         let failures = self.failed_pings.values().filter(|it| it.1 >= FAILURES_TO_REPORT);
@@ -243,9 +252,9 @@ impl Link {
             name: self.outline.name.clone(),
             kind: Kind::of(id),
             direction: side_name(self.outline.has_subscriber_sides, side).into(),
-            rate: speed(lane.rate),
-            ceiling: speed(lane.ceiling),
-            floor: speed(lane.floor),
+            rate: speed(direction.rate),
+            ceiling: speed(direction.ceiling),
+            floor: speed(direction.floor),
             why,
             warnings: failures.map(|it| it.0.clone()).collect(),
         }

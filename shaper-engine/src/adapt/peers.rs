@@ -89,11 +89,11 @@ impl Peers {
     }
 
     /// Gives `None` if no host has been heard lately.
-    pub fn delay(&mut self, is_calm: bool, now: f64) -> Option<Delay> {
+    pub fn delay(&mut self, is_steady: bool, now: f64) -> Option<Delay> {
         let kept = KEPT[usize::from(self.0.len() >= MOST_PEERS)];
         self.0.retain(|_, it| now - it.latest[0].1 < kept);
         let mut delays =
-            Vec::from_iter(self.0.values_mut().filter_map(|it| it.delay(is_calm, now)));
+            Vec::from_iter(self.0.values_mut().filter_map(|it| it.delay(is_steady, now)));
         delays.sort_by(|a, b| a.queue.total_cmp(&b.queue));
         // Of many hosts, a few always have a baseline that is too high.
         let lowest = delays.get(delays.len().checked_sub(1)? / 5)?;
@@ -112,7 +112,7 @@ impl Peer {
         now - self.latest[0].1 < FRESH + 2.0 * self.latest[0].0
     }
 
-    fn delay(&mut self, is_calm: bool, now: f64) -> Option<Delay> {
+    fn delay(&mut self, is_steady: bool, now: f64) -> Option<Delay> {
         if !self.is_fresh(now) {
             return None;
         }
@@ -124,7 +124,7 @@ impl Peer {
             } else {
                 newer
             };
-        if is_calm && now - self.baseline_at > BASELINE_LASTS {
+        if is_steady && now - self.baseline_at > BASELINE_LASTS {
             (self.baseline, self.baseline_at) = (round_trip, now);
         }
         let queue = (round_trip - self.baseline).max(0.0);

@@ -52,14 +52,14 @@ pub struct Normal {
 impl Normal {
     /// `samples` are the unproven packets that have passed in so many seconds. Tells whether a limit
     /// has leapt, which shows that it was too low for the clients.
-    pub(super) fn learn(&mut self, samples: &[&Sampled], is_calm: bool, seconds: f64) -> bool {
+    pub(super) fn learn(&mut self, samples: &[&Sampled], is_peacetime: bool, seconds: f64) -> bool {
         let (is_new, before) = (self.is_new(), *self);
         let clients = weight_of(samples.iter().copied().filter(|it| it.is_client), Unit::Packets);
         if clients >= IN_USE * seconds {
             self.seconds_learned = (self.seconds_learned + seconds).min(FIRST_SECONDS);
         }
         // A flood hides how many clients there are.
-        let decay = if is_calm { (-seconds / HALVES).exp2() } else { 1.0 };
+        let decay = if is_peacetime { (-seconds / HALVES).exp2() } else { 1.0 };
         for reach in Reach::ALL {
             let (normal, surge) =
                 (&mut self.packets_per_second[reach as usize], &mut self.surge[reach as usize]);
@@ -75,10 +75,10 @@ impl Normal {
             let grown = |doubling: f64| base * (seconds / doubling).exp2();
             let of_clients = match is_new {
                 true => peak(|it| it.is_client),
-                false => peak(|it| it.is_client && it.class() == Class::Calm)
+                false => peak(|it| it.is_client && it.class() == Class::Peacetime)
                     .min(grown(DOUBLES_WITH_CLIENTS)),
             };
-            let of_any = peak(|it| it.class() == Class::Calm).min(grown(DOUBLES));
+            let of_any = peak(|it| it.class() == Class::Peacetime).min(grown(DOUBLES));
             *normal = (*normal * decay).max(of_clients).max(of_any);
 
             let answered = peak(|it| it.is_client);

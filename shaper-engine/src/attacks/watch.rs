@@ -129,8 +129,8 @@ impl Watch {
         self.is_learning = true;
         let Some(settled) = self.intervals.get(1) else { return };
         let passed = Vec::from_iter(settled.samples.iter().filter(|it| !it.is_refused()));
-        let is_calm = self.intervals.iter().all(|it| it.offered(Class::Flood).packets == 0);
-        if normal.learn(&passed, is_calm, settled.seconds()) {
+        let is_peacetime = self.intervals.iter().all(|it| it.offered(Class::Flood).packets == 0);
+        if normal.learn(&passed, is_peacetime, settled.seconds()) {
             // What the old limit has dropped says nothing.
             self.intervals.iter_mut().for_each(|it| it.samples.clear());
             self.flood.take_if(|it| it.attack.id == 0);

@@ -49,15 +49,15 @@ impl Flood {
         Self::SynTwice,
     ];
 
-    /// The share of its full rate that it has at a time. `calm` is the time before it starts.
+    /// The share of its full rate that it has at a time. `peacetime` is the time before it starts.
     pub fn strength(
         self,
         since_start: Duration,
-        calm: Duration,
+        peacetime: Duration,
         lasts: Duration,
         rate: f64,
     ) -> f64 {
-        match (self, since_start.checked_sub(calm)) {
+        match (self, since_start.checked_sub(peacetime)) {
             (Self::Primed, None) => PRIMED_SOURCES as f64 / rate,
             (_, None) => 0.0,
             (Self::Growing, Some(time)) => time.div_duration_f64(lasts),
@@ -98,7 +98,7 @@ impl Flood {
         }
     }
 
-    /// Gives how many packets it has sent after the calm, and the CPU time that sending them took. On a
+    /// Gives how many packets it has sent after its start, and the CPU time that sending them took. On a
     /// veth that includes all that the kernel does with them at the far end.
     pub(super) fn send(
         self,
@@ -110,13 +110,13 @@ impl Flood {
     ) -> (u64, Duration) {
         let cpu_time =
             || Duration::from(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
-        let (calm, lasts) = (during.start - start, during.end - during.start);
+        let (peacetime, lasts) = (during.start - start, during.end - during.start);
         let (mut due, mut sent, mut counted, mut took) = (0.0, 0, 0, Duration::ZERO);
         for tick in clients::ticks(BATCHES_A_SECOND, start..during.end)
             .take_while(|_| Instant::now() < during.end)
         {
-            due +=
-                rate * self.strength(tick - start, calm, lasts, rate) / f64::from(BATCHES_A_SECOND);
+            due += rate * self.strength(tick - start, peacetime, lasts, rate)
+                / f64::from(BATCHES_A_SECOND);
             let batch =
                 Vec::from_iter((sent..due as u64).map(|number| self.packet(number, rate, dst)));
             let before = cpu_time();

@@ -15,12 +15,12 @@ use crate::traffic::Wire;
 const UPLOADS: u16 = 8080;
 
 /// Ten players and twenty resolvers are there from the start, and the server makes lookups of its
-/// own. New visitors come once the calm is over. Only that time counts.
+/// own. New visitors come once `peacetime` is over. Only that time counts.
 #[derive(Clone, Copy)]
 pub struct Trial {
     pub flood: Option<Flood>,
     pub packets_per_second: f64,
-    pub calm: Duration,
+    pub peacetime: Duration,
     pub lasts: Duration,
     pub visitors_per_second: u32,
     pub has_upload: bool,
@@ -53,7 +53,7 @@ impl Trial {
         Self {
             flood,
             packets_per_second,
-            calm: Duration::from_secs(6),
+            peacetime: Duration::from_secs(6),
             lasts: Duration::from_secs(6),
             visitors_per_second: 40,
             has_upload: false,
@@ -70,7 +70,7 @@ impl Trial {
         let [players, resolvers] =
             [1..11, 20..40].map(|it| Vec::from_iter(it.map(|it| site.client(it))));
         let start = Instant::now() + Duration::from_millis(100);
-        let (onset, end) = (start + self.calm, start + self.calm + self.lasts);
+        let (onset, end) = (start + self.peacetime, start + self.peacetime + self.lasts);
         thread::scope(|scope| {
             macro_rules! within {
                 ($host:ident, $work:expr) => {

@@ -51,7 +51,7 @@ impl Job {
         let class = match self.is_proven() {
             true => Class::Proven,
             false if self.has(Self::FLOODED) => Class::Flood,
-            false => Class::Calm,
+            false => Class::Peacetime,
         };
         class.tally(self.verdict != Verdict::Pass)
     }

@@ -34,18 +34,18 @@ pub fn nftables(has_synproxy: bool, rate: u32) -> String {
 }
 
 fn cases() -> Vec<(String, Trial)> {
-    let calm = Trial::new(None, FLOOD_RATE);
+    let peacetime = Trial::new(None, FLOOD_RATE);
     let floods = Flood::ALL.map(|flood| {
-        let trial = Trial { flood: Some(flood), ..calm };
+        let trial = Trial { flood: Some(flood), ..peacetime };
         let growing =
             Trial { lasts: Duration::from_secs(25), packets_per_second: 20_000.0, ..trial };
         (format!("{flood:?}").to_lowercase(), if flood == Flood::Growing { growing } else { trial })
     });
     let others = [
-        ("upload", Trial { has_upload: true, ..calm }),
-        ("crowd", Trial { visitors_per_second: 300, ..calm }),
-        ("unanswered", Trial { flood: Some(Flood::Primed), answers_players: false, ..calm }),
-        ("upload-in-flood", Trial { flood: Some(Flood::Reflected), has_upload: true, ..calm }),
+        ("upload", Trial { has_upload: true, ..peacetime }),
+        ("crowd", Trial { visitors_per_second: 300, ..peacetime }),
+        ("unanswered", Trial { flood: Some(Flood::Primed), answers_players: false, ..peacetime }),
+        ("upload-in-flood", Trial { flood: Some(Flood::Reflected), has_upload: true, ..peacetime }),
     ];
     others.map(|(name, trial)| (name.into(), trial)).into_iter().chain(floods).collect()
 }

@@ -16,7 +16,7 @@ pub const PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn trial(flood: Option<Flood>) -> Trial {
     Trial {
-        calm: Duration::from_secs(1),
+        peacetime: Duration::from_secs(1),
         lasts: Duration::from_secs(4),
         ..Trial::new(flood, 10_000.0)
     }

@@ -21,8 +21,8 @@ use crate::{shaper, started, started_with};
 const WITH_A_RATE: &str = "--defend --rate 2000pps --capacity 1s";
 
 fn trial(flood: Flood) -> Trial {
-    let (calm, lasts) = (Duration::from_secs(1), Duration::from_secs(4));
-    Trial { calm, lasts, ..Trial::new(Some(flood), 15_000.0) }
+    let (peacetime, lasts) = (Duration::from_secs(1), Duration::from_secs(4));
+    Trial { peacetime, lasts, ..Trial::new(Some(flood), 15_000.0) }
 }
 
 #[track_caller]
@@ -117,7 +117,8 @@ fn clients_that_nobody_answers_get_through_with_no_daemon() {
     let site = Site::new(false, false);
     let mut shaper = started(&site.pair.receiver, &format!("eth0 {WITH_A_RATE}"));
     shaper.stop(SIGKILL);
-    let trial = Trial { calm: Duration::from_secs(6), answers_players: false, ..trial(Flood::Syn) };
+    let trial =
+        Trial { peacetime: Duration::from_secs(6), answers_players: false, ..trial(Flood::Syn) };
     assert_served(&trial.run(&site));
 }
 

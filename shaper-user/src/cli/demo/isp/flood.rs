@@ -9,7 +9,7 @@ use super::{PORTAL, SERVER};
 use crate::cli::demo::testbed;
 
 const FIRST_AFTER: Duration = Duration::from_secs(15);
-const CALM: Duration = Duration::from_secs(150);
+const PAUSE: Duration = Duration::from_secs(150);
 const TICK: Duration = Duration::from_millis(10);
 const TICKS: u32 = 1500;
 const PACKETS_A_TICK: u32 = 50;
@@ -33,6 +33,6 @@ pub fn now_and_then(socket: &UdpSocket) -> Result<()> {
             }
             sleep(TICK);
         }
-        sleep(CALM);
+        sleep(PAUSE);
     }
 }

@@ -27,7 +27,7 @@ const REMEMBERED: f64 = 4.0;
 /// Shorter frames are acknowledgements, which follow the other direction.
 const BULK_FRAME: f64 = 300.0;
 
-pub struct Lane {
+pub struct Direction {
     pub ceiling: f64,
     pub floor: f64,
     pub rate: f64,
@@ -41,7 +41,7 @@ pub struct Lane {
     traffic: Traffic,
 }
 
-impl Lane {
+impl Direction {
     pub fn new(ceiling: f64, floor: f64, receiver: End) -> Self {
         Self {
             ceiling,
