@@ -46,12 +46,12 @@ pub fn run(sh: &Shell, choice: &Choice<Stage>) -> Result<()> {
     setup::cnitool(sh)?.context("install micromamba, or set SHAPER_CNITOOL")?;
 
     let (filter, tasks) = (&choice.filter, &[Task::ReleaseCheck]);
-    let suite = || Suite::read(sh, &build::tests(sh)?)?.with_tools(sh);
-    let mut outcome = choice.run(Stage::Kernel, || {
-        let mut suite = suite()?;
+    let suite = || -> Result<Suite> {
+        let mut suite = Suite::read(sh, &build::tests(sh)?)?.with_tools(sh)?;
         suite.variables.push(("SHAPER_FIRST_RELEASE", released::build_first(sh)?));
-        stages::here(&suite, tasks, filter)
-    });
+        Ok(suite)
+    };
+    let mut outcome = choice.run(Stage::Kernel, || stages::here(&suite()?, tasks, filter));
     outcome.add(
         choice.run(Stage::Vm, || stages::in_vms(sh, &suite()?, Kernel::TESTED, tasks, filter)),
     );
