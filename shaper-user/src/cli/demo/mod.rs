@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use shaper_datapath::host;
-use shaper_engine::text::{grouped, scaled};
+use shaper_engine::text::{gauge, grouped, scaled};
 
 use self::{schedule::Schedule, testbed::Testbed};
 use super::{Global, output::print};
@@ -238,9 +238,10 @@ impl Sender {
     fn bar(&self, tally: Tally, time: Duration) -> String {
         let (offered, passed) = (mbit(tally.sent, time), mbit(tally.received, time));
         let share = if offered > 0.0 { passed / offered } else { 0.0 };
-        let bar =
-            shaper_engine::text::gauge(share, (self.offered_mbit * CHARACTERS_PER_MBIT) as usize);
-        format!("{:6} {bar} {passed:4.1} of {:.0} Mbit/s", self.name, self.offered_mbit)
+        let [width, widest] = [offered.min(self.offered_mbit), self.offered_mbit]
+            .map(|mbit| (mbit * CHARACTERS_PER_MBIT).round() as usize);
+        let bar = gauge(share, width);
+        format!("{:6} {bar:widest$} {passed:4.1} of {:.0} Mbit/s", self.name, self.offered_mbit)
     }
 
     fn check(&self, tally: Tally, got_mbit: f64) -> Result<()> {
@@ -254,5 +255,18 @@ impl Sender {
         let is_close = (got_mbit - self.expected_mbit).abs() <= TOLERANCE * self.expected_mbit;
         ensure!(is_close, "the demo failed: `{name}` got {got}, not {expected}");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bar_is_as_long_as_what_was_sent() {
+        let bar = |sent, received| sender("flood", 4.0, 2.0).bar(Tally { sent, received }, ROW);
+        assert_eq!(bar(200, 100), "flood  ████░░░░  2.0 of 4 Mbit/s");
+        assert_eq!(bar(50, 50), "flood  ██        1.0 of 4 Mbit/s");
+        assert_eq!(bar(0, 0), "flood            0.0 of 4 Mbit/s");
     }
 }
